@@ -1,0 +1,1 @@
+"""A content-addressed checkpoint store for model training."""

@@ -1,0 +1,92 @@
+"""What casckpt needs from a place that keeps objects."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from casckpt._base.errors import UsageError
+
+Buffer = bytes | bytearray | memoryview
+
+TEMPORARY_SUFFIX = ".tmp"
+_SEGMENT = r"[a-z0-9=_-][a-z0-9=_.-]*"
+_NAME = re.compile(rf"{_SEGMENT}(/{_SEGMENT})*")
+
+
+def is_valid_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def checked_name(name: str) -> str:
+    if not is_valid_name(name):
+        raise UsageError(f"{name!r} is not a valid object name")
+    return name
+
+
+class Backend(ABC):
+    """Immutable objects under `/`-separated names, with read-after-write listing.
+
+    Methods are thread-safe, make one attempt with a timeout, and raise only `CasckptError`s, each a single
+    line that names the URL, the cause and the way out: `TransientError` where another attempt may work,
+    `AccessError` where the user must act, `NoSpaceError`, and `NotFoundError` for a missing object alone.
+    Constructing one does no I/O.
+    """
+
+    url: str
+    """The location in its clean form, free of credentials."""
+
+    is_folder = False
+
+    push_interval = 0.0
+    """The fewest seconds between two pushes, on average, that the service's rations allow."""
+
+    @abstractmethod
+    def put(self, name: str, parts: Sequence[Buffer]) -> None:
+        """Stores the concatenation of `parts` (none for an empty object), whole or not at all, durably.
+
+        The request is never repeated here: the caller retries under a new name. `parts` stay the caller's.
+        """
+
+    @abstractmethod
+    def get(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
+        """`size` bytes from `offset`, or all the rest; fewer, or none, only where the object ends."""
+
+    @abstractmethod
+    def list(self, prefix: str) -> list[str]:
+        """The valid names under `prefix`, which ends in `/`, at any depth and in any order."""
+
+    @abstractmethod
+    def delete(self, names: Sequence[str]) -> None:
+        """Removes the objects, in any order. A missing one is no error."""
+
+    def create(self) -> None:  # noqa: B027
+        """Makes the folder, or the private repo or Hub bucket, if it is missing."""
+
+    def check_writable(self) -> None:
+        """Raises unless this user may write here. Leaves nothing behind."""
+        name = f"writers/probe{TEMPORARY_SUFFIX}"
+        self.put(name, [])
+        self.delete([name])
+
+    def flush(self, names: Sequence[str]) -> None:  # noqa: B027
+        """Makes listed objects durable, where one can be seen before its writer has finished the put."""
+
+    def free_bytes(self) -> int | None:
+        """The room that is left, where that is known."""
+        return None
+
+    @contextmanager
+    def transaction(self, message: str) -> Iterator[None]:
+        """Groups calls into one commit, where the service has commits. Elsewhere each call acts at once.
+
+        Inside, reads see one revision plus this transaction's own puts and deletes, except that the bytes
+        of a pack put in it cannot be read back. Leaving commits the net change, if any, or raises
+        `ConflictError` if the revision has moved. After any failure, the packs that were uploaded are
+        still listed in the next transaction, and are committed with it unless it deletes them.
+        A nested transaction joins the outer one.
+        """
+        yield
+
+    def squash_history(self) -> None:
+        raise UsageError(f"{self.url} keeps no history to squash; only Hub repos do")

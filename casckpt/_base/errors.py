@@ -1,0 +1,56 @@
+"""Every error and warning that casckpt raises on purpose."""
+
+import warnings
+
+from casckpt._base.tokens import redact
+
+
+class CasckptError(Exception):
+    """Base of every error raised on purpose."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class UsageError(CasckptError, ValueError):
+    """An argument, or the state given, cannot be used."""
+
+
+class NotFoundError(CasckptError):
+    """The store, run, step, path or object does not exist."""
+
+
+class DamagedError(CasckptError):
+    """Stored bytes are missing, malformed or fail their hash."""
+
+
+class UnreachableError(CasckptError):
+    """A store did not answer, or refused."""
+
+
+class TransientError(UnreachableError):
+    """A failure that trying again may cure: a timeout, a reset, 429 or 5xx."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class AccessError(UnreachableError):
+    """A refusal that needs the user: no credentials, a read-only token, a missing bucket."""
+
+
+class NoSpaceError(CasckptError):
+    """The disk or the quota is full."""
+
+
+class ConflictError(CasckptError):
+    """Another process got in between; the whole operation can be done again."""
+
+
+class CasckptWarning(UserWarning):
+    """Something that the user should know, though the work goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(redact(message), CasckptWarning, stacklevel=2)

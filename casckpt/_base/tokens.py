@@ -1,0 +1,24 @@
+"""Recognises access tokens, so that none reaches a log or a store."""
+
+import os
+import re
+
+_HUB_TOKEN = r"hf_[A-Za-z0-9]{34,}"
+_SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+# A shorter value, such as a local server's password, would match ordinary text.
+_SHORTEST_SECRET = 16
+_SIGNED_QUERY = re.compile(r"(?i)\b((?:x-amz-|x-goog-)?(?:signature|credential|security-token)=)[^&\s'\"]+")
+
+
+def _pattern() -> str:
+    values = (os.environ.get(name, "").strip() for name in _SECRET_VARIABLES)
+    return "|".join([_HUB_TOKEN, *(re.escape(value) for value in values if len(value) >= _SHORTEST_SECRET)])
+
+
+def holds_token(data: bytes | memoryview) -> bool:
+    """Whether `data` has a Hub token, or the value of a secret in this process's environment."""
+    return re.search(os.fsencode(_pattern()), data) is not None
+
+
+def redact(text: str) -> str:
+    return _SIGNED_QUERY.sub(r"\1<token>", re.sub(_pattern(), "<token>", text))

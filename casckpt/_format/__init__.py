@@ -1,0 +1,1 @@
+"""What is stored: object names, packs, manifests and the tree inside them."""

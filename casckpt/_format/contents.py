@@ -1,0 +1,201 @@
+"""A checkpoint's contents as plain values and typed bytes: what `_state` and `_files` hand to the store.
+
+A **tree** is None, a bool, int, float, complex, str or bytes; a list, tuple, set, frozenset or dict of trees
+(exactly these types; keys and set members are scalars, tuples or frozensets); or a `Tensor`, `Typed` or
+`Ranks`. The same `Tensor` object in two places is a tie, and loads as one.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from casckpt._format.dtypes import ITEM_SIZES
+
+Buffer = bytes | bytearray | memoryview
+Tree = Any
+Path = tuple[Any, ...]
+
+CHUNK_SIZE = 2 << 20
+ID_SIZE = 32
+INLINE_SIZE = 64
+"""A blob up to this size is kept in the manifest, where it costs less than an id and an index row."""
+MAX_DEPTH = 100
+MAX_DIMENSIONS = 64
+
+
+@dataclass(eq=False, slots=True)
+class Blob:
+    """`size` bytes of `dtype` elements, cut into chunks of `CHUNK_SIZE`."""
+
+    name: str
+    """Pairs it with its predecessor in the step before, for deltas. Need not be unique."""
+    dtype: str
+    size: int
+    read: Callable[[int, int], Buffer] | None = None
+    """Until stored: `read(offset, size)` gives flat bytes, from any thread, perhaps more than once.
+
+    Both arguments are multiples of the item size. The result may be a view of the owner's memory.
+    """
+    stored: bytes | None = None
+    """Once stored: the bytes themselves up to `INLINE_SIZE`, else the chunk ids, joined."""
+
+    @property
+    def ids(self) -> list[bytes]:
+        stored = self.stored
+        assert stored is not None
+        if self.size <= INLINE_SIZE:
+            return []
+        return [stored[start : start + ID_SIZE] for start in range(0, len(stored), ID_SIZE)]
+
+    def chunks(self) -> Iterator[tuple[bytes, int, int]]:
+        """Each stored chunk's id, offset and size."""
+        for number, chunk_id in enumerate(self.ids):
+            offset = number * CHUNK_SIZE
+            yield chunk_id, offset, min(CHUNK_SIZE, self.size - offset)
+
+
+@dataclass(eq=False, slots=True)
+class Piece:
+    """A box of a tensor, in C order. The blob's dtype is narrower than the tensor's if it was rounded."""
+
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    blob: Blob
+
+
+@dataclass(eq=False, slots=True)
+class Tensor:
+    dtype: str
+    shape: tuple[int, ...]
+    kind: str
+    """What it was: "torch", "numpy", "jax", ... `_state` gives it meaning."""
+    pieces: list[Piece]
+    """Disjoint boxes that cover the tensor: one, unless it was sharded."""
+    meta: dict[str, Tree] = field(default_factory=dict)
+    """Plain values that `_state` needs to rebuild it."""
+
+    @classmethod
+    def whole(cls, kind: str, shape: tuple[int, ...], blob: Blob) -> "Tensor":
+        return cls(blob.dtype, shape, kind, [Piece((0,) * len(shape), shape, blob)])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+@dataclass(slots=True)
+class Typed:
+    """A value with a type that `_state` can rebuild, such as a `Counter`. Paths pass through it."""
+
+    kind: str
+    value: Tree
+    meta: Tree = None
+    """Plain values, without tensors."""
+
+
+@dataclass(slots=True)
+class Ranks:
+    """One value for each rank, where they differ. Paths pass through it."""
+
+    values: list[Tree]
+
+
+@dataclass(slots=True)
+class Span:
+    """A one-piece tensor found inside a file, at byte `offset`."""
+
+    offset: int
+    name: str
+    tensor: Tensor
+
+
+@dataclass(slots=True)
+class File:
+    """A file, or an empty folder if `rest` is None. `path` is relative and `/`-separated."""
+
+    path: str
+    rest: Blob | None
+    """The bytes outside `spans`, joined."""
+    spans: list[Span] = field(default_factory=list)
+    """In ascending order, without overlap."""
+    executable: bool = False
+
+    @property
+    def size(self) -> int:
+        return (self.rest.size if self.rest else 0) + sum(span.tensor.nbytes for span in self.spans)
+
+
+@dataclass(slots=True)
+class Contents:
+    tree: Tree = None
+    files: list[File] = field(default_factory=list)
+    rng: Tree = None
+    """The global random number generators."""
+    config: Tree = None
+    """Plain values, without tensors."""
+
+    def tensors(self) -> list[Tensor]:
+        """Each tensor once, in a stable order."""
+        found = [tensor for tree in (self.tree, self.rng) for tensor in tensors_in(tree)]
+        found += [span.tensor for file in self.files for span in file.spans]
+        return list(dict.fromkeys(found))
+
+    def blobs(self) -> list[Blob]:
+        found = [piece.blob for tensor in self.tensors() for piece in tensor.pieces]
+        return list(dict.fromkeys(found + [file.rest for file in self.files if file.rest]))
+
+    @property
+    def plain_size(self) -> int:
+        """What the tensors and files would take as plain files."""
+        rest = sum(file.rest.size for file in self.files if file.rest)
+        return rest + sum(tensor.nbytes for tensor in self.tensors())
+
+
+class Fetcher(Protocol):
+    """Reads stored blobs, in parallel, checking every hash. Raises `DamagedError` rather than misread."""
+
+    def fill(self, jobs: Sequence[tuple[Blob, memoryview]]) -> None:
+        """Decodes each blob into its writable, flat byte view of `blob.size`. Pass many at once."""
+
+    def stream(self, blobs: Sequence[Blob]) -> Iterator[Buffer]:
+        """The blobs' chunks in order, in bounded memory. An empty blob yields nothing."""
+
+
+def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
+    """Every tensor and scalar (a set counts as one) with its path. Each rank's value has the same path."""
+    kind = type(tree)
+    if kind is dict or kind is list or kind is tuple:
+        for key, child in tree.items() if kind is dict else enumerate(tree):
+            yield from leaves(child, (*path, key))
+    elif kind is Typed:
+        yield from leaves(tree.value, path)
+    elif kind is Ranks:
+        for value in tree.values:
+            yield from leaves(value, path)
+    else:
+        yield path, tree
+
+
+def tensors_in(tree: Tree) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(tree) if type(leaf) is Tensor]
+
+
+def map_tensors(tree: Tree, change: Callable[[Path, Tensor], Tree], path: Path = ()) -> Tree:
+    """A copy of the tree with each tensor replaced."""
+    kind = type(tree)
+    if kind is Tensor:
+        return change(path, tree)
+    if kind is dict:
+        return {key: map_tensors(child, change, (*path, key)) for key, child in tree.items()}
+    if kind is list or kind is tuple:
+        return kind(map_tensors(child, change, (*path, key)) for key, child in enumerate(tree))
+    if kind is Typed:
+        return Typed(tree.kind, map_tensors(tree.value, change, path), tree.meta)
+    if kind is Ranks:
+        return Ranks([map_tensors(value, change, path) for value in tree.values])
+    return tree
+
+
+def path_text(path: Path) -> str:
+    return ".".join(map(str, path))

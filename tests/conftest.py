@@ -1,0 +1,17 @@
+import os
+
+# Set before any client is imported, and inherited by child processes: no test may find real credentials,
+# or look for a metadata server.
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="testkey",
+    AWS_SECRET_ACCESS_KEY="testsecret",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    HF_HUB_DISABLE_TELEMETRY="1",
+    JAX_PLATFORMS="cpu",
+    OMP_NUM_THREADS="1",
+)
+for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "HF_TOKEN", "GOOGLE_APPLICATION_CREDENTIALS"):
+    os.environ.pop(name, None)
