@@ -1,0 +1,179 @@
+"""Real training runs whose checkpoints the benchmarks save, trained once and cached outside git.
+
+`python -m bench.workloads [RUN...]` trains them ahead of time.
+"""
+
+import os
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "casckpt-bench"
+PRETRAINED = "distilbert/distilgpt2"
+BATCH_SHAPE = (2, 96)
+CORPUS_CHARACTERS = 2_000_000
+
+# {"model": {name: weight}, "exp_avg": {name: moment}, "exp_avg_sq": {name: moment}}
+State = dict[str, dict[str, torch.Tensor]]
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def _standard_library_source() -> str:
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    return "".join(path.read_text("utf-8") for path in paths)[:CORPUS_CHARACTERS]
+
+
+class Training:
+    """A causal language model learning Python source with AdamW."""
+
+    def __init__(self, model: torch.nn.Module, tokens: list[int], lr: float) -> None:
+        self.model = model.train()
+        trained = [weight for weight in model.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, lr=lr, weight_decay=0.01)
+        self._tokens = torch.tensor(tokens)
+        self._sampler = torch.Generator().manual_seed(0)
+
+    def step(self) -> float:
+        rows, length = BATCH_SHAPE
+        starts = torch.randint(len(self._tokens) - length, (rows,), generator=self._sampler)
+        batch = torch.stack([self._tokens[start : start + length] for start in starts])
+        loss = self.model(input_ids=batch, labels=batch).loss
+        loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+    def state(self) -> State:
+        """The live tensors, not copies. Tied weights appear once."""
+        weights = dict(self.model.named_parameters())
+        state = {"model": {name: weight.detach() for name, weight in weights.items()}}
+        for moment in MOMENTS:
+            state[moment] = {
+                name: self.optimizer.state[weight][moment]
+                for name, weight in weights.items()
+                if weight.requires_grad
+            }
+        return state
+
+
+def _pretrained() -> tuple[torch.nn.Module, list[int]]:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    torch.manual_seed(0)
+    tokens = AutoTokenizer.from_pretrained(PRETRAINED)(_standard_library_source(), verbose=False).input_ids
+    return AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32), tokens
+
+
+def start_reference() -> Training:
+    return Training(*_pretrained(), lr=2e-5)
+
+
+def start_lora() -> Training:
+    from peft import LoraConfig, get_peft_model
+
+    model, tokens = _pretrained()
+    adapters = LoraConfig(r=16, lora_alpha=32, target_modules=["c_attn"], fan_in_fan_out=True)
+    return Training(get_peft_model(model, adapters), tokens, lr=2e-4)
+
+
+def start_scratch() -> Training:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    # Bytes as tokens: with GPT-2's vocabulary, the embedding would be most of so small a model.
+    config = GPT2Config(
+        vocab_size=256,
+        n_positions=BATCH_SHAPE[1],
+        n_embd=384,
+        n_layer=6,
+        n_head=6,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    return Training(GPT2LMHeadModel(config), list(_standard_library_source().encode()), lr=6e-4)
+
+
+@dataclass(frozen=True)
+class Recording:
+    """The states of one training run at chosen steps, as safetensors files in the cache."""
+
+    name: str
+    start: Callable[[], Training]
+    steps: tuple[int, ...]
+
+    def path(self, step: int) -> Path:
+        return CACHE / self.name / f"step-{step}.safetensors"
+
+    def ensure(self) -> None:
+        if all(self.path(step).exists() for step in self.steps):
+            return
+        (CACHE / self.name).mkdir(parents=True, exist_ok=True)
+        training = self.start()
+        for step in range(1, self.steps[-1] + 1):
+            loss = training.step()
+            if step in self.steps:
+                partial = self.path(step).with_suffix(".partial")
+                save_file(dict(flatten(training.state())), partial)
+                partial.replace(self.path(step))
+                print(f"{self.name}: step {step} of {self.steps[-1]}, loss {loss:.3f}", file=sys.stderr)
+
+
+REFERENCE = Recording("reference", start_reference, (60, 61, *range(70, 161, 10)))
+LORA = Recording("lora", start_lora, tuple(range(10, 61, 10)))
+SCRATCH = Recording("scratch", start_scratch, tuple(range(110, 161, 10)))
+RECORDINGS = {recording.name: recording for recording in (REFERENCE, LORA, SCRATCH)}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a user saves of a recording."""
+
+    name: str
+    recording: Recording
+    parts: tuple[str, ...] = ("model", *MOMENTS)
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def steps(self) -> list[int]:
+        """The recorded steps that are ten apart."""
+        return [step for step in self.recording.steps if step % 10 == 0]
+
+    def load(self, step: int) -> State:
+        """The state in memory of its own, as in training, and not mapped from the cache."""
+        if not self.recording.path(step).exists():
+            self.recording.ensure()
+        state: State = {part: {} for part in self.parts}
+        with safe_open(self.recording.path(step), "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                part, name = key.split(".", 1)
+                if part in state:
+                    state[part][name] = file.get_tensor(key).to(self.dtype, copy=True)
+        return state
+
+
+ADAMW_FP32 = Workload("adamw-fp32", REFERENCE)
+WEIGHTS_BF16 = Workload("weights-bf16", REFERENCE, ("model",), torch.bfloat16)
+LORA_FP32 = Workload("lora", LORA)
+SCRATCH_FP32 = Workload("scratch", SCRATCH)
+WORKLOADS = {workload.name: workload for workload in (ADAMW_FP32, WEIGHTS_BF16, LORA_FP32, SCRATCH_FP32)}
+
+
+def flatten(state: State) -> Iterator[tuple[str, torch.Tensor]]:
+    for part, tensors in state.items():
+        for name, tensor in tensors.items():
+            yield f"{part}.{name}", tensor
+
+
+def plain_bytes(state: State) -> int:
+    return sum(tensor.nbytes for _, tensor in flatten(state))
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or RECORDINGS:
+        RECORDINGS[name].ensure()
