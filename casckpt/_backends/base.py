@@ -1,5 +1,6 @@
 """What casckpt needs from a place that keeps objects."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,12 @@ def is_valid_name(name: str) -> bool:
 def checked_name(name: str) -> str:
     if not is_valid_name(name):
         raise UsageError(f"{name!r} is not a valid object name")
+    return name
+
+
+def checked_file_name(name: str) -> str:
+    if not name.isprintable() or {"", ".", ".."} & set(name.split("/")):
+        raise UsageError(f"{name!r} is not a valid file name")
     return name
 
 
@@ -59,6 +66,17 @@ class Backend(ABC):
     @abstractmethod
     def delete(self, names: Sequence[str]) -> None:
         """Removes the objects, in any order. A missing one is no error."""
+
+    def upload_file(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Streams a file of any size to `name`, an ordinary file name, replacing what is there.
+
+        In a transaction it joins the one commit; `path` may be removed as soon as this returns.
+        """
+        raise UsageError(f"{self.url} takes no uploads; write the file there directly")
+
+    def has_file(self, name: str) -> bool:
+        """Whether `upload_file` would replace something."""
+        raise UsageError(f"{self.url} takes no uploads; look for the file there directly")
 
     def create(self) -> None:  # noqa: B027
         """Makes the folder, or the private repo or Hub bucket, if it is missing."""
