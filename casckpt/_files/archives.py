@@ -1,0 +1,39 @@
+"""Where the uncompressed members of a zip archive lie."""
+
+import struct
+import zipfile
+from typing import IO
+
+from casckpt._files.layout import Extent
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_SIGNATURE = b"PK\x03\x04"
+
+
+def _local_header(file: IO[bytes], offset: int) -> tuple[bytes, int]:
+    """A member's name, and the offset of its data."""
+    file.seek(offset)
+    header = file.read(_LOCAL_HEADER.size)
+    if len(header) < _LOCAL_HEADER.size or not header.startswith(_SIGNATURE):
+        raise ValueError("not a zip member")
+    _, name_size, extra_size = _LOCAL_HEADER.unpack(header)
+    return file.read(name_size), offset + len(header) + name_size + extra_size
+
+
+def stored_members(file: IO[bytes], size: int, first_ends: bytes) -> dict[str, Extent]:
+    """Raises `ValueError` unless it is an archive whose first member's name has this ending."""
+    # Checked first, so that the directory of some huge unrelated archive is never loaded.
+    if not _local_header(file, 0)[0].endswith(first_ends):
+        raise ValueError("another kind of archive")
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, OverflowError, struct.error) as error:
+        raise ValueError("a malformed archive") from error
+    found = {}
+    for member in members:
+        if member.compress_type == zipfile.ZIP_STORED:
+            if not 0 <= member.header_offset <= size - member.file_size:
+                raise ValueError("a member lies outside the archive")
+            found[member.filename] = Extent(_local_header(file, member.header_offset)[1], member.file_size)
+    return found

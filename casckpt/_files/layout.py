@@ -1,0 +1,94 @@
+"""Where a file's tensors and its other bytes lie, and which relative paths are safe."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import NamedTuple
+
+from casckpt._format.contents import MAX_DIMENSIONS, Tree
+from casckpt._format.dtypes import ITEM_SIZES
+
+MAX_HEADER = 32 << 20
+"""A file whose header or pickle is longer is kept as plain bytes."""
+
+
+class Extent(NamedTuple):
+    offset: int
+    size: int
+
+
+class View(NamedTuple):
+    """A tensor laid over a flat buffer. `start` and `strides` count elements."""
+
+    name: str
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def is_contiguous(self) -> bool:
+        steps = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
+        return 0 in self.shape or all(size == 1 or stride == packed for size, stride, packed in steps)
+
+    def fits(self, elements: int) -> bool:
+        if not (is_shape(self.shape) and is_shape(self.strides) and is_shape((self.start,))):
+            return False
+        if len(self.shape) != len(self.strides):
+            return False
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 0 in self.shape or self.start + reach < elements
+
+
+@dataclass(slots=True)
+class Found:
+    """Elements of one type, in C order, at a byte offset.
+
+    `meta["tied"]` lists further names for the same tensor. `meta["views"]` says that this is only a buffer,
+    and lists the tensors laid over it, each as the fields of a `View`.
+    """
+
+    offset: int
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    meta: dict[str, Tree] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+def is_shape(value: object) -> bool:
+    return (
+        type(value) is tuple
+        and len(value) <= MAX_DIMENSIONS
+        and all(type(size) is int and 0 <= size < 1 << 63 for size in value)
+    )
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def gaps(extents: Iterable[Extent], size: int) -> list[Extent]:
+    """What the extents leave of `size` bytes. Raises `ValueError` unless they ascend, apart, within it."""
+    found, position = [], 0
+    for offset, length in (*extents, Extent(size, 0)):
+        if offset < position:
+            raise ValueError("tensors overlap, or lie outside the file")
+        if offset > position:
+            found.append(Extent(position, offset - position))
+        position = offset + length
+    return found
+
+
+def is_safe_path(path: str) -> bool:
+    """Whether it is relative and can only name something below its folder, on this operating system."""
+    return "\0" not in path and all(
+        part not in ("", ".", "..") and PurePath(part).name == part for part in path.split("/")
+    )
+
+
+def parents(path: str) -> list[str]:
+    return [path[:end] for end, character in enumerate(path) if character == "/"]

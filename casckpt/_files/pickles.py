@@ -1,0 +1,165 @@
+"""Reads a pickle's structure from its opcodes. Nothing is imported or called: calls are only noted."""
+
+import pickletools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from casckpt._format.contents import MAX_DEPTH
+
+MAX_STEPS = 2_000_000
+"""The most opcodes read, and the most values walked. A tensor takes about thirty opcodes."""
+_LONGEST_NAME = 1024
+
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+# Left out of names, so that a pickled module's tensors are called as in its state dict.
+_MODULE_FIELDS = ("_modules", "_parameters", "_buffers")
+
+
+@dataclass(frozen=True, slots=True)
+class Global:
+    name: str
+    """Without its module."""
+
+
+@dataclass(eq=False, slots=True)
+class Persistent:
+    id: Any
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """A list, dict or set, or the result of a call."""
+
+    function: Any = None
+    args: Any = ()
+    values: list[Any] = field(default_factory=list)
+    pairs: list[tuple[Any, Any]] = field(default_factory=list)
+    state: Any = None
+
+
+class _Machine:
+    def __init__(self) -> None:
+        self.stack: list[Any] = []
+        self.outer: list[list[Any]] = []
+        self.memo: dict[int, Any] = {}
+        self.persistent: list[Persistent] = []
+
+    def take(self, count: int | None = None) -> list[Any]:
+        """The top `count` values, or all since the last mark."""
+        if count is None:
+            taken, self.stack = self.stack, self.outer.pop()
+            return taken
+        return [self.stack.pop() for _ in range(count)][::-1]
+
+    def top(self) -> Node:
+        if type(self.stack[-1]) is not Node:
+            raise ValueError("not a container")
+        return self.stack[-1]
+
+    def run(self, op: str, arg: Any) -> None:
+        if op in ("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"):
+            self.memo[len(self.memo) if arg is None else arg] = self.stack[-1]
+        elif op == "MARK":
+            self.outer.append(self.stack)
+            self.stack = []
+        elif op in ("APPEND", "APPENDS", "ADDITEMS"):
+            values = self.take(1 if op == "APPEND" else None)
+            self.top().values += values
+        elif op in ("SETITEM", "SETITEMS"):
+            values = self.take(2 if op == "SETITEM" else None)
+            self.top().pairs += zip(values[::2], values[1::2], strict=True)
+        elif op == "BUILD":
+            state = self.stack.pop()
+            self.top().state = state
+        elif op in ("POP", "POP_MARK"):
+            self.take(1 if op == "POP" else None)
+        elif op not in ("PROTO", "FRAME", "STOP"):
+            value = self.make(op, arg)
+            self.stack.append(value)
+
+    def make(self, op: str, arg: Any) -> Any:
+        if op in ("GET", "BINGET", "LONG_BINGET"):
+            return self.memo[arg]
+        if op in _CONSTANTS:
+            return _CONSTANTS[op]
+        if op == "TUPLE" or op in _TUPLES:
+            return tuple(self.take(_TUPLES.get(op)))
+        if op in ("EMPTY_LIST", "EMPTY_DICT", "EMPTY_SET"):
+            return Node()
+        if op == "FROZENSET":
+            return Node(values=self.take())
+        if op in ("GLOBAL", "STACK_GLOBAL"):
+            name = arg.rpartition(" ")[2] if op == "GLOBAL" else self.take(2)[1]
+            if type(name) is not str:
+                raise ValueError("not a name")
+            return Global(name)
+        if op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
+            return Node(*self.take(3 if op == "NEWOBJ_EX" else 2)[:2])
+        if op == "BINPERSID":
+            self.persistent.append(Persistent(self.stack.pop()))
+            return self.persistent[-1]
+        if arg is None or op in ("INST", "PERSID", "EXT1", "EXT2", "EXT4"):
+            raise ValueError(f"{op} is not followed")
+        return arg
+
+
+def outline(stream: IO[bytes]) -> tuple[Any, list[Persistent]]:
+    """The next pickle's value, and the persistent ids in it. Raises `ValueError` if it is malformed."""
+    machine = _Machine()
+    try:
+        for count, (op, arg, _) in enumerate(pickletools.genops(stream)):
+            if count > MAX_STEPS:
+                raise ValueError("too many opcodes")
+            machine.run(op.name, arg)
+        return machine.stack.pop(), machine.persistent
+    except LookupError as error:
+        raise ValueError("the pickle uses a value that it never made") from error
+
+
+def _children(value: tuple[Any, ...] | Node) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, tuple):
+        yield from enumerate(value)
+    else:
+        yield from enumerate(value.values)
+        yield from value.pairs
+        yield "", value.state
+        yield "", value.args
+
+
+def _joined(name: str, key: Any) -> str:
+    if type(key) is int and key.bit_length() <= 64:
+        key = str(key)
+    elif type(key) is not str:
+        key = "?"
+    if not key or key in _MODULE_FIELDS:
+        return name
+    if len(name) + len(key) > _LONGEST_NAME:
+        raise ValueError("the name is too long")
+    return f"{name}.{key}" if name else key
+
+
+def named_calls(root: Any, prefix: str) -> list[tuple[str, Node]]:
+    """Each call to a function whose name starts with `prefix`, with its dotted path, in order."""
+    found: list[tuple[str, Node]] = []
+    above: set[int] = set()
+    steps = 0
+
+    def walk(name: str, value: tuple[Any, ...] | Node) -> None:
+        nonlocal steps
+        if type(value) is Node and type(value.function) is Global and value.function.name.startswith(prefix):
+            found.append((name, value))
+        elif id(value) not in above and len(above) < MAX_DEPTH:
+            above.add(id(value))
+            for key, child in _children(value):
+                steps += 1
+                if steps > MAX_STEPS:
+                    raise ValueError("too many values")
+                if type(child) in (tuple, Node):
+                    walk(_joined(name, key), child)
+            above.remove(id(value))
+
+    if type(root) in (tuple, Node):
+        walk("", root)
+    return found

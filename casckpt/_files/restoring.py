@@ -1,0 +1,56 @@
+"""Stored `File`s back onto a disk, byte for byte."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from casckpt._base.errors import DamagedError
+from casckpt._files.layout import Extent, gaps
+from casckpt._files.output import staged
+from casckpt._files.walk import PathLike
+from casckpt._format.contents import Blob, Buffer, Fetcher, File
+
+
+def _blobs(file: File) -> list[Blob]:
+    assert file.rest is not None
+    return [file.rest, *(piece.blob for span in file.spans for piece in span.tensor.pieces)]
+
+
+def _extents(file: File) -> list[Extent]:
+    """Where the bytes of `_blobs(file)` go, in the order that they come."""
+    spans = [Extent(span.offset, span.tensor.nbytes) for span in file.spans]
+    try:
+        if [blob.size for blob in _blobs(file)[1:]] != [span.size for span in spans]:
+            raise ValueError("a tensor is not stored in one exact piece")
+        return gaps(spans, file.size) + spans
+    except ValueError as error:
+        raise DamagedError(f"the record of {file.path!r} is malformed: {error}") from error
+
+
+def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
+    mode = 0o777 if file.executable else 0o666
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as output:
+        pending = memoryview(b"")
+        for offset, size in _extents(file):
+            output.seek(offset)
+            while size:
+                pending = pending or memoryview(next(chunks))
+                written = output.write(pending[:size])
+                pending, size = pending[written:], size - written
+        output.flush()
+        os.fsync(output.fileno())
+
+
+def write_files(files: Sequence[File], fetcher: Fetcher, folder: Path) -> None:
+    """Writes files, not empty folders, whose paths are checked and whose parents exist."""
+    chunks = fetcher.stream([blob for file in files for blob in _blobs(file)])
+    for file in files:
+        _write(folder / file.path, file, chunks)
+
+
+def restore(files: Sequence[File], fetcher: Fetcher, out: PathLike, *, overwrite: bool = False) -> None:
+    """Writes the files into the folder `out`. Whatever else is there stays."""
+    plain = [file for file in files if file.rest is not None]
+    folders = [file.path for file in files if file.rest is None]
+    with staged(out, [file.path for file in plain], folders, overwrite=overwrite) as staging:
+        write_files(plain, fetcher, staging)

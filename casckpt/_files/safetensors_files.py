@@ -1,0 +1,62 @@
+"""The safetensors header, read and written."""
+
+import json
+import math
+from collections.abc import Iterable
+from typing import IO
+
+from casckpt._files.layout import MAX_HEADER, Found, is_shape
+from casckpt._format.dtypes import ITEM_SIZES
+
+CODES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+    "complex64": "C64",
+}
+METADATA = "__metadata__"
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
+
+
+def parse(file: IO[bytes], size: int) -> list[Found]:
+    head = file.read(9)
+    length = int.from_bytes(head[:8], "little")
+    if head[8:] != b"{" or not 2 <= length <= min(MAX_HEADER, size - 8):
+        raise ValueError("no header")
+    try:
+        entries = json.loads((b"{" + file.read(length - 1)).decode())
+    except RecursionError as error:
+        raise ValueError("the header is nested too deeply") from error
+    entries.pop(METADATA, None)
+    found = []
+    for name, entry in entries.items():
+        match entry:
+            case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
+                code in _DTYPES and is_shape(tuple(shape)) and start >= 0
+            ):
+                found.append(Found(8 + length + start, name, _DTYPES[code], tuple(shape)))
+                if found[-1].size == end - start:
+                    continue
+        raise ValueError("a malformed entry")
+    return found
+
+
+def header(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> bytes:
+    """What precedes the bytes of these names, dtypes and shapes, given in this order."""
+    # Transformers refuses a file without this format, whichever framework made the values.
+    entries: dict[str, object] = {METADATA: {"format": "pt"}}
+    position = 0
+    for name, dtype, shape in tensors:
+        end = position + math.prod(shape) * ITEM_SIZES[dtype]
+        entries[name] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": [position, end]}
+        position = end
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

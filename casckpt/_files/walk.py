@@ -1,0 +1,104 @@
+"""Lists the files and empty folders below some paths, following links."""
+
+import fnmatch
+import os
+import stat
+import unicodedata
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from casckpt._base.errors import NotFoundError, UsageError
+from casckpt._format.contents import MAX_DEPTH
+
+PathLike = str | os.PathLike[str]
+
+MAX_FILES = 1_000_000
+
+
+def absolute(path: PathLike) -> str:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise UsageError(f"expected the path of a file or folder, not {path!r}")
+    # Not normalised: `link/..` is the parent of the link's target.
+    return os.path.join(os.getcwd(), os.path.expanduser(path))
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if os.path.islink(path) and not os.path.exists(path):
+            raise UsageError(
+                f"{path!r} is a link to {os.readlink(path)!r}, which leads nowhere; remove or exclude it"
+            ) from error
+        if isinstance(error, FileNotFoundError):
+            raise NotFoundError(f"{path!r} does not exist") from error
+        raise UsageError(f"cannot read {path!r}: {error.strerror}") from error
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+class Walk:
+    """Collects `entries`: for each name, its path and status. Of the folders, only empty ones are entries."""
+
+    def __init__(self, exclude: str | Iterable[str], skip: PathLike | None) -> None:
+        patterns = [exclude] if isinstance(exclude, str) else exclude
+        self._patterns = [_composed(pattern).removeprefix("./").rstrip("/") for pattern in patterns]
+        self._skip = None if skip is None else os.path.realpath(absolute(skip))
+        self.entries: dict[str, tuple[str, os.stat_result]] = {}
+        self.listings: dict[tuple[str, str], list[str]] = {}
+
+    def is_excluded(self, name: str) -> bool:
+        texts = (_composed(name), _composed(name.rpartition("/")[2]))
+        return any(
+            text == pattern or fnmatch.fnmatchcase(text, pattern)
+            for pattern in self._patterns
+            for text in texts
+        )
+
+    def children(self, name: str, path: str) -> list[str]:
+        with reading(path):
+            listed = sorted(os.listdir(path))
+        return [
+            child
+            for child in listed
+            if not self.is_excluded(f"{name}/{child}".lstrip("/"))
+            and not self._is_skipped(os.path.join(path, child))
+        ]
+
+    def _is_skipped(self, path: str) -> bool:
+        return self._skip is not None and os.path.isdir(path) and os.path.realpath(path) == self._skip
+
+    def add(self, name: str, path: str, above: tuple[str, ...] = ()) -> None:
+        """`name` is empty for a folder whose children are to be named without it."""
+        try:
+            name.encode()
+        except UnicodeEncodeError:
+            raise UsageError(f"the name of {path!r} is not UTF-8; rename or exclude it") from None
+        with reading(path):
+            status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            if self._add_children(name, path, above) or not name:
+                return
+        elif not stat.S_ISREG(status.st_mode):
+            raise UsageError(f"{path!r} is a pipe, socket or device, not a file; remove or exclude it")
+        if name in self.entries:
+            raise UsageError(f"{self.entries[name][0]!r} and {path!r} would both be saved as {name!r}")
+        if len(self.entries) >= MAX_FILES:
+            raise UsageError(f"there are over {MAX_FILES:,} files, at {path!r}; exclude or archive some")
+        self.entries[name] = path, status
+
+    def _add_children(self, name: str, path: str, above: tuple[str, ...]) -> bool:
+        real = os.path.realpath(path)
+        if real == self._skip:
+            raise UsageError(f"{path!r} is the store itself; keep the store in a folder of its own")
+        if real in above:
+            raise UsageError(f"{path!r} is a link back to {real!r}, which makes a loop; remove or exclude it")
+        if len(above) >= MAX_DEPTH:
+            raise UsageError(f"{path!r} is over {MAX_DEPTH} folders deep; exclude or archive it")
+        children = self.listings[name, path] = self.children(name, path)
+        for child in children:
+            self.add(f"{name}/{child}".lstrip("/"), os.path.join(path, child), (*above, real))
+        return bool(children)
