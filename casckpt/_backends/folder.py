@@ -1,0 +1,172 @@
+"""A folder as a backend. It needs no locks, hard links or folder renames, so cloud mounts serve too."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from casckpt._backends.base import TEMPORARY_SUFFIX, Backend, Buffer, checked_name, is_valid_name
+from casckpt._base.errors import AccessError, NoSpaceError, NotFoundError, TransientError
+
+# What mounts answer when asked to sync a folder and cannot.
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+# Collection must work on a full disk, where an empty file can still be made but a folder cannot.
+_MADE_AHEAD = ("writers", "doomed")
+_MOST_BUFFERS_PER_WRITE = 1024
+
+
+class FolderBackend(Backend):
+    is_folder = True
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.url = os.path.abspath(os.path.expanduser(path))
+        self._durable_folders: set[str] = set()
+
+    def create(self) -> None:
+        with self._explained():
+            if not os.path.isdir(os.path.dirname(self.url)):
+                # Making it could put the "remote" on this machine's disk, under an unused mount point.
+                raise AccessError(
+                    f"{self.url}: the folder above it does not exist; mount its drive, or create that folder"
+                )
+            if not os.path.isdir(self.url):
+                with suppress(FileExistsError):
+                    os.mkdir(self.url)
+                _sync_folder(os.path.dirname(self.url))
+            self._require_root()
+
+    def put(self, name: str, parts: Sequence[Buffer]) -> None:
+        path = self._path(name)
+        with self._explained():
+            if not self._durable_folders:
+                for folder in _MADE_AHEAD:
+                    self._make_folder(os.path.join(self.url, folder))
+            self._make_folder(os.path.dirname(path))
+            if not parts:
+                os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666))
+            else:
+                try:
+                    _write_file(path + TEMPORARY_SUFFIX, parts)
+                    os.replace(path + TEMPORARY_SUFFIX, path)
+                except OSError:
+                    with suppress(OSError):
+                        os.unlink(path + TEMPORARY_SUFFIX)
+                    raise
+            _sync_folder(os.path.dirname(path))
+
+    def get(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
+        with self._explained():
+            try:
+                descriptor = os.open(self._path(name), os.O_RDONLY | os.O_NONBLOCK)
+            except FileNotFoundError:
+                self._require_root()
+                raise NotFoundError(f"{self.url}: {name} does not exist") from None
+            try:
+                size = max(0, os.fstat(descriptor).st_size - offset) if size is None else size
+                data = os.pread(descriptor, size, offset)
+                while len(data) < size and (
+                    more := os.pread(descriptor, size - len(data), offset + len(data))
+                ):
+                    data += more
+                return data
+            finally:
+                os.close(descriptor)
+
+    def list(self, prefix: str) -> list[str]:
+        names, folders = [], [prefix]
+        with self._explained():
+            while folders:
+                folder = folders.pop()
+                try:
+                    with os.scandir(os.path.join(self.url, folder)) as entries:
+                        for entry in entries:
+                            if entry.is_dir(follow_symlinks=False):
+                                folders.append(f"{folder}{entry.name}/")
+                            else:
+                                names.append(folder + entry.name)
+                except FileNotFoundError:
+                    self._require_root()
+        return [*filter(is_valid_name, names)]
+
+    def delete(self, names: Sequence[str]) -> None:
+        paths = [self._path(name) for name in names]
+        with self._explained():
+            for path in paths:
+                with suppress(FileNotFoundError):
+                    os.unlink(path)
+            # A manifest that came back after a power loss would lack its packs.
+            _sync_existing({os.path.dirname(path) for path in paths})
+
+    def flush(self, names: Sequence[str]) -> None:
+        folders = {name.rpartition("/")[0] for name in names}
+        above = {folder.rsplit("/", up)[0] for folder in folders for up in range(folder.count("/") + 1)}
+        with self._explained():
+            _sync_existing([self.url, *map(self._path, above)])
+
+    def free_bytes(self) -> int:
+        with self._explained():
+            return shutil.disk_usage(self.url).free
+
+    def _path(self, name: str) -> str:
+        return os.path.join(self.url, checked_name(name))
+
+    def _require_root(self) -> None:
+        if not os.path.isdir(self.url):
+            raise AccessError(f"{self.url} is not a folder; check the path, and that its drive is mounted")
+
+    def _make_folder(self, folder: str) -> None:
+        if folder == self.url:
+            self._require_root()
+        elif folder not in self._durable_folders or not os.path.isdir(folder):
+            self._make_folder(os.path.dirname(folder))
+            with suppress(FileExistsError):
+                os.mkdir(folder)
+            _sync_folder(os.path.dirname(folder))
+            self._durable_folders.add(folder)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            cause = f"{self.url}: {error.strerror or error}"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise NoSpaceError(f"{cause}; free some space, or keep fewer steps") from error
+            if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG):
+                raise AccessError(f"{cause}; use a folder that you may read and write") from error
+            raise TransientError(f"{cause}; check the disk or the mount") from error
+
+
+def _write_file(path: str, parts: Sequence[Buffer]) -> None:
+    views = [view for part in parts if (view := memoryview(part).cast("B"))]
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666)
+    try:
+        at = 0
+        while at < len(views):
+            written = os.writev(descriptor, views[at : at + _MOST_BUFFERS_PER_WRITE])
+            while at < len(views) and written >= len(views[at]):
+                written -= len(views[at])
+                at += 1
+            if written:
+                views[at] = views[at][written:]
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _sync_existing(folders: Iterable[str]) -> None:
+    for folder in folders:
+        with suppress(FileNotFoundError):
+            _sync_folder(folder)

@@ -1,0 +1,35 @@
+"""Backoff, kept outside the backends so that each has only its one attempt to get right."""
+
+import random
+import time
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from casckpt._base.errors import TransientError
+
+T = TypeVar("T")
+
+NETWORK_DELAYS = (0.2, 0.6, 1.5, 4.0)
+FOLDER_DELAYS = (0.02, 0.1)
+# The Hub counts requests in windows of five minutes.
+_LONGEST_RETRY_AFTER = 330.0
+
+# Not the global generator: its state is part of the user's checkpoint.
+_jitter = random.SystemRandom()
+
+
+def pause(seconds: float) -> None:
+    """Sleeps about that long; the jitter parts machines that collided."""
+    time.sleep(seconds * _jitter.uniform(0.75, 1.25))
+
+
+def retrying(attempt: Callable[[], T], delays: Sequence[float]) -> T:
+    for delay in delays:
+        try:
+            return attempt()
+        except TransientError as error:
+            if (error.retry_after or 0) > _LONGEST_RETRY_AFTER:
+                raise
+            time.sleep(error.retry_after or 0)
+            pause(delay)
+    return attempt()

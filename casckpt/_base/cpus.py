@@ -1,0 +1,26 @@
+"""How many threads to work with."""
+
+import math
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from casckpt._base.units import parse_count
+
+# More would outrun most disks, and each thread holds several megabytes of buffers.
+_MOST_BY_DEFAULT = 8
+_RANKS_ON_NODE = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
+
+
+def thread_count(given: int | None) -> int:
+    """`given`, or else this process's share of the CPUs that it may use."""
+    if given is not None:
+        return parse_count(given, "threads")
+    on_machine = os.cpu_count() or 1
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_machine
+    with suppress(OSError, ValueError):  # No cgroup, or one without a quota.
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        usable = min(usable, math.ceil(int(quota) / int(period)))
+    counts = (os.environ.get(name, "") for name in _RANKS_ON_NODE)
+    ranks = next((int(count) for count in counts if count.isdecimal()), 1)
+    return max(1, min(usable // max(ranks, 1), _MOST_BY_DEFAULT))

@@ -1,0 +1,69 @@
+"""Sizes, durations and counts, as users write them."""
+
+import math
+import numbers
+import operator
+import re
+from datetime import timedelta
+from typing import Any
+
+from casckpt._base.errors import UsageError
+
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+_SECONDS = {
+    **dict.fromkeys(("ms",), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+}
+_LONGEST_TEXT = 100
+
+
+def parse_count(given: Any, what: str, least: int = 1) -> int:
+    """An integer of any library's type, or a float that is one, such as `1e4`."""
+    try:
+        whole = int(given) if isinstance(given, float) and given.is_integer() else operator.index(given)
+    except TypeError:
+        whole = None
+    if whole is None or isinstance(given, bool) or not least <= whole < 2**63:
+        raise UsageError(f"{what} must be a whole number of at least {least}, not {given!r}")
+    return whole
+
+
+def parse_size(given: int | float | str, what: str) -> int:
+    """Bytes. `GB` and `G` are powers of 1000, `GiB` of 1024."""
+    if not isinstance(given, str):
+        return parse_count(given, what)
+    match = re.fullmatch(rf"{_NUMBER}\s*(?:([kmgtp])(i?))?b?", given.strip().lower()[:_LONGEST_TEXT])
+    if not match:
+        hint = "; a comma could mark decimals or thousands, so use a point or none" if "," in given else ""
+        raise UsageError(f"{what} must be a size such as '18 GB' or '500 MiB', not {given!r}{hint}")
+    number, prefix, binary = match.groups()
+    power = "kmgtp".index(prefix) + 1 if prefix else 0
+    return parse_count(round(float(number) * (1024 if binary else 1000) ** power), what)
+
+
+def parse_duration(given: float | str | timedelta, what: str) -> float:
+    """Seconds, from a number of them, a `timedelta`, or text such as `10m`, `8.5 hours` or `1h 30m`."""
+    seconds = math.nan
+    if isinstance(given, timedelta):
+        seconds = given.total_seconds()
+    elif isinstance(given, numbers.Real) and not isinstance(given, bool):
+        seconds = float(given)
+    elif isinstance(given, str) and len(given) <= _LONGEST_TEXT:
+        text, part = given.strip().lower(), rf"{_NUMBER}\s*([a-z]+)\s*"
+        parts = re.findall(part, text)
+        if not re.sub(part, "", text):
+            seconds = sum(float(number) * _SECONDS.get(unit, math.nan) for number, unit in parts)
+    if not 0 < seconds < math.inf:
+        raise UsageError(f"{what} must be a duration with its unit, such as '10m' or '8h 30m', not {given!r}")
+    return seconds
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(size) < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"

@@ -1,0 +1,198 @@
+"""The large second part of a manifest: `Contents`, with chunk ids in place of bytes."""
+
+import itertools
+import math
+from collections import Counter
+from typing import Any
+
+from casckpt._base.errors import UsageError
+from casckpt._format.contents import (
+    CHUNK_SIZE,
+    ID_SIZE,
+    INLINE_SIZE,
+    MAX_DEPTH,
+    MAX_DIMENSIONS,
+    Blob,
+    Contents,
+    File,
+    Piece,
+    Ranks,
+    Span,
+    Tensor,
+    Tree,
+    Typed,
+)
+from casckpt._format.dtypes import FLOATS, ITEM_SIZES
+from casckpt._format.frame import Frame, natural, require, typed
+
+BODY = Frame("manifest", b"CASCKPTm", 256 << 20)
+
+_LIST, _TUPLE, _SET, _FROZENSET, _DICT, _BIG_INT, _COMPLEX, _TENSOR, _TYPED, _RANKS = range(10)
+_COLLECTIONS: tuple[type, ...] = (list, tuple, set, frozenset)
+_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+# Room for the nodes that merging ranks, and a tensor's own `meta`, add to a tree of the greatest depth.
+_MAX_STORED_DEPTH = MAX_DEPTH + 10
+_MAX_SHARDED_DIMENSIONS = 6
+
+
+def seal_body(contents: Contents) -> bytes:
+    tensors = contents.tensors()
+    numbers = {tensor: number for number, tensor in enumerate(tensors)}
+    return BODY.seal(
+        {
+            "tensors": [_tensor_row(tensor) for tensor in tensors],
+            "tree": _flatten(contents.tree, numbers),
+            "rng": _flatten(contents.rng, numbers),
+            "config": _flatten(contents.config, {}),
+            "files": [_file_row(file, numbers) for file in contents.files],
+        }
+    )
+
+
+def parse_body(data: bytes, *, one_rank: bool = False) -> Contents:
+    """With `one_rank`, tensors may lack the pieces that other ranks hold."""
+    return BODY.open(data, lambda value: _contents(typed(value, dict), one_rank))
+
+
+def _flatten(tree: Tree, numbers: dict[Tensor, int], depth: int = 0) -> Any:
+    kind = type(tree)
+    if depth > _MAX_STORED_DEPTH:
+        raise UsageError(f"the state is nested more than {MAX_DEPTH} deep; flatten it")
+    if kind is int and not -(2**63) <= tree < 2**64:
+        return [_BIG_INT, tree.to_bytes(tree.bit_length() // 8 + 1, "little", signed=True)]
+    if kind in _SCALARS:
+        return tree
+    if kind is Tensor:
+        return [_TENSOR, numbers[tree]]
+    if kind is complex:
+        return [_COMPLEX, tree.real, tree.imag]
+    if kind is dict:
+        code, children = _DICT, [*itertools.chain.from_iterable(tree.items())]
+    elif kind is Typed:
+        code, children = _TYPED, [tree.kind, tree.value, tree.meta]
+    elif kind is Ranks:
+        code, children = _RANKS, tree.values
+    else:
+        code, children = _COLLECTIONS.index(kind), tree
+    return [code, *[_flatten(child, numbers, depth + 1) for child in children]]
+
+
+def _tree(value: Any, tensors: list[Tensor], depth: int = 0) -> Tree:
+    if type(value) in _SCALARS:
+        return value
+    require(depth <= _MAX_STORED_DEPTH, f"it is nested more than {MAX_DEPTH} deep")
+    code, *rest = typed(value, list)
+    if natural(code) == _TENSOR:
+        return tensors[natural(*rest)]
+    if code == _BIG_INT:
+        return int.from_bytes(typed(rest[0], bytes), "little", signed=True)
+    if code == _COMPLEX:
+        return complex(typed(rest[0], float), typed(rest[1], float))
+    if code == _TYPED:
+        kind, inner, meta = rest
+        return Typed(typed(kind, str), _tree(inner, tensors, depth + 1), _tree(meta, [], depth + 1))
+    if code == _DICT:
+        pairs = zip(rest[::2], rest[1::2], strict=True)
+        return {_tree(key, [], depth + 1): _tree(child, tensors, depth + 1) for key, child in pairs}
+    children = [_tree(child, [] if code in (_SET, _FROZENSET) else tensors, depth + 1) for child in rest]
+    if code == _RANKS:
+        require(children, "a value for no rank")
+        return Ranks(children)
+    return _COLLECTIONS[code](children)
+
+
+def _tensor_row(tensor: Tensor) -> list[Any]:
+    pieces = [
+        [piece.blob.name, piece.blob.dtype, piece.blob.stored]
+        + ([] if piece.shape == tensor.shape else [piece.start, piece.shape])
+        for piece in tensor.pieces
+    ]
+    return [
+        tensor.dtype,
+        tensor.shape,
+        tensor.kind,
+        _flatten(tensor.meta, {}) if tensor.meta else None,
+        pieces,
+    ]
+
+
+def _tensor(row: Any, one_rank: bool) -> Tensor:
+    dtype, shape, kind, meta, piece_rows = typed(row, list)
+    require(dtype in ITEM_SIZES, "a tensor has an unknown dtype")
+    shape = _shape(shape)
+    pieces = []
+    for name, stored_dtype, stored, *box in typed(piece_rows, list):
+        start, extent = map(_shape, box) if box else ((0,) * len(shape), shape)
+        if box:
+            limits = zip(start, extent, shape, strict=True)
+            require(
+                all(first + count <= end for first, count, end in limits), "a piece lies outside its tensor"
+            )
+        if stored_dtype != dtype:
+            narrower = ITEM_SIZES[stored_dtype] < ITEM_SIZES[dtype]
+            require(dtype in FLOATS and stored_dtype in FLOATS and narrower, "a piece has another dtype")
+        size = math.prod(extent) * ITEM_SIZES[stored_dtype]
+        pieces.append(Piece(start, extent, _blob(name, stored_dtype, size, stored)))
+    require(one_rank or _covers(pieces, shape), "a tensor's pieces do not cover it exactly")
+    return Tensor(
+        dtype, shape, typed(kind, str), pieces, {} if meta is None else typed(_tree(meta, []), dict)
+    )
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    require(len(typed(value, list)) <= MAX_DIMENSIONS, "a tensor has too many dimensions")
+    shape = tuple(map(natural, value))
+    require(math.prod(filter(None, shape)) < 2**59, "a tensor is too large")
+    return shape
+
+
+def _blob(name: Any, dtype: str, size: int, stored: Any) -> Blob:
+    expected = size if size <= INLINE_SIZE else -(-size // CHUNK_SIZE) * ID_SIZE
+    require(len(typed(stored, bytes)) == expected, "a size and its chunks disagree")
+    return Blob(typed(name, str), dtype, size, None, stored)
+
+
+def _covers(pieces: list[Piece], shape: tuple[int, ...]) -> bool:
+    """Boxes tile the whole exactly if their signed corners cancel against its own. Linear in the pieces."""
+    if (len(pieces) == 1 and pieces[0].shape == shape) or 0 in shape:
+        return True
+    pieces = [piece for piece in pieces if 0 not in piece.shape]
+    axes = [axis for axis, end in enumerate(shape) if any(piece.shape[axis] != end for piece in pieces)]
+    require(len(axes) <= _MAX_SHARDED_DIMENSIONS, "a tensor is sharded along too many dimensions")
+    corners: Counter[tuple[int, ...]] = Counter()
+    for weight, start, extent in [(-1, (0,) * len(shape), shape), *((1, p.start, p.shape) for p in pieces)]:
+        for far in itertools.product((0, 1), repeat=len(axes)):
+            corner = tuple(start[axis] + side * extent[axis] for axis, side in zip(axes, far, strict=True))
+            corners[corner] += weight * (-1) ** sum(far)
+    return not any(corners.values())
+
+
+def _file_row(file: File, numbers: dict[Tensor, int]) -> list[Any]:
+    rest = file.rest and [file.rest.name, file.rest.size, file.rest.stored]
+    spans = [[span.offset, span.name, numbers[span.tensor]] for span in file.spans]
+    return [file.path, file.executable, rest, spans]
+
+
+def _file(row: Any, tensors: list[Tensor]) -> File:
+    path, executable, rest, span_rows = typed(row, list)
+    spans = [
+        Span(natural(offset), typed(name, str), tensors[natural(number)])
+        for offset, name, number in typed(span_rows, list)
+    ]
+    blob = None if rest is None else _blob(rest[0], "uint8", natural(rest[1]), rest[2])
+    file = File(typed(path, str), blob, spans, typed(executable, bool))
+    end = 0
+    for span in spans:
+        exact = [piece.blob.size for piece in span.tensor.pieces] == [span.tensor.nbytes]
+        require(blob and exact and span.offset >= end, "a file's tensors overlap or are incomplete")
+        end = span.offset + span.tensor.nbytes
+    require(end <= file.size, "a tensor lies outside its file")
+    return file
+
+
+def _contents(value: dict[str, Any], one_rank: bool) -> Contents:
+    tensors = [_tensor(row, one_rank) for row in typed(value["tensors"], list)]
+    files = [_file(row, tensors) for row in typed(value["files"], list)]
+    return Contents(
+        _tree(value["tree"], tensors), files, _tree(value["rng"], tensors), _tree(value["config"], [])
+    )

@@ -1,0 +1,71 @@
+"""The envelope of all metadata: a magic number, msgpack under zstd, and a hash."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgpack
+import zstandard
+from blake3 import blake3
+
+from casckpt._base.errors import DamagedError, UsageError
+from casckpt._base.units import format_size
+
+T = TypeVar("T")
+
+_HASH_SIZE = 32
+_MAGIC_SIZE = 8
+
+
+class Frame:
+    """One kind of frame. `limit` bounds it both as stored and as decoded."""
+
+    def __init__(self, what: str, magic: bytes, limit: int) -> None:
+        self.what, self.magic, self.limit = what, magic, limit
+
+    def seal(self, value: Any) -> bytes:
+        packed = msgpack.packb(value, unicode_errors="surrogatepass")
+        head = self.magic + zstandard.compress(packed, 3)
+        if max(len(packed), len(head) + _HASH_SIZE) > self.limit:
+            raise UsageError(
+                f"the {self.what} would take {format_size(len(packed))}, and {format_size(self.limit)} is the "
+                "most; save long lists of numbers as arrays, and long texts as files"
+            )
+        return head + blake3(head).digest()
+
+    def check_size(self, size: int) -> None:
+        if not _MAGIC_SIZE + _HASH_SIZE < size <= self.limit:
+            raise DamagedError(f"its {self.what} has {size} bytes, outside the limits of the format")
+
+    def open(self, data: bytes, parse: Callable[[Any], T]) -> T:
+        """`parse` may fail on a wrong shape with any of the usual built-in errors."""
+        self.check_size(len(data))
+        head = memoryview(data)[:-_HASH_SIZE]
+        if head[:_MAGIC_SIZE] != self.magic or blake3(head).digest() != data[-_HASH_SIZE:]:
+            raise DamagedError(f"its {self.what} fails its hash")
+        try:
+            compressed = head[_MAGIC_SIZE:]
+            require(
+                0 < zstandard.frame_content_size(compressed) <= self.limit,
+                "its decoded size is past the limit",
+            )
+            return parse(msgpack.unpackb(zstandard.decompress(compressed), unicode_errors="surrogatepass"))
+        except (zstandard.ZstdError, msgpack.UnpackException, ValueError, TypeError, LookupError) as error:
+            reason = str(error)[:200] or "it is nested too deeply"
+            raise DamagedError(f"its {self.what} is malformed: {reason}") from None
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
+
+
+def typed(value: Any, kind: type[T]) -> T:
+    if type(value) is not kind:
+        raise TypeError(f"found {type(value).__name__} where {kind.__name__} belongs")
+    return value
+
+
+def natural(value: Any) -> int:
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise ValueError("found something else where a count belongs")
+    return value

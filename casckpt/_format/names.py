@@ -1,0 +1,179 @@
+"""The names of stored objects. They say enough that most work needs only a listing."""
+
+import hashlib
+import re
+import secrets
+import unicodedata
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from casckpt._base.errors import UsageError
+
+FORMAT_VERSION = 1
+FORMAT_NAME = f"format/casckpt-{FORMAT_VERSION}"
+PACKS_PER_DOOM_LIST = 6
+MAX_RUN_NAME_BYTES = 80
+
+_WRITER = r"[0-9a-f]{20}"
+_OBJECT_ID = rf"{_WRITER}\.[0-9]{{1,9}}"
+_INT = r"(0|[1-9][0-9]{0,18})"
+_RUN = r"((?:[a-z0-9_-]|=[0-9a-f]{2})+)"
+_FORMAT = re.compile(rf"format/casckpt-{_INT}")
+_PACK = re.compile(rf"packs/[0-9a-f]/({_OBJECT_ID})-{_INT}-{_INT}\.bin")
+_STEP = re.compile(
+    rf"steps/{_RUN}/[0-9]+/{_INT}-{_INT}-([0-9a-f]{{12}})-(w|[rp][0-9a-f]{{8}})-(0|[0-9a-f]{{8}})"
+    rf"-({_OBJECT_ID})-{_INT}-{_INT}\.bin"
+)
+_HEADER = re.compile(rf"steps/{_RUN}/header")
+_MARKER = re.compile(rf"writers/({_WRITER})-([0-9a-f]{{12}})-([1-9][0-9]{{0,8}})")
+_HEARTBEAT = re.compile(rf"writers/({_WRITER})-beat-{_INT}")
+_DOOM_LIST = re.compile(rf"doomed/[0-9a-f]{{12}}((?:-{_OBJECT_ID})+)")
+_UNFINISHED = re.compile(rf"(?:packs|steps)/.*[/-]({_WRITER})\.[0-9]+-[0-9]+-[0-9]+\.bin\.tmp")
+
+
+def short_hash(value: object, length: int = 8) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:length]
+
+
+def format_version(name: str) -> int:
+    match = _FORMAT.fullmatch(name)
+    return int(match[1]) if match else 0
+
+
+def clean_run_name(run: object) -> str:
+    if not isinstance(run, str) or not run.strip():
+        raise UsageError(f"a run's name must be some text, not {run!r}")
+    clean = unicodedata.normalize("NFC", run.strip())
+    if len(clean.encode(errors="surrogatepass")) > MAX_RUN_NAME_BYTES:
+        raise UsageError(f"a run's name may have {MAX_RUN_NAME_BYTES} bytes at most; shorten {clean[:100]!r}")
+    return clean
+
+
+def run_prefix(run: str) -> str:
+    """Capitals are escaped too, as some file systems ignore case."""
+    raw = run.encode(errors="surrogatepass")
+    return f"steps/{re.sub(rb'[^a-z0-9_-]', lambda match: b'=%02x' % match[0][0], raw).decode()}/"
+
+
+def _unescaped_run(text: str) -> str | None:
+    raw = re.sub(rb"=(..)", lambda match: bytes.fromhex(match[1].decode()), text.encode())
+    try:
+        return raw.decode(errors="surrogatepass")
+    except UnicodeDecodeError:
+        return None
+
+
+def header_name(run: str) -> str:
+    return run_prefix(run) + "header"
+
+
+def run_of_header(name: str) -> str | None:
+    match = _HEADER.fullmatch(name)
+    return _unescaped_run(match[1]) if match else None
+
+
+def new_writer_id(now: float) -> str:
+    """Starts with the time, so that ids sort by age and a marker needs no content."""
+    return f"{int(now * 1000):011x}{secrets.randbits(36):09x}"
+
+
+def writer_of(object_id: str) -> str:
+    return object_id.partition(".")[0]
+
+
+def writer_of_unfinished(name: str) -> str | None:
+    match = _UNFINISHED.fullmatch(name)
+    return match[1] if match else None
+
+
+class PackName(NamedTuple):
+    id: str
+    index_offset: int
+    size: int
+    path: str
+
+    @classmethod
+    def make(cls, pack_id: str, index_offset: int, size: int) -> "PackName":
+        # Sixteen folders keep a Hub repo under its limit of files in one.
+        writer, _, serial = pack_id.partition(".")
+        folder = (int(writer[-1], 16) + int(serial) // 256) % 16
+        return cls(pack_id, index_offset, size, f"packs/{folder:x}/{pack_id}-{index_offset}-{size}.bin")
+
+    @classmethod
+    def parse(cls, path: str) -> "PackName | None":
+        match = _PACK.fullmatch(path)
+        return cls(match[1], int(match[2]), int(match[3]), path) if match else None
+
+
+class ManifestName(NamedTuple):
+    run: str
+    sequence: int
+    step: int
+    author: str
+    variant: str
+    """`w` for the checkpoint as saved; `r` (rounded) or `p` (partial) and a hash for a reduced copy."""
+    tag_hash: str
+    """`0` if the record says nothing about tags."""
+    id: str
+    record_size: int
+    size: int
+    path: str = ""
+
+    def with_path(self) -> "ManifestName":
+        folder = f"{run_prefix(self.run)}{self.sequence // 1000}"
+        return self._replace(path=f"{folder}/{'-'.join(map(str, self[1:-1]))}.bin")
+
+    @classmethod
+    def parse(cls, path: str) -> "ManifestName | None":
+        match = _STEP.fullmatch(path)
+        if not match or (run := _unescaped_run(match[1])) is None:
+            return None
+        sequence, step, record_size, size = map(int, match.group(2, 3, 8, 9))
+        return cls(run, sequence, step, match[4], match[5], match[6], match[7], record_size, size, path)
+
+    @property
+    def partial(self) -> bool:
+        return self.variant[0] == "p"
+
+
+class Marker(NamedTuple):
+    writer: str
+    host: str
+    pid: int
+
+    @property
+    def path(self) -> str:
+        return f"writers/{self.writer}-{self.host}-{self.pid}"
+
+    @property
+    def time(self) -> float:
+        return int(self.writer[:11], 16) / 1000
+
+    @classmethod
+    def parse(cls, path: str) -> "Marker | None":
+        match = _MARKER.fullmatch(path)
+        return cls(match[1], match[2], int(match[3])) if match else None
+
+
+class Heartbeat(NamedTuple):
+    writer: str
+    time: int
+
+    @property
+    def path(self) -> str:
+        return f"writers/{self.writer}-beat-{self.time}"
+
+    @classmethod
+    def parse(cls, path: str) -> "Heartbeat | None":
+        match = _HEARTBEAT.fullmatch(path)
+        return cls(match[1], int(match[2])) if match else None
+
+
+def new_doom_list(pack_ids: Iterable[str]) -> str:
+    """The list is all in the name, so that it can be put on a full disk and needs no reading."""
+    return "-".join([f"doomed/{secrets.token_hex(6)}", *pack_ids])
+
+
+def packs_of_doom_list(name: str) -> list[str]:
+    match = _DOOM_LIST.fullmatch(name)
+    return match[1][1:].split("-") if match else []

@@ -1,0 +1,90 @@
+"""Packs: encoded chunks, one after another, and then their index."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, Buffer
+from casckpt._format.frame import Frame, natural, require, typed
+from casckpt._format.names import PackName
+
+PACK_SIZE = 32 << 20
+MAX_CHUNKS_PER_PACK = 1 << 16
+_MAX_ENCODED_SIZE = 2 * CHUNK_SIZE
+_INDEX = Frame("index", b"CASCKPTi", 16 << 20)
+_TRAILER_SIZE = 8
+
+
+class Delta(NamedTuple):
+    base: bytes
+    saves: int
+    """Versions of this chunk stored since the base, both included."""
+    spent: int
+    """The bytes that those took."""
+
+
+class Encoded(NamedTuple):
+    id: bytes
+    size: int
+    data: Buffer
+    delta: Delta | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One stored copy of a chunk."""
+
+    id: bytes
+    size: int
+    delta: Delta | None
+    pack: PackName
+    offset: int
+    length: int
+    checked: bool = False
+    """This process wrote it, or has decoded it to the right hash."""
+
+
+def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[Buffer], list[Entry]]:
+    rows = [[chunk.id, chunk.size, len(chunk.data), *(chunk.delta or ())] for chunk in chunks]
+    # The id makes the content unique, which matters where files are purged by their hash.
+    index = _INDEX.seal([pack_id, rows])
+    index_offset = sum(len(chunk.data) for chunk in chunks)
+    name = PackName.make(pack_id, index_offset, index_offset + len(index) + _TRAILER_SIZE)
+    parts = [*(chunk.data for chunk in chunks), index, index_offset.to_bytes(_TRAILER_SIZE, "little")]
+    return name, parts, _entries(name, [pack_id, rows])
+
+
+def index_range(name: PackName) -> tuple[int, int]:
+    size = name.size - name.index_offset - _TRAILER_SIZE
+    _INDEX.check_size(size)
+    return name.index_offset, size
+
+
+def parse_index(name: PackName, data: bytes) -> list[Entry]:
+    return _INDEX.open(data, lambda value: _entries(name, value))
+
+
+def _entries(name: PackName, value: Any) -> list[Entry]:
+    pack_id, rows = typed(value, list)
+    require(pack_id == name.id, "it belongs to another pack")
+    require(len(typed(rows, list)) <= MAX_CHUNKS_PER_PACK, "it lists too many chunks")
+    entries, offset = [], 0
+    for row in rows:
+        chunk_id, size, length, *rest = typed(row, list)
+        require(
+            0 < natural(size) <= CHUNK_SIZE and 0 < natural(length) <= _MAX_ENCODED_SIZE, "a chunk's size"
+        )
+        delta = None
+        if rest:
+            base, saves, spent = rest
+            require(natural(saves) and base != chunk_id, "a delta's base")
+            delta = Delta(_chunk_id(base), saves, natural(spent))
+        entries.append(Entry(_chunk_id(chunk_id), size, delta, name, offset, length))
+        offset += length
+    require(offset == name.index_offset, "its chunks do not add up to the pack")
+    return entries
+
+
+def _chunk_id(value: Any) -> bytes:
+    require(len(typed(value, bytes)) == ID_SIZE, "a chunk's id")
+    return value

@@ -1,0 +1,121 @@
+"""The small first part of a manifest: what listing and rotation need to know about a step."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+from casckpt._format.frame import Frame, natural, require, typed
+from casckpt._format.names import ManifestName, short_hash
+
+RECORD = Frame("record", b"CASCKPTr", 16 << 20)
+
+
+class TagMark(NamedTuple):
+    """Of all the marks for one tag in a run, the highest decides."""
+
+    version: int
+    present: bool
+
+
+class Best(NamedTuple):
+    metric: str
+    mode: str
+
+
+class Parent(NamedTuple):
+    run: str
+    step: int
+    sequence: int
+    author: str
+
+
+@dataclass
+class Record:
+    run: str
+    step: int
+    sequence: int
+    author: str
+    """Random for each process that saves, and new after each resume. With `sequence`, the identity."""
+    time: float = 0.0
+    parent: Parent | None = None
+    seen: dict[str, int] = field(default_factory=dict)
+    """For each earlier author, the highest sequence number that this one knew of when it began."""
+    seen_floor: int = 0
+    """The same for every author that `seen` has no room for."""
+    abandoned: dict[str, int] = field(default_factory=dict)
+    """For each author that was rewound, the first sequence number left behind."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    tags: dict[str, TagMark] = field(default_factory=dict)
+    best: Best | None = None
+    ranks: int = 1
+    precision: dict[str, str] = field(default_factory=dict)
+    only: list[str] | None = None
+    variant: str = "w"
+    plain_size: int = 0
+    added_size: int = 0
+    packs: list[str] = field(default_factory=list)
+    """Where its chunks were when it was written. Only a hint."""
+
+    def highest_seen(self, author: str) -> int:
+        return self.sequence if author == self.author else self.seen.get(author, self.seen_floor)
+
+    @property
+    def tag_hash(self) -> str:
+        return short_hash(sorted((tag, *mark) for tag, mark in self.tags.items())) if self.tags else "0"
+
+
+def seal_record(record: Record, object_id: str) -> bytes:
+    # The id makes the content unique, which matters where files are purged by their hash.
+    return RECORD.seal({"id": object_id} | {item.name: getattr(record, item.name) for item in fields(record)})
+
+
+def parse_record(name: ManifestName, data: bytes) -> Record:
+    return RECORD.open(data, lambda value: _record(name, typed(value, dict)))
+
+
+def _record(name: ManifestName, value: dict[str, Any]) -> Record:
+    def mapping(key: str, parse: Any) -> dict[str, Any]:
+        return {typed(item, str): parse(entry) for item, entry in typed(value[key], dict).items()}
+
+    def texts(key: str) -> list[str]:
+        return [typed(text, str) for text in typed(value[key], list)]
+
+    record = Record(
+        run=typed(value["run"], str),
+        step=natural(value["step"]),
+        sequence=natural(value["sequence"]),
+        author=typed(value["author"], str),
+        time=typed(value["time"], float),
+        parent=None if value["parent"] is None else _parent(*value["parent"]),
+        seen=mapping("seen", natural),
+        seen_floor=natural(value["seen_floor"]),
+        abandoned=mapping("abandoned", natural),
+        metrics=mapping("metrics", lambda number: number if type(number) is int else typed(number, float)),
+        tags=mapping("tags", lambda mark: TagMark(natural(mark[0]), typed(mark[1], bool))),
+        best=None if value["best"] is None else Best(*texts("best")),
+        ranks=natural(value["ranks"]),
+        precision=mapping("precision", lambda dtype: typed(dtype, str)),
+        only=None if value["only"] is None else texts("only"),
+        variant=typed(value["variant"], str),
+        plain_size=natural(value["plain_size"]),
+        added_size=natural(value["added_size"]),
+        packs=texts("packs"),
+    )
+    require(math.isfinite(record.time) and 0 <= record.time < 2**37, "its time")
+    require(record.best is None or record.best.mode in ("min", "max"), "its rule for the best step")
+    require(record.ranks and bool(record.only) == name.partial, "what it holds")
+    said = (
+        record.run,
+        record.sequence,
+        record.step,
+        record.author,
+        record.variant,
+        record.tag_hash,
+        value["id"],
+    )
+    require(said == name[:7], "it belongs under another name")
+    return record
+
+
+def _parent(run: Any, step: Any, sequence: Any, author: Any) -> Parent:
+    return Parent(typed(run, str), natural(step), natural(sequence), typed(author, str))
