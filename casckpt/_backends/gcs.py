@@ -1,0 +1,97 @@
+"""Google Cloud Storage, with application default credentials."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from google.api_core import exceptions
+from google.auth import exceptions as auth_exceptions
+from google.cloud.storage import Client
+from google.cloud.storage.retry import DEFAULT_RETRY
+
+from casckpt._backends import cloud
+from casckpt._backends.base import Buffer
+from casckpt._base.errors import AccessError, CasckptError, NotFoundError
+
+_LOG_IN = "run gcloud auth application-default login, or set GOOGLE_APPLICATION_CREDENTIALS"
+_FILE_PIECE = 32 << 20
+
+
+class GcsBackend(cloud.CloudBackend):
+    def __init__(self, url: str, bucket: str, root: str) -> None:
+        super().__init__(url, root)
+        self._bucket = cloud.PerProcess(lambda: Client(project=None).bucket(bucket))
+
+    def put(self, name: str, parts: Sequence[Buffer]) -> None:
+        key = self._key(name)
+        with self._session() as bucket, cloud.PartsReader(parts) as body:
+            bucket.blob(key).upload_from_file(body, size=body.size, checksum="crc32c", **_once())
+
+    def upload_file(self, name: str, path: str | os.PathLike[str]) -> None:
+        key, size = self._file_key(name), cloud.file_size(path)
+        # One failed piece must not restart a file of many GB, and sending a piece twice does no harm.
+        retry = DEFAULT_RETRY.with_timeout(cloud.TIMEOUT) if size > _FILE_PIECE else None
+        with self._session() as bucket, open(path, "rb") as file:
+            blob = bucket.blob(key, chunk_size=_FILE_PIECE)
+            blob.upload_from_file(file, size=size, checksum="crc32c", timeout=cloud.TIMEOUT, retry=retry)
+
+    def _read(self, key: str, first: int, last: int | None) -> bytes:
+        with self._session() as bucket:
+            try:
+                return bucket.blob(key).download_as_bytes(
+                    start=first, end=last, raw_download=True, checksum=None, **_once()
+                )
+            except exceptions.RequestRangeNotSatisfiable:
+                return b""
+            except exceptions.NotFound as error:
+                self._check_exists(bucket)
+                raise NotFoundError(f"{self.url} has no such object") from error
+
+    def list(self, prefix: str) -> list[str]:
+        with self._session() as bucket:
+            blobs = bucket.list_blobs(
+                prefix=self._root + prefix, fields="items(name),nextPageToken", **_once()
+            )
+            return self._names((blob.name for blob in blobs), prefix)
+
+    def delete(self, names: Sequence[str]) -> None:
+        missing: set[Any] = set()
+        keys = [self._key(name) for name in names]
+        with self._session() as bucket:
+            bucket.delete_blobs(keys, on_error=missing.add, **_once())
+            if missing:
+                self._check_exists(bucket)
+
+    def _check_exists(self, bucket: Any) -> None:
+        """A missing bucket and a missing object get the same 404. Listing needs no right on the bucket."""
+        next(bucket.list_blobs(prefix=f"{self._root}format/", max_results=1, **_once()), None)
+
+    @contextmanager
+    def _session(self) -> Iterator[Any]:
+        try:
+            yield self._bucket.get()
+        except CasckptError:
+            raise
+        except exceptions.NotFound as error:
+            raise AccessError(
+                f"{self.url}: the bucket does not exist; create it, or check its name"
+            ) from error
+        except exceptions.GoogleAPICallError as error:
+            advice = "check the account's rights on this bucket, and on a GCE machine its access scopes"
+            headers = getattr(error.response, "headers", {})
+            detail = getattr(error.response, "text", "") or error.message
+            raise cloud.refusal(self.url, int(error.code or 500), detail, headers, advice) from error
+        except auth_exceptions.DefaultCredentialsError as error:
+            raise AccessError(
+                f"{self.url} needs credentials and no usable ones were found; {_LOG_IN}"
+            ) from error
+        except Exception as error:  # requests, urllib3 and the upload library share no base class.
+            if isinstance(error, auth_exceptions.RefreshError) and not error.retryable:
+                detail = cloud.one_line(error)
+                raise AccessError(f"{self.url}: the credentials failed ({detail}); {_LOG_IN}") from error
+            raise cloud.no_answer(self.url, error) from error
+
+
+def _once() -> dict[str, Any]:
+    return {"timeout": cloud.TIMEOUT, "retry": None}
