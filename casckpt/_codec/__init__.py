@@ -1,34 +1,216 @@
-"""Bytes to smaller bytes and back."""
+"""Chunks to smaller bytes and back, losslessly. docs/codec.md defines the encodings.
+
+Safe to call from several threads. Every result belongs to the caller.
+"""
+
+import os
+import struct
+import threading
 
 import numpy as np
 import zstandard
 
 from casckpt._base.errors import DamagedError
+from casckpt._codec import transforms
+
+try:
+    from casckpt._codec import _kernels
+except ImportError:  # Installed without a compiler.
+    NATIVE = False
+else:
+    NATIVE = os.environ.get("CASCKPT_NO_KERNELS") != "1"
+_transforms = _kernels if NATIVE else transforms
 
 Buffer = bytes | bytearray | memoryview
-NATIVE = False
+
+_RAW, _ZSTD, _PLANES, _DELTA = range(4)
+_PLANES_HEADER = struct.Struct("<BBBHHI")  # kind, width, mantissa, floor, coded planes, raw size
+_DELTA_HEADER = struct.Struct("<BBBBI")  # kind, width, mantissa, context, raw size
+
+# Bytes, and bits of mantissa.
+_LAYOUTS = {
+    "float64": (8, 52),
+    "float32": (4, 23),
+    "float16": (2, 10),
+    "bfloat16": (2, 7),
+    "float8_e3m4": (1, 4),
+    **dict.fromkeys(("float8_e4m3", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e4m3b11fnuz"), (1, 3)),
+    **dict.fromkeys(("float8_e5m2", "float8_e5m2fnuz"), (1, 2)),
+    "float8_e8m0fnu": (1, 0),
+}
+_KNOWN_LAYOUTS = frozenset(_LAYOUTS.values())
 
 
-def encode(plain: Buffer, dtype: str) -> Buffer:
-    packed = zstandard.compress(plain, 1)
-    return b"\1" + packed if len(packed) < len(plain) else b"\0" + plain
+def _entropy_coder(window_log: int) -> zstandard.ZstdCompressor:
+    """zstd that finds runs but few other matches, which in noise cost more than they save.
+
+    Each block has a Huffman table of its own, and is no larger than the window.
+    """
+    parameters = zstandard.ZstdCompressionParameters(
+        strategy=zstandard.STRATEGY_FAST,
+        window_log=window_log,
+        hash_log=6,
+        chain_log=6,
+        search_log=1,
+        min_match=7,
+        write_content_size=True,
+    )
+    return zstandard.ZstdCompressor(compression_params=parameters)
+
+
+class _Tools(threading.local):
+    """What each thread keeps between chunks, since fresh memory costs more to touch than to encode."""
+
+    def __init__(self) -> None:
+        self.ordinary = zstandard.ZstdCompressor(level=3)
+        self.entropy = _entropy_coder(17)
+        self.entropy_by_group = _entropy_coder(13)
+        self.decompressor = zstandard.ZstdDecompressor()
+        self._coded = self._work = _allocate(0)
+
+    def scratch(self, plain_size: int) -> tuple[memoryview, memoryview]:
+        if len(self._coded) < _most_coded(plain_size):
+            self._coded, self._work = _allocate(_most_coded(plain_size)), _allocate(_most_coded(plain_size))
+        return self._coded, self._work
+
+
+def _allocate(size: int) -> memoryview:
+    return np.empty(size, np.uint8).data
+
+
+def _most_coded(plain_size: int) -> int:
+    """A symbol and a bit for every byte, and room for the kernels to write whole words."""
+    return plain_size + plain_size // 8 + 16
+
+
+_tools = _Tools()
 
 
 def has_delta(dtype: str) -> bool:
-    return "float" in dtype
+    return dtype in _LAYOUTS
+
+
+def encode(plain: Buffer, dtype: str) -> Buffer:
+    """An encoding that needs no base, and is at most one byte longer than `plain`."""
+    view = memoryview(plain).cast("B")
+    width, mantissa = _LAYOUTS.get(dtype, (0, 0))
+    if not width or len(view) % width:
+        return _encode_bytes(view, _tools.ordinary)
+    stored = _encode_bytes(view, _tools.entropy) if width == 1 else _encode_planes(view, width, mantissa)
+    if len(stored) < len(view) // 8 or _repeats(view):
+        return min(stored, _encode_bytes(view, _tools.ordinary), key=len)
+    return stored
 
 
 def encode_delta(plain: Buffer, base: Buffer, dtype: str) -> Buffer:
-    return b"\2" + zstandard.compress((np.frombuffer(plain, "u1") ^ np.frombuffer(base, "u1")).data, 1)
+    """An encoding against `base`, the plain bytes of a chunk of the same length. Needs `has_delta(dtype)`."""
+    view, base = memoryview(plain).cast("B"), memoryview(base).cast("B")
+    if len(base) != len(view):
+        raise ValueError(f"a base of {len(base)} bytes for a chunk of {len(view)}")
+    width, mantissa = _LAYOUTS[dtype]
+    if len(view) % width:
+        return encode(view, dtype)
+    coded, work = _tools.scratch(len(view))
+    stored = _allocate(_DELTA_HEADER.size + len(view) + 8)
+    context, coded_size, raw_size = _transforms.subtract(
+        width, mantissa, view, base, coded, stored[_DELTA_HEADER.size :], work
+    )
+    _DELTA_HEADER.pack_into(stored, 0, _DELTA, width, mantissa, context, raw_size)
+    coder = _tools.entropy_by_group if context == transforms.GROUPED else _tools.entropy
+    return _finish(stored, _DELTA_HEADER.size + raw_size, coder.compress(coded[:coded_size]), view)
 
 
 def decode(stored: Buffer, out: memoryview, base: Buffer | None = None) -> None:
+    """Fill `out`, which has the plain size and overlaps neither input. Only a delta reads `base`.
+
+    Checks the structure alone: the caller's hash catches wrong values.
+    """
+    view, out = memoryview(stored).cast("B"), out.cast("B")
+    kind = view[0] if view else None
     try:
-        body = stored[1:]
-        if stored[0]:
-            body = zstandard.ZstdDecompressor().stream_reader(body).read(len(out) + 1)
-        if stored[0] == 2:
-            body = (np.frombuffer(body, "u1") ^ np.frombuffer(base or b"", "u1")).data
-        out[:] = body
-    except (IndexError, ValueError, zstandard.ZstdError) as error:
-        raise DamagedError(f"a chunk is malformed: {error}") from error
+        if kind == _RAW:
+            fits = _copy(view[1:], out)
+        elif kind == _ZSTD:
+            fits = _copy(_decompress(view[1:], len(out)), out)
+        elif kind == _PLANES:
+            fits = _decode_planes(view, out)
+        elif kind == _DELTA:
+            fits = _decode_delta(view, out, base)
+        else:
+            raise DamagedError("a stored chunk is empty or has an unknown encoding")
+    except (struct.error, zstandard.ZstdError) as error:
+        raise DamagedError(f"a stored chunk is malformed: {error}") from error
+    if not fits:
+        raise DamagedError(f"a stored chunk does not describe {len(out)} bytes")
+
+
+def _repeats(plain: memoryview) -> bool:
+    """A quick sign of tiled data, which only a real search for matches can shrink."""
+    tail = bytes(plain[-(32 << 10) :])
+    return tail.find(tail[-16:], 0, -1) >= 0
+
+
+def _encode_raw(plain: memoryview) -> bytes:
+    return bytes([_RAW]) + plain
+
+
+def _encode_bytes(plain: memoryview, coder: zstandard.ZstdCompressor) -> bytes:
+    frame = coder.compress(plain)
+    return bytes([_ZSTD]) + frame if len(frame) < len(plain) else _encode_raw(plain)
+
+
+def _encode_planes(plain: memoryview, width: int, mantissa: int) -> Buffer:
+    coded, _ = _tools.scratch(len(plain))
+    stored = _allocate(_PLANES_HEADER.size + len(plain) + 8)
+    floor, coded_planes, coded_size, raw_size = _transforms.split(
+        width, mantissa, plain, coded, stored[_PLANES_HEADER.size :]
+    )
+    _PLANES_HEADER.pack_into(stored, 0, _PLANES, width, mantissa, floor, coded_planes, raw_size)
+    return _finish(stored, _PLANES_HEADER.size + raw_size, _tools.entropy.compress(coded[:coded_size]), plain)
+
+
+def _finish(stored: memoryview, used: int, frame: bytes, plain: memoryview) -> Buffer:
+    """Put `frame` after the header and the raw part, which are in place in `stored`."""
+    size = used + len(frame)
+    if size > len(plain):
+        return _encode_raw(plain)
+    if size < len(plain) // 2:  # A view would keep the whole buffer alive.
+        return b"".join((stored[:used], frame))
+    stored[used:size] = frame
+    return stored[:size]
+
+
+def _copy(source: memoryview, out: memoryview) -> bool:
+    if len(source) != len(out):
+        return False
+    np.copyto(np.asarray(out), source)  # Unlike slice assignment, it lets other threads run.
+    return True
+
+
+def _decompress(frame: memoryview, limit: int) -> memoryview:
+    if not 0 < zstandard.frame_content_size(frame) <= limit:
+        raise DamagedError("a stored chunk has a zstd frame of an impossible size")
+    return memoryview(_tools.decompressor.decompress(frame, allow_extra_data=False))
+
+
+def _parts(body: memoryview, raw_size: int, plain_size: int) -> tuple[memoryview, memoryview]:
+    return _decompress(body[raw_size:], _most_coded(plain_size)), body[:raw_size]
+
+
+def _decode_planes(stored: memoryview, out: memoryview) -> bool:
+    _, width, mantissa, floor, coded_planes, raw_size = _PLANES_HEADER.unpack_from(stored)
+    if (width, mantissa) not in _KNOWN_LAYOUTS or width == 1 or len(out) % width or coded_planes >> width + 6:
+        return False
+    coded, raw = _parts(stored[_PLANES_HEADER.size :], raw_size, len(out))
+    return _transforms.join(width, mantissa, floor, coded_planes, coded, raw, out)
+
+
+def _decode_delta(stored: memoryview, out: memoryview, base: Buffer | None) -> bool:
+    _, width, mantissa, context, raw_size = _DELTA_HEADER.unpack_from(stored)
+    if base is None:
+        raise DamagedError("a stored chunk is a delta, but has no base")
+    base = memoryview(base).cast("B")
+    if (width, mantissa) not in _KNOWN_LAYOUTS or len(out) % width or len(base) != len(out):
+        return False
+    coded, raw = _parts(stored[_DELTA_HEADER.size :], raw_size, len(out))
+    return _transforms.add(width, mantissa, context, coded, raw, base, out, _tools.scratch(len(out))[1])

@@ -1,0 +1,485 @@
+/* The transforms of transforms.py, byte for byte, but fast. docs/codec.md describes them.
+ *
+ * The loops are plain C over tiles that fit the L1 cache, written so that the compiler vectorises
+ * them. They are compiled twice on x86-64, and the CPU picks. -DPORTABLE leaves out the AVX2 copy. */
+
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "little-endian only: the numpy transforms are used instead"
+#endif
+
+#ifdef __GNUC__
+#define INLINE static inline __attribute__((always_inline))
+#else
+#define INLINE static __forceinline
+#endif
+#if defined(__GNUC__) && defined(__x86_64__) && !defined(PORTABLE)
+#define WITH_AVX2
+#endif
+#ifdef __clang__
+#define NO_OVERLAP _Pragma("clang loop vectorize(assume_safety)")
+#elif defined(__GNUC__)
+#define NO_OVERLAP _Pragma("GCC ivdep")
+#else
+#define NO_OVERLAP
+#endif
+
+typedef uint8_t u8;
+typedef uint16_t u16;
+typedef uint32_t u32;
+typedef uint64_t u64;
+
+enum { TILE = 1024, SAMPLES = 512, SLACK = 8 };
+enum { UNSHIFTED, SHIFTED, GROUPED };
+enum { SPLIT, JOIN, SUBTRACT, ADD };
+
+typedef struct { u8 *at; size_t size; } Span;
+
+typedef struct {
+    int task, width, mantissa, floor, coded_planes, context, damaged;
+    size_t count;
+    Span plain, base, coded, raw, work;
+} Job;
+
+INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+INLINE size_t bitmap_size(size_t bits) { return (bits + 7) / 8; }
+INLINE size_t sample_count(size_t count) { return smaller(count / 4, SAMPLES); }
+/* Scattered, since a fixed stride would keep to one column of a matrix. */
+INLINE size_t sample_at(size_t k, size_t count) { return (size_t)(k * (u64)2654435761u % (count - 1)); }
+INLINE u64 load64(const u8 *at) { u64 value; memcpy(&value, at, 8); return value; }
+
+/* ---- Standalone ---- */
+
+INLINE int rotation(const Job *job) {
+    int exponent_bits = 8 * job->width - 1 - job->mantissa;
+    return exponent_bits > 6 ? exponent_bits - 5 : 1;
+}
+
+INLINE u64 transpose_bits(u64 x) {
+    u64 t = (x ^ x >> 7) & 0x00AA00AA00AA00AAu;
+    x ^= t ^ t << 7;
+    t = (x ^ x >> 14) & 0x0000CCCC0000CCCCu;
+    x ^= t ^ t << 14;
+    t = (x ^ x >> 28) & 0x00000000F0F0F0F0u;
+    return x ^ t ^ t << 28;
+}
+
+/* Planes 0 to 7 are the bits of the low byte, and the middle bytes follow. */
+INLINE void locate_planes(Job *job, u8 *planes[14]) {
+    size_t coded = job->count, raw = 0;
+    for (int p = 0; p < job->width + 6; p++) {
+        int is_coded = job->coded_planes >> p & 1;
+        planes[p] = is_coded ? job->coded.at + coded : job->raw.at + raw;
+        *(is_coded ? &coded : &raw) += p < 8 ? bitmap_size(job->count) : job->count;
+    }
+    job->damaged = job->task == JOIN && (coded != job->coded.size || raw != job->raw.size);
+    job->coded.size = coded;
+    job->raw.size = raw;
+}
+
+INLINE void choose_planes(Job *job, const int width) {
+    const u64 all = ~(u64)0 >> (64 - 8 * width);
+    const int turn = rotation(job);
+    size_t samples = sample_count(job->count), same[14] = {0}, repeats = 0;
+    u64 pairs[SAMPLES][2], largest = 0;
+    for (size_t k = 0; k < samples; k++) {
+        const u8 *at = job->plain.at + sample_at(k, job->count) * width;
+        pairs[k][0] = pairs[k][1] = 0;
+        memcpy(&pairs[k][0], at, width);
+        memcpy(&pairs[k][1], at + width, width);
+        if ((pairs[k][0] & all >> 1) > largest) largest = pairs[k][0] & all >> 1;
+    }
+    job->floor = largest >> job->mantissa > 55 ? (int)(largest >> job->mantissa) - 55 : 0;
+    for (size_t k = 0; k < samples; k++) {
+        u64 bias = (u64)job->floor << job->mantissa;
+        u64 change = ((pairs[k][0] - bias) ^ (pairs[k][1] - bias)) & all;
+        change = change << turn | change >> (8 * width - turn);
+        repeats += !change;
+        for (int p = 0; p < 8; p++) same[p] += !(change >> p & 1);
+        for (int b = 1; b < width - 1; b++) same[7 + b] += !(u8)(change >> 8 * b);
+    }
+    for (int p = 0; p < width + 6; p++) {
+        int shrinks = p < 8 ? 4 * same[p] >= 3 * samples : same[p] > samples / 64 + 1;
+        job->coded_planes |= (shrinks || repeats > samples / 32) << p;
+    }
+}
+
+#define DEFINE_PLANES(WORD)                                                                       \
+    INLINE void planes_##WORD(Job *job) {                                                         \
+        enum { WIDTH = sizeof(WORD), BITS = 8 * WIDTH };                                          \
+        const int splitting = job->task == SPLIT, turn = rotation(job) & 7;                       \
+        u8 *planes[14], *bytes[WIDTH], *bits[8], low[TILE] = {0};                                 \
+        if (splitting) choose_planes(job, WIDTH);                                                 \
+        locate_planes(job, planes);                                                               \
+        const WORD bias = (WORD)((u64)job->floor << job->mantissa);                               \
+        for (size_t done = 0; done < job->count && !job->damaged; done += TILE) {                 \
+            const size_t n = smaller(TILE, job->count - done), octets = bitmap_size(n);           \
+            u8 *plain = job->plain.at + done * WIDTH;                                             \
+            for (int p = 0; p < 8; p++) bits[p] = planes[p] + done / 8;                           \
+            for (int b = 1; b < WIDTH - 1; b++) bytes[b] = planes[7 + b] + done;                  \
+            bytes[0] = low;                                                                       \
+            bytes[WIDTH - 1] = job->coded.at + done;                                              \
+            if (splitting) {                                                                      \
+                NO_OVERLAP for (size_t i = 0; i < n; i++) {                                       \
+                    WORD word;                                                                    \
+                    memcpy(&word, plain + i * WIDTH, WIDTH);                                      \
+                    word -= bias;                                                                 \
+                    word = (WORD)(word << turn | word >> (BITS - turn));                          \
+                    for (int b = 0; b < WIDTH; b++) bytes[b][i] = (u8)(word >> 8 * b);            \
+                }                                                                                 \
+                memset(low + n, 0, 8 * octets - n);                                               \
+                NO_OVERLAP for (size_t i = 0; i < octets; i++) {                                  \
+                    u64 square = transpose_bits(load64(low + 8 * i));                             \
+                    memcpy(low + 8 * i, &square, 8);                                              \
+                }                                                                                 \
+                NO_OVERLAP for (size_t i = 0; i < octets; i++)                                    \
+                    for (int p = 0; p < 8; p++) bits[p][i] = low[8 * i + p];                      \
+            } else {                                                                              \
+                NO_OVERLAP for (size_t i = 0; i < octets; i++)                                    \
+                    for (int p = 0; p < 8; p++) low[8 * i + p] = bits[p][i];                      \
+                NO_OVERLAP for (size_t i = 0; i < octets; i++) {                                  \
+                    u64 square = transpose_bits(load64(low + 8 * i));                             \
+                    memcpy(low + 8 * i, &square, 8);                                              \
+                }                                                                                 \
+                NO_OVERLAP for (size_t i = 0; i < n; i++) {                                       \
+                    WORD word = 0;                                                                \
+                    for (int b = 0; b < WIDTH; b++) word |= (WORD)((WORD)bytes[b][i] << 8 * b);   \
+                    word = (WORD)((WORD)(word >> turn | word << (BITS - turn)) + bias);           \
+                    memcpy(plain + i * WIDTH, &word, WIDTH);                                      \
+                }                                                                                 \
+            }                                                                                     \
+        }                                                                                         \
+    }
+
+DEFINE_PLANES(u16)
+DEFINE_PLANES(u32)
+DEFINE_PLANES(u64)
+
+/* ---- Delta ---- */
+
+/* One word of every element: the whole element, or half of a float64. */
+typedef struct { int width, offset, mantissa; u32 slope; } Column;
+
+INLINE int word_size(Column column) { return column.width == 8 ? 4 : column.width; }
+INLINE u32 sign_bit(Column column) { return (u32)1 << (8 * word_size(column) - 1); }
+INLINE u32 exponent(u32 word, Column column) { return (word & (sign_bit(column) - 1)) >> column.mantissa; }
+
+INLINE u32 load_word(const u8 *elements, size_t i, Column column) {
+    const u8 *at = elements + i * column.width + column.offset;
+    u16 half;
+    u32 word;
+    if (column.width == 1) return *at;
+    if (column.width == 2) return memcpy(&half, at, 2), half;
+    return memcpy(&word, at, 4), word;
+}
+
+INLINE void store_word(u8 *elements, size_t i, Column column, u32 word) {
+    u8 *at = elements + i * column.width + column.offset;
+    u16 half = (u16)word;
+    if (column.width == 1) *at = (u8)word;
+    else if (column.width == 2) memcpy(at, &half, 2);
+    else memcpy(at, &word, 4);
+}
+
+INLINE u32 describe_change(u32 word, u32 base, Column column, u32 *extra, u32 *length) {
+    const u32 sign = sign_bit(column);
+    int32_t difference = (int32_t)((word & (sign - 1)) - (base & (sign - 1)));
+    u32 distance = (u32)(difference ^ difference >> 31), as_bits;
+    /* AVX2 cannot count leading zeros, but a conversion to float does. The mask stops it rounding up. */
+    float as_float = (float)(int32_t)((distance & ~(distance >> 1)) | 2);
+    memcpy(&as_bits, &as_float, 4);
+    *length = (as_bits >> 23) - 128;
+    u32 top = distance >> *length;
+    *extra = distance - (top << *length);
+    u32 bucket = top + 2 * *length + (2 * exponent(base, column) & column.slope);
+    return (bucket & 63) | ((u32)(difference >> 31) & 64) | ((word ^ base) & sign ? 128 : 0);
+}
+
+INLINE int shifting_helps(const Job *job, Column column) {
+    u32 seen[2][256] = {{0}}, matches[2] = {0}, extra, length;
+    for (size_t k = 0; k < sample_count(job->count); k++) {
+        size_t i = sample_at(k, job->count);
+        u32 word = load_word(job->plain.at, i, column), base = load_word(job->base.at, i, column);
+        for (int shifted = 0; shifted < 2; shifted++) {
+            column.slope = shifted ? ~(u32)0 : 0;
+            matches[shifted] += seen[shifted][describe_change(word, base, column, &extra, &length)]++;
+        }
+    }
+    return matches[1] > matches[0];
+}
+
+INLINE void find_groups(const Job *job, Column column, u8 *symbols, u8 *next[256]) {
+    /* Four tallies, so that a run of one exponent does not wait on one counter. */
+    u32 sizes[4][256] = {{0}};
+    u8 groups[TILE];
+    for (size_t done = 0; done < job->count; done += TILE) {
+        size_t n = smaller(TILE, job->count - done), i;
+        for (i = 0; i < n; i++) groups[i] = (u8)exponent(load_word(job->base.at, done + i, column), column);
+        for (i = 0; i + 4 <= n; i += 4)
+            for (int k = 0; k < 4; k++) sizes[k][groups[i + k]]++;
+        for (; i < n; i++) sizes[0][groups[i]]++;
+    }
+    for (int group = 0; group < 256; group++) {
+        next[group] = symbols;
+        for (int k = 0; k < 4; k++) symbols += sizes[k][group];
+    }
+}
+
+/* `symbols` is followed by zeros up to a multiple of 8. Returns the size of the bitmap and the rest. */
+INLINE size_t drop_zeros(const u8 *symbols, size_t count, u8 *bitmap) {
+    const u64 low = 0x7F7F7F7F7F7F7F7Fu;
+    u8 *kept = bitmap + bitmap_size(count);
+    for (size_t i = 0; i < bitmap_size(count); i++) {
+        u64 eight = load64(symbols + 8 * i), nonzero = (((eight & low) + low) | eight) & ~low;
+        bitmap[i] = (u8)((nonzero >> 7) * 0x0102040810204080u >> 56);
+        if (eight)
+            for (int k = 0; k < 8; k++) {
+                *kept = symbols[8 * i + k];
+                kept += bitmap[i] >> k & 1;
+            }
+    }
+    return (size_t)(kept - bitmap);
+}
+
+INLINE int restore_zeros(Span coded, size_t count, u8 *symbols) {
+    size_t at = bitmap_size(count);
+    if (coded.size < at || (count % 8 && coded.at[at - 1] >> count % 8)) return 0;
+    for (size_t i = 0; i < bitmap_size(count); i++) {
+        u32 present = coded.at[i];
+        u8 *eight = symbols + 8 * i;
+        memset(eight, 0, 8);
+        if (!present) continue;
+        if (at + 8 <= coded.size)
+            for (int k = 0; k < 8; k++) {
+                eight[k] = coded.at[at] & (u8)(0 - (present >> k & 1));
+                at += present >> k & 1;
+            }
+        else
+            for (int k = 0; k < 8; k++) {
+                if (!(present >> k & 1)) continue;
+                if (at == coded.size) return 0;
+                eight[k] = coded.at[at++];
+            }
+    }
+    return at == coded.size;
+}
+
+/* Small changes to narrow floats have no extra bits, so whole runs of them are skipped. */
+INLINE int no_extras(const u8 *lengths, Column column) { return column.width < 4 && !load64(lengths); }
+
+/* Both take the position in the stream of extra bits, and return it advanced. */
+INLINE u64 subtract_column(Job *job, Column column, u8 *symbols, u8 **groups, u64 position) {
+    u8 *out = job->raw.at + position / 8, unsorted[TILE], group[TILE], lengths[TILE];
+    u32 extras[TILE];
+    u64 filled = position % 8, pending = filled ? *out : 0;
+    for (size_t done = 0; done < job->count; done += TILE) {
+        const size_t n = smaller(TILE, job->count - done);
+        const u8 *plain = job->plain.at + done * column.width, *bases = job->base.at + done * column.width;
+        u8 *tile = groups ? unsorted : symbols + done;
+        NO_OVERLAP for (size_t i = 0; i < n; i++) {
+            u32 base = load_word(bases, i, column), length;
+            tile[i] = (u8)describe_change(load_word(plain, i, column), base, column, &extras[i], &length);
+            lengths[i] = (u8)length;
+            if (column.width < 4) group[i] = (u8)exponent(base, column);
+        }
+        for (size_t i = n; i % 8; i++) extras[i] = lengths[i] = 0;
+        for (size_t i = 0; i < n; i += 8) {
+            if (no_extras(lengths + i, column)) continue;
+            for (int k = 0; k < 8; k++) {
+                pending |= (u64)extras[i + k] << filled;
+                filled += lengths[i + k];
+                if (column.width < 4 && k % 4 < 3) continue; /* four of these fit at once */
+                memcpy(out, &pending, 8);
+                out += filled / 8;
+                pending >>= filled & 56;
+                filled %= 8;
+            }
+        }
+        if (groups)
+            for (size_t i = 0; i < n; i++) *groups[group[i]]++ = tile[i];
+    }
+    return 8 * (u64)(out - job->raw.at) + filled;
+}
+
+INLINE u64 add_column(Job *job, Column column, const u8 *symbols, u8 **groups, u64 position) {
+    u8 unsorted[TILE], buckets[TILE], lengths[TILE], padded[4 * TILE + SLACK];
+    u32 extras[TILE] = {0};
+    for (size_t done = 0; done < job->count && position <= 8 * (u64)job->raw.size; done += TILE) {
+        const size_t n = smaller(TILE, job->count - done), left = job->raw.size - (size_t)(position / 8);
+        const u8 *bases = job->base.at + done * column.width, *tile = groups ? unsorted : symbols + done;
+        const u8 *in = job->raw.at + position / 8;
+        u8 *plain = job->plain.at + done * column.width;
+        if (left < sizeof padded) {
+            memset(padded, 0, sizeof padded);
+            in = memcpy(padded, in, left);
+        }
+        if (groups) {
+            for (size_t i = 0; i < n; i++) buckets[i] = (u8)exponent(load_word(bases, i, column), column);
+            for (size_t i = 0; i < n; i++) unsorted[i] = *groups[buckets[i]]++;
+        }
+        for (size_t i = 0; i < n; i++) {
+            buckets[i] = (tile[i] - (2 * exponent(load_word(bases, i, column), column) & column.slope)) & 63;
+            lengths[i] = (u8)((buckets[i] < 2 ? 2 : buckets[i]) / 2 - 1);
+        }
+        for (size_t i = n; i % 8; i++) lengths[i] = 0;
+        size_t bit = position % 8;
+        for (size_t i = 0; i < n; i += 8) {
+            if (no_extras(lengths + i, column)) continue;
+            for (int k = 0; k < 8; k++) {
+                extras[i + k] = (u32)(load64(in + bit / 8) >> bit % 8);
+                bit += lengths[i + k];
+            }
+        }
+        position += bit - position % 8;
+        NO_OVERLAP for (size_t i = 0; i < n; i++) {
+            const u32 sign = sign_bit(column), base = load_word(bases, i, column);
+            u32 length = lengths[i], symbol = tile[i], extra = extras[i] - (extras[i] >> length << length);
+            u32 distance = (buckets[i] - 2 * length) << length | extra;
+            u32 magnitude = (base + (distance ^ (0 - (symbol >> 6 & 1)))) & (sign - 1);
+            store_word(plain, i, column, magnitude | ((base ^ (0 - (symbol >> 7))) & sign));
+        }
+    }
+    return position;
+}
+
+INLINE void delta(Job *job, const int width) {
+    const int subtracting = job->task == SUBTRACT;
+    const size_t count = job->count, symbol_count = width == 8 ? 2 * count : count;
+    const Column low = {width, 0, 0, 0};
+    Column high = {width, width == 8 ? 4 : 0, job->mantissa % 32, 0};
+    u8 *next[256], **groups = NULL, *symbols = job->coded.at;
+    u64 position = 0;
+    if (subtracting) job->context = width < 4 ? GROUPED : shifting_helps(job, high);
+    else if (width < 4 ? job->context != GROUPED || !restore_zeros(job->coded, count, job->work.at)
+                       : (unsigned)job->context > SHIFTED || job->coded.size != symbol_count) {
+        job->damaged = 1;
+        return;
+    }
+    if (width < 4) find_groups(job, high, job->work.at, groups = next);
+    else if (job->context == SHIFTED) high.slope = ~(u32)0;
+    if (!subtracting) {
+        if (width == 8) position = add_column(job, low, symbols + count, NULL, position);
+        position = add_column(job, high, symbols, groups, position);
+        job->damaged = (position + 7) / 8 != job->raw.size;
+        return;
+    }
+    if (width == 8) position = subtract_column(job, low, symbols + count, NULL, position);
+    job->raw.size = (size_t)((subtract_column(job, high, symbols, groups, position) + 7) / 8);
+    if (groups) memset(job->work.at + count, 0, SLACK);
+    job->coded.size = groups ? drop_zeros(job->work.at, count, job->coded.at) : symbol_count;
+}
+
+/* ---- Dispatch and binding ---- */
+
+INLINE void run(Job *job) {
+    if (job->task == SPLIT || job->task == JOIN) {
+        if (job->width == 2) planes_u16(job);
+        else if (job->width == 4) planes_u32(job);
+        else planes_u64(job);
+    } else if (job->width == 1) delta(job, 1);
+    else if (job->width == 2) delta(job, 2);
+    else if (job->width == 4) delta(job, 4);
+    else delta(job, 8);
+}
+
+#ifdef WITH_AVX2
+__attribute__((target("avx2,bmi2"))) static void run_avx2(Job *job) { run(job); }
+#endif
+
+static void run_best(Job *job) {
+#ifdef WITH_AVX2
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) run_avx2(job);
+    else
+#endif
+        run(job);
+}
+
+/* Py_buffer joined the limited API only in 3.11. These two have been in the stable ABI since 3.2, though
+ * newer headers omit them. They lock nothing, so only memoryviews are taken, which hold their own lock. */
+PyAPI_FUNC(int) PyObject_AsReadBuffer(PyObject *, const void **, Py_ssize_t *);
+PyAPI_FUNC(int) PyObject_AsWriteBuffer(PyObject *, void **, Py_ssize_t *);
+#ifdef __GNUC__
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+#endif
+
+static int as_span(PyObject *view, Span *span, int writable) {
+    void *at;
+    Py_ssize_t size;
+    if (!PyMemoryView_Check(view)) return PyErr_SetString(PyExc_TypeError, "expected a memoryview"), 0;
+    if (writable ? PyObject_AsWriteBuffer(view, &at, &size) : PyObject_AsReadBuffer(view, (const void **)&at, &size))
+        return 0;
+    *span = (Span){at, (size_t)size};
+    return 1;
+}
+
+static int input(PyObject *view, void *span) { return as_span(view, span, 0); }
+static int output(PyObject *view, void *span) { return as_span(view, span, 1); }
+
+static int is_sound(const Job *job) {
+    const int is_delta = job->task == SUBTRACT || job->task == ADD, width = job->width, mantissa = job->mantissa;
+    const size_t size = job->plain.size, room = size + size / 8 + 2 * SLACK;
+    if (!((width == 1 && is_delta && mantissa >= 0 && mantissa < 7) || (width == 2 && mantissa >= 7 && mantissa < 15) ||
+          (width == 4 && mantissa == 23) || (width == 8 && mantissa == 52)))
+        return 0;
+    if (size % width || size > INT32_MAX) return 0;
+    if (is_delta && (job->base.size != size || (width < 4 && job->work.size < size + SLACK))) return 0;
+    return job->task == JOIN || job->task == ADD || (job->coded.size >= room && job->raw.size >= size + SLACK);
+}
+
+static int execute(Job *job) {
+    if (!is_sound(job)) return PyErr_SetString(PyExc_ValueError, "unknown float layout or wrong buffer size"), 0;
+    job->count = job->plain.size / job->width;
+    /* Winning the GIL back can take milliseconds, far longer than a small chunk does. */
+    PyThreadState *released = job->plain.size >= 1 << 16 ? PyEval_SaveThread() : NULL;
+    run_best(job);
+    if (released) PyEval_RestoreThread(released);
+    return 1;
+}
+
+static PyObject *split(PyObject *module, PyObject *args) {
+    Job j = {.task = SPLIT};
+    if (!PyArg_ParseTuple(args, "iiO&O&O&", &j.width, &j.mantissa, input, &j.plain, output, &j.coded, output,
+                          &j.raw) || !execute(&j))
+        return NULL;
+    return Py_BuildValue("iinn", j.floor, j.coded_planes, (Py_ssize_t)j.coded.size, (Py_ssize_t)j.raw.size);
+}
+
+static PyObject *join(PyObject *module, PyObject *args) {
+    Job j = {.task = JOIN};
+    if (!PyArg_ParseTuple(args, "iiiiO&O&O&", &j.width, &j.mantissa, &j.floor, &j.coded_planes, input, &j.coded,
+                          input, &j.raw, output, &j.plain) || !execute(&j))
+        return NULL;
+    return PyBool_FromLong(!j.damaged);
+}
+
+static PyObject *subtract(PyObject *module, PyObject *args) {
+    Job j = {.task = SUBTRACT};
+    if (!PyArg_ParseTuple(args, "iiO&O&O&O&O&", &j.width, &j.mantissa, input, &j.plain, input, &j.base, output,
+                          &j.coded, output, &j.raw, output, &j.work) || !execute(&j))
+        return NULL;
+    return Py_BuildValue("inn", j.context, (Py_ssize_t)j.coded.size, (Py_ssize_t)j.raw.size);
+}
+
+static PyObject *add(PyObject *module, PyObject *args) {
+    Job j = {.task = ADD};
+    if (!PyArg_ParseTuple(args, "iiiO&O&O&O&O&", &j.width, &j.mantissa, &j.context, input, &j.coded, input, &j.raw,
+                          input, &j.base, output, &j.plain, output, &j.work) || !execute(&j))
+        return NULL;
+    return PyBool_FromLong(!j.damaged);
+}
+
+static PyMethodDef methods[] = {
+    {"split", split, METH_VARARGS, NULL},
+    {"join", join, METH_VARARGS, NULL},
+    {"subtract", subtract, METH_VARARGS, NULL},
+    {"add", add, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__kernels(void) { return PyModuleDef_Init(&definition); }

@@ -1,0 +1,3 @@
+from casckpt._codec.transforms import add, join, split, subtract
+
+__all__ = ["add", "join", "split", "subtract"]

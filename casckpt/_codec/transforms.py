@@ -1,0 +1,193 @@
+"""The float transforms in numpy: the definition that _kernels.c must match, and its stand-in.
+
+Each turns floats into a `coded` part, for the entropy coder, and a `raw` part that would not shrink.
+A float type is given by its `width` in bytes and its number of `mantissa` bits. docs/codec.md has the layout.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+UNSHIFTED, SHIFTED, GROUPED = range(3)
+
+
+def split(width: int, mantissa: int, plain: memoryview, coded: memoryview, raw: memoryview) -> tuple[int, ...]:
+    """Fill `coded` and `raw`. Returns the exponent floor, the mask of coded planes and the two sizes."""
+    words = np.frombuffer(plain, f"<u{width}")
+    samples = _samples(len(words))
+    # A symbol tells 64 exponents apart: leave room for 8 above the largest one sampled.
+    floor = max(int(_exponents(words[samples], mantissa).max(initial=0)) - 55, 0)
+    words = _rotate_left(words - words.dtype.type(floor << mantissa), _rotation(width, mantissa))
+    columns = words.view(np.uint8).reshape(-1, width)
+    low = columns[:, 0].copy()
+    planes = [np.packbits(low & 1 << bit, bitorder="little") for bit in range(8)] + list(columns.T[1:-1])
+    shrinks = _shrinking_planes(columns[samples] ^ columns[samples + 1])
+    return (
+        floor,
+        sum(1 << number for number in range(len(planes)) if shrinks[number]),
+        _fill(coded, [columns[:, -1], *(p for p, small in zip(planes, shrinks, strict=True) if small)]),
+        _fill(raw, [p for p, small in zip(planes, shrinks, strict=True) if not small]),
+    )
+
+
+def join(
+    width: int, mantissa: int, floor: int, coded_planes: int, coded: memoryview, raw: memoryview, out: memoryview
+) -> bool:
+    """Undo `split` into `out`. False if the parts have the wrong sizes."""
+    count = len(out) // width
+    parts, used, planes = (_bytes(raw), _bytes(coded)), [0, count], []
+    for number, size in enumerate([(count + 7) // 8] * 8 + [count] * (width - 2)):
+        part = coded_planes >> number & 1
+        planes.append(parts[part][used[part] : used[part] + size])
+        used[part] += size
+    if used != [len(raw), len(coded)]:
+        return False
+    low = sum(np.unpackbits(planes[bit], count=count, bitorder="little") * (1 << bit) for bit in range(8))
+    words = np.stack([low, *planes[8:], parts[1][:count]], axis=1).view(f"<u{width}").ravel()
+    words = _rotate_left(words, 8 * width - _rotation(width, mantissa))
+    np.frombuffer(out, words.dtype)[:] = words + words.dtype.type((floor << mantissa) % 256**width)
+    return True
+
+
+def subtract(
+    width: int,
+    mantissa: int,
+    plain: memoryview,
+    base: memoryview,
+    coded: memoryview,
+    raw: memoryview,
+    work: memoryview,
+) -> tuple[int, ...]:
+    """Fill `coded` and `raw`. Returns the context and the two sizes. Only the C version needs `work`."""
+    words, bases, sign = _words(plain, width), _words(base, width), _sign_bit(width)
+    difference = (words & sign - 1).astype(np.int32) - (bases & sign - 1).astype(np.int32)
+    distance = difference ^ difference >> 31
+    lengths = np.frexp(distance | 2)[1] - 2
+    top = distance >> lengths
+    symbols = (top + 2 * lengths | difference >> 31 & 64).astype(np.uint8)
+    symbols |= ((words ^ bases) >= sign) * np.uint8(128)
+    exponents = _exponents(bases[-1], mantissa % 32).astype(np.uint8)
+    if width < 4:
+        grouped = symbols[0][np.argsort(exponents, kind="stable")]
+        context, parts = GROUPED, [np.packbits(grouped, bitorder="little"), grouped[grouped != 0]]
+    else:
+        shifted, samples = _shift(symbols[-1], 2 * exponents), _samples(len(exponents))
+        context = SHIFTED if _matches(shifted[samples]) > _matches(symbols[-1][samples]) else UNSHIFTED
+        parts = [shifted if context == SHIFTED else symbols[-1], *symbols[:-1]]
+    extras = _pack_bits((distance - (top << lengths)).ravel(), lengths.ravel())
+    return context, _fill(coded, parts), _fill(raw, [extras])
+
+
+def add(
+    width: int,
+    mantissa: int,
+    context: int,
+    coded: memoryview,
+    raw: memoryview,
+    base: memoryview,
+    out: memoryview,
+    work: memoryview,
+) -> bool:
+    """Undo `subtract` into `out`. False if the parts do not fit together."""
+    bases, sign = _words(base, width), _sign_bit(width)
+    exponents = _exponents(bases[-1], mantissa % 32).astype(np.uint8)
+    if width < 4:
+        bitmap, rest = np.split(_bytes(coded), [(bases.size + 7) // 8])
+        present = np.flatnonzero(np.unpackbits(bitmap, bitorder="little"))
+        if context != GROUPED or 8 * len(bitmap) < bases.size or len(present) != len(rest):
+            return False
+        if present.max(initial=-1) >= bases.size:
+            return False
+        symbols = np.zeros(bases.shape, np.uint8)
+        symbols[0][np.argsort(exponents, kind="stable")[present]] = rest
+    else:
+        if context not in (UNSHIFTED, SHIFTED) or len(coded) != bases.size:
+            return False
+        symbols = _bytes(coded).reshape(bases.shape)[::-1].copy()
+        if context == SHIFTED:
+            symbols[-1] = _shift(symbols[-1], -(2 * exponents))
+    buckets = (symbols & 63).astype(np.uint32)
+    lengths = np.maximum(buckets >> 1, 1) - 1
+    if (int(lengths.sum(dtype=np.int64)) + 7) // 8 != len(raw):
+        return False
+    distance = buckets - 2 * lengths << lengths | _unpack_bits(raw, lengths.ravel()).reshape(bases.shape)
+    magnitudes = bases + np.where(symbols & 64, ~distance, distance) & sign - 1
+    _words(out, width)[:] = magnitudes | np.where(symbols & 128, ~bases, bases) & sign
+    return True
+
+
+def _bytes(view: memoryview) -> Array:
+    return np.frombuffer(view, np.uint8)
+
+
+def _fill(target: memoryview, parts: list[Array]) -> int:
+    size = sum(map(len, parts))
+    if parts:
+        np.concatenate(parts, out=_bytes(target)[:size])
+    return size
+
+
+def _samples(count: int) -> Array:
+    """Scattered positions, since a fixed stride would keep to one column of a matrix."""
+    return np.arange(min(count // 4, 512), dtype=np.int64) * 2654435761 % max(count - 1, 1)
+
+
+def _exponents(words: Array, mantissa: int) -> Array:
+    one = words.dtype.type(1)
+    return words << one >> one >> words.dtype.type(mantissa)
+
+
+def _rotation(width: int, mantissa: int) -> int:
+    """Past the sign and all but the low six bits of the exponent."""
+    return 1 + max(8 * width - 1 - mantissa - 6, 0)
+
+
+def _rotate_left(words: Array, bits: int) -> Array:
+    return words << bits | words >> 8 * words.itemsize - bits
+
+
+def _shrinking_planes(changes: Array) -> list[bool]:
+    """From the XOR of sampled neighbours, a row of bytes each: the planes that repeat more than chance."""
+    samples = len(changes)
+    same_bits = samples - np.unpackbits(changes[:, :1], axis=1, bitorder="little").sum(axis=0)
+    same_bytes = (changes[:, 1:-1] == 0).sum(axis=0)
+    has_runs = (~changes.any(axis=1)).sum() > samples // 32
+    return list(np.concatenate([4 * same_bits >= 3 * samples, same_bytes > samples // 64 + 1]) | has_runs)
+
+
+def _words(view: memoryview, width: int) -> Array:
+    """One row of words, or for float64 the low halves and then the high ones."""
+    size = min(width, 4)
+    return np.frombuffer(view, f"<u{size}").reshape(-1, width // size).T
+
+
+def _sign_bit(width: int) -> int:
+    return 1 << 8 * min(width, 4) - 1
+
+
+def _shift(symbols: Array, amounts: Array) -> Array:
+    return symbols & 192 | symbols + amounts & 63
+
+
+def _matches(symbols: Array) -> int:
+    """Grows as the entropy falls, and is exact in integers, so that both versions choose alike."""
+    return int((np.bincount(symbols) ** 2).sum())
+
+
+def _pack_bits(values: Array, lengths: Array) -> Array:
+    starts = np.cumsum(lengths, dtype=np.int64) - lengths
+    placed = values.astype(np.int64) << (starts & 31)
+    size = (int(lengths.sum(dtype=np.int64)) + 7) // 8
+    # The fields do not overlap, so adding them is OR, and 32 bits are exact in bincount's doubles.
+    words = np.bincount(starts >> 5, placed & 0xFFFFFFFF, size // 4 + 2)
+    words += np.bincount((starts >> 5) + 1, placed >> 32, size // 4 + 2)
+    return words.astype("<u4").view(np.uint8)[:size]
+
+
+def _unpack_bits(raw: memoryview, lengths: Array) -> Array:
+    starts = np.cumsum(lengths, dtype=np.int64) - lengths
+    windows: Array = np.ndarray(len(raw) + 1, "<i8", bytes(raw) + bytes(8), strides=(1,))
+    return (windows[starts >> 3] >> (starts & 7)).astype(np.uint32) & (np.uint32(1) << lengths) - 1
