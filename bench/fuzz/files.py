@@ -1,0 +1,51 @@
+"""Fuzzes one file parser: `python -m bench.fuzz.files PARSER --seconds N`. Needs `pip install atheris`.
+
+A parser may only refuse a file with `ValueError`, and the tensors plus the rest must rebuild it. A failing
+input is written to the current folder as `crash-*`; copy it into tests/data/files to keep it as a test.
+"""
+
+import argparse
+import contextlib
+import io
+import math
+import sys
+import tempfile
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["casckpt._files", "pickletools"]):
+    from casckpt._files.layout import View
+    from casckpt._files.parsers import PARSERS, split
+
+SEEDS = Path(__file__).parents[2] / "tests" / "data" / "files"
+
+
+def check(parser: str, data: bytes) -> None:
+    with contextlib.suppress(ValueError):
+        PARSERS[parser](io.BytesIO(data), len(data))
+    found, between = split(io.BytesIO(data), len(data))
+    extents = sorted([*((tensor.offset, tensor.size) for tensor in found), *between])
+    assert sum(size for _, size in extents) == len(data)
+    assert b"".join(data[offset : offset + size] for offset, size in extents) == data
+    for tensor in found:
+        assert all(View(*view).fits(math.prod(tensor.shape)) for view in tensor.meta.get("views", ()))
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("parser", choices=PARSERS)
+    options.add_argument("--seconds", type=int, default=60)
+    args = options.parse_args()
+    # libFuzzer ends the process itself, so the corpus is kept, and the next run continues from it.
+    corpus = Path(tempfile.gettempdir(), f"casckpt-fuzz-{args.parser}")
+    corpus.mkdir(exist_ok=True)
+    for seed in SEEDS.glob(f"{args.parser}.*"):
+        (corpus / seed.name).write_bytes(seed.read_bytes())
+    limits = [f"-max_total_time={args.seconds}", "-timeout=10", "-rss_limit_mb=1024", "-max_len=8192"]
+    atheris.Setup([sys.argv[0], *limits, str(corpus)], lambda data: check(args.parser, data))
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""A checkpoint's tensors by name, whether they were saved from a live state or found in files."""
+
+import math
+import posixpath
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from casckpt._base.errors import DamagedError
+from casckpt._files.layout import View
+from casckpt._format.contents import Contents, File, Span, Tensor, leaves, path_text
+from casckpt._format.dtypes import ITEM_SIZES
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    name: str
+    """Its path in the tree, or its name in its file."""
+    tensor: Tensor
+    file: str = ""
+    view: View | None = None
+    """Set where `tensor` is only the buffer that this one is laid over."""
+    top: str = ""
+    """The top-level key of the tree that it lies below."""
+
+    @property
+    def path(self) -> str:
+        return "/".join(part for part in (self.file, self.name) if part)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.view.shape if self.view else self.tensor.shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.tensor.dtype]
+
+    @property
+    def rounded_to(self) -> str | None:
+        dtypes = (piece.blob.dtype for piece in self.tensor.pieces)
+        return next((dtype for dtype in dtypes if dtype != self.tensor.dtype), None)
+
+
+def _in_span(file: File, span: Span) -> Iterator[Entry]:
+    tensor = span.tensor
+    views, tied = tensor.meta.get("views", []), tensor.meta.get("tied", [])
+    if type(views) is not list or type(tied) is not list or any(type(name) is not str for name in tied):
+        raise DamagedError(f"the record of {file.path!r} is malformed")
+    for fields in views:
+        match fields:
+            case (str(), _, _, _) if View(*fields).fits(math.prod(tensor.shape)):
+                yield Entry(fields[0], tensor, file.path, View(*fields))
+            case _:
+                raise DamagedError(f"the record of {file.path!r} has a tensor outside its buffer")
+    if not views:
+        yield from (Entry(name, tensor, file.path) for name in (span.name, *tied))
+
+
+def catalog(contents: Contents) -> list[Entry]:
+    """Tied tensors have an entry for each name. Where names repeat, as across ranks, `#1`, `#2` is added."""
+    found = [
+        Entry(path_text(path) or "tensor", leaf, top=str(path[0]) if len(path) > 1 else "")
+        for path, leaf in leaves(contents.tree)
+        if type(leaf) is Tensor
+    ]
+    found += [entry for file in contents.files for span in file.spans for entry in _in_span(file, span)]
+    repeats: Counter[str] = Counter()
+    taken: set[str] = set()
+    for entry in found:
+        name, path = entry.name, entry.path
+        while entry.path in taken:
+            repeats[path] += 1
+            entry.name = f"{name}#{repeats[path]}"
+        taken.add(entry.path)
+    return found
+
+
+def stem(path: str) -> str:
+    return posixpath.splitext(path)[0]

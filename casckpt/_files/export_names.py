@@ -1,0 +1,123 @@
+"""Which tensors an export takes, what it calls them, and which files go beside them."""
+
+import dataclasses
+import fnmatch
+import posixpath
+import re
+import unicodedata
+
+from casckpt._base.errors import NotFoundError, UsageError
+from casckpt._files.catalog import Entry, catalog, stem
+from casckpt._files.safetensors_files import METADATA
+from casckpt._format.contents import Contents, File
+from casckpt._format.selection import Patterns, Selection
+
+_SHARD_SUFFIX = re.compile(r"-[0-9]+-of-[0-9]+$")
+_WEIGHT_FILES = ("model", "pytorch_model", "adapter_model")
+_COMPANIONS = (
+    *("*config.json", "config*.json", "tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
+    *("special_tokens_map.json", "added_tokens.json", "normalizer.json", "chat_template*", "*.spm"),
+    *("modeling_*.py", "configuration_*.py", "tokenization_*.py"),
+)
+
+
+def _group(file: str) -> str:
+    """A file's path without its extension and shard number."""
+    return _SHARD_SUFFIX.sub("", stem(file))
+
+
+def _is_weight_file(file: str) -> bool:
+    return posixpath.basename(_group(file)) in _WEIGHT_FILES and file.endswith((".safetensors", ".bin"))
+
+
+def _names_file(selection: Selection, file: str) -> bool:
+    # `model` means the weights of a Transformers folder, whatever that version calls their file.
+    alias = posixpath.join(posixpath.dirname(file), "model") if _is_weight_file(file) else file
+    return bool(file) and any(map(selection.matches, (file, _group(file), alias)))
+
+
+def _matching(entries: list[Entry], pattern: str) -> tuple[list[Entry], bool]:
+    """The entries that a pattern picks, and whether it picked whole files by their names."""
+    selection = Selection(pattern)
+    files = {file for file in {entry.file for entry in entries} if _names_file(selection, file)}
+    inside = [entry for entry in entries if selection.matches(entry.name)]
+    for file in files:
+        named = sum(entry.file == file for entry in inside)
+        if 0 < named < sum(entry.file == file for entry in entries) and not _is_weight_file(file):
+            raise UsageError(f"{pattern!r} is ambiguous: write {file!r}, or {f'{file}/{pattern}'!r}")
+    if files:
+        picked = [entry for entry in entries if entry.file in files]
+        return picked + [entry for entry in inside if not entry.file], True
+    if picked := inside or [entry for entry in entries if selection.matches(entry.path)]:
+        return picked, False
+    tops = list(dict.fromkeys(entry.file or entry.top or entry.name for entry in entries))
+    raise NotFoundError(
+        f"{pattern!r} matches no tensor; the checkpoint has {', '.join(map(repr, tops[:12]))}"
+    )
+
+
+def _parts(text: str) -> list[str]:
+    return re.split(r"[./]", unicodedata.normalize("NFC", text))
+
+
+def _below(entry: Entry, pattern: str) -> str | None:
+    """The entry's name relative to a plain path above it."""
+    wanted = _parts(pattern.strip().strip("./"))
+    for text in (entry.name, entry.path):
+        if _parts(text)[: len(wanted)] == wanted and len(_parts(text)) > len(wanted):
+            return re.split(r"[./]", text, maxsplit=len(wanted))[-1]
+    return None
+
+
+def choose(contents: Contents, only: Patterns | None) -> dict[str, Entry]:
+    """The tensors to export, under the names that they get.
+
+    One plain path gives the state dict of what it names. Otherwise only a top-level key that all share goes.
+    """
+    entries = catalog(contents)
+    if not entries:
+        raise NotFoundError("the checkpoint has no tensors that casckpt can read; restore its files instead")
+    patterns = [] if only is None else list(map(str, Selection(only).patterns))
+    matches = [_matching(entries, pattern) for pattern in patterns]
+    if matches:
+        picked = {entry for found, _ in matches for entry in found}
+        entries = [entry for entry in entries if entry in picked]
+    _refuse_unread_shards(contents, entries)
+
+    names = [entry.name or stem(entry.file) for entry in entries]
+    below = [_below(entry, patterns[0]) for entry in entries] if len(matches) == 1 else [None]
+    if all(below) and not matches[0][1]:
+        names = list(map(str, below))
+    elif len(tops := {entry.top for entry in entries if not entry.file}) == 1 and all(tops):
+        names = [name.removeprefix(f"{entry.top}.") for name, entry in zip(names, entries, strict=True)]
+    if len(set(names)) < len(names) or METADATA in names:
+        if len(patterns) == 1 and all(_is_weight_file(entry.file) for entry in entries):
+            files = ", ".join(map(repr, dict.fromkeys(entry.file for entry in entries)))
+            raise UsageError(f"{patterns[0]!r} is ambiguous: {files} repeat a tensor; name one of them")
+        names = [entry.path if entry.path != METADATA else f"{METADATA}#1" for entry in entries]
+    return dict(zip(names, entries, strict=True))
+
+
+def _refuse_unread_shards(contents: Contents, entries: list[Entry]) -> None:
+    groups = {_group(file) for file in {entry.file for entry in entries}}
+    for file in contents.files:
+        if not file.spans and _SHARD_SUFFIX.search(stem(file.path)) and _group(file.path) in groups:
+            raise UsageError(f"casckpt cannot read the tensors in {file.path!r}; restore the files instead")
+
+
+def weights_name(entries: list[Entry]) -> str:
+    is_adapter = any(posixpath.basename(_group(entry.file)) == "adapter_model" for entry in entries)
+    return "adapter_model" if is_adapter else "model"
+
+
+def companions(contents: Contents, entries: list[Entry]) -> list[File]:
+    """Config and tokenizer files under their base names. The one nearest the weights wins a name."""
+    homes = {posixpath.dirname(entry.file) for entry in entries}
+    found: dict[str, File] = {}
+    for file in sorted(
+        contents.files, key=lambda file: (posixpath.dirname(file.path) not in homes, file.path.count("/"))
+    ):
+        name = posixpath.basename(file.path)
+        if file.rest and not file.spans and any(fnmatch.fnmatchcase(name, glob) for glob in _COMPANIONS):
+            found.setdefault(name, dataclasses.replace(file, path=name))
+    return list(found.values())

@@ -1,0 +1,78 @@
+"""The elements of stored tensors, streamed as flat numpy arrays."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from casckpt._files.catalog import Entry
+from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, Tensor
+from casckpt._format.dtypes import numpy_dtype
+
+Array = np.ndarray[Any, Any]
+
+
+def cast(array: Array, dtype: str) -> Array:
+    target = numpy_dtype(dtype)
+    if array.dtype == target:
+        return array
+    with np.errstate(all="ignore"):
+        # Not every pair of narrow floats has a cast, and float32 holds them all exactly.
+        return (array.astype(np.float32) if array.itemsize < 4 else array).astype(target)
+
+
+def _arrays(blob: Blob, dtype: str, chunks: Iterator[Buffer]) -> Iterator[Array]:
+    for _ in range(0, blob.size, CHUNK_SIZE):
+        yield cast(np.frombuffer(next(chunks), numpy_dtype(blob.dtype)), dtype)
+
+
+def _assembled(tensor: Tensor, chunks: Iterator[Buffer]) -> Array:
+    whole: Any = np.empty(tensor.shape, numpy_dtype(tensor.dtype))
+    for piece in tensor.pieces:
+        edges = zip(piece.start, piece.shape, strict=True)
+        box, position = whole[(*(slice(start, start + size) for start, size in edges), ...)], 0
+        flat = box.reshape(-1) if box.flags.c_contiguous else box.flat
+        for array in _arrays(piece.blob, tensor.dtype, chunks):
+            flat[position : position + array.size] = array
+            position += array.size
+    return whole.reshape(-1)
+
+
+def _slices(entry: Entry, buffer: Array) -> Iterator[Array]:
+    flat: Any = buffer
+    if view := entry.view:
+        strides = [
+            stride * buffer.itemsize if size > 1 else 0
+            for size, stride in zip(view.shape, view.strides, strict=True)
+        ]
+        # As opaque items, since `as_strided` knows only numpy's own dtypes.
+        laid = as_strided(buffer[view.start :].view(f"V{buffer.itemsize}"), view.shape, strides)
+        flat = laid.reshape(-1) if view.is_contiguous else laid.flat
+    step = CHUNK_SIZE // buffer.itemsize
+    for start in range(0, len(flat), step):
+        yield flat[start : start + step].view(buffer.dtype)
+
+
+def _is_streamed(entry: Entry) -> bool:
+    return entry.view is None and len(entry.tensor.pieces) == 1
+
+
+def values(entries: Sequence[Entry], fetcher: Fetcher) -> Iterator[Iterator[Array]]:
+    """For each entry, its elements in C order. Finish one entry's arrays before taking the next.
+
+    Memory is bounded, except that a sharded tensor, or the buffer under a view, is held whole.
+    """
+    shares_buffer = [
+        index > 0 and not _is_streamed(entry) and entry.tensor is entries[index - 1].tensor
+        for index, entry in enumerate(entries)
+    ]
+    fetched = [entry for entry, shares in zip(entries, shares_buffer, strict=True) if not shares]
+    chunks = fetcher.stream([piece.blob for entry in fetched for piece in entry.tensor.pieces])
+    for entry, shares in zip(entries, shares_buffer, strict=True):
+        if _is_streamed(entry):
+            yield _arrays(entry.tensor.pieces[0].blob, entry.tensor.dtype, chunks)
+            continue
+        if not shares:
+            buffer = _assembled(entry.tensor, chunks)
+        yield _slices(entry, buffer)
