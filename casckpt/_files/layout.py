@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from casckpt._format.contents import MAX_DIMENSIONS, Tree
 from casckpt._format.dtypes import ITEM_SIZES
@@ -32,7 +32,7 @@ class View(NamedTuple):
         return 0 in self.shape or all(size == 1 or stride == packed for size, stride, packed in steps)
 
     def fits(self, elements: int) -> bool:
-        if not (is_shape(self.shape) and is_shape(self.strides) and is_shape((self.start,))):
+        if not (is_shape(self.shape) and _are_counts(self.strides) and _are_counts((self.start,))):
             return False
         if len(self.shape) != len(self.strides):
             return False
@@ -59,7 +59,12 @@ class Found:
         return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
 
-def is_shape(value: object) -> bool:
+def is_shape(value: Any) -> bool:
+    """Within the limit of a manifest, which also binds the other sizes of an empty tensor."""
+    return _are_counts(value) and math.prod(filter(None, value)) < 1 << 59
+
+
+def _are_counts(value: object) -> bool:
     return (
         type(value) is tuple
         and len(value) <= MAX_DIMENSIONS

@@ -28,6 +28,6 @@ def split(file: IO[bytes], size: int) -> tuple[list[Found], list[Extent]]:
         with suppress(ValueError):
             found = sorted(parse(file, size), key=lambda tensor: (tensor.offset, tensor.size))
             for tensor in found:
-                "".join(_names(tensor)).encode()  # A manifest cannot hold half a surrogate pair.
+                "".join(_names(tensor)).encode()  # Half a surrogate pair could not be exported.
             return found, gaps([Extent(tensor.offset, tensor.size) for tensor in found], size)
     return [], gaps([], size)

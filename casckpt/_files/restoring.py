@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from casckpt._base.errors import DamagedError
 from casckpt._files.layout import Extent, gaps
 from casckpt._files.output import staged
 from casckpt._files.walk import PathLike
@@ -19,12 +18,7 @@ def _blobs(file: File) -> list[Blob]:
 def _extents(file: File) -> list[Extent]:
     """Where the bytes of `_blobs(file)` go, in the order that they come."""
     spans = [Extent(span.offset, span.tensor.nbytes) for span in file.spans]
-    try:
-        if [blob.size for blob in _blobs(file)[1:]] != [span.size for span in spans]:
-            raise ValueError("a tensor is not stored in one exact piece")
-        return gaps(spans, file.size) + spans
-    except ValueError as error:
-        raise DamagedError(f"the record of {file.path!r} is malformed: {error}") from error
+    return gaps(spans, file.size) + spans
 
 
 def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
