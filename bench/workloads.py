@@ -6,7 +6,7 @@
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -138,6 +138,7 @@ class Workload:
     recording: Recording
     parts: tuple[str, ...] = ("model", *MOMENTS)
     dtype: torch.dtype = torch.float32
+    shrink: int = 1  # Keeps the first 1/shrink of each tensor's rows, for quick runs.
 
     @property
     def steps(self) -> list[int]:
@@ -146,15 +147,26 @@ class Workload:
 
     def load(self, step: int) -> State:
         """The state in memory of its own, as in training, and not mapped from the cache."""
+        state: State = {part: {} for part in self.parts}
+        for part, name, tensor in self._read(step):
+            state[part][name] = tensor.to(self.dtype, copy=True)
+        return state
+
+    def advance(self, state: State, step: int) -> State:
+        """Overwrites `state` in place with that of `step`, as training would."""
+        for part, name, tensor in self._read(step):
+            state[part][name].copy_(tensor)
+        return state
+
+    def _read(self, step: int) -> Iterator[tuple[str, str, torch.Tensor]]:
         if not self.recording.path(step).exists():
             self.recording.ensure()
-        state: State = {part: {} for part in self.parts}
         with safe_open(self.recording.path(step), "pt") as file:
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 part, name = key.split(".", 1)
-                if part in state:
-                    state[part][name] = file.get_tensor(key).to(self.dtype, copy=True)
-        return state
+                if part in self.parts:
+                    tensor = file.get_tensor(key)
+                    yield part, name, tensor[: max(1, len(tensor) // self.shrink)]
 
 
 ADAMW_FP32 = Workload("adamw-fp32", REFERENCE)
@@ -168,6 +180,14 @@ def flatten(state: State) -> Iterator[tuple[str, torch.Tensor]]:
     for part, tensors in state.items():
         for name, tensor in tensors.items():
             yield f"{part}.{name}", tensor
+
+
+def unflatten(tensors: Iterable[tuple[str, torch.Tensor]]) -> State:
+    state: State = {}
+    for key, tensor in tensors:
+        part, name = key.split(".", 1)
+        state.setdefault(part, {})[name] = tensor
+    return state
 
 
 def plain_bytes(state: State) -> int:
