@@ -1,0 +1,22 @@
+"""Live objects to and from the tree of `_format.contents`. Only this layer knows torch and JAX."""
+
+from casckpt._state.build import build
+from casckpt._state.capture import Capture, capture, measure
+from casckpt._state.config import plain_config
+from casckpt._state.containers import PerRank
+from casckpt._state.ranks import merge_ranks
+from casckpt._state.restore import Plan, plan_restore
+from casckpt._state.stage import Stager
+
+__all__ = [
+    "Capture",
+    "PerRank",
+    "Plan",
+    "Stager",
+    "build",
+    "capture",
+    "measure",
+    "merge_ranks",
+    "plain_config",
+    "plan_restore",
+]

@@ -1,0 +1,58 @@
+"""A run's configuration as plain data."""
+
+import datetime
+import decimal
+import fractions
+import math
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from casckpt._format.contents import Path, Tree
+from casckpt._state.adapter import Adapter, Unsupported
+from casckpt._state.capture import Walker
+from casckpt._state.containers import open_value
+
+_LARGEST_ARRAY = 10_000
+_AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction, uuid.UUID)
+
+
+def plain_config(config: Any) -> Tree:
+    """A tree without `Tensor` or `Typed` nodes, and without tokens."""
+    return _ConfigWalker().root(config)
+
+
+class _ConfigWalker(Walker):
+    subject = "config"
+
+    def bytes(self, data: bytes, path: Path) -> Tree:
+        super().bytes(data, path)
+        return data
+
+    def array(self, adapter: Adapter, array: Any, path: Path, depth: int) -> Tree:
+        if math.prod(array.shape) > _LARGEST_ARRAY:
+            raise Unsupported(f"an array of over {_LARGEST_ARRAY:,} numbers belongs in the state")
+        return self.walk(array.tolist(), path, depth)
+
+    def other(self, value: Any, path: Path, depth: int) -> Tree:
+        return self.walk(self._plain(value), path, depth)
+
+    def _plain(self, value: Any) -> Any:
+        for method in ("to_dict", "model_dump"):
+            if callable(getattr(type(value), method, None)):
+                return getattr(value, method)()
+        if opened := open_value(value, self.frameworks):
+            return opened.inner
+        if isinstance(value, _AS_TEXT):
+            return str(value)
+        if isinstance(value, type) and issubclass(value, np.generic):
+            return value.__name__
+        if callable(value) and hasattr(value, "__qualname__"):
+            return f"{value.__module__}.{value.__qualname__}"
+        if isinstance(value, Sequence):
+            return list(value)
+        raise Unsupported(
+            f"a {type(value).__name__} is not data. Give it to_dict(), or pass its plain values"
+        )

@@ -1,0 +1,104 @@
+"""numpy's arrays, scalars and generators. See `adapter.Adapter`."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from casckpt._format.contents import Blob, Buffer, Tensor
+from casckpt._format.dtypes import ITEM_SIZES
+from casckpt._state.adapter import Later, Live, Opened, Source, Unsupported
+from casckpt._state.boxes import Box, Shape
+from casckpt._state.reader import Reader, flat_bytes
+
+ARRAYS = (np.ndarray, np.generic)
+
+
+class ArraySource(Source):
+    __slots__ = ("_array",)
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+
+    def _is_flat(self) -> bool:
+        return self._array.flags.c_contiguous and self._array.dtype.isnative
+
+    def __call__(self, offset: int, size: int) -> Buffer:
+        if self._is_flat():
+            return flat_bytes(self._array)[offset : offset + size].data
+        return super().__call__(offset, size)
+
+    def copy(self, offset: int, out: np.ndarray) -> None:
+        if self._is_flat():
+            out[:] = flat_bytes(self._array)[offset : offset + len(out)]
+        else:
+            gather(self._array, offset, out)
+
+
+def gather(array: Any, offset: int, out: np.ndarray) -> None:
+    """Copies a range of bytes out of anything that can be sliced into numpy arrays."""
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder()
+    rest = out.view(dtype)
+    first = offset // dtype.itemsize
+    for box in Box.whole(array.shape).run(first, first + len(rest)):
+        rest[: box.size].reshape(box.shape)[...] = array[box.index()]
+        rest = rest[box.size :]
+
+
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    if dtype.name not in ITEM_SIZES:
+        raise Unsupported(
+            f"arrays of {dtype} cannot be stored. Use .tolist(), or .view() it as an integer type"
+        )
+    return str(dtype.name)
+
+
+def is_dense(array: Any) -> bool:
+    return not isinstance(array, np.str_ | np.bytes_)
+
+
+def identity(array: Any) -> Hashable:
+    return id(array)
+
+
+def describe(array: Any, name: str, alone: bool) -> Tensor:
+    if type(array) is not np.ndarray and hasattr(array, "mask"):
+        raise Unsupported("a masked array would lose its mask. Save its .data and .mask")
+    blob = Blob(name, dtype_name(array.dtype), array.nbytes, ArraySource(np.asarray(array)))
+    return Tensor.whole("numpy.scalar" if isinstance(array, np.generic) else "numpy", array.shape, blob)
+
+
+def signature(array: Any) -> tuple[str, Shape] | None:
+    # A scalar is replaced like a Python number, by whatever was saved.
+    return None if isinstance(array, np.generic) else (dtype_name(array.dtype), array.shape)
+
+
+def revive(saved: Tensor, values: np.ndarray) -> Any:
+    return values[()] if saved.kind == "numpy.scalar" else values
+
+
+def placement(template: Any) -> Hashable:
+    return "numpy"
+
+
+def like(template: Any, saved: Tensor, reader: Reader) -> Later:
+    return reader.want(saved)
+
+
+def open(value: Any) -> Opened | None:
+    if isinstance(value, np.dtype) and value.name in ITEM_SIZES:
+        return Opened("numpy.dtype", value.name, np.dtype)
+    return None
+
+
+def live(value: Any) -> Live | None:
+    if isinstance(value, np.random.RandomState):
+        get = functools.partial(value.get_state, legacy=False)
+        return Live("numpy.RandomState", get, value.set_state, get()["bit_generator"])
+    bits = value.bit_generator if isinstance(value, np.random.Generator) else value
+    if isinstance(bits, np.random.BitGenerator):
+        put = functools.partial(setattr, bits, "state")
+        return Live("numpy.Generator", lambda: bits.state, put, type(bits).__name__)
+    return None

@@ -1,0 +1,156 @@
+"""Reads parts of stored tensors into host arrays, all in one batch."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from casckpt._base.errors import DamagedError, UsageError
+from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Fetcher, Piece, Tensor
+from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
+from casckpt._state.boxes import Box
+from casckpt._state.memory import aligned_bytes, fits
+
+_dtype = functools.cache(numpy_dtype)
+
+
+def flat_bytes(array: np.ndarray) -> np.ndarray:
+    """A view of a C-contiguous array's memory."""
+    return array.reshape(-1).view(np.uint8)
+
+
+@dataclass(eq=False, slots=True)
+class _Request:
+    tensor: Tensor
+    box: Box
+    values: np.ndarray | None = None
+    takers: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.box.size * ITEM_SIZES[self.tensor.dtype]
+
+
+class Reader:
+    """First `want` each part, then `fetch`, then call what `want` returned."""
+
+    def __init__(self) -> None:
+        self._requests: dict[tuple[Tensor, Box], _Request] = {}
+        self._fetcher: Fetcher | None = None
+        self.is_tight = False
+        """Whether `fetch` only checked the parts, and each is read again when it is taken."""
+
+    def want(self, tensor: Tensor, box: Box | None = None) -> Callable[[], np.ndarray]:
+        """Those who want the same part get the same memory, unless memory is tight."""
+        if sum(math.prod(piece.shape) for piece in tensor.pieces) != math.prod(tensor.shape):
+            raise DamagedError(f"the stored pieces of a tensor of shape {tensor.shape} do not cover it")
+        box = box or Box.whole(tensor.shape)
+        request = self._requests.setdefault((tensor, box), _Request(tensor, box))
+        request.takers += 1
+        return functools.partial(self._take, request)
+
+    def fetch(self, fetcher: Fetcher, *, may_defer: bool = False) -> None:
+        requests = self._requests.values()
+        sizes = [request.nbytes for request in requests]
+        self._fetcher = fetcher
+        if fits(sum(sizes)):
+            _read(fetcher, requests)
+        elif may_defer and fits(max(sizes)):
+            self.is_tight = True
+            for _ in fetcher.stream([blob for blob, _ in map(_needed_run, *_overlaps(requests))]):
+                pass
+        else:
+            raise UsageError(
+                f"loading needs {sum(sizes):,} bytes, more than the free memory. Load a part with only=..."
+            )
+
+    def _take(self, request: _Request) -> np.ndarray:
+        if request.values is None:
+            assert self._fetcher
+            _read(self._fetcher, [request])
+        values = request.values
+        assert values is not None
+        request.takers -= 1
+        # Let go at once, so that a value which is only copied elsewhere does not add up.
+        if self.is_tight or not request.takers:
+            request.values = None
+        return values
+
+
+def _overlaps(requests: Iterable[_Request]) -> tuple[list[Piece], list[list[_Request]]]:
+    """The pieces needed, and who needs each."""
+    found: dict[Piece, list[_Request]] = {}
+    for request in requests:
+        whole = request.box.shape == request.tensor.shape
+        for piece in request.tensor.pieces:
+            if piece.blob.size and (whole or request.box.overlap(Box(piece.start, piece.shape))):
+                found.setdefault(piece, []).append(request)
+    return list(found), list(found.values())
+
+
+def _read(fetcher: Fetcher, requests: Iterable[_Request]) -> None:
+    for request in requests:
+        try:
+            memory = aligned_bytes(request.nbytes)
+            request.values = memory.view(_dtype(request.tensor.dtype)).reshape(request.box.shape)
+        except (MemoryError, ValueError) as error:
+            raise UsageError(f"cannot make a tensor of shape {request.box.shape}: {error}") from None
+    direct, scattered = [], []
+    for piece, wanting in zip(*_overlaps(requests), strict=True):
+        place = _place(piece, wanting[0]) if len(wanting) == 1 else None
+        if place is None:
+            scattered.append((piece, wanting, *_needed_run(piece, wanting)))
+        else:
+            direct.append((piece.blob, flat_bytes(place).data))
+    fetcher.fill(direct)
+    if not scattered:
+        return
+    chunks = iter(fetcher.stream([blob for _, _, blob, _ in scattered]))
+    for piece, wanting, blob, first in scattered:
+        end = first + blob.size // ITEM_SIZES[blob.dtype]
+        while first < end:
+            values = np.frombuffer(next(chunks), _dtype(blob.dtype))
+            _scatter(values, first, piece, wanting)
+            first += len(values)
+
+
+def _place(piece: Piece, request: _Request) -> np.ndarray | None:
+    """The memory that the piece can be decoded straight into, if there is such."""
+    values, box = request.values, Box(piece.start, piece.shape)
+    if values is None or piece.blob.dtype != request.tensor.dtype:
+        return None
+    if box == request.box:
+        return values
+    if box.overlap(request.box) != box:
+        return None
+    place = values[box.index(request.box.start)]
+    return place if place.flags.c_contiguous else None
+
+
+def _needed_run(piece: Piece, wanting: list[_Request]) -> tuple[Blob, int]:
+    """The piece's chunks from the first needed to the last, as a blob, and the element that it starts at."""
+    blob, box = piece.blob, Box(piece.start, piece.shape)
+    if blob.size <= CHUNK_SIZE or blob.stored is None:
+        return blob, 0
+    per_chunk = CHUNK_SIZE // ITEM_SIZES[blob.dtype]
+    parts = [part for request in wanting if (part := box.overlap(request.box))]
+    first = min(box.position(part.start) for part in parts) // per_chunk
+    last = (
+        max(box.position(tuple(a + n - 1 for a, n in zip(*part, strict=True))) for part in parts) // per_chunk
+    )
+    if blob.size - first * CHUNK_SIZE <= INLINE_SIZE:
+        first -= 1  # Alone, so short a tail would be taken for an inline blob.
+    size = min(blob.size, (last + 1) * CHUNK_SIZE) - first * CHUNK_SIZE
+    ids = blob.stored[first * ID_SIZE : (last + 1) * ID_SIZE]
+    return Blob(blob.name, blob.dtype, size, stored=ids), first * per_chunk
+
+
+def _scatter(values: np.ndarray, first: int, piece: Piece, wanting: list[_Request]) -> None:
+    """Copies, and widens if they were rounded, the piece's elements from `first` on."""
+    for box in Box(piece.start, piece.shape).run(first, first + len(values)):
+        block, values = values[: box.size].reshape(box.shape), values[box.size :]
+        for request in wanting:
+            if request.values is not None and (part := box.overlap(request.box)):
+                request.values[part.index(request.box.start)] = block[part.index(box.start)]

@@ -1,0 +1,245 @@
+"""torch's stateful objects: modules, optimizers, schedulers, generators and loaders."""
+
+import functools
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from casckpt._format.contents import Path, Tensor, Tree, Typed
+from casckpt._state import torch_adapter
+from casckpt._state.adapter import SHARDED, Later, Live
+from casckpt._state.containers import Mode, bare
+
+if TYPE_CHECKING:
+    from casckpt._state.planner import Planner
+
+_WRAPPER_NAMES = ("module", "_orig_mod")
+_SHAPED_LIKE_PARAMETER = {
+    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer"),
+    *("square_avg", "grad_avg", "acc_delta", "sum", "ax", "prev", "step_size"),
+}
+
+
+def live(value: Any) -> Live | None:
+    if isinstance(value, torch.nn.Module):
+        return Live("module", lambda: _unwrapped_state(value), value.load_state_dict)
+    if isinstance(value, torch.optim.Optimizer):
+        shapes = [tuple(parameter.shape) for parameter in _parameters(value)]
+        meta = {"shapes": shapes, "options": sorted(map(str, value.defaults))}
+        return Live("optimizer", value.state_dict, value.load_state_dict, meta)
+    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+        return Live("scheduler", value.state_dict, value.load_state_dict)
+    if isinstance(value, torch.Generator):
+        return Live("torch.Generator", value.get_state, value.set_state, value.device.type)
+    if isinstance(value, torch.utils.data.DataLoader) and hasattr(value, "load_state_dict"):
+        return Live("loader", value.state_dict, functools.partial(_restore_loader, value))
+    return None
+
+
+def _restore_loader(loader: Any, state: Any) -> None:
+    loader.load_state_dict(state)
+    # This starts its iterator, which draws a seed. An unbroken run makes no such draw, so it has to
+    # happen before the generators are restored, not in the training loop.
+    loader.state_dict()
+
+
+def _unwrapper(root: torch.nn.Module) -> Callable[[str], str] | None:
+    """What drops from a key the names that DDP and torch.compile add, if `root` has such wrappers."""
+    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
+    wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel, compiled)
+    paths = {
+        tuple(name.split(".")) if name else ()
+        for name, module in root.named_modules(remove_duplicate=False)
+        if isinstance(module, wrappers)
+    }
+
+    def unwrap(key: str) -> str:
+        names = tuple(key.split("."))
+        return ".".join(n for at, n in enumerate(names) if n not in _WRAPPER_NAMES or names[:at] not in paths)
+
+    return unwrap if paths else None
+
+
+def _without_wrapper_names(key: Any) -> str:
+    return ".".join(name for name in str(key).split(".") if name not in _WRAPPER_NAMES)
+
+
+def _unwrapped_state(module: torch.nn.Module) -> Any:
+    state, unwrap = module.state_dict(), _unwrapper(module)
+    if unwrap is None:
+        return state
+    renamed: Any = OrderedDict((unwrap(key), value) for key, value in state.items())
+    renamed._metadata = {unwrap(key): value for key, value in getattr(state, "_metadata", {}).items()}
+    return renamed
+
+
+def _saved_names(
+    own: Iterable[str], saved: Iterable[Any], unwrap: Callable[[str], str] | None
+) -> dict[str, Any]:
+    """For each of a module's keys, the key to look for among the saved ones."""
+    names = {key: unwrap(key) if unwrap else key for key in own}
+    present = set(saved)
+    # A `state_dict()` that the user took keeps its wrappers, and only the names can tell which they are.
+    spare = {_without_wrapper_names(key): key for key in present.difference(names.values())}
+    for key, name in names.items():
+        if name not in present:
+            names[key] = spare.pop(_without_wrapper_names(key), name)
+    return names
+
+
+def plan_module(planner: "Planner", module: torch.nn.Module, saved: Tree, path: Path) -> Later:
+    entries, own, unwrap = bare(saved), module.state_dict(), _unwrapper(module)
+    whole = planner.wants_all(path)
+    names = _saved_names(own, entries, unwrap)
+    # Observers and fake quantizers resize their buffers as they load.
+    resizing = {
+        name for name, part in module.named_modules() if type(part).__module__.startswith("torch.ao.q")
+    }
+    known = set(names.values())
+    for name in entries:
+        if name not in known:
+            planner.differ((*path, name), "is in the checkpoint, but not in the module")
+    parts = {}
+    for key, name in names.items():
+        place, target = (*path, name), own[key]
+        if name not in entries:
+            planner.lacks(place)
+        elif key.rpartition(".")[0] in resizing or not planner.frameworks.of_array(target):
+            parts[key] = planner.plan(
+                None if torch.is_tensor(target) else target, entries[name], place, Mode.LOOSE
+            )
+        elif type(target) is torch.Tensor and not target.numel():
+            parts[key] = planner.plan(target, entries[name], place, Mode.STRICT)
+        elif planner.check_array(target, entries[name], place, written=True):
+            parts[key] = _plan_weight(planner, target, entries[name])
+    metadata = _metadata(module, saved, unwrap)
+
+    def load() -> torch.nn.Module:
+        state: Any = OrderedDict((key, make()) for key, make in parts.items())
+        state._metadata = metadata
+        if whole:
+            module.load_state_dict(state)
+        else:
+            module.load_state_dict(state, strict=False)
+        return module
+
+    return load
+
+
+def _plan_weight(planner: "Planner", target: Any, saved: Tensor) -> Later:
+    reader = planner.reader
+    if torch.nn.parameter.is_lazy(target):
+        return planner.builder.plan(saved)
+    # Short of memory, each tensor goes straight to its place, and the module then loads its own values.
+    take = torch_adapter.want_local(target, saved, reader)
+    distributed = torch_adapter.is_distributed(target)
+    return lambda: torch_adapter.write(target, take()) if reader.is_tight or distributed else take()
+
+
+def _metadata(module: torch.nn.Module, saved: Tree, unwrap: Callable[[str], str] | None) -> dict[str, Any]:
+    """The saved versions of the submodules, under this module's names for them."""
+    while type(saved) is Typed and saved.kind != "OrderedDict":
+        saved = saved.value
+    versions = saved.meta if type(saved) is Typed and type(saved.meta) is dict else {}
+    unwrapped = {_without_wrapper_names(name): version for name, version in versions.items()}
+    wrapped = any("_orig_mod" in str(name) or name == "module" for name in versions)
+    metadata = {}
+    for name, _ in module.named_modules(remove_duplicate=False):
+        version = versions.get(unwrap(name) if unwrap else name)
+        if version is None or (wrapped and "module" not in module._modules):
+            version = unwrapped.get(_without_wrapper_names(name))
+        if type(version) is dict:
+            metadata[name] = dict(version)
+    return metadata
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def plan_optimizer(planner: "Planner", optimizer: Any, saved: Tree, path: Path) -> Later | None:
+    """None if the saved state is not laid out as torch's own optimizers do it."""
+    entries = bare(saved)
+    groups, states = bare(entries.get("param_groups")), bare(entries.get("state"))
+    if type(groups) is not list or type(states) is not dict:
+        return None
+    numbers = [bare(group)["params"] for group in groups]
+    sizes, own_sizes = list(map(len, numbers)), [len(group["params"]) for group in optimizer.param_groups]
+    if sizes != own_sizes:
+        return planner.differ(path, f"has groups of {own_sizes} parameters, but {sizes} in the checkpoint")
+    parameters = dict(
+        zip((number for group in numbers for number in group), _parameters(optimizer), strict=True)
+    )
+    if type(saved) is Typed and saved.kind == "optimizer":
+        _check_same_optimizer(planner, optimizer, parameters, saved.meta, path)
+    moments = {
+        number: _plan_moments(planner, parameters.get(number), state, (*path, "state", number))
+        for number, state in states.items()
+    }
+    options = [
+        {key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups
+    ]
+    rest = {key: value for key, value in entries.items() if key != "state"}
+    make_rest = planner.plan({"param_groups": options}, rest, path, Mode.LOOSE)
+
+    def load() -> Any:
+        state = {number: make() for number, make in moments.items()}
+        optimizer.load_state_dict({"state": state, **make_rest()})
+        for number, parameter in parameters.items():
+            if number in state and parameter in optimizer.state:
+                optimizer.state[parameter] = _uncast(optimizer.state[parameter], state[number])
+        return optimizer
+
+    return load
+
+
+def _check_same_optimizer(
+    planner: "Planner", optimizer: Any, parameters: dict[Any, Any], meta: Tree, path: Path
+) -> None:
+    own, saved = set(map(str, optimizer.defaults)), set(meta["options"])
+    # Options come with new versions of torch, but two kinds of optimizer each have some of their own.
+    if own - saved and saved - own:
+        options = ", ".join(sorted(saved - own))
+        planner.differ(path, f"is {type(optimizer).__name__}, but another kind was saved (with {options})")
+    for (number, parameter), shape in zip(parameters.items(), meta["shapes"], strict=True):
+        if not torch.nn.parameter.is_lazy(parameter) and tuple(parameter.shape) != shape:
+            problem = f"is for a parameter of shape {tuple(parameter.shape)}, but {shape} in the checkpoint"
+            planner.differ((*path, "state", number), problem)
+
+
+def _plan_moments(planner: "Planner", parameter: Any, state: Tree, path: Path) -> Later:
+    if parameter is None or type(state) is not dict or torch.nn.parameter.is_lazy(parameter):
+        return planner.builder.plan(state)
+    shape, parts = tuple(parameter.shape), {}
+    for key, value in state.items():
+        if type(value) is not Tensor or value.kind != "torch" or key == "step":
+            parts[key] = planner.builder.plan(value)
+        elif value.shape == shape:
+            parts[key] = torch_adapter.like(parameter, value, planner.reader)
+        elif (
+            key in _SHAPED_LIKE_PARAMETER and value.shape and value.nbytes and len(value.shape) >= len(shape)
+        ):
+            planner.differ((*path, key), f"has shape {shape}, but {value.shape} in the checkpoint")
+        elif value.meta.get(SHARDED) and torch_adapter.is_distributed(parameter):
+            parts[key] = functools.partial(_replicated, parameter, planner.builder.plan(value))
+        else:
+            parts[key] = planner.builder.plan(value)
+    return lambda: {key: make() for key, make in parts.items()}
+
+
+def _replicated(parameter: Any, make: Later) -> Any:
+    return type(parameter).from_local(make(), parameter.device_mesh)
+
+
+def _uncast(loaded: Any, saved: Any) -> Any:
+    """`load_state_dict` casts all state to the parameter's dtype, and garbles strings."""
+    if torch.is_tensor(loaded) and torch.is_tensor(saved):
+        return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
+    if isinstance(loaded, dict) and isinstance(saved, dict):
+        return loaded | {key: _uncast(loaded[key], value) for key, value in saved.items() if key in loaded}
+    if type(loaded) is type(saved) and type(saved) in (list, tuple) and len(loaded) == len(saved):
+        return type(saved)(map(_uncast, loaded, saved))
+    return saved if isinstance(saved, str) else loaded
