@@ -9,9 +9,15 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_CONFIG_FILE=os.devnull,
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    CLOUDSDK_CONFIG=os.devnull,
+    NO_GCE_CHECK="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_TOKEN_PATH=os.devnull,
+    HF_XET_TELEMETRY_ENABLED="false",
     JAX_PLATFORMS="cpu",
     OMP_NUM_THREADS="1",
 )
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "HF_TOKEN", "GOOGLE_APPLICATION_CREDENTIALS"):
     os.environ.pop(name, None)
+
+pytest_plugins = ["tests.servers.fixtures"]

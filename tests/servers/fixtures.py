@@ -1,0 +1,99 @@
+"""Each `*_url` fixture is an empty place. It sets `os.environ`, so child processes reach it too."""
+
+import os
+
+import pytest
+
+from tests.servers.buckets import GcsServer, S3Server, find_minio
+from tests.servers.hub import Hub
+from tests.servers.loopback import Proxy
+
+REMOTE_KINDS = ["folder", "s3", "gs", "hub_repo", "hub_bucket"]
+
+ORIGINAL_ENVIRONMENT = dict(os.environ)
+"""For a child process that downloads a real model while the stand-in is in use."""
+
+
+def point_at(server, monkeypatch):
+    for name, value in server.environment.items():
+        monkeypatch.setenv(name, value)
+    return server
+
+
+@pytest.fixture(scope="session")
+def moto_server():
+    with S3Server("moto") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def minio_server():
+    if not find_minio():
+        pytest.skip("MinIO is not installed")
+    with S3Server("minio") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def s3_server(request):
+    return request.getfixturevalue("minio_server" if find_minio() else "moto_server")
+
+
+@pytest.fixture(scope="session")
+def gcs_server():
+    with GcsServer() as server:
+        yield server
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with Hub() as server:
+        # huggingface_hub reads this when it is imported, which may have happened already.
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+        yield point_at(server, monkeypatch)
+
+
+@pytest.fixture
+def s3_proxy(s3_server, monkeypatch):
+    """Use with `s3_proxy.new_url()`, or beside `s3_url`."""
+    with Proxy(s3_server) as proxy:
+        yield point_at(proxy, monkeypatch)
+
+
+@pytest.fixture
+def gcs_proxy(gcs_server, monkeypatch):
+    with Proxy(gcs_server) as proxy:
+        yield point_at(proxy, monkeypatch)
+
+
+@pytest.fixture
+def folder_url(tmp_path):
+    (tmp_path / "remote").mkdir()
+    return str(tmp_path / "remote")
+
+
+@pytest.fixture
+def s3_url(request, s3_server, monkeypatch):
+    if "s3_proxy" in request.fixturenames:
+        return request.getfixturevalue("s3_proxy").new_url()
+    return point_at(s3_server, monkeypatch).new_url()
+
+
+@pytest.fixture
+def gs_url(gcs_server, monkeypatch):
+    return point_at(gcs_server, monkeypatch).new_url()
+
+
+@pytest.fixture
+def hub_repo_url(hub):
+    return hub.new_url("datasets")
+
+
+@pytest.fixture
+def hub_bucket_url(hub):
+    return hub.new_url("buckets")
+
+
+@pytest.fixture(params=REMOTE_KINDS)
+def remote_url(request):
+    return request.getfixturevalue(f"{request.param}_url")
