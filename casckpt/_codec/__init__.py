@@ -64,7 +64,7 @@ class _Tools(threading.local):
     def __init__(self) -> None:
         self.ordinary = zstandard.ZstdCompressor(level=3)
         self.entropy = _entropy_coder(17)
-        self.entropy_by_group = _entropy_coder(13)
+        self.entropy_by_group = _entropy_coder(14)
         self.decompressor = zstandard.ZstdDecompressor()
         self._coded = self._work = _allocate(0)
 
@@ -145,9 +145,9 @@ def decode(stored: Buffer, out: memoryview, base: Buffer | None = None) -> None:
 
 
 def _repeats(plain: memoryview) -> bool:
-    """A quick sign of tiled data, which only a real search for matches can shrink."""
+    """A quick sign of tiled data, which needs a real search for matches. Runs of one value do not."""
     tail = bytes(plain[-(32 << 10) :])
-    return tail.find(tail[-16:], 0, -1) >= 0
+    return tail[-16:-8] != tail[-8:] and tail.find(tail[-16:], 0, -1) >= 0
 
 
 def _encode_raw(plain: memoryview) -> bytes:

@@ -199,7 +199,7 @@ INLINE u32 describe_change(u32 word, u32 base, Column column, u32 *extra, u32 *l
     return (bucket & 63) | ((u32)(difference >> 31) & 64) | ((word ^ base) & sign ? 128 : 0);
 }
 
-INLINE int shifting_helps(const Job *job, Column column) {
+INLINE int choose_context(const Job *job, Column column) {
     u32 seen[2][256] = {{0}}, matches[2] = {0}, extra, length;
     for (size_t k = 0; k < sample_count(job->count); k++) {
         size_t i = sample_at(k, job->count);
@@ -209,24 +209,44 @@ INLINE int shifting_helps(const Job *job, Column column) {
             matches[shifted] += seen[shifted][describe_change(word, base, column, &extra, &length)]++;
         }
     }
-    return matches[1] > matches[0];
+    if (column.width < 4 && seen[0][0] > sample_count(job->count) / 16) return GROUPED;
+    return matches[1] > matches[0] ? SHIFTED : UNSHIFTED;
 }
 
-INLINE void find_groups(const Job *job, Column column, u8 *symbols, u8 *next[256]) {
-    /* Four tallies, so that a run of one exponent does not wait on one counter. */
-    u32 sizes[4][256] = {{0}};
+/* Where a store's address comes from a load, the CPU may hold back every later load until it is known.
+ * So the loops below fetch eight elements at once, and find all of a tile's places before using any. */
+
+INLINE void list_groups(const u8 *bases, size_t n, Column column, u8 *groups) {
+    NO_OVERLAP for (size_t i = 0; i < n; i++) groups[i] = (u8)exponent(load_word(bases, i, column), column);
+}
+
+INLINE void find_group_starts(const Job *job, Column column, u32 next[256]) {
+    u32 sizes[8][256] = {{0}}, start = 0;
     u8 groups[TILE];
     for (size_t done = 0; done < job->count; done += TILE) {
         size_t n = smaller(TILE, job->count - done), i;
-        for (i = 0; i < n; i++) groups[i] = (u8)exponent(load_word(job->base.at, done + i, column), column);
-        for (i = 0; i + 4 <= n; i += 4)
-            for (int k = 0; k < 4; k++) sizes[k][groups[i + k]]++;
+        list_groups(job->base.at + done * column.width, n, column, groups);
+        for (i = 0; i + 8 <= n; i += 8) {
+            u64 eight = load64(groups + i);
+            for (int k = 0; k < 8; k++) sizes[k][(u8)(eight >> 8 * k)]++;
+        }
         for (; i < n; i++) sizes[0][groups[i]]++;
     }
     for (int group = 0; group < 256; group++) {
-        next[group] = symbols;
-        for (int k = 0; k < 4; k++) symbols += sizes[k][group];
+        next[group] = start;
+        for (int k = 0; k < 8; k++) start += sizes[k][group];
     }
+}
+
+INLINE void find_places(const u8 *bases, size_t n, Column column, u32 next[256], u32 *places) {
+    u8 groups[TILE];
+    size_t i;
+    list_groups(bases, n, column, groups);
+    for (i = 0; i + 8 <= n; i += 8) {
+        u64 eight = load64(groups + i);
+        for (int k = 0; k < 8; k++) places[i + k] = next[(u8)(eight >> 8 * k)]++;
+    }
+    for (; i < n; i++) places[i] = next[groups[i]]++;
 }
 
 /* `symbols` is followed by zeros up to a multiple of 8. Returns the size of the bitmap and the rest. */
@@ -235,12 +255,11 @@ INLINE size_t drop_zeros(const u8 *symbols, size_t count, u8 *bitmap) {
     u8 *kept = bitmap + bitmap_size(count);
     for (size_t i = 0; i < bitmap_size(count); i++) {
         u64 eight = load64(symbols + 8 * i), nonzero = (((eight & low) + low) | eight) & ~low;
+        u64 totals = (nonzero >> 7) * 0x0101010101010101u; /* byte k counts the nonzero bytes up to k */
         bitmap[i] = (u8)((nonzero >> 7) * 0x0102040810204080u >> 56);
-        if (eight)
-            for (int k = 0; k < 8; k++) {
-                *kept = symbols[8 * i + k];
-                kept += bitmap[i] >> k & 1;
-            }
+        if (!eight) continue;
+        for (int k = 0; k < 8; k++) kept[(u8)(totals << 8 >> 8 * k)] = (u8)(eight >> 8 * k);
+        kept += totals >> 56;
     }
     return (size_t)(kept - bitmap);
 }
@@ -249,77 +268,89 @@ INLINE int restore_zeros(Span coded, size_t count, u8 *symbols) {
     size_t at = bitmap_size(count);
     if (coded.size < at || (count % 8 && coded.at[at - 1] >> count % 8)) return 0;
     for (size_t i = 0; i < bitmap_size(count); i++) {
-        u32 present = coded.at[i];
-        u8 *eight = symbols + 8 * i;
-        memset(eight, 0, 8);
-        if (!present) continue;
-        if (at + 8 <= coded.size)
-            for (int k = 0; k < 8; k++) {
-                eight[k] = coded.at[at] & (u8)(0 - (present >> k & 1));
-                at += present >> k & 1;
-            }
-        else
-            for (int k = 0; k < 8; k++) {
-                if (!(present >> k & 1)) continue;
-                if (at == coded.size) return 0;
-                eight[k] = coded.at[at++];
-            }
+        const u64 ones = 0x0101010101010101u;
+        u64 present = ((coded.at[i] * ones & 0x8040201008040201u) + 127 * ones) >> 7 & ones;
+        u64 totals = present * ones, packed = 0, eight = 0;
+        if (present) {
+            if (totals >> 56 > coded.size - at) return 0;
+            if (at + 8 <= coded.size) packed = load64(coded.at + at);
+            else memcpy(&packed, coded.at + at, coded.size - at);
+            for (int k = 0; k < 8; k++) eight |= (packed >> (totals << 11 >> 8 * k & 56) & 255) << 8 * k;
+            eight &= present * 255;
+            at += totals >> 56;
+        }
+        memcpy(symbols + 8 * i, &eight, 8);
     }
     return at == coded.size;
 }
 
-/* Small changes to narrow floats have no extra bits, so whole runs of them are skipped. */
-INLINE int no_extras(const u8 *lengths, Column column) { return column.width < 4 && !load64(lengths); }
+/* Extra bits go a pair of elements at a time, unless the pair and the bits pending could pass 64. */
+INLINE int too_long_for_pairs(u64 lengths) { return ((lengths + 0x6363636363636363u) & 0x8080808080808080u) != 0; }
 
-/* Both take the position in the stream of extra bits, and return it advanced. */
-INLINE u64 subtract_column(Job *job, Column column, u8 *symbols, u8 **groups, u64 position) {
-    u8 *out = job->raw.at + position / 8, unsorted[TILE], group[TILE], lengths[TILE];
-    u32 extras[TILE];
-    u64 filled = position % 8, pending = filled ? *out : 0;
+typedef struct { u8 *at; u64 pending, filled; } BitWriter;
+
+INLINE void put_bits(BitWriter *writer, u64 value, u64 length) {
+    writer->pending |= value << writer->filled;
+    writer->filled += length;
+    memcpy(writer->at, &writer->pending, 8);
+    writer->at += writer->filled / 8;
+    writer->pending >>= writer->filled & 56;
+    writer->filled %= 8;
+}
+
+INLINE void subtract_column(Job *job, Column column, u8 *symbols, u32 *next, BitWriter *writer) {
+    u8 unsorted[TILE], lengths[TILE];
+    u32 extras[TILE], places[TILE];
     for (size_t done = 0; done < job->count; done += TILE) {
         const size_t n = smaller(TILE, job->count - done);
         const u8 *plain = job->plain.at + done * column.width, *bases = job->base.at + done * column.width;
-        u8 *tile = groups ? unsorted : symbols + done;
+        u8 *tile = next ? unsorted : symbols + done;
         NO_OVERLAP for (size_t i = 0; i < n; i++) {
-            u32 base = load_word(bases, i, column), length;
-            tile[i] = (u8)describe_change(load_word(plain, i, column), base, column, &extras[i], &length);
+            u32 length, word = load_word(plain, i, column), base = load_word(bases, i, column);
+            tile[i] = (u8)describe_change(word, base, column, &extras[i], &length);
             lengths[i] = (u8)length;
-            if (column.width < 4) group[i] = (u8)exponent(base, column);
         }
         for (size_t i = n; i % 8; i++) extras[i] = lengths[i] = 0;
         for (size_t i = 0; i < n; i += 8) {
-            if (no_extras(lengths + i, column)) continue;
-            for (int k = 0; k < 8; k++) {
-                pending |= (u64)extras[i + k] << filled;
-                filled += lengths[i + k];
-                if (column.width < 4 && k % 4 < 3) continue; /* four of these fit at once */
-                memcpy(out, &pending, 8);
-                out += filled / 8;
-                pending >>= filled & 56;
-                filled %= 8;
+            u64 eight = load64(lengths + i), sums = eight + (eight >> 8), pairs[4];
+            if (!eight) continue;
+            if (too_long_for_pairs(eight)) {
+                for (int k = 0; k < 8; k++) put_bits(writer, extras[i + k], lengths[i + k]);
+                continue;
             }
+            for (int k = 0; k < 4; k++)
+                pairs[k] = extras[i + 2 * k] | (u64)extras[i + 2 * k + 1] << (eight >> 16 * k & 63);
+            for (int k = 0; k < 4; k++) put_bits(writer, pairs[k], (u8)(sums >> 16 * k));
         }
-        if (groups)
-            for (size_t i = 0; i < n; i++) *groups[group[i]]++ = tile[i];
+        if (!next) continue;
+        find_places(bases, n, column, next, places);
+        size_t i;
+        for (i = 0; i + 8 <= n; i += 8) {
+            u64 eight = load64(tile + i);
+            u32 at[8];
+            for (int k = 0; k < 8; k++) at[k] = places[i + k];
+            for (int k = 0; k < 8; k++) symbols[at[k]] = (u8)(eight >> 8 * k);
+        }
+        for (; i < n; i++) symbols[places[i]] = tile[i];
     }
-    return 8 * (u64)(out - job->raw.at) + filled;
 }
 
-INLINE u64 add_column(Job *job, Column column, const u8 *symbols, u8 **groups, u64 position) {
+/* Takes the position in the extra bits, and returns it advanced: past their end, if they run out. */
+INLINE u64 add_column(Job *job, Column column, const u8 *symbols, u32 *next, u64 position) {
     u8 unsorted[TILE], buckets[TILE], lengths[TILE], padded[4 * TILE + SLACK];
-    u32 extras[TILE] = {0};
+    u32 extras[TILE] = {0}, places[TILE];
     for (size_t done = 0; done < job->count && position <= 8 * (u64)job->raw.size; done += TILE) {
         const size_t n = smaller(TILE, job->count - done), left = job->raw.size - (size_t)(position / 8);
-        const u8 *bases = job->base.at + done * column.width, *tile = groups ? unsorted : symbols + done;
+        const u8 *bases = job->base.at + done * column.width, *tile = next ? unsorted : symbols + done;
         const u8 *in = job->raw.at + position / 8;
         u8 *plain = job->plain.at + done * column.width;
         if (left < sizeof padded) {
             memset(padded, 0, sizeof padded);
             in = memcpy(padded, in, left);
         }
-        if (groups) {
-            for (size_t i = 0; i < n; i++) buckets[i] = (u8)exponent(load_word(bases, i, column), column);
-            for (size_t i = 0; i < n; i++) unsorted[i] = *groups[buckets[i]]++;
+        if (next) {
+            find_places(bases, n, column, next, places);
+            for (size_t i = 0; i < n; i++) unsorted[i] = symbols[places[i]];
         }
         for (size_t i = 0; i < n; i++) {
             buckets[i] = (tile[i] - (2 * exponent(load_word(bases, i, column), column) & column.slope)) & 63;
@@ -328,11 +359,20 @@ INLINE u64 add_column(Job *job, Column column, const u8 *symbols, u8 **groups, u
         for (size_t i = n; i % 8; i++) lengths[i] = 0;
         size_t bit = position % 8;
         for (size_t i = 0; i < n; i += 8) {
-            if (no_extras(lengths + i, column)) continue;
-            for (int k = 0; k < 8; k++) {
-                extras[i + k] = (u32)(load64(in + bit / 8) >> bit % 8);
-                bit += lengths[i + k];
-            }
+            u64 eight = load64(lengths + i), sums = eight + (eight >> 8);
+            if (!eight) continue;
+            if (too_long_for_pairs(eight))
+                for (int k = 0; k < 8; k++) {
+                    extras[i + k] = (u32)(load64(in + bit / 8) >> bit % 8);
+                    bit += lengths[i + k];
+                }
+            else
+                for (int k = 0; k < 4; k++) {
+                    u64 pair = load64(in + bit / 8) >> bit % 8;
+                    extras[i + 2 * k] = (u32)pair;
+                    extras[i + 2 * k + 1] = (u32)(pair >> (eight >> 16 * k & 63));
+                    bit += (u8)(sums >> 16 * k);
+                }
         }
         position += bit - position % 8;
         NO_OVERLAP for (size_t i = 0; i < n; i++) {
@@ -347,30 +387,28 @@ INLINE u64 add_column(Job *job, Column column, const u8 *symbols, u8 **groups, u
 }
 
 INLINE void delta(Job *job, const int width) {
-    const int subtracting = job->task == SUBTRACT;
     const size_t count = job->count, symbol_count = width == 8 ? 2 * count : count;
     const Column low = {width, 0, 0, 0};
     Column high = {width, width == 8 ? 4 : 0, job->mantissa % 32, 0};
-    u8 *next[256], **groups = NULL, *symbols = job->coded.at;
-    u64 position = 0;
-    if (subtracting) job->context = width < 4 ? GROUPED : shifting_helps(job, high);
-    else if (width < 4 ? job->context != GROUPED || !restore_zeros(job->coded, count, job->work.at)
-                       : (unsigned)job->context > SHIFTED || job->coded.size != symbol_count) {
-        job->damaged = 1;
-        return;
-    }
-    if (width < 4) find_groups(job, high, job->work.at, groups = next);
+    if (job->task == SUBTRACT) job->context = choose_context(job, high);
+    u32 starts[256], *next = width < 4 && job->context == GROUPED ? starts : NULL;
+    u8 *symbols = next ? job->work.at : job->coded.at;
+    if (next) find_group_starts(job, high, next);
     else if (job->context == SHIFTED) high.slope = ~(u32)0;
-    if (!subtracting) {
-        if (width == 8) position = add_column(job, low, symbols + count, NULL, position);
-        position = add_column(job, high, symbols, groups, position);
-        job->damaged = (position + 7) / 8 != job->raw.size;
-        return;
-    }
-    if (width == 8) position = subtract_column(job, low, symbols + count, NULL, position);
-    job->raw.size = (size_t)((subtract_column(job, high, symbols, groups, position) + 7) / 8);
-    if (groups) memset(job->work.at + count, 0, SLACK);
-    job->coded.size = groups ? drop_zeros(job->work.at, count, job->coded.at) : symbol_count;
+
+    if (job->task == SUBTRACT) {
+        BitWriter writer = {job->raw.at, 0, 0};
+        if (width == 8) subtract_column(job, low, symbols + count, NULL, &writer);
+        subtract_column(job, high, symbols, next, &writer);
+        put_bits(&writer, 0, 7);
+        job->raw.size = (size_t)(writer.at - job->raw.at);
+        if (next) memset(symbols + count, 0, SLACK);
+        job->coded.size = next ? drop_zeros(symbols, count, job->coded.at) : symbol_count;
+    } else if (next ? restore_zeros(job->coded, count, symbols)
+                    : (unsigned)job->context <= SHIFTED && job->coded.size == symbol_count) {
+        u64 position = width == 8 ? add_column(job, low, symbols + count, NULL, 0) : 0;
+        job->damaged = (add_column(job, high, symbols, next, position) + 7) / 8 != job->raw.size;
+    } else job->damaged = 1;
 }
 
 /* ---- Dispatch and binding ---- */
@@ -410,7 +448,8 @@ static int as_span(PyObject *view, Span *span, int writable) {
     void *at;
     Py_ssize_t size;
     if (!PyMemoryView_Check(view)) return PyErr_SetString(PyExc_TypeError, "expected a memoryview"), 0;
-    if (writable ? PyObject_AsWriteBuffer(view, &at, &size) : PyObject_AsReadBuffer(view, (const void **)&at, &size))
+    if (writable ? PyObject_AsWriteBuffer(view, &at, &size)
+                 : PyObject_AsReadBuffer(view, (const void **)&at, &size))
         return 0;
     *span = (Span){at, (size_t)size};
     return 1;
@@ -420,10 +459,11 @@ static int input(PyObject *view, void *span) { return as_span(view, span, 0); }
 static int output(PyObject *view, void *span) { return as_span(view, span, 1); }
 
 static int is_sound(const Job *job) {
-    const int is_delta = job->task == SUBTRACT || job->task == ADD, width = job->width, mantissa = job->mantissa;
+    const int is_delta = job->task == SUBTRACT || job->task == ADD;
+    const int width = job->width, mantissa = job->mantissa;
     const size_t size = job->plain.size, room = size + size / 8 + 2 * SLACK;
-    if (!((width == 1 && is_delta && mantissa >= 0 && mantissa < 7) || (width == 2 && mantissa >= 7 && mantissa < 15) ||
-          (width == 4 && mantissa == 23) || (width == 8 && mantissa == 52)))
+    if (!((width == 1 && is_delta && (unsigned)mantissa < 7) || (width == 2 && mantissa >= 7 && mantissa < 15)
+          || (width == 4 && mantissa == 23) || (width == 8 && mantissa == 52)))
         return 0;
     if (size % width || size > INT32_MAX) return 0;
     if (is_delta && (job->base.size != size || (width < 4 && job->work.size < size + SLACK))) return 0;
@@ -442,32 +482,32 @@ static int execute(Job *job) {
 
 static PyObject *split(PyObject *module, PyObject *args) {
     Job j = {.task = SPLIT};
-    if (!PyArg_ParseTuple(args, "iiO&O&O&", &j.width, &j.mantissa, input, &j.plain, output, &j.coded, output,
-                          &j.raw) || !execute(&j))
+    if (!PyArg_ParseTuple(args, "iiO&O&O&", &j.width, &j.mantissa, input, &j.plain, output, &j.coded,
+                          output, &j.raw) || !execute(&j))
         return NULL;
     return Py_BuildValue("iinn", j.floor, j.coded_planes, (Py_ssize_t)j.coded.size, (Py_ssize_t)j.raw.size);
 }
 
 static PyObject *join(PyObject *module, PyObject *args) {
     Job j = {.task = JOIN};
-    if (!PyArg_ParseTuple(args, "iiiiO&O&O&", &j.width, &j.mantissa, &j.floor, &j.coded_planes, input, &j.coded,
-                          input, &j.raw, output, &j.plain) || !execute(&j))
+    if (!PyArg_ParseTuple(args, "iiiiO&O&O&", &j.width, &j.mantissa, &j.floor, &j.coded_planes,
+                          input, &j.coded, input, &j.raw, output, &j.plain) || !execute(&j))
         return NULL;
     return PyBool_FromLong(!j.damaged);
 }
 
 static PyObject *subtract(PyObject *module, PyObject *args) {
     Job j = {.task = SUBTRACT};
-    if (!PyArg_ParseTuple(args, "iiO&O&O&O&O&", &j.width, &j.mantissa, input, &j.plain, input, &j.base, output,
-                          &j.coded, output, &j.raw, output, &j.work) || !execute(&j))
+    if (!PyArg_ParseTuple(args, "iiO&O&O&O&O&", &j.width, &j.mantissa, input, &j.plain, input, &j.base,
+                          output, &j.coded, output, &j.raw, output, &j.work) || !execute(&j))
         return NULL;
     return Py_BuildValue("inn", j.context, (Py_ssize_t)j.coded.size, (Py_ssize_t)j.raw.size);
 }
 
 static PyObject *add(PyObject *module, PyObject *args) {
     Job j = {.task = ADD};
-    if (!PyArg_ParseTuple(args, "iiiO&O&O&O&O&", &j.width, &j.mantissa, &j.context, input, &j.coded, input, &j.raw,
-                          input, &j.base, output, &j.plain, output, &j.work) || !execute(&j))
+    if (!PyArg_ParseTuple(args, "iiiO&O&O&O&O&", &j.width, &j.mantissa, &j.context, input, &j.coded,
+                          input, &j.raw, input, &j.base, output, &j.plain, output, &j.work) || !execute(&j))
         return NULL;
     return PyBool_FromLong(!j.damaged);
 }

@@ -14,14 +14,16 @@ Array = NDArray[Any]
 UNSHIFTED, SHIFTED, GROUPED = range(3)
 
 
-def split(width: int, mantissa: int, plain: memoryview, coded: memoryview, raw: memoryview) -> tuple[int, ...]:
+def split(
+    width: int, mantissa: int, plain: memoryview, coded: memoryview, raw: memoryview
+) -> tuple[int, ...]:
     """Fill `coded` and `raw`. Returns the exponent floor, the mask of coded planes and the two sizes."""
     words = np.frombuffer(plain, f"<u{width}")
     samples = _samples(len(words))
     # A symbol tells 64 exponents apart: leave room for 8 above the largest one sampled.
     floor = max(int(_exponents(words[samples], mantissa).max(initial=0)) - 55, 0)
     words = _rotate_left(words - words.dtype.type(floor << mantissa), _rotation(width, mantissa))
-    columns = words.view(np.uint8).reshape(-1, width)
+    columns = words.astype(f"<u{width}", copy=False).view(np.uint8).reshape(-1, width)
     low = columns[:, 0].copy()
     planes = [np.packbits(low & 1 << bit, bitorder="little") for bit in range(8)] + list(columns.T[1:-1])
     shrinks = _shrinking_planes(columns[samples] ^ columns[samples + 1])
@@ -34,7 +36,13 @@ def split(width: int, mantissa: int, plain: memoryview, coded: memoryview, raw: 
 
 
 def join(
-    width: int, mantissa: int, floor: int, coded_planes: int, coded: memoryview, raw: memoryview, out: memoryview
+    width: int,
+    mantissa: int,
+    floor: int,
+    coded_planes: int,
+    coded: memoryview,
+    raw: memoryview,
+    out: memoryview,
 ) -> bool:
     """Undo `split` into `out`. False if the parts have the wrong sizes."""
     count = len(out) // width
@@ -48,7 +56,7 @@ def join(
     low = sum(np.unpackbits(planes[bit], count=count, bitorder="little") * (1 << bit) for bit in range(8))
     words = np.stack([low, *planes[8:], parts[1][:count]], axis=1).view(f"<u{width}").ravel()
     words = _rotate_left(words, 8 * width - _rotation(width, mantissa))
-    np.frombuffer(out, words.dtype)[:] = words + words.dtype.type((floor << mantissa) % 256**width)
+    np.frombuffer(out, f"<u{width}")[:] = words + words.dtype.type((floor << mantissa) % 256**width)
     return True
 
 
@@ -70,13 +78,14 @@ def subtract(
     symbols = (top + 2 * lengths | difference >> 31 & 64).astype(np.uint8)
     symbols |= ((words ^ bases) >= sign) * np.uint8(128)
     exponents = _exponents(bases[-1], mantissa % 32).astype(np.uint8)
-    if width < 4:
+    samples = _samples(len(exponents))
+    context = _choose_context(width, symbols[-1][samples], exponents[samples])
+    if context == SHIFTED:
+        symbols[-1] = _shift(symbols[-1], 2 * exponents)
+    parts = list(symbols[::-1])
+    if context == GROUPED:
         grouped = symbols[0][np.argsort(exponents, kind="stable")]
-        context, parts = GROUPED, [np.packbits(grouped, bitorder="little"), grouped[grouped != 0]]
-    else:
-        shifted, samples = _shift(symbols[-1], 2 * exponents), _samples(len(exponents))
-        context = SHIFTED if _matches(shifted[samples]) > _matches(symbols[-1][samples]) else UNSHIFTED
-        parts = [shifted if context == SHIFTED else symbols[-1], *symbols[:-1]]
+        parts = [np.packbits(grouped, bitorder="little"), grouped[grouped != 0]]
     extras = _pack_bits((distance - (top << lengths)).ravel(), lengths.ravel())
     return context, _fill(coded, parts), _fill(raw, [extras])
 
@@ -94,10 +103,10 @@ def add(
     """Undo `subtract` into `out`. False if the parts do not fit together."""
     bases, sign = _words(base, width), _sign_bit(width)
     exponents = _exponents(bases[-1], mantissa % 32).astype(np.uint8)
-    if width < 4:
+    if context == GROUPED and width < 4:
         bitmap, rest = np.split(_bytes(coded), [(bases.size + 7) // 8])
         present = np.flatnonzero(np.unpackbits(bitmap, bitorder="little"))
-        if context != GROUPED or 8 * len(bitmap) < bases.size or len(present) != len(rest):
+        if 8 * len(bitmap) < bases.size or len(present) != len(rest):
             return False
         if present.max(initial=-1) >= bases.size:
             return False
@@ -170,6 +179,13 @@ def _sign_bit(width: int) -> int:
 
 def _shift(symbols: Array, amounts: Array) -> Array:
     return symbols & 192 | symbols + amounts & 63
+
+
+def _choose_context(width: int, symbols: Array, exponents: Array) -> int:
+    # Grouping is the slowest, and pays only where many elements are unchanged.
+    if width < 4 and (symbols == 0).sum() > len(symbols) // 16:
+        return GROUPED
+    return SHIFTED if _matches(_shift(symbols, 2 * exponents)) > _matches(symbols) else UNSHIFTED
 
 
 def _matches(symbols: Array) -> int:

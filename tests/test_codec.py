@@ -1,0 +1,240 @@
+import importlib.util
+import os
+import shutil
+import struct
+import subprocess
+import sys
+import sysconfig
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zstandard
+
+from casckpt import _codec
+from casckpt._base.errors import DamagedError
+from casckpt._codec import decode, encode, encode_delta, has_delta, transforms
+from casckpt._format.contents import CHUNK_SIZE
+from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype
+
+LAYOUT_DTYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+needs_kernels = pytest.mark.skipif(not _codec.NATIVE, reason="the C kernels are not in use")
+
+
+@pytest.fixture(params=["numpy", pytest.param("c", marks=needs_kernels)])
+def each_version(request, monkeypatch):
+    if request.param == "numpy":
+        monkeypatch.setattr(_codec, "_transforms", transforms)
+
+
+def floats(values, dtype):
+    return np.asarray(values).astype(numpy_dtype(dtype)).tobytes()
+
+
+def decoded(stored, size, base=None):
+    out = memoryview(bytearray(b"\xaa" * size))
+    decode(stored, out, base)
+    return bytes(out)
+
+
+def pairs(dtype, count):
+    """Chunks and their bases, which between them reach every context and choice of planes."""
+    rng = np.random.default_rng(count)
+    weights, noise = rng.normal(0, 0.1, count), rng.normal(0, 1, count)
+    base = floats(weights, dtype)
+    yield floats(weights + noise * 2e-4, dtype), base
+    yield floats(weights + noise * 2e-2, dtype), base
+    yield floats(weights * (1 + noise / 8), dtype), base
+    yield floats(np.where(np.arange(count) % 500 < 300, 0, weights), dtype), base
+    yield floats(noise**2 * 1e-19, dtype), floats(weights**2 * 1e-19, dtype)
+    yield floats(weights.astype(numpy_dtype("bfloat16")).astype(float), dtype), base
+    yield base, base
+    yield base, bytes(len(base))
+    yield rng.bytes(len(base) // 2).ljust(len(base), b"\0"), bytes(len(base))
+
+
+def assert_round_trips(plain, base, dtype):
+    for stored in (encode(plain, dtype), encode_delta(plain, base, dtype)):
+        assert len(stored) <= len(plain) + 1
+        assert decoded(stored, len(plain), base) == plain
+
+
+@pytest.mark.parametrize("dtype", LAYOUT_DTYPES)
+def test_floats_round_trip_at_every_length(each_version, dtype):
+    for count in (0, 1, 7, 65, 1023, 1024, 1025, 5003):
+        for plain, base in pairs(dtype, count):
+            assert_round_trips(plain, base, dtype)
+
+
+@pytest.mark.parametrize("dtype", [name for name in FLOATS if ITEM_SIZES[name] <= 2])
+def test_every_bit_pattern_of_narrow_floats(each_version, dtype):
+    patterns = np.arange(1 << 16).astype(f"<u{ITEM_SIZES[dtype]}")
+    others = np.sort(patterns) if ITEM_SIZES[dtype] == 1 else np.random.default_rng(0).permutation(patterns)
+    for padding in (bytes(1 << 18), b"\1" * (1 << 18)):  # So that storing it raw never wins.
+        plain, base = patterns.tobytes() + bytes(1 << 18), others.tobytes() + padding
+        assert len(encode_delta(plain, base, dtype)) < len(plain)
+        assert_round_trips(plain, base, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_pair_of_extreme_wide_floats(each_version, dtype):
+    bits = 8 * ITEM_SIZES[dtype]
+    edges = [((1 << bit) + step) % 2**bits for bit in range(bits + 1) for step in (-1, 0)]
+    edges = np.array(edges + [edge ^ 2**bits - 1 for edge in edges], f"<u{bits // 8}")
+    plain, base = (grid.tobytes() + bytes(grid.nbytes) for grid in np.meshgrid(edges, edges))
+    assert len(encode_delta(plain, base, dtype)) < len(plain)
+    assert_round_trips(plain, base, dtype)
+
+
+@pytest.mark.parametrize("dtype", ITEM_SIZES)
+def test_every_dtype_shrinks_zeros_and_barely_grows_noise(dtype):
+    assert has_delta(dtype) == (dtype in FLOATS)
+    noise = np.random.default_rng(0).bytes(4096)
+    for plain, limit in ((bytes(CHUNK_SIZE), 100), (noise, 4097), (noise[:67], 68)):
+        stored = encode(plain, dtype)
+        assert len(stored) <= limit
+        assert decoded(stored, len(plain)) == plain
+
+
+def test_repetitive_floats_are_tiny():
+    row = np.random.default_rng(0).normal(size=768)
+    for values in (np.tri(512, 1024), np.triu(np.full((512, 1024), -np.inf)), np.tile(row, 600)):
+        plain = floats(values, "float32")
+        assert len(encode(plain, "float32")) < len(plain) / 200
+
+
+def test_sizes_are_near_the_entropy():
+    rng = np.random.default_rng(0)
+    weights, step = rng.normal(0, 0.1, 1 << 18), rng.normal(0, 2e-5, 1 << 18)
+
+    def bits_each(stored):
+        return 8 * len(stored) / len(weights)
+
+    # A normal sample holds 3.46 bits besides the stored mantissa, whatever its scale.
+    for scale in (1, 20, 1e-18):
+        assert bits_each(encode(floats(weights * scale, "float32"), "float32")) < 26.55
+        assert bits_each(encode(floats(weights * scale, "bfloat16"), "bfloat16")) < 10.55
+    assert bits_each(encode(floats(abs(weights), "float32"), "float32")) < 25.55
+    widened = floats(weights.astype(numpy_dtype("bfloat16")), "float32")
+    assert bits_each(encode(widened, "float32")) < 10.7
+    for dtype, limit in (("float32", 15.2), ("bfloat16", 0.95)):
+        assert bits_each(encode_delta(floats(weights + step, dtype), floats(weights, dtype), dtype)) < limit
+
+
+def assert_matches_numpy(kernels, dtype, monkeypatch):
+    for count in (65, 1024, 3001, 70_001):
+        for plain, base in pairs(dtype, count):
+            results = []
+            for version in (kernels, transforms):
+                monkeypatch.setattr(_codec, "_transforms", version)
+                results.append([bytes(encode(plain, dtype)), bytes(encode_delta(plain, base, dtype))])
+                assert all(decoded(stored, len(plain), base) == plain for stored in results[0])
+            assert results[0] == results[1]
+
+
+@needs_kernels
+@pytest.mark.parametrize("dtype", LAYOUT_DTYPES)
+def test_c_and_numpy_write_the_same_bytes(dtype, monkeypatch):
+    assert_matches_numpy(_codec._kernels, dtype, monkeypatch)
+
+
+@pytest.mark.skipif(not shutil.which("cc") or sys.platform != "linux", reason="needs a compiler")
+def test_the_portable_kernels_match_too(tmp_path, monkeypatch):
+    source, built = Path(_codec.__file__).with_name("_kernels.c"), tmp_path / "_kernels.so"
+    include = sysconfig.get_path("include")
+    subprocess.run(
+        ["cc", "-O1", "-DPORTABLE", "-shared", "-fPIC", "-I", include, source, "-o", built], check=True
+    )
+    portable = importlib.util.module_from_spec(importlib.util.spec_from_file_location("_kernels", built))
+    for dtype in LAYOUT_DTYPES:
+        assert_matches_numpy(portable, dtype, monkeypatch)
+
+
+def test_the_environment_can_turn_the_kernels_off():
+    code = "from casckpt import _codec as c; assert not c.NATIVE and c._transforms is c.transforms"
+    environment = {**os.environ, "CASCKPT_NO_KERNELS": "1"}
+    subprocess.run([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parents[1], check=True)
+
+
+def test_unaligned_buffers(each_version):
+    plain, base = (memoryview(b"\0" + part)[1:] for part in next(pairs("float64", 3000)))
+    for stored in (encode(plain, "float64"), encode_delta(plain, base, "float64")):
+        out = memoryview(bytearray(len(plain) + 3))[3:]
+        decode(stored, out, base)
+        assert out == plain
+
+
+def test_results_outlive_later_calls_in_any_thread():
+    jobs = [(*pair, dtype) for dtype in ("float32", "bfloat16") for pair in pairs(dtype, 150_000)] * 2
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda job: (encode(job[0], job[2]), encode_delta(*job)), jobs))
+
+        def check(job, stored):
+            return all(decoded(one, len(job[0]), job[1]) == job[0] for one in stored)
+
+        assert all(pool.map(check, jobs, results))
+
+
+def test_the_examples_in_the_docs(each_version):
+    planes = struct.pack("<BBBHHI", 2, 2, 7, 72, 0, 8) + bytes([0, 0, 2, 0, 0, 0, 0, 0])
+    planes += zstandard.compress(bytes([0xDC, 0xE1]))
+    assert decoded(planes, 4) == floats([1.0, -2.5], "bfloat16")
+    delta = struct.pack("<BBBBI", 3, 2, 7, 2, 1) + bytes([1]) + zstandard.compress(bytes([2, 4]))
+    assert decoded(delta, 4, floats([2.0, 1.0], "bfloat16")) == floats([2.078125, 1.0], "bfloat16")
+
+
+def stored_samples():
+    for dtype in ("float64", "float32", "bfloat16", "float8_e5m2"):
+        for plain, base in list(pairs(dtype, 203))[:3]:
+            yield bytes(encode(plain, dtype)), plain, base
+            yield bytes(encode_delta(plain, base, dtype)), plain, base
+
+
+def test_wrong_lengths_are_damage(each_version):
+    for stored, plain, base in stored_samples():
+        for broken in (b"", stored[:1], stored[:9], stored[:-1], stored + b"\0", b"\4" + stored[1:]):
+            with pytest.raises(DamagedError):
+                decoded(broken, len(plain), base)
+        for size in (0, len(plain) // 2, 2 * len(plain)):
+            with pytest.raises(DamagedError):
+                decoded(stored, size, (base * 2)[:size])
+
+
+def test_a_delta_needs_a_base_of_its_own_size():
+    plain, base = next(pairs("float32", 500))
+    for wrong in (None, base[4:]):
+        with pytest.raises(DamagedError):
+            decoded(encode_delta(plain, base, "float32"), len(plain), wrong)
+    with pytest.raises(ValueError, match="base"):
+        encode_delta(plain, base[4:], "float32")
+
+
+@needs_kernels
+def test_c_and_numpy_treat_damage_alike(monkeypatch):
+    rng = np.random.default_rng(0)
+    for stored, plain, base in stored_samples():
+        for position in [*range(12), *rng.integers(len(stored), size=30)]:
+            broken, outcomes = bytearray(stored), []
+            broken[position] ^= 1 << rng.integers(8)
+            for version in (_codec._kernels, transforms):
+                monkeypatch.setattr(_codec, "_transforms", version)
+                try:
+                    outcomes.append(decoded(broken, len(plain), base))
+                except DamagedError:
+                    outcomes.append(None)
+            assert outcomes[0] == outcomes[1]
+
+
+def test_a_frame_that_would_swell_is_refused_in_little_memory():
+    frames = [zstandard.ZstdCompressor(write_content_size=told).compress(bytes(1 << 24)) for told in (0, 1)]
+    headers = [b"\1", struct.pack("<BBBHHI", 2, 4, 23, 0, 0, 0), struct.pack("<BBBBI", 3, 4, 23, 0, 0)]
+    tracemalloc.start()
+    try:
+        for stored in (header + frame for header in headers for frame in frames):
+            with pytest.raises(DamagedError):
+                decoded(stored, 4096, bytes(4096))
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
