@@ -13,7 +13,6 @@ os.environ.update(
     NO_GCE_CHECK="true",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_TOKEN_PATH=os.devnull,
-    HF_XET_TELEMETRY_ENABLED="false",
     JAX_PLATFORMS="cpu",
     OMP_NUM_THREADS="1",
 )

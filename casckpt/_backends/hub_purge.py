@@ -35,37 +35,32 @@ class Ledger:
         content = "".join(f"{oid}\n" for oid in sorted(oids)).encode()
         return File(len(content), content=content)
 
-    def still_stored(self, oids: set[str]) -> set[str] | None:
-        """None, after a warning, if the Hub will not say."""
-        with self._failure_as_warning():
-            return oids and oids & {
-                item["fileOid"] for item in self._client.pages(f"{self._client.api}/lfs-files")
-            }
-        return None
+    def still_stored(self, oids: set[str]) -> set[str]:
+        if not oids:
+            return oids
+        return oids & {item["fileOid"] for item in self._client.pages(f"{self._client.api}/lfs-files")}
 
     def purge(self, oids: set[str]) -> None:
         """Spares whatever a branch or tag has, under any path."""
         if not oids:
             return
-        with self._failure_as_warning():
-            refs = self._client.call("GET", f"{self._client.api}/refs")
-            commits = {ref["targetCommit"] for ref in (*refs["branches"], *refs["tags"])}
-            self._oids_by_commit = {commit: self._oids_at(commit) for commit in commits}
-            dead = sorted(oids.difference(*self._oids_by_commit.values()))
-            for start in range(0, len(dead), _OIDS_PER_PURGE):
-                deletions = {"sha": dead[start : start + _OIDS_PER_PURGE], "rewriteHistory": False}
-                self._client.request(
-                    "POST", f"{self._client.api}/lfs-files/batch", json={"deletions": deletions}
-                )
+        refs = self._client.call("GET", f"{self._client.api}/refs")
+        commits = {ref["targetCommit"] for ref in (*refs["branches"], *refs["tags"])}
+        self._oids_by_commit = {commit: self._oids_at(commit) for commit in commits}
+        dead = sorted(oids.difference(*self._oids_by_commit.values()))
+        for start in range(0, len(dead), _OIDS_PER_PURGE):
+            deletions = {"sha": dead[start : start + _OIDS_PER_PURGE], "rewriteHistory": False}
+            self._client.request("POST", f"{self._client.api}/lfs-files/batch", json={"deletions": deletions})
 
     def _oids_at(self, commit: str) -> set[str | None]:
         if commit in self._oids_by_commit:
             return self._oids_by_commit[commit]
         return {file.oid for file in self._branch.tree(commit).values()}
 
-    @contextmanager
-    def _failure_as_warning(self) -> Iterator[None]:
-        try:
-            yield
-        except CasckptError as error:
-            warn(f"deleted checkpoints still count against the quota until a later push frees them: {error}")
+
+@contextmanager
+def failure_as_warning() -> Iterator[None]:
+    try:
+        yield
+    except CasckptError as error:
+        warn(f"deleted checkpoints still count against the quota until a later push frees them: {error}")

@@ -11,7 +11,7 @@ from casckpt._backends import cloud
 from casckpt._backends.base import Buffer
 from casckpt._backends.hub_client import HubClient
 from casckpt._backends.hub_git import Branch, File, LostUploadError
-from casckpt._backends.hub_purge import Ledger
+from casckpt._backends.hub_purge import Ledger, failure_as_warning
 from casckpt._backends.hub_upload import LfsUploader
 from casckpt._base.errors import (
     AccessError,
@@ -165,8 +165,7 @@ class HubRepoBackend(cloud.CloudBackend):
             except BaseException as error:
                 self._keep_uploads(draft, reusable=not isinstance(error, LostUploadError))
                 if isinstance(error, NoSpaceError):  # A missed purge may be the very reason.
-                    with suppress(CasckptError):
-                        self._catch_up(draft)
+                    self._catch_up(draft)
                 raise
 
     def _commit(self, draft: _Draft, message: str) -> None:
@@ -179,7 +178,9 @@ class HubRepoBackend(cloud.CloudBackend):
         self._branch.check_not_ignored(added)
         recorded = self._ledger.read(draft.parent, draft.before)
         fresh = (draft.discarded | self._abandoned) - {file.oid for file in draft.after.values()}
-        stored = self._ledger.still_stored(recorded | fresh)
+        stored = None
+        with suppress(CasckptError):  # That is no reason to hold back a checkpoint.
+            stored = self._ledger.still_stored(recorded | fresh)
         owed = fresh | (recorded if stored is None else stored)
         if owed and owed != recorded:
             added[self._ledger.path] = Ledger.as_file(owed)
@@ -187,7 +188,8 @@ class HubRepoBackend(cloud.CloudBackend):
             deleted.append(self._ledger.path)
         self._send(draft.parent, message, added, deleted)
         self._waiting, self._abandoned, self._unanswered = {}, set(), []
-        self._ledger.purge(stored or set())
+        with failure_as_warning():
+            self._ledger.purge(self._ledger.still_stored(owed) if stored is None else stored)
 
     def _send(self, parent: str, message: str, added: dict[str, File], deleted: Sequence[str]) -> None:
         mark = secrets.token_hex(16)
@@ -204,8 +206,8 @@ class HubRepoBackend(cloud.CloudBackend):
             raise
 
     def _catch_up(self, draft: _Draft) -> None:
-        recorded = self._ledger.read(draft.parent, draft.before)
-        self._ledger.purge(self._ledger.still_stored(recorded) or set())
+        with failure_as_warning():
+            self._ledger.purge(self._ledger.still_stored(self._ledger.read(draft.parent, draft.before)))
 
     def _keep_uploads(self, draft: _Draft, reusable: bool = True) -> None:
         with self._lock:

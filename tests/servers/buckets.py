@@ -111,7 +111,12 @@ class GcsServer(_ServerProcess):
 
     def __init__(self):
         super().__init__()
-        self.environment = {"STORAGE_EMULATOR_HOST": self.endpoint, "NO_GCE_CHECK": "true"}
+        self.environment = {
+            "STORAGE_EMULATOR_HOST": self.endpoint,
+            "NO_GCE_CHECK": "true",
+            # Or the client adds a request of its own, from a thread, at a moment of its choosing.
+            "DISABLE_GCS_PYTHON_CLIENT_OTEL_BUCKET_METADATA": "true",
+        }
 
     def _command(self):
         options = [

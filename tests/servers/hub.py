@@ -12,6 +12,7 @@ import time
 from collections import Counter
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
+from tests.servers import xet
 from tests.servers.hub_state import Bucket, Commit, Lfs, Repo
 from tests.servers.loopback import LoopbackServer, Reply
 
@@ -100,6 +101,7 @@ class Hub(LoopbackServer):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_XET": "1",  # Buckets use Xet all the same.
             "HF_HUB_OFFLINE": "0",
+            **xet.ENVIRONMENT,
         }
 
     def __exit__(self, *exception):

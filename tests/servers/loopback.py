@@ -4,6 +4,7 @@ import http.client
 import math
 import re
 import socket
+import ssl
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -73,6 +74,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 class _Server(ThreadingHTTPServer):
     request_queue_size = 128
+    tls = None
+
+    def get_request(self):
+        connection, address = super().get_request()
+        return self.tls.wrap_socket(connection, server_side=True) if self.tls else connection, address
 
 
 class LoopbackServer:
@@ -101,6 +107,12 @@ class LoopbackServer:
 
     def answer(self, request):
         raise NotImplementedError
+
+    def use_tls(self, certificate, key):
+        """Returns the endpoint to use from now on."""
+        self._server.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        self._server.tls.load_cert_chain(certificate, key)
+        return f"https://localhost:{self._server.server_port}"
 
     def reset_counts(self):
         self.requests, self.bytes_up, self.bytes_down = [], 0, 0
