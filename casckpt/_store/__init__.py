@@ -1,0 +1,1 @@
+"""Checkpoints in and out of a backend: saving, reading, copying, rotation and collection."""

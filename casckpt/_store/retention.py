@@ -1,0 +1,118 @@
+"""Which checkpoints a policy keeps. Nothing here touches a store."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from casckpt._base.errors import UsageError
+from casckpt._base.units import parse_count, parse_size
+from casckpt._format.record import Best, Record
+from casckpt._store.history import Checkpoint, History, ranked
+
+
+@dataclass(frozen=True)
+class Keep:
+    """What rotation keeps: the union of these rules, plus tagged steps and always the latest.
+
+    Args:
+        last: the newest saves, by the order of saving.
+        best: a metric; the `top` steps by it are kept. NaN and missing values never win.
+        best_mode: "min" or "max".
+        top: how many best steps.
+        every: the first save at or past each multiple of this many steps.
+        max_size: bytes, or text such as "18 GB". Over it the oldest go, but never latest, best or tagged.
+    """
+
+    last: int | None = None
+    best: str | None = None
+    best_mode: str = "min"
+    top: int = 1
+    every: int | None = None
+    max_size: int | str | None = None
+
+    def __post_init__(self) -> None:
+        if all(rule is None for rule in (self.last, self.best, self.every, self.max_size)):
+            raise UsageError("Keep needs a rule, such as Keep(last=2); to keep everything, pass keep=None")
+        if self.best is not None and not (isinstance(self.best, str) and self.best):
+            raise UsageError(f"best names a metric, as in Keep(best='val_loss', top=3), not {self.best!r}")
+        mode = str(self.best_mode).strip().lower()
+        if mode not in ("min", "max"):
+            raise UsageError(f"best_mode must be 'min' or 'max', not {self.best_mode!r}")
+        if self.best is None and self.top != 1:
+            raise UsageError("top counts the best steps, so it needs best=METRIC; for the newest, use last")
+        cleaned = {
+            "best_mode": mode,
+            "top": parse_count(self.top, "top"),
+            "last": None if self.last is None else parse_count(self.last, "last"),
+            "every": None if self.every is None else parse_count(self.every, "every"),
+            "max_size": None if self.max_size is None else parse_size(self.max_size, "max_size"),
+        }
+        for name, value in cleaned.items():
+            object.__setattr__(self, name, value)
+
+
+def best_rule(keep: Keep | None) -> Best | None:
+    return Best(keep.best, keep.best_mode) if keep and keep.best else None
+
+
+def best_of(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list[Checkpoint]:
+    """The steps that `keep` rates best. With no policy or a cap alone, the one by the run's own rule."""
+    best = best_rule(keep) or (head.best if not keep or (keep.last, keep.every) == (None, None) else None)
+    if not best:
+        return []
+    History(head.run, line).read_records()
+    return ranked(line, best)[: keep.top if keep else 1]
+
+
+def milestones(line: Sequence[Checkpoint], keep: Keep | None) -> list[Checkpoint]:
+    if not keep or not keep.every:
+        return []
+    reached = (checkpoint for checkpoint in reversed(line) if not 0 < checkpoint.step < keep.every)
+    return list({checkpoint.step // keep.every: checkpoint for checkpoint in reached}.values())
+
+
+def retained(
+    history: History,
+    keep: Keep | None,
+    own: Record | None = None,
+    cost: Callable[[], Callable[[Checkpoint], int]] | None = None,
+) -> set[Checkpoint]:
+    """What stays. Each diverged head, and the caller's `own` last save, keeps its view of the history.
+
+    `cost()` gives a function that returns the bytes each further checkpoint adds to those it was given before.
+    """
+    fixed = set(history.tags.values())
+    kept = set()
+    # A partial copy never stands in for a whole one, so each kind rotates by itself.
+    kinds = [[c for c in history.checkpoints if c.partial is partial] for partial in (False, True)]
+    for part in (History(history.run, kind) if all(kinds) else history for kind in kinds if kind):
+        # What no readable head has seen is damaged and newer, or another writer's.
+        for checkpoint in part.checkpoints:
+            unknown = not any(map(checkpoint.seen_by, part.heads)) or (own and not checkpoint.seen_by(own))
+            if unknown or (checkpoint.mentions_tags and not checkpoint.record):
+                fixed.add(checkpoint)
+        is_head = own is None or any(head.author == own.author for head in part.heads)
+        for head in part.heads if is_head or own is None else [*part.heads, own]:
+            view = [checkpoint for checkpoint in part.standing if checkpoint.seen_by(head)]
+            line = (
+                [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view
+            )
+            if not keep or (keep.last, keep.best, keep.every) == (None, None, None):
+                kept.update(view)
+            if keep:
+                fixed.update(view[-1:], best_of(line, keep, head))
+                kept.update(view[-keep.last :] if keep.last else (), milestones(line, keep))
+    if keep and keep.max_size and cost:
+        kept = _newest_that_fit(kept - fixed, fixed, int(keep.max_size), cost())
+    return kept | fixed
+
+
+def _newest_that_fit(
+    optional: set[Checkpoint], fixed: set[Checkpoint], cap: int, adds: Callable[[Checkpoint], int]
+) -> set[Checkpoint]:
+    size, fitting = sum(map(adds, fixed)), set()
+    for checkpoint in sorted(optional, key=lambda checkpoint: checkpoint.id, reverse=True):
+        size += adds(checkpoint)
+        if size > cap:
+            break
+        fitting.add(checkpoint)
+    return fitting

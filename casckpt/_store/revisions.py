@@ -1,0 +1,74 @@
+"""Tags. A manifest never changes, so a change of tags is a new manifest for the same checkpoint."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from casckpt._format.record import Record, TagMark
+from casckpt._store.history import Checkpoint, Copy, History
+from casckpt._store.lineage import next_mark
+from casckpt._store.reader import Reader
+from casckpt._store.repo import Repo
+from casckpt._store.transfer import AS_STORED, transfer, wanted_chunks
+from casckpt._store.writer import Writer, write
+
+
+def add_tag(repo: Repo, history: History, checkpoint: Checkpoint, tag: str) -> None:
+    _mark(repo, history.run, checkpoint, {tag: next_mark(history, tag, present=True)})
+
+
+def remove_tag(repo: Repo, history: History, tag: str, leaving: Sequence[Checkpoint] = ()) -> None:
+    """From every step that ever had it, or the tag would return to one. Steps about to go are spared the work."""
+    mark = next_mark(history, tag, present=False)
+    for checkpoint in history.checkpoints:
+        if checkpoint not in leaving and checkpoint.tag_marks.get(tag, mark).present:
+            _mark(repo, history.run, checkpoint, {tag: mark})
+
+
+def _mark(repo: Repo, run: str, checkpoint: Checkpoint, change: dict[str, TagMark]) -> None:
+    marks = checkpoint.tag_marks | change
+    write(repo, lambda writer: rewrite(writer, checkpoint.copies, lambda record: replace(record, tags=marks)))
+    drop_superseded(repo, run, checkpoint.id)
+
+
+def rewrite(writer: Writer, copies: Sequence[Copy], change: Callable[[Record], Record]) -> None:
+    """Commits a checkpoint again with another record, under a new name that no late delete can hit."""
+    (repo, name), contents = Checkpoint(list(copies)).open()
+    record, reader = repo.record(name), Reader(repo, name)
+    reader.locate(contents.blobs())
+    wanted = wanted_chunks(contents.blobs(), {})
+    wanted = {chunk: need for chunk, need in wanted.items() if not repo.index.held(chunk)}
+    for chunk in transfer(reader, writer, wanted, AS_STORED):
+        raise reader.failure(chunk, contents.blobs())
+    writer.commit(change(record), contents, recount=False)
+
+
+def drop_superseded(repo: Repo, run: str, checkpoint_id: tuple[int, str]) -> None:
+    """Deletes the manifests of one checkpoint that a newer copy has made needless."""
+    for checkpoint in History.listed(repo, run).checkpoints:
+        if checkpoint.id == checkpoint_id:
+            drop_spare_copies(repo, checkpoint)
+
+
+def drop_spare_copies(repo: Repo, checkpoint: Checkpoint) -> None:
+    for variant in {copy.name.variant for copy in checkpoint.copies}:
+        copies = [copy for copy in checkpoint.copies if copy.name.variant == variant]
+        if len(copies) > 1:
+            repo.flush()
+            repo.delete([copy.name.path for copy in _spare_copies(copies)])
+
+
+def _spare_copies(copies: list[Copy]) -> list[Copy]:
+    """Every collector ranks copies alike, so that no two delete each other's choice."""
+    intact = {copy: copy.repo.record(copy.name).tags for copy in copies if copy.is_intact()}
+    if not intact:
+        return []
+    best = max(
+        intact, key=lambda copy: (sum(mark.version + 1 for mark in intact[copy].values()), copy.name.id)
+    )
+
+    def is_spare(copy: Copy) -> bool:
+        if copy not in intact:
+            return copy.name.tag_hash in ("0", best.name.tag_hash)
+        return all(tag in intact[best] and mark <= intact[best][tag] for tag, mark in intact[copy].items())
+
+    return [copy for copy in copies if copy != best and is_spare(copy)]
