@@ -19,7 +19,7 @@ class Box(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def index(self, origin: Shape | None = None) -> Any:
+    def slices(self, origin: Shape | None = None) -> Any:
         """Selects the box, always as a view, from an array whose first element is at `origin`."""
         starts = [a - b for a, b in zip(self.start, origin, strict=True)] if origin else self.start
         return (*(slice(start, start + size) for start, size in zip(starts, self.shape, strict=True)), ...)

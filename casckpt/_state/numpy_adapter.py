@@ -42,7 +42,7 @@ def gather(array: Any, offset: int, out: np.ndarray) -> None:
     rest = out.view(dtype)
     first = offset // dtype.itemsize
     for box in Box.whole(array.shape).run(first, first + len(rest)):
-        rest[: box.size].reshape(box.shape)[...] = array[box.index()]
+        rest[: box.size].reshape(box.shape)[...] = array[box.slices()]
         rest = rest[box.size :]
 
 

@@ -32,7 +32,7 @@ class Planner:
         self.frameworks = Frameworks()
         self.reader = Reader()
         self.builder = Builder(self.reader)
-        self.differences: list[str] = []
+        self.differences: list[tuple[Path, str]] = []
         self.last: list[Later] = []
         """Restores the generator objects, after whatever might draw from them."""
         self._selection = selection
@@ -40,7 +40,7 @@ class Planner:
         self._made: dict[Hashable, Later] = {}
 
     def differ(self, path: Path, problem: str) -> Later:
-        self.differences.append(f"{path_text(path)} {problem}")
+        self.differences.append((path, problem))
         return _nothing
 
     def wants_all(self, path: Path) -> bool:

@@ -15,7 +15,7 @@ ABSENT = "absent"
 
 
 def merge_ranks(parts: list[Contents]) -> Contents:
-    """One checkpoint from each rank's stored contents. Of files with the same path, the lowest rank's is kept."""
+    """Joins the ranks' stored contents. Of files with the same path, the lowest rank's is kept."""
     states = [part.rng for part in parts]
     rng = states[0] if _all_same(states) else Ranks(states)
     files = {file.path: file for part in reversed(parts) for file in part.files}

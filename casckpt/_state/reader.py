@@ -125,7 +125,7 @@ def _place(piece: Piece, request: _Request) -> np.ndarray | None:
         return values
     if box.overlap(request.box) != box:
         return None
-    place = values[box.index(request.box.start)]
+    place = values[box.slices(request.box.start)]
     return place if place.flags.c_contiguous else None
 
 
@@ -153,4 +153,4 @@ def _scatter(values: np.ndarray, first: int, piece: Piece, wanting: list[_Reques
         block, values = values[: box.size].reshape(box.shape), values[box.size :]
         for request in wanting:
             if request.values is not None and (part := box.overlap(request.box)):
-                request.values[part.index(request.box.start)] = block[part.index(box.start)]
+                request.values[part.slices(request.box.start)] = block[part.slices(box.start)]

@@ -1,10 +1,11 @@
 """Restores a checkpoint into live state, in three steps of which only the last changes anything."""
 
+from collections import Counter
 from collections.abc import MutableMapping
 from typing import Any
 
 from casckpt._base.errors import CasckptError, UsageError, warn
-from casckpt._format.contents import MAX_DEPTH, Contents, Fetcher, Path, Ranks, Tree
+from casckpt._format.contents import MAX_DEPTH, Contents, Fetcher, Path, Ranks, Tree, path_text
 from casckpt._format.selection import Patterns, Selection
 from casckpt._state.adapter import Later, Unsupported
 from casckpt._state.build import malformed_is_damage
@@ -13,7 +14,8 @@ from casckpt._state.generators import set_global_states
 from casckpt._state.planner import Planner
 from casckpt._state.ranks import choose
 
-_MOST_LISTED = 20
+_MOST_LISTED = 40
+_MOST_FOR_ONE_ENTRY = 10
 
 
 class Plan:
@@ -82,16 +84,25 @@ def plan_restore(
             else:
                 planner.lacks((name,))
         _plan_generators(plan, planner, contents.rng, rank, ranks)
-    if differences := planner.differences:
-        lines = differences[:_MOST_LISTED]
-        if len(differences) > len(lines):
-            lines.append(f"and {len(differences) - len(lines)} more")
+    if planner.differences:
         raise UsageError(
             "the state does not match the checkpoint, so nothing was restored:\n  "
-            + "\n  ".join(lines)
+            + "\n  ".join(_listed(planner.differences))
             + "\nBuild the state as it was saved, or name the entries to restore with only=[...]"
         )
     return plan
+
+
+def _listed(differences: list[tuple[Path, str]]) -> list[str]:
+    """A few for each entry, so that one wrong model does not hide the rest."""
+    lines: list[str] = []
+    counts: Counter[Path] = Counter()
+    for path, problem in differences:
+        counts[path[:1]] += 1
+        if counts[path[:1]] <= _MOST_FOR_ONE_ENTRY and len(lines) < _MOST_LISTED:
+            lines.append(f"{path_text(path)} {problem}")
+    left_out = len(differences) - len(lines)
+    return [*lines, f"and {left_out} more"] if left_out else lines
 
 
 def _own_part(saved: Tree, planner: Planner, rank: int, ranks: int) -> Tree:

@@ -50,7 +50,7 @@ class Stager:
                 self._memory[: nbytes : mmap.PAGESIZE] = 0
 
     def stage(self, capture: Capture) -> bool:
-        """Copies the tensors and points the blobs at the copies. False, with nothing done, if they do not fit."""
+        """Copies the tensors and points the blobs at the copies, or returns False if they do not fit."""
         starts, end = [], 0
         for blob in capture.blobs:
             end += -end % (ALIGNMENT if blob.size >= _WORTH_A_THREAD else _ITEM_ALIGNMENT)

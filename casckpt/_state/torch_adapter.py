@@ -69,7 +69,7 @@ class _CopiedSource(Source):
         first = offset // tensor.itemsize
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
             for box in Box.whole(tuple(tensor.shape)).run(first, first + len(rest)):
-                part = tensor[box.index()].resolve_conj().resolve_neg()
+                part = tensor[box.slices()].resolve_conj().resolve_neg()
                 rest[: box.size].view(box.shape).copy_(part, non_blocking=tensor.is_cuda)
                 rest = rest[box.size :]
 

@@ -16,6 +16,8 @@ from casckpt._state.containers import Mode, bare
 if TYPE_CHECKING:
     from casckpt._state.planner import Planner
 
+Rename = Callable[[str], str]
+
 _WRAPPER_NAMES = ("module", "_orig_mod")
 _SHAPED_LIKE_PARAMETER = {
     *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer"),
@@ -46,8 +48,8 @@ def _restore_loader(loader: Any, state: Any) -> None:
     loader.state_dict()
 
 
-def _unwrapper(root: torch.nn.Module) -> Callable[[str], str] | None:
-    """What drops from a key the names that DDP and torch.compile add, if `root` has such wrappers."""
+def _unwrapper(root: torch.nn.Module) -> Rename:
+    """What drops from a key the names that DDP and torch.compile add."""
     compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
     wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel, compiled)
     paths = {
@@ -60,7 +62,11 @@ def _unwrapper(root: torch.nn.Module) -> Callable[[str], str] | None:
         names = tuple(key.split("."))
         return ".".join(n for at, n in enumerate(names) if n not in _WRAPPER_NAMES or names[:at] not in paths)
 
-    return unwrap if paths else None
+    return unwrap if paths else _as_it_is
+
+
+def _as_it_is(key: str) -> str:
+    return key
 
 
 def _without_wrapper_names(key: Any) -> str:
@@ -69,18 +75,16 @@ def _without_wrapper_names(key: Any) -> str:
 
 def _unwrapped_state(module: torch.nn.Module) -> Any:
     state, unwrap = module.state_dict(), _unwrapper(module)
-    if unwrap is None:
+    if unwrap is _as_it_is:
         return state
     renamed: Any = OrderedDict((unwrap(key), value) for key, value in state.items())
     renamed._metadata = {unwrap(key): value for key, value in getattr(state, "_metadata", {}).items()}
     return renamed
 
 
-def _saved_names(
-    own: Iterable[str], saved: Iterable[Any], unwrap: Callable[[str], str] | None
-) -> dict[str, Any]:
+def _saved_names(own: Iterable[str], saved: Iterable[Any], unwrap: Rename) -> dict[str, Any]:
     """For each of a module's keys, the key to look for among the saved ones."""
-    names = {key: unwrap(key) if unwrap else key for key in own}
+    names = {key: unwrap(key) for key in own}
     present = set(saved)
     # A `state_dict()` that the user took keeps its wrappers, and only the names can tell which they are.
     spare = {_without_wrapper_names(key): key for key in present.difference(names.values())}
@@ -115,7 +119,10 @@ def plan_module(planner: "Planner", module: torch.nn.Module, saved: Tree, path: 
             parts[key] = planner.plan(target, entries[name], place, Mode.STRICT)
         elif planner.check_array(target, entries[name], place, written=True):
             parts[key] = _plan_weight(planner, target, entries[name])
-    metadata = _metadata(module, saved, unwrap)
+    if all(name == unwrap(key) for key, name in names.items()):
+        metadata = _metadata(module, saved, unwrap, _as_it_is)
+    else:
+        metadata = _metadata(module, saved, _without_wrapper_names, _without_wrapper_names)
 
     def load() -> torch.nn.Module:
         state: Any = OrderedDict((key, make()) for key, make in parts.items())
@@ -139,21 +146,15 @@ def _plan_weight(planner: "Planner", target: Any, saved: Tensor) -> Later:
     return lambda: torch_adapter.write(target, take()) if reader.is_tight or distributed else take()
 
 
-def _metadata(module: torch.nn.Module, saved: Tree, unwrap: Callable[[str], str] | None) -> dict[str, Any]:
+def _metadata(module: torch.nn.Module, saved: Tree, ours: Rename, theirs: Rename) -> dict[str, Any]:
     """The saved versions of the submodules, under this module's names for them."""
     while type(saved) is Typed and saved.kind != "OrderedDict":
         saved = saved.value
-    versions = saved.meta if type(saved) is Typed and type(saved.meta) is dict else {}
-    unwrapped = {_without_wrapper_names(name): version for name, version in versions.items()}
-    wrapped = any("_orig_mod" in str(name) or name == "module" for name in versions)
-    metadata = {}
-    for name, _ in module.named_modules(remove_duplicate=False):
-        version = versions.get(unwrap(name) if unwrap else name)
-        if version is None or (wrapped and "module" not in module._modules):
-            version = unwrapped.get(_without_wrapper_names(name))
-        if type(version) is dict:
-            metadata[name] = dict(version)
-    return metadata
+    stored = saved.meta if type(saved) is Typed and type(saved.meta) is dict else {}
+    # A wrapper and the module in it get the same name. The module comes later, and wins.
+    versions = {theirs(name): version for name, version in stored.items()}
+    names = (name for name, _ in module.named_modules(remove_duplicate=False))
+    return {name: dict(versions[ours(name)]) for name in names if ours(name) in versions}
 
 
 def _parameters(optimizer: Any) -> list[Any]:
