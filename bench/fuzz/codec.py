@@ -1,0 +1,162 @@
+"""Fuzzes the codec: `python -m bench.fuzz.codec --seconds N`. Needs Linux and gcc.
+
+The C kernels, both the AVX2 and the portable build, run under AddressSanitizer and UBSan. Each case makes a
+chunk and a base, checks that they round-trip, and decodes mutations of both encodings. C and numpy must give
+the same bytes or both raise `DamagedError`. A case follows from its number: `--first N` repeats it.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import os
+import random
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+import zstandard
+
+from casckpt import _codec as codec
+from casckpt._base.errors import DamagedError
+from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype
+
+BUILDS = {"best": [], "portable": ["-DPORTABLE"]}
+HEADERS = {codec._PLANES: codec._PLANES_HEADER, codec._DELTA: codec._DELTA_HEADER}
+MUTANTS_PER_ENCODING = 12
+
+
+def exact(data: codec.Buffer) -> memoryview:
+    """A copy in an allocation of its own size, so that one byte too far is caught."""
+    return np.frombuffer(data, np.uint8).copy().data
+
+
+def make_chunks(rng: random.Random, dtype: str) -> tuple[bytes, bytes]:
+    count = rng.choice([rng.randrange(80), rng.randrange(600), 1024 * rng.randint(1, 3) + rng.randint(-9, 9)])
+    draw = np.random.default_rng(rng.getrandbits(64))
+    base = draw.normal(0, 10 ** rng.uniform(-4, 1), count)
+    change = draw.normal(0, 10 ** rng.uniform(-9, 0), count) * rng.choice([1, base, draw.random(count) < 0.1])
+    chunks = [bytearray(values.astype(numpy_dtype(dtype)).tobytes()) for values in (base + change, base)]
+    for chunk in rng.choices(chunks, k=rng.randrange(4)):
+        start, stop = sorted(rng.randint(0, len(chunk)) for _ in range(2))
+        chunk[start:stop] = rng.choice(
+            [rng.randbytes(stop - start), rng.choice([b"\0", b"\xff"]) * (stop - start)]
+        )
+    return bytes(chunks[0]), bytes(chunks[1])
+
+
+def mutate_bytes(rng: random.Random, data: bytes) -> bytes:
+    at, span = rng.randint(0, len(data)), rng.choice([1, 1, 1, 2, 8, 64, len(data)])
+    old = len(data[at : at + span])
+    new = rng.choice([b"", rng.randbytes(span), rng.randbytes(old), rng.randbytes(1) * old, bytes(old)])
+    return data[:at] + new + data[at + span :]
+
+
+def mutate(rng: random.Random, stored: bytes) -> bytes:
+    """Mostly inside the zstd frame or the header's fields, since blind changes seldom reach the kernels."""
+    header = HEADERS.get(stored[0])
+    if not header or rng.random() < 0.2:
+        return mutate_bytes(rng, stored)
+    *fields, raw_size = header.unpack_from(stored)
+    raw, frame = stored[header.size :][:raw_size], stored[header.size + raw_size :]
+    coded = zstandard.decompress(frame)
+    for target in rng.choices(["field", "layout", "raw", "coded", "coded"], k=rng.randint(1, 3)):
+        if target == "field":
+            fields[rng.randrange(1, len(fields))] = rng.randrange(rng.choice([4, 256]))
+        elif target == "layout":
+            fields[1:3] = rng.choice(sorted(codec._KNOWN_LAYOUTS))
+        elif target == "raw":
+            raw = mutate_bytes(rng, raw)
+        else:
+            coded = mutate_bytes(rng, coded)
+    return header.pack(*fields, len(raw)) + raw + zstandard.compress(coded, -5)
+
+
+def use(version: ModuleType) -> None:
+    codec._transforms = version
+    codec._tools._coded = codec._allocate(0)  # Scratch left by a larger chunk would hide an overrun.
+
+
+def decode(version: ModuleType, stored: bytes, base: bytes) -> bytes | None:
+    use(version)
+    out = exact(bytes(len(base)))
+    try:
+        codec.decode(exact(stored), out, exact(base))
+    except DamagedError:
+        return None
+    return bytes(out)
+
+
+def run_case(number: int, versions: list[ModuleType]) -> int:
+    """Returns the number of inputs decoded."""
+    rng = random.Random(number)
+    dtype = rng.choice(rng.choice([FLOATS[:4], FLOATS[:4], FLOATS, tuple(ITEM_SIZES)]))
+    plain, base = make_chunks(rng, dtype if dtype in FLOATS else "float32")
+    written = set()
+    for version in versions:
+        use(version)
+        delta = [codec.encode_delta(exact(plain), exact(base), dtype)] if dtype in FLOATS else []
+        written.add(tuple(map(bytes, [codec.encode(exact(plain), dtype), *delta])))
+    assert len(written) == 1, "the versions encode differently"
+    encodings = written.pop()
+    for stored in encodings:
+        assert {decode(version, stored, base) for version in versions} == {plain}, "no round trip"
+        for _ in range(MUTANTS_PER_ENCODING):
+            mutant, other = mutate(rng, stored), base if rng.random() < 0.9 else mutate_bytes(rng, base)
+            assert len({decode(version, mutant, other) for version in versions}) == 1, "decoded differently"
+    return len(encodings) * (1 + MUTANTS_PER_ENCODING)
+
+
+def fuzz(folder: Path, first: int, seconds: float) -> None:
+    specs = [importlib.util.spec_from_file_location("_kernels", folder / f"{name}.so") for name in BUILDS]
+    versions = [codec.transforms, *map(importlib.util.module_from_spec, specs)]
+    # The zstd frame's output is a bytes object, whose trailing NUL would hide a read of one byte too many.
+    decompress = codec._decompress
+    codec._decompress = lambda frame, limit: exact(decompress(frame, limit))
+    deadline, executions = time.monotonic() + seconds, 0
+    with open(folder / "progress", "wb", buffering=0) as progress, np.errstate(all="ignore"):
+        for number in itertools.count(first):
+            # A sanitizer ends the process without unwinding, so the parent reads this instead.
+            os.pwrite(progress.fileno(), b"%d %d" % (number, executions), 0)
+            if time.monotonic() > deadline:
+                return
+            executions += run_case(number, versions)
+
+
+def build(folder: Path) -> None:
+    source = Path(codec.__file__).with_name("_kernels.c")
+    flags = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-shared", "-fPIC"]
+    for name, defines in BUILDS.items():
+        command = ["gcc", *flags, *defines, "-I", sysconfig.get_path("include"), source]
+        subprocess.run([*command, "-o", folder / f"{name}.so"], check=True)
+
+
+def main() -> int:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("--seconds", type=float, default=60)
+    options.add_argument("--first", type=int, default=random.getrandbits(40), help="the first case's number")
+    options.add_argument("--built", type=Path, help=argparse.SUPPRESS)
+    args = options.parse_args()
+    if args.built:
+        fuzz(args.built, args.first, args.seconds)
+        return 0
+    with tempfile.TemporaryDirectory() as folder:
+        build(Path(folder))
+        runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+        sanitized = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
+        arguments = [f"--built={folder}", f"--first={args.first}", f"--seconds={args.seconds}"]
+        child = subprocess.run(
+            [sys.executable, "-m", "bench.fuzz.codec", *arguments], env=os.environ | sanitized
+        )
+        last, executions = map(int, Path(folder, "progress").read_bytes().split())
+    findings = f"1 finding (repeat it with --first {last})" if child.returncode else "0 findings"
+    print(f"codec: {executions} executions in {last - args.first} cases from {args.first}, {findings}")
+    return int(child.returncode != 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
