@@ -160,5 +160,5 @@ def report(results: Results) -> Iterator[str]:
             what = measure.split(" (")[0]
             targets.append(Target(f"{second} against {first}: {what}", growth, PAIRS[name][1], "x"))
     yield table("Scale", ["Measure", "With", "Figure", "With", "Figure"], rows)
-    note = f"Linear is 10x, and {LINEAR}x leaves room for noise. For history, {ABOUT_THE_SAME}x counts as the same."
+    note = f"Linear is 10x; {LINEAR}x leaves room for noise. For history, {ABOUT_THE_SAME}x counts as level."
     yield targets_table("Growth", targets, note)
