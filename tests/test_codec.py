@@ -177,6 +177,16 @@ def test_results_outlive_later_calls_in_any_thread():
         assert all(pool.map(check, jobs, results))
 
 
+def test_a_large_result_is_reused_only_after_its_last_view_is_gone():
+    first, second = (floats(np.random.default_rng(n).normal(size=CHUNK_SIZE // 4), "float32") for n in (0, 1))
+    part = np.frombuffer(encode(first, "float32")[100:], np.uint8)
+    before, address = part.tobytes(), part.ctypes.data
+    encode(second, "float32")
+    assert part.tobytes() == before
+    del part
+    assert np.frombuffer(encode(second, "float32")[100:], np.uint8).ctypes.data == address
+
+
 def test_the_examples_in_the_docs(each_version):
     planes = struct.pack("<BBBHHI", 2, 2, 7, 72, 0, 8) + bytes([0, 0, 2, 0, 0, 0, 0, 0])
     planes += zstandard.compress(bytes([0xDC, 0xE1]))

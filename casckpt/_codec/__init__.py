@@ -6,6 +6,8 @@ Safe to call from several threads. Every result belongs to the caller.
 import os
 import struct
 import threading
+import weakref
+from collections import deque
 
 import numpy as np
 import zstandard
@@ -84,6 +86,23 @@ def _most_coded(plain_size: int) -> int:
 
 
 _tools = _Tools()
+_spare_results: deque[memoryview] = deque(maxlen=32)
+
+
+def _result_buffer(plain_size: int) -> memoryview:
+    """Room for any encoding. A large one is used again once the caller has dropped every view of it."""
+    size = _PLANES_HEADER.size + plain_size + 8
+    if plain_size < 1 << 20:
+        return _allocate(size)
+    try:
+        memory = _spare_results.pop()
+    except IndexError:
+        memory = _allocate(0)
+    if len(memory) < size:
+        memory = _allocate(size)
+    lease = np.frombuffer(memory, np.uint8)
+    weakref.finalize(lease, _spare_results.append, memory)
+    return lease.data
 
 
 def has_delta(dtype: str) -> bool:
@@ -111,7 +130,7 @@ def encode_delta(plain: Buffer, base: Buffer, dtype: str) -> Buffer:
     if len(view) % width:
         return encode(view, dtype)
     coded, work = _tools.scratch(len(view))
-    stored = _allocate(_DELTA_HEADER.size + len(view) + 8)
+    stored = _result_buffer(len(view))
     context, coded_size, raw_size = _transforms.subtract(
         width, mantissa, view, base, coded, stored[_DELTA_HEADER.size :], work
     )
@@ -161,7 +180,7 @@ def _encode_bytes(plain: memoryview, coder: zstandard.ZstdCompressor) -> bytes:
 
 def _encode_planes(plain: memoryview, width: int, mantissa: int) -> Buffer:
     coded, _ = _tools.scratch(len(plain))
-    stored = _allocate(_PLANES_HEADER.size + len(plain) + 8)
+    stored = _result_buffer(len(plain))
     floor, coded_planes, coded_size, raw_size = _transforms.split(
         width, mantissa, plain, coded, stored[_PLANES_HEADER.size :]
     )
@@ -174,7 +193,7 @@ def _finish(stored: memoryview, used: int, frame: bytes, plain: memoryview) -> B
     size = used + len(frame)
     if size > len(plain):
         return _encode_raw(plain)
-    if size < len(plain) // 2:  # A view would keep the whole buffer alive.
+    if size < len(stored) // 2:  # A view would keep the whole buffer alive.
         return b"".join((stored[:used], frame))
     stored[used:size] = frame
     return stored[:size]
