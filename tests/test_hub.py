@@ -1,11 +1,10 @@
 """What is special about the Hub: commits, their rations, and storage that only a purge frees."""
 
-import json
 import os
 import weakref
 
 import pytest
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_session
+from huggingface_hub import get_session
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import (
@@ -33,11 +32,6 @@ def url(hub_repo_url):
 @pytest.fixture(params=["lfs", "xet"])
 def either_transfer(request, hub, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", request.param == "lfs")
-
-
-@pytest.fixture
-def api(hub):
-    return HfApi(endpoint=hub.endpoint, token=WRITE_TOKEN)
 
 
 def dataset(url):
@@ -280,20 +274,20 @@ def test_what_another_ref_has_is_purged_only_after_it(hub, url, holder):
     assert repo.billed_bytes == STEP_SIZE
 
 
-def test_other_files_are_never_touched(hub, url, api):
+def test_other_files_are_never_touched(hub, url, hub_api):
     backend = open_backend(f"{url}/sub")
     push(backend, 1)
     copy = backend.get(names(1)[0])
     for path, content in [("old.bin", b"only in history"), ("backup/1.bin", copy), ("sub/Notes.txt", b"hi")]:
-        api.upload_file(path_or_fileobj=content, path_in_repo=path, **dataset(url))
-    api.delete_file("old.bin", **dataset(url))
+        hub_api.upload_file(path_or_fileobj=content, path_in_repo=path, **dataset(url))
+    hub_api.delete_file("old.bin", **dataset(url))
     push(backend, 2, drop=1)
     assert open_backend(url).get("backup/1.bin") == copy
     assert hub[url].files["sub/Notes.txt"] == b"hi" and b"only in history" in hub[url].lfs.values()
 
 
-def test_an_ignore_rule_cannot_drop_a_checkpoint(url, api):
-    api.upload_file(path_or_fileobj=b"*.bin", path_in_repo=".gitignore", **dataset(url))
+def test_an_ignore_rule_cannot_drop_a_checkpoint(url, hub_api):
+    hub_api.upload_file(path_or_fileobj=b"*.bin", path_in_repo=".gitignore", **dataset(url))
     with pytest.raises(AccessError, match="gitignore"):
         push(open_backend(url), 1)
 
@@ -350,67 +344,3 @@ def test_an_export_is_one_commit(hub, url, tmp_path, either_transfer, capfd):
     assert (hub[url].commits, hub[url].files["README.md"]) == (1, b"# Model")
     assert list(hub[url].lfs.values()) == [weights]
     assert capfd.readouterr() == ("", "") and get_session().timeout == timeout
-
-
-def record_writes(hub, work):
-    """The requests of `work` that change something, less what differs from one repo to the next."""
-    seen = []
-
-    def record(request):
-        lines = [json.loads(line) for line in request.body.splitlines()]
-        for line in lines:
-            line.pop("mtime", None), line.pop("contentType", None)
-            if line.get("key") == "header":
-                line["value"] = sorted(line["value"])
-        lines = [line for line in lines if "purge/" not in str(line)]
-        seen.append((request.target, request.headers["Content-Type"], lines))
-        return hub.answer(request)
-
-    hub.intercept(record, match="^POST (?!.*/preupload/)")
-    work()
-    hub.recover()
-    hub._places.clear()
-    return seen
-
-
-def test_repo_requests_are_those_of_the_official_client(hub, api):
-    """The backend writes its own requests, so the stand-in alone could share a mistake with it."""
-    url, pack = "hf://datasets/me/twin", names(1)[0]
-
-    def ours():
-        backend = open_backend(url)
-        backend.create()
-        with backend.transaction("Push"):
-            backend.put(pack, [b"pack"])
-            backend.put("steps/main/header", [])
-        backend.delete([pack])
-
-    def theirs():
-        api.create_repo(private=True, **dataset(url))
-        additions = [CommitOperationAdd(pack, b"pack"), CommitOperationAdd("steps/main/header", b"")]
-        for operations in (additions, [CommitOperationDelete(pack)]):
-            parent = api.repo_info(**dataset(url)).sha
-            api.create_commit(operations=operations, commit_message="x", parent_commit=parent, **dataset(url))
-        files = list(api.list_lfs_files(**dataset(url)))
-        api.permanently_delete_lfs_files(lfs_files=files, rewrite_history=False, **dataset(url))
-
-    assert record_writes(hub, ours) == record_writes(hub, theirs)
-
-
-def test_bucket_requests_are_those_of_the_official_client(hub, api):
-    pack = names(1)[0]
-
-    def ours():
-        backend = open_backend("hf://buckets/me/twin")
-        backend.create()
-        backend.put(pack, [b"pack"])
-        assert [file.path for file in api.list_bucket_tree("me/twin", recursive=True)] == [pack]
-        backend.delete([pack])
-
-    def theirs():
-        api.create_bucket("me/twin", private=True)
-        api.batch_bucket_files("me/twin", add=[(b"pack", pack)])
-        assert open_backend("hf://buckets/me/twin").get(pack) == b"pack"
-        api.batch_bucket_files("me/twin", delete=[pack])
-
-    assert record_writes(hub, ours) == record_writes(hub, theirs)

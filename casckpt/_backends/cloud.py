@@ -73,7 +73,7 @@ class PartsReader(io.BufferedIOBase):
     """Buffers as one seekable file, so that a pack is sent without first being joined."""
 
     def __init__(self, parts: Sequence[Buffer]) -> None:
-        self._parts = [view.cast("B") for view in map(memoryview, parts) if view.nbytes]
+        self._parts = [memoryview(part).cast("B") for part in parts if len(part)]
         self._starts = list(accumulate(map(len, self._parts), initial=0))
         self._position = 0
         self.size = self._starts[-1]

@@ -221,7 +221,7 @@ class HubRepoBackend(cloud.CloudBackend):
         """If such a commit landed after all, its packs may since have been purged: never add them again."""
         for parent, mark in [attempt for attempt in self._unanswered if attempt[0] != head]:
             if self._branch.has_commit(parent, mark) is not False:
-                self._waiting, self._abandoned = {}, set()
+                self._waiting = {}
             self._unanswered.remove((parent, mark))
 
 

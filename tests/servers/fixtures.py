@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.servers.buckets import GcsServer, S3Server, find_minio
-from tests.servers.hub import Hub
+from tests.servers.hub import WRITE_TOKEN, Hub
 from tests.servers.loopback import Proxy
 
 REMOTE_KINDS = ["folder", "s3", "gs", "hub_repo", "hub_bucket"]
@@ -51,6 +51,13 @@ def hub(monkeypatch):
         # huggingface_hub reads this when it is imported, which may have happened already.
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
         yield point_at(server, monkeypatch)
+
+
+@pytest.fixture
+def hub_api(hub):
+    from huggingface_hub import HfApi
+
+    return HfApi(endpoint=hub.endpoint, token=WRITE_TOKEN)
 
 
 @pytest.fixture

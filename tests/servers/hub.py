@@ -117,6 +117,9 @@ class Hub(LoopbackServer):
             self._create(place, "private")
         return f"hf://{place.removeprefix('models/')}"
 
+    def forget_everything(self):
+        self._places.clear()
+
     def start_new_window(self):
         """As if five minutes had passed."""
         self._window_end, self._spent = time.monotonic() + 300, Counter()
@@ -207,7 +210,10 @@ class Hub(LoopbackServer):
         return self._create(name, fields.get("visibility"))
 
     def _on_create_bucket(self, request, owner, name):
-        return self._create(f"buckets/{owner}/{name}", json.loads(request.body).get("visibility"))
+        fields = json.loads(request.body)
+        return self._create(
+            f"buckets/{owner}/{name}", "private" if fields.get("private") else fields.get("visibility")
+        )
 
     def _on_info(self, request, place, revision="main"):
         head = {"sha": self._revision(place, revision).id} if isinstance(place, Repo) else {}
