@@ -170,6 +170,7 @@ values = np.arange(2048 * 1200, dtype=np.float32).reshape(2048, 1200)
 specs = [P("x", "y"), P("x"), P(None, "x"), P()]
 keys = jax.random.split(jax.random.key(action == "save" and 7 or 0), 4)
 state = {"keys": jax.device_put(keys, NamedSharding(mesh, P("x")))}
+state["weak"] = jax.device_put(jax.numpy.full(4, len(action) / 2), NamedSharding(mesh, P("x")))
 with casckpt.Run(folder) as run:
     if action == "save":
         state["all"] = [jax.device_put(values, NamedSharding(mesh, spec)) for spec in specs for _ in specs]
@@ -180,7 +181,8 @@ with casckpt.Run(folder) as run:
         run.resume(state)
         assert [array.sharding for array in state["all"]] == shardings
         assert all(np.array_equal(array, values) for array in state["all"])
-        assert state["keys"].sharding.spec == P("x")
+        assert state["keys"].sharding.spec == state["weak"].sharding.spec == P("x")
+        assert state["weak"].weak_type and state["weak"].tolist() == [2.0] * 4
         assert (state["keys"] == jax.random.split(jax.random.key(7), 4)).all()
 """
 

@@ -173,6 +173,9 @@ def test_a_module_sees_the_saved_version_and_extra_state(run):
     run.resume({"model": resumed})
     loaded.load_state_dict(run.load()["model"])
     assert resumed.seen == loaded.seen == 2
+    by_hand = {"model": resumed.state_dict()}
+    run.resume(by_hand)
+    assert by_hand["model"]._metadata[""] == {"version": 2}
     assert repr(resumed.notes) == repr(saved.notes)
 
 
@@ -361,14 +364,16 @@ def test_generators_are_restored_in_place(run):
     assert draws(state) == expected
 
 
-@pytest.mark.parametrize("batches", [0, 3, 5])
-def test_a_stateful_loader_continues_with_the_same_batches_and_draws(run, batches):
+@pytest.mark.parametrize(("batches", "workers"), [(0, 0), (3, 0), (5, 0), (3, 1)])
+def test_a_stateful_loader_continues_with_the_same_batches_and_draws(run, batches, workers):
     def endless(loader):
         while True:
             for batch in loader:
                 yield batch.tolist(), torch.rand(1).item()
 
-    loader, fresh = (StatefulDataLoader(range(10), batch_size=2, shuffle=True) for _ in range(2))
+    loader, fresh = (
+        StatefulDataLoader(range(10), batch_size=2, shuffle=True, num_workers=workers) for _ in range(2)
+    )
     stream = endless(loader)
     for _ in range(batches):
         next(stream)

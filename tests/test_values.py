@@ -15,6 +15,8 @@ import pytest
 import torch
 
 import casckpt
+from casckpt._format.contents import Blob, Tensor, Typed
+from casckpt._state import build
 
 Point = collections.namedtuple("Point", "x y")
 TOKEN = "hf_" + "a1B2" * 9
@@ -317,3 +319,40 @@ def test_the_deepest_state_allowed_loads_and_resumes(run):
     resumed = dict(state)
     run.resume(resumed)
     assert resumed == state
+
+
+class InlineOnly:
+    def fill(self, jobs):
+        for blob, out in jobs:
+            out[:] = blob.stored
+
+
+def inline(values, kind="torch", **meta):
+    array = np.array(values)
+    tensor = Tensor.whole(kind, array.shape, Blob("", array.dtype.name, array.nbytes, stored=array.tobytes()))
+    tensor.meta = meta
+    return tensor
+
+
+OUTSIDE = {"indices": inline([[99]]), "values": inline([1.0]), "shape": (2,)}
+
+
+@pytest.mark.parametrize(
+    ("tree", "message"),
+    [
+        (Typed("os.system", "true"), "unknown kind"),
+        (inline([1], kind="pickle"), "unknown kind"),
+        (inline([1], requires_grad=True), "malformed"),
+        (Typed("torch.dtype", "load"), "malformed"),
+        (Typed("numpy.dtype", "object"), "malformed"),
+        (Typed("bytearray", 2**60), "malformed"),
+        (Typed("deque", [], "many"), "malformed"),
+        (Typed("OrderedDict", {}, 5), "malformed"),
+        (Typed("torch.sparse", OUTSIDE | {"layout": "sparse_coo", "coalesced": False}), "malformed"),
+        (Tensor("uint8", (4,), "numpy", []), "cover"),
+        (Tensor.whole("numpy", (2**55,), Blob("", "uint8", 2**55)), "free memory"),
+    ],
+)
+def test_a_tree_that_no_save_writes_is_an_error(tree, message):
+    with pytest.raises(casckpt.CasckptError, match=message):
+        build({"entry": tree}, InlineOnly())

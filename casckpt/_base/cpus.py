@@ -21,6 +21,9 @@ def thread_count(given: int | None) -> int:
     with suppress(OSError, ValueError):  # No cgroup, or one without a quota.
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         usable = min(usable, math.ceil(int(quota) / int(period)))
+    return max(1, min(usable // ranks_on_node(), _MOST_BY_DEFAULT))
+
+
+def ranks_on_node() -> int:
     counts = (os.environ.get(name, "") for name in _RANKS_ON_NODE)
-    ranks = next((int(count) for count in counts if count.isdecimal()), 1)
-    return max(1, min(usable // max(ranks, 1), _MOST_BY_DEFAULT))
+    return max(1, next((int(count) for count in counts if count.isdecimal()), 1))

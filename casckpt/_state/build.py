@@ -23,15 +23,15 @@ _AS_STORED = {
 }
 
 
-def _ordered(value: dict[Any, Any], metadata: Tree) -> Any:
-    made: Any = OrderedDict(value.items())
+def with_metadata(made: Any, metadata: Tree) -> Any:
+    """Gives a state dict the versions of the modules that it was taken from."""
     if metadata is not None:
         made._metadata = OrderedDict((name, dict(entry)) for name, entry in metadata.items())
     return made
 
 
 _REBUILD: dict[str, Callable[[Any, Tree], Any]] = {
-    "OrderedDict": _ordered,
+    "OrderedDict": lambda value, meta: with_metadata(OrderedDict(value.items()), meta),
     "Counter": lambda value, meta: Counter(dict(value.items())),
     "defaultdict": lambda value, meta: defaultdict(FACTORIES.get(meta), value),
     "deque": deque,

@@ -58,6 +58,15 @@ def bare(tree: Tree) -> Tree:
     return tree
 
 
+def saved_metadata(tree: Tree) -> Tree:
+    """The `_metadata` of a stored state dict, or None."""
+    while type(tree) is Typed:
+        if tree.kind == "OrderedDict":
+            return tree.meta
+        tree = tree.value
+    return None
+
+
 def as_live(value: Any, frameworks: Frameworks) -> Live | None:
     for adapter in frameworks.adapters:
         if live := adapter.live(value):

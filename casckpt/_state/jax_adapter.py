@@ -97,23 +97,22 @@ def signature(array: Any) -> tuple[str, Shape] | None:
     return dtype_name(array.dtype), tuple(array.shape)
 
 
-def _on_default_device(saved: Tensor, values: np.ndarray) -> Any:
+def _keyed(array: Any, saved: Tensor) -> Any:
+    return jax.random.wrap_key_data(array, impl=saved.meta["impl"]) if saved.kind == "jax.key" else array
+
+
+def _from_whole(saved: Tensor, values: np.ndarray, sharding: Any = None) -> Any:
     if jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
         return values  # With 64-bit types switched off, JAX would narrow it.
-    array = jax.device_put(values)
-    if saved.kind == "jax.key":
-        return jax.random.wrap_key_data(array, impl=saved.meta["impl"])
-    if saved.meta.get("weak"):
+    if saved.meta.get("weak") and jax.numpy.result_type(zero := values.dtype.type(0).item()) == values.dtype:
         # A Python number makes a weakly typed array, and an update keeps that type.
-        weak = jax.numpy.full(values.shape, values.dtype.type(0).item())
-        if weak.dtype == values.dtype:
-            return weak.at[...].set(array)
-    return array
+        return jax.jit(lambda x: jax.numpy.full(x.shape, zero).at[...].set(x), out_shardings=sharding)(values)
+    return _keyed(jax.device_put(values, sharding), saved)
 
 
 def revive(saved: Tensor, values: np.ndarray) -> Any:
     with jax.default_device("cpu"):
-        return _on_default_device(saved, values)
+        return _from_whole(saved, values)
 
 
 def placement(template: Any) -> Hashable:
@@ -124,24 +123,25 @@ def placement(template: Any) -> Hashable:
 def like(template: Any, saved: Tensor, reader: Reader) -> Later:
     if _is_key(template) != (saved.kind == "jax.key"):
         raise Unsupported("only one of it and the saved array is a typed key. Make both with jax.random.key")
-    sharding = template.sharding
-    if not getattr(template, "committed", True) or isinstance(
-        getattr(sharding, "mesh", None), jax.sharding.AbstractMesh
-    ):
+    sharding, shape = template.sharding, tuple(template.shape)
+    abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
+    if abstract or not getattr(template, "committed", True):
         sharding = None
-    if sharding is None or saved.kind == "jax.key" or saved.meta.get("weak"):
-        take = reader.want(saved)
+    if sharding is None or saved.meta.get("weak"):
+        whole = reader.want(saved)
+        return lambda: _from_whole(saved, whole(), sharding)
+    # A key's data has dimensions of its own, after those that are sharded.
+    inner = (slice(None),) * (len(saved.shape) - len(shape))
+    parts = {}
+    for device, index in sharding.addressable_devices_indices_map(shape).items():
+        place = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
+        parts[place] = reader.want(saved, _box((*index, *inner), saved.shape))
 
-        def whole() -> Any:
-            array = _on_default_device(saved, take())
-            return array if sharding is None else jax.device_put(array, sharding)
+    def make() -> Any:
+        shards = [_keyed(jax.device_put(take(), place), saved) for place, take in parts.items()]
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
-        return whole
-    places = sharding.addressable_devices_indices_map(saved.shape)
-    parts = {device: reader.want(saved, _box(index, saved.shape)) for device, index in places.items()}
-    return lambda: jax.make_array_from_single_device_arrays(
-        saved.shape, sharding, [jax.device_put(take(), device) for device, take in parts.items()]
-    )
+    return make
 
 
 def _name(key: Any) -> Any:

@@ -1,5 +1,6 @@
 """Compares a live template with a stored tree, and works out how to restore it. Changes nothing."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Hashable
 from typing import Any
@@ -8,8 +9,17 @@ from casckpt._base.tokens import redact
 from casckpt._format.contents import MAX_DEPTH, Path, Tensor, Tree, Typed, path_text, tensors_in
 from casckpt._format.selection import Selection
 from casckpt._state.adapter import Adapter, Frameworks, Later, Live, Opened, Unsupported
-from casckpt._state.build import Builder, once
-from casckpt._state.containers import GENERATORS, SCALARS, Mode, as_live, bare, open_value, plain_key
+from casckpt._state.build import Builder, once, with_metadata
+from casckpt._state.containers import (
+    GENERATORS,
+    SCALARS,
+    Mode,
+    as_live,
+    bare,
+    open_value,
+    plain_key,
+    saved_metadata,
+)
 from casckpt._state.ranks import same
 from casckpt._state.reader import Reader
 
@@ -183,10 +193,9 @@ class Planner:
             return lambda: kind(make().values())
         if type(items) not in (list, tuple):
             return self._replace(template, saved, path)
-        holds_state = self._holds_state(template)
-        if holds_state and len(items) != len(template):
+        if len(items) != len(template) and self._holds_state(template):
             return self.differ(path, f"has {len(template)} items, but {len(items)} in the checkpoint")
-        below = mode if holds_state and mode is Mode.IN_PLACE else Mode.LOOSE
+        below = mode if mode is Mode.IN_PLACE and len(items) == len(template) else Mode.LOOSE
         parts = [
             self.plan(template[index] if index < len(template) else None, item, (*path, index), below)
             for index, item in enumerate(items)
@@ -200,12 +209,7 @@ class Planner:
         elif opened.kind in ("torch.sparse", "torch.quantized"):
             return self.builder.plan(saved)
         elif opened.kind == "enum":
-            member = next((each for each in type(template) if each.value == bare(saved)), None)
-            if member is None and type(bare(saved)) is not int:
-                return self.differ(
-                    path, f"is a {type(template).__name__}, which has no value {bare(saved)!r}"
-                )
-            return lambda: close(bare(saved)) if member is None else member
+            return self._member(type(template), saved, path)
         elif not _alike(inner, bare(saved)) and self.wants_all(path):
             return self._replace(template, saved, path)
         elif type(inner) is dict:
@@ -216,7 +220,18 @@ class Planner:
             make = self._dict(inner, saved, path, mode, isinstance(template, Counter | defaultdict))
         else:
             make = self.plan(inner, bare(saved), path, mode)
+        if opened.kind == "OrderedDict":
+            return lambda: with_metadata(close(make()), saved_metadata(saved))
         return lambda: close(make())
+
+    def _member(self, kind: type, saved: Tree, path: Path) -> Later:
+        try:
+            member = kind(bare(saved))
+        except ValueError:
+            if saved is not None:
+                return self.differ(path, f"is a {kind.__name__}, which has no value {bare(saved)!r}")
+            member = None
+        return lambda: member
 
     def _live(self, live: Live, template: Any, saved: Tree, path: Path) -> Later:
         if live.kind in ("module", "optimizer"):
@@ -236,8 +251,12 @@ class Planner:
             state = self.builder.plan(saved)
             self.last.append(lambda: live.set(state()))
             return lambda: template
-        # Asking a loader for its state would start its workers and draw a seed.
-        own = None if live.kind == "loader" else live.get()
+        own = None
+        # Asking a loader for its state would start its workers and draw a seed. Another object may have
+        # none to give before it has run, which leaves nothing to check.
+        if live.kind != "loader":
+            with contextlib.suppress(Exception):
+                own = live.get()
         if isinstance(own, dict) and type(bare(saved)) is not dict:
             return self._mismatch(template, saved, path)
         mode = {"object": Mode.STRICT, "nnx": Mode.IN_PLACE}.get(live.kind, Mode.LOOSE)

@@ -7,6 +7,7 @@ from typing import Any
 from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._format.contents import Contents, Path, Ranks, Tensor, Tree, Typed, path_text
 from casckpt._state.adapter import SHARDED
+from casckpt._state.containers import bare
 
 ON_RANK_0 = "on rank 0"
 """The kind of node that the other ranks put where rank 0 saves a replicated object. Merging removes it."""
@@ -74,7 +75,9 @@ class _Merger:
         shared = any(map(_needs_others, present))
         if not shared and _all_same(values):
             return first
-        if not shared and not (alike and everywhere and kind is dict):
+        # Dicts are merged key by key, so that what agrees can be resumed by any number of ranks.
+        keyed = kind is dict or (not path and type(bare(first)) is dict)
+        if not shared and not (alike and everywhere and keyed):
             return Ranks(values)
         if any(_is(value, ON_RANK_0) for value in present):
             if type(values[0]) is Typed and values[0].kind in ("module", "optimizer"):

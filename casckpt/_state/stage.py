@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from casckpt._base.cpus import ranks_on_node
 from casckpt._base.pool import Pool
 from casckpt._format.contents import Buffer
 from casckpt._state.adapter import Source
@@ -77,7 +78,8 @@ class Stager:
     def _reserve(self, size: int, pinned: bool) -> bool:
         if size > len(self._memory):
             self._free()
-            if not fits(size):
+            # The other ranks on this machine are counting on the same free memory.
+            if not fits(size * ranks_on_node()):
                 return False
             try:
                 # The spare room lets a state grow a little without all its pages faulting in again.

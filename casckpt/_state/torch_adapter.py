@@ -1,6 +1,7 @@
 """torch's tensors and small values. See `adapter.Adapter`."""
 
 import contextlib
+import ctypes
 import sys
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -204,11 +205,12 @@ def signature(tensor: Any) -> tuple[str, Shape] | None:
 
 
 def from_numpy(values: np.ndarray, dtype: str) -> torch.Tensor:
-    if not values.size:
-        return torch.empty(values.shape, dtype=_DTYPES[dtype], device="cpu")
-    tensor = torch.from_numpy(flat_bytes(values)).view(_DTYPES[dtype]).view(values.shape)
+    if values.nbytes >= _WORTH_ADOPTING:
+        return torch.from_numpy(flat_bytes(values)).view(_DTYPES[dtype]).view(values.shape)
     # A small one moves to torch's own memory, which is aligned and can be resized.
-    return tensor if values.nbytes >= _WORTH_ADOPTING else tensor.clone()
+    tensor = torch.empty(values.shape, dtype=_DTYPES[dtype], device="cpu")
+    ctypes.memmove(tensor.data_ptr(), values.tobytes(), tensor.nbytes)
+    return tensor
 
 
 def _with_flags(tensor: torch.Tensor, saved: Tensor) -> torch.Tensor:
@@ -258,7 +260,7 @@ def write(target: Any, values: torch.Tensor) -> Any:
     """Copies this rank's part of a tensor into `target`, and returns that."""
     local = _local(target).detach()
     if values.numel():
-        with torch.inference_mode(local.is_inference()):
+        with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
             local.copy_(values)
     return target
 

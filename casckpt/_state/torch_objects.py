@@ -11,7 +11,7 @@ import torch
 from casckpt._format.contents import Path, Tensor, Tree, Typed
 from casckpt._state import torch_adapter
 from casckpt._state.adapter import SHARDED, Later, Live
-from casckpt._state.containers import Mode, bare
+from casckpt._state.containers import Mode, bare, saved_metadata
 
 if TYPE_CHECKING:
     from casckpt._state.planner import Planner
@@ -95,13 +95,14 @@ def _saved_names(own: Iterable[str], saved: Iterable[Any], unwrap: Rename) -> di
 
 
 def plan_module(planner: "Planner", module: torch.nn.Module, saved: Tree, path: Path) -> Later:
-    entries, own, unwrap = bare(saved), module.state_dict(), _unwrapper(module)
+    try:
+        own = module.state_dict()
+    except Exception as error:
+        return planner.differ(path, f"cannot be restored: its state_dict() raised {error!r}")
+    entries, unwrap = bare(saved), _unwrapper(module)
     whole = planner.wants_all(path)
     names = _saved_names(own, entries, unwrap)
-    # Observers and fake quantizers resize their buffers as they load.
-    resizing = {
-        name for name, part in module.named_modules() if type(part).__module__.startswith("torch.ao.q")
-    }
+    submodules = dict(module.named_modules(remove_duplicate=False))
     known = set(names.values())
     for name in entries:
         if name not in known:
@@ -111,12 +112,10 @@ def plan_module(planner: "Planner", module: torch.nn.Module, saved: Tree, path: 
         place, target = (*path, name), own[key]
         if name not in entries:
             planner.lacks(place)
-        elif key.rpartition(".")[0] in resizing or not planner.frameworks.of_array(target):
-            parts[key] = planner.plan(
-                None if torch.is_tensor(target) else target, entries[name], place, Mode.LOOSE
-            )
-        elif type(target) is torch.Tensor and not target.numel():
-            parts[key] = planner.plan(target, entries[name], place, Mode.STRICT)
+        elif not planner.frameworks.of_array(target):
+            parts[key] = planner.plan(target, entries[name], place, Mode.LOOSE)
+        elif _resizes(submodules.get(key.rpartition(".")[0]), key, target):
+            parts[key] = planner.builder.plan(entries[name])
         elif planner.check_array(target, entries[name], place, written=True):
             parts[key] = _plan_weight(planner, target, entries[name])
     if all(name == unwrap(key) for key, name in names.items()):
@@ -136,6 +135,16 @@ def plan_module(planner: "Planner", module: torch.nn.Module, saved: Tree, path: 
     return load
 
 
+def _resizes(owner: torch.nn.Module | None, key: str, target: Any) -> bool:
+    """Whether the module can be expected to load this entry in whatever shape it was saved."""
+    if key.endswith("_extra_state") or type(owner).__module__.startswith("torch.ao.q"):
+        return True
+    if owner is None or torch.nn.parameter.is_lazy(target) or 0 not in target.shape:
+        return False
+    overrides = type(owner)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
+    return overrides or bool(owner._load_state_dict_pre_hooks)
+
+
 def _plan_weight(planner: "Planner", target: Any, saved: Tensor) -> Later:
     reader = planner.reader
     if torch.nn.parameter.is_lazy(target):
@@ -148,11 +157,8 @@ def _plan_weight(planner: "Planner", target: Any, saved: Tensor) -> Later:
 
 def _metadata(module: torch.nn.Module, saved: Tree, ours: Rename, theirs: Rename) -> dict[str, Any]:
     """The saved versions of the submodules, under this module's names for them."""
-    while type(saved) is Typed and saved.kind != "OrderedDict":
-        saved = saved.value
-    stored = saved.meta if type(saved) is Typed and type(saved.meta) is dict else {}
     # A wrapper and the module in it get the same name. The module comes later, and wins.
-    versions = {theirs(name): version for name, version in stored.items()}
+    versions = {theirs(name): version for name, version in (saved_metadata(saved) or {}).items()}
     names = (name for name, _ in module.named_modules(remove_duplicate=False))
     return {name: dict(versions[ours(name)]) for name in names if ours(name) in versions}
 
