@@ -1,5 +1,6 @@
 """Every error and warning that casckpt raises on purpose."""
 
+import sys
 import warnings
 
 from casckpt._base.tokens import redact
@@ -54,3 +55,11 @@ class CasckptWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(redact(message), CasckptWarning, stacklevel=2)
+
+
+def warn_from_thread(message: str) -> None:
+    """Where warnings are errors, nobody is there to catch this one, and it must not end the thread."""
+    try:
+        warn(message)
+    except CasckptWarning as warning:
+        print(f"casckpt: {warning}", file=sys.stderr)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from blake3 import blake3
 
-from casckpt import _codec as codec
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.contents import CHUNK_SIZE, Buffer
 from casckpt._format.pack import Entry
@@ -65,6 +64,8 @@ def decode(repo: Repo, route: Route, stored: Mapping[Entry, Buffer], out: memory
 
 
 def _decodes(stored: Buffer, out: memoryview, base: memoryview | None) -> bool:
+    from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
+
     try:
         codec.decode(stored, out, base)
     except DamagedError:

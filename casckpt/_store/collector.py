@@ -79,9 +79,7 @@ class Collector:
                 dead.append(pack)
             elif live and pack.id not in repo.uncommitted and not self._has_remains(pack):
                 wasteful.append((live / pack.index_offset, live, pack))
-        excess = (
-            self.size() - sum(pack.size for pack in dead) - min(ledger.plain_size, cap or ledger.plain_size)
-        )
+        excess = self.size() - sum(pack.size for pack in dead) - min(ledger.plain_size, cap or ledger.plain_size)
         room = repo.backend.free_bytes() if wasteful else None
         rewritten = []
         for share, live, pack in sorted(wasteful):
@@ -124,9 +122,7 @@ class Collector:
         repo.check_format(again=True)
         self.ledger.survey()
         self.require_readable_manifests()
-        doomed = {
-            pack_id for name in lists for pack_id in names.packs_of_doom_list(name)
-        } & index.packs.keys()
+        doomed = {pack_id for name in lists for pack_id in names.packs_of_doom_list(name)} & index.packs.keys()
         index.update(index.packs, doomed)
         self.ledger.settle()
         # The packs that nothing needs go first, which makes room for the copies.
@@ -186,9 +182,7 @@ class Collector:
     def _remove_unfinished(self, writers: set[str]) -> None:
         repo = self.repo
         # Some were listed after `writers` was, so it is asked again.
-        suspects = {
-            path for path in repo.unfinished if names.writer_of_unfinished(path) not in (None, *writers)
-        }
+        suspects = {path for path in repo.unfinished if names.writer_of_unfinished(path) not in (None, *writers)}
         if suspects:
             writers = live_writers(repo)
             repo.delete([path for path in suspects if names.writer_of_unfinished(path) not in writers])

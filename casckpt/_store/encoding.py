@@ -6,7 +6,6 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from casckpt import _codec as codec
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Buffer, Contents
 from casckpt._format.dtypes import ITEM_SIZES
@@ -83,9 +82,7 @@ def store_blobs(writer: Writer, contents: Contents, bases: Bases) -> None:
         elif blob.read:
             ids[blob] = bytearray()
             for offset in range(0, blob.size, CHUNK_SIZE):
-                jobs.append(
-                    _Job(blob, slot, offset, min(CHUNK_SIZE, blob.size - offset), widening.get(blob, 1))
-                )
+                jobs.append(_Job(blob, slot, offset, min(CHUNK_SIZE, blob.size - offset), widening.get(blob, 1)))
     repo.meter.expect(sum(blob.size for blob in ids))
     claims: dict[bytes, _Job] = {}
 
@@ -113,12 +110,16 @@ def store_blobs(writer: Writer, contents: Contents, bases: Bases) -> None:
 
 
 def _encode(repo: Repo, job: _Job, chunk_id: bytes, plain: Buffer, bases: Bases) -> Encoded:
+    from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
+
     worth_trying = job.size >= _SMALLEST_DELTA and codec.has_delta(job.blob.dtype)
     delta = _delta(repo, job, chunk_id, plain, bases) if worth_trying else None
     return delta or Encoded(chunk_id, job.size, codec.encode(plain, job.blob.dtype))
 
 
 def _delta(repo: Repo, job: _Job, chunk_id: bytes, plain: Buffer, bases: Bases) -> Encoded | None:
+    from casckpt import _codec as codec
+
     place, at = (job.slot, job.offset), job.offset // CHUNK_SIZE * ID_SIZE
     if bases.rests.get(place):
         bases.rests[place] -= 1

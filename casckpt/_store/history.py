@@ -45,9 +45,7 @@ class Checkpoint:
 
     def __init__(self, copies: list[Copy]) -> None:
         # As saved, then rounded, then partial; within each, the first store first.
-        self.copies = (
-            sorted(copies, key=lambda copy: "wrp".index(copy.name.variant[0])) if copies[1:] else copies
-        )
+        self.copies = sorted(copies, key=lambda copy: "wrp".index(copy.name.variant[0])) if copies[1:] else copies
         name = copies[0].name
         self.sequence, self.author, self.step = name.sequence, name.author, name.step
         self._record: Record | None = None
@@ -211,24 +209,16 @@ class History:
             return self._step(int(match[1]), match[2])
         if ref not in self.tags:
             known = f"its tags are {_some(list(map(repr, self.tags)))}" if self.tags else "it has no tags"
-            raise NotFoundError(
-                f"run {self.run!r} has no tag {ref!r}; {known}, or give a step, latest or best"
-            )
+            raise NotFoundError(f"run {self.run!r} has no tag {ref!r}; {known}, or give a step, latest or best")
         return self.tags[ref]
 
     def _best(self, best: Best | None) -> Checkpoint:
         if not best:
-            raise NotFoundError(
-                f"run {self.run!r} has no rule for its best step; save with Keep(best=METRIC)"
-            )
+            raise NotFoundError(f"run {self.run!r} has no rule for its best step; save with Keep(best=METRIC)")
         self.read_records()
-        ranking = ranked(
-            [checkpoint for checkpoint in self.standing if not self.is_abandoned(checkpoint)], best
-        )
+        ranking = ranked([checkpoint for checkpoint in self.standing if not self.is_abandoned(checkpoint)], best)
         if not ranking:
-            raise NotFoundError(
-                f"no step of run {self.run!r} has a value for {best.metric!r}, so none is best"
-            )
+            raise NotFoundError(f"no step of run {self.run!r} has a value for {best.metric!r}, so none is best")
         return ranking[0]
 
     def _step(self, step: int, author: str | None) -> Checkpoint:
@@ -237,13 +227,9 @@ class History:
         found = [checkpoint for checkpoint in found if not self.is_abandoned(checkpoint)] or found
         if not found:
             steps = _some([str(checkpoint.step) for checkpoint in self.standing])
-            raise NotFoundError(
-                f"run {self.run!r} has no step {step}{f'@{author}' * bool(author)}; it has {steps}"
-            )
+            raise NotFoundError(f"run {self.run!r} has no step {step}{f'@{author}' * bool(author)}; it has {steps}")
         if len(labels := {checkpoint.label for checkpoint in found}) > 1:
-            raise UsageError(
-                f"several writers saved step {step}; name one of {', '.join(map(repr, sorted(labels)))}"
-            )
+            raise UsageError(f"several writers saved step {step}; name one of {', '.join(map(repr, sorted(labels)))}")
         return found[-1]
 
 

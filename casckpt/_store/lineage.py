@@ -60,9 +60,7 @@ class Lineage:
 
     def record(self, step: int, metrics: dict[str, float], tags: Sequence[str], stored: History) -> Record:
         """The next record, numbered above all in `stored`. Set `last` once it is committed."""
-        sequence = max(
-            [self._next.sequence, *(checkpoint.sequence + 1 for checkpoint in stored.checkpoints[-1:])]
-        )
+        sequence = max([self._next.sequence, *(checkpoint.sequence + 1 for checkpoint in stored.checkpoints[-1:])])
         self._next.sequence = sequence + 1
         last = self.last
         return replace(
@@ -93,9 +91,7 @@ def clean_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
         except (ValueError, RuntimeError, TypeError):
             value = given
         if not isinstance(name, str) or not isinstance(value, numbers.Real | None):
-            raise UsageError(
-                f"the metric {name!r} must be named by text and be one number, not {given!r:.100}"
-            )
+            raise UsageError(f"the metric {name!r} must be named by text and be one number, not {given!r:.100}")
         if value is not None:
             cleaned[redact(name)] = value if type(value) is int and abs(value) < 2**63 else float(value)
     return cleaned

@@ -16,9 +16,7 @@ from casckpt._store.repo import Repo
 T = TypeVar("T")
 
 
-def resolve_holding(
-    history: History, ref: str, only: Selection | None, best: Best | None = None
-) -> Checkpoint:
+def resolve_holding(history: History, ref: str, only: Selection | None, best: Best | None = None) -> Checkpoint:
     """Like `History.resolve`, where a partial copy counts only if it holds all of `only`."""
     try:
         return history.holding(only).resolve(ref, best)
@@ -57,9 +55,7 @@ def restore_files(checkpoint: Checkpoint, out: Any, overwrite: bool) -> None:
 
     def use(contents: Contents, reader: Reader) -> None:
         if not contents.files:
-            raise NotFoundError(
-                f"step {checkpoint.step} holds no files; to get its tensors, export or load it"
-            )
+            raise NotFoundError(f"step {checkpoint.step} holds no files; to get its tensors, export or load it")
         restore(contents.files, reader, out, overwrite=overwrite)
 
     read_any_copy(checkpoint, use)

@@ -146,11 +146,7 @@ class Reader:
                     yield request, result
 
     def _decode(self, request: Request, route: Route | None, stored: Mapping[Entry, Buffer]) -> Chunk | None:
-        if (
-            not route
-            or route.entry.size != request.size
-            or not all(entry in stored for entry in route.entries)
-        ):
+        if not route or route.entry.size != request.size or not all(entry in stored for entry in route.entries):
             return None
         out = chunks.scratch("plain", request.size) if request.out is None else request.out
         return Chunk(route, stored, out) if chunks.decode(self.repo, route, stored, out) else None
@@ -193,8 +189,7 @@ class Reader:
             return error
         identity = (name.sequence, name.author, name.variant)
         if all(
-            (other.sequence, other.author, other.variant) != identity
-            for other in self.repo.list_manifests(name.run)
+            (other.sequence, other.author, other.variant) != identity for other in self.repo.list_manifests(name.run)
         ):
             error = NotFoundError(name.path)
         return self.repo.explain(name, error)

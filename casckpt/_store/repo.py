@@ -175,9 +175,7 @@ class Repo:
                 return pack, error
 
         wanted = self.index.packs.keys() if only is None else set(only)
-        for pack, entries in self.workers.map(
-            read, [pack for pack in self.index.unread if pack.id in wanted]
-        ):
+        for pack, entries in self.workers.map(read, [pack for pack in self.index.unread if pack.id in wanted]):
             if isinstance(entries, list):
                 self.index.add(pack, entries)
             elif isinstance(entries, DamagedError):

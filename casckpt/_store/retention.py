@@ -50,6 +50,16 @@ class Keep:
             object.__setattr__(self, name, value)
 
 
+def checked_keep(keep: object) -> Keep | None:
+    if keep is not None and not isinstance(keep, Keep):
+        raise UsageError(f"keep must be a Keep, such as Keep(last=2), or None to keep everything, not {keep!r}")
+    return keep
+
+
+def size_cap(keep: Keep | None) -> int | None:
+    return int(keep.max_size) if keep and keep.max_size else None
+
+
 def best_rule(keep: Keep | None) -> Best | None:
     return Best(keep.best, keep.best_mode) if keep and keep.best else None
 
@@ -93,16 +103,14 @@ def retained(
         is_head = own is None or any(head.author == own.author for head in part.heads)
         for head in part.heads if is_head or own is None else [*part.heads, own]:
             view = [checkpoint for checkpoint in part.standing if checkpoint.seen_by(head)]
-            line = (
-                [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view
-            )
+            line = [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view
             if not keep or (keep.last, keep.best, keep.every) == (None, None, None):
                 kept.update(view)
             if keep:
                 fixed.update(view[-1:], best_of(line, keep, head))
                 kept.update(view[-keep.last :] if keep.last else (), milestones(line, keep))
-    if keep and keep.max_size and cost:
-        kept = _newest_that_fit(kept - fixed, fixed, int(keep.max_size), cost())
+    if cost and (cap := size_cap(keep)):
+        kept = _newest_that_fit(kept - fixed, fixed, cap, cost())
     return kept | fixed
 
 

@@ -62,9 +62,7 @@ def _spare_copies(copies: list[Copy]) -> list[Copy]:
     intact = {copy: copy.repo.record(copy.name).tags for copy in copies if copy.is_intact()}
     if not intact:
         return []
-    best = max(
-        intact, key=lambda copy: (sum(mark.version + 1 for mark in intact[copy].values()), copy.name.id)
-    )
+    best = max(intact, key=lambda copy: (sum(mark.version + 1 for mark in intact[copy].values()), copy.name.id))
 
     def is_spare(copy: Copy) -> bool:
         if copy not in intact:

@@ -1,6 +1,7 @@
 """Removes the manifests that a policy no longer keeps."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 
 from casckpt._base.errors import warn
 from casckpt._base.units import format_size
@@ -10,26 +11,24 @@ from casckpt._store import chunks
 from casckpt._store.collector import Collector
 from casckpt._store.history import Checkpoint, History
 from casckpt._store.repo import Repo
-from casckpt._store.retention import Keep, retained
+from casckpt._store.retention import Keep, retained, size_cap
 from casckpt._store.revisions import drop_spare_copies
 from casckpt._store.writer import ensure_header
 
 
-def surplus(
-    collector: Collector, history: History, keep: Keep | None, own: Record | None = None
-) -> list[Checkpoint]:
+def surplus(collector: Collector, history: History, keep: Keep | None, own: Record | None = None) -> list[Checkpoint]:
     """The checkpoints that can go. With `own`, a writer's last save, never one that it has not seen."""
     repo, ledger, run = collector.repo, collector.ledger, history.run
-    capped = keep is not None and keep.max_size is not None
+    cap = size_cap(keep)
     kept = retained(history, keep, own)
-    if len(kept) == len(history.checkpoints) and not capped:
+    if len(kept) == len(history.checkpoints) and not cap:
         return []
     ledger.survey()
     cost = None
-    if keep and keep.max_size and collector.size() > int(keep.max_size):
-        cost = lambda: _cost(collector)  # noqa: E731
+    if cap and collector.size() > cap:
+        cost = partial(_cost, collector)
         kept = retained(history, keep, own, cost)
-        if (size := sum(map(cost(), kept))) > int(keep.max_size):
+        if (size := sum(map(cost(), kept))) > cap:
             warn(
                 f"the latest, best and tagged steps of run {run!r} take {format_size(size)} in {repo.url}, "
                 "more than max_size; they are kept all the same"
@@ -46,8 +45,7 @@ def surplus(
     return [
         checkpoint
         for checkpoint in going
-        if checkpoint
-        not in (kept if checkpoint in held else retained(History(run, [*held, checkpoint]), keep, own))
+        if checkpoint not in (kept if checkpoint in held else retained(History(run, [*held, checkpoint]), keep, own))
     ]
 
 
@@ -59,9 +57,7 @@ def rotate(
     pinned: Collection[tuple[int, str]] = (),
 ) -> list[Checkpoint]:
     """Deletes the surplus, but for the `pinned` ids, and returns it. The packs are left to `collect`."""
-    going = [
-        checkpoint for checkpoint in surplus(collector, history, keep, own) if checkpoint.id not in pinned
-    ]
+    going = [checkpoint for checkpoint in surplus(collector, history, keep, own) if checkpoint.id not in pinned]
     remove(collector.repo, going)
     for checkpoint in history.checkpoints:
         if len(checkpoint.copies) > 1 and checkpoint not in going:
@@ -98,9 +94,7 @@ def _cost(collector: Collector) -> Callable[[Checkpoint], int]:
     counted: set[Entry] = set()
 
     def adds(checkpoint: Checkpoint) -> int:
-        entries = (
-            set().union(*(collector.ledger.entries_of(copy.name) for copy in checkpoint.copies)) - counted
-        )
+        entries = set().union(*(collector.ledger.entries_of(copy.name) for copy in checkpoint.copies)) - counted
         counted.update(entries)
         packed = sum(entry.length * entry.pack.size / entry.pack.index_offset for entry in entries)
         return round(packed) + sum(copy.name.size for copy in checkpoint.copies)

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError
-from casckpt._base.units import parse_count
+from casckpt._base.units import parse_count, parse_size
 from casckpt._format.contents import Contents
 from casckpt._format.names import clean_run_name, header_name
 from casckpt._format.selection import Patterns, Selection
@@ -19,13 +20,21 @@ from casckpt._store.history import Checkpoint, Copy, History, Ref, clean_tags, s
 from casckpt._store.holdings import note_holdings
 from casckpt._store.info import StepInfo, describe
 from casckpt._store.lineage import Lineage, clean_metrics
+from casckpt._store.reader import Reader
 from casckpt._store.repo import Meter, Progress, Repo, create_folder
-from casckpt._store.retention import Keep
+from casckpt._store.retention import Keep, best_rule, checked_keep, size_cap
 from casckpt._store.revisions import add_tag, drop_spare_copies, remove_tag
 from casckpt._store.rotation import remove, surplus
 from casckpt._store.sync import copy_checkpoints, learn_packs
 from casckpt._store.verify import Damage, find_damage, mend
 from casckpt._store.writer import Writer, write
+
+# These, and numpy with them, are imported by the methods that need them, so that `ls` starts quickly.
+if TYPE_CHECKING:
+    from casckpt._files.exporting import Exported
+    from casckpt._store.diffing import Difference
+    from casckpt._store.estimating import Estimate
+    from casckpt._store.listing import Shown, Usage
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -63,9 +72,7 @@ class Store:
     and `verify` then cover all runs. `progress(done, total)` is called with plain bytes.
     """
 
-    def __init__(
-        self, path_or_url: Location, *, threads: int | None = None, progress: Progress | None = None
-    ) -> None:
+    def __init__(self, path_or_url: Location, *, threads: int | None = None, progress: Progress | None = None) -> None:
         self._repo = Repo(open_backend(path_or_url), thread_count(threads), meter=Meter(progress))
         self._collector = Collector(self._repo)
 
@@ -79,6 +86,39 @@ class Store:
 
     def info(self, ref: Ref = "latest", *, run: str | None = None) -> StepInfo:
         return loading.full_info(*self._find(ref, run), self._repo)
+
+    def show(self, ref: Ref = "latest", *, run: str | None = None) -> "Shown":
+        """A step's `info`, with its tensors and files."""
+        from casckpt._store.listing import shown
+
+        history, checkpoint = self._find(ref, run)
+        return shown(loading.full_info(history, checkpoint, self._repo), checkpoint.open()[1])
+
+    def du(self, *, run: str | None = None) -> "Usage":
+        """What each step needs, and what removing it alone would free."""
+        from casckpt._store.listing import Usage, step_usages
+
+        everything, ledger = self._histories(None), self._collector.ledger
+        runs = everything if run is None else self._histories(run)
+        ledger.survey()
+        steps = step_usages(self._repo, ledger, everything.values(), runs)
+        return Usage(steps, self._size(), sum(info.plain_size for info in self.ls()))
+
+    def diff(self, a: Ref, b: Ref, *, run: str | None = None) -> "Difference":
+        """How each tensor and file changed from `a` to `b`. Chunks that both have in one place are not read."""
+        from casckpt._store.diffing import difference
+
+        (first, old), (second, new) = (self._find(ref, run)[1].open() for ref in (a, b))
+        return difference(old, new, (Reader(*first), Reader(*second)))
+
+    @staticmethod
+    def estimate(
+        *paths: Location, exclude: str | Iterable[str] = (), progress: Progress | None = None
+    ) -> list["Estimate"]:
+        """What saving these files or folders in turn, as steps of a new store, would add. Writes nothing."""
+        from casckpt._store.estimating import estimate
+
+        return estimate(paths, exclude, thread_count(None), progress)
 
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None, run: str | None = None) -> Any:
         """The saved tree in built-in containers."""
@@ -94,22 +134,23 @@ class Store:
         metrics: Mapping[str, float] | None = None,
         tags: str | Iterable[str] = (),
         exclude: str | Iterable[str] = (),
+        best: str | None = None,
+        best_mode: str = "min",
         run: str | None = None,
     ) -> StepInfo:
-        """Stores a file or folder as a step above the latest."""
+        """Stores a file or folder as a step above the latest. From it on, the ref "best" goes by `best`."""
         from casckpt._files import scan
 
         repo, run = self._repo, _run_name(run)
         step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
+        rule = None if best is None else best_rule(Keep(best=best, best_mode=best_mode))
         scanned = scan(path, exclude=exclude, skip=repo.url if repo.backend.is_folder else None)
         if not scanned.files:
             raise UsageError(f"{os.fspath(path)!r} has no files to save")
         contents = Contents(files=scanned.files)
         create_folder(repo)
         history = History.of(run, settled_copies(repo, run))
-        lineage = Lineage.without_resume(
-            history, step, None, "save a later step, remove that one, or use another run"
-        )
+        lineage = Lineage.without_resume(history, step, rule, "save a later step, remove that one, or use another run")
         record = replace(lineage.record(step, metrics, tags, history), plain_size=contents.plain_size)
         bases = Bases(keeps_everything=True)
         # In the cloud a base would have to come down for a delta to go up.
@@ -128,6 +169,29 @@ class Store:
     def restore(self, ref: Ref, out: Location, *, overwrite: bool = False, run: str | None = None) -> None:
         """Writes a step's files into the folder `out`, byte for byte."""
         loading.restore_files(self._find(ref, run)[1], out, overwrite)
+
+    def export(
+        self,
+        ref: Ref,
+        out: Location,
+        *,
+        only: Patterns | None = None,
+        dtype: object = None,
+        max_shard_size: int | str = "5 GB",
+        overwrite: bool = False,
+        run: str | None = None,
+    ) -> "Exported":
+        """Writes a step's tensors as safetensors, beside its config and tokenizer files, to a folder or URL."""
+        from casckpt._files.exporting import export
+
+        selection = None if only is None else Selection(only)
+        shard_size = parse_size(max_shard_size, "max_shard_size")
+        backend = open_backend(out)
+        target = backend.url if backend.is_folder else backend
+        return loading.read_any_copy(
+            loading.resolve_holding(*self._history_of(ref, run, reading=True), selection),
+            partial(export, out=target, only=only, dtype=dtype, shard_size=shard_size, overwrite=overwrite),
+        )
 
     def tag(self, ref: Ref, name: str, *, delete: bool = False, run: str | None = None) -> None:
         """Names a step, which keeps it from rotation. A tag that is in use moves."""
@@ -179,8 +243,7 @@ class Store:
         `squash_history` also drops a Hub repo's whole git history.
         """
         repo, collector = self._repo, self._collector
-        if not isinstance(keep, Keep | None):
-            raise UsageError(f"keep must be a Keep, such as Keep(last=2), not {keep!r}")
+        checked_keep(keep)
 
         def work() -> Collected:
             histories, before = self._histories(None), self._size()
@@ -193,11 +256,9 @@ class Store:
                 freed = self._would_free(going)
             else:
                 remove(repo, going)
-                for checkpoint in (
-                    c for other in histories.values() for c in other.checkpoints if c.copies[1:]
-                ):
+                for checkpoint in (c for other in histories.values() for c in other.checkpoints if c.copies[1:]):
                     drop_spare_copies(repo, checkpoint)
-                cap = int(keep.max_size) if keep and keep.max_size and len(histories) == 1 else None
+                cap = size_cap(keep) if len(histories) == 1 else None
                 collector.collect(THOROUGH_WASTE, cap, _GC_PATIENCE)
                 freed = max(0, before - self._size())
             return Collected(removed, freed, collector.is_waiting)
@@ -250,9 +311,7 @@ class Store:
         repo.transact("Repair steps", work)
         after = self.verify(run=run)
         still = {(damage.run, damage.step) for damage in after.damaged}
-        return replace(
-            after, repaired=tuple(d for d in (*lost, *found.values()) if (d.run, d.step) not in still)
-        )
+        return replace(after, repaired=tuple(d for d in (*lost, *found.values()) if (d.run, d.step) not in still))
 
     def _other(self, url: Location) -> "Store":
         other = Store(url, threads=self._repo.threads)
@@ -309,9 +368,7 @@ class Store:
             (name,) = runs
         history = self._histories(name)[name]
         if not history.checkpoints:
-            raise DamagedError(
-                f"run {name!r} has had steps in {self._repo.url}, but none is left; pull them again"
-            )
+            raise DamagedError(f"run {name!r} has had steps in {self._repo.url}, but none is left; pull them again")
         return history, within
 
     def _find(self, ref: Ref, run: str | None, reading: bool = True) -> tuple[History, Checkpoint]:
@@ -341,9 +398,7 @@ class Store:
         ledger.settle()
         picked = self._collector.pick(set(), THOROUGH_WASTE, None)
         picked += [packs[pack_id] for pack_id in self._repo.index.doomed]
-        return sum(name.size for name in names) + sum(
-            pack.size - ledger.live_bytes[pack.id] for pack in picked
-        )
+        return sum(name.size for name in names) + sum(pack.size - ledger.live_bytes[pack.id] for pack in picked)
 
 
 def _run_name(run: str | None) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from contextlib import closing
 from typing import NamedTuple
 
-from casckpt import _codec as codec
 from casckpt._format.contents import Blob
 from casckpt._format.pack import Encoded, Entry
 from casckpt._store import chunks
@@ -50,9 +49,7 @@ def lacking(writer: Writer, wanted: dict[bytes, Wanted]) -> dict[bytes, Wanted]:
         return [chunk for chunk in batch if not chunks.can_rely_on(repo, chunk)]
 
     found = {}
-    for batch in repo.workers.map(
-        check, batched(wanted, lambda chunk: wanted[chunk].size, _CHECKS_AT_A_TIME)
-    ):
+    for batch in repo.workers.map(check, batched(wanted, lambda chunk: wanted[chunk].size, _CHECKS_AT_A_TIME)):
         found |= {chunk: wanted[chunk] for chunk in batch}
         writer.presence.beat()
     return found
@@ -91,6 +88,8 @@ def transfer(
             return [as_stored(chunk, base), *delta]
         if on_standalone:
             on_standalone(entry.id)
+        from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
+
         return [Encoded(entry.id, entry.size, codec.encode(chunk.plain, need.dtype))]
 
     failed, sent = [], set()

@@ -41,9 +41,7 @@ def find_damage(repo: Repo, histories: Iterable[History]) -> dict[Checkpoint, Da
     return found
 
 
-def _inspect(
-    reader: Reader, checkpoint: Checkpoint, intact: dict[bytes, bool]
-) -> tuple[str, tuple[str, ...]]:
+def _inspect(reader: Reader, checkpoint: Checkpoint, intact: dict[bytes, bool]) -> tuple[str, tuple[str, ...]]:
     for variant in dict.fromkeys(copy.name.variant for copy in checkpoint.copies):
         try:
             contents = Checkpoint([c for c in checkpoint.copies if c.name.variant == variant]).open()[1]
@@ -57,9 +55,7 @@ def _inspect(
         results = reader.read((Request(*pair) for pair in fresh.items()), lambda chunk: True)
         intact.update({request.id: bool(result) for request, result in results})
         if lost := {chunk for chunk in sizes if not intact[chunk]}:
-            return f"{len(lost)} of its {len(sizes)} chunks are missing or fail their hash", _owners(
-                contents, lost
-            )
+            return f"{len(lost)} of its {len(sizes)} chunks are missing or fail their hash", _owners(contents, lost)
     return "", ()
 
 
@@ -67,9 +63,7 @@ def _owners(contents: Contents, lost: set[bytes]) -> tuple[str, ...]:
     def is_hit(tensor: Tensor) -> bool:
         return any(not lost.isdisjoint(piece.blob.ids) for piece in tensor.pieces)
 
-    owners = [
-        path_text(path) for path, leaf in leaves(contents.tree) if type(leaf) is Tensor and is_hit(leaf)
-    ]
+    owners = [path_text(path) for path, leaf in leaves(contents.tree) if type(leaf) is Tensor and is_hit(leaf)]
     if any(type(leaf) is Tensor and is_hit(leaf) for _, leaf in leaves(contents.rng)):
         owners.append("the random number generators")
     for file in contents.files:

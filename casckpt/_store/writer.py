@@ -59,17 +59,13 @@ class Writer:
         body = seal_body(contents)
         routes = (repo.index.held(chunk_id) for blob in contents.blobs() for chunk_id in blob.ids)
         packs = sorted({entry.pack.id for route in routes if route for entry in route.entries})
-        record = replace(
-            record, packs=packs, added_size=self.added + len(body) if recount else record.added_size
-        )
+        record = replace(record, packs=packs, added_size=self.added + len(body) if recount else record.added_size)
 
         def attempt() -> ManifestName:
             object_id = self._new_id()
             head = seal_record(record, object_id)
             identity = (record.run, record.sequence, record.step, record.author, record.variant)
-            name = ManifestName(
-                *identity, record.tag_hash, object_id, len(head), len(head) + len(body)
-            ).with_path()
+            name = ManifestName(*identity, record.tag_hash, object_id, len(head), len(head) + len(body)).with_path()
             try:
                 repo.backend.put(name.path, [head, body])
             except TransientError:

@@ -1,0 +1,1 @@
+"""The training loop's side: when to save, background saves and pushes, and resuming."""

@@ -1,0 +1,150 @@
+"""Looks for a run's steps in the local store and the remotes, and gets one ready to restore."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from casckpt._base.errors import (
+    CasckptError,
+    DamagedError,
+    NoSpaceError,
+    NotFoundError,
+    UnreachableError,
+    warn,
+)
+from casckpt._format.contents import Contents
+from casckpt._format.record import Record
+from casckpt._format.selection import Selection
+from casckpt._run.pusher import Pusher
+from casckpt._store.history import Checkpoint, Copy, History, require_no_lost_steps, settled_copies
+from casckpt._store.holdings import note_holdings
+from casckpt._store.reader import Reader
+from casckpt._store.repo import Repo
+from casckpt._store.sync import copy_checkpoints
+from casckpt._store.verify import mend
+
+if TYPE_CHECKING:
+    from casckpt._state import Plan
+
+
+@dataclass
+class Fetched:
+    record: Record
+    contents: Contents
+    plan: "Plan"
+    reencoded: set[bytes] = field(default_factory=set)
+    """Chunks that are standalone here, and deltas on the remote."""
+
+
+class Finder:
+    def __init__(self, local: Repo, run: str, pushers: Sequence[Pusher]) -> None:
+        self.local, self.run = local, run
+        self.remotes = {pusher: pusher.another_view() for pusher in pushers}
+
+    def close(self) -> None:
+        for repo in self.remotes.values():
+            repo.close()
+
+    def local_history(self, run: str) -> History:
+        return History.of(run, settled_copies(self.local, run))
+
+    def whole_history(self, run: str, *, offline: bool) -> History:
+        """For resuming: every remote has to answer, and to accept writes."""
+        copies = settled_copies(self.local, run)
+        for pusher, repo in () if offline else self.remotes.items():
+            try:
+                if not pusher.probe.done() or pusher.probe.exception():
+                    repo.retrying(repo.backend.create)
+                    repo.retrying(repo.backend.check_writable)
+                copies += settled_copies(repo, run)
+            except UnreachableError as error:
+                raise type(error)(
+                    f"cannot resume, as a remote may hold later steps (offline=True goes without it): {error}"
+                ) from error
+            note_holdings(self.local, repo.url, run, (name for owner, name in copies if owner is repo))
+        history = History.of(run, copies)
+        require_no_lost_steps(history, [self.local, *(() if offline else self.remotes.values())])
+        return history
+
+    def reachable_history(self, run: str, pick: Callable[[History], Checkpoint]) -> tuple[History, Checkpoint]:
+        """For reading: a remote that does not answer is a warning, unless the step is nowhere else."""
+        copies, outages = settled_copies(self.local, run), []
+        for repo in self.remotes.values():
+            try:
+                copies += settled_copies(repo, run)
+            except UnreachableError as error:
+                outages.append(error)
+        history = History.of(run, copies)
+        try:
+            checkpoint = pick(history)
+        except NotFoundError as error:
+            for outage in outages:
+                raise type(outage)(f"{error}, but a remote did not answer: {outage}") from outage
+            raise
+        for outage in outages:
+            warn(f"step {checkpoint.step} was chosen without a remote that did not answer: {outage}")
+        return history, checkpoint
+
+    def fetch_newest_intact(
+        self, history: History, only: Selection | None, plan: Callable[[Contents], "Plan"], offline: bool
+    ) -> Fetched:
+        usable, damage = history.holding(only), []
+        for checkpoint in sorted(reversed(usable.checkpoints), key=usable.is_abandoned):
+            try:
+                fetched = self.fetch(checkpoint, only, plan, offline)
+            except DamagedError as error:
+                damage.append(error)
+                continue
+            newest = history.checkpoints[-1]
+            if damage:
+                warn(f"RESUMING FROM THE OLDER STEP {checkpoint.step}, the newest that is intact: {damage[0]}")
+            elif newest.id != checkpoint.id:
+                warn(f"resuming from step {checkpoint.step}, as there is only a partial copy of step {newest.step}")
+            return fetched
+        raise DamagedError(f"no step of run {history.run!r} is intact, of {len(damage)}: {damage[0]}")
+
+    def fetch(
+        self,
+        checkpoint: Checkpoint,
+        only: Selection | None,
+        plan: Callable[[Contents], "Plan"],
+        offline: bool,
+    ) -> Fetched:
+        """Reads and checks all that the plan needs. A damaged local copy is mended from the remotes."""
+        errors: list[CasckptError] = []
+        for copy in checkpoint.copies:
+            is_new = all(other.repo is not self.local for other in checkpoint.copies)
+            menders = list(self.remotes.values()) if copy.repo is self.local and not offline else []
+            while True:
+                try:
+                    return self._fetch_copy(copy, plan, keep=is_new and not only and copy.name.run == self.run)
+                except DamagedError as error:
+                    errors.append(error)
+                if not menders:
+                    break
+                copy = self._mended(copy, menders.pop(0))
+        raise errors[0]
+
+    def _mended(self, copy: Copy, source: Repo) -> Copy:
+        try:
+            mend(self.local, [copy], source)
+        except DamagedError:
+            return copy
+        return self._local_twin(copy) or copy
+
+    def _local_twin(self, copy: Copy) -> Copy | None:
+        listed = self.local.list_manifests(copy.name.run)
+        return next((Copy(self.local, name) for name in listed if name[:5] == copy.name[:5]), None)
+
+    def _fetch_copy(self, copy: Copy, plan: Callable[[Contents], "Plan"], keep: bool) -> Fetched:
+        contents = copy.repo.contents(copy.name)
+        fetched = Fetched(copy.repo.record(copy.name), contents, plan(contents))
+        if keep:
+            try:
+                pulled = [Checkpoint([copy])]
+                copy_checkpoints(pulled, self.local, pulling=True, on_standalone=fetched.reencoded.add)
+                copy = self._local_twin(copy) or copy
+            except NoSpaceError as error:
+                warn(f"step {copy.name.step} is restored straight from the remote, as it does not fit here: {error}")
+        fetched.plan.fetch(Reader(*copy))
+        return fetched

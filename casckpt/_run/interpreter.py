@@ -1,0 +1,64 @@
+"""Two things that background work needs from the interpreter: a prompt GIL, and time to finish at exit."""
+
+import concurrent.futures.thread  # noqa: F401  # Its exit hook must be registered first, so as to run after ours.
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from casckpt._base.errors import CasckptError
+
+_PROMPT_SWITCH_INTERVAL = 0.0002
+
+_lock = threading.Lock()
+_working = 0
+_usual_interval = sys.getswitchinterval()
+_at_exit: dict[Callable[[], None], int] = {}
+
+
+@contextmanager
+def prompt_gil() -> Iterator[None]:
+    """Beside a thread of pure Python, a worker waits out the switch interval (5 ms) after each short call."""
+    global _working, _usual_interval
+    with _lock:
+        if not _working:
+            _usual_interval = sys.getswitchinterval()
+            sys.setswitchinterval(min(_usual_interval, _PROMPT_SWITCH_INTERVAL))
+        _working += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _working -= 1
+            if not _working:
+                sys.setswitchinterval(_usual_interval)
+
+
+def call_at_exit(finish: Callable[[], None]) -> None:
+    _at_exit[finish] = os.getpid()
+
+
+def cancel_at_exit(finish: Callable[[], None]) -> None:
+    _at_exit.pop(finish, None)
+
+
+def _finish_all() -> None:
+    for finish, pid in list(_at_exit.items()):
+        try:
+            if pid == os.getpid():
+                finish()
+        except CasckptError as error:
+            print(f"casckpt: at exit: {error}", file=sys.stderr)
+
+
+def _forget_parents_work() -> None:
+    global _lock, _working
+    if _working:
+        sys.setswitchinterval(_usual_interval)
+    _lock, _working = threading.Lock(), 0
+
+
+# Unlike `atexit`, this runs while the cloud clients' thread pools still take work, and in multiprocessing's children.
+threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_forget_parents_work)

@@ -1,0 +1,331 @@
+"""`Run`: what a training loop calls."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from concurrent.futures import wait as wait_for
+from contextlib import suppress
+from datetime import timedelta
+from types import TracebackType
+from typing import Any, TypeVar
+
+from casckpt._backends.urls import open_backend
+from casckpt._base.cpus import thread_count
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError, warn
+from casckpt._base.units import parse_count, parse_duration
+from casckpt._files import scan
+from casckpt._format.contents import Contents
+from casckpt._format.names import clean_run_name
+from casckpt._format.precision import parse_precision
+from casckpt._format.record import Best
+from casckpt._format.selection import Patterns, Selection
+from casckpt._run.cadence import Every
+from casckpt._run.config import require_same_config
+from casckpt._run.finder import Fetched, Finder
+from casckpt._run.pusher import Pusher
+from casckpt._run.remote import Remote
+from casckpt._run.saver import Saver, Snapshot
+from casckpt._run.schedule import Schedule
+from casckpt._state import Plan, capture, measure, plain_config, plan_restore
+from casckpt._store import loading
+from casckpt._store.history import Checkpoint, History, Ref, clean_tags, split_ref
+from casckpt._store.info import StepInfo
+from casckpt._store.lineage import Lineage, clean_metrics
+from casckpt._store.repo import Repo, create_folder
+from casckpt._store.retention import Keep, best_rule, checked_keep
+
+T = TypeVar("T")
+Location = str | os.PathLike[str]
+
+_PROBE_PATIENCE = 5.0
+# Files beyond this are not copied into memory; the save then streams, and returns when it is done.
+_FILES_IN_MEMORY = 64 << 20
+_SAVES_WITHOUT_BEST_METRIC = 3
+
+
+class Run:
+    """One training run in a store. Use it as a context manager, from one thread at a time.
+
+    Args:
+        path: the local store, a folder. Runs in one store share chunks.
+        name: the run's name in that store and its remotes.
+        keep: what rotation keeps; None keeps everything.
+        remotes: folders, URLs or `Remote`s that saves are pushed to and resumed from.
+        every: for `due`: a number of steps, or a duration such as "10m".
+        time_limit: for `due` and `should_stop`: a duration, counted from now.
+        config: plain data, saved with each step and compared on resume.
+        precision: rounds the float tensors under some paths, as in {"optimizer": "bf16"}.
+        background: False streams each save with no copy, and returns once it is on disk.
+        threads: by default, this process's share of the CPUs, up to 8.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        name: str = "main",
+        *,
+        keep: Keep | None = None,
+        remotes: Location | Remote | Iterable[Location | Remote] = (),
+        every: Every = None,
+        time_limit: float | str | timedelta | None = None,
+        config: Any = None,
+        precision: Mapping[str, object] | None = None,
+        background: bool = True,
+        threads: int | None = None,
+    ) -> None:
+        self._name, self._keep = clean_run_name(name), checked_keep(keep)
+        self._config, self._background = plain_config(config), background
+        self._schedule = Schedule(every, time_limit)
+        repo = Repo(open_backend(path), thread_count(threads))
+        if not repo.backend.is_folder:
+            raise UsageError(f"a run's own store is a folder; write Run('ckpt', remotes=[{repo.url!r}])")
+        pushers = [Pusher(remote, self._name, keep, repo) for remote in _remotes(remotes)]
+        if any(pusher.url == repo.url for pusher in pushers):
+            raise UsageError(f"{repo.url} is the run's own store, so it cannot be a remote too")
+        self._saver = Saver(repo, self._name, keep, parse_precision(precision), pushers)
+        self._finder = Finder(repo, self._name, pushers)
+        self._pid, self._closed, self._stopped = os.getpid(), False, False
+        self._saves_without_best: int | None = 0 if keep and keep.best else None
+        create_folder(repo)
+        repo.check_format()
+        self._saver.start()
+        wait_for([pusher.probe for pusher in pushers], _PROBE_PATIENCE)
+        for pusher in pushers:
+            if pusher.strict and pusher.probe.done() and pusher.probe.exception():
+                self._saver.stop()
+                pusher.probe.result()
+        if self._schedule.is_set:
+            self._schedule.signal.watch()
+        # A notebook may drop a run without closing it. Its saves still land, at the latest on exit.
+        self._when_dropped = weakref.finalize(self, _let_go, self._saver, self._schedule)
+        self._when_dropped.atexit = False  # type: ignore[misc]
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            self.close()
+        except CasckptError as failure:
+            if error is None or isinstance(error, SystemExit):
+                raise
+            warn(str(failure))
+
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, Any] | None = None,
+        tags: str | Iterable[str] = (),
+        files: Mapping[str, Location] | None = None,
+    ) -> None:
+        """Saves `state` and the global random number generators. Returns once they may change again.
+
+        `files` maps names to files or folders to keep with the step. If the save before this one failed in the
+        background, its error is raised, and this one is not made.
+        """
+        self._require_open()
+        saver = self._saver
+        step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
+        if not isinstance(files, Mapping | None):
+            raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
+        captured = capture(state)
+        scanned = scan(files, skip=saver.repo.url) if files else None
+        saver.await_write()
+        if not saver.lineage:
+            self._begin_without_resume(step)
+        contents = Contents(captured.tree, scanned.files if scanned else [], captured.rng, self._config)
+        final = self._schedule.is_ending(saver.seconds_per_save)
+        snapshot = Snapshot(step, contents, metrics, tags, scanned, final)
+        if self._background and (not scanned or scanned.detach(_FILES_IN_MEMORY)) and saver.stager.stage(captured):
+            saver.save_in_background(snapshot)
+        else:
+            saver.save_now(snapshot)
+        self._stopped = final
+        self._schedule.restart(step)
+        self._watch_best_metric(metrics)
+        for pusher in saver.pushers:
+            if pusher.strict and (failure := pusher.take_failure()):
+                raise type(failure)(f"step {step} is saved locally, but a push to {pusher.url} failed: {failure}")
+
+    def resume(
+        self,
+        state: MutableMapping[Any, Any],
+        ref: Ref = "latest",
+        *,
+        only: Patterns | None = None,
+        allow_changes: Patterns = (),
+        offline: bool = False,
+    ) -> int:
+        """Restores a step into the dict `state`, and returns its number, or 0 for an empty run.
+
+        Hashes, the config, keys, shapes and dtypes are checked before anything changes. `allow_changes` names
+        config fields that may differ. A remote that does not answer is an error, unless `offline` is set.
+        """
+        self._require_open()
+        saver, finder = self._saver, self._finder
+        selection = None if only is None else Selection(only)
+        allowed = Selection(allow_changes) if allow_changes else None
+        run, ref = split_ref(ref, self._name)
+        if not isinstance(state, MutableMapping):
+            raise UsageError(f"resume restores into a dict, such as {{'model': model}}, not a {type(state).__name__}")
+        saver.drain()
+        saver.await_write()
+
+        def plan(contents: Contents) -> Plan:
+            require_same_config(contents.config, self._config, allowed)
+            return plan_restore(state, contents, only=only)
+
+        own = finder.whole_history(self._name, offline=offline)
+        history = own if run == self._name else finder.whole_history(run, offline=offline)
+        fetched = None
+        if history.checkpoints or history is not own or ref != "latest":
+            checkpoint = loading.resolve_holding(history, ref, selection, self._best(run))
+            if ref == "latest":
+                fetched = finder.fetch_newest_intact(history, selection, plan, offline)
+            else:
+                fetched = finder.fetch(checkpoint, selection, plan, offline)
+            fetched.plan.apply()
+        step = self._go_on_from(fetched, own)
+        if self._background:
+            saver.prepare(*measure(state))
+        return step
+
+    def load(self, ref: Ref = "latest", *, only: Patterns | None = None) -> Any:
+        """The saved tree in built-in containers. Nothing else is touched."""
+        selection = None if only is None else Selection(only)
+        return self._read(ref, lambda history, checkpoint: loading.load(checkpoint, selection), selection, True)
+
+    def info(self, ref: Ref = "latest") -> StepInfo:
+        """A step's metrics, tags, config and sizes."""
+        return self._read(ref, lambda history, found: loading.full_info(history, found, self._saver.repo))
+
+    def restore_files(self, out: Location, ref: Ref = "latest", *, overwrite: bool = False) -> None:
+        """Writes the `files` of a step into the folder `out`."""
+        self._read(ref, lambda history, checkpoint: loading.restore_files(checkpoint, out, overwrite))
+
+    def steps(self) -> list[int]:
+        """The steps in the local store, oldest save first."""
+        self._saver.drain()
+        return [checkpoint.step for checkpoint in self._finder.local_history(self._name).standing]
+
+    def due(self, step: int) -> bool:
+        """Whether to save now: by `every`, on SIGTERM, or near `time_limit`."""
+        self._require_open()
+        self._schedule.signal.watch()
+        by_cadence = self._schedule.is_due(parse_count(step, "the step", least=0))
+        return by_cadence or (self._schedule.is_ending(self._saver.seconds_per_save) and not self._stopped)
+
+    @property
+    def should_stop(self) -> bool:
+        """True once the last save after SIGTERM, or before `time_limit`, has been made."""
+        return self._stopped
+
+    def wait(self, timeout: float | str | timedelta | None = None) -> None:
+        """Until saves are on disk, rotated and pushed. Raises if the store or a remote lacks what it is owed."""
+        if not self._closed:
+            self._require_open()
+            self._saver.wait(None if timeout is None else 0 if timeout == 0 else parse_duration(timeout, "timeout"))
+
+    def close(self) -> None:
+        """Like `wait`, and pushes the latest step whatever the cadence. Reading still works afterwards."""
+        if self._closed or os.getpid() != self._pid:
+            return
+        self._closed = True
+        self._when_dropped.detach()
+        try:
+            self._saver.close()
+        finally:
+            self._finder.close()
+            self._schedule.signal.stop_watching()
+        if self._saves_without_best:
+            self._warn_of_best_metric()
+        if self._schedule.signal.deferred:
+            raise self._schedule.signal.deferred
+
+    def _require_open(self) -> None:
+        if self._closed or os.getpid() != self._pid:
+            reason = "is closed" if self._closed else "belongs to the process that this one was forked from"
+            raise UsageError(f"this Run {reason}; make a new one")
+
+    def _best(self, run: str) -> Best | None:
+        return best_rule(self._keep) if run == self._name else None
+
+    def _read(
+        self,
+        ref: Ref,
+        use: Callable[[History, Checkpoint], T],
+        only: Selection | None = None,
+        whole: bool = False,
+    ) -> T:
+        run, within = split_ref(ref, self._name)
+
+        def pick(history: History) -> Checkpoint:
+            if whole:
+                return loading.resolve_holding(history, within, only, self._best(run))
+            return history.resolve(within, self._best(run))
+
+        self._saver.drain()
+        # A step that this process saved needs no word from the remotes, which may be slow.
+        if own := self._saver.own:
+            with suppress(NotFoundError, DamagedError):
+                local = self._finder.local_history(run)
+                if within != "best" and (checkpoint := pick(local)).author == own.author:
+                    return use(local, checkpoint)
+        return use(*self._finder.reachable_history(run, pick))
+
+    def _begin_without_resume(self, step: int) -> None:
+        saver = self._saver
+        saver.drain()
+        local = self._finder.local_history(self._name)
+        probes = [pusher.probe for pusher in saver.pushers if pusher.probe.done() and not pusher.probe.exception()]
+        history = History.of(self._name, local.copies + [copy for probe in probes for copy in probe.result().copies])
+        way_out = "call resume first, or give this run another name"
+        saver.lineage = Lineage.without_resume(history, step, best_rule(self._keep), way_out)
+        saver.bases.follow_last(local)
+
+    def _go_on_from(self, fetched: Fetched | None, own: History) -> int:
+        saver, start = self._saver, fetched and fetched.record
+        step = start.step if start else 0
+        saver.lineage = Lineage(own, start, best_rule(self._keep))
+        self._schedule.restart(step)
+        for pusher, repo in self._finder.remotes.items():
+            pusher.resumed(step, History.of(self._name, (copy for copy in own.copies if copy.repo is repo)))
+        if fetched and start:
+            saver.bases.follow(fetched.contents)
+            saver.bases.barred = fetched.reencoded
+            if start.run != self._name and own.checkpoints:
+                warn(
+                    f"run {self._name!r} already has steps, which this fork from {start.run!r} leaves behind; "
+                    "to go on from them, resume without a ref"
+                )
+            elif own.heads == [start]:
+                # The last process may have died before it pushed.
+                saver.own = start
+                saver.offer(final=True)
+        return step
+
+    def _watch_best_metric(self, metrics: dict[str, float]) -> None:
+        if self._saves_without_best is not None and self._keep:
+            self._saves_without_best += 1
+            if self._keep.best in metrics:
+                self._saves_without_best = None
+            elif metrics or self._saves_without_best >= _SAVES_WITHOUT_BEST_METRIC:
+                self._warn_of_best_metric()
+
+    def _warn_of_best_metric(self) -> None:
+        metric, self._saves_without_best = self._keep and self._keep.best, None
+        warn(f"no save so far has the metric {metric!r}, so no best step is kept; pass metrics={{{metric!r}: ...}}")
+
+
+def _remotes(given: Location | Remote | Iterable[Location | Remote] | None) -> list[Remote]:
+    several = [given] if isinstance(given, str | os.PathLike | Remote) else given or ()
+    return [remote if isinstance(remote, Remote) else Remote(remote) for remote in several]
+
+
+def _let_go(saver: Saver, schedule: Schedule) -> None:
+    saver.release_memory()
+    schedule.signal.stop_watching()
