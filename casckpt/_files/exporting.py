@@ -6,10 +6,12 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from casckpt._backends import retry
 from casckpt._backends.base import Backend
 from casckpt._base.errors import UsageError, warn
 from casckpt._files import safetensors_files
@@ -28,7 +30,7 @@ from casckpt._format.selection import Patterns
 class Exported:
     files: list[str]
     tensors: int
-    tensor_bytes: int
+    tensor_size: int
     overflows: dict[str, int] = field(default_factory=dict)
     """For each tensor, how many finite values the cast made infinite or NaN."""
 
@@ -102,12 +104,13 @@ class _Export:
 
     def write(self, folder: Path) -> Iterator[str]:
         """Writes the files, and yields each one's name once it is whole."""
+        self.result.overflows.clear()
         for shard, names in self._shards.items():
             self._write_shard(folder / shard, names)
             yield shard
         if len(self._shards) > 1:
             weight_map = {name: shard for shard, names in self._shards.items() for name in names}
-            index = {"metadata": {"total_size": self.result.tensor_bytes}, "weight_map": weight_map}
+            index = {"metadata": {"total_size": self.result.tensor_size}, "weight_map": weight_map}
             (folder / self._index).write_text(json.dumps(index, indent=2) + "\n")
             yield self._index
         write_files(self._companions, self._fetcher, folder)
@@ -122,17 +125,29 @@ class _Export:
 
 
 def _upload(job: _Export, backend: Backend, overwrite: bool) -> None:
-    check_names(job.result.files)
-    backend.create()
-    with backend.transaction("Export weights with casckpt"):
-        job.refuse_rival(backend.has_file, backend.url)
-        for name in job.result.files:
-            if not overwrite and backend.has_file(name):
-                raise already_there(f"{backend.url}/{name}")
-        with writing(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="casckpt-") as scratch:
+    retrying = partial(retry.retrying, delays=retry.NETWORK_DELAYS)
+
+    def exists(name: str) -> bool:
+        return bool(retrying(partial(backend.has_file, name)))
+
+    def send() -> None:
+        with (
+            backend.transaction("Export weights with casckpt"),
+            tempfile.TemporaryDirectory(prefix="casckpt-") as scratch,
+            writing(scratch),
+        ):
             for name in job.write(Path(scratch)):
-                backend.upload_file(name, Path(scratch, name))
+                retrying(partial(backend.upload_file, name, Path(scratch, name)))
                 Path(scratch, name).unlink()
+
+    check_names(job.result.files)
+    retrying(backend.create)
+    job.refuse_rival(exists, backend.url)
+    for name in job.result.files:
+        if not overwrite and exists(name):
+            raise already_there(f"{backend.url}/{name}")
+    # Only where there are commits can anything fail after each upload has had its retries.
+    retry.retrying(send, retry.NETWORK_DELAYS if backend.push_interval else ())
 
 
 def export(

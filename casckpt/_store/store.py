@@ -105,7 +105,7 @@ class Store:
         return Usage(steps, self._size(), sum(info.plain_size for info in self.ls()))
 
     def diff(self, a: Ref, b: Ref, *, run: str | None = None) -> "Difference":
-        """How each tensor and file changed from `a` to `b`. Chunks that both have in one place are not read."""
+        """How each tensor and file changed from `a` to `b`. Unchanged chunks are not read."""
         from casckpt._store.diffing import difference
 
         (first, old), (second, new) = (self._find(ref, run)[1].open() for ref in (a, b))
@@ -181,7 +181,7 @@ class Store:
         overwrite: bool = False,
         run: str | None = None,
     ) -> "Exported":
-        """Writes a step's tensors as safetensors, beside its config and tokenizer files, to a folder or URL."""
+        """Writes a step's tensors as safetensors, with config and tokenizer files, to a folder or URL."""
         from casckpt._files.exporting import export
 
         selection = None if only is None else Selection(only)

@@ -1,0 +1,29 @@
+"""The `casckpt` command."""
+
+import click
+
+from casckpt._cli import files, reports, upkeep
+from casckpt._cli.errors import Group
+
+
+@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="casckpt")
+def main() -> None:
+    """A content-addressed store for training checkpoints.
+
+    STORE is a folder, s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or hf://[datasets/|buckets/]OWNER/NAME.
+    REF is a step, latest, best or a tag; RUN:REF names another run's.
+
+    \b
+    Example:
+      casckpt save ckpt out/checkpoint-500 --step 500
+      casckpt ls ckpt
+
+    Exit codes: 1 failed, 2 wrong usage, 3 not found, 4 unreachable, 5 damaged, 6 no space.
+    """
+
+
+for command in (*files.COMMANDS, *reports.COMMANDS, *upkeep.COMMANDS):
+    main.add_command(command)
+
+__all__ = ["main"]

@@ -1,0 +1,138 @@
+"""Commands that take files in and give them out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from casckpt._base.errors import UsageError
+from casckpt._base.units import format_size
+from casckpt._cli import options
+from casckpt._cli.output import Column, counted, print_json, progress, say, share, table
+from casckpt._store.store import Store
+
+
+def _metrics(given: Sequence[str]) -> dict[str, float]:
+    metrics = {}
+    for text in given:
+        name, _, value = (part.strip() for part in text.rpartition("="))
+        try:
+            number = float(value)
+        except ValueError:
+            name = ""
+        if not name:
+            raise UsageError(f"write each metric as NAME=NUMBER, such as --metric loss=0.25, not {text!r}")
+        if name in metrics:
+            raise UsageError(f"the metric {name!r} is given twice")
+        metrics[name] = number
+    return metrics
+
+
+@click.command()
+@options.store
+@click.argument("path")
+@click.option("--step", type=int, required=True, help="Its step, above the run's latest.")
+@click.option("--tag", "tags", metavar="NAME", multiple=True, help="Name the step. Repeatable.")
+@click.option(
+    "--metric", "metrics", metavar="NAME=NUMBER", multiple=True, help="Record a metric. Repeatable."
+)
+@click.option("--best", metavar="METRIC", help="The metric that the ref `best` goes by from now on.")
+@options.best_mode
+@options.exclude
+@options.run
+@options.as_json
+def save(store: str, path: str, metrics: Sequence[str], as_json: bool, **choices: Any) -> None:
+    """Store a checkpoint file or folder, written by anything.
+
+    \b
+    Example:
+      casckpt save ckpt out/checkpoint-500 --step 500 --metric loss=1.9
+    """
+    with progress("Saving") as report:
+        info = Store(store, progress=report).save(path, metrics=_metrics(metrics), **choices)
+    if as_json:
+        return print_json(info)
+    say(f"Saved step {info.step}: {format_size(info.plain_size)} added {format_size(info.added_size)}.")
+
+
+@click.command()
+@options.store
+@click.argument("ref")
+@click.argument("out")
+@options.overwrite
+@options.run
+@options.as_json
+def restore(store: str, ref: str, out: str, overwrite: bool, run: str | None, as_json: bool) -> None:
+    """Write a step's files into the folder OUT, byte for byte.
+
+    \b
+    Example:
+      casckpt restore ckpt latest out/checkpoint-500
+    """
+    with progress("Restoring") as report:
+        Store(store, progress=report).restore(ref, out, overwrite=overwrite, run=run)
+    if as_json:
+        return print_json({"out": out})
+    say(f"Restored {ref} into {out}.")
+
+
+@click.command()
+@options.store
+@click.argument("ref")
+@click.argument("out")
+@click.option("--only", metavar="PATH", multiple=True, help="A path, glob or file to take. Repeatable.")
+@click.option("--dtype", metavar="TYPE", help="Cast floats to this type, such as bf16.")
+@click.option(
+    "--max-shard-size", metavar="SIZE", default="5 GB", show_default=True, help="Shard above this size."
+)
+@options.overwrite
+@options.run
+@options.as_json
+def export(store: str, ref: str, out: str, only: tuple[str, ...], as_json: bool, **choices: Any) -> None:
+    """Write a step's tensors as safetensors, to a folder or URL.
+
+    Config and tokenizer files saved with the step go beside them. With --only model, from_pretrained loads
+    the result.
+
+    \b
+    Example:
+      casckpt export ckpt best hf://me/my-model --only model --dtype bf16
+    """
+    with progress("Exporting") as report:
+        done = Store(store, progress=report).export(ref, out, only=only or None, **choices)
+    if as_json:
+        return print_json(done)
+    say(f"Exported {counted(done.tensors, 'tensor')} ({format_size(done.tensor_size)}) to {out}:")
+    for name in done.files:
+        say(f"  {name}")
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True)
+@options.exclude
+@options.as_json
+def estimate(paths: tuple[str, ...], exclude: tuple[str, ...], as_json: bool) -> None:
+    """Tell what checkpoints would take in a store, writing nothing.
+
+    Each PATH counts as one step, in the order given.
+
+    \b
+    Example:
+      casckpt estimate out/checkpoint-500 out/checkpoint-1000
+    """
+    with progress("Estimating") as report:
+        steps = Store.estimate(*paths, exclude=exclude, progress=report)
+    rows = [(step.path, step.plain_size, step.added_size) for step in steps]
+    plain, stored = sum(row[1] for row in rows), sum(row[2] for row in rows)
+    if as_json:
+        return print_json({"steps": steps, "plain_size": plain, "stored_size": stored})
+    table(
+        [Column("path"), *(Column(title, numeric=True) for title in ("plain", "added", "share"))],
+        (
+            [path, format_size(whole), format_size(added), share(added, whole)]
+            for path, whole, added in [*rows, ("total", plain, stored)]
+        ),
+    )
+
+
+COMMANDS = (save, restore, export, estimate)

@@ -1,0 +1,187 @@
+"""Commands that change, copy and check a store."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from casckpt._base.errors import UsageError
+from casckpt._base.units import format_size
+from casckpt._cli import options
+from casckpt._cli.errors import DAMAGED
+from casckpt._cli.output import counted, print_json, progress, say
+from casckpt._cli.reports import refs
+from casckpt._store.info import StepInfo
+from casckpt._store.retention import Keep
+from casckpt._store.store import Collected, Copied, Store
+
+_MOST_NAMES = 5
+
+
+def _steps(steps: Sequence[StepInfo]) -> str:
+    return f"{counted(len(steps), 'step')} ({', '.join(refs(steps))})" if steps else "no steps"
+
+
+def _report_collected(done: Collected, as_json: bool, dry_run: bool = False) -> None:
+    if as_json:
+        return print_json(done)
+    remove, free = ("Would remove", "free about") if dry_run else ("Removed", "freed")
+    say(f"{remove} {_steps(done.removed)} and {free} {format_size(done.freed_size)}.")
+    if done.waiting:
+        say("More can be freed once other writers have finished; run gc again then.")
+
+
+def _report_copied(verb: str, done: Copied, as_json: bool) -> None:
+    if as_json:
+        return print_json(done)
+    say(
+        f"{verb} {_steps(done.steps)}, {format_size(done.sent_size)}."
+        if done.steps
+        else "Already up to date."
+    )
+
+
+@click.command()
+@options.store
+@click.argument("ref")
+@click.argument("name")
+@click.option("--delete", is_flag=True, help="Take the tag off the step.")
+@options.run
+@options.as_json
+def tag(store: str, ref: str, name: str, delete: bool, run: str | None, as_json: bool) -> None:
+    """Name a step, which keeps it from rotation. A tag in use moves.
+
+    \b
+    Example:
+      casckpt tag ckpt 500 release
+    """
+    Store(store).tag(ref, name, delete=delete, run=run)
+    if as_json:
+        return print_json({"tag": name})
+    say(f"Removed the tag {name} from {ref}." if delete else f"Tagged {ref} as {name}.")
+
+
+@click.command()
+@options.store
+@click.argument("refs", metavar="REF...", nargs=-1, required=True)
+@options.run
+@options.as_json
+def rm(store: str, refs: tuple[str, ...], run: str | None, as_json: bool) -> None:
+    """Remove steps, tagged or not, and free their space.
+
+    \b
+    Example:
+      casckpt rm ckpt 100 200
+    """
+    with progress("Removing") as report:
+        done = Store(store, progress=report).rm(*refs, run=run)
+    _report_collected(done, as_json)
+
+
+@click.command()
+@options.store
+@click.option("--keep-last", "last", metavar="N", type=int, help="Keep the N newest saves.")
+@click.option("--keep-best", "best", metavar="METRIC", help="Keep the best step by this metric.")
+@options.best_mode
+@click.option("--top", metavar="N", type=int, default=1, help="Keep the N best steps, not one.")
+@click.option(
+    "--keep-every", "every", metavar="N", type=int, help="Keep the first save at or past each N steps."
+)
+@click.option(
+    "--max-size", metavar="SIZE", help="Remove the oldest steps while over a size, such as '18 GB'."
+)
+@click.option("--dry-run", is_flag=True, help="Only tell what would go.")
+@click.option("--squash-history", is_flag=True, help="Also drop a Hub repo's git history, for good.")
+@options.run
+@options.as_json
+def gc(store: str, dry_run: bool, squash_history: bool, run: str | None, as_json: bool, **rules: Any) -> None:
+    """Free unused space, and remove the steps that no rule keeps.
+
+    With no rule, no step is removed. The latest and the tagged steps always stay.
+
+    \b
+    Example:
+      casckpt gc ckpt --keep-last 2 --keep-best val_loss --dry-run
+    """
+    if rules["best"] is None and (rules["top"], rules["best_mode"]) != (1, "min"):
+        raise UsageError("--top and --best-mode go with --keep-best METRIC")
+    has_rule = any(rules[name] is not None for name in ("last", "best", "every", "max_size"))
+    with progress("Collecting") as report:
+        done = Store(store, progress=report).gc(
+            Keep(**rules) if has_rule else None, dry_run=dry_run, squash_history=squash_history, run=run
+        )
+    _report_collected(done, as_json, dry_run)
+
+
+@click.command()
+@options.store
+@click.argument("url")
+@click.argument("refs", metavar="[REF...]", nargs=-1)
+@options.run
+@options.as_json
+def push(store: str, url: str, refs: tuple[str, ...], run: str | None, as_json: bool) -> None:
+    """Copy steps, by default all, to another store.
+
+    Only what it lacks is sent, and nothing there is removed.
+
+    \b
+    Example:
+      casckpt push ckpt s3://bucket/ckpt latest best
+    """
+    with progress("Pushing") as report:
+        done = Store(store, progress=report).push(url, *refs, run=run)
+    _report_copied("Pushed", done, as_json)
+
+
+@click.command()
+@options.store
+@click.argument("url")
+@click.argument("refs", metavar="[REF...]", nargs=-1)
+@options.run
+@options.as_json
+def pull(store: str, url: str, refs: tuple[str, ...], run: str | None, as_json: bool) -> None:
+    """Copy steps, by default all, from another store.
+
+    \b
+    Example:
+      casckpt pull ckpt s3://bucket/ckpt latest
+    """
+    with progress("Pulling") as report:
+        done = Store(store, progress=report).pull(url, *refs, run=run)
+    _report_copied("Pulled", done, as_json)
+
+
+@click.command()
+@options.store
+@click.option("--repair-from", metavar="URL", help="Fetch what is damaged from this store.")
+@options.run
+@options.as_json
+def verify(store: str, repair_from: str | None, run: str | None, as_json: bool) -> None:
+    """Check every stored byte that a step needs against its hash.
+
+    Exits with 5 if any step is left damaged.
+
+    \b
+    Example:
+      casckpt verify ckpt --repair-from s3://bucket/ckpt
+    """
+    with progress("Verifying") as report:
+        done = Store(store, progress=report).verify(repair_from=repair_from, run=run)
+    if as_json:
+        print_json(done)
+    else:
+        for state, style, found in (("Repaired", "green", done.repaired), ("Damaged", "red", done.damaged)):
+            for damage in found:
+                where = f"run {damage.run}" + f", step {damage.step}" * (damage.step is not None)
+                names = ", ".join(
+                    [*damage.tensors[:_MOST_NAMES], *["..."] * bool(damage.tensors[_MOST_NAMES:])]
+                )
+                say(f"{state}: {where}: {damage.problem}" + f" ({names})" * bool(names), style)
+        advice = "mend them with --repair-from URL, or remove them with rm"
+        verdict = f"{len(done.damaged)} damaged; {advice}" if done.damaged else "all intact"
+        say(f"Checked {counted(done.checked, 'step')}: {verdict}.")
+    if done.damaged:
+        raise click.exceptions.Exit(DAMAGED)
+
+
+COMMANDS = (tag, rm, gc, push, pull, verify)
