@@ -15,6 +15,7 @@ from safetensors import safe_open
 from bench.workloads import MOMENTS, REFERENCE
 from casckpt import _codec as codec
 from casckpt._format.contents import CHUNK_SIZE
+from casckpt._format.dtypes import ITEM_SIZES
 
 FIRST, *_ = STEPS = (60, 61, 70, 160)
 SERIES = range(FIRST, 161, 10)
@@ -44,10 +45,12 @@ def measure(step: int, parts: dict[str, type], size: int) -> str:
         middle = time.thread_time_ns()
         codec.decode(stored, out.data, base)
         totals.update(decode=time.thread_time_ns() - middle, encode=middle - start)
-        totals.update(plain=len(plain), stored=len(stored))
+        totals.update(plain=len(plain), stored=len(stored), elements=len(plain) // ITEM_SIZES[dtype])
         assert np.array_equal(out, plain)
+    # A rounded state is compared with the file that it would be without rounding.
+    unrounded = 4 * totals["elements"] if np.float32 in parts.values() else totals["plain"]
     rates = (totals["plain"] / totals[way] for way in ("encode", "decode"))
-    return "{:.4f} | {:.2f} | {:.2f}".format(totals["stored"] / totals["plain"], *rates)
+    return "{:.4f} | {:.2f} | {:.2f}".format(totals["stored"] / unrounded, *rates)
 
 
 def series_share(parts: dict[str, type], size: int) -> float:

@@ -144,9 +144,7 @@ def test_c_and_numpy_write_the_same_bytes(dtype, monkeypatch):
 def test_the_portable_kernels_match_too(tmp_path, monkeypatch):
     source, built = Path(_codec.__file__).with_name("_kernels.c"), tmp_path / "_kernels.so"
     include = sysconfig.get_path("include")
-    subprocess.run(
-        ["cc", "-O1", "-DPORTABLE", "-shared", "-fPIC", "-I", include, source, "-o", built], check=True
-    )
+    subprocess.run(["cc", "-O1", "-DPORTABLE", "-shared", "-fPIC", "-I", include, source, "-o", built], check=True)
     portable = importlib.util.module_from_spec(importlib.util.spec_from_file_location("_kernels", built))
     for dtype in LAYOUT_DTYPES:
         assert_matches_numpy(portable, dtype, monkeypatch)
@@ -191,7 +189,7 @@ def test_the_examples_in_the_docs(each_version):
     planes = struct.pack("<BBBHHI", 2, 2, 7, 72, 0, 8) + bytes([0, 0, 2, 0, 0, 0, 0, 0])
     planes += zstandard.compress(bytes([0xDC, 0xE1]))
     assert decoded(planes, 4) == floats([1.0, -2.5], "bfloat16")
-    delta = struct.pack("<BBBBI", 3, 2, 7, 2, 1) + bytes([1]) + zstandard.compress(bytes([2, 4]))
+    delta = struct.pack("<BBBBI", 3, 2, 7, 2, 1) + bytes([1]) + zstandard.compress(bytes([2, 1, 1, 4]))
     assert decoded(delta, 4, floats([2.0, 1.0], "bfloat16")) == floats([2.078125, 1.0], "bfloat16")
 
 

@@ -66,7 +66,7 @@ class _Tools(threading.local):
     def __init__(self) -> None:
         self.ordinary = zstandard.ZstdCompressor(level=3)
         self.entropy = _entropy_coder(17)
-        self.entropy_by_group = _entropy_coder(14)
+        self.entropy_by_group = _entropy_coder(13)
         self.decompressor = zstandard.ZstdDecompressor()
         self._coded = self._work = _allocate(0)
 
@@ -81,8 +81,8 @@ def _allocate(size: int) -> memoryview:
 
 
 def _most_coded(plain_size: int) -> int:
-    """A symbol and a bit for every byte, and room for the kernels to write whole words."""
-    return plain_size + plain_size // 8 + 16
+    """Above the worst case, a symbol and three bits for every byte."""
+    return plain_size + plain_size // 2 + 16
 
 
 _tools = _Tools()

@@ -33,7 +33,7 @@ typedef uint16_t u16;
 typedef uint32_t u32;
 typedef uint64_t u64;
 
-enum { TILE = 1024, SAMPLES = 512, SLACK = 8 };
+enum { TILE = 1024, SAMPLES = 512, SIEVES = 3, SLACK = 8 };
 enum { UNSHIFTED, SHIFTED, GROUPED };
 enum { SPLIT, JOIN, SUBTRACT, ADD };
 
@@ -249,39 +249,58 @@ INLINE void find_places(const u8 *bases, size_t n, Column column, u32 next[256],
     for (; i < n; i++) places[i] = next[groups[i]]++;
 }
 
-/* `symbols` is followed by zeros up to a multiple of 8. Returns the size of the bitmap and the rest. */
-INLINE size_t drop_zeros(const u8 *symbols, size_t count, u8 *bitmap) {
-    const u64 low = 0x7F7F7F7F7F7F7F7Fu;
-    u8 *kept = bitmap + bitmap_size(count);
-    for (size_t i = 0; i < bitmap_size(count); i++) {
-        u64 eight = load64(symbols + 8 * i), nonzero = (((eight & low) + low) | eight) & ~low;
-        u64 totals = (nonzero >> 7) * 0x0101010101010101u; /* byte k counts the nonzero bytes up to k */
-        bitmap[i] = (u8)((nonzero >> 7) * 0x0102040810204080u >> 56);
-        if (!eight) continue;
-        for (int k = 0; k < 8; k++) kept[(u8)(totals << 8 >> 8 * k)] = (u8)(eight >> 8 * k);
-        kept += totals >> 56;
+/* The sieves work in place, eight symbols at a time, and need SLACK bytes after `symbols`. */
+static const u8 COMMON_SYMBOLS[SIEVES] = {0, 1, 64};
+static const u64 ONES = 0x0101010101010101u;
+
+/* Eight bits to eight bytes of 0 or 1. Multiplied by ONES, byte k then counts those up to k. */
+INLINE u64 spread(u8 bits) { return ((bits * ONES & 0x8040201008040201u) + 127 * ONES) >> 7 & ONES; }
+
+INLINE size_t sieve(u8 *symbols, size_t count, u8 *coded) {
+    size_t used = 0;
+    for (int s = 0; s < SIEVES; s++) {
+        u8 *kept = symbols;
+        memset(symbols + count, COMMON_SYMBOLS[s], SLACK);
+        for (size_t i = 0; i < count; i += 8) {
+            u64 eight = load64(symbols + i), unlike = eight ^ COMMON_SYMBOLS[s] * ONES;
+            u64 others = (((unlike & 127 * ONES) + 127 * ONES) | unlike) >> 7 & ONES, totals = others * ONES;
+            coded[used++] = (u8)(others * 0x0102040810204080u >> 56);
+            if (!others) continue;
+            for (int k = 0; k < 8; k++) kept[(u8)(totals << 8 >> 8 * k)] = (u8)(eight >> 8 * k);
+            kept += totals >> 56;
+        }
+        count = (size_t)(kept - symbols);
     }
-    return (size_t)(kept - bitmap);
+    memcpy(coded + used, symbols, count);
+    return used + count;
 }
 
-INLINE int restore_zeros(Span coded, size_t count, u8 *symbols) {
-    size_t at = bitmap_size(count);
-    if (coded.size < at || (count % 8 && coded.at[at - 1] >> count % 8)) return 0;
-    for (size_t i = 0; i < bitmap_size(count); i++) {
-        const u64 ones = 0x0101010101010101u;
-        u64 present = ((coded.at[i] * ones & 0x8040201008040201u) + 127 * ones) >> 7 & ones;
-        u64 totals = present * ones, packed = 0, eight = 0;
-        if (present) {
-            if (totals >> 56 > coded.size - at) return 0;
-            if (at + 8 <= coded.size) packed = load64(coded.at + at);
-            else memcpy(&packed, coded.at + at, coded.size - at);
-            for (int k = 0; k < 8; k++) eight |= (packed >> (totals << 11 >> 8 * k & 56) & 255) << 8 * k;
-            eight &= present * 255;
-            at += totals >> 56;
-        }
-        memcpy(symbols + 8 * i, &eight, 8);
+INLINE int unsieve(Span coded, size_t count, u8 *symbols) {
+    size_t counts[SIEVES + 1] = {count}, used = 0;
+    for (int s = 0; s < SIEVES; s++) {
+        const size_t stop = used + bitmap_size(counts[s]);
+        if (stop > coded.size || (counts[s] % 8 && coded.at[stop - 1] >> counts[s] % 8)) return 0;
+        size_t others = 0;
+        for (; used < stop; used++) others += spread(coded.at[used]) * ONES >> 56;
+        counts[s + 1] = others;
     }
-    return at == coded.size;
+    if (coded.size - used != counts[SIEVES]) return 0;
+    /* Every list ends at the same place, so one that grows never overtakes the one that it reads. */
+    memcpy(symbols + count - counts[SIEVES], coded.at + used, counts[SIEVES]);
+    for (int s = SIEVES - 1; s >= 0; s--) {
+        const u8 *kept = symbols + count - counts[s + 1];
+        u8 *grown = symbols + count - counts[s];
+        used -= bitmap_size(counts[s]);
+        for (size_t i = 0; i < counts[s]; i += 8) {
+            u64 others = spread(coded.at[used + i / 8]), totals = others * ONES, eight = 0;
+            if (others)
+                for (int k = 0; k < 8; k++) eight |= (u64)kept[(u8)(totals << 8 >> 8 * k)] << 8 * k;
+            eight = (eight & others * 255) | (others ^ ONES) * COMMON_SYMBOLS[s];
+            kept += totals >> 56;
+            memcpy(grown + i, &eight, 8);
+        }
+    }
+    return 1;
 }
 
 /* Extra bits go a pair of elements at a time, unless the pair and the bits pending could pass 64. */
@@ -402,9 +421,8 @@ INLINE void delta(Job *job, const int width) {
         subtract_column(job, high, symbols, next, &writer);
         put_bits(&writer, 0, 7);
         job->raw.size = (size_t)(writer.at - job->raw.at);
-        if (next) memset(symbols + count, 0, SLACK);
-        job->coded.size = next ? drop_zeros(symbols, count, job->coded.at) : symbol_count;
-    } else if (next ? restore_zeros(job->coded, count, symbols)
+        job->coded.size = next ? sieve(symbols, count, job->coded.at) : symbol_count;
+    } else if (next ? unsieve(job->coded, count, symbols)
                     : (unsigned)job->context <= SHIFTED && job->coded.size == symbol_count) {
         u64 position = width == 8 ? add_column(job, low, symbols + count, NULL, 0) : 0;
         job->damaged = (add_column(job, high, symbols, next, position) + 7) / 8 != job->raw.size;
@@ -461,7 +479,7 @@ static int output(PyObject *view, void *span) { return as_span(view, span, 1); }
 static int is_sound(const Job *job) {
     const int is_delta = job->task == SUBTRACT || job->task == ADD;
     const int width = job->width, mantissa = job->mantissa;
-    const size_t size = job->plain.size, room = size + size / 8 + 2 * SLACK;
+    const size_t size = job->plain.size, room = size + size / 2 + 2 * SLACK;
     if (!((width == 1 && is_delta && (unsigned)mantissa < 7) || (width == 2 && mantissa >= 7 && mantissa < 15)
           || (width == 4 && mantissa == 23) || (width == 8 && mantissa == 52)))
         return 0;

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 UNSHIFTED, SHIFTED, GROUPED = range(3)
+# Unchanged, one up and one down. Huffman codes waste much on symbols this common, and little on their bitmaps.
+_COMMON_SYMBOLS = (0, 1, 64)
 
 
-def split(
-    width: int, mantissa: int, plain: memoryview, coded: memoryview, raw: memoryview
-) -> tuple[int, ...]:
+def split(width: int, mantissa: int, plain: memoryview, coded: memoryview, raw: memoryview) -> tuple[int, ...]:
     """Fill `coded` and `raw`. Returns the exponent floor, the mask of coded planes and the two sizes."""
     words = np.frombuffer(plain, f"<u{width}")
     samples = _samples(len(words))
@@ -84,8 +84,7 @@ def subtract(
         symbols[-1] = _shift(symbols[-1], 2 * exponents)
     parts = list(symbols[::-1])
     if context == GROUPED:
-        grouped = symbols[0][np.argsort(exponents, kind="stable")]
-        parts = [np.packbits(grouped, bitorder="little"), grouped[grouped != 0]]
+        parts = _sieve(symbols[0][np.argsort(exponents, kind="stable")])
     extras = _pack_bits((distance - (top << lengths)).ravel(), lengths.ravel())
     return context, _fill(coded, parts), _fill(raw, [extras])
 
@@ -104,14 +103,10 @@ def add(
     bases, sign = _words(base, width), _sign_bit(width)
     exponents = _exponents(bases[-1], mantissa % 32).astype(np.uint8)
     if context == GROUPED and width < 4:
-        bitmap, rest = np.split(_bytes(coded), [(bases.size + 7) // 8])
-        present = np.flatnonzero(np.unpackbits(bitmap, bitorder="little"))
-        if 8 * len(bitmap) < bases.size or len(present) != len(rest):
+        if (grouped := _unsieve(_bytes(coded), bases.size)) is None:
             return False
-        if present.max(initial=-1) >= bases.size:
-            return False
-        symbols = np.zeros(bases.shape, np.uint8)
-        symbols[0][np.argsort(exponents, kind="stable")[present]] = rest
+        symbols = np.empty(bases.shape, np.uint8)
+        symbols[0][np.argsort(exponents, kind="stable")] = grouped
     else:
         if context not in (UNSHIFTED, SHIFTED) or len(coded) != bases.size:
             return False
@@ -191,6 +186,30 @@ def _choose_context(width: int, symbols: Array, exponents: Array) -> int:
 def _matches(symbols: Array) -> int:
     """Grows as the entropy falls, and is exact in integers, so that both versions choose alike."""
     return int((np.bincount(symbols) ** 2).sum())
+
+
+def _sieve(symbols: Array) -> list[Array]:
+    bitmaps = []
+    for common in _COMMON_SYMBOLS:
+        others = symbols != common
+        bitmaps.append(np.packbits(others, bitorder="little"))
+        symbols = symbols[others]
+    return [*bitmaps, symbols]
+
+
+def _unsieve(coded: Array, count: int) -> Array | None:
+    symbols, places = np.empty(count, np.uint8), np.arange(count)
+    for common in _COMMON_SYMBOLS:
+        bitmap, coded = np.split(coded, [(len(places) + 7) // 8])
+        others = np.flatnonzero(np.unpackbits(bitmap, bitorder="little"))
+        if 8 * len(bitmap) < len(places) or others.max(initial=-1) >= len(places):
+            return None
+        symbols[places] = common
+        places = places[others]
+    if len(coded) != len(places):
+        return None
+    symbols[places] = coded
+    return symbols
 
 
 def _pack_bits(values: Array, lengths: Array) -> Array:
