@@ -4,6 +4,7 @@ import fnmatch
 import re
 import unicodedata
 from collections.abc import Iterable
+from typing import Any
 
 from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._format.contents import Contents, Path, Ranks, Tree, Typed, leaves, path_text
@@ -21,7 +22,8 @@ class Selection:
     """Matches a path, and all below it. `.` and `/` both separate keys; `*`, `?` and `[]` are globs."""
 
     def __init__(self, patterns: Patterns) -> None:
-        self.patterns = list(patterns) if isinstance(patterns, list | tuple | set | frozenset) else [patterns]
+        several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+        self.patterns: list[Any] = list(patterns) if several else [patterns]
         if not self.patterns or not all(isinstance(text, str) and text.strip() for text in self.patterns):
             raise UsageError(f"expected a path such as 'model', a glob, or a list of them, not {patterns!r}")
         choices = []

@@ -288,7 +288,7 @@ class Run:
         saver.bases.follow_last(local)
 
     def _go_on_from(self, fetched: Fetched | None, own: History) -> int:
-        saver, start = self._saver, fetched and fetched.record
+        saver, start = self._saver, fetched.record if fetched else None
         step = start.step if start else 0
         saver.lineage = Lineage(own, start, best_rule(self._keep))
         self._schedule.restart(step)

@@ -68,7 +68,7 @@ class Lineage:
             step=step,
             sequence=sequence,
             time=time.time(),
-            parent=last and Parent(last.run, last.step, last.sequence, last.author),
+            parent=Parent(last.run, last.step, last.sequence, last.author) if last else None,
             metrics=metrics,
             tags={tag: next_mark(stored, tag, present=True) for tag in tags},
         )

@@ -48,7 +48,7 @@ def lacking(writer: Writer, wanted: dict[bytes, Wanted]) -> dict[bytes, Wanted]:
     def check(batch: list[bytes]) -> list[bytes]:
         return [chunk for chunk in batch if not chunks.can_rely_on(repo, chunk)]
 
-    found = {}
+    found: dict[bytes, Wanted] = {}
     for batch in repo.workers.map(check, batched(wanted, lambda chunk: wanted[chunk].size, _CHECKS_AT_A_TIME)):
         found |= {chunk: wanted[chunk] for chunk in batch}
         writer.presence.beat()
