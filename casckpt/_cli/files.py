@@ -33,9 +33,7 @@ def _metrics(given: Sequence[str]) -> dict[str, float]:
 @click.argument("path")
 @click.option("--step", type=int, required=True, help="Its step, above the run's latest.")
 @click.option("--tag", "tags", metavar="NAME", multiple=True, help="Name the step. Repeatable.")
-@click.option(
-    "--metric", "metrics", metavar="NAME=NUMBER", multiple=True, help="Record a metric. Repeatable."
-)
+@click.option("--metric", "metrics", metavar="NAME=NUMBER", multiple=True, help="Record a metric. Repeatable.")
 @click.option("--best", metavar="METRIC", help="The metric that the ref `best` goes by from now on.")
 @options.best_mode
 @options.exclude
@@ -82,9 +80,7 @@ def restore(store: str, ref: str, out: str, overwrite: bool, run: str | None, as
 @click.argument("out")
 @click.option("--only", metavar="PATH", multiple=True, help="A path, glob or file to take. Repeatable.")
 @click.option("--dtype", metavar="TYPE", help="Cast floats to this type, such as bf16.")
-@click.option(
-    "--max-shard-size", metavar="SIZE", default="5 GB", show_default=True, help="Shard above this size."
-)
+@click.option("--max-shard-size", metavar="SIZE", default="5 GB", show_default=True, help="Shard above this size.")
 @options.overwrite
 @options.run
 @options.as_json

@@ -36,9 +36,7 @@ def console() -> "Console":
 
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     # In a pipe each row stays on one line, for grep.
-    return Console(
-        width=None if sys.stdout.isatty() else _UNWRAPPED, markup=False, emoji=False, highlight=False
-    )
+    return Console(width=None if sys.stdout.isatty() else _UNWRAPPED, markup=False, emoji=False, highlight=False)
 
 
 def say(text: str, style: str = "") -> None:

@@ -180,9 +180,7 @@ def du(store: str, run: str | None, as_json: bool) -> None:
             for ref, step in zip(refs([step.info for step in usage.steps]), usage.steps, strict=True)
         ),
     )
-    against = (
-        f", {share(usage.stored_size, usage.plain_size)} of {format_size(usage.plain_size)} as plain files"
-    )
+    against = f", {share(usage.stored_size, usage.plain_size)} of {format_size(usage.plain_size)} as plain files"
     say(f"The store takes {format_size(usage.stored_size)}{against * bool(usage.plain_size)}.")
 
 

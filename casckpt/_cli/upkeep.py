@@ -34,11 +34,7 @@ def _report_collected(done: Collected, as_json: bool, dry_run: bool = False) -> 
 def _report_copied(verb: str, done: Copied, as_json: bool) -> None:
     if as_json:
         return print_json(done)
-    say(
-        f"{verb} {_steps(done.steps)}, {format_size(done.sent_size)}."
-        if done.steps
-        else "Already up to date."
-    )
+    say(f"{verb} {_steps(done.steps)}, {format_size(done.sent_size)}." if done.steps else "Already up to date.")
 
 
 @click.command()
@@ -84,12 +80,8 @@ def rm(store: str, refs: tuple[str, ...], run: str | None, as_json: bool) -> Non
 @click.option("--keep-best", "best", metavar="METRIC", help="Keep the best step by this metric.")
 @options.best_mode
 @click.option("--top", metavar="N", type=int, default=1, help="Keep the N best steps, not one.")
-@click.option(
-    "--keep-every", "every", metavar="N", type=int, help="Keep the first save at or past each N steps."
-)
-@click.option(
-    "--max-size", metavar="SIZE", help="Remove the oldest steps while over a size, such as '18 GB'."
-)
+@click.option("--keep-every", "every", metavar="N", type=int, help="Keep the first save at or past each N steps.")
+@click.option("--max-size", metavar="SIZE", help="Remove the oldest steps while over a size, such as '18 GB'.")
 @click.option("--dry-run", is_flag=True, help="Only tell what would go.")
 @click.option("--squash-history", is_flag=True, help="Also drop a Hub repo's git history, for good.")
 @options.run
@@ -173,9 +165,7 @@ def verify(store: str, repair_from: str | None, run: str | None, as_json: bool) 
         for state, style, found in (("Repaired", "green", done.repaired), ("Damaged", "red", done.damaged)):
             for damage in found:
                 where = f"run {damage.run}" + f", step {damage.step}" * (damage.step is not None)
-                names = ", ".join(
-                    [*damage.tensors[:_MOST_NAMES], *["..."] * bool(damage.tensors[_MOST_NAMES:])]
-                )
+                names = ", ".join([*damage.tensors[:_MOST_NAMES], *["..."] * bool(damage.tensors[_MOST_NAMES:])])
                 say(f"{state}: {where}: {damage.problem}" + f" ({names})" * bool(names), style)
         advice = "mend them with --repair-from URL, or remove them with rm"
         verdict = f"{len(done.damaged)} damaged; {advice}" if done.damaged else "all intact"

@@ -51,9 +51,7 @@ def _matching(entries: list[Entry], pattern: str) -> tuple[list[Entry], bool]:
     if picked := inside or [entry for entry in entries if selection.matches(entry.path)]:
         return picked, False
     tops = list(dict.fromkeys(entry.file or entry.top or entry.name for entry in entries))
-    raise NotFoundError(
-        f"{pattern!r} matches no tensor; the checkpoint has {', '.join(map(repr, tops[:12]))}"
-    )
+    raise NotFoundError(f"{pattern!r} matches no tensor; the checkpoint has {', '.join(map(repr, tops[:12]))}")
 
 
 def _parts(text: str) -> list[str]:

@@ -56,8 +56,7 @@ class _Export:
         self._shards = {single: shards[0]}
         if len(shards) > 1:
             self._shards = {
-                f"{base}-{number:05}-of-{len(shards):05}.safetensors": names
-                for number, names in enumerate(shards, 1)
+                f"{base}-{number:05}-of-{len(shards):05}.safetensors": names for number, names in enumerate(shards, 1)
             }
         # A loader that found this, left by another export, could take the old weights for the new.
         self.rival = single if len(shards) > 1 else self._index

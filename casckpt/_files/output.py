@@ -59,9 +59,7 @@ def writing(place: object) -> Iterator[None]:
 
 
 @contextmanager
-def staged(
-    out: PathLike, files: Sequence[str], folders: Sequence[str] = (), *, overwrite: bool
-) -> Iterator[Path]:
+def staged(out: PathLike, files: Sequence[str], folders: Sequence[str] = (), *, overwrite: bool) -> Iterator[Path]:
     """Yields a folder to write `files` in, with their parents made, and then moves them into `out`.
 
     A new `out` appears in one rename. An existing one gains whole files one by one, in the order given.

@@ -43,8 +43,7 @@ def _slices(entry: Entry, buffer: Array) -> Iterator[Array]:
     flat: Any = buffer
     if view := entry.view:
         strides = [
-            stride * buffer.itemsize if size > 1 else 0
-            for size, stride in zip(view.shape, view.strides, strict=True)
+            stride * buffer.itemsize if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)
         ]
         # As opaque items, since `as_strided` knows only numpy's own dtypes.
         laid = as_strided(buffer[view.start :].view(f"V{buffer.itemsize}"), view.shape, strides)

@@ -56,9 +56,7 @@ class Walk:
     def is_excluded(self, name: str) -> bool:
         texts = (_composed(name), _composed(name.rpartition("/")[2]))
         return any(
-            text == pattern or fnmatch.fnmatchcase(text, pattern)
-            for pattern in self._patterns
-            for text in texts
+            text == pattern or fnmatch.fnmatchcase(text, pattern) for pattern in self._patterns for text in texts
         )
 
     def children(self, name: str, path: str) -> list[str]:
@@ -67,8 +65,7 @@ class Walk:
         return [
             child
             for child in listed
-            if not self.is_excluded(f"{name}/{child}".lstrip("/"))
-            and not self._is_skipped(os.path.join(path, child))
+            if not self.is_excluded(f"{name}/{child}".lstrip("/")) and not self._is_skipped(os.path.join(path, child))
         ]
 
     def _is_skipped(self, path: str) -> bool:
