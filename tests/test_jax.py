@@ -107,9 +107,7 @@ def test_a_shared_template_is_not_changed_and_its_uses_part(run):
 
 def nnx_training(seed):
     rngs = nnx.Rngs(seed)
-    model = nnx.Sequential(
-        nnx.Linear(3, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.Linear(4, 1, rngs=rngs)
-    )
+    model = nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.Linear(4, 1, rngs=rngs))
     return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
 
 
@@ -205,10 +203,8 @@ import sys
 sys.modules["torch"] = sys.modules["jax"] = None
 import casckpt
 with casckpt.Run(sys.argv[1]) as run:
-    print(run.load())
+    loaded = run.load()
+print(loaded.pop("size"), *(f"{type(v).__name__} {v.dtype} {v.tolist()}" for v in loaded.values()))
 """
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
-    assert (
-        printed
-        == "{'torch': array([1, 1], dtype=bfloat16), 'jax': array([1., 1.], dtype=float32), 'size': (3,)}\n"
-    )
+    assert printed == "(3,) ndarray bfloat16 [1.0, 1.0] ndarray float32 [1.0, 1.0]\n"

@@ -235,9 +235,7 @@ def test_lazy_and_quantized_modules(run):
         warnings.simplefilter("ignore")
         saved = {"lazy": nn.Linear(3, 2), "quantized": quantized()}
         fresh = {"lazy": nn.LazyLinear(2), "quantized": quantized()}
-        saved["observer"], fresh["observer"] = (
-            torch.ao.quantization.PerChannelMinMaxObserver() for _ in range(2)
-        )
+        saved["observer"], fresh["observer"] = (torch.ao.quantization.PerChannelMinMaxObserver() for _ in range(2))
         saved["observer"](inputs)
         save(run, saved)
         run.resume(fresh)
@@ -303,6 +301,22 @@ def test_a_failure_halfway_says_so(run):
     save(run, {"data": Failing()})
     with pytest.raises(casckpt.CasckptError, match=r"'data'.*partly restored.*cursor"):
         run.resume({"data": Failing()})
+
+
+def test_an_object_with_no_state_before_it_has_run(run):
+    class Cursor:
+        def state_dict(self):
+            return {"at": self.at}
+
+        def load_state_dict(self, state):
+            self.at = state["at"]
+
+    saved, fresh = Cursor(), Cursor()
+    assert run.resume({"cursor": saved}) == 0
+    saved.at = 5
+    save(run, {"cursor": saved})
+    run.resume({"cursor": fresh})
+    assert fresh.at == 5
 
 
 def test_tensors_are_overwritten_and_other_entries_replaced(run):
@@ -371,9 +385,7 @@ def test_a_stateful_loader_continues_with_the_same_batches_and_draws(run, batche
             for batch in loader:
                 yield batch.tolist(), torch.rand(1).item()
 
-    loader, fresh = (
-        StatefulDataLoader(range(10), batch_size=2, shuffle=True, num_workers=workers) for _ in range(2)
-    )
+    loader, fresh = (StatefulDataLoader(range(10), batch_size=2, shuffle=True, num_workers=workers) for _ in range(2))
     stream = endless(loader)
     for _ in range(batches):
         next(stream)

@@ -51,9 +51,7 @@ def stored_bytes(folder):
 
 
 def bits(tensor):
-    return (
-        tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
-    )
+    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 
 
 @pytest.mark.parametrize("convert", [torch.from_numpy, np.asarray])
@@ -122,9 +120,7 @@ def test_every_bit_pattern_survives_alone_and_after_a_similar_step(run):
     wide = ["float32", "float64", "complex64", "complex128", "uint16", "uint32", "uint64", "int8", "int64"]
     # Every 16-bit pattern in every place of a wider element: NaN payloads, -0.0 and denormals among them.
     patterns = np.arange(1 << 16, dtype=np.uint16)
-    first = np.concatenate(
-        [patterns, np.repeat(patterns, 4), (patterns.astype(np.uint64) << 48).view(np.uint16)]
-    )
+    first = np.concatenate([patterns, np.repeat(patterns, 4), (patterns.astype(np.uint64) << 48).view(np.uint16)])
     second = first.copy()
     second[::97] += 1
     for step, raw in enumerate([first, second], 1):

@@ -120,8 +120,6 @@ class Frameworks:
     def of_array(self, value: Any) -> Adapter | None:
         kind = type(value)
         if kind not in self._by_type:
-            self._by_type[kind] = next(
-                (each for each in self.adapters if isinstance(value, each.ARRAYS)), None
-            )
+            self._by_type[kind] = next((each for each in self.adapters if isinstance(value, each.ARRAYS)), None)
         found = self._by_type[kind]
         return found if found and found.is_dense(value) else None

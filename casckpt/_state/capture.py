@@ -43,7 +43,7 @@ def capture(state: Any, *, rank: int = 0, ranks: int = 1) -> Capture:
 
 
 def measure(state: Any, *, rank: int = 0, ranks: int = 1) -> tuple[int, bool]:
-    """The arguments for `Stager.prepare`. Unlike `capture`, it starts no data loader and refuses nothing."""
+    """The arguments for `Stager.prepare`. Unlike `capture`, it has no side effects and refuses nothing."""
     try:
         found = _summary(_Measurer(rank, ranks).walk(state, (), 1), None)
     except UsageError:
@@ -109,9 +109,7 @@ class Walker:
         kind, walk, below = type(value), self.walk, depth + 1
         if kind is dict:
             keys = self._keys(value, path, below)
-            return {
-                key: walk(child, (*path, key), below) for key, child in zip(keys, value.values(), strict=True)
-            }
+            return {key: walk(child, (*path, key), below) for key, child in zip(keys, value.values(), strict=True)}
         if kind is list or kind is tuple:
             return kind([walk(child, (*path, index), below) for index, child in enumerate(value)])
         if kind is set or kind is frozenset:
@@ -189,7 +187,8 @@ class Walker:
 
 class _Measurer(Walker):
     def live(self, live: Live, path: Path, depth: int) -> Tree:
-        return None if live.kind == "loader" else super().live(live, path, depth)
+        # Other objects hold little, and may have no state yet or draw random numbers when asked for it.
+        return super().live(live, path, depth) if live.kind in (*_REPLICATED, "nnx") else None
 
 
 def _holds_token(text: str) -> bool:

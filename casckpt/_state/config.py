@@ -53,6 +53,4 @@ class _ConfigWalker(Walker):
             return f"{value.__module__}.{value.__qualname__}"
         if isinstance(value, Sequence):
             return list(value)
-        raise Unsupported(
-            f"a {type(value).__name__} is not data. Give it to_dict(), or pass its plain values"
-        )
+        raise Unsupported(f"a {type(value).__name__} is not data. Give it to_dict(), or pass its plain values")

@@ -107,9 +107,7 @@ def _open_standard(value: Any) -> Opened | None:
         return _open_mapping(value)
     if dataclasses.is_dataclass(kind):
         fields = {
-            each.name: getattr(value, each.name)
-            for each in dataclasses.fields(value)
-            if hasattr(value, each.name)
+            each.name: getattr(value, each.name) for each in dataclasses.fields(value) if hasattr(value, each.name)
         }
         return Opened("fields", fields, functools.partial(_with_attributes, value), fixed=True)
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
@@ -178,6 +176,4 @@ def plain_key(key: Any, room: int) -> Tree:
     for base in (int, float, str):
         if isinstance(key, base):
             return _EXACT[base](key)
-    raise Unsupported(
-        f"a {type(key).__name__} cannot be a key or a set member. Use strings, numbers or tuples"
-    )
+    raise Unsupported(f"a {type(key).__name__} cannot be a key or a set member. Use strings, numbers or tuples")

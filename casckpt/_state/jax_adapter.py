@@ -165,9 +165,7 @@ def open(value: Any) -> Opened | None:
     if len(children) < len(keyed):
         children = {index: child for index, (_, child) in enumerate(keyed)}
     names = list(children)
-    return Opened(
-        "pytree", children, lambda inner: structure.unflatten([inner[name] for name in names]), fixed=True
-    )
+    return Opened("pytree", children, lambda inner: structure.unflatten([inner[name] for name in names]), fixed=True)
 
 
 def live(value: Any) -> Live | None:

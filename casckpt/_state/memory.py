@@ -49,9 +49,7 @@ def _room_in_cgroups() -> Iterator[int]:
             with contextlib.suppress(OSError, ValueError):
                 room = int((folder / limit).read_text()) - int((folder / usage).read_text())
                 statistics = _numbers(folder / "memory.stat")
-                yield room + sum(
-                    statistics.get(prefix + name, 0) for name in ("active_file", "inactive_file")
-                )
+                yield room + sum(statistics.get(prefix + name, 0) for name in ("active_file", "inactive_file"))
 
 
 def aligned_bytes(size: int) -> np.ndarray:

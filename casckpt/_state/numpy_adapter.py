@@ -49,9 +49,7 @@ def gather(array: Any, offset: int, out: np.ndarray) -> None:
 @functools.cache
 def dtype_name(dtype: Any) -> str:
     if dtype.name not in ITEM_SIZES:
-        raise Unsupported(
-            f"arrays of {dtype} cannot be stored. Use .tolist(), or .view() it as an integer type"
-        )
+        raise Unsupported(f"arrays of {dtype} cannot be stored. Use .tolist(), or .view() it as an integer type")
     return str(dtype.name)
 
 

@@ -127,15 +127,11 @@ class Planner:
         if type(saved) is not Tensor:
             self._mismatch(template, saved, path)
         elif signature:
-            for name, own, stored in zip(
-                ("dtype", "shape"), signature, (saved.dtype, saved.shape), strict=True
-            ):
+            for name, own, stored in zip(("dtype", "shape"), signature, (saved.dtype, saved.shape), strict=True):
                 if own != stored:
                     self.differ(path, f"has {name} {own}, but {stored} in the checkpoint")
             if written:
-                _, other, place = self._written.setdefault(
-                    adapter.identity(template), (template, saved, path)
-                )
+                _, other, place = self._written.setdefault(adapter.identity(template), (template, saved, path))
                 if other is not saved and not same(other, saved):
                     self.differ(path, f"is tied to {path_text(place)}, but they differ in the checkpoint")
         return len(self.differences) == before
@@ -159,9 +155,7 @@ class Planner:
             self._made[key] = once(adapter.like(template, saved, self.reader))
         return self._made[key]
 
-    def _dict(
-        self, template: dict[Any, Any], saved: Tree, path: Path, mode: Mode, open_ended: bool = False
-    ) -> Later:
+    def _dict(self, template: dict[Any, Any], saved: Tree, path: Path, mode: Mode, open_ended: bool = False) -> Later:
         entries = bare(saved)
         if type(entries) is not dict:
             return self._replace(template, saved, path)
@@ -260,9 +254,7 @@ class Planner:
         if isinstance(own, dict) and type(bare(saved)) is not dict:
             return self._mismatch(template, saved, path)
         mode = {"object": Mode.STRICT, "nnx": Mode.IN_PLACE}.get(live.kind, Mode.LOOSE)
-        state = self.plan(
-            own, saved.value if type(saved) is Typed and saved.kind == live.kind else saved, path, mode
-        )
+        state = self.plan(own, saved.value if type(saved) is Typed and saved.kind == live.kind else saved, path, mode)
 
         def load() -> Any:
             live.set(state())

@@ -89,26 +89,20 @@ class _Merger:
             keys = dict.fromkeys(key for value in present for key in value)
             absent = Typed(ABSENT, None)
             tables = [value if type(value) is dict else {} for value in values]
-            return {
-                key: self.merge([table.get(key, absent) for table in tables], (*path, key)) for key in keys
-            }
+            return {key: self.merge([table.get(key, absent) for table in tables], (*path, key)) for key in keys}
         if alike and everywhere and kind is Typed and all(value.kind == first.kind for value in values):
             return Typed(first.kind, self.merge([value.value for value in values], path), first.meta)
         if alike and everywhere and kind in (list, tuple) and len(set(map(len, values))) == 1:
             rows = enumerate(zip(*values, strict=True))
             return kind(self.merge(list(row), (*path, index)) for index, row in rows)
-        raise UsageError(
-            f"the ranks have different things at {path_text(path)}. Give each its own key in the state"
-        )
+        raise UsageError(f"the ranks have different things at {path_text(path)}. Give each its own key in the state")
 
     def _join(self, shards: list[Tensor], path: Path) -> Tensor:
         first = shards[0]
         # A rank without a piece cannot see a tie, so it has no say.
         key = tuple(shard for shard in shards if shard.pieces) or (first,)
         if key not in self._joined:
-            pieces = sorted(
-                (piece for shard in shards for piece in shard.pieces), key=lambda piece: piece.start
-            )
+            pieces = sorted((piece for shard in shards for piece in shard.pieces), key=lambda piece: piece.start)
             agreed = all((shard.dtype, shard.shape) == (first.dtype, first.shape) for shard in shards)
             covered = sum(math.prod(piece.shape) for piece in pieces) == math.prod(first.shape)
             if not agreed or not covered or len({piece.start for piece in pieces}) < len(pieces):

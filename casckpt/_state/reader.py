@@ -137,9 +137,7 @@ def _needed_run(piece: Piece, wanting: list[_Request]) -> tuple[Blob, int]:
     per_chunk = CHUNK_SIZE // ITEM_SIZES[blob.dtype]
     parts = [part for request in wanting if (part := box.overlap(request.box))]
     first = min(box.position(part.start) for part in parts) // per_chunk
-    last = (
-        max(box.position(tuple(a + n - 1 for a, n in zip(*part, strict=True))) for part in parts) // per_chunk
-    )
+    last = max(box.position(tuple(a + n - 1 for a, n in zip(*part, strict=True))) for part in parts) // per_chunk
     if blob.size - first * CHUNK_SIZE <= INLINE_SIZE:
         first -= 1  # Alone, so short a tail would be taken for an inline blob.
     size = min(blob.size, (last + 1) * CHUNK_SIZE) - first * CHUNK_SIZE

@@ -62,9 +62,7 @@ def plan_restore(
         contents = selection.subset(contents)
     saved = bare(contents.tree)
     if type(saved) is not dict:
-        raise UsageError(
-            "this checkpoint holds no dict to resume from. Read it with load() or restore_files()"
-        )
+        raise UsageError("this checkpoint holds no dict to resume from. Read it with load() or restore_files()")
     try:
         keys = {plain_key(key, MAX_DEPTH): key for key in state}
     except Unsupported as reason:
@@ -73,9 +71,7 @@ def plan_restore(
     plan = Plan(state, planner)
     if keys and (unused := [name for name in saved if name not in keys]):
         names = ", ".join(map(repr, unused[:_MOST_LISTED]))
-        plan.warnings.append(
-            f"not restored, as the state has no such entry: {names}. Pass only=... if that is meant"
-        )
+        plan.warnings.append(f"not restored, as the state has no such entry: {names}. Pass only=... if that is meant")
     saved = _own_part({name: saved[name] for name in keys if name in saved}, planner, rank, ranks)
     with malformed_is_damage():
         for name, key in keys.items():
@@ -109,9 +105,7 @@ def _own_part(saved: Tree, planner: Planner, rank: int, ranks: int) -> Tree:
     def pick(path: Path, values: list[Tree]) -> Tree:
         if len(values) == ranks:
             return values[rank]
-        planner.differ(
-            path, f"differs between the {len(values)} ranks that saved it, so {ranks} cannot share it out"
-        )
+        planner.differ(path, f"differs between the {len(values)} ranks that saved it, so {ranks} cannot share it out")
         return values[0]
 
     return choose(saved, pick)

@@ -17,9 +17,7 @@ from casckpt._state.reader import Reader, flat_bytes
 
 ARRAYS = (torch.Tensor,)
 
-_DTYPES = {
-    str(each).removeprefix("torch."): each for each in vars(torch).values() if type(each) is torch.dtype
-}
+_DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if type(each) is torch.dtype}
 _STORABLE = {dtype: name for name, dtype in _DTYPES.items() if name in ITEM_SIZES}
 _ORDINARY = (torch.Tensor, torch.nn.Parameter)
 _WORTH_ADOPTING = 1 << 16
@@ -123,29 +121,21 @@ def _local(tensor: Any) -> torch.Tensor:
 
 def _dtype_name(tensor: torch.Tensor) -> str:
     if tensor.dtype not in _STORABLE:
-        raise Unsupported(
-            f"tensors of {tensor.dtype} cannot be stored. Save a .view() of it as an integer type"
-        )
+        raise Unsupported(f"tensors of {tensor.dtype} cannot be stored. Save a .view() of it as an integer type")
     return _STORABLE[tensor.dtype]
 
 
 def _check_has_values(tensor: torch.Tensor) -> None:
     if tensor.is_meta:
-        raise Unsupported(
-            "a tensor on the meta device has no values. Give it some, as with module.to_empty()"
-        )
+        raise Unsupported("a tensor on the meta device has no values. Give it some, as with module.to_empty()")
     if tensor.is_nested or tensor.layout is not torch.strided:
         raise Unsupported("nested and MKL-DNN tensors cannot be stored. Use .unbind() or .to_dense()")
     if type(tensor) in _ORDINARY:
         return
     if torch.nn.parameter.is_lazy(tensor):
         raise Unsupported("a lazy parameter has no values yet. Run the module once first")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or hasattr(
-        tensor, "local_shards"
-    ):
-        raise Unsupported(
-            f"a {type(tensor).__name__} does not hold its own values. Convert it to a plain tensor"
-        )
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or hasattr(tensor, "local_shards"):
+        raise Unsupported(f"a {type(tensor).__name__} does not hold its own values. Convert it to a plain tensor")
 
 
 def _blob(tensor: torch.Tensor, name: str) -> Blob:
@@ -160,12 +150,7 @@ def _blob(tensor: torch.Tensor, name: str) -> Blob:
 def identity(tensor: Any) -> Hashable:
     # By memory, since `state_dict` gives tied weights as separate objects.
     local = _local(tensor)
-    if (
-        type(local) not in _ORDINARY
-        or local.is_nested
-        or local.is_mkldnn
-        or not (address := local.data_ptr())
-    ):
+    if type(local) not in _ORDINARY or local.is_nested or local.is_mkldnn or not (address := local.data_ptr()):
         return id(tensor)
     flags = (local.is_conj(), local.is_neg(), tensor.requires_grad, local is tensor)
     return (address, local.device, local.dtype, local.shape, local.stride(), *flags)

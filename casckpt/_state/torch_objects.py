@@ -177,18 +177,14 @@ def plan_optimizer(planner: "Planner", optimizer: Any, saved: Tree, path: Path) 
     sizes, own_sizes = list(map(len, numbers)), [len(group["params"]) for group in optimizer.param_groups]
     if sizes != own_sizes:
         return planner.differ(path, f"has groups of {own_sizes} parameters, but {sizes} in the checkpoint")
-    parameters = dict(
-        zip((number for group in numbers for number in group), _parameters(optimizer), strict=True)
-    )
+    parameters = dict(zip((number for group in numbers for number in group), _parameters(optimizer), strict=True))
     if type(saved) is Typed and saved.kind == "optimizer":
         _check_same_optimizer(planner, optimizer, parameters, saved.meta, path)
     moments = {
         number: _plan_moments(planner, parameters.get(number), state, (*path, "state", number))
         for number, state in states.items()
     }
-    options = [
-        {key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups
-    ]
+    options = [{key: value for key, value in group.items() if key != "params"} for group in optimizer.param_groups]
     rest = {key: value for key, value in entries.items() if key != "state"}
     make_rest = planner.plan({"param_groups": options}, rest, path, Mode.LOOSE)
 
@@ -226,9 +222,7 @@ def _plan_moments(planner: "Planner", parameter: Any, state: Tree, path: Path) -
             parts[key] = planner.builder.plan(value)
         elif value.shape == shape:
             parts[key] = torch_adapter.like(parameter, value, planner.reader)
-        elif (
-            key in _SHAPED_LIKE_PARAMETER and value.shape and value.nbytes and len(value.shape) >= len(shape)
-        ):
+        elif key in _SHAPED_LIKE_PARAMETER and value.shape and value.nbytes and len(value.shape) >= len(shape):
             planner.differ((*path, key), f"has shape {shape}, but {value.shape} in the checkpoint")
         elif value.meta.get(SHARDED) and torch_adapter.is_distributed(parameter):
             parts[key] = functools.partial(_replicated, parameter, planner.builder.plan(value))
