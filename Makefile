@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+# Pinned for development only: users bring their own.
+TORCH := torch==2.13.0
+BUILT_FROM := pyproject.toml casckpt/_codec/_kernels.c
+
+.PHONY: demo test lint bench minio
+
+demo: .venv/demo.done
+	$(BIN)/python docs/examples/demo.py
+
+test: .venv/dev.done
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+
+lint: .venv/dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/bench.done minio
+	$(BIN)/python -m bench $(PARTS)
+
+# With it, the S3 tests run on MinIO in place of moto.
+minio: .venv/minio/bin/minio
+
+.venv/minio/bin/minio: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv/minio --channel conda-forge minio-server
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo.done: $(BUILT_FROM) | $(BIN)/python
+	$(INSTALL) $(TORCH) --editable .
+	touch $@
+
+.venv/dev.done: $(BUILT_FROM) | $(BIN)/python
+	$(INSTALL) $(TORCH) --editable '.[dev]'
+	touch $@
+
+.venv/bench.done: $(BUILT_FROM) | $(BIN)/python
+	$(INSTALL) $(TORCH) --editable '.[dev,bench]'
+	touch $@

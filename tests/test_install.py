@@ -1,0 +1,63 @@
+"""casckpt as users get it: built from a clean copy, installed elsewhere, and run outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+SCRIPT = """
+import sys, numpy, casckpt
+from casckpt import _codec
+weights = numpy.random.default_rng(0).normal(size=100_000).astype("float32")
+with casckpt.Run("ckpt") as run:
+    run.save(1, {"weights": weights})
+    run.save(2, {"weights": weights * 1.0001})
+state = {"weights": None}
+with casckpt.Run("ckpt") as run:
+    assert run.resume(state) == 2 and numpy.array_equal(state["weights"], weights * 1.0001)
+assert casckpt.__file__.startswith(sys.argv[1])
+assert not {"torch", "jax", "boto3", "huggingface_hub"} & set(sys.modules)
+print(_codec.NATIVE)
+"""
+
+
+@pytest.fixture
+def source(tmp_path):
+    copy = tmp_path / "source"
+    shutil.copytree(ROOT / "casckpt", copy / "casckpt", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def uses_kernels(requirement, folder, **environment):
+    site = folder / "site"
+    install = [*PIP, "install", "--no-deps", "--no-cache-dir", "--target", site, requirement]
+    subprocess.run(install, check=True, env=os.environ | environment)
+    options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}
+    native = subprocess.check_output([sys.executable, "-c", SCRIPT, site], **options)
+    listing = subprocess.check_output([sys.executable, site / "bin" / "casckpt", "ls", "ckpt", "--json"], **options)
+    assert '"main"' in listing
+    return native.strip() == "True"
+
+
+def test_a_wheel_built_from_the_sdist_has_the_kernels(source, tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source], check=True)
+    (wheel,) = (tmp_path / "dist").glob("*-cp310-abi3-*.whl")
+    assert uses_kernels(wheel, tmp_path)
+
+
+def test_a_git_url_has_the_kernels(source, tmp_path):
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
+        subprocess.run([*git, *command], check=True)
+    assert uses_kernels(f"git+{source.as_uri()}", tmp_path)
+
+
+def test_without_a_compiler_numpy_does_the_work(source, tmp_path):
+    assert not uses_kernels(source, tmp_path, CC="false")
