@@ -1,0 +1,1 @@
+"""Places that keep objects: put, get a range, list, delete."""
