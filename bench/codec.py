@@ -53,14 +53,14 @@ def measure(step: int, parts: dict[str, type], size: int) -> str:
     return "{:.4f} | {:.2f} | {:.2f}".format(totals["stored"] / unrounded, *rates)
 
 
-def series_share(parts: dict[str, type], size: int) -> float:
-    """All the saves ten steps apart, with a new base whenever a delta passes the average since the last."""
+def series_share(parts: dict[str, type], size: int, margin: float) -> float:
+    """All the saves ten steps apart, with a new base when a delta passes `margin` times the average cost."""
     stored_bytes = plain_bytes = 0
     for versions in zip(*(chunks(step, parts, size) for step in SERIES), strict=True):
         base, costs = None, []
         for plain, dtype in versions:
             cost = len(codec.encode_delta(plain, base, dtype)) if base else 0
-            if not base or cost > sum(costs) / len(costs):
+            if not base or cost > margin * sum(costs) / len(costs):
                 base, costs, cost = plain, [], len(codec.encode(plain, dtype))
             costs.append(cost)
             stored_bytes, plain_bytes = stored_bytes + cost, plain_bytes + len(plain)
@@ -78,7 +78,10 @@ def main() -> None:
         for step in STEPS:
             encoding = "standalone" if step == FIRST else f"delta, step +{step - FIRST}"
             print(f"| {name} | {encoding} | {measure(step, parts, size)} |", flush=True)
-    print(f"\nAll {len(SERIES)} weights-bf16 saves: {series_share(WORKLOADS['weights-bf16'], size):.4f}")
+    print()
+    for margin in (1, 1.125):
+        share = series_share(WORKLOADS["weights-bf16"], size, margin)
+        print(f"All {len(SERIES)} weights-bf16 saves, new base past {margin}x the average cost: {share:.4f}")
 
 
 if __name__ == "__main__":
