@@ -131,8 +131,9 @@ def _delta(repo: Repo, job: _Job, chunk_id: bytes, plain: Buffer, bases: Bases) 
     if base.size != job.size or base.id in bases.barred or base.id == chunk_id:
         return None
     before = route.entry.delta or Delta(base.id, 1, base.length)
-    # Past the average cost of a save since the base, a new base is cheaper from here on.
-    limit = before.spent // before.saves
+    # Past the average cost of a save since the base, a new base is cheaper in the long run. Runs end, and a
+    # late base may never pay back, so it waits for an eighth more.
+    limit = min(base.length, before.spent * 9 // (8 * before.saves))
     # Where the base's own step may go, base and delta together must not outgrow a plain file.
     room = limit if bases.keeps_everything else job.size * job.widening - base.length
     if room <= 0 or (base_plain := chunks.read_route(repo, Route(base), "previous")) is None:
