@@ -21,7 +21,6 @@ REMOTE = "hf://datasets/me/ckpt"
 
 def main() -> None:
     with Hub() as hub, scratch() as folder:
-        os.environ.update(hub.environment)
         training = start_scratch()
         state = {"model": training.model, "optimizer": training.optimizer}
         with casckpt.Run(folder) as run:
@@ -29,9 +28,9 @@ def main() -> None:
                 loss = training.step()
                 if step % 10 == 0:
                     run.save(step, state, metrics={"loss": loss}, tags=["baseline"] * (step == 20))
-        casckpt.Store(folder).push(REMOTE, "baseline", "latest")
-        command = [sys.executable, "-m", "casckpt", "ls", folder]
-        output = subprocess.check_output(command, text=True, env=os.environ | {"FORCE_COLOR": "1"})
+        command, environment = [sys.executable, "-m", "casckpt"], os.environ | hub.environment | {"FORCE_COLOR": "1"}
+        subprocess.check_call([*command, "push", folder, REMOTE, "baseline", "latest"], env=environment)
+        output = subprocess.check_output([*command, "ls", folder], text=True, env=environment)
     console = Console(record=True, width=76, file=io.StringIO())
     console.print(Text("$ casckpt ls ckpt"), Text.from_ansi(output.rstrip()), sep="\n")
     console.save_svg("docs/ls.svg", title="casckpt")

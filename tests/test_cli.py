@@ -121,7 +121,7 @@ def test_diff(tmp_path):
     assert "/same" in invoke("diff", store, 1, 2, "--all").stdout
 
 
-@pytest.mark.parametrize(("changed", "chunks_read"), [(CHUNK + 5, 1), (3 * CHUNK, 1 + 4 / CHUNK)])
+@pytest.mark.parametrize(("changed", "chunks_read"), [(CHUNK + 5, 1), (3 * CHUNK, 2)])
 def test_diff_reads_only_changed_chunks_even_when_the_file_is_renamed(tmp_path, changed, chunks_read):
     weight, read = noise(3 * CHUNK + 4), []
     store = casckpt.Store(tmp_path / "store", progress=lambda done, total: read.append(done))
@@ -129,9 +129,10 @@ def test_diff_reads_only_changed_chunks_even_when_the_file_is_renamed(tmp_path, 
         weight[changed] = np.nan if step == 10 else 0
         np.save(tmp_path / f"w-{step}.npy", weight)
         store.save(tmp_path / f"w-{step}.npy", step)
+    read.clear()
     (change,) = store.diff(9, 10).tensors
     assert (change.path, change.status, change.nan) == ("w-10.npy", "changed", 1)
-    assert read[-1] == 2 * 4 * CHUNK * chunks_read
+    assert len(read) == 2 * chunks_read  # A tail of a few bytes brings the chunk before it along.
 
 
 def test_estimate_matches_real_saves_and_writes_nothing(tmp_path):

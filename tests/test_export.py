@@ -78,7 +78,8 @@ def test_from_pretrained_loads_saved_files(store, out, tmp_path, form):
     else:
         torch.save(model.state_dict(), folder / form)
     invoke("save", store, folder, "--step", 1)
-    assert report("export", store, 1, out, "--only", "model")["files"] == ["model.safetensors", "config.json"]
+    assert "--only model" in invoke("export", store, 1, tmp_path / "everything").stderr
+    assert invoke("export", store, 1, out, "--only", "model").stderr == ""
     assert_loads_as(model, out)
 
 

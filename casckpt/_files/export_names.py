@@ -5,6 +5,7 @@ import fnmatch
 import posixpath
 import re
 import unicodedata
+from collections import Counter
 
 from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._files.catalog import Entry, catalog, stem
@@ -41,9 +42,9 @@ def _matching(entries: list[Entry], pattern: str) -> tuple[list[Entry], bool]:
     selection = Selection(pattern)
     files = {file for file in {entry.file for entry in entries} if _names_file(selection, file)}
     inside = [entry for entry in entries if selection.matches(entry.name)]
+    named, held = (Counter(entry.file for entry in some) for some in (inside, entries))
     for file in files:
-        named = sum(entry.file == file for entry in inside)
-        if 0 < named < sum(entry.file == file for entry in entries) and not _is_weight_file(file):
+        if 0 < named[file] < held[file] and not _is_weight_file(file):
             raise UsageError(f"{pattern!r} is ambiguous: write {file!r}, or {f'{file}/{pattern}'!r}")
     if files:
         picked = [entry for entry in entries if entry.file in files]
@@ -101,6 +102,11 @@ def _refuse_unread_shards(contents: Contents, entries: list[Entry]) -> None:
     for file in contents.files:
         if not file.spans and _SHARD_SUFFIX.search(stem(file.path)) and _group(file.path) in groups:
             raise UsageError(f"casckpt cannot read the tensors in {file.path!r}; restore the files instead")
+
+
+def is_mixed(entries: list[Entry]) -> bool:
+    """Whether they come from several files or top-level keys, as a model and its optimizer would."""
+    return len({_group(entry.file) or entry.top for entry in entries}) > 1
 
 
 def weights_name(entries: list[Entry]) -> str:

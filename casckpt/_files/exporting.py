@@ -16,7 +16,7 @@ from casckpt._backends.base import Backend
 from casckpt._base.errors import UsageError, warn
 from casckpt._files import safetensors_files
 from casckpt._files.catalog import Entry
-from casckpt._files.export_names import choose, companions, weights_name
+from casckpt._files.export_names import choose, companions, is_mixed, weights_name
 from casckpt._files.output import already_there, check_names, staged, writing
 from casckpt._files.restoring import write_files
 from casckpt._files.values import cast, values
@@ -50,6 +50,8 @@ class _Export:
                 )
         entries = list(self._entries.values())
         self._companions = companions(contents, entries)
+        if only is None and self._companions and is_mixed(entries):
+            warn("every tensor is exported; for a folder that from_pretrained loads, add --only model")
         base = weights_name(entries)
         single, self._index = f"{base}.safetensors", f"{base}.safetensors.index.json"
         shards = self._cut(shard_size)

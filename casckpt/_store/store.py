@@ -244,6 +244,8 @@ class Store:
         """
         repo, collector = self._repo, self._collector
         checked_keep(keep)
+        if squash_history and not repo.backend.push_interval:
+            repo.backend.squash_history()  # Without commits it refuses: better before any step goes.
 
         def work() -> Collected:
             histories, before = self._histories(None), self._size()
