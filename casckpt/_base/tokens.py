@@ -10,15 +10,16 @@ _SHORTEST_SECRET = 16
 _SIGNED_QUERY = re.compile(r"(?i)\b((?:x-amz-|x-goog-)?(?:signature|credential|security-token)=)[^&\s'\"]+")
 
 
-def _pattern() -> str:
+def _patterns() -> list[str]:
     values = (os.environ.get(name, "").strip() for name in _SECRET_VARIABLES)
-    return "|".join([_HUB_TOKEN, *(re.escape(value) for value in values if len(value) >= _SHORTEST_SECRET)])
+    return [_HUB_TOKEN, *(re.escape(value) for value in values if len(value) >= _SHORTEST_SECRET)]
 
 
 def holds_token(data: bytes | memoryview) -> bool:
     """Whether `data` has a Hub token, or the value of a secret in this process's environment."""
-    return re.search(os.fsencode(_pattern()), data) is not None
+    # One by one: a search for alternatives is ten times slower.
+    return any(re.search(os.fsencode(pattern), data) for pattern in _patterns())
 
 
 def redact(text: str) -> str:
-    return _SIGNED_QUERY.sub(r"\1<token>", re.sub(_pattern(), "<token>", text))
+    return _SIGNED_QUERY.sub(r"\1<token>", re.sub("|".join(_patterns()), "<token>", text))
