@@ -1,26 +1,25 @@
 """Frees the packs that no checkpoint needs, without locks, beside any number of writers and readers."""
 
 import time
-from contextlib import suppress
+from functools import partial
 
 from casckpt._backends.base import TEMPORARY_SUFFIX
-from casckpt._base.errors import DamagedError, NoSpaceError, NotFoundError
+from casckpt._base.errors import DamagedError
 from casckpt._format import names
 from casckpt._format.names import PackName
 from casckpt._store import chunks
-from casckpt._store.encoding import widenings
 from casckpt._store.ledger import Ledger
 from casckpt._store.markers import live_writers
 from casckpt._store.reader import Reader, batched
+from casckpt._store.reencoding import SPARE_ROOM, costly_deltas, reencode
 from casckpt._store.repo import Repo
-from casckpt._store.transfer import AS_STORED, Wanted, transfer, wanted_chunks
+from casckpt._store.transfer import AS_STORED, Wanted, transfer
 from casckpt._store.writer import Writer, write
 
 ROUTINE_WASTE = 0.2
 """The share of dead bytes above which a pack is rewritten after a save."""
 THOROUGH_WASTE = 0.02
 
-_SPARE_ROOM = 1 << 20
 _MOST_ROUNDS = 64
 
 
@@ -37,47 +36,50 @@ class Collector:
 
     def collect(self, waste: float = ROUTINE_WASTE, cap: int | None = None, patience: float = 0) -> None:
         """Waits up to `patience` seconds for other writers. Call `repo.list_packs` shortly before."""
-        repo = self.repo
+        repo, ledger = self.repo, self.ledger
         self.finish(patience)
         for _ in range(_MOST_ROUNDS):
             # Packs, writers, manifests: a pack's writer is then either live, or its manifest is in sight.
             writers = live_writers(repo)
-            self.ledger.follow(repo.list_manifests())
+            ledger.follow(repo.list_manifests())
             self.require_readable_manifests()
             self._remove_unfinished(writers)
             repo.read_indexes()
-            self.ledger.settle()
-            picked = self.pick(writers, waste, cap)
-            if not picked and self._drop_costly_bases():
-                continue
-            if not picked or not self._doom_and_finish(picked, patience):
-                return
-            if not self.pick(writers, waste, cap) and not self._costly_deltas():
+            ledger.settle()
+            if picked := self.pick(writers, waste, cap):
+                self._doom(picked)
+                if not self.finish(patience):
+                    return
+                # The ledger is fresh from the sweep, and often shows that another round would find nothing.
+                if not self.pick(writers, waste, cap) and not self._costly_deltas():
+                    return
+            elif not reencode(repo, ledger, self._costly_deltas()):
                 return
 
-    def _doom_and_finish(self, packs: list[PackName], patience: float) -> bool:
+    def _doom(self, packs: list[PackName]) -> None:
         repo = self.repo
+
+        def put(group: list[PackName]) -> str:
+            name = names.new_doom_list(pack.id for pack in group)
+            repo.backend.put(name, [])
+            return name
+
         for group in batched(packs, lambda pack: 1, names.PACKS_PER_DOOM_LIST):
-
-            def put(group: list[PackName] = group) -> str:
-                name = names.new_doom_list(pack.id for pack in group)
-                repo.backend.put(name, [])
-                return name
-
-            repo.doom_lists.append(repo.retrying(put))
-        return self.finish(patience)
+            repo.doom_lists.append(repo.retrying(partial(put, group)))
 
     def pick(self, writers: set[str], waste: float, cap: int | None) -> list[PackName]:
         """The dead packs, and as many wasteful ones as there is room to rewrite."""
         repo, ledger, index = self.repo, self.ledger, self.repo.index
         dead, wasteful = [], []
+        # Rewriting these would fail on what is left of a damaged chunk, or on bytes that cannot be read yet.
+        unmovable = ledger.packs_with_remains(ledger.unheld) | repo.uncommitted
         for pack in index.packs.values():
             live = ledger.live_bytes.get(pack.id, 0)
             if live == pack.index_offset or pack.id in index.doomed or names.writer_of(pack.id) in writers:
                 continue
             if not live and (pack.id in index.entries or (pack.id in index.unreadable and not ledger.unheld)):
                 dead.append(pack)
-            elif live and pack.id not in repo.uncommitted and not self._has_remains(pack):
+            elif live and pack.id not in unmovable:
                 wasteful.append((live / pack.index_offset, live, pack))
         excess = self.size() - sum(pack.size for pack in dead) - min(ledger.plain_size, cap or ledger.plain_size)
         room = repo.backend.free_bytes() if wasteful else None
@@ -86,7 +88,7 @@ class Collector:
             # Past the share that is always worth it, go on only while the store is larger than it may be.
             if 1 - share <= (waste if excess <= 0 else min(waste, 0.005)):
                 break
-            if room is not None and (room := room - live - (pack.size - pack.index_offset)) < _SPARE_ROOM:
+            if room is not None and (room := room - live - (pack.size - pack.index_offset)) < SPARE_ROOM:
                 break
             rewritten.append(pack)
             excess -= pack.index_offset - live
@@ -98,9 +100,8 @@ class Collector:
         packs = sum(pack.size for pack in index.packs.values() if pack.id not in index.doomed)
         return packs + sum(name.size for name in self.ledger.manifests)
 
-    def _has_remains(self, pack: PackName) -> bool:
-        """Rewriting it would fail on what is left of a damaged chunk."""
-        return any(entry.pack == pack for chunk in self.ledger.unheld for entry in self.ledger.remains(chunk))
+    def _costly_deltas(self) -> set[bytes]:
+        return costly_deltas(self.repo, self.ledger) if self.size() > self.ledger.plain_size else set()
 
     def finish(self, patience: float = 0) -> bool:
         """Carries out each doom list, anyone's, whose writers have ended. Returns whether none is left."""
@@ -118,62 +119,53 @@ class Collector:
         return (self._sweep(ready) if ready else True) and ready == lists
 
     def _sweep(self, lists: list[str]) -> bool:
-        repo, index = self.repo, self.repo.index
+        """Returns whether all the packs of these lists are gone."""
+        repo, ledger = self.repo, self.ledger
         repo.check_format(again=True)
-        self.ledger.survey()
+        ledger.survey()
         self.require_readable_manifests()
-        doomed = {pack_id for name in lists for pack_id in names.packs_of_doom_list(name)} & index.packs.keys()
-        index.update(index.packs, doomed)
-        self.ledger.settle()
-        # The packs that nothing needs go first, which makes room for the copies.
+        # Another collector may have finished a list, or the commit that held it may have failed.
+        lists = [name for name in lists if name in repo.doom_lists]
+        doomed = {pack_id for name in lists for pack_id in names.packs_of_doom_list(name)}
         at_stake = self._at_stake(doomed)
-        self._delete(doomed - self._packs_of(at_stake), lists)
+        # The packs that nothing needs go first, which makes room for the copies.
+        self._delete_packs(doomed - ledger.packs_with_remains(at_stake))
         if at_stake:
             lost = write(repo, lambda writer: self._rescue(writer, at_stake))
-            self._delete(doomed - self._packs_of(lost), lists)
-        return not doomed & index.packs.keys()
+            self._delete_packs(doomed - ledger.packs_with_remains(lost))
+        # Only after its packs: without the list they would pass for undoomed.
+        done = [name for name in lists if repo.index.packs.keys().isdisjoint(names.packs_of_doom_list(name))]
+        self._delete_lists(done)
+        ledger.settle()
+        return done == lists
 
-    def _at_stake(self, doomed: set[str]) -> set[bytes]:
+    def _at_stake(self, doomed: set[str]) -> list[bytes]:
         """The needed chunks that would be lost with these packs, going by copies that really decode."""
         repo, index = self.repo, self.repo.index
         touched = {entry.id for pack_id in doomed for entry in index.entries.get(pack_id, ())}
         touched |= {entry.id for base in touched for entry in index.dependents.get(base, ())}
-        needed = [chunk for chunk in touched if chunk in self.ledger.references]
-        sound = repo.workers.map(lambda chunk: chunks.is_sound(repo, chunk, recheck=True), needed)
-        return {chunk for chunk, is_sound in zip(needed, sound, strict=True) if not is_sound}
+        return _unsound(repo, sorted(chunk for chunk in touched if chunk in self.ledger.references))
 
-    def _packs_of(self, wanted: set[bytes]) -> set[str]:
-        return {entry.pack.id for chunk in wanted for entry in self.ledger.remains(chunk)}
-
-    def _rescue(self, writer: Writer, at_stake: set[bytes]) -> set[bytes]:
+    def _rescue(self, writer: Writer, at_stake: list[bytes]) -> list[bytes]:
         """Copies the chunks into new packs, and returns those that it could not read."""
         repo, index = self.repo, self.repo.index
         repo.read_indexes()
-        copies = [index.copies[chunk][0] for chunk in at_stake if chunk in index.copies]
+        copies = [index.copies[chunk][0] for chunk in _unsound(repo, at_stake) if chunk in index.copies]
         # In stored order, so that the reads merge now and later.
         copies.sort(key=lambda entry: (entry.pack.id, entry.offset))
-        wanted = {
-            entry.id: Wanted(entry.size, "uint8", entry.size)
-            for entry in copies
-            if not chunks.is_sound(repo, entry.id, recheck=True)
-        }
-        return set(transfer(Reader(repo), writer, wanted, AS_STORED))
+        wanted = {entry.id: Wanted(entry.size, "uint8", entry.size) for entry in copies}
+        return transfer(Reader(repo), writer, wanted, AS_STORED)
 
-    def _delete(self, pack_ids: set[str], lists: list[str]) -> None:
-        repo, index = self.repo, self.repo.index
-        pack_ids = {pack_id for pack_id in pack_ids if pack_id in index.packs}
-        repo.flush()
-        repo.delete([index.packs[pack_id].path for pack_id in sorted(pack_ids)])
-        index.update({key: pack for key, pack in index.packs.items() if key not in pack_ids}, set())
-        # Only after its packs: without the list they would pass for undoomed.
-        done = [
-            name
-            for name in lists
-            if name in repo.doom_lists and index.packs.keys().isdisjoint(names.packs_of_doom_list(name))
-        ]
-        repo.delete(done)
-        repo.doom_lists = [name for name in repo.doom_lists if name not in done]
-        self.ledger.settle()
+    def _delete_packs(self, pack_ids: set[str]) -> None:
+        repo, packs = self.repo, self.repo.index.packs
+        if paths := [packs[pack_id].path for pack_id in sorted(pack_ids) if pack_id in packs]:
+            repo.flush()
+            repo.delete(paths)
+            repo.index.update({key: pack for key, pack in packs.items() if key not in pack_ids}, set())
+
+    def _delete_lists(self, lists: list[str]) -> None:
+        self.repo.delete(lists)
+        self.repo.doom_lists = [name for name in self.repo.doom_lists if name not in lists]
 
     def require_readable_manifests(self) -> None:
         for error in self.ledger.unreadable.values():
@@ -190,33 +182,7 @@ class Collector:
         if repo.backend.is_folder:
             repo.delete([path for path in repo.names("remotes/") if path.endswith(TEMPORARY_SUFFIX)])
 
-    def _costly_deltas(self) -> set[bytes]:
-        """Where the store is larger than plain files: deltas that, with their base, outweigh them."""
-        if self.size() <= self.ledger.plain_size:
-            return set()
-        return {
-            delta.id
-            for base, deltas in self.ledger.lone_bases().items()
-            if base.length + sum(delta.length for delta in deltas) > sum(delta.size for delta in deltas)
-            for delta in deltas
-            if delta.pack.id not in self.repo.uncommitted
-        }
 
-    def _drop_costly_bases(self) -> bool:
-        """Stores such deltas standalone, which frees them and their bases. Returns whether it did."""
-        repo, costly = self.repo, self._costly_deltas()
-        wanted: dict[bytes, Wanted] = {}
-        for name in list(self.ledger.manifests) if costly else ():
-            if not costly.isdisjoint(self.ledger.chunks_of(name)):
-                with suppress(NotFoundError):
-                    contents = repo.contents(name)
-                    found = wanted_chunks(contents.blobs(), widenings(contents))
-                    wanted |= {chunk: need for chunk, need in found.items() if chunk in costly}
-        if (room := repo.backend.free_bytes()) is not None:
-            room -= _SPARE_ROOM
-            wanted = {chunk: need for chunk, need in wanted.items() if (room := room - need.size) > 0}
-        if not wanted:
-            return False
-        with suppress(NoSpaceError):  # What did fit is put to use by the next round.
-            return len(write(repo, lambda writer: transfer(Reader(repo), writer, wanted, None))) < len(wanted)
-        return False
+def _unsound(repo: Repo, wanted: list[bytes]) -> list[bytes]:
+    sound = repo.workers.map(lambda chunk: chunks.is_sound(repo, chunk, recheck=True), wanted)
+    return [chunk for chunk, is_sound in zip(wanted, sound, strict=True) if not is_sound]

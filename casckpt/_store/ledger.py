@@ -30,6 +30,9 @@ class Ledger:
         self._plain_sizes: dict[ManifestName, int] = {}
         self._routes: dict[bytes, tuple[Entry, ...]] = {}
         self._users: Counter[Entry] = Counter()
+        self._on_lone_bases: set[bytes] = set()
+        self._holds: dict[ManifestName, bool] = {}
+        """Verdicts that stand for as long as `unheld` does."""
 
     def survey(self) -> None:
         """Reads manifests, then doom lists, then packs: so no chunk is taken for held on stale grounds."""
@@ -51,7 +54,7 @@ class Ledger:
                 return name, error
 
         self.unreadable = {}
-        for name, ids in repo.workers.map(read, listed - self.manifests.keys()):
+        for name, ids in repo.workers.map(read, sorted(listed - self.manifests.keys())):
             if isinstance(ids, DamagedError):
                 self.unreadable[name] = ids
             elif ids is not None:
@@ -62,6 +65,7 @@ class Ledger:
         for name in self.manifests.keys() - listed:
             self.plain_size -= self._plain_sizes.pop(name)
             self._count(self.manifests.pop(name), -1)
+            self._holds.pop(name, None)
 
     def _count(self, ids: bytes, change: int) -> None:
         references, changed = self.references, self._repo.index.changed
@@ -76,20 +80,29 @@ class Ledger:
         """Brings `unheld` and `live_bytes` up to date with the index."""
         index = self._repo.index
         changed, index.changed = index.changed, set()
+        unheld_before = set(self.unheld)
         for chunk in changed | {entry.id for base in changed for entry in index.dependents.get(base, ())}:
             self._use(self._routes.pop(chunk, ()), -1)
             self.unheld.discard(chunk)
+            self._on_lone_bases.discard(chunk)
             if chunk not in self.references:
                 continue
             if route := index.held(chunk):
                 self._routes[chunk] = route.entries
+                if route.base and route.base.id not in self.references:
+                    self._on_lone_bases.add(chunk)
             else:
                 # Whatever is left of it stays: a repair may need only the other half.
                 self.unheld.add(chunk)
-                self._routes[chunk] = self.remains(chunk)
+                self._routes[chunk] = self._remains(chunk)
             self._use(self._routes[chunk], 1)
+        if self.unheld != unheld_before:
+            self._holds.clear()
 
-    def remains(self, chunk: bytes) -> tuple[Entry, ...]:
+    def packs_with_remains(self, chunks: Iterable[bytes]) -> set[str]:
+        return {entry.pack.id for chunk in chunks for entry in self._remains(chunk)}
+
+    def _remains(self, chunk: bytes) -> tuple[Entry, ...]:
         """Every copy of the chunk, and of its bases."""
         copies = self._repo.index.copies
         own = copies.get(chunk, ())
@@ -113,12 +126,13 @@ class Ledger:
         return {entry for chunk in self.chunks_of(name) for entry in self._routes.get(chunk, ())}
 
     def holds(self, name: ManifestName) -> bool:
-        return name in self.manifests and (not self.unheld or self.unheld.isdisjoint(self.chunks_of(name)))
+        if name in self.manifests and name not in self._holds:
+            self._holds[name] = not self.unheld or self.unheld.isdisjoint(self.chunks_of(name))
+        return self._holds.get(name, False)
 
     def lone_bases(self) -> dict[Entry, list[Entry]]:
         """The bases that no manifest needs for themselves, each with the live deltas on it."""
         found: dict[Entry, list[Entry]] = {}
-        for chunk, route in self._routes.items():
-            if chunk not in self.unheld and len(route) == 2 and route[1].id not in self.references:
-                found.setdefault(route[1], []).append(route[0])
+        for delta, base in map(self._routes.__getitem__, self._on_lone_bases):
+            found.setdefault(base, []).append(delta)
         return found

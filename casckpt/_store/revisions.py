@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.record import Record, TagMark
 from casckpt._store.history import Checkpoint, Copy, History
 from casckpt._store.lineage import next_mark
@@ -50,16 +51,33 @@ def drop_superseded(repo: Repo, run: str, checkpoint_id: tuple[int, str]) -> Non
 
 
 def drop_spare_copies(repo: Repo, checkpoint: Checkpoint) -> None:
-    for variant in {copy.name.variant for copy in checkpoint.copies}:
+    for variant in dict.fromkeys(copy.name.variant for copy in checkpoint.copies):
         copies = [copy for copy in checkpoint.copies if copy.name.variant == variant]
-        if len(copies) > 1:
+        if len(copies) > 1 and (spare := _spare_copies(repo, copies)):
             repo.flush()
-            repo.delete([copy.name.path for copy in _spare_copies(copies)])
+            repo.delete([copy.name.path for copy in spare])
 
 
-def _spare_copies(copies: list[Copy]) -> list[Copy]:
+def is_held(copy: Copy) -> bool:
+    """Whether no collector can take its chunks. Call `repo.list_packs` after listing the manifest, and before this.
+
+    That a manifest is there shows nothing: its writer may have been given up.
+    """
+    repo, name = copy
+    try:
+        needed = [chunk for blob in repo.contents(name).blobs() for chunk in blob.ids]
+    except (DamagedError, NotFoundError):
+        return False
+    for packs in (repo.record(name).packs, None):
+        repo.read_indexes(packs)
+        if all(map(repo.index.held, needed)):
+            return True
+    return False
+
+
+def _spare_copies(repo: Repo, copies: list[Copy]) -> list[Copy]:
     """Every collector ranks copies alike, so that no two delete each other's choice."""
-    intact = {copy: copy.repo.record(copy.name).tags for copy in copies if copy.is_intact()}
+    intact = {copy: repo.record(copy.name).tags for copy in copies if copy.is_intact()}
     if not intact:
         return []
     best = max(intact, key=lambda copy: (sum(mark.version + 1 for mark in intact[copy].values()), copy.name.id))
@@ -69,4 +87,8 @@ def _spare_copies(copies: list[Copy]) -> list[Copy]:
             return copy.name.tag_hash in ("0", best.name.tag_hash)
         return all(tag in intact[best] and mark <= intact[best][tag] for tag, mark in intact[copy].items())
 
-    return [copy for copy in copies if copy != best and is_spare(copy)]
+    if not (spare := [copy for copy in copies if copy != best and is_spare(copy)]):
+        return []
+    # A sweep's listing can miss both the copy that comes and the one that goes.
+    repo.list_packs()
+    return spare if is_held(best) else []

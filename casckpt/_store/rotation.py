@@ -38,7 +38,7 @@ def surplus(collector: Collector, history: History, keep: Keep | None, own: Reco
         return []
     _check_newest(collector, history)
     # A writer that was given up may have committed a torn checkpoint, which must not push out a whole one.
-    held = [checkpoint for checkpoint in history.checkpoints if _is_held(collector, checkpoint)]
+    held = {checkpoint for checkpoint in history.checkpoints if _is_held(collector, checkpoint)}
     if len(held) == len(history.checkpoints):
         return going
     kept = retained(History(run, held), keep, own, cost)
