@@ -74,6 +74,11 @@ class Checkpoint:
         return any(copy.name.tag_hash != "0" for copy in self.copies)
 
     @property
+    def tag_hashes(self) -> set[str]:
+        """Tells, without a read, that one set of copies has all the tags of another."""
+        return {"0", *(copy.name.tag_hash for copy in self.copies)}
+
+    @property
     def tag_marks(self) -> dict[str, TagMark]:
         records = (_record_of(copy) for copy in self.copies if copy.name.tag_hash != "0")
         return merged_marks(record.tags for record in records if record)
@@ -209,7 +214,7 @@ class History:
             return self._step(int(match[1]), match[2])
         if ref not in self.tags:
             known = f"its tags are {_some(list(map(repr, self.tags)))}" if self.tags else "it has no tags"
-            raise NotFoundError(f"run {self.run!r} has no tag {ref!r}; {known}, or give a step, latest or best")
+            raise NotFoundError(f"run {self.run!r} has no tag {ref!r:.200}; {known}, or give a step, latest or best")
         return self.tags[ref]
 
     def _best(self, best: Best | None) -> Checkpoint:
@@ -274,9 +279,10 @@ def split_ref(ref: Any, run: str) -> tuple[str, str]:
     return clean_run_name(other) if colon else run, ref.lower() if ref.lower() in ("latest", "best") else ref
 
 
-def clean_tags(tags: str | Iterable[str]) -> list[str]:
+def clean_tags(tags: str | Iterable[str] | None) -> list[str]:
     cleaned = []
-    for tag in tags if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]:
+    several = isinstance(tags, Iterable) and not isinstance(tags, str)
+    for tag in () if tags is None else tags if several else [tags]:
         if not isinstance(tag, str) or not 0 < len(tag.strip()) <= _MAX_TAG_LENGTH:
             raise UsageError(f"a tag must be text of 1 to {_MAX_TAG_LENGTH} characters, not {tag!r:.100}")
         clean = unicodedata.normalize("NFC", tag.strip())

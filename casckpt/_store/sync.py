@@ -12,7 +12,7 @@ from casckpt._store.encoding import Bases, store_blobs, widenings
 from casckpt._store.history import Checkpoint, Copy, merged_marks
 from casckpt._store.reader import Reader
 from casckpt._store.repo import Repo
-from casckpt._store.revisions import drop_superseded, rewrite
+from casckpt._store.revisions import drop_superseded, is_held, rewrite
 from casckpt._store.transfer import Deltas, lacking, transfer, wanted_chunks
 from casckpt._store.writer import Writer, write
 
@@ -52,14 +52,18 @@ def copy_checkpoints(
     there: dict[tuple[str, int, str], list[ManifestName]] = {}
     for name in known:
         there.setdefault((name.run, name.sequence, name.author), []).append(name)
+    if any((checkpoint.copies[0].name.run, *checkpoint.id) in there for checkpoint in checkpoints):
+        target.list_packs()
     copied, added = [], 0
     for checkpoint in checkpoints:
         source = checkpoint.copies[0].name
         variant = reduction.variant(source.variant)
         found = there.get((source.run, *checkpoint.id), [])
-        # A reduced copy adds nothing beside a whole one, other than its tags.
-        whole = [Copy(target, name) for name in found if name.variant == "w" and not reduction.only]
-        present = [Copy(target, name) for name in found if name.variant == variant] or whole
+        # A reduced copy adds nothing beside a whole one, or beside its own source, other than its tags.
+        serving = [variant, *(() if reduction.only else ("w", source.variant))]
+        twins = ([Copy(target, name) for name in found if name.variant == kind] for kind in dict.fromkeys(serving))
+        # A writer that was given up may have left a torn copy.
+        present = next((copies for copies in twins if any(map(is_held, copies))), [])
         # A base is worth sending along when more steps are likely to build on it.
         series = pulling or len(checkpoints) > 1 or any(name.run == source.run for name in known)
         deltas = Deltas(any_size=keeps_everything, with_base=series)
@@ -82,16 +86,13 @@ def copy_checkpoints(
 
         added += write(target, work)
         copied.append(checkpoint)
-        if present:
+        if found:
             drop_superseded(target, source.run, checkpoint.id)
     return copied, added
 
 
 def _adds_tags(source: Checkpoint, present: Checkpoint) -> bool:
-    if {copy.name.tag_hash for copy in source.copies} <= {
-        "0",
-        *(copy.name.tag_hash for copy in present.copies),
-    }:
+    if source.tag_hashes <= present.tag_hashes:
         return False
     return merged_marks([source.tag_marks, present.tag_marks]) != present.tag_marks
 
