@@ -24,18 +24,12 @@ PACKAGES = ("casckpt", "torch", "safetensors", "orbax-checkpoint", "moonclip", "
 class Several(click.Choice):
     """Some of the choices, separated by commas."""
 
-    def convert(
-        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
-    ) -> tuple[str, ...]:
-        return tuple(
-            click.Choice.convert(self, item.strip(), param, ctx) for item in value.split(",") if item
-        )
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> tuple[str, ...]:
+        return tuple(click.Choice.convert(self, item.strip(), param, ctx) for item in value.split(",") if item)
 
 
 def _machine() -> str:
-    cpu = dict(
-        line.split("\t: ", 1) for line in Path("/proc/cpuinfo").read_text().splitlines() if "\t: " in line
-    )
+    cpu = dict(line.split("\t: ", 1) for line in Path("/proc/cpuinfo").read_text().splitlines() if "\t: " in line)
     versions = {package.name.replace("_", "-"): package.version for package in metadata.distributions()}
     software = ", ".join(f"{name} {versions[name]}" for name in PACKAGES if name in versions)
     processor = cpu.get("model name", platform.machine())
@@ -68,9 +62,7 @@ def _run(part: str, options: Options, reuse: bool) -> Results:
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--quick", is_flag=True, help="Small sizes, to check that a part runs.")
-@click.option(
-    "--samples", type=click.IntRange(1, 5), default=Options.samples, help="Samples for each median."
-)
+@click.option("--samples", type=click.IntRange(1, 5), default=Options.samples, help="Samples for each median.")
 @click.option("--workload", "workloads", type=Several(WORKLOADS), default="", help="For sizes and peers.")
 @click.option("--tools", type=Several(TOOLS), default="", help="For peers and loop.")
 @click.option("--keep", "policies", type=Several(POLICIES), default="", help="For peers and memory.")
@@ -88,10 +80,13 @@ def main(parts: tuple[str, ...], reuse: bool, chart: Path | None, **choices: Any
     parts = parts or PARTS
     if chart and "peers" not in parts:
         raise click.UsageError("--chart draws the results of the part `peers`; name it too.")
+    options = Options(**choices)
+    if reuse and (missing := [part for part in parts if not _results_path(part, options).exists()]):
+        raise click.UsageError(f"There are no results yet for {', '.join(missing)}; run without --reuse.")
     failed = []
     for part in parts:
         try:
-            results = _run(part, Options(**choices), reuse)
+            results = _run(part, options, reuse)
             if chart and part == "peers":
                 importlib.import_module("bench.chart").draw(results, chart)
         except Exception:  # The other parts are still worth their minutes.

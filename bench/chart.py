@@ -30,12 +30,8 @@ def draw(peers: Results, path: Path) -> None:
     for panel, (workload, policy) in zip(panels, rows, strict=True):
         race = peers["races"][workload][policy]
         names = [name for name in reversed(TOOLS) if "held" in race["tools"].get(name, {})]
-        panel.suptitle(
-            f"{workload}, {race['saves']} saves, keeping {policy} (shorter is better)", weight="bold"
-        )
-        for axes, (measure, title) in zip(
-            panel.subplots(1, len(COLUMNS), sharey=True), COLUMNS.items(), strict=True
-        ):
+        panel.suptitle(f"{workload}, {race['saves']} saves, keeping {policy} (shorter is better)", weight="bold")
+        for axes, (measure, title) in zip(panel.subplots(1, len(COLUMNS), sharey=True), COLUMNS.items(), strict=True):
             series = [race["tools"][name][measure] for name in names]
             if measure == "held":
                 series = [[samples[-1] / race["plain"]] for samples in series]

@@ -55,9 +55,7 @@ def _time_added(options: Options) -> Results:
         for turn in range(options.samples):
             log(f"loop: training, round {turn + 1}")
             step = (turn + 1) * INTERVAL
-            windows = {
-                name: _save_while_training(tools[name], step, training) for name in in_turn([*tools], turn)
-            }
+            windows = {name: _save_while_training(tools[name], step, training) for name in in_turn([*tools], turn)}
             results["step"] += [seconds(training.step) for _ in range(QUIET_STEPS)]
             quiet = median(results["step"][-2 * QUIET_STEPS :])  # From either side of this round.
             for name, (elapsed, trained) in windows.items():
@@ -101,9 +99,7 @@ def measure(options: Options) -> Results:
 def report(results: Results) -> Iterator[str]:
     added, throughput = results["added"], results["throughput"]
     interval = INTERVAL * median(results["step"])
-    rows = [
-        [TOOLS[name].label, spread(times), f"{median(times) / interval:.1%}"] for name, times in added.items()
-    ]
+    rows = [[TOOLS[name].label, spread(times), f"{median(times) / interval:.1%}"] for name, times in added.items()]
     rows += [[TOOLS[name].label, f"failed: {error}", ""] for name, error in results["failed"].items()]
     yield table(
         f"Wall time added to training, saving every {INTERVAL} steps and keeping last=2",
@@ -120,5 +116,7 @@ def report(results: Results) -> Iterator[str]:
     if peers := {name: median(times) for name, times in added.items() if name != Casckpt.name}:
         best = min(peers, key=peers.__getitem__)
         measure = f"Time added by a save; the target is the best peer's ({TOOLS[best].label})"
-        targets.append(Target(measure, median(added[Casckpt.name]), peers[best], " s", "under"))
+        ours = median(added[Casckpt.name])
+        # No save speeds training up, so a median below zero means that noise has swamped the figures.
+        targets.append(Target(measure, ours if min(ours, peers[best]) > 0 else None, peers[best], " s", "under"))
     yield targets_table("In the training loop", targets)

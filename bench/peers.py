@@ -85,9 +85,7 @@ def _entrants(workload: Workload, policy: str, options: Options) -> list[str]:
         return list(options.tools)
     if policy == "all":
         return list(RUN_KEEPING_ALL)
-    return [
-        name for name in TOOLS if not (name in DELTA_PEERS and workload.name in DELTAS_LOSE_UNDER_ROTATION)
-    ]
+    return [name for name in TOOLS if not (name in DELTA_PEERS and workload.name in DELTAS_LOSE_UNDER_ROTATION)]
 
 
 def _race(workload: Workload, state: State, policy: str, options: Options) -> Results:
@@ -164,9 +162,7 @@ def measure(options: Options) -> Results:
     for workload in (options.sized(w) for w in WORKLOADS.values() if chosen(w.name, options.workloads)):
         state = shared(workload.load(workload.steps[0]))
         races = results["races"][workload.name] = {
-            policy: _race(workload, state, policy, options)
-            for policy in POLICIES
-            if chosen(policy, options.policies)
+            policy: _race(workload, state, policy, options) for policy in POLICIES if chosen(policy, options.policies)
         }
         if races.keys() == POLICIES.keys():
             _carry_over(races)
@@ -189,11 +185,7 @@ def _row(tool: type[Tool], figures: Results, plain: int) -> list[str]:
 
 
 def _race_table(workload: str, policy: str, race: Results) -> str:
-    rows = [
-        _row(tool, race["tools"][name], race["plain"])
-        for name, tool in TOOLS.items()
-        if name in race["tools"]
-    ]
+    rows = [_row(tool, race["tools"][name], race["plain"]) for name, tool in TOOLS.items() if name in race["tools"]]
     if race["copy"]:
         rows.append(["bare copy", spread(race["copy"]), "", "", "", ""])
     carried = any("carried" in figures for figures in race["tools"].values())
@@ -207,9 +199,7 @@ def _race_table(workload: str, policy: str, race: Results) -> str:
 
 def _targets(workload: str, policy: str, race: Results) -> Iterator[Target]:
     ours = race["tools"].get(Casckpt.name, {})
-    peers = {
-        name: figures for name, figures in race["tools"].items() if name != Casckpt.name and "held" in figures
-    }
+    peers = {name: figures for name, figures in race["tools"].items() if name != Casckpt.name and "held" in figures}
     where = f"{workload}, keeping {policy}"
 
     def against(measure: str, *names: str) -> float | None:
@@ -222,9 +212,7 @@ def _targets(workload: str, policy: str, race: Results) -> Iterator[Target]:
         figure = against("durable", "safetensors")
         yield Target(f"{where}: durable, against safetensors", figure, durable_limits[workload], "x")
     if workload == ADAMW_FP32.name:
-        yield Target(
-            f"{where}: blocked, against a bare copy", ratio(ours.get("blocked"), race["copy"]), 1.25, "x"
-        )
+        yield Target(f"{where}: blocked, against a bare copy", ratio(ours.get("blocked"), race["copy"]), 1.25, "x")
         yield Target(f"{where}: load, against torch.load", against("load", "torch.save"), 2.5, "x")
         yield Target(f"{where}: load, against Orbax", against("load", "orbax"), 1, "x", "under")
         moonclip = against("load", "moonclip", "moonclip-delta")
@@ -247,8 +235,6 @@ def report(results: Results) -> Iterator[str]:
         rows = [[TOOLS[name].label, spread(samples)] for name, samples in first.items()]
         yield table("adamw-fp32, the first save of a resumed process", ["Tool", "Blocked (s)"], rows)
         figure = ratio(first.get(Casckpt.name), first.get(Dcp.name))
-        targets.append(
-            Target("adamw-fp32: first save after resume blocked, against DCP's first", figure, 1, "x")
-        )
+        targets.append(Target("adamw-fp32: first save after resume blocked, against DCP's first", figure, 1, "x"))
     yield targets_table("Against the peers", targets)
     yield table("Settings", ["Tool", "Settings"], ([tool.label, tool.settings] for tool in TOOLS.values()))

@@ -31,7 +31,7 @@ from bench.tables import Target, megabytes, ratio, spread, table, targets_table
 from bench.workloads import ADAMW_FP32, State, flatten, unflatten
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE
 from casckpt._format.names import PackName
-from casckpt._format.pack import index_range, parse_index
+from casckpt._format.pack import Entry, index_range, parse_index
 from tests.servers.buckets import BUCKET, S3Server, find_minio
 from tests.servers.loopback import Proxy
 
@@ -47,7 +47,7 @@ def _pointed_at(server: S3Server | Proxy) -> AbstractContextManager[object]:
 
 def _bytes_needed(store: Path, state: State) -> int:
     """The stored size of the state's chunks and of their bases, from the packs' own indexes."""
-    stored = {}
+    stored: dict[bytes, Entry] = {}
     for path in files_in(store):
         if pack := PackName.parse(path.relative_to(store).as_posix()):
             offset, size = index_range(pack)
@@ -127,10 +127,10 @@ def _push_times(server: S3Server, options: Options) -> Results:
         save_file(dict(flatten(state)), plain)
         with casckpt.Run(local) as run:
             run.save(1, state)
-        client = server.client()
+        # Each makes its own client, inside the time.
         senders = {
             "casckpt push": lambda turn: casckpt.Store(local).push(server.new_url()),
-            "boto3 upload_file": lambda turn: client.upload_file(str(plain), BUCKET, f"plain-{turn}"),
+            "boto3 upload_file": lambda turn: server.client().upload_file(str(plain), BUCKET, f"plain-{turn}"),
         }
         times: Results = {name: [] for name in senders}
         for turn in range(options.samples):
@@ -173,9 +173,6 @@ def report(results: Results) -> Iterator[str]:
         Target("Sent by a repeated push", traffic["sent_again"], 0, " bytes"),
         Target("Cold resume, against the bytes needed", traffic["fetched"] / traffic["needed"], 1.1, "x"),
         Target("Push time, against upload_file", ratio(*times.values()), 1, "x"),
-        *(
-            Target(f"Requests for {what}, {long} steps against {short}", many[what] / few[what], 2, "x")
-            for what in few
-        ),
+        *(Target(f"Requests for {what}, {long} steps against {short}", many[what] / few[what], 2, "x") for what in few),
     ]
     yield targets_table("Remote targets", targets)

@@ -79,9 +79,7 @@ def _save_and_load(count: int) -> dict[str, float]:
 def _tensor_count(options: Options) -> Results:
     usual = 500 if options.quick else 10_000
     return {
-        f"{count:,} tensors of 1 KiB": _gather(
-            [isolated(_save_and_load, count) for _ in range(options.samples)]
-        )
+        f"{count:,} tensors of 1 KiB": _gather([isolated(_save_and_load, count) for _ in range(options.samples)])
         for count in (usual, 10 * usual)
     }
 
@@ -120,9 +118,7 @@ def _thread_count(options: Options) -> Results:
     times: dict[int, list[float]] = {1: [], 2: []}
     with scratch() as folder, ExitStack() as stack:
         runs = {
-            threads: stack.enter_context(
-                casckpt.Run(folder / str(threads), keep=casckpt.Keep(last=2), threads=threads)
-            )
+            threads: stack.enter_context(casckpt.Run(folder / str(threads), keep=casckpt.Keep(last=2), threads=threads))
             for threads in times
         }
         for turn, step in enumerate(steps):

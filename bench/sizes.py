@@ -72,9 +72,7 @@ def _targets(results: Results) -> Iterator[Target]:
     if "unchanged" in results:
         yield Target("adamw-fp32: unchanged", results["unchanged"] * 100, 0.1, "%", "under")
     if series := results.get("series"):
-        yield Target(
-            f"weights-bf16: all {len(series)} saves, 10 steps apart", sum(series) / len(series), 0.18
-        )
+        yield Target(f"weights-bf16: all {len(series)} saves, 10 steps apart", sum(series) / len(series), 0.18)
     if lora := results.get("lora"):
         measure = "lora: saved whole again; the target is its adapters and their moments"
         yield Target(measure, lora["added"] * 100, lora["trained"] * 100, "%")

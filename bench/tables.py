@@ -7,9 +7,7 @@ from statistics import median
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]], note: str = "") -> str:
     lines = [header, ["---"] * len(header), *rows]
-    body = "\n".join(
-        "| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines
-    )
+    body = "\n".join("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines)
     return "\n\n".join(filter(None, [f"### {title}", body, note]))
 
 
@@ -31,7 +29,7 @@ def megabytes(size: float) -> str:
 @dataclass(frozen=True)
 class Target:
     measure: str
-    figure: float | None  # None where a tool that it needs failed or was left out.
+    figure: float | None  # None where it could not be measured.
     limit: float
     unit: str = ""
     relation: str = "at most"

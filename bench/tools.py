@@ -229,8 +229,7 @@ class Orbax(FolderPerStep):
 
     def write(self, folder: Path, state: State) -> Callable[[], Any]:
         arrays = {
-            key: raw(tensor).view(_NUMPY_DTYPES[tensor.dtype]).reshape(tensor.shape)
-            for key, tensor in flatten(state)
+            key: raw(tensor).view(_NUMPY_DTYPES[tensor.dtype]).reshape(tensor.shape) for key, tensor in flatten(state)
         }
         self._checkpointer.save(folder, arrays)
         return self._checkpointer.wait_until_finished
@@ -246,17 +245,21 @@ class Zipnn(FolderPerStep):
     """Copies with numpy, because torch's threads spin after their work and would slow ZipNN's own."""
 
     name, label = "zipnn", "ZipNN"
-    settings = "tensor by tensor, on a copy since it overwrites its input; threshold 0.99; fsync added"
+    settings = "threshold 0.99; the best of three chunk sizes; on a copy, as it overwrites its input; fsync added"
+    chunk_sizes: tuple[int, ...] = (16 << 10, 32 << 10, 256 << 10)
 
     def open(self) -> None:
         from zipnn import ZipNN
 
-        self._codecs = {
-            key: ZipNN(
-                bytearray_dtype=_NUMPY_DTYPES[like.dtype].name, threads=THREADS, compression_threshold=0.99
-            )
-            for key, like in flatten(self.template)
-        }
+        tensors = [tensor for _, tensor in flatten(self.template)]
+        (dtype,) = {_NUMPY_DTYPES[tensor.dtype].name for tensor in tensors}
+        codecs = [
+            ZipNN(bytearray_dtype=dtype, threads=THREADS, compression_threshold=0.99, compression_chunk=size)
+            for size in self.chunk_sizes
+        ]
+        if len(codecs) > 1:
+            codecs.sort(key=lambda codec: sum(len(codec.compress(raw(one).copy().data)) for one in tensors))
+        self._codec = codecs[0]
 
     def expendable(self, key: str, plain: np.ndarray) -> np.ndarray:
         """What to compress, in memory that may be overwritten."""
@@ -266,7 +269,7 @@ class Zipnn(FolderPerStep):
         folder.mkdir()
         with (folder / "state.znn").open("wb") as file:
             for key, tensor in flatten(state):
-                packed = self._codecs[key].compress(memoryview(self.expendable(key, raw(tensor))))
+                packed = self._codec.compress(self.expendable(key, raw(tensor)).data)
                 file.writelines([len(packed).to_bytes(8, "little"), packed])
         _fsync_step(folder)
 
@@ -276,7 +279,7 @@ class Zipnn(FolderPerStep):
     def _decompress(self, folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
         with (folder / "state.znn").open("rb") as file:
             for key, like in flatten(self.template):
-                plain = self._codecs[key].decompress(file.read(int.from_bytes(file.read(8), "little")))
+                plain = self._codec.decompress(file.read(int.from_bytes(file.read(8), "little")))
                 yield key, torch.frombuffer(plain, dtype=like.dtype).view(like.shape)
 
 
@@ -285,6 +288,7 @@ class ZipnnDelta(Zipnn):
 
     name, label = "zipnn-delta", "ZipNN, delta"
     settings = "XOR with the previous step, or under rotation with the first; base in memory; fsync added"
+    chunk_sizes = (256 << 10,)  # Smaller chunks make deltas larger.
 
     def open(self) -> None:
         super().open()
@@ -323,7 +327,7 @@ class Moonclip(Tool):
     name = label = "moonclip"
     settings = "full snapshots only; zstd level 1; fsyncs"
 
-    def retention(self) -> dict[str, int]:
+    def retention(self) -> dict[str, Any]:
         return {"max_full_snapshots": self.last or 1000, "max_deltas_per_full": 0}
 
     def open(self) -> None:
@@ -355,7 +359,7 @@ class MoonclipDelta(Moonclip):
     name, label = "moonclip-delta", "moonclip, delta"
     settings = "deltas against the first step, which stays in memory; zstd level 1; fsyncs"
 
-    def retention(self) -> dict[str, int]:
+    def retention(self) -> dict[str, Any]:
         # Its cap counts the base as one of the kept steps.
         return {"max_total_snapshots": self.last + 1 if self.last else 1000, "max_deltas_per_full": 1000}
 

@@ -55,9 +55,7 @@ class Training:
         state = {"model": {name: weight.detach() for name, weight in weights.items()}}
         for moment in MOMENTS:
             state[moment] = {
-                name: self.optimizer.state[weight][moment]
-                for name, weight in weights.items()
-                if weight.requires_grad
+                name: self.optimizer.state[weight][moment] for name, weight in weights.items() if weight.requires_grad
             }
         return state
 
