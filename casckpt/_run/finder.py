@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from casckpt._base.errors import (
     CasckptError,
@@ -18,20 +18,24 @@ from casckpt._format.selection import Selection
 from casckpt._run.pusher import Pusher
 from casckpt._store.history import Checkpoint, Copy, History, require_no_lost_steps, settled_copies
 from casckpt._store.holdings import note_holdings
-from casckpt._store.reader import Reader
 from casckpt._store.repo import Repo
 from casckpt._store.sync import copy_checkpoints
 from casckpt._store.verify import mend
 
-if TYPE_CHECKING:
-    from casckpt._state import Plan
+
+class Target(Protocol):
+    """The state that a step is fetched for."""
+
+    def plan(self, contents: Contents) -> None:
+        """Raises if they do not fit it."""
+
+    def fetch(self, copy: Copy) -> None:
+        """Reads and checks what the last plan needs."""
 
 
 @dataclass
 class Fetched:
     record: Record
-    contents: Contents
-    plan: "Plan"
     reencoded: set[bytes] = field(default_factory=set)
     """Chunks that are standalone here, and deltas on the remote."""
 
@@ -85,13 +89,11 @@ class Finder:
             warn(f"step {checkpoint.step} was chosen without a remote that did not answer: {outage}")
         return history, checkpoint
 
-    def fetch_newest_intact(
-        self, history: History, only: Selection | None, plan: Callable[[Contents], "Plan"], offline: bool
-    ) -> Fetched:
+    def fetch_newest_intact(self, history: History, only: Selection | None, target: Target, offline: bool) -> Fetched:
         usable, damage = history.holding(only), []
         for checkpoint in sorted(reversed(usable.checkpoints), key=usable.is_abandoned):
             try:
-                fetched = self.fetch(checkpoint, only, plan, offline)
+                fetched = self.fetch(checkpoint, only, target, offline)
             except DamagedError as error:
                 damage.append(error)
                 continue
@@ -107,17 +109,17 @@ class Finder:
         self,
         checkpoint: Checkpoint,
         only: Selection | None,
-        plan: Callable[[Contents], "Plan"],
+        target: Target,
         offline: bool,
     ) -> Fetched:
-        """Reads and checks all that the plan needs. A damaged local copy is mended from the remotes."""
+        """Reads and checks all that the target needs. A damaged local copy is mended from the remotes."""
         errors: list[CasckptError] = []
         for copy in checkpoint.copies:
             is_new = all(other.repo is not self.local for other in checkpoint.copies)
             menders = list(self.remotes.values()) if copy.repo is self.local and not offline else []
             while True:
                 try:
-                    return self._fetch_copy(copy, plan, keep=is_new and not only and copy.name.run == self.run)
+                    return self._fetch_copy(copy, target, keep=is_new and not only and copy.name.run == self.run)
                 except DamagedError as error:
                     errors.append(error)
                 if not menders:
@@ -136,9 +138,9 @@ class Finder:
         listed = self.local.list_manifests(copy.name.run)
         return next((Copy(self.local, name) for name in listed if name[:5] == copy.name[:5]), None)
 
-    def _fetch_copy(self, copy: Copy, plan: Callable[[Contents], "Plan"], keep: bool) -> Fetched:
-        contents = copy.repo.contents(copy.name)
-        fetched = Fetched(copy.repo.record(copy.name), contents, plan(contents))
+    def _fetch_copy(self, copy: Copy, target: Target, keep: bool) -> Fetched:
+        target.plan(copy.repo.contents(copy.name))
+        fetched = Fetched(copy.repo.record(copy.name))
         if keep:
             try:
                 pulled = [Checkpoint([copy])]
@@ -146,5 +148,5 @@ class Finder:
                 copy = self._local_twin(copy) or copy
             except NoSpaceError as error:
                 warn(f"step {copy.name.step} is restored straight from the remote, as it does not fit here: {error}")
-        fetched.plan.fetch(Reader(*copy))
+        target.fetch(copy)
         return fetched

@@ -19,14 +19,18 @@ from casckpt._format.names import clean_run_name
 from casckpt._format.precision import parse_precision
 from casckpt._format.record import Best
 from casckpt._format.selection import Patterns, Selection
-from casckpt._run.cadence import Every
-from casckpt._run.config import require_same_config
-from casckpt._run.finder import Fetched, Finder
+from casckpt._run.best_metric import BestMetricWatch
+from casckpt._run.cadence import Cadence, Every
+from casckpt._run.finder import Finder
+from casckpt._run.joint_resumer import FollowingResumer, LeadResumer
+from casckpt._run.joint_saver import FollowingSaver, LeadSaver
 from casckpt._run.pusher import Pusher
 from casckpt._run.remote import Remote
+from casckpt._run.resumer import Request, Resumer
 from casckpt._run.saver import Saver, Snapshot
 from casckpt._run.schedule import Schedule
-from casckpt._state import Plan, capture, measure, plain_config, plan_restore
+from casckpt._run.team import Ranks, team_of
+from casckpt._state import WORLD, capture, measure, plain_config
 from casckpt._store import loading
 from casckpt._store.history import Checkpoint, History, Ref, clean_tags, split_ref
 from casckpt._store.info import StepInfo
@@ -40,7 +44,6 @@ Location = str | os.PathLike[str]
 _PROBE_PATIENCE = 5.0
 # Files beyond this are not copied into memory; the save then streams, and returns when it is done.
 _FILES_IN_MEMORY = 64 << 20
-_SAVES_WITHOUT_BEST_METRIC = 3
 
 
 class Run:
@@ -57,6 +60,9 @@ class Run:
         precision: rounds the float tensors under some paths, as in {"optimizer": "bf16"}.
         background: False streams each save with no copy, and returns once it is on disk.
         threads: by default, this process's share of the CPUs, up to 8.
+        group: the ranks that save together: by default all those of torch.distributed or jax.distributed, if
+            initialised; or a torch process group; or None, for this process alone. Each of them has to call
+            `resume`, `due`, `save` and `close`.
     """
 
     def __init__(
@@ -72,20 +78,32 @@ class Run:
         precision: Mapping[str, object] | None = None,
         background: bool = True,
         threads: int | None = None,
+        group: Any = WORLD,
     ) -> None:
         self._name, self._keep = clean_run_name(name), checked_keep(keep)
         self._config, self._background = plain_config(config), background
         self._schedule = Schedule(every, time_limit)
+        self._counts_steps = bool(Cadence(every).steps)
+        self._team = team = team_of(group, self._name)
         repo = Repo(open_backend(path), thread_count(threads))
         if not repo.backend.is_folder:
             raise UsageError(f"a run's own store is a folder; write Run('ckpt', remotes=[{repo.url!r}])")
         pushers = [Pusher(remote, self._name, keep, repo) for remote in _remotes(remotes)]
         if any(pusher.url == repo.url for pusher in pushers):
             raise UsageError(f"{repo.url} is the run's own store, so it cannot be a remote too")
-        self._saver = Saver(repo, self._name, keep, parse_precision(precision), pushers)
         self._finder = Finder(repo, self._name, pushers)
+        pushers = [] if team.rank else pushers
+        settings = (repo, self._name, keep, parse_precision(precision), pushers)
+        self._saver: Saver
+        self._resumer: type[Resumer]
+        if not isinstance(team, Ranks):
+            self._saver, self._resumer = Saver(*settings), Resumer
+        elif team.rank:
+            self._saver, self._resumer = FollowingSaver(team, *settings), FollowingResumer
+        else:
+            self._saver, self._resumer = LeadSaver(team, *settings), LeadResumer
         self._pid, self._closed, self._stopped = os.getpid(), False, False
-        self._saves_without_best: int | None = 0 if keep and keep.best else None
+        self._best_metric = BestMetricWatch(keep.best if keep and not team.rank else None)
         create_folder(repo)
         repo.check_format()
         self._saver.start()
@@ -107,7 +125,8 @@ class Run:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            self.close()
+            # After an error the other ranks may be anywhere, and must not be waited for.
+            self._close(collective=error is None)
         except CasckptError as failure:
             if error is None or isinstance(error, SystemExit):
                 raise
@@ -128,28 +147,39 @@ class Run:
         background, its error is raised, and this one is not made.
         """
         self._require_open()
-        saver = self._saver
-        step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
-        if not isinstance(files, Mapping | None):
-            raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
-        captured = capture(state)
-        scanned = scan(files, skip=saver.repo.url) if files else None
-        saver.await_write()
-        if not saver.lineage:
-            self._begin_without_resume(step)
-        contents = Contents(captured.tree, scanned.files if scanned else [], captured.rng, self._config)
-        final = self._schedule.is_ending(saver.seconds_per_save)
-        snapshot = Snapshot(step, contents, metrics, tags, scanned, final)
-        if self._background and (not scanned or scanned.detach(_FILES_IN_MEMORY)) and saver.stager.stage(captured):
+        saver, team = self._saver, self._team
+        with team.together("save") as meeting:
+            step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
+            if not isinstance(files, Mapping | None):
+                raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
+            captured = capture(state, rank=team.rank, ranks=team.size)
+            scanned = scan(files, skip=saver.repo.url) if files else None
+            saver.await_write()
+            if not saver.lineage and not team.rank:
+                self._begin_without_resume(step)
+            contents = Contents(captured.tree, scanned.files if scanned else [], captured.rng, self._config)
+            snapshot = Snapshot(step, contents, metrics, tags, scanned)
+            detached = self._background and (not scanned or scanned.detach(_FILES_IN_MEMORY))
+            staged = detached and saver.stager.stage(captured)
+            meeting.call = f"save({step})"
+            meeting.raise_flags(
+                final=self._schedule.is_ending(saver.seconds_per_save),
+                sharded=captured.sharded and team.rank > 0,
+                strict=any(pusher.strict for pusher in saver.pushers),
+            )
+        snapshot.final, snapshot.sharded = "final" in meeting.flags, "sharded" in meeting.flags
+        if snapshot.sharded:
+            saver.require_shared_store()
+        if staged:
             saver.save_in_background(snapshot)
         else:
             saver.save_now(snapshot)
-        self._stopped = final
+        self._stopped = snapshot.final
         self._schedule.restart(step)
-        self._watch_best_metric(metrics)
-        for pusher in saver.pushers:
-            if pusher.strict and (failure := pusher.take_failure()):
-                raise type(failure)(f"step {step} is saved locally, but a push to {pusher.url} failed: {failure}")
+        self._best_metric.saved(metrics)
+        if "strict" in meeting.flags:
+            with team.together("the end of save"):
+                saver.raise_strict_failure(step)
 
     def resume(
         self,
@@ -166,32 +196,16 @@ class Run:
         config fields that may differ. A remote that does not answer is an error, unless `offline` is set.
         """
         self._require_open()
-        saver, finder = self._saver, self._finder
-        selection = None if only is None else Selection(only)
-        allowed = Selection(allow_changes) if allow_changes else None
-        run, ref = split_ref(ref, self._name)
-        if not isinstance(state, MutableMapping):
-            raise UsageError(f"resume restores into a dict, such as {{'model': model}}, not a {type(state).__name__}")
-        saver.drain()
-        saver.await_write()
-
-        def plan(contents: Contents) -> Plan:
-            require_same_config(contents.config, self._config, allowed)
-            return plan_restore(state, contents, only=only)
-
-        own = finder.whole_history(self._name, offline=offline)
-        history = own if run == self._name else finder.whole_history(run, offline=offline)
-        fetched = None
-        if history.checkpoints or history is not own or ref != "latest":
-            checkpoint = loading.resolve_holding(history, ref, selection, self._best(run))
-            if ref == "latest":
-                fetched = finder.fetch_newest_intact(history, selection, plan, offline)
-            else:
-                fetched = finder.fetch(checkpoint, selection, plan, offline)
-            fetched.plan.apply()
-        step = self._go_on_from(fetched, own)
+        saver, team = self._saver, self._team
+        with team.together("resume") as meeting:
+            request = Request(state, *split_ref(ref, self._name), only, self._config, allow_changes, offline)
+            meeting.call = f"resume({request.run}:{request.ref})"
+            saver.drain()
+            saver.await_write()
+        step = self._resumer(team, saver, self._finder, best_rule(self._keep), request).resume()
+        self._schedule.restart(step)
         if self._background:
-            saver.prepare(*measure(state))
+            saver.prepare(*measure(state, rank=team.rank, ranks=team.size))
         return step
 
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None) -> Any:
@@ -217,7 +231,11 @@ class Run:
         self._require_open()
         self._schedule.signal.watch()
         by_cadence = self._schedule.is_due(parse_count(step, "the step", least=0))
-        return by_cadence or (self._schedule.is_ending(self._saver.seconds_per_save) and not self._stopped)
+        ending = self._schedule.is_ending(self._saver.seconds_per_save) and not self._stopped
+        # Ranks count the same steps, but each has its own clock and signals.
+        if by_cadence and self._counts_steps:
+            return True
+        return self._team.anyone(by_cadence or ending)
 
     @property
     def should_stop(self) -> bool:
@@ -232,17 +250,20 @@ class Run:
 
     def close(self) -> None:
         """Like `wait`, and pushes the latest step whatever the cadence. Reading still works afterwards."""
+        self._close(collective=True)
+
+    def _close(self, collective: bool) -> None:
         if self._closed or os.getpid() != self._pid:
             return
         self._closed = True
         self._when_dropped.detach()
         try:
-            self._saver.close()
+            with self._team.parting(collective):
+                self._saver.close()
         finally:
             self._finder.close()
             self._schedule.signal.stop_watching()
-        if self._saves_without_best:
-            self._warn_of_best_metric()
+        self._best_metric.conclude()
         if self._schedule.signal.deferred:
             raise self._schedule.signal.deferred
 
@@ -286,39 +307,6 @@ class Run:
         way_out = "call resume first, or give this run another name"
         saver.lineage = Lineage.without_resume(history, step, best_rule(self._keep), way_out)
         saver.bases.follow_last(local)
-
-    def _go_on_from(self, fetched: Fetched | None, own: History) -> int:
-        saver, start = self._saver, fetched.record if fetched else None
-        step = start.step if start else 0
-        saver.lineage = Lineage(own, start, best_rule(self._keep))
-        self._schedule.restart(step)
-        for pusher, repo in self._finder.remotes.items():
-            pusher.resumed(step, History.of(self._name, (copy for copy in own.copies if copy.repo is repo)))
-        if fetched and start:
-            saver.bases.follow(fetched.contents)
-            saver.bases.barred = fetched.reencoded
-            if start.run != self._name and own.checkpoints:
-                warn(
-                    f"run {self._name!r} already has steps, which this fork from {start.run!r} leaves behind; "
-                    "to go on from them, resume without a ref"
-                )
-            elif own.heads == [start]:
-                # The last process may have died before it pushed.
-                saver.own = start
-                saver.offer(final=True)
-        return step
-
-    def _watch_best_metric(self, metrics: dict[str, float]) -> None:
-        if self._saves_without_best is not None and self._keep:
-            self._saves_without_best += 1
-            if self._keep.best in metrics:
-                self._saves_without_best = None
-            elif metrics or self._saves_without_best >= _SAVES_WITHOUT_BEST_METRIC:
-                self._warn_of_best_metric()
-
-    def _warn_of_best_metric(self) -> None:
-        metric, self._saves_without_best = self._keep and self._keep.best, None
-        warn(f"no save so far has the metric {metric!r}, so no best step is kept; pass metrics={{{metric!r}: ...}}")
 
 
 def _remotes(given: Location | Remote | Iterable[Location | Remote] | None) -> list[Remote]:

@@ -39,12 +39,16 @@ class Snapshot:
     metrics: dict[str, float]
     tags: list[str]
     files: Scan | None
-    final: bool
+    final: bool = False
+    sharded: bool = False
+    """Whether ranks other than 0 have shards to write."""
     taken: float = field(default_factory=time.monotonic)
 
 
 class Saver:
     """Its `repo` is the caller's to use between `drain` and the next `save`."""
+
+    ranks = 1
 
     def __init__(
         self, repo: Repo, run: str, keep: Keep | None, precision: dict[str, str], pushers: Sequence[Pusher]
@@ -82,6 +86,9 @@ class Saver:
     def release_memory(self) -> None:
         self._thread.submit(self.stager.release)
 
+    def require_shared_store(self) -> None:
+        """Collective. Raises unless every rank sees this store."""
+
     def save_in_background(self, snapshot: Snapshot) -> None:
         self._unfinished_step = snapshot.step
         self._writing = self._thread.submit(self._write_or_warn, snapshot)
@@ -109,6 +116,11 @@ class Saver:
             history = History.listed(self.repo, self.run)
             for pusher in self.pushers:
                 pusher.offer(history, self.own, final=final)
+
+    def raise_strict_failure(self, step: int) -> None:
+        for pusher in self.pushers:
+            if pusher.strict and (failure := pusher.take_failure()):
+                raise type(failure)(f"step {step} is saved locally, but a push to {pusher.url} failed: {failure}")
 
     def wait(self, timeout: float | None = None, patience: float = 0) -> None:
         """Pushes go on even after a failed save; the first error is raised, naming all."""
@@ -175,25 +187,35 @@ class Saver:
         finally:
             if snapshot.files:
                 snapshot.files.close()
+        self._time(snapshot)
+
+    def _time(self, snapshot: Snapshot) -> None:
         self._durations.append(time.monotonic() - snapshot.taken)
 
     def _commit(self, snapshot: Snapshot) -> None:
         assert self.lineage
         repo, contents = self.repo, rounded(snapshot.contents, self._precision)
         record = self.lineage.record(snapshot.step, snapshot.metrics, snapshot.tags, History.listed(repo, self.run))
-        record = replace(record, precision=self._precision, plain_size=contents.plain_size)
+        record = replace(record, precision=self._precision, ranks=self.ranks)
 
-        def work(writer: Writer) -> None:
+        def work(writer: Writer) -> tuple[Record, Contents]:
             repo.read_indexes()
-            store_blobs(writer, contents, self.bases)
-            if snapshot.files:
-                snapshot.files.check_unchanged()
-            writer.commit(record, contents)
+            stored = self._store(writer, contents, snapshot)
+            sized = replace(record, plain_size=stored.plain_size)
+            writer.commit(sized, stored)
+            return sized, stored
 
-        write(repo, work)
-        self.lineage.last = self.own = record
-        self.bases.follow(contents)
+        self.own, stored = write(repo, work)
+        self.lineage.last = self.own
+        self.bases.follow(stored)
         self._saved = True
+
+    def _store(self, writer: Writer, contents: Contents, snapshot: Snapshot) -> Contents:
+        """Puts the chunks, and returns what the manifest is to hold."""
+        store_blobs(writer, contents, self.bases)
+        if snapshot.files:
+            snapshot.files.check_unchanged()
+        return contents
 
     def _collect_debris(self) -> None:
         self._has_collected = False

@@ -5,16 +5,21 @@ from casckpt._state.capture import Capture, capture, measure
 from casckpt._state.config import plain_config
 from casckpt._state.containers import PerRank
 from casckpt._state.ranks import merge_ranks
+from casckpt._state.rendezvous import WORLD, Board, Group, find_group
 from casckpt._state.restore import Plan, plan_restore
 from casckpt._state.stage import Stager
 
 __all__ = [
+    "WORLD",
+    "Board",
     "Capture",
+    "Group",
     "PerRank",
     "Plan",
     "Stager",
     "build",
     "capture",
+    "find_group",
     "measure",
     "merge_ranks",
     "plain_config",

@@ -30,7 +30,7 @@ class Capture:
     pinned: bool
     """Whether some tensor would be copied faster into pinned memory."""
     sharded: bool
-    """Whether some tensor has pieces on other ranks."""
+    """Whether this rank has to write pieces of a tensor that is spread over the ranks."""
 
 
 def capture(state: Any, *, rank: int = 0, ranks: int = 1) -> Capture:
@@ -55,7 +55,7 @@ def _summary(tree: Tree, rng: Tree) -> Capture:
     tensors = dict.fromkeys(tensors_in(tree) + tensors_in(rng))
     blobs = [piece.blob for tensor in tensors for piece in tensor.pieces]
     pinned = any(isinstance(blob.read, Source) and blob.read.wants_pinned for blob in blobs)
-    sharded = any(SHARDED in tensor.meta for tensor in tensors)
+    sharded = any(SHARDED in tensor.meta and tensor.pieces for tensor in tensors)
     return Capture(tree, rng, blobs, sum(blob.size for blob in blobs), pinned, sharded)
 
 
