@@ -31,8 +31,9 @@ class Ledger:
         self._routes: dict[bytes, tuple[Entry, ...]] = {}
         self._users: Counter[Entry] = Counter()
         self._on_lone_bases: set[bytes] = set()
-        self._holds: dict[ManifestName, bool] = {}
-        """Verdicts that stand for as long as `unheld` does."""
+        self._verdicts: dict[ManifestName, bool] = {}
+        self._judged_by: set[bytes] = set()
+        """What `unheld` was when the verdicts were given. They stand whenever it is the same again."""
 
     def survey(self) -> None:
         """Reads manifests, then doom lists, then packs: so no chunk is taken for held on stale grounds."""
@@ -65,7 +66,7 @@ class Ledger:
         for name in self.manifests.keys() - listed:
             self.plain_size -= self._plain_sizes.pop(name)
             self._count(self.manifests.pop(name), -1)
-            self._holds.pop(name, None)
+            self._verdicts.pop(name, None)
 
     def _count(self, ids: bytes, change: int) -> None:
         references, changed = self.references, self._repo.index.changed
@@ -80,7 +81,6 @@ class Ledger:
         """Brings `unheld` and `live_bytes` up to date with the index."""
         index = self._repo.index
         changed, index.changed = index.changed, set()
-        unheld_before = set(self.unheld)
         for chunk in changed | {entry.id for base in changed for entry in index.dependents.get(base, ())}:
             self._use(self._routes.pop(chunk, ()), -1)
             self.unheld.discard(chunk)
@@ -96,8 +96,6 @@ class Ledger:
                 self.unheld.add(chunk)
                 self._routes[chunk] = self._remains(chunk)
             self._use(self._routes[chunk], 1)
-        if self.unheld != unheld_before:
-            self._holds.clear()
 
     def packs_with_remains(self, chunks: Iterable[bytes]) -> set[str]:
         return {entry.pack.id for chunk in chunks for entry in self._remains(chunk)}
@@ -125,10 +123,14 @@ class Ledger:
         """The live entries that the checkpoint needs, bases included."""
         return {entry for chunk in self.chunks_of(name) for entry in self._routes.get(chunk, ())}
 
-    def holds(self, name: ManifestName) -> bool:
-        if name in self.manifests and name not in self._holds:
-            self._holds[name] = not self.unheld or self.unheld.isdisjoint(self.chunks_of(name))
-        return self._holds.get(name, False)
+    def held_manifests(self) -> set[ManifestName]:
+        if not self.unheld:
+            return set(self.manifests)
+        if self.unheld != self._judged_by:
+            self._verdicts, self._judged_by = {}, set(self.unheld)
+        for name in self.manifests.keys() - self._verdicts.keys():
+            self._verdicts[name] = self.unheld.isdisjoint(self.chunks_of(name))
+        return {name for name, is_held in self._verdicts.items() if is_held}
 
     def lone_bases(self) -> dict[Entry, list[Entry]]:
         """The bases that no manifest needs for themselves, each with the live deltas on it."""

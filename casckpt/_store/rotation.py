@@ -38,7 +38,7 @@ def surplus(collector: Collector, history: History, keep: Keep | None, own: Reco
         return []
     _check_newest(collector, history)
     # A writer that was given up may have committed a torn checkpoint, which must not push out a whole one.
-    held = {checkpoint for checkpoint in history.checkpoints if _is_held(collector, checkpoint)}
+    held = _held(collector, history.checkpoints)
     if len(held) == len(history.checkpoints):
         return going
     kept = retained(History(run, held), keep, own, cost)
@@ -72,9 +72,13 @@ def remove(repo: Repo, going: list[Checkpoint]) -> None:
         repo.delete([copy.name.path for checkpoint in going for copy in checkpoint.copies])
 
 
-def _is_held(collector: Collector, checkpoint: Checkpoint) -> bool:
-    copies = [copy for copy in checkpoint.copies if copy.name.partial == checkpoint.partial]
-    return any(collector.ledger.holds(copy.name) for copy in copies)
+def _held(collector: Collector, checkpoints: list[Checkpoint]) -> set[Checkpoint]:
+    names = collector.ledger.held_manifests()
+    return {
+        checkpoint
+        for checkpoint in checkpoints
+        if any(name in names and name.partial == checkpoint.partial for _, name in checkpoint.copies)
+    }
 
 
 def _check_newest(collector: Collector, history: History) -> None:
@@ -86,7 +90,7 @@ def _check_newest(collector: Collector, history: History) -> None:
         for _ in repo.workers.map(lambda chunk: chunks.is_sound(repo, chunk), unchecked):
             pass
         ledger.settle()
-        if _is_held(collector, checkpoint):
+        if _held(collector, [checkpoint]):
             return
 
 

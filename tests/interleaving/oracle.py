@@ -1,0 +1,137 @@
+"""What must be true of the stored objects. It sees every change, and shares only the parsers with the store."""
+
+from collections import Counter
+from functools import lru_cache
+
+from casckpt._format.body import parse_body
+from casckpt._format.names import ManifestName, Marker, PackName, packs_of_doom_list, writer_of
+from casckpt._format.pack import index_range, parse_index
+from casckpt._format.record import parse_record
+
+
+class ViolationError(AssertionError):
+    pass
+
+
+def require(condition, problem):
+    if not condition:
+        raise ViolationError(problem)
+
+
+def key_of(name):
+    """A checkpoint's identity, which sorts in the order of saving."""
+    return name.run, name.sequence, name.author, name.step
+
+
+@lru_cache(256)
+def _rows(path, data):
+    """Each chunk of a pack, with its base or None."""
+    pack = PackName.parse(path)
+    start, size = index_range(pack)
+    return [(entry.id, entry.delta and entry.delta.base) for entry in parse_index(pack, data[start : start + size])]
+
+
+@lru_cache(4096)
+def _needs(body):
+    return frozenset(chunk for blob in parse_body(body).blobs() for chunk in blob.ids)
+
+
+@lru_cache(256)
+def _manifest(path, data):
+    name = ManifestName.parse(path)
+    return name and (name, parse_record(name, data[: name.record_size]), _needs(data[name.record_size :]))
+
+
+class Oracle:
+    def __init__(self, world, last):
+        """`last` is how many steps the rotations keep. The steps already there count as acknowledged."""
+        self._world, self._last = world, last
+        self.packs, self.manifests, self.records = {}, {}, {}
+        self.whole = set()
+        """The checkpoints that can be decoded now."""
+        self.acknowledged, self.tags = set(), {}
+        self.rotated = set()
+        """Those that a rotation has set out to remove."""
+        self.spoilt = set()
+        """Those that at some time were gone or torn."""
+        self.counts = Counter()
+        for path, data in world.objects.items():
+            self._note(path, data)
+        self.check()
+        self.spoilt.clear()
+        self.acknowledged |= self.whole
+        world.watch = self._watch
+
+    def _note(self, path, data):
+        if data is None:
+            return self.packs.pop(path, None) or self.manifests.pop(path, None)
+        if path.startswith("packs/"):
+            self.packs[path] = _rows(path, data)
+        elif path.startswith("steps/") and (found := _manifest(path, data)):
+            self.manifests[path], self.records[key_of(found[0])] = found, found[1]
+        return path in self.packs or path in self.manifests
+
+    def _watch(self, path, data):
+        if data is not None and path.startswith("packs/"):
+            as_delta = {chunk for rows in self.packs.values() for chunk, base in rows if base}
+            self.counts["deltas stored"] += sum(bool(base) for _, base in _rows(path, data))
+            self.counts["deltas made standalone"] += sum(not base and c in as_delta for c, base in _rows(path, data))
+        if self._note(path, data):
+            self.counts["packs deleted"] += data is None and path.startswith("packs/")
+            self.check()
+            if data is not None and path in self.manifests:
+                self._check_commit(self.manifests[path][0])
+
+    def _check_commit(self, name):
+        if key_of(name) not in self.whole:
+            self.counts["torn commits of writers that were given up"] += 1
+            markers = filter(None, map(Marker.parse, self._world.under(f"writers/{writer_of(name.id)}")))
+            require(not any(markers), f"torn: step {name.step} of {name.run}, though its writer's marker stands")
+
+    def _decodable(self):
+        rows = [row for pack in self.packs.values() for row in pack]
+        standalone = {chunk for chunk, base in rows if not base}
+        return standalone | {chunk for chunk, base in rows if base in standalone}
+
+    def acknowledge(self, key):
+        self.acknowledged.add(key)
+        self.check()
+
+    def acknowledge_tag(self, run, tag, version):
+        self.tags[run, tag] = max(version, self.tags.get((run, tag), 0))
+        self.check()
+
+    def check(self):
+        decodable = self._decodable()
+        whole = [(name, record) for name, record, needs in self.manifests.values() if needs <= decodable]
+        self.whole = {key_of(name) for name, _ in whole}
+        self.spoilt |= self.records.keys() - self.whole
+        for key in sorted(self.acknowledged - self.whole):
+            run, sequence, author, step = key
+            require(key in self.rotated, f"lost: step {step} of {run} was acknowledged, and nobody removed it")
+            newer = [other for other in self.whole if other[0] == run and other > key]
+            require(len(newer) >= self._last, f"lost: step {step} of {run} is gone, and too few later ones are whole")
+            later = [record for other, record in self.records.items() if other[0] == run and other > key]
+            require(
+                any(record.highest_seen(author) >= sequence for record in later),
+                f"lost: step {step} of {run} went for the sake of a writer that never saw it",
+            )
+        for (run, tag), version in self.tags.items():
+            marks = [record.tags[tag].version for name, record in whole if name.run == run and tag in record.tags]
+            require(max(marks, default=0) >= version, f"lost: the acknowledged tag {tag} of {run}")
+
+    def check_no_debris(self):
+        """Each needed chunk is stored once, and nothing else, but for packs with half of a torn step's chunk."""
+        needed = {chunk for _, _, needs in self.manifests.values() for chunk in needs}
+        lost = needed - self._decodable()
+        spared = {path for path, rows in self.packs.items() if any(chunk in lost for chunk, _ in rows)}
+        needed |= {base for rows in self.packs.values() for chunk, base in rows if chunk in needed}
+        stored = Counter(chunk for path, rows in self.packs.items() if path not in spared for chunk, _ in rows)
+        require(stored.keys() <= needed, "leak: a chunk that nothing needs")
+        require(max(stored.values(), default=1) == 1, "leak: a chunk is stored twice")
+        require(not self._world.under("writers/"), "leak: a marker or a heartbeat")
+        spared_ids = {PackName.parse(path).id for path in spared}
+        for path in self._world.under("doomed/"):
+            require(spared_ids.intersection(packs_of_doom_list(path)), "leak: a doom list")
+        twins = Counter(name[:6] for name, _, _ in self.manifests.values() if key_of(name) in self.whole)
+        require(max(twins.values(), default=1) == 1, "leak: a manifest is stored twice")

@@ -1,0 +1,229 @@
+"""What processes do to a store, each by the calls that `Run` and `Store` make, and what they may expect."""
+
+import random
+import struct
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, lru_cache
+from unittest import mock
+
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, TransientError
+from casckpt._format.contents import Blob, Contents, Tensor
+from casckpt._store import history, repo, revisions, rotation, writer
+from casckpt._store.collector import THOROUGH_WASTE, Collector
+from casckpt._store.encoding import Bases, store_blobs
+from casckpt._store.history import History
+from casckpt._store.lineage import Lineage
+from casckpt._store.reader import Reader
+from casckpt._store.retention import Keep
+from casckpt._store.sync import copy_checkpoints
+from casckpt._store.verify import find_damage
+from tests.interleaving.oracle import Oracle, key_of, require
+from tests.interleaving.world import Actor, World, simulated
+
+_FLOATS = 256
+PUSHED = ("a0 x0", "a1 x1", "a1 b0")
+"""The steps of the run "pushed", in the store that pushes come from."""
+
+
+@cache
+def tensor_bytes(label):
+    """Labels with one letter are close enough for deltas. `x` is noise, whose base costs more than it saves."""
+    family, nudge = random.Random(label[0]), random.Random(label)
+    if label[0] == "x":
+        words = [family.getrandbits(32) for _ in range(_FLOATS)]
+    else:
+        words = [0x3F000000 | family.getrandbits(7) << 16 for _ in range(_FLOATS)]
+    return struct.pack(f"<{_FLOATS}I", *(word ^ nudge.getrandbits(5) for word in words))
+
+
+def _contents(state):
+    def tensor(place, label):
+        data = tensor_bytes(label)
+        blob = Blob(str(place), "float32", len(data), lambda offset, size: data[offset : offset + size])
+        return Tensor.whole("numpy", (_FLOATS,), blob)
+
+    return Contents([tensor(place, label) for place, label in enumerate(state.split())])
+
+
+class Process:
+    """Its view of the store lasts from one operation to the next, as a `Run`'s does."""
+
+    def __init__(self, scene):
+        self.scene, self.oracle, self.repo = scene, scene.oracle, scene.world.repo()
+        self.collector, self._lines = Collector(self.repo), {}
+
+    def _listed(self, run):
+        return History.of(run, history.settled_copies(self.repo, run))
+
+    def save(self, state, run="main"):
+        contents, stored = _contents(state), History.listed(self.repo, run)
+        if run not in self._lines:
+            self._lines[run] = Lineage(stored, next(iter(stored.heads), None)), Bases(keeps_everything=True)
+            self._lines[run][1].follow_last(stored)
+        lineage, bases = self._lines[run]
+        record = replace(
+            lineage.record(self.scene.new_step(run, state), {}, [], stored), plain_size=contents.plain_size
+        )
+
+        def work(one):
+            self.repo.read_indexes()
+            store_blobs(one, contents, bases)
+            return one.commit(record, contents)
+
+        name = writer.write(self.repo, work)
+        lineage.last = record
+        bases.follow(contents)
+        self.oracle.acknowledge(key_of(name))
+
+    def push(self, number):
+        checkpoint = History.listed(self.scene.source.repo(), "pushed").checkpoints[number]
+        copy_checkpoints([checkpoint], self.repo)
+        self.oracle.acknowledge(key_of(checkpoint.copies[0].name))
+
+    def tag(self, number, tag="keep", run="main"):
+        stored = History.listed(self.repo, run)
+        if not stored.checkpoints:
+            return
+        checkpoint = stored.checkpoints[number % len(stored.checkpoints)]
+        # The new mark will be at least the time, which only goes forward.
+        version = int(self.scene.world.now * 1e6)
+        with self._may_be_gone(checkpoint):
+            revisions.add_tag(self.repo, stored, checkpoint, tag)
+            self.oracle.acknowledge_tag(run, tag, version)
+
+    def rotate(self, run="main", last=None):
+        own = self._lines[run][0].last if run in self._lines else None
+        rotation.rotate(self.collector, History.listed(self.repo, run), Keep(last=last or self.scene.last), own)
+
+    def collect(self):
+        self.repo.list_packs()
+        self.collector.collect(THOROUGH_WASTE)
+
+    def gc(self, run="main"):
+        self.rotate(run)
+        self.collect()
+
+    def read(self, number=-1, run="main"):
+        had_steps = any(key[0] == run for key in self.oracle.acknowledged)
+        checkpoints = self._listed(run).checkpoints
+        require(checkpoints or not had_steps, f"empty: the listing of {run} showed no step")
+        if checkpoints:
+            with self._may_be_gone(checkpoint := checkpoints[number % len(checkpoints)]):
+                self.load(checkpoint)
+
+    def load(self, checkpoint):
+        copy, contents = checkpoint.open()
+        outs = [bytearray(blob.size) for blob in contents.blobs()]
+        Reader(*copy).fill(list(zip(contents.blobs(), map(memoryview, outs), strict=True)))
+        state = self.scene.states[copy.name.run, copy.name.step]
+        require(outs == list(map(tensor_bytes, state.split())), f"altered: step {copy.name.step}")
+        self.oracle.counts["steps read"] += 1
+
+    @contextmanager
+    def _may_be_gone(self, checkpoint):
+        try:
+            yield
+        except NotFoundError as error:
+            gone = any(copy.name.path not in self.scene.world.objects for copy in checkpoint.copies)
+            require(gone and "removed by another process" in str(error), f"unreadable: {error}")
+            self.oracle.counts["told that a step was removed"] += 1
+        except DamagedError as error:
+            require(key_of(checkpoint.copies[0].name) in self.oracle.spoilt, f"unreadable: {error}")
+
+
+class Scene:
+    """A world that starts with the steps `saved` in the run "main"."""
+
+    current = None
+
+    def __init__(self, seed=0, saved=(), last=1):
+        self.source = _prepared("pushed", PUSHED)
+        start = _prepared("main", tuple(saved))
+        self.world, self.last = World(seed, start.objects, start.now + 1), last
+        self.oracle = Oracle(self.world, last)
+        self.states = {("main", step): state for step, state in enumerate(saved)}
+        self.states |= {("pushed", step): state for step, state in enumerate(PUSHED)}
+        Scene.current = self
+
+    def new_step(self, run, state):
+        step = sum(other == run for other, _ in self.states)
+        self.states[run, step] = state
+        return step
+
+    def start(self, name, *operations):
+        """An actor that will do the operations in turn, each a method of `Process` and its arguments."""
+        process = Process(self)
+
+        def script():
+            for method, *arguments in operations:
+                with _expecting_success(method):
+                    getattr(process, method)(*arguments)
+                    self.oracle.counts[f"operations: {method}"] += 1
+
+        return Actor(self.world, name, script)
+
+    def do(self, *operations):
+        self.start("bystander", *operations).finish()
+
+    def conclude(self):
+        """Once all have ended, one collection must leave no debris, and the real code must load each step."""
+        world, oracle = self.world, self.oracle
+        for actor in world.actors:
+            actor.finish()
+        while world.late:
+            world.land()
+        world.lapse()
+        process = Process(self)
+        with _expecting_success("the last collection"):
+            process.collect()
+        histories = [History.listed(process.repo, run) for run in sorted({key[0] for key in oracle.records})]
+        for checkpoint in (checkpoint for one in histories for checkpoint in one.checkpoints):
+            revisions.drop_spare_copies(process.repo, checkpoint)
+            checkpoint.copies = [copy for copy in checkpoint.copies if copy.name.path in world.objects]
+        oracle.check_no_debris()
+        damaged = find_damage(process.repo, histories)
+        for checkpoint in (checkpoint for one in histories for checkpoint in one.checkpoints):
+            is_whole = key_of(checkpoint.copies[0].name) in oracle.whole
+            require(is_whole != (checkpoint in damaged), f"misjudged: step {checkpoint.step}, by verify")
+            if is_whole:
+                process.load(checkpoint)
+
+
+@contextmanager
+def _expecting_success(what):
+    """Only running out of attempts is an excuse."""
+    try:
+        yield
+    except CasckptError as error:
+        excused = isinstance(error, TransientError) or "took this writer for dead" in str(error)
+        require(excused, f"failed: {what}: {error}")
+
+
+@cache
+def _prepared(run, states):
+    scene = Scene.__new__(Scene)
+    scene.world, scene.states = World(repr((run, states))), {}
+    scene.oracle = Oracle(scene.world, 1)
+    process = Process(scene)
+    for state in states:
+        process.save(state, run)
+    return scene.world
+
+
+@contextmanager
+def staged():
+    """For any number of scenes."""
+    remove = rotation.remove
+
+    def noted_remove(store, going):
+        Scene.current.oracle.rotated.update(key_of(checkpoint.copies[0].name) for checkpoint in going)
+        remove(store, going)
+
+    # Parsing the same few manifests again and again would take a third of the time.
+    parsers = {name: lru_cache(1024)(getattr(repo, name)) for name in ("parse_record", "parse_body")}
+    with simulated(), mock.patch.object(rotation, "remove", noted_remove), mock.patch.multiple(repo, **parsers):
+        try:
+            yield
+        finally:
+            World.current.end()

@@ -1,0 +1,263 @@
+"""Directed interleavings. Each returns its scene, which the caller concludes.
+
+A state such as "a0 b0" names a step's tensors. The first that is saved goes into one pack.
+"""
+
+from contextlib import suppress
+
+from casckpt._base.errors import DamagedError
+from tests.interleaving.oracle import require
+from tests.interleaving.scene import Process, Scene
+from tests.interleaving.world import Fate
+
+DEAD_PACK = ("a0 b0", "c0 d0")
+"""Rotation leaves the first step's pack dead."""
+WASTEFUL_PACK = ("a0 b0", "a0 c0")
+GC, ROTATE, COLLECT = ("gc",), ("rotate",), ("collect",)
+SAVE_THE_FIRST_AGAIN = ("save", "a0 b0")
+
+
+def _blind(scene):
+    """Listings miss whatever comes or goes while they run."""
+    scene.world.glimpse = lambda: False
+    return scene
+
+
+def save_and_collect():
+    scene = Scene(saved=DEAD_PACK)
+    scene.do(("save", "c0 e0"))
+    scene.do(GC)
+    scene.oracle.check_no_debris()
+    return scene
+
+
+def collection_between_finding_a_chunk_and_the_commit():
+    scene = Scene(saved=DEAD_PACK)
+    scene.start("writer", SAVE_THE_FIRST_AGAIN).until("put steps/")
+    scene.do(GC)
+    return scene
+
+
+def collection_while_a_writer_sleeps_for_hours():
+    scene = Scene(saved=DEAD_PACK)
+    scene.start("writer", ("save", "a0 e0")).until("put packs/")
+    scene.world.lapse()
+    scene.do(GC)
+    return scene
+
+
+def collection_just_before_the_marker():
+    scene = Scene(saved=DEAD_PACK)
+    scene.start("writer", ("read", 0), SAVE_THE_FIRST_AGAIN).until("put writers/")
+    scene.do(GC)
+    return scene
+
+
+def collection_between_a_pack_and_its_manifest():
+    scene = Scene()
+    scene.start("writer", ("save", "a0 b0")).until("put steps/")
+    scene.do(COLLECT)
+    require(not scene.world.under("doomed/"), "wasted: a new step's pack is doomed, and will have to be copied")
+    return scene
+
+
+def collector_suspended_for_hours():
+    scene = Scene(saved=DEAD_PACK)
+    scene.start("collector", GC).until("delete packs/")
+    scene.world.lapse()
+    scene.do(SAVE_THE_FIRST_AGAIN)
+    return scene
+
+
+def collector_wakes_after_another_did_its_work():
+    scene = Scene(saved=DEAD_PACK)
+    scene.start("collector", GC).until("delete packs/")
+    scene.world.lapse()
+    scene.do(COLLECT, SAVE_THE_FIRST_AGAIN, GC)
+    return scene
+
+
+def collector_killed_after_its_list():
+    scene = Scene(saved=WASTEFUL_PACK)
+    scene.start("collector", GC).past("put doomed/").kill()
+    return scene
+
+
+def sweep_ends_within_a_writers_listings():
+    scene = Scene(saved=DEAD_PACK)
+    writer = scene.start("writer", ("read", 0), SAVE_THE_FIRST_AGAIN).until("put writers/")
+    collector = scene.start("collector", GC).until("delete packs/")
+    writer.past("end of list packs/")
+    collector.finish()
+    return scene
+
+
+def writer_starts_just_before_the_list():
+    scene = Scene(saved=DEAD_PACK)
+    collector = scene.start("collector", GC).until("put doomed/")
+    scene.start("writer", SAVE_THE_FIRST_AGAIN).until("put steps/")
+    collector.finish()
+    return scene
+
+
+def save_just_before_the_list():
+    scene = Scene(saved=DEAD_PACK)
+    scene.start("collector", GC).until("put doomed/")
+    scene.do(SAVE_THE_FIRST_AGAIN)
+    return scene
+
+
+def two_collectors_doom_a_copy_each():
+    scene = Scene()
+    slow = scene.start("writer", ("save", "a0", "slow")).until("put packs/")
+    scene.do(("save", "a0 e0"), ("save", "a0"), ROTATE)
+    # One dooms the newer copy of a0, for the waste beside it. That is needed again when the other picks the older.
+    first = scene.start("collector 1", COLLECT).until("put doomed/")
+    slow.finish()
+    scene.do(("save", "a0 e0"))
+    scene.start("collector 2", COLLECT).until("delete packs/")
+    first.past("delete packs/").kill()
+    return scene
+
+
+def delta_moves_while_its_base_is_swept():
+    scene = _blind(Scene(saved=("a0 b0", "a1 b1", "a1 b0", "a1 c0")))
+    second = scene.start("collector 2", COLLECT).past("end of list doomed/")
+    first = scene.start("collector 1", ("rotate", "main", 2), COLLECT).until("put packs/")
+    scene.do(ROTATE)
+    second.until("put doomed/").past("list packs/")
+    first.past("delete packs/").kill()
+    return scene
+
+
+def late_delete_of_a_pack_that_was_put_again():
+    scene = Scene(saved=("a0 b0",))
+    writer = scene.start("writer", ("save", "e0 f0")).past("put packs/", Fate.REPLY_LOST)
+    scene.world.lapse()
+    scene.start("collector", COLLECT).until("delete packs/")
+    scene.do(COLLECT)
+    writer.finish()
+    return scene
+
+
+def late_delete_of_a_step_that_was_pushed_again():
+    scene = Scene()
+    scene.do(("push", 0), ("push", 1))
+    rotation = scene.start("rotation", ("rotate", "pushed")).until("delete steps/")
+    scene.do(("rotate", "pushed"), ("push", 0))
+    rotation.finish()
+    require(len(scene.oracle.whole) == 2, "lost: a step, to a rotation that ended before it was pushed")
+    return scene
+
+
+def _tear(scene, operation):
+    """Leaves the manifest of a writer that was given up, and died before it could notice."""
+    writer = scene.start("writer", operation).until("put steps/")
+    scene.world.lapse()
+    scene.do(GC)
+    writer.past("put steps/").kill()
+    assert len(scene.oracle.manifests) > len(scene.oracle.whole)
+
+
+def rotation_beside_a_torn_step():
+    scene = Scene(saved=DEAD_PACK)
+    scene.start("rotation", ("read", 0), ROTATE).until("get packs/").until("list steps/")
+    _tear(scene, SAVE_THE_FIRST_AGAIN)
+    return scene
+
+
+def push_after_a_torn_push():
+    scene = Scene(saved=("c0 d0",))
+    _tear(scene, ("push", 0))
+    scene.do(("push", 0))
+    return scene
+
+
+def retagging_within_a_sweeps_listing():
+    scene = _blind(Scene(saved=WASTEFUL_PACK))
+    tagger = scene.start("tagger", ("tag", -1)).until("put steps/")
+    scene.world.lapse()
+    scene.start("collector", GC).until("put doomed/").past("list steps/")
+    tagger.past("put steps/").kill()
+    scene.do(ROTATE)
+    return scene
+
+
+def tagging_a_step_that_is_being_rotated():
+    scene = Scene(saved=DEAD_PACK)
+    scene.start("collector", GC).until("delete steps/")
+    scene.do(("tag", 0))
+    return scene
+
+
+def doom_list_that_never_landed():
+    """As when the commit that held it failed."""
+    scene = Scene(saved=WASTEFUL_PACK)
+    scene.start("collector", GC).past("put doomed/")
+    scene.world.change(*scene.world.under("doomed/"), None)
+    return scene
+
+
+def rotations_within_resumes_listings():
+    scene = _blind(Scene())
+    scene.do(("save", "a0 b0"))
+    reader = scene.start("reader", ("read",))
+    for state in DEAD_PACK:
+        reader.past("list steps/")
+        scene.do(("save", state), ROTATE)
+        reader.past("end of list steps/")
+    return scene
+
+
+def two_writers_store_the_same():
+    scene = Scene()
+    for run in ("main", "other"):
+        scene.start("writer", ("save", "a0 b0", run)).until("put packs/")
+    return scene
+
+
+def delta_outlives_the_step_of_its_base():
+    scene = Scene(saved=("a0", "a1"))
+    assert any(base for rows in scene.oracle.packs.values() for _, base in rows)
+    scene.do(GC)
+    return scene
+
+
+def costly_delta_outlives_the_step_of_its_base():
+    scene = Scene(saved=("x0", "x1"))
+    assert any(base for rows in scene.oracle.packs.values() for _, base in rows)
+    scene.do(GC)
+    require(sum(map(len, scene.oracle.packs.values())) == 1, "leak: a base and a delta that outweigh a plain file")
+    return scene
+
+
+def collection_beside_an_unreadable_manifest():
+    scene = Scene(saved=DEAD_PACK)
+    objects, path = scene.world.objects, min(scene.oracle.manifests)
+    intact, objects[path] = objects[path], objects[path][:-1]
+    with suppress(DamagedError):
+        Process(scene).collect()
+    objects[path] = intact
+    return scene
+
+
+def repack_beside_a_reader():
+    scene = Scene(saved=WASTEFUL_PACK)
+    scene.start("reader", ("read",)).until("get packs/")
+    scene.do(GC)
+    return scene
+
+
+def reading_from_a_doomed_pack():
+    scene = collector_killed_after_its_list()
+    scene.do(("read",))
+    return scene
+
+
+def writer_dies_on_this_host():
+    scene = Scene()
+    scene.world.one_host = True
+    scene.start("writer", ("save", "a0 b0")).until("put steps/").kill()
+    scene.do(COLLECT)
+    scene.oracle.check_no_debris()
+    return scene
