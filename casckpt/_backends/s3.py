@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,6 +14,8 @@ import boto3
 from boto3.s3.transfer import TransferConfig
 from botocore import exceptions
 from botocore.config import Config
+from botocore.loaders import create_loader
+from botocore.session import get_session
 from urllib3.exceptions import HTTPError
 
 from casckpt._backends import cloud
@@ -28,6 +31,8 @@ _NETWORK_ERRORS = (
     HTTPError,
     OSError,
 )
+# Each new session would otherwise parse the description of the service again, holding the GIL.
+_loader = cache(create_loader)
 
 
 class S3Backend(cloud.CloudBackend):
@@ -66,9 +71,7 @@ class S3Backend(cloud.CloudBackend):
 
     def list(self, prefix: str) -> list[str]:
         with self._session() as client:
-            pages = client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=self._root + prefix
-            )
+            pages = client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._root + prefix)
             keys = []
             for page in pages:
                 if "IsTruncated" not in page:  # Any web page would otherwise pass for an empty bucket.
@@ -98,7 +101,9 @@ class S3Backend(cloud.CloudBackend):
         return [key for key in keys if key in failed]
 
     def _connect(self, attempts: int, sign_payload: bool) -> Any:
-        session = boto3.Session()
+        core = get_session()
+        core.register_component("data_loader", _loader(core.get_config_variable("data_path")))
+        session = boto3.Session(botocore_session=core)
         if session.get_credentials() is None:
             raise AccessError(
                 f"{self.url} needs credentials and none were found; "
@@ -128,9 +133,7 @@ class S3Backend(cloud.CloudBackend):
         except _NETWORK_ERRORS as error:
             raise cloud.no_answer(self.url, error) from error
         except Exception as error:  # A bad profile, endpoint or reply has no common type.
-            raise AccessError(
-                f"cannot use {self.url} ({cloud.one_line(error)}); check the AWS_* settings"
-            ) from error
+            raise AccessError(f"cannot use {self.url} ({cloud.one_line(error)}); check the AWS_* settings") from error
 
     def _refusal(self, error: Any) -> CasckptError:
         code = error.response.get("Error", {}).get("Code", "")

@@ -25,7 +25,7 @@ def require_same_config(saved: Tree, current: Tree, allowed: Selection | None) -
             changes[path_text(path) or "config"] = f"{old!r:.200} -> {new!r:.200}"
     if changes:
         listed = list(changes)[:_MOST_LISTED]
-        lines = [f"  {field}: {changes[field]}" for field in listed]
+        lines = [f"  {field if field.isprintable() else repr(field)}: {changes[field]}" for field in listed]
         lines += [f"  and {len(changes) - len(listed)} more"] * (len(changes) > len(listed))
         raise UsageError(
             "the config differs from the saved one, so nothing was restored:\n"

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from concurrent.futures import Future
 
+from casckpt._backends.retry import retrying
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import CasckptError, TransientError, UnreachableError, warn_from_thread
 from casckpt._format.record import Record
@@ -18,6 +19,8 @@ from casckpt._store.retention import Keep, best_of, milestones
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 60.0
 _HOUR = 3600.0
+# Fewer than usual, so that an outage shows while `Run` still waits to hear.
+_PROBE_RETRIES = 2
 
 
 class Pusher:
@@ -60,7 +63,7 @@ class Pusher:
     def resumed(self, step: int, held: History) -> None:
         with self._changed:
             self._cadence.last_step = step
-            self._done |= {checkpoint.id: _tag_hashes(checkpoint) for checkpoint in held.checkpoints}
+            self._done |= {checkpoint.id: checkpoint.tag_hashes for checkpoint in self._delivery.delivered(held)}
 
     def offer(self, history: History, own: Record, *, final: bool) -> None:
         """After each save. The newest due step replaces a waiting one; tagged, milestone and best steps stay."""
@@ -74,12 +77,13 @@ class Pusher:
         with self._changed:
             if self._cadence.last_step is None:
                 self._cadence.last_step = min(0, own.step - 1)
-            if final or not self._cadence.is_set or self._cadence.is_due(own.step):
+            replaces = own.step == self._cadence.last_step
+            if final or replaces or not self._cadence.is_set or self._cadence.is_due(own.step):
                 self._ordinary = (own.sequence, own.author)
                 self._cadence.restart(own.step)
             pressing += [checkpoint for checkpoint in mine if checkpoint.id == self._ordinary]
             self._own = own
-            self._owed = {c.id: c for c in pressing + best if not _tag_hashes(c) <= self._done.get(c.id, set())}
+            self._owed = {c.id: c for c in pressing + best if not c.tag_hashes <= self._done.get(c.id, set())}
             # A best step alone waits for the cadence, or every improvement would defeat it.
             self._urgent = any(checkpoint.id in self._owed for checkpoint in pressing)
             self._hurried |= final and bool(self._owed)
@@ -128,9 +132,10 @@ class Pusher:
                 with prompt_gil():
                     if self._error or self.probe.exception():
                         self._repo.retrying(self._repo.backend.create)
-                    failures = self._delivery.push(self._sending.keys(), own)
-                self.durations.append(time.monotonic() - started)
-                self._pushed_at.append(time.monotonic())
+                    sent, failures = self._delivery.push(self._sending.keys(), own)
+                if sent:
+                    self.durations.append(time.monotonic() - started)
+                    self._pushed_at.append(time.monotonic())
             except Exception as error:
                 failures = dict.fromkeys(self._sending, _as_casckpt_error(error))
             self._conclude(failures)
@@ -139,9 +144,9 @@ class Pusher:
 
     def _check_access(self) -> None:
         try:
-            self._repo.backend.create()
+            retrying(self._repo.backend.create, self._repo.delays[:_PROBE_RETRIES])
             self._repo.check_format()
-            self._repo.backend.check_writable()
+            retrying(self._repo.backend.check_writable, self._repo.delays[:_PROBE_RETRIES])
             history = History.listed(self._repo, self._delivery.run)
             _ = history.heads  # Read here, so that the first save need not.
             self.probe.set_result(history)
@@ -173,27 +178,21 @@ class Pusher:
 
     def _conclude(self, failures: dict[Id, CasckptError]) -> None:
         error = next(iter(failures.values()), None)
-        if error and str(error) != str(self._error):
-            warn_from_thread(f"a push failed, and will be tried again: {error}")
         with self._changed:
+            # By kind, as a server's words may change with each request.
+            if error and type(error) is not type(self._error):
+                warn_from_thread(f"a push failed, and will be tried again: {error}")
             for key in self._sending.keys() - failures.keys():
-                self._done[key] = _tag_hashes(self._sending[key])
-                if key in self._owed and _tag_hashes(self._owed[key]) <= self._done[key]:
+                self._done[key] = self._sending[key].tag_hashes
+                if key in self._owed and self._owed[key].tag_hashes <= self._done[key]:
                     del self._owed[key]
             self._sending, self._error, self._unreported = {}, error, error
             self._hurried &= bool(self._owed)
             if error:
                 asked = error.retry_after if isinstance(error, TransientError) else None
-                self._failed_attempt, self._not_before = (
-                    self._attempts,
-                    time.monotonic() + (asked or self._backoff),
-                )
+                self._failed_attempt, self._not_before = self._attempts, time.monotonic() + (asked or self._backoff)
             self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF) if error else _FIRST_BACKOFF
             self._changed.notify_all()
-
-
-def _tag_hashes(checkpoint: Checkpoint) -> set[str]:
-    return {"0", *(copy.name.tag_hash for copy in checkpoint.copies)}
 
 
 def _as_casckpt_error(error: Exception) -> CasckptError:

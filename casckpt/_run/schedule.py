@@ -34,13 +34,9 @@ class Schedule:
 
     def is_due(self, step: int) -> bool:
         """By the cadence alone."""
-        now = time.monotonic()
-        if self._last_asked:
-            asked, then = self._last_asked
-            self._longest_gap = max(self._longest_gap, now - then)
-            if asked != step:
-                self._cadence.last_step = asked
-        self._last_asked = (step, now)
+        if self._last_asked and self._last_asked[0] != step:
+            self._cadence.last_step = self._last_asked[0]
+        self._arrive(step)
         return self._cadence.is_due(step)
 
     def is_ending(self, save_seconds: Callable[[], float | None]) -> bool:
@@ -48,7 +44,8 @@ class Schedule:
         if self._limit is not None and not self._ending:
             measured = save_seconds()
             needed = self._share(*_UNMEASURED) if measured is None else _SAFETY * measured
-            reserve = needed + _SAFETY * self._longest_gap + self._share(*_SLACK)
+            gap = max(self._longest_gap, time.monotonic() - self._last_asked[1] if self._last_asked else 0)
+            reserve = needed + _SAFETY * gap + self._share(*_SLACK)
             self._ending = time.monotonic() - self._started + reserve >= self._limit
         return self._ending or self.signal.received
 
@@ -58,7 +55,14 @@ class Schedule:
     def restart(self, step: int) -> None:
         """After a save or a resume."""
         self._cadence.restart(step)
-        self._last_asked = (step, time.monotonic())
+        self._arrive(step)
+
+    def _arrive(self, step: int) -> None:
+        """The gap before a save counts too: an evaluation often stands between it and `due`."""
+        now = time.monotonic()
+        if self._last_asked:
+            self._longest_gap = max(self._longest_gap, now - self._last_asked[1])
+        self._last_asked = (step, now)
 
 
 class Termination:
@@ -82,12 +86,16 @@ class Termination:
         if signal.getsignal(signal.SIGTERM) == self._handle and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._previous)
 
+    @property
+    def _is_live(self) -> bool:
+        return self._active and os.getpid() == self._pid
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # A forked worker inherits the handler, and a later handler may keep calling it.
-        if not self._active or os.getpid() != self._pid:
+        if not self._is_live:
             if callable(self._previous):
                 self._previous(number, frame)
-            elif self._previous == signal.SIG_DFL and signal.getsignal(number) == self._handle:
+            elif self._previous == signal.SIG_DFL and _only_idle_handlers():
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
             return
@@ -97,3 +105,11 @@ class Termination:
                 self._previous(number, frame)
         except BaseException as error:
             self.deferred = error
+
+
+def _only_idle_handlers() -> bool:
+    """Whether the whole chain of handlers belongs to runs that have closed, or to a parent process."""
+    handler = signal.getsignal(signal.SIGTERM)
+    while isinstance(owner := getattr(handler, "__self__", None), Termination) and not owner._is_live:
+        handler = owner._previous
+    return handler == signal.SIG_DFL

@@ -2,6 +2,7 @@
 
 import numbers
 import secrets
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -90,7 +91,8 @@ def clean_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
             value = given.item() if hasattr(given, "item") else given
         except (ValueError, RuntimeError, TypeError):
             value = given
-        if not isinstance(name, str) or not isinstance(value, numbers.Real | None):
+        too_large = type(value) is int and abs(value) > sys.float_info.max
+        if not isinstance(name, str) or not isinstance(value, numbers.Real | None) or too_large:
             raise UsageError(f"the metric {name!r} must be named by text and be one number, not {given!r:.100}")
         if value is not None:
             cleaned[redact(name)] = value if type(value) is int and abs(value) < 2**63 else float(value)
