@@ -33,12 +33,15 @@ class FolderBackend(Backend):
             if not os.path.isdir(self.url):
                 with suppress(FileExistsError):
                     os.mkdir(self.url)
-                _sync_folder(os.path.dirname(self.url))
             self._require_root()
+            # Even if it was there: whoever made it may have died before this.
+            with suppress(PermissionError):
+                _sync_folder(os.path.dirname(self.url))
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         path = self._path(name)
         with self._explained():
+            self._refuse_links(name)
             if not self._durable_folders:
                 for folder in _MADE_AHEAD:
                     self._make_folder(os.path.join(self.url, folder))
@@ -63,11 +66,11 @@ class FolderBackend(Backend):
                 self._require_root()
                 raise NotFoundError(f"{self.url}: {name} does not exist") from None
             try:
-                size = max(0, os.fstat(descriptor).st_size - offset) if size is None else size
-                data = os.pread(descriptor, size, offset)
-                while len(data) < size and (
-                    more := os.pread(descriptor, size - len(data), offset + len(data))
-                ):
+                # Offsets and sizes come from stored names and indexes, which may claim anything.
+                there = max(0, os.fstat(descriptor).st_size - offset)
+                size = there if size is None else min(size, there)
+                data = os.pread(descriptor, size, offset) if size else b""
+                while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
                     data += more
                 return data
             finally:
@@ -76,6 +79,7 @@ class FolderBackend(Backend):
     def list(self, prefix: str) -> list[str]:
         names, folders = [], [prefix]
         with self._explained():
+            self._refuse_links(prefix)
             while folders:
                 folder = folders.pop()
                 try:
@@ -83,6 +87,8 @@ class FolderBackend(Backend):
                         for entry in entries:
                             if entry.is_dir(follow_symlinks=False):
                                 folders.append(f"{folder}{entry.name}/")
+                            elif entry.is_symlink() and os.path.isdir(entry) and is_valid_name(entry.name):
+                                self._refuse_links(f"{folder}{entry.name}/")
                             else:
                                 names.append(folder + entry.name)
                 except FileNotFoundError:
@@ -110,6 +116,13 @@ class FolderBackend(Backend):
 
     def _path(self, name: str) -> str:
         return os.path.join(self.url, checked_name(name))
+
+    def _refuse_links(self, name: str) -> None:
+        """Behind a link, objects would be written outside the store, or be hidden from a collector's listing."""
+        path = self.url
+        for folder in name.split("/")[:-1]:
+            if os.path.islink(path := os.path.join(path, folder)):
+                raise AccessError(f"{path} is a link; put the folder itself there, or link the whole store instead")
 
     def _require_root(self) -> None:
         if not os.path.isdir(self.url):

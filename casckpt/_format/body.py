@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from casckpt._base.errors import UsageError
@@ -33,6 +34,10 @@ _SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 # Room for the nodes that merging ranks, and a tensor's own `meta`, add to a tree of the greatest depth.
 _MAX_STORED_DEPTH = MAX_DEPTH + 10
 _MAX_SHARDED_DIMENSIONS = 6
+# Keys and configs get printed, and Python refuses to print an integer of over 4,300 digits.
+_MAX_PRINTED_BITS = 8192
+# Keys that hash alike take quadratic time to put in a dict.
+_MAX_EQUAL_HASHES = 64
 
 
 def seal_body(contents: Contents) -> bytes:
@@ -43,7 +48,7 @@ def seal_body(contents: Contents) -> bytes:
             "tensors": [_tensor_row(tensor) for tensor in tensors],
             "tree": _flatten(contents.tree, numbers),
             "rng": _flatten(contents.rng, numbers),
-            "config": _flatten(contents.config, {}),
+            "config": _flatten(contents.config, None),
             "files": [_file_row(file, numbers) for file in contents.files],
         }
     )
@@ -54,47 +59,65 @@ def parse_body(data: bytes, *, one_rank: bool = False) -> Contents:
     return BODY.open(data, lambda value: _contents(typed(value, dict), one_rank))
 
 
-def _flatten(tree: Tree, numbers: dict[Tensor, int], depth: int = 0) -> Any:
+def _collide(keys: Collection[Tree]) -> bool:
+    return len(keys) > _MAX_EQUAL_HASHES and max(Counter(map(hash, keys)).values()) > _MAX_EQUAL_HASHES
+
+
+def _flatten(tree: Tree, numbers: dict[Tensor, int] | None, depth: int = 0) -> Any:
+    """`numbers` is None where only plain values may stand: in keys, sets, `meta` and the config."""
     kind = type(tree)
     if depth > _MAX_STORED_DEPTH:
         raise UsageError(f"the state is nested more than {MAX_DEPTH} deep; flatten it")
     if kind is int and not -(2**63) <= tree < 2**64:
+        if numbers is None and tree.bit_length() > _MAX_PRINTED_BITS:
+            raise UsageError(f"an integer in a key, set or config may have {_MAX_PRINTED_BITS} bits; use bytes")
         return [_BIG_INT, tree.to_bytes(tree.bit_length() // 8 + 1, "little", signed=True)]
     if kind in _SCALARS:
         return tree
     if kind is Tensor:
+        assert numbers
         return [_TENSOR, numbers[tree]]
     if kind is complex:
         return [_COMPLEX, tree.real, tree.imag]
-    if kind is dict:
-        code, children = _DICT, [*itertools.chain.from_iterable(tree.items())]
-    elif kind is Typed:
-        code, children = _TYPED, [tree.kind, tree.value, tree.meta]
-    elif kind is Ranks:
-        code, children = _RANKS, tree.values
-    else:
-        code, children = _COLLECTIONS.index(kind), tree
-    return [code, *[_flatten(child, numbers, depth + 1) for child in children]]
+    depth += 1
+    if kind is Typed:
+        return [_TYPED, tree.kind, _flatten(tree.value, numbers, depth), _flatten(tree.meta, None, depth)]
+    if kind is Ranks:
+        return [_RANKS, *[_flatten(child, numbers, depth) for child in tree.values]]
+    if kind is list or kind is tuple:
+        return [_COLLECTIONS.index(kind), *[_flatten(child, numbers, depth) for child in tree]]
+    if _collide(tree):
+        raise UsageError(f"over {_MAX_EQUAL_HASHES} keys of a dict or set have the same hash; use text for them")
+    keys = [_flatten(key, None, depth) for key in tree]
+    if kind is not dict:
+        return [_COLLECTIONS.index(kind), *keys]
+    children = [_flatten(child, numbers, depth) for child in tree.values()]
+    return [_DICT, *itertools.chain.from_iterable(zip(keys, children, strict=True))]
 
 
-def _tree(value: Any, tensors: list[Tensor], depth: int = 0) -> Tree:
+def _tree(value: Any, tensors: list[Tensor] | None, depth: int = 0) -> Tree:
     if type(value) in _SCALARS:
         return value
     require(depth <= _MAX_STORED_DEPTH, f"it is nested more than {MAX_DEPTH} deep")
     code, *rest = typed(value, list)
     if natural(code) == _TENSOR:
-        return tensors[natural(*rest)]
+        return (tensors or [])[natural(*rest)]
     if code == _BIG_INT:
-        return int.from_bytes(typed(rest[0], bytes), "little", signed=True)
+        number = int.from_bytes(typed(rest[0], bytes), "little", signed=True)
+        require(tensors is not None or number.bit_length() <= _MAX_PRINTED_BITS, "a key or setting is too large")
+        return number
     if code == _COMPLEX:
         return complex(typed(rest[0], float), typed(rest[1], float))
     if code == _TYPED:
         kind, inner, meta = rest
-        return Typed(typed(kind, str), _tree(inner, tensors, depth + 1), _tree(meta, [], depth + 1))
-    if code == _DICT:
-        pairs = zip(rest[::2], rest[1::2], strict=True)
-        return {_tree(key, [], depth + 1): _tree(child, tensors, depth + 1) for key, child in pairs}
-    children = [_tree(child, [] if code in (_SET, _FROZENSET) else tensors, depth + 1) for child in rest]
+        return Typed(typed(kind, str), _tree(inner, tensors, depth + 1), _tree(meta, None, depth + 1))
+    if code in (_DICT, _SET, _FROZENSET):
+        keys = [_tree(key, None, depth + 1) for key in (rest[::2] if code == _DICT else rest)]
+        require(not _collide(keys), "too many of its keys have the same hash")
+        if code != _DICT:
+            return _COLLECTIONS[code](keys)
+        return dict(zip(keys, [_tree(child, tensors, depth + 1) for child in rest[1::2]], strict=True))
+    children = [_tree(child, tensors, depth + 1) for child in rest]
     if code == _RANKS:
         require(children, "a value for no rank")
         return Ranks(children)
@@ -111,7 +134,7 @@ def _tensor_row(tensor: Tensor) -> list[Any]:
         tensor.dtype,
         tensor.shape,
         tensor.kind,
-        _flatten(tensor.meta, {}) if tensor.meta else None,
+        _flatten(tensor.meta, None) if tensor.meta else None,
         pieces,
     ]
 
@@ -125,18 +148,14 @@ def _tensor(row: Any, one_rank: bool) -> Tensor:
         start, extent = map(_shape, box) if box else ((0,) * len(shape), shape)
         if box:
             limits = zip(start, extent, shape, strict=True)
-            require(
-                all(first + count <= end for first, count, end in limits), "a piece lies outside its tensor"
-            )
+            require(all(first + count <= end for first, count, end in limits), "a piece lies outside its tensor")
         if stored_dtype != dtype:
             narrower = ITEM_SIZES[stored_dtype] < ITEM_SIZES[dtype]
             require(dtype in FLOATS and stored_dtype in FLOATS and narrower, "a piece has another dtype")
         size = math.prod(extent) * ITEM_SIZES[stored_dtype]
         pieces.append(Piece(start, extent, _blob(name, stored_dtype, size, stored)))
     require(one_rank or _covers(pieces, shape), "a tensor's pieces do not cover it exactly")
-    return Tensor(
-        dtype, shape, typed(kind, str), pieces, {} if meta is None else typed(_tree(meta, []), dict)
-    )
+    return Tensor(dtype, shape, typed(kind, str), pieces, {} if meta is None else typed(_tree(meta, None), dict))
 
 
 def _shape(value: Any) -> tuple[int, ...]:
@@ -193,6 +212,4 @@ def _file(row: Any, tensors: list[Tensor]) -> File:
 def _contents(value: dict[str, Any], one_rank: bool) -> Contents:
     tensors = [_tensor(row, one_rank) for row in typed(value["tensors"], list)]
     files = [_file(row, tensors) for row in typed(value["files"], list)]
-    return Contents(
-        _tree(value["tree"], tensors), files, _tree(value["rng"], tensors), _tree(value["config"], [])
-    )
+    return Contents(_tree(value["tree"], tensors), files, _tree(value["rng"], tensors), _tree(value["config"], None))

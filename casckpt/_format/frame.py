@@ -1,5 +1,6 @@
 """The envelope of all metadata: a magic number, msgpack under zstd, and a hash."""
 
+import io
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,6 +15,8 @@ T = TypeVar("T")
 
 _HASH_SIZE = 32
 _MAGIC_SIZE = 8
+# Decoded bytes for each stored one, so that a small object cannot claim much memory. Ids hardly compress.
+MAX_EXPANSION = 32
 
 
 class Frame:
@@ -24,7 +27,7 @@ class Frame:
 
     def seal(self, value: Any) -> bytes:
         packed = msgpack.packb(value, unicode_errors="surrogatepass")
-        head = self.magic + zstandard.compress(packed, 3)
+        head = self.magic + zstandard.compress(packed, 3).ljust(len(packed) // MAX_EXPANSION, b"\0")
         if max(len(packed), len(head) + _HASH_SIZE) > self.limit:
             raise UsageError(
                 f"the {self.what} would take {format_size(len(packed))}, and {format_size(self.limit)} is the "
@@ -44,14 +47,18 @@ class Frame:
             raise DamagedError(f"its {self.what} fails its hash")
         try:
             compressed = head[_MAGIC_SIZE:]
-            require(
-                0 < zstandard.frame_content_size(compressed) <= self.limit,
-                "its decoded size is past the limit",
-            )
-            return parse(msgpack.unpackb(zstandard.decompress(compressed), unicode_errors="surrogatepass"))
+            limit = min(self.limit, MAX_EXPANSION * len(data))
+            require(0 < zstandard.frame_content_size(compressed) <= limit, "its decoded size is past the limit")
+            return parse(_unpack(zstandard.decompress(compressed)))
         except (zstandard.ZstdError, msgpack.UnpackException, ValueError, TypeError, LookupError) as error:
             reason = str(error)[:200] or "it is nested too deeply"
             raise DamagedError(f"its {self.what} is malformed: {reason}") from None
+
+
+def _unpack(packed: bytes) -> Any:
+    # A dry run first: msgpack allocates each array for the length that it claims, before it finds the items missing.
+    msgpack.Unpacker(io.BytesIO(packed), max_buffer_size=len(packed)).skip()
+    return msgpack.unpackb(packed, unicode_errors="surrogatepass")
 
 
 def require(condition: object, problem: str) -> None:

@@ -10,7 +10,7 @@ from casckpt._format.names import PackName
 
 PACK_SIZE = 32 << 20
 MAX_CHUNKS_PER_PACK = 1 << 16
-_MAX_ENCODED_SIZE = 2 * CHUNK_SIZE
+_MAX_ENCODING_OVERHEAD = 256
 _INDEX = Frame("index", b"CASCKPTi", 16 << 20)
 _TRAILER_SIZE = 8
 
@@ -71,9 +71,8 @@ def _entries(name: PackName, value: Any) -> list[Entry]:
     entries, offset = [], 0
     for row in rows:
         chunk_id, size, length, *rest = typed(row, list)
-        require(
-            0 < natural(size) <= CHUNK_SIZE and 0 < natural(length) <= _MAX_ENCODED_SIZE, "a chunk's size"
-        )
+        require(0 < natural(size) <= CHUNK_SIZE, "a chunk's size is past the limit")
+        require(0 < natural(length) <= 2 * size + _MAX_ENCODING_OVERHEAD, "a chunk's encoding is too long for it")
         delta = None
         if rest:
             base, saves, spent = rest

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from casckpt._base.errors import DamagedError
 from casckpt._format.frame import Frame, natural, require, typed
 from casckpt._format.names import ManifestName, short_hash
 
@@ -65,6 +66,12 @@ class Record:
 
 
 def seal_record(record: Record, object_id: str) -> bytes:
+    # Each is one above the highest in the store. Past the limit, the record could not be read back.
+    if max([record.sequence, *(mark.version for mark in record.tags.values())]) >= 2**63:
+        raise DamagedError(
+            f"a step of run {record.run!r} has an impossible sequence number or tag version, which none can follow; "
+            "remove that step, or use another run"
+        )
     # The id makes the content unique, which matters where files are purged by their hash.
     return RECORD.seal({"id": object_id} | {item.name: getattr(record, item.name) for item in fields(record)})
 

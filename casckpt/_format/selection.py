@@ -53,9 +53,7 @@ class Selection:
         if kind not in (dict, list, tuple):
             return _NOTHING
         children = tree.items() if kind is dict else enumerate(tree)
-        kept = {
-            key: part for key, child in children if (part := self._prune(child, (*path, key))) is not _NOTHING
-        }
+        kept = {key: part for key, child in children if (part := self._prune(child, (*path, key))) is not _NOTHING}
         if not kept:
             return _NOTHING
         return kind(kept.values()) if kind is not dict and len(kept) == len(tree) else kept

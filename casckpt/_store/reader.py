@@ -102,7 +102,7 @@ class Reader:
 
     def locate(self, blobs: Sequence[Blob]) -> None:
         self.repo.meter.expect(sum(blob.size for blob in blobs if blob.size > INLINE_SIZE))
-        self._locate([chunk for blob in blobs for chunk in blob.ids])
+        self._locate([chunk for blob in dict.fromkeys(blobs) for chunk in blob.ids])
 
     def locate_chunks(self, sizes: dict[bytes, int]) -> None:
         self.repo.meter.expect(sum(sizes.values()))
@@ -155,21 +155,22 @@ class Reader:
         """Tries every copy, and lists the store again if none is left."""
         repo = self.repo
         while True:
-            while (route := repo.index.route(request.id, self._gone)) and route.entry.size == request.size:
+            while route := repo.index.route(request.id, self._gone):
                 stored = chunks.fetch(repo, set(route.entries))
                 if chunk := self._decode(request, route, stored):
                     return chunk
+                # The manifest or the index is wrong about its size. If it is the index, there may be another copy.
+                if route.entry.size != request.size and self._decode(
+                    Request(request.id, route.entry.size), route, stored
+                ):
+                    return None
                 if gone := {entry.pack.id for entry in route.entries if entry not in stored}:
                     self._gone |= gone
                     self._looked_everywhere = False
             with self._lock:
-                if self._looked_everywhere and not self._moved(request):
+                if self._looked_everywhere and not repo.index.route(request.id, self._gone):
                     return None
                 self._look_everywhere()
-
-    def _moved(self, request: Request) -> bool:
-        route = self.repo.index.route(request.id, self._gone)
-        return route is not None and route.entry.size == request.size
 
     def _look_everywhere(self) -> None:
         # A listing is not atomic, and can miss both a pack that goes and the one that replaces it.
@@ -183,7 +184,7 @@ class Reader:
 
     def failure(self, chunk: bytes, blobs: Iterable[Blob]) -> CasckptError:
         """The error for a chunk that could not be read."""
-        owner = next(blob.name for blob in blobs if chunk in blob.ids)
+        owner = next(blob.name for blob in dict.fromkeys(blobs) if chunk in blob.ids)
         error: CasckptError = DamagedError(f"a chunk of {owner!r} is missing or fails its hash")
         if not (name := self._name):
             return error
@@ -192,4 +193,6 @@ class Reader:
             (other.sequence, other.author, other.variant) != identity for other in self.repo.list_manifests(name.run)
         ):
             error = NotFoundError(name.path)
+        else:
+            self.repo.raise_alarm()
         return self.repo.explain(name, error)

@@ -2,12 +2,14 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 from casckpt._backends import retry
 from casckpt._backends.base import TEMPORARY_SUFFIX, Backend
+from casckpt._backends.folder import FolderBackend
 from casckpt._base.errors import CasckptError, ConflictError, DamagedError, NotFoundError
 from casckpt._base.pool import Pool
 from casckpt._format import names
@@ -23,6 +25,9 @@ Progress = Callable[[int, int], None]
 
 _NETWORK_READS, _NETWORK_PUTS, _FOLDER_PUTS = 8, 4, 2
 _COMMIT_ATTEMPTS = 8
+
+_alarms: Counter[str] = Counter()
+"""How often this process has found each store damaged."""
 
 
 class Meter:
@@ -64,6 +69,7 @@ class Repo:
         """Packs put in a transaction that has not landed, whose bytes may be unreadable until it does."""
         self.chunk_ids: dict[str, bytes] = {}
         """What this process's own manifests need, until the ledger takes it over."""
+        self._alarms_heard = _alarms[self.url]
         self._manifests: dict[str, ManifestName] = {}
         self._records: dict[str, Record] = {}
         self._packs: dict[str, PackName] = {}
@@ -145,6 +151,7 @@ class Repo:
         for path in self._manifests.keys() - found.keys():
             if path.startswith(prefix):
                 del self._manifests[path]
+                self._unflushed.add(path)  # Were its removal undone by a power loss, it would lack its packs.
                 self._records.pop(path, None)
                 self.chunk_ids.pop(path, None)
         return list(found.values())
@@ -164,27 +171,51 @@ class Repo:
         self._packs = found
         doomed = {pack_id for name in self.doom_lists for pack_id in names.packs_of_doom_list(name)}
         self.index.update({pack.id: pack for pack in found.values()}, doomed)
+        if self._alarms_heard != _alarms[self.url]:
+            self._alarms_heard = _alarms[self.url]
+            self._distrust_packs()
+
+    def raise_alarm(self) -> None:
+        """Where one chunk has rotted others may have, so each view of this store checks again what it relies on."""
+        _alarms[self.url] += 1
+
+    def _distrust_packs(self) -> None:
+        # The entries stay known, as a collector may be in the middle of rescuing them.
+        packs = [self.index.packs[pack_id] for pack_id in self.index.entries.keys() - self.uncommitted]
+        for pack in packs:
+            is_lost = isinstance(self._read_index(pack)[1], DamagedError)
+            for entry in self.index.entries[pack.id]:
+                entry.checked = False
+                if is_lost:
+                    self.index.mark_damaged(entry)
+
+    def forget(self) -> None:
+        """Drops the cached indexes and records, and with them the knowledge of which chunks have decoded."""
+        packs, doomed = self.index.packs, self.index.doomed
+        self.index.update({}, set())
+        self.index.update(packs, doomed)
+        self._records.clear()
 
     def read_indexes(self, only: Iterable[str] | None = None) -> None:
         """Reads the index of each listed pack, or of those in `only`, unless it is known."""
-
-        def read(pack: PackName) -> tuple[PackName, list[Entry] | CasckptError]:
-            try:
-                return pack, parse_index(pack, self.get(pack.path, *index_range(pack)))
-            except (NotFoundError, DamagedError) as error:
-                return pack, error
-
         wanted = self.index.packs.keys() if only is None else set(only)
-        for pack, entries in self.workers.map(read, [pack for pack in self.index.unread if pack.id in wanted]):
+        unread = [pack for pack in self.index.unread if pack.id in wanted]
+        for pack, entries in self.workers.map(self._read_index, unread):
             if isinstance(entries, list):
                 self.index.add(pack, entries)
             elif isinstance(entries, DamagedError):
                 self.index.unreadable.add(pack.id)
 
+    def _read_index(self, pack: PackName) -> tuple[PackName, list[Entry] | CasckptError]:
+        try:
+            return pack, parse_index(pack, self.get(pack.path, *index_range(pack)))
+        except (NotFoundError, DamagedError) as error:
+            return pack, error
+
     def record(self, name: ManifestName) -> Record:
-        if name.path not in self._records:
-            self._records[name.path] = self._read_record(name)
-        return self._records[name.path]
+        if not (record := self._records.get(name.path)):
+            record = self._records[name.path] = self._read_record(name)
+        return record
 
     def read_records(self, wanted: Iterable[ManifestName]) -> None:
         """Fills the cache in parallel. `record` reports what could not be read."""
@@ -239,8 +270,9 @@ class Repo:
 def create_folder(repo: Repo) -> None:
     """Makes the place for a store of one's own. Unlike a remote's, the folders above it are made too."""
     if repo.backend.is_folder:
-        with suppress(OSError):  # `create` names the cause.
-            os.makedirs(os.path.dirname(repo.url), exist_ok=True)
+        for folder in reversed(Path(repo.url).parents):
+            if not os.path.lexists(folder):
+                repo.retrying(FolderBackend(folder).create)
     repo.retrying(repo.backend.create)
 
 

@@ -1,10 +1,11 @@
 """Finds the steps that would not load, and mends them from another store."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from casckpt._base.errors import DamagedError, NotFoundError
-from casckpt._format.contents import Contents, Tensor, leaves, path_text
+from casckpt._format.contents import Contents, Tensor, leaves, path_text, tensors_in
 from casckpt._store.encoding import widenings
 from casckpt._store.history import Checkpoint, Copy, History
 from casckpt._store.reader import Reader, Request
@@ -28,9 +29,10 @@ class Damage:
 
 def find_damage(repo: Repo, histories: Iterable[History]) -> dict[Checkpoint, Damage]:
     """Decodes every chunk that the checkpoints need, once."""
+    repo.forget()
     repo.list_packs()
     repo.read_indexes()
-    intact: dict[bytes, bool] = {}
+    intact: dict[Request, bool] = {}
     reader, found = Reader(repo), {}
     for history in histories:
         for checkpoint in history.checkpoints:
@@ -38,43 +40,55 @@ def find_damage(repo: Repo, histories: Iterable[History]) -> dict[Checkpoint, Da
             # Another process may have rotated it away meanwhile.
             if problem and any(c.id == checkpoint.id for c in History.listed(repo, history.run).checkpoints):
                 found[checkpoint] = Damage(history.run, checkpoint.step, problem, tensors)
+    if found:
+        repo.raise_alarm()
     return found
 
 
-def _inspect(reader: Reader, checkpoint: Checkpoint, intact: dict[bytes, bool]) -> tuple[str, tuple[str, ...]]:
-    for variant in dict.fromkeys(copy.name.variant for copy in checkpoint.copies):
+def _variants(copies: Sequence[Copy]) -> list[Checkpoint]:
+    """Manifests of one variant stand in for each other; those of different variants need different chunks."""
+    variants = dict.fromkeys(copy.name.variant for copy in copies)
+    return [Checkpoint([copy for copy in copies if copy.name.variant == variant]) for variant in variants]
+
+
+def _inspect(reader: Reader, checkpoint: Checkpoint, intact: dict[Request, bool]) -> tuple[str, tuple[str, ...]]:
+    for variant in _variants(checkpoint.copies):
         try:
-            contents = Checkpoint([c for c in checkpoint.copies if c.name.variant == variant]).open()[1]
+            contents = variant.open()[1]
         except NotFoundError:
             continue
         except DamagedError:
             return "its manifest cannot be read", ()
-        sizes = {chunk: size for blob in contents.blobs() for chunk, _, size in blob.chunks()}
-        fresh = {chunk: size for chunk, size in sizes.items() if chunk not in intact}
-        reader.locate_chunks(fresh)
-        results = reader.read((Request(*pair) for pair in fresh.items()), lambda chunk: True)
-        intact.update({request.id: bool(result) for request, result in results})
-        if lost := {chunk for chunk in sizes if not intact[chunk]}:
-            return f"{len(lost)} of its {len(sizes)} chunks are missing or fail their hash", _owners(contents, lost)
+        needed = dict.fromkeys(Request(chunk, size) for blob in contents.blobs() for chunk, _, size in blob.chunks())
+        fresh = [request for request in needed if request not in intact]
+        reader.locate_chunks({request.id: request.size for request in fresh})
+        intact.update({request: bool(result) for request, result in reader.read(fresh, lambda chunk: True)})
+        if lost := {request.id for request in needed if not intact[request]}:
+            return f"{len(lost)} of its {len(needed)} chunks are missing or fail their hash", _owners(contents, lost)
     return "", ()
 
 
 def _owners(contents: Contents, lost: set[bytes]) -> tuple[str, ...]:
-    def is_hit(tensor: Tensor) -> bool:
-        return any(not lost.isdisjoint(piece.blob.ids) for piece in tensor.pieces)
-
-    owners = [path_text(path) for path, leaf in leaves(contents.tree) if type(leaf) is Tensor and is_hit(leaf)]
-    if any(type(leaf) is Tensor and is_hit(leaf) for _, leaf in leaves(contents.rng)):
+    hit = {tensor for tensor in contents.tensors() for piece in tensor.pieces if not lost.isdisjoint(piece.blob.ids)}
+    owners = [path_text(path) for path, leaf in leaves(contents.tree) if type(leaf) is Tensor and leaf in hit]
+    if not hit.isdisjoint(tensors_in(contents.rng)):
         owners.append("the random number generators")
     for file in contents.files:
         owners += [file.path] if file.rest and not lost.isdisjoint(file.rest.ids) else []
-        owners += [f"{file.path}:{span.name}" for span in file.spans if is_hit(span.tensor)]
+        owners += [f"{file.path}:{span.name}" for span in file.spans if span.tensor in hit]
     return tuple(dict.fromkeys(owners))
 
 
 def mend(repo: Repo, copies: Sequence[Copy], source: Repo) -> None:
     """Gets from `source` what it has of the chunks, or the manifest, that this checkpoint lacks in `repo`."""
-    run, checkpoint = copies[0].name.run, Checkpoint(list(copies))
+    for variant in _variants(copies):
+        # What the source cannot give stays damaged, and must not hold up the other repairs.
+        with suppress(DamagedError, NotFoundError):
+            _mend_variant(repo, variant, source)
+
+
+def _mend_variant(repo: Repo, checkpoint: Checkpoint, source: Repo) -> None:
+    run = checkpoint.copies[0].name.run
     try:
         contents = checkpoint.open()[1]
     except DamagedError:

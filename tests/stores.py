@@ -1,0 +1,60 @@
+"""Small numpy runs, and what must hold of a store whatever has happened to it. Also used by bench/."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from casckpt import Run, Store
+
+
+def state_of(step, size=1500):
+    """A part that never changes, one that drifts and so is stored as deltas, and one that is new each step."""
+    fixed = np.random.default_rng(0)
+    frozen, weights, drift = fixed.normal(size=(3, size)).astype(np.float32)
+    fresh = np.random.default_rng([1, step]).integers(0, 256, 4 * size, dtype=np.uint8)
+    return {"frozen": frozen, "weights": weights * (1 + drift * np.float32(step % 64 * 1e-6)), "fresh": fresh}
+
+
+def assert_exact(loaded, step, size=1500):
+    def plain(state):
+        return {name: (array.dtype, array.shape, array.tobytes()) for name, array in state.items()}
+
+    assert plain(loaded) == plain(state_of(step, size)), f"step {step} loaded wrong"
+
+
+def save_steps(path, steps, **options):
+    with Run(path, threads=1, **options) as run:
+        for step in steps:
+            run.save(step, state_of(step))
+
+
+def files_in(path):
+    return {str(file.relative_to(path)): file.stat().st_size for file in Path(path).rglob("*") if file.is_file()}
+
+
+def sound_steps(path, size=1500):
+    """The steps listed, once each has loaded exactly and `verify` has found nothing."""
+    store = Store(path, threads=1)
+    assert store.verify().damaged == ()
+    listed = store.ls()
+    for info in listed:
+        assert_exact(store.load(info.ref, run=info.run), info.step, size)
+    return [info.step for info in listed]
+
+
+def assert_collects_debris(path, size=1500):
+    """After one `gc`: the same steps, one manifest for each, and nothing that they do not need. Returns them."""
+    store = Store(path, threads=1)
+    before = [(info.step, info.tags) for info in store.ls()]
+    assert not store.gc().waiting
+    assert [(info.step, info.tags) for info in store.ls()] == before
+    files = files_in(path)
+    lasting = r"format/casckpt-1|steps/[^/]+/header|remotes/\w+\.note|(packs|steps)/.*\.bin"
+    assert [name for name in files if not re.fullmatch(lasting, name)] == []
+    assert sum(name.startswith("steps/") and name.endswith(".bin") for name in files) == len(before)
+    ledger = store._collector.ledger
+    ledger.survey()
+    for pack in store._repo.index.packs.values():
+        assert ledger.live_bytes[pack.id] >= 0.98 * pack.index_offset, f"{pack.path} is debris"
+    return sound_steps(path, size)
