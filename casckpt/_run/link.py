@@ -148,7 +148,7 @@ class Link:
                 self._counts[lane, rank, self.rank] += 1
                 data += memoryview(part)[1:]
                 if part.startswith(_LAST):
-                    return msgpack.unpackb(data, unicode_errors="surrogatepass", max_buffer_size=len(data))
+                    return msgpack.unpackb(data, unicode_errors="surrogatepass")
 
     def _await_key(self, key: str, rank: int, waits: Iterator[float]) -> bytes:
         pulse, checked, silent = b"", 0.0, 0.0

@@ -89,7 +89,10 @@ class Run:
         if not repo.backend.is_folder:
             raise UsageError(f"a run's own store is a folder; write Run('ckpt', remotes=[{repo.url!r}])")
         pushers = [Pusher(remote, self._name, keep, repo) for remote in _remotes(remotes)]
-        if any(pusher.url == repo.url for pusher in pushers):
+        urls = [pusher.url for pusher in pushers]
+        for url in {url for url in urls if urls.count(url) > 1}:
+            raise UsageError(f"{url} is given twice as a remote; give each remote its own folder or prefix")
+        if repo.url in urls:
             raise UsageError(f"{repo.url} is the run's own store, so it cannot be a remote too")
         self._finder = Finder(repo, self._name, pushers)
         pushers = [] if team.rank else pushers
