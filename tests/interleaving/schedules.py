@@ -123,8 +123,9 @@ def two_collectors_doom_a_copy_each():
 def delta_moves_while_its_base_is_swept():
     scene = _blind(Scene(saved=("a0 b0", "a1 b1", "a1 b0", "a1 c0")))
     second = scene.start("collector 2", COLLECT).past("end of list doomed/")
-    first = scene.start("collector 1", ("rotate", "main", 2), COLLECT).until("put packs/")
+    first = scene.start("collector 1", ("rotate", "main", 2), COLLECT).until("put doomed/")
     scene.do(ROTATE)
+    first.until("put packs/")
     second.until("put doomed/").past("list packs/")
     first.past("delete packs/").kill()
     return scene
