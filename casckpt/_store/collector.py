@@ -1,10 +1,11 @@
 """Frees the packs that no checkpoint needs, without locks, beside any number of writers and readers."""
 
 import time
+from contextlib import suppress
 from functools import partial
 
 from casckpt._backends.base import TEMPORARY_SUFFIX
-from casckpt._base.errors import DamagedError
+from casckpt._base.errors import DamagedError, NoSpaceError
 from casckpt._format import names
 from casckpt._format.names import PackName
 from casckpt._store import chunks
@@ -37,7 +38,8 @@ class Collector:
     def collect(self, waste: float = ROUTINE_WASTE, cap: int | None = None, patience: float = 0) -> None:
         """Waits up to `patience` seconds for other writers. Call `repo.list_packs` shortly before."""
         repo, ledger = self.repo, self.ledger
-        self.finish(patience)
+        with suppress(NoSpaceError):  # What is doomed below may make the room for its copies.
+            self.finish(patience)
         for _ in range(_MOST_ROUNDS):
             # Packs, writers, manifests: a pack's writer is then either live, or its manifest is in sight.
             writers = live_writers(repo)

@@ -83,6 +83,16 @@ def collector_killed_after_its_list():
     return scene
 
 
+def disk_fills_behind_a_killed_collector():
+    """Its list cannot be finished without room, which only a new list can make."""
+    scene = collector_killed_after_its_list()
+    scene.do(("save", "x0 e0", "other"), ("save", "f0", "other"), ("rotate", "other"))
+    scene.world.capacity = scene.world.size()
+    scene.do(COLLECT)
+    scene.oracle.check_no_debris()
+    return scene
+
+
 def sweep_ends_within_a_writers_listings():
     scene = Scene(saved=DEAD_PACK)
     writer = scene.start("writer", ("read", 0), SAVE_THE_FIRST_AGAIN).until("put writers/")

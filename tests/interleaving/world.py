@@ -10,7 +10,7 @@ from greenlet import getcurrent, greenlet
 
 from casckpt._backends import retry
 from casckpt._backends.base import Backend
-from casckpt._base.errors import NotFoundError, TransientError
+from casckpt._base.errors import NoSpaceError, NotFoundError, TransientError
 from casckpt._format import names
 from casckpt._store import lineage, markers
 from casckpt._store.repo import Repo
@@ -91,6 +91,7 @@ class World:
         self.glimpse = lambda: self.random.random() < 0.25
         """Whether a listing shows an object that came or went while it ran."""
         self.one_host = self.is_folder = False
+        self.capacity = None
 
     def repo(self):
         repo = Repo(Memory(self), threads=0)
@@ -131,6 +132,9 @@ class World:
         self.trace.append(("late", f"{'delete' if data is None else 'put'} {name}", Fate.DONE))
         self.change(name, data)
 
+    def size(self):
+        return sum(map(len, self.objects.values()))
+
     def under(self, prefix):
         return [name for name in self.objects if name.startswith(prefix)]
 
@@ -151,7 +155,10 @@ class Memory(Backend):
         self._world, self.is_folder = world, world.is_folder
 
     def put(self, name, parts):
-        self._change(f"put {name}", name, b"".join(parts))
+        world, data = self._world, b"".join(parts)
+        if world.capacity and data and world.size() + len(data) > world.capacity:
+            raise NoSpaceError("the disk is full")
+        self._change(f"put {name}", name, data)
 
     def delete(self, names):
         for name in self._world.random.sample(sorted(names), len(names)):
