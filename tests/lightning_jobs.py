@@ -1,0 +1,94 @@
+"""Training scripts for test_lightning.py. Each runs in a process of its own."""
+
+import enum
+import hashlib
+import os
+import signal
+import warnings
+from pathlib import Path
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
+from torch.utils.data import DataLoader
+
+import casckpt
+from casckpt.integrations.lightning import CasckptIO
+from tests.warm import die_once_pushed
+
+SCORES = [5, 2, 4, 1, 6, 3]
+"""By epoch; an epoch has 4 steps."""
+
+
+class Size(enum.Enum):
+    SMALL = "small"
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, remote, kill_at, term_at, **hyper_parameters):
+        super().__init__()
+        self.save_hyperparameters(hyper_parameters)
+        self.remote, self.kill_at, self.term_at, self.epochs = remote, kill_at, term_at, []
+        self.net = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Tanh(), torch.nn.Linear(256, 64))
+
+    def on_train_epoch_start(self):
+        self.epochs.append(self.current_epoch)
+
+    def training_step(self, batch):
+        if self.global_step == self.kill_at:
+            die_once_pushed(self.remote, self.kill_at // 4 * 4)
+        if self.global_step == self.term_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return (self.net(batch) - batch).square().mean()
+
+    def validation_step(self, batch):
+        self.log("score", float(SCORES[min(self.current_epoch, 5)]))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters())
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=30)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def digest(weights):
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in weights.values())).hexdigest()
+
+
+def fit(remote=None, *, stored=True, resume=True, epochs=6, kill_at=None, term_at=None, odd=False, **checkpointing):
+    lightning.seed_everything(0)
+    extras = dict(size=Size.SMALL, root=Path("data"), layer=torch.nn.GELU, loss=torch.nn.MSELoss()) if odd else {}
+    model = Model(remote, kill_at, term_at, shape=(64, 256), **extras)
+    data = DataLoader(torch.randn(16, 64), batch_size=4)
+    io = CasckptIO("ckpt", remotes=remote or ())
+    defaults = dict(dirpath="pointers", filename="{epoch}", monitor="score", save_top_k=2, save_last=True)
+    checkpoints, stopping = ModelCheckpoint(**defaults | checkpointing), EarlyStopping("score", patience=9)
+    trainer = lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=epochs,
+        plugins=[io] if stored else None,
+        callbacks=[checkpoints, stopping, Timer()],
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        start = (io.resume(checkpoints.dirpath) if stored else None) if resume is True else resume
+        try:
+            trainer.fit(model, data, data, ckpt_path=start)
+        except SystemExit:
+            return dict(stopped_at=trainer.global_step)
+    result = dict(
+        epochs=model.epochs,
+        weights=digest(model.state_dict()),
+        waited=stopping.wait_count,
+        files={path.name: path.stat().st_size for path in Path(checkpoints.dirpath).iterdir()},
+        warnings=[str(warning.message) for warning in caught if warning.category is casckpt.CasckptWarning],
+    )
+    trainer.validate(model, data, ckpt_path="best", verbose=False)
+    return result | dict(best=digest(model.state_dict()))
+
+
+def load(path, remote=None):
+    checkpoint = CasckptIO("ckpt", remotes=remote or ()).load_checkpoint(path)
+    return dict(epoch=checkpoint["epoch"], hyper_parameters=checkpoint["hyper_parameters"])

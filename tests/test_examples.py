@@ -1,0 +1,89 @@
+"""Runs each script in docs/examples as it is written."""
+
+import contextlib
+import functools
+import io
+import os
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import casckpt
+from tests import warm
+
+EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
+
+
+def run_script(script, argv, interrupt_at=None, pushed=None):
+    """In a process of its own. When it prints `interrupt_at` it gets SIGTERM, or SIGKILL once a step is `pushed`."""
+
+    class Output(io.StringIO):
+        def write(self, text):
+            if interrupt_at and interrupt_at in text:
+                if pushed:
+                    warm.die_once_pushed(argv[0], pushed)
+                os.kill(os.getpid(), signal.SIGTERM)
+            return super().write(text)
+
+    sys.argv = [script, *argv]
+    with contextlib.redirect_stdout(Output()) as output:
+        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+    return output.getvalue(), "torch" in sys.modules
+
+
+example = functools.partial(warm.call, "tests.test_examples.run_script")
+
+
+def differ(first, second, tmp_path, only):
+    """Whether the tensors of two stores' latest steps do."""
+    exported = []
+    for store in (first, second):
+        casckpt.Store(store).export("latest", tmp_path / f"{store.name}-export", only=only)
+        exported.append((tmp_path / f"{store.name}-export" / "model.safetensors").read_bytes())
+    return exported[0] != exported[1]
+
+
+@pytest.mark.parametrize(
+    ("script", "interrupt_at", "pushed", "only"),
+    [
+        ("plain_loop.py", "step 37:", 30, ["model", "optimizer"]),
+        ("jax_loop.py", "step 37:", 30, ["model", "optimizer"]),
+        ("trainer.py", "'epoch': '1.875'", 20, None),
+        ("lightning_loop.py", "epoch 3", 24, ["checkpoint.state_dict", "checkpoint.optimizer_states"]),
+    ],
+)
+def test_killed_and_resumed_on_an_empty_disk(tmp_path, script, interrupt_at, pushed, only):
+    run = functools.partial(example, script=script, modules=warm.JAX if "jax" in script else warm.TORCH)
+    broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
+    assert run(tmp_path / "first", argv=[broken], interrupt_at=interrupt_at, pushed=pushed) == warm.KILLED
+    resumed_output, has_torch = run(tmp_path / "second", argv=[broken])
+    whole_output, _ = run(tmp_path / "third", argv=[unbroken])
+    assert whole_output.splitlines()[0] not in resumed_output
+    assert not differ(broken, unbroken, tmp_path, only)
+    assert has_torch == ("jax" not in script)
+
+
+def test_the_plain_loop_saves_and_stops_on_sigterm(tmp_path):
+    example(tmp_path / "disk", script="plain_loop.py", argv=[tmp_path / "remote"], interrupt_at="step 13:")
+    assert casckpt.Store(tmp_path / "remote").info().step == 13
+
+
+def test_kaggle_sessions(tmp_path):
+    def session(disk, remote, *argv):
+        return example(tmp_path / disk, script="kaggle.py", argv=[tmp_path / remote, "--steps", "150", *argv])[0]
+
+    assert "stopped at step 1:" in session("first", "broken", "--time-limit", "0.001s")
+    assert "starting after step 1\nfinished" in session("second", "broken")
+    assert (tmp_path / "second/model/model.safetensors").exists()
+    session("third", "unbroken")
+    assert not differ(tmp_path / "broken", tmp_path / "unbroken", tmp_path, ["model", "optimizer"])
+
+
+def test_demo():
+    output = subprocess.check_output([sys.executable, EXAMPLES / "demo.py", "--steps", "16"], text=True)
+    assert "bit-identical" in output
+    assert "checkpoints in the remote" in output

@@ -1,0 +1,125 @@
+"""Lightning's CheckpointIO. Of 6 epochs of 4 steps, the best are 3 and then 1."""
+
+import functools
+import shutil
+
+import pytest
+
+import casckpt
+from tests import warm
+
+fit = functools.partial(warm.call, "tests.lightning_jobs.fit")
+load = functools.partial(warm.call, "tests.lightning_jobs.load")
+
+
+def steps(store):
+    return sorted({info.step for info in casckpt.Store(store).ls()})
+
+
+def size(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+
+
+def outcome(result):
+    return result["weights"], result["best"], result["waited"], set(result["files"])
+
+
+@pytest.fixture
+def remote(tmp_path):
+    return tmp_path / "remote"
+
+
+@pytest.fixture
+def disk(tmp_path):
+    return tmp_path / "a dïsk"
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """An unbroken run without casckpt."""
+    return fit(tmp_path_factory.mktemp("plain"), stored=False)
+
+
+def test_killed_and_resumed_on_an_empty_disk(disk, remote, plain):
+    assert fit(disk, remote=remote, kill_at=13) == warm.KILLED
+    shutil.rmtree(disk)
+    resumed = fit(disk, remote=remote)
+    assert resumed["epochs"][-1] == 5 and resumed["epochs"][0] >= 2
+    assert outcome(resumed)[:3] == outcome(plain)[:3]
+    assert max(resumed["files"].values()) < 1000
+    assert not resumed["warnings"]
+
+
+def test_a_step_that_only_the_remote_has_is_removed_there(disk, remote, plain):
+    fit(disk, remote=remote, epochs=3)
+    assert steps(remote) == [8, 12]
+    shutil.rmtree(disk)
+    assert outcome(fit(disk, remote=remote)) == outcome(plain)
+    assert 12 not in steps(remote)
+    assert load(disk, remote=remote, path="pointers/epoch=1.ckpt")["epoch"] == 1
+
+
+@pytest.mark.parametrize("last", [True, False, "link"])
+def test_removal_frees_space_here_and_on_the_remote(disk, remote, plain, last):
+    result = fit(disk, remote=remote, save_top_k=1, save_last=last, epochs=4)
+    assert set(result["files"]) == {"epoch=3.ckpt", *["last.ckpt"] * bool(last)}
+    for store in (disk / "ckpt", remote):
+        assert steps(store) == [16]
+        assert size(store) < 1.2 * plain["files"]["last.ckpt"]
+    assert set(fit(disk, remote=remote, save_top_k=1, save_last=last, epochs=5)["files"]) == set(result["files"])
+
+
+def test_ckpt_path_takes_last_or_a_pointer(disk, plain):
+    fit(disk, epochs=3)
+    assert outcome(fit(disk, resume="last")) == outcome(plain)
+    rewound = fit(disk, resume="pointers/epoch=1.ckpt")
+    assert (rewound["epochs"], rewound["weights"]) == ([2, 3, 4, 5], plain["weights"])
+
+
+def test_resuming_into_another_dirpath(tmp_path, remote, plain):
+    fit(tmp_path / "first", remote=remote, epochs=3)
+    shutil.rmtree(tmp_path / "first")
+    assert fit(tmp_path / "second", remote=remote)["weights"] == plain["weights"]
+    assert not (tmp_path / "first").exists()
+
+
+def test_a_restart_that_does_not_resume_is_refused(tmp_path, remote):
+    fit(tmp_path / "first", remote=remote, epochs=2)
+    before = casckpt.Store(remote).ls()
+    for disk in ("first", "empty"):
+        with pytest.raises(casckpt.CasckptError, match=r"did not resume.*io\.resume"):
+            fit(tmp_path / disk, remote=remote, resume=None)
+    assert casckpt.Store(remote).ls() == before
+
+
+def test_sigterm_with_save_on_exception_reaches_the_remote(disk, remote):
+    stopped = fit(disk, remote=remote, term_at=9, save_on_exception=True)["stopped_at"]
+    assert casckpt.Store(remote).info().step == stopped == 10
+
+
+def test_hyper_parameters_are_data(disk):
+    (warning,) = set(fit(disk, odd=True, epochs=1)["warnings"])
+    assert "'loss'" in warning
+    expected = {"shape": (64, 256), "size": "small", "root": "data", "layer": "torch.nn.modules.activation.GELU"}
+    assert load(disk, path="pointers/last.ckpt")["hyper_parameters"] == expected
+
+
+def test_a_copy_of_a_removed_pointer_never_loads_another_checkpoint(disk):
+    fit(disk, epochs=1)
+    shutil.copy(disk / "pointers/epoch=0.ckpt", disk / "copy.ckpt")
+    assert load(disk, path="copy.ckpt")["epoch"] == 0
+    fit(disk)
+    with pytest.raises(casckpt.NotFoundError, match="was removed"):
+        load(disk, path="copy.ckpt")
+
+
+def test_an_ordinary_checkpoint_is_not_unpickled(disk):
+    fit(disk, stored=False, epochs=1)
+    with pytest.raises(casckpt.CasckptError, match="not a casckpt pointer"):
+        load(disk, path="pointers/last.ckpt")
+
+
+def test_weights_alone_are_not_a_fresh_start(disk):
+    fit(disk, epochs=1, save_weights_only=True)
+    with pytest.raises(casckpt.NotFoundError, match="only weights"):
+        fit(disk)

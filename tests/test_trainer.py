@@ -1,0 +1,141 @@
+"""The Trainer callback. The model's best step is always 4, of 12; an epoch has 5 steps."""
+
+import functools
+import shutil
+
+import pytest
+
+import casckpt
+from tests import warm
+
+TOKEN = "hf_" + "x7" * 17
+train = functools.partial(warm.call, "tests.trainer_jobs.train")
+
+
+def steps(store):
+    return [info.step for info in casckpt.Store(store).ls()]
+
+
+@pytest.fixture
+def remote(tmp_path):
+    return tmp_path / "remote"
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """An unbroken run without casckpt."""
+    return functools.cache(lambda **how: train(tmp_path_factory.mktemp("plain"), stored=False, **how))
+
+
+@pytest.mark.parametrize("peft", [False, True])
+def test_killed_and_resumed_on_an_empty_disk(tmp_path, remote, plain, peft):
+    assert train(tmp_path / "first", remote=remote, peft=peft, kill_at=9) == warm.KILLED
+    resumed, unbroken = train(tmp_path / "second", remote=remote, peft=peft, output_dir="else wère"), plain(peft=peft)
+    assert resumed["steps"] == [9, 10, 11, 12]
+    assert resumed["digests"][12] == unbroken["digests"][12]
+    assert resumed["weights"] == unbroken["weights"] == unbroken["digests"][4] != unbroken["digests"][12]
+    assert resumed["folders"] == {10: [4, 10], 12: [4, 12], "end": [4]}
+    assert steps(remote) == [4, 12]
+    assert not resumed["warnings"]
+
+
+@pytest.mark.parametrize(("limit", "kept"), [(2, [4, 10, 12]), (None, [2, 4, 6, 8, 10, 12])])
+def test_save_total_limit_rotates_the_store_and_only_the_best_stays_a_folder(tmp_path, remote, limit, kept):
+    result = train(tmp_path, remote=remote, save_total_limit=limit)
+    assert steps(tmp_path / "ckpt") == kept
+    assert result["folders"] == {2: [2], 4: [2, 4], 6: [4, 6], 8: [4, 8], 10: [4, 10], 12: [4, 12], "end": [4]}
+    best = casckpt.Store(remote).info("trainer-best")
+    assert (best.step, best.metrics["eval_distance"]) == (4, 0)
+
+
+def test_a_restart_that_does_not_resume_is_refused_before_it_trains(tmp_path, remote):
+    train(tmp_path / "first", remote=remote, max_steps=4)
+    for disk in ("first", "empty"):
+        with pytest.raises(casckpt.CasckptError, match=r"already at step 4.*callback\.resume"):
+            train(tmp_path / disk, remote=remote, resume=None, save_steps=6)
+    assert not list((tmp_path / "empty").glob("out/*"))
+    assert steps(remote) == [4]
+
+
+def test_so_is_a_second_train_in_one_process(tmp_path):
+    with pytest.raises(casckpt.CasckptError, match="already at step 2"):
+        train(tmp_path, max_steps=2, again=True)
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_sigterm_saves_the_step_and_stops(tmp_path, remote, plain, jit):
+    assert train(tmp_path / "first", remote=remote, term_at=7, enable_jit_checkpoint=jit)["steps"][-1] == 7
+    resumed = train(tmp_path / "second", remote=remote)
+    assert resumed["steps"][0] == 8
+    assert resumed["digests"][12] == plain(peft=False)["digests"][12]
+    assert resumed["weights"] == plain(peft=False)["weights"]
+
+
+def test_trainers_own_sigterm_checkpoint_is_stored(tmp_path, remote):
+    train(tmp_path / "first", remote=remote, term_at=8, enable_jit_checkpoint=True, only_trainers_handler=True,
+          save_steps=6, eval_steps=6)  # fmt: skip
+    train(tmp_path / "other", remote=tmp_path / "unannounced", term_at=4, enable_jit_checkpoint=True,
+          only_trainers_handler=True, save_steps=6, eval_steps=6)  # fmt: skip
+    assert steps(remote) == [6, 7]
+    assert steps(tmp_path / "unannounced") == [3]
+    assert train(tmp_path / "second", remote=remote, save_steps=6, eval_steps=6)["steps"][0] == 8
+
+
+def test_a_stop_within_an_epoch_is_not_evaluated_as_its_end(tmp_path, remote, plain):
+    by_epoch = dict(eval_strategy="epoch", save_strategy="epoch")
+    train(tmp_path / "first", remote=remote, term_at=4, **by_epoch)
+    resumed, unbroken = train(tmp_path / "second", remote=remote, **by_epoch), plain(**by_epoch)
+    assert resumed["evaluated"] == unbroken["evaluated"] == [5, 10, 12]
+    assert resumed["weights"] == unbroken["weights"]
+
+
+def test_the_time_limit_ends_training_with_a_pushed_step(tmp_path, remote):
+    timed = dict(save_strategy="no", eval_strategy="no", load_best_model_at_end=False, max_steps=10_000)
+    last = train(tmp_path, remote=remote, options={"time_limit": "2s"}, step_seconds=0.05, **timed)["steps"][-1]
+    assert last < 41
+    assert steps(remote) == [last]
+
+
+def test_every_saves_where_trainer_would_not_and_at_the_end(tmp_path):
+    never = dict(save_strategy="no", eval_strategy="no", load_best_model_at_end=False, save_total_limit=None)
+    assert train(tmp_path, options={"every": 5}, **never)["folders"]["end"] == []
+    assert steps(tmp_path / "ckpt") == [5, 10, 12]
+
+
+def test_the_hub_token_is_left_out_with_one_warning(tmp_path, remote):
+    (warning,) = train(tmp_path / "first", remote=remote, hub_token=TOKEN, max_steps=4)["warnings"]
+    assert "training_args.bin" in warning
+    assert TOKEN.encode() in (tmp_path / "first/out/checkpoint-4/training_args.bin").read_bytes()
+    casckpt.Store(remote).restore("latest", tmp_path / "restored")
+    restored = {file.name: file.read_bytes() for file in (tmp_path / "restored").iterdir()}
+    assert "optimizer.pt" in restored
+    assert not any(TOKEN.encode() in data for data in restored.values())
+    assert train(tmp_path / "second", remote=remote, max_steps=6)["steps"] == [5, 6]
+
+
+def test_an_earlier_step_and_another_runs_step_can_be_resumed(tmp_path, plain):
+    train(tmp_path, save_total_limit=None)
+    for how in (dict(resume="main:6", options={"name": "fork"}), dict(resume=6)):
+        shutil.rmtree(tmp_path / "out")
+        result = train(tmp_path, **how)
+        assert result["steps"][0] == 7
+        assert result["weights"] == plain(peft=False)["weights"]
+
+
+def test_a_damaged_latest_step_gives_way_to_an_older_one(tmp_path):
+    train(tmp_path, save_total_limit=None, max_steps=6)
+    before = set((tmp_path / "ckpt/packs").rglob("*.bin"))
+    train(tmp_path, save_total_limit=None, max_steps=8)
+    for pack in set((tmp_path / "ckpt/packs").rglob("*.bin")) - before:
+        pack.unlink()
+    result = train(tmp_path, save_total_limit=None, max_steps=8)
+    assert result["steps"] == [7, 8]
+    assert any("OLDER STEP 6" in warning for warning in result["warnings"])
+
+
+def test_sigterm_at_one_of_two_ranks(tmp_path, remote):
+    on_two = functools.partial(warm.call, "tests.trainer_jobs.train_on_two_ranks", max_steps=8)
+    assert [rank["steps"][-1] for rank in on_two(tmp_path / "first", remote=remote, term_at=5)] == [5, 5]
+    resumed, unbroken = on_two(tmp_path / "second", remote=remote), on_two(tmp_path / "plain", stored=False)
+    assert [rank["steps"] for rank in resumed] == [[6, 7, 8]] * 2
+    assert len({(rank["digests"][8], rank["weights"]) for rank in resumed + unbroken}) == 1

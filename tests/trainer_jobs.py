@@ -1,0 +1,144 @@
+"""Training scripts for test_trainer.py. Each runs in a process of its own."""
+
+import hashlib
+import multiprocessing
+import os
+import signal
+import socket
+import time
+import warnings
+from pathlib import Path
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
+
+import casckpt
+from casckpt.integrations.transformers import CasckptCallback
+from tests.warm import die_once_pushed
+
+BEST_STEP = 4
+
+
+def digest(model):
+    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())).hexdigest()
+
+
+class Watcher(TrainerCallback):
+    """Notes what is on the disk, and interrupts."""
+
+    def __init__(self, remote, kill_at, term_at, step_seconds):
+        self.remote, self.kill_at, self.term_at, self.step_seconds = remote, kill_at, term_at, step_seconds
+        self.steps, self.folders, self.digests = [], {}, {}
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step + 1 == self.term_at:
+            os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(self.step_seconds)
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.steps.append(state.global_step)
+        self.digests[state.global_step] = digest(model)
+        if state.global_step == self.kill_at:
+            die_once_pushed(self.remote, self.kill_at // state.save_steps * state.save_steps)
+
+    def on_save(self, args, state, control, **_):
+        self.folders[state.global_step] = folders(args)
+
+
+def folders(args):
+    return sorted(int(path.name.split("-")[1]) for path in Path(args.output_dir).glob("checkpoint-*"))
+
+
+def train(
+    remote=None,
+    *,
+    peft=False,
+    stored=True,
+    resume="latest",
+    kill_at=None,
+    term_at=None,
+    step_seconds=0,
+    only_trainers_handler=False,
+    again=False,
+    options=(),
+    **arguments,
+):
+    set_seed(0)
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0))
+    if peft:
+        model = get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM", fan_in_fan_out=True))
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (24, 8))]
+    defaults = dict(
+        output_dir="out",
+        max_steps=12,
+        per_device_train_batch_size=4,
+        learning_rate=1e-2,
+        eval_strategy="steps",
+        eval_steps=2,
+        save_steps=2,
+        save_total_limit=1,
+        load_best_model_at_end=True,
+        metric_for_best_model="distance",
+        greater_is_better=False,
+        disable_tqdm=True,
+        use_cpu=True,
+    )
+    args = TrainingArguments(**defaults | arguments)
+    watcher = Watcher(remote, kill_at, term_at, step_seconds)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        callback = CasckptCallback(args, "ckpt", remotes=remote or (), **dict(options)) if stored else None
+        trainer = Trainer(
+            model,
+            args,
+            train_dataset=rows[:20],
+            eval_dataset=rows[20:],
+            callbacks=[callback, watcher] if stored else [watcher],
+            compute_metrics=lambda _: {"distance": abs(trainer.state.global_step - BEST_STEP)},
+        )
+        if only_trainers_handler:
+            trainer.add_callback(OnlyTrainersHandler(trainer))
+        trainer.train(resume_from_checkpoint=callback.resume(resume) if stored and resume else None)
+        if again:
+            trainer.train()
+    return dict(
+        weights=digest(model),
+        digests=watcher.digests,
+        steps=watcher.steps,
+        folders=watcher.folders | {"end": folders(args)},
+        evaluated=[entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry],
+        warnings=[str(warning.message) for warning in caught if warning.category is casckpt.CasckptWarning],
+    )
+
+
+class OnlyTrainersHandler(TrainerCallback):
+    """Lets Trainer's SIGTERM checkpoint come first, as it does when a step outlasts its three-second wait."""
+
+    def __init__(self, trainer):
+        (self.manager,) = (c.jit_manager for c in trainer.callback_handler.callbacks if hasattr(c, "jit_manager"))
+
+    def on_train_begin(self, args, state, control, **_):
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self.manager, "is_checkpoint_requested", True))
+
+
+def _rank(rank, port, results, term_at, arguments):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
+    results.put(train(ddp_backend="gloo", term_at=term_at if rank == 1 else None, **arguments))
+
+
+def train_on_two_ranks(term_at=None, **arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    ranks = [context.Process(target=_rank, args=(rank, port, results, term_at, arguments)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    try:
+        return [results.get(timeout=90) for _ in ranks]
+    finally:
+        for process in ranks:
+            process.join(5)
+            process.kill()
