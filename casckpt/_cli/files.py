@@ -50,7 +50,7 @@ def save(store: str, path: str, metrics: Sequence[str], as_json: bool, **choices
         info = Store(store, progress=report).save(path, metrics=_metrics(metrics), **choices)
     if as_json:
         return print_json(info)
-    say(f"Saved step {info.step}: {format_size(info.plain_size)} added {format_size(info.added_size)}.")
+    say(f"Saved step {info.step}: {format_size(info.plain_size)} plain, {format_size(info.added_size)} added.")
 
 
 @click.command()

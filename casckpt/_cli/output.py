@@ -13,8 +13,6 @@ import click
 if TYPE_CHECKING:
     from rich.console import Console
 
-_UNWRAPPED = 1 << 20
-
 
 class Column(NamedTuple):
     title: str
@@ -35,29 +33,36 @@ def console() -> "Console":
     from rich.console import Console
 
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    # In a pipe each row stays on one line, for grep.
-    return Console(width=None if sys.stdout.isatty() else _UNWRAPPED, markup=False, emoji=False, highlight=False)
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def say(text: str, style: str = "") -> None:
-    console().print(inert(text), style=style, soft_wrap=True)
+    console().print(inert(text), style=style)
 
 
 def table(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> None:
-    """Columns with nothing in them are left out."""
-    from rich.table import Table
-    from rich.text import Text
+    """One line for each row, however long. Columns with nothing in them are left out.
 
-    cells = [list(map(inert, row)) for row in rows]
-    used = [index for index in range(len(columns)) if any(row[index] for row in cells)]
-    drawn = Table(box=None, pad_edge=False, header_style="bold")
-    for title, style, numeric in (columns[index] for index in used):
-        justify: Any = "right" if numeric else "left"
-        drawn.add_column(Text(inert(title)), style=style, justify=justify, no_wrap=numeric, overflow="fold")
-    for row in cells:
-        drawn.add_row(*(Text(row[index]) for index in used))
-    if cells:
-        console().print(drawn)
+    Laid out here because rich's `Table` takes over a millisecond for each row.
+    """
+    from rich.cells import cell_len
+    from rich.segment import Segment, Segments
+    from rich.style import Style
+
+    lines = [list(map(inert, row)) for row in ([column.title for column in columns], *rows)]
+    used = [index for index in range(len(columns)) if any(line[index] for line in lines[1:])]
+    widths = {index: max(cell_len(line[index]) for line in lines) for index in used}
+    segments = []
+    for line in lines if used else ():
+        filled = [index for index in used if any(line[later] for later in used if later >= index)]
+        for index in filled:
+            text, column = line[index], columns[index]
+            room = " " * (widths[index] - cell_len(text))
+            before, after = (room, "  ") if column.numeric else ("", room + "  ")
+            style = Style.parse("bold" if line is lines[0] else column.style)
+            segments += [Segment(before), Segment(text, style), Segment(after * (index != filled[-1]))]
+        segments.append(Segment.line())
+    console().print(Segments(segments))
 
 
 def counted(count: int, noun: str) -> str:
