@@ -4,6 +4,7 @@ To a collector they are all one writer, so the host's check of its marker after 
 """
 
 import itertools
+import os
 from collections.abc import Iterable
 from typing import cast
 
@@ -39,7 +40,8 @@ class _Guest(Writer):
 
 def require_shared(repo: Repo, host: str) -> None:
     """Raises unless this process sees the marker that `host` has just put."""
-    if not any((marker := Marker.parse(path)) and marker.writer == host for path in repo.names("writers/")):
+    listed = repo.names("writers/") if os.path.isdir(repo.url) else []
+    if not any((marker := Marker.parse(path)) and marker.writer == host for path in listed):
         raise UsageError(
             f"sharded state needs a store that all ranks see, and {repo.url} here is not the folder that the first "
             "rank writes to; use a path on a shared disk, or gather the tensors before saving"

@@ -1,0 +1,116 @@
+"""Between torch.distributed.checkpoint's flat items and a checkpoint's tree."""
+
+import io
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
+
+from casckpt._base.errors import UsageError
+from casckpt._format.contents import Path, Piece, Ranks, Tensor, Tree, Typed, path_text
+from casckpt._state.capture import Walker
+from casckpt._state.containers import SCALARS, bare
+
+_PICKLE = "pickle"
+_SEQUENCES, _MAPPINGS = (list, tuple, set, frozenset), (dict, OrderedDict, Counter)
+_EXACT_VALUES = (torch.Tensor, torch.Size, torch.dtype, torch.device, np.ndarray)
+
+
+def describe(item: WriteItem, planner: SavePlanner) -> Tree:
+    """The item's value, or for a tensor its one piece, with blobs that read from the planner's memory."""
+    name, data = item.index.fqn, planner.resolve_data(item)
+    if item.tensor_data is None:
+        value = planner.lookup_object(item.index) if hasattr(planner, "lookup_object") else data
+        if _loads_exactly(value, depth=20):
+            return Walker().root({name: value})[name]
+        return Typed("object", Walker().root({name: data.getvalue()})[name], _PICKLE)
+    local, chunk = Walker().root({name: data.detach()})[name], item.tensor_data.chunk
+    if type(local) is not Tensor:
+        raise UsageError(f"cannot save {name} through DCP: it is not a dense tensor. Use .to_dense(), or Run.save")
+    blob, shape = local.pieces[0].blob, tuple(item.tensor_data.size)
+    piece = Piece(tuple(chunk.offsets), tuple(chunk.sizes), blob)
+    if piece.shape != shape:
+        blob.name = f"{name}@{piece.start}"
+    return Tensor(local.dtype, shape, local.kind, [piece] if blob.size or piece.shape == shape else [])
+
+
+def _loads_exactly(value: Any, depth: int) -> bool:
+    """Whether `load` would give the same types back. Other values are left as DCP pickled them."""
+    kind = type(value)
+    if kind in _MAPPINGS or kind in _SEQUENCES:
+        children = [*value, *value.values()] if kind in _MAPPINGS else value
+        return depth > 0 and all(_loads_exactly(child, depth - 1) for child in children)
+    if kind is np.ndarray or isinstance(value, np.generic):
+        return value.dtype.kind in "biufc"
+    return kind in SCALARS or kind in _EXACT_VALUES
+
+
+def is_pickle(tree: Tree) -> bool:
+    return type(tree) is Typed and (tree.kind, tree.meta) == ("object", _PICKLE)
+
+
+def as_dcp_bytes(value: Any) -> io.BytesIO:
+    """A planner takes values only in this form."""
+    stream = io.BytesIO()
+    torch.save(value, stream)
+    stream.seek(0)
+    return stream
+
+
+def joined(items: list[tuple[str, Tree]], order: Mapping[str, Any], paths: Any) -> Tree:
+    """All ranks' items as one tree, nested as the planner's `paths` say if it has them."""
+    flat: dict[str, Tree] = {}
+    for name, value in items:
+        if name in flat:
+            flat[name].pieces += value.pieces
+        else:
+            flat[name] = value
+    paths = paths if isinstance(paths, Mapping) else {}
+    root: dict[Any, Any] = {}
+    for name in dict.fromkeys([*paths, *order]):
+        if name in flat:
+            *above, last = paths.get(name, (name,))
+            node = root
+            for key in above:
+                node = node.setdefault(key, _Branch())
+            node[last] = flat[name]
+    return _plain(_Branch(root))
+
+
+class _Branch(dict[Any, Any]):
+    """A level that a planner flattened. Its keys are numbers where it was a list."""
+
+
+def _plain(node: Any) -> Tree:
+    if type(node) is not _Branch:
+        return node
+    if node and all(type(key) is int for key in node):
+        return [_plain(node.get(index)) for index in range(max(node) + 1)]
+    return {key: _plain(child) for key, child in node.items()}
+
+
+def flattened(tree: Tree, path: Path = ()) -> Iterator[tuple[str, Path, Tree]]:
+    """Name, path and value of each item, cut as DCP's default planner cuts a state dict."""
+    inner = bare(tree)
+    if type(inner) is dict:
+        for key, child in inner.items():
+            yield from flattened(child, (*path, str(key)))
+    elif type(inner) is list and _has_parts(inner):
+        for index, child in enumerate(inner):
+            yield from flattened(child, (*path, index))
+    # DCP has no values for each rank, so it will call this one missing.
+    elif type(inner) is not Ranks:
+        yield path_text(path), path, tree
+
+
+def _has_parts(items: list[Tree]) -> bool:
+    return any(
+        is_torch_tensor(item) or type(bare(item)) is dict or (type(item) is list and _has_parts(item)) for item in items
+    )
+
+
+def is_torch_tensor(tree: Tree) -> bool:
+    return type(tree) is Tensor and tree.kind == "torch"
