@@ -13,7 +13,8 @@ from casckpt._cli.output import counted, print_json, progress, say
 from casckpt._cli.reports import refs
 from casckpt._store.info import StepInfo
 from casckpt._store.retention import Keep
-from casckpt._store.store import Collected, Copied, Store
+from casckpt._store.store import Copied, Store
+from casckpt._store.upkeep import Collected
 
 _MOST_NAMES = 5
 

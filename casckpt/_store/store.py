@@ -1,31 +1,30 @@
 """`Store`: what the command line does, as methods."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
-from casckpt._base.errors import DamagedError, NotFoundError, UsageError
+from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._base.units import parse_count, parse_size
 from casckpt._format.contents import Contents
-from casckpt._format.names import clean_run_name, header_name
 from casckpt._format.selection import Patterns, Selection
-from casckpt._store import loading
-from casckpt._store.collector import THOROUGH_WASTE, Collector
+from casckpt._store import loading, lookup, upkeep
+from casckpt._store.collector import Collector
 from casckpt._store.encoding import Bases, store_blobs
-from casckpt._store.history import Checkpoint, Copy, History, Ref, clean_tags, settled_copies, split_ref
+from casckpt._store.history import Checkpoint, Copy, History, Ref, clean_tags, settled_copies
 from casckpt._store.holdings import note_holdings
 from casckpt._store.info import StepInfo, describe
 from casckpt._store.lineage import Lineage, clean_metrics
 from casckpt._store.reader import Reader
 from casckpt._store.repo import Meter, Progress, Repo, create_folder
-from casckpt._store.retention import Keep, best_rule, checked_keep, size_cap
-from casckpt._store.revisions import add_tag, drop_spare_copies, remove_tag
-from casckpt._store.rotation import remove, surplus
+from casckpt._store.retention import Keep, best_rule, checked_keep
+from casckpt._store.revisions import add_tag, remove_tag
 from casckpt._store.sync import copy_checkpoints, learn_packs
+from casckpt._store.upkeep import Collected
 from casckpt._store.verify import Damage, find_damage, mend
 from casckpt._store.writer import Writer, write
 
@@ -38,16 +37,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
-
-_GC_PATIENCE = 2.0
-
-
-@dataclass(frozen=True)
-class Collected:
-    removed: tuple[StepInfo, ...]
-    freed_size: int
-    waiting: bool
-    """More can be freed once other writers have finished."""
 
 
 @dataclass(frozen=True)
@@ -77,38 +66,38 @@ class Store:
         self._collector = Collector(self._repo)
 
     def runs(self) -> list[str]:
-        return list(self._histories(None))
+        return list(lookup.histories(self._repo, None))
 
     def ls(self, *, run: str | None = None) -> list[StepInfo]:
         """Each run's steps, oldest save first."""
-        histories = self._histories(run).values()
+        histories = lookup.histories(self._repo, run).values()
         return [info for history in histories for info in describe(history, history.checkpoints, self._repo)]
 
     def info(self, ref: Ref = "latest", *, run: str | None = None) -> StepInfo:
-        return loading.full_info(*self._find(ref, run), self._repo)
+        return loading.full_info(*lookup.find(self._repo, ref, run), self._repo)
 
     def show(self, ref: Ref = "latest", *, run: str | None = None) -> "Shown":
         """A step's `info`, with its tensors and files."""
         from casckpt._store.listing import shown
 
-        history, checkpoint = self._find(ref, run)
+        history, checkpoint = lookup.find(self._repo, ref, run)
         return shown(loading.full_info(history, checkpoint, self._repo), checkpoint.open()[1])
 
     def du(self, *, run: str | None = None) -> "Usage":
         """What each step needs, and what removing it alone would free."""
         from casckpt._store.listing import Usage, step_usages
 
-        everything, ledger = self._histories(None), self._collector.ledger
-        runs = everything if run is None else self._histories(run)
+        everything, ledger = lookup.histories(self._repo, None), self._collector.ledger
+        runs = everything if run is None else lookup.histories(self._repo, run)
         ledger.survey()
         steps = step_usages(self._repo, ledger, everything.values(), runs)
-        return Usage(steps, self._size(), sum(info.plain_size for info in self.ls()))
+        return Usage(steps, upkeep.stored_size(self._repo), sum(info.plain_size for info in self.ls()))
 
     def diff(self, a: Ref, b: Ref, *, run: str | None = None) -> "Difference":
         """How each tensor and file changed from `a` to `b`. Unchanged chunks are not read."""
         from casckpt._store.diffing import difference
 
-        (first, old), (second, new) = (self._find(ref, run)[1].open() for ref in (a, b))
+        (first, old), (second, new) = (lookup.find(self._repo, ref, run)[1].open() for ref in (a, b))
         return difference(old, new, (Reader(*first), Reader(*second)))
 
     @staticmethod
@@ -123,7 +112,7 @@ class Store:
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None, run: str | None = None) -> Any:
         """The saved tree in built-in containers."""
         selection = None if only is None else Selection(only)
-        history, ref = self._history_of(ref, run, reading=True)
+        history, ref = lookup.history_of(self._repo, ref, run, reading=True)
         return loading.load(loading.resolve_holding(history, ref, selection), selection)
 
     def save(
@@ -141,7 +130,7 @@ class Store:
         """Stores a file or folder as a step above the latest. From it on, the ref "best" goes by `best`."""
         from casckpt._files import scan
 
-        repo, run = self._repo, _run_name(run)
+        repo, run = self._repo, lookup.run_name(run)
         step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
         rule = None if best is None else best_rule(Keep(best=best, best_mode=best_mode))
         scanned = scan(path, exclude=exclude, skip=repo.url if repo.backend.is_folder else None)
@@ -168,7 +157,7 @@ class Store:
 
     def restore(self, ref: Ref, out: Location, *, overwrite: bool = False, run: str | None = None) -> None:
         """Writes a step's files into the folder `out`, byte for byte."""
-        loading.restore_files(self._find(ref, run)[1], out, overwrite)
+        loading.restore_files(lookup.find(self._repo, ref, run)[1], out, overwrite)
 
     def export(
         self,
@@ -189,7 +178,7 @@ class Store:
         backend = open_backend(out)
         target = backend.url if backend.is_folder else backend
         return loading.read_any_copy(
-            loading.resolve_holding(*self._history_of(ref, run, reading=True), selection),
+            loading.resolve_holding(*lookup.history_of(self._repo, ref, run, reading=True), selection),
             partial(export, out=target, only=only, dtype=dtype, shard_size=shard_size, overwrite=overwrite),
         )
 
@@ -198,7 +187,7 @@ class Store:
         (tag,) = clean_tags([name])
 
         def work() -> None:
-            history, checkpoint = self._find(ref, run, reading=False)
+            history, checkpoint = lookup.find(self._repo, ref, run, reading=False)
             if not delete:
                 add_tag(self._repo, history, checkpoint, tag)
             elif history.tags.get(tag) is checkpoint:
@@ -210,23 +199,10 @@ class Store:
 
     def rm(self, *refs: Ref, run: str | None = None) -> Collected:
         """Removes steps, tagged or not, and frees their space. If a ref is unknown, none is removed."""
-        repo = self._repo
 
         def work() -> Collected:
-            selected = self._select(refs, run, reading=False) if refs else {}
-            before, removed = self._size(), []
-            for history, going in selected.items():
-                removed += describe(history, going, repo)
-                for tag in (tag for tag, checkpoint in history.tags.items() if checkpoint in going):
-                    remove_tag(repo, history, tag, leaving=going)
-                # The header goes first: alone, it would say that the steps were lost.
-                if len(going) == len(history.checkpoints):
-                    repo.delete([header_name(history.run)])
-                repo.delete([copy.name.path for checkpoint in going for copy in checkpoint.copies])
-            self._collector.ledger.survey()
-            if not self._collector.ledger.unreadable:
-                self._collector.collect(THOROUGH_WASTE, patience=_GC_PATIENCE)
-            return Collected(tuple(removed), max(0, before - self._size()), self._collector.is_waiting)
+            selected = lookup.select(self._repo, refs, run, reading=False) if refs else {}
+            return upkeep.remove_steps(self._collector, selected)
 
         return self._transact("Remove steps", work)
 
@@ -242,30 +218,14 @@ class Store:
 
         `squash_history` also drops a Hub repo's whole git history.
         """
-        repo, collector = self._repo, self._collector
+        repo = self._repo
         checked_keep(keep)
         if squash_history and not repo.backend.push_interval:
             repo.backend.squash_history()  # Without commits it refuses: better before any step goes.
 
-        def work() -> Collected:
-            histories, before = self._histories(None), self._size()
-            collector.ledger.survey()
-            collector.require_readable_manifests()
-            history = self._history_of("latest", run, reading=False)[0] if keep else None
-            going = surplus(collector, history, keep) if history else []
-            removed = tuple(describe(history, going, repo)) if history else ()
-            if dry_run:
-                freed = self._would_free(going)
-            else:
-                remove(repo, going)
-                for checkpoint in (c for other in histories.values() for c in other.checkpoints if c.copies[1:]):
-                    drop_spare_copies(repo, checkpoint)
-                cap = size_cap(keep) if len(histories) == 1 else None
-                collector.collect(THOROUGH_WASTE, cap, _GC_PATIENCE)
-                freed = max(0, before - self._size())
-            return Collected(removed, freed, collector.is_waiting)
-
-        collected = self._transact("Collect garbage", work)
+        collected = self._transact(
+            "Collect garbage", lambda: upkeep.collect_garbage(self._collector, keep, run, dry_run)
+        )
         if squash_history and not dry_run:
             repo.retrying(repo.backend.squash_history)
         return collected
@@ -273,14 +233,14 @@ class Store:
     def push(self, url: Location, *refs: Ref, run: str | None = None) -> Copied:
         """Copies the steps named, or else all, to another store. Nothing there is removed."""
         other = self._other(url)
-        selected = self._select(refs, run, reading=True)
+        selected = lookup.select(self._repo, refs, run, reading=True)
         other._repo.retrying(other._repo.backend.create)
         return other._receive(selected, self._repo, pulling=False)
 
     def pull(self, url: Location, *refs: Ref, run: str | None = None) -> Copied:
         """Copies the steps named, or else all, from another store."""
         other = self._other(url)
-        selected = other._select(refs, run, reading=True)
+        selected = lookup.select(other._repo, refs, run, reading=True)
         create_folder(self._repo)
         return self._receive(selected, other._repo, pulling=True)
 
@@ -288,7 +248,7 @@ class Store:
         """Decodes everything that the steps need. With `repair_from`, fetches what is damaged from there."""
         repo = self._repo
         repo.index.damaged.clear()
-        histories = self._histories(run)
+        histories = lookup.histories(self._repo, run)
         found = find_damage(repo, histories.values())
         lost = [
             Damage(name, None, "it has had steps, but none is left")
@@ -299,16 +259,14 @@ class Store:
         if repair_from is None or not (found or lost):
             return Verified(checked, (*lost, *found.values()), ())
         source = self._other(repair_from)
-        theirs = source._histories(None)
+        theirs = lookup.histories(source._repo, None)
 
         def work() -> None:
             for checkpoint in found:
                 mend(repo, checkpoint.copies, source._repo)
             for damage in (damage for damage in lost if damage.run in theirs):
                 copy_checkpoints(theirs[damage.run].checkpoints, repo, pulling=True)
-            self._collector.ledger.survey()
-            if not self._collector.ledger.unreadable:
-                self._collector.collect(THOROUGH_WASTE)
+            upkeep.collect_if_readable(self._collector)
 
         repo.transact("Repair steps", work)
         after = self.verify(run=run)
@@ -340,68 +298,5 @@ class Store:
         return result
 
     def _transact(self, message: str, work: Callable[[], T]) -> T:
-        self._require_folder()
+        lookup.require_folder(self._repo)
         return self._repo.transact(message, work)
-
-    def _require_folder(self) -> None:
-        if self._repo.backend.is_folder and not os.path.isdir(self._repo.url):
-            raise NotFoundError(f"there is no store at {self._repo.url}; check the path")
-
-    def _histories(self, run: str | None) -> dict[str, History]:
-        repo = self._repo
-        self._require_folder()
-        by_run: dict[str, list[Copy]] = {}
-        for name in repo.list_manifests():
-            by_run.setdefault(name.run, []).append(Copy(repo, name))
-        if not repo.formatted and not by_run and not repo.backend.is_folder:
-            raise NotFoundError(f"there is no store at {repo.url}; check the URL")
-        by_run |= {name: settled_copies(repo, name) for name in repo.headers - by_run.keys()}
-        if run is not None and (run := clean_run_name(run)) not in by_run:
-            others = f"; it has {', '.join(map(repr, sorted(by_run)[:20]))}" if by_run else ", nor any other"
-            raise NotFoundError(f"{repo.url} has no run {run!r}{others}")
-        return {name: History.of(name, by_run[name]) for name in sorted(by_run) if run in (None, name)}
-
-    def _history_of(self, ref: Ref, run: str | None, reading: bool) -> tuple[History, str]:
-        self._require_folder()
-        name, within = split_ref(ref, _run_name(run))
-        if copies := settled_copies(self._repo, name):
-            return History.of(name, copies), within
-        if reading and run is None and ":" not in str(ref) and len(runs := self._histories(None)) == 1:
-            (name,) = runs
-        history = self._histories(name)[name]
-        if not history.checkpoints:
-            raise DamagedError(f"run {name!r} has had steps in {self._repo.url}, but none is left; pull them again")
-        return history, within
-
-    def _find(self, ref: Ref, run: str | None, reading: bool = True) -> tuple[History, Checkpoint]:
-        history, ref = self._history_of(ref, run, reading)
-        return history, history.resolve(ref)
-
-    def _select(self, refs: Sequence[Ref], run: str | None, reading: bool) -> dict[History, list[Checkpoint]]:
-        """The steps named, or else all, by run and in the order of saving."""
-        if not refs:
-            return {history: history.checkpoints for history in self._histories(run).values()}
-        histories: dict[str, History] = {}
-        chosen = set()
-        for given in refs:
-            history, ref = self._history_of(given, run, reading)
-            chosen.add(histories.setdefault(history.run, history).resolve(ref))
-        return {history: [c for c in history.checkpoints if c in chosen] for history in histories.values()}
-
-    def _size(self) -> int:
-        self._repo.list_packs()
-        packs = sum(pack.size for pack in self._repo.index.packs.values())
-        return packs + sum(name.size for name in self._repo.list_manifests())
-
-    def _would_free(self, going: Sequence[Checkpoint]) -> int:
-        ledger, packs = self._collector.ledger, self._repo.index.packs
-        names = {copy.name for checkpoint in going for copy in checkpoint.copies}
-        ledger.follow(ledger.manifests.keys() - names)
-        ledger.settle()
-        picked = self._collector.pick(set(), THOROUGH_WASTE, None)
-        picked += [packs[pack_id] for pack_id in self._repo.index.doomed]
-        return sum(name.size for name in names) + sum(pack.size - ledger.live_bytes[pack.id] for pack in picked)
-
-
-def _run_name(run: str | None) -> str:
-    return "main" if run is None else clean_run_name(run)
