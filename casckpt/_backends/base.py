@@ -106,5 +106,8 @@ class Backend(ABC):
         """
         yield
 
+    def keep_uploads(self) -> None:  # noqa: B027
+        """Commits the packs that failed transactions uploaded, which only this object knows of until then."""
+
     def squash_history(self) -> None:
         raise UsageError(f"{self.url} keeps no history to squash; only Hub repos do")

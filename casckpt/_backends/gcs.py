@@ -26,7 +26,8 @@ class GcsBackend(cloud.CloudBackend):
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         key = self._key(name)
         with self._session() as bucket, cloud.PartsReader(parts) as body:
-            bucket.blob(key).upload_from_file(body, size=body.size, checksum="crc32c", **_once())
+            # Told of a small size, the client would draw a MIME boundary from `random`, which training draws from.
+            bucket.blob(key).upload_from_file(body, size=None, checksum="crc32c", **_once())
 
     def upload_file(self, name: str, path: str | os.PathLike[str]) -> None:
         key, size = self._file_key(name), cloud.file_size(path)

@@ -60,6 +60,11 @@ class HubRepoBackend(cloud.CloudBackend):
     def check_writable(self) -> None:
         self._client.request("GET", f"{self._client.api}/auth-check/write")
 
+    def keep_uploads(self) -> None:
+        if self._waiting:
+            with self._new_draft("Keep the packs of an interrupted push") as draft:
+                draft.writes = True
+
     def squash_history(self) -> None:
         self._branch.squash()
 

@@ -104,3 +104,12 @@ def hub_bucket_url(hub):
 @pytest.fixture(params=REMOTE_KINDS)
 def remote_url(request):
     return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture(params=["s3", "gs", "hub_repo", "hub_bucket"])
+def served(request):
+    """A URL, and the server that counts its traffic."""
+    if request.param.startswith("hub"):
+        return request.getfixturevalue(f"{request.param}_url"), request.getfixturevalue("hub")
+    proxy = request.getfixturevalue("s3_proxy" if request.param == "s3" else "gcs_proxy")
+    return proxy.new_url(), proxy
