@@ -53,8 +53,11 @@ def parse_float_dtype(given: object) -> str:
 
 
 def numpy_dtype(name: str) -> "np.dtype[Any]":
-    # Imported here so that listing a store does not wait for numpy.
-    import ml_dtypes
+    # Imported here so that listing a store does not wait for numpy, nor loading float32 for ml_dtypes.
     import numpy as np
 
-    return np.dtype(getattr(ml_dtypes, name, name))
+    if name != "bfloat16" and name not in FLOAT8:
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))

@@ -81,7 +81,9 @@ def transfer(
         need = wanted[entry.id]
         fits = base.length + entry.length <= need.plain_size or (within and deltas == AS_STORED)
         has_base = target.index.held_base(base.id) and chunks.can_rely_on(target, base.id)
-        delta = [] if within and entry.pack.id not in target.index.doomed else [as_stored(chunk, entry)]
+        # In this order: a pack that has gone meanwhile is no longer among the doomed.
+        stays = within and entry.pack.id not in target.index.doomed and entry.pack.id in target.index.packs
+        delta = [] if stays else [as_stored(chunk, entry)]
         if deltas and has_base and target.index.held_base(base.id) and (fits or deltas.any_size):
             return delta
         if deltas and fits and deltas.with_base:

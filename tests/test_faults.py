@@ -1,0 +1,119 @@
+"""Each operation, with a fault at each of its calls to a backend.
+
+By default the faults strike every put and delete, and a sample of the reads. CASCKPT_FULL_SWEEP=1 takes every call.
+"""
+
+import itertools
+import os
+import shutil
+
+import pytest
+
+from casckpt import CasckptError, Keep, Run, Store
+from tests.faults import Fault, injected
+from tests.stores import assert_collects_debris, assert_exact, save_steps, sound_steps, state_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")
+
+FULL_SWEEP = os.environ.get("CASCKPT_FULL_SWEEP") == "1"
+ONE_CALL_IN = 1 if FULL_SWEEP else 9
+
+
+def train(local, **options):
+    state = state_of(0)
+    with Run(local, threads=1, **options) as run:
+        step = run.resume(state)
+        assert step >= 3
+        assert_exact(state, step)
+        if step == 3:
+            run.save(4, state_of(4))
+
+
+# The local store has steps 1 to 3, of which 2 is tagged. The remote has 1 and 2.
+# For each operation: what it does, the store that it changes, and what that then holds.
+OPERATIONS = {
+    "save": (lambda local, remote: train(local), "local", [1, 2, 3, 4]),
+    "rotation": (lambda local, remote: train(local, keep=Keep(last=1)), "local", [2, 4]),
+    "repack": (lambda local, remote: Store(local, threads=1).gc(Keep(last=1)), "local", [2, 3]),
+    "tag": (lambda local, remote: Store(local, threads=1).tag(3, "good"), "local", [1, 2, 3]),
+    "push": (lambda local, remote: Store(local, threads=1).push(remote), "remote", [1, 2, 3]),
+    "pull": (lambda local, remote: Store(local / "../new", threads=1).pull(remote, 2), "new", [2]),
+    "remote collection": (lambda local, remote: Store(remote, threads=1).gc(Keep(last=1)), "remote", [2]),
+    "background push": (lambda local, remote: train(local, remotes=remote, keep=Keep(last=1)), "remote", [2, 4]),
+}
+
+
+@pytest.fixture(autouse=True)
+def without_syncing(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
+    save_steps(folder / "local", [1, 2, 3])
+    Store(folder / "local").tag(2, "good")
+    Store(folder / "local").push(folder / "remote", 1, 2)
+    (folder / "new").mkdir()
+    return folder
+
+
+def attempt(operation, folder, fault):
+    """Whether the operation reported success."""
+    with injected(fault, buckets=[folder / "remote"]):
+        try:
+            OPERATIONS[operation][0](folder / "local", folder / "remote")
+        except CasckptError:
+            assert fault.since
+            return False
+    return True
+
+
+def check(operation, folder, before, fault, acknowledged):
+    _, changed, after = OPERATIONS[operation]
+    store = folder / changed
+    steps = set(sound_steps(store))
+    # Old steps go only once the new ones are there. A run pushes the step that it resumed before it saves.
+    halfway = [before, *[{2, 3}] * (operation == "background push")]
+    assert steps >= set(after) or (not acknowledged and any(steps >= least for least in halfway))
+    if acknowledged and operation in ("repack", "remote collection"):
+        assert steps == set(after)
+    if steps and changed != "new":
+        assert Store(store).info("good").step in ((2,) if operation != "tag" else (3,) if acknowledged else (2, 3))
+    if fault.hanging:
+        Store(store).gc()
+        fault.hanging()
+    assert_collects_debris(store)
+    if operation == "background push":
+        assert_collects_debris(folder / "local")
+    if not acknowledged:
+        assert attempt(operation, folder, Fault())
+        assert set(sound_steps(store)) >= set(after)
+
+
+@pytest.mark.parametrize("kind", ["crash", "full", "blip", "outage", "lost reply", "hang"])
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_a_fault_at_any_call_loses_nothing(original, tmp_path, operation, kind):
+    before = set(sound_steps(original / OPERATIONS[operation][1]))
+    # Only a put or a delete can be changed by these; to a read, the last two are a blip.
+    changes_only = kind in ("crash", "full", "lost reply", "hang") and not FULL_SWEEP
+    numbers = itertools.count() if changes_only else itertools.count(len(kind) % ONE_CALL_IN, ONE_CALL_IN)
+    for struck, at in enumerate(numbers):
+        folder, fault = shutil.copytree(original, tmp_path / "copy"), Fault(kind, at, changes_only)
+        acknowledged = attempt(operation, folder, fault)
+        print("call", at, fault.calls[-fault.since], "acknowledged" if acknowledged else "failed")
+        if kind in ("blip", "lost reply", "hang"):
+            assert acknowledged, "one retry should have been enough"
+        check(operation, folder, before, fault, acknowledged)
+        shutil.rmtree(folder)
+        if not fault.since:
+            assert struck >= 1
+            break
+
+
+@pytest.mark.parametrize("operation", ["rotation", "repack", "remote collection", "background push"])
+def test_the_sweeps_reach_the_collector(original, tmp_path, operation):
+    fault = Fault()
+    assert attempt(operation, shutil.copytree(original, tmp_path / "copy"), fault)
+    puts = [call[1].partition("/")[0] for call in fault.calls if call[0] == "put"]
+    assert "packs" in puts[puts.index("doomed") :]
