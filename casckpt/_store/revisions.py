@@ -80,15 +80,16 @@ def _spare_copies(repo: Repo, copies: list[Copy]) -> list[Copy]:
     intact = {copy: repo.record(copy.name).tags for copy in copies if copy.is_intact()}
     if not intact:
         return []
-    best = max(intact, key=lambda copy: (sum(mark.version + 1 for mark in intact[copy].values()), copy.name.id))
+    ranked = sorted(intact, key=lambda copy: (sum(mark.version + 1 for mark in intact[copy].values()), copy.name.id))
 
-    def is_spare(copy: Copy) -> bool:
-        if copy not in intact:
-            return copy.name.tag_hash in ("0", best.name.tag_hash)
-        return all(tag in intact[best] and mark <= intact[best][tag] for tag, mark in intact[copy].items())
+    def covers(better: Copy, copy: Copy) -> bool:
+        return all(tag in intact[better] and mark <= intact[better][tag] for tag, mark in intact[copy].items())
 
-    if not (spare := [copy for copy in copies if copy != best and is_spare(copy)]):
+    spare = [copy for at, copy in enumerate(ranked) if any(covers(better, copy) for better in ranked[at + 1 :])]
+    known_tags = {"0", *(copy.name.tag_hash for copy in intact)}
+    spare += [copy for copy in copies if copy not in intact and copy.name.tag_hash in known_tags]
+    if not spare:
         return []
     # A sweep's listing can miss both the copy that comes and the one that goes.
     repo.list_packs()
-    return spare if is_held(best) else []
+    return spare if is_held(ranked[-1]) else []

@@ -201,6 +201,13 @@ def tagging_a_step_that_is_being_rotated():
     return scene
 
 
+def two_tags_at_once_and_a_put_that_lands_twice():
+    scene = Scene(saved=("a0 b0",))
+    scene.start("tagger 1", ("tag", 0, "keep")).past("put steps/", Fate.LATE).until("put steps/")
+    scene.do(("tag", 0, "also"))
+    return scene
+
+
 def doom_list_that_never_landed():
     """As when the commit that held it failed."""
     scene = Scene(saved=WASTEFUL_PACK)
