@@ -17,6 +17,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from casckpt import CasckptError, CasckptWarning, Keep, PerRank, Run, Store
+from casckpt._base.pool import Pool
+from casckpt._state import Stager, capture
 from tests.launching import EXAMPLES, KILLED, LOOPBACK, assert_same, example, free_port, has_step, launch, pack_bytes
 
 
@@ -157,6 +159,31 @@ def test_entries_that_differ_travel_to_rank_0_and_back(tmp_path):
     texts = {path.name: path.read_text() for path in (tmp_path / "out").iterdir()}
     assert texts == {"both": "from 0", "only0": "from 0", "only1": "from 1"}
     launch(3, resume_entries_on_three, tmp_path)
+
+
+def save_stages(rank, store):
+    stage = nn.Linear(8, 8 + rank)
+    with Run(store, background=False) as run:
+        for entry in stage, torch.optim.SGD(stage.parameters()):
+            with pytest.raises(CasckptError, match=r"at stage have different tensors.*PerRank"):
+                run.save(1, {"stage": entry})
+        run.save(1, {"stage": PerRank(stage), f"only on {rank}": rank})
+        state = {"stage": PerRank(nn.Linear(8, 8 + rank)), f"only on {rank}": None}
+        run.resume(state, only=list(state))
+        assert state[f"only on {rank}"] == rank
+
+
+def test_modules_that_are_no_replicas_have_to_be_marked(tmp_path):
+    launch(2, save_stages, tmp_path)
+    assert [stage["bias"].shape for stage in Store(tmp_path).load()["stage"]] == [(8,), (9,)]
+
+
+def test_rank_0_counts_replicated_state_once_against_the_memory_of_its_node(monkeypatch):
+    model = nn.Linear(1000, 1000)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    monkeypatch.setattr("casckpt._state.stage.fits", lambda size: size < 6_000_000)
+    assert Stager(Pool(0)).stage(capture({"model": model}, ranks=8))
+    assert not Stager(Pool(0)).stage(capture({"model": PerRank(model)}, ranks=8))
 
 
 WHOLE = torch.arange(7 * 90, dtype=torch.float32).reshape(7, 90)

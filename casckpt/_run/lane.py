@@ -30,6 +30,7 @@ class Outcome(NamedTuple):
 
     def result(self) -> Any:
         if self.kind:
+            # An error that rank 0 passes on already says where it arose.
             where = "" if "on rank " in self.value else f"on rank {self.rank}: "
             raise _KINDS.get(self.kind, CasckptError)(where + self.value)
         return self.value

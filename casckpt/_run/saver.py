@@ -80,8 +80,8 @@ class Saver:
         own, *pushes = [list(timed) for timed in (self._durations, *(pusher.durations for pusher in self.pushers))]
         return max(own) + max(map(max, pushes), default=0) if own and all(pushes) else None
 
-    def prepare(self, nbytes: int, pinned: bool) -> None:
-        self._last_task = self._thread.submit(self.stager.prepare, nbytes, pinned)
+    def prepare(self, nbytes: int, pinned: bool, replicated: int) -> None:
+        self._last_task = self._thread.submit(self.stager.prepare, nbytes, pinned, replicated)
 
     def release_memory(self) -> None:
         self._thread.submit(self.stager.release)

@@ -13,7 +13,7 @@ from casckpt._state.adapter import SHARDED, Adapter, Frameworks, Live, Source, U
 from casckpt._state.containers import SCALARS, PerRank, as_live, open_value, plain_key
 from casckpt._state.generators import global_states
 from casckpt._state.numpy_adapter import ArraySource
-from casckpt._state.ranks import ON_RANK_0
+from casckpt._state.ranks import ON_RANK_0, layout
 
 _LONGEST_INLINE_BYTES = 4096
 _REPLICATED = ("module", "optimizer")
@@ -31,6 +31,8 @@ class Capture:
     """Whether some tensor would be copied faster into pinned memory."""
     sharded: bool
     """Whether this rank has to write pieces of a tensor that is spread over the ranks."""
+    replicated_bytes: int
+    """The part of `nbytes` that rank 0 saves for all."""
 
 
 def capture(state: Any, *, rank: int = 0, ranks: int = 1) -> Capture:
@@ -39,24 +41,26 @@ def capture(state: Any, *, rank: int = 0, ranks: int = 1) -> Capture:
     tree = walker.root(state)
     # After the tree: taking a loader's state may draw a seed.
     rng = Walker().walk(global_states(), ("<rng>",), 1)
-    return _summary(tree, rng)
+    return _summary(tree, rng, walker)
 
 
-def measure(state: Any, *, rank: int = 0, ranks: int = 1) -> tuple[int, bool]:
+def measure(state: Any, *, rank: int = 0, ranks: int = 1) -> tuple[int, bool, int]:
     """The arguments for `Stager.prepare`. Unlike `capture`, it has no side effects and refuses nothing."""
+    measurer = _Measurer(rank, ranks)
     try:
-        found = _summary(_Measurer(rank, ranks).walk(state, (), 1), None)
+        found = _summary(measurer.walk(state, (), 1), None, measurer)
     except UsageError:
-        return 0, False
-    return found.nbytes, found.pinned
+        return 0, False, 0
+    return found.nbytes, found.pinned, found.replicated_bytes
 
 
-def _summary(tree: Tree, rng: Tree) -> Capture:
+def _summary(tree: Tree, rng: Tree, walker: "Walker") -> Capture:
     tensors = dict.fromkeys(tensors_in(tree) + tensors_in(rng))
     blobs = [piece.blob for tensor in tensors for piece in tensor.pieces]
     pinned = any(isinstance(blob.read, Source) and blob.read.wants_pinned for blob in blobs)
     sharded = any(SHARDED in tensor.meta and tensor.pieces for tensor in tensors)
-    return Capture(tree, rng, blobs, sum(blob.size for blob in blobs), pinned, sharded)
+    replicated = sum(tensor.nbytes for tensor in tensors if tensor in walker.replicated)
+    return Capture(tree, rng, blobs, sum(blob.size for blob in blobs), pinned, sharded, replicated)
 
 
 class Walker:
@@ -75,6 +79,8 @@ class Walker:
         self._texts: list[str] = []
         self._redacting = self._per_rank = self._code_allowed = False
         self._shards = 0
+        self.replicated: set[Tensor] = set()
+        """What rank 0 saves for all."""
 
     def root(self, value: Any) -> Tree:
         tree = self.walk(value, (), 1)
@@ -174,9 +180,12 @@ class Walker:
         # On every rank, as `state_dict` may be collective.
         tree = self.walk(live.get(), path, depth + 1)
         self._code_allowed = outer
-        if self._rank and live.kind in _REPLICATED and not self._per_rank and shards == self._shards:
-            return Typed(ON_RANK_0, None)
-        return Typed(live.kind, tree, self._meta(live.meta, path, depth))
+        node = Typed(live.kind, tree, self._meta(live.meta, path, depth))
+        if not self._alone and live.kind in _REPLICATED and not self._per_rank and shards == self._shards:
+            if self._rank:
+                return Typed(ON_RANK_0, None, layout(node))
+            self.replicated.update(tensors_in(tree))
+        return node
 
     def _meta(self, meta: Any, path: Path, depth: int) -> Tree:
         tree = self.walk(meta, path, depth + 1)

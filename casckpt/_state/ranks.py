@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from casckpt._base.errors import NotFoundError, UsageError
-from casckpt._format.contents import Contents, Path, Ranks, Tensor, Tree, Typed, path_text
+from casckpt._format.contents import Contents, Path, Ranks, Tensor, Tree, Typed, leaves, path_text
+from casckpt._format.names import short_hash
 from casckpt._state.adapter import SHARDED
 from casckpt._state.containers import bare
 
@@ -22,6 +23,12 @@ def merge_ranks(parts: list[Contents]) -> Contents:
     files = {file.path: file for part in reversed(parts) for file in part.files}
     tree = _Merger().merge([part.tree for part in parts], ())
     return Contents(tree, sorted(files.values(), key=lambda file: file.path), rng, parts[0].config)
+
+
+def layout(node: Typed) -> str:
+    """Equal for replicas of a module or optimizer, and not for pipeline stages with other names or shapes."""
+    shapes = ((path, leaf.shape) for path, leaf in leaves(node) if type(leaf) is Tensor)
+    return short_hash(node.meta["shapes"] if node.kind == "optimizer" else sorted(map(repr, shapes)), 16)
 
 
 def _is(tree: Tree, kind: str) -> bool:
@@ -63,6 +70,19 @@ def _needs_others(tree: Tree) -> bool:
     return kind is Tensor and SHARDED in tree.meta
 
 
+def _replicated(values: list[Tree], path: Path) -> Tree:
+    first = values[0]
+    if type(first) is not Typed or first.kind not in ("module", "optimizer"):
+        raise UsageError(f"rank 0 has no module or optimizer at {path_text(path)}. Wrap it in PerRank")
+    expected = Typed(ON_RANK_0, None, layout(first))
+    if any(value != expected and not _is(value, ABSENT) for value in values[1:]):
+        raise UsageError(
+            f"the ranks' {first.kind}s at {path_text(path)} have different tensors, so rank 0's cannot stand for all. "
+            "Wrap it in PerRank"
+        )
+    return first
+
+
 class _Merger:
     def __init__(self) -> None:
         self._joined: dict[tuple[Any, ...], Tensor] = {}
@@ -80,9 +100,7 @@ class _Merger:
         if not shared and not (alike and everywhere and keyed):
             return Ranks(values)
         if any(_is(value, ON_RANK_0) for value in present):
-            if type(values[0]) is Typed and values[0].kind in ("module", "optimizer"):
-                return first
-            raise UsageError(f"rank 0 has no module or optimizer at {path_text(path)}. Wrap it in PerRank")
+            return _replicated(values, path)
         if alike and kind is Tensor:
             return self._join(present, path)
         if alike and kind is dict:

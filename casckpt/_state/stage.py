@@ -43,11 +43,11 @@ class Stager:
         self._tried_pinning = False
         self._unpin: Callable[[], Any] | None = None
 
-    def prepare(self, nbytes: int, pinned: bool = False) -> None:
+    def prepare(self, nbytes: int, pinned: bool = False, replicated: int = 0) -> None:
         """Allocates and touches memory ahead of the first `stage`, if it fits. For any thread."""
         with self._lock:
             before = self._memory
-            if nbytes and self._reserve(nbytes, pinned) and self._memory is not before:
+            if nbytes and self._reserve(nbytes, pinned, replicated) and self._memory is not before:
                 self._memory[: nbytes : mmap.PAGESIZE] = 0
 
     def stage(self, capture: Capture) -> bool:
@@ -58,7 +58,7 @@ class Stager:
             starts.append(end)
             end += blob.size
         with self._lock:
-            if not self._reserve(end, capture.pinned):
+            if not self._reserve(end, capture.pinned, capture.replicated_bytes):
                 return False
             self._copy(capture, starts)
             view = self._memory.data.toreadonly()
@@ -75,11 +75,11 @@ class Stager:
             self._unpin()
         self._memory, self._unpin, self._tried_pinning = np.empty(0, np.uint8), None, False
 
-    def _reserve(self, size: int, pinned: bool) -> bool:
+    def _reserve(self, size: int, pinned: bool, replicated: int) -> bool:
         if size > len(self._memory):
             self._free()
-            # The other ranks on this machine are counting on the same free memory.
-            if not fits(size * ranks_on_node()):
+            # The other ranks on this machine are counting on the same free memory, for all but what is replicated.
+            if not fits(replicated + (size - replicated) * ranks_on_node()):
                 return False
             try:
                 # The spare room lets a state grow a little without all its pages faulting in again.
