@@ -107,8 +107,11 @@ def retained(
             if not keep or (keep.last, keep.best, keep.every) == (None, None, None):
                 kept.update(view)
             if keep:
-                fixed.update(view[-1:], best_of(line, keep, head))
+                fixed.update(view[-1:])
                 kept.update(view[-keep.last :] if keep.last else (), milestones(line, keep))
+                # Ranking reads every record, and decides nothing while all steps stay anyway.
+                if keep.max_size or not (kept | fixed).issuperset(line):
+                    fixed.update(best_of(line, keep, head))
     if cost and (cap := size_cap(keep)):
         kept = _newest_that_fit(kept - fixed, fixed, cap, cost())
     return kept | fixed
