@@ -3,6 +3,7 @@
 import enum
 import hashlib
 import os
+import resource
 import signal
 import warnings
 from pathlib import Path
@@ -14,7 +15,7 @@ from torch.utils.data import DataLoader
 
 import casckpt
 from casckpt.integrations.lightning import CasckptIO
-from tests.warm import die_once_pushed
+from tests.warm import await_push, die_once_pushed
 
 SCORES = [5, 2, 4, 1, 6, 3]
 """By epoch; an epoch has 4 steps."""
@@ -25,10 +26,11 @@ class Size(enum.Enum):
 
 
 class Model(lightning.LightningModule):
-    def __init__(self, remote, kill_at, term_at, **hyper_parameters):
+    def __init__(self, remote, kill_at, term_at, full_at, **hyper_parameters):
         super().__init__()
         self.save_hyperparameters(hyper_parameters)
         self.remote, self.kill_at, self.term_at, self.epochs = remote, kill_at, term_at, []
+        self.full_at = full_at
         self.net = torch.nn.Sequential(torch.nn.Linear(64, 256), torch.nn.Tanh(), torch.nn.Linear(256, 64))
 
     def on_train_epoch_start(self):
@@ -39,6 +41,9 @@ class Model(lightning.LightningModule):
             die_once_pushed(self.remote, self.kill_at // 4 * 4)
         if self.global_step == self.term_at:
             os.kill(os.getpid(), signal.SIGTERM)
+        if self.global_step == self.full_at:
+            await_push(self.remote, self.full_at // 4 * 4)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
         return (self.net(batch) - batch).square().mean()
 
     def validation_step(self, batch):
@@ -54,16 +59,31 @@ def digest(weights):
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in weights.values())).hexdigest()
 
 
-def fit(remote=None, *, stored=True, resume=True, epochs=6, kill_at=None, term_at=None, odd=False, **checkpointing):
+def fit(
+    remote=None,
+    *,
+    stored=True,
+    resume=True,
+    epochs=6,
+    kill_at=None,
+    term_at=None,
+    full_at=None,
+    odd=False,
+    ranks=1,
+    **checkpointing,
+):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     lightning.seed_everything(0)
     extras = dict(size=Size.SMALL, root=Path("data"), layer=torch.nn.GELU, loss=torch.nn.MSELoss()) if odd else {}
-    model = Model(remote, kill_at, term_at, shape=(64, 256), **extras)
-    data = DataLoader(torch.randn(16, 64), batch_size=4)
+    model = Model(remote, kill_at, term_at, full_at, shape=(64, 256), **extras)
+    data = DataLoader(torch.randn(16 * ranks, 64), batch_size=4)
     io = CasckptIO("ckpt", remotes=remote or ())
     defaults = dict(dirpath="pointers", filename="{epoch}", monitor="score", save_top_k=2, save_last=True)
     checkpoints, stopping = ModelCheckpoint(**defaults | checkpointing), EarlyStopping("score", patience=9)
     trainer = lightning.Trainer(
         accelerator="cpu",
+        devices=ranks,
+        strategy="ddp_fork" if ranks > 1 else "auto",
         max_epochs=epochs,
         plugins=[io] if stored else None,
         callbacks=[checkpoints, stopping, Timer()],

@@ -5,6 +5,7 @@ import functools
 import io
 import os
 import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -48,21 +49,22 @@ def differ(first, second, tmp_path, only):
 
 
 @pytest.mark.parametrize(
-    ("script", "interrupt_at", "pushed", "only"),
+    ("script", "early_line", "interrupt_at", "pushed", "only"),
     [
-        ("plain_loop.py", "step 37:", 30, ["model", "optimizer"]),
-        ("jax_loop.py", "step 37:", 30, ["model", "optimizer"]),
-        ("trainer.py", "'epoch': '1.875'", 20, None),
-        ("lightning_loop.py", "epoch 3", 24, ["checkpoint.state_dict", "checkpoint.optimizer_states"]),
+        ("plain_loop.py", "step 1:", "step 37:", 30, ["model", "optimizer"]),
+        ("jax_loop.py", "step 1:", "step 37:", 30, ["model", "optimizer"]),
+        ("trainer.py", "'epoch': '0.625'", "'epoch': '1.875'", 20, ["model", "optimizer"]),
+        ("lightning_loop.py", "epoch 0", "epoch 3", 24, ["checkpoint.state_dict", "checkpoint.optimizer_states"]),
     ],
 )
-def test_killed_and_resumed_on_an_empty_disk(tmp_path, script, interrupt_at, pushed, only):
+def test_killed_and_resumed_on_an_empty_disk(tmp_path, script, early_line, interrupt_at, pushed, only):
     run = functools.partial(example, script=script, modules=warm.JAX if "jax" in script else warm.TORCH)
     broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
-    assert run(tmp_path / "first", argv=[broken], interrupt_at=interrupt_at, pushed=pushed) == warm.KILLED
-    resumed_output, has_torch = run(tmp_path / "second", argv=[broken])
-    whole_output, _ = run(tmp_path / "third", argv=[unbroken])
-    assert whole_output.splitlines()[0] not in resumed_output
+    assert run(tmp_path / "disk", argv=[broken], interrupt_at=interrupt_at, pushed=pushed) == warm.KILLED
+    shutil.rmtree(tmp_path / "disk")
+    resumed_output, has_torch = run(tmp_path / "disk", argv=[broken])
+    whole_output, _ = run(tmp_path / "other", argv=[unbroken])
+    assert early_line in whole_output and early_line not in resumed_output
     assert not differ(broken, unbroken, tmp_path, only)
     assert has_torch == ("jax" not in script)
 

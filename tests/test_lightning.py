@@ -123,3 +123,21 @@ def test_weights_alone_are_not_a_fresh_start(disk):
     fit(disk, epochs=1, save_weights_only=True)
     with pytest.raises(casckpt.NotFoundError, match="only weights"):
         fit(disk)
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_the_best_stays_when_the_save_that_replaces_it_fails(disk, remote, last):
+    with pytest.raises(casckpt.CasckptError, match="step 16 was not saved"):
+        fit(disk, remote=remote, save_top_k=1, save_last=last, epochs=4, full_at=11)
+    assert 8 in steps(disk / "ckpt") and 8 in steps(remote)
+
+
+def test_two_ranks_resume_on_an_empty_disk(tmp_path, disk, remote):
+    fit(disk, remote=remote, ranks=2, epochs=2)
+    shutil.rmtree(disk)
+    resumed, unbroken = (
+        fit(disk, remote=remote, ranks=2, epochs=4),
+        fit(tmp_path / "plain", stored=False, ranks=2, epochs=4),
+    )
+    assert outcome(resumed) == outcome(unbroken)
+    assert steps(remote) == [8, 16]

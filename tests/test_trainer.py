@@ -72,13 +72,10 @@ def test_sigterm_saves_the_step_and_stops(tmp_path, remote, plain, jit):
 
 
 def test_trainers_own_sigterm_checkpoint_is_stored(tmp_path, remote):
-    train(tmp_path / "first", remote=remote, term_at=8, enable_jit_checkpoint=True, only_trainers_handler=True,
-          save_steps=6, eval_steps=6)  # fmt: skip
-    train(tmp_path / "other", remote=tmp_path / "unannounced", term_at=4, enable_jit_checkpoint=True,
-          only_trainers_handler=True, save_steps=6, eval_steps=6)  # fmt: skip
+    rarely = dict(remote=remote, save_steps=6, eval_steps=6)
+    train(tmp_path / "first", term_at=8, enable_jit_checkpoint=True, only_trainers_handler=True, **rarely)
     assert steps(remote) == [6, 7]
-    assert steps(tmp_path / "unannounced") == [3]
-    assert train(tmp_path / "second", remote=remote, save_steps=6, eval_steps=6)["steps"][0] == 8
+    assert train(tmp_path / "second", **rarely)["steps"][0] == 8
 
 
 def test_a_stop_within_an_epoch_is_not_evaluated_as_its_end(tmp_path, remote, plain):

@@ -1,6 +1,7 @@
 """Runs functions in forks of one process that has imported the frameworks, which takes many seconds."""
 
 import atexit
+import contextlib
 import functools
 import importlib
 import json
@@ -52,15 +53,19 @@ def call(function, disk, *, modules=TORCH, **arguments):
     return result
 
 
-def die_once_pushed(remote, step):
-    """SIGKILL, once the background push has brought `step` to the remote."""
-    while True:
-        try:
+def await_push(remote, step):
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        with contextlib.suppress(casckpt.NotFoundError):
             if casckpt.Store(remote).info().step >= step:
-                os.kill(os.getpid(), signal.SIGKILL)
-        except casckpt.NotFoundError:
-            pass
-        time.sleep(0.02)
+                return
+        time.sleep(0.05)
+    raise TimeoutError(f"step {step} never reached {remote}")
+
+
+def die_once_pushed(remote, step):
+    await_push(remote, step)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _work(function, disk, scratch, arguments):

@@ -27,6 +27,8 @@ __all__ = ["CasckptIO"]
 
 _KEEP = Keep(last=1)
 _LONGEST_POINTER = 4096
+# How a spawned worker hands the weights back to its parent. It is needed only until the next save.
+_HANDOVER = ".temp.ckpt"
 _HYPER_PARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _THEIR_CLASSES = ("hparams_type", "datamodule_hparams_type")
 
@@ -51,6 +53,8 @@ class CasckptIO(CheckpointIO):
         """By process, as Lightning may fork."""
         self._pointers: dict[str, _Pointer] | None = None
         """By path, oldest save first. None until the open run has been resumed."""
+        self._steps_at_resume: list[int] | None = None
+        """Until this process saves, the workers that it spawns may."""
         self._tags: list[str] = []
         self._step: int | None = None
         """The last one saved or loaded; a save below it would start the run over."""
@@ -92,15 +96,19 @@ class CasckptIO(CheckpointIO):
         if not replaced and len(tags) == len(pointers):
             tags = [*tags, f"lightning-{len(tags)}"]
         free = _unowned(tags, pointers)
-        pointers[path] = pointer = _Pointer(
+        pointer = _Pointer(
             run=self._name,
             tag=replaced["tag"] if replaced else free[0],
             owner=replaced["owner"] if replaced else secrets.token_hex(8),
             resumable="optimizer_states" in checkpoint,
         )
-        index = {"owner": pointer["owner"], "pointers": pointers, "tags": tags}
+        if Path(path).name != _HANDOVER:
+            pointers[path] = pointer
+        index = {"owner": pointer["owner"], "step": step, "pointers": pointers, "tags": tags}
+        # If this raises for an earlier save, what was removed in that save's favour has to stay.
+        self._pointers, self._steps_at_resume, self._has_removals = None, None, False
         self._run().save(step, {"checkpoint": _as_data(checkpoint), "index": index}, tags=free)
-        self._pointers, self._tags, self._step, self._has_removals = pointers, tags, step, False
+        self._pointers, self._tags, self._step = pointers, tags, step
         _write_pointer(Path(path), pointer)
 
     def load_checkpoint(
@@ -115,7 +123,7 @@ class CasckptIO(CheckpointIO):
                 "io.resume(dirpath) gives the newest that exists"
             )
         if pointer["run"] == self._name:
-            self._step = saved["checkpoint"].get("global_step", 0)
+            self._step = saved["index"]["step"]
         return saved["checkpoint"]
 
     def remove_checkpoint(self, path: Location) -> None:
@@ -133,6 +141,7 @@ class CasckptIO(CheckpointIO):
         if not run:
             return
         with run:
+            run.wait()
             freed = _unowned(self._tags, pointers) if has_removals and run.steps() else []
             for tag in freed:
                 Store(self._path).tag("latest", tag, run=self._name)
@@ -147,13 +156,13 @@ class CasckptIO(CheckpointIO):
 
     def _known_pointers(self) -> dict[str, _Pointer]:
         run = self._run()
-        if self._pointers is None:
+        if self._pointers is None or (self._steps_at_resume is not None and self._steps_at_resume != run.steps()):
             state: dict[str, Any] = {"index": None}
             run.resume(state, only="index")
             index = state["index"] or {"pointers": {}, "tags": []}
             # A path that was removed after the latest save has lost its tag to that save.
             moved = run.info().tags if state["index"] else ()
-            self._tags = index["tags"]
+            self._tags, self._steps_at_resume = index["tags"], run.steps()
             pointers = {
                 _location(path): pointer
                 for path, pointer in index["pointers"].items()

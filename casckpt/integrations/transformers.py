@@ -4,8 +4,10 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -18,9 +20,11 @@ from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
 from casckpt._base.tokens import holds_token
 from casckpt._base.units import parse_duration
 from casckpt._format.selection import Patterns
+from casckpt._run.cadence import Every
+from casckpt._run.remote import Remote
 from casckpt._run.run import Location, Run
 from casckpt._run.schedule import Termination
-from casckpt._store.history import Ref
+from casckpt._store.history import Ref, split_ref
 from casckpt._store.retention import Keep
 
 __all__ = ["CasckptCallback"]
@@ -36,7 +40,7 @@ _ARGUMENTS_FILE, _STATE_FILE, _UNFINISHED_FILE = (
 class CasckptCallback(TrainerCallback):
     """Moves each of Trainer's checkpoint folders into a store, and leaves only the best one in `output_dir`.
 
-    `path`, `name` and the options are `Run`'s. Unless `keep` is given, `args.save_total_limit` sets it.
+    The other arguments are `Run`'s. Unless `keep` is given, `args.save_total_limit` sets it.
     With several processes, make one in each; they need an `output_dir` that all of them see.
     """
 
@@ -46,15 +50,20 @@ class CasckptCallback(TrainerCallback):
         path: Location,
         name: str = "main",
         *,
+        keep: Keep | None = None,
+        remotes: Location | Remote | Iterable[Location | Remote] = (),
+        every: Every = None,
         time_limit: float | str | timedelta | None = None,
-        **options: Any,
+        config: Any = None,
     ) -> None:
         if not isinstance(args, TrainingArguments):
             raise UsageError("the TrainingArguments come first, as in CasckptCallback(args, 'ckpt')")
-        limit = args.save_total_limit or 0
-        self._args, self._place = args, (path, name)
+        if keep is None and (args.save_total_limit or 0) > 0:
+            keep = Keep(last=args.save_total_limit)
+        remotes = [remotes] if isinstance(remotes, str | os.PathLike | Remote) else list(remotes)
+        self._args = args
         # A folder is deleted once it is stored, so its save must have landed by then.
-        self._options = {"keep": Keep(last=limit) if limit > 0 else None, **options, "background": False}
+        self._open = partial(Run, path, name, keep=keep, remotes=remotes, every=every, config=config, background=False)
         self._deadline = None if time_limit is None else time.monotonic() + parse_duration(time_limit, "time_limit")
         self._is_main = args.process_index == 0
         self._open_run: Run | None = None
@@ -140,7 +149,7 @@ class CasckptCallback(TrainerCallback):
         """Opened again for each `train`, with the time that is left."""
         if not self._open_run:
             left = None if self._deadline is None else max(self._deadline - time.monotonic(), 0.001)
-            self._open_run = Run(*self._place, time_limit=left, group=None, **self._options)
+            self._open_run = self._open(time_limit=left, group=None)
         return self._open_run
 
     def _folder(self, step: int) -> Path:
@@ -197,7 +206,7 @@ class CasckptCallback(TrainerCallback):
     def _resume(self, ref: Ref, allow_changes: Patterns, offline: bool) -> str | None:
         run = self._run()
         step = run.resume({}, ref, allow_changes=allow_changes, offline=offline)
-        if ref != "latest":
+        if split_ref(ref, "") != ("", "latest"):
             info = run.info(ref)
             source = f"{info.run}:"
             self._write_folder(step, source + info.ref)

@@ -38,9 +38,9 @@ train, validation = (
 )
 
 io = CasckptIO("ckpt", remotes=[sys.argv[1]])
-checkpoints = ModelCheckpoint("pointers", monitor="val_loss", save_top_k=2, save_last=True)
-trainer = lightning.Trainer(
-    max_epochs=6, plugins=[io], callbacks=[checkpoints], logger=False, enable_progress_bar=False
-)
-trainer.fit(Regressor(), train, validation, ckpt_path=io.resume(checkpoints.dirpath))
+best = ModelCheckpoint("pointers", monitor="val_loss", save_top_k=2)
+# `save_last=True` would save only in the epochs that make the top 2.
+last = ModelCheckpoint("pointers", filename="last", enable_version_counter=False)
+trainer = lightning.Trainer(max_epochs=6, plugins=[io], callbacks=[best, last], logger=False, enable_progress_bar=False)
+trainer.fit(Regressor(), train, validation, ckpt_path=io.resume("pointers"))
 trainer.validate(dataloaders=validation, ckpt_path="best")
