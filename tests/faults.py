@@ -12,16 +12,27 @@ from casckpt._backends import retry
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import AccessError, NoSpaceError, TransientError
 
-CHANGES = ("put", "delete")
 # More than the retries of one call.
 _OUTAGE = 6
 
 
-class Fault:
-    """Goes wrong at call number `at`, counted over all backends; with `changes_only`, over puts and deletes."""
+def is_change(method, args):
+    return method in ("put", "delete")
 
-    def __init__(self, kind=None, at=None, changes_only=False):
-        self.kind, self.at, self.changes_only = kind, at, changes_only
+
+def takes_space(method, args):
+    return method == "put" and bool(args[1])
+
+
+def is_call(method, args):
+    return True
+
+
+class Fault:
+    """Goes wrong at call number `at`, counted over all backends, among those that `counts(method, args)`."""
+
+    def __init__(self, kind=None, at=None, counts=is_call):
+        self.kind, self.at, self._counts = kind, at, counts
         self.calls = []
         self.since = 0
         """How many calls there have been since the fault struck, that one included."""
@@ -33,22 +44,21 @@ class Fault:
     def call(self, backend, method, args):
         with self._lock:
             self.calls.append((method, *args[:1]))
-            self._counted += method in CHANGES or not self.changes_only
+            self._counted += self._counts(method, args)
             self.since += self.at is not None and self._counted > self.at
             since = self.since
 
         def perform():
             return getattr(backend, method)(*args)
 
-        has_content = method == "put" and bool(args[1])
         if self.kind == "crash" and since:
-            if since == 1 and has_content and backend.is_folder:
+            if since == 1 and takes_space(method, args) and backend.is_folder:
                 torn = Path(backend.url, args[0] + ".tmp")
                 torn.parent.mkdir(parents=True, exist_ok=True)
                 torn.write_bytes(bytes(args[1][0])[:100])
             # To the store, a process none of whose calls arrive any more is dead.
             raise AccessError("the process has crashed")
-        if self.kind == "full" and since and has_content:
+        if self.kind == "full" and since and takes_space(method, args):
             raise NoSpaceError("No space left on device")
         if (self.kind == "blip" and since == 1) or (self.kind == "outage" and 0 < since <= _OUTAGE):
             raise TransientError("Input/output error" if backend.is_folder else "503 Service Unavailable")
@@ -68,7 +78,7 @@ class FaultyBackend:
         self.is_folder = backend.is_folder and not as_bucket
 
     def __getattr__(self, name):
-        if name in (*CHANGES, "get", "list", "flush", "create", "check_writable"):
+        if name in ("put", "delete", "get", "list", "flush", "create", "check_writable"):
             return lambda *args: self._fault.call(self._backend, name, args)
         return getattr(self._backend, name)
 

@@ -235,6 +235,13 @@ def test_a_bucket_is_mended_from_the_local_store(path, tmp_path, kind):
     assert sound_steps(bucket) == STEPS
 
 
+@pytest.mark.parametrize("kind", ["record", "body"])
+def test_removing_a_step_whose_manifest_is_damaged_lets_collection_go_on(path, kind):
+    harm(*place_of(path, kind), "flip")
+    assert Store(path).rm(2).freed_size > state_of(2)["fresh"].nbytes
+    assert assert_collects_debris(path) == [1, 3]
+
+
 def test_a_deleted_manifest_looks_like_a_removed_step_and_a_pull_brings_it_back(path, remote):
     harm(*place_of(path, "record"), "delete")
     assert sound_steps(path) == [1, 3]

@@ -1,6 +1,6 @@
 """Each operation, with a fault at each of its calls to a backend.
 
-By default the faults strike every put and delete, and a sample of the reads. CASCKPT_FULL_SWEEP=1 takes every call.
+By default a crash strikes every put and delete, and the other faults a sample. CASCKPT_FULL_SWEEP=1 takes them all.
 """
 
 import itertools
@@ -10,13 +10,21 @@ import shutil
 import pytest
 
 from casckpt import CasckptError, Keep, Run, Store
-from tests.faults import Fault, injected
+from tests.faults import Fault, injected, is_call, is_change, takes_space
 from tests.stores import assert_collects_debris, assert_exact, save_steps, sound_steps, state_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")
 
 FULL_SWEEP = os.environ.get("CASCKPT_FULL_SWEEP") == "1"
-ONE_CALL_IN = 1 if FULL_SWEEP else 9
+# For each fault: the calls at which it can leave a different store behind, and the sample's first and stride.
+KINDS = {
+    "crash": (is_change, 0, 1),
+    "full": (takes_space, 0, 1),
+    "lost reply": (is_change, 0, 2),
+    "hang": (is_change, 1, 2),
+    "blip": (is_call, 3, 23),
+    "outage": (is_call, 5, 13),
+}
 
 
 def train(local, **options):
@@ -83,32 +91,36 @@ def check(operation, folder, before, fault, acknowledged):
     if fault.hanging:
         Store(store).gc()
         fault.hanging()
+        if revenants := {info.step for info in Store(store).ls()} - steps:
+            # A manifest landed after its step had been rotated out. It lacks its chunks, and rotates out again.
+            assert operation == "background push" and revenants == {3}
+            Store(store).gc(Keep(last=1))
+            assert set(sound_steps(store)) == steps
     assert_collects_debris(store)
     if operation == "background push":
         assert_collects_debris(folder / "local")
     if not acknowledged:
         assert attempt(operation, folder, Fault())
-        assert set(sound_steps(store)) >= set(after)
+        assert {info.step for info in Store(store).ls()} >= set(after)
+        assert_exact(Store(store).load(), after[-1])
 
 
-@pytest.mark.parametrize("kind", ["crash", "full", "blip", "outage", "lost reply", "hang"])
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_fault_at_any_call_loses_nothing(original, tmp_path, operation, kind):
     before = set(sound_steps(original / OPERATIONS[operation][1]))
-    # Only a put or a delete can be changed by these; to a read, the last two are a blip.
-    changes_only = kind in ("crash", "full", "lost reply", "hang") and not FULL_SWEEP
-    numbers = itertools.count() if changes_only else itertools.count(len(kind) % ONE_CALL_IN, ONE_CALL_IN)
-    for struck, at in enumerate(numbers):
-        folder, fault = shutil.copytree(original, tmp_path / "copy"), Fault(kind, at, changes_only)
+    counts, first, stride = KINDS[kind]
+    for struck, at in enumerate(itertools.count() if FULL_SWEEP else itertools.count(first, stride)):
+        folder, fault = shutil.copytree(original, tmp_path / "copy"), Fault(kind, at, counts)
         acknowledged = attempt(operation, folder, fault)
         print("call", at, fault.calls[-fault.since], "acknowledged" if acknowledged else "failed")
         if kind in ("blip", "lost reply", "hang"):
             assert acknowledged, "one retry should have been enough"
-        check(operation, folder, before, fault, acknowledged)
-        shutil.rmtree(folder)
         if not fault.since:
             assert struck >= 1
             break
+        check(operation, folder, before, fault, acknowledged)
+        shutil.rmtree(folder)
 
 
 @pytest.mark.parametrize("operation", ["rotation", "repack", "remote collection", "background push"])
