@@ -26,7 +26,7 @@ def histories(repo: Repo, run: str | None) -> dict[str, History]:
     if not repo.formatted and not by_run and not repo.backend.is_folder:
         raise NotFoundError(f"there is no store at {repo.url}; check the URL")
     by_run |= {name: settled_copies(repo, name) for name in repo.headers - by_run.keys()}
-    if run is not None and (run := cleanrun_name(run)) not in by_run:
+    if run is not None and (run := clean_run_name(run)) not in by_run:
         others = f"; it has {', '.join(map(repr, sorted(by_run)[:20]))}" if by_run else ", nor any other"
         raise NotFoundError(f"{repo.url} has no run {run!r}{others}")
     return {name: History.of(name, by_run[name]) for name in sorted(by_run) if run in (None, name)}
