@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
-from casckpt._base.errors import NotFoundError, UsageError
+from casckpt._base.errors import CasckptError, NotFoundError, UsageError
 from casckpt._base.units import parse_count, parse_size
 from casckpt._format.contents import Contents
 from casckpt._format.selection import Patterns, Selection
@@ -290,7 +291,12 @@ class Store:
                 steps, sent = steps + describe(history, copied, source), sent + added
             return Copied(tuple(steps), sent)
 
-        result = repo.transact("Add steps", work)
+        try:
+            result = repo.transact("Add steps", work)
+        except BaseException:
+            with suppress(CasckptError):  # The first error is the one to report.
+                repo.backend.keep_uploads()
+            raise
         local, remote = (repo, source) if pulling else (source, repo)
         held = remote.list_manifests()
         for history in selected:
