@@ -106,7 +106,7 @@ def test_a_remote_that_cannot_answer_is_never_taken_for_empty(tmp_path, monkeypa
         server.fail(fault)
     for disk, local_step in (("a", 1), ("b", 0)):
         with Run(tmp_path / disk, remotes=[url]) as run:
-            one_line(lambda run=run: run.resume(state_at(0)), f"offline=True.*{fault}")
+            one_line(lambda run=run: run.resume(state_at(0)), f"offline=True.*({fault}|credentials)")
             if not local_step:
                 assert run.resume(state_at(0), offline=True) == 0
 

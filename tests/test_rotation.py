@@ -1,6 +1,8 @@
 """Which steps stay, here and on a remote."""
 
+import itertools
 import math
+import random
 
 import pytest
 
@@ -156,3 +158,28 @@ def test_each_remote_rotates_by_its_own_policy(tmp_path):
     remotes = [Remote(tmp_path / name, keep=keep) for name, keep in policies.items()]
     save_steps(tmp_path / "store", range(1, 6), losses=[3, 1, 2, 4, 5], keep=Keep(last=1), remotes=remotes)
     assert [steps_in(tmp_path / name) for name in ("store", *policies)] == [[5], [1, 2, 3, 4, 5], [2, 5], [3, 5]]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_random_sessions_on_several_machines_agree_with_a_simple_model(tmp_path, folder_url, seed):
+    dice = random.Random(seed)
+    keep = Keep(last=dice.choice([1, 3]), best="loss", every=dice.choice([None, 5]))
+    remotes = [Remote(folder_url, every=dice.choice([None, 4]))]
+    line, tags, values = [], {}, itertools.count(1)
+    for _ in range(8):
+        with Run(tmp_path / dice.choice("abc"), keep=keep, remotes=remotes) as run:
+            rewinding = line and dice.random() < 0.3
+            if rewinding:
+                del line[line.index(min(line)) + 1 :]
+            _, step, value = line[-1] if line else (None, 0, 0)
+            assert run.resume(state := state_at(0), "best" if rewinding else "latest") == step
+            assert flat(state) == flat(state_at(value))
+            for _ in range(dice.randint(1, 4)):
+                step += dice.randint(1, 2)
+                loss, value, tag = dice.random(), next(values), dice.choice(["x", "y", None, None, None])
+                run.save(step, state_at(value), metrics={"loss": loss}, tags=tag)
+                line.append((loss, step, value))
+                tags |= {tag: value} if tag else {}
+        firsts = {step // 5: (step, value) for _, step, value in reversed(line) if keep.every and step >= 5}
+        for ref, value in {"latest": line[-1][2], "best": min(line)[2], **tags, **dict(firsts.values())}.items():
+            assert flat(Store(folder_url).load(ref)) == flat(state_at(value)), ref

@@ -51,9 +51,7 @@ class GcsBackend(cloud.CloudBackend):
 
     def list(self, prefix: str) -> list[str]:
         with self._session() as bucket:
-            blobs = bucket.list_blobs(
-                prefix=self._root + prefix, fields="items(name),nextPageToken", **_once()
-            )
+            blobs = bucket.list_blobs(prefix=self._root + prefix, fields="items(name),nextPageToken", **_once())
             return self._names((blob.name for blob in blobs), prefix)
 
     def delete(self, names: Sequence[str]) -> None:
@@ -75,18 +73,14 @@ class GcsBackend(cloud.CloudBackend):
         except CasckptError:
             raise
         except exceptions.NotFound as error:
-            raise AccessError(
-                f"{self.url}: the bucket does not exist; create it, or check its name"
-            ) from error
+            raise AccessError(f"{self.url}: the bucket does not exist; create it, or check its name") from error
         except exceptions.GoogleAPICallError as error:
             advice = "check the account's rights on this bucket, and on a GCE machine its access scopes"
             headers = getattr(error.response, "headers", {})
             detail = getattr(error.response, "text", "") or error.message
             raise cloud.refusal(self.url, int(error.code or 500), detail, headers, advice) from error
         except auth_exceptions.DefaultCredentialsError as error:
-            raise AccessError(
-                f"{self.url} needs credentials and no usable ones were found; {_LOG_IN}"
-            ) from error
+            raise AccessError(f"{self.url} needs credentials and no usable ones were found; {_LOG_IN}") from error
         except Exception as error:  # requests, urllib3 and the upload library share no base class.
             if isinstance(error, auth_exceptions.RefreshError) and not error.retryable:
                 detail = cloud.one_line(error)

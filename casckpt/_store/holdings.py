@@ -35,6 +35,6 @@ def read_holdings(repo: Repo) -> dict[tuple[str, int, str], list[str]]:
     holdings: dict[tuple[str, int, str], list[str]] = {}
     for name in sorted(repo.names("remotes/")) if repo.backend.is_folder else ():
         with suppress(CasckptError):
-            for key, url in _NOTE.open(repo.get(name), parse) if name.endswith(".note") else ():
+            for key, url in _NOTE.open(repo.get(name, 0, _NOTE.limit + 1), parse) if name.endswith(".note") else ():
                 holdings.setdefault(key, []).append(url)
     return holdings
