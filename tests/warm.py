@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import gc
 import importlib
 import json
 import os
@@ -88,6 +89,7 @@ def _serve(modules):
     os.dup2(2, 1)
     for module in modules:
         importlib.import_module(module)
+    gc.freeze()  # Or each fork would scan, and so copy, all that was imported.
     for line in sys.stdin:
         if not (child := os.fork()):
             status = 1
