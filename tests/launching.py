@@ -21,7 +21,11 @@ LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platf
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "casckpt._run.run"]
+    [
+        *("pytest", "ml_dtypes", "safetensors.torch", "torchdata.stateful_dataloader"),
+        *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"),
+        *("casckpt._codec", "casckpt._run.run", "casckpt._state.torch_objects"),
+    ]
 )
 
 

@@ -141,6 +141,18 @@ def test_a_failed_save_commits_nothing_and_holds_up_no_collection(tmp_path):
     assert not list(tmp_path.glob("writers/*")) + list(tmp_path.glob("steps/*"))
 
 
+def test_a_writer_that_a_collector_gave_up_commits_nothing(tmp_path):
+    class GivenUp(StoreWriter):
+        def finish(self, metadata, results):
+            for marker in tmp_path.glob("writers/*"):
+                marker.unlink()
+            super().finish(metadata, results)
+
+    with pytest.raises(dcp.CheckpointException, match="took its writer for dead"):
+        dcp.save({"w": torch.ones(99)}, storage_writer=GivenUp(tmp_path, 1))
+    assert not Store(tmp_path).ls()
+
+
 def test_what_cannot_work_is_refused(tmp_path):
     for store in tmp_path, tmp_path / "missing":
         with pytest.raises(NotFoundError):

@@ -14,7 +14,13 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from casckpt import CasckptError, CasckptWarning, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
+from casckpt._format.contents import CHUNK_SIZE, Blob, Contents, Tensor
 from casckpt._run import link, saver
+from casckpt._store.encoding import Bases
+from casckpt._store.guests import store_as_guest
+from casckpt._store.markers import LAPSE, live_writers
+from casckpt._store.repo import Repo
+from casckpt._store.writer import writing
 from tests.launching import KILLED, assert_same, die, launch
 
 
@@ -251,3 +257,21 @@ def test_a_collector_spares_all_ranks_packs_or_else_all_start_again(tmp_path, la
     assert int((tmp_path / "freed").read_text()) == 2 * lapsed
     assert_same(Store(tmp_path).load(), {"w": whole(1)})
     assert not Store(tmp_path).verify().damaged
+
+
+def test_a_slow_ranks_heartbeats_keep_rank_0s_marker_standing(tmp_path):
+    host, guest, collector = (Repo(FolderBackend(tmp_path), 0) for _ in range(3))
+    now = [time.time()]
+    guest.clock = collector.clock = lambda: now[0]
+
+    def read_slowly(offset, size):
+        now[0] += LAPSE / 2
+        assert live_writers(collector) == {writer.presence.writer}
+        return bytes([offset // CHUNK_SIZE]) * size
+
+    blob = Blob("w", "uint8", 4 * CHUNK_SIZE, read_slowly)
+    with writing(host) as writer:
+        store_as_guest(
+            guest, writer.presence.writer, 1, 2, Contents(Tensor.whole("numpy", (blob.size,), blob)), Bases(True)
+        )
+        assert writer.presence.stands()
