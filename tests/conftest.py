@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 # Set before any client is imported, and inherited by child processes: no test may find real credentials,
 # or look for a metadata server.
 os.environ.update(
@@ -20,3 +22,18 @@ for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "HF_TOKEN", "GOOGLE_APPLICATION
     os.environ.pop(name, None)
 
 pytest_plugins = ["tests.servers.fixtures"]
+
+
+@pytest.fixture(params=["numpy", "c"])
+def each_version(request, monkeypatch):
+    from casckpt import _codec  # Not at the top: numpy has to load after the environment is set.
+
+    if request.param == "numpy":
+        monkeypatch.setattr(_codec, "_transforms", _codec.transforms)
+    elif not _codec.NATIVE:
+        pytest.skip("the C kernels are not in use")
+
+
+@pytest.fixture
+def without_syncing(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)

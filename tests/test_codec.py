@@ -23,12 +23,6 @@ LAYOUT_DTYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "
 needs_kernels = pytest.mark.skipif(not _codec.NATIVE, reason="the C kernels are not in use")
 
 
-@pytest.fixture(params=["numpy", pytest.param("c", marks=needs_kernels)])
-def each_version(request, monkeypatch):
-    if request.param == "numpy":
-        monkeypatch.setattr(_codec, "_transforms", transforms)
-
-
 def floats(values, dtype):
     return np.asarray(values).astype(numpy_dtype(dtype)).tobytes()
 

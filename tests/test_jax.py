@@ -45,6 +45,7 @@ def test_every_bit_pattern_survives_alone_and_after_a_similar_step(run):
     for step in (1, 2):
         raw[::97] += step - 1
         state = {name: jnp.array(raw.view(getattr(jnp, name))) for name in names}
+        state["bool"] = jnp.array(raw % 3 == 0)
         save(run, state, step)
         assert_same(run.load(step), state)
 

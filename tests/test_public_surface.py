@@ -39,7 +39,7 @@ def names_and_signatures(folder):
             yield f"{name} is a {kind.__base__.__name__}"
             continue
         yield name + signature(kind)
-        for member in public(dir(examples[kind])) + [name for name in ("__enter__",) if hasattr(kind, name)]:
+        for member in public(dir(examples[kind])) + ["__enter__"] * hasattr(kind, "__enter__"):
             value = getattr(examples[kind], member)
             yield f"{name}.{member}{signature(value) if callable(value) else ''}"
 
@@ -70,13 +70,12 @@ def commands_and_flags():
     for name, command in [("", main), *sorted(main.commands.items())]:
         arguments = [each for each in command.params if isinstance(each, click.Argument)]
         words = [each.name.upper() + "..." * (each.nargs < 0) + "?" * (not each.required) for each in arguments]
-        yield " ".join(["casckpt", name, *words]).strip()
+        prefix = f"casckpt {name}".strip()
+        yield " ".join([prefix, *words])
         for option in (each for each in command.params if isinstance(each, click.Option)):
             value = "" if option.is_flag else " VALUE" + "..." * option.multiple
             default = f" = {option.default}" if value and isinstance(option.default, str | int) else ""
-            yield (
-                f"casckpt {name}".strip() + f" {'/'.join(option.opts)}{value}{default}{' (required)' * option.required}"
-            )
+            yield f"{prefix} {'/'.join(option.opts)}{value}{default}{' (required)' * option.required}"
 
 
 def exit_codes():

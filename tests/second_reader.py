@@ -1,0 +1,130 @@
+"""A reader that follows docs/format.md, and shares only the chunk decoder with casckpt."""
+
+import hashlib
+import math
+import re
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import msgpack
+import numpy as np
+import zstandard
+from blake3 import blake3
+
+from casckpt._codec import decode
+
+CHUNK = 2 << 20
+
+
+class Manifest(NamedTuple):
+    record: dict[str, Any]
+    body: dict[str, Any]
+
+
+def unframe(data, letter):
+    assert data[:8] == b"CASCKPT" + letter and blake3(data[:-32]).digest() == data[-32:]
+    stream = zstandard.ZstdDecompressor().decompressobj()
+    packed = stream.decompress(data[8:-32])
+    assert not any(stream.unused_data)
+    return msgpack.unpackb(packed, unicode_errors="surrogatepass")
+
+
+def read_manifest(path):
+    sequence, step, author, variant, tags, own_id, record_size, size = path.stem.split("-")
+    data = path.read_bytes()
+    record = unframe(data[: int(record_size)], b"r")
+    named = [int(sequence), int(step), author, variant, own_id]
+    assert len(data) == int(size) and named == [record[key] for key in ("sequence", "step", "author", "variant", "id")]
+    marks = sorted((tag, *mark) for tag, mark in record["tags"].items())
+    assert tags == (hashlib.sha256(ascii(marks).encode()).hexdigest()[:8] if marks else "0")
+    return Manifest(record, unframe(data[int(record_size) :], b"m"))
+
+
+class SecondReader:
+    def __init__(self, folder):
+        assert [path.name for path in folder.glob("format/*")] == ["casckpt-1"]
+        self.folder, self.chunks = folder, {}
+        self.codes, self.kinds = set(), set()
+        for path in folder.glob("packs/*/*.bin"):
+            data, offset = path.read_bytes(), 0
+            start = int.from_bytes(data[-8:], "little")
+            pack_id, rows = unframe(data[start:-8], b"i")
+            for chunk_id, size, length, *delta in rows:
+                self.chunks[chunk_id] = data[offset : offset + length], size, delta[0] if delta else None
+                offset += length
+            assert path.stem == f"{pack_id}-{offset}-{len(data)}"
+
+    def manifests(self, run):
+        escaped = re.sub(rb"[^a-z0-9_-]", lambda match: b"=%02x" % match[0][0], run.encode()).decode()
+        found = map(read_manifest, self.folder.glob(f"steps/{escaped}/*/*.bin"))
+        return sorted(found, key=lambda manifest: manifest.record["sequence"])
+
+    def tags(self, run):
+        records = [manifest.record for manifest in self.manifests(run)]
+        marks = sorted((*mark, tag, record["step"]) for record in records for tag, mark in record["tags"].items())
+        highest = {tag: (present, step) for _, present, tag, step in marks}
+        return {tag: step for tag, (present, step) in highest.items() if present}
+
+    def best(self, run):
+        records = [manifest.record for manifest in self.manifests(run)]
+        (metric, mode), abandoned = records[-1]["best"], records[-1]["abandoned"]
+        standing = [record for record in records if record["sequence"] < abandoned.get(record["author"], math.inf)]
+        rated = [record for record in standing if not math.isnan(record["metrics"].get(metric, math.nan))]
+        return {"min": min, "max": max}[mode](rated, key=lambda record: record["metrics"][metric])["step"]
+
+    def chunk(self, chunk_id):
+        stored, size, base = self.chunks[chunk_id]
+        plain = bytearray(size)
+        decode(stored, memoryview(plain), base and self.chunk(base))
+        assert blake3(plain).digest() == chunk_id
+        return plain
+
+    def blob(self, stored, size):
+        if size <= 64:
+            return stored
+        assert len(stored) == 32 * math.ceil(size / CHUNK)
+        return b"".join(self.chunk(stored[at : at + 32]) for at in range(0, len(stored), 32))
+
+    def tensor(self, row):
+        dtype, shape, kind, _, pieces = row
+        self.kinds.add(kind)
+        whole = np.empty(shape, getattr(ml_dtypes, dtype, dtype))
+        for _, stored_dtype, stored, *box in pieces:
+            start, extent = box or ([0] * len(shape), shape)
+            narrow = np.dtype(getattr(ml_dtypes, stored_dtype, stored_dtype))
+            values = np.frombuffer(self.blob(stored, math.prod(extent) * narrow.itemsize), narrow)
+            whole[tuple(slice(a, a + n) for a, n in zip(start, extent, strict=True))] = values.reshape(extent)
+        return whole.tobytes() if kind == "bytes" else whole
+
+    def tree(self, body, key="tree"):
+        """Typed values come as their bare values, and those of the ranks as a list."""
+        tensors = [self.tensor(row) for row in body["tensors"]]
+
+        def build(node):
+            if not isinstance(node, list):
+                return node
+            code, *rest = node
+            self.codes.add(code)
+            match code:
+                case 4:
+                    return dict(zip(map(build, rest[::2]), map(build, rest[1::2]), strict=True))
+                case 5:
+                    return int.from_bytes(rest[0], "little", signed=True)
+                case 6:
+                    return complex(*rest)
+                case 7:
+                    return tensors[rest[0]]
+                case 8:
+                    self.kinds.add(rest[0])
+                    return build(rest[1])
+            return {0: list, 1: tuple, 2: set, 3: frozenset, 9: list}[code](map(build, rest))
+
+        return build(body[key])
+
+    def files(self, body):
+        found = {}
+        for path, _, rest, spans in body["files"]:
+            found[path] = data = rest and bytearray(self.blob(rest[2], rest[1]))
+            for offset, _, number in spans:
+                data[offset:offset] = self.tensor(body["tensors"][number]).tobytes()
+        return found
