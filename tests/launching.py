@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from casckpt import Store
+from tests.runs import die, eventually
 
 EXAMPLES = Path(__file__).parent.parent / "docs" / "examples"
 KILLED = -signal.SIGKILL
@@ -60,17 +61,6 @@ def _as_rank(rank, environment, init, function, args):
     function(rank, *args)
 
 
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
 def example(rank, name, arguments, die_at=None, once=None):
     """Runs a script of docs/examples. It is killed at its `die_at`-th update, when `once()` has become true."""
     updates = []
@@ -78,7 +68,7 @@ def example(rank, name, arguments, die_at=None, once=None):
     def count(*_):
         updates.append(None)
         if len(updates) == die_at:
-            wait_until(once)
+            eventually(once)
             dist.barrier()
             die()
 
@@ -106,7 +96,3 @@ def assert_same(a, b):
 
 def has_step(store, step):
     return store.exists() and any(info.step == step for info in Store(store).ls())
-
-
-def pack_bytes(store):
-    return sum(path.stat().st_size for path in Path(store).glob("packs/*/*"))

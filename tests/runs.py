@@ -1,5 +1,7 @@
 """What the tests of `Run` share: small numpy states, child scripts, and ways to look at a store."""
 
+import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -35,7 +37,7 @@ def flat(tree):
 
 
 def save_steps(path, steps, *, losses=None, size=2000, **options):
-    """One session: it resumes, then saves and pushes each step."""
+    """One `Run`: it resumes, then saves and pushes each step."""
     with Run(path, **options) as run:
         run.resume(state_at(0, size))
         for index, step in enumerate(steps):
@@ -44,7 +46,7 @@ def save_steps(path, steps, *, losses=None, size=2000, **options):
 
 
 def resumed(path, ref="latest", **options):
-    """The step that a new session gets, having checked its values."""
+    """The step that a new `Run` gets, having checked its values."""
     state = state_at(0)
     with Run(path, **options) as run:
         step = run.resume(state, ref)
@@ -83,6 +85,10 @@ def flip_a_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 3] ^= 1
     path.write_bytes(data)
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def eventually(condition):

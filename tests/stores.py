@@ -29,7 +29,7 @@ def save_steps(path, steps, **options):
             run.save(step, state_of(step))
 
 
-def files_in(path):
+def sizes_in(path):
     return {str(file.relative_to(path)): file.stat().st_size for file in Path(path).rglob("*") if file.is_file()}
 
 
@@ -49,7 +49,7 @@ def assert_collects_debris(path, size=1500):
     before = [(info.step, info.tags) for info in store.ls()]
     assert not store.gc().waiting
     assert [(info.step, info.tags) for info in store.ls()] == before
-    files = files_in(path)
+    files = sizes_in(path)
     lasting = r"format/casckpt-1|steps/[^/]+/header|remotes/\w+\.note|(packs|steps)/.*\.bin"
     assert [name for name in files if not re.fullmatch(lasting, name)] == []
     assert sum(name.startswith("steps/") and name.endswith(".bin") for name in files) == len(before)

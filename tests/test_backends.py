@@ -241,9 +241,7 @@ def test_wrong_s3_settings(minio_server, monkeypatch):
 def test_hub_tokens(remote_url, monkeypatch):
     open_backend(remote_url).put(PACK, [b"kept"])
     monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
-    one_clear_line(
-        AccessError, remote_url, "write access", ["put", "delete", "check_writable", "upload_file"]
-    )
+    one_clear_line(AccessError, remote_url, "write access", ["put", "delete", "check_writable", "upload_file"])
     reader = open_backend(remote_url)
     reader.create()
     with reader.transaction("Read"):

@@ -15,13 +15,10 @@ from safetensors.numpy import load_file, save_file
 import casckpt
 from casckpt._cli import main
 from tests.commands import contents_of, failure, invoke, report
+from tests.runs import noise, size_of
 
 CHUNK = 1 << 19  # In float32 elements.
 COMMANDS = "save restore export ls du show diff estimate tag rm gc push pull verify".split()  # noqa: SIM905
-
-
-def noise(size, seed=0):
-    return np.random.default_rng(seed).standard_normal(size, np.float32)
 
 
 def write_step(parent, step, tensors):
@@ -35,10 +32,6 @@ def save_step(store, step, tensors, *options):
     return report("save", store, write_step(store.parent, step, tensors), "--step", step, *options)
 
 
-def size_on_disk(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
-
-
 def steps(store, *options):
     return [row["step"] for row in report("ls", store, *options)["steps"]]
 
@@ -47,7 +40,7 @@ def steps(store, *options):
 def store(tmp_path):
     """Three steps that share one tensor, and have one each of their own."""
     for step, loss in ((1, "0.5"), (2, "nan"), (3, "0.7")):
-        tensors = {"frozen": noise(50_000), f"own{step}": noise(20_000, step)}
+        tensors = {"frozen": noise(0, 50_000), f"own{step}": noise(step, 20_000)}
         save_step(tmp_path / "store", step, tensors, "--metric", f"loss={loss}", "--best", "loss")
     return tmp_path / "store"
 
@@ -60,7 +53,7 @@ def test_ls_and_show(store):
         (2, {"loss": None}, []),
         (3, {"loss": 0.7}, []),
     ]
-    assert rows[0]["plain_size"] == size_on_disk(store.parent / "step-1")
+    assert rows[0]["plain_size"] == size_of(store.parent / "step-1")
     assert rows[1]["added_size"] < 80_000 < rows[0]["added_size"]
     assert re.search(r"1 +\d+s +0.5 +first try +280 kB", invoke("ls", store).stdout)
     assert re.search(r"\nmodel.safetensors .*\n  frozen +float32 +\[50000\]", invoke("show", store, 1).stdout)
@@ -69,19 +62,19 @@ def test_ls_and_show(store):
 def test_show_says_what_was_rounded_and_prints_any_config(tmp_path):
     config = {"rate": float("inf"), "salt": b"\xff", (1, 2): {3}}
     with casckpt.Run(tmp_path, precision={"optimizer": "bf16"}, config=config) as run:
-        run.save(1, {"model": {"w": noise(100)}, "optimizer": [noise(100)]})
+        run.save(1, {"model": {"w": noise(0, 100)}, "optimizer": [noise(0, 100)]})
     assert "optimizer rounded to bfloat16" in invoke("show", tmp_path, 1).stdout
     found = {row["path"]: row["rounded_to"] for row in report("show", tmp_path, 1)["tensors"]}
     assert found == {"model.w": None, "optimizer.0": "bfloat16"}
 
 
 def test_du_tells_what_rm_frees(store):
-    usage, before = report("du", store), size_on_disk(store)
+    usage, before = report("du", store), size_of(store)
     assert usage["stored_size"] == before
     assert [row["needed_size"] > 3 * row["freed_size"] for row in usage["steps"]] == [True] * 3
     assert "as plain files" in invoke("du", store).stdout
     freed = report("rm", store, 1)["freed_size"]
-    assert freed == before - size_on_disk(store) == pytest.approx(usage["steps"][0]["freed_size"], rel=0.02)
+    assert freed == before - size_of(store) == pytest.approx(usage["steps"][0]["freed_size"], rel=0.02)
     assert steps(store) == [2, 3]
 
 
@@ -92,7 +85,7 @@ def test_du_counts_what_another_run_shares(store):
 
 
 def test_diff(tmp_path):
-    store, weight = tmp_path / "store", noise(1000)
+    store, weight = tmp_path / "store", noise(0, 1000)
     broken = np.concatenate([[np.nan, np.nan, np.inf], weight[3:]], dtype=np.float32)
     old = dict.fromkeys(("same", "scaled", "broken", "cast", "reshaped", "removed"), weight)
     new = {
@@ -123,7 +116,7 @@ def test_diff(tmp_path):
 
 @pytest.mark.parametrize(("changed", "chunks_read"), [(CHUNK + 5, 1), (3 * CHUNK, 2)])
 def test_diff_reads_only_changed_chunks_even_when_the_file_is_renamed(tmp_path, changed, chunks_read):
-    weight, read = noise(3 * CHUNK + 4), []
+    weight, read = noise(0, 3 * CHUNK + 4), []
     store = casckpt.Store(tmp_path / "store", progress=lambda done, total: read.append(done))
     for step in (9, 10):
         weight[changed] = np.nan if step == 10 else 0
@@ -136,8 +129,8 @@ def test_diff_reads_only_changed_chunks_even_when_the_file_is_renamed(tmp_path, 
 
 
 def test_estimate_matches_real_saves_and_writes_nothing(tmp_path):
-    weight = noise(CHUNK + 1000)
-    folders = [write_step(tmp_path, step, {"w": weight + 1e-5 * noise(weight.size, step)}) for step in (1, 2, 3)]
+    weight = noise(0, CHUNK + 1000)
+    folders = [write_step(tmp_path, step, {"w": weight + 1e-5 * noise(step, weight.size)}) for step in (1, 2, 3)]
     before = contents_of(tmp_path)
     estimate = report("estimate", *folders)
     assert "total" in invoke("estimate", *folders).stdout
@@ -146,7 +139,7 @@ def test_estimate_matches_real_saves_and_writes_nothing(tmp_path):
     added = [row["added_size"] for row in estimate["steps"]]
     assert added == pytest.approx([row["added_size"] for row in real], rel=0.002)
     assert added[1] < 0.6 * added[0]
-    assert estimate["stored_size"] == pytest.approx(size_on_disk(tmp_path / "store"), rel=0.002)
+    assert estimate["stored_size"] == pytest.approx(size_of(tmp_path / "store"), rel=0.002)
 
 
 def test_gc(store):
@@ -288,7 +281,7 @@ def test_bars_only_on_a_terminal(store):
 
 def test_users_text_is_inert(tmp_path):
     text, store = "[red]x[/b]\x1b]0;title\x07\u202e", tmp_path / "store"
-    save_step(store, 1, {text: noise(4)}, "--tag", text, "--metric", f"{text}=1", "--run", text)
+    save_step(store, 1, {text: noise(0, 4)}, "--tag", text, "--metric", f"{text}=1", "--run", text)
     for args in (("ls", store), ("show", store, 1), ("show", store, text + "!"), ("ls", store, text)):
         output = on_a_terminal(*args)
         assert r"[red]x[/b]\x1b]0;title\x07\u202e" in output

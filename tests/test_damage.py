@@ -11,7 +11,9 @@ from casckpt._format.names import ManifestName
 from casckpt._store.chunks import chunk_id
 from tests.faults import Fault, injected
 from tests.forgery import read_packs
-from tests.stores import assert_collects_debris, assert_exact, files_in, save_steps, sound_steps, state_of
+from tests.stores import assert_collects_debris, assert_exact, save_steps, sizes_in, sound_steps, state_of
+
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 STEPS = [1, 2, 3]
 # The first pack holds all of step 1: the frozen tensor, and the base of the later steps' weights.
@@ -35,7 +37,7 @@ each_case = pytest.mark.parametrize(("kind", "how"), CASES)
 def place_of(store, kind, step=2):
     """The file that holds this kind of object, and a byte in the middle of it."""
     if kind in ("record", "body"):
-        (name,) = (name for path in files_in(store) if (name := ManifestName.parse(path)) and name.step == step)
+        (name,) = (name for path in sizes_in(store) if (name := ManifestName.parse(path)) and name.step == step)
         return store / name.path, name.record_size // 2 if kind == "record" else (name.record_size + name.size) // 2
     if kind == "index":
         pack = read_packs(store)[0][0]
@@ -66,11 +68,6 @@ def harm(path, at, how):
 
 def report(damages):
     return {damage.step: set(damage.tensors) - {"the random number generators"} for damage in damages}
-
-
-@pytest.fixture(autouse=True)
-def without_syncing(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from casckpt import CasckptError, Keep, Run, Store
 from tests.faults import Fault, injected, is_call, is_change, takes_space
 from tests.stores import assert_collects_debris, assert_exact, save_steps, sound_steps, state_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning"), pytest.mark.usefixtures("without_syncing")]
 
 FULL_SWEEP = os.environ.get("CASCKPT_FULL_SWEEP") == "1"
 # For each fault: the calls at which it can leave a different store behind, and the sample's first and stride.
@@ -49,11 +49,6 @@ OPERATIONS = {
     "remote collection": (lambda local, remote: Store(remote, threads=1).gc(Keep(last=1)), "remote", [2]),
     "background push": (lambda local, remote: train(local, remotes=remote, keep=Keep(last=1)), "remote", [2, 4]),
 }
-
-
-@pytest.fixture(autouse=True)
-def without_syncing(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(scope="module")

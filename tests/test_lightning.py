@@ -7,6 +7,7 @@ import pytest
 
 import casckpt
 from tests import warm
+from tests.runs import size_of
 
 fit = functools.partial(warm.call, "tests.lightning_jobs.fit")
 load = functools.partial(warm.call, "tests.lightning_jobs.load")
@@ -14,10 +15,6 @@ load = functools.partial(warm.call, "tests.lightning_jobs.load")
 
 def steps(store):
     return sorted({info.step for info in casckpt.Store(store).ls()})
-
-
-def size(folder):
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 def outcome(result):
@@ -65,7 +62,7 @@ def test_removal_frees_space_here_and_on_the_remote(disk, remote, plain, last):
     assert set(result["files"]) == {"epoch=3.ckpt", *["last.ckpt"] * bool(last)}
     for store in (disk / "ckpt", remote):
         assert steps(store) == [16]
-        assert size(store) < 1.2 * plain["files"]["last.ckpt"]
+        assert size_of(store) < 1.2 * plain["files"]["last.ckpt"]
     assert set(fit(disk, remote=remote, save_top_k=1, save_last=last, epochs=5)["files"]) == set(result["files"])
 
 

@@ -16,6 +16,8 @@ import pytest
 from casckpt import CasckptError, Keep, Run, Store
 from tests.stores import assert_collects_debris, save_steps, sound_steps, state_of
 
+pytestmark = pytest.mark.usefixtures("without_syncing")
+
 SUBSETS = 20 if os.environ.get("CASCKPT_FULL_SWEEP") == "1" else 1
 LOCAL, REMOTE = "runs/first/store", "remote"
 
@@ -167,11 +169,6 @@ def a_kill_and_a_second_process(folder, recorder):
 def recordings(tmp_path_factory):
     stories = (ordinary_life, a_kill_and_a_second_process)
     return {story: record(tmp_path_factory.mktemp("recorded") / "root", story) for story in stories}
-
-
-@pytest.fixture(autouse=True)
-def without_syncing(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.mark.parametrize("story", [ordinary_life, a_kill_and_a_second_process])

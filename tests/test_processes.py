@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from casckpt import CasckptError, Keep, Run, Store
-from tests.stores import assert_collects_debris, assert_exact, files_in, save_steps, sound_steps, state_of
+from tests.stores import assert_collects_debris, assert_exact, save_steps, sizes_in, sound_steps, state_of
 
 ROOT = Path(__file__).parents[1]
 SIZE = 30_000
@@ -57,7 +57,7 @@ def test_four_runs_share_chunks_while_each_rotates_and_a_fifth_process_collects(
             with run:
                 run.kill()
     assert assert_collects_debris(tmp_path) == [19, 20] * 4
-    packed = sum(size for name, size in files_in(tmp_path).items() if name.startswith("packs/"))
+    packed = sum(size for name, size in sizes_in(tmp_path).items() if name.startswith("packs/"))
     assert packed < 2 * Store(tmp_path).info(run="a").plain_size + 10_000
 
 

@@ -21,7 +21,8 @@ from casckpt._store.guests import store_as_guest
 from casckpt._store.markers import LAPSE, live_writers
 from casckpt._store.repo import Repo
 from casckpt._store.writer import writing
-from tests.launching import KILLED, assert_same, die, launch
+from tests.launching import KILLED, assert_same, launch
+from tests.runs import die, flip_a_bit, steps_in
 
 
 def whole(step):
@@ -46,10 +47,6 @@ def before_put(prefix, action):
     FolderBackend.put = patched
 
 
-def steps(store):
-    return [info.step for info in Store(store).ls()]
-
-
 def same_everywhere(value):
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
@@ -70,13 +67,13 @@ def loop(rank, store, signalled, options):
                 break
     assert run.should_stop
     assert same_everywhere(dues)
-    assert steps(store) == dues
+    assert steps_in(store) == dues
 
 
 @pytest.mark.parametrize("signalled", [0, 2])
 def test_sigterm_on_one_rank_makes_all_save_one_step_and_stop(tmp_path, signalled):
     launch(3, loop, tmp_path, signalled, [{"every": 40}] * 3)
-    first, last = steps(tmp_path)
+    first, last = steps_in(tmp_path)
     assert first == 40 and 50 <= last <= 50 + 16
     assert Store(tmp_path).load() == {"step": last}
 
@@ -110,7 +107,7 @@ def test_when_a_rank_dies_in_a_save_the_others_raise_and_nothing_is_committed(tm
     launch(3, die_in_a_save, tmp_path, victim, is_sharded, exits=[KILLED * (rank == victim) for rank in range(3)])
     store = Store(tmp_path)
     store.gc()
-    assert steps(tmp_path) == [1] and not store.verify().damaged
+    assert steps_in(tmp_path) == [1] and not store.verify().damaged
     assert not list(tmp_path.glob("writers/*"))
 
 
@@ -175,7 +172,7 @@ def err_on_one_rank(rank, store):
 
 def test_an_error_on_one_rank_is_raised_on_all_and_the_run_goes_on(tmp_path):
     launch(2, err_on_one_rank, tmp_path)
-    assert steps(tmp_path) == [3]
+    assert steps_in(tmp_path) == [3]
 
 
 def fail_to_push(rank, folder):
@@ -218,9 +215,7 @@ def damage_shard_of_rank_1(rank, folder):
         run.save(2, sharded(2))
     if rank == 0:
         (pack,) = packs() - before
-        data = bytearray(pack.read_bytes())
-        data[len(data) // 2] ^= 1
-        pack.write_bytes(data)
+        flip_a_bit(pack)
     state = sharded(0)
     with Run(folder / "store") as run:
         with pytest.raises(CasckptError, match=r"on rank 1.*step 2.*damaged"):

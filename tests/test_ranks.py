@@ -19,7 +19,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from casckpt import CasckptError, CasckptWarning, Keep, PerRank, Run, Store
 from casckpt._base.pool import Pool
 from casckpt._state import Stager, capture
-from tests.launching import EXAMPLES, KILLED, LOOPBACK, assert_same, example, free_port, has_step, launch, pack_bytes
+from tests.launching import EXAMPLES, KILLED, LOOPBACK, assert_same, example, free_port, has_step, launch
+from tests.runs import size_of
 
 
 def run_example(name, store, remote, ranks=2):
@@ -108,7 +109,7 @@ def save_replicas(rank, store):
 def test_ddp_stores_the_model_once(tmp_path):
     launch(3, save_replicas, tmp_path)
     size = 1024 * 1025 * 4
-    assert size / 2 < pack_bytes(tmp_path / "0") < size
+    assert size / 2 < size_of(tmp_path / "0" / "packs") < size
     assert Store(tmp_path / "0").load()["plain copy"]["module.weight"].shape == (1024, 1024)
 
 

@@ -14,7 +14,7 @@ from casckpt._format.body import parse_body
 from casckpt._format.names import PackName
 from tests import forgery
 from tests.forgery import BYSTANDER, FORGED_ID, seal
-from tests.stores import assert_exact, files_in, save_steps, sound_steps, state_of
+from tests.stores import assert_exact, save_steps, sizes_in, sound_steps, state_of
 
 MIB = 1 << 20
 SAME_HASH = [number * (2**61 - 1) for number in range(1, 100)]
@@ -106,12 +106,12 @@ BODIES = {
 @pytest.mark.parametrize("reason", BODIES)
 def test_a_malformed_body_is_refused_and_stops_collection(store, tmp_path, reason):
     forge(store, body=BODIES[reason])
-    before = files_in(store)
+    before = sizes_in(store)
     for use in (Store(store).load, Store(store).gc):
         with pytest.raises(DamagedError, match=reason):
             use()
     assert [(damage.run, damage.step) for damage in Store(store).verify().damaged] == [("main", 1)]
-    assert files_in(store) == before
+    assert sizes_in(store) == before
 
 
 @pytest.mark.parametrize(("value", "reason"), [(set(SAME_HASH), "same hash"), ({2**9000}, "8192 bits")], ids=[0, 1])
@@ -213,11 +213,11 @@ def test_a_linked_folder_is_refused_so_that_nothing_outside_is_touched_or_overlo
     (store / folder).rename(tmp_path / "outside")
     (store / folder).symlink_to(tmp_path / "outside")
     (tmp_path / "outside" / "precious.tmp").touch()
-    before = files_in(tmp_path)
+    before = sizes_in(tmp_path)
     for use in (Store(store).gc, lambda: save_steps(store, [2], background=False)):
         with pytest.raises(CasckptError, match="is a link"):
             use()
-    assert files_in(tmp_path) == before
+    assert sizes_in(tmp_path) == before
 
 
 def test_a_pipe_in_place_of_a_manifest_does_not_hang(store):

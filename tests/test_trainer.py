@@ -7,13 +7,10 @@ import pytest
 
 import casckpt
 from tests import warm
+from tests.runs import steps_in
 
 TOKEN = "hf_" + "x7" * 17
 train = functools.partial(warm.call, "tests.trainer_jobs.train")
-
-
-def steps(store):
-    return [info.step for info in casckpt.Store(store).ls()]
 
 
 @pytest.fixture
@@ -35,14 +32,14 @@ def test_killed_and_resumed_on_an_empty_disk(tmp_path, remote, plain, peft):
     assert resumed["digests"][12] == unbroken["digests"][12]
     assert resumed["weights"] == unbroken["weights"] == unbroken["digests"][4] != unbroken["digests"][12]
     assert resumed["folders"] == {10: [4, 10], 12: [4, 12], "end": [4]}
-    assert steps(remote) == [4, 12]
+    assert steps_in(remote) == [4, 12]
     assert not resumed["warnings"]
 
 
 @pytest.mark.parametrize(("limit", "kept"), [(2, [4, 10, 12]), (None, [2, 4, 6, 8, 10, 12])])
 def test_save_total_limit_rotates_the_store_and_only_the_best_stays_a_folder(tmp_path, remote, limit, kept):
     result = train(tmp_path, remote=remote, save_total_limit=limit)
-    assert steps(tmp_path / "ckpt") == kept
+    assert steps_in(tmp_path / "ckpt") == kept
     assert result["folders"] == {2: [2], 4: [2, 4], 6: [4, 6], 8: [4, 8], 10: [4, 10], 12: [4, 12], "end": [4]}
     best = casckpt.Store(remote).info("trainer-best")
     assert (best.step, best.metrics["eval_distance"]) == (4, 0)
@@ -54,7 +51,7 @@ def test_a_restart_that_does_not_resume_is_refused_before_it_trains(tmp_path, re
         with pytest.raises(casckpt.CasckptError, match=r"already at step 4.*callback\.resume"):
             train(tmp_path / disk, remote=remote, resume=None, save_steps=6)
     assert not list((tmp_path / "empty").glob("out/*"))
-    assert steps(remote) == [4]
+    assert steps_in(remote) == [4]
 
 
 def test_so_is_a_second_train_in_one_process(tmp_path):
@@ -74,7 +71,7 @@ def test_sigterm_saves_the_step_and_stops(tmp_path, remote, plain, jit):
 def test_trainers_own_sigterm_checkpoint_is_stored(tmp_path, remote):
     rarely = dict(remote=remote, save_steps=6, eval_steps=6)
     train(tmp_path / "first", term_at=8, enable_jit_checkpoint=True, only_trainers_handler=True, **rarely)
-    assert steps(remote) == [6, 7]
+    assert steps_in(remote) == [6, 7]
     assert train(tmp_path / "second", **rarely)["steps"][0] == 8
 
 
@@ -90,13 +87,13 @@ def test_the_time_limit_ends_training_with_a_pushed_step(tmp_path, remote):
     timed = dict(save_strategy="no", eval_strategy="no", load_best_model_at_end=False, max_steps=10_000)
     last = train(tmp_path, remote=remote, options={"time_limit": "2s"}, step_seconds=0.05, **timed)["steps"][-1]
     assert last < 41
-    assert steps(remote) == [last]
+    assert steps_in(remote) == [last]
 
 
 def test_every_saves_where_trainer_would_not_and_at_the_end(tmp_path):
     never = dict(save_strategy="no", eval_strategy="no", load_best_model_at_end=False, save_total_limit=None)
     assert train(tmp_path, options={"every": 5}, **never)["folders"]["end"] == []
-    assert steps(tmp_path / "ckpt") == [5, 10, 12]
+    assert steps_in(tmp_path / "ckpt") == [5, 10, 12]
 
 
 def test_the_hub_token_is_left_out_with_one_warning(tmp_path, remote):

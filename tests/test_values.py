@@ -17,6 +17,7 @@ import torch
 import casckpt
 from casckpt._format.contents import Blob, Tensor, Typed
 from casckpt._state import build
+from tests.runs import size_of
 
 Point = collections.namedtuple("Point", "x y")
 TOKEN = "hf_" + "a1B2" * 9
@@ -46,10 +47,6 @@ def through(run, state):
     return run.load()
 
 
-def stored_bytes(folder):
-    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-
-
 def bits(tensor):
     return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 
@@ -59,7 +56,7 @@ def test_equal_tensors_are_stored_once_and_only_ties_load_tied(run, tmp_path, co
     values = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8)
     tied = convert(values)
     loaded = through(run, {"a": tied, "b": tied, "c": convert(values.copy())})
-    assert stored_bytes(tmp_path) < 1.05 * values.nbytes
+    assert size_of(tmp_path) < 1.05 * values.nbytes
     assert loaded["a"] is loaded["b"]
     loaded["a"][:] = 0
     assert np.array_equal(loaded["c"], values)
@@ -77,7 +74,7 @@ def test_a_slice_costs_only_its_values(run, tmp_path):
     loaded = through(run, {"slice": whole[5:8]})["slice"]
     assert torch.equal(loaded, whole[5:8])
     assert loaded.untyped_storage().nbytes() == 12
-    assert stored_bytes(tmp_path) < 50_000
+    assert size_of(tmp_path) < 50_000
 
 
 def test_layout_never_changes_a_value(run):
@@ -183,7 +180,7 @@ def test_long_bytes_are_stored_once(run, tmp_path):
     assert repr(through(run, state)) == repr(state)
     run.save(2, state)
     run.wait()
-    assert stored_bytes(tmp_path) < 350_000
+    assert size_of(tmp_path) < 350_000
 
 
 def test_other_types_load_plain_and_resume_as_the_template(run):

@@ -12,11 +12,11 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import traceback
 from pathlib import Path
 
 import casckpt
+from tests.runs import die, eventually
 
 TORCH = ("tests.trainer_jobs", "tests.lightning_jobs", "torchdata.stateful_dataloader")
 JAX = ("flax.nnx", "optax")
@@ -55,18 +55,16 @@ def call(function, disk, *, modules=TORCH, **arguments):
 
 
 def await_push(remote, step):
-    deadline = time.monotonic() + 60
-    while time.monotonic() < deadline:
+    def pushed():
         with contextlib.suppress(casckpt.NotFoundError):
-            if casckpt.Store(remote).info().step >= step:
-                return
-        time.sleep(0.05)
-    raise TimeoutError(f"step {step} never reached {remote}")
+            return casckpt.Store(remote).info().step >= step
+
+    eventually(pushed)
 
 
 def die_once_pushed(remote, step):
     await_push(remote, step)
-    os.kill(os.getpid(), signal.SIGKILL)
+    die()
 
 
 def _work(function, disk, scratch, arguments):

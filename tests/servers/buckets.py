@@ -32,9 +32,7 @@ class _ServerProcess:
         with log.open("wb") as output:
             command, settings = self._command()
             environment = {**os.environ, **self.environment, **settings}
-            self._process = subprocess.Popen(
-                command, env=environment, cwd=self._folder, stdout=output, stderr=output
-            )
+            self._process = subprocess.Popen(command, env=environment, cwd=self._folder, stdout=output, stderr=output)
         try:
             deadline = time.monotonic() + 120
             while not self._is_ready():

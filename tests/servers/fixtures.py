@@ -1,7 +1,5 @@
 """Each `*_url` fixture is an empty place. It sets `os.environ`, so child processes reach it too."""
 
-import os
-
 import pytest
 
 from tests.servers.buckets import GcsServer, S3Server, find_minio
@@ -9,9 +7,6 @@ from tests.servers.hub import WRITE_TOKEN, Hub
 from tests.servers.loopback import Proxy
 
 REMOTE_KINDS = ["folder", "s3", "gs", "hub_repo", "hub_bucket"]
-
-ORIGINAL_ENVIRONMENT = dict(os.environ)
-"""For a child process that downloads a real model while the stand-in is in use."""
 
 
 def point_at(server, monkeypatch):

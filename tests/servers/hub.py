@@ -72,9 +72,7 @@ def _ranged(request, content, headers):
     part = content[first : int(wanted[2]) + 1 if wanted[2] else None]
     if not part:
         return Reply(416)
-    return Reply(
-        206, part, {**headers, "Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(content)}"}
-    )
+    return Reply(206, part, {**headers, "Content-Range": f"bytes {first}-{first + len(part) - 1}/{len(content)}"})
 
 
 class Hub(LoopbackServer):
@@ -173,9 +171,7 @@ class Hub(LoopbackServer):
         if not self._token(request):
             raise _RefusedError(401, "Invalid username or password.")
         if self._token(request) != WRITE_TOKEN:
-            raise _RefusedError(
-                403, "You have read access but not the required permissions for this operation"
-            )
+            raise _RefusedError(403, "You have read access but not the required permissions for this operation")
 
     def _check_quota(self, more):
         if self.billed_bytes + more > self.quota:
@@ -211,9 +207,7 @@ class Hub(LoopbackServer):
 
     def _on_create_bucket(self, request, owner, name):
         fields = json.loads(request.body)
-        return self._create(
-            f"buckets/{owner}/{name}", "private" if fields.get("private") else fields.get("visibility")
-        )
+        return self._create(f"buckets/{owner}/{name}", "private" if fields.get("private") else fields.get("visibility"))
 
     def _on_info(self, request, place, revision="main"):
         head = {"sha": self._revision(place, revision).id} if isinstance(place, Repo) else {}
@@ -230,9 +224,7 @@ class Hub(LoopbackServer):
         if folder and not items:
             raise _RefusedError(404, "Entry not found", "EntryNotFound")
         folders = sorted({item["path"].rpartition("/")[0] for item in items} - {"", folder})
-        return self._page(
-            request, [{"type": "directory", "path": p, "oid": "0" * 40} for p in folders] + items
-        )
+        return self._page(request, [{"type": "directory", "path": p, "oid": "0" * 40} for p in folders] + items)
 
     def _on_log(self, request, repo, revision):
         history = self._revision(repo, revision).history()
@@ -336,15 +328,11 @@ class Hub(LoopbackServer):
                 raise _RefusedError(404, "A file with this name doesn't exist", "EntryNotFound")
         entries = {path[: end.end()] for path in tree for end in re.finditer("[^/]+", path)}
         if max(Counter(entry.rpartition("/")[0] for entry in entries).values()) > self.files_per_folder:
-            raise _RefusedError(
-                400, "Your push was rejected because it contains too many files per directory"
-            )
+            raise _RefusedError(400, "Your push was rejected because it contains too many files per directory")
         commit = Commit(header["value"]["summary"], header["value"]["description"], tree, head)
         repo.branches[branch] = commit
         repo.commit_times.append(now)
-        return _json(
-            {"commitOid": commit.id, "commitUrl": f"{self.endpoint}/{OWNER}/repo/commit/{commit.id}"}
-        )
+        return _json({"commitOid": commit.id, "commitUrl": f"{self.endpoint}/{OWNER}/repo/commit/{commit.id}"})
 
     def _on_lfs_files(self, request, repo):
         repo.absorb_uploads()
@@ -388,9 +376,7 @@ class Hub(LoopbackServer):
 
 
 def _bucket_items(bucket, paths):
-    return [
-        {"type": "file", "path": p, "size": len(bucket.files[p]), "xetHash": "0" * 64} for p in sorted(paths)
-    ]
+    return [{"type": "file", "path": p, "size": len(bucket.files[p]), "xetHash": "0" * 64} for p in sorted(paths)]
 
 
 def _full_name(place):

@@ -31,9 +31,7 @@ class Commit:
 class Repo:
     def __init__(self, private, scratch):
         self.private = private
-        self.branches = {
-            "main": Commit("initial commit", "", {".gitattributes": b"*.bin filter=lfs\n"}, None)
-        }
+        self.branches = {"main": Commit("initial commit", "", {".gitattributes": b"*.bin filter=lfs\n"}, None)}
         self.tags = {}
         self.commit_times = []
         self.lfs = {}  # From an oid to its bytes, committed or not. Only a purge takes any out.

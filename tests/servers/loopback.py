@@ -165,8 +165,7 @@ class Proxy(LoopbackServer):
         self._address = urlsplit(upstream.endpoint).netloc
         self.new_url = upstream.new_url
         self.environment = {
-            name: self.endpoint if value == upstream.endpoint else value
-            for name, value in upstream.environment.items()
+            name: self.endpoint if value == upstream.endpoint else value for name, value in upstream.environment.items()
         }
 
     def answer(self, request):
