@@ -89,10 +89,16 @@ def tiny_state(step: int) -> State:
     return _small_tensors(4, seed=step)
 
 
+def _one_tensor(step: int) -> State:
+    return {"model": {"weight": torch.randn(TENSOR_MB * 250_000, generator=torch.Generator().manual_seed(step))}}
+
+
 def _history_length(options: Options) -> Results:
     usual = 10 if options.quick else 200
     lengths = [usual, 10 * usual]
-    times: dict[int, list[float]] = {length: [] for length in lengths}
+    # The first shows the bookkeeping alone; the second, what it comes to beside a small real save.
+    states = {"save and rotation of 4 KiB (ms)": tiny_state, f"save and rotation of {TENSOR_MB} MB (ms)": _one_tensor}
+    times: dict[int, Results] = {length: {} for length in lengths}
     with scratch() as folder, ExitStack() as stack:
         runs = {}
         for length in lengths:
@@ -101,14 +107,18 @@ def _history_length(options: Options) -> Results:
             for step in range(1, length + 1):
                 run.save(step, tiny_state(step))
             run.wait()
-        for turn in range(HISTORY_SAMPLES):
-            for length in in_turn(lengths, turn):
-                run, step = runs[length], length + 1 + turn
-                times[length].append(1000 * (seconds(run.save, step, tiny_state(step)) + seconds(run.wait)))
+        step = max(lengths)
+        for measure, make_state in states.items():
+            for turn in range(HISTORY_SAMPLES):
+                step += 1
+                state = make_state(step)
+                for length in in_turn(lengths, turn):
+                    elapsed = seconds(runs[length].save, step, state) + seconds(runs[length].wait)
+                    times[length].setdefault(measure, []).append(1000 * elapsed)
         for length, run in runs.items():
             if len(run.steps()) != length:
                 raise ValueError(f"Keep(last={length}) left {len(run.steps())} steps")
-    return {f"{length:,} steps of history": {"save and rotation (ms)": times[length]} for length in lengths}
+    return {f"{length:,} steps of history": times[length] for length in lengths}
 
 
 def _thread_count(options: Options) -> Results:

@@ -182,8 +182,8 @@ def test_a_power_loss_at_any_point_loses_nothing_that_was_acknowledged(recording
 @pytest.mark.parametrize(
     ("story", "callers"),
     [
-        (ordinary_life, {"_write_file"}),
-        (ordinary_life, {"put"}),
+        (ordinary_life, {"_synced_file"}),
+        (ordinary_life, {"_put"}),
         (ordinary_life, {"_make_folder"}),
         (ordinary_life, {"create"}),
         (ordinary_life, {"delete", "flush"}),

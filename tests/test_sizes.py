@@ -1,5 +1,7 @@
 """What saves and pushes cost in bytes, and opt-in rounding."""
 
+import errno
+import os
 import random
 from pathlib import Path
 
@@ -96,3 +98,24 @@ def test_precision_rounds_only_the_float_tensors_under_its_path(tmp_path):
     moments = {key: (values := state["optimizer"][key]).astype("bfloat16").astype(values.dtype) for key in "mv"}
     assert flat(loaded) == flat({"model": state["model"], "optimizer": moments | exact})
     assert flat(state) == before != flat(loaded)
+
+
+@pytest.mark.parametrize("has_direct_writes", [True, False])
+def test_large_packs_that_bypass_the_page_cache_load_exactly(tmp_path, monkeypatch, has_direct_writes):
+    real_open, attempts = os.open, []
+
+    def open_file(path, flags, *args):
+        if flags & os.O_DIRECT:
+            attempts.append(path)
+            if not has_direct_writes:
+                raise OSError(errno.EINVAL, "Invalid argument")
+        return real_open(path, flags, *args)
+
+    monkeypatch.setattr(os, "open", open_file)
+    steps = np.random.default_rng(0).normal(size=(2, 3_000_001)).astype("float32")
+    with Run(tmp_path, keep=Keep(last=2)) as run:
+        for step, weights in enumerate(steps):
+            run.save(step, {"weights": weights})
+    assert attempts
+    assert Store(tmp_path).load()["weights"].tobytes() == steps[1].tobytes()
+    assert all(path.name.endswith(f"-{path.stat().st_size}.bin") for path in tmp_path.glob("packs/*/*"))

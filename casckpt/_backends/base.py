@@ -55,6 +55,10 @@ class Backend(ABC):
         The request is never repeated here: the caller retries under a new name. `parts` stay the caller's.
         """
 
+    def put_uncached(self, name: str, parts: Sequence[Buffer]) -> None:
+        """`put`, for an object that nobody is going to read soon."""
+        self.put(name, parts)
+
     @abstractmethod
     def get(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
         """`size` bytes from `offset`, or all the rest; fewer, or none, only where the object ends."""

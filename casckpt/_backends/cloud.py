@@ -136,9 +136,7 @@ def refusal(url: str, status: int, detail: str, headers: Mapping[str, str], advi
         wait = re.fullmatch(r"(\d{1,9})", headers.get("retry-after", "")) or (
             re.search(r"\bt=(\d{1,9})", headers.get("ratelimit", "")) if status == 429 else None
         )
-        return TransientError(
-            f"{url} is busy or down ({detail}); try again later", float(wait[1]) if wait else None
-        )
+        return TransientError(f"{url} is busy or down ({detail}); try again later", float(wait[1]) if wait else None)
     return AccessError(f"{url} refused the request ({detail}); {advice}")
 
 

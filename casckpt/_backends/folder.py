@@ -3,17 +3,18 @@
 import errno
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from casckpt._backends.base import TEMPORARY_SUFFIX, Backend, Buffer, checked_name, is_valid_name
+from casckpt._backends.disk import write_file, write_file_uncached
 from casckpt._base.errors import AccessError, NoSpaceError, NotFoundError, TransientError
 
 # What mounts answer when asked to sync a folder and cannot.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 # Collection must work on a full disk, where an empty file can still be made but a folder cannot.
 _MADE_AHEAD = ("writers", "doomed")
-_MOST_BUFFERS_PER_WRITE = 1024
+_SMALLEST_UNCACHED = 4 << 20
 
 
 class FolderBackend(Backend):
@@ -22,6 +23,7 @@ class FolderBackend(Backend):
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.url = os.path.abspath(os.path.expanduser(path))
         self._durable_folders: set[str] = set()
+        self._files: dict[str, dict[str, str]] = {}
 
     def create(self) -> None:
         with self._explained():
@@ -39,6 +41,15 @@ class FolderBackend(Backend):
                 _sync_folder(os.path.dirname(self.url))
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
+        self._put(name, parts, write_file)
+
+    def put_uncached(self, name: str, parts: Sequence[Buffer]) -> None:
+        if sum(map(len, parts)) < _SMALLEST_UNCACHED:
+            self.put(name, parts)
+        else:
+            self._put(name, parts, write_file_uncached)
+
+    def _put(self, name: str, parts: Sequence[Buffer], write: Callable[[str, Sequence[Buffer]], None]) -> None:
         path = self._path(name)
         with self._explained():
             self._refuse_links(name)
@@ -50,7 +61,7 @@ class FolderBackend(Backend):
                 os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666))
             else:
                 try:
-                    _write_file(path + TEMPORARY_SUFFIX, parts)
+                    write(path + TEMPORARY_SUFFIX, parts)
                     os.replace(path + TEMPORARY_SUFFIX, path)
                 except OSError:
                     with suppress(OSError):
@@ -83,17 +94,23 @@ class FolderBackend(Backend):
             while folders:
                 folder = folders.pop()
                 try:
-                    with os.scandir(os.path.join(self.url, folder)) as entries:
-                        for entry in entries:
-                            if entry.is_dir(follow_symlinks=False):
-                                folders.append(f"{folder}{entry.name}/")
-                            elif entry.is_symlink() and os.path.isdir(entry) and is_valid_name(entry.name):
-                                self._refuse_links(f"{folder}{entry.name}/")
-                            else:
-                                names.append(folder + entry.name)
+                    entries = set(os.listdir(os.path.join(self.url, folder)))
                 except FileNotFoundError:
                     self._require_root()
-        return [*filter(is_valid_name, names)]
+                    continue
+                # A long history is listed several times a save, so each file is looked at only once.
+                files = dict(self._files.get(folder, ()))
+                for entry in files.keys() - entries:
+                    del files[entry]
+                for entry in filter(is_valid_name, entries - files.keys()):
+                    if os.path.isdir(os.path.join(self.url, folder, entry)):
+                        self._refuse_links(f"{folder}{entry}/")
+                        folders.append(f"{folder}{entry}/")
+                    else:
+                        files[entry] = folder + entry
+                self._files[folder] = files
+                names += files.values()
+        return names
 
     def delete(self, names: Sequence[str]) -> None:
         paths = [self._path(name) for name in names]
@@ -149,23 +166,6 @@ class FolderBackend(Backend):
             if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG):
                 raise AccessError(f"{cause}; use a folder that you may read and write") from error
             raise TransientError(f"{cause}; check the disk or the mount") from error
-
-
-def _write_file(path: str, parts: Sequence[Buffer]) -> None:
-    views = [view for part in parts if (view := memoryview(part).cast("B"))]
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o666)
-    try:
-        at = 0
-        while at < len(views):
-            written = os.writev(descriptor, views[at : at + _MOST_BUFFERS_PER_WRITE])
-            while at < len(views) and written >= len(views[at]):
-                written -= len(views[at])
-                at += 1
-            if written:
-                views[at] = views[at][written:]
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _sync_folder(folder: str) -> None:

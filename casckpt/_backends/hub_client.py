@@ -55,9 +55,7 @@ class HubClient:
                 method, address, headers=headers, timeout=cloud.TIMEOUT, follow_redirects=True, **options
             )
         except OfflineModeIsEnabled as error:
-            raise AccessError(
-                f"{self.url} cannot be reached in offline mode; unset HF_HUB_OFFLINE"
-            ) from error
+            raise AccessError(f"{self.url} cannot be reached in offline mode; unset HF_HUB_OFFLINE") from error
         except Exception as error:  # The types differ between huggingface_hub 1 and 2.
             raise cloud.no_answer(self.url, error) from error
         if reply.is_success or reply.status_code in accept:
@@ -119,9 +117,7 @@ class HubClient:
 
     def create(self, address: str, fields: dict[str, str]) -> None:
         """Makes the repo or bucket, private."""
-        reply = self.request(
-            "POST", address, json={**fields, "visibility": "private"}, accept=(401, 403, 409)
-        )
+        reply = self.request("POST", address, json={**fields, "visibility": "private"}, accept=(401, 403, 409))
         if reply.status_code in (401, 403):
             if "authorization" not in reply.request.headers:
                 raise self.refusal(reply)
@@ -143,8 +139,7 @@ class HubClient:
             return MissingRepoError(f"{self.url} needs a token and none was found; {_SET_TOKEN}")
         if code == "RepoNotFound":
             return MissingRepoError(
-                f"{self.url}: the {self._noun} does not exist, or this token may not see it; "
-                "check the URL and HF_TOKEN"
+                f"{self.url}: the {self._noun} does not exist, or this token may not see it; check the URL and HF_TOKEN"
             )
         if status == 412:
             return ConflictError(f"{self.url} got another commit meanwhile; try again")

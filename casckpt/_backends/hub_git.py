@@ -71,18 +71,14 @@ class Branch:
         return size > 0 and answer["uploadMode"] == "lfs"
 
     def check_not_ignored(self, files: Mapping[str, File]) -> None:
-        for answer in self._ask(
-            [{"path": path, "size": file.size, "sample": ""} for path, file in files.items()]
-        ):
+        for answer in self._ask([{"path": path, "size": file.size, "sample": ""} for path, file in files.items()]):
             if answer.get("shouldIgnore"):
                 raise AccessError(
                     f"{self._client.url}: the repo's .gitignore excludes {cloud.one_line(answer['path'])}; "
                     "remove that rule"
                 )
 
-    def commit(
-        self, parent: str, message: str, mark: str, added: Mapping[str, File], deleted: Collection[str]
-    ) -> None:
+    def commit(self, parent: str, message: str, mark: str, added: Mapping[str, File], deleted: Collection[str]) -> None:
         """`mark` is unique to this attempt, so that `has_commit` can recognise it."""
         # Without these characters there are no links, mentions or markup on the repo's page.
         summary = re.sub(r"[^\w .,:=()+-]", "_", redact(message))[:150].strip() or "Update checkpoints"

@@ -66,9 +66,7 @@ class XetUploader:
         except Exception as error:
             self._grant = {"exp": 0}  # Asking for a new one shows a refusal for what it is.
             detail = cloud.one_line(error)
-            raise (
-                cloud.full(url, detail) if cloud.says_full(detail) else cloud.no_answer(url, error)
-            ) from error
+            raise (cloud.full(url, detail) if cloud.says_full(detail) else cloud.no_answer(url, error)) from error
         return result.xet_info.hash
 
 
@@ -101,9 +99,7 @@ class LfsUploader:
             "hash_algo": "sha256",
             "ref": {"name": self._branch},
         }
-        reply = client.call(
-            "POST", f"{client.site}.git/info/lfs/objects/batch", json=request, headers=_LFS_HEADERS
-        )
+        reply = client.call("POST", f"{client.site}.git/info/lfs/objects/batch", json=request, headers=_LFS_HEADERS)
         (answer,) = reply["objects"]
         if error := answer.get("error"):
             raise cloud.refusal(client.url, error["code"], error["message"], {}, "check the Hub's limits")
@@ -124,9 +120,7 @@ class LfsUploader:
             {"partNumber": number, "etag": self._send(targets[number], file, start, min(start + step, size))}
             for number, start in enumerate(range(0, size, step), 1)
         ]
-        self._client.request(
-            "POST", address, json={"oid": oid, "parts": parts}, headers=_LFS_HEADERS, with_token=False
-        )
+        self._client.request("POST", address, json={"oid": oid, "parts": parts}, headers=_LFS_HEADERS, with_token=False)
 
     def _send(self, address: str, file: io.BufferedIOBase, start: int, end: int) -> str | None:
         # The address is signed, and belongs to a storage service that must not see the token.

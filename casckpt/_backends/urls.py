@@ -41,9 +41,7 @@ def open_backend(location: str | os.PathLike[str]) -> Backend:
         return _folder(rest)
     # Neither message repeats the URL, which would show the secret. A secret key may hold slashes.
     if re.match(r"[^/]*:.*@" if scheme == "hf" else r"[^/]*(:.*)?@", rest[:_LONGEST_URL]):
-        raise UsageError(
-            f"the {scheme}:// URL holds credentials; remove them and set them in the environment"
-        )
+        raise UsageError(f"the {scheme}:// URL holds credentials; remove them and set them in the environment")
     if "?" in rest:
         raise UsageError(f"the {scheme}:// URL has a '?'; remove it, and set options in the environment")
     if not rest.isprintable() or len(rest.encode()) > _LONGEST_URL:
@@ -71,9 +69,7 @@ def _advice(scheme: str, segments: list[str]) -> str:
 def _folder(rest: str) -> Backend:
     host, slash, path = rest.partition("/")
     if host.lower() not in ("", "localhost") or not slash:
-        raise UsageError(
-            "a file:// URL takes an absolute path, as in file:///data/ckpt; or give a plain path"
-        )
+        raise UsageError("a file:// URL takes an absolute path, as in file:///data/ckpt; or give a plain path")
     return FolderBackend(unquote(slash + path))
 
 

@@ -28,6 +28,8 @@ class Encoded(NamedTuple):
     size: int
     data: Buffer
     delta: Delta | None = None
+    unlikely_base: bool = False
+    """It changes too fast for the next save to build on it."""
 
 
 @dataclass(eq=False, slots=True)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Buffer, Contents
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._format.pack import Delta, Encoded
+from casckpt._format.pack import Delta, Encoded, Entry
 from casckpt._store import chunks
 from casckpt._store.history import History
 from casckpt._store.index import Route
@@ -22,7 +22,9 @@ Slot = tuple[str, str, int]
 
 # Below this, a delta's base id and its second read outweigh what it could save.
 _SMALLEST_DELTA = 1024
-_LONGEST_REST = 16
+_SMALLEST_SAMPLED, _SAMPLE_SLICES, _SAMPLE_SLICE = 128 << 10, 16, 128
+# A sample pays for its tables like a whole chunk, and may mislead; only a clear verdict spares the attempt.
+_SAMPLE_OVERHEAD, _SAMPLE_DOUBT = 96, 1.3
 
 
 @dataclass
@@ -34,8 +36,8 @@ class Bases:
     """The chunk ids of the step before."""
     barred: set[bytes] = field(default_factory=set)
     """Chunks not to build on, as the remote that they came from holds them only as deltas."""
-    rests: dict[tuple[Slot, int], int] = field(default_factory=dict)
-    """Saves to sit out, for chunks whose last delta was far too large to be worth trying soon."""
+    samples: dict[tuple[Slot, int], tuple[bytes, bytes]] = field(default_factory=dict)
+    """Each base's id and a little of it, to tell without reading it back that a delta would be far too large."""
 
     def follow(self, contents: Contents) -> None:
         slots = _slots(contents.blobs())
@@ -112,35 +114,44 @@ def store_blobs(writer: Writer, contents: Contents, bases: Bases) -> None:
 def _encode(repo: Repo, job: _Job, chunk_id: bytes, plain: Buffer, bases: Bases) -> Encoded:
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
-    worth_trying = job.size >= _SMALLEST_DELTA and codec.has_delta(job.blob.dtype)
-    delta = _delta(repo, job, chunk_id, plain, bases) if worth_trying else None
-    return delta or Encoded(chunk_id, job.size, codec.encode(plain, job.blob.dtype))
+    dtype, place = job.blob.dtype, (job.slot, job.offset)
+    if job.size < _SMALLEST_DELTA or not codec.has_delta(dtype):
+        return Encoded(chunk_id, job.size, codec.encode(plain, dtype))
+    sample, is_hopeless = _sample(plain), False
+    if offer := _offer(repo, job, bases):
+        base, before, most = offer
+        sampled_id, base_sample = bases.samples.get(place, (None, b""))
+        if sampled_id == base.id and len(base_sample) == len(sample):
+            likely = len(codec.encode_delta(sample, base_sample, dtype)) - _SAMPLE_OVERHEAD
+            is_hopeless = likely / len(sample) > _SAMPLE_DOUBT * most / job.size
+        base_plain = None if is_hopeless or base.id == chunk_id else chunks.read_route(repo, Route(base), "previous")
+        if base_plain is not None and len(data := codec.encode_delta(plain, base_plain, dtype)) + ID_SIZE <= most:
+            delta = Delta(base.id, before.saves + 1, before.spent + len(data))
+            return Encoded(chunk_id, job.size, data, delta)
+    if sample:
+        bases.samples[place] = (chunk_id, sample)
+    return Encoded(chunk_id, job.size, codec.encode(plain, dtype), unlikely_base=is_hopeless)
 
 
-def _delta(repo: Repo, job: _Job, chunk_id: bytes, plain: Buffer, bases: Bases) -> Encoded | None:
-    from casckpt import _codec as codec
-
-    place, at = (job.slot, job.offset), job.offset // CHUNK_SIZE * ID_SIZE
-    if bases.rests.get(place):
-        bases.rests[place] -= 1
-        return None
+def _offer(repo: Repo, job: _Job, bases: Bases) -> tuple[Entry, Delta, int] | None:
+    """The chunk's base, what its line has cost so far, and the most bytes that a delta on it may take."""
+    at = job.offset // CHUNK_SIZE * ID_SIZE
     route = repo.index.held(bases.previous.get(job.slot, b"")[at : at + ID_SIZE])
     if not route:
         return None
     base = route.base or route.entry
-    if base.size != job.size or base.id in bases.barred or base.id == chunk_id:
-        return None
     before = route.entry.delta or Delta(base.id, 1, base.length)
     # Past the average cost of a save since the base, a new base is cheaper in the long run. Runs end, and a
     # late base may never pay back, so it waits for an eighth more.
-    limit = min(base.length, before.spent * 9 // (8 * before.saves))
+    most = min(base.length, before.spent * 9 // (8 * before.saves))
     # Where the base's own step may go, base and delta together must not outgrow a plain file.
-    room = limit if bases.keeps_everything else job.size * job.widening - base.length
-    if room <= 0 or (base_plain := chunks.read_route(repo, Route(base), "previous")) is None:
-        return None
-    data = codec.encode_delta(plain, base_plain, job.blob.dtype)
-    if len(data) + ID_SIZE <= min(limit, room):
-        return Encoded(chunk_id, job.size, data, Delta(base.id, before.saves + 1, before.spent + len(data)))
-    if not route.base:  # Even the step just before is too far.
-        bases.rests[place] = min(_LONGEST_REST, int(8 * (len(data) / min(limit, room) - 1)))
-    return None
+    if not bases.keeps_everything:
+        most = min(most, job.size * job.widening - base.length)
+    return (base, before, most) if base.size == job.size and base.id not in bases.barred and most > ID_SIZE else None
+
+
+def _sample(plain: Buffer) -> bytes:
+    """Slices from all over a large chunk, each of whole elements."""
+    stride = len(plain) // _SAMPLE_SLICES // 8 * 8
+    starts = range(0, stride * _SAMPLE_SLICES, stride) if len(plain) >= _SMALLEST_SAMPLED else ()
+    return b"".join(plain[start : start + _SAMPLE_SLICE] for start in starts)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from casckpt._backends import retry
@@ -41,18 +42,17 @@ class Copy(NamedTuple):
 class Checkpoint:
     """One save. It has several manifests where it was copied, tagged or put twice."""
 
-    __slots__ = ("_record", "author", "copies", "sequence", "step")
+    __slots__ = ("_record", "author", "copies", "id", "mentions_tags", "partial", "sequence", "step")
 
     def __init__(self, copies: list[Copy]) -> None:
         # As saved, then rounded, then partial; within each, the first store first.
         self.copies = sorted(copies, key=lambda copy: "wrp".index(copy.name.variant[0])) if copies[1:] else copies
         name = copies[0].name
         self.sequence, self.author, self.step = name.sequence, name.author, name.step
+        self.id = (name.sequence, name.author)
+        self.partial = self.copies[0].name.partial
+        self.mentions_tags = any(copy.name.tag_hash != "0" for copy in copies)
         self._record: Record | None = None
-
-    @property
-    def id(self) -> tuple[int, str]:
-        return self.sequence, self.author
 
     @property
     def label(self) -> str:
@@ -60,18 +60,10 @@ class Checkpoint:
         return f"{self.step}@{self.author[:6]}"
 
     @property
-    def partial(self) -> bool:
-        return self.copies[0].name.partial
-
-    @property
     def record(self) -> Record | None:
         """None if no copy's record can be read."""
         self._record = self._record or next(filter(None, map(_record_of, self.copies)), None)
         return self._record
-
-    @property
-    def mentions_tags(self) -> bool:
-        return any(copy.name.tag_hash != "0" for copy in self.copies)
 
     @property
     def tag_hashes(self) -> set[str]:
@@ -83,9 +75,14 @@ class Checkpoint:
         records = (_record_of(copy) for copy in self.copies if copy.name.tag_hash != "0")
         return merged_marks(record.tags for record in records if record)
 
+    @property
+    def twins(self) -> list[Copy]:
+        """The copies of its best variant."""
+        return [copy for copy in self.copies if copy.name.variant == self.copies[0].name.variant]
+
     def open(self) -> tuple[Copy, Contents]:
         """The first readable manifest of its best variant."""
-        twins = [copy for copy in self.copies if copy.name.variant == self.copies[0].name.variant]
+        twins = self.twins
         for copy in twins[:-1]:
             with suppress(DamagedError, NotFoundError):
                 return copy, copy.repo.contents(copy.name)
@@ -97,6 +94,12 @@ class Checkpoint:
     def leads_to(self, head: Record) -> bool:
         """Whether it is `head` or one of its ancestors, and so not abandoned."""
         return self.seen_by(head) and self.sequence < head.abandoned.get(self.author, math.inf)
+
+
+def unseen(checkpoints: Iterable[Checkpoint], head: Record) -> list[Checkpoint]:
+    """Those not `seen_by` it, in a fraction of the time."""
+    highest, floor = head.seen | {head.author: head.sequence}, head.seen_floor
+    return [checkpoint for checkpoint in checkpoints if checkpoint.sequence > highest.get(checkpoint.author, floor)]
 
 
 def _record_of(copy: Copy) -> Record | None:
@@ -116,7 +119,7 @@ def merged_marks(all_marks: Iterable[dict[str, TagMark]]) -> dict[str, TagMark]:
 class History:
     def __init__(self, run: str, checkpoints: Iterable[Checkpoint]) -> None:
         self.run = run
-        self.checkpoints = sorted(checkpoints, key=lambda checkpoint: checkpoint.id)
+        self.checkpoints = sorted(checkpoints, key=attrgetter("id"))
         """Oldest save first."""
 
     @classmethod
@@ -129,6 +132,17 @@ class History:
     @classmethod
     def listed(cls, repo: Repo, run: str) -> "History":
         return cls.of(run, (Copy(repo, name) for name in repo.list_manifests(run)))
+
+    def relisted(self, repo: Repo) -> "History":
+        """Like `listed`, for a history of `repo` alone. It builds only what has changed, which is little."""
+        names = {name.path: name for name in repo.list_manifests(self.run)}
+        same = [c for c in self.checkpoints if len(c.copies) == 1 and names.pop(c.copies[0].name.path, None)]
+        changed = History.of(self.run, (Copy(repo, name) for name in names.values())).checkpoints
+        sequences = {checkpoint.sequence for checkpoint in changed}
+        if twins := [checkpoint for checkpoint in same if checkpoint.sequence in sequences]:
+            same = [checkpoint for checkpoint in same if checkpoint.sequence not in sequences]
+            changed = History.of(self.run, History(self.run, twins + changed).copies).checkpoints
+        return History(self.run, same + changed)
 
     @property
     def copies(self) -> list[Copy]:
@@ -156,9 +170,11 @@ class History:
     def heads(self) -> list[Record]:
         """The saves that no later one knew of, newest first. More than one means that writers diverged."""
         heads: list[Record] = []
-        for checkpoint in reversed(self.checkpoints):
-            if not any(map(checkpoint.seen_by, heads)) and checkpoint.record:
-                heads.append(checkpoint.record)
+        rest = list(self.checkpoints)
+        while rest:
+            if head := rest.pop().record:
+                heads.append(head)
+                rest = unseen(rest, head)
         return heads
 
     @cached_property
@@ -175,6 +191,8 @@ class History:
     @cached_property
     def standing(self) -> list[Checkpoint]:
         """All but those that a later save of the same step replaced."""
+        if len({checkpoint.step for checkpoint in self.checkpoints}) == len(self.checkpoints):
+            return self.checkpoints
         later: dict[int, list[Checkpoint]] = {}
         standing = []
         for checkpoint in reversed(self.checkpoints):

@@ -60,6 +60,8 @@ class Repo:
         self.meter = meter or Meter()
         self.clock: Callable[[], float] = time.time
         self.delays = retry.FOLDER_DELAYS if backend.is_folder else retry.NETWORK_DELAYS
+        self.spares_cache = False
+        """Set where no push is going to read new packs back at once."""
         self.formatted = False
         self.headers: set[str] = set()
         self.doom_lists: list[str] = []
@@ -136,25 +138,24 @@ class Repo:
     def list_manifests(self, run: str | None = None) -> list[ManifestName]:
         self.check_format()
         prefix = "steps/" if run is None else names.run_prefix(run)
-        found = {}
+        listed = self.names(prefix)
+        paths = set(listed)
         self.headers -= {run} if run else set(self.headers)
-        for path in self.names(prefix):
-            if name := self._manifests.get(path):
-                found[path] = name
-            elif name := ManifestName.parse(path):
-                found[path] = self._manifests[path] = name
+        for path in paths - self._manifests.keys():
+            if name := ManifestName.parse(path):
+                self._manifests[path] = name
                 self._unflushed.add(path)
             elif owner := names.run_of_header(path):
                 self.headers.add(owner)
             elif path.endswith(TEMPORARY_SUFFIX):
                 self.unfinished.add(path)
-        for path in self._manifests.keys() - found.keys():
+        for path in self._manifests.keys() - paths:
             if path.startswith(prefix):
                 del self._manifests[path]
                 self._unflushed.add(path)  # Were its removal undone by a power loss, it would lack its packs.
                 self._records.pop(path, None)
                 self.chunk_ids.pop(path, None)
-        return list(found.values())
+        return list(filter(None, map(self._manifests.get, listed)))
 
     def list_packs(self) -> None:
         # In this order: a list is deleted only after its packs, so no doomed pack can pass for undoomed.

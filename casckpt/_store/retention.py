@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 from casckpt._base.errors import UsageError
 from casckpt._base.units import parse_count, parse_size
 from casckpt._format.record import Best, Record
-from casckpt._store.history import Checkpoint, History, ranked
+from casckpt._store.history import Checkpoint, History, ranked, unseen
 
 
 @dataclass(frozen=True)
@@ -96,13 +97,12 @@ def retained(
     kinds = [[c for c in history.checkpoints if c.partial is partial] for partial in (False, True)]
     for part in (History(history.run, kind) if all(kinds) else history for kind in kinds if kind):
         # What no readable head has seen is damaged and newer, or another writer's.
-        for checkpoint in part.checkpoints:
-            unknown = not any(map(checkpoint.seen_by, part.heads)) or (own and not checkpoint.seen_by(own))
-            if unknown or (checkpoint.mentions_tags and not checkpoint.record):
-                fixed.add(checkpoint)
+        fixed.update(reduce(unseen, part.heads, part.checkpoints), unseen(part.checkpoints, own) if own else ())
+        fixed.update(c for c in part.checkpoints if c.mentions_tags and not c.record)
         is_head = own is None or any(head.author == own.author for head in part.heads)
         for head in part.heads if is_head or own is None else [*part.heads, own]:
-            view = [checkpoint for checkpoint in part.standing if checkpoint.seen_by(head)]
+            foreign = set(unseen(part.standing, head))
+            view = [checkpoint for checkpoint in part.standing if checkpoint not in foreign]
             line = [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view
             if not keep or (keep.last, keep.best, keep.every) == (None, None, None):
                 kept.update(view)
@@ -110,7 +110,7 @@ def retained(
                 fixed.update(view[-1:])
                 kept.update(view[-keep.last :] if keep.last else (), milestones(line, keep))
                 # Ranking reads every record, and decides nothing while all steps stay anyway.
-                if keep.max_size or not (kept | fixed).issuperset(line):
+                if keep.max_size or (keep.best and not (kept | fixed).issuperset(line)):
                     fixed.update(best_of(line, keep, head))
     if cost and (cap := size_cap(keep)):
         kept = _newest_that_fit(kept - fixed, fixed, cap, cost())

@@ -77,7 +77,8 @@ def _held(collector: Collector, checkpoints: list[Checkpoint]) -> set[Checkpoint
     return {
         checkpoint
         for checkpoint in checkpoints
-        if any(name in names and name.partial == checkpoint.partial for _, name in checkpoint.copies)
+        if checkpoint.copies[0].name in names
+        or any(name in names and name.partial == checkpoint.partial for _, name in checkpoint.copies)
     }
 
 

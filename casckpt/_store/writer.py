@@ -31,23 +31,23 @@ class Writer:
         self.added = 0
         """Bytes put so far."""
         self._serials = itertools.count()
-        # Bases outlive their deltas, so mixing the two would leave packs half dead.
+        # Bases outlive their own step, so mixing them with chunks that do not would leave packs half dead.
         self._open: dict[bool, list[Encoded]] = {False: [], True: []}
         self._open_size = {False: 0, True: 0}
         self._uploads: deque[Future[tuple[PackName, list[Entry]]]] = deque()
 
     def add(self, chunk: Encoded) -> None:
-        kind = chunk.delta is not None
-        self._open[kind].append(chunk)
-        self._open_size[kind] += len(chunk.data)
-        if self._open_size[kind] >= PACK_SIZE or len(self._open[kind]) >= MAX_CHUNKS_PER_PACK:
-            self._send(kind)
+        fleeting = chunk.delta is not None or chunk.unlikely_base
+        self._open[fleeting].append(chunk)
+        self._open_size[fleeting] += len(chunk.data)
+        if self._open_size[fleeting] >= PACK_SIZE or len(self._open[fleeting]) >= MAX_CHUNKS_PER_PACK:
+            self._send(fleeting)
 
     def flush(self) -> None:
         """Returns once every chunk added is durable and in the index."""
-        for kind in self._open:
-            if self._open[kind]:
-                self._send(kind)
+        for fleeting in self._open:
+            if self._open[fleeting]:
+                self._send(fleeting)
         while self._uploads:
             self._await_oldest()
 
@@ -85,12 +85,13 @@ class Writer:
         # Also for each retry: a collector's late delete of the first name must not hit the second put.
         return f"{self.presence.writer}.{next(self._serials)}"
 
-    def _send(self, kind: bool) -> None:
-        chunks, self._open[kind], self._open_size[kind] = self._open[kind], [], 0
+    def _send(self, fleeting: bool) -> None:
+        chunks, self._open[fleeting], self._open_size[fleeting] = self._open[fleeting], [], 0
 
         def attempt() -> tuple[PackName, list[Entry]]:
             name, parts, entries = build_pack(self._new_id(), chunks)
-            self.repo.backend.put(name.path, parts)
+            backend = self.repo.backend
+            (backend.put_uncached if fleeting and self.repo.spares_cache else backend.put)(name.path, parts)
             return name, entries
 
         while len(self._uploads) >= max(1, self.repo.uploads.size):
