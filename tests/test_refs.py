@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from casckpt import CasckptWarning, Keep, NotFoundError, Remote, Run, Store
+from casckpt import Keep, NotFoundError, Remote, Run, Store
 from tests.runs import flat, resumed, save_steps, size_of, state_at, steps_in
 
 pytestmark = pytest.mark.filterwarnings("error::casckpt.CasckptWarning")
@@ -82,13 +82,13 @@ def test_a_fork_shares_chunks_and_outlives_its_origin(tmp_path):
     assert flat(Store(tmp_path).load("fork:latest")) == flat(state_at(1, 100_000))
 
 
-def test_a_fork_finds_its_origin_on_a_remote_and_warns_if_repeated(tmp_path, folder_url):
+def test_a_fork_finds_its_origin_on_a_remote_and_is_refused_if_repeated(tmp_path, folder_url):
     save_steps(tmp_path / "a", [1, 2], losses=[1, 2], keep=Keep(best="loss"), remotes=[folder_url])
     with Run(tmp_path / "b", "fork", remotes=[folder_url]) as run:
         assert run.resume(state_at(0), "main:best") == 1
         run.save(5, state_at(5))
     assert resumed(tmp_path / "c", name="fork", remotes=[folder_url]) == 5
-    with pytest.warns(CasckptWarning, match="already has steps"):
+    with pytest.raises(CasckptError, match="already has steps"):
         resumed(tmp_path / "c", "main:best", name="fork", remotes=[folder_url])
 
 

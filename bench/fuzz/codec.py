@@ -43,9 +43,7 @@ def make_chunks(rng: random.Random, dtype: str) -> tuple[bytes, bytes]:
     chunks = [bytearray(values.astype(numpy_dtype(dtype)).tobytes()) for values in (base + change, base)]
     for chunk in rng.choices(chunks, k=rng.randrange(4)):
         start, stop = sorted(rng.randint(0, len(chunk)) for _ in range(2))
-        chunk[start:stop] = rng.choice(
-            [rng.randbytes(stop - start), rng.choice([b"\0", b"\xff"]) * (stop - start)]
-        )
+        chunk[start:stop] = rng.choice([rng.randbytes(stop - start), rng.choice([b"\0", b"\xff"]) * (stop - start)])
     return bytes(chunks[0]), bytes(chunks[1])
 
 
@@ -149,9 +147,7 @@ def main() -> int:
         runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
         sanitized = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
         arguments = [f"--built={folder}", f"--first={args.first}", f"--seconds={args.seconds}"]
-        child = subprocess.run(
-            [sys.executable, "-m", "bench.fuzz.codec", *arguments], env=os.environ | sanitized
-        )
+        child = subprocess.run([sys.executable, "-m", "bench.fuzz.codec", *arguments], env=os.environ | sanitized)
         last, executions = map(int, Path(folder, "progress").read_bytes().split())
     findings = f"1 finding (repeat it with --first {last})" if child.returncode else "0 findings"
     print(f"codec: {executions} executions in {last - args.first} cases from {args.first}, {findings}")

@@ -163,11 +163,11 @@ def scan(
     sources: Mapping[str, PathLike] | PathLike,
     *,
     exclude: str | Iterable[str] = (),
-    skip: PathLike | None = None,
+    skip: Iterable[PathLike] = (),
 ) -> Scan:
     """Describes files and folders by name, or one folder's contents, or one file under its base name.
 
-    `exclude` has globs, tried on each relative path and on its last part. `skip` is the store's folder.
+    `exclude` has globs, tried on each relative path and on its last part. `skip` has the stores' folders.
     """
     walk = Walk(exclude, skip)
     if not isinstance(sources, Mapping):

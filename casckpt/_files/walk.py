@@ -46,10 +46,10 @@ def _composed(text: str) -> str:
 class Walk:
     """Collects `entries`: for each name, its path and status. Of the folders, only empty ones are entries."""
 
-    def __init__(self, exclude: str | Iterable[str], skip: PathLike | None) -> None:
+    def __init__(self, exclude: str | Iterable[str], skip: Iterable[PathLike]) -> None:
         patterns = [exclude] if isinstance(exclude, str) else exclude
         self._patterns = [_composed(pattern).removeprefix("./").rstrip("/") for pattern in patterns]
-        self._skip = None if skip is None else os.path.realpath(absolute(skip))
+        self._skip = {os.path.realpath(absolute(folder)) for folder in skip}
         self.entries: dict[str, tuple[str, os.stat_result]] = {}
         self.listings: dict[tuple[str, str], list[str]] = {}
 
@@ -69,7 +69,7 @@ class Walk:
         ]
 
     def _is_skipped(self, path: str) -> bool:
-        return self._skip is not None and os.path.isdir(path) and os.path.realpath(path) == self._skip
+        return os.path.isdir(path) and os.path.realpath(path) in self._skip
 
     def add(self, name: str, path: str, above: tuple[str, ...] = ()) -> None:
         """`name` is empty for a folder whose children are to be named without it."""
@@ -92,7 +92,7 @@ class Walk:
 
     def _add_children(self, name: str, path: str, above: tuple[str, ...]) -> bool:
         real = os.path.realpath(path)
-        if real == self._skip:
+        if real in self._skip:
             raise UsageError(f"{path!r} is the store itself; keep the store in a folder of its own")
         if real in above:
             raise UsageError(f"{path!r} is a link back to {real!r}, which makes a loop; remove or exclude it")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, NotFoundError, warn_from_thread
 from casckpt._format.record import Record
 from casckpt._store.collector import Collector
-from casckpt._store.history import Checkpoint, History
+from casckpt._store.history import Checkpoint, History, unseen
 from casckpt._store.holdings import note_holdings
 from casckpt._store.repo import Repo
 from casckpt._store.retention import Keep, retained, size_cap
@@ -98,7 +98,7 @@ class Delivery:
 
 
 def warn_if_diverged(history: History, own: Record, url: str) -> None:
-    foreign = [checkpoint for checkpoint in history.checkpoints if not checkpoint.seen_by(own)]
+    foreign = unseen(history.checkpoints, own)
     if foreign:
         warn_from_thread(
             f"another writer ({foreign[-1].author[:6]}) is also continuing run {history.run!r} in {url}; both "

@@ -56,15 +56,17 @@ class Finder:
         """For resuming: every remote has to answer, and to accept writes."""
         copies = settled_copies(self.local, run)
         for pusher, repo in () if offline else self.remotes.items():
+            is_proven = pusher.probe.done() and not pusher.probe.exception()
+            reason = "a remote may hold later steps (offline=True goes without it)"
             try:
-                if not pusher.probe.done() or pusher.probe.exception():
+                if not is_proven:
                     repo.retrying(repo.backend.create)
-                    repo.retrying(repo.backend.check_writable)
                 copies += settled_copies(repo, run)
+                reason = "a remote cannot be written (to only read it, `casckpt pull` it and leave it out of remotes)"
+                if not is_proven:
+                    repo.retrying(repo.backend.check_writable)
             except UnreachableError as error:
-                raise type(error)(
-                    f"cannot resume, as a remote may hold later steps (offline=True goes without it): {error}"
-                ) from error
+                raise type(error)(f"cannot resume, as {reason}: {error}") from error
             note_holdings(self.local, repo.url, run, (name for owner, name in copies if owner is repo))
         history = History.of(run, copies)
         require_no_lost_steps(history, [self.local, *(() if offline else self.remotes.values())])
@@ -119,9 +121,13 @@ class Finder:
             menders = list(self.remotes.values()) if copy.repo is self.local and not offline else []
             while True:
                 try:
-                    return self._fetch_copy(copy, target, keep=is_new and not only and copy.name.run == self.run)
+                    fetched = self._fetch_copy(copy, target, keep=is_new and not only and copy.name.run == self.run)
                 except DamagedError as error:
                     errors.append(error)
+                else:
+                    if errors and fetched.record.precision and copy.name.variant != checkpoint.copies[0].name.variant:
+                        warn(f"RESUMING FROM THE ROUNDED COPY in {copy.repo.url}, as {errors[0]}")
+                    return fetched
                 if not menders:
                     break
                 copy = self._mended(copy, menders.pop(0))
@@ -146,7 +152,10 @@ class Finder:
                 pulled = [Checkpoint([copy])]
                 copy_checkpoints(pulled, self.local, pulling=True, on_standalone=fetched.reencoded.add)
                 copy = self._local_twin(copy) or copy
-            except NoSpaceError as error:
-                warn(f"step {copy.name.step} is restored straight from the remote, as it does not fit here: {error}")
+            except (NoSpaceError, DamagedError) as error:
+                # The damage may lie in a part that the state does not need, such as an attached file.
+                target.fetch(copy)
+                warn(f"step {copy.name.step} is restored straight from the remote, as it cannot be copied: {error}")
+                return fetched
         target.fetch(copy)
         return fetched

@@ -67,9 +67,12 @@ class Pusher:
 
     def offer(self, history: History, own: Record, *, final: bool) -> None:
         """After each save. The newest due step replaces a waiting one; tagged, milestone and best steps stay."""
-        mine = [checkpoint for checkpoint in history.standing if checkpoint.seen_by(own) and not checkpoint.partial]
+        # A rounded copy that was pulled must not push an exact step out of another remote.
+        mine = [c for c in history.standing if c.seen_by(own) and c.copies[0].name.variant == "w"]
         line = [checkpoint for checkpoint in mine if checkpoint.leads_to(own)]
-        marked = [c for c in history.checkpoints if c.mentions_tags and c.seen_by(own) and not c.partial]
+        marked = [
+            c for c in history.checkpoints if c.mentions_tags and c.seen_by(own) and c.copies[0].name.variant == "w"
+        ]
         # A step that lost its tag is sent only as an update to a copy that is there.
         tagged = {*history.tags.values()}
         pressing = [c for c in marked if c in tagged or c.id in self._done] + milestones(line, self._policy)

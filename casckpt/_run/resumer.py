@@ -4,7 +4,7 @@ from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
-from casckpt._base.errors import UsageError, warn
+from casckpt._base.errors import UsageError
 from casckpt._format.contents import Contents, Tree
 from casckpt._format.record import Best
 from casckpt._format.selection import Patterns, Selection
@@ -46,6 +46,12 @@ class Resumer:
         finder, request, name = self._finder, self._request, self._saver.run
         own = finder.whole_history(name, offline=request.offline)
         history = own if request.run == name else finder.whole_history(request.run, offline=request.offline)
+        if history is not own and history.checkpoints and own.checkpoints:
+            fork = f"{request.run}:{request.ref}"
+            raise UsageError(
+                f"run {name!r} already has steps, which forking from {fork!r} again would rotate away; write "
+                f"`run.resume(state) or run.resume(state, {fork!r})`, or give this run another name"
+            )
         fetched = None
         if history.checkpoints or history is not own or request.ref != "latest":
             best = self._best if history is own else None
@@ -77,12 +83,7 @@ class Resumer:
         saver.lineage = Lineage(own, start, self._best)
         for pusher, repo in self._finder.remotes.items():
             pusher.resumed(step, History.of(saver.run, (copy for copy in own.copies if copy.repo is repo)))
-        if start and start.run != saver.run and own.checkpoints:
-            warn(
-                f"run {saver.run!r} already has steps, which this fork from {start.run!r} leaves behind; "
-                "to go on from them, resume without a ref"
-            )
-        elif start and own.heads == [start]:
+        if start and own.heads == [start]:
             # The last process may have died before it pushed.
             saver.own = start
             saver.offer(final=True)

@@ -9,7 +9,7 @@ from datetime import timedelta
 from types import TracebackType
 from typing import Any, TypeVar
 
-from casckpt._backends.urls import open_backend
+from casckpt._backends.urls import is_url, open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError, warn
 from casckpt._base.units import parse_count, parse_duration
@@ -44,6 +44,9 @@ Location = str | os.PathLike[str]
 _PROBE_PATIENCE = 5.0
 # Files beyond this are not copied into memory; the save then streams, and returns when it is done.
 _FILES_IN_MEMORY = 64 << 20
+
+_dropped: list[Saver] = []
+os.register_at_fork(after_in_child=_dropped.clear)
 
 
 class Run:
@@ -94,6 +97,7 @@ class Run:
             raise UsageError(f"{url} is given twice as a remote; give each remote its own folder or prefix")
         if repo.url in urls:
             raise UsageError(f"{repo.url} is the run's own store, so it cannot be a remote too")
+        self._folders = [url for url in (repo.url, *urls) if not is_url(url)]
         self._finder = Finder(repo, self._name, pushers)
         pushers = [] if team.rank else pushers
         settings = (repo, self._name, keep, parse_precision(precision), pushers)
@@ -106,6 +110,7 @@ class Run:
         else:
             self._saver, self._resumer = LeadSaver(team, *settings), LeadResumer
         self._pid, self._closed, self._stopped = os.getpid(), False, False
+        self._unfinished = ""
         self._best_metric = BestMetricWatch(keep.best if keep and not team.rank else None)
         create_folder(repo)
         repo.check_format()
@@ -156,7 +161,7 @@ class Run:
             if not isinstance(files, Mapping | None):
                 raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
             captured = capture(state, rank=team.rank, ranks=team.size)
-            scanned = scan(files, skip=saver.repo.url) if files else None
+            scanned = scan(files, skip=self._folders) if files else None
             saver.await_write()
             if not saver.lineage and not team.rank:
                 self._begin_without_resume(step)
@@ -203,6 +208,7 @@ class Run:
         with team.together("resume") as meeting:
             request = Request(state, *split_ref(ref, self._name), only, self._config, allow_changes, offline)
             meeting.call = f"resume({request.run}:{request.ref})"
+            _await_dropped_runs(saver)
             saver.drain()
             saver.await_write()
         step = self._resumer(team, saver, self._finder, best_rule(self._keep), request).resume()
@@ -247,12 +253,16 @@ class Run:
 
     def wait(self, timeout: float | str | timedelta | None = None) -> None:
         """Until saves are on disk, rotated and pushed. Raises if the store or a remote lacks what it is owed."""
+        if self._unfinished:
+            raise CasckptError(self._unfinished)
         if not self._closed:
             self._require_open()
             self._saver.wait(None if timeout is None else 0 if timeout == 0 else parse_duration(timeout, "timeout"))
 
     def close(self) -> None:
         """Like `wait`, and pushes the latest step whatever the cadence. Reading still works afterwards."""
+        if self._unfinished:
+            warn(self._unfinished)
         self._close(collective=True)
 
     def _close(self, collective: bool) -> None:
@@ -260,9 +270,14 @@ class Run:
             return
         self._closed = True
         self._when_dropped.detach()
+        self._unfinished = (
+            f"this Run was closed before all was saved and pushed; see `casckpt ls`, and `casckpt push` what "
+            f"a remote lacks from {self._saver.repo.url}"
+        )
         try:
             with self._team.parting(collective):
                 self._saver.close()
+            self._unfinished = ""
         finally:
             self._finder.close()
             self._schedule.signal.stop_watching()
@@ -303,6 +318,7 @@ class Run:
 
     def _begin_without_resume(self, step: int) -> None:
         saver = self._saver
+        _await_dropped_runs(saver)
         saver.drain()
         local = self._finder.local_history(self._name)
         probes = [pusher.probe for pusher in saver.pushers if pusher.probe.done() and not pusher.probe.exception()]
@@ -313,10 +329,18 @@ class Run:
 
 
 def _remotes(given: Location | Remote | Iterable[Location | Remote] | None) -> list[Remote]:
-    several = [given] if isinstance(given, str | os.PathLike | Remote) else given or ()
-    return [remote if isinstance(remote, Remote) else Remote(remote) for remote in several]
+    several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given] * (given is not None)
+    return [remote if isinstance(remote, Remote) else Remote(remote) for remote in several]  # type: ignore[arg-type]
 
 
 def _let_go(saver: Saver, schedule: Schedule) -> None:
+    _dropped.append(saver)
     saver.release_memory()
     schedule.signal.stop_watching()
+
+
+def _await_dropped_runs(saver: Saver) -> None:
+    """A notebook cell that is run again must find the step that its last `Run` is still writing."""
+    for other in [other for other in _dropped if (other.repo.url, other.run) == (saver.repo.url, saver.run)]:
+        other.drain()
+        _dropped.remove(other)

@@ -55,17 +55,19 @@ class Saver:
     ) -> None:
         self.repo, self.run, self.pushers = repo, run, pushers
         self._keep, self._precision = keep, precision
+        repo.spares_cache = not pushers
         self.stager = Stager(repo.workers)
         self.lineage: Lineage | None = None
         self.bases = Bases(keeps_everything=keep is None)
         self.own: Record | None = None
         """The newest step that this process answers for."""
         self._collector = Collector(repo)
+        self._history = History(run, [])
         self._thread = Pool(1)
         self._writing: Future[None] | None = None
         self._last_task: Future[None] | None = None
         self._unfinished_step: int | None = None
-        self._has_collected = self._has_pins = self._saved = False
+        self._has_collected = self._has_pins = self._saved = self._offer_failed = False
         self._durations: deque[float] = deque(maxlen=5)
 
     def start(self) -> None:
@@ -113,9 +115,11 @@ class Saver:
 
     def offer(self, *, final: bool) -> None:
         if self.own and self.pushers:
-            history = History.listed(self.repo, self.run)
+            self._offer_failed = True
+            history = self._listed()
             for pusher in self.pushers:
                 pusher.offer(history, self.own, final=final)
+            self._offer_failed = False
 
     def raise_strict_failure(self, step: int) -> None:
         for pusher in self.pushers:
@@ -135,6 +139,8 @@ class Saver:
             self.await_write()
         except CasckptError as error:
             errors.append(error)
+        if self._offer_failed:
+            self.offer(final=False)
         for pusher, ticket in [(pusher, pusher.hurry()) for pusher in self.pushers]:
             failure = pusher.await_delivery(ticket, left())
             while isinstance(failure, TransientError) and time.monotonic() < started + patience:
@@ -189,13 +195,17 @@ class Saver:
                 snapshot.files.close()
         self._time(snapshot)
 
+    def _listed(self) -> History:
+        self._history = self._history.relisted(self.repo)
+        return self._history
+
     def _time(self, snapshot: Snapshot) -> None:
         self._durations.append(time.monotonic() - snapshot.taken)
 
     def _commit(self, snapshot: Snapshot) -> None:
         assert self.lineage
         repo, contents = self.repo, rounded(snapshot.contents, self._precision)
-        record = self.lineage.record(snapshot.step, snapshot.metrics, snapshot.tags, History.listed(repo, self.run))
+        record = self.lineage.record(snapshot.step, snapshot.metrics, snapshot.tags, self._listed())
         record = replace(record, precision=self._precision, ranks=self.ranks)
 
         def work(writer: Writer) -> tuple[Record, Contents]:
@@ -229,13 +239,13 @@ class Saver:
                 self.offer(final=final)
                 self._rotate()
         except Exception as error:
-            warn_from_thread(f"old steps could not be rotated out of {self.repo.url} this time: {error}")
+            warn_from_thread(f"steps in {self.repo.url} could not be queued for pushing or rotated: {error}")
 
     def _rotate(self, patience: float = 0) -> None:
         if not self.own or not self._saved:
             return
         repo, keep = self.repo, self._keep
-        history = History.listed(repo, self.run)
+        history = self._listed()
         pinned = set().union(*(pusher.pinned for pusher in self.pushers))
         self._has_pins = bool(pinned)
         try:

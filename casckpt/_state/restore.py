@@ -69,7 +69,7 @@ def plan_restore(
         raise UsageError(f"cannot resume into this state: {reason}") from None
     planner = Planner(selection)
     plan = Plan(state, planner)
-    if keys and (unused := [name for name in saved if name not in keys]):
+    if unused := [name for name in saved if name not in keys]:
         names = ", ".join(map(repr, unused[:_MOST_LISTED]))
         plan.warnings.append(f"not restored, as the state has no such entry: {names}. Pass only=... if that is meant")
     saved = _own_part({name: saved[name] for name in keys if name in saved}, planner, rank, ranks)

@@ -30,8 +30,9 @@ def resolve_holding(history: History, ref: str, only: Selection | None, best: Be
 
 
 def read_any_copy(checkpoint: Checkpoint, use: Callable[[Contents, Reader], T]) -> T:
+    """Of the best variant alone: a rounded copy must not pass for an exact one that is damaged."""
     errors: list[CasckptError] = []
-    for repo, name in checkpoint.copies:
+    for repo, name in checkpoint.twins:
         try:
             return use(repo.contents(name), Reader(repo, name))
         except (DamagedError, NotFoundError) as error:
@@ -43,7 +44,7 @@ def load(checkpoint: Checkpoint, only: Selection | None, rank: int | None = None
     from casckpt._state import build
 
     def use(contents: Contents, reader: Reader) -> Any:
-        if contents.tree is None:
+        if contents.tree is None and contents.files:
             raise NotFoundError(f"step {checkpoint.step} holds only files; restore or export them")
         return build((only.subset(contents) if only else contents).tree, reader, rank=rank)
 

@@ -134,7 +134,7 @@ class Store:
         repo, run = self._repo, lookup.run_name(run)
         step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
         rule = None if best is None else best_rule(Keep(best=best, best_mode=best_mode))
-        scanned = scan(path, exclude=exclude, skip=repo.url if repo.backend.is_folder else None)
+        scanned = scan(path, exclude=exclude, skip=[repo.url] if repo.backend.is_folder else [])
         if not scanned.files:
             raise UsageError(f"{os.fspath(path)!r} has no files to save")
         contents = Contents(files=scanned.files)

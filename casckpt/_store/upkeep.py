@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from casckpt._base.errors import UsageError
 from casckpt._format.names import header_name
 from casckpt._store import lookup
 from casckpt._store.collector import THOROUGH_WASTE, Collector
@@ -54,6 +55,7 @@ def collect_garbage(collector: Collector, keep: Keep | None, run: str | None, dr
     going, removed = [], []
     if keep:
         history = lookup.history_of(repo, "latest", run, reading=False)[0]
+        _require_metric(history, keep)
         going = surplus(collector, history, keep)
         removed = describe(history, going, repo)
     if dry_run:
@@ -66,6 +68,18 @@ def collect_garbage(collector: Collector, keep: Keep | None, run: str | None, dr
         if checkpoint.copies[1:] and checkpoint.id not in gone:
             drop_spare_copies(repo, checkpoint)
     return Collected(tuple(removed), max(0, before - stored_size(repo)), collector.is_waiting)
+
+
+def _require_metric(history: History, keep: Keep) -> None:
+    """A mistyped name would keep no best step, and so remove the very step that it was meant to save."""
+    if keep.best:
+        history.read_records()
+        known = {
+            metric for checkpoint in history.checkpoints if checkpoint.record for metric in checkpoint.record.metrics
+        }
+        if keep.best not in known:
+            others = ", ".join(map(repr, sorted(known)[:20])) or "none"
+            raise UsageError(f"no step of run {history.run!r} has the metric {keep.best!r}; its metrics: {others}")
 
 
 def stored_size(repo: Repo) -> int:
