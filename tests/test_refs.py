@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from casckpt import Keep, NotFoundError, Remote, Run, Store
+from casckpt import CasckptError, Keep, NotFoundError, Remote, Run, Store
 from tests.runs import flat, resumed, save_steps, size_of, state_at, steps_in
 
 pytestmark = pytest.mark.filterwarnings("error::casckpt.CasckptWarning")

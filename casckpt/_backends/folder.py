@@ -88,7 +88,8 @@ class FolderBackend(Backend):
                 os.close(descriptor)
 
     def list(self, prefix: str) -> list[str]:
-        names, folders = [], [prefix]
+        names: list[str] = []
+        folders = [prefix]
         with self._explained():
             self._refuse_links(prefix)
             while folders:

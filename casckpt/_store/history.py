@@ -136,7 +136,9 @@ class History:
     def relisted(self, repo: Repo) -> "History":
         """Like `listed`, for a history of `repo` alone. It builds only what has changed, which is little."""
         names = {name.path: name for name in repo.list_manifests(self.run)}
-        same = [c for c in self.checkpoints if len(c.copies) == 1 and names.pop(c.copies[0].name.path, None)]
+        same = [c for c in self.checkpoints if len(c.copies) == 1 and c.copies[0].name.path in names]
+        for checkpoint in same:
+            del names[checkpoint.copies[0].name.path]
         changed = History.of(self.run, (Copy(repo, name) for name in names.values())).checkpoints
         sequences = {checkpoint.sequence for checkpoint in changed}
         if twins := [checkpoint for checkpoint in same if checkpoint.sequence in sequences]:

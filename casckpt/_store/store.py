@@ -285,7 +285,8 @@ class Store:
         repo = self._repo
 
         def work() -> Copied:
-            steps, sent = [], 0
+            steps: list[StepInfo] = []
+            sent = 0
             for history, checkpoints in selected.items():
                 copied, added = copy_checkpoints(checkpoints, repo, pulling=pulling)
                 steps, sent = steps + describe(history, copied, source), sent + added
