@@ -112,7 +112,9 @@ class Reader:
         """Reads pack indexes until it knows where these chunks are: the hinted ones, then the newest."""
         repo = self.repo
         if wanted and not self._listed:
-            repo.list_packs()
+            # An earlier listing will do if it has them all. Should one have gone since, the read looks again.
+            if not self._hints or not repo.index.packs.keys() >= set(self._hints):
+                repo.list_packs()
             repo.read_indexes(self._hints)
             self._listed = True
         lacking = [chunk for chunk in wanted if not repo.index.route(chunk)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from casckpt._format import names
 from casckpt._format.names import ManifestName
@@ -17,6 +18,7 @@ from casckpt._store.transfer import Deltas, lacking, transfer, wanted_chunks
 from casckpt._store.writer import Writer, write
 
 _FEW_PACKS = 64
+_STEPS_RECHECKED = 4
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def copy_checkpoints(
     pulling: bool = False,
     on_standalone: Callable[[bytes], None] | None = None,
 ) -> tuple[list[Checkpoint], int]:
-    """Returns those that the target lacked or had other tags for, and the bytes put."""
+    """Of one run. Returns those that the target lacked or had other tags for, and the bytes put."""
     if not checkpoints:
         return [], 0
     known = target.list_manifests()
@@ -54,7 +56,7 @@ def copy_checkpoints(
         there.setdefault((name.run, name.sequence, name.author), []).append(name)
     if any((checkpoint.copies[0].name.run, *checkpoint.id) in there for checkpoint in checkpoints):
         target.list_packs()
-    copied, added = [], 0
+    owed: dict[Checkpoint, list[Copy]] = {}
     for checkpoint in checkpoints:
         source = checkpoint.copies[0].name
         variant = reduction.variant(source.variant)
@@ -62,33 +64,37 @@ def copy_checkpoints(
         # A reduced copy adds nothing beside a whole one, or beside its own source, other than its tags.
         serving = [variant, *(() if reduction.only else ("w", source.variant))]
         twins = ([Copy(target, name) for name in found if name.variant == kind] for kind in dict.fromkeys(serving))
-        # A writer that was given up may have left a torn copy.
-        present = next((copies for copies in twins if any(map(is_held, copies))), [])
-        # A base is worth sending along when more steps are likely to build on it.
-        series = pulling or len(checkpoints) > 1 or any(name.run == source.run for name in known)
-        deltas = Deltas(any_size=keeps_everything, with_base=series)
-        if present and not _adds_tags(checkpoint, Checkpoint(present)):
-            continue
+        # A writer that was given up may have left a torn copy. In the cloud each look costs requests, so the
+        # older steps of a long history are taken on trust.
+        is_trusted = not target.backend.is_folder and checkpoint not in checkpoints[-_STEPS_RECHECKED:]
+        present = next((copies for copies in twins if copies and (is_trusted or any(map(is_held, copies)))), [])
+        if not present or _adds_tags(checkpoint, Checkpoint(present)):
+            owed[checkpoint] = present
+    # A base is worth sending along when more steps are likely to build on it.
+    run = checkpoints[0].copies[0].name.run
+    series = pulling or len(checkpoints) > 1 or any(name.run == run for name in known)
+    deltas = Deltas(any_size=keeps_everything, with_base=series)
 
-        def work(
-            writer: Writer,
-            one: Checkpoint = checkpoint,
-            present: list[Copy] = present,
-            deltas: Deltas = deltas,
-        ) -> int:
+    # One writer for all: each lists the whole store.
+    def work(writer: Writer) -> int:
+        last = None
+        for checkpoint, present in owed.items():
             if present:
-                marks = merged_marks([one.tag_marks, Checkpoint(present).tag_marks])
-                rewrite(writer, present, lambda record: replace(record, tags=marks))
-            else:
-                learn_packs(target, known, one.record)
-                known.append(copy_one(one, writer, reduction, deltas, on_standalone))
-            return writer.added
+                marks = merged_marks([checkpoint.tag_marks, Checkpoint(present).tag_marks])
+                rewrite(writer, present, partial(replace, tags=marks))
+                continue
+            record = checkpoint.record
+            if not (record and record.parent and (record.parent.sequence, record.parent.author) == last):
+                learn_packs(target, known, record)
+            copy_one(checkpoint, writer, reduction, deltas, on_standalone)
+            last = checkpoint.id
+        return writer.added
 
-        added += write(target, work)
-        copied.append(checkpoint)
-        if found:
-            drop_superseded(target, source.run, checkpoint.id)
-    return copied, added
+    added = write(target, work) if owed else 0
+    for checkpoint in owed:
+        if (run, *checkpoint.id) in there:
+            drop_superseded(target, run, checkpoint.id)
+    return list(owed), added
 
 
 def _adds_tags(source: Checkpoint, present: Checkpoint) -> bool:
