@@ -85,7 +85,7 @@ def _bucket(scheme: str, url: str, segments: list[str]) -> Backend:
     try:
         from casckpt._backends.gcs import GcsBackend
     except ImportError as error:
-        raise UsageError(f"{url} needs google-cloud-storage; run pip install 'casckpt[gcs]'") from error
+        raise UsageError(f"{url} needs the gcs extra; run pip install google-cloud-storage") from error
     return GcsBackend(url, bucket, root)
 
 
