@@ -114,6 +114,14 @@ def _requests(proxy: Proxy, history: int) -> dict[str, int]:
         counts["one cold resume"] = proxy.count()
         if (found := len(casckpt.Store(url).ls())) != history + 1:
             raise ValueError(f"the remote holds {found} steps, not {history + 1}")
+        with casckpt.Run(folder / "cold", keep=casckpt.Keep(last=history), remotes=[url]) as run:
+            step = run.resume(tiny_state(0))
+            for what in ("the first rotating push of a process", "a later rotating push"):
+                step += 1
+                proxy.reset_counts()
+                run.save(step, tiny_state(step))
+                run.wait()
+                counts[what] = proxy.count()
         return counts
 
 

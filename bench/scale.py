@@ -1,5 +1,6 @@
 """Time and memory at the usual size and at ten times it, and with one thread and two."""
 
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -19,6 +20,7 @@ from bench.harness import (
     require_same,
     scratch,
     seconds,
+    warm,
 )
 from bench.tables import Target, ratio, spread, table, targets_table
 from bench.workloads import ADAMW_FP32, State
@@ -125,7 +127,7 @@ def _thread_count(options: Options) -> Results:
     workload = options.sized(ADAMW_FP32)
     steps = workload.steps[: 1 + options.samples]
     state = workload.load(steps[0])
-    times: dict[int, list[float]] = {1: [], 2: []}
+    times: dict[int, Results] = {threads: {"durable": [], "load": []} for threads in (1, 2)}
     with scratch() as folder, ExitStack() as stack:
         runs = {
             threads: stack.enter_context(casckpt.Run(folder / str(threads), keep=casckpt.Keep(last=2), threads=threads))
@@ -134,8 +136,15 @@ def _thread_count(options: Options) -> Results:
         for turn, step in enumerate(steps):
             workload.advance(state, step)
             for threads in in_turn([*runs], turn):
-                times[threads].append(seconds(runs[threads].save, step, state) + seconds(runs[threads].wait))
-    return {f"threads={threads}": {"adamw-fp32 durable (s)": times[threads][1:]} for threads in times}
+                run = runs[threads]
+                os.sync()
+                times[threads]["durable"].append(seconds(run.save, step, state) + seconds(run.wait))
+                warm(folder / str(threads))
+                times[threads]["load"].append(seconds(run.load))
+    return {
+        f"threads={threads}": {f"adamw-fp32 {what} (s)": samples[1:] for what, samples in measures.items()}
+        for threads, measures in times.items()
+    }
 
 
 # How each pair is measured, and the most that its second half may cost against its first.
