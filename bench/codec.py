@@ -16,6 +16,7 @@ from bench.workloads import MOMENTS, REFERENCE
 from casckpt import _codec as codec
 from casckpt._format.contents import CHUNK_SIZE
 from casckpt._format.dtypes import ITEM_SIZES
+from casckpt._store.chunks import chunk_id
 
 FIRST, *_ = STEPS = (60, 61, 70, 160)
 SERIES = range(FIRST, 161, 10)
@@ -53,6 +54,15 @@ def measure(step: int, parts: dict[str, type], size: int) -> str:
     return "{:.4f} | {:.2f} | {:.2f}".format(totals["stored"] / unrounded, *rates)
 
 
+def hashing_rate(size: int) -> float:
+    plain_bytes = nanoseconds = 0
+    for plain, _ in chunks(FIRST, WORKLOADS["adamw-fp32"], size):
+        start = time.thread_time_ns()
+        chunk_id(plain)
+        plain_bytes, nanoseconds = plain_bytes + len(plain), nanoseconds + time.thread_time_ns() - start
+    return plain_bytes / nanoseconds
+
+
 def series_share(parts: dict[str, type], size: int, margin: float) -> float:
     """All the saves ten steps apart, with a new base when a delta passes `margin` times the average cost."""
     stored_bytes = plain_bytes = 0
@@ -78,7 +88,7 @@ def main() -> None:
         for step in STEPS:
             encoding = "standalone" if step == FIRST else f"delta, step +{step - FIRST}"
             print(f"| {name} | {encoding} | {measure(step, parts, size)} |", flush=True)
-    print()
+    print(f"\nHashing: {hashing_rate(size):.2f} GB/s")
     for margin in (1, 1.125):
         share = series_share(WORKLOADS["weights-bf16"], size, margin)
         print(f"All {len(SERIES)} weights-bf16 saves, new base past {margin}x the average cost: {share:.4f}")

@@ -7,6 +7,7 @@ import io
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
@@ -33,7 +34,9 @@ def main() -> None:
         output = subprocess.check_output([*command, "ls", folder], text=True, env=environment)
     console = Console(record=True, width=76, file=io.StringIO())
     console.print(Text("$ casckpt ls ckpt"), Text.from_ansi(output.rstrip()), sep="\n")
-    console.save_svg("docs/ls.svg", title="casckpt")
+    # Some viewers would drop the spaces between columns.
+    picture = console.export_svg(title="casckpt").replace("<svg ", '<svg xml:space="preserve" ', 1)
+    Path("docs/ls.svg").write_text(picture, "utf-8")
 
 
 if __name__ == "__main__":
