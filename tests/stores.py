@@ -51,7 +51,8 @@ def assert_collects_debris(path, size=1500):
     assert [(info.step, info.tags) for info in store.ls()] == before
     files = sizes_in(path)
     lasting = r"format/casckpt-1|steps/[^/]+/header|remotes/\w+\.note|(packs|steps)/.*\.bin"
-    assert [name for name in files if not re.fullmatch(lasting, name)] == []
+    debris = [name for name in files if not re.fullmatch(lasting, name)]
+    assert not debris, debris
     assert sum(name.startswith("steps/") and name.endswith(".bin") for name in files) == len(before)
     ledger = store._collector.ledger
     ledger.survey()

@@ -1,8 +1,12 @@
 """Remotes that are slow, down, full or wrong."""
 
+import threading
+from contextlib import ExitStack
+
 import pytest
 
 from casckpt import CasckptError, Keep, Remote, Run, Store, UnreachableError
+from casckpt._backends.folder import FolderBackend
 from tests.runs import (
     PATIENCE,
     chunks_stored_twice,
@@ -43,6 +47,25 @@ def test_a_remote_has_its_own_cadence_and_gets_the_last_step_at_close(tmp_path):
     remotes = [Remote(tmp_path / "steps", every=10), Remote(tmp_path / "time", every="1h")]
     save_steps(tmp_path / "store", range(4, 29, 4), remotes=remotes)
     assert (steps_in(tmp_path / "steps"), steps_in(tmp_path / "time")) == ([12, 20, 28], [4, 28])
+
+
+def test_close_sees_a_push_through_even_if_the_local_store_cannot_be_listed(tmp_path, monkeypatch):
+    remote, real_list = tmp_path / "remote", FolderBackend.list
+    run = Run(tmp_path / "store", remotes=[remote])
+
+    def failing_list(backend, prefix):
+        if threading.current_thread() is threading.main_thread() and backend.url != str(remote):
+            stall.close()
+            raise UnreachableError("the disk is gone")
+        return real_list(backend, prefix)
+
+    with ExitStack() as stall:
+        waiting = stall.enter_context(stalled(monkeypatch, remote))
+        run.save(1, state_at(1, size=10**6))
+        assert waiting.wait(PATIENCE)
+        monkeypatch.setattr(FolderBackend, "list", failing_list)
+        one_line(run.close, "the disk is gone")
+    assert steps_in(remote) == [1]
 
 
 def test_a_busy_uploader_drops_only_ordinary_steps_and_holds_up_nothing(tmp_path, monkeypatch):

@@ -126,8 +126,8 @@ class Saver:
             if pusher.strict and (failure := pusher.take_failure()):
                 raise type(failure)(f"step {step} is saved locally, but a push to {pusher.url} failed: {failure}")
 
-    def wait(self, timeout: float | None = None, patience: float = 0) -> None:
-        """Pushes go on even after a failed save; the first error is raised, naming all."""
+    def wait(self, timeout: float | None = None, *, final: bool = False) -> None:
+        """Pushes are awaited even after a local failure; the first error is raised, naming all."""
         started = time.monotonic()
 
         def left() -> float | None:
@@ -139,25 +139,28 @@ class Saver:
             self.await_write()
         except CasckptError as error:
             errors.append(error)
-        if self._offer_failed:
-            self.offer(final=False)
+        try:
+            if self._offer_failed or (final and self._saved):
+                self.offer(final=final and self._saved)
+        except CasckptError as error:
+            errors.append(error)
+        patience = LAST_PUSH_PATIENCE if final else 0
         for pusher, ticket in [(pusher, pusher.hurry()) for pusher in self.pushers]:
             failure = pusher.await_delivery(ticket, left())
             while isinstance(failure, TransientError) and time.monotonic() < started + patience:
                 time.sleep(min(failure.retry_after or 1, patience))
                 failure = pusher.await_delivery(pusher.hurry(), left())
             errors += [failure] if failure else []
-        if self._has_pins or self._collector.is_waiting:
-            self._rotate(_LAST_COLLECTION_PATIENCE if patience else 0)
+        # A step that could not be offered is not pinned, and must not be rotated away.
+        if (self._has_pins or self._collector.is_waiting) and not self._offer_failed:
+            self._rotate(_LAST_COLLECTION_PATIENCE if final else 0)
         if errors:
             raise errors[0] if len(errors) == 1 else type(errors[0])("; ".join(map(str, errors)))
 
     def close(self) -> None:
         self.drain()
         try:
-            if self._saved:
-                self.offer(final=True)
-            self.wait(patience=LAST_PUSH_PATIENCE)
+            self.wait(final=True)
         finally:
             self.stop()
 
