@@ -75,7 +75,7 @@ class Recorder:
             self.events.append(("entries", folder, {leaf: None}))
         elif name == "fsync":
             frame = sys._getframe(2)
-            while frame.f_code.co_name.startswith("_sync_"):
+            while frame.f_code.co_name.startswith(("sync_", "_sync_")):
                 frame = frame.f_back
             self.events.append(("sync", self._nodes[path], frame.f_code.co_name))
 

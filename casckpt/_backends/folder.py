@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 
 from casckpt._backends.base import TEMPORARY_SUFFIX, Backend, Buffer, checked_name, is_valid_name
 from casckpt._backends.disk import write_file, write_file_uncached
+from casckpt._base import system
 from casckpt._base.errors import AccessError, NoSpaceError, NotFoundError, TransientError
 
-# What mounts answer when asked to sync a folder and cannot.
-_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+_CANNOT_RENAME = system.UNSUPPORTED | {errno.EPERM, errno.EXDEV}
 # Collection must work on a full disk, where an empty file can still be made but a folder cannot.
 _MADE_AHEAD = ("writers", "doomed")
 _SMALLEST_UNCACHED = 4 << 20
@@ -38,7 +38,7 @@ class FolderBackend(Backend):
             self._require_root()
             # Even if it was there: whoever made it may have died before this.
             with suppress(PermissionError):
-                _sync_folder(os.path.dirname(self.url))
+                system.sync_folder(os.path.dirname(self.url))
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         self._put(name, parts, write_file)
@@ -58,32 +58,39 @@ class FolderBackend(Backend):
                     self._make_folder(os.path.join(self.url, folder))
             self._make_folder(os.path.dirname(path))
             if not parts:
-                os.close(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o666))
+                os.close(system.open_for_writing(path))
             else:
                 try:
                     write(path + TEMPORARY_SUFFIX, parts)
-                    os.replace(path + TEMPORARY_SUFFIX, path)
-                except OSError:
+                    self._rename(path + TEMPORARY_SUFFIX, path)
+                except (OSError, AccessError):
                     with suppress(OSError):
-                        os.unlink(path + TEMPORARY_SUFFIX)
+                        system.remove_file(path + TEMPORARY_SUFFIX)
                     raise
-            _sync_folder(os.path.dirname(path))
+            system.sync_folder(os.path.dirname(path))
+
+    def _rename(self, source: str, target: str) -> None:
+        try:
+            system.replace_file(source, target)
+        except OSError as error:
+            if error.errno not in _CANNOT_RENAME:
+                raise
+            raise AccessError(
+                f"{self.url}: this mount cannot rename files ({error.strerror}), which casckpt needs so that no file "
+                "is ever seen half written; if it is a bucket, use its s3:// or gs:// URL, or else use another folder"
+            ) from error
 
     def get(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
         with self._explained():
             try:
-                descriptor = os.open(self._path(name), os.O_RDONLY | os.O_NONBLOCK)
+                descriptor = system.open_for_reading(self._path(name))
             except FileNotFoundError:
                 self._require_root()
                 raise NotFoundError(f"{self.url}: {name} does not exist") from None
             try:
                 # Offsets and sizes come from stored names and indexes, which may claim anything.
                 there = max(0, os.fstat(descriptor).st_size - offset)
-                size = there if size is None else min(size, there)
-                data = os.pread(descriptor, size, offset) if size else b""
-                while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
-                    data += more
-                return data
+                return system.read_at(descriptor, offset, there if size is None else min(size, there))
             finally:
                 os.close(descriptor)
 
@@ -118,7 +125,7 @@ class FolderBackend(Backend):
         with self._explained():
             for path in paths:
                 with suppress(FileNotFoundError):
-                    os.unlink(path)
+                    system.remove_file(path)
             # A manifest that came back after a power loss would lack its packs.
             _sync_existing({os.path.dirname(path) for path in paths})
 
@@ -153,7 +160,7 @@ class FolderBackend(Backend):
             self._make_folder(os.path.dirname(folder))
             with suppress(FileExistsError):
                 os.mkdir(folder)
-            _sync_folder(os.path.dirname(folder))
+            system.sync_folder(os.path.dirname(folder))
             self._durable_folders.add(folder)
 
     @contextmanager
@@ -169,18 +176,7 @@ class FolderBackend(Backend):
             raise TransientError(f"{cause}; check the disk or the mount") from error
 
 
-def _sync_folder(folder: str) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _CANNOT_SYNC:
-            raise
-    finally:
-        os.close(descriptor)
-
-
 def _sync_existing(folders: Iterable[str]) -> None:
     for folder in folders:
         with suppress(FileNotFoundError):
-            _sync_folder(folder)
+            system.sync_folder(folder)

@@ -1,10 +1,8 @@
 """How many threads to work with."""
 
-import math
 import os
-from contextlib import suppress
-from pathlib import Path
 
+from casckpt._base.system import usable_cpus
 from casckpt._base.units import parse_count
 
 # More would outrun most disks, and each thread holds several megabytes of buffers.
@@ -16,12 +14,7 @@ def thread_count(given: int | None) -> int:
     """`given`, or else this process's share of the CPUs that it may use."""
     if given is not None:
         return parse_count(given, "threads")
-    on_machine = os.cpu_count() or 1
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else on_machine
-    with suppress(OSError, ValueError):  # No cgroup, or one without a quota.
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        usable = min(usable, math.ceil(int(quota) / int(period)))
-    return max(1, min(usable // ranks_on_node(), _MOST_BY_DEFAULT))
+    return max(1, min(usable_cpus() // ranks_on_node(), _MOST_BY_DEFAULT))
 
 
 def ranks_on_node() -> int:

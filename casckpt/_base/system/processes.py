@@ -1,0 +1,40 @@
+"""Telling whether another process still runs, and noticing forks."""
+
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+
+def is_process_alive(pid: int) -> bool:
+    """A process that has ended, but whose parent has not yet noticed, is dead. In doubt, it is alive."""
+    if not 0 < pid < 1 << 31 or not psutil.pid_exists(pid):
+        return False
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except (psutil.Error, OSError):  # It has just ended, or it belongs to another user and is hidden from us.
+        return psutil.pid_exists(pid)
+
+
+@cache
+def host_identity() -> tuple[str, ...]:
+    """Equal only for processes that share their process ids: those of one boot of one machine, in one container."""
+    name = socket.gethostname()
+    if sys.platform != "linux":
+        # In minutes, because each process works the time out a little differently.
+        return name, str(psutil.boot_time() // 60)
+    try:
+        return name, Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")
+    except OSError:  # Nothing tells this container from the next, so claim to be like no other.
+        return name, secrets.token_hex()
+
+
+def after_fork_in_child(callback: Callable[[], object]) -> None:
+    """Has `callback` called in each child that this process forks. It cannot be undone, so do it once, on import."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
