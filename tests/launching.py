@@ -25,7 +25,7 @@ _context.set_forkserver_preload(
     [
         *("pytest", "ml_dtypes", "safetensors.torch", "torchdata.stateful_dataloader"),
         *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"),
-        *("casckpt._codec", "casckpt._run.run", "casckpt._state.torch_objects"),
+        *("casckpt._codec", "casckpt._run.run", "casckpt._state.frameworks.torch"),
     ]
 )
 

@@ -182,7 +182,7 @@ def test_modules_that_are_no_replicas_have_to_be_marked(tmp_path):
 def test_rank_0_counts_replicated_state_once_against_the_memory_of_its_node(monkeypatch):
     model = nn.Linear(1000, 1000)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setattr("casckpt._state.stage.fits", lambda size: size < 6_000_000)
+    monkeypatch.setattr("casckpt._state.save.stage.fits", lambda size: size < 6_000_000)
     assert Stager(Pool(0)).stage(capture({"model": model}, ranks=8))
     assert not Stager(Pool(0)).stage(capture({"model": PerRank(model)}, ranks=8))
 

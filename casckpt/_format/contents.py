@@ -162,6 +162,13 @@ class Fetcher(Protocol):
         """The blobs' chunks in order, in bounded memory. An empty blob yields nothing."""
 
 
+def bare(tree: Tree) -> Tree:
+    """The value inside any `Typed` nodes."""
+    while type(tree) is Typed:
+        tree = tree.value
+    return tree
+
+
 def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
     """Every tensor and scalar (a set counts as one) with its path. Each rank's value has the same path."""
     kind = type(tree)

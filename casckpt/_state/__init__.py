@@ -1,13 +1,13 @@
 """Live objects to and from the tree of `_format.contents`. Only this layer knows torch and JAX."""
 
-from casckpt._state.build import build
-from casckpt._state.capture import Capture, capture, measure
-from casckpt._state.config import plain_config
 from casckpt._state.containers import PerRank
 from casckpt._state.ranks import merge_ranks
 from casckpt._state.rendezvous import WORLD, Board, Group, find_group
-from casckpt._state.restore import Plan, plan_restore
-from casckpt._state.stage import Stager
+from casckpt._state.restore.build import build
+from casckpt._state.restore.plan import Plan, plan_restore
+from casckpt._state.save.capture import Capture, capture, measure
+from casckpt._state.save.config import plain_config
+from casckpt._state.save.stage import Stager
 
 __all__ = [
     "WORLD",

@@ -1,26 +1,21 @@
-"""What a framework's adapter provides, and which adapters are in use."""
+"""What a framework's adapter provides."""
 
-import importlib
-import sys
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, cast
+import enum
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 
-from casckpt._format.contents import Buffer, Tensor, Tree
+from casckpt._format.contents import Buffer, Path, Tensor, Tree
 from casckpt._state.boxes import Shape
-
-if TYPE_CHECKING:
-    from casckpt._state.reader import Reader
+from casckpt._state.tensor_reader import TensorReader
 
 Later = Callable[[], Any]
 """Makes a value, once the tensors that it needs have been fetched."""
 
 SHARDED = "sharded"
 """In a tensor's `meta`: its pieces come from several ranks."""
-
-_MODULES = {"numpy": "numpy_adapter", "torch": "torch_adapter", "jax": "jax_adapter"}
 
 
 class Unsupported(Exception):
@@ -64,6 +59,43 @@ class Opened:
     """Whether `close` takes a value of any type."""
 
 
+class Mode(enum.Enum):
+    """How closely a template has to match what was saved."""
+
+    IN_PLACE = enum.auto()
+    """The user's own entries: keys must match, and torch tensors are overwritten."""
+    STRICT = enum.auto()
+    """An object's state: its keys must be there. It gets new tensors, to load as it sees fit."""
+    LOOSE = enum.auto()
+    """Deeper in such state: only arrays must match."""
+
+
+class Planning(Protocol):
+    """What an adapter may ask of the planner. Differences are noted, not raised, so that one error lists them all."""
+
+    reader: TensorReader
+
+    def plan(self, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
+        """Makes a value like `template` from `saved`."""
+
+    def build(self, saved: Tree) -> Later:
+        """Makes the value that `load` would give."""
+
+    def is_array(self, value: object) -> bool: ...
+
+    def check_array(self, template: object, saved: Tree, path: Path, *, written: bool) -> bool:
+        """Whether `saved` fits `template`, which is `written` in place or else replaced."""
+
+    def wants_all(self, path: Path) -> bool:
+        """Whether `only=` takes in everything below `path`."""
+
+    def differ(self, path: Path, problem: str) -> Later:
+        """Notes a difference, which stops the restore before it changes anything."""
+
+    def lacks(self, path: Path) -> None:
+        """Notes that the checkpoint has nothing for `path`."""
+
+
 @dataclass(slots=True)
 class Live:
     """An object that is restored in place, through its own state."""
@@ -72,10 +104,14 @@ class Live:
     get: Callable[[], Any]
     set: Callable[[Any], Any]
     meta: Tree = None
+    plan: Callable[[Planning, Tree, Path], Later | None] | None = None
+    """Plans the restore from a saved dict. If it gives None, `set` gets a state modelled on what `get` gives."""
 
 
-class Adapter(Protocol):
-    ARRAYS: tuple[type, ...]
+class Arrays(Protocol):
+    """A module that handles one framework's arrays."""
+
+    TYPES: tuple[type, ...]
 
     def is_dense(self, array: Any) -> bool:
         """Whether it is one grid of numbers. If not, it is for `open`."""
@@ -95,31 +131,18 @@ class Adapter(Protocol):
     def placement(self, template: Any) -> Hashable:
         """Equal for templates that one restored array can stand in for."""
 
-    def like(self, template: Any, saved: Tensor, reader: "Reader") -> Later:
+    def like(self, template: Any, saved: Tensor, reader: TensorReader) -> Later:
         """A new array with the template's placement."""
 
-    def open(self, value: Any) -> Opened | None:
-        """The framework's own containers and small values."""
 
-    def live(self, value: Any) -> Live | None:
-        """The framework's own stateful objects."""
+@dataclass(frozen=True)
+class Adapter:
+    """A framework gives the parts that it has."""
 
-
-def adapter(framework: str) -> Adapter:
-    """Imports the framework, which may raise ImportError."""
-    return cast(Adapter, importlib.import_module(f"casckpt._state.{_MODULES[framework]}"))
-
-
-class Frameworks:
-    """The adapters of the frameworks that are already imported: no value can belong to another."""
-
-    def __init__(self) -> None:
-        self.adapters = [adapter(name) for name in _MODULES if sys.modules.get(name)]
-        self._by_type: dict[type, Adapter | None] = {}
-
-    def of_array(self, value: Any) -> Adapter | None:
-        kind = type(value)
-        if kind not in self._by_type:
-            self._by_type[kind] = next((each for each in self.adapters if isinstance(value, each.ARRAYS)), None)
-        found = self._by_type[kind]
-        return found if found and found.is_dense(value) else None
+    arrays: Arrays | None = None
+    open: Callable[[object], Opened | None] | None = None
+    """Recognises its containers and small values."""
+    live: Callable[[object], Live | None] | None = None
+    """Recognises its stateful objects."""
+    rebuild: Mapping[str, Callable[[Any, Tree], object]] = field(default_factory=dict)
+    """For each kind of `Typed` node that it can make with no template: from the value and the `meta`."""

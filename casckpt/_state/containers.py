@@ -15,7 +15,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from casckpt._format.contents import Tree, Typed
-from casckpt._state.adapter import Frameworks, Live, Opened, Unsupported
+from casckpt._state.adapter import Live, Opened, Unsupported
+from casckpt._state.frameworks.registry import Frameworks
 
 T = TypeVar("T")
 
@@ -41,23 +42,6 @@ class PerRank(Generic[T]):
         return f"PerRank({self.value!r})"
 
 
-class Mode(enum.Enum):
-    """How closely a template has to match what was saved."""
-
-    IN_PLACE = enum.auto()
-    """The user's own entries: keys must match, and torch tensors are overwritten."""
-    STRICT = enum.auto()
-    """An object's state: its keys must be there. It gets new tensors, to load as it sees fit."""
-    LOOSE = enum.auto()
-    """Deeper in such state: only arrays must match."""
-
-
-def bare(tree: Tree) -> Tree:
-    while type(tree) is Typed:
-        tree = tree.value
-    return tree
-
-
 def saved_metadata(tree: Tree) -> Tree:
     """The `_metadata` of a stored state dict, or None."""
     while type(tree) is Typed:
@@ -69,7 +53,7 @@ def saved_metadata(tree: Tree) -> Tree:
 
 def as_live(value: Any, frameworks: Frameworks) -> Live | None:
     for adapter in frameworks.adapters:
-        if live := adapter.live(value):
+        if adapter.live and (live := adapter.live(value)):
             return live
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Live("random.Random", value.getstate, value.setstate)
@@ -91,7 +75,7 @@ def open_value(value: Any, frameworks: Frameworks) -> Opened | None:
     if isinstance(value, dict):
         return _open_mapping(value)
     for adapter in frameworks.adapters:
-        if opened := adapter.open(value):
+        if adapter.open and (opened := adapter.open(value)):
             return opened
     return _open_standard(value)
 

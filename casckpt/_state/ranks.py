@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from casckpt._base.errors import NotFoundError, UsageError
-from casckpt._format.contents import Contents, Path, Ranks, Tensor, Tree, Typed, leaves, path_text
+from casckpt._format.contents import Contents, Path, Ranks, Tensor, Tree, Typed, bare, leaves, path_text
 from casckpt._format.names import short_hash
 from casckpt._state.adapter import SHARDED
-from casckpt._state.containers import bare
 
 ON_RANK_0 = "on rank 0"
 """The kind of node that the other ranks put where rank 0 saves a replicated object. Merging removes it."""

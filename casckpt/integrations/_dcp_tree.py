@@ -10,9 +10,9 @@ import torch
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 
 from casckpt._base.errors import UsageError
-from casckpt._format.contents import Path, Piece, Ranks, Tensor, Tree, Typed, path_text
-from casckpt._state.capture import Walker
-from casckpt._state.containers import SCALARS, bare
+from casckpt._format.contents import Path, Piece, Ranks, Tensor, Tree, Typed, bare, path_text
+from casckpt._state.containers import SCALARS
+from casckpt._state.save.capture import Walker
 
 _PICKLE = "pickle"
 _SEQUENCES, _MAPPINGS = (list, tuple, set, frozenset), (dict, OrderedDict, Counter)

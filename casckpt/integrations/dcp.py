@@ -21,9 +21,10 @@ from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import Contents
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.names import ManifestName, clean_run_name
-from casckpt._state import build, torch_adapter
+from casckpt._state import build
 from casckpt._state.boxes import Box
-from casckpt._state.reader import Reader as TensorReader
+from casckpt._state.frameworks.torch.tensors import from_numpy
+from casckpt._state.tensor_reader import TensorReader
 from casckpt._store import loading
 from casckpt._store.collector import Collector
 from casckpt._store.encoding import Bases
@@ -239,7 +240,7 @@ class StoreReader(_Storage, StorageReader):
         reader.fetch(source)
         for item, tensor, take in zip(items, saved, takes, strict=True):
             target = planner.resolve_tensor(item).detach()
-            planner.commit_tensor(item, target.copy_(torch_adapter.from_numpy(take(), tensor.dtype)))
+            planner.commit_tensor(item, target.copy_(from_numpy(take(), tensor.dtype)))
 
 
 def _entry(value: Any) -> Any:

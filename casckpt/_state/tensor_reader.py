@@ -33,7 +33,7 @@ class _Request:
         return self.box.size * ITEM_SIZES[self.tensor.dtype]
 
 
-class Reader:
+class TensorReader:
     """First `want` each part, then `fetch`, then call what `want` returned."""
 
     def __init__(self) -> None:

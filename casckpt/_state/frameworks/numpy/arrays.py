@@ -1,4 +1,4 @@
-"""numpy's arrays, scalars and generators. See `adapter.Adapter`."""
+"""numpy's arrays and scalars. See `adapter.Arrays`."""
 
 import functools
 from collections.abc import Hashable
@@ -8,11 +8,11 @@ import numpy as np
 
 from casckpt._format.contents import Blob, Buffer, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._state.adapter import Later, Live, Opened, Source, Unsupported
+from casckpt._state.adapter import Later, Source, Unsupported
 from casckpt._state.boxes import Box, Shape
-from casckpt._state.reader import Reader, flat_bytes
+from casckpt._state.tensor_reader import TensorReader, flat_bytes
 
-ARRAYS = (np.ndarray, np.generic)
+TYPES: tuple[type, ...] = (np.ndarray, np.generic)
 
 
 class ArraySource(Source):
@@ -81,22 +81,5 @@ def placement(template: Any) -> Hashable:
     return "numpy"
 
 
-def like(template: Any, saved: Tensor, reader: Reader) -> Later:
+def like(template: Any, saved: Tensor, reader: TensorReader) -> Later:
     return reader.want(saved)
-
-
-def open(value: Any) -> Opened | None:
-    if isinstance(value, np.dtype) and value.name in ITEM_SIZES:
-        return Opened("numpy.dtype", value.name, np.dtype)
-    return None
-
-
-def live(value: Any) -> Live | None:
-    if isinstance(value, np.random.RandomState):
-        get = functools.partial(value.get_state, legacy=False)
-        return Live("numpy.RandomState", get, value.set_state, get()["bit_generator"])
-    bits = value.bit_generator if isinstance(value, np.random.Generator) else value
-    if isinstance(bits, np.random.BitGenerator):
-        put = functools.partial(setattr, bits, "state")
-        return Live("numpy.Generator", lambda: bits.state, put, type(bits).__name__)
-    return None

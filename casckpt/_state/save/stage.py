@@ -14,8 +14,8 @@ from casckpt._base.cpus import ranks_on_node
 from casckpt._base.pool import Pool
 from casckpt._format.contents import Buffer
 from casckpt._state.adapter import Source
-from casckpt._state.capture import Capture
 from casckpt._state.memory import ALIGNMENT, fits, snapshot_bytes
+from casckpt._state.save.capture import Capture
 
 _LARGEST_TASK = 32 << 20
 _WORTH_A_THREAD = 256 << 10
@@ -87,7 +87,7 @@ class Stager:
             except OSError:
                 return False
         if pinned and not self._tried_pinning:
-            from casckpt._state.torch_adapter import pin
+            from casckpt._state.frameworks.torch.devices import pin
 
             self._tried_pinning = True
             if unpin := pin(self._memory):

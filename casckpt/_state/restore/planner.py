@@ -6,22 +6,21 @@ from collections.abc import Hashable
 from typing import Any
 
 from casckpt._base.tokens import redact
-from casckpt._format.contents import MAX_DEPTH, Path, Tensor, Tree, Typed, path_text, tensors_in
+from casckpt._format.contents import MAX_DEPTH, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
 from casckpt._format.selection import Selection
-from casckpt._state.adapter import Adapter, Frameworks, Later, Live, Opened, Unsupported
-from casckpt._state.build import Builder, once, with_metadata
+from casckpt._state.adapter import Arrays, Later, Live, Mode, Opened, Unsupported
 from casckpt._state.containers import (
     GENERATORS,
     SCALARS,
-    Mode,
     as_live,
-    bare,
     open_value,
     plain_key,
     saved_metadata,
 )
+from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.ranks import same
-from casckpt._state.reader import Reader
+from casckpt._state.restore.build import Builder, once, with_metadata
+from casckpt._state.tensor_reader import TensorReader
 
 
 def _nothing() -> None:
@@ -40,7 +39,7 @@ class Planner:
 
     def __init__(self, selection: Selection | None) -> None:
         self.frameworks = Frameworks()
-        self.reader = Reader()
+        self.reader = TensorReader()
         self.builder = Builder(self.reader)
         self.differences: list[tuple[Path, str]] = []
         self.last: list[Later] = []
@@ -52,6 +51,12 @@ class Planner:
     def differ(self, path: Path, problem: str) -> Later:
         self.differences.append((path, problem))
         return _nothing
+
+    def build(self, saved: Tree) -> Later:
+        return self.builder.plan(saved)
+
+    def is_array(self, value: object) -> bool:
+        return self.frameworks.of_array(value) is not None
 
     def wants_all(self, path: Path) -> bool:
         return self._selection is None or self._selection.matches(path)
@@ -136,7 +141,7 @@ class Planner:
                     self.differ(path, f"is tied to {path_text(place)}, but they differ in the checkpoint")
         return len(self.differences) == before
 
-    def _array(self, adapter: Adapter, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
+    def _array(self, adapter: Arrays, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
         signature = adapter.signature(template)
         overwrite = getattr(adapter, "overwrite", None) if mode is Mode.IN_PLACE else None
         if signature is None:
@@ -228,17 +233,13 @@ class Planner:
         return lambda: member
 
     def _live(self, live: Live, template: Any, saved: Tree, path: Path) -> Later:
-        if live.kind in ("module", "optimizer"):
-            from casckpt._state import torch_objects
-
+        if live.plan:
             if type(bare(saved)) is not dict:
                 return self._mismatch(template, saved, path)
-            if live.kind == "module":
-                return torch_objects.plan_module(self, template, saved, path)
+            if make := live.plan(self, saved, path):
+                return make
         if not self.wants_all(path) and live.kind != "nnx":
             return self.differ(path, "can only be restored whole. Name all of it in only=...")
-        if live.kind == "optimizer" and (make := torch_objects.plan_optimizer(self, template, saved, path)):
-            return make
         if live.kind in GENERATORS:
             if type(saved) is not Typed or (saved.kind, saved.meta) != (live.kind, live.meta):
                 return self.differ(path, "is not the kind of generator that was saved")

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from casckpt._format.contents import Path, Tree
-from casckpt._state.adapter import Adapter, Unsupported
-from casckpt._state.capture import Walker
+from casckpt._state.adapter import Arrays, Unsupported
 from casckpt._state.containers import open_value
+from casckpt._state.save.capture import Walker
 
 _LARGEST_ARRAY = 10_000
 _AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction, uuid.UUID)
@@ -31,7 +31,7 @@ class _ConfigWalker(Walker):
         super().bytes(data, path)
         return data
 
-    def array(self, adapter: Adapter, array: Any, path: Path, depth: int) -> Tree:
+    def array(self, adapter: Arrays, array: Any, path: Path, depth: int) -> Tree:
         if math.prod(array.shape) > _LARGEST_ARRAY:
             raise Unsupported(f"an array of over {_LARGEST_ARRAY:,} numbers belongs in the state")
         return self.walk(array.tolist(), path, depth)

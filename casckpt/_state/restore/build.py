@@ -9,10 +9,11 @@ from typing import Any
 from casckpt._base.errors import CasckptError, DamagedError
 from casckpt._format.contents import Fetcher, Ranks, Tensor, Tree, Typed
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
-from casckpt._state.adapter import Adapter, Later, adapter
+from casckpt._state.adapter import Adapter, Later
 from casckpt._state.containers import FACTORIES, GENERATORS
+from casckpt._state.frameworks.registry import adapter
 from casckpt._state.ranks import ABSENT, for_rank
-from casckpt._state.reader import Reader
+from casckpt._state.tensor_reader import TensorReader
 
 _FRAMEWORKS = {"numpy": "numpy", "numpy.scalar": "numpy", "torch": "torch", "jax": "jax", "jax.key": "jax"}
 _TORCH_KINDS = {f"torch.{name}" for name in ("Size", "dtype", "device", "qscheme", "quantized", "sparse")}
@@ -43,7 +44,7 @@ _REBUILD: dict[str, Callable[[Any, Tree], Any]] = {
 
 def build(tree: Tree, fetcher: Fetcher, *, rank: int | None = None) -> Any:
     """Where the ranks differ it gives the value of `rank`, or a list of them all."""
-    reader = Reader()
+    reader = TensorReader()
     with malformed_is_damage():
         make = Builder(reader).plan(tree if rank is None else for_rank(tree, rank))
     reader.fetch(fetcher)
@@ -86,7 +87,7 @@ def once(make: Later) -> Later:
 
 
 class Builder:
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: TensorReader) -> None:
         self._reader = reader
         self._tensors: dict[Tensor, Later] = {}
 
@@ -115,16 +116,15 @@ class Builder:
         if tensor.kind not in _FRAMEWORKS:
             raise _unknown(tensor.kind)
         framework = _installed(_FRAMEWORKS[tensor.kind])
-        return (lambda: framework.revive(tensor, take())) if framework else take
+        arrays = framework.arrays if framework else None
+        return (lambda: arrays.revive(tensor, take())) if arrays else take
 
     def _typed(self, typed: Typed) -> Later:
         make = self.plan(typed.value)
         if typed.kind in _AS_STORED or (typed.kind in _TORCH_KINDS and not _installed("torch")):
             return make
         if typed.kind in _TORCH_KINDS:
-            from casckpt._state.torch_adapter import REBUILD
-
-            rebuild = REBUILD[typed.kind]
+            rebuild = adapter("torch").rebuild[typed.kind]
         elif typed.kind in _REBUILD:
             rebuild = _REBUILD[typed.kind]
         else:

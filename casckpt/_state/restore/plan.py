@@ -5,14 +5,14 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from casckpt._base.errors import CasckptError, UsageError, warn
-from casckpt._format.contents import MAX_DEPTH, Contents, Fetcher, Path, Ranks, Tree, path_text
+from casckpt._format.contents import MAX_DEPTH, Contents, Fetcher, Path, Ranks, Tree, bare, path_text
 from casckpt._format.selection import Patterns, Selection
-from casckpt._state.adapter import Later, Unsupported
-from casckpt._state.build import malformed_is_damage
-from casckpt._state.containers import Mode, bare, plain_key
+from casckpt._state.adapter import Later, Mode, Unsupported
+from casckpt._state.containers import plain_key
 from casckpt._state.generators import set_global_states
-from casckpt._state.planner import Planner
 from casckpt._state.ranks import choose
+from casckpt._state.restore.build import malformed_is_damage
+from casckpt._state.restore.planner import Planner
 
 _MOST_LISTED = 40
 _MOST_FOR_ONE_ENTRY = 10
@@ -50,7 +50,14 @@ class Plan:
 
 
 def plan_restore(
-    state: Any, contents: Contents, *, only: Patterns | None = None, rank: int = 0, ranks: int = 1
+    state: Any,
+    contents: Contents,
+    *,
+    only: Patterns | None = None,
+    rank: int = 0,
+    ranks: int = 1,
+    keep_hyperparameters: bool = False,
+    may_differ: bool = False,
 ) -> Plan:
     """Raises one `UsageError` with every difference. Reads no tensor and changes nothing."""
     if not isinstance(state, MutableMapping):

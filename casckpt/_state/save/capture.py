@@ -9,10 +9,11 @@ import numpy as np
 from casckpt._base.errors import UsageError, warn
 from casckpt._base.tokens import holds_token, redact
 from casckpt._format.contents import MAX_DEPTH, Blob, Path, Tensor, Tree, Typed, path_text, tensors_in
-from casckpt._state.adapter import SHARDED, Adapter, Frameworks, Live, Source, Unsupported
+from casckpt._state.adapter import SHARDED, Arrays, Live, Source, Unsupported
 from casckpt._state.containers import SCALARS, PerRank, as_live, open_value, plain_key
+from casckpt._state.frameworks.numpy.arrays import ArraySource
+from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.generators import global_states
-from casckpt._state.numpy_adapter import ArraySource
 from casckpt._state.ranks import ON_RANK_0, layout
 
 _LONGEST_INLINE_BYTES = 4096
@@ -35,7 +36,7 @@ class Capture:
     """The part of `nbytes` that rank 0 saves for all."""
 
 
-def capture(state: Any, *, rank: int = 0, ranks: int = 1) -> Capture:
+def capture(state: Any, *, rank: int = 0, ranks: int = 1, check: bool = False) -> Capture:
     """What this rank has to write of `state`. Until it is staged, the tensors must not change."""
     walker = Walker(rank, ranks)
     tree = walker.root(state)
@@ -151,7 +152,7 @@ class Walker:
         source = ArraySource(np.frombuffer(data, np.uint8))
         return Tensor.whole("bytes", (len(data),), Blob(path_text(path), "uint8", len(data), source))
 
-    def array(self, adapter: Adapter, array: Any, path: Path, depth: int) -> Tree:
+    def array(self, adapter: Arrays, array: Any, path: Path, depth: int) -> Tree:
         identity = adapter.identity(array)
         seen = self._seen.get(identity)
         if seen is None:

@@ -1,0 +1,1 @@
+"""One adapter for each framework. `registry` finds those that are in use."""

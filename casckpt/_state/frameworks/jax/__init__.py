@@ -1,0 +1,6 @@
+"""JAX's arrays and pytrees."""
+
+from casckpt._state.adapter import Adapter
+from casckpt._state.frameworks.jax import arrays, pytrees
+
+ADAPTER = Adapter(arrays, pytrees.open, pytrees.live)

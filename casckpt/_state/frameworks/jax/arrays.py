@@ -1,0 +1,79 @@
+"""JAX's arrays. See `adapter.Arrays`."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from casckpt._format.contents import Blob, Piece, Tensor, Tree
+from casckpt._state.adapter import SHARDED, Later, Unsupported
+from casckpt._state.boxes import Box, Shape
+from casckpt._state.frameworks.jax import devices
+from casckpt._state.frameworks.numpy.arrays import dtype_name
+from casckpt._state.tensor_reader import TensorReader
+
+TYPES: tuple[type, ...] = (jax.Array, jax.ShapeDtypeStruct)
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def is_dense(array: Any) -> bool:
+    return True
+
+
+def identity(array: Any) -> Hashable:
+    return id(array)
+
+
+def describe(array: Any, name: str, alone: bool) -> Tensor:
+    if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer):
+        raise Unsupported("an abstract array has no values. Save real arrays, outside jit")
+    if array.is_deleted():
+        raise Unsupported("this array was donated or deleted. Put the step's results back in the state")
+    kind = "jax"
+    meta: dict[str, Tree] = {}
+    if _is_key(array):
+        kind, meta["impl"] = "jax.key", str(jax.random.key_impl(array))
+        array = jax.random.key_data(array)
+    elif array.weak_type:
+        meta["weak"] = True
+    if not array.is_fully_addressable and not alone:
+        meta[SHARDED] = True
+    dtype, shape = dtype_name(array.dtype), array.shape
+    if len(array.sharding.device_set) == 1:
+        shards = {Box.whole(shape): array}
+    else:
+        wanted = (shard for shard in array.addressable_shards if SHARDED not in meta or not shard.replica_id)
+        shards = {devices.box_of(shard.index, shape): shard.data for shard in wanted}
+    if alone and sum(box.size for box in shards) != array.size:
+        raise Unsupported("other processes hold parts of this array. Save it on all, without group=None")
+    pieces = []
+    for box, shard in shards.items():
+        source = devices.source(shard)
+        label = name if box.shape == shape else f"{name}@{box.start}"
+        pieces.append(Piece(*box, Blob(label, dtype, shard.nbytes, source)))
+    return Tensor(dtype, shape, kind, pieces, meta)
+
+
+def signature(array: Any) -> tuple[str, Shape] | None:
+    if _is_key(array):
+        array = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(array.shape, array.dtype))
+    return dtype_name(array.dtype), tuple(array.shape)
+
+
+def placement(template: Any) -> Hashable:
+    # Two arrays stay two, or donating both to one call would fail.
+    return id(template)
+
+
+def like(template: Any, saved: Tensor, reader: TensorReader) -> Later:
+    if _is_key(template) != (saved.kind == "jax.key"):
+        raise Unsupported("only one of it and the saved array is a typed key. Make both with jax.random.key")
+    return devices.place(template, saved, reader)
+
+
+def revive(saved: Tensor, values: np.ndarray) -> Any:
+    return devices.on_cpu(saved, values)

@@ -1,0 +1,40 @@
+"""Registered pytrees, and flax's nnx objects."""
+
+import functools
+import sys
+from typing import Any
+
+import jax
+
+from casckpt._state.adapter import Live, Opened
+
+
+def _name(key: Any) -> Any:
+    for attribute in ("name", "key", "idx"):
+        if hasattr(key, attribute):
+            return getattr(key, attribute)
+    return str(key)
+
+
+def open(value: Any) -> Opened | None:
+    """One level of a registered pytree. Its static fields are not saved: they come from the template."""
+    if jax.tree_util.all_leaves([value]):
+        return None
+    # The root is asked about first, and may hold itself.
+    asked = iter([False])
+    keyed, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda _: next(asked, True))
+    nnx = sys.modules.get("flax.nnx")
+    if nnx and isinstance(value, nnx.Variable):
+        return Opened(None, keyed[0][1], lambda inner: structure.unflatten([inner]), is_box=True)
+    children = {_name(path[0]): child for path, child in keyed}
+    if len(children) < len(keyed):
+        children = {index: child for index, (_, child) in enumerate(keyed)}
+    names = list(children)
+    return Opened("pytree", children, lambda inner: structure.unflatten([inner[name] for name in names]), fixed=True)
+
+
+def live(value: Any) -> Live | None:
+    nnx = sys.modules.get("flax.nnx")
+    if nnx and isinstance(value, getattr(nnx, "Pytree", None) or nnx.Object):
+        return Live("nnx", functools.partial(nnx.state, value), functools.partial(nnx.update, value))
+    return None

@@ -1,0 +1,33 @@
+"""torch's tensors, values and stateful objects."""
+
+import functools
+from typing import Any
+
+import torch
+
+from casckpt._state.adapter import Adapter, Live
+from casckpt._state.frameworks.torch import modules, optimizers, tensors, values
+
+
+def _live(value: Any) -> Live | None:
+    if isinstance(value, torch.nn.Module):
+        return modules.live(value)
+    if isinstance(value, torch.optim.Optimizer):
+        return optimizers.live(value)
+    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+        return Live("scheduler", value.state_dict, value.load_state_dict)
+    if isinstance(value, torch.Generator):
+        return Live("torch.Generator", value.get_state, value.set_state, value.device.type)
+    if isinstance(value, torch.utils.data.DataLoader) and hasattr(value, "load_state_dict"):
+        return Live("loader", value.state_dict, functools.partial(_restore_loader, value))
+    return None
+
+
+def _restore_loader(loader: Any, state: Any) -> None:
+    loader.load_state_dict(state)
+    # This starts its iterator, which draws a seed. An unbroken run makes no such draw, so it has to
+    # happen before the generators are restored, not in the training loop.
+    loader.state_dict()
+
+
+ADAPTER = Adapter(tensors, values.open, _live, values.REBUILD)

@@ -1,0 +1,38 @@
+"""The part of a DTensor that this rank holds."""
+
+import sys
+from typing import Any
+
+import torch
+
+from casckpt._state.adapter import Unsupported
+from casckpt._state.boxes import Box
+
+ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+def is_distributed(tensor: Any) -> bool:
+    if type(tensor) in ORDINARY:
+        return False
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+def local_box(tensor: Any) -> Box:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    if any(each.is_partial() for each in tensor.placements):
+        raise Unsupported("this DTensor holds partial sums. Call .redistribute() on it first")
+    if tensor.device_mesh.get_coordinate() is None:
+        return Box.whole((0,) * tensor.ndim)
+    shape, start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    if 0 not in shape and tuple(shape) != tuple(local_part(tensor).shape):
+        raise Unsupported("this DTensor's shards are not cut as its placements say. Use .full_tensor()")
+    return Box(tuple(start), tuple(shape))
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    if not is_distributed(tensor):
+        return tensor
+    local = tensor.detach().to_local()
+    return local.wait() if hasattr(local, "wait") else local

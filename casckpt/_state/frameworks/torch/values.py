@@ -1,0 +1,71 @@
+"""torch's small values, and its sparse and quantized tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from casckpt._format.contents import Tree
+from casckpt._state.adapter import Opened, Unsupported
+from casckpt._state.frameworks.torch.tensors import DTYPES, SPARSE_PARTS, short_name
+
+
+def open(value: Any) -> Opened | None:
+    kind: str
+    inner: Any
+    if isinstance(value, torch.Size):
+        kind, inner = "torch.Size", tuple(value)
+    elif isinstance(value, torch.dtype | torch.device | torch.qscheme):
+        kind, inner = f"torch.{type(value).__name__}", short_name(value)
+    elif not isinstance(value, torch.Tensor):
+        return None
+    elif value.is_quantized:
+        kind, inner = "torch.quantized", _quantized_parts(value)
+    else:
+        layout = short_name(value.layout)
+        inner = {name.lstrip("_"): getattr(value.detach(), name)() for name in SPARSE_PARTS[layout]}
+        coalesced = value.is_sparse and value.is_coalesced()
+        kind, inner = (
+            "torch.sparse",
+            inner | {"layout": layout, "shape": tuple(value.shape), "coalesced": coalesced},
+        )
+    return Opened(kind, inner, lambda restored: REBUILD[kind](restored, None))
+
+
+def _quantized_parts(tensor: torch.Tensor) -> dict[str, Any]:
+    if tensor.dtype not in (torch.qint8, torch.quint8, torch.qint32):
+        raise Unsupported(f"tensors of {tensor.dtype} cannot be stored. Save its .dequantize()")
+    parts = {"values": tensor.int_repr()}
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return parts | {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+    scale, zero_point = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    return parts | {"scale": scale, "zero_point": zero_point, "axis": tensor.q_per_channel_axis()}
+
+
+def _quantized(parts: dict[str, Any], meta: Tree) -> torch.Tensor:
+    values, scale, zero_point = parts["values"], parts["scale"], parts["zero_point"]
+    if "axis" not in parts:
+        return torch._make_per_tensor_quantized_tensor(values, scale, zero_point)
+    if not scale.shape == zero_point.shape == (values.shape[parts["axis"]],):
+        raise ValueError("a quantized tensor needs one scale for each channel")
+    return torch._make_per_channel_quantized_tensor(values, scale, zero_point, parts["axis"])
+
+
+def _sparse(parts: dict[str, Any], meta: Tree) -> torch.Tensor:
+    layout = parts["layout"]
+    arguments = [*(parts[name.lstrip("_")] for name in SPARSE_PARTS[layout]), parts["shape"]]
+    # Unchecked indices would let a stored file corrupt memory.
+    if layout == "sparse_coo":
+        return torch.sparse_coo_tensor(*arguments, is_coalesced=parts["coalesced"], check_invariants=True)
+    return torch.sparse_compressed_tensor(*arguments, layout=getattr(torch, layout), check_invariants=True)
+
+
+_QSCHEMES = {short_name(each): each for each in vars(torch).values() if type(each) is torch.qscheme}
+REBUILD: dict[str, Callable[[Any, Tree], Any]] = {
+    "torch.Size": lambda value, meta: torch.Size(value),
+    "torch.dtype": lambda value, meta: DTYPES[value],
+    "torch.device": lambda value, meta: torch.device(value),
+    "torch.qscheme": lambda value, meta: _QSCHEMES[value],
+    "torch.quantized": _quantized,
+    "torch.sparse": _sparse,
+}

@@ -1,0 +1,1 @@
+"""From a stored tree to objects, with a template or without."""

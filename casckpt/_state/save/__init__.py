@@ -1,0 +1,1 @@
+"""From live objects to a tree, and to a snapshot of its tensors."""
