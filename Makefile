@@ -5,13 +5,16 @@ INSTALL := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
 BUILT_FROM := pyproject.toml casckpt/_codec/_kernels.c
 
-.PHONY: demo test lint bench minio
+.PHONY: demo test test-slow lint bench minio
 
 demo: .venv/demo.done
 	$(BIN)/python docs/examples/demo.py
 
 test: .venv/dev.done
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/dev.done
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
