@@ -141,7 +141,7 @@ def test_rounded_tensors_export_in_their_own_dtype(store, out):
 
 
 def test_sharded_tensors_are_joined(out):
-    from casckpt._files.exporting import export
+    from casckpt._files.export import export
     from casckpt._format.contents import Blob, Contents, Piece, Tensor
 
     whole = torch.randn(6, 4)

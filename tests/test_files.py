@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 import casckpt
 from casckpt._files import scan, scanning
-from casckpt._files.parsers import split
+from casckpt._files.formats import split
 from tests.commands import contents_of, failure, invoke, report
 
 SAMPLES = sorted((Path(__file__).parent / "data" / "files").iterdir())

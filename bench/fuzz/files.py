@@ -15,8 +15,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["casckpt._files", "pickletools"]):
-    from casckpt._files.layout import View
-    from casckpt._files.parsers import PARSERS, split
+    from casckpt._files.formats import PARSERS, split
+    from casckpt._files.formats.layout import View
 
 SEEDS = Path(__file__).parents[2] / "tests" / "data" / "files"
 

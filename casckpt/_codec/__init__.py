@@ -29,7 +29,7 @@ _RAW, _ZSTD, _PLANES, _DELTA = range(4)
 _PLANES_HEADER = struct.Struct("<BBBHHI")  # kind, width, mantissa, floor, coded planes, raw size
 _DELTA_HEADER = struct.Struct("<BBBBI")  # kind, width, mantissa, context, raw size
 
-# Bytes, and bits of mantissa.
+# For each float type: its width in bytes, and the bits of its mantissa.
 _LAYOUTS = {
     "float64": (8, 52),
     "float32": (4, 23),
@@ -44,7 +44,7 @@ _KNOWN_LAYOUTS = frozenset(_LAYOUTS.values())
 
 
 def _entropy_coder(window_log: int) -> zstandard.ZstdCompressor:
-    """zstd that finds runs but few other matches, which in noise cost more than they save.
+    """zstd set up as an entropy coder. It finds runs but few other matches, which in noise cost more than they save.
 
     Each block has a Huffman table of its own, and is no larger than the window.
     """
@@ -61,7 +61,7 @@ def _entropy_coder(window_log: int) -> zstandard.ZstdCompressor:
 
 
 class _Tools(threading.local):
-    """What each thread keeps between chunks, since fresh memory costs more to touch than to encode."""
+    """Coders and buffers that each thread reuses, because faulting in fresh memory takes longer than encoding."""
 
     def __init__(self) -> None:
         self.ordinary = zstandard.ZstdCompressor(level=3)
@@ -81,7 +81,7 @@ def _allocate(size: int) -> memoryview:
 
 
 def _most_coded(plain_size: int) -> int:
-    """Above the worst case, a symbol and three bits for every byte."""
+    """A bound on the coded part. The worst case is one symbol and three bitmap bits for every byte."""
     return plain_size + plain_size // 2 + 16
 
 
@@ -100,9 +100,9 @@ def _result_buffer(plain_size: int) -> memoryview:
         memory = _allocate(0)
     if len(memory) < size:
         memory = _allocate(size)
-    lease = np.frombuffer(memory, np.uint8)
-    weakref.finalize(lease, _spare_results.append, memory)
-    return lease.data
+    borrowed = np.frombuffer(memory, np.uint8)
+    weakref.finalize(borrowed, _spare_results.append, memory)
+    return borrowed.data
 
 
 def has_delta(dtype: str) -> bool:
@@ -164,7 +164,7 @@ def decode(stored: Buffer, out: memoryview, base: Buffer | None = None) -> None:
 
 
 def _repeats(plain: memoryview) -> bool:
-    """A quick sign of tiled data, which needs a real search for matches. Runs of one value do not."""
+    """Whether the data seems to repeat a pattern, which only ordinary zstd finds. Runs of one value do not count."""
     tail = bytes(plain[-(32 << 10) :])
     return tail[-16:-8] != tail[-8:] and tail.find(tail[-16:], 0, -1) >= 0
 

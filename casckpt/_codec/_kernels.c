@@ -48,7 +48,7 @@ typedef struct {
 INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 INLINE size_t bitmap_size(size_t bits) { return (bits + 7) / 8; }
 INLINE size_t sample_count(size_t count) { return smaller(count / 4, SAMPLES); }
-/* Scattered, since a fixed stride would keep to one column of a matrix. */
+/* Samples are scattered, because a fixed stride could keep to one column of a matrix. */
 INLINE size_t sample_at(size_t k, size_t count) { return (size_t)(k * (u64)2654435761u % (count - 1)); }
 INLINE u64 load64(const u8 *at) { u64 value; memcpy(&value, at, 8); return value; }
 
@@ -253,7 +253,7 @@ INLINE void find_places(const u8 *bases, size_t n, Column column, u32 next[256],
 static const u8 COMMON_SYMBOLS[SIEVES] = {0, 1, 64};
 static const u64 ONES = 0x0101010101010101u;
 
-/* Eight bits to eight bytes of 0 or 1. Multiplied by ONES, byte k then counts those up to k. */
+/* Turns eight bits into eight bytes of 0 or 1. Multiplying the result by ONES gives their running totals. */
 INLINE u64 spread(u8 bits) { return ((bits * ONES & 0x8040201008040201u) + 127 * ONES) >> 7 & ONES; }
 
 INLINE size_t sieve(u8 *symbols, size_t count, u8 *coded) {
@@ -285,7 +285,7 @@ INLINE int unsieve(Span coded, size_t count, u8 *symbols) {
         counts[s + 1] = others;
     }
     if (coded.size - used != counts[SIEVES]) return 0;
-    /* Every list ends at the same place, so one that grows never overtakes the one that it reads. */
+    /* Each pass expands a list in place. All the lists end at the same address, so writing never overtakes reading. */
     memcpy(symbols + count - counts[SIEVES], coded.at + used, counts[SIEVES]);
     for (int s = SIEVES - 1; s >= 0; s--) {
         const u8 *kept = symbols + count - counts[s + 1];
@@ -303,7 +303,8 @@ INLINE int unsieve(Span coded, size_t count, u8 *symbols) {
     return 1;
 }
 
-/* Extra bits go a pair of elements at a time, unless the pair and the bits pending could pass 64. */
+/* Extra bits are moved two elements at a time. That needs each length to be 28 or less, so that a pair and the
+ * seven bits that may be pending fit in a word. This tests eight lengths at once. */
 INLINE int too_long_for_pairs(u64 lengths) { return ((lengths + 0x6363636363636363u) & 0x8080808080808080u) != 0; }
 
 typedef struct { u8 *at; u64 pending, filled; } BitWriter;

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 UNSHIFTED, SHIFTED, GROUPED = range(3)
-# Unchanged, one up and one down. Huffman codes waste much on symbols this common, and little on their bitmaps.
+# The symbols for "unchanged", "one up" and "one down". A Huffman code spends at least a bit on each symbol, which is
+# too much for ones this common, so their positions are stored as bitmaps, which compress further.
 _COMMON_SYMBOLS = (0, 1, 64)
 
 
@@ -20,7 +21,7 @@ def split(width: int, mantissa: int, plain: memoryview, coded: memoryview, raw: 
     """Fill `coded` and `raw`. Returns the exponent floor, the mask of coded planes and the two sizes."""
     words = np.frombuffer(plain, f"<u{width}")
     samples = _samples(len(words))
-    # A symbol tells 64 exponents apart: leave room for 8 above the largest one sampled.
+    # The top byte holds six bits of exponent, so 64 values. Place them to reach 8 above the largest one sampled.
     floor = max(int(_exponents(words[samples], mantissa).max(initial=0)) - 55, 0)
     words = _rotate_left(words - words.dtype.type(floor << mantissa), _rotation(width, mantissa))
     columns = words.astype(f"<u{width}", copy=False).view(np.uint8).reshape(-1, width)
@@ -145,7 +146,7 @@ def _exponents(words: Array, mantissa: int) -> Array:
 
 
 def _rotation(width: int, mantissa: int) -> int:
-    """Past the sign and all but the low six bits of the exponent."""
+    """How far to rotate a word left, so that it starts with the low six bits of its exponent."""
     return 1 + max(8 * width - 1 - mantissa - 6, 0)
 
 
@@ -154,7 +155,7 @@ def _rotate_left(words: Array, bits: int) -> Array:
 
 
 def _shrinking_planes(changes: Array) -> list[bool]:
-    """From the XOR of sampled neighbours, a row of bytes each: the planes that repeat more than chance."""
+    """For each plane, whether it repeats enough to be worth coding. `changes` has the XORs of sampled neighbours."""
     samples = len(changes)
     same_bits = samples - np.unpackbits(changes[:, :1], axis=1, bitorder="little").sum(axis=0)
     same_bytes = (changes[:, 1:-1] == 0).sum(axis=0)
@@ -184,7 +185,7 @@ def _choose_context(width: int, symbols: Array, exponents: Array) -> int:
 
 
 def _matches(symbols: Array) -> int:
-    """Grows as the entropy falls, and is exact in integers, so that both versions choose alike."""
+    """How many pairs of symbols are equal. It stands in for entropy, whose rounding could differ from the C code's."""
     return int((np.bincount(symbols) ** 2).sum())
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from casckpt._base.errors import DamagedError
-from casckpt._files.layout import View
+from casckpt._files.formats.layout import View
 from casckpt._format.contents import Contents, File, Span, Tensor, leaves, path_text
 from casckpt._format.dtypes import ITEM_SIZES
 
@@ -19,7 +19,7 @@ class Entry:
     tensor: Tensor
     file: str = ""
     view: View | None = None
-    """Set where `tensor` is only the buffer that this one is laid over."""
+    """If set, `tensor` is a flat buffer, and the view says which of its elements make up this entry."""
     top: str = ""
     """The top-level key of the tree that it lies below."""
 

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from casckpt._base import system
 from casckpt._base.errors import DamagedError, NoSpaceError, UsageError
-from casckpt._files.layout import is_safe_path, parents
-from casckpt._files.walk import PathLike, absolute
+from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
 from casckpt._format.contents import MAX_DEPTH
 
 _LONGEST_PATH = 4096
@@ -82,6 +82,6 @@ def staged(out: PathLike, files: Sequence[str], folders: Sequence[str] = (), *, 
             for name in needed:
                 (root / name).mkdir(parents=True, exist_ok=True)
             for name in files:
-                os.replace(staging / name, root / name)
+                system.replace_file(staging / name, root / name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

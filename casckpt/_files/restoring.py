@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from casckpt._files.layout import Extent, gaps
+from casckpt._base import system
+from casckpt._files.formats.layout import Extent, gaps
 from casckpt._files.output import staged
-from casckpt._files.walk import PathLike
+from casckpt._files.paths import PathLike
 from casckpt._format.contents import Blob, Buffer, Fetcher, File
 
 
@@ -32,11 +33,11 @@ def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
                 written = output.write(pending[:size])
                 pending, size = pending[written:], size - written
         output.flush()
-        os.fsync(output.fileno())
+        system.sync_file(output.fileno())
 
 
 def write_files(files: Sequence[File], fetcher: Fetcher, folder: Path) -> None:
-    """Writes files, not empty folders, whose paths are checked and whose parents exist."""
+    """The caller has checked the paths, made the parent folders, and left out the entries for empty folders."""
     chunks = fetcher.stream([blob for file in files for blob in _blobs(file)])
     for file in files:
         _write(folder / file.path, file, chunks)

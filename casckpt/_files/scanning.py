@@ -13,9 +13,10 @@ from typing import IO
 
 from casckpt._base.errors import CasckptError, UsageError
 from casckpt._base.tokens import holds_token
-from casckpt._files.layout import Extent, is_safe_path, parents
-from casckpt._files.parsers import split
-from casckpt._files.walk import PathLike, Walk, absolute, reading
+from casckpt._files.formats import split
+from casckpt._files.formats.layout import Extent
+from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
+from casckpt._files.walk import Walk, reading
 from casckpt._format.contents import CHUNK_SIZE, Blob, File, Span, Tensor
 
 _LONGEST_TOKEN = 8192
@@ -31,7 +32,7 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
 
 
 class _Source:
-    """One file. It is opened for each read, so that a folder of any size needs one descriptor a thread."""
+    """One file. It is opened anew for each read, so that a large folder cannot use up the descriptors."""
 
     def __init__(self, path: str, status: os.stat_result) -> None:
         self.path, self.size, self._version = path, status.st_size, _version(status)

@@ -45,7 +45,7 @@ def _slices(entry: Entry, buffer: Array) -> Iterator[Array]:
         strides = [
             stride * buffer.itemsize if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)
         ]
-        # As opaque items, since `as_strided` knows only numpy's own dtypes.
+        # The elements are viewed as opaque bytes, because `as_strided` knows only numpy's own dtypes.
         laid = as_strided(buffer[view.start :].view(f"V{buffer.itemsize}"), view.shape, strides)
         flat = laid.reshape(-1) if view.is_contiguous else laid.flat
     step = CHUNK_SIZE // buffer.itemsize

@@ -7,22 +7,11 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from casckpt._backends.urls import is_url
 from casckpt._base.errors import NotFoundError, UsageError
+from casckpt._files.paths import PathLike, absolute
 from casckpt._format.contents import MAX_DEPTH
 
-PathLike = str | os.PathLike[str]
-
 MAX_FILES = 1_000_000
-
-
-def absolute(path: PathLike) -> str:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
-        raise UsageError(f"expected the path of a file or folder, not {path!r}")
-    if is_url(path):
-        raise UsageError("files are read from and restored to this machine: give a path, not a URL")
-    # Not normalised: `link/..` is the parent of the link's target.
-    return os.path.join(os.getcwd(), os.path.expanduser(path))
 
 
 @contextmanager

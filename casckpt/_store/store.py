@@ -31,7 +31,7 @@ from casckpt._store.writer import Writer, write
 
 # These, and numpy with them, are imported by the methods that need them, so that `ls` starts quickly.
 if TYPE_CHECKING:
-    from casckpt._files.exporting import Exported
+    from casckpt._files.export import Exported
     from casckpt._store.diffing import Difference
     from casckpt._store.estimating import Estimate
     from casckpt._store.listing import Shown, Usage
@@ -172,7 +172,7 @@ class Store:
         run: str | None = None,
     ) -> "Exported":
         """Writes a step's tensors as safetensors, with config and tokenizer files, to a folder or URL."""
-        from casckpt._files.exporting import export
+        from casckpt._files.export import export
 
         selection = None if only is None else Selection(only)
         shard_size = parse_size(max_shard_size, "max_shard_size")

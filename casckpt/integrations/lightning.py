@@ -16,7 +16,8 @@ from lightning.pytorch.plugins.io import CheckpointIO
 
 from casckpt._base.errors import NotFoundError, UsageError, warn
 from casckpt._files.output import staged
-from casckpt._files.walk import absolute, reading
+from casckpt._files.paths import absolute
+from casckpt._files.walk import reading
 from casckpt._run.remote import Remote
 from casckpt._run.run import Location, Run
 from casckpt._state import plain_config

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
-from casckpt._files import numpy_files, safetensors_files, torch_files
-from casckpt._files.layout import Extent, Found, gaps
+from casckpt._files.formats import numpy, safetensors, torch
+from casckpt._files.formats.layout import Extent, Found, gaps
 
 PARSERS: dict[str, Callable[[IO[bytes], int], list[Found]]] = {
-    "safetensors": safetensors_files.parse,
-    "torch": torch_files.parse_zip,
-    "torch-legacy": torch_files.parse_legacy,
-    "npy": numpy_files.parse_npy,
-    "npz": numpy_files.parse_npz,
+    "safetensors": safetensors.parse,
+    "torch": torch.parse_zip,
+    "torch-legacy": torch.parse_legacy,
+    "npy": numpy.parse_npy,
+    "npz": numpy.parse_npz,
 }
 """Each raises `ValueError` for a file that is not its kind, or is malformed."""
 
@@ -28,6 +28,7 @@ def split(file: IO[bytes], size: int) -> tuple[list[Found], list[Extent]]:
         with suppress(ValueError):
             found = sorted(parse(file, size), key=lambda tensor: (tensor.offset, tensor.size))
             for tensor in found:
-                "".join(_names(tensor)).encode()  # Half a surrogate pair could not be exported.
+                # This raises for a name that is not valid Unicode, which could not be exported later.
+                "".join(_names(tensor)).encode()
             return found, gaps([Extent(tensor.offset, tensor.size) for tensor in found], size)
     return [], gaps([], size)

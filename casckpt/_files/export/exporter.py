@@ -13,14 +13,15 @@ import numpy as np
 
 from casckpt._backends import retry
 from casckpt._backends.base import Backend
+from casckpt._base import system
 from casckpt._base.errors import UsageError, warn
-from casckpt._files import safetensors_files
 from casckpt._files.catalog import Entry
-from casckpt._files.export_names import choose, companions, is_mixed, weights_name
+from casckpt._files.export.names import choose, companions, is_mixed, weights_name
+from casckpt._files.formats import safetensors
 from casckpt._files.output import already_there, check_names, staged, writing
+from casckpt._files.paths import PathLike
 from casckpt._files.restoring import write_files
 from casckpt._files.values import cast, values
-from casckpt._files.walk import PathLike
 from casckpt._format.contents import Contents, Fetcher
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, parse_float_dtype
 from casckpt._format.selection import Patterns
@@ -43,7 +44,7 @@ class _Export:
         self._float = None if dtype is None else parse_float_dtype(dtype)
         self._entries = choose(contents, only)
         for name, entry in self._entries.items():
-            if self._dtype(entry) not in safetensors_files.CODES:
+            if self._dtype(entry) not in safetensors.CODES:
                 raise UsageError(
                     f"safetensors cannot hold {name!r} as {self._dtype(entry)}; "
                     "leave it out (--only), or choose another type (--dtype)"
@@ -60,7 +61,7 @@ class _Export:
             self._shards = {
                 f"{base}-{number:05}-of-{len(shards):05}.safetensors": names for number, names in enumerate(shards, 1)
             }
-        # A loader that found this, left by another export, could take the old weights for the new.
+        # An earlier export with another number of shards may have left this file, which a loader could prefer.
         self.rival = single if len(shards) > 1 else self._index
         index = [self._index] if len(shards) > 1 else []
         files = [*self._shards, *index, *(file.path for file in self._companions)]
@@ -90,7 +91,7 @@ class _Export:
         dtypes = [self._dtype(entry) for entry in entries]
         with open(path, "xb") as file:
             shapes = (entry.shape for entry in entries)
-            file.write(safetensors_files.header(zip(names, dtypes, shapes, strict=True)))
+            file.write(safetensors.header(zip(names, dtypes, shapes, strict=True)))
             for name, dtype, arrays in zip(names, dtypes, values(entries, self._fetcher), strict=True):
                 for array in arrays:
                     converted = cast(array, dtype)
@@ -101,7 +102,7 @@ class _Export:
                             self.result.overflows[name] = self.result.overflows.get(name, 0) + lost
                     file.write(converted.view(np.uint8).data)
             file.flush()
-            os.fsync(file.fileno())
+            system.sync_file(file.fileno())
 
     def write(self, folder: Path) -> Iterator[str]:
         """Writes the files, and yields each one's name once it is whole."""
@@ -147,7 +148,7 @@ def _upload(job: _Export, backend: Backend, overwrite: bool) -> None:
     for name in job.result.files:
         if not overwrite and exists(name):
             raise already_there(f"{backend.url}/{name}")
-    # Only where there are commits can anything fail after each upload has had its retries.
+    # Each upload has its own retries. A backend with commits can still fail at the end, so there all is repeated.
     retry.retrying(send, retry.NETWORK_DELAYS if backend.push_interval else ())
 
 

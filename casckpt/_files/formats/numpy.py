@@ -5,8 +5,8 @@ import re
 from contextlib import suppress
 from typing import IO
 
-from casckpt._files.archives import stored_members
-from casckpt._files.layout import Found, contiguous_strides, is_shape
+from casckpt._files.formats.archives import stored_members
+from casckpt._files.formats.layout import Found, contiguous_strides, is_shape
 from casckpt._format.dtypes import ITEM_SIZES
 
 _MAGIC = b"\x93NUMPY"

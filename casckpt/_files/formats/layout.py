@@ -1,9 +1,8 @@
-"""Where a file's tensors and its other bytes lie, and which relative paths are safe."""
+"""Where a file's tensors and its other bytes lie."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from casckpt._format.contents import MAX_DIMENSIONS, Tree
@@ -60,7 +59,7 @@ class Found:
 
 
 def is_shape(value: Any) -> bool:
-    """Within the limit of a manifest, which also binds the other sizes of an empty tensor."""
+    """Whether a manifest can hold this shape. Even an empty tensor's other sizes must not be huge."""
     return _are_counts(value) and math.prod(filter(None, value)) < 1 << 59
 
 
@@ -77,7 +76,7 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def gaps(extents: Iterable[Extent], size: int) -> list[Extent]:
-    """What the extents leave of `size` bytes. Raises `ValueError` unless they ascend, apart, within it."""
+    """The parts of `size` bytes that no extent covers. Raises `ValueError` if extents overlap, or are out of order."""
     found, position = [], 0
     for offset, length in (*extents, Extent(size, 0)):
         if offset < position:
@@ -86,14 +85,3 @@ def gaps(extents: Iterable[Extent], size: int) -> list[Extent]:
             found.append(Extent(position, offset - position))
         position = offset + length
     return found
-
-
-def is_safe_path(path: str) -> bool:
-    """Whether it is relative and can only name something below its folder, on this operating system."""
-    return "\0" not in path and all(
-        part not in ("", ".", "..") and PurePath(part).name == part for part in path.split("/")
-    )
-
-
-def parents(path: str) -> list[str]:
-    return [path[:end] for end, character in enumerate(path) if character == "/"]

@@ -5,9 +5,9 @@ import math
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from casckpt._files.archives import stored_members
-from casckpt._files.layout import MAX_HEADER, Found, View
-from casckpt._files.pickles import Global, Node, Persistent, named_calls, outline
+from casckpt._files.formats.archives import stored_members
+from casckpt._files.formats.layout import MAX_HEADER, Found, View
+from casckpt._files.formats.pickles import Global, Node, Persistent, named_calls, outline
 from casckpt._format.dtypes import ITEM_SIZES
 
 _STORAGE_TYPES = {
@@ -37,7 +37,7 @@ class _Storage:
     views: list[View] = field(default_factory=list)
 
     def found(self, offset: int) -> list[Found]:
-        """A span for each tensor if they tile the storage, as when saved one by one; else a single span."""
+        """One result per tensor if the tensors cover the storage exactly. Otherwise one buffer, with views over it."""
         item_size = ITEM_SIZES[self.dtype]
         tiles: dict[tuple[int, tuple[int, ...]], Found] = {}
         for view in self.views:
@@ -88,7 +88,7 @@ def _add_view(storages: dict[str, _Storage], name: str, call: Node) -> None:
 
 def _storages(pickle: IO[bytes]) -> dict[str, _Storage]:
     root, saved = outline(pickle)
-    # The legacy format also saves the source of a module's class in this way.
+    # The legacy format also uses persistent ids for the source code of a module's class. Those are not storages.
     saved = [item for item in saved if type(item.id) is not tuple or item.id[:1] != ("module",)]
     storages = {storage.key: storage for storage in map(_storage, saved)}
     for name, call in named_calls(root, "_rebuild_"):

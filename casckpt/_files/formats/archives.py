@@ -4,7 +4,7 @@ import struct
 import zipfile
 from typing import IO
 
-from casckpt._files.layout import Extent
+from casckpt._files.formats.layout import Extent
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"
@@ -21,7 +21,7 @@ def _local_header(file: IO[bytes], offset: int) -> tuple[bytes, int]:
 
 
 def stored_members(file: IO[bytes], size: int, first_ends: bytes) -> dict[str, Extent]:
-    """Raises `ValueError` unless it is an archive whose first member's name has this ending."""
+    """The uncompressed members by name. Raises `ValueError` unless the first member's name ends with `first_ends`."""
     # Checked first, so that the directory of some huge unrelated archive is never loaded.
     if not _local_header(file, 0)[0].endswith(first_ends):
         raise ValueError("another kind of archive")

@@ -1,11 +1,15 @@
-"""The safetensors header, read and written."""
+"""The safetensors header, read and written.
+
+The safetensors library would not serve: it does not tell where a tensor lies, and writes only from tensors that are
+all in memory. The tests check both directions against it.
+"""
 
 import json
 import math
 from collections.abc import Iterable
 from typing import IO
 
-from casckpt._files.layout import MAX_HEADER, Found, is_shape
+from casckpt._files.formats.layout import MAX_HEADER, Found, is_shape
 from casckpt._format.dtypes import ITEM_SIZES
 
 CODES = {
@@ -49,7 +53,7 @@ def parse(file: IO[bytes], size: int) -> list[Found]:
 
 
 def header(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> bytes:
-    """What precedes the bytes of these names, dtypes and shapes, given in this order."""
+    """The start of a file whose tensors follow in this order. Each is given as its name, dtype and shape."""
     # Transformers refuses a file without this format, whichever framework made the values.
     entries: dict[str, object] = {METADATA: {"format": "pt"}}
     position = 0

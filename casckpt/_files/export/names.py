@@ -9,7 +9,7 @@ from collections import Counter
 
 from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._files.catalog import Entry, catalog, stem
-from casckpt._files.safetensors_files import METADATA
+from casckpt._files.formats.safetensors import METADATA
 from casckpt._format.contents import Contents, File
 from casckpt._format.selection import Patterns, Selection
 
@@ -71,7 +71,8 @@ def _below(entry: Entry, pattern: str) -> str | None:
 def choose(contents: Contents, only: Patterns | None) -> dict[str, Entry]:
     """The tensors to export, under the names that they get.
 
-    One plain path gives the state dict of what it names. Otherwise only a top-level key that all share goes.
+    With one plain path, such as `model`, names are relative to it, as in that object's state dict. Otherwise they
+    are whole paths, less a top-level key that all of them share.
     """
     entries = catalog(contents)
     if not entries:
@@ -115,7 +116,7 @@ def weights_name(entries: list[Entry]) -> str:
 
 
 def companions(contents: Contents, entries: list[Entry]) -> list[File]:
-    """Config and tokenizer files under their base names. The one nearest the weights wins a name."""
+    """Config and tokenizer files under their base names. Of two with one name, the nearer to the weights."""
     homes = {posixpath.dirname(entry.file) for entry in entries}
     found: dict[str, File] = {}
     for file in sorted(
