@@ -3,10 +3,13 @@
 import errno
 import inspect
 import os
+import shutil
+import signal
+import subprocess
 import sys
 import threading
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -14,9 +17,12 @@ import pytest
 import casckpt
 from casckpt import Store
 from casckpt._backends.folder import FolderBackend
-from tests.runs import flat, state_at
+from tests.runs import command, flat, state_at
 
+_ROOT = Path(__file__).parents[1]
 _PACKAGE = os.path.dirname(casckpt.__file__)
+DEADLINE = 30
+"""Seconds after which a child process counts as hung."""
 
 
 def exact_steps(url, size=2000, run=None):
@@ -70,6 +76,78 @@ def bad_sector(path, at=0):
 
         patch.setattr(os, "pread", read)
         yield failed
+
+
+def rot(path, *shares):
+    """Changes one byte at each of these shares of the file's length."""
+    data = bytearray(path.read_bytes())
+    for share in shares:
+        data[int(share * len(data))] ^= 0xFF
+    path.write_bytes(data)
+
+
+@contextmanager
+def mounted(folder, *arguments):
+    """Gives a function that unmounts it early. The test is skipped where it may not mount."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not shutil.which("mount"):
+        pytest.skip("there is no mount command")
+    done = subprocess.run(["mount", *arguments, folder], capture_output=True, text=True)
+    if done.returncode:
+        pytest.skip(f"nothing can be mounted: {done.stderr.strip()}")
+    with ExitStack() as stack:
+        stack.callback(subprocess.run, ["umount", "-l", folder], check=True)
+        yield stack.close
+
+
+def drive(folder, size=8 << 20):
+    return mounted(folder, "-t", "tmpfs", "-o", f"size={int(size)}", "tmpfs")
+
+
+@contextmanager
+def read_only(folder):
+    """By a mount for root, whom permissions do not stop."""
+    if os.geteuid() == 0:
+        with mounted(folder, "-o", "bind,ro", folder):
+            yield
+        return
+    subprocess.run(["chmod", "-R", "a-w", folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", folder], check=True)
+
+
+@contextmanager
+def child(script, *arguments, **options):
+    """Runs the script in a process group of its own, which is killed on leaving or at the deadline."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": _ROOT} | options
+    seconds = options.pop("deadline", DEADLINE)
+    with subprocess.Popen(command(script, *arguments), start_new_session=True, **options) as process:
+
+        def kill():
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+        watchdog = threading.Timer(seconds, kill)
+        watchdog.start()
+        try:
+            yield process
+        finally:
+            watchdog.cancel()
+            kill()
+
+
+def ending_of(process):
+    """Waits for a `child` to end by itself. Returns its exit code, stdout and stderr."""
+    stdout, stderr = process.communicate()
+    assert process.returncode != -signal.SIGKILL, f"it hung:\n{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run_child(script, *arguments, **options):
+    with child(script, *arguments, **options) as process:
+        return ending_of(process)
 
 
 class CtrlC:

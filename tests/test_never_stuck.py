@@ -1,0 +1,395 @@
+"""No disk stays full, no call outlasts its deadline, and nothing leaks."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import pytest
+
+import casckpt
+from casckpt import CasckptError, Keep, Remote, Run, Store
+from tests.mishaps import DEADLINE, around, child, drive, ending_of, exact_steps, packs_in, run_child
+from tests.runs import flat, heard, resumed, save_steps, size_of, state_at, steps_in
+from tests.servers.hub import READ_TOKEN
+from tests.servers.loopback import free_port
+
+pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
+
+SIZE = 50_000
+"""Elements in each tensor, enough for a checkpoint to dwarf its manifest and a file system's blocks."""
+
+
+@pytest.fixture(scope="module")
+def checkpoint_size(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("one checkpoint")
+    save_steps(folder, [1], size=SIZE)
+    return size_of(folder)
+
+
+@pytest.fixture
+def small_disk(tmp_path, checkpoint_size):
+    """A store's place on a disk with room for 3.5 checkpoints."""
+    with drive(tmp_path / "disk", 3.5 * checkpoint_size):
+        yield tmp_path / "disk/store"
+
+
+@pytest.mark.parametrize("background", [False, True], ids=["streamed", "background"])
+def test_a_restart_after_a_kill_before_rotation_makes_room_and_goes_on(small_disk, background):
+    save_steps(small_disk, [1, 2, 3], size=SIZE)
+    save_steps(small_disk, [4, 5], size=SIZE, keep=Keep(last=2), background=background)
+    assert exact_steps(small_disk, SIZE) == [4, 5]
+
+
+@pytest.mark.parametrize("older", [[1, 2], [1, 2, 3]], ids=str)
+def test_a_node_that_holds_older_steps_resumes_from_a_remote_and_goes_on(tmp_path, small_disk, older):
+    remote = tmp_path / "remote"
+    save_steps(small_disk, older, size=SIZE, remotes=[remote])
+    save_steps(tmp_path / "other node", [5, 6], size=SIZE, keep=Keep(last=2), remotes=[remote])
+    save_steps(small_disk, [7, 8], size=SIZE, keep=Keep(last=2), remotes=[remote])
+    assert exact_steps(small_disk, SIZE) == exact_steps(remote, SIZE) == [7, 8]
+
+
+def test_a_remote_filled_by_a_kill_before_rotation_makes_room_and_goes_on(tmp_path, small_disk):
+    save_steps(small_disk, [1, 2, 3], size=SIZE)
+    save_steps(tmp_path / "local", [4, 5], size=SIZE, keep=Keep(last=2), remotes=[small_disk])
+    assert exact_steps(small_disk, SIZE) == [4, 5]
+
+
+def test_a_save_that_cannot_fit_deletes_nothing_that_the_policy_keeps(small_disk):
+    save_steps(small_disk, [1, 2, 3], size=SIZE)
+    with pytest.raises(casckpt.NoSpaceError, match="4"):
+        save_steps(small_disk, [4], size=SIZE, keep=Keep(last=3))
+    assert exact_steps(small_disk, SIZE) == [1, 2, 3]
+
+
+def leave_a_dead_writer(store, scratch):
+    """What a process on another host leaves when it is killed before its manifest: a pack, and a fresh lease."""
+    save_steps(scratch, [999], size=SIZE)
+    (pack,) = packs_in(scratch)
+    target = store / pack.relative_to(scratch)
+    target.parent.mkdir(exist_ok=True)
+    shutil.copy(pack, target)
+    (store / "writers" / f"{pack.name.partition('.')[0]}-{'0' * 12}-4242").touch()
+
+
+@pytest.mark.parametrize("where", ["local", "remote"])
+def test_space_is_freed_by_the_second_save_after_a_writer_died_on_another_host(tmp_path, checkpoint_size, where):
+    options = {"keep": Keep(last=1), "remotes": [tmp_path / "remote"]}
+    save_steps(tmp_path / "local", [1], size=SIZE, **options)
+    leave_a_dead_writer(tmp_path / where, tmp_path / "scratch")
+    with Run(tmp_path / "local", **options) as run:
+        run.resume(state_at(0, SIZE))
+        for step in (2, 3):
+            run.save(step, state_at(step, SIZE))
+            run.wait()
+        assert size_of(tmp_path / where) < 1.5 * checkpoint_size
+    assert exact_steps(tmp_path / where, SIZE) == [3]
+
+
+@pytest.mark.parametrize("where", ["local", "remote"])
+def test_a_disk_filled_by_a_writer_that_died_on_another_host_takes_the_next_save(tmp_path, small_disk, where):
+    save_steps(small_disk, [1, 2], size=SIZE)
+    leave_a_dead_writer(small_disk, tmp_path / "scratch")
+    local, remotes = (small_disk, []) if where == "local" else (tmp_path / "local", [small_disk])
+    save_steps(local, [3, 4], size=SIZE, keep=Keep(last=2), remotes=remotes)
+    assert exact_steps(small_disk, SIZE) == [3, 4]
+
+
+@contextmanager
+def stalled_packs(remote):
+    """No pack reaches that folder until the block ends."""
+    released = threading.Event()
+
+    def put(folder, name, perform):
+        if folder == remote and name.startswith("packs/"):
+            released.wait(DEADLINE)
+        perform()
+
+    with around("put", put):
+        try:
+            yield
+        finally:
+            released.set()
+
+
+@pytest.mark.parametrize("trouble", ["down", "slow"])
+def test_max_size_holds_while_milestones_wait_for_a_remote(tmp_path, checkpoint_size, trouble):
+    local, remote = tmp_path / "local", tmp_path / ("unmounted/remote" if trouble == "down" else "remote")
+    cap, milestones = int(2.5 * checkpoint_size), range(7010, 7090, 10)
+    with heard() as warnings:
+        run = Run(local, keep=Keep(every=10, max_size=cap), remotes=[remote])
+        with stalled_packs(remote):
+            for step in milestones:
+                run.save(step, state_at(step, SIZE))
+            held, size = run.steps(), size_of(local)
+        with suppress(CasckptError):
+            run.close()
+    # The step that a slow push is reading may stay beyond the cap.
+    assert size <= cap + checkpoint_size * (trouble == "slow")
+    assert held[-1] == milestones[-1]
+    pushed = exact_steps(remote, SIZE) if trouble == "slow" else []
+    assert [step for step in milestones if step not in held + pushed and str(step) not in warnings()] == []
+
+
+def test_close_gives_up_at_its_timeout_and_names_what_is_not_pushed(tmp_path):
+    with stalled_packs(tmp_path / "remote"):
+        run = Run(tmp_path / "local", remotes=[tmp_path / "remote"], background=False)
+        run.save(7120, state_at(7120))
+        started = time.monotonic()
+        with pytest.raises(CasckptError, match="7120") as caught:
+            run.close(timeout=0.2)
+        assert time.monotonic() - started < DEADLINE / 3
+    assert str(tmp_path / "remote") in str(caught.value)
+    assert exact_steps(tmp_path / "local") == [7120]
+
+
+@pytest.fixture
+def silent_remote(monkeypatch):
+    """An S3 endpoint that accepts connections and says nothing."""
+    with socket.create_server(("127.0.0.1", 0), backlog=128) as server:
+        monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.getsockname()[1]}")
+        yield "s3://bucket/ckpt"
+
+
+UNTIL_THE_LIMIT = """
+import itertools, sys, time
+import boto3
+from casckpt import Run
+from tests.runs import state_at
+
+local, remote, limit, ending = sys.argv[1:]
+print(time.time(), flush=True)
+run = Run(local, remotes=[remote], time_limit=float(limit))
+for step in itertools.count(1):
+    time.sleep(0.01)
+    if run.due(step):
+        run.save(step, state_at(step))
+    if run.should_stop:
+        break
+print("closing", flush=True)
+if ending == "close":
+    run.close()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["close", "the last line"])
+def test_a_script_ends_by_its_time_limit_though_the_remote_is_silent(tmp_path, silent_remote, ending):
+    limit, to_exit = 10, 4
+    done = run_child(UNTIL_THE_LIMIT, tmp_path, silent_remote, limit, ending)
+    assert time.time() - float(done.stdout.split()[0]) < limit + to_exit
+    assert done.returncode != 0 and silent_remote in done.stderr
+    assert len(exact_steps(tmp_path)) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ending", ["close", "the last line"])
+def test_a_second_sigterm_ends_a_script_that_waits_for_a_silent_remote(tmp_path, silent_remote, ending):
+    script = UNTIL_THE_LIMIT.replace("for step", "print('training', flush=True)\nfor step")
+    with child(script, tmp_path, silent_remote, 3600, ending) as process:
+        process.stdout.readline()
+        assert process.stdout.readline() == "training\n"
+        process.terminate()
+        assert process.stdout.readline() == "closing\n"
+        while not steps_in(tmp_path):
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.terminate()
+        sent = time.monotonic()
+        assert ending_of(process).returncode != 0
+        assert time.monotonic() - sent < 5
+    assert len(exact_steps(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("token", ["hf_" + "x" * 34, READ_TOKEN], ids=["unknown", "read-only"])
+def test_a_bad_token_for_a_remote_that_is_not_required_is_only_a_warning(tmp_path, monkeypatch, hub_repo_url, token):
+    full = tmp_path / "full"
+    save_steps(full, [1])
+    monkeypatch.setenv("HF_TOKEN", token)
+    remotes = [Remote(hub_repo_url, only="model", required=False), full]
+    with heard() as warnings:
+        assert resumed(tmp_path / "local", remotes=remotes) == 1
+        save_steps(tmp_path / "local", [2], remotes=remotes)
+    assert hub_repo_url in warnings()
+    assert exact_steps(full) == [1, 2]
+
+
+WITH_WORKERS = """
+import sys, time
+import torch
+from casckpt import Run
+
+loader = torch.utils.data.DataLoader(range(10**6), num_workers=2, multiprocessing_context="fork")
+batches = iter(loader) if sys.argv[2] == "before" else loader
+with Run(sys.argv[1], every="1h") as run:
+    for step, batch in enumerate(batches, 1):
+        if step == 5:
+            print("training", flush=True)
+        time.sleep(0.2 if step >= 5 else 0)
+        if run.due(step):
+            run.save(step, {"batch": batch})
+        if run.should_stop:
+            break
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers_start", ["after", "before"])
+def test_sigterm_to_the_group_with_data_loader_workers_still_gets_the_last_save(tmp_path, workers_start):
+    with child(WITH_WORKERS, tmp_path, workers_start, deadline=4 * DEADLINE) as process:
+        assert process.stdout.readline() == "training\n"
+        os.killpg(process.pid, signal.SIGTERM)
+        done = ending_of(process)
+    assert packs_in(tmp_path) and steps_in(tmp_path)[-1] >= 5, done.stderr
+    assert done.returncode == 0, done.stderr
+
+
+UNDER_TORCHRUN = """
+import itertools, os, signal, sys, time
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from casckpt import Run
+
+def train(store, victim):
+    dist.init_process_group("gloo")
+    with Run(store, every=10) as run:
+        for step in itertools.count(run.resume({}) + 1):
+            if step == 15:
+                run.wait()
+                dist.barrier()
+                if dist.get_rank() == victim:
+                    print(time.time(), flush=True)
+                    os.kill(os.getpid(), signal.SIGKILL)
+            if run.due(step):
+                run.save(step, {"step": step})
+            if run.should_stop:
+                break
+
+store, victim, port = sys.argv[1:]
+config = LaunchConfig(
+    1, 1, 2, run_id="test", rdzv_backend="static", rdzv_endpoint=f"127.0.0.1:{port}", rdzv_configs={"rank": 0},
+    max_restarts=0, monitor_interval=0.1, start_method="fork", local_addr="127.0.0.1",
+)
+try:
+    elastic_launch(config, train)(store, int(victim))
+except ChildFailedError:
+    print(time.time())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_ends_promptly_when_torchrun_terminates_it_for_the_death_of_another(tmp_path, victim):
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "TMPDIR": str(tmp_path)}
+    store = tmp_path / "store"
+    done = run_child(UNDER_TORCHRUN, store, victim, free_port(), env=os.environ | loopback, deadline=4 * DEADLINE)
+    assert len(done.stdout.split()) == 2, done.stderr
+    killed, ended = map(float, done.stdout.split())
+    assert ended - killed < 20, "torchrun waits 30 s before it kills a rank"
+    assert steps_in(store) == [10]
+
+
+FORKED_DURING_A_SAVE = """
+import os, signal, sys, threading
+from casckpt import Run
+from tests.mishaps import around
+from tests.runs import flat, state_at
+
+writing, forked = threading.Event(), threading.Event()
+
+def put(folder, name, perform):
+    writing.set()
+    forked.wait()
+    perform()
+
+with Run(sys.argv[1], remotes=[sys.argv[2]]) as run:
+    run.save(1, state_at(1))
+    run.wait()
+    with around("put", put):
+        run.save(2, state_at(2))
+        writing.wait()
+        if not (pid := os.fork()):
+            signal.alarm(10)
+            print(flat(run.load()) == flat(state_at(1)), run.info().step, run.steps(), flush=True)
+            os._exit(0)
+        os.waitpid(pid, 0)
+        forked.set()
+"""
+
+
+def test_a_child_forked_during_a_save_can_load(tmp_path):
+    done = run_child(FORKED_DURING_A_SAVE, tmp_path / "local", tmp_path / "remote")
+    assert (done.returncode, done.stdout) == (0, "True 1 [1]\n"), done.stderr
+    assert exact_steps(tmp_path / "remote") == [1, 2]
+
+
+@pytest.fixture
+def cell(tmp_path):
+    """Runs a notebook cell that resumes, saves the next step and fails. Its traceback keeps the `Run` alive."""
+    alive = []
+
+    def run_cell():
+        run, state = Run(tmp_path / "local", remotes=[tmp_path / "remote"], threads=2), state_at(0)
+        alive.append(run)
+        step = run.resume(state)
+        assert flat(state) == flat(state_at(step))
+        run.save(step + 1, state_at(step + 1))
+        return step
+
+    yield run_cell
+    for run in alive:
+        run.close()
+
+
+def test_a_cell_that_is_run_again_goes_on_from_the_step_that_its_last_run_is_still_writing(tmp_path, cell):
+    def slow_put(folder, name, perform):
+        time.sleep(0.1 * name.startswith("packs/"))
+        perform()
+
+    with heard() as warnings, around("put", slow_put):
+        assert [cell() for _ in range(3)] == [0, 1, 2]
+    assert not re.search("another writer|diverged", warnings())
+    assert resumed(tmp_path / "local", remotes=[tmp_path / "remote"]) == 3
+
+
+def test_twenty_runs_of_a_cell_hold_no_more_threads_than_two(cell):
+    earlier = set(threading.enumerate())
+
+    def started():
+        return len(set(threading.enumerate()) - earlier)
+
+    cell()
+    cell()
+    most = started()
+    for _ in range(18):
+        cell()
+    deadline = time.monotonic() + 5
+    while started() > 2 * most and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert started() <= 2 * most
+
+
+def test_resume_takes_generators_like_lists(tmp_path):
+    save_steps(tmp_path, [1], config={"lr": 0.1})
+    state = state_at(0)
+    with Run(tmp_path, config={"lr": 0.2}) as run:
+        assert run.resume(state, only=(name for name in ["model"]), allow_changes=(name for name in ["lr"])) == 1
+    assert flat(state) == flat(state_at(0) | {"model": state_at(1)["model"]})
+
+
+def test_a_remote_takes_a_generator_like_a_list(tmp_path):
+    save_steps(tmp_path / "local", [1], remotes=[Remote(tmp_path / "remote", only=(name for name in ["model"]))])
+    loaded = Store(tmp_path / "remote").load(only=(name for name in ["model"]))
+    assert flat(loaded) == flat({"model": state_at(1)["model"]})
+
+
+def test_export_takes_a_generator_like_a_list(tmp_path):
+    save_steps(tmp_path / "store", [1])
+    assert Store(tmp_path / "store").export(1, tmp_path / "out", only=(name for name in ["model"])).tensors == 1
