@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from casckpt._base.errors import CasckptError, NoSpaceError, TransientError, warn_from_thread
-from casckpt._base.pool import Pool
+from casckpt._base.pool import Pool, _run
 from casckpt._files import Scan
 from casckpt._format.contents import Contents
 from casckpt._format.precision import rounded
@@ -67,7 +67,7 @@ class Saver:
         self._writing: Future[None] | None = None
         self._last_task: Future[None] | None = None
         self._unfinished_step: int | None = None
-        self._has_collected = self._has_pins = self._saved = self._offer_failed = False
+        self._has_collected = self._has_pins = self._saved = self._offer_failed = self._is_queued = False
         self._durations: deque[float] = deque(maxlen=5)
 
     def start(self) -> None:
@@ -93,7 +93,10 @@ class Saver:
 
     def save_in_background(self, snapshot: Snapshot) -> None:
         self._unfinished_step = snapshot.step
-        self._writing = self._thread.submit(self._write_or_warn, snapshot)
+        # Recorded before it is queued: after Ctrl-C in between, the next save must still leave its memory alone.
+        self._writing, self._is_queued = Future(), False
+        self._thread.submit(_run, self._writing, self._write_or_warn, (snapshot,))
+        self._is_queued = True
         self._last_task = self._thread.submit(self._tidy, snapshot.final)
 
     def save_now(self, snapshot: Snapshot) -> None:
@@ -104,6 +107,8 @@ class Saver:
 
     def await_write(self) -> None:
         """Waits until the snapshot's memory is free, and raises if it was not stored."""
+        if self._writing and not self._is_queued and self._writing.cancel():
+            self._writing = None
         if self._writing:
             wait_for([self._writing])
             writing, self._writing = self._writing, None

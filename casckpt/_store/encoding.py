@@ -92,7 +92,9 @@ def store_blobs(writer: Writer, contents: Contents, bases: Bases) -> None:
         results = []
         for job in batch:
             assert job.blob.read
-            plain = job.blob.read(job.offset, job.size)
+            # Another thread may be changing the array, and what is hashed has to be what is encoded.
+            plain = chunks.scratch("input", job.size)
+            plain[:] = job.blob.read(job.offset, job.size)
             chunk_id = chunks.chunk_id(plain)
             is_new = claims.setdefault(chunk_id, job) is job and not chunks.can_rely_on(repo, chunk_id)
             results.append((job, chunk_id, _encode(repo, job, chunk_id, plain, bases) if is_new else None))

@@ -19,6 +19,7 @@ class Ledger:
 
     def __init__(self, repo: Repo) -> None:
         self._repo = repo
+        self._is_half_updated = False
         self.manifests: dict[ManifestName, bytes] = {}
         self.unreadable: dict[ManifestName, DamagedError] = {}
         self.references: Counter[bytes] = Counter()
@@ -44,6 +45,7 @@ class Ledger:
 
     def follow(self, listed: Iterable[ManifestName]) -> None:
         repo, listed = self._repo, set(listed)
+        self._begin_update()
 
         def read(name: ManifestName) -> tuple[ManifestName, bytes | DamagedError | None]:
             try:
@@ -67,6 +69,15 @@ class Ledger:
             self.plain_size -= self._plain_sizes.pop(name)
             self._count(self.manifests.pop(name), -1)
             self._verdicts.pop(name, None)
+        self._is_half_updated = False
+
+    def _begin_update(self) -> None:
+        """Counts that an exception left half updated could free a live chunk, so they are made again."""
+        if self._is_half_updated:
+            listed = list(self.manifests)
+            vars(self).update(vars(Ledger(self._repo)))
+            self.follow(listed)
+        self._is_half_updated = True
 
     def _count(self, ids: bytes, change: int) -> None:
         references, changed = self.references, self._repo.index.changed
@@ -79,6 +90,7 @@ class Ledger:
 
     def settle(self) -> None:
         """Brings `unheld` and `live_bytes` up to date with the index."""
+        self._begin_update()
         index = self._repo.index
         changed, index.changed = index.changed, set()
         for chunk in changed | {entry.id for base in changed for entry in index.dependents.get(base, ())}:
@@ -96,6 +108,7 @@ class Ledger:
                 self.unheld.add(chunk)
                 self._routes[chunk] = self._remains(chunk)
             self._use(self._routes[chunk], 1)
+        self._is_half_updated = False
 
     def packs_with_remains(self, chunks: Iterable[bytes]) -> set[str]:
         return {entry.pack.id for chunk in chunks for entry in self._remains(chunk)}
