@@ -8,9 +8,9 @@ import signal
 import warnings
 from pathlib import Path
 
-import lightning
+import lightning.pytorch
+import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer
 from torch.utils.data import DataLoader
 
 import casckpt
@@ -25,7 +25,7 @@ class Size(enum.Enum):
     SMALL = "small"
 
 
-class Model(lightning.LightningModule):
+class Hooks:
     def __init__(self, remote, kill_at, term_at, full_at, **hyper_parameters):
         super().__init__()
         self.save_hyperparameters(hyper_parameters)
@@ -55,6 +55,17 @@ class Model(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class Model(Hooks, lightning.pytorch.LightningModule):
+    pass
+
+
+class ModelOfOtherPackage(Hooks, pytorch_lightning.LightningModule):
+    pass
+
+
+PACKAGES = {"lightning": (lightning.pytorch, Model), "pytorch_lightning": (pytorch_lightning, ModelOfOtherPackage)}
+
+
 def digest(weights):
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in weights.values())).hexdigest()
 
@@ -70,23 +81,26 @@ def fit(
     full_at=None,
     odd=False,
     ranks=1,
+    package="lightning",
     **checkpointing,
 ):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    lightning.seed_everything(0)
+    pl, model_class = PACKAGES[package]
+    pl.seed_everything(0)
     extras = dict(size=Size.SMALL, root=Path("data"), layer=torch.nn.GELU, loss=torch.nn.MSELoss()) if odd else {}
-    model = Model(remote, kill_at, term_at, full_at, shape=(64, 256), **extras)
+    model = model_class(remote, kill_at, term_at, full_at, shape=(64, 256), **extras)
     data = DataLoader(torch.randn(16 * ranks, 64), batch_size=4)
     io = CasckptIO("ckpt", remotes=remote or ())
     defaults = dict(dirpath="pointers", filename="{epoch}", monitor="score", save_top_k=2, save_last=True)
-    checkpoints, stopping = ModelCheckpoint(**defaults | checkpointing), EarlyStopping("score", patience=9)
-    trainer = lightning.Trainer(
+    checkpoints = pl.callbacks.ModelCheckpoint(**defaults | checkpointing)
+    stopping = pl.callbacks.EarlyStopping("score", patience=9)
+    trainer = pl.Trainer(
         accelerator="cpu",
         devices=ranks,
         strategy="ddp_fork" if ranks > 1 else "auto",
         max_epochs=epochs,
         plugins=[io] if stored else None,
-        callbacks=[checkpoints, stopping, Timer()],
+        callbacks=[checkpoints, stopping, pl.callbacks.Timer()],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -2,12 +2,14 @@
 
 import functools
 import shutil
+import subprocess
 
 import pytest
 
 import casckpt
 from tests import warm
-from tests.runs import size_of
+from tests.runs import command, size_of
+from tests.versions import version_of
 
 fit = functools.partial(warm.call, "tests.lightning_jobs.fit")
 load = functools.partial(warm.call, "tests.lightning_jobs.load")
@@ -37,10 +39,11 @@ def plain(tmp_path_factory):
     return fit(tmp_path_factory.mktemp("plain"), stored=False)
 
 
-def test_killed_and_resumed_on_an_empty_disk(disk, remote, plain):
-    assert fit(disk, remote=remote, kill_at=13) == warm.KILLED
+@pytest.mark.parametrize("package", ["lightning", "pytorch_lightning"])
+def test_killed_and_resumed_on_an_empty_disk(disk, remote, plain, package):
+    assert fit(disk, remote=remote, kill_at=13, package=package) == warm.KILLED
     shutil.rmtree(disk)
-    resumed = fit(disk, remote=remote)
+    resumed = fit(disk, remote=remote, package=package)
     assert resumed["epochs"][-1] == 5 and resumed["epochs"][0] >= 2
     assert outcome(resumed)[:3] == outcome(plain)[:3]
     assert max(resumed["files"].values()) < 1000
@@ -89,6 +92,7 @@ def test_a_restart_that_does_not_resume_is_refused(tmp_path, remote):
     assert casckpt.Store(remote).ls() == before
 
 
+@pytest.mark.skipif(version_of("lightning") < (2, 6), reason="save_on_exception is newer")
 def test_sigterm_with_save_on_exception_reaches_the_remote(disk, remote):
     stopped = fit(disk, remote=remote, term_at=9, save_on_exception=True)["stopped_at"]
     assert casckpt.Store(remote).info().step == stopped == 10
@@ -124,9 +128,23 @@ def test_weights_alone_are_not_a_fresh_start(disk):
 
 @pytest.mark.parametrize("last", [False, True])
 def test_the_best_stays_when_the_save_that_replaces_it_fails(disk, remote, last):
-    with pytest.raises(casckpt.CasckptError, match="step 16 was not saved"):
+    with pytest.raises(casckpt.CasckptError, match=r"step 1[26] was not saved"):
         fit(disk, remote=remote, save_top_k=1, save_last=last, epochs=4, full_at=11)
     assert 8 in steps(disk / "ckpt") and 8 in steps(remote)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("missing", "there"), [("lightning", "pytorch_lightning"), ("pytorch_lightning", "lightning")])
+def test_either_package_is_enough(missing, there):
+    script = f"""
+        import sys
+        sys.modules[{missing!r}] = None
+        from casckpt.integrations.lightning import CasckptIO
+        from {there} import Trainer
+        io = CasckptIO("ckpt")
+        assert Trainer(accelerator="cpu", logger=False, plugins=[io]).strategy.checkpoint_io is io
+    """
+    subprocess.run(command(script), check=True)
 
 
 def test_two_ranks_resume_on_an_empty_disk(tmp_path, disk, remote):

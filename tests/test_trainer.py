@@ -8,9 +8,11 @@ import pytest
 import casckpt
 from tests import warm
 from tests.runs import steps_in
+from tests.versions import version_of
 
 TOKEN = "hf_" + "x7" * 17
 train = functools.partial(warm.call, "tests.trainer_jobs.train")
+needs_jit = pytest.mark.skipif(version_of("transformers") < (5,), reason="enable_jit_checkpoint is newer")
 
 
 @pytest.fixture
@@ -59,15 +61,18 @@ def test_so_is_a_second_train_in_one_process(tmp_path):
         train(tmp_path, max_steps=2, again=True)
 
 
-@pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.parametrize(
+    "jit", [{}, pytest.param({"enable_jit_checkpoint": True}, marks=needs_jit)], ids=["plain", "jit"]
+)
 def test_sigterm_saves_the_step_and_stops(tmp_path, remote, plain, jit):
-    assert train(tmp_path / "first", remote=remote, term_at=7, enable_jit_checkpoint=jit)["steps"][-1] == 7
+    assert train(tmp_path / "first", remote=remote, term_at=7, **jit)["steps"][-1] == 7
     resumed = train(tmp_path / "second", remote=remote)
     assert resumed["steps"][0] == 8
     assert resumed["digests"][12] == plain(peft=False)["digests"][12]
     assert resumed["weights"] == plain(peft=False)["weights"]
 
 
+@needs_jit
 def test_trainers_own_sigterm_checkpoint_is_stored(tmp_path, remote):
     rarely = dict(remote=remote, save_steps=6, eval_steps=6)
     train(tmp_path / "first", term_at=8, enable_jit_checkpoint=True, only_trainers_handler=True, **rarely)
@@ -133,3 +138,12 @@ def test_sigterm_at_one_of_two_ranks(tmp_path, remote):
     resumed, unbroken = on_two(tmp_path / "second", remote=remote), on_two(tmp_path / "plain", stored=False)
     assert [rank["steps"] for rank in resumed] == [[6, 7, 8]] * 2
     assert len({(rank["digests"][8], rank["weights"]) for rank in resumed + unbroken}) == 1
+
+
+def test_ranks_on_a_tpu_agree_without_torch_distributed(tmp_path):
+    on_two = functools.partial(warm.call, "tests.trainer_jobs.imitate_two_tpu_ranks", tmp_path)
+    assert on_two(term_at=3) == [{"resumed": None, "stopped_at": 3}] * 2
+    assert on_two(term_at=5) == [{"resumed": "out/checkpoint-3", "stopped_at": 5}] * 2
+    assert steps_in(tmp_path / "ckpt") == [3, 5]
+    casckpt.Store(tmp_path / "ckpt").restore(5, tmp_path / "restored")
+    assert {file.name for file in (tmp_path / "restored").glob("rng_*")} == {"rng_state_0.pth", "rng_state_1.pth"}

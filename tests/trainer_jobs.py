@@ -10,8 +10,19 @@ import warnings
 from pathlib import Path
 
 import torch
+from accelerate import DistributedType
+from accelerate.utils import operations
 from peft import LoraConfig, get_peft_model
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    set_seed,
+)
 
 import casckpt
 from casckpt.integrations.transformers import CasckptCallback
@@ -83,6 +94,7 @@ def train(
         greater_is_better=False,
         disable_tqdm=True,
         use_cpu=True,
+        report_to=[],
     )
     args = TrainingArguments(**defaults | arguments)
     watcher = Watcher(remote, kill_at, term_at, step_seconds)
@@ -122,18 +134,11 @@ class OnlyTrainersHandler(TrainerCallback):
         signal.signal(signal.SIGTERM, lambda *_: setattr(self.manager, "is_checkpoint_requested", True))
 
 
-def _rank(rank, port, results, term_at, arguments):
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
-    results.put(train(ddp_backend="gloo", term_at=term_at if rank == 1 else None, **arguments))
-
-
-def train_on_two_ranks(term_at=None, **arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def _on_two_ranks(function):
+    """Returns what `function(rank)` returns in each of two forked processes."""
     context = multiprocessing.get_context("fork")
     results = context.Queue()
-    ranks = [context.Process(target=_rank, args=(rank, port, results, term_at, arguments)) for rank in range(2)]
+    ranks = [context.Process(target=lambda rank=rank: results.put(function(rank))) for rank in range(2)]
     for process in ranks:
         process.start()
     try:
@@ -142,3 +147,71 @@ def train_on_two_ranks(term_at=None, **arguments):
         for process in ranks:
             process.join(5)
             process.kill()
+
+
+def train_on_two_ranks(term_at=None, **arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def as_rank(rank):
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
+        # Otherwise Transformers 4 loads its optimizer onto "cpu:0", which torch 2.4 refuses.
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
+        return train(ddp_backend="gloo", term_at=term_at if rank == 1 else None, **arguments)
+
+    return _on_two_ranks(as_rank)
+
+
+class XlaCollectives:
+    """Stands in for `torch_xla.core.xla_model` in one of two processes."""
+
+    REDUCE_SUM = "sum"
+
+    def __init__(self, rank, pipe):
+        self.rank, self.pipe = rank, pipe
+
+    def mark_step(self):
+        pass
+
+    def mesh_reduce(self, tag, value, function):
+        self.pipe.send(value)
+        other = self.pipe.recv()
+        return function([other, value] if self.rank else [value, other])
+
+    def all_reduce(self, kind, tensors, scale):
+        for tensor in tensors:
+            tensor.fill_(self.mesh_reduce(kind, tensor.item(), sum))
+
+
+def imitate_two_tpu_ranks(term_at):
+    """Calls the callback as Trainer would, with Accelerate in its XLA mode. Only rank 1 gets the SIGTERM."""
+    pipes = multiprocessing.Pipe()
+
+    def as_rank(rank):
+        args = TrainingArguments("out", use_cpu=True, report_to=[])
+        vars(args.distributed_state).update(distributed_type=DistributedType.XLA, num_processes=2, process_index=rank)
+        operations.xm = XlaCollectives(rank, pipes[rank])
+        callback, control = CasckptCallback(args, "ckpt"), TrainerControl()
+        resumed = callback.resume()
+        state = TrainerState.load_from_json(f"{resumed}/trainer_state.json") if resumed else TrainerState()
+        callback.on_train_begin(args, state, control)
+        while not control.should_training_stop:
+            state.global_step += 1
+            if rank == 1 and state.global_step == term_at:
+                signal.raise_signal(signal.SIGTERM)
+            callback.on_step_end(args, state, control)
+            if control.should_save:
+                folder = Path(f"out/checkpoint-{state.global_step}")
+                folder.mkdir(parents=True, exist_ok=True)
+                if rank == 0:
+                    state.save_to_json(folder / "trainer_state.json")
+                else:
+                    time.sleep(0.2)  # Rank 0 has to wait for the slower rank's file.
+                torch.save(torch.get_rng_state(), folder / f"rng_state_{rank}.pth")
+                callback.on_save(args, state, control)
+        callback.on_train_end(args, state, control)
+        assert not torch.distributed.is_initialized()
+        return dict(resumed=resumed, stopped_at=state.global_step)
+
+    return _on_two_ranks(as_rank)

@@ -5,14 +5,15 @@ no path owns rides along on the latest save. So removing a checkpoint only moves
 copy that only a remote has. Every save records which path owns which tag.
 """
 
+import importlib
 import json
 import os
 import secrets
+import types
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypedDict
-
-from lightning.pytorch.plugins.io import CheckpointIO
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from casckpt._base.errors import NotFoundError, UsageError, warn
 from casckpt._files.output import staged
@@ -25,6 +26,23 @@ from casckpt._store.retention import Keep
 from casckpt._store.store import Store
 
 __all__ = ["CasckptIO"]
+
+
+def _plugin_classes() -> list[type]:
+    """Lightning comes under two package names, and each one's Trainer takes only its own `CheckpointIO`."""
+    classes = []
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        with suppress(ImportError):
+            classes.append(importlib.import_module(f"{package}.plugins.io").CheckpointIO)
+    if not classes:
+        raise ModuleNotFoundError("CasckptIO needs the lightning or the pytorch-lightning package", name="lightning")
+    return classes
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch.plugins.io import CheckpointIO
+else:
+    CheckpointIO = types.new_class("CheckpointIO", tuple(_plugin_classes()))
 
 _KEEP = Keep(last=1)
 _LONGEST_POINTER = 4096

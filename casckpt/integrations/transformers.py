@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from accelerate.utils import broadcast_object_list, reduce
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
@@ -84,7 +84,7 @@ class CasckptCallback(TrainerCallback):
         """
         folder = [self._resume(ref, allow_changes, offline) if self._is_main else None]
         if self._args.world_size > 1:
-            dist.broadcast_object_list(folder)
+            broadcast_object_list(folder)
         return folder[0]
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -95,14 +95,14 @@ class CasckptCallback(TrainerCallback):
                 self._require_no_later_step(state.global_step)
             self._run().due(state.global_step)
         self._stored_step, self._stopping = state.global_step, False
-        self._older_files = {file: file.stat().st_mtime_ns for file in Path(args.output_dir).glob(f"*/{_STATE_FILE}")}
-        # On every rank, and after Trainer's own handler, which calls no other.
+        self._older_files = {file: file.stat().st_mtime_ns for file in self._output_dir.glob(f"*/{_STATE_FILE}")}
+        # Every rank watches for SIGTERM. The handler goes in only now, on top of Trainer's, which calls no earlier one.
         self._signal.stop_watching()
         self._signal = Termination()
         self._signal.watch()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        # Not sooner: other callbacks read a folder in `on_save`, and other ranks until their first step.
+        # A stored folder stays until now, because other callbacks read it in `on_save`, and other ranks resume from it.
         self._remove_stored_folders(state)
         is_last = control.should_training_stop and args.save_strategy == "no"
         if (
@@ -131,7 +131,8 @@ class CasckptCallback(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # Trainer's own SIGTERM checkpoint has no event. Its last log entry comes before it may delete that folder.
-        if args.enable_jit_checkpoint and control.should_training_stop and self._is_main:
+        # Transformers 4 has no such checkpoint.
+        if getattr(args, "enable_jit_checkpoint", False) and control.should_training_stop and self._is_main:
             for step in (state.global_step - 1, state.global_step):
                 if step > self._stored_step and self._is_newly_written(self._folder(step)):
                     self._store(step, state)
@@ -152,15 +153,19 @@ class CasckptCallback(TrainerCallback):
             self._open_run = self._open(time_limit=left, group=None)
         return self._open_run
 
+    @property
+    def _output_dir(self) -> Path:
+        assert self._args.output_dir is not None  # TrainingArguments fills in a default.
+        return Path(self._args.output_dir)
+
     def _folder(self, step: int) -> Path:
-        return Path(self._args.output_dir, f"checkpoint-{step}")
+        return self._output_dir / f"checkpoint-{step}"
 
     def _on_any_rank(self, flag: bool) -> bool:
         if self._args.world_size == 1:
             return flag
-        count = torch.tensor(int(flag), device=self._args.device)
-        dist.all_reduce(count)
-        return bool(count)
+        # Through Accelerate, as Trainer does it: on a TPU, torch.distributed is not initialised.
+        return bool(reduce(torch.tensor(int(flag), device=self._args.device), "sum"))
 
     def _require_no_later_step(self, step: int) -> None:
         with suppress(NotFoundError):
@@ -188,7 +193,7 @@ class CasckptCallback(TrainerCallback):
                     "need it. To keep it, set HF_TOKEN in place of hub_token"
                 )
         evaluated_step, metrics = self._metrics
-        # Asked again, so that the time limit leaves room for Trainer's evaluating and writing too.
+        # `due` times the gaps between its calls, so this makes the time limit allow for evaluating and writing too.
         run.due(step)
         tags = [_BEST_TAG] if folder == _best_folder(state) else []
         run.save(step, {}, metrics=metrics if evaluated_step == step else None, tags=tags, files=files)
