@@ -2,6 +2,7 @@
 
 import errno
 import inspect
+import math
 import os
 import shutil
 import signal
@@ -62,14 +63,31 @@ def around(method, wrapper):
 
 
 @contextmanager
-def bad_sector(path, at=0):
+def stalled_packs(remote):
+    """No pack reaches that folder until the block ends."""
+    released = threading.Event()
+
+    def put(folder, name, perform):
+        if folder == remote and name.startswith("packs/"):
+            released.wait(DEADLINE)
+        perform()
+
+    with around("put", put):
+        try:
+            yield
+        finally:
+            released.set()
+
+
+@contextmanager
+def bad_sector(path, at=0, times=math.inf):
     """Reads that cover this byte of the file fail, as they do on a failing disk. Gives the list of those reads."""
     pread, failed = os.pread, []
     # Kept open, so that no later file gets its inode.
     with open(path, "rb") as file, pytest.MonkeyPatch.context() as patch:
 
         def read(descriptor, size, offset):
-            if offset <= at < offset + size and os.path.sameopenfile(descriptor, file.fileno()):
+            if len(failed) < times and offset <= at < offset + size and os.path.sameopenfile(descriptor, file.fileno()):
                 failed.append(offset)
                 raise OSError(errno.EIO, os.strerror(errno.EIO))
             return pread(descriptor, size, offset)

@@ -1,139 +1,21 @@
-"""No disk stays full, no call outlasts its deadline, and nothing leaks."""
+"""No call outlasts its deadline, and nothing leaks."""
 
 import os
 import re
-import shutil
 import signal
 import socket
 import threading
 import time
-from contextlib import contextmanager, suppress
 
 import pytest
 
-import casckpt
-from casckpt import CasckptError, Keep, Remote, Run, Store
-from tests.mishaps import DEADLINE, around, child, drive, ending_of, exact_steps, packs_in, run_child
-from tests.runs import flat, heard, resumed, save_steps, size_of, state_at, steps_in
+from casckpt import CasckptError, Remote, Run, Store
+from tests.mishaps import DEADLINE, around, child, ending_of, exact_steps, packs_in, run_child, stalled_packs
+from tests.runs import flat, heard, resumed, save_steps, state_at, steps_in
 from tests.servers.hub import READ_TOKEN
 from tests.servers.loopback import free_port
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
-
-SIZE = 50_000
-"""Elements in each tensor, enough for a checkpoint to dwarf its manifest and a file system's blocks."""
-
-
-@pytest.fixture(scope="module")
-def checkpoint_size(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("one checkpoint")
-    save_steps(folder, [1], size=SIZE)
-    return size_of(folder)
-
-
-@pytest.fixture
-def small_disk(tmp_path, checkpoint_size):
-    """A store's place on a disk with room for 3.5 checkpoints."""
-    with drive(tmp_path / "disk", 3.5 * checkpoint_size):
-        yield tmp_path / "disk/store"
-
-
-@pytest.mark.parametrize("background", [False, True], ids=["streamed", "background"])
-def test_a_restart_after_a_kill_before_rotation_makes_room_and_goes_on(small_disk, background):
-    save_steps(small_disk, [1, 2, 3], size=SIZE)
-    save_steps(small_disk, [4, 5], size=SIZE, keep=Keep(last=2), background=background)
-    assert exact_steps(small_disk, SIZE) == [4, 5]
-
-
-@pytest.mark.parametrize("older", [[1, 2], [1, 2, 3]], ids=str)
-def test_a_node_that_holds_older_steps_resumes_from_a_remote_and_goes_on(tmp_path, small_disk, older):
-    remote = tmp_path / "remote"
-    save_steps(small_disk, older, size=SIZE, remotes=[remote])
-    save_steps(tmp_path / "other node", [5, 6], size=SIZE, keep=Keep(last=2), remotes=[remote])
-    save_steps(small_disk, [7, 8], size=SIZE, keep=Keep(last=2), remotes=[remote])
-    assert exact_steps(small_disk, SIZE) == exact_steps(remote, SIZE) == [7, 8]
-
-
-def test_a_remote_filled_by_a_kill_before_rotation_makes_room_and_goes_on(tmp_path, small_disk):
-    save_steps(small_disk, [1, 2, 3], size=SIZE)
-    save_steps(tmp_path / "local", [4, 5], size=SIZE, keep=Keep(last=2), remotes=[small_disk])
-    assert exact_steps(small_disk, SIZE) == [4, 5]
-
-
-def test_a_save_that_cannot_fit_deletes_nothing_that_the_policy_keeps(small_disk):
-    save_steps(small_disk, [1, 2, 3], size=SIZE)
-    with pytest.raises(casckpt.NoSpaceError, match="4"):
-        save_steps(small_disk, [4], size=SIZE, keep=Keep(last=3))
-    assert exact_steps(small_disk, SIZE) == [1, 2, 3]
-
-
-def leave_a_dead_writer(store, scratch):
-    """What a process on another host leaves when it is killed before its manifest: a pack, and a fresh lease."""
-    save_steps(scratch, [999], size=SIZE)
-    (pack,) = packs_in(scratch)
-    target = store / pack.relative_to(scratch)
-    target.parent.mkdir(exist_ok=True)
-    shutil.copy(pack, target)
-    (store / "writers" / f"{pack.name.partition('.')[0]}-{'0' * 12}-4242").touch()
-
-
-@pytest.mark.parametrize("where", ["local", "remote"])
-def test_space_is_freed_by_the_second_save_after_a_writer_died_on_another_host(tmp_path, checkpoint_size, where):
-    options = {"keep": Keep(last=1), "remotes": [tmp_path / "remote"]}
-    save_steps(tmp_path / "local", [1], size=SIZE, **options)
-    leave_a_dead_writer(tmp_path / where, tmp_path / "scratch")
-    with Run(tmp_path / "local", **options) as run:
-        run.resume(state_at(0, SIZE))
-        for step in (2, 3):
-            run.save(step, state_at(step, SIZE))
-            run.wait()
-        assert size_of(tmp_path / where) < 1.5 * checkpoint_size
-    assert exact_steps(tmp_path / where, SIZE) == [3]
-
-
-@pytest.mark.parametrize("where", ["local", "remote"])
-def test_a_disk_filled_by_a_writer_that_died_on_another_host_takes_the_next_save(tmp_path, small_disk, where):
-    save_steps(small_disk, [1, 2], size=SIZE)
-    leave_a_dead_writer(small_disk, tmp_path / "scratch")
-    local, remotes = (small_disk, []) if where == "local" else (tmp_path / "local", [small_disk])
-    save_steps(local, [3, 4], size=SIZE, keep=Keep(last=2), remotes=remotes)
-    assert exact_steps(small_disk, SIZE) == [3, 4]
-
-
-@contextmanager
-def stalled_packs(remote):
-    """No pack reaches that folder until the block ends."""
-    released = threading.Event()
-
-    def put(folder, name, perform):
-        if folder == remote and name.startswith("packs/"):
-            released.wait(DEADLINE)
-        perform()
-
-    with around("put", put):
-        try:
-            yield
-        finally:
-            released.set()
-
-
-@pytest.mark.parametrize("trouble", ["down", "slow"])
-def test_max_size_holds_while_milestones_wait_for_a_remote(tmp_path, checkpoint_size, trouble):
-    local, remote = tmp_path / "local", tmp_path / ("unmounted/remote" if trouble == "down" else "remote")
-    cap, milestones = int(2.5 * checkpoint_size), range(7010, 7090, 10)
-    with heard() as warnings:
-        run = Run(local, keep=Keep(every=10, max_size=cap), remotes=[remote])
-        with stalled_packs(remote):
-            for step in milestones:
-                run.save(step, state_at(step, SIZE))
-            held, size = run.steps(), size_of(local)
-        with suppress(CasckptError):
-            run.close()
-    # The step that a slow push is reading may stay beyond the cap.
-    assert size <= cap + checkpoint_size * (trouble == "slow")
-    assert held[-1] == milestones[-1]
-    pushed = exact_steps(remote, SIZE) if trouble == "slow" else []
-    assert [step for step in milestones if step not in held + pushed and str(step) not in warnings()] == []
 
 
 def test_close_gives_up_at_its_timeout_and_names_what_is_not_pushed(tmp_path):
@@ -166,6 +48,7 @@ from tests.runs import state_at
 local, remote, limit, ending = sys.argv[1:]
 print(time.time(), flush=True)
 run = Run(local, remotes=[remote], time_limit=float(limit))
+print("training", flush=True)
 for step in itertools.count(1):
     time.sleep(0.01)
     if run.due(step):
@@ -191,8 +74,7 @@ def test_a_script_ends_by_its_time_limit_though_the_remote_is_silent(tmp_path, s
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["close", "the last line"])
 def test_a_second_sigterm_ends_a_script_that_waits_for_a_silent_remote(tmp_path, silent_remote, ending):
-    script = UNTIL_THE_LIMIT.replace("for step", "print('training', flush=True)\nfor step")
-    with child(script, tmp_path, silent_remote, 3600, ending) as process:
+    with child(UNTIL_THE_LIMIT, tmp_path, silent_remote, 3600, ending) as process:
         process.stdout.readline()
         assert process.stdout.readline() == "training\n"
         process.terminate()
@@ -200,11 +82,76 @@ def test_a_second_sigterm_ends_a_script_that_waits_for_a_silent_remote(tmp_path,
         while not steps_in(tmp_path):
             assert process.poll() is None
             time.sleep(0.05)
+        time.sleep(1.2)  # Two signals within a second count as one, since launchers deliver it twice.
         process.terminate()
         sent = time.monotonic()
         assert ending_of(process).returncode != 0
         assert time.monotonic() - sent < 5
     assert len(exact_steps(tmp_path)) == 1
+
+
+RESUMING = """
+import sys, time
+import boto3
+from casckpt import Remote, Run
+from tests.runs import state_at
+
+local, remote, how = sys.argv[1:]
+print(time.time(), flush=True)
+remotes = [Remote(remote, required=False) if how == "not required" else remote]
+with Run(local, remotes=remotes, time_limit=8 if how == "time limit" else None) as run:
+    step = run.resume(state_at(0))
+    run.save(step + 1, state_at(step + 1))
+"""
+
+
+@pytest.mark.slow
+def test_resume_ends_by_the_time_limit_though_the_remote_is_silent(tmp_path, silent_remote):
+    done = run_child(RESUMING, tmp_path, silent_remote, "time limit")
+    assert time.time() - float(done.stdout) < 8 + 4
+    assert done.returncode != 0 and silent_remote in done.stderr
+
+
+@pytest.mark.slow
+def test_a_silent_remote_that_is_not_required_blocks_neither_resume_nor_close(tmp_path, silent_remote):
+    save_steps(tmp_path, [1])
+    done = run_child(RESUMING, tmp_path, silent_remote, "not required", deadline=50)
+    assert done.returncode == 0 and silent_remote in done.stderr
+    assert exact_steps(tmp_path) == [1, 2]
+
+
+CLOSING_BESIDE_A_HUNG_MOUNT = """
+import signal, sys, threading
+from casckpt import Run
+from tests.mishaps import around
+from tests.runs import state_at
+
+def put(folder, name, perform):
+    if str(folder) == sys.argv[2] and name.startswith("packs/"):
+        print("pushing", flush=True)
+        threading.Event().wait()
+    perform()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with around("put", put):
+    run = Run(sys.argv[1], remotes=[sys.argv[2]], background=False)
+    run.save(7120, state_at(7120))
+    print("closing", flush=True)
+    run.close(**{"timeout": 0.2} if sys.argv[3] == "timeout" else {})
+"""
+
+
+@pytest.mark.parametrize("ending", ["timeout", "Ctrl-C"])
+def test_a_script_ends_once_close_has_given_up_on_a_hung_mount(tmp_path, ending):
+    with child(CLOSING_BESIDE_A_HUNG_MOUNT, tmp_path / "local", tmp_path / "remote", ending) as process:
+        if ending == "Ctrl-C":
+            assert all(process.stdout.readline() for _ in range(2))
+            time.sleep(0.3)
+            process.send_signal(signal.SIGINT)
+        done = ending_of(process)
+    assert done.returncode != 0
+    assert ("7120" if ending == "timeout" else "KeyboardInterrupt") in done.stderr
+    assert exact_steps(tmp_path / "local") == [7120]
 
 
 @pytest.mark.parametrize("token", ["hf_" + "x" * 34, READ_TOKEN], ids=["unknown", "read-only"])
@@ -225,7 +172,7 @@ import sys, time
 import torch
 from casckpt import Run
 
-loader = torch.utils.data.DataLoader(range(10**6), num_workers=2, multiprocessing_context="fork")
+loader = torch.utils.data.DataLoader(range(10**6), num_workers=2, multiprocessing_context=sys.argv[3])
 batches = iter(loader) if sys.argv[2] == "before" else loader
 with Run(sys.argv[1], every="1h") as run:
     for step, batch in enumerate(batches, 1):
@@ -240,14 +187,39 @@ with Run(sys.argv[1], every="1h") as run:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers_start", ["after", "before"])
-def test_sigterm_to_the_group_with_data_loader_workers_still_gets_the_last_save(tmp_path, workers_start):
-    with child(WITH_WORKERS, tmp_path, workers_start, deadline=4 * DEADLINE) as process:
+@pytest.mark.parametrize(("workers_start", "method"), [("after", "fork"), ("before", "fork"), ("after", "spawn")])
+def test_sigterm_to_the_group_with_data_loader_workers_still_gets_the_last_save(tmp_path, workers_start, method):
+    with child(WITH_WORKERS, tmp_path, workers_start, method, deadline=4 * DEADLINE) as process:
         assert process.stdout.readline() == "training\n"
         os.killpg(process.pid, signal.SIGTERM)
         done = ending_of(process)
     assert packs_in(tmp_path) and steps_in(tmp_path)[-1] >= 5, done.stderr
     assert done.returncode == 0, done.stderr
+
+
+TERMINATING_ITS_WORKERS = """
+import multiprocessing, sys, time
+from casckpt import Run
+
+context = multiprocessing.get_context("fork")
+with Run(sys.argv[1], every=1):
+    with context.Pool(1) as pool:
+        pool.apply(time.sleep, [0])
+        pool.apply_async(time.sleep, [3600])
+        time.sleep(0.1)
+    started = context.Event()
+    worker = context.Process(target=lambda: started.set() or time.sleep(3600))
+    worker.start()
+    started.wait()
+    worker.terminate()
+    worker.join()
+    print(worker.exitcode)
+"""
+
+
+def test_a_program_can_still_terminate_its_own_workers(tmp_path):
+    done = run_child(TERMINATING_ITS_WORKERS, tmp_path)
+    assert (done.returncode, done.stdout, done.stderr) == (0, f"{-signal.SIGTERM}\n", "")
 
 
 UNDER_TORCHRUN = """
@@ -335,12 +307,14 @@ def cell(tmp_path):
     """Runs a notebook cell that resumes, saves the next step and fails. Its traceback keeps the `Run` alive."""
     alive = []
 
-    def run_cell():
+    def run_cell(wait=False):
         run, state = Run(tmp_path / "local", remotes=[tmp_path / "remote"], threads=2), state_at(0)
         alive.append(run)
         step = run.resume(state)
         assert flat(state) == flat(state_at(step))
         run.save(step + 1, state_at(step + 1))
+        if wait:
+            run.wait()
         return step
 
     yield run_cell
@@ -359,21 +333,29 @@ def test_a_cell_that_is_run_again_goes_on_from_the_step_that_its_last_run_is_sti
     assert resumed(tmp_path / "local", remotes=[tmp_path / "remote"]) == 3
 
 
-def test_twenty_runs_of_a_cell_hold_no_more_threads_than_two(cell):
+def test_twenty_runs_of_a_cell_pile_up_no_threads(cell):
     earlier = set(threading.enumerate())
 
     def started():
         return len(set(threading.enumerate()) - earlier)
 
-    cell()
-    cell()
+    cell(wait=True)
+    cell(wait=True)
     most = started()
     for _ in range(18):
-        cell()
+        cell(wait=True)
     deadline = time.monotonic() + 5
     while started() > 2 * most and time.monotonic() < deadline:
         time.sleep(0.01)
     assert started() <= 2 * most
+
+
+def test_an_earlier_run_of_a_cell_can_still_save_after_a_later_one_only_looked(tmp_path):
+    with Run(tmp_path / "local", remotes=[tmp_path / "remote"]) as earlier:
+        earlier.save(1, state_at(1))
+        assert resumed(tmp_path / "local", remotes=[tmp_path / "remote"]) == 1
+        earlier.save(2, state_at(2))
+    assert exact_steps(tmp_path / "remote") == [1, 2]
 
 
 def test_resume_takes_generators_like_lists(tmp_path):

@@ -7,7 +7,8 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from casckpt import CasckptError, Keep, Run, Store
+from casckpt import CasckptError, DamagedError, Keep, Remote, Run, Store
+from tests.commands import invoke
 from tests.mishaps import (
     CtrlC,
     around,
@@ -19,7 +20,7 @@ from tests.mishaps import (
     packs_in,
     rot,
 )
-from tests.runs import flat, heard, noise, resumed, save_steps, size_of, state_at
+from tests.runs import flat, heard, noise, resumed, save_steps, size_of, state_at, steps_in
 from tests.stores import assert_exact, state_of
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
@@ -126,16 +127,62 @@ def test_rot_that_a_save_meets_is_reported_and_later_steps_do_not_build_on_it(tm
             run.save(step, state_of(step, size))
     for step in (2, 3, 4, 5):
         assert_exact(Store(tmp_path).load(step), step, size)
-    assert re.search("damage|hash", warnings())
+    assert re.search("damage|hash", warnings().replace(str(tmp_path), ""))
 
 
-@pytest.fixture(params=["chunk", "index", "manifest"])
+def test_rot_that_a_load_meets_is_not_built_on(tmp_path):
+    size = 30_000
+    with Run(tmp_path, threads=1) as run:
+        run.save(1, state_of(1, size))
+        run.wait()
+        rot(*packs_in(tmp_path), 1 / 6, 5 / 6)
+        with pytest.raises(DamagedError):
+            run.load(1, only="fresh")
+        run.save(2, state_of(2, size))
+    assert_exact(Store(tmp_path).load(2), 2, size)
+
+
+def test_rot_that_a_push_meets_is_not_built_on(tmp_path):
+    local, remote, size = tmp_path / "local", tmp_path / "remote", 30_000
+    with Run(local, remotes=[Remote(remote, every=2)], background=False, threads=1) as run:
+        run.save(1, state_of(1, size))
+        rot(*packs_in(local), 1 / 6)
+        run.save(2, state_of(2, size))
+        with suppress(CasckptError):
+            run.wait()
+        run.save(4, state_of(4, size))
+    for store in (local, remote):
+        assert_exact(Store(store).load(4), 4, size)
+
+
+def test_rot_that_saving_files_meets_is_reported_and_not_built_on(tmp_path):
+    store, files = Store(tmp_path / "store", threads=1), tmp_path / "files"
+    files.mkdir()
+    with heard() as warnings:
+        for step in (1, 2):
+            np.savez(files / "state.npz", **state_of(step, 30_000))
+            store.save(files, step)
+            if step == 1:
+                rot(*packs_in(tmp_path / "store"), 1 / 6, 1 / 2)
+    assert 2 not in [damage.step for damage in Store(tmp_path / "store").verify().damaged]
+    assert re.search("damage|hash", warnings().replace(str(tmp_path), ""))
+
+
+PARTS = ["chunk", "index", "manifest"]
+
+
+def unreadable(part, store, **options):
+    """One bad sector in that part of the store's newest step."""
+    file = (manifests_in(store) if part == "manifest" else packs_in(store))[-1]
+    return bad_sector(file, 100 if part == "chunk" else file.stat().st_size - 20, **options)
+
+
+@pytest.fixture(params=PARTS)
 def failing_disk(request, tmp_path):
     """A store with one unreadable sector in what step 1 needs, and a sound remote."""
     local, remote = tmp_path / "local", tmp_path / "remote"
     save_steps(local, [1], remotes=[remote], threads=1)
-    (file,) = manifests_in(local) if request.param == "manifest" else packs_in(local)
-    with bad_sector(file, 100 if request.param == "chunk" else file.stat().st_size - 20):
+    with unreadable(request.param, local):
         yield local, remote
 
 
@@ -161,6 +208,51 @@ def test_saving_goes_on_beside_an_unreadable_sector(failing_disk):
     with Run(local, threads=1) as run:
         run.save(2, state_at(1))
     assert flat(Store(local).load(2)) == flat(state_at(1))
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_resume_gets_past_an_unreadable_sector_in_one_of_two_remotes(tmp_path, part):
+    remotes = [tmp_path / "failing", tmp_path / "sound"]
+    save_steps(tmp_path / "local", [1], remotes=remotes)
+    with unreadable(part, remotes[0]):
+        assert resumed(tmp_path / "new machine", remotes=remotes) == 1
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_one_failed_read_does_not_send_resume_back_to_an_older_step(tmp_path, part):
+    save_steps(tmp_path, [1, 2])
+    with unreadable(part, tmp_path, times=1) as failed:
+        assert resumed(tmp_path) == 2
+    assert failed
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("work", ["gc", "rm", "repair", "another run's rotation"])
+def test_a_step_is_whole_once_its_mount_can_be_read_again(tmp_path, part, work):
+    folder = tmp_path / "store"
+    save_steps(tmp_path / "unrelated", [9])
+    save_steps(folder, [1, 2])
+    store = Store(folder, threads=1)
+    with unreadable(part, folder), suppress(CasckptError):
+        if work == "gc":
+            store.gc(Keep(last=1))
+        elif work == "rm":
+            store.rm(1)
+        elif work == "repair":
+            store.verify(repair_from=tmp_path / "unrelated")
+        else:
+            save_steps(folder, [5, 6], name="other", keep=Keep(last=1))
+    store.gc()
+    assert exact_steps(folder, run="main")[-1] == 2
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_gc_keeps_an_older_step_when_the_newest_cannot_be_read(tmp_path, part):
+    save_steps(tmp_path, [1, 2])
+    with unreadable(part, tmp_path):
+        with suppress(CasckptError):
+            Store(tmp_path).gc(Keep(last=1))
+        assert resumed(tmp_path) == 1
 
 
 def rewind_to_400_and_save_450(local, **options):
@@ -197,13 +289,43 @@ def test_the_best_step_stays_best_when_it_is_saved_again_without_metrics(tmp_pat
         assert Store(store).info("best").step == 100
 
 
+def test_the_best_step_stays_best_when_it_is_resumed_from_and_saved_again(tmp_path):
+    keep = Keep(last=1, best="loss")
+    save_steps(tmp_path, [100, 200], losses=[0.1, 0.5], keep=keep)
+    with Run(tmp_path, keep=keep) as run:
+        run.save(run.resume(state_at(0), "best"), state_at(100))
+        run.save(300, state_at(300), metrics={"loss": 0.9})
+    assert exact_steps(tmp_path) == [100, 300]
+
+
+def test_the_best_step_stays_best_when_it_is_saved_again_with_other_metrics(tmp_path):
+    with Run(tmp_path, keep=Keep(last=1, best="v")) as run:
+        for step, metrics in [(100, {"v": 0.1}), (100, {"train_loss": 2.0}), (200, {"v": 0.9})]:
+            run.save(step, state_at(step), metrics=metrics)
+    assert exact_steps(tmp_path) == [100, 200]
+
+
+@pytest.mark.parametrize("between", ["a run that did not resume", "a run that resumed in part", "rewind"])
+def test_a_config_still_counts_after_any_save_without_one(tmp_path, between):
+    save_steps(tmp_path, [1, 2], config={"lr": 0.1})
+    if between == "rewind":
+        invoke("rewind", tmp_path, 1)
+    else:
+        with Run(tmp_path, keep=Keep(last=1)) as run:
+            if between == "a run that resumed in part":
+                run.resume(state_at(0), only="model")
+            run.save(3, state_at(3))
+    with pytest.raises(CasckptError, match=r"lr.*0\.1"):
+        resumed(tmp_path, config={"lr": 0.2})
+
+
 @pytest.mark.parametrize("keep", [None, Keep(last=1)], ids=["all kept", "rotated"])
 @pytest.mark.parametrize("disk", ["local", "another machine"])
 def test_a_config_still_counts_after_a_restart_without_one(tmp_path, keep, disk):
     options = {"keep": keep, "remotes": [tmp_path / "remote"]}
     save_steps(tmp_path / "local", [1], config={"lr": 0.1}, **options)
     save_steps(tmp_path / "local", [2], **options)
-    with pytest.raises(CasckptError, match="lr"):
+    with pytest.raises(CasckptError, match=r"lr.*0\.1"):
         resumed(tmp_path / disk, config={"lr": 0.2}, **options)
     assert resumed(tmp_path / disk, config={"lr": 0.1}, **options) == 2
 
@@ -218,3 +340,40 @@ def test_an_empty_container_in_a_config_differs_from_no_field(tmp_path, saved, g
     with pytest.raises(CasckptError, match="config"):
         resumed(tmp_path, config=given)
     assert resumed(tmp_path, config=saved) == 1
+
+
+@pytest.mark.slow
+def test_the_dcp_writer_stores_a_tensor_that_keeps_changing_so_that_it_loads(tmp_path):
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    from casckpt.integrations.dcp import StoreWriter
+
+    bits = noise(0, 20_000).view(np.uint32)
+    state = {"w": torch.from_numpy(bits.view(np.float32))}
+    for step in (1, 2, 3):
+        with at_every_call(lambda: np.add(bits, 1, out=bits)):
+            dcp.save(state, storage_writer=StoreWriter(tmp_path, step, keep=Keep(last=2), threads=1), no_dist=True)
+    assert Store(tmp_path).verify().damaged == ()
+    assert steps_in(tmp_path) == [2, 3]
+
+
+def stream_a_changing_shard(rank, store):
+    import torch
+    from torch.distributed import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    bits = noise(rank, 20_000).view(np.uint32)
+    state = {
+        "w": DTensor.from_local(torch.from_numpy(bits.view(np.float32)), init_device_mesh("cpu", (2,)), [Shard(0)])
+    }
+    with at_every_call(lambda: np.add(bits, 1, out=bits)), Run(store, background=False, threads=1) as run:
+        run.save(1, state)
+
+
+@pytest.mark.slow
+def test_ranks_stream_shards_that_keep_changing_so_that_they_load(tmp_path):
+    from tests.launching import launch
+
+    launch(2, stream_a_changing_shard, tmp_path)
+    assert (steps_in(tmp_path), Store(tmp_path).verify().damaged) == ([1], ())

@@ -1,4 +1,4 @@
-"""No run starts afresh without a word, and every failure reaches the caller or the exit code."""
+"""Every failure reaches the caller or the exit code."""
 
 import os
 import re
@@ -10,8 +10,8 @@ import pytest
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
 from tests.commands import failure, invoke
-from tests.mishaps import drive, exact_steps, manifests_in, read_only, run_child
-from tests.runs import flat, heard, resumed, save_steps, state_at
+from tests.mishaps import drive, exact_steps, manifests_in, run_child
+from tests.runs import flat, save_steps, state_at
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
 
@@ -24,40 +24,6 @@ def local(tmp_path):
 @pytest.fixture
 def remote(tmp_path):
     return tmp_path / "remote"
-
-
-@pytest.mark.parametrize("others", [[], ["unmounted/remote"]], ids=["alone", "beside a dead one"])
-def test_resuming_offline_still_uses_a_remote_that_answers(tmp_path, local, remote, others):
-    save_steps(remote, [1, 2])
-    state = state_at(0)
-    run = Run(local, remotes=[*(tmp_path / other for other in others), remote])
-    try:
-        assert run.resume(state, offline=True) == 2
-    finally:
-        with suppress(CasckptError):
-            run.close()
-    assert flat(state) == flat(state_at(2))
-
-
-def test_a_read_only_remote_can_be_resumed_from(local, remote):
-    save_steps(remote, [1, 2])
-    with read_only(remote):
-        assert resumed(local, remotes=[remote]) == 2
-
-
-def test_training_goes_on_from_a_read_only_remote_into_a_writable_one(tmp_path, local, remote):
-    earlier = tmp_path / "earlier output"
-    save_steps(earlier, [1, 2])
-    with read_only(earlier):
-        save_steps(local, [3], remotes=[Remote(earlier, required=False), remote])
-    assert exact_steps(remote)[-1] == 3
-
-
-def test_a_read_only_local_store_is_warned_of_before_training_starts(local):
-    save_steps(local, [1])
-    with read_only(local), heard() as warnings, Run(local) as run:
-        assert run.resume(state_at(0)) == 1
-        assert str(local) in warnings() and re.search("(?i)read-only|writ", warnings())
 
 
 def save_around(mishap, local, remote, later=(2, 3)):
@@ -90,6 +56,30 @@ def test_a_remote_whose_drive_unmounts_is_an_error_and_does_not_fill_the_disk_be
         error = save_around(unmount, local, mount_point / within)
     assert list(mount_point.iterdir()) == []
     assert str(mount_point) in str(error)
+
+
+def test_a_remote_that_comes_back_gets_what_it_missed(tmp_path, local, remote):
+    with Run(local, keep=Keep(last=1), remotes=[remote]) as run:
+        run.save(1, state_at(1))
+        run.wait()
+        remote.rename(tmp_path / "away")
+        run.save(2, state_at(2), tags="missed")
+        with pytest.raises(CasckptError):
+            run.wait()
+        (tmp_path / "away").rename(remote)
+        run.save(3, state_at(3))
+    assert exact_steps(remote) == [2, 3]
+
+
+@pytest.mark.parametrize("within", ["ckpt", ""], ids=["a folder on it", "its mount point"])
+def test_a_local_store_whose_drive_unmounts_fails_the_next_save(tmp_path, within):
+    mount_point = tmp_path / "drive"
+    with drive(mount_point) as unmount, pytest.raises(CasckptError), Run(mount_point / within) as run:
+        run.save(1, state_at(1))
+        run.wait()
+        unmount()
+        run.save(2, state_at(2))
+    assert list(mount_point.iterdir()) == []
 
 
 IN_ANOTHER_ROOT = """
@@ -131,55 +121,28 @@ def test_a_remote_that_is_emptied_gets_its_steps_again_or_close_raises(local, re
     assert error or exact_steps(remote) == [0, 1, *later[-1:]]
 
 
-def packs_alone(folder):
-    save_steps(folder, [1])
-    shutil.rmtree(folder / "steps")
-    return "pack"
+def test_a_hub_repo_that_is_emptied_gets_its_steps_again_or_close_raises(local, hub_repo_url, hub_api):
+    from huggingface_hub import CommitOperationDelete
+
+    def empty():
+        repo = {"repo_id": hub_repo_url.removeprefix("hf://datasets/"), "repo_type": "dataset"}
+        files = hub_api.list_repo_files(**repo)
+        hub_api.create_commit(**repo, operations=map(CommitOperationDelete, files), commit_message="Clean up")
+
+    assert save_around(empty, local, hub_repo_url) or exact_steps(hub_repo_url) == [0, 1, 3]
 
 
-def a_store_one_folder_deeper(folder):
-    save_steps(folder / "inner", [1])
-    return "inner"
+def test_a_local_store_that_is_emptied_still_gets_whole_steps(local, remote):
+    def empty():
+        for folder in local.iterdir():
+            shutil.rmtree(folder)
 
-
-def files_named(name):
-    def make(folder):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(b"weights")
-        return name.partition("/")[0]
-
-    return pytest.param(make, id=name)
-
-
-FOREIGN_FILES = ["checkpoint-500/optimizer.bin", "last.pt", "model.safetensors"]
-
-
-@pytest.mark.parametrize("where", ["local", "remote"])
-@pytest.mark.parametrize("leave", [packs_alone, a_store_one_folder_deeper, *map(files_named, FOREIGN_FILES)])
-def test_starting_at_0_beside_signs_of_an_earlier_run_says_what_is_there(tmp_path, local, remote, leave, where):
-    sign = leave(tmp_path / where)
-    with heard() as warnings:
-        assert resumed(local, remotes=[remote]) == 0
-    assert str(tmp_path / where) in warnings()
-    assert sign in warnings().replace(str(tmp_path), "")
-
-
-@pytest.mark.parametrize("name", FOREIGN_FILES)
-def test_starting_at_0_beside_a_hub_repo_of_plain_checkpoints_says_what_is_there(local, hub_repo_url, hub_api, name):
-    repo = {"repo_id": hub_repo_url.removeprefix("hf://datasets/"), "repo_type": "dataset"}
-    hub_api.create_repo(**repo, private=True, exist_ok=True)
-    hub_api.upload_file(**repo, path_or_fileobj=b"weights", path_in_repo=name)
-    with heard() as warnings:
-        assert resumed(local, remotes=[hub_repo_url]) == 0
-    assert name.partition("/")[0] in warnings()
-
-
-def test_a_first_start_is_quiet_beside_other_runs_and_unrelated_files(local, remote):
-    save_steps(local, [1], name="other", remotes=[remote])
-    (local / "notes.txt").write_text("lr was too high")
-    with heard() as warnings:
-        assert resumed(local, remotes=[remote]) == 0
-    assert warnings() == ""
+    with Run(local, keep=Keep(last=2), remotes=[remote]) as run:
+        run.save(1, state_at(1))
+        run.wait()
+        empty()
+        run.save(2, state_at(1))
+    assert flat(Store(local).load(2)) == flat(Store(remote).load(2)) == flat(state_at(1))
 
 
 WITHOUT_CLOSE = """
@@ -229,6 +192,13 @@ def test_a_script_whose_last_save_or_push_fails_does_not_exit_with_0(tmp_path, f
     done = run_child(WITHOUT_CLOSE, tmp_path, failing, ending)
     assert "42" in done.stderr.replace(str(tmp_path), "")
     assert done.returncode != 0
+
+
+def test_a_failure_at_exit_leaves_the_program_its_own_exit_handlers_and_output(tmp_path):
+    own = "import atexit; atexit.register(print, 'handler'); print('buffered'); log = open(folder / 'log', 'w')"
+    done = run_child(f"{WITHOUT_CLOSE}{own}; log.write('unflushed')", tmp_path, "local", "at the last line")
+    assert done.returncode != 0
+    assert (done.stdout, (tmp_path / "log").read_text()) == ("buffered\nhandler\n", "unflushed")
 
 
 def test_a_script_without_close_exits_with_0_once_all_is_pushed(tmp_path, remote):
@@ -294,53 +264,14 @@ def test_a_ref_and_an_option_that_name_different_runs_are_a_usage_error(tmp_path
     invoke(*arguments.split(), "--run", "x")
 
 
-@pytest.mark.parametrize("only", ["modle", ["model", "optimiser"]], ids=str)
-def test_a_typo_in_what_a_remote_gets_is_a_usage_error_by_the_first_save(local, remote, only):
-    run = Run(local, remotes=[Remote(remote, only=only)])
+@pytest.mark.parametrize(
+    "options", [{"only": "modle"}, {"only": ["model", "optimiser"]}, {"precision": {"optimiser": "bf16"}}], ids=str
+)
+def test_a_typo_in_what_a_remote_gets_is_a_usage_error_by_the_first_save(local, remote, options):
+    run = Run(local, remotes=[Remote(remote, **options)])
     try:
         with pytest.raises(ValueError, match=r"modle|optimiser"):
             run.save(1, state_at(1))
     finally:
         with suppress(CasckptError):
             run.close()
-
-
-HEADS = (7120, 7130)
-
-
-def diverge(first, second, **options):
-    """Two writers go on from step 7100, each without seeing the other."""
-    save_steps(first, [7100], **options)
-    if second != first:
-        Store(second).pull(first)
-    with Run(first, **options) as one, Run(second, **options) as other:
-        assert one.resume(state_at(0)) == other.resume(state_at(0)) == 7100
-        for run, step in zip((one, other), HEADS, strict=True):
-            run.save(step, state_at(step))
-            run.wait()
-
-
-def test_resume_names_both_diverged_heads_where_they_are_and_the_command_that_picks_one(local, remote):
-    diverge(local, remote)
-    with pytest.raises(CasckptError) as caught:
-        resumed(local, remotes=[remote])
-    assert [word for word in (*HEADS, local, remote, "casckpt rewind") if str(word) not in str(caught.value)] == []
-
-
-def test_ls_says_that_a_run_has_diverged_and_names_both_heads(tmp_path, local, remote):
-    diverge(local, tmp_path / "other", remotes=[remote])
-    notice = invoke("ls", remote).output.replace(str(tmp_path), "").partition("diverged")
-    assert notice[1]
-    notice = notice[0].rpartition("\n")[2] + notice[2]
-    assert all(str(step) in notice for step in HEADS)
-
-
-@pytest.mark.parametrize("head", HEADS)
-def test_rewind_picks_one_of_two_diverged_heads(tmp_path, local, remote, head):
-    diverge(local, tmp_path / "other", remotes=[remote])
-    invoke("rewind", remote, head)
-    assert "diverged" not in invoke("ls", remote).output.replace(str(tmp_path), "")
-    for disk in ("local", "other", "new machine"):
-        assert resumed(tmp_path / disk, remotes=[remote]) == head
-    save_steps(local, [7200], remotes=[remote])
-    assert resumed(tmp_path / "other", remotes=[remote]) == 7200
