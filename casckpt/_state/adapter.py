@@ -27,7 +27,7 @@ class Source:
 
     __slots__ = ()
     device: Any = None
-    """If set, `copy` belongs in the training thread, and is done only after `finish`."""
+    """If set, only the thread that captured the array may read it, and a `copy` is done only after `finish`."""
     wants_pinned = False
 
     def __call__(self, offset: int, size: int) -> Buffer:
@@ -42,6 +42,10 @@ class Source:
 
     def finish(self) -> None:
         """Waits for the copies from `device`."""
+
+    def pin(self, memory: np.ndarray) -> Callable[[], None] | None:
+        """If `wants_pinned`: page-locks `memory` where the driver allows, and returns what undoes that."""
+        return None
 
 
 @dataclass(slots=True)

@@ -1,10 +1,13 @@
 """The global random number generators, as arrays: a state that did not move is then stored once."""
 
+import contextlib
 import random
 import sys
 from typing import Any
 
 import numpy as np
+
+_LAZY_BACKENDS = ("cuda", "xpu")
 
 
 def global_states() -> dict[str, Any]:
@@ -15,16 +18,53 @@ def global_states() -> dict[str, Any]:
     }
     if torch := sys.modules.get("torch"):
         states["torch"] = torch.get_rng_state().numpy()
-        if torch.cuda.is_initialized():
-            states["cuda"] = [state.numpy() for state in torch.cuda.get_rng_state_all()]
+        states |= _device_states(torch)
+    # Keras makes its generator at the first draw that names no seed.
+    keras = sys.modules.get("keras.src.backend.common.global_state")
+    if keras and (generator := keras.get_global_attribute("global_seed_generator")):
+        states["keras"] = generator.state.numpy()
     return states
 
 
 def set_global_states(states: dict[str, Any]) -> None:
+    # First, since making it draws from Python's.
+    if "keras" in states and (keras := sys.modules.get("keras.src.random.seed_generator")):
+        keras.global_seed_generator().state.assign(states["keras"])
     version, words, gauss = states["python"]
     random.setstate((version, tuple(words.tolist()), gauss))
     np.random.set_state(states["numpy"])
     if (torch := sys.modules.get("torch")) and "torch" in states:
         torch.set_rng_state(torch.from_numpy(states["torch"]))
-        for device, state in zip(range(torch.cuda.device_count()), states.get("cuda", ()), strict=False):
-            torch.cuda.set_rng_state(torch.from_numpy(state), device)
+        _set_device_states(torch, states)
+
+
+def _device_states(torch: Any) -> dict[str, Any]:
+    """Only of the backends that are already running: starting one takes seconds, and forbids it to forked children."""
+    states: dict[str, Any] = {}
+    for name in _LAZY_BACKENDS:
+        if (backend := getattr(torch, name, None)) and backend.is_initialized():
+            states[name] = [state.numpy() for state in backend.get_rng_state_all()]
+    if torch.backends.mps.is_available() and torch.mps.current_allocated_memory():
+        states["mps"] = torch.mps.get_rng_state().numpy()
+    if (xla := sys.modules.get("torch_xla")) and xla._XLAC._xla_runtime_is_initialized():
+        # The seed is the whole state only between steps. Ending the step also computes every pending tensor in one
+        # program, where fetching them would compile a program for each.
+        xla.sync()
+        states["xla"] = xla.core.xla_model.get_rng_state()
+    return states
+
+
+def _set_device_states(torch: Any, states: dict[str, Any]) -> None:
+    for name in _LAZY_BACKENDS:
+        if name in states and (backend := getattr(torch, name, None)) and backend.is_available():
+            # Until a backend starts, torch queues its calls, and replays an earlier `manual_seed` after all others.
+            with contextlib.suppress(RuntimeError):  # It cannot start in the fork of a process that used it.
+                backend.init()
+            for device, state in zip(range(backend.device_count()), states[name], strict=False):
+                backend.set_rng_state(torch.from_numpy(state), device)
+    if "mps" in states and torch.backends.mps.is_available():
+        torch.mps.set_rng_state(torch.from_numpy(states["mps"]))
+    if "xla" in states and (xla := sys.modules.get("torch_xla")):
+        # Restoring has left copies pending, and the end of that step would move the seed.
+        xla.sync()
+        xla.core.xla_model.set_rng_state(states["xla"])

@@ -1,12 +1,13 @@
 """Takes a snapshot of captured tensors, so that training can go on while they are stored."""
 
 import mmap
+import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import wait
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
@@ -21,6 +22,13 @@ _LARGEST_TASK = 32 << 20
 _WORTH_A_THREAD = 256 << 10
 _MOST_SPARE = 64 << 20
 _ITEM_ALIGNMENT = 16
+
+_Task = tuple[Source, int, np.ndarray]
+"""Fills the array from the source's bytes at that offset."""
+
+# Pinning and unpinning wait for the whole GPU, and break a CUDA graph that another thread is capturing. Memory that
+# is given up anywhere but in the training thread therefore waits here for the next save, beside its process's id.
+_to_unpin: deque[tuple[int, Callable[[], None]]] = deque()
 
 
 class _Staged:
@@ -41,13 +49,13 @@ class Stager:
         self._lock = threading.Lock()
         self._memory = np.empty(0, np.uint8)
         self._tried_pinning = False
-        self._unpin: Callable[[], Any] | None = None
+        self._queue_unpinning: Callable[[], object] | None = None
+        self._training_thread: threading.Thread | None = None
 
     def prepare(self, nbytes: int, pinned: bool = False, replicated: int = 0) -> None:
-        """Allocates and touches memory ahead of the first `stage`, if it fits. For any thread."""
+        """Allocates and touches memory ahead of the first `stage`, if it fits. For any thread: it pins nothing."""
         with self._lock:
-            before = self._memory
-            if nbytes and self._reserve(nbytes, pinned, replicated) and self._memory is not before:
+            if nbytes > len(self._memory) and not self._tried_pinning and self._reserve(nbytes, replicated):
                 self._memory[: nbytes : mmap.PAGESIZE] = 0
 
     def stage(self, capture: Capture) -> bool:
@@ -57,10 +65,14 @@ class Stager:
             end += -end % (ALIGNMENT if blob.size >= _WORTH_A_THREAD else _ITEM_ALIGNMENT)
             starts.append(end)
             end += blob.size
+        sources = [cast(Source, blob.read) for blob in capture.blobs]
         with self._lock:
-            if not self._reserve(end, capture.pinned, capture.replicated_bytes):
+            self._training_thread = threading.current_thread()
+            _unpin_queued()
+            if not self._reserve(end, capture.replicated_bytes):
                 return False
-            self._copy(capture, starts)
+            self._pin(sources)
+            self._copy(sources, starts, [blob.size for blob in capture.blobs])
             view = self._memory.data.toreadonly()
         for blob, start in zip(capture.blobs, starts, strict=True):
             blob.read = _Staged(view, start)
@@ -71,11 +83,13 @@ class Stager:
             self._free()
 
     def _free(self) -> None:
-        if self._unpin:
-            self._unpin()
-        self._memory, self._unpin, self._tried_pinning = np.empty(0, np.uint8), None, False
+        if self._queue_unpinning:
+            self._queue_unpinning()
+        self._memory, self._queue_unpinning, self._tried_pinning = np.empty(0, np.uint8), None, False
+        if threading.current_thread() is self._training_thread:
+            _unpin_queued()
 
-    def _reserve(self, size: int, pinned: bool, replicated: int) -> bool:
+    def _reserve(self, size: int, replicated: int) -> bool:
         if size > len(self._memory):
             self._free()
             # The other ranks on this machine are counting on the same free memory, for all but what is replicated.
@@ -86,49 +100,49 @@ class Stager:
                 self._memory = snapshot_bytes(size + min(size // 8 + (1 << 20), _MOST_SPARE))
             except OSError:
                 return False
-        if pinned and not self._tried_pinning:
-            from casckpt._state.frameworks.torch.devices import pin
-
-            self._tried_pinning = True
-            if unpin := pin(self._memory):
-                self._unpin = weakref.finalize(self._memory, unpin)
-                self._unpin.atexit = False  # type: ignore[misc]
         return True
 
-    def _copy(self, capture: Capture, starts: list[int]) -> None:
+    def _pin(self, sources: list[Source]) -> None:
+        if self._tried_pinning or not (source := next((each for each in sources if each.wants_pinned), None)):
+            return
+        self._tried_pinning = True
+        if unpin := source.pin(self._memory):
+            # `unpin` holds on to the memory, which must stay mapped for as long as the driver knows it.
+            self._queue_unpinning = weakref.finalize(self, _to_unpin.append, (os.getpid(), unpin))
+
+    def _copy(self, sources: list[Source], starts: list[int], sizes: list[int]) -> None:
         memory = self._memory
-        tasks: deque[tuple[Source, int, np.ndarray]] = deque()
-        small, devices = [], {}
-        for blob, start in zip(capture.blobs, starts, strict=True):
-            source = cast(Source, blob.read)
-            if source.device is None and blob.size < _WORTH_A_THREAD:
-                small.append((source, start, start + blob.size))
-                continue
-            out = memory[start : start + blob.size]
-            for offset in range(0, blob.size, _LARGEST_TASK):
-                if source.device is None:
-                    tasks.append((source, offset, out[offset : offset + _LARGEST_TASK]))
-                else:
-                    source.copy(offset, out[offset : offset + _LARGEST_TASK])
-                    devices[source.device] = source
-        helpers = [self._pool.submit(_drain, tasks) for _ in range(min(self._pool.size, len(tasks)) - 1)]
+        shared: deque[_Task] = deque()
+        own: deque[_Task] = deque()
+        for source, start, size in zip(sources, starts, sizes, strict=True):
+            tasks = shared if source.device is None and size >= _WORTH_A_THREAD else own
+            for offset in range(0, size, _LARGEST_TASK):
+                tasks.append((source, offset, memory[start + offset : start + min(size, offset + _LARGEST_TASK)]))
+        one_for_each_device = {source.device: source for source in sources if source.device is not None}
+        helpers = [self._pool.submit(_drain, shared) for _ in range(min(self._pool.size, len(shared)) - 1)]
         try:
-            for source, start, end in small:
-                if start < end:
-                    source.copy(0, memory[start:end])
+            _drain(own)
             # This thread works too, so a pool that is busy with a push delays nothing.
-            _drain(tasks)
+            _drain(shared)
         finally:
-            tasks.clear()
+            shared.clear()
             started = [helper for helper in helpers if not helper.cancel()]
             wait(started)
-            for source in devices.values():
+            # Also after an error: a copy that is still under way would land in the next snapshot.
+            for source in one_for_each_device.values():
                 source.finish()
         for helper in started:
             helper.result()
 
 
-def _drain(tasks: deque[tuple[Source, int, np.ndarray]]) -> None:
+def _unpin_queued() -> None:
+    while _to_unpin:
+        process, unpin = _to_unpin.popleft()
+        if process == os.getpid():
+            unpin()
+
+
+def _drain(tasks: deque[_Task]) -> None:
     while True:
         try:
             source, offset, out = tasks.popleft()

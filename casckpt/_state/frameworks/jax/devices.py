@@ -1,15 +1,29 @@
 """Moves JAX arrays between their devices and the host."""
 
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
-from casckpt._format.contents import Buffer, Tensor
+from casckpt._format.contents import CHUNK_SIZE, Buffer, Tensor
 from casckpt._state.adapter import Later, Source
 from casckpt._state.boxes import Box, Shape
-from casckpt._state.frameworks.numpy.arrays import ArraySource, gather
+from casckpt._state.frameworks.numpy.arrays import ArraySource
 from casckpt._state.tensor_reader import TensorReader
+
+_HOST_PLATFORMS = ("cpu",)
+_STAGED_WINDOW = 32 << 20
+
+
+@contextlib.contextmanager
+def _outside_training() -> Iterator[None]:
+    """Lifts the thread's mesh, under which no program may run on a single device, and its guard on transfers."""
+    with jax.set_mesh(None) if hasattr(jax, "set_mesh") else contextlib.nullcontext(), jax.transfer_guard("allow"):
+        yield
 
 
 class _HostSource(Source):
@@ -28,19 +42,79 @@ class _HostSource(Source):
 
 
 class _DeviceSource(Source):
-    """Read in slices: JAX keeps the host copy of a whole array for as long as the array lives."""
+    """A shard on an accelerator, for any thread. A large one is read through a window, which bounds the memory used.
+
+    The window has one shape and its position is an argument, so one compiled program serves all of the shard.
+    """
 
     __slots__ = ("_shard",)
 
     def __init__(self, shard: Any) -> None:
         self._shard = shard
 
+    def __call__(self, offset: int, size: int) -> Buffer:
+        out = np.empty(size, np.uint8)
+        self._read(offset, out, CHUNK_SIZE)
+        return out.data
+
     def copy(self, offset: int, out: np.ndarray) -> None:
-        gather(self._shard, offset, out)
+        self._read(offset, out, _STAGED_WINDOW)
+
+    def _read(self, offset: int, out: np.ndarray, window_bytes: int) -> None:
+        shard, itemsize = self._shard, self._shard.dtype.itemsize
+        whole, window = Box.whole(shard.shape), _window(shard.shape, window_bytes // itemsize)
+        with _outside_training():
+            while len(out):
+                index = map(int, np.unravel_index(offset // itemsize, shard.shape))
+                start = tuple(min(at, size - span) for at, size, span in zip(index, shard.shape, window, strict=True))
+                part = _alias(shard) if window == shard.shape else _slice(shard, start, window)
+                skipped = offset - whole.position(start) * itemsize
+                count = min(len(out), part.nbytes - skipped)
+                ArraySource(np.asarray(part)).copy(skipped, out[:count])
+                offset, out = offset + count, out[count:]
+
+
+class _OffloadedSource(Source):
+    """A shard that an accelerator keeps in host memory. Slicing would move it to the device, so it is read whole."""
+
+    __slots__ = ("_fetched", "_shard", "device")
+
+    def __init__(self, shard: Any) -> None:
+        # With a device, one thread reads it from start to end.
+        self._shard, self.device = shard, shard.sharding
+        self._fetched: np.ndarray | None = None
+
+    def copy(self, offset: int, out: np.ndarray) -> None:
+        with _outside_training():
+            fetched = np.asarray(_alias(self._shard)) if self._fetched is None else self._fetched
+        self._fetched = fetched if offset + len(out) < fetched.nbytes else None
+        ArraySource(fetched).copy(offset, out)
+
+
+def _window(shape: Shape, count: int) -> Shape:
+    """A shape whose elements are adjacent in C order, and which can hold `count` of them from anywhere in a row."""
+    for axis, size in enumerate(shape):
+        row = math.prod(shape[axis + 1 :])
+        if row <= count:
+            return (*(1,) * axis, min(size, count // row + 2), *shape[axis + 1 :])
+    return shape
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _slice(shard: Any, start: Shape, window: Shape) -> Any:
+    return jax.lax.dynamic_slice(shard, start, window)
+
+
+def _alias(shard: Any) -> Any:
+    """Another array on the same memory. JAX keeps the host copy of an array for as long as that array lives."""
+    return jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
 
 
 def source(shard: Any) -> Source:
-    return _HostSource(shard) if shard.device.platform == "cpu" else _DeviceSource(shard)
+    (device,) = shard.devices()
+    if device.platform in _HOST_PLATFORMS:
+        return _HostSource(shard)
+    return _DeviceSource(shard) if shard.sharding.memory_kind in (None, "device") else _OffloadedSource(shard)
 
 
 def box_of(index: tuple[slice, ...], shape: Shape) -> Box:
@@ -62,19 +136,37 @@ def _from_whole(saved: Tensor, values: np.ndarray, sharding: Any = None) -> Any:
 
 
 def on_cpu(saved: Tensor, values: np.ndarray) -> Any:
-    with jax.default_device("cpu"):
+    try:
+        cpu = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        # JAX_PLATFORMS leaves the CPU out. A checkpoint may not fit on the accelerator, so only what numpy cannot
+        # stand in for goes there.
+        if saved.kind != "jax.key" and not saved.meta.get("weak"):
+            return values
+        cpu = None
+    with _outside_training(), jax.default_device(cpu):
         return _from_whole(saved, values)
+
+
+def _sharding_of(template: Any) -> Any:
+    """None if the template is not bound to any devices."""
+    sharding = template.sharding
+    mesh = getattr(sharding, "mesh", None)
+    if isinstance(mesh, jax.sharding.AbstractMesh):
+        # `jax.eval_shape` gives these under `jax.set_mesh`, whose mesh has the devices.
+        current = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None
+        if current is None or current.empty or current.abstract_mesh != mesh:
+            return None
+        return jax.sharding.NamedSharding(current, sharding.spec, memory_kind=sharding.memory_kind)
+    return sharding if getattr(template, "committed", True) else None
 
 
 def place(template: Any, saved: Tensor, reader: TensorReader) -> Later:
     """A new array with the template's sharding."""
-    sharding, shape = template.sharding, tuple(template.shape)
-    abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-    if abstract or not getattr(template, "committed", True):
-        sharding = None
+    sharding, shape = _sharding_of(template), tuple(template.shape)
     if sharding is None or saved.meta.get("weak"):
         whole = reader.want(saved)
-        return lambda: _from_whole(saved, whole(), sharding)
+        return _outside_training()(lambda: _from_whole(saved, whole(), sharding))
     # A key's data has dimensions of its own, after those that are sharded.
     inner = (slice(None),) * (len(saved.shape) - len(shape))
     parts = {}
@@ -82,6 +174,7 @@ def place(template: Any, saved: Tensor, reader: TensorReader) -> Later:
         target = jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind)
         parts[target] = reader.want(saved, box_of((*index, *inner), saved.shape))
 
+    @_outside_training()
     def make() -> Any:
         shards = [_keyed(jax.device_put(take(), target), saved) for target, take in parts.items()]
         return jax.make_array_from_single_device_arrays(shape, sharding, shards)

@@ -1,4 +1,9 @@
-"""Moves tensors between their devices and the host."""
+"""Moves tensors between their devices and the host.
+
+torch keeps a current device and stream for each thread. A new thread starts on GPU 0, where its first call opens a
+context of several hundred megabytes, and MPS is not safe for threads at all. So a tensor on a device is only ever
+touched by the thread that saves it, and every call names that tensor's device.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -11,6 +16,8 @@ from casckpt._format.contents import Buffer
 from casckpt._state.adapter import Source
 from casckpt._state.boxes import Box
 from casckpt._state.frameworks.torch.dtensors import local_part
+
+_FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
 class _FlatSource(Source):
@@ -36,50 +43,79 @@ class _FlatSource(Source):
 class _CopiedSource(Source):
     """A tensor on a device, or one whose memory does not hold its values in order."""
 
-    __slots__ = ("_stream", "_tensor", "device", "wants_pinned")
+    __slots__ = ("_tensor", "device")
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor.detach()
         self.device = None if tensor.is_cpu else tensor.device
-        self.wants_pinned = tensor.is_cuda
-        # A copy made by another thread must still queue behind the training step.
-        self._stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
 
     def copy(self, offset: int, out: np.ndarray) -> None:
-        if not len(out):
-            return
-        tensor = self._tensor
-        rest = torch.from_numpy(out).view(tensor.dtype)
-        first = offset // tensor.itemsize
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-            for box in Box.whole(tuple(tensor.shape)).run(first, first + len(rest)):
-                part = tensor[box.slices()].resolve_conj().resolve_neg()
-                rest[: box.size].view(box.shape).copy_(part, non_blocking=tensor.is_cuda)
-                rest = rest[box.size :]
+        _gather(self._tensor, offset, out)
+
+
+class _CudaSource(_CopiedSource):
+    """Its copies queue on the device's current stream, behind the training step."""
+
+    __slots__ = ()
+    wants_pinned = True
+
+    def copy(self, offset: int, out: np.ndarray) -> None:
+        _gather(self._tensor, offset, out, non_blocking=True)
 
     def finish(self) -> None:
-        if self._stream:
-            self._stream.synchronize()
+        torch.cuda.current_stream(self.device).synchronize()
+
+    def pin(self, memory: np.ndarray) -> Callable[[], None] | None:
+        # torch's own pinned allocator would round the size up to a power of two, and never give it back.
+        device = self.device
+
+        def unpin() -> None:
+            # After a fatal CUDA error every call raises, and the pages are no longer locked anyway.
+            with contextlib.suppress(RuntimeError), torch.cuda.device(device):
+                torch.cuda.cudart().cudaHostUnregister(memory.ctypes.data)
+
+        with torch.cuda.device(device):
+            if int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, _FOR_ALL_DEVICES)) == 0:
+                return unpin
+            # The next kernel launch reports the failure and clears it. That must not be one of the user's.
+            with contextlib.suppress(RuntimeError):
+                self._tensor.new_ones(1)
+        return None
 
 
-def pin(memory: np.ndarray) -> Callable[[], Any] | None:
-    """Page-locks `memory` if the driver allows, and returns what undoes that.
+class _CompiledSource(_CopiedSource):
+    """Fetched whole and kept until its end has been read: XLA would compile a program for each slice."""
 
-    torch's own pinned allocator would round the size up to a power of two.
-    """
-    runtime, address = torch.cuda.cudart(), memory.ctypes.data
-    portable = 1
-    if int(runtime.cudaHostRegister(address, memory.nbytes, portable)) == 0:
-        return lambda: runtime.cudaHostUnregister(address)
-    # The next kernel launch reports the failure and clears it. That must not be one of the user's.
-    with contextlib.suppress(RuntimeError):
-        torch.ones(1, device="cuda")
-    return None
+    __slots__ = ("_fetched",)
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        super().__init__(tensor)
+        self._fetched: torch.Tensor | None = None
+
+    def copy(self, offset: int, out: np.ndarray) -> None:
+        fetched = self._tensor.cpu() if self._fetched is None else self._fetched
+        self._fetched = fetched if offset + len(out) < fetched.nbytes else None
+        _gather(fetched, offset, out)
+
+
+def _gather(tensor: torch.Tensor, offset: int, out: np.ndarray, non_blocking: bool = False) -> None:
+    if not len(out):
+        return
+    rest = torch.from_numpy(out).view(tensor.dtype)
+    first = offset // tensor.itemsize
+    for box in Box.whole(tuple(tensor.shape)).run(first, first + len(rest)):
+        part = tensor[box.slices()].resolve_conj().resolve_neg()
+        rest[: box.size].view(box.shape).copy_(part, non_blocking=non_blocking)
+        rest = rest[box.size :]
+
+
+_SOURCES = {"cuda": _CudaSource, "xla": _CompiledSource, "lazy": _CompiledSource}
 
 
 def source(tensor: torch.Tensor) -> Source:
-    flat = tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-    return _FlatSource(tensor) if flat else _CopiedSource(tensor)
+    if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
+        return _FlatSource(tensor)
+    return _SOURCES.get(tensor.device.type, _CopiedSource)(tensor)
 
 
 def placed_like(template: Any, values: torch.Tensor) -> torch.Tensor:
@@ -90,20 +126,24 @@ def placed_like(template: Any, values: torch.Tensor) -> torch.Tensor:
     elif not (model.is_cpu and model.is_contiguous()):
         # Strides too: fused optimizers need moments laid out like their parameters.
         values = torch.empty_like(model, dtype=values.dtype).copy_(values)
-    if model is not template:
-        values = type(template).from_local(
-            values,
-            template.device_mesh,
-            template.placements,
-            shape=template.shape,
-            stride=template.stride(),
-        )
-    return values
+    if model is template:
+        return values
+    return _on_mesh(template, values, placements=template.placements, shape=template.shape, stride=template.stride())
 
 
 def replicated_like(template: Any, values: torch.Tensor) -> torch.Tensor:
     """A whole tensor, on every rank of the mesh of the DTensor `template`."""
-    return type(template).from_local(values, template.device_mesh)
+    return _on_mesh(template, values.to(local_part(template).device))
+
+
+def _on_mesh(template: Any, local: torch.Tensor, **layout: Any) -> torch.Tensor:
+    """A DTensor around `local`, which stays where it is.
+
+    `from_local` moves all but meta tensors to the mesh's device, which would undo FSDP's CPU offload.
+    """
+    kind = type(template)
+    empty = kind.from_local(torch.empty_like(local, device="meta"), template.device_mesh, run_check=False, **layout)
+    return kind(local, empty._spec, requires_grad=False)
 
 
 def write(target: Any, values: torch.Tensor) -> Any:
