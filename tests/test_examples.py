@@ -52,6 +52,7 @@ def differ(first, second, tmp_path, only):
     ("script", "early_line", "interrupt_at", "pushed", "only"),
     [
         ("plain_loop.py", "step 1:", "step 37:", 30, ["model", "optimizer"]),
+        ("accelerate_loop.py", "step 1:", "step 37:", 30, ["accelerator.models", "accelerator.optimizers"]),
         ("jax_loop.py", "step 1:", "step 37:", 30, ["model", "optimizer"]),
         ("trainer.py", "'epoch': '0.625'", "'epoch': '1.875'", 20, ["model", "optimizer"]),
         ("lightning_loop.py", "epoch 0", "epoch 3", 24, ["checkpoint.state_dict", "checkpoint.optimizer_states"]),

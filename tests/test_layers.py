@@ -17,7 +17,7 @@ LAYERS = [
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 CONFINED = {
-    **dict.fromkeys(["torch", "jax", "flax"], frozenset({"_state", "integrations"})),
+    **dict.fromkeys(["torch", "jax", "flax", "keras", "accelerate"], frozenset({"_state", "integrations"})),
     **dict.fromkeys(["transformers", "lightning"], frozenset({"integrations"})),
     **dict.fromkeys(["boto3", "botocore", "google", "huggingface_hub", "hf_xet"], frozenset({"_backends"})),
     **dict.fromkeys(["click", "rich"], frozenset({"_cli"})),

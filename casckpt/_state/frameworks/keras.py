@@ -1,0 +1,232 @@
+"""Keras 3: layers and models with their optimizers, and optimizers, metrics and variables on their own."""
+
+import functools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from casckpt._format.contents import Path, Tree, bare
+from casckpt._state.adapter import Adapter, Later, Live, Mode, Planning, Unsupported
+from casckpt._state.frameworks.registry import adapter
+
+Variables = dict[str, Any]
+
+# Where a layer lists what it holds. These are looked at last, for whatever no attribute has named.
+_TRACKED = ("_layers", "_seed_generators", "_trainable_variables", "_non_trainable_variables")
+# Their own loaders only assign variables, after merging LoRA's into the kernel, which training could not undo.
+_PLAIN_LOADERS = ("keras.src.layers.layer", "keras.src.layers.core.", "keras.src.layers.convolutional.")
+
+
+class _Contents:
+    """What a layer holds, at any depth, by names that are the same each time the model is built.
+
+    Keras's own names are not: the second `Dense` of a process is `dense_1`, in whichever model. As in Keras's files, a
+    part is named after its attribute, and within a list after its class.
+    """
+
+    def __init__(self, root: Any) -> None:
+        self.variables: Variables = {}
+        self.optimizers: dict[str, Any] = {}
+        self.with_own_loader: dict[str, Any] = {}
+        """Layers that keep more than their variables, such as `Normalization` and `TorchModuleWrapper`."""
+        self._seen: set[int] = set()
+        self._taken: Counter[str] = Counter()
+        self._visit(root, "")
+
+    def _visit(self, value: Any, name: str) -> None:
+        kinds = (keras.Variable, keras.Layer, keras.Optimizer, keras.random.SeedGenerator, list, tuple, dict)
+        if not isinstance(value, kinds) or id(value) in self._seen:
+            return
+        if isinstance(value, list | tuple | dict):
+            return self._visit_container(value, name)
+        self._seen.add(id(value))
+        repeats = self._taken[name]
+        self._taken[name] += 1
+        name = f"{name}_{repeats}" if repeats else name
+        if isinstance(value, keras.Variable):
+            self.variables[name] = value
+        elif isinstance(value, keras.Optimizer):
+            self.optimizers[name] = value
+        elif isinstance(value, keras.Layer):
+            self._visit_layer(value, name)
+        else:
+            self._visit(value.state, name and f"{name}.state")
+
+    def _visit_container(self, container: Any, name: str) -> None:
+        self._seen.add(id(container))
+        for key, item in _named_items(container):
+            self._visit(item, _joined(name, key))
+        self._seen.remove(id(container))
+
+    def _visit_layer(self, layer: Any, name: str) -> None:
+        if not type(layer).load_own_variables.__module__.startswith(_PLAIN_LOADERS):
+            self.with_own_loader[_joined(name, "own")] = layer
+        if isinstance(layer, keras.Sequential | keras.Function):
+            self._visit(layer.layers, name)
+        # With the torch backend, sublayers are in `_modules`.
+        attributes = vars(layer) | vars(layer).get("_modules", {})
+        for key in sorted(attributes.keys() - {*_TRACKED, "_modules"}, key=lambda key: (key.startswith("_"), key)):
+            self._visit(attributes[key], _joined(name, key.lstrip("_")))
+        for key in _TRACKED:
+            self._visit(attributes.get(key), name)
+
+
+def _named_items(container: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(container, dict):
+        return ((str(key), item) for key, item in container.items())
+    return ((re.sub(r"(?<=[a-z])(?=[A-Z])", "_", type(item).__name__).lower(), item) for item in container)
+
+
+def _joined(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent else child
+
+
+def _value(variable: Any) -> Any:
+    if getattr(variable, "_value", True) is None:
+        raise Unsupported("during fit, only the model can get at its variables. Put the model first in the state")
+    return variable.value if keras.backend.backend() in ("torch", "jax") else variable.numpy()
+
+
+def _values(variables: Variables) -> dict[str, Any]:
+    return {name: _value(variable) for name, variable in variables.items()}
+
+
+def _numbered(owner: Any) -> Variables:
+    return {str(number): variable for number, variable in enumerate(owner.variables)}
+
+
+def _plan_variables(variables: Variables, planner: Planning, saved: Tree, path: Path, advice: str = "") -> Later:
+    entries = bare(saved)
+    if extra := [name for name in entries if name not in variables]:
+        return planner.differ(
+            path, f"lacks {len(extra)} of the saved variables, such as {extra[0]!r}. {advice}".strip()
+        )
+    own = _values(variables)
+    make = planner.plan(own, entries, path, Mode.IN_PLACE)
+
+    def restore() -> None:
+        for name, value in make().items():
+            if value is not own[name]:  # torch's are overwritten in place.
+                variables[name].assign(value)
+
+    return restore
+
+
+def _trained_names(optimizer: Any, contents: _Contents) -> list[str | None]:
+    names = {id(variable): name for name, variable in contents.variables.items()}
+    return [names.get(id(variable)) for variable in optimizer._trainable_variables]
+
+
+def _class_names(optimizer: Any) -> str:
+    inner = getattr(optimizer, "inner_optimizer", None)
+    return type(optimizer).__name__ + (f"({_class_names(inner)})" if inner else "")
+
+
+def _layer_state(layer: Any) -> dict[str, Any]:
+    # During fit, the JAX backend keeps the values outside the model.
+    if sync := getattr(layer, "state_sync", None) or getattr(layer, "jax_state_sync", None):
+        sync()
+    contents = _Contents(layer)
+    weights = _values(contents.variables)
+    for name, part in contents.with_own_loader.items():
+        store: dict[str, Any] = {}
+        part.save_own_variables(store)
+        weights[name] = {key: _value(each) if isinstance(each, keras.Variable) else each for key, each in store.items()}
+    state = {"weights": weights}
+    for name, optimizer in contents.optimizers.items():
+        variables, names = _values(_numbered(optimizer)), _trained_names(optimizer, contents)
+        state[name] = {"class": _class_names(optimizer), "trains": names, "variables": variables}
+    return state
+
+
+def _plan_layer(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later:
+    contents, entries = _Contents(layer), bare(saved)
+    if "weights" not in entries and planner.wants_all(path) and keras.backend.backend() == "torch":
+        return _plan_as_torch_module(layer, planner, saved, path)
+    place, weights = (*path, "weights"), dict(bare(entries.get("weights", {})))
+    stores = {name: planner.build(weights.pop(name)) for name in contents.with_own_loader if name in weights}
+    steps = [_plan_variables(contents.variables, planner, weights, place, "Build the model before resume")]
+    for name in entries.keys() - {"weights", *contents.optimizers}:
+        planner.differ((*path, name), "is in the checkpoint, but not in the model. Compile it before resume")
+    for name, optimizer in contents.optimizers.items():
+        if name not in entries:
+            planner.lacks((*path, name))
+        elif not planner.wants_all((*path, name)):
+            planner.differ((*path, name), "can only be restored whole. Name all of it in only=...")
+        else:
+            steps.append(_plan_optimizer(optimizer, layer, contents, planner, bare(entries[name]), (*path, name)))
+
+    def restore() -> Any:
+        for name, make in stores.items():
+            contents.with_own_loader[name].load_own_variables(make())
+        for step in steps:
+            step()
+        return layer
+
+    return restore
+
+
+def _plan_as_torch_module(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later:
+    """From a `state_dict()`, which is also how casckpt 0.1 stored a model."""
+    recognise = adapter("torch").live
+    live = recognise and recognise(layer)
+    make = live.plan(planner, saved, path) if live and live.plan else None
+    return make or planner.differ(path, "is a Keras model, but the checkpoint has something else")
+
+
+def _plan_optimizer(
+    optimizer: Any, model: Any, contents: _Contents, planner: Planning, saved: dict[str, Tree], path: Path
+) -> Later:
+    if saved["class"] != _class_names(optimizer):
+        return planner.differ(path, f"is {_class_names(optimizer)}, but another kind was saved ({saved['class']})")
+    names = list(bare(saved["trains"]))
+    trained = [contents.variables.get(name) for name in names]
+    if not optimizer.built and names and all(each is not None and each.trainable for each in trained):
+        # Keras makes the moments at the first step. They are needed now, to be compared and to give their sharding.
+        # An optimizer of the whole model has to list the variables in the model's order.
+        everything = model.trainable_variables
+        optimizer.build(everything if len(everything) == len(trained) else trained)
+    if _trained_names(optimizer, contents) != names:
+        return planner.differ(path, "trains other variables than in the checkpoint, or has them in another order")
+    place = (*path, "variables")
+    return _plan_variables(_numbered(optimizer), planner, saved["variables"], place, "Give it the same options")
+
+
+def _live_variables(owner: Any, variables: Variables, kind: str, advice: str) -> Live:
+    def plan(planner: Planning, saved: Tree, path: Path) -> Later:
+        restore_variables = _plan_variables(variables, planner, saved, path, advice)
+
+        def restore() -> Any:
+            restore_variables()
+            return owner
+
+        return restore
+
+    return Live(kind, functools.partial(_values, variables), _through_plan_only, plan=plan)
+
+
+def _through_plan_only(state: Any) -> None:
+    raise AssertionError("a Keras object is restored by its plan")
+
+
+def _live(value: Any) -> Live | None:
+    if isinstance(value, keras.Layer):
+        get, plan = functools.partial(_layer_state, value), functools.partial(_plan_layer, value)
+        return Live("module", get, _through_plan_only, plan=plan)
+    if isinstance(value, keras.Optimizer):
+        advice = "Call optimizer.build(model.trainable_variables) before resume, or compile the model with it"
+        return _live_variables(value, _numbered(value), "module", advice)
+    if isinstance(value, keras.Metric):
+        return _live_variables(value, _numbered(value), "object", "Update the metric once before resume")
+    if isinstance(value, keras.random.SeedGenerator):
+        return _live_variables(value, {"state": value.state}, "object", "")
+    if isinstance(value, keras.Variable):
+        return _live_variables(value, {"value": value}, "object", "")
+    return None
+
+
+# Keras 2, which TensorFlow may have imported under the same name, has other classes.
+ADAPTER = Adapter(live=_live if hasattr(keras, "Variable") else None)
