@@ -17,7 +17,7 @@ from bench.scale import PAIRS
 from bench.tools import POLICIES, THREADS, TOOLS
 from bench.workloads import CACHE, WORKLOADS
 
-PARTS = ("sizes", "peers", "loop", "memory", "scale", "remote", "files")
+PARTS = ("sizes", "peers", "loop", "memory", "scale", "remote", "files", "stall", "sweep")
 PACKAGES = ("casckpt", "torch", "safetensors", "orbax-checkpoint", "moonclip", "zipnn", "zstandard", "boto3")
 
 
