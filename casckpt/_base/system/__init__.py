@@ -15,7 +15,7 @@ from casckpt._base.system.files import (
     sync_folder,
     write_all,
 )
-from casckpt._base.system.processes import after_fork_in_child, host_identity, is_process_alive
+from casckpt._base.system.processes import after_fork_in_child, host_identity, is_process_alive, no_forking
 from casckpt._base.system.resources import anonymous_memory, free_memory, usable_cpus
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "free_memory",
     "host_identity",
     "is_process_alive",
+    "no_forking",
     "open_for_reading",
     "open_for_writing",
     "read_at",

@@ -4,7 +4,9 @@ import os
 import secrets
 import socket
 import sys
+import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 
@@ -38,3 +40,17 @@ def after_fork_in_child(callback: Callable[[], object]) -> None:
     """Has `callback` called in each child that this process forks. It cannot be undone, so do it once, on import."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=callback)
+
+
+_fork_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_fork_lock.acquire,
+        after_in_parent=_fork_lock.release,
+        after_in_child=_fork_lock._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+def no_forking() -> AbstractContextManager[bool]:
+    """While it is entered, `os.fork` waits in other threads."""
+    return _fork_lock
