@@ -13,7 +13,7 @@ from casckpt._backends import cloud
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import AccessError, NoSpaceError, NotFoundError, TransientError, UsageError
 from tests.servers.buckets import BUCKET
-from tests.servers.fixtures import REMOTE_KINDS, point_at
+from tests.servers.fixtures import REMOTE_KINDS, drop_credentials, point_at
 from tests.servers.hub import READ_TOKEN, WRITE_TOKEN
 from tests.servers.loopback import free_port
 
@@ -219,14 +219,12 @@ def test_buckets_are_never_created(s3_url, s3_server):
     assert [bucket["Name"] for bucket in s3_server.client().list_buckets()["Buckets"]] == [BUCKET]
 
 
-@pytest.mark.parametrize("remote_url", CLOUD_KINDS, indirect=True)
-def test_no_credentials(remote_url, monkeypatch):
-    assert os.environ["AWS_EC2_METADATA_DISABLED"] == os.environ["NO_GCE_CHECK"] == "true"
-    if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
-        monkeypatch.setenv("API_ENDPOINT_OVERRIDE", emulator)  # The same server, but with credentials.
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN", "STORAGE_EMULATOR_HOST"):
-        monkeypatch.delenv(name, raising=False)
-    one_clear_line(AccessError, remote_url, "needs (credentials|a token)")
+def test_no_credentials(faulty, monkeypatch):
+    server, url = faulty
+    drop_credentials(monkeypatch)
+    if not url.startswith("hf"):  # The emulators let anyone in.
+        server.fail(401 if url.startswith("gs") else 403)
+    one_clear_line(AccessError, url, "needs (credentials|a token)")
 
 
 def test_wrong_s3_settings(minio_server, monkeypatch):
@@ -263,7 +261,8 @@ def test_an_outage_gets_one_attempt(faulty, status):
     server, url = faulty
     server.fail(status, headers={"Retry-After": "7"})
     assert one_clear_line(TransientError, url, str(status), ["put", "list", "delete", "get"]).retry_after == 7
-    assert server.count() == 4
+    # After hf_xet has failed, casckpt asks once more, for the reason.
+    assert server.count() == 4 + url.startswith("hf://buckets")
 
 
 @pytest.mark.parametrize("remote_url", CLOUD_KINDS, indirect=True)
@@ -276,6 +275,7 @@ def test_nothing_listens(remote_url, monkeypatch):
 def test_a_silent_server_times_out(faulty, monkeypatch):
     server, url = faulty
     monkeypatch.setattr(cloud, "TIMEOUT", 0.1)
+    monkeypatch.setattr("casckpt._backends.hub.client.GRACE", 0.5)
     server.hang()
     one_clear_line(TransientError, url, "timed out", ["put", "get", "list", "delete"])
 

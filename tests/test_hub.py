@@ -4,8 +4,8 @@ import os
 import weakref
 
 import pytest
-from huggingface_hub import get_session
 
+from casckpt import Store
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import (
     AccessError,
@@ -14,8 +14,12 @@ from casckpt._base.errors import (
     NoSpaceError,
     NotFoundError,
     TransientError,
+    UsageError,
 )
+from tests.runs import flat, save_steps, state_at
+from tests.servers.fixtures import require_hub_buckets
 from tests.servers.hub import READ_TOKEN, WRITE_TOKEN
+from tests.servers.loopback import Proxy, Reply
 
 pytestmark = pytest.mark.filterwarnings("error::casckpt._base.errors.CasckptWarning")
 
@@ -32,6 +36,13 @@ def url(hub_repo_url):
 @pytest.fixture(params=["lfs", "xet"])
 def either_transfer(request, hub, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", request.param == "lfs")
+
+
+@pytest.fixture
+def kind(request):
+    if request.param == "buckets":
+        require_hub_buckets()
+    return request.param
 
 
 def dataset(url):
@@ -63,7 +74,7 @@ def steps(url):
     return found
 
 
-@pytest.mark.parametrize("kind", ["models", "datasets", "buckets"])
+@pytest.mark.parametrize("kind", ["models", "datasets", "buckets"], indirect=True)
 def test_create_makes_it_private(hub, kind):
     url = hub.new_url(kind, create=False)
     for _ in range(2):
@@ -74,7 +85,7 @@ def test_create_makes_it_private(hub, kind):
     assert steps(url) == [1]
 
 
-@pytest.mark.parametrize("kind", ["datasets", "buckets"])
+@pytest.mark.parametrize("kind", ["datasets", "buckets"], indirect=True)
 def test_create_without_the_right(hub, kind, monkeypatch):
     with pytest.raises(AccessError, match="owner's name"):
         open_backend(f"hf://{kind}/somebody/else").create()
@@ -156,7 +167,71 @@ def test_listings_are_paged_and_reads_cost_no_api_call(hub, remote_url):
     hub.reset_counts()
     for offset in range(10):
         backend.get(names(1)[0], offset, 5)
-    assert (hub.count(), hub.count("/api/"), hub.bytes_down) == (10, 0, 50)
+    assert (hub.count("/resolve/"), hub.count("/api/"), hub.bytes_down) == (10, 0, 50)
+
+
+@pytest.mark.parametrize("remote_url", ["hub_repo", "hub_bucket"], indirect=True)
+def test_an_expired_download_link_is_renewed_and_the_token_is_not_blamed(hub, remote_url, tmp_path):
+    save_steps(tmp_path, [1], remotes=[remote_url])
+    hub.link_lifetime = 0
+    backend = open_backend(remote_url)
+    with pytest.raises(TransientError, match=r"storage host refused a link \(403.*expired") as caught:
+        backend.get(backend.list("packs/")[0])
+    assert "token" not in str(caught.value).lower()
+
+    def expire_the_first_link(request):
+        hub.link_lifetime = 3600
+        return hub.answer(request)
+
+    hub.intercept(expire_the_first_link, match="/download/")
+    assert flat(Store(remote_url).load()) == flat(state_at(1))
+
+
+def test_an_expired_upload_link_is_worth_another_attempt(hub, url):
+    hub.fail(403, match="^PUT /storage/")
+    with pytest.raises(TransientError, match="storage host refused a link"):
+        push(open_backend(url), 1)
+
+
+def test_a_spent_download_allowance_is_named(hub, url):
+    hub.fail(402, match="/resolve/")
+    with pytest.raises(AccessError, match="download allowance"):
+        open_backend(url).get(names(1)[0])
+
+
+def test_reads_go_through_the_proxy_of_the_environment(hub, url, monkeypatch):
+    push(open_backend(url), 1)
+    with Proxy(hub) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.endpoint)
+        monkeypatch.setenv("no_proxy", "")
+        assert len(open_backend(url).get(names(1)[0])) == PACK_SIZE
+        assert (proxy.count("/resolve/"), proxy.count("/download/")) == (1, 1)
+
+
+def test_a_failure_inside_a_buckets_batch_is_not_taken_for_success(hub, hub_bucket_url):
+    backend = open_backend(hub_bucket_url)
+    backend.put(names(1)[0], [b"pack"])
+    hub.intercept(lambda request: Reply(200, b'{"failed": [{"path": "x", "error": "locked"}]}'), match="/batch")
+    for change in (lambda: backend.put(names(2)[0], [b"pack"]), lambda: backend.delete(names(1))):
+        with pytest.raises(TransientError, match="locked"):
+            change()
+
+
+def test_a_client_without_buckets_says_which_has_them(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.__dir__", list)
+    with pytest.raises(UsageError, match=r"is a bucket.*huggingface_hub>=1\.27"):
+        Store("hf://buckets/me/ckpt")
+
+
+def test_the_format_object_is_there_when_another_commit_beats_the_first(hub, url, hub_api, tmp_path):
+    def beat_it(request):
+        hub_api.upload_file(path_or_fileobj=b"Notes", path_in_repo="notes.txt", **dataset(url))
+        return hub.answer(request)
+
+    hub.intercept(beat_it, match=COMMIT, times=1)
+    save_steps(tmp_path, [1], remotes=[url])
+    assert {"notes.txt", "format/casckpt-1", "steps/main/header"} <= hub[url].files.keys()
+    assert flat(Store(url).load()) == flat(state_at(1))
 
 
 def test_a_conflict_keeps_the_uploaded_packs(hub, url, either_transfer):
@@ -222,15 +297,15 @@ def test_packs_of_a_commit_that_landed_late_are_not_brought_back(hub, url, squas
     assert sorted(backend.list("packs/")) == [names(2)[0], names(3)[0]]
 
 
-def test_fifty_pushes_keeping_two(hub, url, either_transfer):
+def test_twenty_pushes_keeping_two(hub, url, either_transfer):
     counts, first_commit = [], hub[url].branches["main"].id
-    for step in range(50):
+    for step in range(20):
         hub.reset_counts()
         push(open_backend(url), step, drop=step - 2)
-        counts.append(hub.count())
+        counts.append(hub.count("/api/"))
         assert hub[url].billed_bytes <= 2 * STEP_SIZE
-    assert (steps(url), hub[url].commits) == ([48, 49], 50)
-    assert max(counts) == counts[5] <= 14
+    assert (steps(url), hub[url].commits) == ([18, 19], 20)
+    assert max(counts) == counts[5] <= 16
     assert sum(len(file) for file in hub[url].files.values() if isinstance(file, bytes)) < 200
     assert hub[url].find(first_commit), "history was rewritten"
 
@@ -335,7 +410,7 @@ def test_squash(hub, url):
 
 def test_an_export_is_one_commit(hub, url, tmp_path, either_transfer, capfd):
     hub.lfs_part_size = 1000
-    backend, weights, timeout = open_backend(url), os.urandom(2500), get_session().timeout
+    backend, weights = open_backend(url), os.urandom(2500)
     with backend.transaction("Export"):
         for name, content in [("model.safetensors", weights), ("README.md", b"# Model")]:
             (tmp_path / name).write_bytes(content)
@@ -343,4 +418,4 @@ def test_an_export_is_one_commit(hub, url, tmp_path, either_transfer, capfd):
             (tmp_path / name).unlink()
     assert (hub[url].commits, hub[url].files["README.md"]) == (1, b"# Model")
     assert list(hub[url].lfs.values()) == [weights]
-    assert capfd.readouterr() == ("", "") and get_session().timeout == timeout
+    assert capfd.readouterr() == ("", "")

@@ -6,13 +6,16 @@ import re
 import threading
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
-from typing import Any
+from typing import Generic, TypeVar
 
 from casckpt._backends.base import Backend, Buffer, checked_file_name, checked_name, is_valid_name
 from casckpt._base.errors import AccessError, CasckptError, NoSpaceError, NotFoundError, TransientError
 from casckpt._base.tokens import redact
+
+T = TypeVar("T")
 
 TIMEOUT = 60.0
 """Seconds of silence after which a request is given up. A transfer that moves may take any time."""
@@ -53,20 +56,48 @@ class CloudBackend(Backend):
         return [name for name in names if is_valid_name(name)]
 
 
-class PerProcess:
+class PerProcess(Generic[T]):
     """A client that is made at first use, and again after a fork, since connections cannot be shared."""
 
-    def __init__(self, make: Callable[[], Any]) -> None:
+    def __init__(self, make: Callable[[], T]) -> None:
         self._make = make
-        self._clients: dict[int, Any] = {}
+        self._clients: dict[int, T] = {}
         self._locks: dict[int, threading.Lock] = {}
 
-    def get(self) -> Any:
+    def get(self) -> T:
         pid = os.getpid()
         with self._locks.setdefault(pid, threading.Lock()):
             if pid not in self._clients:
                 self._clients[pid] = self._make()
             return self._clients[pid]
+
+
+class NoCredentialsError(AccessError):
+    pass
+
+
+class AnonymousFallback(Generic[T]):
+    """Reads go without credentials where there are none, which is enough for a public bucket."""
+
+    def __init__(self, signed: PerProcess[T], anonymous: PerProcess[T]) -> None:
+        self._signed, self._anonymous = signed, anonymous
+        self._lack = ""  # Remembered, because a vain search for credentials takes seconds.
+
+    @contextmanager
+    def reader(self) -> Iterator[PerProcess[T]]:
+        try:
+            if not self._lack:
+                self._signed.get()
+        except NoCredentialsError as error:
+            self._lack = str(error)
+        lack = self._lack
+        try:
+            yield self._anonymous if lack else self._signed
+        except AccessError as error:
+            self._lack = ""  # By the next call there may be some.
+            if lack:
+                raise AccessError(lack) from error
+            raise
 
 
 class PartsReader(io.BufferedIOBase):

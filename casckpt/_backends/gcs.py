@@ -3,11 +3,10 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 from google.api_core import exceptions
 from google.auth import exceptions as auth_exceptions
-from google.cloud.storage import Client
+from google.cloud.storage import Blob, Bucket, Client
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from casckpt._backends import cloud
@@ -21,7 +20,9 @@ _FILE_PIECE = 32 << 20
 class GcsBackend(cloud.CloudBackend):
     def __init__(self, url: str, bucket: str, root: str) -> None:
         super().__init__(url, root)
-        self._bucket = cloud.PerProcess(lambda: Client(project=None).bucket(bucket))
+        self._bucket = cloud.PerProcess(lambda: self._sign_in().bucket(bucket))
+        anonymous = cloud.PerProcess(lambda: Client.create_anonymous_client().bucket(bucket))
+        self._fallback = cloud.AnonymousFallback(self._bucket, anonymous)
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         key = self._key(name)
@@ -38,7 +39,7 @@ class GcsBackend(cloud.CloudBackend):
             blob.upload_from_file(file, size=size, checksum="crc32c", timeout=cloud.TIMEOUT, retry=retry)
 
     def _read(self, key: str, first: int, last: int | None) -> bytes:
-        with self._session() as bucket:
+        with self._reading() as bucket:
             try:
                 return bucket.blob(key).download_as_bytes(
                     start=first, end=last, raw_download=True, checksum=None, **_once()
@@ -50,26 +51,40 @@ class GcsBackend(cloud.CloudBackend):
                 raise NotFoundError(f"{self.url} has no such object") from error
 
     def list(self, prefix: str) -> list[str]:
-        with self._session() as bucket:
+        with self._reading() as bucket:
             blobs = bucket.list_blobs(prefix=self._root + prefix, fields="items(name),nextPageToken", **_once())
             return self._names((blob.name for blob in blobs), prefix)
 
     def delete(self, names: Sequence[str]) -> None:
-        missing: set[Any] = set()
+        missing: set[Blob] = set()
         keys = [self._key(name) for name in names]
         with self._session() as bucket:
             bucket.delete_blobs(keys, on_error=missing.add, **_once())
             if missing:
                 self._check_exists(bucket)
 
-    def _check_exists(self, bucket: Any) -> None:
+    def _check_exists(self, bucket: Bucket) -> None:
         """A missing bucket and a missing object get the same 404. Listing needs no right on the bucket."""
         next(bucket.list_blobs(prefix=f"{self._root}format/", max_results=1, **_once()), None)
 
+    def _sign_in(self) -> Client:
+        with self._explaining():
+            return Client(project=None)
+
     @contextmanager
-    def _session(self) -> Iterator[Any]:
-        try:
+    def _reading(self) -> Iterator[Bucket]:
+        with self._fallback.reader() as chosen, self._explaining():
+            yield chosen.get()
+
+    @contextmanager
+    def _session(self) -> Iterator[Bucket]:
+        with self._explaining():
             yield self._bucket.get()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
         except CasckptError:
             raise
         except exceptions.NotFound as error:
@@ -79,8 +94,9 @@ class GcsBackend(cloud.CloudBackend):
             headers = getattr(error.response, "headers", {})
             detail = getattr(error.response, "text", "") or error.message
             raise cloud.refusal(self.url, int(error.code or 500), detail, headers, advice) from error
-        except auth_exceptions.DefaultCredentialsError as error:
-            raise AccessError(f"{self.url} needs credentials and no usable ones were found; {_LOG_IN}") from error
+        except auth_exceptions.DefaultCredentialsError as error:  # Also an anonymous client's answer to a 401.
+            message = f"{self.url} needs credentials and no usable ones were found; {_LOG_IN}"
+            raise cloud.NoCredentialsError(message) from error
         except Exception as error:  # requests, urllib3 and the upload library share no base class.
             if isinstance(error, auth_exceptions.RefreshError) and not error.retryable:
                 detail = cloud.one_line(error)
@@ -88,5 +104,5 @@ class GcsBackend(cloud.CloudBackend):
             raise cloud.no_answer(self.url, error) from error
 
 
-def _once() -> dict[str, Any]:
+def _once() -> dict[str, float | None]:
     return {"timeout": cloud.TIMEOUT, "retry": None}

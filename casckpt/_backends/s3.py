@@ -7,12 +7,12 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import boto3
 from boto3.s3.transfer import TransferConfig
-from botocore import exceptions
+from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 from botocore.loaders import create_loader
 from botocore.session import get_session
@@ -21,6 +21,10 @@ from urllib3.exceptions import HTTPError
 from casckpt._backends import cloud
 from casckpt._backends.base import Buffer
 from casckpt._base.errors import AccessError, CasckptError, NotFoundError, TransientError
+
+if TYPE_CHECKING:
+    from types_boto3_s3 import S3Client
+    from types_boto3_s3.type_defs import DeleteTypeDef, GetObjectRequestTypeDef, PutObjectRequestTypeDef
 
 _KEYS_PER_DELETE = 1000
 _CUT_SHORT = {"BadDigest", "IncompleteBody", "OperationAborted", "RequestTimeout"}
@@ -42,13 +46,17 @@ class S3Backend(cloud.CloudBackend):
         self._client = cloud.PerProcess(lambda: self._connect(attempts=1, sign_payload=False))
         # One failed part must not restart a file of many GB, and sending a part twice does no harm.
         self._file_client = cloud.PerProcess(lambda: self._connect(attempts=3, sign_payload=True))
+        anonymous = cloud.PerProcess(lambda: self._connect(attempts=1, sign_payload=False, anonymous=True))
+        self._fallback = cloud.AnonymousFallback(self._client, anonymous)
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         key = self._key(name)
         with self._session() as client, cloud.PartsReader(parts) as body:
-            # With a body boto3 asks for "100 Continue", which servers mishandle when the body is empty.
-            content = {"Body": body, **_checksum(client.meta.endpoint_url, parts)} if body.size else {}
-            client.put_object(Bucket=self._bucket, Key=key, **content)
+            request: PutObjectRequestTypeDef = {"Bucket": self._bucket, "Key": key}
+            if body.size:  # With a body boto3 asks for "100 Continue", which servers mishandle when it is empty.
+                request["Body"] = body
+                _add_checksum(request, client.meta.endpoint_url, parts)
+            client.put_object(**request)
 
     def upload_file(self, name: str, path: str | os.PathLike[str]) -> None:
         key = self._file_key(name)
@@ -58,10 +66,12 @@ class S3Backend(cloud.CloudBackend):
             client.upload_fileobj(file, self._bucket, key, Config=config)
 
     def _read(self, key: str, first: int, last: int | None) -> bytes:
-        part = {} if (first, last) == (0, None) else {"Range": cloud.byte_range(first, last)}
-        with self._session() as client:
+        request: GetObjectRequestTypeDef = {"Bucket": self._bucket, "Key": key}
+        if (first, last) != (0, None):
+            request["Range"] = cloud.byte_range(first, last)
+        with self._reading() as client:
             try:
-                reply = client.get_object(Bucket=self._bucket, Key=key, **part)
+                reply = client.get_object(**request)
             except exceptions.ClientError as error:
                 if _status(error) == 416:
                     return b""
@@ -70,7 +80,7 @@ class S3Backend(cloud.CloudBackend):
         return data if "ContentRange" in reply else data[first:]
 
     def list(self, prefix: str) -> list[str]:
-        with self._session() as client:
+        with self._reading() as client:
             pages = client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._root + prefix)
             keys = []
             for page in pages:
@@ -89,7 +99,7 @@ class S3Backend(cloud.CloudBackend):
 
     def _delete_together(self, keys: Sequence[str]) -> Sequence[str]:
         """Returns the keys that are left: some services lack this call, and it can fail key by key."""
-        request = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
+        request: DeleteTypeDef = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
         with self._session() as client:
             try:
                 reply = client.delete_objects(Bucket=self._bucket, Delete=request)
@@ -100,12 +110,12 @@ class S3Backend(cloud.CloudBackend):
         failed = {failure.get("Key") for failure in reply.get("Errors", ())}
         return [key for key in keys if key in failed]
 
-    def _connect(self, attempts: int, sign_payload: bool) -> Any:
+    def _connect(self, attempts: int, sign_payload: bool, anonymous: bool = False) -> "S3Client":
         core = get_session()
         core.register_component("data_loader", _loader(core.get_config_variable("data_path")))
         session = boto3.Session(botocore_session=core)
-        if session.get_credentials() is None:
-            raise AccessError(
+        if not anonymous and session.get_credentials() is None:
+            raise cloud.NoCredentialsError(
                 f"{self.url} needs credentials and none were found; "
                 "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
             )
@@ -114,6 +124,7 @@ class S3Backend(cloud.CloudBackend):
             read_timeout=cloud.TIMEOUT,
             retries={"mode": "standard", "total_max_attempts": attempts},
             max_pool_connections=32,
+            signature_version=UNSIGNED if anonymous else None,
             # boto3's own checksums travel in trailers, which not every service understands.
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
@@ -123,9 +134,19 @@ class S3Backend(cloud.CloudBackend):
         return session.client("s3", config=config)
 
     @contextmanager
-    def _session(self, client: cloud.PerProcess | None = None) -> Iterator[Any]:
-        try:
+    def _reading(self) -> Iterator["S3Client"]:
+        with self._explaining(), self._fallback.reader() as chosen, self._session(chosen) as client:
+            yield client
+
+    @contextmanager
+    def _session(self, client: "cloud.PerProcess[S3Client] | None" = None) -> Iterator["S3Client"]:
+        with self._explaining():
             yield (client or self._client).get()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
         except CasckptError:
             raise
         except exceptions.ClientError as error:
@@ -135,7 +156,7 @@ class S3Backend(cloud.CloudBackend):
         except Exception as error:  # A bad profile, endpoint or reply has no common type.
             raise AccessError(f"cannot use {self.url} ({cloud.one_line(error)}); check the AWS_* settings") from error
 
-    def _refusal(self, error: Any) -> CasckptError:
+    def _refusal(self, error: exceptions.ClientError) -> CasckptError:
         code = error.response.get("Error", {}).get("Code", "")
         detail = f"{code}: {error.response.get('Error', {}).get('Message', '')}"
         if code == "NoSuchKey":
@@ -149,19 +170,20 @@ class S3Backend(cloud.CloudBackend):
         return cloud.refusal(self.url, _status(error), detail, headers, advice)
 
 
-def _status(error: Any) -> int:
+def _status(error: exceptions.ClientError) -> int:
     return error.response["ResponseMetadata"]["HTTPStatusCode"]
 
 
-def _checksum(endpoint: str, parts: Sequence[Buffer]) -> dict[str, str]:
+def _add_checksum(request: "PutObjectRequestTypeDef", endpoint: str, parts: Sequence[Buffer]) -> None:
     """CRC32 is several times faster, but only MD5 is understood by every hosted service."""
     address = urlsplit(endpoint)
     if address.scheme == "http" or (address.hostname or "").endswith(".amazonaws.com"):
         crc = 0
         for part in parts:
             crc = zlib.crc32(part, crc)
-        return {"ChecksumCRC32": base64.b64encode(crc.to_bytes(4, "big")).decode()}
-    md5 = hashlib.md5(usedforsecurity=False)
-    for part in parts:
-        md5.update(part)
-    return {"ContentMD5": base64.b64encode(md5.digest()).decode()}
+        request["ChecksumCRC32"] = base64.b64encode(crc.to_bytes(4, "big")).decode()
+    else:
+        md5 = hashlib.md5(usedforsecurity=False)
+        for part in parts:
+            md5.update(part)
+        request["ContentMD5"] = base64.b64encode(md5.digest()).decode()

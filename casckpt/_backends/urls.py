@@ -109,10 +109,10 @@ def _hub(url: str, segments: list[str]) -> Backend:
         clean = f"models/{clean}"
     url = "/".join([f"hf://{clean}", *path])
     if kind == "bucket":
-        from casckpt._backends.hub_bucket import HubBucketBackend
+        from casckpt._backends.hub.bucket import HubBucketBackend
 
         return HubBucketBackend(url, f"{owner}/{name}", _root(path))
-    from casckpt._backends.hub_repo import HubRepoBackend
+    from casckpt._backends.hub.repo import HubRepoBackend
 
     return HubRepoBackend(url, kind, f"{owner}/{name}", unquote(branch) or "main", _root(path))
 

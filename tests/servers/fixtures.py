@@ -1,5 +1,7 @@
 """Each `*_url` fixture is an empty place. It sets `os.environ`, so child processes reach it too."""
 
+import os
+
 import pytest
 
 from tests.servers.buckets import GcsServer, S3Server, find_minio
@@ -13,6 +15,18 @@ def point_at(server, monkeypatch):
     for name, value in server.environment.items():
         monkeypatch.setenv(name, value)
     return server
+
+
+def drop_credentials(monkeypatch):
+    assert os.environ["AWS_EC2_METADATA_DISABLED"] == os.environ["NO_GCE_CHECK"] == "true"
+    if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):
+        monkeypatch.setenv("API_ENDPOINT_OVERRIDE", emulator)  # The same server, but the client seeks credentials.
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN", "STORAGE_EMULATOR_HOST"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def require_hub_buckets():
+    pytest.importorskip("huggingface_hub", minversion="1.27", reason="this client knows no buckets")
 
 
 @pytest.fixture(scope="session")
@@ -43,8 +57,9 @@ def gcs_server():
 @pytest.fixture
 def hub(monkeypatch):
     with Hub() as server:
-        # huggingface_hub reads this when it is imported, which may have happened already.
+        # huggingface_hub reads these when it is imported, which may have happened already.
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.endpoint)
         yield point_at(server, monkeypatch)
 
 
@@ -93,6 +108,7 @@ def hub_repo_url(hub):
 
 @pytest.fixture
 def hub_bucket_url(hub):
+    require_hub_buckets()
     return hub.new_url("buckets")
 
 

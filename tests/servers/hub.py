@@ -20,6 +20,10 @@ OWNER = "me"
 WRITE_TOKEN = "hf_" + "w" * 34
 READ_TOKEN = "hf_" + "r" * 34
 
+# Shared, because casckpt's helper process keeps the first that it saw for as long as the tests run.
+_HOME = tempfile.TemporaryDirectory(prefix="casckpt-hub-home-")
+_DATE = "2020-01-01T00:00:00.000Z"
+
 _PLACE = r"(?P<place>(?:(?:models|datasets|buckets)/)?[^/]+/[^/]+)"
 _API = rf"/api/{_PLACE}"
 _BUCKET = r"/api/(?P<place>buckets/[^/]+/[^/]+)"
@@ -27,6 +31,8 @@ _BUCKET = r"/api/(?P<place>buckets/[^/]+/[^/]+)"
 _ROUTES = [
     (r"POST /api/repos/create", "create_repo", True),
     (r"POST /api/buckets/([^/]+)/([^/]+)", "create_bucket", True),
+    (r"POST /api/validate-yaml", "validate_yaml", False),
+    (r"GET /download/(\w+)", "download", False),
     (r"PUT /storage/(\w+)/(\d+)", "receive_part", False),
     (r"POST /storage/(\w+)", "join_parts", False),
     (rf"GET {_BUCKET}/tree/?(.*)", "bucket_tree", False),
@@ -81,7 +87,9 @@ class Hub(LoopbackServer):
     quota = math.inf
     page_size = 1000
     files_per_folder = 10_000
+    files_per_commit = 100
     commits_per_hour = 128
+    link_lifetime = 3600
     api_calls_per_window = 1000
     file_reads_per_window = 5000
     lfs_part_size = 16 << 20
@@ -91,11 +99,13 @@ class Hub(LoopbackServer):
         self._scratch = tempfile.TemporaryDirectory(prefix="casckpt-hub-")
         self._places = {}
         self._uploads = {}
+        self._links = {}
+        self.storage_endpoint = self.listen()
         self.start_new_window()
         self.environment = {
             "HF_ENDPOINT": self.endpoint,
             "HF_TOKEN": WRITE_TOKEN,
-            "HF_HOME": self._scratch.name,
+            "HF_HOME": _HOME.name,
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "HF_HUB_DISABLE_XET": "1",  # Buckets use Xet all the same.
             "HF_HUB_OFFLINE": "0",
@@ -203,7 +213,10 @@ class Hub(LoopbackServer):
     def _on_create_repo(self, request):
         fields = json.loads(request.body)
         name = f"{fields.get('type', 'model')}s/{fields['organization']}/{fields['name']}"
-        return self._create(name, fields.get("visibility"))
+        return self._create(name, "private" if fields.get("private") else fields.get("visibility"))
+
+    def _on_validate_yaml(self, request):
+        return _json({})
 
     def _on_create_bucket(self, request, owner, name):
         fields = json.loads(request.body)
@@ -211,7 +224,8 @@ class Hub(LoopbackServer):
 
     def _on_info(self, request, place, revision="main"):
         head = {"sha": self._revision(place, revision).id} if isinstance(place, Repo) else {}
-        return _json({"id": "", "private": place.private, **head})
+        constant = {"id": "", "createdAt": _DATE, "size": 0, "totalFiles": 0, "xetEnabled": True}
+        return _json({"private": place.private, **head, **constant})
 
     def _on_tree(self, request, repo, revision, folder):
         items = []
@@ -228,7 +242,8 @@ class Hub(LoopbackServer):
 
     def _on_log(self, request, repo, revision):
         history = self._revision(repo, revision).history()
-        return self._page(request, [{"id": c.id, "title": c.title, "message": c.message} for c in history])
+        items = [{"id": c.id, "title": c.title, "message": c.message, "authors": [], "date": _DATE} for c in history]
+        return self._page(request, items)
 
     def _on_refs(self, request, repo):
         def describe(refs):
@@ -252,23 +267,41 @@ class Hub(LoopbackServer):
         if path not in commit.tree:
             raise _RefusedError(404, "Entry not found", "EntryNotFound")
         file = commit.tree[path]
-        if isinstance(file, Lfs) and file.oid not in repo.lfs:
-            return Reply(403, b"Access Denied")
-        content, tag = (repo.lfs[file.oid], file.oid) if isinstance(file, Lfs) else (file, commit.id + path)
-        return _ranged(request, content, {"X-Repo-Commit": commit.id, "ETag": _sha256(tag.encode())})
+        if isinstance(file, Lfs):
+            return self._redirect(lambda: repo.lfs.get(file.oid))
+        return _ranged(request, file, {"X-Repo-Commit": commit.id, "ETag": _blob_id(file)})
+
+    def _redirect(self, content):
+        """Large files come from the storage host, by a signed link that expires."""
+        ticket = secrets.token_hex(8)
+        self._links[ticket] = (content, time.monotonic() + self.link_lifetime)
+        return Reply(302, headers={"Location": f"{self.storage_endpoint}/download/{ticket}?X-Amz-Signature={ticket}"})
+
+    def _on_download(self, request, ticket):
+        content, expiry = self._links.pop(ticket)
+        if "Authorization" in request.headers:
+            return Reply(400, b"Only one auth mechanism allowed")
+        if time.monotonic() >= expiry:
+            return Reply(403, b"<Error><Code>AccessDenied</Code><Message>Request has expired</Message></Error>")
+        return Reply(403, b"Access Denied") if content() is None else _ranged(request, content(), {})
 
     def _on_preupload(self, request, repo, revision):
-        ignored = self._revision(repo, revision).tree.get(".gitignore", b"").decode().split()
+        tree = self._revision(repo, revision).tree
+        ignored = tree.get(".gitignore", b"").decode().split()
         answers = []
         for file in json.loads(request.body)["files"]:
             large = file["path"].endswith((".bin", ".safetensors")) or file["size"] > 10_000_000
             ignore = any(fnmatch.fnmatch(file["path"], pattern) for pattern in ignored)
             answers.append({**file, "uploadMode": "lfs" if large else "regular", "shouldIgnore": ignore})
+            if (old := tree.get(file["path"])) is not None:  # The client leaves unchanged files out of a commit.
+                answers[-1]["oid"] = old.oid if isinstance(old, Lfs) else _blob_id(old)
         return _json({"files": answers})
 
     def _on_xet_token(self, request, place):
         self._check_quota(0)
-        return _json({"casUrl": place.xet.grant(), "accessToken": "xet", "exp": int(time.time()) + 900})
+        address, expiry = place.xet.grant(), int(time.time()) + 900
+        headers = {"X-Xet-Cas-Url": address, "X-Xet-Access-Token": "xet", "X-Xet-Token-Expiration": expiry}
+        return _json({"casUrl": address, "accessToken": "xet", "exp": expiry}, headers=headers)
 
     def _on_lfs_batch(self, request, repo):
         objects = json.loads(request.body)["objects"]
@@ -277,7 +310,7 @@ class Hub(LoopbackServer):
             if item["oid"] not in repo.lfs:
                 ticket = secrets.token_hex(8)
                 self._uploads[ticket] = (repo, item["oid"], {})
-                address = f"{self.endpoint}/storage/{ticket}"
+                address = f"{self.storage_endpoint}/storage/{ticket}"
                 count = math.ceil(item["size"] / self.lfs_part_size)
                 parts = {f"{number:05}": f"{address}/{number}" for number in range(1, count + 1)}
                 in_parts = {"href": address, "header": {"chunk_size": str(self.lfs_part_size), **parts}}
@@ -310,6 +343,8 @@ class Hub(LoopbackServer):
             wait = {"Retry-After": str(math.ceil(recent[0] + 3600 - now))}
             raise _RefusedError(429, "You have exceeded the rate limit for repository commits", **wait)
         header, *changes = _lines(request)
+        if len(changes) > self.files_per_commit:
+            raise _RefusedError(504, "The commit has too many files to finish in time")
         if header["value"].get("parentCommit", head.id) != head.id:
             raise _RefusedError(412, "A commit has happened since. Please refresh and try again.")
         repo.absorb_uploads()
@@ -336,7 +371,7 @@ class Hub(LoopbackServer):
 
     def _on_lfs_files(self, request, repo):
         repo.absorb_uploads()
-        constant = {"oid": "0" * 40, "pushedAt": "2020-01-01T00:00:00.000Z"}
+        constant = {"oid": "0" * 40, "pushedAt": _DATE}
         items = [
             {"fileOid": oid, "filename": repo.lfs_names.get(oid, ""), "size": len(content), **constant}
             for oid, content in repo.lfs.items()
@@ -361,7 +396,8 @@ class Hub(LoopbackServer):
     def _on_bucket_file(self, request, bucket, path):
         if path not in bucket.files:
             raise _RefusedError(404, "Entry not found", "EntryNotFound")
-        return _ranged(request, bucket.files[path], {})
+        content = bucket.files[path]
+        return self._redirect(lambda: content)
 
     def _on_bucket_batch(self, request, bucket):
         bucket.absorb_uploads()
@@ -381,6 +417,10 @@ def _bucket_items(bucket, paths):
 
 def _full_name(place):
     return place if place.count("/") == 2 else f"models/{place}"
+
+
+def _blob_id(content):
+    return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
 
 
 def _sha256(content):

@@ -92,18 +92,26 @@ class LoopbackServer:
         self._faults = []
         self._released = threading.Event()
         self.reset_counts()
-        self._server = _Server(("127.0.0.1", 0), _Handler)
-        self._server.owner = self
-        self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
+        self._servers = []
+        self.endpoint = self.listen()
+        self._server = self._servers[0]
+
+    def listen(self):
+        """Opens a further port, which clients take for another host. Call it before entering."""
+        self._servers.append(_Server(("127.0.0.1", 0), _Handler))
+        self._servers[-1].owner = self
+        return f"http://127.0.0.1:{self._servers[-1].server_port}"
 
     def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        for server in self._servers:
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         return self
 
     def __exit__(self, *exception):
         self.recover()
-        self._server.shutdown()
-        self._server.server_close()
+        for server in self._servers:
+            server.shutdown()
+            server.server_close()
 
     def answer(self, request):
         raise NotImplementedError
@@ -162,6 +170,7 @@ class Proxy(LoopbackServer):
 
     def __init__(self, upstream):
         super().__init__()
+        self.upstream = upstream
         self._address = urlsplit(upstream.endpoint).netloc
         self.new_url = upstream.new_url
         self.environment = {

@@ -4,7 +4,11 @@ import struct
 import tempfile
 from pathlib import Path
 
-ENVIRONMENT = {"HF_XET_XORB_COMPRESSION_POLICY": "none", "HF_XET_TELEMETRY_ENABLED": "false"}
+ENVIRONMENT = {
+    "HF_XET_XORB_COMPRESSION_POLICY": "none",
+    "HF_XET_TELEMETRY_ENABLED": "false",
+    "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "0",  # Its retries take minutes.
+}
 
 _RECORD = 48
 _HAS_VERIFICATION, _HAS_SHA256 = 1 << 31, 1 << 30

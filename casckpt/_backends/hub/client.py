@@ -1,0 +1,222 @@
+"""The way to one repo or bucket: calls to the helper process, ranged reads, and words for what goes wrong."""
+
+import os
+import re
+import ssl
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Concatenate, ParamSpec, TypeVar
+from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import certifi
+import msgpack
+import urllib3
+from huggingface_hub import constants
+from huggingface_hub.utils import get_token_to_send, is_google_colab
+
+from casckpt._backends import cloud
+from casckpt._backends.base import Buffer
+from casckpt._backends.hub import calls
+from casckpt._backends.hub.process import HELPER, TOKEN_VARIABLES, Failure
+from casckpt._base.errors import AccessError, CasckptError, ConflictError, NotFoundError, TransientError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+GRACE = 10.0
+"""Seconds beyond a request's timeout after which the helper counts as stuck."""
+_SLOWEST_UPLOAD = 20_000  # Bytes a second. The client tells nothing of an upload's progress.
+_MOST_REDIRECTS = 10
+_SET_TOKEN = "set HF_TOKEN to a token with write access, or run hf auth login"
+_LOST_UPLOAD = re.compile(r"(?i)lfs.*(not exist|not found|missing)")
+
+
+class MissingRepoError(AccessError):
+    """The repo or bucket does not exist, or is hidden from this user: the Hub does not say which."""
+
+
+class MissingBranchError(AccessError):
+    pass
+
+
+class BusyError(TransientError):
+    """The Hub did not take a change, as it clashes with what is there or under way."""
+
+
+class LostUploadError(TransientError):
+    """The Hub no longer has content that was uploaded for a commit."""
+
+
+class RefusedLinkError(TransientError):
+    """The storage host refused a signed address: it has expired, or its file was purged."""
+
+
+class HubClient:
+    """`kind` is "model", "dataset" or "bucket"."""
+
+    def __init__(self, url: str, kind: str, name: str, branch: str = "") -> None:
+        self.url, self._place = url, (kind, name, branch)
+        self._endpoint = os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/")
+        self._api = f"{self._endpoint}/api/{kind}s/{name}"
+        self._site = f"{self._endpoint}/{name}" if kind == "model" else f"{self._endpoint}/{kind}s/{name}"
+        self._noun = "bucket" if kind == "bucket" else f"{kind} repo"
+        self._write_check = "xet-write-token" if kind == "bucket" else "auth-check/write"
+
+    def call(self, function: Callable[Concatenate[calls.Place, P], R], *arguments: P.args, **_: P.kwargs) -> R:
+        return self._ask(function, arguments, self._token())
+
+    def upload(
+        self,
+        function: Callable[[calls.Place, str, str | None], R],
+        key: str,
+        source: Sequence[Buffer] | os.PathLike[str] | str,
+    ) -> R:
+        """Calls `function` with the parts of an object, or with the path of a file."""
+        if isinstance(source, os.PathLike | str):
+            return self._ask(function, (key, os.path.abspath(source)), self._token(), [], cloud.file_size(source))
+        return self._ask(function, (key, None), self._token(), source, sum(map(len, source)))
+
+    def create(self) -> None:
+        """Makes the repo or bucket, private."""
+        try:
+            is_private = self.call(calls.create)
+        except BusyError:  # Another process was first.
+            self.call(calls.is_private)
+            return
+        except AccessError as error:
+            if not self._token():
+                raise
+            raise AccessError(
+                f"{self.url}: this token can neither see nor create the {self._noun}; "
+                f"check the owner's name, or {_SET_TOKEN}"
+            ) from error
+        if not is_private:
+            raise AccessError(f"{self.url} was created, but not private; change that in its settings")
+
+    def check_writable(self) -> None:
+        """The client has no such call for buckets, and in 0.34 none for repos."""
+        self._get(f"{self._api}/{self._write_check}")
+
+    def read(self, path: str, first: int = 0, last: int | None = None) -> bytes:
+        """A range of a file, whose path in a repo starts with the revision. The client reads only whole files."""
+        wanted = {} if (first, last) == (0, None) else {"Range": cloud.byte_range(first, last)}
+        status, content = self._get(f"{self._site}/resolve/{path}", wanted)
+        if status == 416:  # The range starts after the file's end.
+            return b""
+        return content if status == 206 else content[first:]
+
+    def _ask(
+        self,
+        function: Callable[..., R],
+        arguments: object,
+        token: str | None,
+        body: Sequence[Buffer] = (),
+        size: int = 0,
+    ) -> R:
+        settings = (self._endpoint, constants.HF_HUB_DISABLE_XET, token, cloud.TIMEOUT)
+        patience = cloud.TIMEOUT + GRACE + size / _SLOWEST_UPLOAD
+        try:
+            reply = HELPER.ask((function.__name__, arguments, self._place, settings), body, patience)
+        except OSError as error:
+            raise cloud.no_answer(self.url, error) from error
+        fields, result = msgpack.unpackb(reply)
+        if not fields:
+            return result
+        failure = Failure(*fields)
+        if not failure.status and "xet-write-token" in failure.detail:
+            # hf_xet passes on little of the Hub's answer, so ask what it asked.
+            self._get(f"{self._api}/xet-write-token/{quote(self._place[2], safe='')}".rstrip("/"))
+        raise self._error(failure, token)
+
+    def _get(self, address: str, headers: dict[str, str] | None = None) -> tuple[int, bytes]:
+        token = self._token()
+        for _ in range(_MOST_REDIRECTS):
+            signature = {"Authorization": f"Bearer {token}"} if token and self._is_hub(address) else {}
+            try:
+                pool = _connections(*urlsplit(address)[:2]).get()
+                reply = pool.request(
+                    "GET",
+                    address,
+                    headers={"User-Agent": "casckpt", **signature, **(headers or {})},
+                    timeout=cloud.TIMEOUT,
+                    retries=False,
+                    redirect=False,
+                )
+            except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
+                raise cloud.no_answer(self.url, error) from error
+            if not (location := reply.get_redirect_location()):
+                break
+            address = urljoin(address, location)
+        if reply.status in (200, 206, 416):
+            return reply.status, reply.data
+        fields = {name.lower(): value for name, value in reply.headers.items()}
+        if reply.status == 404 and "x-error-code" not in fields and address.startswith(f"{self._site}/resolve/"):
+            self.call(calls.is_private)  # A bare 404 does not say whether the file is all that is missing.
+            fields["x-error-code"] = "EntryNotFound"
+        raise self._error(Failure(reply.status, reply.data[:1000].decode(errors="replace"), fields, address), token)
+
+    def _is_hub(self, address: str) -> bool:
+        return not address or urlsplit(address.lower())[:2] == urlsplit(self._endpoint.lower())[:2]
+
+    def _token(self) -> str | None:
+        if constants.HF_HUB_OFFLINE:
+            raise AccessError(f"{self.url} cannot be reached in offline mode; unset HF_HUB_OFFLINE")
+        # Only this process sees its own environment and Colab's secrets. Renewing a stored token takes a request.
+        is_here = any(map(os.environ.get, TOKEN_VARIABLES)) or is_google_colab()
+        try:
+            token = get_token_to_send(None) if is_here else self._ask(calls.stored_token, (), None)
+        except CasckptError:
+            raise
+        except Exception as error:
+            raise AccessError(f"{self.url}: no token ({cloud.one_line(error)}); {_SET_TOKEN}") from error
+        if token and not (token.isascii() and token.isprintable()):  # The HTTP library's complaint would quote it.
+            raise AccessError(f"{self.url}: the token has stray characters; {_SET_TOKEN}")
+        return token
+
+    def _error(self, failure: Failure, token: str | None) -> CasckptError:
+        url, status, code = self.url, failure.status, failure.headers.get("x-error-code")
+        detail = cloud.one_line(failure.headers.get("x-error-message") or failure.detail)
+        if code == "EntryNotFound":
+            return NotFoundError(f"{url} has no such object")
+        if code == "RevisionNotFound":
+            return MissingBranchError(f"{url}: the branch does not exist; check its name, or push to it")
+        if code == "RepoNotFound" and status != 401:
+            return MissingRepoError(
+                f"{url}: the {self._noun} does not exist, or this token may not see it; check the URL and HF_TOKEN"
+            )
+        if status != 429 and cloud.says_full(detail):
+            return cloud.full(url, detail)
+        if status in (400, 401, 403, 404, 410) and not self._is_hub(failure.address):
+            return RefusedLinkError(f"{url}: its storage host refused a link ({status} {detail}); try again")
+        if status == 401 and not token:
+            return MissingRepoError(f"{url} needs a token and none was found; {_SET_TOKEN}")
+        if status in (400, 404, 422) and _LOST_UPLOAD.search(detail):
+            return LostUploadError(f"{url} lost an upload before its commit; try again")
+        if status == 412:
+            return ConflictError(f"{url} got another commit meanwhile; try again")
+        if status == 409:
+            return BusyError(f"{url} did not take a change ({detail}); try again")
+        if not status:
+            return cloud.no_answer(url, OSError(detail))
+        advice = {401: _SET_TOKEN, 402: "the account's download allowance may be spent", 403: _SET_TOKEN}
+        return cloud.refusal(url, status, detail, failure.headers, advice.get(status, "check the URL and the repo"))
+
+
+def _connect(proxy: str | None) -> urllib3.PoolManager:
+    tls = ssl.create_default_context()
+    tls.load_verify_locations(os.environ.get("REQUESTS_CA_BUNDLE") or certifi.where())
+    if not proxy:
+        return urllib3.PoolManager(maxsize=16, ssl_context=tls)
+    login = urllib3.make_headers(proxy_basic_auth=unquote(urllib3.util.parse_url(proxy).auth or "") or None)
+    return urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=16, ssl_context=tls)
+
+
+_pools: dict[str | None, cloud.PerProcess[urllib3.PoolManager]] = {}
+
+
+def _connections(scheme: str, host: str) -> cloud.PerProcess[urllib3.PoolManager]:
+    """One pool for each proxy, and one for going without."""
+    proxy = None if proxy_bypass(host) else getproxies().get(scheme) or getproxies().get("all")
+    proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
+    return _pools.setdefault(proxy, cloud.PerProcess(partial(_connect, proxy)))
