@@ -1,4 +1,4 @@
-"""How long a save keeps an accelerator from training, beside the bare copy that no save can beat.
+"""How long a save keeps an accelerator from training, beside a bare copy of the same tensors to the host.
 
 It runs on CUDA or MPS. With neither it runs on the CPU, which shows only that the part works.
 """

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration
+from accelerate.data_loader import DataLoaderShard
 from accelerate.state import AcceleratorState, GradientState
 from torch import nn
 
@@ -159,7 +160,11 @@ def test_hooks_that_are_not_run_get_a_warning(tmp_path):
 
 def resume_on_ranks(rank, folder):
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2")
-    for number, (stops, options) in enumerate([([4, 8, 14], EXACT), ([6, 12, 18], {})]):
+    cases = [([6, 12, 18], {})]
+    # Older versions report a position that is a batch behind for each further process.
+    if "adjust_state_dict_for_prefetch" in vars(DataLoaderShard):
+        cases.append(([4, 8, 14], EXACT))
+    for number, (stops, options) in enumerate(cases):
         unbroken = Job(**options).train(stops[-1])
         assert isinstance(unbroken.prepared["model"], nn.parallel.DistributedDataParallel)
         assert_same(in_legs(folder / str(number), stops, **options), unbroken.results())

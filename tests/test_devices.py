@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
 
 from casckpt import Run, Store
 from tests.launching import assert_same, launch
 from tests.recording_gpus import Gpus, lazy_cuda
+from tests.versions import version_of
 
 
 @pytest.fixture
@@ -140,6 +140,8 @@ def test_a_program_that_has_not_started_cuda_is_left_that_way(tmp_path, monkeypa
 
 
 def resume_offloaded(rank, folder):
+    from torch.distributed.fsdp import fully_shard
+
     def start():
         torch.manual_seed(0)
         mesh = dist.init_device_mesh("cpu", (2,))
@@ -164,11 +166,13 @@ def resume_offloaded(rank, folder):
     assert all(moment.is_cpu for moment in moments(fresh))
 
 
+@pytest.mark.skipif(version_of("torch") < (2, 6), reason="needs FSDP2")
 def test_moments_that_fsdp_offloads_stay_on_the_cpu(tmp_path):
     launch(2, resume_offloaded, tmp_path)
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(version_of("jax") < (0, 8), reason="needs jax.set_mesh")
 def test_jax_under_a_mesh_and_without_a_cpu_backend(tmp_path):
     environment = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
     command = [sys.executable, "-m", "tests.jax_devices", tmp_path]

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from torch.utils._pytree import tree_leaves
 from bench.catalogues import Case
 
 MakeOptimizer = Callable[[torch.nn.Module], Any]
+
+_MOST_SAMPLES = 20
 
 
 def _bits(values: Any) -> bytes:
@@ -124,13 +127,13 @@ def optim_db() -> Iterator[Case]:
 
 
 def module_db() -> Iterator[Case]:
-    """The samples whose module has any state."""
+    """The samples whose module has any state. Of a module with hundreds, which differ in their inputs, a spread."""
     from torch.testing._internal import common_modules as database
 
     for info in database.module_db:
         torch.manual_seed(0)
         samples = info.module_inputs_func(info, device="cpu", dtype=torch.float32, requires_grad=False, training=True)
-        for number, sample in enumerate(samples):
+        for number, sample in list(enumerate(samples))[:: math.ceil(len(samples) / _MOST_SAMPLES) or 1]:
             built = sample.constructor_input
             if sample.forward_input and info.module_cls(*built.args, **built.kwargs).state_dict():
                 yield Case(f"{info.name} {number} {sample.desc}", partial(_ModuleJob, info.module_cls, sample))
