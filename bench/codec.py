@@ -16,7 +16,7 @@ from bench.workloads import MOMENTS, REFERENCE
 from casckpt import _codec as codec
 from casckpt._format.contents import CHUNK_SIZE
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._store.chunks import chunk_id
+from casckpt._store.repo.chunks import chunk_id
 
 FIRST, *_ = STEPS = (60, 61, 70, 160)
 SERIES = range(FIRST, 161, 10)

@@ -25,7 +25,7 @@ import numpy.random  # noqa: F401  These two here, so that no child has to impor
 
 import casckpt._codec  # noqa: F401
 from casckpt import CasckptWarning, Keep, Run
-from casckpt._run.delivery import Delivery
+from casckpt._run.push.delivery import Delivery
 from casckpt._run.saver import Saver
 from tests.stores import assert_collects_debris, assert_exact, sound_steps, state_of
 
@@ -33,7 +33,7 @@ SIZE = 50_000
 PHASES = {
     "resume": (Run, "resume"),
     "save": (Saver, "_write"),
-    "rotation": (Saver, "_rotate"),
+    "rotation": (Saver, "_prune"),
     "push": (Delivery, "push"),
 }
 FIELDS = [*PHASES, "saved", "pushed", "rounds"]

@@ -3,13 +3,20 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from casckpt._base.errors import CasckptError, CasckptWarning, DamagedError, NotFoundError, UnreachableError
+from casckpt._base.errors import (
+    CasckptError,
+    CasckptWarning,
+    DamagedError,
+    NoSpaceError,
+    NotFoundError,
+    UnreachableError,
+)
 
 if _TYPE_CHECKING:
-    from casckpt._run.remote import Remote
+    from casckpt._run.push.remote import Remote
     from casckpt._run.run import Run
     from casckpt._state import PerRank
-    from casckpt._store.retention import Keep
+    from casckpt._store.history.retention import Keep
     from casckpt._store.store import Store
 
 __all__ = [
@@ -17,6 +24,7 @@ __all__ = [
     "CasckptWarning",
     "DamagedError",
     "Keep",
+    "NoSpaceError",
     "NotFoundError",
     "PerRank",
     "Remote",
@@ -27,9 +35,9 @@ __all__ = [
 
 # Imported at first use, so that the command line starts quickly.
 _HOMES = {
-    "Keep": "_store.retention",
+    "Keep": "_store.history.retention",
     "PerRank": "_state",
-    "Remote": "_run.remote",
+    "Remote": "_run.push.remote",
     "Run": "_run.run",
     "Store": "_store.store",
 }

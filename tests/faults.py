@@ -41,7 +41,7 @@ class Fault:
         self._counted = 0
         self._lock = threading.Lock()
 
-    def call(self, backend, method, args):
+    def call(self, backend, method, args, options):
         with self._lock:
             self.calls.append((method, *args[:1]))
             self._counted += self._counts(method, args)
@@ -49,10 +49,10 @@ class Fault:
             since = self.since
 
         def perform():
-            return getattr(backend, method)(*args)
+            return getattr(backend, method)(*args, **options)
 
         if self.kind == "crash" and since:
-            if since == 1 and takes_space(method, args) and backend.is_folder:
+            if since == 1 and takes_space(method, args) and backend.folder:
                 torn = Path(backend.url, args[0] + ".tmp")
                 torn.parent.mkdir(parents=True, exist_ok=True)
                 torn.write_bytes(bytes(args[1][0])[:100])
@@ -61,7 +61,7 @@ class Fault:
         if self.kind == "full" and since and takes_space(method, args):
             raise NoSpaceError("No space left on device")
         if (self.kind == "blip" and since == 1) or (self.kind == "outage" and 0 < since <= _OUTAGE):
-            raise TransientError("Input/output error" if backend.is_folder else "503 Service Unavailable")
+            raise TransientError("Input/output error" if backend.folder else "503 Service Unavailable")
         if self.kind == "lost reply" and since == 1:
             perform()
             raise TransientError("the connection was reset")
@@ -75,11 +75,12 @@ class Fault:
 class FaultyBackend:
     def __init__(self, backend, fault, as_bucket):
         self._backend, self._fault = backend, fault
-        self.is_folder = backend.is_folder and not as_bucket
+        if as_bucket:
+            self.folder, self.cheap_reads = None, False
 
     def __getattr__(self, name):
         if name in ("put", "delete", "get", "list", "flush", "create", "check_writable"):
-            return lambda *args: self._fault.call(self._backend, name, args)
+            return lambda *args, **options: self._fault.call(self._backend, name, args, options)
         return getattr(self._backend, name)
 
 

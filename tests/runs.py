@@ -16,7 +16,7 @@ import numpy as np
 from casckpt import CasckptWarning, Run, Store
 from casckpt._backends.folder import FolderBackend
 from casckpt._backends.urls import open_backend
-from casckpt._store.repo import Repo
+from casckpt._store.repo.repo import Repo
 
 PATIENCE = 60
 
@@ -68,9 +68,15 @@ def size_of(folder):
 
 def index_of(url):
     repo = Repo(open_backend(url), 0)
-    repo.list_packs()
+    repo.refresh()
     repo.read_indexes()
     return repo.index
+
+
+def manifests_of(url):
+    repo = Repo(open_backend(url), 0)
+    repo.refresh(packs=False)
+    return list(repo.manifests)
 
 
 def packed_size(url):

@@ -54,8 +54,7 @@ def assert_collects_debris(path, size=1500):
     debris = [name for name in files if not re.fullmatch(lasting, name)]
     assert not debris, debris
     assert sum(name.startswith("steps/") and name.endswith(".bin") for name in files) == len(before)
-    ledger = store._collector.ledger
-    ledger.survey()
+    store._collector.look()
     for pack in store._repo.index.packs.values():
-        assert ledger.live_bytes[pack.id] >= 0.98 * pack.index_offset, f"{pack.path} is debris"
+        assert store._collector.liveness.live_bytes[pack.id] >= 0.98 * pack.index_offset, f"{pack.path} is debris"
     return sound_steps(path, size)

@@ -8,7 +8,7 @@ import pytest
 
 from casckpt import CasckptError, CasckptWarning, DamagedError, Keep, Run, Store
 from casckpt._format.names import ManifestName
-from casckpt._store.chunks import chunk_id
+from casckpt._store.repo.chunks import chunk_id
 from tests.faults import Fault, injected
 from tests.forgery import read_packs
 from tests.stores import assert_collects_debris, assert_exact, save_steps, sizes_in, sound_steps, state_of

@@ -25,7 +25,7 @@ def state_at(step, packs=PACKS):
 
 @pytest.fixture(autouse=True)
 def a_pack_for_each_tensor(monkeypatch):
-    monkeypatch.setattr("casckpt._store.writer.PACK_SIZE", 1)
+    monkeypatch.setattr("casckpt._store.repo.writer.PACK_SIZE", 1)
 
 
 @pytest.fixture

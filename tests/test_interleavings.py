@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from casckpt._store import ledger
+from casckpt import _store
 from tests.interleaving import schedules
 from tests.interleaving.chance import interleave
 from tests.interleaving.mutants import RULES
@@ -57,7 +57,7 @@ def test_a_schedule_goes_wrong_without_the_rule_that(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["a writer checks its marker", "a collector waits for the writers", "a sweep reads the manifests afresh"]
+    "name", ["a writer checks its lease", "a collector waits for the writers", "a sweep lists the manifests afresh"]
 )
 def test_random_interleavings_go_wrong_without_the_rule_that(name):
     with RULES[name].removed():
@@ -100,7 +100,7 @@ def test_a_save_and_its_rotation_do_not_visit_the_chunks_of_a_long_history(has_t
         for state in ("a0 b0", "a0 d0"):
             process.save(state)
             process.gc()
-        lines, store_code = 0, os.path.dirname(ledger.__file__)
+        lines, store_code = 0, os.path.dirname(_store.__file__)
 
         def count(frame, event, argument):
             nonlocal lines

@@ -12,6 +12,7 @@ LAYERS = [
     {"_format", "_codec"},
     {"_state", "_files"},
     {"_store"},
+    {"_distributed"},
     {"_run"},
     {"_cli", "integrations"},
 ]

@@ -15,6 +15,7 @@ from tests.runs import (
     flat,
     heard,
     index_of,
+    manifests_of,
     noise,
     resumed,
     save_steps,
@@ -29,9 +30,9 @@ from tests.servers.loopback import Reply, free_port
 
 @pytest.fixture(autouse=True)
 def said(monkeypatch):
-    monkeypatch.setattr("casckpt._backends.retry.NETWORK_DELAYS", (0.001,))
+    monkeypatch.setattr("casckpt._backends.base.Backend.retry_delays", (0.001,))
     monkeypatch.setattr("casckpt._run.saver.LAST_PUSH_PATIENCE", 0.001)
-    monkeypatch.setattr("casckpt._run.pusher._FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("casckpt._run.push.pusher._FIRST_BACKOFF", 0.01)
     with heard() as said:
         yield said
 
@@ -179,7 +180,7 @@ def test_a_commit_whose_reply_is_lost_lands_once(tmp_path, request, kind, said):
     server.intercept(lose_the_manifests_reply, match="PUT .*/steps/|/commit/|/batch")
     save_steps(tmp_path, [1, 2], keep=Keep(last=1), remotes=[url])
     assert (len(lost), said(), steps_in(url)) == (1, "", [2])
-    assert len(Store(url)._repo.list_manifests()) == 1
+    assert len(manifests_of(url)) == 1
     assert Store(url).verify().damaged == ()
     assert kind != "hub_repo" or server[url].commits == 2
 
@@ -189,7 +190,7 @@ class TestInterruptedCopy:
 
     @pytest.fixture(autouse=True)
     def source(self, tmp_path, monkeypatch):
-        monkeypatch.setattr("casckpt._store.writer.PACK_SIZE", 1 << 19)
+        monkeypatch.setattr("casckpt._store.repo.writer.PACK_SIZE", 1 << 19)
         with Run(tmp_path / "a") as run:
             run.save(1, dict(enumerate(self.STATE)))
 

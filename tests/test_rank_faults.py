@@ -14,13 +14,14 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from casckpt import CasckptError, CasckptWarning, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
+from casckpt._distributed import connection
+from casckpt._distributed.shared_lease import write_under
 from casckpt._format.contents import CHUNK_SIZE, Blob, Contents, Tensor
-from casckpt._run import link, saver
-from casckpt._store.encoding import Bases
-from casckpt._store.guests import store_as_guest
-from casckpt._store.markers import LAPSE, live_writers
-from casckpt._store.repo import Repo
-from casckpt._store.writer import writing
+from casckpt._run import saver
+from casckpt._store.repo.encoding import Bases, store_blobs
+from casckpt._store.repo.leases import EXPIRY, live_writers
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.writer import writing
 from tests.launching import KILLED, assert_same, launch
 from tests.runs import die, flip_a_bit, steps_in
 
@@ -83,7 +84,7 @@ def test_ranks_whose_clocks_disagree_save_the_same_steps(tmp_path):
 
 
 def die_in_a_save(rank, store, victim, is_sharded):
-    link.SILENCE = 3
+    connection.SILENCE = 3
     states = [sharded(step) if is_sharded else {"own": whole(step + 10 * rank)} for step in (1, 2)]
     run = Run(store)
     run.save(1, states[0])
@@ -124,7 +125,7 @@ def test_a_rank_that_raises_finishes_the_save_under_way_and_tells_the_others(tmp
 
 
 def save_alone(rank, store):
-    link.REMINDER, link.JOIN_PATIENCE = 0.1, 0.5
+    connection.REMINDER, connection.JOIN_PATIENCE = 0.1, 0.5
     if rank == 0:
         with pytest.warns(CasckptWarning, match="waiting for rank 1"), pytest.raises(CasckptError, match="group=None"):
             Run(store).save(1, {})
@@ -260,13 +261,12 @@ def test_a_slow_ranks_heartbeats_keep_rank_0s_marker_standing(tmp_path):
     guest.clock = collector.clock = lambda: now[0]
 
     def read_slowly(offset, size):
-        now[0] += LAPSE / 2
-        assert live_writers(collector) == {writer.presence.writer}
+        now[0] += EXPIRY / 2
+        assert live_writers(collector) == {writer.lease.writer}
         return bytes([offset // CHUNK_SIZE]) * size
 
     blob = Blob("w", "uint8", 4 * CHUNK_SIZE, read_slowly)
     with writing(host) as writer:
-        store_as_guest(
-            guest, writer.presence.writer, 1, 2, Contents(Tensor.whole("numpy", (blob.size,), blob)), Bases(True)
-        )
-        assert writer.presence.stands()
+        contents = Contents(Tensor.whole("numpy", (blob.size,), blob))
+        write_under(guest, writer.lease.writer, 1, 2, lambda own: store_blobs(own, contents, Bases(True)))
+        assert writer.lease.stands()

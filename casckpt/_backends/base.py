@@ -43,10 +43,20 @@ class Backend(ABC):
     url: str
     """The location in its clean form, free of credentials."""
 
-    is_folder = False
-
+    # What it can do. The defaults are those of an object store across a network.
+    folder: str | None = None
+    """Its path, if it is a folder that this machine can open."""
+    cheap_reads = False
+    """Whether reading a chunk back costs far less than putting it again."""
+    has_transactions = False
     push_interval = 0.0
     """The fewest seconds between two pushes, on average, that the service's rations allow."""
+    retry_delays: Sequence[float] = (0.2, 0.6, 1.5, 4.0)
+    read_threads: int | None = 8
+    """None where the CPUs set the pace, and not the waiting."""
+    put_threads = 4
+    read_batch = 8 << 20
+    """The plain bytes that one thread reads at a time."""
 
     @abstractmethod
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
@@ -82,8 +92,12 @@ class Backend(ABC):
         """Whether `upload_file` would replace something."""
         raise UsageError(f"{self.url} takes no uploads; look for the file there directly")
 
-    def create(self) -> None:  # noqa: B027
-        """Makes the folder, or the private repo or Hub bucket, if it is missing."""
+    def create(self, *, own: bool = False) -> None:  # noqa: B027
+        """Makes the folder, or the private repo or Hub bucket, if it is missing. `own` means that it is no remote."""
+
+    def peek(self) -> Sequence[str]:
+        """Some of the paths in the top three levels, whatever their names. Those of folders end in `/`."""
+        return []
 
     def check_writable(self) -> None:
         """Raises unless this user may write here. Leaves nothing behind."""

@@ -3,31 +3,48 @@
 import errno
 import os
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 
 from casckpt._backends.base import TEMPORARY_SUFFIX, Backend, Buffer, checked_name, is_valid_name
 from casckpt._backends.disk import write_file, write_file_uncached
 from casckpt._base import system
-from casckpt._base.errors import AccessError, NoSpaceError, NotFoundError, TransientError
+from casckpt._base.errors import (
+    AccessError,
+    NoSpaceError,
+    NotFoundError,
+    TransientError,
+    UnreadableError,
+    warn_from_thread,
+)
 
 _CANNOT_RENAME = system.UNSUPPORTED | {errno.EPERM, errno.EXDEV}
 # Collection must work on a full disk, where an empty file can still be made but a folder cannot.
 _MADE_AHEAD = ("writers", "doomed")
 _SMALLEST_UNCACHED = 4 << 20
+_WHERE_DRIVES_GO = ("/mnt/", "/media/", "/Volumes/", "/content/drive/")
+_MOST_PEEKED = 200
 
 
 class FolderBackend(Backend):
-    is_folder = True
+    cheap_reads = True
+    retry_delays = (0.02, 0.1)
+    read_threads, put_threads, read_batch = None, 2, 2 << 20
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.url = os.path.abspath(os.path.expanduser(path))
+        self.url = self.folder = os.path.abspath(os.path.expanduser(path))
         self._durable_folders: set[str] = set()
         self._files: dict[str, dict[str, str]] = {}
+        self._is_mount_point = False
 
-    def create(self) -> None:
+    def create(self, *, own: bool = False) -> None:
+        above = os.path.dirname(self.url)
+        if own and not os.path.lexists(above):
+            FolderBackend(above).create(own=True)
         with self._explained():
-            if not os.path.isdir(os.path.dirname(self.url)):
+            if not os.path.isdir(above):
                 # Making it could put the "remote" on this machine's disk, under an unused mount point.
                 raise AccessError(
                     f"{self.url}: the folder above it does not exist; mount its drive, or create that folder"
@@ -36,9 +53,31 @@ class FolderBackend(Backend):
                 with suppress(FileExistsError):
                     os.mkdir(self.url)
             self._require_root()
+            self._is_mount_point = os.path.ismount(self.url)
+            if not own and self._looks_unmounted():
+                warn_from_thread(
+                    f"{self.url} is new, and lies on this machine's root filesystem. If it is meant to be on a "
+                    "drive, mount that first, or the pushed steps will be lost with this machine"
+                )
             # Even if it was there: whoever made it may have died before this.
             with suppress(PermissionError):
-                system.sync_folder(os.path.dirname(self.url))
+                system.sync_folder(above)
+
+    def _looks_unmounted(self) -> bool:
+        is_for_drives = (os.path.realpath(self.url) + "/").startswith(_WHERE_DRIVES_GO)
+        return is_for_drives and os.stat(self.url).st_dev == os.stat("/").st_dev and not os.listdir(self.url)
+
+    def peek(self) -> Sequence[str]:
+        found: list[str] = []
+        folders = deque([""])
+        while folders and len(found) < _MOST_PEEKED:
+            folder = folders.popleft()
+            with suppress(OSError), os.scandir(os.path.join(self.url, folder)) as entries:
+                for entry in islice(entries, _MOST_PEEKED):
+                    found.append(folder + entry.name + ("/" if entry.is_dir() else ""))
+                    if entry.is_dir() and folder.count("/") < 2:
+                        folders.append(found[-1])
+        return found
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         self._put(name, parts, write_file)
@@ -91,6 +130,12 @@ class FolderBackend(Backend):
                 # Offsets and sizes come from stored names and indexes, which may claim anything.
                 there = max(0, os.fstat(descriptor).st_size - offset)
                 return system.read_at(descriptor, offset, there if size is None else min(size, there))
+            except OSError as error:
+                if error.errno != errno.EIO:
+                    raise
+                raise UnreadableError(
+                    f"{self.url}: {name} cannot be read ({error.strerror}); check the disk"
+                ) from error
             finally:
                 os.close(descriptor)
 
@@ -152,6 +197,8 @@ class FolderBackend(Backend):
     def _require_root(self) -> None:
         if not os.path.isdir(self.url):
             raise AccessError(f"{self.url} is not a folder; check the path, and that its drive is mounted")
+        if self._is_mount_point and not os.path.ismount(self.url):
+            raise AccessError(f"{self.url} is no longer mounted; mount its drive again")
 
     def _make_folder(self, folder: str) -> None:
         if folder == self.url:

@@ -9,8 +9,6 @@ from casckpt._base.errors import TransientError
 
 T = TypeVar("T")
 
-NETWORK_DELAYS = (0.2, 0.6, 1.5, 4.0)
-FOLDER_DELAYS = (0.02, 0.1)
 # The Hub counts requests in windows of five minutes.
 _LONGEST_RETRY_AFTER = 330.0
 

@@ -37,6 +37,10 @@ class TransientError(UnreachableError):
         self.retry_after = retry_after
 
 
+class UnreadableError(TransientError):
+    """A disk could not read part of a file. If that lasts, it is damage."""
+
+
 class AccessError(UnreachableError):
     """A refusal that needs the user: no credentials, a read-only token, a missing bucket."""
 
@@ -47,6 +51,13 @@ class NoSpaceError(CasckptError):
 
 class ConflictError(CasckptError):
     """Another process got in between; the whole operation can be done again."""
+
+
+def as_casckpt_error(error: BaseException) -> CasckptError:
+    """For an error that a background thread keeps for the caller. A traceback would keep its buffers alive."""
+    if isinstance(error, CasckptError):
+        return error.with_traceback(None)
+    return CasckptError(f"{type(error).__name__}: {error}")
 
 
 class CasckptWarning(UserWarning):

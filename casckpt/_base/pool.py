@@ -6,57 +6,58 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, wait
+from itertools import filterfalse
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
-
-
-def _run(future: Future[Any], function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function(*args))
-        except BaseException as error:
-            future.set_exception(error)
-
-
-def _work(tasks: SimpleQueue[Any]) -> None:
-    while task := tasks.get():
-        _run(*task)
-        del task  # An idle thread must not keep its last buffers alive.
-    tasks.put(None)
+_Tasks = SimpleQueue[tuple[Future[Any], Callable[..., Any], tuple[object, ...]] | None]
 
 
 class Pool:
     """`size` daemon threads, started at first use. With size 0, work runs in the caller."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, name: str = "casckpt") -> None:
+        self.size, self._name = size, name
         self._pid = 0
-        self._tasks: SimpleQueue[Any] = SimpleQueue()
+        self._tasks: _Tasks = SimpleQueue()
+        self._threads: list[threading.Thread] = []
 
     def start(self) -> None:
         """Starts the threads now: Python 3.12 starts none once the main script has ended."""
         if self._pid == os.getpid():
             return
-        self._pid, self._tasks = os.getpid(), SimpleQueue()
-        weakref.finalize(self, self._tasks.put, None).atexit = False  # type: ignore[misc]
+        self.close()
+        self._tasks, self._threads = SimpleQueue(), []
+        weakref.finalize(self, self._tasks.put, None).atexit = False
         for _ in range(self.size):
-            threading.Thread(target=_work, args=(self._tasks,), name="casckpt", daemon=True).start()
+            thread = threading.Thread(target=_work, args=(self._tasks,), name=self._name, daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        self._pid = os.getpid()
 
     def close(self) -> None:
         """Lets the threads end once the queued work is done. Later work starts new ones."""
-        self._tasks.put(None)
         self._pid = 0
+        self._tasks.put(None)
 
-    def submit(self, function: Callable[..., R], *args: Any) -> Future[R]:
-        future: Future[R] = Future()
+    def wait_until_idle(self, timeout: float | None = None) -> bool:
+        """For a pool of one thread. Returns whether all that was queued has been done."""
+        if self._pid == os.getpid():
+            return not wait([self.submit(tuple)], timeout).not_done
+        for thread in self._threads:
+            thread.join(timeout)
+        return not any(thread.is_alive() for thread in self._threads)
+
+    def submit(self, function: Callable[..., R], *args: object, future: Future[R] | None = None) -> Future[R]:
+        """Pass a `future` to keep hold of the task even if Ctrl-C comes just as it is queued."""
+        future = future or Future()
         if self.size:
             self.start()
             self._tasks.put((future, function, args))
         else:
-            _run(future, function, args)
+            future.set_result(function(*args))
         return future
 
     def map(self, function: Callable[[T], R], items: Iterable[T], ahead: int = 0) -> Generator[R, None, None]:
@@ -72,8 +73,22 @@ class Pool:
             for item in items:
                 pending.append(self.submit(function, item))
                 if len(pending) >= (ahead or 2 * self.size):
+                    pending[0].exception()  # This waits. Only then may it leave `pending`.
                     yield pending.popleft().result()
             while pending:
+                pending[0].exception()
                 yield pending.popleft().result()
         finally:
-            wait([future for future in pending if not future.cancel()])
+            wait(list(filterfalse(Future.cancel, pending)))
+
+
+def _work(tasks: _Tasks) -> None:
+    while task := tasks.get():
+        future, function, args = task
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*args))
+            except BaseException as error:
+                future.set_exception(error)
+        del task, future, function, args  # An idle thread must not keep its last buffers alive.
+    tasks.put(None)

@@ -3,10 +3,10 @@
 import click
 
 from casckpt._cli import files, reports, upkeep
-from casckpt._cli.errors import Group
+from casckpt._cli.errors import CommandGroup
 
 
-@click.group(cls=Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(cls=CommandGroup, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
 @click.version_option(package_name="casckpt")
 def main() -> None:
     """A content-addressed store for training checkpoints.

@@ -1,6 +1,8 @@
 """Errors and warnings as single lines, and the exit code for each kind."""
 
+import os
 import signal
+import sys
 import warnings
 from typing import Any
 
@@ -21,10 +23,12 @@ _EXIT_CODES = {
 }
 
 
-class Group(click.Group):
+class CommandGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         # A scheduler's SIGTERM then removes half-written files, as Ctrl-C does.
         handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        if sys.stdout is None:  # The caller has closed it.
+            sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("default", errors.CasckptWarning)

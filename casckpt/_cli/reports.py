@@ -11,7 +11,7 @@ import click
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.output import Column, counted, plain, print_json, progress, say, share, table
-from casckpt._store.info import StepInfo
+from casckpt._store.reports.info import StepInfo
 from casckpt._store.store import Store
 
 _MOST_METRIC_COLUMNS = 4
@@ -93,11 +93,14 @@ def ls(store: str, run: str | None, as_json: bool) -> None:
     Example:
       casckpt ls hf://datasets/me/checkpoints
     """
-    steps = Store(store).ls(run=run)
+    opened = Store(store)
+    steps = opened.ls(run=run)
     if as_json:
         return print_json({"steps": steps})
     for name, group in itertools.groupby(steps, lambda info: info.run):
         _list_run(name, list(group))
+    for divergence in opened._divergences(run):
+        say(f"The {divergence}.", "red")
     if not steps:
         say("No steps.")
 

@@ -11,10 +11,10 @@ from casckpt._cli import options
 from casckpt._cli.errors import DAMAGED
 from casckpt._cli.output import counted, print_json, progress, say
 from casckpt._cli.reports import refs
-from casckpt._store.info import StepInfo
-from casckpt._store.retention import Keep
-from casckpt._store.store import Copied, Store
-from casckpt._store.upkeep import Collected
+from casckpt._store.history.retention import Keep
+from casckpt._store.reports.info import StepInfo
+from casckpt._store.results import Collected, Copied
+from casckpt._store.store import Store
 
 _MOST_NAMES = 5
 
@@ -56,6 +56,27 @@ def tag(store: str, ref: str, name: str, delete: bool, run: str | None, as_json:
     if as_json:
         return print_json({"tag": name})
     say(f"Removed the tag {name} from {ref}." if delete else f"Tagged {ref} as {name}.")
+
+
+@click.command()
+@options.store
+@click.argument("ref")
+@options.run
+@options.as_json
+def rewind(store: str, ref: str, run: str | None, as_json: bool) -> None:
+    """Make a step the latest, so that training resumes from it.
+
+    The steps that do not lead to it are abandoned, and are the first to rotate out. Where two writers diverged,
+    this chooses one.
+
+    \b
+    Example:
+      casckpt rewind ckpt 400
+    """
+    info = Store(store)._rewind(ref, run)
+    if as_json:
+        return print_json(info)
+    say(f"Run {info.run} now goes on from step {info.step}.")
 
 
 @click.command()
@@ -175,4 +196,4 @@ def verify(store: str, repair_from: str | None, run: str | None, as_json: bool) 
         raise click.exceptions.Exit(DAMAGED)
 
 
-COMMANDS = (tag, rm, gc, push, pull, verify)
+COMMANDS = (tag, rewind, rm, gc, push, pull, verify)

@@ -11,7 +11,7 @@ from casckpt._base.errors import UsageError
 
 FORMAT_VERSION = 1
 FORMAT_NAME = f"format/casckpt-{FORMAT_VERSION}"
-PACKS_PER_DOOM_LIST = 6
+PACKS_PER_TOMBSTONE = 6
 MAX_RUN_NAME_BYTES = 80
 
 _WRITER = r"[0-9a-f]{20}"
@@ -25,10 +25,10 @@ _STEP = re.compile(
     rf"-({_OBJECT_ID})-{_INT}-{_INT}\.bin"
 )
 _HEADER = re.compile(rf"steps/{_RUN}/header")
-_MARKER = re.compile(rf"writers/({_WRITER})-([0-9a-f]{{12}})-([1-9][0-9]{{0,8}})")
+_LEASE = re.compile(rf"writers/({_WRITER})-([0-9a-f]{{12}})-([1-9][0-9]{{0,8}})")
 _HEARTBEAT = re.compile(rf"writers/({_WRITER})-beat-{_INT}")
-_DOOM_LIST = re.compile(rf"doomed/[0-9a-f]{{12}}((?:-{_OBJECT_ID})+)")
-_UNFINISHED = re.compile(rf"(?:packs|steps)/.*[/-]({_WRITER})\.[0-9]+-[0-9]+-[0-9]+\.bin\.tmp")
+_TOMBSTONE = re.compile(rf"doomed/[0-9a-f]{{12}}((?:-{_OBJECT_ID})+)")
+_TEMPORARY = re.compile(rf"(?:packs|steps)/.*[/-]({_WRITER})\.[0-9]+-[0-9]+-[0-9]+\.bin\.tmp")
 
 
 def short_hash(value: object, length: int = 8) -> str:
@@ -73,7 +73,7 @@ def run_of_header(name: str) -> str | None:
 
 
 def new_writer_id(now: float) -> str:
-    """Starts with the time, so that ids sort by age and a marker needs no content."""
+    """Starts with the time, so that ids sort by age and a lease needs no content."""
     return f"{int(now * 1000):011x}{secrets.randbits(36):09x}"
 
 
@@ -81,8 +81,8 @@ def writer_of(object_id: str) -> str:
     return object_id.partition(".")[0]
 
 
-def writer_of_unfinished(name: str) -> str | None:
-    match = _UNFINISHED.fullmatch(name)
+def writer_of_temporary(name: str) -> str | None:
+    match = _TEMPORARY.fullmatch(name)
     return match[1] if match else None
 
 
@@ -135,8 +135,12 @@ class ManifestName(NamedTuple):
     def partial(self) -> bool:
         return self.variant[0] == "p"
 
+    def is_twin_of(self, other: "ManifestName") -> bool:
+        """Whether both are the same variant of one checkpoint, and so name the same chunks."""
+        return self[:5] == other[:5]
 
-class Marker(NamedTuple):
+
+class LeaseName(NamedTuple):
     writer: str
     host: str
     pid: int
@@ -150,12 +154,12 @@ class Marker(NamedTuple):
         return int(self.writer[:11], 16) / 1000
 
     @classmethod
-    def parse(cls, path: str) -> "Marker | None":
-        match = _MARKER.fullmatch(path)
+    def parse(cls, path: str) -> "LeaseName | None":
+        match = _LEASE.fullmatch(path)
         return cls(match[1], match[2], int(match[3])) if match else None
 
 
-class Heartbeat(NamedTuple):
+class HeartbeatName(NamedTuple):
     writer: str
     time: int
 
@@ -164,16 +168,16 @@ class Heartbeat(NamedTuple):
         return f"writers/{self.writer}-beat-{self.time}"
 
     @classmethod
-    def parse(cls, path: str) -> "Heartbeat | None":
+    def parse(cls, path: str) -> "HeartbeatName | None":
         match = _HEARTBEAT.fullmatch(path)
         return cls(match[1], int(match[2])) if match else None
 
 
-def new_doom_list(pack_ids: Iterable[str]) -> str:
-    """The list is all in the name, so that it can be put on a full disk and needs no reading."""
+def new_tombstone(pack_ids: Iterable[str]) -> str:
+    """It names the packs that are about to be deleted. All is in the name, so it fits on a full disk."""
     return "-".join([f"doomed/{secrets.token_hex(6)}", *pack_ids])
 
 
-def packs_of_doom_list(name: str) -> list[str]:
-    match = _DOOM_LIST.fullmatch(name)
+def packs_of_tombstone(name: str) -> list[str]:
+    match = _TOMBSTONE.fullmatch(name)
     return match[1][1:].split("-") if match else []

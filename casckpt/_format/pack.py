@@ -10,6 +10,8 @@ from casckpt._format.names import PackName
 
 PACK_SIZE = 32 << 20
 MAX_CHUNKS_PER_PACK = 1 << 16
+MAX_CHAIN_DEPTH = 1
+"""The most deltas between a chunk and a standalone one."""
 _MAX_ENCODING_OVERHEAD = 256
 _INDEX = Frame("index", b"CASCKPTi", 16 << 20)
 _TRAILER_SIZE = 8
@@ -42,8 +44,13 @@ class Entry:
     pack: PackName
     offset: int
     length: int
-    checked: bool = False
-    """This process wrote it, or has decoded it to the right hash."""
+    verified_at: int = 0
+    """When this process wrote it, or last decoded it to the right hash."""
+
+    @property
+    def dependencies(self) -> tuple[bytes, ...]:
+        """The chunks that have to be decoded before it."""
+        return (self.delta.base,) if self.delta else ()
 
 
 def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[Buffer], list[Entry]]:

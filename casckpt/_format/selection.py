@@ -34,6 +34,9 @@ class Selection:
     def matches(self, path: Path | str) -> bool:
         return self._match(_clean(path if isinstance(path, str) else path_text(path))) is not None
 
+    def matches_in(self, contents: Contents) -> bool:
+        return self._prune(contents.tree, ()) is not _NOTHING or any(self.matches(file.path) for file in contents.files)
+
     def prune(self, tree: Tree) -> Tree:
         """The matching part of the tree, in its place. A list that loses items becomes a dict by index."""
         pruned = self._prune(tree, ())
@@ -61,10 +64,7 @@ class Selection:
     def subset(self, contents: Contents) -> Contents:
         """The matching entries and files, without the random number generators. Each pattern must match."""
         for pattern in map(str, self.patterns):
-            alone = Selection(pattern)
-            if alone._prune(contents.tree, ()) is _NOTHING and not any(
-                alone.matches(file.path) for file in contents.files
-            ):
+            if not Selection(pattern).matches_in(contents):
                 raise NotFoundError(f"{pattern!r} matches nothing; the checkpoint has {_top_names(contents)}")
         files = [file for file in contents.files if self.matches(file.path)]
         return Contents(self.prune(contents.tree), files, None, contents.config)

@@ -1,7 +1,9 @@
 """Compares a run's configuration with the one that a step was saved with."""
 
+from collections.abc import Iterator
+
 from casckpt._base.errors import UsageError
-from casckpt._format.contents import Tree, leaves, path_text
+from casckpt._format.contents import Path, Tree, bare, leaves, path_text
 from casckpt._format.selection import Selection
 
 _MOST_LISTED = 50
@@ -12,11 +14,27 @@ class _Absent:
         return "(absent)"
 
 
+def _fields(config: Tree, other: Tree) -> dict[Path, object]:
+    """Its values by path. An empty list or dict counts as one, unless the other config has put something in it."""
+    filled = {path[:length] for path, _ in leaves(other) for length in range(len(path))}
+    filled |= {path[:length] for path, _ in _empty_containers(other) for length in range(len(path))}
+    return dict(leaves(config)) | {path: empty for path, empty in _empty_containers(config) if path not in filled}
+
+
+def _empty_containers(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, object]]:
+    tree = bare(tree)
+    if isinstance(tree, dict | list | tuple):
+        if not tree:
+            yield path, {} if isinstance(tree, dict) else []
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _empty_containers(child, (*path, key))
+
+
 def require_same_config(saved: Tree, current: Tree, allowed: Selection | None) -> None:
     """Where either side has none, there is nothing to compare."""
     if saved is None or current is None:
         return
-    before, after, absent = dict(leaves(saved)), dict(leaves(current)), _Absent()
+    before, after, absent = _fields(saved, current), _fields(current, saved), _Absent()
     changes = {}
     for path in before | after:
         old, new = before.get(path, absent), after.get(path, absent)

@@ -1,86 +1,94 @@
-"""Looks for a run's steps in the local store and the remotes, and gets one ready to restore."""
+"""Looks for a run's steps in the local store and the remotes, without waiting on a remote for longer than it may."""
 
+import math
+import re
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Protocol
+from concurrent.futures import Future
+from concurrent.futures import wait as wait_for
 
-from casckpt._base.errors import (
-    CasckptError,
-    DamagedError,
-    NoSpaceError,
-    NotFoundError,
-    UnreachableError,
-    warn,
+from casckpt._backends.urls import open_backend
+from casckpt._base.errors import AccessError, CasckptError, NotFoundError, UnreachableError, warn
+from casckpt._base.pool import Pool
+from casckpt._run.push.pusher import Pusher
+from casckpt._store.copy.notes import note_holdings
+from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.resolver import lost_steps, settled_history, some
+from casckpt._store.repo.repo import Repo
+
+_CHECKPOINT_NAME = re.compile(
+    r"(?i)(.*/)??((checkpoint|ckpt|iter|step|epoch|global_step)[-_=]?[0-9]+[^/]*/|[^/]+\.(pt|pth|ckpt|safetensors)$)"
 )
-from casckpt._format.contents import Contents
-from casckpt._format.record import Record
-from casckpt._format.selection import Selection
-from casckpt._run.pusher import Pusher
-from casckpt._store.history import Checkpoint, Copy, History, require_no_lost_steps, settled_copies
-from casckpt._store.holdings import note_holdings
-from casckpt._store.repo import Repo
-from casckpt._store.sync import copy_checkpoints
-from casckpt._store.verify import mend
-
-
-class Target(Protocol):
-    """The state that a step is fetched for."""
-
-    def plan(self, contents: Contents) -> None:
-        """Raises if they do not fit it."""
-
-    def fetch(self, copy: Copy) -> None:
-        """Reads and checks what the last plan needs."""
-
-
-@dataclass
-class Fetched:
-    record: Record
-    reencoded: set[bytes] = field(default_factory=set)
-    """Chunks that are standalone here, and deltas on the remote."""
+_INNER_STORE = re.compile(r"(.+)/format/(casckpt-.*)?")
 
 
 class Finder:
-    def __init__(self, local: Repo, run: str, pushers: Sequence[Pusher]) -> None:
-        self.local, self.run = local, run
-        self.remotes = {pusher: pusher.another_view() for pusher in pushers}
+    def __init__(self, local: Repo, pushers: Sequence[Pusher], limit: float) -> None:
+        """`limit` is when the job ends, by the monotonic clock."""
+        self.local, self.pushers, self._limit = local, pushers, limit
+        self.views: dict[Pusher, Repo] = {}
+        """Of the remotes that answered last time. The pushers' own views are busy in their own threads."""
 
     def close(self) -> None:
-        for repo in self.remotes.values():
+        for repo in self.views.values():
             repo.close()
 
-    def local_history(self, run: str) -> History:
-        return History.of(run, settled_copies(self.local, run))
+    def view(self, pusher: Pusher) -> Repo:
+        if pusher not in self.views:
+            self.views[pusher] = Repo(open_backend(pusher.url), self.local.threads)
+        return self.views[pusher]
 
-    def whole_history(self, run: str, *, offline: bool) -> History:
-        """For resuming: every remote has to answer, and to accept writes."""
-        copies = settled_copies(self.local, run)
-        for pusher, repo in () if offline else self.remotes.items():
-            is_proven = pusher.probe.done() and not pusher.probe.exception()
-            reason = "a remote may hold later steps (offline=True goes without it)"
-            try:
-                if not is_proven:
-                    repo.retrying(repo.backend.create)
-                copies += settled_copies(repo, run)
-                reason = "a remote cannot be written (to only read it, `casckpt pull` it and leave it out of remotes)"
-                if not is_proven:
-                    repo.retrying(repo.backend.check_writable)
-            except UnreachableError as error:
+    def history_for_resuming(self, run: str, *, offline: bool) -> History:
+        """Every remote has to answer, unless it is not required or the caller is `offline`."""
+        copies = settled_history(self.local, run).copies
+        needed = [pusher for pusher in self.pushers if pusher.required and not offline]
+        answers = self._ask(lambda pusher, view: self._look_for_resuming(pusher, view, run, pusher in needed), needed)
+        for pusher, answer in answers.items():
+            if isinstance(answer, History):
+                copies += answer.copies
+                note_holdings(self.local, self.views[pusher], run)
+            elif pusher in needed:
+                raise answer
+            else:
+                warn(f"resuming without {pusher.url}, which may hold later steps: {answer}")
+        if not copies:
+            for repo in (repo for repo in (self.local, *self.views.values()) if run in repo.headers):
+                if repo is self.local or any(pusher.url == repo.url for pusher in needed):
+                    raise lost_steps(repo, run)
+                warn(str(lost_steps(repo, run)))
+        return History.of(run, copies)
+
+    def _look_for_resuming(self, pusher: Pusher, view: Repo, run: str, is_needed: bool) -> History:
+        is_proven = pusher.probe.done() and not pusher.probe.exception()
+        reason = "a remote may hold later steps (offline=True goes without it)"
+        try:
+            view.retrying(lambda: pusher.create(view))
+            history = settled_history(view, run)
+            if is_needed and not is_proven:
+                reason = "a remote cannot be written, and has no steps to resume from"
+                self._require_use(view)
+        except UnreachableError as error:
+            if is_needed:
                 raise type(error)(f"cannot resume, as {reason}: {error}") from error
-            note_holdings(self.local, repo.url, run, (name for owner, name in copies if owner is repo))
-        history = History.of(run, copies)
-        require_no_lost_steps(history, [self.local, *(() if offline else self.remotes.values())])
+            raise
         return history
 
-    def reachable_history(self, run: str, pick: Callable[[History], Checkpoint]) -> tuple[History, Checkpoint]:
+    def _require_use(self, view: Repo) -> None:
+        """A read-only remote with steps, such as an earlier job's output, is there to be resumed from."""
+        try:
+            view.retrying(view.backend.check_writable)
+        except AccessError:
+            view.refresh(packs=False)
+            if not view.manifests:
+                raise
+
+    def find(self, run: str, pick: Callable[[History], Checkpoint]) -> tuple[History, Checkpoint]:
         """For reading: a remote that does not answer is a warning, unless the step is nowhere else."""
-        copies, outages = settled_copies(self.local, run), []
-        for repo in self.remotes.values():
-            try:
-                copies += settled_copies(repo, run)
-            except UnreachableError as error:
-                outages.append(error)
-        history = History.of(run, copies)
+        local = settled_history(self.local, run)
+        awaited = [] if local.checkpoints else [pusher for pusher in self.pushers if pusher.required]
+        answers = self._ask(lambda pusher, view: settled_history(view, run), awaited).values()
+        history = History.of(run, [c for one in (local, *answers) if isinstance(one, History) for c in one.copies])
+        outages = [answer for answer in answers if isinstance(answer, CasckptError)]
         try:
             checkpoint = pick(history)
         except NotFoundError as error:
@@ -91,71 +99,55 @@ class Finder:
             warn(f"step {checkpoint.step} was chosen without a remote that did not answer: {outage}")
         return history, checkpoint
 
-    def fetch_newest_intact(self, history: History, only: Selection | None, target: Target, offline: bool) -> Fetched:
-        usable, damage = history.holding(only), []
-        for checkpoint in sorted(reversed(usable.checkpoints), key=usable.is_abandoned):
-            try:
-                fetched = self.fetch(checkpoint, only, target, offline)
-            except DamagedError as error:
-                damage.append(error)
-                continue
-            newest = history.checkpoints[-1]
-            if damage:
-                warn(f"RESUMING FROM THE OLDER STEP {checkpoint.step}, the newest that is intact: {damage[0]}")
-            elif newest.id != checkpoint.id:
-                warn(f"resuming from step {checkpoint.step}, as there is only a partial copy of step {newest.step}")
-            return fetched
-        raise DamagedError(f"no step of run {history.run!r} is intact, of {len(damage)}: {damage[0]}")
-
-    def fetch(
-        self,
-        checkpoint: Checkpoint,
-        only: Selection | None,
-        target: Target,
-        offline: bool,
-    ) -> Fetched:
-        """Reads and checks all that the target needs. A damaged local copy is mended from the remotes."""
-        errors: list[CasckptError] = []
-        for copy in checkpoint.copies:
-            is_new = all(other.repo is not self.local for other in checkpoint.copies)
-            menders = list(self.remotes.values()) if copy.repo is self.local and not offline else []
-            while True:
-                try:
-                    fetched = self._fetch_copy(copy, target, keep=is_new and not only and copy.name.run == self.run)
-                except DamagedError as error:
-                    errors.append(error)
-                else:
-                    if errors and fetched.record.precision and copy.name.variant != checkpoint.copies[0].name.variant:
-                        warn(f"RESUMING FROM THE ROUNDED COPY in {copy.repo.url}, as {errors[0]}")
-                    return fetched
-                if not menders:
+    def _ask(
+        self, look: Callable[[Pusher, Repo], History], awaited: Sequence[Pusher]
+    ) -> dict[Pusher, History | CasckptError]:
+        """Asks all remotes at once. Those `awaited` have until the job ends, and the others until they fall silent."""
+        asked: dict[Pusher, tuple[Repo, Future[History]]] = {}
+        for pusher in self.pushers:
+            # Taken out, since its thread may outlast this call. It is put back if it answers.
+            view, thread = self.view(pusher), Pool(1)
+            del self.views[pusher]
+            view.expect_answer()
+            asked[pusher] = view, thread.submit(look, pusher, view)
+            thread.close()
+        limit = self._limit if self._limit > time.monotonic() else math.inf
+        answers: dict[Pusher, History | CasckptError] = {}
+        for pusher, (view, future) in asked.items():
+            while (left := min(limit, math.inf if pusher in awaited else view.answer_due) - time.monotonic()) > 0:
+                if wait_for([future], min(left, 1.0)).done:
                     break
-                copy = self._mended(copy, menders.pop(0))
-        raise errors[0]
-
-    def _mended(self, copy: Copy, source: Repo) -> Copy:
-        try:
-            mend(self.local, [copy], source)
-        except DamagedError:
-            return copy
-        return self._local_twin(copy) or copy
-
-    def _local_twin(self, copy: Copy) -> Copy | None:
-        listed = self.local.list_manifests(copy.name.run)
-        return next((Copy(self.local, name) for name in listed if name[:5] == copy.name[:5]), None)
-
-    def _fetch_copy(self, copy: Copy, target: Target, keep: bool) -> Fetched:
-        target.plan(copy.repo.contents(copy.name))
-        fetched = Fetched(copy.repo.record(copy.name))
-        if keep:
             try:
-                pulled = [Checkpoint([copy])]
-                copy_checkpoints(pulled, self.local, pulling=True, on_standalone=fetched.reencoded.add)
-                copy = self._local_twin(copy) or copy
-            except (NoSpaceError, DamagedError) as error:
-                # The damage may lie in a part that the state does not need, such as an attached file.
-                target.fetch(copy)
-                warn(f"step {copy.name.step} is restored straight from the remote, as it cannot be copied: {error}")
-                return fetched
-        target.fetch(copy)
-        return fetched
+                if not future.done():
+                    raise UnreachableError(f"{pusher.url} gave no answer in time; check the network and the endpoint")
+                answers[pusher], self.views[pusher] = future.result(), view
+            except CasckptError as error:
+                answers[pusher] = error
+        return answers
+
+    def warn_of_earlier_work(self) -> None:
+        """Before a start from step 0: whatever suggests that the user expected to resume."""
+        for repo in (self.local, *self.views.values()):
+            try:
+                hint = _earlier_work(repo)
+            except CasckptError as error:
+                hint = f"could not be searched for earlier checkpoints ({error})"
+            if hint:
+                warn(f"starting from step 0, but {repo.url} {hint}")
+
+
+def _earlier_work(repo: Repo) -> str | None:
+    paths = repo.retrying(repo.backend.peek)
+    for match in filter(None, map(_INNER_STORE.fullmatch, paths)):
+        return f"holds a store further down; if that is the one you mean, use {f'{repo.url}/{match[1]}'!r}"
+    if found := sorted({match[0] for match in map(_CHECKPOINT_NAME.match, paths) if match}):
+        return (
+            f"holds checkpoints that casckpt did not write ({some(list(map(repr, found)))}); "
+            "load one as you used to, and save from there, or take it in with `casckpt save`"
+        )
+    repo.refresh(manifests=False)
+    if repo.index.packs:
+        repo.refresh(packs=False)
+        if not repo.manifests:
+            return "holds packs and no steps; if it is an unfinished copy of a store, copy its `steps` folder too"
+    return None

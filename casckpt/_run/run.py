@@ -1,52 +1,55 @@
 """`Run`: what a training loop calls."""
 
+import math
 import os
+import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from concurrent.futures import wait as wait_for
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from types import TracebackType
 from typing import Any, TypeVar
 
 from casckpt._backends.urls import is_url, open_backend
 from casckpt._base.cpus import thread_count
-from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError, warn
+from casckpt._base.errors import AccessError, CasckptError, DamagedError, NoSpaceError, NotFoundError, UsageError, warn
+from casckpt._base.system import after_fork_in_child
 from casckpt._base.units import parse_count, parse_duration
+from casckpt._distributed.ranks import team_of
+from casckpt._distributed.rendezvous import WORLD
 from casckpt._files import scan
 from casckpt._format.contents import Contents
 from casckpt._format.names import clean_run_name
 from casckpt._format.precision import parse_precision
-from casckpt._format.record import Best
 from casckpt._format.selection import Patterns, Selection
 from casckpt._run.best_metric import BestMetricWatch
-from casckpt._run.cadence import Cadence, Every
+from casckpt._run.cadence import Every
 from casckpt._run.finder import Finder
-from casckpt._run.joint_resumer import FollowingResumer, LeadResumer
-from casckpt._run.joint_saver import FollowingSaver, LeadSaver
-from casckpt._run.pusher import Pusher
-from casckpt._run.remote import Remote
-from casckpt._run.resumer import Request, Resumer
-from casckpt._run.saver import Saver, Snapshot
+from casckpt._run.push.pusher import Pusher
+from casckpt._run.push.remote import Location, Remote, as_remotes, reduction_of
+from casckpt._run.resume import Resumer, Resumption
+from casckpt._run.saver import Saver
 from casckpt._run.schedule import Schedule
-from casckpt._run.team import Ranks, team_of
-from casckpt._state import WORLD, capture, measure, plain_config
-from casckpt._store import loading
-from casckpt._store.history import Checkpoint, History, Ref, clean_tags, split_ref
-from casckpt._store.info import StepInfo
-from casckpt._store.lineage import Lineage, clean_metrics
-from casckpt._store.repo import Repo, create_folder
-from casckpt._store.retention import Keep, best_rule, checked_keep
+from casckpt._state import capture, measure, plain_config
+from casckpt._store.history import loading
+from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.commit import Draft, Lineage, clean_metrics, last_contents
+from casckpt._store.history.resolver import Ref, clean_tags, resolve, resolve_for_loading, settled_history, split_ref
+from casckpt._store.history.retention import Keep, best_rule, checked_keep
+from casckpt._store.repo.repo import Repo
+from casckpt._store.reports.info import StepInfo, describe_with_config
 
 T = TypeVar("T")
-Location = str | os.PathLike[str]
 
 _PROBE_PATIENCE = 5.0
 # Files beyond this are not copied into memory; the save then streams, and returns when it is done.
 _FILES_IN_MEMORY = 64 << 20
 
-_dropped: list[Saver] = []
-os.register_at_fork(after_in_child=_dropped.clear)
+_unclosed: dict[Saver, Schedule] = {}
+"""Of this process's runs, whether or not anything still refers to them."""
+after_fork_in_child(_unclosed.clear)
 
 
 class Run:
@@ -84,47 +87,42 @@ class Run:
         group: Any = WORLD,
     ) -> None:
         self._name, self._keep = clean_run_name(name), checked_keep(keep)
-        self._config, self._background = plain_config(config), background
-        self._schedule = Schedule(every, time_limit)
-        self._counts_steps = bool(Cadence(every).steps)
-        self._team = team = team_of(group, self._name)
-        repo = Repo(open_backend(path), thread_count(threads))
-        if not repo.backend.is_folder:
+        self._config, self._precision, self._background = plain_config(config), parse_precision(precision), background
+        self._schedule = schedule = Schedule(every, time_limit)
+        self._team = team = team_of(group, self._name, lambda: schedule.signal.received)
+        repo, remotes = Repo(open_backend(path), thread_count(threads)), as_remotes(remotes)
+        if not repo.backend.folder:
             raise UsageError(f"a run's own store is a folder; write Run('ckpt', remotes=[{repo.url!r}])")
-        pushers = [Pusher(remote, self._name, keep, repo) for remote in _remotes(remotes)]
+        pushers = [Pusher(remote, self._name, keep, repo) for remote in remotes]
         urls = [pusher.url for pusher in pushers]
         for url in {url for url in urls if urls.count(url) > 1}:
             raise UsageError(f"{url} is given twice as a remote; give each remote its own folder or prefix")
         if repo.url in urls:
             raise UsageError(f"{repo.url} is the run's own store, so it cannot be a remote too")
         self._folders = [url for url in (repo.url, *urls) if not is_url(url)]
-        self._finder = Finder(repo, self._name, pushers)
-        pushers = [] if team.rank else pushers
-        settings = (repo, self._name, keep, parse_precision(precision), pushers)
-        self._saver: Saver
-        self._resumer: type[Resumer]
-        if not isinstance(team, Ranks):
-            self._saver, self._resumer = Saver(*settings), Resumer
-        elif team.rank:
-            self._saver, self._resumer = FollowingSaver(team, *settings), FollowingResumer
-        else:
-            self._saver, self._resumer = LeadSaver(team, *settings), LeadResumer
-        self._pid, self._closed, self._stopped = os.getpid(), False, False
+        subsets = (reduction_of(remote).only for remote in remotes)
+        self._unmatched = [str(pattern) for only in subsets if only for pattern in only.patterns]
+        """What the remotes' `only` names, until a save has shown that it is there."""
+        self._finder = Finder(repo, pushers, schedule.deadline)
+        self._saver = saver = Saver(repo, self._name, keep, [] if team.rank else pushers, team, schedule.deadline)
+        self._pid, self._closed, self._stopped, self._has_saved = os.getpid(), False, False, False
         self._unfinished = ""
         self._best_metric = BestMetricWatch(keep.best if keep and not team.rank else None)
-        create_folder(repo)
-        repo.check_format()
-        self._saver.start()
-        wait_for([pusher.probe for pusher in pushers], _PROBE_PATIENCE)
-        for pusher in pushers:
+        _open_own_store(repo, writes=not team.rank)
+        self._start()
+        wait_for(
+            [pusher.probe for pusher in saver.pushers], min(_PROBE_PATIENCE, (schedule.deadline - time.monotonic()) / 4)
+        )
+        for pusher in saver.pushers:
             if pusher.strict and pusher.probe.done() and pusher.probe.exception():
-                self._saver.stop()
+                saver.stop()
+                del _unclosed[saver]
                 pusher.probe.result()
-        if self._schedule.is_set:
-            self._schedule.signal.watch()
+        if schedule.is_set:
+            schedule.signal.watch()
         # A notebook may drop a run without closing it. Its saves still land, at the latest on exit.
-        self._when_dropped = weakref.finalize(self, _let_go, self._saver, self._schedule)
-        self._when_dropped.atexit = False  # type: ignore[misc]
+        self._when_dropped = weakref.finalize(self, _let_go, saver, self._finder)
+        self._when_dropped.atexit = False
 
     def __enter__(self) -> "Run":
         return self
@@ -156,38 +154,42 @@ class Run:
         """
         self._require_open()
         saver, team = self._saver, self._team
-        with team.together("save") as meeting:
+        with team.barrier("save") as barrier:
             step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
             if not isinstance(files, Mapping | None):
                 raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
-            captured = capture(state, rank=team.rank, ranks=team.size)
+            captured = capture(state, rank=team.rank, ranks=team.size, check=not self._has_saved)
             scanned = scan(files, skip=self._folders) if files else None
+            self._start()
             saver.await_write()
             if not saver.lineage and not team.rank:
                 self._begin_without_resume(step)
             contents = Contents(captured.tree, scanned.files if scanned else [], captured.rng, self._config)
-            snapshot = Snapshot(step, contents, metrics, tags, scanned)
+            draft = Draft(step, contents, metrics, tags, scanned, self._precision, team.size)
             detached = self._background and (not scanned or scanned.detach(_FILES_IN_MEMORY))
-            staged = detached and saver.stager.stage(captured)
-            meeting.call = f"save({step})"
-            meeting.raise_flags(
+            draft.is_snapshot = detached and saver.stager.stage(captured)
+            barrier.call = f"save({step})"
+            barrier.raise_flags(
                 final=self._schedule.is_ending(saver.seconds_per_save),
                 sharded=captured.sharded and team.rank > 0,
                 strict=any(pusher.strict for pusher in saver.pushers),
+                **{f"has {pattern}": Selection(pattern).matches_in(contents) for pattern in self._unmatched},
             )
-        snapshot.final, snapshot.sharded = "final" in meeting.flags, "sharded" in meeting.flags
-        if snapshot.sharded:
-            saver.require_shared_store()
-        if staged:
-            saver.save_in_background(snapshot)
-        else:
-            saver.save_now(snapshot)
-        self._stopped = snapshot.final
+        if sharded := "sharded" in barrier.flags:
+            team.require_shared_store(saver.repo)
+        saver.save(draft, final="final" in barrier.flags, sharded=sharded)
+        self._stopped, self._has_saved = "final" in barrier.flags, True
         self._schedule.restart(step)
         self._best_metric.saved(metrics)
-        if "strict" in meeting.flags:
-            with team.together("the end of save"):
+        if "strict" in barrier.flags:
+            with team.barrier("the end of save"):
                 saver.raise_strict_failure(step)
+        unmatched, self._unmatched = self._unmatched, []
+        for pattern in (pattern for pattern in unmatched if f"has {pattern}" not in barrier.flags):
+            raise UsageError(
+                f"step {step} is saved locally, but a remote's only={pattern!r} matches nothing in it, so nothing "
+                "can be pushed there; name an entry of the state, such as 'model'"
+            )
 
     def resume(
         self,
@@ -197,21 +199,37 @@ class Run:
         only: Patterns | None = None,
         allow_changes: Patterns = (),
         offline: bool = False,
+        keep_hyperparameters: bool = False,
     ) -> int:
         """Restores a step into the dict `state`, and returns its number, or 0 for an empty run.
 
         Hashes, the config, keys, shapes and dtypes are checked before anything changes. `allow_changes` names
         config fields that may differ. A remote that does not answer is an error, unless `offline` is set.
+        With `keep_hyperparameters`, the optimizer options and base learning rates in `state` stay as they are.
         """
         self._require_open()
-        saver, team = self._saver, self._team
-        with team.together("resume") as meeting:
-            request = Request(state, *split_ref(ref, self._name), only, self._config, allow_changes, offline)
-            meeting.call = f"resume({request.run}:{request.ref})"
-            _await_dropped_runs(saver)
+        saver, team, finder = self._saver, self._team, self._finder
+        with team.barrier("resume") as barrier:
+            run, ref = split_ref(ref, self._name)
+            allow_changes = list(allow_changes) if isinstance(allow_changes, Iterator) else allow_changes
+            selection, allowed = _selection(only), _selection(allow_changes or None)
+            asked = Resumption(
+                state, run, ref, selection, self._config, allowed, offline, keep_hyperparameters, saver, team
+            )
+            barrier.call = f"resume({run}:{ref})"
+            self._start()
+            _take_over(saver)
             saver.drain()
             saver.await_write()
-        step = self._resumer(team, saver, self._finder, best_rule(self._keep), request).resume()
+
+        def view(url: str | None) -> Repo | None:
+            return next((finder.view(p) for p in finder.pushers if p.url == url), None) if url else finder.local
+
+        step = team.resume(
+            asked, view, lambda restorer: Resumer(asked, finder, best_rule(self._keep), restorer).resume()
+        )
+        self._config = asked.config
+        finder.close()
         self._schedule.restart(step)
         if self._background:
             saver.prepare(*measure(state, rank=team.rank, ranks=team.size))
@@ -219,12 +237,13 @@ class Run:
 
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None) -> Any:
         """The saved tree in built-in containers. Nothing else is touched."""
-        selection = None if only is None else Selection(only)
-        return self._read(ref, lambda history, checkpoint: loading.load(checkpoint, selection), selection, True)
+        selection = _selection(only)
+        choose = partial(resolve_for_loading, only=selection)
+        return self._read(ref, lambda history, checkpoint: loading.load(checkpoint, selection), choose)
 
     def info(self, ref: Ref = "latest") -> StepInfo:
         """A step's metrics, tags, config and sizes."""
-        return self._read(ref, lambda history, found: loading.full_info(history, found, self._saver.repo))
+        return self._read(ref, lambda history, found: describe_with_config(history, found, self._finder.local))
 
     def restore_files(self, out: Location, ref: Ref = "latest", *, overwrite: bool = False) -> None:
         """Writes the `files` of a step into the folder `out`."""
@@ -232,8 +251,8 @@ class Run:
 
     def steps(self) -> list[int]:
         """The steps in the local store, oldest save first."""
-        self._saver.drain()
-        return [checkpoint.step for checkpoint in self._finder.local_history(self._name).standing]
+        with self._reading() as finder:
+            return [checkpoint.step for checkpoint in settled_history(finder.local, self._name).standing]
 
     def due(self, step: int) -> bool:
         """Whether to save now: by `every`, on SIGTERM, or near `time_limit`."""
@@ -242,7 +261,7 @@ class Run:
         by_cadence = self._schedule.is_due(parse_count(step, "the step", least=0))
         ending = self._schedule.is_ending(self._saver.seconds_per_save) and not self._stopped
         # Ranks count the same steps, but each has its own clock and signals.
-        if by_cadence and self._counts_steps:
+        if by_cadence and self._schedule.counts_steps:
             return True
         return self._team.anyone(by_cadence or ending)
 
@@ -257,26 +276,32 @@ class Run:
             raise CasckptError(self._unfinished)
         if not self._closed:
             self._require_open()
-            self._saver.wait(None if timeout is None else 0 if timeout == 0 else parse_duration(timeout, "timeout"))
+            self._start()
+            self._saver.wait(_deadline(timeout))
 
-    def close(self) -> None:
-        """Like `wait`, and pushes the latest step whatever the cadence. Reading still works afterwards."""
+    def close(self, timeout: float | str | timedelta | None = None) -> None:
+        """Like `wait`, and pushes the latest step whatever the cadence. Reading still works afterwards.
+
+        It raises after `timeout`, or at the run's `time_limit`, naming what has not been pushed.
+        """
         if self._unfinished:
             warn(self._unfinished)
-        self._close(collective=True)
+        self._close(_deadline(timeout), collective=True)
 
-    def _close(self, collective: bool) -> None:
+    def _close(self, deadline: float = math.inf, *, collective: bool) -> None:
         if self._closed or os.getpid() != self._pid:
             return
+        self._start()
         self._closed = True
         self._when_dropped.detach()
+        _unclosed.pop(self._saver, None)
         self._unfinished = (
             f"this Run was closed before all was saved and pushed; see `casckpt ls`, and `casckpt push` what "
             f"a remote lacks from {self._saver.repo.url}"
         )
         try:
-            with self._team.parting(collective):
-                self._saver.close()
+            with self._team.closing(collective):
+                self._saver.close(deadline)
             self._unfinished = ""
         finally:
             self._finder.close()
@@ -285,62 +310,97 @@ class Run:
         if self._schedule.signal.deferred:
             raise self._schedule.signal.deferred
 
+    def _start(self) -> None:
+        """Also after a later `Run` has taken over."""
+        _unclosed[self._saver] = self._schedule
+        self._saver.start()
+
     def _require_open(self) -> None:
         if self._closed or os.getpid() != self._pid:
             reason = "is closed" if self._closed else "belongs to the process that this one was forked from"
             raise UsageError(f"this Run {reason}; make a new one")
 
-    def _best(self, run: str) -> Best | None:
-        return best_rule(self._keep) if run == self._name else None
+    @contextmanager
+    def _reading(self) -> Iterator[Finder]:
+        finder = self._finder
+        if self._pid == os.getpid():
+            self._saver.drain()
+        else:
+            # The fork may have come in the middle of a save, whose threads and half-made changes stayed behind.
+            local = Repo(open_backend(finder.local.url), finder.local.threads)
+            finder = Finder(local, finder.pushers, math.inf)
+        try:
+            yield finder
+        finally:
+            finder.close()
+            if self._closed or finder is not self._finder:
+                finder.local.close()
 
     def _read(
-        self,
-        ref: Ref,
-        use: Callable[[History, Checkpoint], T],
-        only: Selection | None = None,
-        whole: bool = False,
+        self, ref: Ref, use: Callable[[History, Checkpoint], T], choose: Callable[..., Checkpoint] = resolve
     ) -> T:
         run, within = split_ref(ref, self._name)
-
-        def pick(history: History) -> Checkpoint:
-            if whole:
-                return loading.resolve_holding(history, within, only, self._best(run))
-            return history.resolve(within, self._best(run))
-
-        self._saver.drain()
-        # A step that this process saved needs no word from the remotes, which may be slow.
-        if own := self._saver.own:
-            with suppress(NotFoundError, DamagedError):
-                local = self._finder.local_history(run)
-                if within != "best" and (checkpoint := pick(local)).author == own.author:
-                    return use(local, checkpoint)
-        return use(*self._finder.reachable_history(run, pick))
+        pick = partial(choose, ref=within, best=best_rule(self._keep) if run == self._name else None)
+        with self._reading() as finder:
+            # A step that this process saved needs no word from the remotes, which may be slow.
+            if (own := self._saver.own) and within != "best":
+                with suppress(NotFoundError, DamagedError):
+                    local = settled_history(finder.local, run)
+                    if (checkpoint := pick(local)).author == own.author:
+                        return use(local, checkpoint)
+            return use(*finder.find(run, pick))
 
     def _begin_without_resume(self, step: int) -> None:
         saver = self._saver
-        _await_dropped_runs(saver)
+        _take_over(saver)
         saver.drain()
-        local = self._finder.local_history(self._name)
+        local = settled_history(saver.repo, self._name)
         probes = [pusher.probe for pusher in saver.pushers if pusher.probe.done() and not pusher.probe.exception()]
         history = History.of(self._name, local.copies + [copy for probe in probes for copy in probe.result().copies])
         way_out = "call resume first, or give this run another name"
-        saver.lineage = Lineage.without_resume(history, step, best_rule(self._keep), way_out)
-        saver.bases.follow_last(local)
+        lineage = Lineage.without_resume(history, step, best_rule(self._keep), way_out)
+        saver.bases.follow(last := last_contents(local))
+        self._config = last.config if self._config is None else self._config
+        saver.lineage = lineage
 
 
-def _remotes(given: Location | Remote | Iterable[Location | Remote] | None) -> list[Remote]:
-    several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given] * (given is not None)
-    return [remote if isinstance(remote, Remote) else Remote(remote) for remote in several]  # type: ignore[arg-type]
+def _selection(patterns: Patterns | None) -> Selection | None:
+    return None if patterns is None else Selection(patterns)
 
 
-def _let_go(saver: Saver, schedule: Schedule) -> None:
-    _dropped.append(saver)
-    saver.release_memory()
-    schedule.signal.stop_watching()
+def _deadline(timeout: float | str | timedelta | None) -> float:
+    if timeout is None:
+        return math.inf
+    return time.monotonic() + (0 if timeout == 0 else parse_duration(timeout, "timeout"))
 
 
-def _await_dropped_runs(saver: Saver) -> None:
-    """A notebook cell that is run again must find the step that its last `Run` is still writing."""
-    for other in [other for other in _dropped if (other.repo.url, other.run) == (saver.repo.url, saver.run)]:
-        other.drain()
-        _dropped.remove(other)
+def _open_own_store(repo: Repo, writes: bool) -> None:
+    repo.retrying(partial(repo.backend.create, own=True))
+    repo.check_format()
+    try:
+        if writes:
+            repo.retrying(repo.backend.check_writable)
+            repo.ensure_format()
+    except AccessError as error:
+        warn(f"steps can be loaded from this store, but not saved to it; to go on from it, make it a remote: {error}")
+    except NoSpaceError:
+        pass  # The first save makes room, or says so.
+
+
+def _let_go(saver: Saver, finder: Finder) -> None:
+    if schedule := _unclosed.get(saver):
+        schedule.signal.stop_watching()
+        saver.park()
+        finder.close()
+
+
+def _take_over(saver: Saver) -> None:
+    """A notebook cell that is run again must find the step that its last `Run` is still writing, and leak nothing.
+
+    That `Run` may be alive in a traceback. It works again if it is used again.
+    """
+    for other, schedule in list(_unclosed.items()):
+        if other is not saver and (other.repo.url, other.run) == (saver.repo.url, saver.run):
+            schedule.signal.stop_watching()
+            other.hand_over([pusher.url for pusher in saver.pushers])
+            _unclosed.pop(other, None)

@@ -1,266 +1,287 @@
-"""The local store's thread: it writes each snapshot, hands it to the pushers, and rotates."""
+"""The local store's thread: it commits each step, offers it to the pushers, and rotates."""
 
+import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
-from concurrent.futures import wait as wait_for
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from functools import partial
 
-from casckpt._base.errors import CasckptError, NoSpaceError, TransientError, warn_from_thread
-from casckpt._base.pool import Pool, _run
-from casckpt._files import Scan
+from casckpt._base.errors import CasckptError, NoSpaceError, TransientError, as_casckpt_error, warn_from_thread
+from casckpt._base.interpreter import call_at_exit, cancel_at_exit, prompt_gil
+from casckpt._base.pool import Pool
+from casckpt._distributed.team import Team
 from casckpt._format.contents import Contents
-from casckpt._format.precision import rounded
 from casckpt._format.record import Record
-from casckpt._run.delivery import warn_if_diverged
-from casckpt._run.interpreter import call_at_exit, cancel_at_exit, prompt_gil
-from casckpt._run.pusher import Pusher
+from casckpt._run.push.delivery import warn_if_diverged
+from casckpt._run.push.pusher import Pusher
 from casckpt._state import Stager
-from casckpt._store.collector import Collector
-from casckpt._store.encoding import Bases, store_blobs
-from casckpt._store.history import History
-from casckpt._store.lineage import Lineage
-from casckpt._store.repo import Repo
-from casckpt._store.retention import Keep, size_cap
-from casckpt._store.rotation import rotate
-from casckpt._store.writer import Writer, write
+from casckpt._store.gc.collector import Collector
+from casckpt._store.gc.prune import prune
+from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.commit import Draft, Fill, Lineage
+from casckpt._store.history.resolver import some
+from casckpt._store.history.retention import Keep, Policy
+from casckpt._store.repo.encoding import Bases
+from casckpt._store.repo.repo import Repo
 
 LAST_PUSH_PATIENCE = 20.0
 """Seconds in which `close` starts another attempt at a remote that may come back."""
 _LAST_COLLECTION_PATIENCE = 2.0
 
 
-@dataclass
-class Snapshot:
-    step: int
-    contents: Contents
-    metrics: dict[str, float]
-    tags: list[str]
-    files: Scan | None
-    final: bool = False
-    sharded: bool = False
-    """Whether ranks other than 0 have shards to write."""
-    taken: float = field(default_factory=time.monotonic)
-
-
 class Saver:
     """Its `repo` is the caller's to use between `drain` and the next `save`."""
 
-    ranks = 1
-
     def __init__(
-        self, repo: Repo, run: str, keep: Keep | None, precision: dict[str, str], pushers: Sequence[Pusher]
+        self, repo: Repo, run: str, keep: Keep | None, pushers: Sequence[Pusher], team: Team, limit: float
     ) -> None:
-        self.repo, self.run, self.pushers = repo, run, pushers
-        self._keep, self._precision = keep, precision
-        repo.spares_cache = not pushers
+        """`limit` is when the job ends. It bounds only the last pushes: giving up a local save would help nobody."""
+        self._limit = limit
+        self.repo, self.run, self.pushers, self._keep, self._team = repo, run, pushers, keep, team
+        repo.bypasses_page_cache = not pushers
         self.stager = Stager(repo.workers)
         self.lineage: Lineage | None = None
         self.bases = Bases(keeps_everything=keep is None)
         self.own: Record | None = None
         """The newest step that this process answers for."""
-        self._collector = Collector(repo)
-        self._history = History(run, [])
+        self._collector, self._history = Collector(repo), History(run)
+        self._collector.expects_garbage = True  # A killed process may have left some.
         self._thread = Pool(1)
         self._writing: Future[None] | None = None
-        self._last_task: Future[None] | None = None
-        self._unfinished_step: int | None = None
-        self._has_collected = self._has_pins = self._saved = self._offer_failed = self._is_queued = False
+        self._step: int | None = None
+        self._is_queued = self._is_parked = self._has_saved = self._must_offer = self._must_prune = False
         self._durations: deque[float] = deque(maxlen=5)
 
     def start(self) -> None:
+        """Also after `park`."""
+        if self._is_parked:
+            self.drain()
+            self._must_offer = self._has_saved
         self.repo.start()
         self._thread.start()
         for pusher in self.pushers:
             pusher.start()
         call_at_exit(self.close)
+        self._is_parked = False
+
+    def park(self) -> None:
+        """Lets the saves and pushes end by themselves, and then the threads."""
+        if not self._is_parked:
+            self._is_parked = True
+            self._thread.submit(self._wind_down)
+            self._thread.close()
+
+    def hand_over(self, remotes: Collection[str]) -> None:
+        """Waits for the saves, and leaves it to another `Saver` of the same run to push to those remotes."""
+        self.park()
+        self.drain()
+        for pusher in self.pushers:
+            if pusher.url in remotes:
+                pusher.backlog.give_up()
+        if all(pusher.url in remotes for pusher in self.pushers):
+            cancel_at_exit(self.close)
+
+    def _wind_down(self) -> None:
+        try:
+            if self._has_saved:
+                self.offer(final=True)
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        for pusher in self.pushers:
+            pusher.park()
+        self.stager.release()
+        self.repo.close()
 
     def seconds_per_save(self) -> float | None:
         """The longest recent save with its pushes, or None until each has been timed."""
-        own, *pushes = [list(timed) for timed in (self._durations, *(pusher.durations for pusher in self.pushers))]
+        own, *pushes = [list(timed) for timed in (self._durations, *(p.durations for p in self.pushers))]
         return max(own) + max(map(max, pushes), default=0) if own and all(pushes) else None
 
     def prepare(self, nbytes: int, pinned: bool, replicated: int) -> None:
-        self._last_task = self._thread.submit(self.stager.prepare, nbytes, pinned, replicated)
+        self._thread.submit(self.stager.prepare, nbytes, pinned, replicated)
 
-    def release_memory(self) -> None:
-        self._thread.submit(self.stager.release)
-
-    def require_shared_store(self) -> None:
-        """Collective. Raises unless every rank sees this store."""
-
-    def save_in_background(self, snapshot: Snapshot) -> None:
-        self._unfinished_step = snapshot.step
-        # Recorded before it is queued: after Ctrl-C in between, the next save must still leave its memory alone.
-        self._writing, self._is_queued = Future(), False
-        self._thread.submit(_run, self._writing, self._write_or_warn, (snapshot,))
-        self._is_queued = True
-        self._last_task = self._thread.submit(self._tidy, snapshot.final)
-
-    def save_now(self, snapshot: Snapshot) -> None:
-        """In the caller's thread: were it interrupted while waiting, live tensors would be read as they change."""
-        self.drain()
-        self._write(snapshot)
-        self._tidy(snapshot.final)
+    def save(self, draft: Draft, *, final: bool, sharded: bool) -> None:
+        """Only a snapshot is written in the background: after Ctrl-C, live tensors would be read as they change."""
+        self._step = draft.step
+        if draft.is_snapshot:
+            # Recorded before it is queued, so that even after Ctrl-C the next save leaves its memory alone.
+            self._is_queued, self._writing = False, Future()
+            self._thread.submit(self._write_or_warn, draft, sharded, time.monotonic(), future=self._writing)
+            self._is_queued = True
+            self._thread.submit(self._tidy, final)
+        else:
+            self.drain()
+            self._write(draft, sharded, time.monotonic())
+            self._tidy(final)
 
     def await_write(self) -> None:
         """Waits until the snapshot's memory is free, and raises if it was not stored."""
-        if self._writing and not self._is_queued and self._writing.cancel():
+        if not (writing := self._writing):
+            return
+        if not self._is_queued and writing.cancel():
             self._writing = None
-        if self._writing:
-            wait_for([self._writing])
-            writing, self._writing = self._writing, None
-            writing.result()
+            return
+        error, self._writing = writing.exception(), None
+        if isinstance(error, CasckptError):
+            raise error
+        if error:
+            raise CasckptError(f"step {self._step} was not saved: {as_casckpt_error(error)}") from error
 
-    def drain(self, timeout: float | None = None) -> None:
-        if self._last_task and wait_for([self._last_task], timeout).not_done:
-            raise CasckptError(f"step {self._unfinished_step} is still being saved to {self.repo.url}; wait longer")
+    def drain(self, deadline: float = math.inf) -> None:
+        if not self._thread.wait_until_idle(None if deadline == math.inf else max(0.01, deadline - time.monotonic())):
+            raise CasckptError(f"step {self._step} is still being saved to {self.repo.url}; wait longer")
 
     def offer(self, *, final: bool) -> None:
         if self.own and self.pushers:
-            self._offer_failed = True
-            history = self._listed()
+            self._must_offer = True
+            if final:  # Another process may have tagged a step since the last save.
+                self.repo.refresh(packs=False, run=self.run)
+            self._history = self._history.updated(self.repo)
             for pusher in self.pushers:
-                pusher.offer(history, self.own, final=final)
-            self._offer_failed = False
+                pusher.backlog.offer(self._history, self.own, final=final)
+                if final:
+                    pusher.hurry()
+        self._must_offer = False
 
     def raise_strict_failure(self, step: int) -> None:
         for pusher in self.pushers:
             if pusher.strict and (failure := pusher.take_failure()):
                 raise type(failure)(f"step {step} is saved locally, but a push to {pusher.url} failed: {failure}")
 
-    def wait(self, timeout: float | None = None, *, final: bool = False) -> None:
+    def wait(self, deadline: float = math.inf, *, final: bool = False) -> None:
         """Pushes are awaited even after a local failure; the first error is raised, naming all."""
-        started = time.monotonic()
-
-        def left() -> float | None:
-            return None if timeout is None else max(0.0, started + timeout - time.monotonic())
-
-        self.drain(timeout)
+        self.drain(deadline)
         errors: list[CasckptError] = []
-        try:
-            self.await_write()
-        except CasckptError as error:
-            errors.append(error)
-        try:
-            if self._offer_failed or (final and self._saved):
-                self.offer(final=final and self._saved)
-        except CasckptError as error:
-            errors.append(error)
-        patience = LAST_PUSH_PATIENCE if final else 0
-        for pusher, ticket in [(pusher, pusher.hurry()) for pusher in self.pushers]:
-            failure = pusher.await_delivery(ticket, left())
-            while isinstance(failure, TransientError) and time.monotonic() < started + patience:
-                time.sleep(min(failure.retry_after or 1, patience))
-                failure = pusher.await_delivery(pusher.hurry(), left())
-            errors += [failure] if failure else []
-        # A step that could not be offered is not pinned, and must not be rotated away.
-        if (self._has_pins or self._collector.is_waiting) and not self._offer_failed:
-            self._rotate(_LAST_COLLECTION_PATIENCE if final else 0)
+        is_last = final and self._has_saved and not self._is_parked
+        for step in (self.await_write, partial(self.offer, final=is_last) if is_last or self._must_offer else tuple):
+            try:
+                step()
+            except CasckptError as error:
+                errors.append(error)
+        errors += self._await_pushes(deadline, final, recheck=is_last)
+        # A step that could not be offered is not owed to a remote yet, and must not be rotated away.
+        if self._must_prune and not self._must_offer and not self._is_parked:
+            try:
+                self._prune(patience=max(0, min(_LAST_COLLECTION_PATIENCE * final, deadline - time.monotonic())))
+            except CasckptError as error:
+                errors.append(type(error)(f"old steps could not be rotated out of {self.repo.url}: {error}"))
         if errors:
             raise errors[0] if len(errors) == 1 else type(errors[0])("; ".join(map(str, errors)))
 
-    def close(self) -> None:
-        self.drain()
+    def _await_pushes(self, deadline: float, final: bool, recheck: bool) -> list[CasckptError]:
+        now, limit, errors = time.monotonic(), self._limit if final else math.inf, []
+        # A job that has outlived its limit was not bound by it, so there only silence ends the wait.
+        is_late = limit <= now
+        deadline = deadline if is_late else min(deadline, limit)
+        for pusher, ticket in [(pusher, pusher.hurry(recheck)) for pusher in self.pushers]:
+            is_patient = pusher.required and not is_late
+            retry_until = min(now + LAST_PUSH_PATIENCE, deadline) if final and is_patient else 0
+            failure = pusher.await_delivery(ticket, deadline, is_patient)
+            while isinstance(failure, TransientError) and time.monotonic() < retry_until:
+                time.sleep(max(0, min(failure.retry_after or 1, retry_until - time.monotonic())))
+                failure = pusher.await_delivery(pusher.hurry(), deadline, is_patient)
+            if failure and pusher.required:
+                errors.append(failure)
+            elif failure:
+                warn_from_thread(str(failure))
+        return errors
+
+    def close(self, deadline: float = math.inf) -> None:
         try:
-            self.wait(final=True)
+            self.wait(deadline, final=True)
         finally:
             self.stop()
 
     def stop(self) -> None:
+        """Waits for nothing. A write that is still under way keeps its memory and its threads until it ends."""
         cancel_at_exit(self.close)
+        self._has_saved = False
+        if not self._is_parked:
+            self._is_parked = True
+            if self._thread.wait_until_idle(0.1):
+                self._release()
+            else:
+                self._thread.submit(self._release)
+            self._thread.close()
         for pusher in self.pushers:
-            pusher.close()
-        self.stager.release()
-        self._thread.close()
-        self.repo.close()
+            pusher.backlog.give_up()
 
-    def _write_or_warn(self, snapshot: Snapshot) -> None:
+    def _write_or_warn(self, draft: Draft, sharded: bool, started: float) -> None:
         try:
             with prompt_gil():
-                self._write(snapshot)
+                self._write(draft, sharded, started)
         except CasckptError as error:
             warn_from_thread(str(error))
             raise
-        except Exception as error:
-            raise CasckptError(f"step {snapshot.step} was not saved: {type(error).__name__}: {error}") from error
 
-    def _write(self, snapshot: Snapshot) -> None:
+    def _write(self, draft: Draft, sharded: bool, started: float) -> None:
         try:
-            try:
-                self._commit(snapshot)
-            except NoSpaceError:
-                # A killed process may have left debris. No checkpoint is deleted to make room.
-                self._collect_debris()
-                self._commit(snapshot)
-        except CasckptError as error:
-            self._collect_debris()
-            raise type(error)(f"step {snapshot.step} was not saved, and earlier steps are intact: {error}") from error
+            self.bases.follow(self._team.save(self.repo, draft, self.bases, sharded, partial(self._commit, draft)))
         finally:
-            if snapshot.files:
-                snapshot.files.close()
-        self._time(snapshot)
+            if draft.files:
+                draft.files.close()
+        self._durations.append(time.monotonic() - started)
 
-    def _listed(self) -> History:
-        self._history = self._history.relisted(self.repo)
-        return self._history
-
-    def _time(self, snapshot: Snapshot) -> None:
-        self._durations.append(time.monotonic() - snapshot.taken)
-
-    def _commit(self, snapshot: Snapshot) -> None:
+    def _commit(self, draft: Draft, fill: Fill) -> Contents:
         assert self.lineage
-        repo, contents = self.repo, rounded(snapshot.contents, self._precision)
-        record = self.lineage.record(snapshot.step, snapshot.metrics, snapshot.tags, self._listed())
-        record = replace(record, precision=self._precision, ranks=self.ranks)
-
-        def work(writer: Writer) -> tuple[Record, Contents]:
-            repo.read_indexes()
-            stored = self._store(writer, contents, snapshot)
-            sized = replace(record, plain_size=stored.plain_size)
-            writer.commit(sized, stored)
-            return sized, stored
-
-        self.own, stored = write(repo, work)
-        self.lineage.last = self.own
-        self.bases.follow(stored)
-        self._saved = True
-
-    def _store(self, writer: Writer, contents: Contents, snapshot: Snapshot) -> Contents:
-        """Puts the chunks, and returns what the manifest is to hold."""
-        store_blobs(writer, contents, self.bases)
-        if snapshot.files:
-            snapshot.files.check_unchanged()
+        had_garbage, self._collector.expects_garbage = self._collector.expects_garbage, True
+        try:
+            contents = self._commit_making_room(self.lineage, draft, fill)
+        except CasckptError as error:
+            with suppress(CasckptError):  # The save's own error is the one to report.
+                prune(self._collector, self._history)
+            raise type(error)(f"step {draft.step} was not saved, and earlier steps are intact: {error}") from error
+        self._collector.expects_garbage = had_garbage
+        self._must_offer = self._must_prune = self._has_saved = True
+        self.own = self.lineage.last
         return contents
 
-    def _collect_debris(self) -> None:
-        self._has_collected = False
-        with suppress(CasckptError):  # The save's own error is the one to report.
-            self.repo.list_packs()
-            self._collector.collect()
+    def _commit_making_room(self, lineage: Lineage, draft: Draft, fill: Fill) -> Contents:
+        """On a full disk, what the policy has already given up goes first. Last go those that a remote is owed."""
+        for spares_owed in (True, False):
+            try:
+                return lineage.commit(self.repo, draft, fill)
+            except NoSpaceError:
+                if not spares_owed and not any(pusher.backlog.owed for pusher in self.pushers):
+                    raise
+            policy = self._policy(lineage.last) if lineage.last and lineage.last.run == self.run else None
+            if policy and not spares_owed:
+                policy = policy._replace(owed=())
+            self._collector.expects_garbage = True
+            with suppress(CasckptError):
+                self._history = prune(self._collector, self._history, policy, report=self._give_up, is_full=True)
+        return lineage.commit(self.repo, draft, fill)
 
     def _tidy(self, final: bool) -> None:
         try:
             with prompt_gil():
-                self.offer(final=final)
-                self._rotate()
-        except Exception as error:
+                if self._must_offer:
+                    self.offer(final=final)
+                if self._must_prune:
+                    self._prune()
+        except Exception as error:  # `wait` and `close` try again, and raise.
             warn_from_thread(f"steps in {self.repo.url} could not be queued for pushing or rotated: {error}")
 
-    def _rotate(self, patience: float = 0) -> None:
-        if not self.own or not self._saved:
-            return
-        repo, keep = self.repo, self._keep
-        history = self._listed()
-        pinned = set().union(*(pusher.pinned for pusher in self.pushers))
-        self._has_pins = bool(pinned)
-        try:
-            if rotate(self._collector, history, keep, self.own, pinned) or repo.doom_lists or not self._has_collected:
-                self._has_collected = False
-                self._collector.collect(cap=size_cap(keep), patience=patience)
-                self._has_collected = True
-        except CasckptError as error:
-            warn_from_thread(f"old steps could not be rotated out of {repo.url} this time: {error}")
-        warn_if_diverged(history, self.own, repo.url)
+    def _prune(self, patience: float = 0) -> None:
+        assert self.own
+        policy = self._policy(self.own)
+        self._history = prune(self._collector, self._history, policy, report=self._give_up, patience=patience)
+        self._must_prune = bool(policy.owed) or self._collector.is_waiting
+        warn_if_diverged(self._history, self.own, self.repo.url)
+
+    def _policy(self, own: Record) -> Policy:
+        backlogs = [pusher.backlog for pusher in self.pushers]
+        sending = {checkpoint.id for backlog in backlogs if (checkpoint := backlog.sending)}
+        return Policy(self._keep, own, {key for backlog in backlogs for key in backlog.owed}, sending)
+
+    def _give_up(self, history: History, going: list[Checkpoint]) -> None:
+        for pusher in self.pushers:
+            if unsent := pusher.backlog.give_up(checkpoint.id for checkpoint in going):
+                warn_from_thread(
+                    f"step {some([checkpoint.step for checkpoint in unsent])} will not be pushed to {pusher.url}, "
+                    f"which is down or too slow: there is no room to keep it in {self.repo.url} any longer"
+                )

@@ -1,16 +1,13 @@
 """When to save, and when to save one last time: by cadence, on SIGTERM, or before a time limit."""
 
-import os
-import signal
-import threading
+import math
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from types import FrameType
-from typing import Any
 
 from casckpt._base.units import parse_duration
 from casckpt._run.cadence import Cadence, Every
+from casckpt._run.signals import Termination
 
 # Shares of the time limit, each with its most in seconds: for leaving the script, and for a save not yet timed.
 _SLACK, _UNMEASURED = (0.02, 120.0), (0.1, 900.0)
@@ -27,6 +24,15 @@ class Schedule:
         self._longest_gap = 0.0
         self._ending = False
         self.signal = Termination()
+
+    @property
+    def deadline(self) -> float:
+        """By the monotonic clock: when waiting has to end, for the script to leave within its limit."""
+        return math.inf if self._limit is None else self._started + self._limit - self._share(*_SLACK) / 2
+
+    @property
+    def counts_steps(self) -> bool:
+        return bool(self._cadence.steps)
 
     @property
     def is_set(self) -> bool:
@@ -63,53 +69,3 @@ class Schedule:
         if self._last_asked:
             self._longest_gap = max(self._longest_gap, now - self._last_asked[1])
         self._last_asked = (step, now)
-
-
-class Termination:
-    """Turns SIGTERM into a flag. A handler that was there before still runs at once."""
-
-    def __init__(self) -> None:
-        self.received = False
-        self.deferred: BaseException | None = None
-        """What that handler raised, such as `SystemExit`; it has to wait for the last save."""
-        self._previous: Any = None
-        self._pid: int | None = None
-        self._active = True
-
-    def watch(self) -> None:
-        if self._pid is None and threading.current_thread() is threading.main_thread():
-            self._pid = os.getpid()
-            self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
-
-    def stop_watching(self) -> None:
-        self._active = False
-        if signal.getsignal(signal.SIGTERM) == self._handle and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self._previous)
-
-    @property
-    def _is_live(self) -> bool:
-        return self._active and os.getpid() == self._pid
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        # A forked worker inherits the handler, and a later handler may keep calling it.
-        if not self._is_live:
-            if callable(self._previous):
-                self._previous(number, frame)
-            elif self._previous == signal.SIG_DFL and _only_idle_handlers():
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-            return
-        self.received = True
-        try:
-            if callable(self._previous):
-                self._previous(number, frame)
-        except BaseException as error:
-            self.deferred = error
-
-
-def _only_idle_handlers() -> bool:
-    """Whether the whole chain of handlers belongs to runs that have closed, or to a parent process."""
-    handler = signal.getsignal(signal.SIGTERM)
-    while isinstance(owner := getattr(handler, "__self__", None), Termination) and not owner._is_live:
-        handler = owner._previous
-    return handler == signal.SIG_DFL

@@ -2,7 +2,6 @@
 
 from casckpt._state.containers import PerRank
 from casckpt._state.ranks import merge_ranks
-from casckpt._state.rendezvous import WORLD, Board, Group, find_group
 from casckpt._state.restore.build import build
 from casckpt._state.restore.plan import Plan, plan_restore
 from casckpt._state.save.capture import Capture, capture, measure
@@ -10,16 +9,12 @@ from casckpt._state.save.config import plain_config
 from casckpt._state.save.stage import Stager
 
 __all__ = [
-    "WORLD",
-    "Board",
     "Capture",
-    "Group",
     "PerRank",
     "Plan",
     "Stager",
     "build",
     "capture",
-    "find_group",
     "measure",
     "merge_ranks",
     "plain_config",

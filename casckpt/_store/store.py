@@ -1,9 +1,9 @@
 """`Store`: what the command line does, as methods."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,46 +13,35 @@ from casckpt._base.errors import CasckptError, NotFoundError, UsageError
 from casckpt._base.units import parse_count, parse_size
 from casckpt._format.contents import Contents
 from casckpt._format.selection import Patterns, Selection
-from casckpt._store import loading, lookup, upkeep
-from casckpt._store.collector import Collector
-from casckpt._store.encoding import Bases, store_blobs
-from casckpt._store.history import Checkpoint, Copy, History, Ref, clean_tags, settled_copies
-from casckpt._store.holdings import note_holdings
-from casckpt._store.info import StepInfo, describe
-from casckpt._store.lineage import Lineage, clean_metrics
-from casckpt._store.reader import Reader
-from casckpt._store.repo import Meter, Progress, Repo, create_folder
-from casckpt._store.retention import Keep, best_rule, checked_keep
-from casckpt._store.revisions import add_tag, remove_tag
-from casckpt._store.sync import copy_checkpoints, learn_packs
-from casckpt._store.upkeep import Collected
-from casckpt._store.verify import Damage, find_damage, mend
-from casckpt._store.writer import Writer, write
+from casckpt._store.copy.notes import note_holdings
+from casckpt._store.copy.repair import find_damage, repair
+from casckpt._store.copy.sync import copy_checkpoints
+from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
+from casckpt._store.gc.prune import prune, surplus
+from casckpt._store.history import loading, resolver
+from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.commit import Draft, Lineage, clean_metrics, last_contents, rewind
+from casckpt._store.history.resolver import Ref, clean_tags
+from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, require_metric
+from casckpt._store.history.tags import add_tag, drop_spare_copies, remove_tag
+from casckpt._store.repo.encoding import Bases
+from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.repo import Meter, Progress, Repo
+from casckpt._store.reports.info import StepInfo, describe, describe_with_config
+from casckpt._store.results import Collected, Copied, Damage, Verified
 
 # These, and numpy with them, are imported by the methods that need them, so that `ls` starts quickly.
 if TYPE_CHECKING:
     from casckpt._files.export import Exported
-    from casckpt._store.diffing import Difference
-    from casckpt._store.estimating import Estimate
-    from casckpt._store.listing import Shown, Usage
+    from casckpt._store.reports.diff import Difference
+    from casckpt._store.reports.du import Shown, Usage
+    from casckpt._store.reports.estimate import Estimate
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
 
-
-@dataclass(frozen=True)
-class Copied:
-    steps: tuple[StepInfo, ...]
-    """Those that the other side lacked."""
-    sent_size: int
-
-
-@dataclass(frozen=True)
-class Verified:
-    checked: int
-    """How many steps."""
-    damaged: tuple[Damage, ...]
-    repaired: tuple[Damage, ...]
+_PATIENCE = 2.0
+"""Seconds that a collection on request waits for other writers."""
 
 
 class Store:
@@ -67,38 +56,38 @@ class Store:
         self._collector = Collector(self._repo)
 
     def runs(self) -> list[str]:
-        return list(lookup.histories(self._repo, None))
+        return list(resolver.histories(self._repo, None))
 
     def ls(self, *, run: str | None = None) -> list[StepInfo]:
         """Each run's steps, oldest save first."""
-        histories = lookup.histories(self._repo, run).values()
+        histories = resolver.histories(self._repo, run).values()
         return [info for history in histories for info in describe(history, history.checkpoints, self._repo)]
 
     def info(self, ref: Ref = "latest", *, run: str | None = None) -> StepInfo:
-        return loading.full_info(*lookup.find(self._repo, ref, run), self._repo)
+        return describe_with_config(*resolver.find(self._repo, ref, run), self._repo)
 
     def show(self, ref: Ref = "latest", *, run: str | None = None) -> "Shown":
         """A step's `info`, with its tensors and files."""
-        from casckpt._store.listing import shown
+        from casckpt._store.reports.du import shown
 
-        history, checkpoint = lookup.find(self._repo, ref, run)
-        return shown(loading.full_info(history, checkpoint, self._repo), checkpoint.open()[1])
+        history, checkpoint = resolver.find(self._repo, ref, run)
+        return shown(describe_with_config(history, checkpoint, self._repo), checkpoint.open()[1])
 
     def du(self, *, run: str | None = None) -> "Usage":
         """What each step needs, and what removing it alone would free."""
-        from casckpt._store.listing import Usage, step_usages
+        from casckpt._store.reports.du import Usage, step_usages
 
-        everything, ledger = lookup.histories(self._repo, None), self._collector.ledger
-        runs = everything if run is None else lookup.histories(self._repo, run)
-        ledger.survey()
-        steps = step_usages(self._repo, ledger, everything.values(), runs)
-        return Usage(steps, upkeep.stored_size(self._repo), sum(info.plain_size for info in self.ls()))
+        everything = resolver.histories(self._repo, None)
+        runs = everything if run is None else resolver.histories(self._repo, run)
+        self._collector.look()
+        steps = step_usages(self._repo, self._collector.liveness, everything.values(), runs)
+        return Usage(steps, self._stored_size(), sum(info.plain_size for info in self.ls()))
 
     def diff(self, a: Ref, b: Ref, *, run: str | None = None) -> "Difference":
         """How each tensor and file changed from `a` to `b`. Unchanged chunks are not read."""
-        from casckpt._store.diffing import difference
+        from casckpt._store.reports.diff import difference
 
-        (first, old), (second, new) = (lookup.find(self._repo, ref, run)[1].open() for ref in (a, b))
+        (first, old), (second, new) = (resolver.find(self._repo, ref, run)[1].open() for ref in (a, b))
         return difference(old, new, (Reader(*first), Reader(*second)))
 
     @staticmethod
@@ -106,15 +95,15 @@ class Store:
         *paths: Location, exclude: str | Iterable[str] = (), progress: Progress | None = None
     ) -> list["Estimate"]:
         """What saving these files or folders in turn, as steps of a new store, would add. Writes nothing."""
-        from casckpt._store.estimating import estimate
+        from casckpt._store.reports.estimate import estimate
 
         return estimate(paths, exclude, thread_count(None), progress)
 
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None, run: str | None = None) -> Any:
         """The saved tree in built-in containers."""
         selection = None if only is None else Selection(only)
-        history, ref = lookup.history_of(self._repo, ref, run, reading=True)
-        return loading.load(loading.resolve_holding(history, ref, selection), selection)
+        history, ref = resolver.history_of(self._repo, ref, run)
+        return loading.load(resolver.resolve_for_loading(history, ref, selection), selection)
 
     def save(
         self,
@@ -131,34 +120,27 @@ class Store:
         """Stores a file or folder as a step above the latest. From it on, the ref "best" goes by `best`."""
         from casckpt._files import scan
 
-        repo, run = self._repo, lookup.run_name(run)
+        repo, run = self._repo, resolver.run_name(run)
         step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
         rule = None if best is None else best_rule(Keep(best=best, best_mode=best_mode))
-        scanned = scan(path, exclude=exclude, skip=[repo.url] if repo.backend.is_folder else [])
+        scanned = scan(path, exclude=exclude, skip=[repo.backend.folder] if repo.backend.folder else [])
         if not scanned.files:
             raise UsageError(f"{os.fspath(path)!r} has no files to save")
-        contents = Contents(files=scanned.files)
-        create_folder(repo)
-        history = History.of(run, settled_copies(repo, run))
+        draft = Draft(step, Contents(files=scanned.files), metrics, tags, scanned)
+        self._create(own=True)
+        repo.refresh(packs=False)
+        history = resolver.settled_history(repo, run)
         lineage = Lineage.without_resume(history, step, rule, "save a later step, remove that one, or use another run")
-        record = replace(lineage.record(step, metrics, tags, history), plain_size=contents.plain_size)
         bases = Bases(keeps_everything=True)
         # In the cloud a base would have to come down for a delta to go up.
-        if repo.backend.is_folder:
-            bases.follow_last(history)
-
-        def work(writer: Writer) -> Copy:
-            learn_packs(repo, repo.list_manifests(), record)
-            store_blobs(writer, contents, bases)
-            scanned.check_unchanged()
-            return Copy(repo, writer.commit(record, contents))
-
-        saved = Checkpoint([repo.transact(f"Save step {step}", lambda: write(repo, work))])
-        return describe(History(run, [*history.checkpoints, saved]), [saved], repo)[0]
+        if repo.backend.cheap_reads:
+            bases.follow(last_contents(history))
+        lineage.commit(repo, draft, partial(draft.store, bases))
+        return self._describe_last(lineage, history)
 
     def restore(self, ref: Ref, out: Location, *, overwrite: bool = False, run: str | None = None) -> None:
         """Writes a step's files into the folder `out`, byte for byte."""
-        loading.restore_files(lookup.find(self._repo, ref, run)[1], out, overwrite)
+        loading.restore_files(resolver.find(self._repo, ref, run)[1], out, overwrite)
 
     def export(
         self,
@@ -177,9 +159,10 @@ class Store:
         selection = None if only is None else Selection(only)
         shard_size = parse_size(max_shard_size, "max_shard_size")
         backend = open_backend(out)
-        target = backend.url if backend.is_folder else backend
+        target = backend.folder or backend
+        only = selection.patterns if selection else None
         return loading.read_any_copy(
-            loading.resolve_holding(*lookup.history_of(self._repo, ref, run, reading=True), selection),
+            resolver.resolve_for_loading(*resolver.history_of(self._repo, ref, run), selection),
             partial(export, out=target, only=only, dtype=dtype, shard_size=shard_size, overwrite=overwrite),
         )
 
@@ -188,7 +171,7 @@ class Store:
         (tag,) = clean_tags([name])
 
         def work() -> None:
-            history, checkpoint = lookup.find(self._repo, ref, run, reading=False)
+            history, checkpoint = resolver.find(self._repo, ref, run, reading=False)
             if not delete:
                 add_tag(self._repo, history, checkpoint, tag)
             elif history.tags.get(tag) is checkpoint:
@@ -202,8 +185,7 @@ class Store:
         """Removes steps, tagged or not, and frees their space. If a ref is unknown, none is removed."""
 
         def work() -> Collected:
-            selected = lookup.select(self._repo, refs, run, reading=False) if refs else {}
-            return upkeep.remove_steps(self._collector, selected)
+            return self._prune(resolver.select(self._repo, refs, run, reading=False) if refs else {})
 
         return self._transact("Remove steps", work)
 
@@ -219,60 +201,107 @@ class Store:
 
         `squash_history` also drops a Hub repo's whole git history.
         """
-        repo = self._repo
-        checked_keep(keep)
-        if squash_history and not repo.backend.push_interval:
+        repo, collector = self._repo, self._collector
+        policy = Policy(keep) if checked_keep(keep) else None
+        if squash_history and not repo.backend.has_transactions:
             repo.backend.squash_history()  # Without commits it refuses: better before any step goes.
 
-        collected = self._transact(
-            "Collect garbage", lambda: upkeep.collect_garbage(self._collector, keep, run, dry_run)
-        )
+        def work() -> Collected:
+            runs = resolver.histories(repo, None)
+            history = resolver.history_of(repo, "latest", run, reading=False)[0] if keep else History("main")
+            require_metric(history, keep)
+            collector.look()
+            collector.require_readable_manifests()
+            if dry_run:
+                going = surplus(collector, history := history.updated(repo), policy)
+                freed = collector.would_free([copy.name for checkpoint in going for copy in checkpoint.copies])
+                return Collected(tuple(describe(history, going, repo)), freed, waiting=False)
+            collected = self._prune({history: []}, policy)
+            for other in runs.keys() - {history.run}:
+                drop_spare_copies(repo, runs[other].checkpoints)
+            return collected
+
+        collected = self._transact("Collect garbage", work)
         if squash_history and not dry_run:
             repo.retrying(repo.backend.squash_history)
         return collected
 
     def push(self, url: Location, *refs: Ref, run: str | None = None) -> Copied:
         """Copies the steps named, or else all, to another store. Nothing there is removed."""
-        other = self._other(url)
-        selected = lookup.select(self._repo, refs, run, reading=True)
-        other._repo.retrying(other._repo.backend.create)
-        return other._receive(selected, self._repo, pulling=False)
+        return self._other(url)._receive(self, refs, run, pulling=False)
 
     def pull(self, url: Location, *refs: Ref, run: str | None = None) -> Copied:
         """Copies the steps named, or else all, from another store."""
-        other = self._other(url)
-        selected = lookup.select(other._repo, refs, run, reading=True)
-        create_folder(self._repo)
-        return self._receive(selected, other._repo, pulling=True)
+        return self._receive(self._other(url), refs, run, pulling=True)
 
     def verify(self, *, repair_from: Location | None = None, run: str | None = None) -> Verified:
         """Decodes everything that the steps need. With `repair_from`, fetches what is damaged from there."""
         repo = self._repo
-        repo.index.damaged.clear()
-        histories = lookup.histories(self._repo, run)
+        histories = resolver.histories(repo, run)
+        resolver.require_store(repo)
         found = find_damage(repo, histories.values())
-        lost = [
-            Damage(name, None, "it has had steps, but none is left")
-            for name, h in histories.items()
-            if not h.checkpoints
-        ]
+        empty = (name for name, history in histories.items() if not history.checkpoints)
+        lost = [Damage(name, None, "it has had steps, but none is left") for name in empty]
         checked = sum(len(history.checkpoints) for history in histories.values())
         if repair_from is None or not (found or lost):
             return Verified(checked, (*lost, *found.values()), ())
-        source = self._other(repair_from)
-        theirs = lookup.histories(source._repo, None)
+        source = self._other(repair_from)._repo
+        theirs = resolver.histories(source, None)
 
         def work() -> None:
             for checkpoint in found:
-                mend(repo, checkpoint.copies, source._repo)
-            for damage in (damage for damage in lost if damage.run in theirs):
-                copy_checkpoints(theirs[damage.run].checkpoints, repo, pulling=True)
-            upkeep.collect_if_readable(self._collector)
+                repair(repo, checkpoint, source)
+            for damage in lost:
+                copy_checkpoints(theirs.get(damage.run, histories[damage.run]).checkpoints, repo, pulling=True)
+            self._prune({})
 
         repo.transact("Repair steps", work)
         after = self.verify(run=run)
         still = {(damage.run, damage.step) for damage in after.damaged}
         return replace(after, repaired=tuple(d for d in (*lost, *found.values()) if (d.run, d.step) not in still))
+
+    def _rewind(self, ref: Ref, run: str | None) -> StepInfo:
+        """For `casckpt rewind`."""
+
+        def work() -> StepInfo:
+            history, within = resolver.history_of(self._repo, ref, run, reading=False)
+            chosen = resolver.resolve_for_loading(history, within, None)
+            lineage = rewind(self._repo, history, chosen)
+            self._prune({history: [chosen]})
+            return self._describe_last(lineage, history)
+
+        return self._transact("Rewind a run", work)
+
+    def _divergences(self, run: str | None) -> list[str]:
+        """For `casckpt ls`."""
+        histories = resolver.histories(self._repo, run).values()
+        return [resolver.divergence(history) for history in histories if len(history.heads) > 1]
+
+    def _describe_last(self, lineage: Lineage, history: History) -> StepInfo:
+        history = history.updated(self._repo)
+        saved = [c for c in history.checkpoints if lineage.last and c.author == lineage.last.author]
+        return describe(history, saved, self._repo)[-1]
+
+    def _prune(self, named: dict[History, list[Checkpoint]], policy: Policy | None = None) -> Collected:
+        repo, collector, removed = self._repo, self._collector, []
+        repo.refresh()
+        before = self._stored_size()
+        for history, going in (named or {History("main"): []}).items():
+            collector.expects_garbage = True
+            prune(
+                collector,
+                history,
+                policy,
+                remove={checkpoint.id for checkpoint in going},
+                report=lambda history, going: removed.extend(describe(history, going, repo)),
+                waste=THOROUGH_WASTE,
+                patience=_PATIENCE,
+            )
+        return Collected(tuple(removed), max(0, before - self._stored_size()), collector.is_waiting)
+
+    def _stored_size(self) -> int:
+        repo = self._repo
+        return sum(pack.size for pack in repo.index.packs.values()) + sum(name.size for name in repo.manifests.values())
 
     def _other(self, url: Location) -> "Store":
         other = Store(url, threads=self._repo.threads)
@@ -281,12 +310,21 @@ class Store:
             raise UsageError(f"{other._repo.url} is the store itself; name another folder or URL")
         return other
 
-    def _receive(self, selected: dict[History, list[Checkpoint]], source: Repo, pulling: bool) -> Copied:
-        repo = self._repo
+    def _create(self, own: bool) -> None:
+        self._repo.retrying(partial(self._repo.backend.create, own=own))
+
+    def _receive(self, other: "Store", refs: Sequence[Ref], run: str | None, pulling: bool) -> Copied:
+        repo, source = self._repo, other._repo
+        selected = resolver.select(source, refs, run, reading=True)
+        resolver.require_store(source)
+        if run is not None and all(history.run != resolver.run_name(run) for history in selected):
+            raise UsageError(f"the refs name another run than {run!r}; a step keeps its run's name when it is copied")
+        self._create(own=pulling)
 
         def work() -> Copied:
             steps: list[StepInfo] = []
             sent = 0
+            repo.refresh(packs=False)
             for history, checkpoints in selected.items():
                 copied, added = copy_checkpoints(checkpoints, repo, pulling=pulling)
                 steps, sent = steps + describe(history, copied, source), sent + added
@@ -299,11 +337,10 @@ class Store:
                 repo.backend.keep_uploads()
             raise
         local, remote = (repo, source) if pulling else (source, repo)
-        held = remote.list_manifests()
         for history in selected:
-            note_holdings(local, remote.url, history.run, held)
+            note_holdings(local, remote, history.run)
         return result
 
     def _transact(self, message: str, work: Callable[[], T]) -> T:
-        lookup.require_folder(self._repo)
+        resolver.require_folder(self._repo)
         return self._repo.transact(message, work)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +18,7 @@ from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError, warn_from_thread
 from casckpt._base.units import parse_count
+from casckpt._distributed.shared_lease import adopt, require_shared, write_under
 from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import Contents
 from casckpt._format.dtypes import ITEM_SIZES
@@ -25,17 +27,17 @@ from casckpt._state import build
 from casckpt._state.boxes import Box
 from casckpt._state.frameworks.torch.tensors import from_numpy
 from casckpt._state.tensor_reader import TensorReader
-from casckpt._store import loading
-from casckpt._store.collector import Collector
-from casckpt._store.encoding import Bases
-from casckpt._store.guests import adopt, require_shared, store_as_guest
-from casckpt._store.history import History, Ref, clean_tags, require_no_lost_steps, settled_copies, split_ref
-from casckpt._store.lineage import Lineage, clean_metrics
-from casckpt._store.reader import Reader, batched
-from casckpt._store.repo import Repo, create_folder
-from casckpt._store.retention import Keep, best_rule, checked_keep, size_cap
-from casckpt._store.rotation import rotate
-from casckpt._store.writer import writing
+from casckpt._store.gc.collector import Collector
+from casckpt._store.gc.prune import prune
+from casckpt._store.history import resolver
+from casckpt._store.history.checkpoints import History
+from casckpt._store.history.commit import Draft, Lineage, clean_metrics
+from casckpt._store.history.resolver import Ref, clean_tags, settled_history, split_ref
+from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep
+from casckpt._store.repo.encoding import Bases
+from casckpt._store.repo.reader import Reader, batched
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.writer import LeaseRevokedError, Writer, writing
 from casckpt.integrations import _dcp_tree
 
 __all__ = ["StoreReader", "StoreWriter"]
@@ -46,7 +48,7 @@ _READ_AT_A_TIME = 256 << 20
 
 
 class _Invitation(NamedTuple):
-    host: str
+    leader: str
     rank: int
     ranks: int
     base: ManifestName | None
@@ -85,7 +87,7 @@ class StoreWriter(_Storage, StorageWriter):
         threads: int | None = None,
     ) -> None:
         backend = open_backend(path)
-        if not backend.is_folder:
+        if not backend.folder:
             raise UsageError(f"StoreWriter needs a folder; save there, and push it to {backend.url}")
         # Only plain values until the save starts, as `async_save` may send the writer to another process.
         self._path, self._threads, self._keep = backend.url, thread_count(threads), checked_keep(keep)
@@ -101,14 +103,14 @@ class StoreWriter(_Storage, StorageWriter):
         if not all(getattr(plan, "usable", True) for plan in plans):
             raise UsageError("StoreWriter needs a fresh plan for each save; leave enable_plan_caching off")
         repo = self._repo = self._open()
-        create_folder(repo)
-        history = History.of(self._run, settled_copies(repo, self._run))
-        self._record = self._lineage(history).record(self._step, self._metrics, self._tags, history)
-        # If a rank fails, DCP never calls `finish`; the marker then goes when this writer does.
-        self._marker = ExitStack()
-        self._writer = self._marker.enter_context(writing(repo))
-        host, base = self._writer.presence.writer, history.checkpoints[-1].copies[0].name if history.copies else None
-        return [replace(plan, storage_data=_Invitation(host, at, len(plans), base)) for at, plan in enumerate(plans)]
+        repo.retrying(partial(repo.backend.create, own=True))
+        history = settled_history(repo, self._run)
+        self._line = self._lineage(history)
+        # If a rank fails, DCP never calls `finish`; the lease then goes when this writer does.
+        self._lease = ExitStack()
+        self._writer = self._lease.enter_context(writing(repo))
+        leader, base = self._writer.lease.writer, history.checkpoints[-1].copies[0].name if history.copies else None
+        return [replace(plan, storage_data=_Invitation(leader, at, len(plans), base)) for at, plan in enumerate(plans)]
 
     def _lineage(self, history: History) -> Lineage:
         best = best_rule(self._keep)
@@ -116,52 +118,56 @@ class StoreWriter(_Storage, StorageWriter):
             way_out = "pass parent=STEP if training went back to that step, or give this run another name"
             return Lineage.without_resume(history, self._step, best, way_out)
         run, ref = self._parent
-        source = history if run == self._run else History.of(run, settled_copies(self._repo, run))
-        return Lineage(history, source.resolve(ref).record, best)
+        source = history if run == self._run else settled_history(self._repo, run)
+        return Lineage(history, resolver.resolve(source, ref).record, best)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        host, rank, ranks, base = plan.storage_data
+        leader, rank, ranks, base = plan.storage_data
         contents = Contents([(item.index.fqn, _dcp_tree.describe(item, planner)) for item in plan.items])
         bases = Bases(keeps_everything=self._keep is None)
         with closing(self._open()) as repo:
-            require_shared(repo, host)
+            require_shared(repo, leader)
             with suppress(DamagedError, NotFoundError):  # The step is then stored standalone.
                 bases.follow(repo.contents(base) if base else Contents())
-            added = store_as_guest(repo, host, rank, ranks, contents, bases)
+            added = write_under(repo, leader, rank, ranks, partial(Draft(self._step, contents).store, bases))
         return _done([WriteResult(item.index, added, seal_body(contents)) for item in plan.items[:1]])
 
     def finish(self, metadata: meta.Metadata, results: list[list[WriteResult]]) -> None:
         parts = [result for of_rank in results for result in of_rank]
         items = [item for part in parts for item in parse_body(part.storage_data, one_rank=True).tree]
         contents = Contents(_dcp_tree.joined(items, metadata.state_dict_metadata, metadata.planner_data))
-        record = replace(self._record, ranks=len(results), plain_size=contents.plain_size)
+        draft = Draft(self._step, contents, self._metrics, self._tags, ranks=len(results))
+
+        def fill(writer: Writer) -> Contents:
+            self._require_whole(contents)
+            adopt(writer, (part.size_in_bytes for part in parts))
+            writer.require_lease()
+            return contents
+
         with closing(self._repo) as repo:
-            with self._marker:
-                self._require_whole(contents)
-                adopt(self._writer, (part.size_in_bytes for part in parts))
-                self._require_marker()
-                self._writer.commit(record, contents)
-                self._require_marker()
-            try:
-                collector = Collector(repo)
-                rotate(collector, History.listed(repo, self._run), self._keep, record)
-                collector.collect(cap=size_cap(self._keep))
-            except CasckptError as error:
-                warn_from_thread(f"old steps could not be rotated out of {repo.url} this time: {error}")
+            with self._lease:
+                try:
+                    self._line.commit(repo, draft, fill, self._writer)
+                except LeaseRevokedError:  # DCP has no way to start the ranks again.
+                    raise CasckptError(
+                        f"step {self._step} may be incomplete, as a collector took its writer for dead; "
+                        "save it again, with parent= naming the step before"
+                    ) from None
+            self._prune(repo)
+
+    def _prune(self, repo: Repo) -> None:
+        collector = Collector(repo)
+        collector.expects_garbage = True
+        try:
+            prune(collector, History(self._run), Policy(self._keep, self._line.last))
+        except CasckptError as error:
+            warn_from_thread(f"old steps could not be rotated out of {repo.url} this time: {error}")
 
     def _require_whole(self, contents: Contents) -> None:
         try:
             parse_body(seal_body(contents))
         except DamagedError as error:
             raise UsageError(f"step {self._step} was not saved, as the ranks' shards do not fit: {error}") from None
-
-    def _require_marker(self) -> None:
-        # DCP has no way to start the ranks again.
-        if not self._writer.presence.stands():
-            raise CasckptError(
-                f"step {self._step} may be incomplete, as a collector took its writer for dead; "
-                "save it again, with parent= naming the step before"
-            )
 
     def _open(self) -> Repo:
         return Repo(open_backend(self._path), self._threads)
@@ -184,12 +190,12 @@ class StoreReader(_Storage, StorageReader):
         threads: int | None = None,
     ) -> None:
         repo = self._repo = Repo(open_backend(path_or_url), thread_count(threads))
-        if repo.backend.is_folder and not os.path.isdir(repo.url):
-            raise NotFoundError(f"there is no store at {repo.url}; check the path")
+        resolver.require_folder(repo)
         run, within = split_ref(ref, clean_run_name(run))
-        history = History.of(run, settled_copies(repo, run))
-        require_no_lost_steps(history, [repo])
-        checkpoint = loading.resolve_holding(history, within, None)
+        history = settled_history(repo, run)
+        if not history.checkpoints and run in repo.headers:
+            raise resolver.lost_steps(repo, run)
+        checkpoint = resolver.resolve_for_loading(history, within, None)
         self._copy, contents = checkpoint.open()
         self._label, self._allow_pickle = checkpoint.label, allow_pickle
         self._items = {name: (path, value) for name, path, value in _dcp_tree.flattened(contents.tree)}

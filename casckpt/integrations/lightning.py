@@ -19,10 +19,10 @@ from casckpt._base.errors import NotFoundError, UsageError, warn
 from casckpt._files.output import staged
 from casckpt._files.paths import absolute
 from casckpt._files.walk import reading
-from casckpt._run.remote import Remote
+from casckpt._run.push.remote import Remote
 from casckpt._run.run import Location, Run
 from casckpt._state import plain_config
-from casckpt._store.retention import Keep
+from casckpt._store.history.retention import Keep
 from casckpt._store.store import Store
 
 __all__ = ["CasckptIO"]

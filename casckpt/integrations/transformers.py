@@ -21,11 +21,11 @@ from casckpt._base.tokens import holds_token
 from casckpt._base.units import parse_duration
 from casckpt._format.selection import Patterns
 from casckpt._run.cadence import Every
-from casckpt._run.remote import Remote
+from casckpt._run.push.remote import Remote
 from casckpt._run.run import Location, Run
-from casckpt._run.schedule import Termination
-from casckpt._store.history import Ref, split_ref
-from casckpt._store.retention import Keep
+from casckpt._run.signals import Termination
+from casckpt._store.history.resolver import Ref, split_ref
+from casckpt._store.history.retention import Keep
 
 __all__ = ["CasckptCallback"]
 

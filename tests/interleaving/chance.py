@@ -12,7 +12,7 @@ _FAULTS = (Fate.REFUSED, Fate.REPLY_LOST, Fate.REPLY_LOST, Fate.LATE, Fate.LATE)
 def scene_for(seed):
     scene = Scene(seed, _STARTS[seed % len(_STARTS)], last=2 if seed % 7 == 0 else 1)
     world, random = scene.world, scene.world.random
-    world.one_host, world.is_folder = random.random() < 0.3, random.random() < 0.3
+    world.one_host, world.cheap_reads = random.random() < 0.3, random.random() < 0.3
     second_run = random.choice(("main", "other", "pushed", "pushed"))
 
     def save(run):

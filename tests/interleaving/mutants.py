@@ -1,6 +1,5 @@
 """The protocol's rules, each with a patch that removes it and a schedule that then goes wrong."""
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
@@ -8,15 +7,17 @@ from unittest import mock
 
 from casckpt._base.errors import DamagedError
 from casckpt._format import names
-from casckpt._store import chunks, collector, history, markers, revisions, rotation, sync, writer
-from casckpt._store.collector import Collector
-from casckpt._store.history import Copy
-from casckpt._store.index import Index
-from casckpt._store.ledger import Ledger
-from casckpt._store.markers import Presence
-from casckpt._store.reader import Reader
-from casckpt._store.repo import Repo
-from casckpt._store.writer import Writer
+from casckpt._store.gc import collector, prune, safety
+from casckpt._store.gc.collector import Collector
+from casckpt._store.gc.liveness import Liveness
+from casckpt._store.history import resolver
+from casckpt._store.history.checkpoints import Copy, History
+from casckpt._store.repo import chunks, leases, writer
+from casckpt._store.repo.index import Index
+from casckpt._store.repo.leases import Lease
+from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.writer import Writer
 from tests.interleaving import schedules as s
 
 
@@ -64,59 +65,61 @@ def _itself(one):
     return one
 
 
-def _unannounced(original, presence):
-    return names.Marker(names.new_writer_id(presence._repo.clock()), "0" * 12, os.getpid())
+def _unannounced(original, lease):
+    return names.new_writer_id(lease._repo.clock())
 
 
-def _marker_as_heartbeat(original, presence):
-    presence._repo.put_empty(presence._marker.path)
+def _lease_as_heartbeat(original, lease):
+    lease._repo.put_empty(lease._objects[0])
 
 
 @contextmanager
-def _listing_before_the_marker(original, repo):
-    repo.list_packs()
-    with mock.patch.object(repo, "list_packs"), original(repo) as one:
+def _listing_before_the_lease(original, repo):
+    repo.refresh(manifests=False)
+    with ExitStack() as stack:
+        with mock.patch.object(repo, "refresh"):
+            one = stack.enter_context(original(repo))
         yield one
 
 
-def _packs_before_doom_lists(original, repo):
-    listings = {prefix: repo.names(prefix) for prefix in ("packs/", "doomed/")}
-    with mock.patch.object(repo, "names", listings.get):
-        original(repo)
+def _packs_before_tombstones(original, repo, *, packs=True, **options):
+    original(repo, packs=False, **options)
+    if packs:
+        listings = {prefix: repo.names(prefix) for prefix in ("packs/", "doomed/")}
+        with mock.patch.object(repo, "names", listings.get):
+            repo._list_packs(repo._list_tombstones())
 
 
-def _only_own_doom_lists(original, repo, prefix):
-    return [name for name in original(repo, prefix) if prefix != "doomed/" or name in repo.doom_lists]
+def _packs_before_manifests(original, repo, *, packs=True, manifests=True, run=None):
+    original(repo, manifests=False, packs=packs)
+    repo.read_indexes()
+    original(repo, manifests=manifests, packs=False, run=run)
 
 
-def _writers_as_first_listed(original, repo):
+def _only_own_tombstones(original, repo):
+    return [name for name in original(repo) if name in repo.tombstones]
+
+
+def _writers_as_first_listed(original, repo, *arguments):
     if not hasattr(repo, "first_writers"):
         repo.first_writers = original(repo)
     return repo.first_writers
 
 
-def _sweep_with_known_doom_lists(original, one, lists):
-    listing, known = one.repo.names, list(one.repo.doom_lists)
-    with mock.patch.object(one.repo, "names", lambda prefix: known if prefix == "doomed/" else listing(prefix)):
-        return original(one, lists)
-
-
-def _surplus_by_known_packs(original, one, *arguments):
-    with mock.patch.object(one.repo, "list_packs", _NOTHING if one.repo.index.packs else one.repo.list_packs):
-        return original(one, *arguments)
+def _sweep_with_known_tombstones(original, one, tombstones):
+    with mock.patch.object(one.repo, "_list_tombstones", _giving(list(one.repo.tombstones))):
+        return original(one, tombstones)
 
 
 def _write_unannounced(original, repo, work):
-    presence = mock.Mock(writer=names.new_writer_id(repo.clock()))
-    repo.list_packs()
-    result = work(one := Writer(repo, presence))
-    one.flush()
-    return result
+    lease = mock.Mock(writer=names.new_writer_id(repo.clock()))
+    repo.refresh(manifests=False)
+    return Writer(repo, lease).run(work)
 
 
-def _lists_first(original, one, pack_ids):
-    one.repo.delete(one.repo.doom_lists)
-    original(one, pack_ids)
+def _tombstones_first(original, repo, pack_ids):
+    repo.delete(repo.tombstones)
+    original(repo, pack_ids)
 
 
 def _one_name_for_all_attempts(original, one, kind):
@@ -131,8 +134,8 @@ def _named_by_checkpoint(original, one, record, contents, **options):
 
 
 def _sparing_every_copy(original, one, *arguments):
-    entries, needed = one.repo.index.entries, one.ledger.references
-    return [pack for pack in original(one, *arguments) if not all(entry.id in needed for entry in entries[pack.id])]
+    read, needed = one.repo.index.read, one.liveness.reference_counts
+    return [pack for pack in original(one, *arguments) if not all(chunk in needed for chunk in read[pack.id].ids)]
 
 
 def _deltas_first(original, index, pack, entries):
@@ -143,81 +146,97 @@ def _deltas_first(original, index, pack, entries):
 
 def _forgetting_bases(original, index, pack, entries):
     original(index, pack, entries)
-    index.dependents.clear()
+    index.read[pack.id] = index.read[pack.id]._replace(dependencies=frozenset())
 
 
-def _stopping_at_lost_chunks(original, ledger):
-    original(ledger)
-    if ledger.unheld - ledger._repo.index.copies.keys():
+def _stopping_at_lost_chunks(original, liveness):
+    original(liveness)
+    if liveness.unheld - liveness._repo.index.copies.keys():
         raise DamagedError("a chunk is in no pack")
 
 
-def _one_listing(original, repo, run):
-    return [Copy(repo, name) for name in repo.list_manifests(run)]
+def _readable_manifests_only(original, repo):
+    return (repo.chunk_ids(name) for name in repo.manifests.values() if Copy(repo, name).is_intact())
 
 
-_NO_CHECK_OF_THE_MARKER = (Presence, "stands", _giving(True))
-_PRIVATE_DOOM_LISTS = (Repo, "names", _only_own_doom_lists)
+_NO_CHECK_OF_THE_LEASE = (Lease, "stands", _giving(True))
+_PRIVATE_TOMBSTONES = (Repo, "_list_tombstones", _only_own_tombstones)
+_ANY_MANIFEST_IS_HELD = (Copy, "is_held", _giving(True))
 
 RULES = {
-    "a writer puts a marker": _rule(
+    "a writer puts a lease": _rule(
         s.collection_between_finding_a_chunk_and_the_commit,
         "lost",
-        (Presence, "_announce", _unannounced),
-        _NO_CHECK_OF_THE_MARKER,
+        (Lease, "_acquire", _unannounced),
+        _NO_CHECK_OF_THE_LEASE,
     ),
     "heartbeats go under another name": _rule(
-        s.collection_while_a_writer_sleeps_for_hours, "torn", (Presence, "beat", _marker_as_heartbeat)
+        s.collection_while_a_writer_sleeps_for_hours, "torn", (Lease, "renew", _lease_as_heartbeat)
     ),
-    "a writer lists after its marker": _rule(
-        s.collection_just_before_the_marker, "torn", (writer, "writing", _listing_before_the_marker)
+    "a writer lists after its lease": _rule(
+        s.collection_just_before_the_lease, "torn", (writer, "writing", _listing_before_the_lease)
     ),
-    "doom lists are listed before packs": _rule(
-        s.sweep_ends_within_a_writers_listings, "torn", (Repo, "list_packs", _packs_before_doom_lists)
+    "tombstones are listed before packs": _rule(
+        s.sweep_ends_within_a_writers_listings, "torn", (Repo, "refresh", _packs_before_tombstones)
     ),
     "a writer relies only on held chunks": _rule(
         s.collector_suspended_for_hours,
         "lost",
         (chunks, "can_rely_on", lambda original, repo, chunk: repo.index.route(chunk) is not None),
     ),
-    "packs go before the manifest": _rule(s.save_and_collect, "torn", (Writer, "commit", _without(_itself, "flush"))),
-    "a writer checks its marker": _rule(s.collection_while_a_writer_sleeps_for_hours, "lost", _NO_CHECK_OF_THE_MARKER),
-    "a writer removes its marker": _rule(s.save_and_collect, "leak", (Presence, "withdraw", _NOTHING)),
+    "packs go before the manifest": _rule(
+        s.save_and_collect,
+        "torn",
+        (Writer, "commit", _without(_itself, "flush")),
+        (Writer, "_packs_holding", _giving([])),
+    ),
+    "a manifest with a chunk in no pack is refused": _rule(
+        s.save_that_skips_its_chunks, "torn", (Writer, "_packs_holding", _giving([]))
+    ),
+    "a writer checks its lease": _rule(s.collection_while_a_writer_sleeps_for_hours, "lost", _NO_CHECK_OF_THE_LEASE),
+    "a writer releases its lease": _rule(s.save_and_collect, "leak", (Lease, "release", _NOTHING)),
     "live writers' packs are not picked": _rule(
         s.collection_between_a_pack_and_its_manifest,
         "wasted",
         (Collector, "pick", lambda original, one, writers, *rest: original(one, set(), *rest)),
     ),
-    "a collector publishes its doom list": _rule(s.collector_suspended_for_hours, "lost", _PRIVATE_DOOM_LISTS),
+    "a collector publishes its tombstone": _rule(s.collector_suspended_for_hours, "lost", _PRIVATE_TOMBSTONES),
     "a collector waits for the writers": _rule(
         s.collection_between_finding_a_chunk_and_the_commit,
         "torn",
-        (Collector, "finish", lambda original, one, patience: one._sweep(one.repo.doom_lists)),
+        (Collector, "_finish", lambda original, one, patience: one._sweep(one.repo.tombstones)),
     ),
-    "the writers are listed after the doom list": _rule(
-        s.writer_starts_just_before_the_list, "torn", (collector, "live_writers", _writers_as_first_listed)
+    "the writers are listed after the tombstone": _rule(
+        s.writer_starts_just_before_the_tombstone, "torn", (collector, "live_writers", _writers_as_first_listed)
     ),
-    "a lapsed writer's marker is deleted": _rule(
+    "an expired lease is deleted": _rule(
         s.collection_while_a_writer_sleeps_for_hours, "torn", (collector, "live_writers", _without(_itself, "delete"))
     ),
-    "a sweep reads the manifests afresh": _rule(
-        s.save_just_before_the_list, "lost", (Collector, "_sweep", _without(lambda one: one.ledger, "follow"))
+    "a sweep lists the manifests afresh": _rule(
+        s.save_just_before_the_tombstone,
+        "lost",
+        (Collector, "_sweep", _without(lambda one: one.repo, "_list_manifests")),
     ),
-    "a sweep reads the doom lists afresh": _rule(
-        s.two_collectors_doom_a_copy_each, "lost", (Collector, "_sweep", _sweep_with_known_doom_lists)
+    "a sweep lists the tombstones afresh": _rule(
+        s.two_collectors_tombstone_a_copy_each, "lost", (Collector, "_sweep", _sweep_with_known_tombstones)
     ),
     "packs are listed after the manifests": _rule(
-        s.rotation_beside_a_torn_step, "lost", (rotation, "surplus", _surplus_by_known_packs)
+        s.rotation_beside_a_torn_step, "lost", (Repo, "refresh", _packs_before_manifests)
     ),
-    "a sweep copies out what is needed": _rule(s.repack_beside_a_reader, "lost", (Collector, "_at_stake", _giving([]))),
+    "a sweep copies out what is needed": _rule(s.repack_beside_a_reader, "lost", (Collector, "_rescue", _giving([]))),
+    "a delete is checked against the manifests": _rule(
+        s.collector_that_has_miscounted, "lost", (safety, "at_stake", _giving([]))
+    ),
     "it copies as a writer": _rule(
         s.delta_moves_while_its_base_is_swept, "lost", (collector, "write", _write_unannounced)
     ),
-    "packs are deleted before their list": _rule(
-        s.collector_suspended_for_hours, "lost", (Collector, "_delete_packs", _lists_first)
+    "packs are deleted before their tombstone": _rule(
+        s.collector_suspended_for_hours, "lost", (Repo, "delete_packs", _tombstones_first)
     ),
-    "the list is deleted": _rule(s.save_and_collect, "leak", (Collector, "_delete_lists", _NOTHING)),
-    "anyone finishes a dead collector's list": _rule(s.collector_killed_after_its_list, "leak", _PRIVATE_DOOM_LISTS),
+    "the tombstone is deleted": _rule(s.save_and_collect, "leak", (Collector, "_delete_tombstones", _NOTHING)),
+    "anyone finishes a dead collector's tombstone": _rule(
+        s.collector_killed_after_its_tombstone, "leak", _PRIVATE_TOMBSTONES
+    ),
     "a pack's name is never reused": _rule(
         s.late_delete_of_a_pack_that_was_put_again, "lost", (Writer, "_send", _one_name_for_all_attempts)
     ),
@@ -225,20 +244,19 @@ RULES = {
         s.late_delete_of_a_step_that_was_pushed_again, "lost", (Writer, "commit", _named_by_checkpoint)
     ),
     "rotation counts only held steps": _rule(
-        s.rotation_beside_a_torn_step, "lost", (rotation, "_held", lambda original, one, all_of_them: set(all_of_them))
+        s.rotation_beside_a_torn_step, "lost", (prune, "_whole", lambda original, one, all_of_them: set(all_of_them))
     ),
-    "a push counts only held steps": _rule(s.push_after_a_torn_push, "lost", (sync, "is_held", _giving(True))),
+    "a push counts only held steps": _rule(s.push_after_a_torn_push, "lost", _ANY_MANIFEST_IS_HELD),
     "a spare manifest goes only for a held one": _rule(
-        s.retagging_within_a_sweeps_listing, "lost", (revisions, "is_held", _giving(True))
+        s.retagging_within_a_sweeps_listing, "lost", _ANY_MANIFEST_IS_HELD
     ),
     "a header precedes the first rotation": _rule(
-        s.rotations_within_resumes_listings,
-        "empty",
-        (writer, "ensure_header", _NOTHING),
-        (rotation, "ensure_header", _NOTHING),
+        s.rotations_within_resumes_listings, "empty", (Repo, "ensure_header", _NOTHING)
     ),
     "an empty listing is retried": _rule(
-        s.rotations_within_resumes_listings, "empty", (history, "settled_copies", _one_listing)
+        s.rotations_within_resumes_listings,
+        "empty",
+        (resolver, "settled_history", lambda original, repo, run: History.listed(repo, run)),
     ),
     "one copy of a chunk is live": _rule(
         s.two_writers_store_the_same, "leak", (Collector, "pick", _sparing_every_copy)
@@ -250,23 +268,33 @@ RULES = {
         s.delta_outlives_the_step_of_its_base,
         "lost",
         (Index, "add", _forgetting_bases),
-        (Ledger, "_use", lambda original, ledger, entries, change: original(ledger, entries[:1], change)),
+        (Liveness, "_use", lambda original, one, entries, change: original(one, entries[-1:], change)),
     ),
     "an unreadable manifest stops the sweep": _rule(
-        s.collection_beside_an_unreadable_manifest, "lost", (Collector, "require_readable_manifests", _NOTHING)
+        s.collection_beside_an_unreadable_manifest,
+        "lost",
+        (Collector, "require_readable_manifests", _NOTHING),
+        (safety, "_chunks_of_each_manifest", _readable_manifests_only),
     ),
     "a chunk that is in no pack does not": _rule(
-        s.rotation_beside_a_torn_step, "failed", (Ledger, "settle", _stopping_at_lost_chunks)
+        s.rotation_beside_a_torn_step, "failed", (Liveness, "update", _stopping_at_lost_chunks)
     ),
     "a reader looks again": _rule(
-        s.repack_beside_a_reader, "unreadable", (Reader, "_read_one", _without(lambda one: one.repo, "list_packs"))
+        s.repack_beside_a_reader, "unreadable", (Reader, "_read_one", _without(lambda one: one.repo, "refresh"))
     ),
-    "a reader may read doomed packs": _rule(
-        s.reading_from_a_doomed_pack,
+    "a reader may read tombstoned packs": _rule(
+        s.reading_from_a_tombstoned_pack,
         "unreadable",
-        (Index, "route", lambda original, index, chunk, avoid=(): original(index, chunk, {*avoid, *index.doomed})),
+        (
+            Index,
+            "route",
+            lambda original, index, chunk, avoid=(), **_: original(index, chunk, {*avoid, *index.tombstoned}),
+        ),
     ),
     "a dead writer on this host is not waited for": _rule(
-        s.writer_dies_on_this_host, "leak", (markers, "_has_died", _giving(False))
+        s.writer_dies_on_this_host, "leak", (leases, "_has_ended", _giving(False))
+    ),
+    "a lease that was left behind elsewhere is revoked early": _rule(
+        s.restart_on_another_host, "leak", (collector, "left_behind", _giving(set()))
     ),
 }

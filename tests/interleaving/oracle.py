@@ -4,7 +4,7 @@ from collections import Counter
 from functools import lru_cache
 
 from casckpt._format.body import parse_body
-from casckpt._format.names import ManifestName, Marker, PackName, packs_of_doom_list, writer_of
+from casckpt._format.names import LeaseName, ManifestName, PackName, packs_of_tombstone, writer_of
 from casckpt._format.pack import index_range, parse_index
 from casckpt._format.record import parse_record
 
@@ -85,8 +85,8 @@ class Oracle:
     def _check_commit(self, name):
         if key_of(name) not in self.whole:
             self.counts["torn commits of writers that were given up"] += 1
-            markers = filter(None, map(Marker.parse, self._world.under(f"writers/{writer_of(name.id)}")))
-            require(not any(markers), f"torn: step {name.step} of {name.run}, though its writer's marker stands")
+            leases = filter(None, map(LeaseName.parse, self._world.under(f"writers/{writer_of(name.id)}")))
+            require(not any(leases), f"torn: step {name.step} of {name.run}, though its writer's lease stands")
 
     def _decodable(self):
         rows = [row for pack in self.packs.values() for row in pack]
@@ -129,9 +129,9 @@ class Oracle:
         stored = Counter(chunk for path, rows in self.packs.items() if path not in spared for chunk, _ in rows)
         require(stored.keys() <= needed, "leak: a chunk that nothing needs")
         require(max(stored.values(), default=1) == 1, "leak: a chunk is stored twice")
-        require(not self._world.under("writers/"), "leak: a marker or a heartbeat")
+        require(not self._world.under("writers/"), "leak: a lease or a heartbeat")
         spared_ids = {PackName.parse(path).id for path in spared}
         for path in self._world.under("doomed/"):
-            require(spared_ids.intersection(packs_of_doom_list(path)), "leak: a doom list")
+            require(spared_ids.intersection(packs_of_tombstone(path)), "leak: a tombstone")
         twins = Counter(name[:6] for name, _, _ in self.manifests.values() if key_of(name) in self.whole)
         require(max(twins.values(), default=1) == 1, "leak: a manifest is stored twice")

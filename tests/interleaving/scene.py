@@ -3,21 +3,22 @@
 import random
 import struct
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from unittest import mock
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, TransientError
 from casckpt._format.contents import Blob, Contents, Tensor
-from casckpt._store import history, repo, revisions, rotation, writer
-from casckpt._store.collector import THOROUGH_WASTE, Collector
-from casckpt._store.encoding import Bases, store_blobs
-from casckpt._store.history import History
-from casckpt._store.lineage import Lineage
-from casckpt._store.reader import Reader
-from casckpt._store.retention import Keep
-from casckpt._store.sync import copy_checkpoints
-from casckpt._store.verify import find_damage
+from casckpt._store.copy.repair import find_damage
+from casckpt._store.copy.sync import copy_checkpoints
+from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
+from casckpt._store.gc.prune import prune
+from casckpt._store.history import resolver, tags
+from casckpt._store.history.checkpoints import History
+from casckpt._store.history.commit import Draft, Lineage, last_contents
+from casckpt._store.history.retention import Keep, Policy
+from casckpt._store.repo import repo
+from casckpt._store.repo.encoding import Bases
+from casckpt._store.repo.reader import Reader
 from tests.interleaving.oracle import Oracle, key_of, require
 from tests.interleaving.world import Actor, World, simulated
 
@@ -53,31 +54,19 @@ class Process:
         self.scene, self.oracle, self.repo = scene, scene.oracle, scene.world.repo()
         self.collector, self._lines = Collector(self.repo), {}
 
-    def _listed(self, run):
-        return History.of(run, history.settled_copies(self.repo, run))
-
     def save(self, state, run="main"):
-        contents, stored = _contents(state), History.listed(self.repo, run)
         if run not in self._lines:
+            stored = History.listed(self.repo, run)
             self._lines[run] = Lineage(stored, next(iter(stored.heads), None)), Bases(keeps_everything=True)
-            self._lines[run][1].follow_last(stored)
+            self._lines[run][1].follow(last_contents(stored))
         lineage, bases = self._lines[run]
-        record = replace(
-            lineage.record(self.scene.new_step(run, state), {}, [], stored), plain_size=contents.plain_size
-        )
-
-        def work(one):
-            self.repo.read_indexes()
-            store_blobs(one, contents, bases)
-            return one.commit(record, contents)
-
-        name = writer.write(self.repo, work)
-        lineage.last = record
-        bases.follow(contents)
-        self.oracle.acknowledge(key_of(name))
+        draft = Draft(self.scene.new_step(run, state), _contents(state))
+        bases.follow(lineage.commit(self.repo, draft, partial(draft.store, bases)))
+        self.oracle.acknowledge(key_of(lineage.last))
 
     def push(self, number):
         checkpoint = History.listed(self.scene.source.repo(), "pushed").checkpoints[number]
+        self.repo.refresh(packs=False)
         copy_checkpoints([checkpoint], self.repo)
         self.oracle.acknowledge(key_of(checkpoint.copies[0].name))
 
@@ -89,24 +78,40 @@ class Process:
         # The new mark will be at least the time, which only goes forward.
         version = int(self.scene.world.now * 1e6)
         with self._may_be_gone(checkpoint):
-            revisions.add_tag(self.repo, stored, checkpoint, tag)
+            tags.add_tag(self.repo, stored, checkpoint, tag)
             self.oracle.acknowledge_tag(run, tag, version)
 
-    def rotate(self, run="main", last=None):
+    def gc(self, run="main", last=None):
         own = self._lines[run][0].last if run in self._lines else None
-        rotation.rotate(self.collector, History.listed(self.repo, run), Keep(last=last or self.scene.last), own)
+        self.collector.expects_garbage = True
+        policy = Policy(Keep(last=last or self.scene.last), own)
+        prune(self.collector, History(run), policy, report=self._note_rotation, waste=THOROUGH_WASTE)
+
+    def _note_rotation(self, history, going):
+        self.oracle.rotated.update(map(key_of, going))
+
+    def rotate(self, run="main", last=None):
+        """The first half of `gc`, as when a process is killed before it collects."""
+        self.collector.collect = lambda *arguments: None
+        try:
+            self.gc(run, last)
+        finally:
+            del self.collector.collect
 
     def collect(self):
-        self.repo.list_packs()
+        self.collector.survey()
         self.collector.collect(THOROUGH_WASTE)
 
-    def gc(self, run="main"):
-        self.rotate(run)
-        self.collect()
+    def miscount(self):
+        """As a fault in the bookkeeping would, it takes every pack for dead from now on."""
+        self.collector.liveness._use = lambda entries, change: None
+        # It would copy its chunks round and round.
+        with mock.patch("casckpt._store.gc.collector._MOST_ROUNDS", 1):
+            self.collect()
 
     def read(self, number=-1, run="main"):
         had_steps = any(key[0] == run for key in self.oracle.acknowledged)
-        checkpoints = self._listed(run).checkpoints
+        checkpoints = resolver.settled_history(self.repo, run).checkpoints
         require(checkpoints or not had_steps, f"empty: the listing of {run} showed no step")
         if checkpoints:
             with self._may_be_gone(checkpoint := checkpoints[number % len(checkpoints)]):
@@ -179,7 +184,7 @@ class Scene:
             process.collect()
         histories = [History.listed(process.repo, run) for run in sorted({key[0] for key in oracle.records})]
         for checkpoint in (checkpoint for one in histories for checkpoint in one.checkpoints):
-            revisions.drop_spare_copies(process.repo, checkpoint)
+            tags.drop_spare_copies(process.repo, [checkpoint])
             checkpoint.copies = [copy for copy in checkpoint.copies if copy.name.path in world.objects]
         oracle.check_no_debris()
         damaged = find_damage(process.repo, histories)
@@ -214,15 +219,9 @@ def _prepared(run, states):
 @contextmanager
 def staged():
     """For any number of scenes."""
-    remove = rotation.remove
-
-    def noted_remove(store, going):
-        Scene.current.oracle.rotated.update(key_of(checkpoint.copies[0].name) for checkpoint in going)
-        remove(store, going)
-
     # Parsing the same few manifests again and again would take a third of the time.
     parsers = {name: lru_cache(1024)(getattr(repo, name)) for name in ("parse_record", "parse_body")}
-    with simulated(), mock.patch.object(rotation, "remove", noted_remove), mock.patch.multiple(repo, **parsers):
+    with simulated(), mock.patch.multiple(repo, **parsers):
         try:
             yield
         finally:

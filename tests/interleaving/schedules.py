@@ -4,8 +4,10 @@ A state such as "a0 b0" names a step's tensors. The first that is saved goes int
 """
 
 from contextlib import suppress
+from unittest import mock
 
 from casckpt._base.errors import DamagedError
+from casckpt._store.repo.writer import Writer
 from tests.interleaving.oracle import require
 from tests.interleaving.scene import Process, Scene
 from tests.interleaving.world import Fate
@@ -46,7 +48,7 @@ def collection_while_a_writer_sleeps_for_hours():
     return scene
 
 
-def collection_just_before_the_marker():
+def collection_just_before_the_lease():
     scene = Scene(saved=DEAD_PACK)
     scene.start("writer", ("read", 0), SAVE_THE_FIRST_AGAIN).until("put writers/")
     scene.do(GC)
@@ -57,7 +59,7 @@ def collection_between_a_pack_and_its_manifest():
     scene = Scene()
     scene.start("writer", ("save", "a0 b0")).until("put steps/")
     scene.do(COLLECT)
-    require(not scene.world.under("doomed/"), "wasted: a new step's pack is doomed, and will have to be copied")
+    require(not scene.world.under("doomed/"), "wasted: a new step's pack is tombstoned, and will have to be copied")
     return scene
 
 
@@ -77,15 +79,15 @@ def collector_wakes_after_another_did_its_work():
     return scene
 
 
-def collector_killed_after_its_list():
+def collector_killed_after_its_tombstone():
     scene = Scene(saved=WASTEFUL_PACK)
     scene.start("collector", GC).past("put doomed/").kill()
     return scene
 
 
 def disk_fills_behind_a_killed_collector():
-    """Its list cannot be finished without room, which only a new list can make."""
-    scene = collector_killed_after_its_list()
+    """Its tombstone cannot be finished without room, which only a new one can make."""
+    scene = collector_killed_after_its_tombstone()
     scene.do(("save", "x0 e0", "other"), ("save", "f0", "other"), ("rotate", "other"))
     scene.world.capacity = scene.world.size()
     scene.do(COLLECT)
@@ -102,7 +104,7 @@ def sweep_ends_within_a_writers_listings():
     return scene
 
 
-def writer_starts_just_before_the_list():
+def writer_starts_just_before_the_tombstone():
     scene = Scene(saved=DEAD_PACK)
     collector = scene.start("collector", GC).until("put doomed/")
     scene.start("writer", SAVE_THE_FIRST_AGAIN).until("put steps/")
@@ -110,18 +112,18 @@ def writer_starts_just_before_the_list():
     return scene
 
 
-def save_just_before_the_list():
+def save_just_before_the_tombstone():
     scene = Scene(saved=DEAD_PACK)
     scene.start("collector", GC).until("put doomed/")
     scene.do(SAVE_THE_FIRST_AGAIN)
     return scene
 
 
-def two_collectors_doom_a_copy_each():
+def two_collectors_tombstone_a_copy_each():
     scene = Scene()
     slow = scene.start("writer", ("save", "a0", "slow")).until("put packs/")
     scene.do(("save", "a0 e0"), ("save", "a0"), ROTATE)
-    # One dooms the newer copy of a0, for the waste beside it. That is needed again when the other picks the older.
+    # One tombstones the newer copy of a0, for the waste beside it. That is needed again when the other picks the older.
     first = scene.start("collector 1", COLLECT).until("put doomed/")
     slow.finish()
     scene.do(("save", "a0 e0"))
@@ -208,7 +210,7 @@ def two_tags_at_once_and_a_put_that_lands_twice():
     return scene
 
 
-def doom_list_that_never_landed():
+def tombstone_that_never_landed():
     """As when the commit that held it failed."""
     scene = Scene(saved=WASTEFUL_PACK)
     scene.start("collector", GC).past("put doomed/")
@@ -266,9 +268,37 @@ def repack_beside_a_reader():
     return scene
 
 
-def reading_from_a_doomed_pack():
-    scene = collector_killed_after_its_list()
+def reading_from_a_tombstoned_pack():
+    scene = collector_killed_after_its_tombstone()
     scene.do(("read",))
+    return scene
+
+
+def collector_that_has_miscounted():
+    scene = Scene(saved=("a0 b0", "a1 b0"))
+    scene.do(("miscount",))
+    return scene
+
+
+def save_that_skips_its_chunks():
+    scene = Scene(saved=DEAD_PACK)
+    with mock.patch.object(Writer, "add"), suppress(DamagedError):
+        Process(scene).save("e0 f0")
+    return scene
+
+
+def restart_on_another_host():
+    scene = Scene(saved=DEAD_PACK)
+    scene.start("writer", ("save", "e0 f0")).until("put steps/").kill()
+    scene.do(("save", "a0 c0"), GC, ("save", "a0 d0"), GC)
+    scene.oracle.check_no_debris()
+    return scene
+
+
+def restart_beside_a_slow_writer_on_another_host():
+    scene = Scene(saved=DEAD_PACK)
+    scene.start("writer", ("save", "a0 f0", "other")).until("put steps/")
+    scene.do(("save", "c0"), GC, ("save", "d0"), GC)
     return scene
 
 

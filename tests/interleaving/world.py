@@ -12,8 +12,10 @@ from casckpt._backends import retry
 from casckpt._backends.base import Backend
 from casckpt._base.errors import NoSpaceError, NotFoundError, TransientError
 from casckpt._format import names
-from casckpt._store import lineage, markers
-from casckpt._store.repo import Repo
+from casckpt._store.history import commit, tags
+from casckpt._store.repo import leases
+from casckpt._store.repo.index import Findings
+from casckpt._store.repo.repo import Repo
 
 EPOCH = 1.7e9
 
@@ -90,11 +92,11 @@ class World:
         """Hears of each put, and of each delete with None for the data."""
         self.glimpse = lambda: self.random.random() < 0.25
         """Whether a listing shows an object that came or went while it ran."""
-        self.one_host = self.is_folder = False
+        self.one_host = self.cheap_reads = False
         self.capacity = None
 
     def repo(self):
-        repo = Repo(Memory(self), threads=0)
+        repo = Repo(Memory(self), threads=0, findings=Findings())
         repo.clock = self.clock
         return repo
 
@@ -104,7 +106,7 @@ class World:
 
     def lapse(self):
         """So much time passes that every writer now at work counts as dead."""
-        self.now += 8 * markers.LAPSE
+        self.now += 8 * leases.EXPIRY
         self.trace.append(("clock", "two hours pass", Fate.DONE))
 
     def ask(self, request):
@@ -152,7 +154,7 @@ class Memory(Backend):
     url = "memory://store"
 
     def __init__(self, world):
-        self._world, self.is_folder = world, world.is_folder
+        self._world, self.cheap_reads = world, world.cheap_reads
 
     def put(self, name, parts):
         world, data = self._world, b"".join(parts)
@@ -204,9 +206,8 @@ def simulated():
     def pid():
         return getattr(getcurrent(), "pid", 999)
 
-    def probe(pid, signal):
-        if not any(actor.pid == pid and not actor.dead for actor in World.current.actors):
-            raise ProcessLookupError
+    def is_alive(pid):
+        return any(actor.pid == pid and not actor.dead for actor in World.current.actors)
 
     secrets = SimpleNamespace(randbits=bits, token_hex=lambda size: f"{bits(8 * size):0{2 * size}x}")
     time = SimpleNamespace(
@@ -214,11 +215,13 @@ def simulated():
     )
     replacements = [
         (names, "secrets", secrets),
-        (lineage, "secrets", secrets),
-        (lineage, "time", time),
+        (commit, "secrets", secrets),
+        (commit, "time", time),
+        (tags, "time", time),
         (retry, "time", time),
-        (markers, "os", SimpleNamespace(getpid=pid, kill=probe)),
-        (markers, "_host", lambda: f"{0 if World.current.one_host else pid():012x}"),
+        (leases, "os", SimpleNamespace(getpid=pid)),
+        (leases, "system", SimpleNamespace(is_process_alive=is_alive)),
+        (leases, "this_host", lambda: f"{0 if World.current.one_host else pid():012x}"),
     ]
     with ExitStack() as stack:
         for replacement in replacements:

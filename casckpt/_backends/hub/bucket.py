@@ -23,7 +23,7 @@ class HubBucketBackend(cloud.CloudBackend):
         super().__init__(url, root)
         self._client = HubClient(url, "bucket", bucket)
 
-    def create(self) -> None:
+    def create(self, *, own: bool = False) -> None:
         try:
             self._client.call(calls.is_private)
         except MissingRepoError:

@@ -69,7 +69,7 @@ class HubRepoBackend(cloud.CloudBackend):
         self._abandoned: set[str] = set()
         self._unanswered: list[tuple[str, str, set[str]]] = []
 
-    def create(self) -> None:
+    def create(self, *, own: bool = False) -> None:
         try:
             try:
                 self._client.call(calls.head)

@@ -127,7 +127,7 @@ class _Export:
 
 
 def _upload(job: _Export, backend: Backend, overwrite: bool) -> None:
-    retrying = partial(retry.retrying, delays=retry.NETWORK_DELAYS)
+    retrying = partial(retry.retrying, delays=backend.retry_delays)
 
     def exists(name: str) -> bool:
         return bool(retrying(partial(backend.has_file, name)))
@@ -149,7 +149,7 @@ def _upload(job: _Export, backend: Backend, overwrite: bool) -> None:
         if not overwrite and exists(name):
             raise already_there(f"{backend.url}/{name}")
     # Each upload has its own retries. A backend with commits can still fail at the end, so there all is repeated.
-    retry.retrying(send, retry.NETWORK_DELAYS if backend.push_interval else ())
+    retry.retrying(send, backend.retry_delays if backend.has_transactions else ())
 
 
 def export(

@@ -1,0 +1,87 @@
+"""What background work needs from the interpreter: a prompt GIL, time to finish at exit, and the exit code."""
+
+import concurrent.futures.thread  # noqa: F401  # Its exit hook must be registered first, so as to run after ours.
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from casckpt._base.errors import as_casckpt_error
+from casckpt._base.system import after_fork_in_child
+
+_PROMPT_SWITCH_INTERVAL = 0.0002
+
+_lock = threading.Lock()
+_working = 0
+_usual_interval = sys.getswitchinterval()
+_at_exit: dict[Callable[[], None], int] = {}
+
+
+@contextmanager
+def prompt_gil() -> Iterator[None]:
+    """Beside a thread of pure Python, a worker waits out the switch interval (5 ms) after each short call."""
+    global _working, _usual_interval
+    with _lock:
+        if not _working:
+            _usual_interval = sys.getswitchinterval()
+            sys.setswitchinterval(min(_usual_interval, _PROMPT_SWITCH_INTERVAL))
+        _working += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _working -= 1
+            if not _working:
+                sys.setswitchinterval(_usual_interval)
+
+
+def call_at_exit(finish: Callable[[], None]) -> None:
+    _at_exit[finish] = os.getpid()
+
+
+def cancel_at_exit(finish: Callable[[], None]) -> None:
+    _at_exit.pop(finish, None)
+
+
+def _finish_all() -> None:
+    has_failed = False
+    for finish, pid in list(_at_exit.items()):
+        try:
+            if pid == os.getpid():
+                finish()
+        except Exception as error:
+            print(f"casckpt: at exit: {as_casckpt_error(error)}", file=sys.stderr)
+            has_failed = True
+    if has_failed:
+        if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+            raise SystemExit(1)
+        sys.stderr = _FailsLastFlush(sys.stderr)
+
+
+class _FailsLastFlush:
+    """Makes Python exit with 120. No exit hook can set the code, and `os._exit` would skip the program's clean-up."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if sys.is_finalizing():
+            raise OSError("a checkpoint was not saved or pushed")
+
+
+def _forget_parents_work() -> None:
+    global _lock, _working
+    if _working:
+        sys.setswitchinterval(_usual_interval)
+    _lock, _working = threading.Lock(), 0
+
+
+# Unlike `atexit`, this runs while the cloud clients' thread pools still take work, and in multiprocessing's children.
+threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
+after_fork_in_child(_forget_parents_work)

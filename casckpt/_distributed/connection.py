@@ -1,0 +1,215 @@
+"""Ordered messages between ranks, over the rendezvous store, and knowing when a rank is gone.
+
+No process group is used, so any thread may talk at any time, whatever backend the training has.
+"""
+
+import itertools
+import os
+import secrets
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import msgpack
+
+from casckpt._base.errors import CasckptError, warn_from_thread
+from casckpt._base.interpreter import call_at_exit, cancel_at_exit
+from casckpt._base.system import is_process_alive
+from casckpt._distributed.rendezvous import Group, KeyValueStore
+from casckpt._format.names import short_hash
+from casckpt._store.repo.leases import this_host
+
+SILENCE = 120.0
+"""Seconds without a heartbeat after which a rank counts as dead."""
+SILENCE_AFTER_SIGTERM = 10.0
+"""The same once this rank has been told to end, which is what launchers do when another has died."""
+JOIN_PATIENCE = 1800.0
+"""Seconds that the first collective call waits for the other ranks."""
+REMINDER = 60.0
+"""Seconds after which a rank says whom it is waiting for."""
+
+_HEARTBEAT_INTERVAL, _LINGER = 1.0, 5.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.05
+# Both stores refuse values of a few megabytes.
+_PART_SIZE = 2 << 20
+_MORE, _LAST, _ALIVE, _LEFT = b"+", b".", b"a", b"l"
+_ALL_MUST_CALL = "every rank must call resume, due, save and close; for a Run on one rank alone, pass group=None"
+
+
+class LostRankError(CasckptError):
+    """The ranks can no longer work together."""
+
+
+def polling() -> Iterator[float]:
+    """Yields the seconds waited so far, with pauses that add about a tenth to the wait."""
+    started = time.monotonic()
+    while True:
+        yield (waited := time.monotonic() - started)
+        time.sleep(min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+
+
+def _has_gone(heartbeat: bytes) -> bool:
+    """Whether its rank has left, or was a process on this machine that has ended."""
+    if not heartbeat.startswith(_ALIVE):
+        return heartbeat.startswith(_LEFT)
+    host, pid, _ = heartbeat[1:].decode().split()
+    return host == this_host() and not is_process_alive(int(pid))
+
+
+class Connection:
+    """Rank 0 talks to each other rank. Messages on one `channel` keep their order; channels are independent."""
+
+    def __init__(self, group: Group, name: str, is_terminating: Callable[[], bool]) -> None:
+        self._is_terminating = is_terminating
+        self.rank, self.size = group.rank, len(group.members)
+        self.peers = [0] if self.rank else list(range(1, self.size))
+        self.joined = False
+        self._connect, self._lobby = group.connect, f"casckpt/{short_hash((group.members, name), 16)}"
+        self._store: KeyValueStore
+        self._session = ""
+        self._counts: Counter[tuple[str, int, int]] = Counter()
+        self._lost: str | None = None
+        self._dead: int | None = None
+        self._leaving = threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, name="casckpt-heartbeat", daemon=True)
+
+    def join(self) -> None:
+        """Agrees on fresh keys: the store may still hold those of an earlier run, or of a restarted job."""
+        with self._reaching():
+            if self.joined:
+                return
+            self._store = self._connect()
+            if self.rank:
+                self._knock()
+            else:
+                self._admit()
+        self.joined = True
+        self._heartbeat.start()
+        call_at_exit(self.leave)
+
+    def _admit(self) -> None:
+        store, self._session = self._store, f"{self._lobby}-{secrets.token_hex(8)}"
+        store.put(self._lobby, self._session.encode())
+        tickets: dict[int, bytes] = {}
+        for rank in self.peers:
+            for _ in self._awaiting(rank, JOIN_PATIENCE):
+                if ticket := store.get(f"{self._session}/knock/{rank}"):
+                    tickets[rank] = ticket
+                    break
+        for rank, ticket in tickets.items():
+            store.put(f"{self._session}/welcome/{rank}", ticket)
+
+    def _knock(self) -> None:
+        store, ticket = self._store, secrets.token_bytes(8)
+        for _ in self._awaiting(0, JOIN_PATIENCE):
+            if (session := store.get(self._lobby)) and session.decode() != self._session:
+                self._session = session.decode()
+                store.put(f"{self._session}/knock/{self.rank}", ticket)
+            if session and store.get(f"{self._session}/welcome/{self.rank}") == ticket:
+                return
+
+    def _awaiting(self, rank: int, patience: float | None = None) -> Iterator[float]:
+        reminded = False
+        for waited in polling():
+            yield waited
+            if patience and waited > patience:
+                raise LostRankError(f"rank {rank} did not come in {patience:.0f} s; {_ALL_MUST_CALL}")
+            if waited > REMINDER and not reminded:
+                reminded = True
+                warn_from_thread(f"rank {self.rank} is waiting for rank {rank}; {_ALL_MUST_CALL}")
+
+    def leave(self, reason: str | None = None) -> None:
+        """Tells the others at once. Without a `reason`, this rank has simply finished."""
+        if not self.joined or self._leaving.is_set():
+            return
+        self._lost = reason or f"rank {self.rank} has closed its Run, or ended"
+        self._leaving.set()
+        cancel_at_exit(self.leave)
+        self._heartbeat.join(_LINGER)
+        with suppress(RuntimeError):
+            self._store.put(self._heartbeat_key(self.rank), _LEFT + self._lost.encode(errors="replace"))
+            # The store may end with rank 0's process, and the others have yet to read its last words.
+            staying = [] if self.rank else self.peers
+            for waited in polling():
+                staying = [rank for rank in staying if rank != self._dead and not _has_gone(self._heartbeat_of(rank))]
+                if not staying or waited > min(_LINGER, SILENCE):
+                    break
+
+    def send(self, channel: str, rank: int, value: Any) -> None:
+        data = msgpack.packb(value, unicode_errors="surrogatepass")
+        with self._reaching():
+            for start in range(0, len(data), _PART_SIZE):
+                end = start + _PART_SIZE
+                self._store.put(
+                    self._key(channel, self.rank, rank), (_MORE if end < len(data) else _LAST) + data[start:end]
+                )
+                self._counts[channel, self.rank, rank] += 1
+
+    def has_mail(self, channel: str, rank: int) -> bool:
+        with self._reaching():
+            return self._store.get(self._key(channel, rank, self.rank)) is not None
+
+    def receive(self, channel: str, rank: int, *, remind: bool = False) -> Any:
+        """Waits for as long as the rank shows that it is alive."""
+        data = bytearray()
+        with self._reaching():
+            while True:
+                key = self._key(channel, rank, self.rank)
+                part = self._await_key(key, rank, self._awaiting(rank) if remind else polling())
+                self._store.delete(key)
+                self._counts[channel, rank, self.rank] += 1
+                data += memoryview(part)[1:]
+                if part.startswith(_LAST):
+                    return msgpack.unpackb(data, unicode_errors="surrogatepass")
+
+    def _await_key(self, key: str, rank: int, waits: Iterator[float]) -> bytes:
+        heartbeat, checked, silent, has_died = b"", 0.0, 0.0, False
+        while (value := self._store.get(key)) is None:
+            if self._lost or heartbeat.startswith(_LEFT):
+                raise LostRankError(self._lost or heartbeat[1:].decode())
+            patience = min(SILENCE, SILENCE_AFTER_SIGTERM) if self._is_terminating() else SILENCE
+            if has_died or silent > patience:
+                self._dead = rank
+                fate = "has died" if has_died else f"has shown no sign of life for {patience:.0f} s"
+                raise LostRankError(f"rank {rank} {fate}")
+            if (waited := next(waits)) - checked >= _HEARTBEAT_INTERVAL / 4:
+                before, heartbeat, checked = heartbeat, self._heartbeat_of(rank), waited
+                # Counted in looks, not by the clock: this process may itself have been suspended.
+                silent = silent + _HEARTBEAT_INTERVAL / 4 if heartbeat == before else 0.0
+                has_died = heartbeat == before and _has_gone(heartbeat)
+        return value
+
+    def _key(self, channel: str, sender: int, receiver: int) -> str:
+        return f"{self._session}/{channel}/{sender}-{receiver}-{self._counts[channel, sender, receiver]}"
+
+    def _heartbeat_key(self, rank: int) -> str:
+        return f"{self._session}/heartbeat/{rank}"
+
+    def _heartbeat_of(self, rank: int) -> bytes:
+        return self._store.get(self._heartbeat_key(rank)) or b""
+
+    def _beat(self) -> None:
+        with suppress(RuntimeError):  # The next message finds out too, and has someone to tell.
+            for number in itertools.count():
+                self._store.put(
+                    self._heartbeat_key(self.rank), _ALIVE + f"{this_host()} {os.getpid()} {number}".encode()
+                )
+                if self._leaving.wait(_HEARTBEAT_INTERVAL):
+                    return
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        if self._lost:
+            raise LostRankError(self._lost)
+        try:
+            try:
+                yield
+            except RuntimeError as error:
+                cause = str(error).partition("\n")[0]
+                raise LostRankError(f"the ranks' rendezvous store is gone, as when rank 0 dies: {cause}") from error
+        except LostRankError as error:
+            self.leave(str(error))
+            raise

@@ -1,0 +1,1 @@
+"""Background pushes: what each remote is owed, its thread, and one push."""

@@ -1,0 +1,136 @@
+"""One push to one remote: the steps, then that remote's rotation, as a single commit where there are commits."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, NotFoundError, warn_from_thread
+from casckpt._format.record import Record
+from casckpt._run.push.backlog import Backlog
+from casckpt._store.copy.notes import note_holdings
+from casckpt._store.copy.sync import STEPS_RECHECKED, Reduction, copy_checkpoints
+from casckpt._store.gc.collector import Collector
+from casckpt._store.gc.prune import prune
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, unseen
+from casckpt._store.history.resolver import some
+from casckpt._store.history.retention import Keep, Policy, retained
+from casckpt._store.repo.repo import Repo
+
+
+@dataclass
+class Receipt:
+    sent: bool = False
+    """Whether the remote lacked anything."""
+    failures: dict[CheckpointId, CasckptError] = field(default_factory=dict)
+    """The steps that could not be read here, which must not hold up the others."""
+
+
+class Delivery:
+    def __init__(self, run: str, local: Repo, remote: Repo, reduction: Reduction, keep: Keep | None) -> None:
+        self.run, self.local, self.remote = run, local, remote
+        self.rotation_error: DamagedError | None = None
+        """Why the remote's last rotation freed nothing."""
+        self.loss: DamagedError | None = None
+        """The remote was emptied, and steps went that cannot be sent again."""
+        self._reduction, self._keep = reduction, keep
+        self._collector = Collector(remote)
+        self._here = self._there = History(run)
+        """The run in each store. The remote's is as the last push that succeeded left it."""
+
+    def look(self) -> History:
+        self._there = History.listed(self.remote, self.run)
+        return self._there
+
+    def delivered(self, held: History) -> list[Checkpoint]:
+        """Of the steps that the remote lists, those that need no push."""
+        # A writer that died after its lease was revoked may have left the last manifest without its packs.
+        last = max((copy.name.id for copy in held.copies), default=None)
+        return [
+            checkpoint
+            for checkpoint in held.checkpoints
+            if (self._reduction.only or not checkpoint.partial) and all(c.name.id != last for c in checkpoint.copies)
+        ]
+
+    def push(self, backlog: Backlog, own: Record, recheck: bool) -> Receipt:
+        """With `recheck`, it also makes sure that the newest steps that were pushed before are still whole there."""
+        remote, collector = self.remote, self._collector
+        steps = sorted(checkpoint.step for checkpoint in backlog.owed.values())
+        message = f"Push step {', '.join(map(str, steps[-10:] or [own.step]))}"
+        try:
+            receipt, self._there = remote.transact(message, lambda: self._send_and_prune(backlog, own, recheck))
+        except BaseException as error:
+            collector.expects_garbage = True
+            if isinstance(error, NoSpaceError):
+                policy = Policy(self._keep, own)
+                with suppress(CasckptError):  # The first error is the one to report.
+                    self._there = remote.transact(
+                        "Make room", lambda: prune(collector, self._there, policy, is_full=True)
+                    )
+            raise
+        note_holdings(self.local, remote, self.run)
+        warn_if_diverged(self._there, own, remote.url)
+        return receipt
+
+    def _send_and_prune(self, backlog: Backlog, own: Record, recheck: bool) -> tuple[Receipt, History]:
+        remote, receipt = self.remote, Receipt()
+        remote.refresh(packs=False)
+        there = self._there.updated(remote)
+        listed = {checkpoint.id for checkpoint in there.checkpoints}
+        missing = [checkpoint for checkpoint in self._there.checkpoints if checkpoint.id not in listed]
+        owed = set(backlog.begin(checkpoint.id for checkpoint in missing))
+        if recheck:
+            owed.update(sorted(listed.intersection(backlog.wanted))[-STEPS_RECHECKED:])
+        self.local.refresh(packs=False, run=self.run)
+        self._here = self._here.updated(self.local)
+        going = [checkpoint for checkpoint in self._here.checkpoints if checkpoint.id in owed]
+        if removed := backlog.give_up(owed.difference(checkpoint.id for checkpoint in going)):
+            steps = some([checkpoint.step for checkpoint in removed])
+            warn_from_thread(f"step {steps} was removed from {self.local.url} before it reached {remote.url}")
+        if missing and self.run not in remote.headers:
+            self._note_loss(missing, own)
+        for checkpoint in self._worth_sending(going, there, own):
+            backlog.sending = checkpoint
+            try:
+                copied, _ = copy_checkpoints([checkpoint], remote, self._reduction, keeps_everything=self._keep is None)
+                receipt.sent |= bool(copied)
+            except (DamagedError, NotFoundError) as error:
+                receipt.failures[checkpoint.id] = error
+        backlog.sending = None
+        # Resuming alone must not delete anything.
+        if receipt.sent or self._collector.expects_garbage:
+            try:
+                there, self.rotation_error = prune(self._collector, there, Policy(self._keep, own)), None
+            except DamagedError as error:
+                warn_from_thread(str(error))
+                self.rotation_error = error
+        return receipt, there.updated(remote)
+
+    def _worth_sending(self, going: list[Checkpoint], there: History, own: Record) -> list[Checkpoint]:
+        """Without those that the remote would rotate out at once, as when it has a better step than our best."""
+        if not self._keep or all(checkpoint.id == (own.sequence, own.author) for checkpoint in going):
+            return going
+        both = History.of(self.run, [*there.copies, *History(self.run, going).copies])
+        # A step that is there already has to hear that it lost its tag, or it would stay.
+        wanted = {checkpoint.id for checkpoint in (*retained(both, Policy(self._keep, own)), *there.checkpoints)}
+        return [checkpoint for checkpoint in going if checkpoint.id in wanted]
+
+    def _note_loss(self, missing: list[Checkpoint], own: Record) -> None:
+        """The remote was emptied. Steps that only it had matter if they were kept for more than being recent."""
+        keep, here = self._keep, {checkpoint.id for checkpoint in self._here.checkpoints}
+        gone = [checkpoint for checkpoint in missing if checkpoint.id not in here]
+        lasting = keep and Policy(Keep(1, keep.best, keep.best_mode, keep.top, keep.every), own)
+        kept = retained(History(self.run, gone + self._here.checkpoints), lasting) if lasting else gone
+        if lost := [c.step for c in gone if c in kept or (keep and keep.best and not c.record)]:
+            self.loss = DamagedError(
+                f"{self.remote.url} was emptied, and step {some(lost)} of run {self.run!r} cannot be sent again, "
+                f"as it is no longer in {self.local.url}; push it from another copy if there is one"
+            )
+            warn_from_thread(str(self.loss))
+
+
+def warn_if_diverged(history: History, own: Record, url: str) -> None:
+    foreign = unseen(history.checkpoints, own)
+    if foreign:
+        warn_from_thread(
+            f"another writer ({foreign[-1].author[:6]}) is also continuing run {history.run!r} in {url}; both "
+            "histories are kept, and `resume` will ask which to take. Give each its own run name"
+        )

@@ -1,0 +1,188 @@
+"""A remote's own thread: when to push, when to try again, and what to tell those who wait."""
+
+import math
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+
+from casckpt._backends.retry import retrying
+from casckpt._backends.urls import open_backend
+from casckpt._base.errors import CasckptError, TransientError, UnreachableError, as_casckpt_error, warn_from_thread
+from casckpt._base.interpreter import prompt_gil
+from casckpt._format.record import Record
+from casckpt._run.push.backlog import Backlog
+from casckpt._run.push.delivery import Delivery
+from casckpt._run.push.remote import Remote, keep_of, reduction_of
+from casckpt._store.history.checkpoints import CheckpointId, History
+from casckpt._store.history.resolver import some
+from casckpt._store.history.retention import Keep
+from casckpt._store.repo.repo import Repo
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 60.0
+_HOUR = 3600.0
+# Fewer than usual, so that an outage shows while `Run` still waits to hear.
+_PROBE_RETRIES = 2
+
+
+class Pusher:
+    def __init__(self, remote: Remote, run: str, keep: Keep | None, local: Repo) -> None:
+        self.strict, self.required = remote.strict, remote.required
+        self._repo = Repo(open_backend(remote.url), local.threads)
+        self.url = self._repo.url
+        source = Repo(open_backend(local.url), local.threads)
+        self.delivery = Delivery(run, source, self._repo, reduction_of(remote), keep_of(remote, keep))
+        self.backlog = Backlog(remote.every, keep_of(remote, keep) or keep)
+        self.probe: Future[History] = Future()
+        """What the remote held at the start, once it has shown that it can be written."""
+        self.durations: deque[float] = deque(maxlen=5)
+
+        self._changed = self.backlog.changed
+        self._exists = self._is_running = self._is_parked = self._is_hurried = self._is_pushing = False
+        self._needs_recheck = False
+        self._attempts = self._failed_attempt = 0
+        self._error: CasckptError | None = None
+        self._unreported: CasckptError | None = None
+        self._backoff, self._not_before = _FIRST_BACKOFF, 0.0
+        self._pushed_at: deque[float] = deque(maxlen=100)
+
+    def start(self) -> None:
+        with self._changed:
+            self._is_parked = False
+            if not self._is_running:
+                self._repo.start()
+                self.delivery.local.workers.start()
+                threading.Thread(target=self._work, name="casckpt-push", daemon=True).start()
+                self._is_running = True
+
+    def park(self) -> None:
+        """Lets the threads end once nothing is owed. `start` brings them back."""
+        with self._changed:
+            self._is_parked, self._needs_recheck = True, False
+            self._changed.notify_all()
+
+    def create(self, view: Repo) -> None:
+        """Makes the remote, but only at first. One that has gone since lies on a drive that was unmounted."""
+        if not self._exists:
+            view.backend.create()
+            self._exists = True
+
+    def take_failure(self) -> CasckptError | None:
+        with self._changed:
+            error, self._unreported = self._unreported, None
+            return error
+
+    def hurry(self, recheck: bool = False) -> int:
+        """Asks for an attempt now, whatever the cadence and the backoff. Returns the ticket for `await_delivery`."""
+        with self._changed:
+            self._needs_recheck |= self._is_running and (recheck or bool(self.delivery.rotation_error))
+            self._is_hurried = bool(self.backlog.owed) or self._needs_recheck
+            self._changed.notify_all()
+            return self._attempts
+
+    def await_delivery(self, ticket: int, deadline: float, is_patient: bool) -> CasckptError | None:
+        """Waits until nothing is owed, or returns what prevents that. Without patience, silence ends the wait."""
+        with self._changed:
+            while (is_busy := self._needs_recheck or self._is_pushing or self.backlog.owed) and (
+                self._failed_attempt <= ticket
+            ):
+                is_asking = self._is_pushing or not self.probe.done()
+                until = min(deadline, self._repo.answer_due if is_asking and not is_patient else math.inf)
+                if until <= time.monotonic():
+                    break
+                self._changed.wait(min(until - time.monotonic(), 1.0))
+            has_failed = self._failed_attempt > ticket
+            error = self._error if has_failed else None
+            if not is_busy and not error:
+                return self.delivery.loss or self.delivery.rotation_error
+            self._unreported = None
+            cause = error or f"no answer in time{f' (before: {self._error})' if self._error else ''}"
+            kind = type(error) if error else UnreachableError
+            if steps := sorted({checkpoint.step for checkpoint in self.backlog.owed.values()}):
+                return kind(f"not pushed to {self.url}: step {some(steps)}: {cause}")
+            problem = f"all was pushed to {self.url}, but it could not be checked afterwards: {cause}"
+            if error and not isinstance(error, TransientError):
+                return kind(problem)
+        warn_from_thread(problem)
+        return None
+
+    def _work(self) -> None:
+        while True:
+            try:
+                if not self.probe.done():
+                    self._check_access()
+                if not (own := self._await_turn()):
+                    return
+                self._push(own)
+            except BaseException as error:  # Whatever happens, the thread has to live and the caller has to hear.
+                self._conclude(None, as_casckpt_error(error))
+
+    def _check_access(self) -> None:
+        repo, delays = self._repo, self._repo.backend.retry_delays[:_PROBE_RETRIES]
+        repo.expect_answer()
+        retrying(lambda: self.create(repo), delays)
+        history = self.delivery.look()
+        retrying(repo.backend.check_writable, delays)
+        _ = history.heads  # Read here, so that the first save need not.
+        self.probe.set_result(history)
+
+    def _await_turn(self) -> Record | None:
+        with self._changed:
+            while not self._is_parked or self.backlog.owed:
+                is_hurried = self._is_hurried and (self._needs_recheck or bool(self.backlog.owed))
+                delay = 0.0 if is_hurried else max(self._not_before, self._rationed_until()) - time.monotonic()
+                is_wanted = is_hurried or self._is_parked or self.backlog.is_urgent
+                if is_wanted and delay <= 0 and self.backlog.own:
+                    self._attempts += 1
+                    self._is_pushing, self._is_hurried = True, False
+                    self._repo.expect_answer()
+                    return self.backlog.own
+                self._changed.wait(delay if is_wanted and delay > 0 else None)
+            self._repo.close()
+            self.delivery.local.close()
+            self._is_running = False
+            return None
+
+    def _rationed_until(self) -> float:
+        """Pushes that were hurried count against the hour's ration too."""
+        interval = self._repo.backend.push_interval
+        if not interval or not self._pushed_at:
+            return 0.0
+        ration = max(1, int(_HOUR / interval))
+        hour_is_over = self._pushed_at[-ration] + _HOUR if len(self._pushed_at) >= ration else 0.0
+        return max(self._pushed_at[-1] + interval, hour_is_over)
+
+    def _push(self, own: Record) -> None:
+        started = time.monotonic()
+        with self._changed:
+            recheck, self._needs_recheck = self._needs_recheck, False
+        with prompt_gil():
+            self._repo.retrying(lambda: self.create(self._repo))
+            receipt = self.delivery.push(self.backlog, own, recheck)
+        if receipt.sent:
+            self.durations.append(time.monotonic() - started)
+            self._pushed_at.append(time.monotonic())
+        # A step that was rotated out meanwhile, to keep within max_size, has been warned of.
+        failures = {key: error for key, error in receipt.failures.items() if key in self.backlog.owed}
+        self._conclude(failures, as_casckpt_error(next(iter(failures.values()))) if failures else None)
+
+    def _conclude(self, failed: dict[CheckpointId, CasckptError] | None, error: CasckptError | None) -> None:
+        if error and not self.probe.done():
+            if not self.strict:
+                advice = "; if it is only to be resumed from, pass Remote(url, required=False)"
+                is_readable = self.required and self._repo.manifests
+                warn_from_thread(f"checkpoints cannot be pushed for now: {error}{advice if is_readable else ''}")
+            self.probe.set_exception(error)
+            return
+        with self._changed:
+            # By kind, as a server's words may change with each request.
+            if error and type(error) is not type(self._error):
+                warn_from_thread(f"a push failed, and will be tried again: {error}")
+            self.backlog.end(failed)
+            self._is_pushing, self._error, self._unreported = False, error, error
+            self._is_hurried &= bool(self.backlog.owed) or self._needs_recheck
+            if error:
+                asked = error.retry_after if isinstance(error, TransientError) else None
+                self._failed_attempt, self._not_before = self._attempts, time.monotonic() + (asked or self._backoff)
+            self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF) if error else _FIRST_BACKOFF
+            self._changed.notify_all()

@@ -1,0 +1,72 @@
+"""`Remote`: one destination for a run's checkpoints."""
+
+import enum
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass
+
+from casckpt._backends.urls import open_backend
+from casckpt._base.errors import UsageError
+from casckpt._format.precision import parse_precision
+from casckpt._format.selection import Patterns, Selection
+from casckpt._run.cadence import Cadence, Every
+from casckpt._store.copy.sync import Reduction
+from casckpt._store.history.retention import Keep, checked_keep
+
+Location = str | os.PathLike[str]
+
+
+class _Inherit(enum.Enum):
+    KEEP = enum.auto()
+
+    def __repr__(self) -> str:
+        return "<the run's>"
+
+
+@dataclass(frozen=True)
+class Remote:
+    """A folder or URL that saves are pushed to, in the background.
+
+    Args:
+        url: a folder, `s3://...`, `gs://...` or `hf://...`.
+        every: push every so many steps, or at most once in a duration. By default, every save.
+        only: paths or globs. Such a copy is partial, and never stands in for a whole checkpoint.
+        precision: rounds the float tensors under these paths, here alone.
+        keep: its own rotation; None keeps everything. By default, the run's.
+        strict: a failed push makes the next `save` raise, besides the warning.
+        required: with False, its failures are only warnings, and hold up neither `resume` nor `close`.
+    """
+
+    url: str | os.PathLike[str]
+    _: KW_ONLY
+    every: Every = None
+    only: Patterns | None = None
+    precision: Mapping[str, object] | None = None
+    keep: Keep | _Inherit | None = _Inherit.KEEP
+    strict: bool = False
+    required: bool = True
+
+    def __post_init__(self) -> None:
+        open_backend(self.url)
+        Cadence(self.every)
+        if isinstance(self.only, Iterator):  # It can be read only once.
+            object.__setattr__(self, "only", list(self.only))
+        if self.strict and not self.required:
+            raise UsageError("strict=True makes a remote's failures errors, and required=False warnings; drop one")
+        reduction_of(self)
+        checked_keep(keep_of(self, None))
+
+
+def reduction_of(remote: Remote) -> Reduction:
+    return Reduction(None if remote.only is None else Selection(remote.only), parse_precision(remote.precision))
+
+
+def keep_of(remote: Remote, inherited: Keep | None) -> Keep | None:
+    return inherited if isinstance(remote.keep, _Inherit) else remote.keep
+
+
+def as_remotes(given: Location | Remote | Iterable[Location | Remote] | None) -> list[Remote]:
+    if given is None:
+        return []
+    several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    return [remote if isinstance(remote, Remote) else Remote(remote) for remote in several]

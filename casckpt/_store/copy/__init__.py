@@ -1,0 +1,1 @@
+"""Copying checkpoints between stores, and repairing one store from another."""

@@ -1,0 +1,42 @@
+"""Notes, kept in a folder store, of which steps each remote held at the last contact. Only for display."""
+
+from contextlib import suppress
+from typing import Any
+
+from casckpt._base.errors import CasckptError
+from casckpt._format.frame import Frame, natural, typed
+from casckpt._format.names import short_hash
+from casckpt._store.repo.repo import Repo
+
+_NOTE = Frame("note", b"CASCKPTn", 16 << 20)
+
+
+def note_holdings(local: Repo, remote: Repo, run: str) -> None:
+    """Notes the steps of the run that the remote's view last listed."""
+    rows = sorted({(name.sequence, name.author, name.partial) for name in remote.manifests.values() if name.run == run})
+    if local.backend.folder:
+        with suppress(CasckptError):  # A full or read-only disk must not fail a push.
+            name = f"remotes/{short_hash((remote.url, run), 16)}.note"
+            local.backend.put(name, [_NOTE.seal([remote.url, run, rows])])
+
+
+def read_holdings(repo: Repo) -> dict[tuple[str, int, str], list[str]]:
+    """By run, sequence number and author: the remotes' URLs."""
+
+    def parse(value: Any) -> list[tuple[tuple[str, int, str], str]]:
+        url, run, rows = value
+        return [
+            (
+                (typed(run, str), natural(sequence), typed(author, str)),
+                typed(url, str) + " (partial)" * bool(partial),
+            )
+            for sequence, author, partial in rows
+        ]
+
+    holdings: dict[tuple[str, int, str], list[str]] = {}
+    notes = [name for name in repo.names("remotes/") if name.endswith(".note")] if repo.backend.folder else []
+    for name in sorted(notes):
+        with suppress(CasckptError):
+            for key, url in _NOTE.open(repo.get(name, 0, _NOTE.limit + 1), parse):
+                holdings.setdefault(key, []).append(url)
+    return holdings

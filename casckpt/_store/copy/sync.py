@@ -1,0 +1,127 @@
+"""Copies checkpoints from one store to another, sending only the chunks that the target lacks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from casckpt._format import names
+from casckpt._format.precision import rounded
+from casckpt._format.selection import Selection
+from casckpt._store.history.checkpoints import Checkpoint, History, merged_marks
+from casckpt._store.history.tags import drop_superseded, retag
+from casckpt._store.repo.encoding import Bases, store_blobs, widenings
+from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.transfer import Deltas, lacking, transfer, wanted_chunks
+from casckpt._store.repo.writer import Writer, write
+
+STEPS_RECHECKED = 4
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """What a remote takes of each checkpoint."""
+
+    only: Selection | None = None
+    precision: dict[str, str] = field(default_factory=dict)
+
+    def variant(self, source: str) -> str:
+        if not self.only and not self.precision:
+            return source
+        kind = "p" if self.only or source[0] == "p" else "r"
+        return kind + names.short_hash((source, self.only and self.only.patterns, self.precision))
+
+
+AS_SAVED = Reduction()
+
+
+def copy_checkpoints(
+    checkpoints: Sequence[Checkpoint],
+    target: Repo,
+    reduction: Reduction = AS_SAVED,
+    *,
+    keeps_everything: bool = True,
+    pulling: bool = False,
+    on_standalone: Callable[[bytes], None] | None = None,
+) -> tuple[list[Checkpoint], int]:
+    """Copies steps of one run, after the caller has refreshed the target's manifests.
+
+    Returns those that the target lacked or had other tags for, and the bytes put.
+    """
+    if not checkpoints:
+        return [], 0
+    there = {checkpoint.id: checkpoint for checkpoint in History(checkpoints[0].run).updated(target).checkpoints}
+    if any(checkpoint.id in there for checkpoint in checkpoints):
+        target.refresh(manifests=False)
+    owed: dict[Checkpoint, Checkpoint | None] = {}
+    for number, checkpoint in enumerate(checkpoints):
+        # In the cloud each look at a step costs requests, so the older steps of a long history are taken on trust.
+        is_trusted = not target.backend.cheap_reads and number < len(checkpoints) - STEPS_RECHECKED
+        present = _serving(checkpoint, there.get(checkpoint.id), reduction, is_trusted)
+        if not present or _adds_tags(checkpoint, present):
+            owed[checkpoint] = present
+    # A base is worth sending along when more steps are likely to build on it.
+    deltas = Deltas(any_size=keeps_everything, with_base=pulling or len(checkpoints) > 1 or bool(there))
+
+    def work(writer: Writer) -> int:
+        last = None
+        for checkpoint, present in owed.items():
+            if present:
+                retag(writer, present, merged_marks([checkpoint.tag_marks, present.tag_marks]))
+                continue
+            parent = checkpoint.record.parent if checkpoint.record else None
+            if not parent or (parent.sequence, parent.author) != last:
+                writer.read_indexes_for(parent)
+            copy_one(checkpoint, writer, reduction, deltas, on_standalone)
+            last = checkpoint.id
+        return writer.added
+
+    added = write(target, work) if owed else 0
+    drop_superseded(target, [checkpoint for checkpoint in owed if checkpoint.id in there])
+    return list(owed), added
+
+
+def _serving(source: Checkpoint, there: Checkpoint | None, reduction: Reduction, is_trusted: bool) -> Checkpoint | None:
+    """The target's copies that make sending this step needless. A writer whose lease was revoked may have torn one."""
+    variant = source.copies[0].name.variant
+    # A reduced copy adds nothing beside a whole one, or beside its own source, other than its tags.
+    for wanted in dict.fromkeys([reduction.variant(variant), *(() if reduction.only else ("w", variant))]):
+        copies = [copy for copy in there.copies if copy.name.variant == wanted] if there else []
+        if copies and (is_trusted or any(copy.is_held() for copy in copies)):
+            return Checkpoint(copies)
+    return None
+
+
+def _adds_tags(source: Checkpoint, present: Checkpoint) -> bool:
+    if source.tag_hashes <= present.tag_hashes:
+        return False
+    return merged_marks([source.tag_marks, present.tag_marks]) != present.tag_marks
+
+
+def copy_one(
+    checkpoint: Checkpoint,
+    writer: Writer,
+    reduction: Reduction,
+    deltas: Deltas,
+    on_standalone: Callable[[bytes], None] | None = None,
+) -> None:
+    (repo, name), contents = checkpoint.open()
+    record, reader = repo.record(name), Reader(repo, name)
+    if reduction.only:
+        contents = reduction.only.subset(contents)
+    if reduction.precision:
+        reader.locate(contents.blobs())
+        contents = rounded(contents, reduction.precision, reader.random_access)
+    stored = [blob for blob in contents.blobs() if not blob.read]
+    wanted = lacking(writer, wanted_chunks(stored, widenings(contents)))
+    reader.locate_chunks({chunk: need.size for chunk, need in wanted.items()})
+    for chunk in transfer(reader, writer, wanted, deltas, on_standalone):
+        raise reader.failure(chunk, stored)
+    store_blobs(writer, contents, Bases(keeps_everything=False), is_snapshot=True)
+    record = replace(
+        record,
+        tags=checkpoint.tag_marks,
+        variant=reduction.variant(name.variant),
+        only=list(map(str, reduction.only.patterns)) if reduction.only else record.only,
+        precision=record.precision | reduction.precision,
+    )
+    writer.commit(record, contents)

@@ -1,0 +1,1 @@
+"""Removing steps, and freeing the packs that no step needs."""

@@ -1,0 +1,210 @@
+"""Frees the packs that no checkpoint needs, without locks, beside any number of writers and readers."""
+
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
+
+from casckpt._backends.base import TEMPORARY_SUFFIX
+from casckpt._base.errors import NoSpaceError
+from casckpt._format import names
+from casckpt._format.names import ManifestName, PackName
+from casckpt._store.gc import safety
+from casckpt._store.gc.liveness import Liveness
+from casckpt._store.gc.reencoding import SPARE_ROOM, costly_deltas, reencode
+from casckpt._store.repo.leases import left_behind, live_writers
+from casckpt._store.repo.reader import Reader, batched
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.transfer import AS_STORED, Wanted, transfer
+from casckpt._store.repo.writer import Writer, write
+
+ROUTINE_WASTE = 0.2
+"""The share of dead bytes above which a pack is rewritten after a save."""
+THOROUGH_WASTE = 0.02
+
+_MOST_ROUNDS = 64
+
+
+class Collector:
+    def __init__(self, repo: Repo) -> None:
+        self.repo, self.liveness = repo, Liveness(repo)
+        self.expects_garbage = False
+        """Set it after anything that may have left some. A collection that ends clears it."""
+        self.holds_removed_steps = False
+        """Whether steps have been removed since then."""
+        self._writers: set[str] = set()
+        self._older_packs: Collection[str] = ()
+        """The packs that were known before the writers were last listed."""
+        self._awaited: dict[str, set[str]] = {}
+        """For each tombstone, the writers at work when this collector first saw it."""
+
+    @property
+    def has_work(self) -> bool:
+        """As far as the last listings tell. Another writer may turn out to be dead, and to have left packs."""
+        return self.expects_garbage or bool(self.repo.tombstones or self.repo.other_leases)
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether some tombstoned packs are left for later, as writers may still rely on them."""
+        return any(self._awaited.values())
+
+    def survey(self, is_full: bool = False) -> None:
+        """Lists the writers, and then the store. A writer that ended before has committed, so its packs are live."""
+        self._list_writers()
+        if stale := left_behind(self.repo, is_full):
+            self._list_writers(revoke=stale)
+        self.look()
+
+    def _list_writers(self, revoke: Collection[str] = ()) -> None:
+        older_packs = set(self.repo.index.packs)
+        self._writers = live_writers(self.repo, revoke)
+        self._older_packs = older_packs
+
+    def look(self) -> None:
+        """Brings `liveness` up to date, and changes nothing in the store."""
+        self.repo.refresh()
+        self.liveness.update()
+
+    def collect(self, waste: float = ROUTINE_WASTE, cap: int | None = None, patience: float = 0) -> None:
+        """Call `survey` shortly before. It waits up to `patience` seconds for other writers."""
+        self.expects_garbage = True
+        self.liveness.update()
+        self.require_readable_manifests()
+        self._remove_temporary_files()
+        with suppress(NoSpaceError):  # What is tombstoned below may make the room for its copies.
+            self._finish(patience)
+        for _ in range(_MOST_ROUNDS):
+            self.liveness.update()
+            picked = self.pick(self._writers, waste, cap)
+            if any(pack.id not in self._older_packs for pack in picked):
+                # Their writer may have begun after the writers were listed, and be about to commit.
+                self.survey()
+                picked = [pack for pack in self.pick(self._writers, waste, cap) if pack.id in self._older_packs]
+            self.require_readable_manifests()
+            if picked:
+                self._tombstone(picked)
+                if not self._finish(patience):
+                    break
+            elif not reencode(self.repo, self.liveness, self._costly_deltas()):
+                break
+        self.expects_garbage = self.holds_removed_steps = False
+
+    def would_free(self, going: Collection[ManifestName]) -> int:
+        """What removing these manifests would free in the first round. Re-encoding may free more."""
+        liveness, index = self.liveness, self.repo.index
+        liveness.update(without={name.path for name in going})
+        picked = self.pick((), THOROUGH_WASTE, None) + [index.packs[pack_id] for pack_id in index.tombstoned]
+        return sum(name.size for name in going) + sum(pack.size - liveness.live_bytes[pack.id] for pack in picked)
+
+    def pick(self, writers: Collection[str], waste: float, cap: int | None) -> list[PackName]:
+        """The dead packs, and as many wasteful ones as there is room to rewrite."""
+        repo, liveness, index = self.repo, self.liveness, self.repo.index
+        dead, wasteful = [], []
+        # Rewriting these would fail on what is left of a damaged chunk, or on bytes that cannot be read yet.
+        unmovable = {entry.pack.id for chunk in liveness.unheld for entry in index.remains(chunk)} | repo.pending_packs
+        for pack in index.packs.values():
+            live = liveness.live_bytes.get(pack.id, 0)
+            if live == pack.index_offset or pack.id in index.tombstoned or names.writer_of(pack.id) in writers:
+                continue
+            if not live and (pack.id in index.read or (pack.id in repo.unreadable_packs and not liveness.unheld)):
+                dead.append(pack)
+            elif live and pack.id not in unmovable:
+                wasteful.append((live / pack.index_offset, live, pack))
+        if not wasteful:
+            return dead
+        excess = self.size() - sum(pack.size for pack in dead) - min(liveness.plain_size, cap or liveness.plain_size)
+        room = repo.backend.free_bytes()
+        rewritten = []
+        for share, live, pack in sorted(wasteful):
+            # Past the share that is always worth it, go on only while the store is larger than it may be.
+            if 1 - share <= (waste if excess <= 0 else min(waste, 0.005)):
+                break
+            if room is not None and (room := room - live - (pack.size - pack.index_offset)) < SPARE_ROOM:
+                break
+            rewritten.append(pack)
+            excess -= pack.index_offset - live
+        return dead + rewritten
+
+    def size(self) -> int:
+        """The bytes in manifests, and in the packs that are not tombstoned."""
+        index = self.repo.index
+        tombstoned = sum(index.packs[pack_id].size for pack_id in index.tombstoned)
+        return sum(pack.size for pack in index.packs.values()) - tombstoned + self.liveness.manifest_size
+
+    def _costly_deltas(self) -> set[bytes]:
+        return costly_deltas(self.repo, self.liveness) if self.size() > self.liveness.plain_size else set()
+
+    def _tombstone(self, packs: list[PackName]) -> None:
+        repo = self.repo
+
+        def put(group: list[PackName]) -> str:
+            name = names.new_tombstone(pack.id for pack in group)
+            repo.backend.put(name, [])
+            return name
+
+        for group in batched(packs, lambda pack: 1, names.PACKS_PER_TOMBSTONE):
+            repo.tombstones.append(repo.retrying(partial(put, group)))
+
+    def _finish(self, patience: float) -> bool:
+        """Carries out each tombstone, anyone's, whose writers have ended. Returns whether none is left."""
+        deadline, tombstones = time.monotonic() + patience, list(self.repo.tombstones)
+        self._awaited = {name: self._awaited[name] for name in tombstones if name in self._awaited}
+        while tombstones:
+            self._list_writers()
+            for name in tombstones:
+                self._awaited[name] = self._awaited.get(name, self._writers) & self._writers
+            if not self.is_waiting or time.monotonic() >= deadline:
+                break
+            time.sleep(self.repo.backend.retry_delays[0])
+        ready = [name for name in tombstones if not self._awaited[name]]
+        if tombstones and not ready:
+            self._older_packs = ()  # The writers have been listed since the manifests were.
+        return (self._sweep(ready) if ready else True) and ready == tombstones
+
+    def _sweep(self, tombstones: list[str]) -> bool:
+        """Returns whether all the packs of these tombstones are gone."""
+        repo = self.repo
+        repo.check_format(again=True)
+        self.look()
+        # Another collector may have finished a tombstone, or the commit that held it may have failed.
+        tombstones = [name for name in tombstones if name in repo.tombstones]
+        going = {pack_id for name in tombstones for pack_id in names.packs_of_tombstone(name)}
+        at_stake = safety.at_stake(repo, going)
+        # The packs that nothing needs go first, which makes room for the copies.
+        repo.delete_packs(going - safety.packs_to_spare(repo, at_stake))
+        if at_stake:
+            lost = write(repo, partial(self._rescue, at_stake))
+            repo.delete_packs(going - safety.packs_to_spare(repo, lost))
+        # Only after its packs: without it, a writer would take them for packs that stay.
+        done = [name for name in tombstones if repo.index.packs.keys().isdisjoint(names.packs_of_tombstone(name))]
+        self._delete_tombstones(done)
+        return done == tombstones
+
+    def _rescue(self, at_stake: list[bytes], writer: Writer) -> list[bytes]:
+        """Copies the chunks into new packs, and returns those that it could not read."""
+        repo, index = self.repo, self.repo.index
+        repo.read_indexes()
+        copies = [index.copies[chunk][0] for chunk in safety.unsound(repo, at_stake) if chunk in index.copies]
+        # In stored order, so that the reads merge now and later.
+        copies.sort(key=lambda entry: (entry.pack.id, entry.offset))
+        wanted = {entry.id: Wanted(entry.size, "uint8", entry.size) for entry in copies}
+        return transfer(Reader(repo), writer, wanted, AS_STORED)
+
+    def _delete_tombstones(self, tombstones: list[str]) -> None:
+        self.repo.delete(tombstones)
+        self.repo.tombstones = [name for name in self.repo.tombstones if name not in tombstones]
+
+    def require_readable_manifests(self) -> None:
+        for error in self.liveness.unreadable.values():
+            raise safety.nothing_freed(error)
+
+    def _remove_temporary_files(self) -> None:
+        repo = self.repo
+        owners = {path: names.writer_of_temporary(path) for path in repo.temporary_files}
+        if suspects := [path for path, writer in owners.items() if writer and writer not in self._writers]:
+            # Their writer may have begun after the writers were listed.
+            writers = live_writers(repo)
+            repo.delete([path for path in suspects if owners[path] not in writers])
+        repo.temporary_files.clear()
+        if repo.backend.folder:
+            repo.delete([path for path in repo.names("remotes/") if path.endswith(TEMPORARY_SUFFIX)])

@@ -1,0 +1,150 @@
+"""Which stored chunks are live, kept up to date change by change, so that a long history costs little per save.
+
+This only proposes what to free. `safety` checks each delete against the manifests and indexes themselves.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from casckpt._base.errors import DamagedError, NotFoundError
+from casckpt._format.names import ManifestName
+from casckpt._format.pack import Entry
+from casckpt._store.repo.index import Route
+from casckpt._store.repo.repo import Repo
+
+
+class _Counted(NamedTuple):
+    chunks: tuple[bytes, ...]
+    plain_size: int
+    size: int
+
+
+class Liveness:
+    """At most one for each `Repo`, whose index it follows."""
+
+    def __init__(self, repo: Repo) -> None:
+        self._repo = repo
+        self._is_half_updated = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self.unreadable: dict[str, DamagedError] = {}
+        """The manifests that cannot be read, by path."""
+        self.reference_counts: Counter[bytes] = Counter()
+        self.unheld: set[bytes] = set()
+        self.live_bytes: Counter[str] = Counter()
+        """By pack id."""
+        self.plain_size = self.manifest_size = 0
+        """What the checkpoints would take as plain files, and what their manifests take."""
+        self._counted: dict[str, _Counted] = {}
+        self._routes: dict[bytes, Route] = {}
+        self._users: Counter[Entry] = Counter()
+        self._on_lone_bases: set[bytes] = set()
+        self._damage = (0, 0)
+        self._is_whole: dict[str, bool] = {}
+        self._judged_by: set[bytes] = set()
+        """What `unheld` was when `_is_whole` was filled in. Its answers stand whenever that is the same again."""
+
+    def update(self, without: Collection[str] = ()) -> None:
+        """Follows the last refresh, and reads what is new. Manifests whose paths are in `without` do not count."""
+        # An exception can strike anywhere below. The flag then stays up, and the next call starts from nothing.
+        was_half_updated, self._is_half_updated = self._is_half_updated, True
+        if was_half_updated:
+            self._reset()
+        repo = self._repo
+        listed = repo.manifests.keys() - without if without else repo.manifests.keys()
+        recounted: set[bytes] = set()
+        self.unreadable = {}
+        came = sorted(repo.manifests[path] for path in listed - self._counted.keys())
+        for name, counted in zip(came, repo.workers.map(self._read, came), strict=True):
+            if isinstance(counted, DamagedError):
+                self.unreadable[name.path] = counted
+            elif counted:
+                self._counted[name.path] = counted
+                self._count(counted, 1, recounted)
+        for path in self._counted.keys() - listed:
+            self._count(self._counted.pop(path), -1, recounted)
+            self._is_whole.pop(path, None)
+        repo.read_indexes()
+        moved, damage = repo.index.take_changes(), (repo.findings.last_alarm, len(repo.findings.damaged))
+        if moved is None or damage != self._damage:
+            moved, self._damage = set(self.reference_counts), damage
+        self._reroute(repo.index.with_dependents(moved | recounted))
+        self._is_half_updated = False
+
+    def _read(self, name: ManifestName) -> _Counted | DamagedError | None:
+        try:
+            return _Counted(self._repo.chunk_ids(name), self._repo.record(name).plain_size, name.size)
+        except NotFoundError:
+            return None
+        except DamagedError as error:
+            return error
+
+    def _count(self, manifest: _Counted, change: int, came_or_went: set[bytes]) -> None:
+        self.plain_size += change * manifest.plain_size
+        self.manifest_size += change * manifest.size
+        counts = self.reference_counts
+        for chunk in manifest.chunks:
+            count = counts[chunk] = counts.get(chunk, 0) + change
+            if not count:
+                del counts[chunk]
+            if count == max(change, 0):
+                came_or_went.add(chunk)
+
+    def _reroute(self, chunks: Iterable[bytes]) -> None:
+        index = self._repo.index
+        for chunk in chunks:
+            self._use(self._routes.pop(chunk, ()), -1)
+            self.unheld.discard(chunk)
+            self._on_lone_bases.discard(chunk)
+            if chunk not in self.reference_counts:
+                continue
+            if route := index.held(chunk):
+                self._routes[chunk] = route
+                if route[0].id not in self.reference_counts:
+                    self._on_lone_bases.add(chunk)
+            else:
+                # Whatever is left of it stays: a repair may need only the other half.
+                self.unheld.add(chunk)
+                self._routes[chunk] = index.remains(chunk)
+            self._use(self._routes[chunk], 1)
+
+    def _use(self, entries: Route, change: int) -> None:
+        for entry in entries:
+            count = self._users[entry] = self._users.get(entry, 0) + change
+            if not count:
+                del self._users[entry]
+            if count == max(change, 0):
+                self.live_bytes[entry.pack.id] += change * entry.length
+                if not self.live_bytes[entry.pack.id]:
+                    del self.live_bytes[entry.pack.id]
+
+    def chunks_of(self, name: ManifestName) -> tuple[bytes, ...]:
+        return self._counted[name.path].chunks if name.path in self._counted else ()
+
+    def entries_of(self, manifests: Iterable[ManifestName]) -> set[Entry]:
+        """The live entries that they need, with all that those depend on."""
+        return {entry for name in manifests for chunk in self.chunks_of(name) for entry in self._routes.get(chunk, ())}
+
+    def whole_manifests(self) -> Collection[str]:
+        """The paths of those whose chunks are all held."""
+        if not self.unheld:
+            return self._counted.keys()
+        if self.unheld != self._judged_by:
+            self._is_whole, self._judged_by = {}, set(self.unheld)
+        for path in self._counted.keys() - self._is_whole.keys():
+            self._is_whole[path] = self.unheld.isdisjoint(self._counted[path].chunks)
+        return {path for path, is_whole in self._is_whole.items() if is_whole}
+
+    def lone_bases(self) -> dict[Entry, list[Entry]]:
+        """The bases that no manifest needs for themselves, each with the live deltas on it."""
+        found: dict[Entry, list[Entry]] = {}
+        for route in map(self._routes.__getitem__, self._on_lone_bases):
+            found.setdefault(route[0], []).append(route[-1])
+        return found
+
+
+def stored_size(entries: Iterable[Entry]) -> int:
+    """With each entry's share of its pack's index."""
+    return round(sum(entry.length * entry.pack.size / entry.pack.index_offset for entry in entries))

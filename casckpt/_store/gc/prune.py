@@ -1,0 +1,142 @@
+"""The one way that steps leave a store: `prune`."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+from casckpt._base.errors import DamagedError, NoSpaceError, warn_from_thread
+from casckpt._base.units import format_size
+from casckpt._format.names import header_name
+from casckpt._format.pack import Entry
+from casckpt._store.gc.collector import ROUTINE_WASTE, Collector
+from casckpt._store.gc.liveness import stored_size
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
+from casckpt._store.history.retention import Policy, retained, size_cap
+from casckpt._store.history.tags import drop_spare_copies, remove_tag
+from casckpt._store.repo import chunks
+from casckpt._store.repo.repo import Repo
+
+Report = Callable[[History, list[Checkpoint]], object]
+
+
+def prune(
+    collector: Collector,
+    history: History,
+    policy: Policy | None = None,
+    *,
+    remove: Collection[CheckpointId] = (),
+    report: Report | None = None,
+    waste: float = ROUTINE_WASTE,
+    patience: float = 0,
+    is_full: bool = False,
+) -> History:
+    """Removes from one run the steps in `remove` and those that `policy` gives up, and frees what no step needs.
+
+    `history` is the run as last known, and the result is what is left. `report` hears of the steps before they go.
+    Where the view shows nothing to do, the store is not even listed: set `collector.expects_garbage` to insist.
+    """
+    repo, history = collector.repo, history.updated(collector.repo)
+    cap = size_cap(policy and policy.keep)
+    if collector.has_work or remove or cap or (policy and len(retained(history, policy)) < len(history.checkpoints)):
+        collector.survey(is_full)
+        history = history.updated(repo)
+        going = [c for c in history.checkpoints if c.id in remove] if remove else surplus(collector, history, policy)
+        if report:
+            report(history, going)
+        if going:
+            collector.expects_garbage = collector.holds_removed_steps = True
+            _remove(repo, history, going)
+        if collector.has_work:
+            _collect(collector, policy, waste, cap, patience)
+    # Only now: a spare manifest stays while its twin's chunks are in tombstoned packs.
+    history = history.updated(repo)
+    drop_spare_copies(repo, history.checkpoints)
+    return history.updated(repo)
+
+
+def _collect(collector: Collector, policy: Policy | None, waste: float, cap: int | None, patience: float) -> None:
+    try:
+        collector.collect(waste, cap, patience)
+    except NoSpaceError as error:
+        warn_from_thread(f"some packs could not be rewritten without their unused chunks: {error}")
+    except DamagedError as error:
+        # A removal or a repair has done its job all the same. A rotation that frees nothing has not.
+        if policy and policy.keep and collector.holds_removed_steps:
+            raise
+        if policy:
+            warn_from_thread(str(error))
+
+
+def surplus(collector: Collector, history: History, policy: Policy | None) -> list[Checkpoint]:
+    """The checkpoints that can go. The collector has just looked at the store."""
+    if not policy:
+        return []
+    cap, cost = size_cap(policy.keep), None
+    if cap and collector.size() > cap:
+        cost = partial(_cost, collector)
+        if (size := sum(map(cost(), retained(history, Policy(policy.keep, policy.own), cost)))) > cap:
+            warn_from_thread(
+                f"the latest, best and tagged steps of run {history.run!r} take {format_size(size)} in "
+                f"{collector.repo.url}, more than max_size; they are kept all the same"
+            )
+    kept = retained(history, policy, cost)
+    going = [checkpoint for checkpoint in history.checkpoints if checkpoint not in kept]
+    if not going:
+        return []
+    _verify_newest(collector, history)
+    # A writer whose lease was revoked may have committed a torn checkpoint, which must not push out a whole one.
+    whole = _whole(collector, history.checkpoints)
+    if len(whole) == len(history.checkpoints):
+        return going
+    kept = retained(History(history.run, whole), policy, cost)
+    return [c for c in going if c not in (kept if c in whole else retained(History(history.run, [*whole, c]), policy))]
+
+
+def _remove(repo: Repo, history: History, going: list[Checkpoint]) -> None:
+    leaving = set(going)
+    for tag, checkpoint in history.tags.items():
+        if checkpoint in leaving:
+            remove_tag(repo, history, tag, leaving)
+    if len(going) < len(history.checkpoints):
+        repo.ensure_header(history.run)
+    else:
+        # The header goes first: alone, it would say that the steps were lost.
+        repo.delete([header_name(history.run)])
+        repo.headers.discard(history.run)
+    repo.delete_manifests(copy.name for checkpoint in going for copy in checkpoint.copies)
+
+
+def _whole(collector: Collector, checkpoints: list[Checkpoint]) -> set[Checkpoint]:
+    paths = collector.liveness.whole_manifests()
+    return {
+        checkpoint
+        for checkpoint in checkpoints
+        if checkpoint.copies[0].name.path in paths
+        or any(name.path in paths and name.partial == checkpoint.partial for _, name in checkpoint.copies)
+    }
+
+
+def _verify_newest(collector: Collector, history: History) -> None:
+    """Where that is cheap: older steps must not go for the sake of one that has rotted."""
+    repo, liveness = collector.repo, collector.liveness
+    if not repo.backend.cheap_reads:
+        return
+    for checkpoint in reversed(history.checkpoints):
+        routes = {chunk: repo.index.held(chunk) for chunk in liveness.chunks_of(checkpoint.copies[0].name)}
+        alarm = repo.findings.last_alarm
+        unverified = [chunk for chunk, route in routes.items() if route and route[-1].verified_at <= alarm]
+        if not all(list(repo.workers.map(partial(chunks.is_sound, repo), unverified))):
+            liveness.update()
+        if _whole(collector, [checkpoint]):
+            return
+
+
+def _cost(collector: Collector) -> Callable[[Checkpoint], int]:
+    counted: set[Entry] = set()
+
+    def adds(checkpoint: Checkpoint) -> int:
+        manifests = [copy.name for copy in checkpoint.copies]
+        entries = collector.liveness.entries_of(manifests) - counted
+        counted.update(entries)
+        return stored_size(entries) + sum(name.size for name in manifests)
+
+    return adds

@@ -1,0 +1,247 @@
+"""A run's checkpoints, in one store or across several, and how they follow from each other."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from operator import attrgetter
+from typing import NamedTuple
+
+from casckpt._base.errors import DamagedError, NotFoundError
+from casckpt._format.contents import Contents
+from casckpt._format.names import ManifestName
+from casckpt._format.record import Best, Record, TagMark
+from casckpt._format.selection import Selection
+from casckpt._store.repo.repo import Repo
+
+CheckpointId = tuple[int, str]
+"""Its sequence number and its author."""
+
+
+class Copy(NamedTuple):
+    """One manifest of a checkpoint, in one store."""
+
+    repo: Repo
+    name: ManifestName
+
+    @property
+    def record(self) -> Record | None:
+        try:
+            return self.repo.record(self.name)
+        except (DamagedError, NotFoundError):
+            return None
+
+    def is_intact(self) -> bool:
+        """Whether the whole manifest can be read now. It says nothing of the chunks."""
+        try:
+            self.repo.contents(self.name)
+        except (DamagedError, NotFoundError):
+            return False
+        return True
+
+    def is_held(self) -> bool:
+        """Whether no collector can take its chunks. Refresh the packs after listing the manifest, and before this.
+
+        That a manifest is there shows nothing: its writer's lease may have been revoked.
+        """
+        repo, name = self
+        try:
+            needed, hints = repo.chunk_ids(name), repo.record(name).packs
+        except (DamagedError, NotFoundError):
+            return False
+        for packs in (hints, None):
+            repo.read_indexes(packs)
+            if all(map(repo.index.held, needed)):
+                return True
+        return False
+
+
+class Checkpoint:
+    """One save. It has several manifests where it was copied, tagged or put twice."""
+
+    __slots__ = ("_record", "author", "copies", "id", "mentions_tags", "partial", "run", "sequence", "step")
+
+    def __init__(self, copies: list[Copy]) -> None:
+        # As saved, then rounded, then partial; within each, the first store first.
+        self.copies = sorted(copies, key=lambda copy: "wrp".index(copy.name.variant[0])) if copies[1:] else copies
+        name = copies[0].name
+        self.run, self.sequence, self.author, self.step = name.run, name.sequence, name.author, name.step
+        self.id = (name.sequence, name.author)
+        self.partial = self.copies[0].name.partial
+        self.mentions_tags = any(copy.name.tag_hash != "0" for copy in copies)
+        self._record: Record | None = None
+
+    @property
+    def label(self) -> str:
+        """A ref that tells it from other writers' saves of the same step."""
+        return f"{self.step}@{self.author[:6]}"
+
+    @property
+    def record(self) -> Record | None:
+        """None if no copy's record can be read."""
+        self._record = self._record or next(filter(None, (copy.record for copy in self.copies)), None)
+        return self._record
+
+    @property
+    def tag_hashes(self) -> set[str]:
+        """Tells, without a read, that one set of copies has all the tags of another."""
+        return {"0", *(copy.name.tag_hash for copy in self.copies)}
+
+    @property
+    def tag_marks(self) -> dict[str, TagMark]:
+        records = (copy.record for copy in self.copies if copy.name.tag_hash != "0")
+        return merged_marks(record.tags for record in records if record)
+
+    @property
+    def variants(self) -> list[list[Copy]]:
+        """Its copies, by variant, best first. Those of one variant stand in for each other."""
+        variants = dict.fromkeys(copy.name.variant for copy in self.copies)
+        return [[copy for copy in self.copies if copy.name.variant == variant] for variant in variants]
+
+    def open(self) -> tuple[Copy, Contents]:
+        """The first readable manifest of its best variant."""
+        *others, last = self.variants[0]
+        for copy in others:
+            with suppress(DamagedError, NotFoundError):
+                return copy, copy.repo.contents(copy.name)
+        return last, last.repo.contents(last.name)
+
+    def seen_by(self, head: Record) -> bool:
+        return self.sequence <= head.highest_seen(self.author)
+
+    def leads_to(self, head: Record) -> bool:
+        """Whether it is `head` or one of its ancestors, and so not abandoned."""
+        return self.seen_by(head) and self.sequence < head.abandoned.get(self.author, math.inf)
+
+
+def unseen(checkpoints: Iterable[Checkpoint], head: Record) -> list[Checkpoint]:
+    """Those not `seen_by` it, in a fraction of the time."""
+    highest, floor = head.seen | {head.author: head.sequence}, head.seen_floor
+    return [checkpoint for checkpoint in checkpoints if checkpoint.sequence > highest.get(checkpoint.author, floor)]
+
+
+def merged_marks(all_marks: Iterable[dict[str, TagMark]]) -> dict[str, TagMark]:
+    merged: dict[str, TagMark] = {}
+    for marks in all_marks:
+        merged |= {tag: max(mark, merged.get(tag, mark)) for tag, mark in marks.items()}
+    return merged
+
+
+def read_records(checkpoints: Iterable[Checkpoint]) -> None:
+    """In parallel, ahead of their use."""
+    by_repo = defaultdict(list)
+    for checkpoint in checkpoints:
+        if not checkpoint._record:
+            for repo, name in checkpoint.copies:
+                by_repo[repo].append(name)
+    for repo, wanted in by_repo.items():
+        repo.read_records(wanted)
+
+
+def ranked(checkpoints: Sequence[Checkpoint], best: Best) -> list[Checkpoint]:
+    """Those with a value for the metric, best first; of equals, the earliest."""
+    read_records(checkpoints)
+    values = {c: c.record.metrics.get(best.metric, math.nan) for c in checkpoints if c.record}
+    rated = [checkpoint for checkpoint, value in values.items() if not math.isnan(value)]
+    return sorted(rated, key=values.__getitem__, reverse=best.mode == "max")
+
+
+class History:
+    """It never changes. `updated` gives the one that follows."""
+
+    def __init__(self, run: str, checkpoints: Iterable[Checkpoint] = ()) -> None:
+        self.run = run
+        self.checkpoints = sorted(checkpoints, key=attrgetter("id"))
+        """Oldest save first."""
+        self._made_from: dict[str, ManifestName] = {}
+
+    @classmethod
+    def of(cls, run: str, copies: Iterable[Copy]) -> "History":
+        groups = defaultdict(list)
+        for copy in copies:
+            groups[copy.name.sequence, copy.name.author, copy.name.step].append(copy)
+        return cls(run, map(Checkpoint, groups.values()))
+
+    @classmethod
+    def listed(cls, repo: Repo, run: str) -> "History":
+        repo.refresh(packs=False, run=run)
+        return cls(run).updated(repo)
+
+    def updated(self, repo: Repo) -> "History":
+        """The run as `repo` now knows it, without a listing. It builds only what has changed, which is little."""
+        before, now = self._made_from, repo.manifests
+        if before is now:
+            return self
+        came = [now[path] for path in now.keys() - before.keys() if now[path].run == self.run]
+        went = [before[path] for path in before.keys() - now.keys()]
+        changed = {name.sequence for name in (*came, *went)}
+        own = self.checkpoints if before else []
+        copies = [copy for c in own if c.sequence in changed for copy in c.copies if copy.name.path in now]
+        rebuilt = History.of(self.run, [*copies, *(Copy(repo, name) for name in sorted(came))])
+        history = History(self.run, [c for c in own if c.sequence not in changed] + rebuilt.checkpoints)
+        history._made_from = now
+        return history
+
+    @property
+    def copies(self) -> list[Copy]:
+        return [copy for checkpoint in self.checkpoints for copy in checkpoint.copies]
+
+    def with_id(self, wanted: CheckpointId) -> Checkpoint | None:
+        return next((checkpoint for checkpoint in reversed(self.checkpoints) if checkpoint.id == wanted), None)
+
+    def holding(self, only: Selection | None) -> "History":
+        """Without the partial copies, other than those that hold all of `only`."""
+
+        def serves(copy: Copy) -> bool:
+            if not copy.name.partial:
+                return True
+            record = only and copy.record
+            return bool(only and record and all(map(Selection(record.only or []).matches, only.patterns)))
+
+        return History.of(self.run, filter(serves, self.copies))
+
+    @cached_property
+    def heads(self) -> list[Record]:
+        """The saves that no later one knew of, newest first. More than one means that writers diverged."""
+        heads: list[Record] = []
+        rest = list(self.checkpoints)
+        while rest:
+            if head := rest.pop().record:
+                heads.append(head)
+                rest = unseen(rest, head)
+        return heads
+
+    @cached_property
+    def tags(self) -> dict[str, Checkpoint]:
+        marked = [checkpoint for checkpoint in self.checkpoints if checkpoint.mentions_tags]
+        read_records(marked)
+        winners: dict[str, tuple[TagMark, Checkpoint]] = {}
+        for checkpoint in marked:
+            for tag, mark in checkpoint.tag_marks.items():
+                if tag not in winners or mark >= winners[tag][0]:
+                    winners[tag] = (mark, checkpoint)
+        return {tag: checkpoint for tag, (mark, checkpoint) in winners.items() if mark.present}
+
+    @cached_property
+    def standing(self) -> list[Checkpoint]:
+        """All but those that a later save of the same step replaced."""
+        if len({checkpoint.step for checkpoint in self.checkpoints}) == len(self.checkpoints):
+            return self.checkpoints
+        later: dict[int, list[Checkpoint]] = {}
+        standing = []
+        for checkpoint in reversed(self.checkpoints):
+            rivals = later.setdefault(checkpoint.step, [])
+            if not rivals or not any(self._replaces(rival, checkpoint) for rival in rivals):
+                rivals.append(checkpoint)
+                standing.append(checkpoint)
+        return standing[::-1]
+
+    def _replaces(self, later: Checkpoint, earlier: Checkpoint) -> bool:
+        if not later.record or not earlier.seen_by(later.record) or later.partial > earlier.partial:
+            return False
+        return self.is_abandoned(earlier) or not self.is_abandoned(later)
+
+    def is_abandoned(self, checkpoint: Checkpoint) -> bool:
+        heads = [head for head in self.heads if checkpoint.seen_by(head)]
+        return bool(heads) and not any(map(checkpoint.leads_to, heads))

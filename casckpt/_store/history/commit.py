@@ -1,0 +1,175 @@
+"""The one way that a new step joins a run: `Lineage.commit`."""
+
+import numbers
+import secrets
+import sys
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from casckpt._base.errors import DamagedError, NotFoundError, UsageError
+from casckpt._base.tokens import redact
+from casckpt._format.contents import Contents
+from casckpt._format.precision import rounded
+from casckpt._format.record import Best, Parent, Record
+from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.resolver import resolve
+from casckpt._store.history.tags import hold, next_mark
+from casckpt._store.repo.encoding import Bases, store_blobs
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.writer import Writer, write
+
+if TYPE_CHECKING:
+    from casckpt._files import Scan
+
+Fill = Callable[[Writer], Contents]
+"""Puts a step's chunks, and returns what its manifest is to hold. It may be called again under a new writer."""
+
+_MOST_AUTHORS = 256
+
+
+@dataclass
+class Draft:
+    """A step that is not stored yet."""
+
+    step: int
+    contents: Contents
+    metrics: dict[str, float] = field(default_factory=dict)
+    tags: list[str] = field(default_factory=list)
+    files: "Scan | None" = None
+    precision: dict[str, str] = field(default_factory=dict)
+    ranks: int = 1
+    is_snapshot: bool = False
+    """Whether the contents are a copy, which nothing else writes to."""
+
+    @cached_property
+    def rounded(self) -> Contents:
+        return rounded(self.contents, self.precision)
+
+    def store(self, bases: Bases, writer: Writer) -> Contents:
+        store_blobs(writer, self.rounded, bases, is_snapshot=self.is_snapshot)
+        self.check_files()
+        return self.rounded
+
+    def check_files(self) -> None:
+        if self.files:
+            self.files.check_unchanged()
+
+
+class Lineage:
+    """One author's line of saves. It has seen all of `history`, and goes on from `start`."""
+
+    def __init__(self, history: History, start: Record | None, best: Best | None = None) -> None:
+        seen: dict[str, int] = {}
+        for head in history.heads:
+            seen |= {author: max(last, seen.get(author, 0)) for author, last in head.seen.items()}
+        for checkpoint in history.checkpoints:
+            seen[checkpoint.author] = max(checkpoint.sequence, seen.get(checkpoint.author, 0))
+        ancestor = start if start and start.run == history.run else None
+        abandoned = dict(ancestor.abandoned) if ancestor else {}
+        for author, last in seen.items():
+            if last > (known := ancestor.highest_seen(author) if ancestor else 0):
+                abandoned.setdefault(author, known + 1)
+        by_age = sorted(seen, key=seen.__getitem__, reverse=True)
+        floors = [
+            *(head.seen_floor for head in history.heads),
+            *map(seen.__getitem__, by_age[_MOST_AUTHORS:]),
+        ]
+        self.last = start
+        self._stored = History(history.run)
+        self._next = Record(
+            run=history.run,
+            step=0,
+            sequence=max([*seen.values(), *floors], default=0) + 1,
+            author=secrets.token_hex(6),
+            seen={author: seen[author] for author in by_age[:_MOST_AUTHORS]},
+            seen_floor=max(floors, default=0),
+            abandoned=abandoned,
+            best=best or (ancestor.best if ancestor else None),
+        )
+
+    @classmethod
+    def without_resume(cls, history: History, step: int, best: Best | None, way_out: str) -> "Lineage":
+        """For a writer that did not resume. It may extend the history, but never start it over."""
+        if not history.checkpoints:
+            return cls(history, None, best)
+        latest = resolve(history, "latest")
+        if step <= latest.step:
+            raise UsageError(
+                f"run {history.run!r} is already at step {latest.step}, and step {step} would start it over; {way_out}"
+            )
+        return cls(history, next(iter(history.heads), None), best)
+
+    def commit(self, repo: Repo, draft: Draft, fill: Fill, writer: Writer | None = None) -> Contents:
+        """Stores the draft as the next step, which `last` then is. Given a `writer`, it makes only one attempt."""
+        repo.refresh(packs=False, run=self._next.run)
+        self._stored = self._stored.updated(repo)
+        record = self._record(draft)
+
+        def work(writer: Writer) -> tuple[Record, Contents]:
+            writer.read_indexes_for(record.parent)
+            contents = fill(writer)
+            return repo.record(writer.commit(record, contents)), contents
+
+        message = f"Save step {draft.step}"
+        self.last, contents = writer.run(work) if writer else repo.transact(message, lambda: write(repo, work))
+        return contents
+
+    def _record(self, draft: Draft) -> Record:
+        """Numbered above all that is stored."""
+        stored, last = self._stored, self.last
+        sequence = max([self._next.sequence, *(checkpoint.sequence + 1 for checkpoint in stored.checkpoints[-1:])])
+        self._next.sequence = sequence + 1
+        # A loop often saves its last step again as it ends. That replaces the step, but not what was measured on it.
+        is_repeat = last and (last.run, last.step) == (stored.run, draft.step)
+        return replace(
+            self._next,
+            step=draft.step,
+            sequence=sequence,
+            time=time.time(),
+            parent=Parent(last.run, last.step, last.sequence, last.author) if last else None,
+            metrics=last.metrics | draft.metrics if last and is_repeat else draft.metrics,
+            tags={tag: next_mark(stored, tag, present=True) for tag in draft.tags},
+            precision=draft.precision,
+            ranks=draft.ranks,
+        )
+
+
+def rewind(repo: Repo, history: History, chosen: Checkpoint) -> Lineage:
+    """Saves a stored step again as the latest. That abandons every step that does not lead to it."""
+    copy, contents = chosen.open()
+    record = repo.record(copy.name)
+    tags = [tag for tag, tagged in history.tags.items() if tagged.id == chosen.id]
+    draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks)
+    lineage = Lineage(history, record)
+    lineage.commit(repo, draft, lambda writer: hold(writer, chosen)[1])
+    return lineage
+
+
+def last_contents(history: History) -> Contents:
+    """What the next step can build on: the newest one's contents, or nothing if they cannot be read."""
+    with suppress(DamagedError, NotFoundError):
+        if history.checkpoints:
+            return history.checkpoints[-1].open()[1]
+    return Contents()
+
+
+def clean_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    """Plain numbers from any library's scalars. `None` counts as not measured."""
+    if metrics is not None and not isinstance(metrics, Mapping):
+        raise UsageError(f"metrics maps names to numbers, as in {{'val_loss': 2.1}}, not {metrics!r:.100}")
+    cleaned = {}
+    for name, given in (metrics or {}).items():
+        try:
+            value = given.item() if hasattr(given, "item") else given
+        except (ValueError, RuntimeError, TypeError):
+            value = given
+        too_large = type(value) is int and abs(value) > sys.float_info.max
+        if not isinstance(name, str) or not isinstance(value, numbers.Real | None) or too_large:
+            raise UsageError(f"the metric {name!r} must be named by text and be one number, not {given!r:.100}")
+        if value is not None:
+            cleaned[redact(name)] = value if type(value) is int and abs(value) < 2**63 else float(value)
+    return cleaned

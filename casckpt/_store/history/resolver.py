@@ -1,0 +1,203 @@
+"""From what the user names, a run and a ref, to a checkpoint.
+
+Where a function takes `run`, None means "main", or, for reading, the store's only run.
+"""
+
+import os
+import re
+import shlex
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from casckpt._backends import retry
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError
+from casckpt._base.units import parse_count
+from casckpt._format.names import clean_run_name
+from casckpt._format.record import Best
+from casckpt._format.selection import Selection
+from casckpt._store.history.checkpoints import Checkpoint, Copy, History, ranked
+from casckpt._store.repo.repo import Repo
+
+Ref = int | str
+
+_STEP_REF = re.compile(r"([0-9]{1,19})(?:@([0-9a-f]{1,12}))?")
+_MAX_TAG_LENGTH = 200
+_LISTINGS = 6
+
+
+def run_name(run: str | None) -> str:
+    return "main" if run is None else clean_run_name(run)
+
+
+def split_ref(ref: object, run: str) -> tuple[str, str]:
+    """The run that `ref` names, or else `run`, and the ref within it in its clean form."""
+    if not isinstance(ref, str):
+        return run, str(parse_count(ref, "a step", least=0))
+    other, colon, ref = unicodedata.normalize("NFC", ref).rpartition(":")
+    ref = ref.strip()
+    return clean_run_name(other) if colon else run, ref.lower() if ref.lower() in ("latest", "best") else ref
+
+
+def clean_tags(tags: str | Iterable[str] | None) -> list[str]:
+    if tags is None:
+        return []
+    cleaned = []
+    for tag in tags if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]:
+        if not isinstance(tag, str) or not 0 < len(tag.strip()) <= _MAX_TAG_LENGTH:
+            raise UsageError(f"a tag must be text of 1 to {_MAX_TAG_LENGTH} characters, not {tag!r:.100}")
+        clean = unicodedata.normalize("NFC", tag.strip())
+        if ":" in clean or clean.lower() in ("latest", "best") or _STEP_REF.fullmatch(clean):
+            raise UsageError(f"the tag {tag!r} would read as a step, latest, best or RUN:REF; choose another")
+        cleaned.append(clean)
+    return cleaned
+
+
+def settled_history(repo: Repo, run: str) -> History:
+    """Lists the run until two listings agree: beside a rotation, one listing can miss every step."""
+    history = History.listed(repo, run)
+    for number in range(_LISTINGS):
+        if not history.checkpoints and run in repo.headers:
+            retry.pause(repo.backend.retry_delays[0] * number / _LISTINGS)
+        repo.refresh(packs=False, run=run)
+        before, history = history, history.updated(repo)
+        if history is before and (history.checkpoints or run not in repo.headers):
+            break
+    return history
+
+
+def require_folder(repo: Repo) -> None:
+    if repo.backend.folder and not os.path.isdir(repo.backend.folder):
+        raise NotFoundError(f"there is no store at {repo.url}; check the path")
+
+
+def require_store(repo: Repo) -> None:
+    """Call it after a refresh."""
+    if not repo.is_formatted and not repo.manifests and not repo.headers:
+        raise NotFoundError(f"there is no store at {repo.url}; check the {'path' if repo.backend.folder else 'URL'}")
+
+
+def lost_steps(repo: Repo, run: str) -> DamagedError:
+    return DamagedError(
+        f"run {run!r} has had steps in {repo.url}, but none is there now; "
+        "pull them from a copy, or start afresh under another run name"
+    )
+
+
+def histories(repo: Repo, run: str | None) -> dict[str, History]:
+    """Of the run named, or else of all. That of a run which has lost its steps is empty."""
+    require_folder(repo)
+    repo.refresh(packs=False)
+    if not repo.backend.folder:  # An empty folder passes for an empty store.
+        require_store(repo)
+    by_run: dict[str, list[Copy]] = {}
+    for manifest in sorted(repo.manifests.values()):
+        by_run.setdefault(manifest.run, []).append(Copy(repo, manifest))
+    by_run |= {name: settled_history(repo, name).copies for name in repo.headers - by_run.keys()}
+    if run is not None and (run := clean_run_name(run)) not in by_run:
+        others = f"; it has {', '.join(map(repr, sorted(by_run)[:20]))}" if by_run else ", nor any other"
+        raise NotFoundError(f"{repo.url} has no run {run!r}{others}")
+    return {name: History.of(name, by_run[name]) for name in sorted(by_run) if run in (None, name)}
+
+
+def history_of(repo: Repo, ref: Ref, run: str | None, *, reading: bool = True) -> tuple[History, str]:
+    """The history of the run that `ref` or `run` names, which has steps, and the ref within it."""
+    require_folder(repo)
+    name, within = split_ref(ref, run_name(run))
+    history = settled_history(repo, name)
+    if not history.checkpoints:
+        if reading and run is None and ":" not in str(ref) and len(runs := histories(repo, None)) == 1:
+            (name,) = runs
+        history = histories(repo, name)[name]
+    if not history.checkpoints:
+        raise lost_steps(repo, name)
+    return history, within
+
+
+def find(repo: Repo, ref: Ref, run: str | None, *, reading: bool = True) -> tuple[History, Checkpoint]:
+    history, ref = history_of(repo, ref, run, reading=reading)
+    return history, resolve(history, ref)
+
+
+def select(repo: Repo, refs: Sequence[Ref], run: str | None, *, reading: bool) -> dict[History, list[Checkpoint]]:
+    """The steps named, or else all, by run and in the order of saving."""
+    if not refs:
+        return {history: history.checkpoints for history in histories(repo, run).values()}
+    by_run: dict[str, History] = {}
+    chosen = set()
+    for given in refs:
+        history, ref = history_of(repo, given, run, reading=reading)
+        chosen.add(resolve(by_run.setdefault(history.run, history), ref))
+    return {history: [c for c in history.checkpoints if c in chosen] for history in by_run.values()}
+
+
+def resolve(history: History, ref: str, best: Best | None = None) -> Checkpoint:
+    """`ref` is as `split_ref` returns it. `best` overrides the run's own rule for its best step."""
+    if not history.checkpoints:
+        raise NotFoundError(f"run {history.run!r} has no steps")
+    if ref == "latest":
+        if len(history.heads) > 1:
+            raise CasckptError(divergence(history))
+        return history.checkpoints[-1]
+    if ref == "best":
+        return _best(history, best or next((head.best for head in history.heads if head.best), None))
+    if match := _STEP_REF.fullmatch(ref):
+        return _step(history, int(match[1]), match[2])
+    if ref not in history.tags:
+        known = f"its tags are {some(list(map(repr, history.tags)))}" if history.tags else "it has no tags"
+        raise NotFoundError(f"run {history.run!r} has no tag {ref!r:.200}; {known}, or give a step, latest or best")
+    return history.tags[ref]
+
+
+def resolve_for_loading(history: History, ref: str, only: Selection | None, best: Best | None = None) -> Checkpoint:
+    """Like `resolve`, where a partial copy counts only if it holds all of `only`."""
+    try:
+        return resolve(history.holding(only), ref, best)
+    except NotFoundError:
+        partial = resolve(history, ref, best)
+        held = partial.record.only if partial.record else None
+        raise NotFoundError(
+            f"step {partial.step} of run {history.run!r} is only a partial copy in {partial.copies[0].repo.url}, "
+            f"which cannot stand in for a whole checkpoint; pass only={held!r} to take what it holds"
+        ) from None
+
+
+def divergence(history: History) -> str:
+    """Names the heads of a run that has several, where each is, and the way out."""
+    heads = [checkpoint for head in history.heads if (checkpoint := history.with_id((head.sequence, head.author)))]
+    places = [list(dict.fromkeys(copy.repo.url for copy in head.copies)) for head in heads]
+    named = " and ".join(f"'{head.label}' (in {', '.join(urls)})" for head, urls in zip(heads, places, strict=True))
+    run = "" if history.run == "main" else f" --run {shlex.quote(history.run)}"
+    with_all = [url for url in places[0] if all(url in urls for urls in places)]
+    store = shlex.quote((with_all or places[0])[0])
+    pulls = [f"`casckpt pull {store} {shlex.quote(urls[0])}{run}`, then " for urls in places[1:] if not with_all]
+    return (
+        f"run {history.run!r} has diverged: several writers continued it, up to steps {named}. Every history is "
+        f"kept, so name the step that you want, or choose one for good: {''.join(pulls)}"
+        f"`casckpt rewind {store} REF{run}`"
+    )
+
+
+def _best(history: History, best: Best | None) -> Checkpoint:
+    if not best:
+        raise NotFoundError(f"run {history.run!r} has no rule for its best step; save with Keep(best=METRIC)")
+    ranking = ranked([checkpoint for checkpoint in history.standing if not history.is_abandoned(checkpoint)], best)
+    if not ranking:
+        raise NotFoundError(f"no step of run {history.run!r} has a value for {best.metric!r}, so none is best")
+    return ranking[0]
+
+
+def _step(history: History, step: int, author: str | None) -> Checkpoint:
+    among = history.checkpoints if author else history.standing
+    found = [c for c in among if c.step == step and c.author.startswith(author or "")]
+    found = [checkpoint for checkpoint in found if not history.is_abandoned(checkpoint)] or found
+    if not found:
+        steps = some([checkpoint.step for checkpoint in history.standing])
+        raise NotFoundError(f"run {history.run!r} has no step {step}{f'@{author}' if author else ''}; it has {steps}")
+    if len(labels := {checkpoint.label for checkpoint in found}) > 1:
+        raise UsageError(f"several writers saved step {step}; name one of {', '.join(map(repr, sorted(labels)))}")
+    return found[-1]
+
+
+def some(items: Sequence[object]) -> str:
+    """For a message: all the items, or the first and the last few."""
+    return ", ".join(map(str, items if len(items) <= 12 else [*items[:3], "...", *items[-8:]]))

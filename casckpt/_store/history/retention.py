@@ -1,0 +1,159 @@
+"""Which checkpoints a policy keeps. Nothing here touches a store."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import NamedTuple
+
+from casckpt._base.errors import UsageError
+from casckpt._base.units import parse_count, parse_size
+from casckpt._format.record import Best, Record
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, ranked, read_records, unseen
+
+
+@dataclass(frozen=True)
+class Keep:
+    """What rotation keeps: the union of these rules, plus tagged steps and always the latest.
+
+    Args:
+        last: the newest saves, by the order of saving.
+        best: a metric; the `top` steps by it are kept. NaN and missing values never win.
+        best_mode: "min" or "max".
+        top: how many best steps.
+        every: the first save at or past each multiple of this many steps.
+        max_size: bytes, or text such as "18 GB". Over it the oldest go, but never latest, best or tagged.
+    """
+
+    last: int | None = None
+    best: str | None = None
+    best_mode: str = "min"
+    top: int = 1
+    every: int | None = None
+    max_size: int | str | None = None
+
+    def __post_init__(self) -> None:
+        if all(rule is None for rule in (self.last, self.best, self.every, self.max_size)):
+            raise UsageError("Keep needs a rule, such as Keep(last=2); to keep everything, pass keep=None")
+        if self.best is not None and not (isinstance(self.best, str) and self.best):
+            raise UsageError(f"best names a metric, as in Keep(best='val_loss', top=3), not {self.best!r}")
+        mode = str(self.best_mode).strip().lower()
+        if mode not in ("min", "max"):
+            raise UsageError(f"best_mode must be 'min' or 'max', not {self.best_mode!r}")
+        if self.best is None and self.top != 1:
+            raise UsageError("top counts the best steps, so it needs best=METRIC; for the newest, use last")
+        cleaned = {
+            "best_mode": mode,
+            "top": parse_count(self.top, "top"),
+            "last": None if self.last is None else parse_count(self.last, "last"),
+            "every": None if self.every is None else parse_count(self.every, "every"),
+            "max_size": None if self.max_size is None else parse_size(self.max_size, "max_size"),
+        }
+        for name, value in cleaned.items():
+            object.__setattr__(self, name, value)
+
+
+class Policy(NamedTuple):
+    """All that decides a rotation."""
+
+    keep: Keep | None
+    own: Record | None = None
+    """The last step of the writer that rotates. What that writer never saw stays."""
+    owed: Collection[CheckpointId] = ()
+    """Steps that a remote is waiting for. They stay as far as `max_size` has room for them."""
+    sending: Collection[CheckpointId] = ()
+    """Steps that are on their way to a remote. They stay, or a slow remote might never get one."""
+
+
+def checked_keep(keep: object) -> Keep | None:
+    if keep is not None and not isinstance(keep, Keep):
+        raise UsageError(f"keep must be a Keep, such as Keep(last=2), or None to keep everything, not {keep!r}")
+    return keep
+
+
+def size_cap(keep: Keep | None) -> int | None:
+    return int(keep.max_size) if keep and keep.max_size else None
+
+
+def best_rule(keep: Keep | None) -> Best | None:
+    return Best(keep.best, keep.best_mode) if keep and keep.best else None
+
+
+def best_of(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list[Checkpoint]:
+    """The steps that `keep` rates best. With no policy or a cap alone, the one by the run's own rule."""
+    best = best_rule(keep) or (head.best if not keep or (keep.last, keep.every) == (None, None) else None)
+    if not best:
+        return []
+    return ranked(line, best)[: keep.top if keep else 1]
+
+
+def require_metric(history: History, keep: Keep | None) -> None:
+    """A mistyped name would keep no best step, and so remove the very step that it was meant to save."""
+    if keep and keep.best:
+        read_records(history.checkpoints)
+        known = {metric for c in history.checkpoints if c.record for metric in c.record.metrics}
+        if keep.best not in known:
+            others = ", ".join(map(repr, sorted(known)[:20])) or "none"
+            raise UsageError(f"no step of run {history.run!r} has the metric {keep.best!r}; its metrics: {others}")
+
+
+def milestones(line: Sequence[Checkpoint], keep: Keep | None) -> list[Checkpoint]:
+    if not keep or not keep.every:
+        return []
+    reached = (checkpoint for checkpoint in reversed(line) if not 0 < checkpoint.step < keep.every)
+    return list({checkpoint.step // keep.every: checkpoint for checkpoint in reached}.values())
+
+
+def retained(
+    history: History, policy: Policy, cost: Callable[[], Callable[[Checkpoint], int]] | None = None
+) -> set[Checkpoint]:
+    """What stays. Each diverged head, and the policy's own last save, keeps its view of the history.
+
+    `cost()` gives a function that returns the bytes each further checkpoint adds to those it was given before.
+    """
+    keep, own = policy.keep, policy.own
+    fixed = set(history.tags.values())
+    kept: set[Checkpoint] = set()
+    # A partial copy never stands in for a whole one, so each kind rotates by itself.
+    kinds = [[c for c in history.checkpoints if c.partial is partial] for partial in (False, True)]
+    for part in (History(history.run, kind) if all(kinds) else history for kind in kinds if kind):
+        # What no readable head has seen is damaged and newer, or another writer's.
+        fixed.update(reduce(unseen, part.heads, part.checkpoints), unseen(part.checkpoints, own) if own else ())
+        fixed.update(c for c in part.checkpoints if c.mentions_tags and not c.record)
+        is_head = own is None or any(head.author == own.author for head in part.heads)
+        for head in part.heads if is_head or own is None else [*part.heads, own]:
+            _apply_rules(part.standing, keep, head, kept, fixed)
+    owed: list[Checkpoint] = []
+    if policy.owed or policy.sending:
+        fixed.update(checkpoint for checkpoint in history.checkpoints if checkpoint.id in policy.sending)
+        owed = [c for c in reversed(history.checkpoints) if c.id in policy.owed and c not in kept]
+    if not cost or not (cap := size_cap(keep)):
+        return fixed.union(kept, owed)
+    adds = cost()
+    size = sum(map(adds, fixed))
+    for checkpoint in [*sorted(kept, key=lambda c: (not history.is_abandoned(c), c.id), reverse=True), *owed]:
+        if checkpoint not in fixed and (size := size + adds(checkpoint)) > cap:
+            break
+        fixed.add(checkpoint)
+    return fixed
+
+
+def _apply_rules(
+    standing: list[Checkpoint], keep: Keep | None, head: Record, kept: set[Checkpoint], fixed: set[Checkpoint]
+) -> None:
+    """Adds what the rules keep of one head's past. What goes into `fixed` stays even over `max_size`."""
+    foreign = set(unseen(standing, head))
+    view = [checkpoint for checkpoint in standing if checkpoint not in foreign] if foreign else standing
+    line = [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view
+    if not keep or (keep.last, keep.best, keep.every) == (None, None, None):
+        kept.update(view)
+    if not keep:
+        return
+    fixed.update(view[-1:])
+    kept.update(milestones(line, keep))
+    if keep.last:
+        # Abandoned steps take only the places that the line leaves empty.
+        abandoned = [checkpoint for checkpoint in view if not checkpoint.leads_to(head)] if head.abandoned else []
+        kept.update([*abandoned, *line][-keep.last :])
+    # Ranking reads every record, and decides nothing while all steps stay anyway.
+    if keep.max_size or (keep.best and not (kept | fixed).issuperset(line)):
+        fixed.update(best_of(line, keep, head))

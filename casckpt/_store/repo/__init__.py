@@ -1,0 +1,1 @@
+"""One view of a store, and the only code that reads or writes its chunks."""

@@ -1,0 +1,160 @@
+"""Where each chunk is, as far as the packs listed and read so far tell."""
+
+import itertools
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from casckpt._format.names import PackName
+from casckpt._format.pack import MAX_CHAIN_DEPTH, Entry
+
+Route = tuple[Entry, ...]
+"""All that it takes to decode a chunk: a standalone entry first, then each delta in turn. The last is the chunk."""
+
+tick = itertools.count(1).__next__
+"""A clock that only tells what came first."""
+
+
+class PackIndex(NamedTuple):
+    """What one pack says of itself. It never changes."""
+
+    entries: list[Entry]
+    ids: frozenset[bytes]
+    dependencies: frozenset[bytes]
+
+    @classmethod
+    def of(cls, entries: list[Entry]) -> "PackIndex":
+        dependencies = frozenset(chunk for entry in entries for chunk in entry.dependencies)
+        return cls(entries, frozenset(entry.id for entry in entries), dependencies)
+
+
+@dataclass
+class Findings:
+    """What this process has found out about one store. All its views of that store share this."""
+
+    damaged: set[tuple[str, bytes]] = field(default_factory=set)
+    """The entries that did not decode, by pack and chunk id."""
+    last_alarm: int = 0
+    """When damage was last met. Where one chunk has rotted others may have, so earlier checks count no more."""
+    scrubbed: int = 0
+    """How many reused chunks have been checked again, so that each gets its turn."""
+    commits: int = 0
+    inherited_leases: dict[str, tuple[int, frozenset[str]]] | None = None
+    """Other machines' writers that were there first: `commits` when each was last seen at work, and what it had put."""
+
+    def raise_alarm(self) -> None:
+        self.last_alarm = tick()
+
+
+class Index:
+    """One thread changes it. Workers may look chunks up, and report damage, meanwhile."""
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self.packs: dict[str, PackName] = {}
+        self.read: dict[str, PackIndex] = {}
+        """By pack id, for the packs whose index has been read."""
+        self.tombstoned: frozenset[str] = frozenset()
+        # The rest is derived from the above, and made again if an exception left it half updated.
+        self.copies: dict[bytes, tuple[Entry, ...]] = {}
+        """Best first: standalone, then newest, so that a copy written as a repair takes over."""
+        self.dependents: dict[bytes, set[Entry]] = {}
+        self._changed: set[bytes] | None = None
+        self._is_half_updated = False
+
+    def update(self, packs: dict[str, PackName], tombstoned: Iterable[str] = ()) -> None:
+        """Takes in a listing."""
+        self._begin_update()
+        for pack_id in self.read.keys() - packs.keys():
+            self._unlink(self.read.pop(pack_id))
+        # A tombstoned pack never comes back, even if a listing has missed its tombstone.
+        tombstoned = frozenset(pack_id for pack_id in (*tombstoned, *self.tombstoned) if pack_id in packs)
+        for pack_id in (tombstoned - self.tombstoned) & self.read.keys():
+            self._note_changes(self.read[pack_id])
+        self.packs, self.tombstoned = packs, tombstoned
+        self._is_half_updated = False
+
+    def add(self, pack: PackName, entries: list[Entry]) -> None:
+        self._begin_update()
+        if pack.id not in self.read:
+            self.packs[pack.id] = pack
+            self.read[pack.id] = PackIndex.of(entries)
+            self._link(self.read[pack.id])
+        self._is_half_updated = False
+
+    def take_changes(self) -> set[bytes] | None:
+        """The chunks whose copies have changed since the last call, or None if any may have."""
+        self._begin_update()
+        changed, self._changed = self._changed, set()
+        self._is_half_updated = False
+        return changed
+
+    def _begin_update(self) -> None:
+        was_half_updated, self._is_half_updated = self._is_half_updated, True
+        if was_half_updated:
+            self.copies, self.dependents, self._changed = {}, {}, None
+            for pack_index in self.read.values():
+                self._link(pack_index)
+
+    def _note_changes(self, pack_index: PackIndex) -> None:
+        if self._changed is not None:
+            self._changed |= pack_index.ids
+
+    def _link(self, pack_index: PackIndex) -> None:
+        self._note_changes(pack_index)
+        for entry in pack_index.entries:
+            copies = (entry, *self.copies.get(entry.id, ()))
+            if len(copies) > 1:
+                copies = tuple(sorted(copies, key=lambda copy: (not copy.delta, copy.pack.id), reverse=True))
+            self.copies[entry.id] = copies
+            for chunk in entry.dependencies:
+                self.dependents.setdefault(chunk, set()).add(entry)
+
+    def _unlink(self, pack_index: PackIndex) -> None:
+        self._note_changes(pack_index)
+        for entry in pack_index.entries:
+            if others := tuple(copy for copy in self.copies[entry.id] if copy is not entry):
+                self.copies[entry.id] = others
+            else:
+                del self.copies[entry.id]
+            for chunk in entry.dependencies:
+                self.dependents[chunk].discard(entry)
+                if not self.dependents[chunk]:
+                    del self.dependents[chunk]
+
+    def held(self, chunk: bytes) -> Route | None:
+        """A route that no tombstone threatens: the only kind that a writer may rely on."""
+        return self.route(chunk, self.tombstoned)
+
+    def route(self, chunk: bytes, avoid: Collection[str] = (), *, even_damaged: bool = False) -> Route | None:
+        """The chunk with all that it depends on, outside the packs in `avoid`."""
+        return self._closure(chunk, avoid, () if even_damaged else self._findings.damaged, MAX_CHAIN_DEPTH)
+
+    def _closure(
+        self, chunk: bytes, avoid: Collection[str], damaged: Collection[tuple[str, bytes]], depth: int
+    ) -> Route | None:
+        for entry in self.copies.get(chunk, ()):
+            if entry.pack.id in avoid or (damaged and (entry.pack.id, chunk) in damaged):
+                continue
+            if not entry.dependencies:
+                return (entry,)
+            routes = [self._closure(needed, avoid, damaged, depth - 1) for needed in entry.dependencies if depth]
+            if routes and all(route and route[-1].size == entry.size for route in routes):
+                return (*(link for route in routes for link in route or ()), entry)
+        return None
+
+    def with_dependents(self, chunks: Iterable[bytes]) -> set[bytes]:
+        """The chunks, and every chunk that some route through one of them leads to."""
+        found = fresh = set(chunks)
+        while fresh := {entry.id for chunk in fresh for entry in self.dependents.get(chunk, ())} - found:
+            found = found | fresh
+        return found
+
+    def remains(self, chunk: bytes) -> Route:
+        """Every copy of the chunk and of what it depends on, whether or not they make up a route."""
+        found = fresh = {chunk}
+        while (
+            fresh := {needed for link in fresh for e in self.copies.get(link, ()) for needed in e.dependencies} - found
+        ):
+            found = found | fresh
+        return tuple(entry for link in found for entry in self.copies.get(link, ()))

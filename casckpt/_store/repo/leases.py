@@ -1,0 +1,115 @@
+"""How writers show that they are at work, and how a collector tells which still are."""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cache
+from weakref import WeakValueDictionary
+
+from casckpt._backends.base import TEMPORARY_SUFFIX
+from casckpt._base import system
+from casckpt._base.errors import CasckptError
+from casckpt._format import names
+from casckpt._format.names import HeartbeatName, LeaseName
+from casckpt._store.repo.repo import Repo
+
+EXPIRY = 900.0
+"""Seconds of silence after which a lease is revoked. A wrong verdict only makes its writer start again."""
+_HEARTBEAT_INTERVAL = 120.0
+
+_holders: WeakValueDictionary[str, Repo] = WeakValueDictionary()
+"""This process's writers, each with the view that it works through."""
+
+
+@cache
+def this_host() -> str:
+    return names.short_hash(list(system.host_identity()), 12)
+
+
+class Lease:
+    """While it stands, no collector deletes a pack that its writer has put or may be relying on."""
+
+    def __init__(self, repo: Repo, shared: str | None = None) -> None:
+        """Puts a new lease, or joins the one that the writer `shared` holds in another process."""
+        self._repo, self._last_beat = repo, repo.clock()
+        self._objects: list[str] = []
+        self.writer = shared or repo.retrying(self._acquire)
+
+    def _acquire(self) -> str:
+        # A new id for each attempt: a lease that was revoked must never stand again.
+        name = LeaseName(names.new_writer_id(self._repo.clock()), this_host(), os.getpid())
+        _holders[name.writer] = self._repo
+        try:
+            self._repo.backend.put(name.path, [])
+        except BaseException:
+            del _holders[name.writer]
+            raise
+        self._objects = [name.path]
+        return name.writer
+
+    def renew(self) -> None:
+        """Call it often while working."""
+        now = self._repo.clock()
+        if now - self._last_beat >= _HEARTBEAT_INTERVAL:
+            self._last_beat = now
+            self._objects.append(HeartbeatName(self.writer, int(now)).path)
+            self._repo.put_empty(self._objects[-1])
+
+    def stands(self) -> bool:
+        listed = self._repo.names("writers/")
+        self._repo.other_leases = [path for path in listed if not path.startswith(f"writers/{self.writer}")]
+        return self._objects[0] in listed
+
+    def release(self) -> None:
+        _holders.pop(self.writer, None)
+        with suppress(CasckptError):  # A lease left behind only delays collection.
+            self._repo.backend.delete(self._objects)
+
+
+def live_writers(repo: Repo, revoke: Collection[str] = ()) -> set[str]:
+    """The writers at work. The others' leases are deleted, which tells any that is still alive to start again."""
+    listed = repo.names("writers/")
+    leases = [lease for path in listed if (lease := LeaseName.parse(path))]
+    beats = [beat for path in listed if (beat := HeartbeatName.parse(path))]
+    last_heard = {lease.writer: lease.time for lease in leases}
+    for beat in beats:
+        last_heard[beat.writer] = max(beat.time, last_heard.get(beat.writer, 0))
+    now = repo.clock()
+    live = {
+        lease.writer
+        for lease in leases
+        if abs(now - last_heard[lease.writer]) < EXPIRY and lease.writer not in revoke and not _has_ended(lease, repo)
+    }
+    signs: list[LeaseName | HeartbeatName] = [*leases, *beats]
+    probes = [path for path in listed if path.endswith(TEMPORARY_SUFFIX)]
+    repo.delete([sign.path for sign in signs if sign.writer not in live] + probes)
+    repo.other_leases = [sign.path for sign in signs if sign.writer in live]
+    return live
+
+
+def _has_ended(lease: LeaseName, collecting: Repo) -> bool:
+    if lease.host != this_host():
+        return False
+    if lease.pid != os.getpid():
+        return not system.is_process_alive(lease.pid)
+    # A view does one thing at a time. If it is collecting, an exception kept it from releasing this lease.
+    return _holders.get(lease.writer, collecting) is collecting
+
+
+def left_behind(repo: Repo, is_full: bool) -> set[str]:
+    """The writers to give up before their leases expire. Call it after `live_writers`.
+
+    A job that is restarted on another machine, or in a new container, cannot ask whether its former self has died.
+    So a lease from elsewhere that was there first goes once it has stood still for a whole save of ours, or at once
+    if the store is full. A live writer then starts again under a new lease, which this process leaves alone.
+    """
+    findings = repo.findings
+    leases = (LeaseName.parse(path) for path in repo.other_leases)
+    foreign = {lease.writer for lease in leases if lease and lease.host != this_host()}
+    before = findings.inherited_leases
+    inherited = {}
+    for writer in foreign if before is None else foreign & before.keys():
+        work = frozenset(name for name in (*repo.other_leases, *repo.index.packs) if writer in name)
+        inherited[writer] = before[writer] if before and before[writer][1] == work else (findings.commits, work)
+    findings.inherited_leases = inherited
+    return {writer for writer, (commits, _) in inherited.items() if is_full or commits < findings.commits}

@@ -1,0 +1,197 @@
+"""Reads a checkpoint's chunks in parallel, and looks again when a collector has moved them."""
+
+import threading
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import NamedTuple, TypeVar
+
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
+from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer
+from casckpt._format.names import ManifestName
+from casckpt._format.pack import Entry
+from casckpt._format.precision import Read
+from casckpt._store.repo import chunks
+from casckpt._store.repo.index import Route
+from casckpt._store.repo.repo import Repo
+
+T = TypeVar("T")
+
+_INDEXES_AT_A_TIME = 64
+
+
+class ChunkRequest(NamedTuple):
+    id: bytes
+    size: int
+    out: memoryview | None = None
+    """Where to decode it; without one, into scratch."""
+
+
+class Chunk(NamedTuple):
+    """A chunk that has passed its hash. `plain` may be scratch, valid only during the callback."""
+
+    route: Route
+    stored: Mapping[Entry, Buffer]
+    plain: memoryview
+
+
+def batched(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= limit:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+class Reader:
+    """A `Fetcher` for the checkpoint `name`, or for any chunk of the store."""
+
+    def __init__(self, repo: Repo, name: ManifestName | None = None) -> None:
+        self.repo, self._name = repo, name
+        self._lock = threading.Lock()
+        self._gone: set[str] = set()
+        self._looked_everywhere = False
+        self._listed = name is None
+        self._hints = repo.record(name).packs if name else []
+
+    def fill(self, jobs: Sequence[tuple[Blob, memoryview]]) -> None:
+        requests = []
+        for blob, out in jobs:
+            if blob.size > INLINE_SIZE:
+                requests += [ChunkRequest(chunk, size, out[at : at + size]) for chunk, at, size in blob.chunks()]
+            elif blob.size:
+                out[:] = blob.stored or b""
+        self.locate([blob for blob, _ in jobs])
+        for request, found in self.read(requests, lambda chunk: True):
+            if not found:
+                raise self.failure(request.id, [blob for blob, _ in jobs])
+
+    def stream(self, blobs: Sequence[Blob]) -> Iterator[Buffer]:
+        self.locate(blobs)
+        requests = (ChunkRequest(chunk, size) for blob in blobs for chunk, _, size in blob.chunks())
+        with closing(self.read(requests, lambda chunk: bytes(chunk.plain))) as results:
+            for blob in blobs:
+                if 0 < blob.size <= INLINE_SIZE:
+                    yield blob.stored or b""
+                for chunk in blob.ids:
+                    if (plain := next(results)[1]) is None:
+                        raise self.failure(chunk, [blob])
+                    yield plain
+
+    def random_access(self, blob: Blob) -> Read:
+        """Like an unstored blob's `read`. Call `locate` first."""
+        ids = blob.ids
+
+        def read(offset: int, size: int) -> Buffer:
+            if not ids:
+                return (blob.stored or b"")[offset : offset + size]
+            first = offset // CHUNK_SIZE * CHUNK_SIZE
+            out = bytearray()
+            for at in range(first, offset + size, CHUNK_SIZE):
+                request = ChunkRequest(ids[at // CHUNK_SIZE], min(CHUNK_SIZE, blob.size - at))
+                if not (chunk := self._read_one(request)):
+                    raise self.failure(request.id, [blob])
+                out += chunk.plain
+            return memoryview(out)[offset - first :][:size]
+
+        return read
+
+    def locate(self, blobs: Sequence[Blob]) -> None:
+        self.repo.meter.expect(sum(blob.size for blob in blobs if blob.size > INLINE_SIZE))
+        self._locate([chunk for blob in dict.fromkeys(blobs) for chunk in blob.ids])
+
+    def locate_chunks(self, sizes: dict[bytes, int]) -> None:
+        self.repo.meter.expect(sum(sizes.values()))
+        self._locate(list(sizes))
+
+    def _locate(self, wanted: list[bytes]) -> None:
+        """Reads pack indexes until it knows where these chunks are: the hinted ones, then the newest."""
+        repo = self.repo
+        if wanted and not self._listed:
+            # An earlier listing will do if it has them all. Should one have gone since, the read looks again.
+            if not self._hints or not repo.index.packs.keys() >= set(self._hints):
+                repo.refresh(manifests=False)
+            repo.read_indexes(self._hints)
+            self._listed = True
+        for packs in batched(repo.unread_packs, lambda pack: 1, _INDEXES_AT_A_TIME):
+            if not (wanted := [chunk for chunk in wanted if not repo.index.route(chunk)]):
+                break
+            repo.read_indexes(packs)
+
+    def read(
+        self, requests: Iterable[ChunkRequest], use: Callable[[Chunk], T]
+    ) -> Generator[tuple[ChunkRequest, T | None], None, None]:
+        """Each request in order, with what `use` made of it on a worker, or None if no copy is intact."""
+        repo = self.repo
+
+        def work(batch: list[ChunkRequest]) -> list[tuple[ChunkRequest, T | None]]:
+            routes = [repo.index.route(request.id, self._gone) for request in batch]
+            stored = chunks.fetch(repo, (entry for route in routes if route for entry in route))
+            return [
+                (request, use(chunk) if (chunk := self._decode(request, route, stored)) else None)
+                for request, route in zip(batch, routes, strict=True)
+            ]
+
+        batches = batched(requests, lambda request: request.size, repo.backend.read_batch)
+        with closing(repo.workers.map(work, batches, repo.workers.size + 2)) as results:
+            for batch in results:
+                for request, result in batch:
+                    if result is None and (chunk := self._read_one(request)):
+                        result = use(chunk)
+                    repo.meter.advance(request.size)
+                    yield request, result
+
+    def _decode(self, request: ChunkRequest, route: Route | None, stored: Mapping[Entry, Buffer]) -> Chunk | None:
+        if not route or route[-1].size != request.size or not all(entry in stored for entry in route):
+            return None
+        out = chunks.scratch("plain", request.size) if request.out is None else request.out
+        return Chunk(route, stored, out) if chunks.decode(self.repo, route, stored, out) else None
+
+    def _read_one(self, request: ChunkRequest) -> Chunk | None:
+        """Tries every copy, and lists the store again if none is left."""
+        repo = self.repo
+        while True:
+            while route := repo.index.route(request.id, self._gone):
+                stored = chunks.fetch(repo, route)
+                if chunk := self._decode(request, route, stored):
+                    return chunk
+                # The manifest or the index is wrong about its size. If it is the index, there may be another copy.
+                if route[-1].size != request.size and self._decode(
+                    ChunkRequest(request.id, route[-1].size), route, stored
+                ):
+                    return None
+                if gone := {entry.pack.id for entry in route if entry not in stored}:
+                    self._gone |= gone
+                    self._looked_everywhere = False
+            with self._lock:
+                if self._looked_everywhere and not repo.index.route(request.id, self._gone):
+                    break
+                self._look_everywhere()
+        # A read error may have passed, or someone may have put a sound copy of the file back.
+        route = repo.index.route(request.id, self._gone, even_damaged=True)
+        return self._decode(request, route, chunks.fetch(repo, route or ()))
+
+    def _look_everywhere(self) -> None:
+        # A listing is not atomic, and can miss both a pack that goes and the one that replaces it.
+        seen = None
+        for _ in range(10):
+            self.repo.refresh(manifests=False)
+            self.repo.read_indexes()
+            if seen == (seen := set(self.repo.index.packs)):
+                break
+        self._looked_everywhere = True
+
+    def failure(self, chunk: bytes, blobs: Iterable[Blob]) -> CasckptError:
+        """The error for a chunk that could not be read."""
+        owner = next(blob.name for blob in dict.fromkeys(blobs) if chunk in blob.ids)
+        error: CasckptError = DamagedError(f"a chunk of {owner!r} is missing or fails its hash")
+        if not (name := self._name):
+            return error
+        self.repo.refresh(packs=False, run=name.run)
+        if any(other.is_twin_of(name) for other in self.repo.manifests.values()):
+            self.repo.findings.raise_alarm()
+            return self.repo.explain(name, error)
+        return self.repo.explain(name, NotFoundError(name.path))

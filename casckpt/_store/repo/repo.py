@@ -1,0 +1,340 @@
+"""One view of a store: what the last listings showed, and a cache of the objects, which never change."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from casckpt._backends import retry
+from casckpt._backends.base import TEMPORARY_SUFFIX, Backend
+from casckpt._base.errors import CasckptError, ConflictError, DamagedError, NotFoundError, UnreadableError
+from casckpt._base.pool import Pool
+from casckpt._format import names
+from casckpt._format.body import BODY, parse_body
+from casckpt._format.contents import Contents
+from casckpt._format.names import ManifestName, PackName
+from casckpt._format.pack import Entry, index_range, parse_index
+from casckpt._format.record import RECORD, Record, parse_record
+from casckpt._store.repo.index import Findings, Index
+
+T = TypeVar("T")
+Progress = Callable[[int, int], None]
+
+SILENCE = 10.0
+"""Seconds without an answer after which a store that the caller can do without is given up."""
+_COMMIT_ATTEMPTS, _COMMIT_SECONDS = 8, 60.0
+
+_findings: defaultdict[str, Findings] = defaultdict(Findings)
+
+
+class Meter:
+    """Reports plain bytes done and expected."""
+
+    def __init__(self, report: Progress | None = None) -> None:
+        self._report, self._done, self._total = report, 0, 0
+
+    def expect(self, size: int) -> None:
+        if self._done >= self._total:
+            self._done = self._total = 0
+        self._total += size
+
+    def advance(self, size: int) -> None:
+        self._done += size
+        if self._report:
+            self._report(self._done, max(self._done, self._total))
+
+
+class Repo:
+    """For one thread at a time. With `threads=0` it starts none of its own."""
+
+    def __init__(
+        self, backend: Backend, threads: int, *, meter: Meter | None = None, findings: Findings | None = None
+    ) -> None:
+        self.backend, self.url, self.threads = backend, backend.url, threads
+        self.workers = Pool(threads and (backend.read_threads or threads))
+        self.uploads = Pool(threads and backend.put_threads)
+        self.meter = meter or Meter()
+        self.clock: Callable[[], float] = time.time
+        self.findings = findings or _findings[self.url]
+        self.bypasses_page_cache = False
+        """Set where no push is going to read new packs back at once."""
+        self.answer_due = 0.0
+        """By the monotonic clock: when a store that has still not answered counts as silent."""
+
+        self.is_formatted = False
+        self.manifests: dict[str, ManifestName] = {}
+        """By path. A change makes a new dict, so the same dict means the same manifests."""
+        self.headers: set[str] = set()
+        self.tombstones: list[str] = []
+        self.index = Index(self.findings)
+        self.unreadable_packs: set[str] = set()
+        self.pending_packs: set[str] = set()
+        """Put in a transaction that has not landed. Their bytes may be unreadable until it does."""
+        self.temporary_files: set[str] = set()
+        self.other_leases: list[str] = []
+        """The leases and heartbeats of other writers, as last listed."""
+
+        self._pack_names: dict[str, PackName] = {}
+        self._records: dict[str, Record] = {}
+        self._chunk_ids: dict[str, tuple[bytes, ...]] = {}
+        self._last_chunk_ids: dict[bytes, bytes] = {}
+        self._unsynced: set[str] = set()
+        self._alarm_heard = self.findings.last_alarm
+
+    def start(self) -> None:
+        self.workers.start()
+        self.uploads.start()
+
+    def close(self) -> None:
+        """Ends the threads. Later work starts new ones."""
+        self.workers.close()
+        self.uploads.close()
+
+    def retrying(self, attempt: Callable[[], T]) -> T:
+        result = retry.retrying(attempt, self.backend.retry_delays)
+        self.expect_answer()
+        return result
+
+    def expect_answer(self, extra_seconds: float = 0) -> None:
+        self.answer_due = max(self.answer_due, time.monotonic() + SILENCE + extra_seconds)
+
+    def names(self, prefix: str) -> list[str]:
+        return self.retrying(lambda: self.backend.list(prefix))
+
+    def get(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
+        try:
+            return self.retrying(lambda: self.backend.get(name, offset, size))
+        except UnreadableError as error:
+            raise DamagedError(str(error)) from error
+
+    def put_empty(self, name: str) -> None:
+        """For permanent objects, the only ones that a retry may put under the same name."""
+        self.retrying(lambda: self.backend.put(name, []))
+
+    def delete(self, paths: Sequence[str]) -> None:
+        if paths:
+            self.retrying(lambda: self.backend.delete(paths))
+
+    def sync(self) -> None:
+        """Makes durable what others put or deleted and may not have synced, before anything comes to depend on it."""
+        if self._unsynced:
+            self.retrying(lambda: self.backend.flush(list(self._unsynced)))
+            self._unsynced.clear()
+
+    def transact(self, message: str, work: Callable[[], T]) -> T:
+        """Does `work` as one commit where the backend has commits, and again if another got in first."""
+        if not self.backend.has_transactions:
+            return work()
+
+        def attempt() -> T:
+            try:
+                with self.backend.transaction(message):
+                    result = work()
+                    self.expect_answer(_COMMIT_SECONDS)
+            except BaseException:
+                self.is_formatted = False  # The format object may have been part of what did not land.
+                raise
+            self.pending_packs.clear()
+            return result
+
+        for number in range(1, _COMMIT_ATTEMPTS):
+            try:
+                return self.retrying(attempt)
+            except ConflictError:
+                retry.pause(self.backend.retry_delays[0] * number)
+        return attempt()
+
+    def check_format(self, again: bool = False) -> None:
+        if again or not self.is_formatted:
+            version = max(map(names.format_version, self.names("format/")), default=0)
+            if version > names.FORMAT_VERSION:
+                raise CasckptError(
+                    f"{self.url} has format {version}, and this casckpt knows only up to "
+                    f"{names.FORMAT_VERSION}; upgrade casckpt"
+                )
+            self.is_formatted = version > 0
+
+    def ensure_format(self) -> None:
+        if not self.is_formatted:
+            self.put_empty(names.FORMAT_NAME)
+            self.is_formatted = True
+
+    def ensure_header(self, run: str) -> None:
+        """From now on, a listing that shows no step of the run cannot pass for an empty run."""
+        if run not in self.headers:
+            self.put_empty(names.header_name(run))
+            self.headers.add(run)
+
+    def refresh(self, *, manifests: bool = True, packs: bool = True, run: str | None = None) -> None:
+        """Lists the manifests (of `run`, or all), then the tombstones, then the packs. Nothing else lists them.
+
+        A manifest is put after its packs, so the packs of each one that is listed are listed too. A tombstone is
+        deleted after its packs, so a pack that is about to go is never taken for one that stays.
+        """
+        self.check_format()
+        if manifests:
+            self._list_manifests(run)
+        if packs:
+            self._list_packs(self._list_tombstones())
+
+    def _list_manifests(self, run: str | None) -> None:
+        prefix = "steps/" if run is None else names.run_prefix(run)
+        listed = set(self.names(prefix))
+        came, headers = [], set() if run is None else self.headers - {run}
+        for path in listed - self.manifests.keys():
+            if name := ManifestName.parse(path):
+                came.append(name)
+            elif owner := names.run_of_header(path):
+                headers.add(owner)
+            elif path.endswith(TEMPORARY_SUFFIX):
+                self.temporary_files.add(path)
+        went = [path for path in self.manifests.keys() - listed if path.startswith(prefix)]
+        # Removals count too: a manifest that came back after a power loss would lack its packs.
+        self._unsynced.update(went, (name.path for name in came))
+        if self.headers - headers:
+            self.is_formatted = False  # The store may have been emptied.
+        self.headers = headers
+        self._change_manifests(came, went)
+
+    def _change_manifests(self, came: Sequence[ManifestName], went: Sequence[str]) -> None:
+        if came or went:
+            manifests = self.manifests | {name.path: name for name in came}
+            for path in went:
+                manifests.pop(path, None)
+                self._records.pop(path, None)
+                self._chunk_ids.pop(path, None)
+            self.manifests = manifests
+
+    def _list_tombstones(self) -> list[str]:
+        return [name for name in self.names("doomed/") if names.packs_of_tombstone(name)]
+
+    def _list_packs(self, tombstones: list[str]) -> None:
+        found = {}
+        for path in self.names("packs/"):
+            if pack := self._pack_names.get(path):
+                found[path] = pack
+            elif pack := PackName.parse(path):
+                found[path] = pack
+                self._unsynced.add(path)
+            elif path.endswith(TEMPORARY_SUFFIX):
+                self.temporary_files.add(path)
+        tombstoned = (pack_id for name in tombstones for pack_id in names.packs_of_tombstone(name))
+        self.index.update({pack.id: pack for pack in found.values()}, tombstoned)
+        self._pack_names, self.tombstones, self.unreadable_packs = found, tombstones, set()
+        if self._alarm_heard != (alarm := self.findings.last_alarm):
+            self._recheck_indexes()
+            self._alarm_heard = alarm
+
+    def _recheck_indexes(self) -> None:
+        """A cached index may have rotted on the disk, and no other process could then find the pack's chunks."""
+        packs = [self.index.packs[pack_id] for pack_id in self.index.read.keys() - self.pending_packs]
+        for pack, entries in self.workers.map(self._read_index, packs):
+            if isinstance(entries, DamagedError):
+                self.findings.damaged.update((pack.id, chunk) for chunk in self.index.read[pack.id].ids)
+
+    def forget(self) -> None:
+        """Drops all that was read, and all that is known of damage."""
+        index = Index(self.findings)
+        index.update(dict(self.index.packs), self.index.tombstoned)
+        self.index, self._records, self._chunk_ids = index, {}, {}
+        self.findings.damaged.clear()
+
+    @property
+    def unread_packs(self) -> list[str]:
+        """Their ids, newest first."""
+        return sorted(self.index.packs.keys() - self.index.read.keys() - self.unreadable_packs, reverse=True)
+
+    def read_indexes(self, only: Iterable[str] | None = None) -> None:
+        """Reads the index of each listed pack, or of those in `only`, unless it is known."""
+        wanted = self.index.packs.keys() if only is None else set(only)
+        unread = [self.index.packs[pack_id] for pack_id in self.unread_packs if pack_id in wanted]
+        for pack, entries in self.workers.map(self._read_index, unread):
+            if isinstance(entries, list):
+                self.index.add(pack, entries)
+            elif isinstance(entries, DamagedError):
+                self.unreadable_packs.add(pack.id)
+
+    def _read_index(self, pack: PackName) -> tuple[PackName, list[Entry] | CasckptError]:
+        try:
+            return pack, parse_index(pack, self.get(pack.path, *index_range(pack)))
+        except (NotFoundError, DamagedError) as error:
+            return pack, error
+
+    def record(self, name: ManifestName) -> Record:
+        if not (record := self._records.get(name.path)):
+            try:
+                RECORD.check_size(name.record_size)
+                record = self._records[name.path] = parse_record(name, self.get(name.path, 0, name.record_size))
+            except (NotFoundError, DamagedError) as error:
+                raise self.explain(name, error) from None
+        return record
+
+    def read_records(self, wanted: Sequence[ManifestName]) -> list[Record]:
+        """Those that can be read, fetched in parallel. `record` tells what is wrong with the others."""
+
+        def read(name: ManifestName) -> None:
+            with suppress(NotFoundError, DamagedError):
+                self.record(name)
+
+        unread = [name for name in wanted if name.path not in self._records]
+        for _ in map(read, unread) if self.backend.cheap_reads else self.workers.map(read, unread):
+            pass
+        return [record for name in wanted if (record := self._records.get(name.path))]
+
+    def contents(self, name: ManifestName) -> Contents:
+        """A fresh copy, which the caller may change."""
+        try:
+            RECORD.check_size(name.record_size)
+            BODY.check_size(name.size - name.record_size)
+            data = self.get(name.path, 0, name.size)
+            self._records[name.path] = parse_record(name, data[: name.record_size])
+            return parse_body(data[name.record_size :])
+        except (NotFoundError, DamagedError) as error:
+            raise self.explain(name, error) from None
+
+    def chunk_ids(self, name: ManifestName) -> tuple[bytes, ...]:
+        """The chunks that the manifest names, each once."""
+        if (known := self._chunk_ids.get(name.path)) is None:
+            known = self._chunk_ids[name.path] = self._shared_ids(self.contents(name))
+        return known
+
+    def _shared_ids(self, contents: Contents) -> tuple[bytes, ...]:
+        """Steps with frozen layers name the same chunks again and again, so they share the objects."""
+        last = self._last_chunk_ids
+        self._last_chunk_ids = ids = {
+            (same := last.get(chunk, chunk)): same for blob in contents.blobs() for chunk in blob.ids
+        }
+        return tuple(ids)
+
+    def explain(self, name: ManifestName, error: CasckptError) -> CasckptError:
+        what = f"step {name.step} of run {name.run!r} in {self.url}"
+        if isinstance(error, NotFoundError):
+            return NotFoundError(f"{what} was removed by another process while it was read; try again")
+        return DamagedError(
+            f"{what} is damaged: {error}; mend it with `casckpt verify --repair-from URL`, or `casckpt rm` it"
+        )
+
+    def note_pack(self, pack: PackName, entries: list[Entry]) -> None:
+        if self.backend.has_transactions:
+            self.pending_packs.add(pack.id)
+        self.index.add(pack, entries)
+        self._pack_names[pack.path] = pack
+
+    def note_manifest(self, name: ManifestName, record: Record, contents: Contents) -> None:
+        self._records[name.path], self._chunk_ids[name.path] = record, self._shared_ids(contents)
+        self._change_manifests([name], [])
+        self.findings.commits += 1
+
+    def delete_manifests(self, going: Iterable[ManifestName]) -> None:
+        if paths := [name.path for name in going]:
+            self.sync()
+            self.delete(paths)
+            self._change_manifests([], paths)
+
+    def delete_packs(self, pack_ids: set[str]) -> None:
+        packs = self.index.packs
+        if paths := [packs[pack_id].path for pack_id in sorted(pack_ids) if pack_id in packs]:
+            self.sync()
+            self.delete(paths)
+            self.index.update({key: pack for key, pack in packs.items() if key not in pack_ids})

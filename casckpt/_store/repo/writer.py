@@ -1,0 +1,196 @@
+"""The one way that packs and manifests get into a store."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TypeVar
+
+from casckpt._base.errors import CasckptError, DamagedError, TransientError
+from casckpt._format import names
+from casckpt._format.body import seal_body
+from casckpt._format.contents import Contents
+from casckpt._format.names import ManifestName, PackName
+from casckpt._format.pack import MAX_CHUNKS_PER_PACK, PACK_SIZE, Encoded, Entry, build_pack
+from casckpt._format.record import Parent, Record, seal_record
+from casckpt._store.repo.index import tick
+from casckpt._store.repo.leases import Lease
+from casckpt._store.repo.repo import Repo
+
+T = TypeVar("T")
+
+WRITE_ATTEMPTS = 5
+_FEW_PACKS = 64
+_SLOWEST_UPLOAD = 250_000
+"""Bytes a second. A store that takes longer over a pack counts as silent."""
+
+
+class LeaseRevokedError(CasckptError):
+    """A collector took the writer for dead, so what it wrote may be incomplete."""
+
+
+class Writer:
+    """Use it through `write`. It may rely only on chunks that `repo.index.held` finds."""
+
+    def __init__(self, repo: Repo, lease: Lease, serials: Iterator[int] | None = None) -> None:
+        self.repo, self.lease = repo, lease
+        self.added = 0
+        """Bytes put so far."""
+        self._serials = serials or itertools.count()
+        # Bases outlive their own step, so mixing them with chunks that do not would leave packs half dead.
+        self._open: dict[bool, list[Encoded]] = {False: [], True: []}
+        self._open_size = {False: 0, True: 0}
+        self._uploads: deque[Future[tuple[PackName, list[Entry]]]] = deque()
+
+    def run(self, work: Callable[["Writer"], T]) -> T:
+        """Does `work`, which counts only if the lease still stands after its last put."""
+        result = work(self)
+        self.flush()
+        self.require_lease()
+        return result
+
+    def require_lease(self) -> None:
+        if not self.lease.stands():
+            raise LeaseRevokedError(
+                f"{self.repo.url}: a collector took this writer for dead; save the step again, "
+                "and check the clocks of the machines that share the store"
+            )
+
+    def read_indexes_for(self, parent: Parent | None) -> None:
+        """Reads the indexes of the packs that may hold chunks of the step that follows `parent`.
+
+        In the cloud, a long history's are not all read. Those are that the parent and each run's newest step point
+        to, and those that no manifest came with, as an interrupted copy leaves them.
+        """
+        repo = self.repo
+        if repo.backend.cheap_reads or len(repo.index.packs) <= _FEW_PACKS:
+            return repo.read_indexes()
+        known = sorted(repo.manifests.values())
+        guides = list({(name.run, name.variant): name for name in known}.values())
+        guides += [name for name in known if Parent(name.run, name.step, name.sequence, name.author) == parent]
+        committed = {names.writer_of(name.id) for name in known}
+        strays = [pack_id for pack_id in repo.index.packs if names.writer_of(pack_id) not in committed]
+        repo.read_indexes([*strays, *(pack_id for record in repo.read_records(guides) for pack_id in record.packs)])
+
+    def add(self, chunk: Encoded) -> None:
+        short_lived = chunk.delta is not None or chunk.unlikely_base
+        self._open[short_lived].append(chunk)
+        self._open_size[short_lived] += len(chunk.data)
+        if self._open_size[short_lived] >= PACK_SIZE or len(self._open[short_lived]) >= MAX_CHUNKS_PER_PACK:
+            self._send(short_lived)
+
+    def flush(self) -> None:
+        """Returns once every chunk added is durable and in the index."""
+        for short_lived in self._open:
+            if self._open[short_lived]:
+                self._send(short_lived)
+        while self._uploads:
+            self._await_oldest()
+
+    def commit(self, record: Record, contents: Contents, *, recount: bool = True) -> ManifestName:
+        """Puts the manifest, after all that it needs. `recount` sets the record's sizes."""
+        repo = self.repo
+        self.flush()
+        repo.sync()
+        body = seal_body(contents)
+        record = replace(record, packs=self._packs_holding(contents))
+        if recount:
+            record = replace(record, plain_size=contents.plain_size, added_size=self.added + len(body))
+
+        def attempt() -> ManifestName:
+            object_id = self._new_id()
+            head = seal_record(record, object_id)
+            identity = (record.run, record.sequence, record.step, record.author, record.variant)
+            name = ManifestName(*identity, record.tag_hash, object_id, len(head), len(head) + len(body)).with_path()
+            try:
+                repo.backend.put(name.path, [head, body])
+            except TransientError:
+                # Only the reply may have been lost, and a retry would then leave two copies.
+                if name.path not in repo.backend.list(names.run_prefix(record.run)):
+                    raise
+                repo.backend.flush([name.path])
+            return name
+
+        name = repo.retrying(attempt)
+        self.added += name.size
+        repo.note_manifest(name, record, contents)
+        repo.ensure_header(record.run)
+        return name
+
+    def _packs_holding(self, contents: Contents) -> list[str]:
+        """Raises unless every chunk is there. A tombstone that came after the lease is no threat, so it may count."""
+        index, packs = self.repo.index, set[str]()
+        for blob in contents.blobs():
+            for chunk in blob.ids:
+                if not (route := index.held(chunk) or index.route(chunk)):
+                    self.require_lease()
+                    raise DamagedError(f"a chunk of {blob.name!r} is in no pack of {self.repo.url}; save it again")
+                packs.update(entry.pack.id for entry in route)
+        return sorted(packs)
+
+    def _new_id(self) -> str:
+        # Also for each retry: a collector's late delete of the first name must not hit the second put.
+        return f"{self.lease.writer}.{next(self._serials)}"
+
+    def _send(self, short_lived: bool) -> None:
+        repo, chunks, size = self.repo, self._open[short_lived], self._open_size[short_lived]
+        self._open[short_lived], self._open_size[short_lived] = [], 0
+        put = repo.backend.put_uncached if short_lived and repo.bypasses_page_cache else repo.backend.put
+
+        def attempt() -> tuple[PackName, list[Entry]]:
+            name, parts, entries = build_pack(self._new_id(), chunks)
+            put(name.path, parts)
+            return name, entries
+
+        while len(self._uploads) >= max(1, repo.uploads.size):
+            self._await_oldest()
+        repo.expect_answer(size / _SLOWEST_UPLOAD)
+        self._uploads.append(repo.uploads.submit(repo.retrying, attempt))
+
+    def _await_oldest(self) -> None:
+        name, entries = self._uploads[0].result()
+        self._uploads.popleft()
+        now = tick()
+        for entry in entries:
+            entry.verified_at = now
+        self.added += name.size
+        self.repo.note_pack(name, entries)
+        self.lease.renew()
+
+    def abandon(self) -> None:
+        """Waits for the puts under way, and keeps the packs that arrived for the next attempt."""
+        wait(self._uploads)
+        for upload in self._uploads:
+            if not upload.exception():
+                self.repo.note_pack(*upload.result())
+
+
+@contextmanager
+def writing(repo: Repo) -> Iterator[Writer]:
+    """A writer under a new lease. It lists the packs only then, so a collector either waits for it or is seen by it."""
+    repo.check_format()
+    lease = Lease(repo)
+    try:
+        writer = Writer(repo, lease)
+        repo.ensure_format()
+        repo.refresh(manifests=False)
+        try:
+            yield writer
+        finally:
+            writer.abandon()
+    finally:
+        lease.release()
+
+
+def write(repo: Repo, work: Callable[[Writer], T]) -> T:
+    """Does `work` under a lease, and again if a collector revoked that meanwhile."""
+    for _ in range(WRITE_ATTEMPTS - 1):
+        try:
+            with writing(repo) as writer:
+                return writer.run(work)
+        except LeaseRevokedError:
+            continue
+    with writing(repo) as writer:
+        return writer.run(work)

@@ -1,0 +1,1 @@
+"""What users are told about a store. Nothing here changes one."""

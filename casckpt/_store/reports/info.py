@@ -1,0 +1,77 @@
+"""What users are told about a step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from casckpt._format.record import Record
+from casckpt._store.copy.notes import read_holdings
+from casckpt._store.history.checkpoints import Checkpoint, History, read_records
+from casckpt._store.history.loading import read_any_copy
+from casckpt._store.repo.repo import Repo
+
+
+@dataclass(frozen=True)
+class StepInfo:
+    run: str
+    step: int
+    ref: str
+    """Names this save even where two writers saved the same step."""
+    time: float
+    """Seconds since 1970, by the clock of the machine that saved it."""
+    metrics: dict[str, float]
+    tags: tuple[str, ...]
+    plain_size: int
+    added_size: int
+    """The bytes that it added to its store when it arrived."""
+    parent: str | None
+    """`RUN:STEP` of the save that it followed."""
+    ranks: int
+    precision: dict[str, str]
+    """The paths that were rounded, and to what. Empty if it is exact."""
+    only: tuple[str, ...] | None
+    """The paths that a partial copy holds."""
+    abandoned: bool
+    """Left behind by a resume from an earlier step."""
+    damaged: bool
+    """Its record cannot be read, so only its run and step are known. `verify` finds other damage."""
+    remotes: tuple[str, ...]
+    """Those that held it at the last push or pull."""
+    config: Any = field(default=None)
+    """Filled in by `info`, but not by `ls`."""
+
+
+def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repo) -> list[StepInfo]:
+    read_records(checkpoints)
+    holdings = read_holdings(home)
+    tags: dict[Checkpoint, list[str]] = {}
+    for tag, checkpoint in sorted(history.tags.items(), key=lambda pair: pair[0]):
+        tags.setdefault(checkpoint, []).append(tag)
+    described = []
+    for checkpoint in checkpoints:
+        record = checkpoint.record or Record(history.run, checkpoint.step, *checkpoint.id)
+        described.append(
+            StepInfo(
+                run=history.run,
+                step=checkpoint.step,
+                ref=checkpoint.label,
+                time=record.time,
+                metrics=dict(record.metrics),
+                tags=tuple(tags.get(checkpoint, ())),
+                plain_size=record.plain_size,
+                added_size=record.added_size,
+                parent=record.parent and f"{record.parent.run}:{record.parent.step}",
+                ranks=record.ranks,
+                precision=dict(record.precision),
+                only=tuple(record.only) if record.only else None,
+                abandoned=history.is_abandoned(checkpoint),
+                damaged=checkpoint.record is None,
+                remotes=tuple(holdings.get((history.run, *checkpoint.id), ())),
+            )
+        )
+    return described
+
+
+def describe_with_config(history: History, checkpoint: Checkpoint, home: Repo) -> StepInfo:
+    config = read_any_copy(checkpoint, lambda contents, reader: contents.config)
+    return replace(describe(history, [history.with_id(checkpoint.id) or checkpoint], home)[0], config=config)
