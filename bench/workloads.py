@@ -104,25 +104,27 @@ class Recording:
     name: str
     start: Callable[[], Training]
     steps: tuple[int, ...]
+    weight_steps: tuple[int, ...] = ()
+    """Further steps, of which only the weights are kept."""
 
     def path(self, step: int) -> Path:
         return CACHE / self.name / f"step-{step}.safetensors"
 
     def ensure(self) -> None:
-        if all(self.path(step).exists() for step in self.steps):
+        if all(self.path(step).exists() for step in (*self.steps, *self.weight_steps)):
             return
         (CACHE / self.name).mkdir(parents=True, exist_ok=True)
         training = self.start()
         for step in range(1, self.steps[-1] + 1):
             loss = training.step()
-            if step in self.steps:
-                partial = self.path(step).with_suffix(".partial")
-                save_file(dict(flatten(training.state())), partial)
+            if step in (*self.steps, *self.weight_steps):
+                state, partial = training.state(), self.path(step).with_suffix(".partial")
+                save_file(dict(flatten(state if step in self.steps else {"model": state["model"]})), partial)
                 partial.replace(self.path(step))
                 print(f"{self.name}: step {step} of {self.steps[-1]}, loss {loss:.3f}", file=sys.stderr)
 
 
-REFERENCE = Recording("reference", start_reference, (60, 61, *range(70, 161, 10)))
+REFERENCE = Recording("reference", start_reference, (60, 61, *range(70, 161, 10)), tuple(range(62, 80)))
 LORA = Recording("lora", start_lora, tuple(range(10, 61, 10)))
 SCRATCH = Recording("scratch", start_scratch, tuple(range(110, 161, 10)))
 RECORDINGS = {recording.name: recording for recording in (REFERENCE, LORA, SCRATCH)}
