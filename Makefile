@@ -20,6 +20,8 @@ lint: .venv/dev.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir .mypy_cache/macos --follow-imports skip --platform darwin casckpt/_base/system
+	$(BIN)/mypy --cache-dir .mypy_cache/windows --follow-imports skip --platform win32 casckpt/_base/system
 
 bench: .venv/bench.done minio
 	$(BIN)/python -m bench $(PARTS)
@@ -44,3 +46,5 @@ $(BIN)/python:
 .venv/bench.done: $(BUILT_FROM) | $(BIN)/python
 	$(INSTALL) $(TORCH) --editable '.[dev,bench]'
 	touch $@
+
+include .ci/platforms.mk

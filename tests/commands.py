@@ -7,10 +7,13 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from casckpt._cli import main
+from tests.versions import version_of
+
+SEPARATE_STDERR = {"mix_stderr": False} if version_of("click") < (8, 2) else {}
 
 
 def invoke(*args, code=0):
-    result = CliRunner().invoke(main, [str(arg) for arg in args], catch_exceptions=False)
+    result = CliRunner(**SEPARATE_STDERR).invoke(main, [str(arg) for arg in args], catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result
 

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -46,12 +47,14 @@ def uses_kernels(requirement, folder, **environment):
     return native.strip() == "True"
 
 
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_has_the_kernels(source, tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source], check=True)
     (wheel,) = (tmp_path / "dist").glob("*-cp310-abi3-*.whl")
     assert uses_kernels(wheel, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_git_url_has_the_kernels(source, tmp_path):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
@@ -61,3 +64,15 @@ def test_a_git_url_has_the_kernels(source, tmp_path):
 
 def test_without_a_compiler_numpy_does_the_work(source, tmp_path):
     assert not uses_kernels(source, tmp_path, CC="false")
+
+
+@pytest.mark.slow
+def test_installing_beside_transformers_4_changes_nothing_that_was_there(source, tmp_path):
+    venv.create(tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    subprocess.run([*pip, "install", "--quiet", "--no-compile", "transformers==4.57.*"], check=True)
+    before = subprocess.check_output([*pip, "freeze"], text=True).splitlines()
+    subprocess.run([*pip, "install", "--quiet", "--no-compile", source], check=True, env=os.environ | {"CC": "false"})
+    assert set(before) < set(subprocess.check_output([*pip, "freeze"], text=True).splitlines())
+    subprocess.run([python, "-I", "-c", "import transformers; from casckpt import Run"], check=True)

@@ -60,6 +60,4 @@ def numpy_dtype(name: str) -> "np.dtype[Any]":
         return np.dtype(name)
     import ml_dtypes
 
-    if not hasattr(ml_dtypes, name):
-        raise UsageError(f"{name} needs a newer ml_dtypes: pip install 'ml_dtypes>=0.5'")
     return np.dtype(getattr(ml_dtypes, name))

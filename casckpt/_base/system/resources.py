@@ -48,14 +48,16 @@ def anonymous_memory(size: int, in_forked_children: Literal["absent", "zeroed"])
         return block
 
 
-def _room_under_rlimits() -> Iterator[int]:
+def _room_under_rlimits() -> list[int]:
+    rooms: list[int] = []
     if sys.platform == "linux":  # macOS does not enforce these limits, and Windows has none.
         import resource
 
         for limit, counted in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
             allowed, _ = resource.getrlimit(limit)
             if allowed != resource.RLIM_INFINITY:
-                yield allowed - getattr(psutil.Process().memory_info(), counted)
+                rooms.append(allowed - getattr(psutil.Process().memory_info(), counted))
+    return rooms
 
 
 def _room_in_cgroups() -> Iterator[int]:
