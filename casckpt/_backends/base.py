@@ -3,6 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -13,6 +14,9 @@ Buffer = bytes | bytearray | memoryview
 TEMPORARY_SUFFIX = ".tmp"
 _SEGMENT = r"[a-z0-9=_-][a-z0-9=_.-]*"
 _NAME = re.compile(rf"{_SEGMENT}(/{_SEGMENT})*")
+MOST_PEEKED = 200
+"""The entries of one folder that `peek` looks at."""
+_STORES_FOLDERS = {"doomed/", "format/", "packs/", "purge/", "steps/", "writers/"}
 
 
 def is_valid_name(name: str) -> bool:
@@ -96,7 +100,24 @@ class Backend(ABC):
         """Makes the folder, or the private repo or Hub bucket, if it is missing. `own` means that it is no remote."""
 
     def peek(self) -> Sequence[str]:
-        """Some of the paths in the top three levels, whatever their names. Those of folders end in `/`."""
+        """Some of the paths in the top three levels, whatever their names. Those of folders end in `/`.
+
+        It does not go into a store's own folders, and lists only so many others, as the place may hold anything.
+        """
+        found: list[str] = []
+        folders = deque([""])
+        for _ in range(100 if self.cheap_reads else 10):
+            if not folders:
+                break
+            folder = folders.popleft()
+            entries = sorted(self._entries(folder))
+            found += (folder + entry for entry in entries)
+            if folder.count("/") < 2:
+                folders += (folder + entry for entry in entries if entry.endswith("/") and entry not in _STORES_FOLDERS)
+        return found
+
+    def _entries(self, folder: str) -> Sequence[str]:
+        """The names of about `MOST_PEEKED` files and folders in `folder`, which is empty or ends in `/`."""
         return []
 
     def check_writable(self) -> None:

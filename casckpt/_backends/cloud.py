@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import Generic, TypeVar
 
-from casckpt._backends.base import Backend, Buffer, checked_file_name, checked_name, is_valid_name
+from casckpt._backends.base import MOST_PEEKED, Backend, Buffer, checked_file_name, checked_name, is_valid_name
 from casckpt._base.errors import AccessError, CasckptError, NoSpaceError, NotFoundError, TransientError
 from casckpt._base.tokens import redact
 
@@ -40,6 +40,16 @@ class CloudBackend(Backend):
         except NotFoundError:
             return False
         return True
+
+    def _entries(self, folder: str) -> Sequence[str]:
+        prefix = self._root + folder
+        below = (key[len(prefix) :] for key in self._keys_in(prefix) if key.startswith(prefix))
+        # Web consoles make a folder as an empty object whose key is the prefix itself.
+        return sorted({"".join(path.partition("/")[:2]) for path in below if path})[:MOST_PEEKED]
+
+    @abstractmethod
+    def _keys_in(self, prefix: str) -> Sequence[str]:
+        """From one page of a listing, the keys of files and folders right under `prefix`. Others do no harm."""
 
     @abstractmethod
     def _read(self, key: str, first: int, last: int | None) -> bytes:

@@ -3,12 +3,11 @@
 import errno
 import os
 import shutil
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 
-from casckpt._backends.base import TEMPORARY_SUFFIX, Backend, Buffer, checked_name, is_valid_name
+from casckpt._backends.base import MOST_PEEKED, TEMPORARY_SUFFIX, Backend, Buffer, checked_name, is_valid_name
 from casckpt._backends.disk import write_file, write_file_uncached
 from casckpt._base import system
 from casckpt._base.errors import (
@@ -25,7 +24,6 @@ _CANNOT_RENAME = system.UNSUPPORTED | {errno.EPERM, errno.EXDEV}
 _MADE_AHEAD = ("writers", "doomed")
 _SMALLEST_UNCACHED = 4 << 20
 _WHERE_DRIVES_GO = ("/mnt/", "/media/", "/Volumes/", "/content/drive/")
-_MOST_PEEKED = 200
 
 
 class FolderBackend(Backend):
@@ -67,17 +65,10 @@ class FolderBackend(Backend):
         is_for_drives = (os.path.realpath(self.url) + "/").startswith(_WHERE_DRIVES_GO)
         return is_for_drives and os.stat(self.url).st_dev == os.stat("/").st_dev and not os.listdir(self.url)
 
-    def peek(self) -> Sequence[str]:
-        found: list[str] = []
-        folders = deque([""])
-        while folders and len(found) < _MOST_PEEKED:
-            folder = folders.popleft()
-            with suppress(OSError), os.scandir(os.path.join(self.url, folder)) as entries:
-                for entry in islice(entries, _MOST_PEEKED):
-                    found.append(folder + entry.name + ("/" if entry.is_dir() else ""))
-                    if entry.is_dir() and folder.count("/") < 2:
-                        folders.append(found[-1])
-        return found
+    def _entries(self, folder: str) -> Sequence[str]:
+        with suppress(OSError), os.scandir(os.path.join(self.url, folder)) as entries:
+            return [entry.name + ("/" if entry.is_dir() else "") for entry in islice(entries, MOST_PEEKED)]
+        return []
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         self._put(name, parts, write_file)

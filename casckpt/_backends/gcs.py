@@ -10,7 +10,7 @@ from google.cloud.storage import Blob, Bucket, Client
 from google.cloud.storage.retry import DEFAULT_RETRY
 
 from casckpt._backends import cloud
-from casckpt._backends.base import Buffer
+from casckpt._backends.base import MOST_PEEKED, Buffer
 from casckpt._base.errors import AccessError, CasckptError, NotFoundError
 
 _LOG_IN = "run gcloud auth application-default login, or set GOOGLE_APPLICATION_CREDENTIALS"
@@ -54,6 +54,11 @@ class GcsBackend(cloud.CloudBackend):
         with self._reading() as bucket:
             blobs = bucket.list_blobs(prefix=self._root + prefix, fields="items(name),nextPageToken", **_once())
             return self._names((blob.name for blob in blobs), prefix)
+
+    def _keys_in(self, prefix: str) -> Sequence[str]:
+        with self._reading() as bucket:
+            page = next(bucket.list_blobs(prefix=prefix, delimiter="/", max_results=MOST_PEEKED, **_once()).pages)
+            return [*page.prefixes, *(blob.name for blob in page)]
 
     def delete(self, names: Sequence[str]) -> None:
         missing: set[Blob] = set()

@@ -19,7 +19,7 @@ from botocore.session import get_session
 from urllib3.exceptions import HTTPError
 
 from casckpt._backends import cloud
-from casckpt._backends.base import Buffer
+from casckpt._backends.base import MOST_PEEKED, Buffer
 from casckpt._base.errors import AccessError, CasckptError, NotFoundError, TransientError
 
 if TYPE_CHECKING:
@@ -88,6 +88,12 @@ class S3Backend(cloud.CloudBackend):
                     raise AccessError(f"{self.url} did not answer as S3 does; check AWS_ENDPOINT_URL")
                 keys += [item["Key"] for item in page.get("Contents", ())]
         return self._names(keys, prefix)
+
+    def _keys_in(self, prefix: str) -> Sequence[str]:
+        with self._reading() as client:
+            page = client.list_objects_v2(Bucket=self._bucket, Prefix=prefix, Delimiter="/", MaxKeys=MOST_PEEKED)
+        folders = [item["Prefix"] for item in page.get("CommonPrefixes", ())]
+        return folders + [item["Key"] for item in page.get("Contents", ())]
 
     def delete(self, names: Sequence[str]) -> None:
         keys = [self._key(name) for name in names]

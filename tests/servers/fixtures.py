@@ -1,10 +1,11 @@
 """Each `*_url` fixture is an empty place. It sets `os.environ`, so child processes reach it too."""
 
+import json
 import os
 
 import pytest
 
-from tests.servers.buckets import GcsServer, S3Server, find_minio
+from tests.servers.buckets import BUCKET, GcsServer, S3Server, find_minio
 from tests.servers.hub import WRITE_TOKEN, Hub
 from tests.servers.loopback import Proxy
 
@@ -23,6 +24,26 @@ def drop_credentials(monkeypatch):
         monkeypatch.setenv("API_ENDPOINT_OVERRIDE", emulator)  # The same server, but the client seeks credentials.
     for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "HF_TOKEN", "STORAGE_EMULATOR_HOST"):
         monkeypatch.delenv(name, raising=False)
+
+
+def publish(server, url):
+    """Lets anyone read a URL that `served` gave. The GCS emulator does so anyway."""
+    if url.startswith("hf"):
+        server[url].private = False
+    if not url.startswith("s3"):
+        return
+    prefix, everyone = url.rpartition("/")[2], {"Effect": "Allow", "Principal": "*"}
+    statements = [
+        {**everyone, "Action": "s3:GetObject", "Resource": f"arn:aws:s3:::{BUCKET}/{prefix}/*"},
+        {
+            **everyone,
+            "Action": "s3:ListBucket",
+            "Resource": f"arn:aws:s3:::{BUCKET}",
+            "Condition": {"StringLike": {"s3:prefix": f"{prefix}/*"}},
+        },
+    ]
+    policy = {"Version": "2012-10-17", "Statement": statements}
+    server.upstream.client().put_bucket_policy(Bucket=BUCKET, Policy=json.dumps(policy))
 
 
 def require_hub_buckets():

@@ -388,7 +388,13 @@ class Hub(LoopbackServer):
         return _json({})
 
     def _on_bucket_tree(self, request, bucket, prefix):
-        return self._page(request, _bucket_items(bucket, [p for p in bucket.files if p.startswith(prefix)]))
+        paths, folders = {path for path in bucket.files if path.startswith(prefix)}, set()
+        if "recursive=true" not in request.target.lower():
+            # The prefix is matched as text, so "a" also gives the folder "ab".
+            folders = {path[:end] for path in paths if (end := path.find("/", len(prefix) + 1)) > 0}
+            paths = {path for path in paths if "/" not in path[len(prefix) + 1 :]}
+        items = [{"type": "directory", "path": folder} for folder in sorted(folders)]
+        return self._page(request, items + _bucket_items(bucket, paths))
 
     def _on_bucket_paths(self, request, bucket):
         return _json(_bucket_items(bucket, bucket.files.keys() & json.loads(request.body)["paths"]))

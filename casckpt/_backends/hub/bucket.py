@@ -7,7 +7,7 @@ from urllib.parse import quote
 import huggingface_hub
 
 from casckpt._backends import cloud
-from casckpt._backends.base import Buffer
+from casckpt._backends.base import MOST_PEEKED, Buffer
 from casckpt._backends.hub import calls
 from casckpt._backends.hub.client import BusyError, HubClient, MissingRepoError
 from casckpt._base.errors import UsageError
@@ -43,6 +43,9 @@ class HubBucketBackend(cloud.CloudBackend):
 
     def list(self, prefix: str) -> list[str]:
         return self._names(self._client.call(calls.list_bucket, (self._root + prefix).rstrip("/")), prefix)
+
+    def _keys_in(self, prefix: str) -> Sequence[str]:
+        return self._client.call(calls.bucket_entries, prefix.rstrip("/"), MOST_PEEKED)
 
     def delete(self, names: Sequence[str]) -> None:
         keys: Sequence[str] = [self._key(name) for name in names]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -122,6 +123,12 @@ def purge(at: Place, oids: Sequence[str]) -> None:
 
 def list_bucket(at: Place, folder: str) -> Sequence[str]:
     return [item.path for item in at.api.list_bucket_tree(at.name, folder, recursive=True) if item.type == "file"]
+
+
+def bucket_entries(at: Place, folder: str, most: int) -> Sequence[str]:
+    """The files and folders right under `folder`. The paths of folders end in `/`."""
+    items = islice(at.api.list_bucket_tree(at.name, folder, recursive=False), most)
+    return [item.path + ("" if item.type == "file" else "/") for item in items]
 
 
 def add_to_bucket(at: Place, key: str, path: str | None) -> None:

@@ -77,7 +77,7 @@ class HubClient:
             return self._ask(function, (key, os.path.abspath(source)), self._token(), [], cloud.file_size(source))
         return self._ask(function, (key, None), self._token(), source, sum(map(len, source)))
 
-    def create(self, *, own: bool = False) -> None:
+    def create(self) -> None:
         """Makes the repo or bucket, private."""
         try:
             is_private = self.call(calls.create)

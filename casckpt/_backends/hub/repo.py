@@ -137,6 +137,9 @@ class HubRepoBackend(cloud.CloudBackend):
                 return self._names(draft.after, prefix)
         return self._names(self._list_head()[1], prefix)
 
+    def _keys_in(self, prefix: str) -> Sequence[str]:
+        return [*self._list_head()[1]]
+
     def has_file(self, name: str) -> bool:
         if draft := self._draft:
             return self._file_key(name) in draft.after
