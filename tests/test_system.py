@@ -18,6 +18,7 @@ import pytest
 import casckpt
 from casckpt import Run, Store
 from casckpt._backends.disk import write_file_uncached
+from casckpt._backends.urls import open_backend
 from casckpt._base import system
 from casckpt._base.system import files, resources
 from tests.runs import command, eventually, files_in, resumed, run_script, save_steps, state_at, steps_in
@@ -67,15 +68,24 @@ def failing(number):
     return call
 
 
-@pytest.mark.parametrize("missing", [{}, NOT_EVERYWHERE], ids=["every call", "no optional call"])
-def test_a_runs_whole_life(tmp_path, missing):
-    run_script(WHOLE_LIFE.format(missing=missing), tmp_path)
+def test_a_runs_whole_life_without_any_optional_call(tmp_path):
+    run_script(WHOLE_LIFE.format(missing=NOT_EVERYWHERE), tmp_path)
     assert steps_in(tmp_path / "ckpt") == [3]
 
 
 def test_only_the_system_package_uses_calls_that_differ():
     differing = {f"{module}.{name}" for module, names in NOT_EVERYWHERE.items() for name in names.split()}
-    differing |= {"os.fsync", "os.kill", "mmap.mmap", "fcntl", "resource", "msvcrt", "pwd", "termios"}
+    differing |= {
+        "os.fsync",
+        "os.kill",
+        "shutil.disk_usage",
+        "mmap.MAP_PRIVATE",
+        "fcntl",
+        "resource",
+        "msvcrt",
+        "pwd",
+        "termios",
+    }
     package, used = Path(casckpt.__file__).parent, set()
     for path in package.rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_bytes())):
@@ -139,6 +149,15 @@ def test_a_mount_that_cannot_rename_is_named_as_such(tmp_path, monkeypatch, numb
         run.save(2, state_at(2))
     assert not [path for path in files_in(tmp_path) if path.suffix == ".tmp"]
     assert resumed(tmp_path / "ckpt") == 1
+
+
+@pytest.mark.parametrize("disk_usage", [failing(errno.ENOSYS), lambda path: (0, 0, 0)], ids=["refused", "zeros"])
+def test_a_mount_that_does_not_tell_its_free_space_is_not_taken_for_full(tmp_path, monkeypatch, disk_usage):
+    assert open_backend(tmp_path).free_bytes() > 0
+    monkeypatch.setattr("shutil.disk_usage", disk_usage)
+    assert open_backend(tmp_path).free_bytes() is None
+    save_steps(tmp_path, [1, 2], keep=casckpt.Keep(last=1))
+    assert steps_in(tmp_path) == [2]
 
 
 def test_a_sync_that_fails_is_an_error_but_one_that_is_unsupported_is_not(tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -171,9 +170,8 @@ class FolderBackend(Backend):
         with self._explained():
             _sync_existing([self.url, *map(self._path, above)])
 
-    def free_bytes(self) -> int:
-        with self._explained():
-            return shutil.disk_usage(self.url).free
+    def free_bytes(self) -> int | None:
+        return system.free_disk_space(self.url)
 
     def _path(self, name: str) -> str:
         return os.path.join(self.url, checked_name(name))

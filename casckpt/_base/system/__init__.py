@@ -16,13 +16,14 @@ from casckpt._base.system.files import (
     write_all,
 )
 from casckpt._base.system.processes import after_fork_in_child, host_identity, is_process_alive, no_forking
-from casckpt._base.system.resources import anonymous_memory, free_memory, usable_cpus
+from casckpt._base.system.resources import anonymous_memory, free_disk_space, free_memory, usable_cpus
 
 __all__ = [
     "UNSUPPORTED",
     "after_fork_in_child",
     "anonymous_memory",
     "bypass_page_cache",
+    "free_disk_space",
     "free_memory",
     "host_identity",
     "is_process_alive",

@@ -1,8 +1,9 @@
-"""The memory and the CPUs that this process may use."""
+"""The memory, the disk space and the CPUs that this process may use."""
 
 import math
 import mmap
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,6 +29,14 @@ _MADV_FOR_CHILDREN = {"absent": 10, "zeroed": 18}  # MADV_DONTFORK, MADV_WIPEONF
 def free_memory() -> int:
     """The bytes that can still be allocated and filled, under the tightest limit: machine, container or process."""
     return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups(), *_room_under_rlimits()]))
+
+
+def free_disk_space(path: str) -> int | None:
+    """None if the file system does not tell. Some cloud mounts refuse, and others claim a size of 0."""
+    with suppress(OSError, AttributeError):
+        total, _, free = shutil.disk_usage(path)
+        return free if total else None
+    return None
 
 
 def usable_cpus() -> int:
