@@ -40,7 +40,7 @@ def assert_only_this_thread_used(gpus, devices):
 
 
 @pytest.mark.parametrize("precision", [None, {"large": "bf16"}, {"large": "fp16"}])
-@pytest.mark.parametrize("background", [True])
+@pytest.mark.parametrize("background", [True, False])
 def test_a_rank_on_gpu_1_never_touches_gpu_0_or_another_thread(tmp_path, gpus, background, precision):
     with Run(tmp_path / "gpu", background=background, threads=3, precision=precision) as run:
         run.resume(on(gpus, 1, values(0)))
@@ -51,6 +51,20 @@ def test_a_rank_on_gpu_1_never_touches_gpu_0_or_another_thread(tmp_path, gpus, b
     assert_only_this_thread_used(gpus, {1})
     assert gpus.count("pin") == background
     assert_same(Store(tmp_path / "gpu").load(), Store(tmp_path / "cpu").load())
+
+
+def stream_from_own_gpu(rank, folder):
+    gpus = Gpus(pytest.MonkeyPatch())
+    with Run(folder, background=False, threads=3) as run:
+        run.save(1, on(gpus, rank, values(rank)))
+        assert_only_this_thread_used(gpus, {rank})
+        state = values(2)
+        run.resume(state)
+    assert_same(state, values(rank))
+
+
+def test_nor_do_ranks_that_stream_their_parts_to_rank_0(tmp_path):
+    launch(2, stream_from_own_gpu, tmp_path)
 
 
 def test_a_save_waits_for_each_gpu_once_and_then_lets_training_go_on(tmp_path, gpus):

@@ -81,7 +81,8 @@ def follow(channel: Channel, repo: Repo, draft: Draft, bases: Bases) -> Contents
 
     def describe() -> bytes:
         blobs = part.rounded.blobs()
-        for blob, stored in zip(blobs, repo.workers.map(_as_stored, blobs), strict=True):
+        hashed = map(_as_stored, blobs) if part.reads_devices else repo.workers.map(_as_stored, blobs)
+        for blob, stored in zip(blobs, hashed, strict=True):
             blob.stored = stored
         return seal_body(part.rounded)
 

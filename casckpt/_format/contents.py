@@ -33,9 +33,10 @@ class Blob:
     dtype: str
     size: int
     read: Callable[[int, int], Buffer] | None = None
-    """Until stored: `read(offset, size)` gives flat bytes, from any thread, perhaps more than once.
+    """Until stored: `read(offset, size)` gives flat bytes, perhaps more than once.
 
     Both arguments are multiples of the item size. The result may be a view of the owner's memory.
+    Any thread may call it, unless it has a `device`.
     """
     stored: bytes | None = None
     """Once stored: the bytes themselves up to `INLINE_SIZE`, else the chunk ids, joined."""

@@ -49,8 +49,13 @@ class Draft:
     def rounded(self) -> Contents:
         return rounded(self.contents, self.precision)
 
+    @property
+    def reads_devices(self) -> bool:
+        """Whether it has live tensors on a device, which only the thread that saves may touch."""
+        return any(getattr(blob.read, "device", None) is not None for blob in self.contents.blobs())
+
     def store(self, bases: Bases, writer: Writer) -> Contents:
-        store_blobs(writer, self.rounded, bases, is_snapshot=self.is_snapshot)
+        store_blobs(writer, self.rounded, bases, is_snapshot=self.is_snapshot, reads_devices=self.reads_devices)
         self.check_files()
         return self.rounded
 

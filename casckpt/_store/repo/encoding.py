@@ -1,7 +1,7 @@
 """From blobs to chunks in packs: hashing, deduplication, and the choice between standalone and delta."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -68,8 +68,13 @@ def widenings(contents: Contents) -> dict[Blob, int]:
     }
 
 
-def store_blobs(writer: Writer, contents: Contents, bases: Bases, *, is_snapshot: bool = False) -> None:
-    """Stores each blob that has a `read`, and sets its `stored`. Only a snapshot is trusted not to change."""
+def store_blobs(
+    writer: Writer, contents: Contents, bases: Bases, *, is_snapshot: bool = False, reads_devices: bool = False
+) -> None:
+    """Stores each blob that has a `read`, and sets its `stored`. Only a snapshot is trusted not to change.
+
+    With `reads_devices`, this thread does all the reading, in order, and the workers do the rest.
+    """
     repo, widening = writer.repo, widenings(contents)
     jobs = []
     for slot, blob in _slots(contents.blobs()):
@@ -80,7 +85,7 @@ def store_blobs(writer: Writer, contents: Contents, bases: Bases, *, is_snapshot
                 jobs.append(_Job(blob, slot, offset, min(CHUNK_SIZE, blob.size - offset), widening.get(blob, 1)))
     for _ in range(_MOST_PASSES):
         alarm = repo.findings.last_alarm
-        chunks.scrub(repo, _store_chunks(writer, jobs, bases, is_snapshot))
+        chunks.scrub(repo, _store_chunks(writer, jobs, bases, is_snapshot, reads_devices))
         if repo.findings.last_alarm == alarm:
             return
         # Damage was met, so the chunks that were reused on trust have to be checked too, and stored again if need be.
@@ -88,18 +93,18 @@ def store_blobs(writer: Writer, contents: Contents, bases: Bases, *, is_snapshot
     raise DamagedError(f"{repo.url} keeps giving back other bytes than were written; check the disk")
 
 
-def _store_chunks(writer: Writer, jobs: list[_Job], bases: Bases, is_snapshot: bool) -> list[bytes]:
+def _store_chunks(
+    writer: Writer, jobs: list[_Job], bases: Bases, is_snapshot: bool, reads_devices: bool
+) -> list[bytes]:
     """Returns the chunks that the store already had."""
     repo, reused = writer.repo, []
     repo.meter.expect(sum(job.size for job in jobs))
     ids = {job.blob: bytearray() for job in jobs}
     claims: dict[bytes, _Job] = {}
 
-    def work(batch: list[_Job]) -> list[tuple[_Job, bytes, Encoded | None]]:
+    def work(batch: Iterable[tuple[_Job, Buffer]]) -> list[tuple[_Job, bytes, Encoded | None]]:
         results = []
-        for job in batch:
-            assert job.blob.read
-            plain = job.blob.read(job.offset, job.size)
+        for job, plain in batch:
             if not is_snapshot and type(plain) is not bytes:
                 # Another thread may be writing to the array, and what is hashed has to be what is encoded.
                 live, plain = plain, chunks.scratch("input", job.size)
@@ -109,7 +114,9 @@ def _store_chunks(writer: Writer, jobs: list[_Job], bases: Bases, is_snapshot: b
             results.append((job, chunk_id, _encode(repo, job, chunk_id, plain, bases) if is_new else None))
         return results
 
-    batches = batched(jobs, lambda job: job.size, CHUNK_SIZE)
+    batches: Iterator[Iterable[tuple[_Job, Buffer]]] = map(_read, batched(jobs, lambda job: job.size, CHUNK_SIZE))
+    if reads_devices:
+        batches = map(list, batches)
     with closing(repo.workers.map(work, batches, 2 * repo.workers.size + 2)) as results:
         for batch in results:
             for job, chunk_id, encoded in batch:
@@ -123,6 +130,13 @@ def _store_chunks(writer: Writer, jobs: list[_Job], bases: Bases, is_snapshot: b
     for blob, joined in ids.items():
         blob.stored = bytes(joined)
     return reused
+
+
+def _read(jobs: list[_Job]) -> Iterator[tuple[_Job, Buffer]]:
+    """Lazy, so that the thread that goes through it does the reading."""
+    for job in jobs:
+        assert job.blob.read
+        yield job, job.blob.read(job.offset, job.size)
 
 
 def _encode(repo: Repo, job: _Job, chunk_id: bytes, plain: Buffer, bases: Bases) -> Encoded:
