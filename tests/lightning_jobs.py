@@ -2,6 +2,7 @@
 
 import enum
 import hashlib
+import math
 import os
 import resource
 import signal
@@ -121,6 +122,44 @@ def fit(
     )
     trainer.validate(model, data, ckpt_path="best", verbose=False)
     return result | dict(best=digest(model.state_dict()))
+
+
+class Squashed(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.squash = math.tanh
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [rate * self.squash(1 + self.last_epoch / 9) for rate in self.base_lrs]
+
+
+class ModelWithHelpers(lightning.pytorch.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(64, 64, bias=False)
+
+    def training_step(self, batch):
+        return (self.net(batch) - batch).square().mean()
+
+    def configure_optimizers(self):
+        from galore_torch import GaLoreAdamW
+
+        group = {"params": self.parameters(), "rank": 2, "update_proj_gap": 5, "scale": 1.0, "proj_type": "std"}
+        optimizer = GaLoreAdamW([group], no_deprecation_warning=True)
+        return [optimizer], [{"scheduler": Squashed(optimizer), "interval": "step"}]
+
+
+def fit_with_helpers(epochs):
+    """With a projector in the optimizer's state, and a function in the scheduler's."""
+    pl, io = lightning.pytorch, CasckptIO("ckpt")
+    pl.seed_everything(0)
+    model, data = ModelWithHelpers(), DataLoader(torch.randn(16, 64), batch_size=4)
+    quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+    callbacks = [pl.callbacks.ModelCheckpoint("pointers")]
+    trainer = pl.Trainer(accelerator="cpu", max_epochs=epochs, plugins=[io], callbacks=callbacks, **quiet)
+    start = io.resume("pointers")
+    trainer.fit(model, data, ckpt_path=start)
+    return bool(start), digest(model.state_dict())
 
 
 def load(path, remote=None):

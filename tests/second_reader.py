@@ -100,6 +100,31 @@ class SecondReader:
         """Typed values come as their bare values, and those of the ranks as a list."""
         tensors = [self.tensor(row) for row in body["tensors"]]
 
+        def column(node):
+            """The values that the items of a packed container have in one place. See docs/state.md."""
+            if node[0] == 7:
+                if body["tensors"][node[1]][2] == "scalars":
+                    return msgpack.unpackb(tensors[node[1]].tobytes(), unicode_errors="surrogatepass")
+                return list(tensors[node[1]])
+            _, kind, value, meta = node
+            if kind == "records":
+                return column(value)
+            code, *parts = value
+            if kind == "rows" and code == 4:
+                rows = zip(*map(column, parts[1::2]), strict=True)
+                return [dict(zip(parts[::2], row, strict=True)) for row in rows]
+            if kind == "rows":
+                return [(list, tuple)[code](row) for row in zip(*map(column, parts), strict=True)]
+            numbers, *sources = map(column, parts)
+            if kind == "picked":
+                return [sources[0][number] for number in numbers]
+            sources = list(map(iter, sources))
+            if kind == "mixed":
+                return [next(sources[number]) for number in numbers]
+            assert kind == "runs"
+            container = {"list": list, "tuple": tuple, "dict": dict}[meta]
+            return [container([next(sources[0]) for _ in range(length)]) for length in numbers]
+
         def build(node):
             if not isinstance(node, list):
                 return node
@@ -114,6 +139,11 @@ class SecondReader:
                     return complex(*rest)
                 case 7:
                     return tensors[rest[0]]
+                case 8 if rest[0] == "packed":
+                    self.kinds.add(rest[0])
+                    first, *values = map(column, rest[1][1:])
+                    kind = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}[rest[2]]
+                    return kind(zip(first, *values, strict=True) if values else first)
                 case 8:
                     self.kinds.add(rest[0])
                     return build(rest[1])

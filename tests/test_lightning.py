@@ -1,6 +1,7 @@
 """Lightning's CheckpointIO. Of 6 epochs of 4 steps, the best are 3 and then 1."""
 
 import functools
+import importlib.util
 import shutil
 import subprocess
 
@@ -156,3 +157,10 @@ def test_two_ranks_resume_on_an_empty_disk(tmp_path, disk, remote):
     )
     assert outcome(resumed) == outcome(unbroken)
     assert steps(remote) == [8, 16]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("galore_torch"), reason="needs galore-torch")
+def test_a_projector_in_the_optimizer_and_a_function_in_the_scheduler(tmp_path):
+    train = functools.partial(warm.call, "tests.lightning_jobs.fit_with_helpers")
+    train(tmp_path / "broken", epochs=1)
+    assert train(tmp_path / "broken", epochs=3) == (True, train(tmp_path / "unbroken", epochs=3)[1])

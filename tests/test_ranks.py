@@ -165,11 +165,12 @@ def test_entries_that_differ_travel_to_rank_0_and_back(tmp_path):
 def save_stages(rank, store):
     stage = nn.Linear(8, 8 + rank)
     with Run(store, background=False) as run:
-        for entry in stage, torch.optim.SGD(stage.parameters()):
-            with pytest.raises(CasckptError, match=r"at stage have different tensors.*PerRank"):
-                run.save(1, {"stage": entry})
-        run.save(1, {"stage": PerRank(stage), f"only on {rank}": rank})
-        state = {"stage": PerRank(nn.Linear(8, 8 + rank)), f"only on {rank}": None}
+        with pytest.raises(CasckptError, match=r"at stage have different tensors.*PerRank"):
+            run.save(1, {"stage": stage})
+        # An optimizer needs no mark: it is a replica only if its module is one.
+        optimizer = torch.optim.SGD(stage.parameters())
+        run.save(1, {"stage": PerRank(stage), "optimizer": optimizer, f"only on {rank}": rank})
+        state = {"stage": PerRank(nn.Linear(8, 8 + rank)), "optimizer": optimizer, f"only on {rank}": None}
         run.resume(state, only=list(state))
         assert state[f"only on {rank}"] == rank
 

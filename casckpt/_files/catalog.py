@@ -48,12 +48,12 @@ def _in_span(file: File, span: Span) -> Iterator[Entry]:
         raise DamagedError(f"the record of {file.path!r} is malformed")
     for fields in views:
         match fields:
-            case (str(), _, _, _) if View(*fields).fits(math.prod(tensor.shape)):
-                yield Entry(fields[0], tensor, file.path, View(*fields))
+            case (str(), _, _, _) if (view := View._make(fields)).fits(math.prod(tensor.shape)):
+                yield Entry(view.name, tensor, file.path, view)
             case _:
                 raise DamagedError(f"the record of {file.path!r} has a tensor outside its buffer")
     if not views:
-        yield from (Entry(name, tensor, file.path) for name in (span.name, *tied))
+        yield from (Entry(str(name), tensor, file.path) for name in (span.name, *tied))
 
 
 def catalog(contents: Contents) -> list[Entry]:

@@ -3,8 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
 
 from casckpt._base.errors import UsageError
 from casckpt._format.contents import (
@@ -29,8 +28,7 @@ from casckpt._format.frame import Frame, natural, require, typed
 BODY = Frame("manifest", b"CASCKPTm", 256 << 20)
 
 _LIST, _TUPLE, _SET, _FROZENSET, _DICT, _BIG_INT, _COMPLEX, _TENSOR, _TYPED, _RANKS = range(10)
-_COLLECTIONS: tuple[type, ...] = (list, tuple, set, frozenset)
-_SCALARS = frozenset((type(None), bool, int, float, str, bytes))
+_COLLECTIONS: tuple[Callable[[list[Tree]], Tree], ...] = (list, tuple, set, frozenset)
 # Room for the nodes that merging ranks, and a tensor's own `meta`, add to a tree of the greatest depth.
 _MAX_STORED_DEPTH = MAX_DEPTH + 10
 _MAX_SHARDED_DIMENSIONS = 6
@@ -63,40 +61,39 @@ def _collide(keys: Collection[Tree]) -> bool:
     return len(keys) > _MAX_EQUAL_HASHES and max(Counter(map(hash, keys)).values()) > _MAX_EQUAL_HASHES
 
 
-def _flatten(tree: Tree, numbers: dict[Tensor, int] | None, depth: int = 0) -> Any:
+def _flatten(tree: Tree, numbers: dict[Tensor, int] | None, depth: int = 0) -> object:
     """`numbers` is None where only plain values may stand: in keys, sets, `meta` and the config."""
-    kind = type(tree)
     if depth > _MAX_STORED_DEPTH:
         raise UsageError(f"the state is nested more than {MAX_DEPTH} deep; flatten it")
-    if kind is int and not -(2**63) <= tree < 2**64:
+    if type(tree) is int and not -(2**63) <= tree < 2**64:
         if numbers is None and tree.bit_length() > _MAX_PRINTED_BITS:
             raise UsageError(f"an integer in a key, set or config may have {_MAX_PRINTED_BITS} bits; use bytes")
         return [_BIG_INT, tree.to_bytes(tree.bit_length() // 8 + 1, "little", signed=True)]
-    if kind in _SCALARS:
+    if tree is None or isinstance(tree, (str, int, float, bytes)):
         return tree
-    if kind is Tensor:
+    if isinstance(tree, Tensor):
         assert numbers
         return [_TENSOR, numbers[tree]]
-    if kind is complex:
+    if isinstance(tree, complex):
         return [_COMPLEX, tree.real, tree.imag]
     depth += 1
-    if kind is Typed:
+    if isinstance(tree, Typed):
         return [_TYPED, tree.kind, _flatten(tree.value, numbers, depth), _flatten(tree.meta, None, depth)]
-    if kind is Ranks:
+    if isinstance(tree, Ranks):
         return [_RANKS, *[_flatten(child, numbers, depth) for child in tree.values]]
-    if kind is list or kind is tuple:
-        return [_COLLECTIONS.index(kind), *[_flatten(child, numbers, depth) for child in tree]]
+    if isinstance(tree, (list, tuple)):
+        return [_COLLECTIONS.index(type(tree)), *[_flatten(child, numbers, depth) for child in tree]]
     if _collide(tree):
         raise UsageError(f"over {_MAX_EQUAL_HASHES} keys of a dict or set have the same hash; use text for them")
     keys = [_flatten(key, None, depth) for key in tree]
-    if kind is not dict:
-        return [_COLLECTIONS.index(kind), *keys]
+    if not isinstance(tree, dict):
+        return [_COLLECTIONS.index(type(tree)), *keys]
     children = [_flatten(child, numbers, depth) for child in tree.values()]
     return [_DICT, *itertools.chain.from_iterable(zip(keys, children, strict=True))]
 
 
-def _tree(value: Any, tensors: list[Tensor] | None, depth: int = 0) -> Tree:
-    if type(value) in _SCALARS:
+def _tree(value: object, tensors: list[Tensor] | None, depth: int = 0) -> Tree:
+    if value is None or isinstance(value, (str, int, float, bytes)):
         return value
     require(depth <= _MAX_STORED_DEPTH, f"it is nested more than {MAX_DEPTH} deep")
     code, *rest = typed(value, list)
@@ -124,7 +121,7 @@ def _tree(value: Any, tensors: list[Tensor] | None, depth: int = 0) -> Tree:
     return _COLLECTIONS[code](children)
 
 
-def _tensor_row(tensor: Tensor) -> list[Any]:
+def _tensor_row(tensor: Tensor) -> list[object]:
     pieces = [
         [piece.blob.name, piece.blob.dtype, piece.blob.stored]
         + ([] if piece.shape == tensor.shape else [piece.start, piece.shape])
@@ -139,7 +136,7 @@ def _tensor_row(tensor: Tensor) -> list[Any]:
     ]
 
 
-def _tensor(row: Any, one_rank: bool) -> Tensor:
+def _tensor(row: object, one_rank: bool) -> Tensor:
     dtype, shape, kind, meta, piece_rows = typed(row, list)
     require(dtype in ITEM_SIZES, "a tensor has an unknown dtype")
     shape = _shape(shape)
@@ -158,16 +155,17 @@ def _tensor(row: Any, one_rank: bool) -> Tensor:
     return Tensor(dtype, shape, typed(kind, str), pieces, {} if meta is None else typed(_tree(meta, None), dict))
 
 
-def _shape(value: Any) -> tuple[int, ...]:
-    require(len(typed(value, list)) <= MAX_DIMENSIONS, "a tensor has too many dimensions")
-    shape = tuple(map(natural, value))
+def _shape(value: object) -> tuple[int, ...]:
+    shape = tuple(map(natural, typed(value, list)))
+    require(len(shape) <= MAX_DIMENSIONS, "a tensor has too many dimensions")
     require(math.prod(filter(None, shape)) < 2**59, "a tensor is too large")
     return shape
 
 
-def _blob(name: Any, dtype: str, size: int, stored: Any) -> Blob:
+def _blob(name: object, dtype: str, size: int, stored: object) -> Blob:
     expected = size if size <= INLINE_SIZE else -(-size // CHUNK_SIZE) * ID_SIZE
-    require(len(typed(stored, bytes)) == expected, "a size and its chunks disagree")
+    stored = typed(stored, bytes)
+    require(len(stored) == expected, "a size and its chunks disagree")
     return Blob(typed(name, str), dtype, size, None, stored)
 
 
@@ -186,13 +184,13 @@ def _covers(pieces: list[Piece], shape: tuple[int, ...]) -> bool:
     return not any(corners.values())
 
 
-def _file_row(file: File, numbers: dict[Tensor, int]) -> list[Any]:
+def _file_row(file: File, numbers: dict[Tensor, int]) -> list[object]:
     rest = file.rest and [file.rest.name, file.rest.size, file.rest.stored]
     spans = [[span.offset, span.name, numbers[span.tensor]] for span in file.spans]
     return [file.path, file.executable, rest, spans]
 
 
-def _file(row: Any, tensors: list[Tensor]) -> File:
+def _file(row: object, tensors: list[Tensor]) -> File:
     path, executable, rest, span_rows = typed(row, list)
     spans = [
         Span(natural(offset), typed(name, str), tensors[natural(number)])
@@ -209,7 +207,7 @@ def _file(row: Any, tensors: list[Tensor]) -> File:
     return file
 
 
-def _contents(value: dict[str, Any], one_rank: bool) -> Contents:
+def _contents(value: dict[str, object], one_rank: bool) -> Contents:
     tensors = [_tensor(row, one_rank) for row in typed(value["tensors"], list)]
     files = [_file(row, tensors) for row in typed(value["files"], list)]
     return Contents(_tree(value["tree"], tensors), files, _tree(value["rng"], tensors), _tree(value["config"], None))

@@ -6,14 +6,13 @@ A **tree** is None, a bool, int, float, complex, str or bytes; a list, tuple, se
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from casckpt._format.dtypes import ITEM_SIZES
 
 Buffer = bytes | bytearray | memoryview
-Tree = Any
 Path = tuple[Any, ...]
 
 CHUNK_SIZE = 2 << 20
@@ -22,6 +21,8 @@ INLINE_SIZE = 64
 """A blob up to this size is kept in the manifest, where it costs less than an id and an index row."""
 MAX_DEPTH = 100
 MAX_DIMENSIONS = 64
+PACKED = "packed"
+"""The kind of `Typed` node that holds a large container column by column. Its items have no paths of their own."""
 
 
 @dataclass(eq=False, slots=True)
@@ -73,7 +74,7 @@ class Tensor:
     """What it was: "torch", "numpy", "jax", ... `_state` gives it meaning."""
     pieces: list[Piece]
     """Disjoint boxes that cover the tensor: one, unless it was sharded."""
-    meta: dict[str, Tree] = field(default_factory=dict)
+    meta: dict[str, "Tree"] = field(default_factory=dict)
     """Plain values that `_state` needs to rebuild it."""
 
     @classmethod
@@ -84,14 +85,19 @@ class Tensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
+    @property
+    def is_column(self) -> bool:
+        """Whether it is a part of a packed container, and so no array of the user's."""
+        return self.kind == "scalars" or "stacked" in self.meta
+
 
 @dataclass(slots=True)
 class Typed:
     """A value with a type that `_state` can rebuild, such as a `Counter`. Paths pass through it."""
 
     kind: str
-    value: Tree
-    meta: Tree = None
+    value: "Tree"
+    meta: "Tree" = None
     """Plain values, without tensors."""
 
 
@@ -99,7 +105,13 @@ class Typed:
 class Ranks:
     """One value for each rank, where they differ. Paths pass through it."""
 
-    values: list[Tree]
+    values: list["Tree"]
+
+
+Scalar: TypeAlias = bool | int | float | complex | str | bytes | None
+Tree: TypeAlias = (
+    Scalar | list["Tree"] | tuple["Tree", ...] | set[Any] | frozenset[Any] | dict[Any, "Tree"] | Tensor | Typed | Ranks
+)
 
 
 @dataclass(slots=True)
@@ -164,21 +176,32 @@ class Fetcher(Protocol):
 
 
 def bare(tree: Tree) -> Tree:
-    """The value inside any `Typed` nodes."""
-    while type(tree) is Typed:
+    """The value inside any `Typed` nodes. A packed container stays as it is."""
+    while isinstance(tree, Typed) and tree.kind != PACKED:
         tree = tree.value
     return tree
 
 
+def entries_of(tree: Tree) -> dict[Any, Tree]:
+    """The dict inside any `Typed` nodes, or an empty one if something else is there."""
+    tree = bare(tree)
+    return tree if isinstance(tree, dict) else {}
+
+
+def items_of(tree: Tree) -> Sequence[Tree]:
+    """The same for a list or tuple."""
+    tree = bare(tree)
+    return tree if isinstance(tree, list | tuple) else ()
+
+
 def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
     """Every tensor and scalar (a set counts as one) with its path. Each rank's value has the same path."""
-    kind = type(tree)
-    if kind is dict or kind is list or kind is tuple:
-        for key, child in tree.items() if kind is dict else enumerate(tree):
+    if isinstance(tree, (dict, list, tuple)):
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from leaves(child, (*path, key))
-    elif kind is Typed:
+    elif isinstance(tree, Typed):
         yield from leaves(tree.value, path)
-    elif kind is Ranks:
+    elif isinstance(tree, Ranks):
         for value in tree.values:
             yield from leaves(value, path)
     else:
@@ -186,21 +209,37 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
 
 
 def tensors_in(tree: Tree) -> list[Tensor]:
-    return [leaf for _, leaf in leaves(tree) if type(leaf) is Tensor]
+    found: list[Tensor] = []
+    _collect_tensors([tree], found)
+    return found
+
+
+def _collect_tensors(trees: Iterable[Tree], found: list[Tensor]) -> None:
+    # Each save does this several times, and `leaves` would spend most of that time on paths.
+    for tree in trees:
+        if isinstance(tree, Tensor):
+            found.append(tree)
+        elif isinstance(tree, (list, tuple)):
+            _collect_tensors(tree, found)
+        elif isinstance(tree, dict):
+            _collect_tensors(tree.values(), found)
+        elif isinstance(tree, Typed):
+            _collect_tensors([tree.value], found)
+        elif isinstance(tree, Ranks):
+            _collect_tensors(tree.values, found)
 
 
 def map_tensors(tree: Tree, change: Callable[[Path, Tensor], Tree], path: Path = ()) -> Tree:
     """A copy of the tree with each tensor replaced."""
-    kind = type(tree)
-    if kind is Tensor:
+    if isinstance(tree, Tensor):
         return change(path, tree)
-    if kind is dict:
+    if isinstance(tree, dict):
         return {key: map_tensors(child, change, (*path, key)) for key, child in tree.items()}
-    if kind is list or kind is tuple:
-        return kind(map_tensors(child, change, (*path, key)) for key, child in enumerate(tree))
-    if kind is Typed:
+    if isinstance(tree, (list, tuple)):
+        return type(tree)(map_tensors(child, change, (*path, key)) for key, child in enumerate(tree))
+    if isinstance(tree, Typed):
         return Typed(tree.kind, map_tensors(tree.value, change, path), tree.meta)
-    if kind is Ranks:
+    if isinstance(tree, Ranks):
         return Ranks([map_tensors(value, change, path) for value in tree.values])
     return tree
 

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgpack
 import zstandard
@@ -25,7 +25,7 @@ class Frame:
     def __init__(self, what: str, magic: bytes, limit: int) -> None:
         self.what, self.magic, self.limit = what, magic, limit
 
-    def seal(self, value: Any) -> bytes:
+    def seal(self, value: object) -> bytes:
         packed = msgpack.packb(value, unicode_errors="surrogatepass")
         head = self.magic + zstandard.compress(packed, 3).ljust(len(packed) // MAX_EXPANSION, b"\0")
         if max(len(packed), len(head) + _HASH_SIZE) > self.limit:
@@ -39,7 +39,7 @@ class Frame:
         if not _MAGIC_SIZE + _HASH_SIZE < size <= self.limit:
             raise DamagedError(f"its {self.what} has {size} bytes, outside the limits of the format")
 
-    def open(self, data: bytes, parse: Callable[[Any], T]) -> T:
+    def open(self, data: bytes, parse: Callable[[object], T]) -> T:
         """`parse` may fail on a wrong shape with any of the usual built-in errors."""
         self.check_size(len(data))
         head = memoryview(data)[:-_HASH_SIZE]
@@ -49,13 +49,13 @@ class Frame:
             compressed = head[_MAGIC_SIZE:]
             limit = min(self.limit, MAX_EXPANSION * len(data))
             require(0 < zstandard.frame_content_size(compressed) <= limit, "its decoded size is past the limit")
-            return parse(_unpack(zstandard.decompress(compressed)))
+            return parse(unpack(zstandard.decompress(compressed)))
         except (zstandard.ZstdError, msgpack.UnpackException, ValueError, TypeError, LookupError) as error:
             reason = str(error)[:200] or "it is nested too deeply"
             raise DamagedError(f"its {self.what} is malformed: {reason}") from None
 
 
-def _unpack(packed: bytes) -> Any:
+def unpack(packed: bytes) -> object:
     # A dry run first: msgpack allocates each array for the length that it claims, before it finds the items missing.
     msgpack.Unpacker(io.BytesIO(packed), max_buffer_size=len(packed)).skip()
     return msgpack.unpackb(packed, unicode_errors="surrogatepass")
@@ -66,13 +66,13 @@ def require(condition: object, problem: str) -> None:
         raise ValueError(problem)
 
 
-def typed(value: Any, kind: type[T]) -> T:
+def typed(value: object, kind: type[T]) -> T:
     if type(value) is not kind:
         raise TypeError(f"found {type(value).__name__} where {kind.__name__} belongs")
     return value
 
 
-def natural(value: Any) -> int:
+def natural(value: object) -> int:
     if type(value) is not int or not 0 <= value < 2**63:
         raise ValueError("found something else where a count belongs")
     return value

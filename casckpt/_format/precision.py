@@ -50,7 +50,7 @@ def rounded(
     for path, leaf in leaves(contents.tree):
         matching = [pattern for pattern, selection in selections.items() if selection.matches(path)]
         unused.difference_update(matching)
-        if type(leaf) is Tensor and leaf.dtype in FLOATS and math.prod(leaf.shape) > 1:
+        if type(leaf) is Tensor and leaf.dtype in FLOATS and not _is_single_numbers(leaf):
             wanted = rules[matching[-1]] if matching else leaf.dtype
             targets[leaf] = max(targets.get(leaf, wanted), wanted, key=ITEM_SIZES.__getitem__)
     for pattern in unused:
@@ -64,6 +64,10 @@ def rounded(
         return done.get(tensor, tensor)
 
     return replace(contents, tree=map_tensors(contents.tree, change))
+
+
+def _is_single_numbers(tensor: Tensor) -> bool:
+    return math.prod(tensor.shape[1:] if tensor.meta.get("stacked") else tensor.shape) <= 1
 
 
 def _narrowed(piece: Piece, dtype: str, reader: Callable[[Blob], Read | None], path: Path) -> Piece:

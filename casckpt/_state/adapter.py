@@ -1,7 +1,7 @@
 """What a framework's adapter provides."""
 
 import enum
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -16,10 +16,27 @@ Later = Callable[[], Any]
 
 SHARDED = "sharded"
 """In a tensor's `meta`: its pieces come from several ranks."""
+STRIDES = "strides"
+"""In a tensor's `meta`: its strides in elements, if it was not in C order."""
+DEVICE = "device"
+"""In a tensor's `meta`: the type of device that it was on, if not the CPU."""
+CODE = "code"
+"""The kind of node that stands for a function, or for anything else that stays the template's."""
+SUBCLASS = "torch.subclass"
+"""The kind of node for a tensor that keeps its values in other tensors."""
 
 
 class Unsupported(Exception):
     """Why a value cannot be used, and what to do. Whoever knows its path reports it."""
+
+
+def saved_strides(saved: Tensor) -> Shape | None:
+    """None for C order. They are only a hint, so any that do not fit the tensor are ignored."""
+    strides = saved.meta.get(STRIDES)
+    if not isinstance(strides, tuple):
+        return None
+    numbers = tuple(stride for stride in strides if isinstance(stride, int) and 0 <= stride < 2**59)
+    return numbers if len(numbers) == len(saved.shape) else None
 
 
 class Source:
@@ -48,6 +65,17 @@ class Source:
         return None
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """How to make an instance of a stored class when the template has none. It calls no method of the class."""
+
+    accepts: Callable[[type], bool]
+    make: Callable[[Any, Any, Mapping[str, Any]], object]
+    """From the class, the restored value and the node's `meta`."""
+    needs_class: bool = False
+    """Whether the bare value is no substitute."""
+
+
 @dataclass(slots=True)
 class Opened:
     """A container seen as its plain `inner` value. `close` makes one like it around another such value."""
@@ -55,12 +83,18 @@ class Opened:
     kind: str | None
     """Of the `Typed` node to store; None stores `inner` alone."""
     inner: Any
-    close: Callable[[Any], Any]
+    close: Callable[[Any], object]
     meta: Tree = None
     fixed: bool = False
     """Whether `close` needs exactly the keys of `inner`."""
     is_box: bool = False
     """Whether `close` takes a value of any type."""
+    has_static_leaves: bool = False
+    """Whether whatever is not data in it stays the template's."""
+    recipe: Recipe | None = None
+    """If set, the name of the class is stored too."""
+    update: Callable[[Any], object] | None = None
+    """Like `close`, but changes the container itself, for one that others refer to."""
 
 
 class Mode(enum.Enum):
@@ -71,33 +105,52 @@ class Mode(enum.Enum):
     STRICT = enum.auto()
     """An object's state: its keys must be there. It gets new tensors, to load as it sees fit."""
     LOOSE = enum.auto()
-    """Deeper in such state: only arrays must match."""
+    """Deeper in such state: keys may come and go."""
 
 
 class Planning(Protocol):
     """What an adapter may ask of the planner. Differences are noted, not raised, so that one error lists them all."""
 
     reader: TensorReader
+    warnings: list[str]
+    last: list[Later]
+    """Runs after all entries are restored."""
+    keep_hyperparameters: bool
+    may_differ: bool
+    """Whether the user may have changed hyperparameters on purpose, as in a fork."""
 
     def plan(self, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
         """Makes a value like `template` from `saved`."""
 
-    def build(self, saved: Tree) -> Later:
-        """Makes the value that `load` would give."""
+    def plan_for_loader(self, template: object, saved: Tree, path: Path) -> Later:
+        """The same, but shapes may differ, since the value goes to code that has the last word on them."""
+
+    def build(self, saved: Tree, near: object = None) -> Later:
+        """Makes a value without a template. What was saved from a device goes to that of the array `near`."""
 
     def is_array(self, value: object) -> bool: ...
 
     def check_array(self, template: object, saved: Tree, path: Path, *, written: bool) -> bool:
         """Whether `saved` fits `template`, which is `written` in place or else replaced."""
 
+    def name_of(self, parameter: object) -> str | None:
+        """Its path, if it belongs to a module in the state."""
+
     def wants_all(self, path: Path) -> bool:
         """Whether `only=` takes in everything below `path`."""
 
-    def differ(self, path: Path, problem: str) -> Later:
+    def differ(self, path: Path, problem: str, *, unless_doubted: str | None = None) -> Later:
         """Notes a difference, which stops the restore before it changes anything."""
+
+    def doubt(self, path: Path, problem: str) -> None:
+        """Notes a difference that the object's own loader may cope with. It is reported if the loader fails."""
 
     def lacks(self, path: Path) -> None:
         """Notes that the checkpoint has nothing for `path`."""
+
+
+class RolledBack(Exception):
+    """An object's loader failed, and the object has its earlier values again. The failure is the cause."""
 
 
 @dataclass(slots=True)
@@ -106,37 +159,53 @@ class Live:
 
     kind: str
     get: Callable[[], Any]
-    set: Callable[[Any], Any]
+    set: Callable[[Any], object]
     meta: Tree = None
     plan: Callable[[Planning, Tree, Path], Later | None] | None = None
     """Plans the restore from a saved dict. If it gives None, `set` gets a state modelled on what `get` gives."""
+    parameters: Sequence[object] = ()
+    """The arrays that an optimizer trains. It is a replica only if replicated modules hold them all."""
+    unsynchronized: Callable[[], Collection[str]] | None = None
+    """The keys of its state in which replicas may differ. If set, the first save compares samples of the rest."""
+    owner: object = None
+    """The object that it stands for, if that is not the value in the state, which may be a wrapper."""
+    packs: bool = True
+    """Whether large containers in its state may be packed, which hides their items from `plan`."""
 
 
 class Arrays(Protocol):
     """A module that handles one framework's arrays."""
 
     TYPES: tuple[type, ...]
+    OVERWRITES: bool
+    """Whether `overwrite` always writes into the template."""
 
-    def is_dense(self, array: Any) -> bool:
+    def is_dense(self, array: Any, /) -> bool:
         """Whether it is one grid of numbers. If not, it is for `open`."""
 
-    def identity(self, array: Any) -> Hashable:
+    def identity(self, array: Any, /) -> Hashable:
         """Equal for tied arrays, as long as both exist."""
 
-    def describe(self, array: Any, name: str, alone: bool) -> Tensor:
+    def describe(self, array: Any, name: str, alone: bool, /) -> Tensor:
         """The pieces that this process writes, with `Source`s. It is `alone` if no other rank writes."""
 
-    def signature(self, array: Any) -> tuple[str, Shape] | None:
+    def signature(self, array: Any, /) -> tuple[str, Shape] | None:
         """The dtype and shape that `describe` would give; None if they are not known yet."""
 
-    def revive(self, saved: Tensor, values: np.ndarray) -> Any:
-        """An array on the CPU, of the kind saved. It takes over `values`."""
+    def revive(self, saved: Tensor, values: np.ndarray) -> object:
+        """An array on the CPU, of the kind saved, in C order. It takes over `values`."""
+
+    def arrange(self, array: Any, saved: Tensor, to_device: bool, near: object) -> object:
+        """Gives a revived array its saved layout and, with `to_device`, the kind of device it was saved from."""
 
     def placement(self, template: Any) -> Hashable:
         """Equal for templates that one restored array can stand in for."""
 
     def like(self, template: Any, saved: Tensor, reader: TensorReader) -> Later:
         """A new array with the template's placement."""
+
+    def overwrite(self, template: Any, saved: Tensor, reader: TensorReader) -> Later:
+        """As `like`, but free to use the template's memory."""
 
 
 @dataclass(frozen=True)
@@ -150,3 +219,9 @@ class Adapter:
     """Recognises its stateful objects."""
     rebuild: Mapping[str, Callable[[Any, Tree], object]] = field(default_factory=dict)
     """For each kind of `Typed` node that it can make with no template: from the value and the `meta`."""
+    recipes: Mapping[str, Recipe] = field(default_factory=dict)
+    """For each kind of `Typed` node that names a class."""
+    named_parameters: Callable[[object], Iterable[tuple[str, object]]] | None = None
+    """Those of a module, by their keys in its state; none for any other value."""
+    extensions: Callable[[], Iterable[type]] | None = None
+    """The optimizer and tensor classes that are loaded. Their packages supply classes where no live object does."""

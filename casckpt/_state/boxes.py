@@ -1,10 +1,16 @@
 """Rectangular parts of a tensor."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from types import EllipsisType
+from typing import NamedTuple
 
 Shape = tuple[int, ...]
+
+
+def outermost_first(strides: Sequence[int]) -> list[int]:
+    """An array's dimensions in the order that they have in memory."""
+    return sorted(range(len(strides)), key=lambda dimension: -strides[dimension])
 
 
 class Box(NamedTuple):
@@ -19,7 +25,7 @@ class Box(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def slices(self, origin: Shape | None = None) -> Any:
+    def slices(self, origin: Shape | None = None) -> tuple[slice | EllipsisType, ...]:
         """Selects the box, always as a view, from an array whose first element is at `origin`."""
         starts = [a - b for a, b in zip(self.start, origin, strict=True)] if origin else self.start
         return (*(slice(start, start + size) for start, size in zip(starts, self.shape, strict=True)), ...)

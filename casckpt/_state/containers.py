@@ -7,28 +7,30 @@ import enum
 import functools
 import random
 import types
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from casckpt._format.contents import Tree, Typed
+from casckpt._format.contents import Path, Tree, Typed, path_text
+from casckpt._format.frame import typed
 from casckpt._state.adapter import Live, Opened, Unsupported
+from casckpt._state.classes import RECIPES, KnownClasses, fields_of, is_namedtuple
+from casckpt._state.collections import SCALARS, open_mapping, open_sequence
 from casckpt._state.frameworks.registry import Frameworks
 
 T = TypeVar("T")
 
-SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 GENERATORS = frozenset({"random.Random", "numpy.Generator", "numpy.RandomState", "torch.Generator"})
-FACTORIES = {factory.__name__: factory for factory in (int, float, str, list, dict, set)}
+_MOST_SEARCHED, _DEEPEST_SEARCHED = 1000, 4
 
 _EXACT: dict[type, Callable[[Any], Any]] = {
     int: int.__int__,
     float: float.__float__,
     str: str.__str__,
-    **{kind: kind for kind in (complex, bytes, list, tuple, set, frozenset)},
+    **{kind: kind for kind in (complex, bytes, set, frozenset)},
 }
 
 
@@ -42,13 +44,46 @@ class PerRank(Generic[T]):
         return f"PerRank({self.value!r})"
 
 
-def saved_metadata(tree: Tree) -> Tree:
-    """The `_metadata` of a stored state dict, or None."""
-    while type(tree) is Typed:
+def saved_metadata(tree: Tree) -> dict[str, Any] | None:
+    """The `_metadata` of a stored state dict."""
+    while isinstance(tree, Typed):
         if tree.kind == "OrderedDict":
-            return tree.meta
+            return None if tree.meta is None else typed(tree.meta, dict)
         tree = tree.value
     return None
+
+
+def is_optimizer_state(entries: Mapping[Any, object]) -> bool:
+    """Whether it is laid out as an optimizer's `state_dict()`, whose "state" is empty until it has stepped."""
+    return "param_groups" in entries and "state" in entries
+
+
+def parameter_names(value: object, frameworks: Frameworks, path: Path = ()) -> dict[int, str]:
+    """The paths of the parameters of the modules in a state, by their `id`."""
+    while isinstance(value, PerRank):
+        value = value.value
+    names: dict[int, str] = {}
+    if isinstance(value, dict | list | tuple):
+        if len(value) <= _MOST_SEARCHED and len(path) < _DEEPEST_SEARCHED:
+            for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+                for parameter, name in parameter_names(child, frameworks, (*path, key)).items():
+                    names.setdefault(parameter, name)
+    elif type(value) not in SCALARS:
+        for search in filter(None, (adapter.named_parameters for adapter in frameworks.adapters)):
+            names.update((id(parameter), path_text((*path, name))) for name, parameter in search(value))
+    return names
+
+
+def known_classes(value: object, live: Live) -> KnownClasses:
+    """Those of a live object's own package, of the stateful objects that it wraps, and of its parameters."""
+    owner = value if live.owner is None else live.owner
+    wrapped = (field for field in fields_of(owner).values() if hasattr(type(field), "load_state_dict"))
+    return KnownClasses(map(type, [owner, *wrapped, *live.parameters]))
+
+
+def library_classes(frameworks: Frameworks) -> KnownClasses:
+    """For an optimizer's state or a tensor subclass outside any live object, as in Lightning's checkpoints."""
+    return KnownClasses(kind for adapter in frameworks.adapters if adapter.extensions for kind in adapter.extensions())
 
 
 def as_live(value: Any, frameworks: Frameworks) -> Live | None:
@@ -68,16 +103,23 @@ def open_value(value: Any, frameworks: Frameworks) -> Opened | None:
     if isinstance(value, PerRank):
         return Opened(None, value.value, functools.partial(_set_value, value), is_box=True)
     if isinstance(value, enum.Enum):
-        return Opened("enum", value.value, type(value))
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return Opened("enum", value.value, type(value), recipe=RECIPES["enum"])
+    if type(value) in (OrderedDict, Counter, defaultdict):
+        return open_mapping(value)
+    if is_namedtuple(type(value)):
         fields = dict(zip(value._fields, value, strict=True))
-        return Opened("fields", fields, lambda inner: type(value)(**inner), fixed=True)
-    if isinstance(value, dict):
-        return _open_mapping(value)
-    for adapter in frameworks.adapters:
-        if adapter.open and (opened := adapter.open(value)):
-            return opened
-    return _open_standard(value)
+        return _open_fields(fields, lambda inner: tuple.__new__(type(value), map(inner.get, fields)))
+    opened = next(filter(None, (adapter.open(value) for adapter in frameworks.adapters if adapter.open)), None)
+    if not isinstance(value, dict):
+        return opened or _open_standard(value)
+    # A dict that is a registered pytree too keeps its own keys, unless the registration holds more than its items.
+    if opened and not set(map(id, opened.inner.values())) <= set(map(id, value.values())):
+        return opened
+    return dataclasses.replace(open_mapping(value), has_static_leaves=opened is not None)
+
+
+def _open_fields(fields: dict[str, object], close: Callable[[Any], object]) -> Opened:
+    return Opened("fields", fields, close, fixed=True, recipe=RECIPES["fields"])
 
 
 def _set_value(wrapper: PerRank[Any], value: Any) -> PerRank[Any]:
@@ -88,18 +130,16 @@ def _set_value(wrapper: PerRank[Any], value: Any) -> PerRank[Any]:
 def _open_standard(value: Any) -> Opened | None:
     kind = type(value)
     if isinstance(value, Mapping):
-        return _open_mapping(value)
+        return open_mapping(value)
     if dataclasses.is_dataclass(kind):
         fields = {
             each.name: getattr(value, each.name) for each in dataclasses.fields(value) if hasattr(value, each.name)
         }
-        return Opened("fields", fields, functools.partial(_with_attributes, value), fixed=True)
+        return _open_fields(fields, functools.partial(_with_attributes, value))
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         return Opened("fields", dict(vars(value)), functools.partial(_with_attributes, value))
     if isinstance(value, PurePath):
         return Opened("path", str(value), kind)
-    if isinstance(value, deque):
-        return Opened("deque", list(value), lambda inner: kind(inner, value.maxlen), value.maxlen)
     if isinstance(value, bytearray):
         return Opened("bytearray", bytes(value), kind)
     if isinstance(value, range):
@@ -107,7 +147,7 @@ def _open_standard(value: Any) -> Opened | None:
     for base, exact in _EXACT.items():
         if isinstance(value, base):
             return Opened(None, exact(value), kind)
-    return None
+    return open_sequence(value) if isinstance(value, Sequence) else None
 
 
 def _with_attributes(template: Any, attributes: dict[str, Any]) -> Any:
@@ -119,28 +159,6 @@ def _with_attributes(template: Any, attributes: dict[str, Any]) -> Any:
         elif not name.startswith("__"):
             object.__setattr__(made, name, value)
     return made
-
-
-def _open_mapping(mapping: Mapping[Any, Any]) -> Opened:
-    def close(inner: dict[Any, Any]) -> Any:
-        if not isinstance(mapping, dict):
-            return type(mapping)(inner)  # type: ignore[call-arg]
-        made: MutableMapping[Any, Any] = copy.copy(mapping)
-        made.clear()
-        for key, value in inner.items():
-            made[key] = value
-        return made
-
-    kind, meta = None, None
-    if isinstance(mapping, OrderedDict):
-        kind, meta = "OrderedDict", vars(mapping).get("_metadata")
-        meta = meta and dict(meta)
-    elif isinstance(mapping, Counter):
-        kind = "Counter"
-    elif isinstance(mapping, defaultdict):
-        kind = "defaultdict"
-        meta = next((name for name, factory in FACTORIES.items() if factory is mapping.default_factory), None)
-    return Opened(kind, dict(mapping.items()), close, meta)
 
 
 def plain_key(key: Any, room: int) -> Tree:

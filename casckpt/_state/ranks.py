@@ -1,14 +1,17 @@
 """Joins the ranks' trees into one, and takes one rank's tree out again."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import TypeVar
 
-from casckpt._base.errors import NotFoundError, UsageError
+from casckpt._base.errors import NotFoundError, UsageError, warn_from_thread
 from casckpt._format.contents import Contents, Path, Ranks, Tensor, Tree, Typed, bare, leaves, path_text
 from casckpt._format.names import short_hash
 from casckpt._state.adapter import SHARDED
 
+T = TypeVar("T")
+
+_SAMPLE_SIZE = 64
 ON_RANK_0 = "on rank 0"
 """The kind of node that the other ranks put where rank 0 saves a replicated object. Merging removes it."""
 ABSENT = "absent"
@@ -26,31 +29,43 @@ def merge_ranks(parts: list[Contents]) -> Contents:
 
 def layout(node: Typed) -> str:
     """Equal for replicas of a module or optimizer, and not for pipeline stages with other names or shapes."""
-    shapes = ((path, leaf.shape) for path, leaf in leaves(node) if type(leaf) is Tensor)
-    return short_hash(node.meta["shapes"] if node.kind == "optimizer" else sorted(map(repr, shapes)), 16)
+    if isinstance(node.meta, dict) and "shapes" in node.meta:
+        return short_hash(node.meta["shapes"], 16)
+    return short_hash(sorted(repr((path, leaf.shape)) for path, leaf in leaves(node) if isinstance(leaf, Tensor)), 16)
+
+
+def sample(state: Tree, left_out: Collection[str]) -> str:
+    """A hash of a few values from the middle of each live tensor, to tell replicas from shards of the same shape."""
+    samples = []
+    for path, leaf in leaves(state):
+        if isinstance(leaf, Tensor) and (not path or path[0] not in left_out):
+            blob = leaf.pieces[0].blob
+            start = blob.size // (2 * _SAMPLE_SIZE) * _SAMPLE_SIZE
+            assert blob.read
+            samples.append(f"{path} {bytes(blob.read(start, min(_SAMPLE_SIZE, blob.size - start))).hex()}")
+    return short_hash(sorted(samples), 16)
 
 
 def _is(tree: Tree, kind: str) -> bool:
-    return type(tree) is Typed and tree.kind == kind
+    return isinstance(tree, Typed) and tree.kind == kind
 
 
 def same(a: Tree, b: Tree) -> bool:
     """Whether two stored trees load as the same bits."""
-    kind = type(a)
-    if kind is not type(b):
+    if type(a) is not type(b):
         return False
-    if kind is Tensor:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a is b or _fingerprint(a) == _fingerprint(b)
-    if kind is Typed:
+    if isinstance(a, Typed) and isinstance(b, Typed):
         return a.kind == b.kind and same(a.meta, b.meta) and same(a.value, b.value)
-    if kind is dict:
+    if isinstance(a, dict) and isinstance(b, dict):
         return same(list(a), list(b)) and all(map(same, a.values(), b.values()))
-    if kind is list or kind is tuple:
+    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
         return len(a) == len(b) and all(map(same, a, b))
-    return repr(a) == repr(b) if kind is float or kind is complex else bool(a == b)
+    return repr(a) == repr(b) if isinstance(a, (float, complex)) else a == b
 
 
-def _fingerprint(tensor: Tensor) -> tuple[Any, ...]:
+def _fingerprint(tensor: Tensor) -> tuple[object, ...]:
     pieces = [(piece.start, piece.shape, piece.blob.dtype, piece.blob.stored) for piece in tensor.pieces]
     return tensor.kind, tensor.dtype, tensor.shape, tensor.meta, pieces
 
@@ -61,57 +76,68 @@ def _all_same(values: list[Tree]) -> bool:
 
 def _needs_others(tree: Tree) -> bool:
     """Whether this rank's tree is incomplete without the other ranks'."""
-    kind = type(tree)
-    if kind is Typed:
+    if isinstance(tree, Typed):
         return tree.kind == ON_RANK_0 or _needs_others(tree.value)
-    if kind is dict or kind is list or kind is tuple:
-        return any(map(_needs_others, tree.values() if kind is dict else tree))
-    return kind is Tensor and SHARDED in tree.meta
+    if isinstance(tree, (dict, list, tuple)):
+        return any(map(_needs_others, tree.values() if isinstance(tree, dict) else tree))
+    return isinstance(tree, Tensor) and SHARDED in tree.meta
 
 
 def _replicated(values: list[Tree], path: Path) -> Tree:
-    first = values[0]
-    if type(first) is not Typed or first.kind not in ("module", "optimizer"):
+    first, others = values[0], [value for value in values[1:] if not _is(value, ABSENT)]
+    if not isinstance(first, Typed) or first.kind not in ("module", "optimizer"):
         raise UsageError(f"rank 0 has no module or optimizer at {path_text(path)}. Wrap it in PerRank")
-    expected = Typed(ON_RANK_0, None, layout(first))
-    if any(value != expected and not _is(value, ABSENT) for value in values[1:]):
+    expected = layout(first)
+    replicas = [value for value in _of_type(others, Typed) if (value.kind, value.meta) == (ON_RANK_0, expected)]
+    if len(replicas) < len(others):
         raise UsageError(
             f"the ranks' {first.kind}s at {path_text(path)} have different tensors, so rank 0's cannot stand for all. "
             "Wrap it in PerRank"
         )
+    digest = first.meta.get("sample") if isinstance(first.meta, dict) else None
+    if digest and any(replica.value not in (None, digest) for replica in replicas):
+        warn_from_thread(
+            f"the ranks' {first.kind}s at {path_text(path)} hold different values, but only rank 0's are saved, and "
+            "all ranks will resume from those. If each rank needs its own, wrap it in PerRank"
+        )
     return first
+
+
+def _of_type(values: list[Tree], kind: type[T]) -> list[T]:
+    return [value for value in values if isinstance(value, kind)]
 
 
 class _Merger:
     def __init__(self) -> None:
-        self._joined: dict[tuple[Any, ...], Tensor] = {}
+        self._joined: dict[tuple[Tensor, ...], Tensor] = {}
 
     def merge(self, values: list[Tree], path: Path) -> Tree:
         present = [value for value in values if not _is(value, ABSENT)]
-        first, kind = present[0], type(present[0])
+        first = present[0]
         everywhere = len(present) == len(values)
-        alike = all(type(value) is kind for value in present)
+        alike = all(type(value) is type(first) for value in present)
         shared = any(map(_needs_others, present))
         if not shared and _all_same(values):
             return first
         # Dicts are merged key by key, so that what agrees can be resumed by any number of ranks.
-        keyed = kind is dict or (not path and type(bare(first)) is dict)
+        keyed = isinstance(first, dict) or (not path and isinstance(bare(first), dict))
         if not shared and not (alike and everywhere and keyed):
             return Ranks(values)
         if any(_is(value, ON_RANK_0) for value in present):
             return _replicated(values, path)
-        if alike and kind is Tensor:
-            return self._join(present, path)
-        if alike and kind is dict:
-            keys = dict.fromkeys(key for value in present for key in value)
-            absent = Typed(ABSENT, None)
-            tables = [value if type(value) is dict else {} for value in values]
+        if alike and isinstance(first, Tensor):
+            return self._join(_of_type(present, Tensor), path)
+        if alike and isinstance(first, dict):
+            tables = [value if isinstance(value, dict) else {} for value in values]
+            keys, absent = dict.fromkeys(key for table in tables for key in table), Typed(ABSENT, None)
             return {key: self.merge([table.get(key, absent) for table in tables], (*path, key)) for key in keys}
-        if alike and everywhere and kind is Typed and all(value.kind == first.kind for value in values):
-            return Typed(first.kind, self.merge([value.value for value in values], path), first.meta)
-        if alike and everywhere and kind in (list, tuple) and len(set(map(len, values))) == 1:
-            rows = enumerate(zip(*values, strict=True))
-            return kind(self.merge(list(row), (*path, index)) for index, row in rows)
+        if isinstance(first, Typed) and all(_is(value, first.kind) for value in values):
+            return Typed(first.kind, self.merge([value.value for value in _of_type(values, Typed)], path), first.meta)
+        if alike and everywhere and isinstance(first, (list, tuple)):
+            sequences = [value for value in values if isinstance(value, (list, tuple))]
+            if len(set(map(len, sequences))) == 1:
+                rows = enumerate(zip(*sequences, strict=True))
+                return type(first)(self.merge(list(row), (*path, index)) for index, row in rows)
         raise UsageError(f"the ranks have different things at {path_text(path)}. Give each its own key in the state")
 
     def _join(self, shards: list[Tensor], path: Path) -> Tensor:
@@ -133,16 +159,15 @@ class _Merger:
 
 def choose(tree: Tree, pick: Callable[[Path, list[Tree]], Tree], path: Path = ()) -> Tree:
     """A copy of the tree with each `Ranks` node replaced by what `pick` takes from its values."""
-    kind = type(tree)
-    if kind is Ranks:
+    if isinstance(tree, Ranks):
         return choose(pick(path, tree.values), pick, path)
-    if kind is Typed:
+    if isinstance(tree, Typed):
         return Typed(tree.kind, choose(tree.value, pick, path), tree.meta)
-    if kind is dict:
+    if isinstance(tree, dict):
         chosen = ((key, choose(child, pick, (*path, key))) for key, child in tree.items())
         return {key: child for key, child in chosen if not _is(child, ABSENT)}
-    if kind is list or kind is tuple:
-        return kind(choose(child, pick, (*path, index)) for index, child in enumerate(tree))
+    if isinstance(tree, (list, tuple)):
+        return type(tree)(choose(child, pick, (*path, index)) for index, child in enumerate(tree))
     return tree
 
 

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +14,7 @@ from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._state.boxes import Box
 from casckpt._state.memory import aligned_bytes, fits
 
+_SLAB_SIZE = 16 * CHUNK_SIZE
 _dtype = functools.cache(numpy_dtype)
 
 
@@ -27,6 +29,7 @@ class _Request:
     box: Box
     values: np.ndarray | None = None
     takers: int = 0
+    needed_whole: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -44,27 +47,50 @@ class TensorReader:
 
     def want(self, tensor: Tensor, box: Box | None = None) -> Callable[[], np.ndarray]:
         """Those who want the same part get the same memory, unless memory is tight."""
-        if sum(math.prod(piece.shape) for piece in tensor.pieces) != math.prod(tensor.shape):
+        request = self._request(tensor, box)
+        request.needed_whole = True
+        return functools.partial(self._take, request)
+
+    def want_slabs(self, tensor: Tensor, box: Box | None = None) -> Callable[[], Iterable[tuple[Box, np.ndarray]]]:
+        """For copying into an array that exists. The part comes whole or, if memory is tight, a little at a time.
+
+        Each slab's box counts from the start of the part.
+        """
+        return functools.partial(self._take_slabs, self._request(tensor, box))
+
+    def _request(self, tensor: Tensor, box: Box | None) -> _Request:
+        pieces = tensor.pieces
+        is_one_piece = len(pieces) == 1 and pieces[0].shape == tensor.shape
+        if not is_one_piece and sum(math.prod(piece.shape) for piece in pieces) != math.prod(tensor.shape):
             raise DamagedError(f"the stored pieces of a tensor of shape {tensor.shape} do not cover it")
         box = box or Box.whole(tensor.shape)
         request = self._requests.setdefault((tensor, box), _Request(tensor, box))
         request.takers += 1
-        return functools.partial(self._take, request)
+        return request
 
     def fetch(self, fetcher: Fetcher, *, may_defer: bool = False) -> None:
         requests = self._requests.values()
-        sizes = [request.nbytes for request in requests]
+        total = sum(request.nbytes for request in requests)
         self._fetcher = fetcher
-        if fits(sum(sizes)):
+        if fits(total):
             _read(fetcher, requests)
-        elif may_defer and fits(max(sizes)):
+        elif may_defer and fits(max((request.nbytes for request in requests if request.needed_whole), default=0)):
             self.is_tight = True
             for _ in fetcher.stream([blob for blob, _ in map(_needed_run, *_overlaps(requests))]):
                 pass
         else:
-            raise UsageError(
-                f"loading needs {sum(sizes):,} bytes, more than the free memory. Load a part with only=..."
-            )
+            raise UsageError(f"loading needs {total:,} bytes, more than the free memory. Load a part with only=...")
+
+    def _take_slabs(self, request: _Request) -> Iterator[tuple[Box, np.ndarray]]:
+        part = Box.whole(request.box.shape)
+        if not self.is_tight:
+            yield part, self._take(request)
+            return
+        step = _SLAB_SIZE // ITEM_SIZES[request.tensor.dtype]
+        for first in range(0, part.size, step):
+            for slab in part.run(first, min(first + step, part.size)):
+                start = tuple(map(operator.add, request.box.start, slab.start))
+                yield slab, self._take(_Request(request.tensor, Box(start, slab.shape)))
 
     def _take(self, request: _Request) -> np.ndarray:
         if request.values is None:

@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter, OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import torch
 from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 
 from casckpt._base.errors import UsageError
-from casckpt._format.contents import Path, Piece, Ranks, Tensor, Tree, Typed, bare, path_text
-from casckpt._state.containers import SCALARS
-from casckpt._state.save.capture import Walker
+from casckpt._format.contents import Path, Piece, Ranks, Tensor, Tree, Typed, bare, entries_of, items_of, path_text
+from casckpt._format.frame import typed
+from casckpt._state.collections import SCALARS
+from casckpt._state.save.walker import Walker
 
 _PICKLE = "pickle"
 _SEQUENCES, _MAPPINGS = (list, tuple, set, frozenset), (dict, OrderedDict, Counter)
@@ -25,9 +26,11 @@ def describe(item: WriteItem, planner: SavePlanner) -> Tree:
     if item.tensor_data is None:
         value = planner.lookup_object(item.index) if hasattr(planner, "lookup_object") else data
         if _loads_exactly(value, depth=20):
-            return Walker().root({name: value})[name]
-        return Typed("object", Walker().root({name: data.getvalue()})[name], _PICKLE)
-    local, chunk = Walker().root({name: data.detach()})[name], item.tensor_data.chunk
+            return _captured(name, value)
+        assert isinstance(data, io.BytesIO)
+        return Typed("object", _captured(name, data.getvalue()), _PICKLE)
+    assert isinstance(data, torch.Tensor)
+    local, chunk = _captured(name, data.detach()), item.tensor_data.chunk
     if type(local) is not Tensor:
         raise UsageError(f"cannot save {name} through DCP: it is not a dense tensor. Use .to_dense(), or Run.save")
     blob, shape = local.pieces[0].blob, tuple(item.tensor_data.size)
@@ -35,6 +38,10 @@ def describe(item: WriteItem, planner: SavePlanner) -> Tree:
     if piece.shape != shape:
         blob.name = f"{name}@{piece.start}"
     return Tensor(local.dtype, shape, local.kind, [piece] if blob.size or piece.shape == shape else [])
+
+
+def _captured(name: str, value: object) -> Tree:
+    return entries_of(Walker().root({name: value}))[name]
 
 
 def _loads_exactly(value: Any, depth: int) -> bool:
@@ -60,12 +67,12 @@ def as_dcp_bytes(value: Any) -> io.BytesIO:
     return stream
 
 
-def joined(items: list[tuple[str, Tree]], order: Mapping[str, Any], paths: Any) -> Tree:
-    """All ranks' items as one tree, nested as the planner's `paths` say if it has them."""
+def joined(parts: Iterable[Tree], order: Mapping[str, Any], paths: Any) -> Tree:
+    """Each rank's list of names and values as one tree, nested as the planner's `paths` say if it has them."""
     flat: dict[str, Tree] = {}
-    for name, value in items:
-        if name in flat:
-            flat[name].pieces += value.pieces
+    for given, value in (items_of(item) for part in parts for item in items_of(part)):
+        if (name := str(given)) in flat:
+            typed(flat[name], Tensor).pieces += typed(value, Tensor).pieces
         else:
             flat[name] = value
     paths = paths if isinstance(paths, Mapping) else {}

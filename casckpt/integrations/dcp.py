@@ -20,8 +20,9 @@ from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, Usag
 from casckpt._base.units import parse_count
 from casckpt._distributed.shared_lease import adopt, require_shared, write_under
 from casckpt._format.body import parse_body, seal_body
-from casckpt._format.contents import Contents
+from casckpt._format.contents import Contents, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
+from casckpt._format.frame import typed
 from casckpt._format.names import ManifestName, clean_run_name
 from casckpt._state import build
 from casckpt._state.boxes import Box
@@ -134,8 +135,8 @@ class StoreWriter(_Storage, StorageWriter):
 
     def finish(self, metadata: meta.Metadata, results: list[list[WriteResult]]) -> None:
         parts = [result for of_rank in results for result in of_rank]
-        items = [item for part in parts for item in parse_body(part.storage_data, one_rank=True).tree]
-        contents = Contents(_dcp_tree.joined(items, metadata.state_dict_metadata, metadata.planner_data))
+        trees = [parse_body(part.storage_data, one_rank=True).tree for part in parts]
+        contents = Contents(_dcp_tree.joined(trees, metadata.state_dict_metadata, metadata.planner_data))
         draft = Draft(self._step, contents, self._metrics, self._tags, ranks=len(results))
 
         def fill(writer: Writer) -> Contents:
@@ -236,11 +237,14 @@ class StoreReader(_Storage, StorageReader):
                 )
         return _done(None)
 
+    def _tensor(self, item: ReadItem) -> Tensor:
+        return typed(self._items[item.storage_index.fqn][1], Tensor)
+
     def _size_of(self, item: ReadItem) -> int:
-        return int(item.lengths.numel() * ITEM_SIZES[self._items[item.storage_index.fqn][1].dtype])
+        return int(item.lengths.numel() * ITEM_SIZES[self._tensor(item).dtype])
 
     def _read_tensors(self, items: list[ReadItem], planner: LoadPlanner, source: Reader) -> None:
-        reader, saved = TensorReader(), [self._items[item.storage_index.fqn][1] for item in items]
+        reader, saved = TensorReader(), list(map(self._tensor, items))
         boxes = [Box(tuple(item.storage_offsets), tuple(item.lengths)) for item in items]
         takes = list(map(reader.want, saved, boxes))
         reader.fetch(source)

@@ -230,7 +230,22 @@ def _read_pointer(path: str) -> dict[str, str]:
 def _as_data(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Lightning records whatever a module's constructor was given. Resuming reads none of it."""
     data = checkpoint | {key: plain_config(checkpoint[key]) for key in _THEIR_CLASSES if key in checkpoint}
+    if "lr_schedulers" in checkpoint:
+        data["lr_schedulers"] = _without_functions(checkpoint["lr_schedulers"])
     return data | {key: _plain_values(checkpoint[key]) for key in _HYPER_PARAMETERS if key in checkpoint}
+
+
+def _without_functions(state: object) -> object:
+    """A scheduler keeps its own value for any attribute that is missing from the state that it loads."""
+    if type(state) is dict:
+        return {key: _without_functions(value) for key, value in state.items() if not _is_code(value)}
+    return list(map(_without_functions, state)) if type(state) is list else state
+
+
+def _is_code(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_code, value))
+    return callable(value) and not hasattr(value, "state_dict")
 
 
 def _plain_values(hyper_parameters: Mapping[str, Any]) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def choose(contents: Contents, only: Patterns | None) -> dict[str, Entry]:
     With one plain path, such as `model`, names are relative to it, as in that object's state dict. Otherwise they
     are whole paths, less a top-level key that all of them share.
     """
-    entries = catalog(contents)
+    entries = [entry for entry in catalog(contents) if not entry.tensor.is_column]
     if not entries:
         raise NotFoundError("the checkpoint has no tensors that casckpt can read; restore its files instead")
     patterns = [] if only is None else list(map(str, Selection(only).patterns))

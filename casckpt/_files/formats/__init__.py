@@ -6,6 +6,7 @@ from typing import IO
 
 from casckpt._files.formats import numpy, safetensors, torch
 from casckpt._files.formats.layout import Extent, Found, gaps
+from casckpt._format.contents import items_of
 
 PARSERS: dict[str, Callable[[IO[bytes], int], list[Found]]] = {
     "safetensors": safetensors.parse,
@@ -18,7 +19,8 @@ PARSERS: dict[str, Callable[[IO[bytes], int], list[Found]]] = {
 
 
 def _names(found: Found) -> list[str]:
-    return [found.name, *found.meta.get("tied", ()), *(view[0] for view in found.meta.get("views", ()))]
+    tied, views = (items_of(found.meta.get(key)) for key in ("tied", "views"))
+    return [found.name, *map(str, tied), *(str(items_of(view)[0]) for view in views)]
 
 
 def split(file: IO[bytes], size: int) -> tuple[list[Found], list[Extent]]:

@@ -8,7 +8,9 @@ from typing import IO, Any
 from casckpt._files.formats.archives import stored_members
 from casckpt._files.formats.layout import MAX_HEADER, Found, View
 from casckpt._files.formats.pickles import Global, Node, Persistent, named_calls, outline
+from casckpt._format.contents import Tree
 from casckpt._format.dtypes import ITEM_SIZES
+from casckpt._format.frame import typed
 
 _STORAGE_TYPES = {
     "DoubleStorage": "float64",
@@ -44,14 +46,14 @@ class _Storage:
             start = offset + view.start * item_size
             new = Found(start, view.name, self.dtype, view.shape)
             if (tile := tiles.setdefault((start, view.shape), new)) is not new:
-                tile.meta.setdefault("tied", []).append(view.name)
+                typed(tile.meta.setdefault("tied", []), list).append(view.name)
         ordered = sorted(tiles.values(), key=lambda tile: (tile.offset, tile.size))
         starts = [*(tile.offset for tile in ordered), offset + self.size]
         ends = [offset, *(tile.offset + tile.size for tile in ordered)]
         if starts == ends and all(view.is_contiguous for view in self.views):
             return ordered
         name = self.views[0].name if self.views else f"storage {self.key}"
-        views = [tuple(view) for view in self.views]
+        views: list[Tree] = [(view.name, view.start, view.shape, view.strides) for view in self.views]
         return [Found(offset, name, self.dtype, (self.size // item_size,), {"views": views})]
 
 

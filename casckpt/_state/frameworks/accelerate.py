@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
 
 from casckpt._base.errors import warn
-from casckpt._format.contents import Path, Tree, bare
+from casckpt._format.contents import Path, Tree, bare, entries_of
 from casckpt._state.adapter import Adapter, Later, Live, Mode, Planning, Unsupported
 from casckpt._state.containers import as_live
 from casckpt._state.frameworks.registry import Frameworks
+from casckpt._state.frameworks.torch.modules import named_parameters
 
 _EPOCH = "_accelerate"
 """The key under which a loader's state holds what Accelerate keeps beside torchdata's."""
@@ -82,7 +84,7 @@ def _set_step(accelerator: Any, state: dict[str, Any]) -> None:
 
 
 def _plan_accelerator(accelerator: Any, planner: Planning, saved: Tree, path: Path) -> Later:
-    parts, entries = _parts(accelerator), bare(saved)
+    parts, entries = _parts(accelerator), entries_of(saved)
     for name, own in parts.items():
         stored = bare(entries.get(name))
         if type(stored) is list and stored and not own:
@@ -135,4 +137,9 @@ def _restore_loader(loader: Any, state: dict[str, Any]) -> None:
         generator.set_state(epoch["generator"])
 
 
-ADAPTER = Adapter(live=_live)
+def _named_parameters(value: object) -> Iterator[tuple[str, object]]:
+    for number, model in enumerate(value._models if isinstance(value, Accelerator) else ()):
+        yield from ((f"models.{number}.{name}", parameter) for name, parameter in named_parameters(model))
+
+
+ADAPTER = Adapter(live=_live, named_parameters=_named_parameters)

@@ -8,7 +8,7 @@ from typing import Any
 
 import keras
 
-from casckpt._format.contents import Path, Tree, bare
+from casckpt._format.contents import Path, Tree, entries_of, items_of
 from casckpt._state.adapter import Adapter, Later, Live, Mode, Planning, Unsupported
 from casckpt._state.frameworks.registry import adapter
 
@@ -99,7 +99,7 @@ def _numbered(owner: Any) -> Variables:
 
 
 def _plan_variables(variables: Variables, planner: Planning, saved: Tree, path: Path, advice: str = "") -> Later:
-    entries = bare(saved)
+    entries = entries_of(saved)
     if extra := [name for name in entries if name not in variables]:
         return planner.differ(
             path, f"lacks {len(extra)} of the saved variables, such as {extra[0]!r}. {advice}".strip()
@@ -143,10 +143,10 @@ def _layer_state(layer: Any) -> dict[str, Any]:
 
 
 def _plan_layer(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later:
-    contents, entries = _Contents(layer), bare(saved)
+    contents, entries = _Contents(layer), entries_of(saved)
     if "weights" not in entries and planner.wants_all(path) and keras.backend.backend() == "torch":
         return _plan_as_torch_module(layer, planner, saved, path)
-    place, weights = (*path, "weights"), dict(bare(entries.get("weights", {})))
+    place, weights = (*path, "weights"), dict(entries_of(entries.get("weights")))
     stores = {name: planner.build(weights.pop(name)) for name in contents.with_own_loader if name in weights}
     steps = [_plan_variables(contents.variables, planner, weights, place, "Build the model before resume")]
     for name in entries.keys() - {"weights", *contents.optimizers}:
@@ -157,7 +157,7 @@ def _plan_layer(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later
         elif not planner.wants_all((*path, name)):
             planner.differ((*path, name), "can only be restored whole. Name all of it in only=...")
         else:
-            steps.append(_plan_optimizer(optimizer, layer, contents, planner, bare(entries[name]), (*path, name)))
+            steps.append(_plan_optimizer(optimizer, layer, contents, planner, entries_of(entries[name]), (*path, name)))
 
     def restore() -> Any:
         for name, make in stores.items():
@@ -181,9 +181,9 @@ def _plan_optimizer(
     optimizer: Any, model: Any, contents: _Contents, planner: Planning, saved: dict[str, Tree], path: Path
 ) -> Later:
     if saved["class"] != _class_names(optimizer):
-        return planner.differ(path, f"is {_class_names(optimizer)}, but another kind was saved ({saved['class']})")
-    names = list(bare(saved["trains"]))
-    trained = [contents.variables.get(name) for name in names]
+        return planner.differ(path, f"is {_class_names(optimizer)}, but another kind was saved ({saved['class']!s})")
+    names = list(items_of(saved["trains"]))
+    trained = [contents.variables.get(str(name)) for name in names]
     if not optimizer.built and names and all(each is not None and each.trainable for each in trained):
         # Keras makes the moments at the first step. They are needed now, to be compared and to give their sharding.
         # An optimizer of the whole model has to list the variables in the model's order.
@@ -215,7 +215,7 @@ def _through_plan_only(state: Any) -> None:
 def _live(value: Any) -> Live | None:
     if isinstance(value, keras.Layer):
         get, plan = functools.partial(_layer_state, value), functools.partial(_plan_layer, value)
-        return Live("module", get, _through_plan_only, plan=plan)
+        return Live("module", get, _through_plan_only, plan=plan, packs=False)
     if isinstance(value, keras.Optimizer):
         advice = "Call optimizer.build(model.trainable_variables) before resume, or compile the model with it"
         return _live_variables(value, _numbered(value), "module", advice)

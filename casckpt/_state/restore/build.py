@@ -1,52 +1,93 @@
-"""Turns a stored tree into objects, with no template. Only the types listed here are ever made."""
+"""Turns a stored tree into objects, with no template. It makes only the types listed here, and `KnownClasses`."""
 
 import contextlib
 import functools
+import random
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from casckpt._base.errors import CasckptError, DamagedError
-from casckpt._format.contents import Fetcher, Ranks, Tensor, Tree, Typed
+from casckpt._format.contents import PACKED, Fetcher, Ranks, Tensor, Tree, Typed
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
-from casckpt._state.adapter import Adapter, Later
-from casckpt._state.containers import FACTORIES, GENERATORS
-from casckpt._state.frameworks.registry import adapter
+from casckpt._format.frame import typed
+from casckpt._state.adapter import CODE, DEVICE, STRIDES, SUBCLASS, Adapter, Later, Unsupported
+from casckpt._state.classes import RECIPES, KnownClasses
+from casckpt._state.collections import FACTORIES
+from casckpt._state.containers import GENERATORS, is_optimizer_state, library_classes
+from casckpt._state.frameworks.registry import Frameworks, adapter
 from casckpt._state.ranks import ABSENT, for_rank
+from casckpt._state.restore.unpacking import Unpacker
 from casckpt._state.tensor_reader import TensorReader
 
 _FRAMEWORKS = {"numpy": "numpy", "numpy.scalar": "numpy", "torch": "torch", "jax": "jax", "jax.key": "jax"}
 _TORCH_KINDS = {f"torch.{name}" for name in ("Size", "dtype", "device", "qscheme", "quantized", "sparse")}
 _AS_STORED = {
     *("module", "optimizer", "scheduler", "loader", "object", "nnx"),
-    *("fields", "pytree", "enum", "path", "code", ABSENT),
+    *("fields", "instance", SUBCLASS, "torch.shard", "pytree", "enum", "path", CODE, ABSENT),
     *GENERATORS,
 }
 
 
-def with_metadata(made: Any, metadata: Tree) -> Any:
+def with_metadata(made: Any, metadata: Mapping[str, Any] | None) -> object:
     """Gives a state dict the versions of the modules that it was taken from."""
     if metadata is not None:
         made._metadata = OrderedDict((name, dict(entry)) for name, entry in metadata.items())
     return made
 
 
-_REBUILD: dict[str, Callable[[Any, Tree], Any]] = {
+def _python_generator(state: Any, meta: Tree) -> random.Random:
+    generator = random.Random()
+    generator.setstate(state)
+    return generator
+
+
+_REBUILD: dict[str, Callable[[Any, Any], object]] = {
     "OrderedDict": lambda value, meta: with_metadata(OrderedDict(value.items()), meta),
     "Counter": lambda value, meta: Counter(dict(value.items())),
     "defaultdict": lambda value, meta: defaultdict(FACTORIES.get(meta), value),
     "deque": deque,
+    "random.Random": _python_generator,
     "bytearray": lambda value, meta: bytearray(memoryview(value)),
     "range": lambda value, meta: range(*value),
     "numpy.dtype": lambda value, meta: numpy_dtype(value if value in ITEM_SIZES else ""),
 }
 
 
+@dataclass(frozen=True)
+class Fidelity:
+    """How far beyond plain values a tree is rebuilt. The defaults are what `load` gives."""
+
+    layout: bool = False
+    classes: KnownClasses | None = None
+    in_object: bool = False
+    """Whether it is for a live object's loader, which expects its tensors on their devices."""
+    near: object = None
+    """An array on the device to use."""
+    helpers: dict[int, Later] | None = None
+    """Set where helper objects may be. It has them by their numbers, so that one that was shared stays so."""
+    insists: bool = False
+    """Whether a helper of an unknown class is an error. If not, it comes as its fields."""
+
+    def with_helpers(self) -> "Fidelity":
+        """For an optimizer's state or a tensor subclass, which may lie outside any live object."""
+        return self if self.helpers is not None else replace(self, classes=library_classes(Frameworks()), helpers={})
+
+    def shared(self, saved: Tree, plan: Callable[[], Later]) -> Later:
+        number = saved.meta.get("number") if isinstance(saved, Typed) and isinstance(saved.meta, dict) else None
+        if self.helpers is None or not isinstance(number, int):
+            return plan()
+        if number not in self.helpers:
+            self.helpers[number] = once(plan())
+        return self.helpers[number]
+
+
 def build(tree: Tree, fetcher: Fetcher, *, rank: int | None = None) -> Any:
     """Where the ranks differ it gives the value of `rank`, or a list of them all."""
     reader = TensorReader()
     with malformed_is_damage():
-        make = Builder(reader).plan(tree if rank is None else for_rank(tree, rank))
+        make = Builder(reader).plan(tree if rank is None else for_rank(tree, rank), Fidelity())
     reader.fetch(fetcher)
     with malformed_is_damage():
         return make()
@@ -54,12 +95,16 @@ def build(tree: Tree, fetcher: Fetcher, *, rank: int | None = None) -> Any:
 
 @contextlib.contextmanager
 def malformed_is_damage() -> Iterator[None]:
+    """Only for code that reads a stored tree and calls nothing of the user's."""
     try:
         yield
     except CasckptError:
         raise
-    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RuntimeError) as error:
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         raise DamagedError(f"the checkpoint holds a malformed value: {error!r}") from error
+    except RuntimeError as error:
+        # This is how torch and JAX report a lack of memory or of a backend, neither of which is damage.
+        raise CasckptError(f"a value of the checkpoint could not be made in this process: {error}") from error
 
 
 @functools.cache
@@ -76,9 +121,9 @@ def _unknown(kind: str) -> CasckptError:
 
 def once(make: Later) -> Later:
     """Gives the same object each time, which keeps a tie."""
-    made: list[Any] = []
+    made: list[object] = []
 
-    def get() -> Any:
+    def get() -> object:
         if not made:
             made.append(make())
         return made[0]
@@ -91,42 +136,79 @@ class Builder:
         self._reader = reader
         self._tensors: dict[Tensor, Later] = {}
 
-    def plan(self, tree: Tree) -> Later:
-        kind = type(tree)
-        if kind is Tensor:
+    def plan(self, tree: Tree, fidelity: Fidelity) -> Later:
+        if isinstance(tree, Tensor):
             if tree not in self._tensors:
-                self._tensors[tree] = once(self._tensor(tree))
+                self._tensors[tree] = once(self._tensor(tree, fidelity))
             return self._tensors[tree]
-        if kind is dict:
-            entries = {key: self.plan(child) for key, child in tree.items()}
+        if isinstance(tree, dict):
+            # This is bound for `load_state_dict`, and the layout decides the last bits of later steps.
+            below = replace(fidelity.with_helpers(), layout=True) if is_optimizer_state(tree) else fidelity
+            entries = {key: self.plan(child, below) for key, child in tree.items()}
             return lambda: {key: make() for key, make in entries.items()}
-        if kind is list or kind is tuple:
-            items = [self.plan(child) for child in tree]
+        if isinstance(tree, (list, tuple)):
+            kind, items = type(tree), [self.plan(child, fidelity) for child in tree]
             return lambda: kind([make() for make in items])
-        if kind is Ranks:
-            return self.plan(list(tree.values))
-        if kind is Typed:
-            return self._typed(tree)
-        return tree.copy if kind is set else lambda: tree
+        if isinstance(tree, Ranks):
+            return self.plan(list(tree.values), fidelity)
+        if isinstance(tree, Typed):
+            return fidelity.shared(tree, lambda: self._typed(tree, fidelity))
+        return tree.copy if isinstance(tree, set) else lambda: tree
 
-    def _tensor(self, tensor: Tensor) -> Later:
+    def _tensor(self, tensor: Tensor, fidelity: Fidelity) -> Later:
         take = self._reader.want(tensor)
         if tensor.kind == "bytes":
             return lambda: take().tobytes()
         if tensor.kind not in _FRAMEWORKS:
             raise _unknown(tensor.kind)
         framework = _installed(_FRAMEWORKS[tensor.kind])
-        arrays = framework.arrays if framework else None
-        return (lambda: arrays.revive(tensor, take())) if arrays else take
+        if not framework or not (arrays := framework.arrays):
+            return take
+        if fidelity.layout and (STRIDES in tensor.meta or DEVICE in tensor.meta):
+            return lambda: arrays.arrange(arrays.revive(tensor, take()), tensor, fidelity.in_object, fidelity.near)
+        return lambda: arrays.revive(tensor, take())
 
-    def _typed(self, typed: Typed) -> Later:
-        make = self.plan(typed.value)
-        if typed.kind in _AS_STORED or (typed.kind in _TORCH_KINDS and not _installed("torch")):
+    def _typed(self, node: Typed, fidelity: Fidelity) -> Later:
+        if node.kind == PACKED:
+            return Unpacker(self._reader, functools.partial(_maker, fidelity)).plan(node)
+        if node.kind == SUBCLASS:
+            fidelity = fidelity.with_helpers()
+        make = self.plan(node.value, fidelity)
+        if make_instance := _maker(fidelity, node.kind, node.meta):
+            return lambda: make_instance(make())
+        if node.kind in GENERATORS and fidelity.helpers is not None and (revive := _generator_maker(node.kind)):
+            return lambda: revive(make(), node.meta)
+        if node.kind in _AS_STORED or (node.kind in _TORCH_KINDS and not _installed("torch")):
             return make
-        if typed.kind in _TORCH_KINDS:
-            rebuild = adapter("torch").rebuild[typed.kind]
-        elif typed.kind in _REBUILD:
-            rebuild = _REBUILD[typed.kind]
+        if node.kind in _TORCH_KINDS:
+            rebuild = adapter("torch").rebuild[node.kind]
+        elif node.kind in _REBUILD:
+            rebuild = _REBUILD[node.kind]
         else:
-            raise _unknown(typed.kind)
-        return lambda: rebuild(make(), typed.meta)
+            raise _unknown(node.kind)
+        return lambda: rebuild(make(), node.meta)
+
+
+def _generator_maker(kind: str) -> Callable[[Any, Tree], object] | None:
+    if kind in _REBUILD:
+        return _REBUILD[kind]
+    framework = _installed(kind.partition(".")[0])
+    return framework.rebuild[kind] if framework else None
+
+
+def _maker(fidelity: Fidelity, kind: str, meta: Tree) -> Callable[[Any], object] | None:
+    """What makes an instance of the class that `meta` names; None to leave the value plain."""
+    if not fidelity.classes or not isinstance(meta, dict) or "class" not in meta:
+        return None
+    if kind == SUBCLASS and not _installed("torch"):
+        return None
+    recipe = adapter("torch").recipes[kind] if kind == SUBCLASS else RECIPES[kind]
+    name = typed(meta["class"], str)
+    if found := fidelity.classes.find(name, recipe):
+        return lambda value: recipe.make(found, value, meta)
+    if recipe.needs_class and fidelity.insists:
+        raise Unsupported(
+            f"the checkpoint holds a {name!r:.200}, which the template lacks. Such a class has to be a plain one "
+            "from the object's own package, and imported already"
+        )
+    return None

@@ -5,13 +5,13 @@ from collections.abc import MutableMapping
 from typing import Any
 
 from casckpt._base.errors import CasckptError, UsageError, warn
-from casckpt._format.contents import MAX_DEPTH, Contents, Fetcher, Path, Ranks, Tree, bare, path_text
+from casckpt._format.contents import MAX_DEPTH, Contents, Fetcher, Path, Ranks, Tree, Typed, bare, path_text
 from casckpt._format.selection import Patterns, Selection
-from casckpt._state.adapter import Later, Mode, Unsupported
+from casckpt._state.adapter import Later, Mode, RolledBack, Unsupported
 from casckpt._state.containers import plain_key
 from casckpt._state.generators import set_global_states
-from casckpt._state.ranks import choose
-from casckpt._state.restore.build import malformed_is_damage
+from casckpt._state.ranks import ABSENT, choose
+from casckpt._state.restore.differences import Difference, FailedAt
 from casckpt._state.restore.planner import Planner
 
 _MOST_LISTED = 40
@@ -19,38 +19,65 @@ _MOST_FOR_ONE_ENTRY = 10
 
 
 class Plan:
-    def __init__(self, state: MutableMapping[Any, Any], planner: Planner) -> None:
-        self._state, self._planner = state, planner
-        self.entries: dict[Any, Later] = {}
-        self.rng: Later | None = None
-        self.warnings: list[str] = []
+    def __init__(
+        self, state: MutableMapping[Any, Any], planner: Planner, entries: dict[object, Later], rng: Later | None
+    ) -> None:
+        self._state, self._planner, self._entries, self._rng = state, planner, entries, rng
 
     def fetch(self, fetcher: Fetcher) -> None:
         """Reads and checks all that is needed. Short of memory, `apply` reads from `fetcher` again."""
         self._planner.reader.fetch(fetcher, may_defer=True)
 
     def apply(self) -> None:
-        for message in self.warnings:
+        for message in self._planner.warnings:
             warn(message)
-        doing = ""
+        # A module whose loader may yet refuse goes first, so that nothing else has changed if it does.
+        keys = sorted(self._entries, key=lambda key: (key,) not in self._planner.doubtful_modules)
+        doing: Path = ()
         try:
-            for key in list(self.entries):
-                doing = repr(key)
-                self._state[key] = self.entries.pop(key)()
-            doing = "the random number generators"
+            for key in keys:
+                doing = (key,)
+                self._state[key] = self._entries.pop(key)()
+            doing = ("the random number generators",)
             for restore in self._planner.last:
                 restore()
-            if self.rng:
-                set_global_states(self.rng())
+            if self._rng:
+                set_global_states(self._rng())
+        except FailedAt as failure:
+            cause = failure.__cause__
+            if isinstance(cause, RolledBack):
+                cause = cause.__cause__
+                if failure.path == tuple(keys[:1]):
+                    raise _mismatch([*self._doubts(failure.path), f"and its loader raised {_said(cause)}"]) from cause
+            raise self._halfway(failure.path, cause) from cause
         except Exception as error:
-            raise CasckptError(
-                f"restoring {doing} failed, so the state is partly restored; build it afresh before "
-                f"using it. The cause: {type(error).__name__}: {error}"
-            ) from error
+            raise self._halfway(doing, error) from error
+
+    def _doubts(self, path: Path) -> list[str]:
+        return _listed([doubt for doubt in self._planner.doubts if doubt.path[: len(path)] == path])
+
+    def _halfway(self, path: Path, cause: BaseException | None) -> CasckptError:
+        message = (
+            f"restoring {path_text(path)!r} failed, so the state is partly restored; build it afresh before "
+            f"using it. The cause: {_said(cause)}"
+        )
+        return CasckptError("\n  ".join([message, *self._doubts(path)]))
+
+
+def _said(error: BaseException | None) -> str:
+    return str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
+
+
+def _mismatch(lines: list[str]) -> UsageError:
+    return UsageError(
+        "the state does not match the checkpoint, so nothing was restored:\n  "
+        + "\n  ".join(lines)
+        + "\nBuild the state as it was saved, or name the entries to restore with only=[...]"
+    )
 
 
 def plan_restore(
-    state: Any,
+    state: object,
     contents: Contents,
     *,
     only: Patterns | None = None,
@@ -59,7 +86,10 @@ def plan_restore(
     keep_hyperparameters: bool = False,
     may_differ: bool = False,
 ) -> Plan:
-    """Raises one `UsageError` with every difference. Reads no tensor and changes nothing."""
+    """Raises one `UsageError` with every difference. Reads no tensor and changes nothing.
+
+    `may_differ` says that hyperparameters may have been changed on purpose, so that overwriting one is worth a warning.
+    """
     if not isinstance(state, MutableMapping):
         raise UsageError(
             f"resume needs a dict to restore into, such as {{'model': model}}, not a {type(state).__name__}"
@@ -74,58 +104,55 @@ def plan_restore(
         keys = {plain_key(key, MAX_DEPTH): key for key in state}
     except Unsupported as reason:
         raise UsageError(f"cannot resume into this state: {reason}") from None
-    planner = Planner(selection)
-    plan = Plan(state, planner)
+    planner = Planner(state, selection, keep_hyperparameters, may_differ)
     if unused := [name for name in saved if name not in keys]:
         names = ", ".join(map(repr, unused[:_MOST_LISTED]))
-        plan.warnings.append(f"not restored, as the state has no such entry: {names}. Pass only=... if that is meant")
-    saved = _own_part({name: saved[name] for name in keys if name in saved}, planner, rank, ranks)
-    with malformed_is_damage():
-        for name, key in keys.items():
-            if name in saved:
-                plan.entries[key] = planner.plan(state[key], saved[name], (name,), Mode.IN_PLACE)
-            else:
-                planner.lacks((name,))
-        _plan_generators(plan, planner, contents.rng, rank, ranks)
-    if planner.differences:
-        raise UsageError(
-            "the state does not match the checkpoint, so nothing was restored:\n  "
-            + "\n  ".join(_listed(planner.differences))
-            + "\nBuild the state as it was saved, or name the entries to restore with only=[...]"
+        planner.warnings.append(
+            f"not restored, as the state has no such entry: {names}. Pass only=... if that is meant"
         )
-    return plan
+    entries = {}
+    for name, key in keys.items():
+        own = _own_part(saved.get(name, Typed(ABSENT, None)), (name,), planner, rank, ranks)
+        if isinstance(own, Typed) and own.kind == ABSENT:
+            planner.lacks((name,))
+        else:
+            entries[key] = planner.plan(state[key], own, (name,), Mode.IN_PLACE)
+    rng = _plan_generators(planner, contents.rng, rank, ranks)
+    if differences := planner.differences():
+        raise _mismatch(_listed(differences))
+    return Plan(state, planner, entries, rng)
 
 
-def _listed(differences: list[tuple[Path, str]]) -> list[str]:
+def _listed(differences: list[Difference]) -> list[str]:
     """A few for each entry, so that one wrong model does not hide the rest."""
     lines: list[str] = []
     counts: Counter[Path] = Counter()
-    for path, problem in differences:
-        counts[path[:1]] += 1
-        if counts[path[:1]] <= _MOST_FOR_ONE_ENTRY and len(lines) < _MOST_LISTED:
-            lines.append(f"{path_text(path)} {problem}")
+    for difference in differences:
+        entry = difference.path[:1]
+        counts[entry] += 1
+        if counts[entry] <= _MOST_FOR_ONE_ENTRY and len(lines) < _MOST_LISTED:
+            lines.append(str(difference))
     left_out = len(differences) - len(lines)
     return [*lines, f"and {left_out} more"] if left_out else lines
 
 
-def _own_part(saved: Tree, planner: Planner, rank: int, ranks: int) -> Tree:
+def _own_part(saved: Tree, start: Path, planner: Planner, rank: int, ranks: int) -> Tree:
     def pick(path: Path, values: list[Tree]) -> Tree:
         if len(values) == ranks:
             return values[rank]
         planner.differ(path, f"differs between the {len(values)} ranks that saved it, so {ranks} cannot share it out")
         return values[0]
 
-    return choose(saved, pick)
+    return choose(saved, pick, start)
 
 
-def _plan_generators(plan: Plan, planner: Planner, states: Tree, rank: int, ranks: int) -> None:
-    if type(states) is Ranks:
+def _plan_generators(planner: Planner, states: Tree, rank: int, ranks: int) -> Later | None:
+    if isinstance(states, Ranks):
         if len(states.values) != ranks:
-            plan.warnings.append(
+            planner.warnings.append(
                 f"the global random number generators were not restored: {len(states.values)} ranks "
                 f"saved different states, and there are now {ranks}"
             )
-            return
+            return None
         states = states.values[rank]
-    if states is not None:
-        plan.rng = planner.builder.plan(states)
+    return None if states is None else planner.build(states)

@@ -1,25 +1,35 @@
 """Compares a live template with a stored tree, and works out how to restore it. Changes nothing."""
 
-import contextlib
+import functools
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
+from casckpt._base.errors import CasckptError
 from casckpt._base.tokens import redact
-from casckpt._format.contents import MAX_DEPTH, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
+from casckpt._format.contents import MAX_DEPTH, PACKED, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
 from casckpt._format.selection import Selection
-from casckpt._state.adapter import Arrays, Later, Live, Mode, Opened, Unsupported
+from casckpt._state import hyperparameters
+from casckpt._state.adapter import CODE, Arrays, Later, Live, Mode, Opened, Unsupported
+from casckpt._state.classes import KnownClasses, open_instance
+from casckpt._state.collections import SCALARS
 from casckpt._state.containers import (
     GENERATORS,
-    SCALARS,
     as_live,
+    is_optimizer_state,
+    known_classes,
+    library_classes,
     open_value,
+    parameter_names,
     plain_key,
     saved_metadata,
 )
 from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.ranks import same
-from casckpt._state.restore.build import Builder, once, with_metadata
+from casckpt._state.restore.build import Builder, Fidelity, malformed_is_damage, once, with_metadata
+from casckpt._state.restore.differences import Difference, alike, described, is_same_class, naming, unlike
 from casckpt._state.tensor_reader import TensorReader
 
 
@@ -27,36 +37,63 @@ def _nothing() -> None:
     """Stands for the plan of something that cannot be restored."""
 
 
-def _described(saved: Tree) -> str:
-    saved = bare(saved)
-    if type(saved) is Tensor:
-        return f"a tensor of shape {saved.shape}"
-    return "None" if saved is None else f"a value of type {type(saved).__name__}"
+def _constant(value: object) -> Later:
+    return lambda: value
 
 
 class Planner:
-    """`plan` notes differences instead of raising, so that one error can list them all."""
+    """See `adapter.Planning`."""
 
-    def __init__(self, selection: Selection | None) -> None:
+    def __init__(
+        self, state: object, selection: Selection | None, keep_hyperparameters: bool, may_differ: bool
+    ) -> None:
         self.frameworks = Frameworks()
         self.reader = TensorReader()
-        self.builder = Builder(self.reader)
-        self.differences: list[tuple[Path, str]] = []
+        self.keep_hyperparameters, self.may_differ = keep_hyperparameters, may_differ
+        self.warnings: list[str] = []
         self.last: list[Later] = []
-        """Restores the generator objects, after whatever might draw from them."""
-        self._selection = selection
-        self._written: dict[Hashable, tuple[Any, Tensor, Path]] = {}
+        self.doubts: list[Difference] = []
+        self.doubtful_modules: set[Path] = set()
+        self._differences: list[Difference] = []
+        self._state, self._selection = state, selection
+        self._builder = Builder(self.reader)
+        self._written: dict[Hashable, tuple[object, Tensor, Path]] = {}
         self._made: dict[Hashable, Later] = {}
+        self._reused: set[int] = set()
+        # These three change on the way into a live object.
+        self._classes = KnownClasses()
+        self._fidelity = Fidelity(layout=True, insists=True)
+        self._loader_decides = False
 
-    def differ(self, path: Path, problem: str) -> Later:
-        self.differences.append((path, problem))
+    def differences(self) -> list[Difference]:
+        doubted = {path_text(doubt.path) for doubt in self.doubts}
+        return [each for each in self._differences if each.unless_doubted not in doubted]
+
+    def differ(self, path: Path, problem: str, *, unless_doubted: str | None = None) -> Later:
+        self._differences.append(Difference(path, problem, unless_doubted))
         return _nothing
 
-    def build(self, saved: Tree) -> Later:
-        return self.builder.plan(saved)
+    def doubt(self, path: Path, problem: str) -> None:
+        self.doubts.append(Difference(path, problem))
+
+    def build(self, saved: Tree, near: object = None) -> Later:
+        return self._build(saved, self._fidelity if near is None else replace(self._fidelity, near=near))
+
+    def _build(self, saved: Tree, fidelity: Fidelity) -> Later:
+        if type(saved) in SCALARS:
+            return _constant(saved)
+        with malformed_is_damage():
+            return self._builder.plan(saved, fidelity)
 
     def is_array(self, value: object) -> bool:
         return self.frameworks.of_array(value) is not None
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        return parameter_names(self._state, self.frameworks)
+
+    def name_of(self, parameter: object) -> str | None:
+        return self._names.get(id(parameter))
 
     def wants_all(self, path: Path) -> bool:
         return self._selection is None or self._selection.matches(path)
@@ -65,20 +102,32 @@ class Planner:
         if self.wants_all(path):
             self.differ(path, "is not in the checkpoint")
 
-    def plan(self, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
+    def plan(self, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
         try:
             return self._plan(template, saved, path, mode)
         except Unsupported as reason:
             return self.differ(path, f"cannot be restored: {reason}")
+        except (CasckptError, MemoryError):
+            raise
+        except Exception as error:
+            # The template's own code runs here, so an exception says nothing about the checkpoint.
+            raised = f"examining this {type(template).__name__} raised {type(error).__name__}: {error}"
+            return self.differ(path, f"cannot be restored: {raised}")
+
+    def plan_for_loader(self, template: object, saved: Tree, path: Path) -> Later:
+        outer, self._loader_decides = self._loader_decides, True
+        make = self.plan(template, saved, path, Mode.LOOSE)
+        self._loader_decides = outer
+        return make
 
     def _plan(self, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
-        kind = type(template)
-        if type(saved) is Typed and saved.kind == "code":
-            return lambda: template
-        if kind is str and type(saved) is str and "<token>" in saved and redact(template) == saved:
-            return lambda: template
+        kind, saved_kind = type(template), saved.kind if isinstance(saved, Typed) else None
+        if saved_kind == CODE:
+            return _constant(template)
+        if kind is str and isinstance(saved, str) and "<token>" in saved and redact(template) == saved:
+            return _constant(template)
         if kind in SCALARS or kind is set or kind is frozenset:
-            return self.builder.plan(saved)
+            return self.build(saved)
         if adapter := self.frameworks.of_array(template):
             return self._array(adapter, template, saved, path, mode)
         if kind is dict:
@@ -87,92 +136,133 @@ class Planner:
             return self._sequence(template, saved, path, mode)
         if live := as_live(template, self.frameworks):
             return self._live(live, template, saved, path)
-        if opened := open_value(template, self.frameworks):
-            return self._opened(opened, template, saved, path, mode)
-        return self.builder.plan(saved)
+        opened = open_value(template, self.frameworks) or (
+            open_instance(template) if saved_kind == "instance" else None
+        )
+        if opened and opened.is_box:
+            return self._closing(opened.close, self.plan(opened.inner, saved, path, mode), path)
+        if opened:
+            return self._fidelity.shared(saved, lambda: self._opened(opened, template, saved, path, mode))
+        return self.build(saved)
 
-    def _holds_state(self, template: Any) -> bool:
-        """Whether there is an array or a live object in it, which replacing it outright would drop."""
-        waiting, seen = [template], {}
+    def _parts(self, template: object) -> Iterator[Any]:
+        """All that is in it, down to arrays and live objects, but for scalars."""
+        waiting: list[Any] = [template]
+        seen = {}
         while waiting:
             value = waiting.pop()
             if type(value) in SCALARS or id(value) in seen:
                 continue
             seen[id(value)] = value
+            yield value
             if type(value) in (dict, list, tuple):
                 waiting.extend(value.values() if type(value) is dict else value)
-            elif self.frameworks.of_array(value):
-                if value.shape or getattr(value, "requires_grad", False):
-                    return True
-            elif as_live(value, self.frameworks):
-                return True
-            elif type(value) not in (set, frozenset) and (opened := open_value(value, self.frameworks)):
+            elif type(value) in (set, frozenset) or self.is_array(value) or as_live(value, self.frameworks):
+                continue
+            elif opened := open_value(value, self.frameworks):
                 waiting.append(opened.inner)
+
+    def _holds_state(self, template: object, *, arrays: bool = True) -> bool:
+        """Whether there is an array or a live object in it, which replacing it outright would drop."""
+        for value in self._parts(template):
+            if self.is_array(value):
+                if arrays and not self._loader_decides and (value.shape or getattr(value, "requires_grad", False)):
+                    return True
+            elif type(value) not in (dict, list, tuple) and as_live(value, self.frameworks):
+                return True
         return False
 
-    def _replace(self, template: Any, saved: Tree, path: Path, problem: str = "") -> Later:
+    def _replace(self, template: object, saved: Tree, path: Path) -> Later:
         if self._holds_state(template) or not self.wants_all(path):
-            return self._mismatch(template, saved, path, problem)
-        return self.builder.plan(saved)
+            return self._mismatch(template, saved, path)
+        return self.build(saved)
 
-    def _mismatch(self, template: Any, saved: Tree, path: Path, problem: str = "") -> Later:
-        kinds = f"is of type {type(template).__name__}, but the checkpoint has {_described(saved)}"
-        return self.differ(path, problem or kinds)
+    def _mismatch(self, template: object, saved: Tree, path: Path) -> Later:
+        return self.differ(path, f"is of type {type(template).__name__}, but the checkpoint has {described(saved)}")
 
-    def check_array(self, template: Any, saved: Tree, path: Path, *, written: bool) -> bool:
-        """Whether `saved` fits `template`, which is `written` in place or else replaced."""
+    def check_array(self, template: object, saved: Tree, path: Path, *, written: bool) -> bool:
         adapter = self.frameworks.of_array(template)
         assert adapter
-        before = len(self.differences)
         try:
             signature = adapter.signature(template)
         except Unsupported as reason:
             self.differ(path, f"cannot be restored: {reason}")
             return False
-        if type(saved) is not Tensor:
+        if not isinstance(saved, Tensor):
             self._mismatch(template, saved, path)
-        elif signature:
-            for name, own, stored in zip(("dtype", "shape"), signature, (saved.dtype, saved.shape), strict=True):
-                if own != stored:
-                    self.differ(path, f"has {name} {own}, but {stored} in the checkpoint")
-            if written:
-                _, other, place = self._written.setdefault(adapter.identity(template), (template, saved, path))
-                if other is not saved and not same(other, saved):
-                    self.differ(path, f"is tied to {path_text(place)}, but they differ in the checkpoint")
-        return len(self.differences) == before
+            return False
+        return not signature or self._fits(adapter, template, signature, saved, path, written)
+
+    def _fits(
+        self, adapter: Arrays, template: object, signature: tuple[object, ...], saved: Tensor, path: Path, written: bool
+    ) -> bool:
+        before = len(self._differences)
+        for problem in unlike(signature, saved):
+            self.differ(path, problem)
+        if written:
+            _, other, place = self._written.setdefault(adapter.identity(template), (template, saved, path))
+            if other is not saved and not same(other, saved):
+                self.differ(path, f"is tied to {path_text(place)}, but they differ in the checkpoint")
+        return len(self._differences) == before
 
     def _array(self, adapter: Arrays, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
         signature = adapter.signature(template)
-        overwrite = getattr(adapter, "overwrite", None) if mode is Mode.IN_PLACE else None
+        written = mode is Mode.IN_PLACE and adapter.OVERWRITES
         if signature is None:
-            return self.builder.plan(saved)
-        # An empty array stands for one that grows, and a counter may be an array or a number.
-        if 0 in signature[1] and not (type(saved) is Tensor and signature == (saved.dtype, saved.shape)):
-            return self.builder.plan(saved)
-        if not signature[1] and not overwrite and type(saved) in SCALARS:
-            return self.builder.plan(saved)
-        if not self.check_array(template, saved, path, written=bool(overwrite)):
+            return self.build(saved)
+        if not isinstance(saved, Tensor):
+            # A counter may be an array or a number.
+            is_counter = not signature[1] and not written and type(saved) in SCALARS
+            may_change = is_counter or 0 in signature[1] or self._loader_decides
+            return self.build(saved, template) if may_change else self._mismatch(template, saved, path)
+        # An empty array stands for one that grows.
+        if signature != (saved.dtype, saved.shape) and (0 in signature[1] or self._loader_decides):
+            for problem in unlike(signature, saved):
+                self.doubt(path, problem)
+            return self.build(saved, template)
+        if not self._fits(adapter, template, signature, saved, path, written):
             return _nothing
-        if overwrite:
-            return overwrite(template, saved, self.reader)  # type: ignore[no-any-return]
+        if written:
+            return adapter.overwrite(template, saved, self.reader)
         key = (saved, adapter.placement(template))
         if key not in self._made:
-            self._made[key] = once(adapter.like(template, saved, self.reader))
+            # The memory behind an array can be reused for one value only.
+            memory = id(template if getattr(template, "base", None) is None else template.base)
+            reuse = mode is Mode.IN_PLACE and memory not in self._reused
+            self._reused.add(memory)
+            self._made[key] = once((adapter.overwrite if reuse else adapter.like)(template, saved, self.reader))
         return self._made[key]
+
+    def _packed(self, template: Any, saved: Typed, path: Path) -> Later:
+        """A packed container replaces the template, whose first item may supply classes."""
+        first = list(itertools.islice(template.values() if isinstance(template, dict) else template, 1))
+        if not alike(template, saved) or self._holds_state(first, arrays=False):
+            return self._replace(template, saved, path)
+        for part in self._parts(first):
+            self._classes.add(type(part))
+        make = self._build(saved, replace(self._fidelity, classes=self._classes))
+        return (lambda: type(template)(make())) if type(template).__name__ != saved.meta else make
 
     def _dict(self, template: dict[Any, Any], saved: Tree, path: Path, mode: Mode, open_ended: bool = False) -> Later:
         entries = bare(saved)
-        if type(entries) is not dict:
+        if isinstance(entries, Typed) and entries.kind == PACKED:
+            return self._packed(template, entries, path)
+        if not isinstance(entries, dict):
             return self._replace(template, saved, path)
+        if is_optimizer_state(entries) and self._fidelity.helpers is None:
+            return self._optimizer_state(template, saved, path, mode)
         below = Mode.LOOSE if mode is Mode.STRICT else mode
-        parts: dict[Any, Later] = {}
-        own = {plain_key(key, MAX_DEPTH): key for key in template}
+        parts: dict[object, Later] = {}
+        own = {key if type(key) is str else plain_key(key, MAX_DEPTH): key for key in template}
         for name, key in own.items():
             place = (*path, name)
             if name in entries:
-                parts[key] = self.plan(template[key], entries[name], place, below)
+                is_kept = self.keep_hyperparameters and name in hyperparameters.BASE_RATES and self._fidelity.in_object
+                parts[key] = (
+                    _constant(template[key]) if is_kept else self.plan(template[key], entries[name], place, below)
+                )
             elif not self.wants_all(place):
-                parts[key] = lambda value=template[key]: value  # type: ignore[misc]
+                parts[key] = _constant(template[key])
             elif (mode is not Mode.LOOSE and not open_ended) or self._holds_state(template[key]):
                 self.lacks(place)
         extra = [name for name in entries if name not in own]
@@ -180,91 +270,141 @@ class Planner:
         for name in extra:
             if fixed and any(tensor.shape for tensor in tensors_in(entries[name])):
                 self.differ((*path, name), "is in the checkpoint, but not in the state")
-            parts[name] = self.builder.plan(entries[name])
+            parts[name] = self.build(entries[name])
         # The saved order, which loops over the dict depend on.
         order = [own.get(name, name) for name in entries] if self.wants_all(path) else list(parts)
         return lambda: {key: parts[key]() for key in order}
 
-    def _sequence(self, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
+    def _optimizer_state(self, template: dict[Any, Any], saved: Tree, path: Path, mode: Mode) -> Later:
+        """One that the user took with `state_dict()`, so that there is no optimizer to supply classes."""
+        outer = self._classes, self._fidelity
+        self._classes = library_classes(self.frameworks)
+        self._fidelity = replace(self._fidelity, classes=self._classes, helpers={})
+        try:
+            return self._dict(template, saved, path, mode)
+        finally:
+            self._classes, self._fidelity = outer
+
+    def _sequence(self, template: Any, saved: Tree, path: Path, mode: Mode, grows: bool = False) -> Later:
         items, kind = bare(saved), type(template)
-        if type(items) is dict and not self.wants_all(path):
+        if isinstance(items, Typed) and items.kind == PACKED:
+            return self._packed(template, items, path)
+        if isinstance(items, dict) and not self.wants_all(path):
             make = self._dict(dict(enumerate(template)), items, path, mode)
             return lambda: kind(make().values())
-        if type(items) not in (list, tuple):
+        if not isinstance(items, (list, tuple)):
             return self._replace(template, saved, path)
-        if len(items) != len(template) and self._holds_state(template):
+        if len(items) != len(template) and self._holds_state(template, arrays=not grows):
             return self.differ(path, f"has {len(template)} items, but {len(items)} in the checkpoint")
-        below = mode if mode is Mode.IN_PLACE and len(items) == len(template) else Mode.LOOSE
-        parts = [
-            self.plan(template[index] if index < len(template) else None, item, (*path, index), below)
-            for index, item in enumerate(items)
-        ]
+        below = mode if mode is Mode.IN_PLACE and len(items) == len(template) and not grows else Mode.LOOSE
+        pairs = enumerate(zip(template, items, strict=False))
+        parts = [self.plan(own, item, (*path, index), below) for index, (own, item) in pairs]
+        if len(items) > len(parts):
+            fidelity = replace(self._fidelity, classes=self._classes)
+            parts += [self._build(item, fidelity) for item in items[len(parts) :]]
         return lambda: kind([make() for make in parts])
 
-    def _opened(self, opened: Opened, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
-        inner, close = opened.inner, opened.close
-        if opened.is_box:
-            make = self.plan(inner, saved, path, mode)
-        elif opened.kind in ("torch.sparse", "torch.quantized"):
-            return self.builder.plan(saved)
-        elif opened.kind == "enum":
-            return self._member(type(template), saved, path)
-        elif not _alike(inner, bare(saved)) and self.wants_all(path):
+    def _opened(self, opened: Opened, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
+        inner, close, value = opened.inner, opened.close, bare(saved)
+        if opened.recipe:
+            self._classes.add(type(template))
+        if opened.kind in ("torch.sparse", "torch.quantized"):
+            return self.build(saved)
+        if opened.kind == "enum":
+            return self._member(type(template), value, path)
+        if not is_same_class(opened, template, saved) or (not alike(inner, value) and self.wants_all(path)):
             return self._replace(template, saved, path)
-        elif type(inner) is dict:
-            if opened.fixed:
-                mode = Mode.STRICT if mode is Mode.LOOSE else mode
-                for name in bare(saved).keys() - inner.keys():
-                    self.differ((*path, name), f"is in the checkpoint, but not in {type(template).__name__}")
-            make = self._dict(inner, saved, path, mode, isinstance(template, Counter | defaultdict))
+        if opened.update and mode is Mode.IN_PLACE:
+            close = opened.update
+        elif opened.kind == "instance":
+            mode = Mode.LOOSE
+        if opened.kind == "deque":
+            make = self._sequence(inner, value, path, mode, grows=True)
+        elif type(inner) is not dict:
+            make = self.plan(inner, value, path, mode)
+        elif opened.fixed and isinstance(value, dict):
+            make = self._fields(inner, value, type(template).__name__, path, mode)
         else:
-            make = self.plan(inner, bare(saved), path, mode)
+            open_ended = isinstance(template, Counter | defaultdict) or bool(opened.update)
+            make = self._dict(inner, saved, path, mode, open_ended)
         if opened.kind == "OrderedDict":
-            return lambda: with_metadata(close(make()), saved_metadata(saved))
-        return lambda: close(make())
+            return self._closing(lambda items: with_metadata(close(items), saved_metadata(saved)), make, path)
+        return self._closing(close, make, path)
 
-    def _member(self, kind: type, saved: Tree, path: Path) -> Later:
+    def _closing(self, close: Callable[[Any], object], make: Later, path: Path) -> Later:
+        return naming(path, lambda: close(make()))
+
+    def _fields(self, own: dict[Any, Any], saved: dict[Any, Tree], owner: str, path: Path, mode: Mode) -> Later:
+        for name in saved.keys() - own.keys():
+            self.differ((*path, name), f"is in the checkpoint, but not in {owner}")
+        settings, stored = own.get(hyperparameters.INJECTED), saved.get(hyperparameters.INJECTED)
+        if type(settings) is dict and isinstance(stored, dict) and "inner_state" in own:
+            if self.keep_hyperparameters:
+                saved = saved | {hyperparameters.INJECTED: Typed(CODE, None)}
+            elif self.may_differ:
+                self.warnings += hyperparameters.overwritten_injected(path, settings, stored, own)
+        return self._dict(own, saved, path, Mode.STRICT if mode is Mode.LOOSE else mode)
+
+    def _member(self, kind: type, value: Tree, path: Path) -> Later:
         try:
-            member = kind(bare(saved))
+            return _constant(kind(value))
         except ValueError:
-            if saved is not None:
-                return self.differ(path, f"is a {kind.__name__}, which has no value {bare(saved)!r}")
-            member = None
-        return lambda: member
+            if value is None:
+                return _constant(None)
+            return self.differ(path, f"is a {kind.__name__}, which has no value {value!r}")
 
-    def _live(self, live: Live, template: Any, saved: Tree, path: Path) -> Later:
+    def _live(self, live: Live, template: object, saved: Tree, path: Path) -> Later:
+        outer, doubts = (self._classes, self._fidelity, self._loader_decides), len(self.doubts)
+        self._classes = known_classes(template, live)
+        self._fidelity = Fidelity(layout=True, classes=self._classes, in_object=True, helpers={}, insists=True)
+        # A module says for each entry whether its loader can adapt, and nnx has no loader of its own.
+        self._loader_decides = live.kind not in ("module", "nnx")
+        try:
+            make = self._live_state(live, template, saved, path)
+        finally:
+            self._classes, self._fidelity, self._loader_decides = outer
+        if live.kind == "module" and len(self.doubts) > doubts:
+            self.doubtful_modules.add(path)
+
+        def load() -> object:
+            make()
+            return template
+
+        return naming(path, load)
+
+    def _live_state(self, live: Live, template: object, saved: Tree, path: Path) -> Later:
+        is_dict = isinstance(bare(saved), dict)
         if live.plan:
-            if type(bare(saved)) is not dict:
+            if not is_dict:
                 return self._mismatch(template, saved, path)
             if make := live.plan(self, saved, path):
                 return make
         if not self.wants_all(path) and live.kind != "nnx":
             return self.differ(path, "can only be restored whole. Name all of it in only=...")
         if live.kind in GENERATORS:
-            if type(saved) is not Typed or (saved.kind, saved.meta) != (live.kind, live.meta):
+            if not isinstance(saved, Typed) or (saved.kind, saved.meta) != (live.kind, live.meta):
                 return self.differ(path, "is not the kind of generator that was saved")
-            state = self.builder.plan(saved)
-            self.last.append(lambda: live.set(state()))
-            return lambda: template
-        own = None
-        # Asking a loader for its state would start its workers and draw a seed. Another object may have
-        # none to give before it has run, which leaves nothing to check.
-        if live.kind != "loader":
-            with contextlib.suppress(Exception):
-                own = live.get()
-        if isinstance(own, dict) and type(bare(saved)) is not dict:
+            drawn = self._build(saved, Fidelity())
+            # After whatever might draw from it.
+            self.last.append(naming(path, lambda: live.set(drawn())))
+            return _nothing
+        own = _own_state(live)
+        if isinstance(own, dict) and not is_dict:
             return self._mismatch(template, saved, path)
         mode = {"object": Mode.STRICT, "nnx": Mode.IN_PLACE}.get(live.kind, Mode.LOOSE)
-        state = self.plan(own, saved.value if type(saved) is Typed and saved.kind == live.kind else saved, path, mode)
-
-        def load() -> Any:
-            live.set(state())
-            return template
-
-        return load
+        state = self.plan(
+            own, saved.value if isinstance(saved, Typed) and saved.kind == live.kind else saved, path, mode
+        )
+        return lambda: live.set(state())
 
 
-def _alike(inner: Any, saved: Tree) -> bool:
-    if type(inner) in (list, tuple):
-        return type(saved) in (list, tuple)
-    return type(inner) is type(saved) or (type(inner) is bytes and type(saved) is Tensor)
+def _own_state(live: Live) -> object:
+    # Asking a loader for its state would start its workers and draw a seed.
+    if live.kind == "loader":
+        return None
+    try:
+        return live.get()
+    except MemoryError:
+        raise
+    except Exception:
+        return None  # An object may have none to give before it has run, which leaves nothing to check.

@@ -5,15 +5,15 @@ import decimal
 import fractions
 import math
 import uuid
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from casckpt._format.contents import Path, Tree
 from casckpt._state.adapter import Arrays, Unsupported
+from casckpt._state.collections import Unreadable
 from casckpt._state.containers import open_value
-from casckpt._state.save.capture import Walker
+from casckpt._state.save.walker import Walker
 
 _LARGEST_ARRAY = 10_000
 _AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, fractions.Fraction, uuid.UUID)
@@ -26,6 +26,7 @@ def plain_config(config: Any) -> Tree:
 
 class _ConfigWalker(Walker):
     subject = "config"
+    packs = False
 
     def bytes(self, data: bytes, path: Path) -> Tree:
         super().bytes(data, path)
@@ -37,7 +38,7 @@ class _ConfigWalker(Walker):
         return self.walk(array.tolist(), path, depth)
 
     def other(self, value: Any, path: Path, depth: int) -> Tree:
-        return self.walk(self._plain(value), path, depth)
+        return None if isinstance(value, Unreadable) else self.walk(self._plain(value), path, depth)
 
     def _plain(self, value: Any) -> Any:
         for method in ("to_dict", "model_dump"):
@@ -51,6 +52,4 @@ class _ConfigWalker(Walker):
             return value.__name__
         if callable(value) and hasattr(value, "__qualname__"):
             return f"{value.__module__}.{value.__qualname__}"
-        if isinstance(value, Sequence):
-            return list(value)
         raise Unsupported(f"a {type(value).__name__} is not data. Give it to_dict(), or pass its plain values")

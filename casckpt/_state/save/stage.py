@@ -7,7 +7,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import wait
-from typing import cast
 
 import numpy as np
 
@@ -65,7 +64,7 @@ class Stager:
             end += -end % (ALIGNMENT if blob.size >= _WORTH_A_THREAD else _ITEM_ALIGNMENT)
             starts.append(end)
             end += blob.size
-        sources = [cast(Source, blob.read) for blob in capture.blobs]
+        sources = [blob.read for blob in capture.blobs if isinstance(blob.read, Source)]
         with self._lock:
             self._training_thread = threading.current_thread()
             _unpin_queued()

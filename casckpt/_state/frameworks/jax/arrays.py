@@ -14,6 +14,7 @@ from casckpt._state.frameworks.numpy.arrays import dtype_name
 from casckpt._state.tensor_reader import TensorReader
 
 TYPES: tuple[type, ...] = (jax.Array, jax.ShapeDtypeStruct)
+OVERWRITES = False
 
 
 def _is_key(array: Any) -> bool:
@@ -77,3 +78,10 @@ def like(template: Any, saved: Tensor, reader: TensorReader) -> Later:
 
 def revive(saved: Tensor, values: np.ndarray) -> Any:
     return devices.on_cpu(saved, values)
+
+
+overwrite = like
+
+
+def arrange(array: Any, saved: Tensor, to_device: bool, near: object) -> object:
+    return array

@@ -123,7 +123,7 @@ def box_of(index: tuple[slice, ...], shape: Shape) -> Box:
 
 
 def _keyed(array: Any, saved: Tensor) -> Any:
-    return jax.random.wrap_key_data(array, impl=saved.meta["impl"]) if saved.kind == "jax.key" else array
+    return jax.random.wrap_key_data(array, impl=str(saved.meta["impl"])) if saved.kind == "jax.key" else array
 
 
 def _from_whole(saved: Tensor, values: np.ndarray, sharding: Any = None) -> Any:

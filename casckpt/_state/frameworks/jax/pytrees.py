@@ -25,12 +25,16 @@ def open(value: Any) -> Opened | None:
     keyed, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda _: next(asked, True))
     nnx = sys.modules.get("flax.nnx")
     if nnx and isinstance(value, nnx.Variable):
-        return Opened(None, keyed[0][1], lambda inner: structure.unflatten([inner]), is_box=True)
+        return Opened(None, keyed[0][1], lambda inner: jax.tree_util.tree_unflatten(structure, [inner]), is_box=True)
     children = {_name(path[0]): child for path, child in keyed}
     if len(children) < len(keyed):
         children = {index: child for index, (_, child) in enumerate(keyed)}
     names = list(children)
-    return Opened("pytree", children, lambda inner: structure.unflatten([inner[name] for name in names]), fixed=True)
+
+    def close(inner: dict[Any, Any]) -> object:
+        return jax.tree_util.tree_unflatten(structure, [inner[name] for name in names])
+
+    return Opened("pytree", children, close, fixed=True, has_static_leaves=True)
 
 
 def live(value: Any) -> Live | None:

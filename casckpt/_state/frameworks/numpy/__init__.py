@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from casckpt._format.contents import Tree
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._state.adapter import Adapter, Live, Opened
 from casckpt._state.frameworks.numpy import arrays
@@ -27,4 +28,22 @@ def _live(value: Any) -> Live | None:
     return None
 
 
-ADAPTER = Adapter(arrays, _open, _live)
+_BITS = {
+    kind.__name__: kind
+    for kind in (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
+}
+
+
+def _generator(state: Any, bits: Tree) -> np.random.Generator:
+    generator = np.random.Generator(_BITS[str(bits)]())
+    generator.bit_generator.state = state
+    return generator
+
+
+def _random_state(state: Any, bits: Tree) -> np.random.RandomState:
+    generator = np.random.RandomState(_BITS[str(bits)]())
+    generator.set_state(state)
+    return generator
+
+
+ADAPTER = Adapter(arrays, _open, _live, {"numpy.Generator": _generator, "numpy.RandomState": _random_state})

@@ -8,11 +8,12 @@ import numpy as np
 
 from casckpt._format.contents import Blob, Buffer, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._state.adapter import Later, Source, Unsupported
-from casckpt._state.boxes import Box, Shape
+from casckpt._state.adapter import STRIDES, Later, Source, Unsupported, saved_strides
+from casckpt._state.boxes import Box, Shape, outermost_first
 from casckpt._state.tensor_reader import TensorReader, flat_bytes
 
 TYPES: tuple[type, ...] = (np.ndarray, np.generic)
+OVERWRITES = False
 
 
 class ArraySource(Source):
@@ -65,7 +66,10 @@ def describe(array: Any, name: str, alone: bool) -> Tensor:
     if type(array) is not np.ndarray and hasattr(array, "mask"):
         raise Unsupported("a masked array would lose its mask. Save its .data and .mask")
     blob = Blob(name, dtype_name(array.dtype), array.nbytes, ArraySource(np.asarray(array)))
-    return Tensor.whole("numpy.scalar" if isinstance(array, np.generic) else "numpy", array.shape, blob)
+    described = Tensor.whole("numpy.scalar" if isinstance(array, np.generic) else "numpy", array.shape, blob)
+    if not array.flags.c_contiguous and 0 not in array.strides:
+        described.meta[STRIDES] = tuple(abs(stride) // array.itemsize for stride in array.strides)
+    return described
 
 
 def signature(array: Any) -> tuple[str, Shape] | None:
@@ -77,9 +81,34 @@ def revive(saved: Tensor, values: np.ndarray) -> Any:
     return values[()] if saved.kind == "numpy.scalar" else values
 
 
+def arrange(array: Any, saved: Tensor, to_device: bool = False, near: object = None) -> object:
+    strides = saved_strides(saved)
+    if not strides:
+        return array
+    order = outermost_first(strides)
+    return np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
+
+
 def placement(template: Any) -> Hashable:
     return "numpy"
 
 
 def like(template: Any, saved: Tensor, reader: TensorReader) -> Later:
-    return reader.want(saved)
+    take = reader.want(saved)
+    return (lambda: arrange(take(), saved)) if STRIDES in saved.meta else take
+
+
+def overwrite(template: Any, saved: Tensor, reader: TensorReader) -> Later:
+    """The template is written into only if there is no memory for a second array."""
+    if not template.flags.writeable or type(template) is not np.ndarray:
+        return like(template, saved, reader)
+    take = reader.want_slabs(saved)
+
+    def make() -> object:
+        for slab, values in take():
+            if not reader.is_tight:
+                return arrange(values, saved)
+            template[slab.slices()] = values
+        return template
+
+    return make

@@ -5,20 +5,25 @@ from typing import Any
 
 import torch
 
-from casckpt._state.adapter import Adapter, Live
-from casckpt._state.frameworks.torch import modules, optimizers, tensors, values
+from casckpt._state.adapter import SUBCLASS, Adapter, Live
+from casckpt._state.classes import subclasses_of
+from casckpt._state.frameworks.torch import modules, optimizers, schedulers, subclasses, tensors, values
 
 
-def _live(value: Any) -> Live | None:
+def _live(value: object) -> Live | None:
     if isinstance(value, torch.nn.Module):
         return modules.live(value)
     if isinstance(value, torch.optim.Optimizer):
         return optimizers.live(value)
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
-        return Live("scheduler", value.state_dict, value.load_state_dict)
+        return schedulers.live(value)
     if isinstance(value, torch.Generator):
         return Live("torch.Generator", value.get_state, value.set_state, value.device.type)
-    if isinstance(value, torch.utils.data.DataLoader) and hasattr(value, "load_state_dict"):
+    if (
+        isinstance(value, torch.utils.data.DataLoader)
+        and hasattr(value, "state_dict")
+        and hasattr(value, "load_state_dict")
+    ):
         return Live("loader", value.state_dict, functools.partial(_restore_loader, value))
     return None
 
@@ -30,4 +35,10 @@ def _restore_loader(loader: Any, state: Any) -> None:
     loader.state_dict()
 
 
-ADAPTER = Adapter(tensors, values.open, _live, values.REBUILD)
+def _extensions() -> list[type]:
+    return [*subclasses_of(torch.optim.Optimizer), *filter(tensors.is_wrapper_class, subclasses_of(torch.Tensor))]
+
+
+ADAPTER = Adapter(
+    tensors, values.open, _live, values.REBUILD, {SUBCLASS: subclasses.RECIPE}, modules.named_parameters, _extensions
+)

@@ -7,7 +7,7 @@ touched by the thread that saves it, and every call names that tensor's device.
 
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,7 +15,10 @@ import torch
 from casckpt._format.contents import Buffer
 from casckpt._state.adapter import Source
 from casckpt._state.boxes import Box
-from casckpt._state.frameworks.torch.dtensors import local_part
+from casckpt._state.frameworks.torch.dtensors import is_distributed, local_part
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
@@ -118,7 +121,7 @@ def source(tensor: torch.Tensor) -> Source:
     return _SOURCES.get(tensor.device.type, _CopiedSource)(tensor)
 
 
-def placed_like(template: Any, values: torch.Tensor) -> torch.Tensor:
+def placed_like(template: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """This rank's part of a tensor, moved to the device of `template` and sharded like it."""
     model = local_part(template)
     if not values.numel() and model is not template:
@@ -126,17 +129,20 @@ def placed_like(template: Any, values: torch.Tensor) -> torch.Tensor:
     elif not (model.is_cpu and model.is_contiguous()):
         # Strides too: fused optimizers need moments laid out like their parameters.
         values = torch.empty_like(model, dtype=values.dtype).copy_(values)
-    if model is template:
-        return values
-    return _on_mesh(template, values, placements=template.placements, shape=template.shape, stride=template.stride())
+    return sharded_like(template, values) if is_distributed(template) else values
 
 
-def replicated_like(template: Any, values: torch.Tensor) -> torch.Tensor:
+def sharded_like(template: "DTensor", local: torch.Tensor) -> torch.Tensor:
+    """A DTensor around this rank's `local`."""
+    return _on_mesh(template, local, placements=template.placements, shape=template.shape, stride=template.stride())
+
+
+def replicated_like(template: "DTensor", values: torch.Tensor) -> torch.Tensor:
     """A whole tensor, on every rank of the mesh of the DTensor `template`."""
     return _on_mesh(template, values.to(local_part(template).device))
 
 
-def _on_mesh(template: Any, local: torch.Tensor, **layout: Any) -> torch.Tensor:
+def _on_mesh(template: "DTensor", local: torch.Tensor, **layout: Any) -> torch.Tensor:
     """A DTensor around `local`, which stays where it is.
 
     `from_local` moves all but meta tensors to the mesh's device, which would undo FSDP's CPU offload.
@@ -146,7 +152,7 @@ def _on_mesh(template: Any, local: torch.Tensor, **layout: Any) -> torch.Tensor:
     return kind(local, empty._spec, requires_grad=False)
 
 
-def write(target: Any, values: torch.Tensor) -> Any:
+def write(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Copies this rank's part of a tensor into `target`, and returns that."""
     local = local_part(target).detach()
     if values.numel():

@@ -1,24 +1,27 @@
 """The part of a DTensor that this rank holds."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 
 from casckpt._state.adapter import Unsupported
 from casckpt._state.boxes import Box
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
 
 
-def is_distributed(tensor: Any) -> bool:
+def is_distributed(tensor: object) -> TypeGuard["DTensor"]:
     if type(tensor) in ORDINARY:
         return False
     module = sys.modules.get("torch.distributed.tensor")
     return isinstance(tensor, getattr(module, "DTensor", ()))
 
 
-def local_box(tensor: Any) -> Box:
+def local_box(tensor: "DTensor") -> Box:
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     if any(each.is_partial() for each in tensor.placements):
@@ -31,8 +34,9 @@ def local_box(tensor: Any) -> Box:
     return Box(tuple(start), tuple(shape))
 
 
-def local_part(tensor: Any) -> torch.Tensor:
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
     if not is_distributed(tensor):
         return tensor
-    local = tensor.detach().to_local()
+    with torch.no_grad():
+        local = tensor.to_local().detach()
     return local.wait() if hasattr(local, "wait") else local

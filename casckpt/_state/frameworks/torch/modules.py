@@ -1,17 +1,22 @@
 """torch's modules."""
 
+import functools
+import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
-from casckpt._format.contents import Path, Tensor, Tree, bare
-from casckpt._state.adapter import Later, Live, Mode, Planning
+from casckpt._format.contents import Path, Tensor, Tree, bare, tensors_in
+from casckpt._format.frame import typed
+from casckpt._state.adapter import Later, Live, Mode, Planning, RolledBack, Unsupported
+from casckpt._state.collections import SCALARS
 from casckpt._state.containers import saved_metadata
 from casckpt._state.frameworks.torch import devices, tensors
 from casckpt._state.frameworks.torch.dtensors import is_distributed
+from casckpt._state.memory import fits
 
 Rename = Callable[[str], str]
 
@@ -20,9 +25,24 @@ _WRAPPER_NAMES = ("module", "_orig_mod")
 
 def live(module: torch.nn.Module) -> Live:
     def plan(planner: Planning, saved: Tree, path: Path) -> Later:
-        return plan_module(planner, module, saved, path)
+        return _ModulePlan(planner, module, saved, path).load
 
-    return Live("module", lambda: _unwrapped_state(module), module.load_state_dict, plan=plan)
+    def buffers() -> set[str]:
+        # DDP lets these differ between ranks, as batch statistics do.
+        unwrap = _unwrapper(module)
+        return {unwrap(name) for name, _ in module.named_buffers(remove_duplicate=False)}
+
+    get, put = functools.partial(_unwrapped_state, module), module.load_state_dict
+    return Live("module", get, put, plan=plan, unsynchronized=buffers, owner=module)
+
+
+def named_parameters(value: object) -> list[tuple[str, object]]:
+    if not isinstance(value, torch.nn.Module):
+        return []
+    unwrap = _unwrapper(value)
+    # A tied parameter gets the same one of its names, in whatever order they were declared.
+    named = ((unwrap(name), parameter) for name, parameter in value.named_parameters(remove_duplicate=False))
+    return sorted(named, key=lambda pair: pair[0])
 
 
 def _unwrapper(root: torch.nn.Module) -> Rename:
@@ -46,7 +66,7 @@ def _as_it_is(key: str) -> str:
     return key
 
 
-def _without_wrapper_names(key: Any) -> str:
+def without_wrapper_names(key: Any) -> str:
     return ".".join(name for name in str(key).split(".") if name not in _WRAPPER_NAMES)
 
 
@@ -64,72 +84,186 @@ def _saved_names(own: Iterable[str], saved: Iterable[Any], unwrap: Rename) -> di
     names = {key: unwrap(key) for key in own}
     present = set(saved)
     # A `state_dict()` that the user took keeps its wrappers, and only the names can tell which they are.
-    spare = {_without_wrapper_names(key): key for key in present.difference(names.values())}
+    spare = {without_wrapper_names(key): key for key in present.difference(names.values())}
     for key, name in names.items():
         if name not in present:
-            names[key] = spare.pop(_without_wrapper_names(key), name)
+            names[key] = spare.pop(without_wrapper_names(key), name)
     return names
 
 
-def plan_module(planner: Planning, module: torch.nn.Module, saved: Tree, path: Path) -> Later:
-    try:
-        own = module.state_dict()
-    except Exception as error:
-        return planner.differ(path, f"cannot be restored: its state_dict() raised {error!r}")
-    entries, unwrap = bare(saved), _unwrapper(module)
-    whole = planner.wants_all(path)
-    names = _saved_names(own, entries, unwrap)
-    submodules = dict(module.named_modules(remove_duplicate=False))
-    known = set(names.values())
-    for name in entries:
-        if name not in known:
-            planner.differ((*path, name), "is in the checkpoint, but not in the module")
-    parts = {}
-    for key, name in names.items():
-        place, target = (*path, name), own[key]
-        if name not in entries:
-            planner.lacks(place)
-        elif not planner.is_array(target):
-            parts[key] = planner.plan(target, entries[name], place, Mode.LOOSE)
-        elif _resizes(submodules.get(key.rpartition(".")[0]), key, target):
-            parts[key] = planner.build(entries[name])
-        elif planner.check_array(target, entries[name], place, written=True):
-            parts[key] = _plan_weight(planner, target, entries[name])
-    if all(name == unwrap(key) for key, name in names.items()):
-        metadata = _metadata(module, saved, unwrap, _as_it_is)
-    else:
-        metadata = _metadata(module, saved, _without_wrapper_names, _without_wrapper_names)
-
-    def load() -> torch.nn.Module:
-        state: Any = OrderedDict((key, make()) for key, make in parts.items())
-        state._metadata = metadata
-        if whole:
-            module.load_state_dict(state)
+class _ModulePlan:
+    def __init__(self, planner: Planning, module: torch.nn.Module, saved: Tree, path: Path) -> None:
+        self._planner, self._module, self._path = planner, module, path
+        self._submodules = dict(module.named_modules(remove_duplicate=False))
+        self._parts: dict[str, Later] = {}
+        self._doubted: list[str] = []
+        """The keys that only the module's own loader can judge."""
+        own, entries, unwrap = module.state_dict(), typed(bare(saved), dict), _unwrapper(module)
+        self._own_keys = set(own)
+        self._nbytes = sum(tensor.nbytes for tensor in tensors_in(saved))
+        names = _saved_names(own, entries, unwrap)
+        known = set(names.values())
+        for name in entries:
+            if name not in known and self._misfit(
+                self._key_for(name), name, "is in the checkpoint, but not in the module"
+            ):
+                self._parts[self._key_for(name)] = planner.build(entries[name])
+        for key, name in names.items():
+            if name in entries:
+                self._parts[key] = self._entry(key, name, own[key], entries[name])
+            elif planner.wants_all((*path, name)):
+                self._misfit(key, name, "is not in the checkpoint")
+        if all(name == unwrap(key) for key, name in names.items()):
+            self._metadata = _metadata(module, saved, unwrap, _as_it_is)
         else:
-            module.load_state_dict(state, strict=False)
-        return module
+            self._metadata = _metadata(module, saved, without_wrapper_names, without_wrapper_names)
 
-    return load
+    @functools.cached_property
+    def _prefixes(self) -> dict[str, str]:
+        unwrap = _unwrapper(self._module)
+        return {unwrap(name): name for name in self._submodules}
 
+    def _key_for(self, name: object) -> str:
+        """A saved name that the module lacks, with the wrappers that it would have in this module."""
+        owner, _, last = str(name).rpartition(".")
+        return ".".join(filter(None, (self._prefixes.get(owner, owner), last)))
 
-def _resizes(owner: torch.nn.Module | None, key: str, target: Any) -> bool:
-    """Whether the module can be expected to load this entry in whatever shape it was saved."""
-    if key.endswith("_extra_state") or type(owner).__module__.startswith("torch.ao.q"):
+    def _has_own_loader(self, key: str) -> bool:
+        """Whether code other than torch's gets to see this entry, and may resize or create what it is for."""
+        names = key.split(".")
+        prefixes = (".".join(names[:depth]) for depth in range(len(names)))
+        loaders: list[object] = [self._module.load_state_dict]
+        for module in (self._submodules[prefix] for prefix in prefixes if prefix in self._submodules):
+            loaders += [module._load_from_state_dict, *module._load_state_dict_pre_hooks.values()]
+            loaders += module._load_state_dict_post_hooks.values()
+        origins = (str(getattr(loader, "__module__", "")) for loader in loaders)
+        return any(not origin.startswith("torch.") or origin.startswith("torch.ao.") for origin in origins)
+
+    def _misfit(self, key: str, name: object, problem: str) -> bool:
+        """Notes it, and says whether the loader is to be tried all the same."""
+        if not key.endswith("_extra_state") and not self._has_own_loader(key):
+            self._planner.differ((*self._path, name), problem)
+            return False
+        self._planner.doubt((*self._path, name), problem)
+        self._doubted.append(key)
         return True
-    if owner is None or torch.nn.parameter.is_lazy(target) or 0 not in target.shape:
-        return False
-    overrides = type(owner)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
-    return overrides or bool(owner._load_state_dict_pre_hooks)
+
+    def _entry(self, key: str, name: object, target: Any, saved: Tree) -> Later:
+        planner, place = self._planner, (*self._path, name)
+        if key.endswith("_extra_state"):
+            return planner.plan_for_loader(target, saved, place)
+        if not planner.is_array(target):
+            # The tensors inside a subclass are written in place, like any other weight.
+            return planner.plan(target, saved, place, Mode.IN_PLACE if torch.is_tensor(target) else Mode.LOOSE)
+        if torch.nn.parameter.is_lazy(target):
+            planner.check_array(target, saved, place, written=False)
+            return planner.build(saved)
+        if isinstance(saved, Tensor) and (problem := _needs_remaking(target, saved)) and self._has_own_loader(key):
+            self._misfit(key, name, problem)
+            return planner.build(saved, target)
+        if not planner.check_array(target, saved, place, written=True):
+            return planner.build(None)
+        # Short of memory, each tensor goes straight to its place, and the module then loads its own values.
+        return tensors.want_into(target, typed(saved, Tensor), planner.reader, must_write=is_distributed(target))
+
+    def load(self) -> None:
+        may_roll_back = self._doubted and not self._planner.reader.is_tight and fits(self._nbytes)
+        own = self._module.state_dict() if may_roll_back else {}
+        before = {key: value.to("cpu", copy=True) for key, value in own.items() if _has_values(value)}
+        try:
+            self._load()
+        except Exception as error:
+            if not may_roll_back or _shapes(self._module.state_dict()) != _shapes(own):
+                raise
+            for key, value in self._module.state_dict().items():
+                if key in before:
+                    devices.write(value, before[key])
+            if len(before) < len(own):
+                raise
+            raise RolledBack from error
+
+    def _load(self) -> None:
+        module = self._module
+        state: Any = OrderedDict((key, make()) for key, make in self._parts.items())
+        state._metadata, given = self._metadata, dict(state)
+        # Some modules cannot load their own state dict strictly, so the keys that are reported are judged here.
+        changes_keys = any(key not in self._own_keys or key not in given for key in self._doubted)
+        if _takes_strict(module.load_state_dict) and not (changes_keys and self._planner.wants_all(self._path)):
+            result = module.load_state_dict(state, strict=False)
+        else:
+            result = module.load_state_dict(state)
+        ignored = getattr(result, "unexpected_keys", None)
+        if ignored is None:
+            registered = {
+                name
+                for name, _ in (
+                    *module.named_parameters(remove_duplicate=False),
+                    *module.named_buffers(remove_duplicate=False),
+                )
+            }
+            ignored = [
+                key for key in given if key not in registered and key not in self._doubted and _has_values(given[key])
+            ]
+        if ignored:
+            _write_ignored(module, {key: given[key] for key in ignored if key in given})
+        if self._doubted and (
+            empty := [
+                key for key, value in module.state_dict().items() if key in given and getattr(value, "is_meta", False)
+            ]
+        ):
+            raise Unsupported(f"{empty[0]} is still on the meta device. Give it memory first, as with to_empty()")
 
 
-def _plan_weight(planner: Planning, target: Any, saved: Tensor) -> Later:
-    reader = planner.reader
-    if torch.nn.parameter.is_lazy(target):
-        return planner.build(saved)
-    # Short of memory, each tensor goes straight to its place, and the module then loads its own values.
-    take = tensors.want_local(target, saved, reader)
-    distributed = is_distributed(target)
-    return lambda: devices.write(target, take()) if reader.is_tight or distributed else take()
+def _needs_remaking(target: torch.Tensor, saved: Tensor) -> str | None:
+    if target.is_meta:
+        return "is on the meta device"
+    shape = tuple(target.shape)
+    if shape != saved.shape:
+        return f"has shape {shape}, but {saved.shape} in the checkpoint"
+    # Another dtype alone would be cast in silence, unless the tensor is only a placeholder.
+    return "is empty" if 0 in shape else None
+
+
+def _has_values(value: object) -> bool:
+    return type(value) is torch.Tensor and not value.is_meta and tensors.is_dense(value)
+
+
+def _shapes(state: Mapping[str, object]) -> dict[str, object]:
+    return {key: value.shape if _has_values(value) and torch.is_tensor(value) else None for key, value in state.items()}
+
+
+def _takes_strict(loader: Callable[..., object]) -> bool:
+    return any(
+        each.name == "strict" or each.kind is each.VAR_KEYWORD for each in inspect.signature(loader).parameters.values()
+    )
+
+
+def _write_ignored(module: torch.nn.Module, ignored: Mapping[str, Any]) -> None:
+    """Entries that a module saves but does not load, such as the scales of quantized weights.
+
+    Most are views of its memory, and can be written. One that it computes has to come out as it was saved.
+    """
+    if not (unlike := _unlike(module.state_dict(), ignored)):
+        return
+    for key, target in unlike.items():
+        if _has_values(target) and _has_values(ignored[key]) and target.shape == ignored[key].shape:
+            devices.write(target, ignored[key])
+    if unlike := _unlike(module.state_dict(), ignored):
+        raise Unsupported(
+            f"the module saves {next(iter(unlike))} but cannot load it, and its own differs from the checkpoint's. "
+            "Build the module from the same pretrained weights as before"
+        )
+
+
+def _unlike(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    def is_same(a: Any, b: Any) -> bool:
+        if not (_has_values(a) and _has_values(b)):
+            return type(a) not in SCALARS or bool(a == b)
+        return a.shape == b.shape and torch.equal(
+            *(each.cpu().contiguous().view(-1).view(torch.uint8) for each in (a, b))
+        )
+
+    return {key: own.get(key) for key, value in saved.items() if not is_same(own.get(key), value)}
 
 
 def _metadata(module: torch.nn.Module, saved: Tree, ours: Rename, theirs: Rename) -> dict[str, Any]:

@@ -1,21 +1,25 @@
 """torch's dense tensors. See `adapter.Arrays`."""
 
 import ctypes
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from casckpt._format.contents import Blob, Piece, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._state.adapter import SHARDED, Later, Unsupported
-from casckpt._state.boxes import Shape
+from casckpt._state.adapter import DEVICE, SHARDED, STRIDES, Later, Unsupported, saved_strides
+from casckpt._state.boxes import Shape, outermost_first
 from casckpt._state.frameworks.torch import devices
 from casckpt._state.frameworks.torch.dtensors import ORDINARY, is_distributed, local_box, local_part
 from casckpt._state.tensor_reader import TensorReader, flat_bytes
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 TYPES: tuple[type, ...] = (torch.Tensor,)
+OVERWRITES = True
 
 DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if type(each) is torch.dtype}
 _STORABLE = {dtype: name for name, dtype in DTYPES.items() if name in ITEM_SIZES}
@@ -26,6 +30,8 @@ SPARSE_PARTS = {
 }
 
 _WORTH_ADOPTING = 1 << 16
+# A slice gets its gaps back only if the memory that it spans is at most this many times its own.
+_WIDEST_SPAN = 64
 
 
 def _dtype_name(tensor: torch.Tensor) -> str:
@@ -55,7 +61,7 @@ def _blob(tensor: torch.Tensor, name: str) -> Blob:
     return Blob(name, _dtype_name(tensor), size, devices.source(tensor))
 
 
-def identity(tensor: Any) -> Hashable:
+def identity(tensor: torch.Tensor) -> Hashable:
     # By memory, since `state_dict` gives tied weights as separate objects.
     local = local_part(tensor)
     if type(local) not in ORDINARY or local.is_nested or local.is_mkldnn or not (address := local.data_ptr()):
@@ -64,12 +70,16 @@ def identity(tensor: Any) -> Hashable:
     return (address, local.device, local.dtype, local.shape, local.stride(), *flags)
 
 
-def describe(tensor: Any, name: str, alone: bool) -> Tensor:
+def describe(tensor: torch.Tensor, name: str, alone: bool) -> Tensor:
     if is_distributed(tensor):
         described = _describe_shard(tensor, name, alone)
     else:
         blob = _blob(tensor, name)
         described = Tensor.whole("torch", tuple(tensor.shape), blob)
+        if not tensor.is_contiguous() and 0 not in tensor.stride():
+            described.meta[STRIDES] = tensor.stride()
+        if not tensor.is_cpu:
+            described.meta[DEVICE] = tensor.device.type
     if tensor.requires_grad:
         described.meta["requires_grad"] = True
     if type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter):
@@ -77,7 +87,7 @@ def describe(tensor: Any, name: str, alone: bool) -> Tensor:
     return described
 
 
-def _describe_shard(tensor: Any, name: str, alone: bool) -> Tensor:
+def _describe_shard(tensor: "DTensor", name: str, alone: bool) -> Tensor:
     box, place = local_box(tensor), tensor.device_mesh.get_coordinate()
     if alone and box.size != tensor.numel():
         raise Unsupported("other ranks hold parts of this DTensor. Save it on all, without group=None")
@@ -90,8 +100,8 @@ def _describe_shard(tensor: Any, name: str, alone: bool) -> Tensor:
     return Tensor(_dtype_name(tensor), tuple(tensor.shape), "torch", pieces, {SHARDED: True})
 
 
-def signature(tensor: Any) -> tuple[str, Shape] | None:
-    if torch.nn.parameter.is_lazy(tensor):
+def signature(tensor: torch.Tensor) -> tuple[str, Shape] | None:
+    if type(tensor) not in ORDINARY and torch.nn.parameter.is_lazy(tensor):
         return None
     _check_has_values(local_part(tensor))
     return _dtype_name(tensor), tuple(tensor.shape)
@@ -108,43 +118,107 @@ def from_numpy(values: np.ndarray, dtype: str) -> torch.Tensor:
 
 def _with_flags(tensor: torch.Tensor, saved: Tensor) -> torch.Tensor:
     requires_grad = bool(saved.meta.get("requires_grad"))
+    if requires_grad and not (tensor.is_floating_point() or tensor.is_complex()):
+        raise ValueError("a tensor of integers cannot require a gradient")
     if saved.meta.get("parameter"):
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def revive(saved: Tensor, values: np.ndarray) -> Any:
+def revive(saved: Tensor, values: np.ndarray) -> object:
     return _with_flags(from_numpy(values, saved.dtype), saved) if saved.dtype in DTYPES else values
 
 
-def want_local(template: Any, saved: Tensor, reader: TensorReader) -> Later:
+def arrange(array: object, saved: Tensor, to_device: bool, near: object) -> object:
+    if not isinstance(array, torch.Tensor):
+        return array
+    tensor, kind = array.detach(), saved.meta.get(DEVICE)
+    if to_device and isinstance(kind, str):
+        if isinstance(near, torch.Tensor) and not near.is_meta:
+            tensor = tensor.to(near.device)
+        elif kind in ("cuda", "mps", "xpu") and hasattr(torch, kind) and getattr(torch, kind).is_available():
+            tensor = tensor.to(kind)
+    return _with_flags(_laid_out(tensor, saved), saved)
+
+
+def _laid_out(tensor: torch.Tensor, saved: Tensor) -> torch.Tensor:
+    """Kernels are chosen by strides, so another layout would change the last bits of later results."""
+    strides = saved_strides(saved)
+    if not strides or not tensor.numel():
+        return tensor
+    order, span, is_disjoint = outermost_first(strides), 1, True
+    for dimension in reversed(order):
+        is_disjoint &= tensor.shape[dimension] == 1 or strides[dimension] >= span
+        span += (tensor.shape[dimension] - 1) * strides[dimension]
+    if is_disjoint and span <= _WIDEST_SPAN * tensor.numel():
+        return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    return tensor.permute(order).contiguous().permute(np.argsort(order).tolist())
+
+
+def want_local(template: torch.Tensor, saved: Tensor, reader: TensorReader) -> Callable[[], torch.Tensor]:
     take = reader.want(saved, local_box(template) if is_distributed(template) else None)
     return lambda: from_numpy(take(), saved.dtype)
 
 
-def placement(template: Any) -> Hashable:
+def placement(template: torch.Tensor) -> Hashable:
     return (template.device_mesh, template.placements) if is_distributed(template) else template.device
 
 
-def like(template: Any, saved: Tensor, reader: TensorReader) -> Later:
+def like(template: torch.Tensor, saved: Tensor, reader: TensorReader) -> Later:
+    if is_distributed(template):
+        return laid_out_like(template, saved, reader)
     take = want_local(template, saved, reader)
+    return lambda: _with_flags(_laid_out(take().to(template.device), saved), saved)
+
+
+def laid_out_like(template: torch.Tensor, saved: Tensor, reader: TensorReader, outgoing: object = None) -> Later:
+    """With the template's strides too. If memory is tight, it reuses the tensor `outgoing` that it is to replace."""
+    if type(outgoing) is torch.Tensor and type(template) in ORDINARY and not outgoing.is_meta:
+        is_alike = signature(outgoing) == (saved.dtype, saved.shape) and outgoing.stride() == template.stride()
+        if is_alike and not outgoing.is_set_to(template):
+            reuse = want_into(outgoing, saved, reader, must_write=False)
+            return lambda: _with_flags(reuse() if reader.is_tight else devices.placed_like(template, reuse()), saved)
+    take = want_local(template, saved, reader)
+    return lambda: _with_flags(devices.placed_like(template, take()), saved)
+
+
+def want_into(
+    target: torch.Tensor, saved: Tensor, reader: TensorReader, *, must_write: bool
+) -> Callable[[], torch.Tensor]:
+    """Writes into `target` and gives that. Unless it must, or memory is tight, it gives the values instead."""
+    take = reader.want_slabs(saved, local_box(target) if is_distributed(target) else None)
 
     def make() -> torch.Tensor:
-        return _with_flags(devices.placed_like(template, take()), saved)
+        for slab, values in take():
+            tensor = from_numpy(values, saved.dtype)
+            if not must_write and not reader.is_tight:
+                return tensor
+            devices.write(local_part(target).detach()[slab.slices()] if reader.is_tight else target, tensor)
+        return target
 
     return make
 
 
-def overwrite(target: Any, saved: Tensor, reader: TensorReader) -> Later:
-    take = want_local(target, saved, reader)
-    return lambda: devices.write(target, take())
+def overwrite(template: torch.Tensor, saved: Tensor, reader: TensorReader) -> Later:
+    return want_into(template, saved, reader, must_write=True)
 
 
-def is_dense(tensor: Any) -> bool:
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether it is of a subclass that keeps its values in other tensors."""
+    return is_wrapper_class(type(tensor)) and not tensor.is_nested
+
+
+def is_wrapper_class(kind: type) -> bool:
+    if not issubclass(kind, torch.Tensor) or not hasattr(kind, "__tensor_flatten__"):
+        return False
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
     if tensor.layout is torch.strided:
-        return not tensor.is_quantized
+        return not tensor.is_quantized and (type(tensor) in ORDINARY or not is_wrapper(local_part(tensor)))
     return short_name(tensor.layout) not in SPARSE_PARTS
 
 
-def short_name(constant: Any) -> str:
+def short_name(constant: object) -> str:
     return str(constant).removeprefix("torch.")

@@ -7,27 +7,31 @@ import torch
 
 from casckpt._format.contents import Tree
 from casckpt._state.adapter import Opened, Unsupported
-from casckpt._state.frameworks.torch.tensors import DTYPES, SPARSE_PARTS, short_name
+from casckpt._state.frameworks.torch import subclasses
+from casckpt._state.frameworks.torch.dtensors import local_part
+from casckpt._state.frameworks.torch.tensors import DTYPES, SPARSE_PARTS, is_wrapper, short_name
 
 
-def open(value: Any) -> Opened | None:
+def open(value: object) -> Opened | None:
     kind: str
-    inner: Any
+    inner: object
     if isinstance(value, torch.Size):
         kind, inner = "torch.Size", tuple(value)
     elif isinstance(value, torch.dtype | torch.device | torch.qscheme):
         kind, inner = f"torch.{type(value).__name__}", short_name(value)
     elif not isinstance(value, torch.Tensor):
         return None
+    elif is_wrapper(local_part(value)):
+        return subclasses.open(value)
     elif value.is_quantized:
         kind, inner = "torch.quantized", _quantized_parts(value)
     else:
         layout = short_name(value.layout)
-        inner = {name.lstrip("_"): getattr(value.detach(), name)() for name in SPARSE_PARTS[layout]}
+        parts = {name.lstrip("_"): getattr(value.detach(), name)() for name in SPARSE_PARTS[layout]}
         coalesced = value.is_sparse and value.is_coalesced()
         kind, inner = (
             "torch.sparse",
-            inner | {"layout": layout, "shape": tuple(value.shape), "coalesced": coalesced},
+            parts | {"layout": layout, "shape": tuple(value.shape), "coalesced": coalesced},
         )
     return Opened(kind, inner, lambda restored: REBUILD[kind](restored, None))
 
@@ -55,9 +59,18 @@ def _sparse(parts: dict[str, Any], meta: Tree) -> torch.Tensor:
     layout = parts["layout"]
     arguments = [*(parts[name.lstrip("_")] for name in SPARSE_PARTS[layout]), parts["shape"]]
     # Unchecked indices would let a stored file corrupt memory.
-    if layout == "sparse_coo":
-        return torch.sparse_coo_tensor(*arguments, is_coalesced=parts["coalesced"], check_invariants=True)
-    return torch.sparse_compressed_tensor(*arguments, layout=getattr(torch, layout), check_invariants=True)
+    try:
+        if layout == "sparse_coo":
+            return torch.sparse_coo_tensor(*arguments, is_coalesced=parts["coalesced"], check_invariants=True)
+        return torch.sparse_compressed_tensor(*arguments, layout=getattr(torch, layout), check_invariants=True)
+    except RuntimeError as error:
+        if "allocate" in str(error):
+            raise
+        raise ValueError(str(error)) from None
+
+
+def _generator(state: torch.Tensor, device: Tree) -> torch.Generator:
+    return torch.Generator(str(device)).set_state(state)
 
 
 _QSCHEMES = {short_name(each): each for each in vars(torch).values() if type(each) is torch.qscheme}
@@ -68,4 +81,5 @@ REBUILD: dict[str, Callable[[Any, Tree], Any]] = {
     "torch.qscheme": lambda value, meta: _QSCHEMES[value],
     "torch.quantized": _quantized,
     "torch.sparse": _sparse,
+    "torch.Generator": _generator,
 }

@@ -1,0 +1,168 @@
+"""Instances as their fields, and the few classes that may be filled from a checkpoint without a template.
+
+A checkpoint names a class but never gets it imported or called. The name is looked up among classes that are
+loaded already, an empty instance is allocated, and the fields are put straight into it.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from casckpt._state.adapter import Opened, Recipe
+
+# Python, `copy` or an optimizer's loader would run these on an instance, without the program asking for it.
+_HOOKS = frozenset(
+    f"__{name}__"
+    for name in (
+        *("new", "del", "call", "iter", "getattr", "getattribute"),
+        *("reduce", "reduce_ex", "getstate", "setstate", "copy", "deepcopy"),
+    )
+)
+# These hold thousands of classes, and none that their own objects need back without a template.
+_NOT_OWN_PACKAGES = frozenset({*sys.stdlib_module_names, "torch", "jax", "numpy", "casckpt"}) - {"__main__"}
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def is_namedtuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields")
+
+
+def _find_slots(kind: type) -> dict[str, types.MemberDescriptorType]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType)}
+
+
+_slots: Callable[[type], dict[str, types.MemberDescriptorType]] = functools.lru_cache(256)(_find_slots)
+
+
+def fields_of(value: object) -> dict[str, object]:
+    fields = dict(getattr(value, "__dict__", ()))
+    for name, slot in _slots(type(value)).items():
+        with contextlib.suppress(AttributeError):
+            fields[name] = slot.__get__(value)
+    return fields
+
+
+def with_fields(made: object, fields: Mapping[str, object]) -> object:
+    """Sets them without going through a property or `__setattr__`."""
+    slots = _slots(type(made))
+    for name, value in fields.items():
+        if name in slots:
+            slots[name].__set__(made, value)
+        else:
+            vars(made)[name] = value
+    return made
+
+
+def is_plain(kind: type) -> bool:
+    """Whether an instance is no more than its fields, and does nothing until the program calls it."""
+    bases = (base for base in kind.__mro__ if base is not object and base is not tuple)
+    hooks = (vars(base)[name] for base in bases for name in _HOOKS.intersection(vars(base)))
+    # Those that `namedtuple` and `dataclass` generate are harmless.
+    origins = (str(getattr(getattr(hook, "__func__", hook), "__module__", "")) for hook in hooks)
+    return all(origin == "dataclasses" or origin.startswith("namedtuple_") for origin in origins)
+
+
+def _make_instance(kind: Any, fields: Mapping[str, object], meta: Mapping[str, Any]) -> object:
+    if is_namedtuple(kind):
+        return tuple.__new__(kind, [fields[name] for name in kind._fields])
+    return with_fields(object.__new__(kind), fields)
+
+
+def _is_record(kind: type) -> bool:
+    return (is_namedtuple(kind) or dataclasses.is_dataclass(kind)) and is_plain(kind)
+
+
+def _is_ordinary_enum(kind: type) -> bool:
+    # Looking a member up would run a `_missing_` of the class's own.
+    return issubclass(kind, enum.Enum) and kind._missing_.__module__ == "enum"
+
+
+RECIPES = {
+    "enum": Recipe(_is_ordinary_enum, lambda kind, value, meta: enum.Enum.__new__(kind, value)),
+    "fields": Recipe(_is_record, _make_instance),
+    "instance": Recipe(is_plain, _make_instance, needs_class=True),
+}
+
+
+def open_instance(value: object) -> Opened | None:
+    """Any instance of an ordinary Python class. None if it has state that is not in its fields."""
+    kind: Any = type(value)
+    if kind is object or (kind.__reduce_ex__, kind.__reduce__) != (object.__reduce_ex__, object.__reduce__):
+        return None
+    try:
+        _, arguments, state, *items = tuple(value.__reduce_ex__(2))
+        object.__new__(kind)
+    except TypeError:
+        return None
+    if arguments != (kind,) or any(items):
+        return None
+    if hasattr(kind, "__setstate__"):
+        return Opened("instance", state, functools.partial(_with_state, kind), recipe=RECIPES["instance"])
+    # `__getstate__` may leave out fields, such as a lock. They stay the template's.
+    fields = state if type(state) is dict else fields_of(value)
+    left_out = {name: field for name, field in fields_of(value).items() if name not in fields}
+
+    def close(inner: dict[str, object]) -> object:
+        return with_fields(object.__new__(kind), left_out | inner)
+
+    return Opened("instance", dict(fields), close, recipe=RECIPES["instance"])
+
+
+def _with_state(kind: Any, state: object) -> object:
+    made = object.__new__(kind)
+    made.__setstate__(state)
+    return made
+
+
+def subclasses_of(kind: type) -> Iterator[type]:
+    """Those that are loaded, at any depth."""
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in subclasses:
+        yield subclass
+        yield from subclasses_of(subclass)
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
+
+
+class KnownClasses:
+    """The classes that a checkpoint may name in one place: records, and those in the packages of the `owners`."""
+
+    def __init__(self, owners: Iterable[type] = ()) -> None:
+        self._seen = {class_name(kind): kind for kind in set(owners)}
+        bases = (base for kind in self._seen.values() for base in kind.__mro__)
+        self._packages = {_package(base.__module__) for base in bases} - _NOT_OWN_PACKAGES
+
+    def add(self, kind: type) -> None:
+        """For a class that the template has an instance of."""
+        self._seen[class_name(kind)] = kind
+
+    def find(self, name: str, recipe: Recipe) -> type | None:
+        kind = self._seen.get(name) or self._loaded(name, recipe)
+        return kind if kind and recipe.accepts(kind) else None
+
+    def _loaded(self, name: str, recipe: Recipe) -> type | None:
+        module, _, qualified = name.partition(":")
+        found: object = sys.modules.get(module)
+        for part in qualified.split("."):
+            # Not `getattr`, on which a lazy module would import.
+            is_namespace = issubclass(type(found), type | types.ModuleType)
+            found = inspect.getattr_static(found, part, None) if is_namespace else None
+        if not issubclass(type(found), type) or not isinstance(found, type):
+            return None
+        if _package(found.__module__) in self._packages:
+            return found
+        # Records may also come from the script itself, and a namedtuple from anywhere.
+        is_harmless = is_namedtuple(found) or found.__module__ in ("__main__", "__mp_main__")
+        return found if is_harmless and not recipe.needs_class else None

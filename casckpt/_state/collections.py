@@ -1,0 +1,102 @@
+"""Mappings and sequences of any class: their items, and how to make another like them."""
+
+import contextlib
+import copy
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Iterable, Mapping, MutableMapping, MutableSequence, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from casckpt._format.contents import Tree
+from casckpt._state.adapter import Opened, Unsupported
+
+SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+FACTORIES = {factory.__name__: factory for factory in (int, float, str, list, dict, set)}
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands for an item that its container lists but does not give, such as an unset value in a config."""
+
+    error: Exception | None
+    """None if the container says itself that it has no value there."""
+
+
+def _read(container: Any, key: object) -> object:
+    try:
+        return container[key]
+    except MemoryError:
+        raise
+    except Exception as error:
+        return Unreadable(None if isinstance(container, Mapping) and key not in container else error)
+
+
+def open_mapping(mapping: Mapping[Any, Any]) -> Opened:
+    kind: str | None = None
+    meta: Tree = None
+    if isinstance(mapping, OrderedDict):
+        kind, versions = "OrderedDict", vars(mapping).get("_metadata")
+        meta = versions and dict(versions)
+    elif isinstance(mapping, Counter):
+        kind = "Counter"
+    elif isinstance(mapping, defaultdict):
+        kind = "defaultdict"
+        meta = next((name for name, factory in FACTORIES.items() if factory is mapping.default_factory), None)
+    items = dict(mapping.items()) if isinstance(mapping, dict) else {key: _read(mapping, key) for key in mapping}
+    return Opened(kind, items, lambda inner: _remade(mapping, items, inner), meta)
+
+
+def open_sequence(sequence: Sequence[Any]) -> Opened:
+    if isinstance(sequence, list | tuple | deque):
+        items = tuple(sequence) if isinstance(sequence, tuple) else list(sequence)
+    else:
+        items = [_read(sequence, index) for index in range(len(sequence))]
+    kind, meta = ("deque", sequence.maxlen) if isinstance(sequence, deque) else (None, None)
+    return Opened(kind, items, lambda inner: _remade(sequence, items, inner), meta)
+
+
+def _remade(template: Any, before: Any, after: Any) -> object:
+    """A container like `template`, whose items are `before`, with the items `after`."""
+    if type(template) is deque:
+        return deque(after, template.maxlen)
+    # Editing a copy keeps what the container has beside its items. One that refuses is constructed instead.
+    if isinstance(template, MutableMapping | MutableSequence):
+        with contextlib.suppress(Exception):
+            return _edited(_copied(template, before), before, after)
+    if isinstance(after, dict):
+        after = {key: value for key, value in after.items() if not isinstance(value, Unreadable)}
+    with contextlib.suppress(Exception):
+        made = type(template)(after)
+        if len(made) == len(after):
+            return made
+    raise Unsupported(f"a {type(template).__name__} can neither be copied and changed, nor made from its items")
+
+
+def _copied(template: Any, items: Any) -> Any:
+    if isinstance(template, dict | list):
+        return copy.copy(template)
+    # A shallow copy would share the storage inside it. The items themselves need no copy.
+    values: Iterable[object] = items.values() if isinstance(items, dict) else items
+    return copy.deepcopy(template, {id(item): item for item in values if not isinstance(item, Mapping | Sequence)})
+
+
+def _edited(made: Any, before: Any, after: Any) -> object:
+    """Leaves unchanged items alone: in a config, they may be unset or refer to others."""
+    if not isinstance(after, dict):
+        if len(after) != len(before):
+            while made:
+                made.pop()
+            made.extend(after)
+            return made
+        before, after = dict(enumerate(before)), dict(enumerate(after))
+    elif isinstance(made, dict) or list(before) != list(after)[: len(before)]:
+        made.clear()
+        before = {}
+    for key, value in after.items():
+        if not isinstance(value, Unreadable) and (key not in before or not _is_same(before[key], value)):
+            made[key] = value
+    return made
+
+
+def _is_same(a: object, b: object) -> bool:
+    return a is b or (type(a) in SCALARS and type(a) is type(b) and repr(a) == repr(b))

@@ -1,0 +1,366 @@
+"""One pass over a live value, which gives its tree."""
+
+import functools
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from casckpt._base.errors import CasckptError, CasckptWarning, UsageError, warn
+from casckpt._base.tokens import holds_token, redact
+from casckpt._format.contents import MAX_DEPTH, Blob, Path, Tensor, Tree, Typed, path_text, tensors_in
+from casckpt._state.adapter import CODE, SHARDED, SUBCLASS, Arrays, Live, Opened, Unsupported
+from casckpt._state.classes import KnownClasses, class_name, is_namedtuple, is_plain, open_instance
+from casckpt._state.collections import SCALARS, Unreadable
+from casckpt._state.containers import (
+    GENERATORS,
+    PerRank,
+    as_live,
+    is_optimizer_state,
+    known_classes,
+    library_classes,
+    open_value,
+    parameter_names,
+    plain_key,
+)
+from casckpt._state.frameworks.numpy.arrays import ArraySource
+from casckpt._state.frameworks.registry import Frameworks
+from casckpt._state.ranks import ON_RANK_0, layout, sample
+from casckpt._state.save import packing
+
+REPLICATED = ("module", "optimizer")
+_LONGEST_INLINE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class _Surroundings:
+    """What lies around a value decides whether it can come back."""
+
+    classes: KnownClasses = field(default_factory=KnownClasses)
+    owner: object = None
+    """The live object whose state this is."""
+    owner_kind: str | None = None
+    """Also set in an optimizer's state or a tensor subclass that no live object holds."""
+    has_template: bool = True
+    """False in what a fresh program starts empty: a deque, or an optimizer's state."""
+    allows_code: bool = False
+    has_static_leaves: bool = False
+    per_rank: bool = False
+    packs_below: int = 0
+    """Only containers with a longer path are packed, since `resume` has to see the keys of the others."""
+
+
+class Walker:
+    """`depth` counts the tree's nodes from 1 at its root."""
+
+    subject = "state"
+    packs = True
+
+    def __init__(self, rank: int = 0, ranks: int = 1, check: bool = False) -> None:
+        self.frameworks = Frameworks()
+        self._rank, self._alone, self._check = rank, ranks == 1, check
+        # Merging the ranks may add a level.
+        self._deepest = MAX_DEPTH - (ranks > 1)
+        self._root: object = None
+        # Holding each array keeps its identity from passing to another.
+        self._seen: dict[Hashable, tuple[Tensor, object]] = {}
+        self._open: set[int] = set()
+        self._helpers: dict[int, tuple[int, object]] = {}
+        """For each helper object, by its `id`: its number, and itself to keep that `id` taken."""
+        self._texts: list[str] = []
+        self._redacting = False
+        self._around = _Surroundings()
+        self._shards = 0
+        self._optimizers: list[tuple[Typed, Live]] = []
+        self._warnings: dict[str, Path] = {}
+        self._tried_closing: set[type] = set()
+        self._in_replicas: set[Tensor] = set()
+        self.replicated: set[Tensor] = set()
+        """What rank 0 saves for all."""
+
+    def root(self, value: object) -> Tree:
+        self._root = value
+        tree = self.walk(value, (), 1)
+        # One search of all the text, since a token is rare and a search has a high fixed cost.
+        if _holds_token("\n".join(self._texts)):
+            self._redacting, self._seen, self._optimizers = True, {}, []
+            tree = self.walk(value, (), 1)
+        # Only now, as an optimizer may come before its module.
+        for node, live in self._optimizers:
+            if all(map(self._is_in_replica, live.parameters)):
+                self._replicate(node, live)
+        for problem, path in self._warnings.items():
+            warn(f"{self._place(path)} {problem}")
+        return tree
+
+    def walk(self, value: Any, path: Path, depth: int) -> Tree:
+        kind = type(value)
+        try:
+            if depth > self._deepest:
+                raise Unsupported(f"it is nested more than {MAX_DEPTH} levels deep. Flatten it")
+            if kind in SCALARS:
+                if kind is str:
+                    return self._text(value, path)
+                return self.bytes(value, path) if kind is bytes else value
+            if adapter := self.frameworks.of_array(value):
+                return self.array(adapter, value, path, depth)
+            if id(value) in self._open:
+                if value is self._around.owner:
+                    return self._code(path)
+                raise Unsupported("it contains itself. Remove the cycle")
+            self._open.add(id(value))
+            try:
+                return self._container(value, path, depth)
+            finally:
+                self._open.remove(id(value))
+        except Unsupported as reason:
+            raise UsageError(f"cannot save {self._place(path)}: {reason}") from None
+        except (CasckptError, CasckptWarning, MemoryError):
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"cannot save {self._place(path)}: reading this {kind.__name__} raised {type(error).__name__}: {error}"
+            ) from error
+
+    def warn(self, path: Path, problem: str) -> None:
+        """Once for each problem, at the end."""
+        self._warnings.setdefault(problem, path)
+
+    def _caution(self, path: Path, problem: str) -> None:
+        if self._check:
+            self.warn(path, problem)
+
+    def _place(self, path: Path) -> str:
+        return self.subject + "".join(f"[{key!r}]" for key in path[:12]) + "..." * (len(path) > 12)
+
+    def _walk_in(self, around: _Surroundings, value: object, path: Path, depth: int) -> Tree:
+        outer, self._around = self._around, around
+        try:
+            return self.walk(value, path, depth)
+        finally:
+            self._around = outer
+
+    def _container(self, value: Any, path: Path, depth: int) -> Tree:
+        kind, walk, below = type(value), self.walk, depth + 1
+        if kind not in packing.CONTAINERS:
+            return self.other(value, path, depth)
+        if len(value) >= packing.FEWEST_ITEMS and self._may_pack(path, depth) and (packed := self.pack(value, path)):
+            return packed
+        if kind is list or kind is tuple:
+            items = [walk(child, (*path, index), below) for index, child in enumerate(value)]
+            return items if kind is list else tuple(items)
+        keys = self._keys(value, path, below)
+        if kind is not dict:
+            return set(keys) if kind is set else frozenset(keys)
+        entries = zip(keys, value.values(), strict=True)
+        if not is_optimizer_state(value):
+            return {key: walk(child, (*path, key), below) for key, child in entries}
+        options = replace(self._owned_by("optimizer"), packs_below=MAX_DEPTH)
+        moments = replace(options, has_template=False)
+        return {
+            key: self._walk_in(moments if key == "state" else options, child, (*path, key), below)
+            for key, child in entries
+        }
+
+    def _owned_by(self, kind: str) -> _Surroundings:
+        around = self._around
+        return around if around.owner_kind else replace(around, classes=self._library_classes, owner_kind=kind)
+
+    @functools.cached_property
+    def _library_classes(self) -> KnownClasses:
+        return library_classes(self.frameworks)
+
+    def _may_pack(self, path: Path, depth: int) -> bool:
+        return self.packs and len(path) > self._around.packs_below and depth + packing.ADDED_DEPTH <= self._deepest
+
+    def pack(self, container: Collection[object], path: Path) -> Tree:
+        """None if it cannot be packed."""
+        return packing.pack(container, path_text(path), functools.partial(self._as_record, path))
+
+    def _as_record(self, path: Path, value: object) -> dict[str, Tree] | None:
+        """What to store about the class of a packed item, if the item is just its fields."""
+        if not is_plain(type(value)) or as_live(value, self.frameworks):
+            return None
+        opened = open_value(value, self.frameworks) or (open_instance(value) if self._around.owner_kind else None)
+        if not opened or opened.kind not in ("fields", "instance"):
+            return None
+        if not is_namedtuple(type(value)) and list(opened.inner) != list(getattr(value, "__dict__", ())):
+            return None
+        self._check_class(value, opened, path, self._around)
+        return {"kind": opened.kind, "class": class_name(type(value))}
+
+    def _keys(self, given: Collection[object], path: Path, depth: int) -> list[Tree]:
+        keys = [self._key(key, path, depth) for key in given]
+        if len(set(keys)) < len(keys):
+            raise Unsupported("two of its keys are the same once stored as plain values. Rename one")
+        return keys
+
+    def _key(self, given: object, path: Path, depth: int) -> Tree:
+        key = given if type(given) is str else plain_key(given, self._deepest - depth)
+        if isinstance(key, str):
+            return self._text(key, path)
+        if isinstance(key, (tuple, frozenset)):
+            return type(key)(self._key(part, path, depth) for part in key)
+        return key
+
+    def _text(self, text: str, path: Path) -> str:
+        if not self._redacting:
+            self._texts.append(text)
+        elif _holds_token(text):
+            warn(f"an access token in {path_text((self.subject, *path))} was saved as '<token>'")
+            return redact(text)
+        return text
+
+    def bytes(self, data: bytes, path: Path) -> Tree:
+        if holds_token(data):
+            raise Unsupported("these bytes hold an access token. Remove it")
+        if len(data) <= _LONGEST_INLINE_BYTES:
+            return data
+        source = ArraySource(np.frombuffer(data, np.uint8))
+        return Tensor.whole("bytes", (len(data),), Blob(path_text(path), "uint8", len(data), source))
+
+    def array(self, adapter: Arrays, array: Any, path: Path, depth: int) -> Tree:
+        identity = adapter.identity(array)
+        seen = self._seen.get(identity)
+        if seen is None:
+            seen = self._seen[identity] = adapter.describe(array, path_text(path), self._alone), array
+        self._shards += SHARDED in seen[0].meta
+        return seen[0]
+
+    def other(self, value: Any, path: Path, depth: int) -> Tree:
+        around = self._around
+        if isinstance(value, Unreadable):
+            if value.error:
+                self.warn(path, f"was not saved, as reading it raised {type(value.error).__name__}: {value.error}")
+            return Typed(CODE, None)
+        if live := as_live(value, self.frameworks):
+            if not around.has_template and not (around.owner_kind and live.kind in GENERATORS):
+                self._caution(path, f"is a {type(value).__name__}, which resumes only into a template that has one")
+            return self.live(value, live, path, depth)
+        if opened := open_value(value, self.frameworks):
+            return self._opened(value, opened, path, depth)
+        may_stay = around.has_static_leaves or (around.allows_code and (callable(value) or type(value) is object))
+        is_function = callable(value) and hasattr(value, "__name__")
+        if (around.owner_kind or around.has_static_leaves) and not is_function and (opened := open_instance(value)):
+            try:
+                return self._opened(value, opened, path, depth)
+            except UsageError:
+                if not may_stay:
+                    raise
+        if may_stay:
+            return self._code(path)
+        if is_function:
+            advice = "If it is part of a state_dict(), put the object itself into the state. If not, leave it out"
+        else:
+            advice = "Give it state_dict() and load_state_dict(), save its plain values instead, or leave it out"
+        raise Unsupported(f"a {type(value).__name__} is not data. {advice}")
+
+    def _code(self, path: Path) -> Tree:
+        if not self._around.has_template:
+            self._caution(path, "is code, which is not saved. It resumes as None unless the template has it")
+        return Typed(CODE, None)
+
+    def _opened(self, value: object, opened: Opened, path: Path, depth: int) -> Tree:
+        around, meta = self._owned_by(SUBCLASS) if opened.kind == SUBCLASS else self._around, opened.meta
+        if opened.recipe:
+            self._check_class(value, opened, path, around)
+            meta = {"class": class_name(type(value)), **(meta if isinstance(meta, dict) else {})}
+            if opened.recipe.needs_class and around.owner_kind:
+                meta["number"] = self._helpers.setdefault(id(value), (len(self._helpers), value))[0]
+        elif self._check and type(value) not in self._tried_closing and isinstance(value, Collection):
+            self._tried_closing.add(type(value))
+            self._try_closing(value, opened, path)
+        inside = replace(
+            around,
+            has_template=around.has_template and opened.kind != "deque",
+            allows_code=around.allows_code or opened.fixed,
+            has_static_leaves=around.has_static_leaves or opened.has_static_leaves,
+            per_rank=around.per_rank or isinstance(value, PerRank),
+            packs_below=max(around.packs_below, len(path)) if opened.fixed else around.packs_below,
+        )
+        tree = self._walk_in(inside, opened.inner, path, depth + (opened.kind is not None))
+        return Typed(opened.kind, tree, self._meta(meta, path, depth)) if opened.kind else tree
+
+    def _try_closing(self, value: object, opened: Opened, path: Path) -> None:
+        # Only mappings and sequences are made in a way that is guessed.
+        if opened.kind is None:
+            try:
+                opened.close(opened.inner)
+            except Unsupported as reason:
+                self._caution(path, f"can be loaded but not resumed: {reason}. Save a dict or a list instead")
+
+    def _check_class(self, value: object, opened: Opened, path: Path, around: _Surroundings) -> None:
+        """Refuses, or warns of, an instance that could not be made again if the template lacked it."""
+        recipe, name = opened.recipe, type(value).__name__
+        assert recipe
+        if not (recipe.needs_class or self._check) or around.classes.find(class_name(type(value)), recipe):
+            return
+        if around.has_template:
+            # Any other object may get its helpers only as it runs.
+            if recipe.needs_class and around.owner_kind == "object" and not (around.has_static_leaves or opened.update):
+                self._caution(path, f"is a {name}, which resumes only if its owner has one there from the start")
+        elif not recipe.needs_class:
+            self._caution(path, f"is a {name}, which resumes as plain values unless the template holds one")
+        else:
+            owner = "the optimizer" if around.owner is None else type(around.owner).__name__
+            raise Unsupported(
+                f"a {name} could not be made again on resume. Its class has to be at the top level of a module in "
+                f"the package of {owner}, without methods such as __del__ or __setstate__"
+            )
+
+    def live(self, value: object, live: Live, path: Path, depth: int) -> Tree:
+        inside = _Surroundings(
+            known_classes(value, live),
+            value,
+            live.kind,
+            has_template=live.kind != "loader",
+            allows_code=True,
+            per_rank=self._around.per_rank,
+            packs_below=len(path) if live.packs else MAX_DEPTH,
+        )
+        shards, meta = self._shards, live.meta
+        # On every rank, as `state_dict` may be collective.
+        tree = self._walk_in(inside, live.get(), path, depth + 1)
+        if live.parameters and isinstance(meta, dict):
+            meta = meta | {"names": [self._names.get(id(parameter)) for parameter in live.parameters]}
+        node = Typed(live.kind, tree, self._meta(meta, path, depth))
+        if not self._alone and live.kind in REPLICATED and not inside.per_rank and shards == self._shards:
+            if live.parameters:
+                self._optimizers.append((node, live))
+            else:
+                self._in_replicas.update(tensors_in(tree))
+                self._replicate(node, live)
+        return node
+
+    @functools.cached_property
+    def _names(self) -> dict[int, str]:
+        return parameter_names(self._root, self.frameworks)
+
+    def _is_in_replica(self, parameter: Any) -> bool:
+        """A shard fails this: a sharded module's state has whole tensors, and its optimizer has slices of them."""
+        arrays = self.frameworks.of_array(parameter)
+        seen = self._seen.get(arrays.identity(parameter.detach())) if arrays else None
+        return seen is not None and seen[0] in self._in_replicas
+
+    def _replicate(self, node: Typed, live: Live) -> None:
+        """Leaves the saving of `node` to rank 0."""
+        digest = sample(node.value, live.unsynchronized()) if self._check and live.unsynchronized else None
+        if self._rank:
+            node.kind, node.value, node.meta = ON_RANK_0, digest, layout(node)
+            return
+        self.replicated.update(tensors_in(node.value))
+        if digest:
+            node.meta = {**(node.meta if isinstance(node.meta, dict) else {}), "sample": digest}
+
+    def _meta(self, meta: object, path: Path, depth: int) -> Tree:
+        if meta is None:
+            return None
+        tree = self._walk_in(replace(self._around, packs_below=MAX_DEPTH), meta, path, depth + 1)
+        if tensors_in(tree):
+            raise Unsupported("its _metadata holds a tensor. Keep that in get_extra_state() instead")
+        return tree
+
+
+def _holds_token(text: str) -> bool:
+    return holds_token(text.encode(errors="replace"))
