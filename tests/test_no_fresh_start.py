@@ -1,6 +1,7 @@
 """No run starts at 0, or from the wrong step, without a word."""
 
 import re
+import shlex
 import shutil
 from contextlib import suppress
 
@@ -178,9 +179,10 @@ def test_rewind_picks_one_of_two_diverged_heads(tmp_path, local, remote, head):
 @pytest.mark.parametrize("head", HEADS)
 def test_the_advice_for_heads_in_two_stores_leads_to_the_one_chosen(local, remote, head):
     diverge(local, remote)
-    with pytest.raises(CasckptError):
+    with pytest.raises(CasckptError) as caught:
         resumed(local, remotes=[remote])
-    invoke("rewind", local if head == HEADS[0] else remote, head)
+    for advice in re.findall("`casckpt (.*?)`", str(caught.value)):
+        invoke(*(head if word == "REF" else word for word in shlex.split(advice)))
     assert resumed(local, remotes=[remote]) == head
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
-from casckpt._base.errors import CasckptError, NotFoundError, UsageError
+from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
 from casckpt._base.units import parse_count, parse_size
 from casckpt._format.contents import Contents
 from casckpt._format.selection import Patterns, Selection
@@ -18,6 +18,8 @@ from casckpt._store.copy.repair import find_damage, repair
 from casckpt._store.copy.sync import copy_checkpoints
 from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
 from casckpt._store.gc.prune import prune, surplus
+from casckpt._store.gc.reencoding import SPARE_ROOM
+from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import loading, resolver
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.commit import Draft, Lineage, clean_metrics, last_contents, rewind
@@ -135,7 +137,7 @@ class Store:
         # In the cloud a base would have to come down for a delta to go up.
         if repo.backend.cheap_reads:
             bases.follow(last_contents(history))
-        lineage.commit(repo, draft, partial(draft.store, bases))
+        self._adding(partial(lineage.commit, repo, draft, partial(draft.store, bases)))
         return self._describe_last(lineage, history)
 
     def restore(self, ref: Ref, out: Location, *, overwrite: bool = False, run: str | None = None) -> None:
@@ -285,7 +287,7 @@ class Store:
     def _prune(self, named: dict[History, list[Checkpoint]], policy: Policy | None = None) -> Collected:
         repo, collector, removed = self._repo, self._collector, []
         repo.refresh()
-        before = self._stored_size()
+        before, room = self._stored_size(), repo.backend.free_bytes()
         for history, going in (named or {History("main"): []}).items():
             collector.expects_garbage = True
             prune(
@@ -296,6 +298,7 @@ class Store:
                 report=lambda history, going: removed.extend(describe(history, going, repo)),
                 waste=THOROUGH_WASTE,
                 patience=_PATIENCE,
+                is_full=room is not None and room < SPARE_ROOM,
             )
         return Collected(tuple(removed), max(0, before - self._stored_size()), collector.is_waiting)
 
@@ -318,7 +321,8 @@ class Store:
         selected = resolver.select(source, refs, run, reading=True)
         resolver.require_store(source)
         if run is not None and all(history.run != resolver.run_name(run) for history in selected):
-            raise UsageError(f"the refs name another run than {run!r}; a step keeps its run's name when it is copied")
+            named = ", ".join(repr(history.run) for history in selected)
+            raise UsageError(f"the refs name run {named}, not {run!r}; a step keeps its run's name when it is copied")
         self._create(own=pulling)
 
         def work() -> Copied:
@@ -331,7 +335,7 @@ class Store:
             return Copied(tuple(steps), sent)
 
         try:
-            result = repo.transact("Add steps", work)
+            result = self._adding(partial(repo.transact, "Add steps", work))
         except BaseException:
             with suppress(CasckptError):  # The first error is the one to report.
                 repo.backend.keep_uploads()
@@ -339,7 +343,13 @@ class Store:
         local, remote = (repo, source) if pulling else (source, repo)
         for history in selected:
             note_holdings(local, remote, history.run)
+        for name in {info.run for info in result.steps}:
+            if len((history := History(name).updated(repo)).heads) > 1:
+                warn(resolver.divergence(history))
         return result
+
+    def _adding(self, write: Callable[[], T]) -> T:
+        return retrying_if_full(write, partial(make_room, self._collector, "main"))
 
     def _transact(self, message: str, work: Callable[[], T]) -> T:
         resolver.require_folder(self._repo)

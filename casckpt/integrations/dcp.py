@@ -30,6 +30,7 @@ from casckpt._state.frameworks.torch.tensors import from_numpy
 from casckpt._state.tensor_reader import TensorReader
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import prune
+from casckpt._store.gc.room import make_room
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage, clean_metrics
@@ -107,6 +108,10 @@ class StoreWriter(_Storage, StorageWriter):
         repo.retrying(partial(repo.backend.create, own=True))
         history = settled_history(repo, self._run)
         self._line = self._lineage(history)
+        # DCP cannot start the ranks again on a full disk, so room is made ahead if the last step would not fit.
+        if (last := self._line.last) and (room := repo.backend.free_bytes()) is not None and room < last.added_size:
+            make_room(Collector(repo), self._run, Policy(self._keep, last) if last.run == self._run else None)
+            history = history.updated(repo)
         # If a rank fails, DCP never calls `finish`; the lease then goes when this writer does.
         self._lease = ExitStack()
         self._writer = self._lease.enter_context(writing(repo))

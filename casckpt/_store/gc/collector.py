@@ -114,12 +114,13 @@ class Collector:
             return dead
         excess = self.size() - sum(pack.size for pack in dead) - min(liveness.plain_size, cap or liveness.plain_size)
         room = repo.backend.free_bytes()
+        spare = min(SPARE_ROOM, (room or 0) // 2)  # Or a nearly full disk would never get its dead bytes back.
         rewritten = []
         for share, live, pack in sorted(wasteful):
             # Past the share that is always worth it, go on only while the store is larger than it may be.
             if 1 - share <= (waste if excess <= 0 else min(waste, 0.005)):
                 break
-            if room is not None and (room := room - live - (pack.size - pack.index_offset)) < SPARE_ROOM:
+            if room is not None and (room := room - live - (pack.size - pack.index_offset)) < spare:
                 break
             rewritten.append(pack)
             excess -= pack.index_offset - live

@@ -100,8 +100,8 @@ def left_behind(repo: Repo, is_full: bool) -> set[str]:
     """The writers to give up before their leases expire. Call it after `live_writers`.
 
     A job that is restarted on another machine, or in a new container, cannot ask whether its former self has died.
-    So a lease from elsewhere that was there first goes once it has stood still for a whole save of ours, or at once
-    if the store is full. A live writer then starts again under a new lease, which this process leaves alone.
+    So a lease from elsewhere that was there first goes once it has stood still for a whole save of ours. A live
+    writer then starts again under a new lease, which this process leaves alone unless the store is full.
     """
     findings = repo.findings
     leases = (LeaseName.parse(path) for path in repo.other_leases)
@@ -112,4 +112,4 @@ def left_behind(repo: Repo, is_full: bool) -> set[str]:
         work = frozenset(name for name in (*repo.other_leases, *repo.index.packs) if writer in name)
         inherited[writer] = before[writer] if before and before[writer][1] == work else (findings.commits, work)
     findings.inherited_leases = inherited
-    return {writer for writer, (commits, _) in inherited.items() if is_full or commits < findings.commits}
+    return foreign if is_full else {writer for writer, (commits, _) in inherited.items() if commits < findings.commits}
