@@ -1,15 +1,17 @@
 """No disk stays full: what the policy has given up, and what dead writers left, makes room."""
 
 import shutil
+import time
 from contextlib import suppress
 
 import numpy as np
 import pytest
 
 import casckpt
-from casckpt import CasckptError, Keep, Run, Store
+from casckpt import CasckptError, Keep, Remote, Run, Store
+from casckpt._store.repo import repo
 from tests.commands import invoke
-from tests.mishaps import drive, exact_steps, packs_in, stalled_packs
+from tests.mishaps import around, drive, exact_steps, packs_in, stalled_packs
 from tests.runs import heard, noise, save_steps, size_of, state_at, steps_in
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
@@ -62,7 +64,11 @@ def test_a_save_that_cannot_fit_deletes_nothing_that_the_policy_keeps(small_disk
 
 
 def leave_a_dead_writer(store, scratch):
-    """What a process on another host leaves when it is killed before its manifest: a pack, and a fresh lease."""
+    """What a process on another host leaves when it is killed before its manifest: a pack, and a fresh lease.
+
+    A `Run` or `Store` that is made afterwards knows as little of the store as one in a new process.
+    """
+    repo._findings.pop(str(store), None)
     save_steps(scratch, [999], size=SIZE)
     (pack,) = packs_in(scratch)
     target = store / pack.relative_to(scratch)
@@ -168,13 +174,58 @@ def test_gc_frees_a_full_disk_though_a_writer_died_on_another_host(tmp_path, sma
     assert exact_steps(small_disk, SIZE) == [2]
 
 
-def test_rotation_goes_on_when_a_neighbour_dies_on_another_host_in_mid_run(tmp_path, checkpoint_size):
-    with Run(tmp_path / "store", keep=Keep(last=1), background=False) as run:
+def test_saves_go_on_when_a_neighbour_on_another_host_dies_in_mid_run_and_the_disk_fills(tmp_path, small_disk):
+    with Run(small_disk, keep=Keep(last=1), background=False) as run:
         for step in range(1, 8):
             if step == 4:
-                leave_a_dead_writer(tmp_path / "store", tmp_path / "scratch")
+                leave_a_dead_writer(small_disk, tmp_path / "scratch")
             run.save(step, state_at(step, SIZE))
-        assert size_of(tmp_path / "store") < 2.5 * checkpoint_size
+    assert exact_steps(small_disk, SIZE) == [7]
+
+
+def test_a_pull_that_cannot_fit_leaves_none_of_its_packs(tmp_path, small_disk, checkpoint_size, monkeypatch):
+    monkeypatch.setattr("casckpt._store.repo.writer.PACK_SIZE", 1)
+    save_steps(small_disk, [1, 2], size=SIZE)
+    with Run(tmp_path / "source", "large") as run:
+        run.save(1, [noise(seed, SIZE) for seed in range(6)])
+    with pytest.raises(casckpt.NoSpaceError):
+        Store(small_disk).pull(tmp_path / "source")
+    assert size_of(small_disk) < 2.1 * checkpoint_size
+
+
+def test_on_a_full_disk_a_save_waits_for_the_step_that_a_slow_remote_is_getting(tmp_path, small_disk):
+    remote = tmp_path / "remote"
+
+    def slow_put(folder, name, perform):
+        time.sleep(0.5 * (folder == remote and name.startswith("packs/")))
+        perform()
+
+    options = {"keep": Keep(last=2), "remotes": [Remote(remote, keep=Keep(every=1))], "background": False}
+    with heard() as warnings, around("put", slow_put), Run(small_disk, **options) as run:
+        for step in range(1, 6):
+            run.save(step, state_at(step, SIZE))
+    assert (exact_steps(remote, SIZE), warnings()) == ([1, 2, 3, 4, 5], "")
+
+
+def test_on_a_full_disk_the_step_that_a_silent_remote_is_getting_gives_way(tmp_path, small_disk, monkeypatch):
+    monkeypatch.setattr(repo, "SILENCE", 0)
+    remote = tmp_path / "remote"
+    with heard() as warnings, Run(small_disk, keep=Keep(last=2), remotes=[remote], background=False) as run:
+        with stalled_packs(remote):
+            for step in range(7001, 7007):
+                run.save(step, state_at(step, SIZE))
+        assert "will not be pushed" in warnings()
+    assert exact_steps(remote, SIZE)[-1] == 7006
+
+
+def test_a_full_disk_costs_a_remote_that_is_down_only_the_milestones_that_do_not_fit(tmp_path, small_disk):
+    remote = Remote(tmp_path / "drive/remote", keep=Keep(every=1))
+    with heard() as warnings, Run(small_disk, keep=Keep(last=1), remotes=[remote], background=False) as run:
+        for step in (7001, 7002, 7003, 7004):
+            run.save(step, state_at(step, SIZE))
+        (tmp_path / "drive").mkdir()
+    assert exact_steps(remote.url, SIZE) == [7002, 7003, 7004]
+    assert "step 7001 will not be pushed" in warnings()
 
 
 def test_a_disk_that_holds_what_is_kept_and_one_more_outlasts_a_remote_that_is_down(tmp_path, small_disk):

@@ -358,6 +358,31 @@ def test_an_earlier_run_of_a_cell_can_still_save_after_a_later_one_only_looked(t
     assert exact_steps(tmp_path / "remote") == [1, 2]
 
 
+def test_a_run_that_takes_over_pushes_what_the_earlier_one_still_owed(tmp_path):
+    remote = tmp_path / "drive/remote"
+    earlier = Run(tmp_path / "local", remotes=[remote], background=False)
+    for step in (1, 2):
+        earlier.save(step, state_at(step))
+    with pytest.raises(CasckptError):
+        earlier.wait()
+    remote.parent.mkdir()
+    assert resumed(tmp_path / "local", 1, remotes=[remote]) == 1
+    assert exact_steps(remote) == [2]
+
+
+def test_a_cell_goes_on_from_the_step_that_a_close_gave_up_waiting_for(tmp_path):
+    def slow_put(folder, name, perform):
+        time.sleep(0.5 * name.startswith("packs/"))
+        perform()
+
+    with around("put", slow_put):
+        run = Run(tmp_path)
+        run.save(1, state_at(1))
+        with pytest.raises(CasckptError, match="still being saved"):
+            run.close(timeout=0)
+        assert resumed(tmp_path) == 1
+
+
 def test_resume_takes_generators_like_lists(tmp_path):
     save_steps(tmp_path, [1], config={"lr": 0.1})
     state = state_at(0)

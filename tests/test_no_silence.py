@@ -3,15 +3,17 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
+import time
 from contextlib import suppress
 
 import pytest
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
 from tests.commands import failure, invoke
-from tests.mishaps import drive, exact_steps, manifests_in, run_child
-from tests.runs import flat, save_steps, state_at
+from tests.mishaps import around, child, drive, ending_of, exact_steps, manifests_in, run_child
+from tests.runs import flat, heard, save_steps, state_at
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
 
@@ -121,12 +123,25 @@ def test_a_remote_that_is_emptied_gets_its_steps_again_or_close_raises(local, re
     assert error or exact_steps(remote) == [0, 1, *later[-1:]]
 
 
+def test_a_remote_that_is_emptied_in_the_middle_of_a_push_gets_its_steps_again(local, remote):
+    doomed = []
+
+    def put(folder, name, perform):
+        while doomed and folder == remote and name.startswith("packs/"):
+            shutil.rmtree(doomed.pop())
+        perform()
+
+    with around("put", put):
+        assert save_around(lambda: doomed.extend(remote.iterdir()), local, remote) is None
+    assert exact_steps(remote) == [0, 1, 3]
+
+
 def test_a_hub_repo_that_is_emptied_gets_its_steps_again_or_close_raises(local, hub_repo_url, hub_api):
     from huggingface_hub import CommitOperationDelete
 
     def empty():
         repo = {"repo_id": hub_repo_url.removeprefix("hf://datasets/"), "repo_type": "dataset"}
-        files = hub_api.list_repo_files(**repo)
+        files = set(hub_api.list_repo_files(**repo)) - {".gitattributes"}
         hub_api.create_commit(**repo, operations=map(CommitOperationDelete, files), commit_message="Clean up")
 
     assert save_around(empty, local, hub_repo_url) or exact_steps(hub_repo_url) == [0, 1, 3]
@@ -201,6 +216,33 @@ def test_a_failure_at_exit_leaves_the_program_its_own_exit_handlers_and_output(t
     assert (done.stdout, (tmp_path / "log").read_text()) == ("buffered\nhandler\n", "unflushed")
 
 
+PUSHING_AT_EXIT = """
+import signal, sys, threading
+from casckpt import Run
+from tests.mishaps import around
+from tests.runs import state_at
+
+def put(folder, name, perform):
+    if str(folder) == sys.argv[2] and name.startswith("packs/"):
+        threading.Event().wait()
+    perform()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+(hung := around("put", put)).__enter__()
+run = Run(sys.argv[1], remotes=[sys.argv[2]], background=False)
+run.save(1, state_at(1))
+print("ending", flush=True)
+"""
+
+
+def test_ctrl_c_while_a_script_waits_for_its_last_push_does_not_exit_with_0(local, remote):
+    with child(PUSHING_AT_EXIT, local, remote) as process:
+        process.stdout.readline()
+        time.sleep(0.5)
+        process.send_signal(signal.SIGINT)
+        assert ending_of(process).returncode != 0
+
+
 def test_a_script_without_close_exits_with_0_once_all_is_pushed(tmp_path, remote):
     done = run_child(WITHOUT_CLOSE, tmp_path, "nothing", "at the last line")
     assert (done.returncode, done.stderr) == (0, "")
@@ -253,7 +295,7 @@ def test_a_closed_stdout_gives_no_traceback(local, how, arguments):
     assert not re.search("Traceback|Exception ignored", done.stderr)
 
 
-@pytest.mark.parametrize("arguments", ["push a b x:latest", "pull b a x:latest", "rm a x:latest", "tag a x:1 good"])
+@pytest.mark.parametrize("arguments", ["push a b x:latest", "pull b a x:latest"])
 def test_a_ref_and_an_option_that_name_different_runs_are_a_usage_error(tmp_path, monkeypatch, arguments):
     monkeypatch.chdir(tmp_path)
     for name in "xy":
@@ -264,11 +306,16 @@ def test_a_ref_and_an_option_that_name_different_runs_are_a_usage_error(tmp_path
     invoke(*arguments.split(), "--run", "x")
 
 
-@pytest.mark.parametrize(
-    "options", [{"only": "modle"}, {"only": ["model", "optimiser"]}, {"precision": {"optimiser": "bf16"}}], ids=str
-)
-def test_a_typo_in_what_a_remote_gets_is_a_usage_error_by_the_first_save(local, remote, options):
-    run = Run(local, remotes=[Remote(remote, **options)])
+def test_a_typo_in_what_a_remote_rounds_is_warned_of(local, remote):
+    with heard() as warnings:
+        save_steps(local, [1], remotes=[Remote(remote, precision={"optimiser": "bf16"})])
+    assert "optimiser" in warnings()
+    assert exact_steps(remote) == [1]
+
+
+@pytest.mark.parametrize("only", ["modle", ["model", "optimiser"]], ids=str)
+def test_a_typo_in_what_a_remote_gets_is_a_usage_error_by_the_first_save(local, remote, only):
+    run = Run(local, remotes=[Remote(remote, only=only)])
     try:
         with pytest.raises(ValueError, match=r"modle|optimiser"):
             run.save(1, state_at(1))

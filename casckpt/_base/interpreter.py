@@ -51,7 +51,7 @@ def _finish_all() -> None:
         try:
             if pid == os.getpid():
                 finish()
-        except Exception as error:
+        except BaseException as error:  # Python would print a Ctrl-C from here, and then exit with 0.
             print(f"casckpt: at exit: {as_casckpt_error(error)}", file=sys.stderr)
             has_failed = True
     if has_failed:

@@ -71,7 +71,8 @@ class Pool:
         pending: deque[Future[R]] = deque()
         try:
             for item in items:
-                pending.append(self.submit(function, item))
+                pending.append(Future())
+                self.submit(function, item, future=pending[-1])
                 if len(pending) >= (ahead or 2 * self.size):
                     pending[0].exception()  # This waits. Only then may it leave `pending`.
                     yield pending.popleft().result()

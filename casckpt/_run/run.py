@@ -47,7 +47,7 @@ _PROBE_PATIENCE = 5.0
 # Files beyond this are not copied into memory; the save then streams, and returns when it is done.
 _FILES_IN_MEMORY = 64 << 20
 
-_unclosed: dict[Saver, Schedule] = {}
+_unclosed: set[Saver] = set()
 """Of this process's runs, whether or not anything still refers to them."""
 after_fork_in_child(_unclosed.clear)
 
@@ -104,7 +104,7 @@ class Run:
         self._unmatched = [str(pattern) for only in subsets if only for pattern in only.patterns]
         """What the remotes' `only` names, until a save has shown that it is there."""
         self._finder = Finder(repo, pushers, schedule.deadline)
-        self._saver = saver = Saver(repo, self._name, keep, [] if team.rank else pushers, team, schedule.deadline)
+        self._saver = saver = Saver(repo, self._name, keep, [] if team.rank else pushers, team, schedule)
         self._pid, self._closed, self._stopped, self._has_saved = os.getpid(), False, False, False
         self._unfinished = ""
         self._best_metric = BestMetricWatch(keep.best if keep and not team.rank else None)
@@ -116,7 +116,7 @@ class Run:
         for pusher in saver.pushers:
             if pusher.strict and pusher.probe.done() and pusher.probe.exception():
                 saver.stop()
-                del _unclosed[saver]
+                _unclosed.remove(saver)
                 pusher.probe.result()
         if schedule.is_set:
             schedule.signal.watch()
@@ -170,7 +170,7 @@ class Run:
             draft.is_snapshot = detached and saver.stager.stage(captured)
             barrier.call = f"save({step})"
             barrier.raise_flags(
-                final=self._schedule.is_ending(saver.seconds_per_save),
+                final=saver.is_ending(),
                 sharded=captured.sharded and team.rank > 0,
                 strict=any(pusher.strict for pusher in saver.pushers),
                 **{f"has {pattern}": Selection(pattern).matches_in(contents) for pattern in self._unmatched},
@@ -259,7 +259,7 @@ class Run:
         self._require_open()
         self._schedule.signal.watch()
         by_cadence = self._schedule.is_due(parse_count(step, "the step", least=0))
-        ending = self._schedule.is_ending(self._saver.seconds_per_save) and not self._stopped
+        ending = self._saver.is_ending() and not self._stopped
         # Ranks count the same steps, but each has its own clock and signals.
         if by_cadence and self._schedule.counts_steps:
             return True
@@ -294,7 +294,6 @@ class Run:
         self._start()
         self._closed = True
         self._when_dropped.detach()
-        _unclosed.pop(self._saver, None)
         self._unfinished = (
             f"this Run was closed before all was saved and pushed; see `casckpt ls`, and `casckpt push` what "
             f"a remote lacks from {self._saver.repo.url}"
@@ -303,6 +302,8 @@ class Run:
             with self._team.closing(collective):
                 self._saver.close(deadline)
             self._unfinished = ""
+            # Only now: after Ctrl-C or a timeout a write may go on, and the next `Run` has to wait for it.
+            _unclosed.discard(self._saver)
         finally:
             self._finder.close()
             self._schedule.signal.stop_watching()
@@ -312,7 +313,7 @@ class Run:
 
     def _start(self) -> None:
         """Also after a later `Run` has taken over."""
-        _unclosed[self._saver] = self._schedule
+        _unclosed.add(self._saver)
         self._saver.start()
 
     def _require_open(self) -> None:
@@ -388,8 +389,8 @@ def _open_own_store(repo: Repo, writes: bool) -> None:
 
 
 def _let_go(saver: Saver, finder: Finder) -> None:
-    if schedule := _unclosed.get(saver):
-        schedule.signal.stop_watching()
+    if saver in _unclosed:
+        saver.schedule.signal.stop_watching()
         saver.park()
         finder.close()
 
@@ -399,8 +400,8 @@ def _take_over(saver: Saver) -> None:
 
     That `Run` may be alive in a traceback. It works again if it is used again.
     """
-    for other, schedule in list(_unclosed.items()):
+    for other in list(_unclosed):
         if other is not saver and (other.repo.url, other.run) == (saver.repo.url, saver.run):
-            schedule.signal.stop_watching()
-            other.hand_over([pusher.url for pusher in saver.pushers])
-            _unclosed.pop(other, None)
+            other.schedule.signal.stop_watching()
+            other.hand_over(saver)
+            _unclosed.discard(other)

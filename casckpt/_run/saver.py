@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -16,13 +16,15 @@ from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._run.push.delivery import warn_if_diverged
 from casckpt._run.push.pusher import Pusher
+from casckpt._run.schedule import Schedule
 from casckpt._state import Stager
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import prune
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.gc.room import make_room
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.commit import Draft, Fill, Lineage
 from casckpt._store.history.resolver import some
-from casckpt._store.history.retention import Keep, Policy
+from casckpt._store.history.retention import Keep, Policy, retained
 from casckpt._store.repo.encoding import Bases
 from casckpt._store.repo.repo import Repo
 
@@ -35,10 +37,10 @@ class Saver:
     """Its `repo` is the caller's to use between `drain` and the next `save`."""
 
     def __init__(
-        self, repo: Repo, run: str, keep: Keep | None, pushers: Sequence[Pusher], team: Team, limit: float
+        self, repo: Repo, run: str, keep: Keep | None, pushers: Sequence[Pusher], team: Team, schedule: Schedule
     ) -> None:
-        """`limit` is when the job ends. It bounds only the last pushes: giving up a local save would help nobody."""
-        self._limit = limit
+        self.schedule = schedule
+        """Its deadline bounds only the pushes: giving up a local save would help nobody."""
         self.repo, self.run, self.pushers, self._keep, self._team = repo, run, pushers, keep, team
         repo.bypasses_page_cache = not pushers
         self.stager = Stager(repo.workers)
@@ -73,14 +75,18 @@ class Saver:
             self._thread.submit(self._wind_down)
             self._thread.close()
 
-    def hand_over(self, remotes: Collection[str]) -> None:
-        """Waits for the saves, and leaves it to another `Saver` of the same run to push to those remotes."""
+    def hand_over(self, heir: "Saver") -> None:
+        """Waits for the saves. What the remotes that both have are still owed, the heir pushes."""
         self.park()
         self.drain()
-        for pusher in self.pushers:
-            if pusher.url in remotes:
-                pusher.backlog.give_up()
-        if all(pusher.url in remotes for pusher in self.pushers):
+        shared = [pusher for pusher in self.pushers if any(pusher.url == other.url for other in heir.pushers)]
+        if any(pusher.backlog.owed for pusher in shared):
+            heir.drain()
+            heir.own = self.own
+            heir.offer(final=True)
+        for pusher in shared:
+            pusher.backlog.give_up()
+        if shared == list(self.pushers):
             cancel_at_exit(self.close)
 
     def _wind_down(self) -> None:
@@ -100,6 +106,9 @@ class Saver:
         """The longest recent save with its pushes, or None until each has been timed."""
         own, *pushes = [list(timed) for timed in (self._durations, *(p.durations for p in self.pushers))]
         return max(own) + max(map(max, pushes), default=0) if own and all(pushes) else None
+
+    def is_ending(self) -> bool:
+        return self.schedule.is_ending(self.seconds_per_save)
 
     def prepare(self, nbytes: int, pinned: bool, replicated: int) -> None:
         self._thread.submit(self.stager.prepare, nbytes, pinned, replicated)
@@ -173,7 +182,7 @@ class Saver:
             raise errors[0] if len(errors) == 1 else type(errors[0])("; ".join(map(str, errors)))
 
     def _await_pushes(self, deadline: float, final: bool, recheck: bool) -> list[CasckptError]:
-        now, limit, errors = time.monotonic(), self._limit if final else math.inf, []
+        now, limit, errors = time.monotonic(), self.schedule.deadline if final else math.inf, []
         # A job that has outlived its limit was not bound by it, so there only silence ends the wait.
         is_late = limit <= now
         deadline = deadline if is_late else min(deadline, limit)
@@ -241,20 +250,31 @@ class Saver:
         return contents
 
     def _commit_making_room(self, lineage: Lineage, draft: Draft, fill: Fill) -> Contents:
-        """On a full disk, what the policy has already given up goes first. Last go those that a remote is owed."""
-        for spares_owed in (True, False):
+        """On a full disk, what the policy has given up goes first, and then, one by one, what only a remote wants."""
+        last = lineage.last if lineage.last and lineage.last.run == self.run else None
+        released: set[CheckpointId] | None = None
+        while True:
             try:
                 return lineage.commit(self.repo, draft, fill)
             except NoSpaceError:
-                if not spares_owed and not any(pusher.backlog.owed for pusher in self.pushers):
+                if released is None:
+                    released = set()
+                elif not last or not self._release_oldest(last, released):
                     raise
-            policy = self._policy(lineage.last) if lineage.last and lineage.last.run == self.run else None
-            if policy and not spares_owed:
-                policy = policy._replace(owed=())
-            self._collector.expects_garbage = True
-            with suppress(CasckptError):
-                self._history = prune(self._collector, self._history, policy, report=self._give_up, is_full=True)
-        return lineage.commit(self.repo, draft, fill)
+            make_room(self._collector, self.run, self._policy(last) if last else None, self._give_up)
+
+    def _release_oldest(self, own: Record, released: set[CheckpointId]) -> bool:
+        """A slow remote gets the step first. Otherwise, with a disk that is always full, it might never get one."""
+        history = self._history.updated(self.repo)
+        kept = retained(history, Policy(self._keep, own))
+        oldest = next((c for c in history.checkpoints if c not in kept and c.id not in released), None)
+        if oldest:
+            released.add(oldest.id)
+            for pusher in self.pushers:
+                if pusher.required:
+                    pusher.await_step(oldest.id, self.is_ending)
+            self._give_up(history, [oldest])
+        return bool(oldest)
 
     def _tidy(self, final: bool) -> None:
         try:
@@ -276,7 +296,8 @@ class Saver:
     def _policy(self, own: Record) -> Policy:
         backlogs = [pusher.backlog for pusher in self.pushers]
         sending = {checkpoint.id for backlog in backlogs if (checkpoint := backlog.sending)}
-        return Policy(self._keep, own, {key for backlog in backlogs for key in backlog.owed}, sending)
+        owed = {key for backlog in backlogs for key in backlog.owed}
+        return Policy(self._keep, own, owed, sending & owed)
 
     def _give_up(self, history: History, going: list[Checkpoint]) -> None:
         for pusher in self.pushers:

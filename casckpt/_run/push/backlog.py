@@ -69,11 +69,17 @@ class Backlog:
     def is_urgent(self) -> bool:
         return not self._pressing.isdisjoint(self.owed)
 
-    def begin(self, missing: Iterable[CheckpointId]) -> list[CheckpointId]:
-        """Starts a push of all that is owed. The `missing` steps were pushed, but have gone from the remote."""
+    def owe_again(self, missing: Iterable[CheckpointId]) -> None:
+        """These steps were pushed, but have gone from the remote."""
         with self.changed:
             for key in missing:
                 self._pushed.pop(key, None)
+                self._batch.pop(key, None)
+                self._pressing.add(key)
+
+    def begin(self) -> list[CheckpointId]:
+        """Starts a push of all that is owed."""
+        with self.changed:
             self._batch = self.owed
             return list(self._batch)
 

@@ -1,15 +1,17 @@
 """One push to one remote: the steps, then that remote's rotation, as a single commit where there are commits."""
 
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, NotFoundError, warn_from_thread
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, warn_from_thread
 from casckpt._format.record import Record
 from casckpt._run.push.backlog import Backlog
 from casckpt._store.copy.notes import note_holdings
 from casckpt._store.copy.sync import STEPS_RECHECKED, Reduction, copy_checkpoints
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import prune
+from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, unseen
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep, Policy, retained
@@ -25,8 +27,10 @@ class Receipt:
 
 
 class Delivery:
-    def __init__(self, run: str, local: Repo, remote: Repo, reduction: Reduction, keep: Keep | None) -> None:
-        self.run, self.local, self.remote = run, local, remote
+    def __init__(
+        self, run: str, local: Repo, remote: Repo, backlog: Backlog, reduction: Reduction, keep: Keep | None
+    ) -> None:
+        self.run, self.local, self.remote, self._backlog = run, local, remote, backlog
         self.rotation_error: DamagedError | None = None
         """Why the remote's last rotation freed nothing."""
         self.loss: DamagedError | None = None
@@ -34,10 +38,12 @@ class Delivery:
         self._reduction, self._keep = reduction, keep
         self._collector = Collector(remote)
         self._here = self._there = History(run)
-        """The run in each store. The remote's is as the last push that succeeded left it."""
+        self._expected: dict[CheckpointId, Checkpoint] = {}
+        """What the remote had or was sent, less what we rotated out. If one of these is missing, it was lost."""
 
     def look(self) -> History:
         self._there = History.listed(self.remote, self.run)
+        self._expected = {checkpoint.id: checkpoint for checkpoint in self._there.checkpoints}
         return self._there
 
     def delivered(self, held: History) -> list[Checkpoint]:
@@ -50,59 +56,72 @@ class Delivery:
             if (self._reduction.only or not checkpoint.partial) and all(c.name.id != last for c in checkpoint.copies)
         ]
 
-    def push(self, backlog: Backlog, own: Record, recheck: bool) -> Receipt:
+    def push(self, own: Record, recheck: bool) -> Receipt:
         """With `recheck`, it also makes sure that the newest steps that were pushed before are still whole there."""
         remote, collector = self.remote, self._collector
-        steps = sorted(checkpoint.step for checkpoint in backlog.owed.values())
+        steps = sorted(checkpoint.step for checkpoint in self._backlog.owed.values())
         message = f"Push step {', '.join(map(str, steps[-10:] or [own.step]))}"
+        expected = dict(self._expected)
         try:
-            receipt, self._there = remote.transact(message, lambda: self._send_and_prune(backlog, own, recheck))
-        except BaseException as error:
+            receipt = retrying_if_full(
+                partial(remote.transact, message, partial(self._send_and_prune, own, recheck)),
+                partial(make_room, collector, self.run, Policy(self._keep, own), partial(self._take_stock, own)),
+            )
+        except BaseException:
             collector.expects_garbage = True
-            if isinstance(error, NoSpaceError):
-                policy = Policy(self._keep, own)
-                with suppress(CasckptError):  # The first error is the one to report.
-                    self._there = remote.transact(
-                        "Make room", lambda: prune(collector, self._there, policy, is_full=True)
-                    )
+            if remote.backend.has_transactions:  # What was sent never landed, so it is not lost.
+                self._expected = expected
             raise
         note_holdings(self.local, remote, self.run)
         warn_if_diverged(self._there, own, remote.url)
         return receipt
 
-    def _send_and_prune(self, backlog: Backlog, own: Record, recheck: bool) -> tuple[Receipt, History]:
-        remote, receipt = self.remote, Receipt()
+    def _send_and_prune(self, own: Record, recheck: bool) -> Receipt:
+        remote, backlog, receipt = self.remote, self._backlog, Receipt()
         remote.refresh(packs=False)
-        there = self._there.updated(remote)
-        listed = {checkpoint.id for checkpoint in there.checkpoints}
-        missing = [checkpoint for checkpoint in self._there.checkpoints if checkpoint.id not in listed]
-        owed = set(backlog.begin(checkpoint.id for checkpoint in missing))
+        self._take_stock(own, self._there.updated(remote))
+        owed = set(backlog.begin())
         if recheck:
-            owed.update(sorted(listed.intersection(backlog.wanted))[-STEPS_RECHECKED:])
-        self.local.refresh(packs=False, run=self.run)
-        self._here = self._here.updated(self.local)
+            owed.update(sorted(self._expected.keys() & backlog.wanted.keys())[-STEPS_RECHECKED:])
+        self._here = self._listed_here()
         going = [checkpoint for checkpoint in self._here.checkpoints if checkpoint.id in owed]
         if removed := backlog.give_up(owed.difference(checkpoint.id for checkpoint in going)):
             steps = some([checkpoint.step for checkpoint in removed])
             warn_from_thread(f"step {steps} was removed from {self.local.url} before it reached {remote.url}")
-        if missing and self.run not in remote.headers:
-            self._note_loss(missing, own)
-        for checkpoint in self._worth_sending(going, there, own):
+        for checkpoint in self._worth_sending(going, self._there, own):
             backlog.sending = checkpoint
             try:
                 copied, _ = copy_checkpoints([checkpoint], remote, self._reduction, keeps_everything=self._keep is None)
                 receipt.sent |= bool(copied)
+                self._expected.setdefault(checkpoint.id, checkpoint)
             except (DamagedError, NotFoundError) as error:
                 receipt.failures[checkpoint.id] = error
         backlog.sending = None
         # Resuming alone must not delete anything.
         if receipt.sent or self._collector.expects_garbage:
             try:
-                there, self.rotation_error = prune(self._collector, there, Policy(self._keep, own)), None
+                prune(self._collector, self._there, Policy(self._keep, own), report=partial(self._take_stock, own))
+                self.rotation_error = None
             except DamagedError as error:
                 warn_from_thread(str(error))
                 self.rotation_error = error
-        return receipt, there.updated(remote)
+        self._take_stock(own, self._there.updated(remote))
+        return receipt
+
+    def _listed_here(self) -> History:
+        self.local.refresh(packs=False, run=self.run)
+        return self._here.updated(self.local)
+
+    def _take_stock(self, own: Record, there: History, going: Sequence[Checkpoint] = ()) -> None:
+        """After each listing, since the remote can be emptied in the middle of a push too. We remove `going` next."""
+        listed = {checkpoint.id: checkpoint for checkpoint in there.checkpoints}
+        if missing := self._expected.keys() - listed.keys():
+            self._backlog.owe_again(missing)
+            if self.run not in self.remote.headers:
+                self._note_loss([self._expected[key] for key in sorted(missing)], own)
+        for checkpoint in going:
+            del listed[checkpoint.id]
+        self._there, self._expected = there, listed
 
     def _worth_sending(self, going: list[Checkpoint], there: History, own: Record) -> list[Checkpoint]:
         """Without those that the remote would rotate out at once, as when it has a better step than our best."""
@@ -115,10 +134,10 @@ class Delivery:
 
     def _note_loss(self, missing: list[Checkpoint], own: Record) -> None:
         """The remote was emptied. Steps that only it had matter if they were kept for more than being recent."""
-        keep, here = self._keep, {checkpoint.id for checkpoint in self._here.checkpoints}
-        gone = [checkpoint for checkpoint in missing if checkpoint.id not in here]
+        keep, here = self._keep, self._listed_here()
+        gone = [checkpoint for checkpoint in missing if not here.with_id(checkpoint.id)]
         lasting = keep and Policy(Keep(1, keep.best, keep.best_mode, keep.top, keep.every), own)
-        kept = retained(History(self.run, gone + self._here.checkpoints), lasting) if lasting else gone
+        kept = retained(History(self.run, gone + here.checkpoints), lasting) if lasting else gone
         if lost := [c.step for c in gone if c in kept or (keep and keep.best and not c.record)]:
             self.loss = DamagedError(
                 f"{self.remote.url} was emptied, and step {some(lost)} of run {self.run!r} cannot be sent again, "

@@ -4,6 +4,7 @@ import math
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from casckpt._backends.retry import retrying
@@ -31,8 +32,8 @@ class Pusher:
         self._repo = Repo(open_backend(remote.url), local.threads)
         self.url = self._repo.url
         source = Repo(open_backend(local.url), local.threads)
-        self.delivery = Delivery(run, source, self._repo, reduction_of(remote), keep_of(remote, keep))
         self.backlog = Backlog(remote.every, keep_of(remote, keep) or keep)
+        self.delivery = Delivery(run, source, self._repo, self.backlog, reduction_of(remote), keep_of(remote, keep))
         self.probe: Future[History] = Future()
         """What the remote held at the start, once it has shown that it can be written."""
         self.durations: deque[float] = deque(maxlen=5)
@@ -86,9 +87,8 @@ class Pusher:
             while (is_busy := self._needs_recheck or self._is_pushing or self.backlog.owed) and (
                 self._failed_attempt <= ticket
             ):
-                is_asking = self._is_pushing or not self.probe.done()
-                until = min(deadline, self._repo.answer_due if is_asking and not is_patient else math.inf)
-                if until <= time.monotonic():
+                until = deadline if is_patient else min(deadline, self._silent_from())
+                if until <= time.monotonic() or not self._is_running:
                     break
                 self._changed.wait(min(until - time.monotonic(), 1.0))
             has_failed = self._failed_attempt > ticket
@@ -105,6 +105,18 @@ class Pusher:
                 return kind(problem)
         warn_from_thread(problem)
         return None
+
+    def await_step(self, step: CheckpointId, is_ending: Callable[[], bool]) -> None:
+        """Waits until that step is no longer owed, but only for as long as the remote keeps answering."""
+        with self._changed:
+            ticket = self.hurry() if step in self.backlog.owed else 0
+            while step in self.backlog.owed and self._failed_attempt <= ticket:
+                if self._silent_from() <= time.monotonic() or is_ending():
+                    return
+                self._changed.wait(0.1)
+
+    def _silent_from(self) -> float:
+        return self._repo.answer_due if self._is_pushing or not self.probe.done() else math.inf
 
     def _work(self) -> None:
         while True:
@@ -158,7 +170,7 @@ class Pusher:
             recheck, self._needs_recheck = self._needs_recheck, False
         with prompt_gil():
             self._repo.retrying(lambda: self.create(self._repo))
-            receipt = self.delivery.push(self.backlog, own, recheck)
+            receipt = self.delivery.push(own, recheck)
         if receipt.sent:
             self.durations.append(time.monotonic() - started)
             self._pushed_at.append(time.monotonic())
