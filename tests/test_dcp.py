@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.tensor import Shard, distribute_tensor
 
 from casckpt import CasckptError, Keep, NotFoundError, Run, Store
 from casckpt.integrations.dcp import StoreReader, StoreWriter
+from tests.dtensors import Shard, distribute_tensor, require_fsdp2
 from tests.launching import KILLED, assert_same, example, has_step, launch
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -33,6 +33,7 @@ def load(store, state, *ref, **options):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
+    require_fsdp2()
     store = tmp_path_factory.mktemp("dcp") / "store"
     launch(2, example, "dcp.py", [store], init=False)
     return store

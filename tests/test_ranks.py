@@ -13,12 +13,12 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed import fsdp
 
 from casckpt import CasckptError, CasckptWarning, Keep, PerRank, Run, Store
 from casckpt._base.pool import Pool
 from casckpt._state import Stager, capture
+from tests.dtensors import Replicate, Shard, distribute_tensor, require_fsdp2
 from tests.launching import EXAMPLES, KILLED, LOOPBACK, assert_same, example, free_port, has_step, launch
 from tests.runs import size_of
 
@@ -44,6 +44,7 @@ def unbroken_ddp(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken_fsdp(tmp_path_factory):
+    require_fsdp2()
     folder = tmp_path_factory.mktemp("fsdp")
     run_example("fsdp.py", folder / "store", folder / "remote")
     return folder / "store"
@@ -72,7 +73,7 @@ def test_fsdp_killed_and_resumed_on_an_empty_disk_ends_the_same(tmp_path, unbrok
 
 def resume_sharded(rank, store):
     model = nn.Sequential(nn.Linear(64, 500), nn.Dropout(0.1), nn.Linear(500, 64))
-    fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+    fsdp.fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
     optimizer = torch.optim.AdamW(model.parameters())
     state = {"model": model, "optimizer": optimizer}
     with Run(store) as run:
@@ -198,7 +199,7 @@ def save_on_a_grid(rank, store):
     state["one row"] = distribute_tensor(WHOLE[:1], mesh, [Shard(0), Shard(0)])
     state["model"] = nn.Linear(9, 9)
     with warnings.catch_warnings(), Run(store, precision={"tiles": "bf16", "model.weight": "bf16"}) as run:
-        warnings.simplefilter("error")
+        warnings.simplefilter("error", CasckptWarning)
         run.save(1, state)
         swapped = {"hybrid": distribute_tensor(torch.zeros(7, 90), mesh, [Shard(1), Shard(0)])}
         run.resume(swapped, only="hybrid")

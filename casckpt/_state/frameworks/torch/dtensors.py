@@ -1,5 +1,6 @@
 """The part of a DTensor that this rank holds."""
 
+import importlib
 import sys
 from typing import TYPE_CHECKING, TypeGuard
 
@@ -12,23 +13,23 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 ORDINARY = (torch.Tensor, torch.nn.Parameter)
+_PACKAGE = "torch.distributed.tensor" if torch.__version__ >= "2.5" else "torch.distributed._tensor"
 
 
 def is_distributed(tensor: object) -> TypeGuard["DTensor"]:
     if type(tensor) in ORDINARY:
         return False
-    module = sys.modules.get("torch.distributed.tensor")
+    module = sys.modules.get(_PACKAGE)
     return isinstance(tensor, getattr(module, "DTensor", ()))
 
 
 def local_box(tensor: "DTensor") -> Box:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
     if any(each.is_partial() for each in tensor.placements):
         raise Unsupported("this DTensor holds partial sums. Call .redistribute() on it first")
     if tensor.device_mesh.get_coordinate() is None:
         return Box.whole((0,) * tensor.ndim)
-    shape, start = compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
+    utils = importlib.import_module(f"{_PACKAGE}._utils")
+    shape, start = utils.compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)
     if 0 not in shape and tuple(shape) != tuple(local_part(tensor).shape):
         raise Unsupported("this DTensor's shards are not cut as its placements say. Use .full_tensor()")
     return Box(tuple(start), tuple(shape))
