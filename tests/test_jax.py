@@ -14,6 +14,7 @@ from flax.core import freeze
 from flax.training.train_state import TrainState
 
 import casckpt
+from tests.versions import version_of
 
 
 @pytest.fixture
@@ -31,7 +32,8 @@ def fingerprint(leaf):
     if not isinstance(leaf, jax.Array):
         return leaf
     is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return jax.typeof(leaf), np.asarray(jax.random.key_data(leaf) if is_key else leaf).tobytes()
+    values = jax.random.key_data(leaf) if is_key else leaf
+    return leaf.shape, leaf.dtype, not is_key and leaf.weak_type, np.asarray(values).tobytes()
 
 
 def assert_same(a, b):
@@ -114,7 +116,8 @@ def nnx_training(seed):
 
 @nnx.jit
 def nnx_step(model, optimizer):
-    optimizer.update(model, nnx.grad(lambda model: model(jnp.ones((2, 3))).sum())(model))
+    gradients = nnx.grad(lambda model: model(jnp.ones((2, 3))).sum())(model)
+    optimizer.update(*[model] * (version_of("flax") >= (0, 11)), gradients)
 
 
 def test_nnx_objects_are_restored_in_place(run):
@@ -133,7 +136,7 @@ def test_an_nnx_state_with_integer_keys(run):
     state = {"model": nnx.state(nnx.eval_shape(lambda: nnx_training(2)[0]))}
     run.resume(state)
     assert_same(state["model"], saved)
-    assert_same(run.load()["model"]["layers"][2]["kernel"], saved["layers"][2]["kernel"][...])
+    assert_same(run.load()["model"]["layers"][2]["kernel"], *jax.tree.leaves(saved["layers"][2]["kernel"]))
 
 
 def test_differences_are_listed(run):
@@ -188,7 +191,7 @@ with casckpt.Run(folder) as run:
 
 def test_arrays_saved_on_four_devices_resume_on_two_without_torch(tmp_path):
     for action, devices in (("save", 4), ("resume", 2)):
-        environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+        environment = os.environ | {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
         subprocess.run([sys.executable, "-c", SHARDED, tmp_path, action], env=environment, check=True)
     with casckpt.Run(tmp_path) as run:
         whole = run.load(only="all.0")["all"][0]
@@ -196,7 +199,7 @@ def test_arrays_saved_on_four_devices_resume_on_two_without_torch(tmp_path):
 
 
 def test_without_a_framework_its_tensors_load_as_numpy(run, tmp_path):
-    import torch
+    torch = pytest.importorskip("torch")
 
     save(run, {"torch": torch.ones(2, dtype=torch.bfloat16), "jax": jnp.ones(2), "size": torch.Size([3])})
     script = """

@@ -62,8 +62,9 @@ def assert_continues_alike(run, original, fresh, advance=train):
 @pytest.mark.parametrize(
     "make",
     [
-        *(optim.Adadelta, optim.Adafactor, optim.Adagrad, optim.Adamax, optim.AdamW, optim.ASGD),
+        *(optim.Adadelta, optim.Adagrad, optim.Adamax, optim.AdamW, optim.ASGD),
         *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop),
+        *([optim.Adafactor] if hasattr(optim, "Adafactor") else []),
         lambda parameters: optim.Adam(parameters, lr=torch.tensor(0.01), amsgrad=True),
         lambda parameters: optim.SGD(parameters, lr=0.01, momentum=0.9),
         lambda parameters: optim.LBFGS(parameters, lr=0.01, max_iter=3),

@@ -18,6 +18,7 @@ import casckpt
 from casckpt._format.contents import Blob, Tensor, Typed
 from casckpt._state import build
 from tests.runs import size_of
+from tests.versions import version_of
 
 Point = collections.namedtuple("Point", "x y")
 TOKEN = "hf_" + "a1B2" * 9
@@ -124,7 +125,8 @@ def test_every_bit_pattern_survives_alone_and_after_a_similar_step(run):
         state = {"bool": torch.from_numpy(raw % 3 == 0)}
         for name in narrow + wide:
             state[f"numpy {name}"] = raw.view(getattr(ml_dtypes, name, name))
-            state[f"torch {name}"] = torch.from_numpy(raw).view(getattr(torch, name))
+            if name != "float8_e8m0fnu" or version_of("torch") >= (2, 7):
+                state[f"torch {name}"] = torch.from_numpy(raw).view(getattr(torch, name))
         run.save(step, state)
         run.wait()
         for name, loaded in run.load(step).items():
