@@ -4,17 +4,27 @@ export ENVS ?= $(CURDIR)/.venv/envs
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"
 CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 UV := $(BIN)/uv pip install --quiet
-PYTEST := -m pytest -q -n 2 --dist loadfile -m "not slow"
-PYTEST_PACKAGES := pytest pytest-timeout pytest-xdist safetensors
+PYTEST := -m pytest -q -p no:cacheprovider -m "not slow"
+PYTEST_PACKAGES := pytest pytest-timeout safetensors
 
 NEWEST_PYTHON := 3.15
+# flax 0.12.12 cannot be imported beside jax 0.12.2.
+NEWEST_JAX := jax==0.12.1 flax==0.12.12 optax
 # The oldest supported client, and Colab's. `make test` has the newest.
 HUB_CLIENTS := 0.34 1.27
 
+test_files = $(patsubst %,tests/test_%.py,$(1))
 # These need no framework, and no server but those in tests/servers.
-CORE_TESTS := $(addprefix tests/test_,$(addsuffix .py,system codec cli refs resume rotation schedule processes))
-FRAMEWORK_TESTS := $(addprefix tests/test_,$(addsuffix .py,values restore jax compatibility export ranks dcp trainer lightning))
-NOT_S3_OR_GCS := -k "not s3 and not gs"
+CORE_TESTS := $(call test_files,system codec refs resume rotation schedule)
+FRAMEWORK_TESTS := $(call test_files,values restore jax devices dcp accelerate) \
+    tests/test_ranks.py::test_dtensors_on_a_two_dimensional_mesh \
+    tests/test_trainer.py::test_killed_and_resumed_on_an_empty_disk \
+    tests/test_trainer.py::test_sigterm_saves_the_step_and_stops \
+    tests/test_lightning.py::test_killed_and_resumed_on_an_empty_disk
+NO_CLOUD := not s3 and not [gs and not hub_
+NO_CLOUD_OR_TORCH := $(NO_CLOUD) and not torch_processes
+KERNEL_TESTS := tests/test_codec.py -k 'same_bytes or ((bit_pattern or extreme or unaligned) and not numpy)'
+WINE_TESTS := $(call test_files,system codec refs resume rotation compatibility)
 
 .PHONY: wheel environments test-oldest test-newest test-hub-clients test-wine test-aarch64
 
@@ -27,33 +37,35 @@ wheel: .venv/dev.done
 environments: $(ENVS)/oldest/done $(ENVS)/newest/done $(HUB_CLIENTS:%=$(ENVS)/hub-%/done)
 
 test-oldest: $(ENVS)/oldest/done
-	PYTHONPATH=$(CURDIR) $(ENVS)/oldest/bin/python $(PYTEST) $(NOT_S3_OR_GCS) $(FRAMEWORK_TESTS) $(CORE_TESTS)
+	PYTHONPATH=$(CURDIR) $(ENVS)/oldest/bin/python $(PYTEST) -k "$(NO_CLOUD)" $(FRAMEWORK_TESTS) $(CORE_TESTS)
 
 test-newest: $(ENVS)/newest/done
-	PYTHONPATH=$(CURDIR) $(ENVS)/newest/bin/python $(PYTEST) $(NOT_S3_OR_GCS) tests/test_jax.py $(CORE_TESTS)
+	PYTHONPATH=$(CURDIR) $(ENVS)/newest/bin/python $(PYTEST) -k "$(NO_CLOUD_OR_TORCH)" tests/test_jax.py $(CORE_TESTS)
 
 test-hub-clients: $(HUB_CLIENTS:%=$(ENVS)/hub-%/done)
 	for client in $(HUB_CLIENTS); do \
-	    PYTHONPATH=$(ENVS)/hub-$$client $(BIN)/python $(PYTEST) -p no:huggingface_hub \
-	        tests/test_hub*.py tests/test_backends.py -k hub || exit; \
+	    PYTHONPATH=$(ENVS)/hub-$$client:$(CURDIR) $(BIN)/python $(PYTEST) -k hub \
+	        $(call test_files,hub hub_process backends cloud_access) || exit; \
 	done
 
 test-wine: .venv/dev.done
-	$(WITH_TOOLS) .ci/wine -m "not slow" $(WINE_TESTS)
+	$(WITH_TOOLS) .ci/wine -m "not slow" -k "$(NO_CLOUD_OR_TORCH)" $(WINE_TESTS)
 
 test-aarch64: .venv/dev.done
-	$(WITH_TOOLS) .ci/aarch64
+	$(WITH_TOOLS) .ci/aarch64 $(KERNEL_TESTS)
 
-# The wheel is installed for its command and its metadata. The tests import the checkout, through PYTHONPATH.
+# The wheel brings the command and the requirements. The tests import the checkout, through PYTHONPATH.
 $(ENVS)/oldest/done: pyproject.toml .ci/oldest.txt .venv/dev.done | wheel
 	$(CONDA) $(@D) python=3.10.12 'pytorch=2.4.0=cpu_generic*' numpy=1.24
 	$(UV) --python $(@D) --resolution lowest-direct -r pyproject.toml -r .ci/oldest.txt dist/*.whl
 	$(UV) --python $(@D) $(PYTEST_PACKAGES) expecttest
+	$(@D)/bin/python -I .ci/extensions.py
 	touch $@
 
 $(ENVS)/newest/done: pyproject.toml .venv/dev.done | wheel
 	$(CONDA) $(@D) python=$(NEWEST_PYTHON)
-	$(UV) --python $(@D) $(PYTEST_PACKAGES) jax flax optax dist/*.whl
+	$(UV) --python $(@D) $(PYTEST_PACKAGES) $(NEWEST_JAX) dist/*.whl
+	$(@D)/bin/python -I .ci/extensions.py
 	touch $@
 
 $(ENVS)/hub-%/done: | .venv/dev.done

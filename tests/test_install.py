@@ -1,4 +1,7 @@
-"""casckpt as users get it: built from a clean copy, installed elsewhere, and run outside the checkout."""
+"""casckpt as users get it: built from a clean copy, installed elsewhere, and run outside the checkout.
+
+`make environments` does the same with a compiler: it builds the wheel from the sdist, and checks its kernels.
+"""
 
 import os
 import shutil
@@ -23,7 +26,7 @@ with casckpt.Run("ckpt") as run:
     assert run.resume(state) == 2 and numpy.array_equal(state["weights"], weights * 1.0001)
 assert casckpt.__file__.startswith(sys.argv[1])
 assert not {"torch", "jax", "boto3", "huggingface_hub"} & set(sys.modules)
-print(_codec.NATIVE)
+assert not _codec.NATIVE
 """
 
 
@@ -36,34 +39,17 @@ def source(tmp_path):
     return copy
 
 
-def uses_kernels(requirement, folder, **environment):
-    site = folder / "site"
-    install = [*PIP, "install", "--no-deps", "--no-cache-dir", "--target", site, requirement]
-    subprocess.run(install, check=True, env=os.environ | environment)
-    options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}
-    native = subprocess.check_output([sys.executable, "-c", SCRIPT, site], **options)
-    listing = subprocess.check_output([sys.executable, site / "bin" / "casckpt", "ls", "ckpt", "--json"], **options)
-    assert '"main"' in listing
-    return native.strip() == "True"
-
-
-@pytest.mark.slow
-def test_a_wheel_built_from_the_sdist_has_the_kernels(source, tmp_path):
-    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", source], check=True)
-    (wheel,) = (tmp_path / "dist").glob("*-cp310-abi3-*.whl")
-    assert uses_kernels(wheel, tmp_path)
-
-
-@pytest.mark.slow
-def test_a_git_url_has_the_kernels(source, tmp_path):
+def test_from_a_git_url_and_without_a_compiler_numpy_does_the_work(source, tmp_path):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
         subprocess.run([*git, *command], check=True)
-    assert uses_kernels(f"git+{source.as_uri()}", tmp_path)
-
-
-def test_without_a_compiler_numpy_does_the_work(source, tmp_path):
-    assert not uses_kernels(source, tmp_path, CC="false")
+    site = tmp_path / "site"
+    install = [*PIP, "install", "--no-deps", "--no-cache-dir", "--no-compile", "--target", site]
+    subprocess.run([*install, f"git+{source.as_uri()}"], check=True, env=os.environ | {"CC": "false"})
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}
+    subprocess.run([sys.executable, "-c", SCRIPT, site], check=True, **options)
+    listing = subprocess.check_output([sys.executable, site / "bin" / "casckpt", "ls", "ckpt", "--json"], **options)
+    assert '"main"' in listing
 
 
 @pytest.mark.slow
@@ -71,7 +57,8 @@ def test_installing_beside_transformers_4_changes_nothing_that_was_there(source,
     venv.create(tmp_path / "venv")
     python = tmp_path / "venv/bin/python"
     pip = [sys.executable, "-m", "pip", "--python", python]
-    subprocess.run([*pip, "install", "--quiet", "--no-compile", "transformers==4.57.*"], check=True)
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
+    subprocess.run([*uv, "transformers==4.57.*"], check=True)
     before = subprocess.check_output([*pip, "freeze"], text=True).splitlines()
     subprocess.run([*pip, "install", "--quiet", "--no-compile", source], check=True, env=os.environ | {"CC": "false"})
     assert set(before) < set(subprocess.check_output([*pip, "freeze"], text=True).splitlines())
