@@ -42,9 +42,10 @@ test-oldest: $(ENVS)/oldest/done
 test-newest: $(ENVS)/newest/done
 	PYTHONPATH=$(CURDIR) $(ENVS)/newest/bin/python $(PYTEST) -k "$(NO_CLOUD_OR_TORCH)" tests/test_jax.py $(CORE_TESTS)
 
+# The newest client is still installed, and its pytest plugin is not in the older ones.
 test-hub-clients: $(HUB_CLIENTS:%=$(ENVS)/hub-%/done)
 	for client in $(HUB_CLIENTS); do \
-	    PYTHONPATH=$(ENVS)/hub-$$client:$(CURDIR) $(BIN)/python $(PYTEST) -k hub \
+	    PYTHONPATH=$(ENVS)/hub-$$client:$(CURDIR) $(BIN)/python $(PYTEST) -p no:huggingface_hub -k hub \
 	        $(call test_files,hub hub_process backends cloud_access) || exit; \
 	done
 
