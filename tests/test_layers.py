@@ -9,7 +9,8 @@ PACKAGE = Path(__file__).parents[1] / "casckpt"
 LAYERS = [
     {"_base"},
     {"_backends"},
-    {"_format", "_codec"},
+    {"_codec"},
+    {"_format"},
     {"_state", "_files"},
     {"_store"},
     {"_distributed"},

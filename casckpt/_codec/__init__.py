@@ -185,7 +185,10 @@ def _encode_planes(plain: memoryview, width: int, mantissa: int) -> Buffer:
         width, mantissa, plain, coded, stored[_PLANES_HEADER.size :]
     )
     _PLANES_HEADER.pack_into(stored, 0, _PLANES, width, mantissa, floor, coded_planes, raw_size)
-    return _finish(stored, _PLANES_HEADER.size + raw_size, _tools.entropy.compress(coded[:coded_size]), plain)
+    # Of a rounded chunk little is left but exponents, and these drift from row to row: small blocks follow them.
+    is_rounded = width == 2 and coded_planes.bit_count() >= 7
+    coder = _tools.entropy_by_group if is_rounded else _tools.entropy
+    return _finish(stored, _PLANES_HEADER.size + raw_size, coder.compress(coded[:coded_size]), plain)
 
 
 def _finish(stored: memoryview, used: int, frame: bytes, plain: memoryview) -> Buffer:
