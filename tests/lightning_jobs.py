@@ -83,6 +83,7 @@ def fit(
     odd=False,
     ranks=1,
     package="lightning",
+    precision=None,
     **checkpointing,
 ):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -91,7 +92,7 @@ def fit(
     extras = dict(size=Size.SMALL, root=Path("data"), layer=torch.nn.GELU, loss=torch.nn.MSELoss()) if odd else {}
     model = model_class(remote, kill_at, term_at, full_at, shape=(64, 256), **extras)
     data = DataLoader(torch.randn(16 * ranks, 64), batch_size=4)
-    io = CasckptIO("ckpt", remotes=remote or ())
+    io = CasckptIO("ckpt", remotes=remote or (), precision=precision)
     defaults = dict(dirpath="pointers", filename="{epoch}", monitor="score", save_top_k=2, save_last=True)
     checkpoints = pl.callbacks.ModelCheckpoint(**defaults | checkpointing)
     stopping = pl.callbacks.EarlyStopping("score", patience=9)

@@ -86,7 +86,7 @@ class SecondReader:
         return b"".join(self.chunk(stored[at : at + 32]) for at in range(0, len(stored), 32))
 
     def tensor(self, row):
-        dtype, shape, kind, _, pieces = row
+        dtype, shape, kind, meta, pieces = row
         self.kinds.add(kind)
         whole = np.empty(shape, getattr(ml_dtypes, dtype, dtype))
         for _, stored_dtype, stored, *box in pieces:
@@ -94,6 +94,8 @@ class SecondReader:
             narrow = np.dtype(getattr(ml_dtypes, stored_dtype, stored_dtype))
             values = np.frombuffer(self.blob(stored, math.prod(extent) * narrow.itemsize), narrow)
             whole[tuple(slice(a, a + n) for a, n in zip(start, extent, strict=True))] = values.reshape(extent)
+        if bits := dict(zip(meta[1::2], meta[2::2], strict=True)).get("mantissa_bits") if meta else None:
+            assert not (whole.astype(np.float32).view(np.uint32) << 9 + bits).any()
         return whole.tobytes() if kind == "bytes" else whole
 
     def tree(self, body, key="tree"):

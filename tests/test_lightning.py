@@ -164,3 +164,12 @@ def test_a_projector_in_the_optimizer_and_a_function_in_the_scheduler(tmp_path):
     train = functools.partial(warm.call, "tests.lightning_jobs.fit_with_helpers")
     train(tmp_path / "broken", epochs=1)
     assert train(tmp_path / "broken", epochs=3) == (True, train(tmp_path / "unbroken", epochs=3)[1])
+
+
+def test_compact_rounds_the_moments_and_resumes(disk):
+    fit(disk, epochs=2, precision="compact")
+    resumed = fit(disk, epochs=3, precision="compact")
+    assert resumed["epochs"][-1] == 2 and 0 not in resumed["epochs"] and not resumed["warnings"]
+    rounded = [tensor.path for tensor in casckpt.Store(disk / "ckpt").show().tensors if tensor.rounded_to]
+    moments = [f"{number}.{key}" for number in range(4) for key in ("exp_avg", "exp_avg_sq")]
+    assert rounded == [f"checkpoint.optimizer_states.0.state.{moment}" for moment in moments]

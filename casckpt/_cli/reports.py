@@ -11,6 +11,7 @@ import click
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.output import Column, counted, plain, print_json, progress, say, share, table
+from casckpt._format.precision import COMPACT
 from casckpt._store.reports.info import StepInfo
 from casckpt._store.store import Store
 
@@ -105,6 +106,12 @@ def ls(store: str, run: str | None, as_json: bool) -> None:
         say("No steps.")
 
 
+def _loss(path: str, dtype: str) -> str:
+    if dtype == COMPACT:
+        return "compact: the optimizer's moments that are marked below, each value by less than half of itself"
+    return f"{path} rounded to {dtype}"
+
+
 def _facts(info: StepInfo) -> dict[str, str]:
     return {
         "saved": time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(info.time)),
@@ -113,7 +120,7 @@ def _facts(info: StepInfo) -> dict[str, str]:
         "tags": ", ".join(info.tags),
         "size": f"{format_size(info.plain_size)} plain, {format_size(info.added_size)} added",
         "ranks": str(info.ranks) if info.ranks > 1 else "",
-        "lossy": ", ".join(f"{path} rounded to {dtype}" for path, dtype in info.precision.items()),
+        "lossy": ", ".join(_loss(path, dtype) for path, dtype in info.precision.items()),
         "only": ", ".join(info.only or ()),
         "remotes": ", ".join(info.remotes),
         "config": "" if info.config is None else json.dumps(plain(info.config), ensure_ascii=False),

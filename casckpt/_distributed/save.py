@@ -13,8 +13,7 @@ from casckpt._distributed.channel import Channel, Handlers
 from casckpt._distributed.connection import LostRankError
 from casckpt._distributed.shared_lease import adopt, write_under
 from casckpt._format.body import parse_body, seal_body
-from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer, Contents, leaves
-from casckpt._format.selection import Selection
+from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer, Contents
 from casckpt._state import merge_ranks
 from casckpt._store.history.commit import Draft, Fill
 from casckpt._store.repo import chunks
@@ -70,10 +69,7 @@ def _collect(channel: Channel, parts: list[Contents], merged: Contents, writer: 
 
 def follow(channel: Channel, repo: Repo, draft: Draft, bases: Bases) -> Contents:
     """What a rank other than 0 does with its part when asked."""
-    # A rule for something that rank 0 saves is no cause for a warning here.
-    paths = [path for path, _ in leaves(draft.contents.tree)] if draft.precision else []
-    rules = {rule: dtype for rule, dtype in draft.precision.items() if any(map(Selection(rule).matches, paths))}
-    part = replace(draft, precision=rules)
+    part = replace(draft, is_part=True)
 
     def store(leader: str) -> tuple[bytes, int]:
         added = write_under(repo, leader, channel.connection.rank, part.ranks, partial(part.store, bases))

@@ -10,6 +10,7 @@ from casckpt._base.errors import DamagedError
 from casckpt._files.formats.layout import View
 from casckpt._format.contents import Contents, File, Span, Tensor, leaves, path_text
 from casckpt._format.dtypes import ITEM_SIZES
+from casckpt._format.precision import kept_bits
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +38,8 @@ class Entry:
 
     @property
     def rounded_to(self) -> str | None:
+        if (bits := kept_bits(self.tensor)) is not None:
+            return f"{bits}-bit mantissa"
         dtypes = (piece.blob.dtype for piece in self.tensor.pieces)
         return next((dtype for dtype in dtypes if dtype != self.tensor.dtype), None)
 

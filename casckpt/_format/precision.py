@@ -1,8 +1,9 @@
-"""Opt-in rounding: the float tensors under a path are stored in a narrower type."""
+"""Opt-in rounding: of the float tensors under a path to a narrower type, or of optimizer moments to a few bits."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Literal
 
 from casckpt._base.errors import UsageError, warn
 from casckpt._format.contents import (
@@ -18,14 +19,29 @@ from casckpt._format.contents import (
     path_text,
 )
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype, parse_float_dtype
+from casckpt._format.moments import find_moments, has_unstepped_optimizer
 from casckpt._format.selection import Selection
 
 Read = Callable[[int, int], Buffer]
+Precision = Literal["compact"] | Mapping[str, object] | None
+
+COMPACT = "compact"
+_COMPACT_RULES = {"moments": COMPACT}
+_BITS = "mantissa_bits"
+"""The key in a compact moment's `meta`."""
+_KEPT_BITS = 1
+# Of the others, float16 has too little range for a second moment, and float64 is chosen for its precision.
+_COMPACTED_TYPES = frozenset({"float32", "bfloat16"})
 
 
-def parse_precision(given: Mapping[str, object] | None) -> dict[str, str]:
-    if given is not None and not isinstance(given, Mapping):
-        raise UsageError(f"precision maps paths to float types, as in {{'optimizer': 'bf16'}}, not {given!r}")
+def parse_precision(given: Precision) -> dict[str, str]:
+    """The rules, as a step's record keeps them."""
+    if isinstance(given, str) and given.strip().lower() == COMPACT:
+        return dict(_COMPACT_RULES)
+    if given is not None and (not isinstance(given, Mapping) or COMPACT in map(str, given.values())):
+        raise UsageError(
+            f"precision is 'compact', or maps paths to float types, as in {{'optimizer': 'bf16'}}, not {given!r}"
+        )
     rules = {}
     for pattern, dtype in (given or {}).items():
         Selection(pattern)
@@ -35,15 +51,46 @@ def parse_precision(given: Mapping[str, object] | None) -> dict[str, str]:
     return rules
 
 
+def parse_compact(given: str | None) -> dict[str, str]:
+    """For a writer that has no state whose paths a rule could name, such as one of files."""
+    if given is not None and str(given).strip().lower() != COMPACT:
+        raise UsageError(f"precision can only be 'compact' here, not {given!r}; leave it out to save exactly")
+    return {} if given is None else dict(_COMPACT_RULES)
+
+
+def kept_bits(tensor: Tensor) -> int | None:
+    """How many bits of mantissa a compact moment has. None for any other tensor."""
+    bits = tensor.meta.get(_BITS)
+    return bits if type(bits) is int and 0 <= bits <= 7 else None
+
+
+def compact_blobs(contents: Contents) -> set[Blob]:
+    return {piece.blob for tensor in contents.tensors() if kept_bits(tensor) is not None for piece in tensor.pieces}
+
+
+def rules_in_effect(rules: dict[str, str], contents: Contents) -> dict[str, str]:
+    """For the record of the stored `contents`: a step without moments is exact, though it was to be compact."""
+    if COMPACT not in rules.values() or compact_blobs(contents):
+        return rules
+    return {path: dtype for path, dtype in rules.items() if dtype != COMPACT}
+
+
 def rounded(
-    contents: Contents, rules: dict[str, str], reader: Callable[[Blob], Read | None] = lambda blob: blob.read
+    contents: Contents,
+    rules: dict[str, str],
+    reader: Callable[[Blob], Read | None] = lambda blob: blob.read,
+    *,
+    is_part: bool = False,
 ) -> Contents:
     """`contents` with new blobs that round as they are read. The last rule that matches a path wins.
 
     Single numbers stay exact, and so does a tensor that is tied to one outside the rules.
+    If it `is_part` of a step, a rule that matches nothing may be meant for another part, and gets no warning.
     """
     if not rules:
         return contents
+    if rules == _COMPACT_RULES:
+        return _compacted(contents, reader, is_part)
     selections = {pattern: Selection(pattern) for pattern in rules}
     unused = set(rules)
     targets: dict[Tensor, str] = {}
@@ -53,8 +100,9 @@ def rounded(
         if type(leaf) is Tensor and leaf.dtype in FLOATS and not _is_single_numbers(leaf):
             wanted = rules[matching[-1]] if matching else leaf.dtype
             targets[leaf] = max(targets.get(leaf, wanted), wanted, key=ITEM_SIZES.__getitem__)
-    for pattern in unused:
-        warn(f"precision names {pattern!r}, which matches nothing in the state, so nothing there is rounded")
+    if not is_part:
+        for pattern in unused:
+            warn(f"precision names {pattern!r}, which matches nothing in the state, so nothing there is rounded")
     done: dict[Tensor, Tensor] = {}
 
     def change(path: Path, tensor: Tensor) -> Tensor:
@@ -96,3 +144,51 @@ def _narrowed(piece: Piece, dtype: str, reader: Callable[[Blob], Read | None], p
             return values.astype(narrow).view(np.uint8).data
 
     return replace(piece, blob=Blob(blob.name, dtype, blob.size // ratio, read))
+
+
+def warn_of_no_moments() -> None:
+    warn(
+        "precision='compact' finds nothing that it knows to be an optimizer's moment in float32 or bfloat16, so all is "
+        "stored exactly. Save the optimizer too, or name what to round, as in precision={'optimizer': 'bf16'}"
+    )
+
+
+def _compacted(contents: Contents, reader: Callable[[Blob], Read | None], is_part: bool) -> Contents:
+    moments = [tensor for tensor in find_moments(contents) if _can_compact(tensor)]
+    if not moments and not is_part and not has_unstepped_optimizer(contents.tree):
+        warn_of_no_moments()
+    done = {
+        tensor: replace(
+            tensor,
+            pieces=[replace(piece, blob=_compact_blob(piece.blob, reader)) for piece in tensor.pieces],
+            meta=tensor.meta | {_BITS: _KEPT_BITS},
+        )
+        for tensor in moments
+        if kept_bits(tensor) is None
+    }
+    files = [
+        replace(file, spans=[replace(span, tensor=done.get(span.tensor, span.tensor)) for span in file.spans])
+        for file in contents.files
+    ]
+    return replace(contents, tree=map_tensors(contents.tree, lambda _, tensor: done.get(tensor, tensor)), files=files)
+
+
+def _can_compact(moment: Tensor) -> bool:
+    dtypes = {moment.dtype, *(piece.blob.dtype for piece in moment.pieces)}
+    return dtypes <= _COMPACTED_TYPES and not _is_single_numbers(moment)
+
+
+def _compact_blob(blob: Blob, reader: Callable[[Blob], Read | None]) -> Blob:
+    from casckpt._codec.rounding import TILE, round_floats  # Here, so that listing a store does not wait for numpy.
+
+    source, width = reader(blob), ITEM_SIZES[blob.dtype]
+    count = blob.size // width
+
+    def read(offset: int, size: int) -> Buffer:
+        assert source
+        # A tile is rounded as a whole. A chunk consists of whole tiles, so for one the slicing copies nothing.
+        first, end = offset // 2 // TILE * TILE, min(math.ceil((offset + size) / 2 / TILE) * TILE, count)
+        values = memoryview(source(first * width, (end - first) * width))
+        return round_floats(values, width, _KEPT_BITS)[offset - 2 * first :][:size]
+
+    return Blob(blob.name, "bfloat16", 2 * count, read)

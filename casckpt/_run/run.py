@@ -22,7 +22,7 @@ from casckpt._distributed.rendezvous import WORLD
 from casckpt._files import scan
 from casckpt._format.contents import Contents
 from casckpt._format.names import clean_run_name
-from casckpt._format.precision import parse_precision
+from casckpt._format.precision import Precision, parse_precision
 from casckpt._format.selection import Patterns, Selection
 from casckpt._run.best_metric import BestMetricWatch
 from casckpt._run.cadence import Every
@@ -63,7 +63,8 @@ class Run:
         every: for `due`: a number of steps, or a duration such as "10m".
         time_limit: for `due` and `should_stop`: a duration, counted from now.
         config: plain data, saved with each step and compared on resume.
-        precision: rounds the float tensors under some paths, as in {"optimizer": "bf16"}.
+        precision: lossy. "compact" keeps a few bits of the optimizer's moments, and all else exactly. A mapping
+            rounds the float tensors under some paths, as in {"optimizer": "bf16"}.
         background: False streams each save with no copy, and returns once it is on disk.
         threads: by default, this process's share of the CPUs, up to 8.
         group: the ranks that save together: by default all those of torch.distributed or jax.distributed, if
@@ -81,7 +82,7 @@ class Run:
         every: Every = None,
         time_limit: float | str | timedelta | None = None,
         config: Any = None,
-        precision: Mapping[str, object] | None = None,
+        precision: Precision = None,
         background: bool = True,
         threads: int | None = None,
         group: Any = WORLD,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import metadata as meta
@@ -23,7 +23,9 @@ from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import Contents, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.frame import typed
+from casckpt._format.moments import MOMENT, torch_moments
 from casckpt._format.names import ManifestName, clean_run_name
+from casckpt._format.precision import parse_compact, warn_of_no_moments
 from casckpt._state import build
 from casckpt._state.boxes import Box
 from casckpt._state.frameworks.torch.tensors import from_numpy
@@ -54,6 +56,8 @@ class _Invitation(NamedTuple):
     rank: int
     ranks: int
     base: ManifestName | None
+    moments: set[str]
+    """Which of the rank's items are moments. That may take the names of items that other ranks write to tell."""
 
 
 class _Storage:
@@ -74,6 +78,7 @@ class StoreWriter(_Storage, StorageWriter):
 
     The step has to be above the run's latest, unless `parent` names the step that training went back to.
     `keep` rotates the run afterwards. Metrics and tags are the coordinator's.
+    `precision="compact"` keeps a few bits of the optimizer's moments.
     """
 
     def __init__(
@@ -87,6 +92,7 @@ class StoreWriter(_Storage, StorageWriter):
         tags: str | Iterable[str] = (),
         parent: Ref | None = None,
         threads: int | None = None,
+        precision: Literal["compact"] | None = None,
     ) -> None:
         backend = open_backend(path)
         if not backend.folder:
@@ -96,6 +102,7 @@ class StoreWriter(_Storage, StorageWriter):
         self._run, self._step = clean_run_name(run), parse_count(step, "the step", least=0)
         self._metrics, self._tags = clean_metrics(metrics), clean_tags(tags)
         self._parent = None if parent is None else split_ref(parent, self._run)
+        self._precision = parse_compact(precision)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
@@ -104,6 +111,7 @@ class StoreWriter(_Storage, StorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         if not all(getattr(plan, "usable", True) for plan in plans):
             raise UsageError("StoreWriter needs a fresh plan for each save; leave enable_plan_caching off")
+        moments = self._moments(plans)
         repo = self._repo = self._open()
         repo.retrying(partial(repo.backend.create, own=True))
         history = settled_history(repo, self._run)
@@ -116,7 +124,15 @@ class StoreWriter(_Storage, StorageWriter):
         self._lease = ExitStack()
         self._writer = self._lease.enter_context(writing(repo))
         leader, base = self._writer.lease.writer, history.checkpoints[-1].copies[0].name if history.copies else None
-        return [replace(plan, storage_data=_Invitation(leader, at, len(plans), base)) for at, plan in enumerate(plans)]
+        invitations = (_Invitation(leader, at, len(plans), base, own) for at, own in enumerate(moments))
+        return [replace(plan, storage_data=invitation) for plan, invitation in zip(plans, invitations, strict=True)]
+
+    def _moments(self, plans: list[SavePlan]) -> list[set[str]]:
+        names = [{item.index.fqn for item in plan.items} for plan in plans]
+        found = torch_moments(set().union(*names)) if self._precision else set()
+        if self._precision and not found:
+            warn_of_no_moments()
+        return [own & found for own in names]
 
     def _lineage(self, history: History) -> Lineage:
         best = best_rule(self._keep)
@@ -128,21 +144,25 @@ class StoreWriter(_Storage, StorageWriter):
         return Lineage(history, resolver.resolve(source, ref).record, best)
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        leader, rank, ranks, base = plan.storage_data
-        contents = Contents([(item.index.fqn, _dcp_tree.describe(item, planner)) for item in plan.items])
+        leader, rank, ranks, base, moments = plan.storage_data
+        items = [(item.index.fqn, _dcp_tree.describe(item, planner)) for item in plan.items]
+        for name, value in items:
+            if name in moments and type(value) is Tensor:
+                value.meta[MOMENT] = True
+        draft = Draft(self._step, Contents(list(items)), precision=self._precision, is_part=True)
         bases = Bases(keeps_everything=self._keep is None)
         with closing(self._open()) as repo:
             require_shared(repo, leader)
             with suppress(DamagedError, NotFoundError):  # The step is then stored standalone.
                 bases.follow(repo.contents(base) if base else Contents())
-            added = write_under(repo, leader, rank, ranks, partial(Draft(self._step, contents).store, bases))
-        return _done([WriteResult(item.index, added, seal_body(contents)) for item in plan.items[:1]])
+            added = write_under(repo, leader, rank, ranks, partial(draft.store, bases))
+        return _done([WriteResult(item.index, added, seal_body(draft.rounded)) for item in plan.items[:1]])
 
     def finish(self, metadata: meta.Metadata, results: list[list[WriteResult]]) -> None:
         parts = [result for of_rank in results for result in of_rank]
         trees = [parse_body(part.storage_data, one_rank=True).tree for part in parts]
         contents = Contents(_dcp_tree.joined(trees, metadata.state_dict_metadata, metadata.planner_data))
-        draft = Draft(self._step, contents, self._metrics, self._tags, ranks=len(results))
+        draft = Draft(self._step, contents, self._metrics, self._tags, precision=self._precision, ranks=len(results))
 
         def fill(writer: Writer) -> Contents:
             self._require_whole(contents)

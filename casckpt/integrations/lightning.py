@@ -19,6 +19,7 @@ from casckpt._base.errors import NotFoundError, UsageError, warn
 from casckpt._files.output import staged
 from casckpt._files.paths import absolute
 from casckpt._files.walk import reading
+from casckpt._format.precision import Precision, parse_precision
 from casckpt._run.push.remote import Remote
 from casckpt._run.run import Location, Run
 from casckpt._state import plain_config
@@ -64,9 +65,15 @@ class CasckptIO(CheckpointIO):
     """For `Trainer(plugins=[...])`. The arguments are `Run`'s; `ModelCheckpoint` decides what is kept."""
 
     def __init__(
-        self, path: Location, name: str = "main", *, remotes: Location | Remote | Iterable[Location | Remote] = ()
+        self,
+        path: Location,
+        name: str = "main",
+        *,
+        remotes: Location | Remote | Iterable[Location | Remote] = (),
+        precision: Precision = None,
     ) -> None:
-        self._path, self._name = path, name
+        parse_precision(precision)
+        self._path, self._name, self._precision = path, name, precision
         self._remotes = [remotes] if isinstance(remotes, str | os.PathLike | Remote) else list(remotes)
         self._runs: dict[int, Run] = {}
         """By process, as Lightning may fork."""
@@ -169,7 +176,9 @@ class CasckptIO(CheckpointIO):
 
     def _run(self) -> Run:
         if os.getpid() not in self._runs:
-            self._runs[os.getpid()] = Run(self._path, self._name, keep=_KEEP, remotes=self._remotes, group=None)
+            self._runs[os.getpid()] = Run(
+                self._path, self._name, keep=_KEEP, remotes=self._remotes, precision=self._precision, group=None
+            )
             self._pointers = None
         return self._runs[os.getpid()]
 

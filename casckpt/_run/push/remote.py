@@ -2,12 +2,12 @@
 
 import enum
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import UsageError
-from casckpt._format.precision import parse_precision
+from casckpt._format.precision import Precision, parse_precision
 from casckpt._format.selection import Patterns, Selection
 from casckpt._run.cadence import Cadence, Every
 from casckpt._store.copy.sync import Reduction
@@ -31,7 +31,7 @@ class Remote:
         url: a folder, `s3://...`, `gs://...` or `hf://...`.
         every: push every so many steps, or at most once in a duration. By default, every save.
         only: paths or globs. Such a copy is partial, and never stands in for a whole checkpoint.
-        precision: rounds the float tensors under these paths, here alone.
+        precision: as for `Run`, such as "compact", but for this copy alone.
         keep: its own rotation; None keeps everything. By default, the run's.
         strict: a failed push makes the next `save` raise, besides the warning.
         required: with False, its failures are only warnings, and hold up neither `resume` nor `close`.
@@ -41,7 +41,7 @@ class Remote:
     _: KW_ONLY
     every: Every = None
     only: Patterns | None = None
-    precision: Mapping[str, object] | None = None
+    precision: Precision = None
     keep: Keep | _Inherit | None = _Inherit.KEEP
     strict: bool = False
     required: bool = True

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from casckpt._format import names
-from casckpt._format.precision import rounded
+from casckpt._format.precision import rounded, rules_in_effect
 from casckpt._format.selection import Selection
 from casckpt._store.history.checkpoints import Checkpoint, History, merged_marks
 from casckpt._store.history.tags import drop_superseded, retag
@@ -122,6 +122,6 @@ def copy_one(
         tags=checkpoint.tag_marks,
         variant=reduction.variant(name.variant),
         only=list(map(str, reduction.only.patterns)) if reduction.only else record.only,
-        precision=record.precision | reduction.precision,
+        precision=rules_in_effect(record.precision | reduction.precision, contents),
     )
     writer.commit(record, contents)

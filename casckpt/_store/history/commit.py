@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError
 from casckpt._base.tokens import redact
 from casckpt._format.contents import Contents
-from casckpt._format.precision import rounded
+from casckpt._format.precision import rounded, rules_in_effect
 from casckpt._format.record import Best, Parent, Record
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.resolver import resolve
@@ -44,10 +44,12 @@ class Draft:
     ranks: int = 1
     is_snapshot: bool = False
     """Whether the contents are a copy, which nothing else writes to."""
+    is_part: bool = False
+    """Whether the contents are one rank's addition to a step that another leads."""
 
     @cached_property
     def rounded(self) -> Contents:
-        return rounded(self.contents, self.precision)
+        return rounded(self.contents, self.precision, is_part=self.is_part)
 
     @property
     def reads_devices(self) -> bool:
@@ -117,6 +119,7 @@ class Lineage:
         def work(writer: Writer) -> tuple[Record, Contents]:
             writer.read_indexes_for(record.parent)
             contents = fill(writer)
+            record.precision = rules_in_effect(draft.precision, contents)
             return repo.record(writer.commit(record, contents)), contents
 
         message = f"Save step {draft.step}"
@@ -138,7 +141,6 @@ class Lineage:
             parent=Parent(last.run, last.step, last.sequence, last.author) if last else None,
             metrics=last.metrics | draft.metrics if last and is_repeat else draft.metrics,
             tags={tag: next_mark(stored, tag, present=True) for tag in draft.tags},
-            precision=draft.precision,
             ranks=draft.ranks,
         )
 

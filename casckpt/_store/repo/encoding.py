@@ -10,6 +10,7 @@ from casckpt._base.errors import DamagedError
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Buffer, Contents
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.pack import Delta, Encoded, Entry
+from casckpt._format.precision import compact_blobs
 from casckpt._store.repo import chunks
 from casckpt._store.repo.reader import batched
 from casckpt._store.repo.repo import Repo
@@ -39,7 +40,9 @@ class Bases:
     """Each base's id and a little of it, to tell without reading it back that a delta would be far too large."""
 
     def follow(self, contents: Contents) -> None:
-        slots = _slots(contents.blobs())
+        # Compact moments are rounded at random, so their deltas would save too little to be worth the time.
+        standalone = compact_blobs(contents)
+        slots = _slots([blob for blob in contents.blobs() if blob not in standalone])
         self.previous = {slot: blob.stored for slot, blob in slots if blob.stored and blob.size > INLINE_SIZE}
 
 

@@ -2,11 +2,14 @@
 
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
+from casckpt._format.contents import Tree
 from casckpt._state.adapter import Live, Opened
+from casckpt._state.classes import class_name, is_namedtuple
 
 
 def _name(key: Any) -> Any:
@@ -40,5 +43,18 @@ def open(value: Any) -> Opened | None:
 def live(value: Any) -> Live | None:
     nnx = sys.modules.get("flax.nnx")
     if nnx and isinstance(value, getattr(nnx, "Pytree", None) or nnx.Object):
-        return Live("nnx", functools.partial(nnx.state, value), functools.partial(nnx.update, value))
+        # `nnx.state` turns optax's classes into mappings, and only the classes tell which arrays are moments.
+        classes = dict(_classes(getattr(value, "opt_state", None), "opt_state"))
+        meta: Tree = {"classes": classes} if classes else None
+        return Live("nnx", functools.partial(nnx.state, value), functools.partial(nnx.update, value), meta)
     return None
+
+
+def _classes(value: Any, path: str) -> Iterator[tuple[str, Tree]]:
+    """The dotted path and class of each named tuple in an optax state."""
+    if is_namedtuple(type(value)):
+        yield path, class_name(type(value))
+        value = value._asdict()
+    if isinstance(value, dict | list | tuple):
+        for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _classes(child, f"{path}.{key}")
