@@ -18,7 +18,13 @@ from bench.tools import POLICIES, THREADS, TOOLS
 from bench.workloads import CACHE, WORKLOADS
 
 PARTS = ("sizes", "peers", "loop", "memory", "scale", "remote", "files", "stall", "sweep")
-PACKAGES = ("casckpt", "torch", "safetensors", "orbax-checkpoint", "moonclip", "zipnn", "zstandard", "boto3")
+# These take a long time, and their results do not depend on the machine.
+PARTS_ON_REQUEST = ("resumes",)
+CHARTS = {"peers": "docs/performance.svg", "resumes": "docs/compact.svg"}
+PACKAGES = (
+    *("casckpt", "torch", "safetensors", "torch-checkpointing", "orbax-checkpoint", "moonclip", "zipnn"),
+    *("fireworks-delta-compression", "zstandard", "boto3"),
+)
 
 
 class Several(click.Choice):
@@ -60,26 +66,20 @@ def _run(part: str, options: Options, reuse: bool) -> Results:
 
 
 @click.command()
-@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS + PARTS_ON_REQUEST))
 @click.option("--quick", is_flag=True, help="Small sizes, to check that a part runs.")
 @click.option("--samples", type=click.IntRange(1, 5), default=Options.samples, help="Samples for each median.")
-@click.option("--workload", "workloads", type=Several(WORKLOADS), default="", help="For sizes and peers.")
+@click.option("--workload", "workloads", type=Several(WORKLOADS), default="", help="For sizes, peers and resumes.")
 @click.option("--tools", type=Several(TOOLS), default="", help="For peers and loop.")
 @click.option("--keep", "policies", type=Several(POLICIES), default="", help="For peers and memory.")
 @click.option("--pair", "pairs", type=Several(PAIRS), default="", help="For scale.")
 @click.option("--reuse", is_flag=True, help="Print the last results instead of measuring.")
-@click.option(
-    "--chart",
-    type=click.Path(dir_okay=False, path_type=Path),
-    is_flag=False,
-    flag_value="docs/performance.svg",
-    help="Draw the peers' results, by default in docs/performance.svg.",
-)
-def main(parts: tuple[str, ...], reuse: bool, chart: Path | None, **choices: Any) -> None:
+@click.option("--chart", is_flag=True, help="Draw the results of peers and resumes, in docs/.")
+def main(parts: tuple[str, ...], reuse: bool, chart: bool, **choices: Any) -> None:
     """Measures casckpt against its targets and its peers. Options take several values with commas."""
     parts = parts or PARTS
-    if chart and "peers" not in parts:
-        raise click.UsageError("--chart draws the results of the part `peers`; name it too.")
+    if chart and CHARTS.keys().isdisjoint(parts):
+        raise click.UsageError("--chart draws the results of the parts `peers` and `resumes`; name one too.")
     options = Options(**choices)
     if reuse and (missing := [part for part in parts if not _results_path(part, options).exists()]):
         raise click.UsageError(f"There are no results yet for {', '.join(missing)}; run without --reuse.")
@@ -87,8 +87,8 @@ def main(parts: tuple[str, ...], reuse: bool, chart: Path | None, **choices: Any
     for part in parts:
         try:
             results = _run(part, options, reuse)
-            if chart and part == "peers":
-                importlib.import_module("bench.chart").draw(results, chart)
+            if chart and part in CHARTS:
+                getattr(importlib.import_module("bench.chart"), f"draw_{part}")(results, Path(CHARTS[part]))
         except Exception:  # The other parts are still worth their minutes.
             traceback.print_exc()
             failed.append(part)

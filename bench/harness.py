@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from bench.workloads import CACHE, State, Workload, flatten
+from bench.workloads import CACHE, MOMENTS, State, Workload, flatten
 
 T = TypeVar("T")
 Results = dict[str, Any]
@@ -98,6 +98,16 @@ def require_same(saved: State, loaded: State) -> None:
             raw(tensor).view(word), raw(other).view(word)
         ):
             raise ValueError(f"{key} loaded unlike what was saved")
+
+
+def require_compact(saved: State, loaded: State) -> None:
+    """Raises unless the weights are the same, and each moment is off by at most half of itself."""
+    require_same({"model": saved["model"]}, {"model": loaded["model"]})
+    for key, tensor in flatten({moment: saved[moment] for moment in MOMENTS}):
+        moment, name = key.split(".", 1)
+        other = loaded[moment][name]
+        if other.dtype != tensor.dtype or not torch.allclose(other, tensor, 0.5, torch.finfo(tensor.dtype).tiny):
+            raise ValueError(f"{key} loaded too unlike what was saved")
 
 
 def shared(state: State) -> State:

@@ -15,6 +15,7 @@ from bench.harness import (
     in_turn,
     isolated,
     log,
+    require_compact,
     require_same,
     scratch,
     seconds,
@@ -22,11 +23,13 @@ from bench.harness import (
     touch,
 )
 from bench.tables import Target, megabytes, ratio, spread, table, targets_table
-from bench.tools import POLICIES, TOOLS, Casckpt, Dcp, Tool
+from bench.tools import POLICIES, TOOLS, Casckpt, CasckptCompact, Dcp, Fireworks, Tool
 from bench.workloads import (
+    ADAMW_BF16,
     ADAMW_FP32,
     LORA_FP32,
     SCRATCH_FP32,
+    WEIGHTS_BF16,
     WORKLOADS,
     State,
     Workload,
@@ -36,9 +39,9 @@ from bench.workloads import (
 
 DELTA_PEERS = ("moonclip-delta", "zipnn-delta")
 # With dense AdamW state a delta is over half a full save, so a base and two deltas lose to two full saves.
-DELTAS_LOSE_UNDER_ROTATION = (ADAMW_FP32.name, SCRATCH_FP32.name)
+DELTAS_LOSE_UNDER_ROTATION = (ADAMW_FP32.name, ADAMW_BF16.name, SCRATCH_FP32.name)
 # The other peers do the same work under both policies, deleting aside, and run once.
-RUN_KEEPING_ALL = ("casckpt", "torch.save", "safetensors", *DELTA_PEERS)
+RUN_KEEPING_ALL = ("casckpt", "casckpt-compact", "torch.save", "safetensors", *DELTA_PEERS, "fireworks")
 FIRST_TRAINING_STEP_SECONDS = 1.0
 
 
@@ -64,7 +67,7 @@ class Contestant:
         start = time.perf_counter()
         loaded = self._tool.load(step)
         elapsed = time.perf_counter() - start
-        require_same(self._state, loaded)
+        (require_compact if self._tool.is_compact else require_same)(self._state, loaded)
         return {"load": elapsed}
 
     def close(self) -> int | None:
@@ -82,10 +85,17 @@ class BareCopy:
 
 def _entrants(workload: Workload, policy: str, options: Options) -> list[str]:
     if options.tools:
-        return list(options.tools)
+        return [name for name in options.tools if _applies(name, workload, policy)]
     if policy == "all":
-        return list(RUN_KEEPING_ALL)
-    return [name for name in TOOLS if not (name in DELTA_PEERS and workload.name in DELTAS_LOSE_UNDER_ROTATION)]
+        return [name for name in RUN_KEEPING_ALL if _applies(name, workload, policy)]
+    losers = DELTA_PEERS if workload.name in DELTAS_LOSE_UNDER_ROTATION else ()
+    return [name for name in TOOLS if name not in losers and _applies(name, workload, policy)]
+
+
+def _applies(name: str, workload: Workload, policy: str) -> bool:
+    """Compact needs moments. Fireworks' format is made for shipping weights, and has no rotation."""
+    is_weights = workload.name == WEIGHTS_BF16.name
+    return {CasckptCompact.name: not is_weights, Fireworks.name: is_weights and policy == "all"}.get(name, True)
 
 
 def _race(workload: Workload, state: State, policy: str, options: Options) -> Results:
@@ -199,7 +209,8 @@ def _race_table(workload: str, policy: str, race: Results) -> str:
 
 def _targets(workload: str, policy: str, race: Results) -> Iterator[Target]:
     ours = race["tools"].get(Casckpt.name, {})
-    peers = {name: figures for name, figures in race["tools"].items() if name != Casckpt.name and "held" in figures}
+    finished = {name: figures for name, figures in race["tools"].items() if "held" in figures}
+    peers = {name: figures for name, figures in finished.items() if not issubclass(TOOLS[name], Casckpt)}
     where = f"{workload}, keeping {policy}"
 
     def against(measure: str, *names: str) -> float | None:
@@ -211,6 +222,9 @@ def _targets(workload: str, policy: str, race: Results) -> Iterator[Target]:
     if workload in durable_limits:
         figure = against("durable", "safetensors")
         yield Target(f"{where}: durable, against safetensors", figure, durable_limits[workload], "x")
+    if (workload, policy) == (ADAMW_FP32.name, "last=2"):
+        times = (finished.get(name, {}).get("durable") for name in (CasckptCompact.name, "safetensors"))
+        yield Target(f"{where}: compact durable, against safetensors", ratio(*times), 0.7, "x")
     if workload == ADAMW_FP32.name:
         yield Target(f"{where}: blocked, against a bare copy", ratio(ours.get("blocked"), race["copy"]), 1.25, "x")
         yield Target(f"{where}: load, against torch.load", against("load", "torch.save"), 2.5, "x")

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import casckpt
 from bench.harness import files_in, folder_bytes, raw, warm
-from bench.workloads import State, flatten, unflatten
+from bench.workloads import State, flatten, unflatten, with_optimizer, without_optimizer
 
 THREADS = len(os.sched_getaffinity(0))
 
@@ -34,6 +34,7 @@ class Tool(ABC):
     name: str
     label: str
     settings: str
+    is_compact = False
 
     def __init__(self, folder: Path, last: int | None, template: State) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -75,7 +76,8 @@ class Casckpt(Tool):
     settings = "defaults; fsyncs; each load opens the store anew"
 
     def open(self) -> None:
-        self.run = casckpt.Run(self.folder, keep=casckpt.Keep(last=self.last) if self.last else None)
+        keep = casckpt.Keep(last=self.last) if self.last else None
+        self.run = casckpt.Run(self.folder, keep=keep, precision="compact" if self.is_compact else None)
 
     def save(self, step: int, state: State) -> None:
         self.run.save(step, state)
@@ -92,6 +94,18 @@ class Casckpt(Tool):
 
     def close(self) -> None:
         self.run.close()
+
+
+class CasckptCompact(Casckpt):
+    name, label = "casckpt-compact", "casckpt, compact"
+    settings = 'the same with `precision="compact"`, which is lossy; the state is laid out as an optimizer\'s'
+    is_compact = True
+
+    def save(self, step: int, state: State) -> None:
+        super().save(step, with_optimizer(state))
+
+    def load(self, step: int) -> State:
+        return without_optimizer(super().load(step))
 
 
 def _fsync(path: Path) -> None:
@@ -215,6 +229,37 @@ class DcpStaged(Dcp):
         )
 
 
+class TorchCheckpointing(FolderPerStep):
+    name = label = "torch_checkpointing"
+    settings = "asynchronous, through shared memory; without direct I/O or the zip's CRC-32; fsync added"
+
+    def open(self) -> None:
+        from torch_checkpointing import AsyncCheckpointSaverConfig, CheckpointManager, CheckpointStagerConfig
+        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
+
+        # The state may change once `save` returns, so there is nothing for staging to overlap with.
+        staging = CheckpointStagerConfig(use_pinned_memory=False, use_async_staging=False, use_non_blocking_copy=False)
+        self._manager = CheckpointManager.Config(
+            save=AsyncCheckpointSaverConfig(staging_config=staging),
+            # With direct I/O, its default, the writes are unaligned, which ext4 refuses.
+            storage_config=LocalFileSystemStorageConfig(use_direct_io=False),
+            subprocess_init_fn=torch.serialization.set_crc32_options,
+            subprocess_init_args=(False,),
+        ).build()
+
+    def write(self, folder: Path, state: State) -> Callable[[], Any]:
+        written = self._manager.save(str(folder), state)
+        return lambda: (written.result(), _fsync_step(folder))
+
+    def read(self, folder: Path) -> State:
+        state = unflatten((key, torch.empty_like(tensor)) for key, tensor in flatten(self.template))
+        return dict(self._manager.load(folder, into=state))
+
+    def close(self) -> None:
+        super().close()
+        self._manager.close()
+
+
 _NUMPY_DTYPES = {torch.float32: np.dtype("float32"), torch.bfloat16: np.dtype(ml_dtypes.bfloat16)}
 
 
@@ -323,6 +368,55 @@ class ZipnnDelta(Zipnn):
         return None
 
 
+class Fireworks(Safetensors):
+    """A delta needs every one before it, so nothing can be rotated out."""
+
+    name, label = "fireworks", "fireworks-delta-compression"
+    settings = (
+        "`arc_v3` on the save before, which stays in memory; the first is safetensors; a thread a core; fsync added"
+    )
+
+    def open(self) -> None:
+        import fireworks_delta_compression
+
+        self._deltas, self._threads = fireworks_delta_compression, ThreadPoolExecutor(THREADS)
+        self._before: dict[str, torch.Tensor] = {}
+
+    def write(self, folder: Path, state: State) -> None:
+        tensors = dict(flatten(state))
+        if not self._before:
+            self._before = {key: tensor.clone() for key, tensor in tensors.items()}
+            return super().write(folder, state)
+        folder.mkdir()
+        self._deltas.delta_compress_dicts_to_file(src=self._before, dst=tensors, **self._arguments(folder))
+        _fsync_step(folder)
+        for key, tensor in tensors.items():
+            np.copyto(raw(self._before[key]), raw(tensor))
+
+    def load(self, step: int) -> State:
+        first, *later = (self.folder / str(link) for link in self.steps() if link <= step)
+        tensors = dict(flatten(self.read(first)))
+        for folder in later:
+            tensors = self._deltas.delta_decompress_dict_from_file(src=tensors, **self._arguments(folder))
+        return unflatten(tensors.items())
+
+    def _arguments(self, folder: Path) -> dict[str, Any]:
+        return {
+            "diff_file": str(folder / "delta.safetensors"),
+            "compression_format": "arc_v3",
+            "executor": self._threads,
+        }
+
+    def expired(self) -> list[int]:
+        return []
+
+    def warm(self, step: int) -> None:
+        warm(self.folder)
+
+    def bytes_if_all_kept(self) -> None:
+        return None
+
+
 class Moonclip(Tool):
     name = label = "moonclip"
     settings = "full snapshots only; zstd level 1; fsyncs"
@@ -364,7 +458,10 @@ class MoonclipDelta(Moonclip):
         return {"max_total_snapshots": self.last + 1 if self.last else 1000, "max_deltas_per_full": 1000}
 
 
-PEERS = (TorchSave, Safetensors, Dcp, DcpStaged, Orbax, Moonclip, MoonclipDelta, Zipnn, ZipnnDelta)
-TOOLS: dict[str, type[Tool]] = {tool.name: tool for tool in (Casckpt, *PEERS)}
+PEERS = (
+    *(TorchSave, Safetensors, Dcp, DcpStaged, TorchCheckpointing, Orbax),
+    *(Moonclip, MoonclipDelta, Zipnn, ZipnnDelta, Fireworks),
+)
+TOOLS: dict[str, type[Tool]] = {tool.name: tool for tool in (Casckpt, CasckptCompact, *PEERS)}
 # How many of the newest steps each policy keeps.
 POLICIES = {"last=2": 2, "all": None}

@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -22,26 +23,37 @@ CORPUS_CHARACTERS = 2_000_000
 # {"model": {name: weight}, "exp_avg": {name: moment}, "exp_avg_sq": {name: moment}}
 State = dict[str, dict[str, torch.Tensor]]
 MOMENTS = ("exp_avg", "exp_avg_sq")
+Tokenize = Callable[[str], list[int]]
 
 
 def _standard_library_source() -> str:
     paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    return "".join(path.read_text("utf-8") for path in paths)[:CORPUS_CHARACTERS]
+    return "".join(path.read_text("utf-8") for path in paths)
 
 
 class Training:
     """A causal language model learning Python source with AdamW."""
 
-    def __init__(self, model: torch.nn.Module, tokens: list[int], lr: float) -> None:
+    def __init__(self, model: torch.nn.Module, tokenize: Tokenize, lr: float) -> None:
         self.model = model.train()
-        trained = [weight for weight in model.parameters() if weight.requires_grad]
-        self.optimizer = torch.optim.AdamW(trained, lr=lr, weight_decay=0.01)
-        self._tokens = torch.tensor(tokens)
-        self._sampler = torch.Generator().manual_seed(0)
+        self.sampler = torch.Generator().manual_seed(0)
+        self._tokenize, self._lr = tokenize, lr
+        self._tokens = torch.tensor(tokenize(_standard_library_source()[:CORPUS_CHARACTERS]))
+        self.reset_optimizer()
 
-    def step(self) -> float:
-        rows, length = BATCH_SHAPE
-        starts = torch.randint(len(self._tokens) - length, (rows,), generator=self._sampler)
+    def reset_optimizer(self, fused: bool | None = None) -> None:
+        trained = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, lr=self._lr, weight_decay=0.01, fused=fused)
+
+    def held_out_batch(self, rows: int, length: int) -> torch.Tensor:
+        """Evenly spaced passages of the source that training never sees."""
+        text = _standard_library_source()[CORPUS_CHARACTERS:]
+        starts = (row * (len(text) // rows) for row in range(rows))
+        return torch.tensor([self._tokenize(text[start : start + 32 * length])[:length] for start in starts])
+
+    def step(self, batch_shape: tuple[int, int] = BATCH_SHAPE) -> float:
+        rows, length = batch_shape
+        starts = torch.randint(len(self._tokens) - length, (rows,), generator=self.sampler)
         batch = torch.stack([self._tokens[start : start + length] for start in starts])
         loss = self.model(input_ids=batch, labels=batch).loss
         loss.backward()
@@ -60,24 +72,30 @@ class Training:
         return state
 
 
-def _pretrained() -> tuple[torch.nn.Module, list[int]]:
+def _pretrained(dtype: torch.dtype = torch.float32) -> tuple[torch.nn.Module, Tokenize]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.manual_seed(0)
-    tokens = AutoTokenizer.from_pretrained(PRETRAINED)(_standard_library_source(), verbose=False).input_ids
-    return AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32), tokens
+    tokenizer = AutoTokenizer.from_pretrained(PRETRAINED)
+    model = AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=dtype)
+    return model, lambda text: tokenizer(text, verbose=False).input_ids
 
 
 def start_reference() -> Training:
     return Training(*_pretrained(), lr=2e-5)
 
 
+def start_bf16() -> Training:
+    """The reference run with no fp32 copy of anything, so that small updates of weights and moments get lost."""
+    return Training(*_pretrained(torch.bfloat16), lr=2e-5)
+
+
 def start_lora() -> Training:
     from peft import LoraConfig, get_peft_model
 
-    model, tokens = _pretrained()
+    model, tokenize = _pretrained()
     adapters = LoraConfig(r=16, lora_alpha=32, target_modules=["c_attn"], fan_in_fan_out=True)
-    return Training(get_peft_model(model, adapters), tokens, lr=2e-4)
+    return Training(get_peft_model(model, adapters), tokenize, lr=2e-4)
 
 
 def start_scratch() -> Training:
@@ -94,7 +112,7 @@ def start_scratch() -> Training:
         bos_token_id=0,
         eos_token_id=0,
     )
-    return Training(GPT2LMHeadModel(config), list(_standard_library_source().encode()), lr=6e-4)
+    return Training(GPT2LMHeadModel(config), lambda text: list(text.encode()), lr=6e-4)
 
 
 @dataclass(frozen=True)
@@ -127,7 +145,8 @@ class Recording:
 REFERENCE = Recording("reference", start_reference, (60, 61, *range(70, 161, 10)), tuple(range(62, 80)))
 LORA = Recording("lora", start_lora, tuple(range(10, 61, 10)))
 SCRATCH = Recording("scratch", start_scratch, tuple(range(110, 161, 10)))
-RECORDINGS = {recording.name: recording for recording in (REFERENCE, LORA, SCRATCH)}
+BF16 = Recording("bf16", start_bf16, tuple(range(10, 61, 10)))
+RECORDINGS = {recording.name: recording for recording in (REFERENCE, LORA, SCRATCH, BF16)}
 
 
 @dataclass(frozen=True)
@@ -171,9 +190,10 @@ class Workload:
 
 ADAMW_FP32 = Workload("adamw-fp32", REFERENCE)
 WEIGHTS_BF16 = Workload("weights-bf16", REFERENCE, ("model",), torch.bfloat16)
+ADAMW_BF16 = Workload("adamw-bf16", BF16, dtype=torch.bfloat16)
 LORA_FP32 = Workload("lora", LORA)
 SCRATCH_FP32 = Workload("scratch", SCRATCH)
-WORKLOADS = {workload.name: workload for workload in (ADAMW_FP32, WEIGHTS_BF16, LORA_FP32, SCRATCH_FP32)}
+WORKLOADS = {workload.name: workload for workload in (ADAMW_FP32, ADAMW_BF16, WEIGHTS_BF16, LORA_FP32, SCRATCH_FP32)}
 
 
 def flatten(state: State) -> Iterator[tuple[str, torch.Tensor]]:
@@ -188,6 +208,18 @@ def unflatten(tensors: Iterable[tuple[str, torch.Tensor]]) -> State:
         part, name = key.split(".", 1)
         state.setdefault(part, {})[name] = tensor
     return state
+
+
+def with_optimizer(state: State) -> dict[str, Any]:
+    """The same tensors, with the moments laid out as in an optimizer's `state_dict()`, by which they are known."""
+    moments = {name: {moment: state[moment][name] for moment in MOMENTS} for name in state[MOMENTS[0]]}
+    group = {"betas": (0.9, 0.999), "params": list(moments)}
+    return {"model": state["model"], "optimizer": {"state": moments, "param_groups": [group]}}
+
+
+def without_optimizer(saved: dict[str, Any]) -> State:
+    moments = saved["optimizer"]["state"]
+    return {"model": saved["model"]} | {moment: {name: moments[name][moment] for name in moments} for moment in MOMENTS}
 
 
 def plain_bytes(state: State) -> int:
