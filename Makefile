@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
 BUILT_FROM := pyproject.toml $(wildcard casckpt/_codec/*.c)
 
-.PHONY: demo test test-slow lint bench minio
+.PHONY: demo test test-slow test-deepspeed lint bench minio
 
 demo: .venv/demo.done
 	$(BIN)/python docs/examples/demo.py
@@ -15,6 +15,14 @@ test: .venv/dev.done
 
 test-slow: .venv/dev.done
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow
+
+test-deepspeed: .venv/deepspeed/done
+	PYTHONPATH=.venv/deepspeed $(BIN)/python -m pytest -q tests/test_shards.py -k deepspeed
+
+# In a folder of its own: wherever Accelerate and Transformers find it they import it, which slows every test.
+.venv/deepspeed/done: | .venv/dev.done
+	$(INSTALL) --upgrade --no-deps --no-build-isolation --target $(@D) 'deepspeed==0.20.*' einops hjson py-cpuinfo
+	touch $@
 
 lint: .venv/dev.done
 	$(BIN)/ruff check .
