@@ -54,12 +54,14 @@ def differ(first, second, tmp_path, only):
         ("plain_loop.py", "step 1:", "step 37:", 30, ["model", "optimizer"]),
         ("accelerate_loop.py", "step 1:", "step 37:", 30, ["accelerator.models", "accelerator.optimizers"]),
         ("jax_loop.py", "step 1:", "step 37:", 30, ["model", "optimizer"]),
+        ("equinox_loop.py", "step 1:", "step 37:", 30, ["model", "optimizer"]),
         ("trainer.py", "'epoch': '0.625'", "'epoch': '1.875'", 20, ["model", "optimizer"]),
         ("lightning_loop.py", "epoch 0", "epoch 3", 24, ["checkpoint.state_dict", "checkpoint.optimizer_states"]),
     ],
 )
 def test_killed_and_resumed_on_an_empty_disk(tmp_path, script, early_line, interrupt_at, pushed, only):
-    run = functools.partial(example, script=script, modules=warm.JAX if "jax" in script else warm.TORCH)
+    needs_torch = script not in ("jax_loop.py", "equinox_loop.py")
+    run = functools.partial(example, script=script, modules=warm.TORCH if needs_torch else warm.JAX)
     broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
     assert run(tmp_path / "disk", argv=[broken], interrupt_at=interrupt_at, pushed=pushed) == warm.KILLED
     shutil.rmtree(tmp_path / "disk")
@@ -67,7 +69,7 @@ def test_killed_and_resumed_on_an_empty_disk(tmp_path, script, early_line, inter
     whole_output, _ = run(tmp_path / "other", argv=[unbroken])
     assert early_line in whole_output and early_line not in resumed_output
     assert not differ(broken, unbroken, tmp_path, only)
-    assert has_torch == ("jax" not in script)
+    assert has_torch == needs_torch
 
 
 def test_the_plain_loop_saves_and_stops_on_sigterm(tmp_path):
