@@ -135,26 +135,26 @@ class Squashed(torch.optim.lr_scheduler.LRScheduler):
 
 
 class ModelWithHelpers(lightning.pytorch.LightningModule):
-    def __init__(self):
+    def __init__(self, optimizer_class):
         super().__init__()
-        self.net = torch.nn.Linear(64, 64, bias=False)
+        self.net, self.optimizer_class = torch.nn.Linear(64, 64, bias=False), optimizer_class
 
     def training_step(self, batch):
         return (self.net(batch) - batch).square().mean()
 
     def configure_optimizers(self):
-        from galore_torch import GaLoreAdamW
-
         group = {"params": self.parameters(), "rank": 2, "update_proj_gap": 5, "scale": 1.0, "proj_type": "std"}
-        optimizer = GaLoreAdamW([group], no_deprecation_warning=True)
+        optimizer = self.optimizer_class([group], no_deprecation_warning=True)
         return [optimizer], [{"scheduler": Squashed(optimizer), "interval": "step"}]
 
 
 def fit_with_helpers(epochs):
     """With a projector in the optimizer's state, and a function in the scheduler's."""
+    from galore_torch import GaLoreAdamW
+
     pl, io = lightning.pytorch, CasckptIO("ckpt")
     pl.seed_everything(0)
-    model, data = ModelWithHelpers(), DataLoader(torch.randn(16, 64), batch_size=4)
+    model, data = ModelWithHelpers(GaLoreAdamW), DataLoader(torch.randn(16, 64), batch_size=4)
     quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
     callbacks = [pl.callbacks.ModelCheckpoint("pointers")]
     trainer = pl.Trainer(accelerator="cpu", max_epochs=epochs, plugins=[io], callbacks=callbacks, **quiet)

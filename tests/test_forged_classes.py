@@ -98,6 +98,14 @@ def test_the_forgery_is_one_that_resumes_if_its_name_is_honest(tmp_path):
     assert (type(helper), helper.command) == (Helper, "text")
 
 
+def test_a_class_that_is_not_loaded_is_named(tmp_path):
+    forge(tmp_path, "instance", "elsewhere:Helper")
+    with pytest.raises(casckpt.CasckptError, match=r"elsewhere:Helper.*imported already"):
+        resume(tmp_path, {"optimizer": Owner()})
+    with pytest.warns(casckpt.CasckptWarning, match=r"elsewhere:Helper.*as a dict"):
+        assert casckpt.Store(tmp_path).load()["optimizer"]["state"][0]["helper"]["command"] == "text"
+
+
 @pytest.mark.usefixtures("without_syncing")
 @pytest.mark.parametrize("name", NAMES)
 def test_no_name_gets_code_run(tmp_path, name):

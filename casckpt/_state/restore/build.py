@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from casckpt._base.errors import CasckptError, DamagedError
+from casckpt._base.errors import CasckptError, DamagedError, warn
 from casckpt._format.contents import PACKED, Fetcher, Ranks, Tensor, Tree, Typed
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._format.frame import typed
@@ -211,4 +211,6 @@ def _maker(fidelity: Fidelity, kind: str, meta: Tree) -> Callable[[Any], object]
             f"the checkpoint holds a {name!r:.200}, which the template lacks. Such a class has to be a plain one "
             "from the object's own package, and imported already"
         )
+    if recipe.needs_class:
+        warn(f"a {name!r:.200} is loaded as a dict of its fields; for the object itself, import its package first")
     return None
