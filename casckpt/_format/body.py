@@ -1,10 +1,12 @@
 """The large second part of a manifest: `Contents`, with chunk ids in place of bytes."""
 
+import functools
 import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection
 
+from casckpt._base.allocation import cycle_collector_paused
 from casckpt._base.errors import UsageError
 from casckpt._format.contents import (
     CHUNK_SIZE,
@@ -54,7 +56,8 @@ def seal_body(contents: Contents) -> bytes:
 
 def parse_body(data: bytes, *, one_rank: bool = False) -> Contents:
     """With `one_rank`, tensors may lack the pieces that other ranks hold."""
-    return BODY.open(data, lambda value: _contents(typed(value, dict), one_rank))
+    with cycle_collector_paused():
+        return BODY.open(data, lambda value: _contents(typed(value, dict), one_rank))
 
 
 def _collide(keys: Collection[Tree]) -> bool:
@@ -139,10 +142,10 @@ def _tensor_row(tensor: Tensor) -> list[object]:
 def _tensor(row: object, one_rank: bool) -> Tensor:
     dtype, shape, kind, meta, piece_rows = typed(row, list)
     require(dtype in ITEM_SIZES, "a tensor has an unknown dtype")
-    shape = _shape(shape)
+    origin, shape = _whole(*typed(shape, list))
     pieces = []
     for name, stored_dtype, stored, *box in typed(piece_rows, list):
-        start, extent = map(_shape, box) if box else ((0,) * len(shape), shape)
+        start, extent = map(_shape, box) if box else (origin, shape)
         if box:
             limits = zip(start, extent, shape, strict=True)
             require(all(first + count <= end for first, count, end in limits), "a piece lies outside its tensor")
@@ -153,6 +156,12 @@ def _tensor(row: object, one_rank: bool) -> Tensor:
         pieces.append(Piece(start, extent, _blob(name, stored_dtype, size, stored)))
     require(one_rank or _covers(pieces, shape), "a tensor's pieces do not cover it exactly")
     return Tensor(dtype, shape, typed(kind, str), pieces, {} if meta is None else typed(_tree(meta, None), dict))
+
+
+@functools.lru_cache(256, typed=True)
+def _whole(*sizes: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The start and shape of a tensor's only piece. Thousands of tensors share a few shapes."""
+    return (0,) * len(sizes), _shape(list(sizes))
 
 
 def _shape(value: object) -> tuple[int, ...]:

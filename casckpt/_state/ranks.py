@@ -159,6 +159,8 @@ class _Merger:
 
 def choose(tree: Tree, pick: Callable[[Path, list[Tree]], Tree], path: Path = ()) -> Tree:
     """A copy of the tree with each `Ranks` node replaced by what `pick` takes from its values."""
+    if isinstance(tree, Tensor):
+        return tree
     if isinstance(tree, Ranks):
         return choose(pick(path, tree.values), pick, path)
     if isinstance(tree, Typed):

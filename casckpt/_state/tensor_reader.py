@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from casckpt._base.allocation import cycle_collector_paused
 from casckpt._base.errors import DamagedError, UsageError
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Fetcher, Piece, Tensor
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
@@ -16,6 +17,7 @@ from casckpt._state.memory import aligned_bytes, fits
 
 _SLAB_SIZE = 16 * CHUNK_SIZE
 _dtype = functools.cache(numpy_dtype)
+_whole = functools.lru_cache(256)(Box.whole)
 
 
 def flat_bytes(array: np.ndarray) -> np.ndarray:
@@ -33,7 +35,7 @@ class _Request:
 
     @property
     def nbytes(self) -> int:
-        return self.box.size * ITEM_SIZES[self.tensor.dtype]
+        return math.prod(self.box.shape) * ITEM_SIZES[self.tensor.dtype]
 
 
 class TensorReader:
@@ -63,7 +65,7 @@ class TensorReader:
         is_one_piece = len(pieces) == 1 and pieces[0].shape == tensor.shape
         if not is_one_piece and sum(math.prod(piece.shape) for piece in pieces) != math.prod(tensor.shape):
             raise DamagedError(f"the stored pieces of a tensor of shape {tensor.shape} do not cover it")
-        box = box or Box.whole(tensor.shape)
+        box = box or _whole(tensor.shape)
         request = self._requests.setdefault((tensor, box), _Request(tensor, box))
         request.takers += 1
         return request
@@ -82,7 +84,7 @@ class TensorReader:
             raise UsageError(f"loading needs {total:,} bytes, more than the free memory. Load a part with only=...")
 
     def _take_slabs(self, request: _Request) -> Iterator[tuple[Box, np.ndarray]]:
-        part = Box.whole(request.box.shape)
+        part = _whole(request.box.shape)
         if not self.is_tight:
             yield part, self._take(request)
             return
@@ -116,15 +118,27 @@ def _overlaps(requests: Iterable[_Request]) -> tuple[list[Piece], list[list[_Req
     return list(found), list(found.values())
 
 
+def _allocate(request: _Request) -> np.ndarray:
+    """Gives the request its memory, and returns that as bytes."""
+    try:
+        memory = aligned_bytes(request.nbytes)
+        request.values = np.ndarray(request.box.shape, _dtype(request.tensor.dtype), memory)
+    except (MemoryError, ValueError) as error:
+        raise UsageError(f"cannot make a tensor of shape {request.box.shape}: {error}") from None
+    return memory
+
+
 def _read(fetcher: Fetcher, requests: Iterable[_Request]) -> None:
-    for request in requests:
-        try:
-            memory = aligned_bytes(request.nbytes)
-            request.values = memory.view(_dtype(request.tensor.dtype)).reshape(request.box.shape)
-        except (MemoryError, ValueError) as error:
-            raise UsageError(f"cannot make a tensor of shape {request.box.shape}: {error}") from None
-    direct, scattered = [], []
-    for piece, wanting in zip(*_overlaps(requests), strict=True):
+    direct, scattered, in_parts = [], [], []
+    with cycle_collector_paused():
+        for request in requests:
+            memory, pieces = _allocate(request), request.tensor.pieces
+            blob = pieces[0].blob if len(pieces) == 1 else None
+            if blob and blob.dtype == request.tensor.dtype and request.box.shape == request.tensor.shape:
+                direct.append((blob, memory.data))
+            else:
+                in_parts.append(request)
+    for piece, wanting in zip(*_overlaps(in_parts), strict=True):
         place = _place(piece, wanting[0]) if len(wanting) == 1 else None
         if place is None:
             scattered.append((piece, wanting, *_needed_run(piece, wanting)))

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import MutableMapping
+from contextlib import nullcontext
 from typing import Any
 
+from casckpt._base.allocation import MANY, cycle_collector_paused
 from casckpt._base.errors import CasckptError, UsageError, warn
-from casckpt._format.contents import MAX_DEPTH, Contents, Fetcher, Path, Ranks, Tree, Typed, bare, path_text
+from casckpt._format.contents import MAX_DEPTH, Contents, Fetcher, Path, Ranks, Tree, Typed, bare, path_text, tensors_in
 from casckpt._format.selection import Patterns, Selection
 from casckpt._state.adapter import Later, Mode, RolledBack, Unsupported
 from casckpt._state.containers import plain_key
@@ -116,7 +118,9 @@ def plan_restore(
         if isinstance(own, Typed) and own.kind == ABSENT:
             planner.lacks((name,))
         else:
-            entries[key] = planner.plan(state[key], own, (name,), Mode.IN_PLACE)
+            # A loader's `state_dict` may fork workers, which must not inherit the pause.
+            with cycle_collector_paused() if len(tensors_in(own)) >= MANY else nullcontext():
+                entries[key] = planner.plan(state[key], own, (name,), Mode.IN_PLACE)
     rng = _plan_generators(planner, contents.rng, rank, ranks)
     if differences := planner.differences():
         raise _mismatch(_listed(differences))

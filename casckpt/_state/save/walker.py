@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from casckpt._base.allocation import MANY, cycle_collector_paused
 from casckpt._base.errors import CasckptError, CasckptWarning, UsageError, warn
 from casckpt._base.tokens import holds_token, redact
 from casckpt._format.contents import MAX_DEPTH, Blob, Path, Tensor, Tree, Typed, path_text, tensors_in
@@ -111,6 +112,9 @@ class Walker:
                 raise Unsupported("it contains itself. Remove the cycle")
             self._open.add(id(value))
             try:
+                if (kind is dict or kind is list) and len(value) >= MANY:
+                    with cycle_collector_paused():
+                        return self._container(value, path, depth)
                 return self._container(value, path, depth)
             finally:
                 self._open.remove(id(value))

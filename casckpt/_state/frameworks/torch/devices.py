@@ -154,8 +154,12 @@ def _on_mesh(template: "DTensor", local: torch.Tensor, **layout: Any) -> torch.T
 
 def write(target: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Copies this rank's part of a tensor into `target`, and returns that."""
-    local = local_part(target).detach()
-    if values.numel():
-        with torch.inference_mode() if local.is_inference() else contextlib.nullcontext():
+    local = local_part(target)
+    if not values.numel():
+        return target
+    if local.is_inference():
+        with torch.inference_mode():
             local.copy_(values)
+    else:
+        (local.detach() if local.requires_grad else local).copy_(values)
     return target

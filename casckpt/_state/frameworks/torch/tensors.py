@@ -29,6 +29,7 @@ SPARSE_PARTS = {
     **dict.fromkeys(("sparse_csc", "sparse_bsc"), ("ccol_indices", "row_indices", "values")),
 }
 
+_ALSO_IN_NUMPY = frozenset({"float64", "float32", "float16", "int64", "int32", "int8", "uint8"})
 _WORTH_ADOPTING = 1 << 16
 # A slice gets its gaps back only if the memory that it spans is at most this many times its own.
 _WIDEST_SPAN = 64
@@ -63,7 +64,7 @@ def _blob(tensor: torch.Tensor, name: str) -> Blob:
 
 def identity(tensor: torch.Tensor) -> Hashable:
     # By memory, since `state_dict` gives tied weights as separate objects.
-    local = local_part(tensor)
+    local = tensor if type(tensor) in ORDINARY else local_part(tensor)
     if type(local) not in ORDINARY or local.is_nested or local.is_mkldnn or not (address := local.data_ptr()):
         return id(tensor)
     flags = (local.is_conj(), local.is_neg(), tensor.requires_grad, local is tensor)
@@ -103,13 +104,19 @@ def _describe_shard(tensor: "DTensor", name: str, alone: bool) -> Tensor:
 def signature(tensor: torch.Tensor) -> tuple[str, Shape] | None:
     if type(tensor) not in ORDINARY and torch.nn.parameter.is_lazy(tensor):
         return None
-    _check_has_values(local_part(tensor))
+    _check_has_values(tensor if type(tensor) in ORDINARY else local_part(tensor))
     return _dtype_name(tensor), tuple(tensor.shape)
+
+
+def _viewing(values: np.ndarray, dtype: str) -> torch.Tensor:
+    if dtype in _ALSO_IN_NUMPY:
+        return torch.from_numpy(values)
+    return torch.from_numpy(flat_bytes(values)).view(DTYPES[dtype]).view(values.shape)
 
 
 def from_numpy(values: np.ndarray, dtype: str) -> torch.Tensor:
     if values.nbytes >= _WORTH_ADOPTING:
-        return torch.from_numpy(flat_bytes(values)).view(DTYPES[dtype]).view(values.shape)
+        return _viewing(values, dtype)
     # A small one moves to torch's own memory, which is aligned and can be resized.
     tensor = torch.empty(values.shape, dtype=DTYPES[dtype], device="cpu")
     ctypes.memmove(tensor.data_ptr(), values.tobytes(), tensor.nbytes)
@@ -190,10 +197,11 @@ def want_into(
 
     def make() -> torch.Tensor:
         for slab, values in take():
-            tensor = from_numpy(values, saved.dtype)
             if not must_write and not reader.is_tight:
-                return tensor
-            devices.write(local_part(target).detach()[slab.slices()] if reader.is_tight else target, tensor)
+                return from_numpy(values, saved.dtype)
+            if values.size:
+                place = local_part(target).detach()[slab.slices()] if reader.is_tight else target
+                devices.write(place, _viewing(values, saved.dtype))
         return target
 
     return make
