@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import casckpt
 from tests.commands import contents_of, failure, invoke, report
+from tests.models import adapted, advance, gpt2, logits, training
 
 
 @pytest.fixture
@@ -141,7 +142,8 @@ def test_rounded_tensors_export_in_their_own_dtype(store, out):
 
 
 def test_sharded_tensors_are_joined(out):
-    from casckpt._files.export import export
+    from casckpt._backends.urls import open_backend
+    from casckpt._files.export import Choice, export
     from casckpt._format.contents import Blob, Contents, Piece, Tensor
 
     whole = torch.randn(6, 4)
@@ -156,7 +158,9 @@ def test_sharded_tensors_are_joined(out):
             return (blob.stored for blob in blobs)
 
     contents = Contents({"w": Tensor("float32", (6, 4), "torch", pieces)})
-    export(contents, Inline(), out, only=None, dtype=None, shard_size=1000, overwrite=False)
+    export(
+        contents, Inline(), out=open_backend(out), choice=Choice(None, None, "safetensors"), save=None, overwrite=False
+    )
     assert_same(load_file(out / "model.safetensors"), {"w": whole})
 
 
@@ -198,3 +202,66 @@ def test_a_failed_export_leaves_nothing(store, out, tmp_path):
         pack.write_bytes(bytes(20_000) + pack.read_bytes()[20_000:])
     failure("export", store, 1, out, code=5)
     assert os.listdir(tmp_path) == ["store"]
+
+
+def test_a_cast_model_loads_in_its_new_type(store, out, tmp_path):
+    (model := gpt2()).save_pretrained(tmp_path / "in")
+    invoke("save", store, tmp_path / "in", "--step", 1)
+    invoke("export", store, 1, out, "--dtype", "bf16")
+    assert type(model).from_pretrained(out, dtype="auto").dtype == torch.bfloat16
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "saved", "only"),
+    [
+        *((kind, "model", None) for kind in ("lora", "dora", "ia3", "prompt")),
+        ("lora", "model", "model.*lora_*"),
+        ("lora", "state dict", "model"),
+        ("lora", "adapter", None),
+        ("lora", "folder", None),
+    ],
+)
+def test_peft_loads_an_exported_adapter(store, out, tmp_path, kind, saved, only):
+    from peft import PeftModel, get_peft_model_state_dict
+
+    model = adapted(kind)
+    if saved == "folder":
+        model.save_pretrained(tmp_path / "in")
+        invoke("save", store, tmp_path / "in", "--step", 1)
+    elif saved == "model":
+        save(store, {"model": model, "average": torch.ones(3)})
+    else:
+        weights = get_peft_model_state_dict(model) if saved == "adapter" else model.state_dict()
+        save(store, {"model": weights}, config={"lora": model.peft_config["default"]})
+    files = casckpt.Store(store).export(1, out, only=only, format="peft").files
+    assert sorted(files) == ["adapter_config.json", "adapter_model.safetensors"]
+    assert torch.equal(logits(PeftModel.from_pretrained(gpt2(), out)), logits(model))
+
+
+def test_an_adapter_is_never_exported_with_a_guessed_config(store, out):
+    save(store, {"model": adapted().state_dict(), "other": torch.ones(1)})
+    assert "scale cannot be told" in failure("export", store, 1, out, "--format", "peft", code=2)
+    assert "PEFT adapter" in failure("export", store, 1, out, "--format", "peft", "--only", "other", code=3)
+    assert not out.exists()
+
+
+def test_torch_loads_the_whole_state(store, tmp_path):
+    state = advance(training(0), range(2))
+    save(store, state | {"epoch": 3})
+    invoke("export", store, 1, tmp_path / "last.pt", "--format", "torch")
+    loaded, fresh = torch.load(tmp_path / "last.pt", weights_only=True), training(1)
+    for name, part in fresh.items():
+        part.load_state_dict(loaded[name])
+    assert loaded["epoch"] == 3
+    assert_same(*(dict(advance(each, range(2, 5))["model"].state_dict()) for each in (fresh, state)))
+    assert "--overwrite" in failure("export", store, 1, tmp_path / "last.pt", "--format", "torch", code=2)
+
+
+def test_the_torch_format_casts_and_goes_beside_the_config(store, out, tmp_path):
+    (model := gpt2()).transformer.ln_f.bias.data[0] = 1e9
+    model.save_pretrained(tmp_path / "in")
+    invoke("save", store, tmp_path / "in", "--step", 1)
+    done = report("export", store, 1, out, "--format", "torch", "--only", "model", "--dtype", "fp16")
+    assert done["files"][0] == "pytorch_model.bin" and done["overflows"] == {"transformer.ln_f.bias": 1}
+    assert_same(dict(type(model).from_pretrained(out, dtype="auto").state_dict()), model.half().state_dict())

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 
 import casckpt
 from casckpt._files import scan, scanning
-from casckpt._files.formats import split
+from casckpt._files.formats import parse
 from tests.commands import contents_of, failure, invoke, report
 
 SAMPLES = sorted((Path(__file__).parent / "data" / "files").iterdir())
@@ -59,6 +59,9 @@ def test_trainer_folder(folder, store):
     found = round_trip(train(folder), store)
     assert found["model.safetensors/transformer.wte.weight"]["shape"] == [64, 16]
     assert found["optimizer.pt/state.0.exp_avg"]["dtype"] == "float32"
+    loaded = casckpt.Store(store).load()
+    assert loaded.keys() == {"model", "optimizer", "scheduler", "rng_state"}
+    assert loaded["scheduler"]["last_epoch"] == loaded["optimizer"]["state"][0]["step"] == 1
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -216,7 +219,6 @@ def entry(shape, start, end):
     "data",
     [
         pytest.param(safetensors_file({"a": entry([2], 0, 8), "b": entry([2], 4, 12)}), id="overlap"),
-        pytest.param(safetensors_file({"a": entry([100], 0, 400)}), id="past the end"),
         pytest.param(safetensors_file({"a": entry([2], -8, 0)}), id="inside the header"),
         pytest.param(safetensors_file({"a": entry([0, 2**62], 0, 0)}), id="empty and huge"),
         pytest.param(safetensors_file({"\ud800": entry([4], 0, 16)}), id="half a character"),
@@ -226,7 +228,7 @@ def entry(shape, start, end):
     ],
 )
 def test_malformed_files_are_plain_bytes(data):
-    assert split(io.BytesIO(data), len(data)) == ([], [(0, len(data))])
+    assert parse(io.BytesIO(data), len(data)) is None
 
 
 def test_links_empty_things_modes_and_odd_names(folder, store, tmp_path):

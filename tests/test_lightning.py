@@ -9,6 +9,7 @@ import pytest
 
 import casckpt
 from tests import warm
+from tests.commands import invoke
 from tests.runs import command, size_of
 from tests.versions import version_of
 
@@ -173,3 +174,10 @@ def test_compact_rounds_the_moments_and_resumes(disk):
     rounded = [tensor.path for tensor in casckpt.Store(disk / "ckpt").show().tensors if tensor.rounded_to]
     moments = [f"{number}.{key}" for number in range(4) for key in ("exp_avg", "exp_avg_sq")]
     assert rounded == [f"checkpoint.optimizer_states.0.state.{moment}" for moment in moments]
+
+
+def test_one_command_gives_an_ordinary_checkpoint(disk, plain):
+    fit(disk, epochs=3)
+    invoke("export", disk / "ckpt", "latest", disk / "plain.ckpt", "--format", "torch")
+    resumed = fit(disk, stored=False, resume="plain.ckpt", dirpath="ordinary")
+    assert resumed["epochs"][0] >= 2 and resumed["weights"] == plain["weights"]

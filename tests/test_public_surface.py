@@ -156,6 +156,8 @@ def listed():
 
 def extends(line, earlier):
     """Whether it is the earlier signature with more optional parameters, or the earlier result with more attributes."""
+    if earlier == f"{line} (required)":
+        return True
     (name, shape, rest), (earlier_name, _, earlier_rest) = (
         each.partition(": " if ": " in earlier else "(") for each in (line, earlier)
     )
@@ -165,7 +167,10 @@ def extends(line, earlier):
         return set(rest.split()) >= set(earlier_rest.split())
     (positional, keywords), (earlier_positional, earlier_keywords) = map(parameters, (rest, earlier_rest))
     added = positional[len(earlier_positional) :] + sorted(keywords - earlier_keywords)
-    is_kept = positional[: len(earlier_positional)] == earlier_positional and keywords >= earlier_keywords
+    is_kept = keywords >= earlier_keywords and len(positional) >= len(earlier_positional)
+    is_kept &= all(
+        old in (new, new.partition("=")[0]) for new, old in zip(positional, earlier_positional, strict=False)
+    )
     return is_kept and all("=" in parameter for parameter in added)
 
 

@@ -4,6 +4,7 @@ import functools
 import shutil
 
 import pytest
+from safetensors.numpy import load_file
 
 import casckpt
 from tests import warm
@@ -45,6 +46,9 @@ def test_save_total_limit_rotates_the_store_and_only_the_best_stays_a_folder(tmp
     assert result["folders"] == {2: [2], 4: [2, 4], 6: [4, 6], 8: [4, 8], 10: [4, 10], 12: [4, 12], "end": [4]}
     best = casckpt.Store(remote).info("trainer-best")
     assert (best.step, best.metrics["eval_distance"]) == (4, 0)
+    assert casckpt.Store(remote).info("best").step == 4
+    casckpt.Store(remote).export("trainer-best", tmp_path / "model")
+    assert all(name.startswith("transformer.") for name in load_file(tmp_path / "model" / "model.safetensors"))
 
 
 def test_a_restart_that_does_not_resume_is_refused_before_it_trains(tmp_path, remote):

@@ -16,7 +16,7 @@ def main() -> None:
 
     \b
     Example:
-      casckpt save ckpt out/checkpoint-500 --step 500
+      casckpt save ckpt out/checkpoint-500
       casckpt ls ckpt
 
     Exit codes: 1 failed, 2 wrong usage, 3 not found, 4 unreachable, 5 damaged, 6 no space.

@@ -31,7 +31,7 @@ def _metrics(given: Sequence[str]) -> dict[str, float]:
 @click.command()
 @options.store
 @click.argument("path")
-@click.option("--step", type=int, required=True, help="Its step, above the run's latest.")
+@click.option("--step", type=int, help="Its step, above the run's latest. By default, the number in its name.")
 @click.option("--tag", "tags", metavar="NAME", multiple=True, help="Name the step. Repeatable.")
 @click.option("--metric", "metrics", metavar="NAME=NUMBER", multiple=True, help="Record a metric. Repeatable.")
 @click.option("--best", metavar="METRIC", help="The metric that the ref `best` goes by from now on.")
@@ -44,7 +44,7 @@ def save(store: str, path: str, metrics: Sequence[str], as_json: bool, **choices
 
     \b
     Example:
-      casckpt save ckpt out/checkpoint-500 --step 500 --metric loss=1.9
+      casckpt save ckpt out/checkpoint-500 --metric loss=1.9
     """
     with progress("Saving") as report:
         info = Store(store, progress=report).save(path, metrics=_metrics(metrics), **choices)
@@ -80,12 +80,19 @@ def restore(store: str, ref: str, out: str, overwrite: bool, run: str | None, as
 @click.argument("out")
 @click.option("--only", metavar="PATH", multiple=True, help="A path, glob or file to take. Repeatable.")
 @click.option("--dtype", metavar="TYPE", help="Cast floats to this type, such as bf16.")
+@click.option(
+    "--format",
+    type=click.Choice(["safetensors", "peft", "torch"], case_sensitive=False),
+    default="safetensors",
+    show_default=True,
+    help="peft is an adapter, and torch what torch.save writes; there OUT may name the file.",
+)
 @click.option("--max-shard-size", metavar="SIZE", default="5 GB", show_default=True, help="Shard above this size.")
 @options.overwrite
 @options.run
 @options.as_json
 def export(store: str, ref: str, out: str, only: tuple[str, ...], as_json: bool, **choices: Any) -> None:
-    """Write a step's tensors as safetensors, to a folder or URL.
+    """Write a step as plain files, to a folder or URL.
 
     Config and tokenizer files saved with the step go beside them. With --only model, from_pretrained loads
     the result.

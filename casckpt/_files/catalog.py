@@ -1,7 +1,6 @@
 """A checkpoint's tensors by name, whether they were saved from a live state or found in files."""
 
 import math
-import posixpath
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -76,7 +75,3 @@ def catalog(contents: Contents) -> list[Entry]:
             entry.name = f"{name}#{repeats[path]}"
         taken.add(entry.path)
     return found
-
-
-def stem(path: str) -> str:
-    return posixpath.splitext(path)[0]

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO
 
-from casckpt._base.errors import CasckptError, UsageError
+from casckpt._base.errors import CasckptError, UsageError, warn
 from casckpt._base.tokens import holds_token
-from casckpt._files.formats import split
-from casckpt._files.formats.layout import Extent
+from casckpt._files.formats import Folder
+from casckpt._files.formats.layout import Extent, gaps
 from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
 from casckpt._files.walk import Walk, reading
 from casckpt._format.contents import CHUNK_SIZE, Blob, File, Span, Tensor
@@ -78,13 +78,13 @@ class _Joined:
         return b"".join(parts)
 
 
-def _describe(name: str, label: str, source: _Source, executable: bool) -> File:
+def _describe(name: str, label: str, source: _Source, executable: bool, folder: Folder) -> File:
+    found = folder.parse(name).found
     with source.open() as file:
-        found, between = split(file, source.size)
         file.seek(source.size)
         if file.read(1):
             raise _changed(source.path)
-    rest = _Joined(source, between)
+    rest = _Joined(source, gaps([Extent(tensor.offset, tensor.size) for tensor in found], source.size))
     for offset in range(0, rest.size, CHUNK_SIZE):
         if holds_token(rest.read(offset, CHUNK_SIZE + _LONGEST_TOKEN)):
             raise UsageError(
@@ -118,20 +118,23 @@ def labels(paths: Iterable[str]) -> dict[str, str]:
 
 class Scan:
     files: list[File]
+    suspect: str | None
+    """Why the files are not a whole checkpoint, if that shows."""
 
     def __init__(self, walk: Walk) -> None:
         self._walk = walk
-        self._sources: list[_Source] = []
         self._detached = False
-        self.files = []
+        sources = {name: _Source(*entry) for name, entry in walk.entries.items() if stat.S_ISREG(entry[1].st_mode)}
+        self._sources = list(sources.values())
+        folder = Folder({name: source.size for name, source in sources.items()}, lambda name: sources[name].open())
         label_of = labels(walk.entries)
-        for name, (path, status) in walk.entries.items():
-            if stat.S_ISDIR(status.st_mode):
-                self.files.append(File(name, None))
-            else:
-                self._sources.append(_Source(path, status))
-                executable = bool(status.st_mode & stat.S_IXUSR)
-                self.files.append(_describe(name, label_of[name], self._sources[-1], executable))
+        self.files = [
+            _describe(name, label_of[name], sources[name], bool(status.st_mode & stat.S_IXUSR), folder)
+            if name in sources
+            else File(name, None)
+            for name, (_, status) in walk.entries.items()
+        ]
+        self.suspect = folder.suspicion()
 
     def check_unchanged(self) -> None:
         """Raises if a file, or the list of a folder's files, has changed. Call it before the commit."""
@@ -186,4 +189,7 @@ def scan(
         for parent in parents(name):
             if parent in walk.entries and not stat.S_ISDIR(walk.entries[parent][1].st_mode):
                 raise UsageError(f"{parent!r} names a file, so {name!r} cannot lie inside it")
-    return Scan(walk)
+    scanned = Scan(walk)
+    if scanned.suspect:
+        warn(f"{scanned.suspect}. It is saved as it is, but takes the place of no whole step")
+    return scanned

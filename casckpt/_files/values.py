@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from casckpt._files.catalog import Entry
+from casckpt._files.formats.layout import View
 from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, Tensor
 from casckpt._format.dtypes import numpy_dtype
 
@@ -39,15 +40,18 @@ def _assembled(tensor: Tensor, chunks: Iterator[Buffer]) -> Array:
     return whole.reshape(-1)
 
 
+def viewed(buffer: Array, view: View) -> Any:
+    """The view's elements in C order, as opaque bytes, for slicing."""
+    strides = [
+        stride * buffer.itemsize if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)
+    ]
+    # `as_strided` knows only numpy's own dtypes.
+    laid = as_strided(buffer[view.start :].view(f"V{buffer.itemsize}"), view.shape, strides)
+    return laid.reshape(-1) if view.is_contiguous else laid.flat
+
+
 def _slices(entry: Entry, buffer: Array) -> Iterator[Array]:
-    flat: Any = buffer
-    if view := entry.view:
-        strides = [
-            stride * buffer.itemsize if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)
-        ]
-        # The elements are viewed as opaque bytes, because `as_strided` knows only numpy's own dtypes.
-        laid = as_strided(buffer[view.start :].view(f"V{buffer.itemsize}"), view.shape, strides)
-        flat = laid.reshape(-1) if view.is_contiguous else laid.flat
+    flat = viewed(buffer, entry.view) if entry.view else buffer
     step = CHUNK_SIZE // buffer.itemsize
     for start in range(0, len(flat), step):
         yield flat[start : start + step].view(buffer.dtype)

@@ -21,6 +21,8 @@ INLINE_SIZE = 64
 """A blob up to this size is kept in the manifest, where it costs less than an id and an index row."""
 MAX_DEPTH = 100
 MAX_DIMENSIONS = 64
+CODE = "code"
+"""The kind of node that stands for a function, or for anything else that stays the template's."""
 PACKED = "packed"
 """The kind of `Typed` node that holds a large container column by column. Its items have no paths of their own."""
 

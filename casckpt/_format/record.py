@@ -56,6 +56,8 @@ class Record:
     added_size: int = 0
     packs: list[str] = field(default_factory=list)
     """Where its chunks were when it was written. Only a hint."""
+    suspect: str | None = None
+    """Why it may be of no use, such as a file that is cut short. Such a step takes the place of no other."""
 
     def highest_seen(self, author: str) -> int:
         return self.sequence if author == self.author else self.seen.get(author, self.seen_floor)
@@ -107,6 +109,7 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         plain_size=natural(value["plain_size"]),
         added_size=natural(value["added_size"]),
         packs=texts("packs"),
+        suspect=None if value.get("suspect") is None else typed(value["suspect"], str),
     )
     require(math.isfinite(record.time) and 0 <= record.time < 2**37, "its time")
     require(record.best is None or record.best.mode in ("min", "max"), "its rule for the best step")

@@ -1,12 +1,13 @@
 """One call of `resume`: chooses a step, fetches it from wherever it is intact, and has the next save follow from it."""
 
 from collections.abc import MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, UsageError, warn
 from casckpt._distributed.team import Restorer, Team
-from casckpt._format.contents import Contents, Tree
+from casckpt._files.states import holds_only_files, state_in_files
+from casckpt._format.contents import Contents, Fetcher, Tree
 from casckpt._format.record import Best, Record
 from casckpt._format.selection import Selection
 from casckpt._run.config import require_same_config
@@ -45,10 +46,16 @@ class Resumption:
 
     def plan(self, contents: Contents) -> None:
         require_same_config(contents.config, self.config, self.allowed)
-        self._contents = contents
+        self._contents = replace(contents, tree={}) if holds_only_files(contents) else contents
+        # The state inside files has to be read first, so `fetch` plans for that.
+        self._is_in_files = holds_only_files(contents) and bool(self.state)
+        if not self._is_in_files:
+            self._make_plan()
+
+    def _make_plan(self) -> None:
         self._plan = plan_restore(
             self.state,
-            contents,
+            self._contents,
             only=self.only.patterns if self.only else None,
             rank=self.team.rank,
             ranks=self.team.size,
@@ -57,7 +64,12 @@ class Resumption:
         )
 
     def fetch(self, copy: Copy) -> None:
-        self._plan.fetch(Reader(*copy))
+        reader = Reader(*copy)
+        fetcher: Fetcher = reader
+        if self._is_in_files:
+            self._contents, fetcher = state_in_files(self._contents, reader, self.state)
+            self._make_plan()
+        self._plan.fetch(fetcher)
 
     def apply(self, reencoded: set[bytes]) -> None:
         self._plan.apply()

@@ -20,8 +20,6 @@ STRIDES = "strides"
 """In a tensor's `meta`: its strides in elements, if it was not in C order."""
 DEVICE = "device"
 """In a tensor's `meta`: the type of device that it was on, if not the CPU."""
-CODE = "code"
-"""The kind of node that stands for a function, or for anything else that stays the template's."""
 SUBCLASS = "torch.subclass"
 """The kind of node for a tensor that keeps its values in other tensors."""
 

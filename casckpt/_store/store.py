@@ -11,7 +11,7 @@ from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
 from casckpt._base.units import parse_count, parse_size
-from casckpt._format.contents import Contents
+from casckpt._format.contents import Contents, tensors_in
 from casckpt._format.selection import Patterns, Selection
 from casckpt._store.copy.notes import note_holdings
 from casckpt._store.copy.repair import find_damage, repair
@@ -110,7 +110,7 @@ class Store:
     def save(
         self,
         path: Location,
-        step: int,
+        step: int | None = None,
         *,
         metrics: Mapping[str, float] | None = None,
         tags: str | Iterable[str] = (),
@@ -119,11 +119,16 @@ class Store:
         best_mode: str = "min",
         run: str | None = None,
     ) -> StepInfo:
-        """Stores a file or folder as a step above the latest. From it on, the ref "best" goes by `best`."""
+        """Stores a file or folder as a step above the latest, by default the one in its name.
+
+        From it on, the ref "best" goes by `best`.
+        """
         from casckpt._files import scan
+        from casckpt._files.trainers import step_of
 
         repo, run = self._repo, resolver.run_name(run)
-        step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
+        step = parse_count(step_of(path) if step is None else step, "the step", least=0)
+        metrics, tags = clean_metrics(metrics), clean_tags(tags)
         rule = None if best is None else best_rule(Keep(best=best, best_mode=best_mode))
         scanned = scan(path, exclude=exclude, skip=[repo.backend.folder] if repo.backend.folder else [])
         if not scanned.files:
@@ -142,7 +147,9 @@ class Store:
 
     def restore(self, ref: Ref, out: Location, *, overwrite: bool = False, run: str | None = None) -> None:
         """Writes a step's files into the folder `out`, byte for byte."""
-        loading.restore_files(resolver.find(self._repo, ref, run)[1], out, overwrite)
+        checkpoint = resolver.find(self._repo, ref, run)[1]
+        if tensors := tensors_in(loading.restore_files(checkpoint, out, overwrite).tree):
+            warn(f"step {checkpoint.step} also has {len(tensors):,} tensors that are in no file; export gives those")
 
     def export(
         self,
@@ -151,22 +158,22 @@ class Store:
         *,
         only: Patterns | None = None,
         dtype: object = None,
+        format: str = "safetensors",
         max_shard_size: int | str = "5 GB",
         overwrite: bool = False,
         run: str | None = None,
     ) -> "Exported":
-        """Writes a step's tensors as safetensors, with config and tokenizer files, to a folder or URL."""
-        from casckpt._files.export import export
+        """Writes a step as plain files, with its config and tokenizer files, to a folder or URL.
 
-        selection = None if only is None else Selection(only)
-        shard_size = parse_size(max_shard_size, "max_shard_size")
-        backend = open_backend(out)
-        target = backend.folder or backend
-        only = selection.patterns if selection else None
-        return loading.read_any_copy(
-            resolver.resolve_for_loading(*resolver.history_of(self._repo, ref, run), selection),
-            partial(export, out=target, only=only, dtype=dtype, shard_size=shard_size, overwrite=overwrite),
-        )
+        `format` is "safetensors", "peft" for an adapter, or "torch" for what `torch.save` writes.
+        """
+        from casckpt._files.export import Choice, export
+
+        choice = Choice(only, dtype, format, parse_size(max_shard_size, "max_shard_size"))
+        selection = None if choice.only is None else Selection(choice.only)
+        write = partial(export, out=open_backend(out), choice=choice, save=loading.save_with_torch, overwrite=overwrite)
+        history, ref = resolver.history_of(self._repo, ref, run)
+        return loading.read_any_copy(resolver.resolve_for_loading(history, ref, selection), write)
 
     def tag(self, ref: Ref, name: str, *, delete: bool = False, run: str | None = None) -> None:
         """Names a step, which keeps it from rotation. A tag that is in use moves."""

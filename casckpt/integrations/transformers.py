@@ -24,12 +24,11 @@ from casckpt._run.cadence import Every
 from casckpt._run.push.remote import Remote
 from casckpt._run.run import Location, Run
 from casckpt._run.signals import Termination
-from casckpt._store.history.resolver import Ref, split_ref
+from casckpt._store.history.resolver import TRAINERS_BEST, Ref, split_ref
 from casckpt._store.history.retention import Keep
 
 __all__ = ["CasckptCallback"]
 
-_BEST_TAG = "trainer-best"
 _ARGUMENTS_FILE, _STATE_FILE, _UNFINISHED_FILE = (
     "training_args.bin",
     "trainer_state.json",
@@ -195,7 +194,7 @@ class CasckptCallback(TrainerCallback):
         evaluated_step, metrics = self._metrics
         # `due` times the gaps between its calls, so this makes the time limit allow for evaluating and writing too.
         run.due(step)
-        tags = [_BEST_TAG] if folder == _best_folder(state) else []
+        tags = [TRAINERS_BEST] if folder == _best_folder(state) else []
         run.save(step, {}, metrics=metrics if evaluated_step == step else None, tags=tags, files=files)
         self._stored_step, self._resumed_step = step, None
         self._stored_folders.add(folder)

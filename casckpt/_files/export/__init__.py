@@ -1,5 +1,6 @@
 """A checkpoint's tensors as plain files, which load without casckpt."""
 
-from casckpt._files.export.exporter import Exported, export
+from casckpt._files.export.exporter import export
+from casckpt._files.export.jobs import Choice, Exported
 
-__all__ = ["Exported", "export"]
+__all__ = ["Choice", "Exported", "export"]

@@ -1,40 +1,25 @@
 """Which tensors an export takes, what it calls them, and which files go beside them."""
 
 import dataclasses
-import fnmatch
 import posixpath
 import re
 import unicodedata
 from collections import Counter
 
 from casckpt._base.errors import NotFoundError, UsageError
-from casckpt._files.catalog import Entry, catalog, stem
+from casckpt._files.catalog import Entry, catalog
 from casckpt._files.formats.safetensors import METADATA
+from casckpt._files.naming import group, is_companion, is_shard, is_weight_file, may_hold_tensors, stem
 from casckpt._format.contents import Contents, File
 from casckpt._format.selection import Patterns, Selection
 
-_SHARD_SUFFIX = re.compile(r"-[0-9]+-of-[0-9]+$")
-_WEIGHT_FILES = ("model", "pytorch_model", "adapter_model")
-_COMPANIONS = (
-    *("*config.json", "config*.json", "tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
-    *("special_tokens_map.json", "added_tokens.json", "normalizer.json", "chat_template*", "*.spm"),
-    *("modeling_*.py", "configuration_*.py", "tokenization_*.py"),
-)
-
-
-def _group(file: str) -> str:
-    """A file's path without its extension and shard number."""
-    return _SHARD_SUFFIX.sub("", stem(file))
-
-
-def _is_weight_file(file: str) -> bool:
-    return posixpath.basename(_group(file)) in _WEIGHT_FILES and file.endswith((".safetensors", ".bin"))
+_LARGEST_SETTINGS = 64 << 10
 
 
 def _names_file(selection: Selection, file: str) -> bool:
     # `model` means the weights of a Transformers folder, whatever that version calls their file.
-    alias = posixpath.join(posixpath.dirname(file), "model") if _is_weight_file(file) else file
-    return bool(file) and any(map(selection.matches, (file, _group(file), alias)))
+    alias = posixpath.join(posixpath.dirname(file), "model") if is_weight_file(file) else file
+    return bool(file) and any(map(selection.matches, (file, group(file), alias)))
 
 
 def _matching(entries: list[Entry], pattern: str) -> tuple[list[Entry], bool]:
@@ -44,7 +29,7 @@ def _matching(entries: list[Entry], pattern: str) -> tuple[list[Entry], bool]:
     inside = [entry for entry in entries if selection.matches(entry.name)]
     named, held = (Counter(entry.file for entry in some) for some in (inside, entries))
     for file in files:
-        if 0 < named[file] < held[file] and not _is_weight_file(file):
+        if 0 < named[file] < held[file] and not is_weight_file(file):
             raise UsageError(f"{pattern!r} is ambiguous: write {file!r}, or {f'{file}/{pattern}'!r}")
     if files:
         picked = [entry for entry in entries if entry.file in files]
@@ -55,15 +40,15 @@ def _matching(entries: list[Entry], pattern: str) -> tuple[list[Entry], bool]:
     raise NotFoundError(f"{pattern!r} matches no tensor; the checkpoint has {', '.join(map(repr, tops[:12]))}")
 
 
-def _parts(text: str) -> list[str]:
+def path_parts(text: str) -> list[str]:
     return re.split(r"[./]", unicodedata.normalize("NFC", text))
 
 
 def _below(entry: Entry, pattern: str) -> str | None:
     """The entry's name relative to a plain path above it."""
-    wanted = _parts(pattern.strip().strip("./"))
+    wanted = path_parts(pattern.strip().strip("./"))
     for text in (entry.name, entry.path):
-        if _parts(text)[: len(wanted)] == wanted and len(_parts(text)) > len(wanted):
+        if path_parts(text)[: len(wanted)] == wanted and len(path_parts(text)) > len(wanted):
             return re.split(r"[./]", text, maxsplit=len(wanted))[-1]
     return None
 
@@ -91,7 +76,7 @@ def choose(contents: Contents, only: Patterns | None) -> dict[str, Entry]:
     elif len(tops := {entry.top for entry in entries if not entry.file}) == 1 and all(tops):
         names = [name.removeprefix(f"{entry.top}.") for name, entry in zip(names, entries, strict=True)]
     if len(set(names)) < len(names) or METADATA in names:
-        if len(patterns) == 1 and all(_is_weight_file(entry.file) for entry in entries):
+        if len(patterns) == 1 and all(is_weight_file(entry.file) for entry in entries):
             files = ", ".join(map(repr, dict.fromkeys(entry.file for entry in entries)))
             raise UsageError(f"{patterns[0]!r} is ambiguous: {files} repeat a tensor; name one of them")
         names = [entry.path if entry.path != METADATA else f"{METADATA}#1" for entry in entries]
@@ -99,19 +84,29 @@ def choose(contents: Contents, only: Patterns | None) -> dict[str, Entry]:
 
 
 def _refuse_unread_shards(contents: Contents, entries: list[Entry]) -> None:
-    groups = {_group(file) for file in {entry.file for entry in entries}}
+    groups = {group(file) for file in {entry.file for entry in entries}}
     for file in contents.files:
-        if not file.spans and _SHARD_SUFFIX.search(stem(file.path)) and _group(file.path) in groups:
+        if not file.spans and is_shard(file.path) and group(file.path) in groups:
             raise UsageError(f"casckpt cannot read the tensors in {file.path!r}; restore the files instead")
+
+
+def unread_files(contents: Contents) -> list[str]:
+    """Those that may hold weights in a format that casckpt does not read."""
+    folders = {posixpath.dirname(file.path) for file in contents.files if file.path.endswith((".ocdbt", ".zarray"))}
+    unread = (file for file in contents.files if not file.spans and may_hold_tensors(file.path))
+    # A small pickle with no tensors, such as a scheduler's state, is no loss.
+    small = (".pt", ".pth", ".bin", ".pkl")
+    paths = [file.path for file in unread if file.size > _LARGEST_SETTINGS or not file.path.endswith(small)]
+    return [*(f"{folder}/" for folder in sorted(folders) if folder), *paths]
 
 
 def is_mixed(entries: list[Entry]) -> bool:
     """Whether they come from several files or top-level keys, as a model and its optimizer would."""
-    return len({_group(entry.file) or entry.top for entry in entries}) > 1
+    return len({group(entry.file) or entry.top for entry in entries}) > 1
 
 
 def weights_name(entries: list[Entry]) -> str:
-    is_adapter = any(posixpath.basename(_group(entry.file)) == "adapter_model" for entry in entries)
+    is_adapter = any(posixpath.basename(group(entry.file)) == "adapter_model" for entry in entries)
     return "adapter_model" if is_adapter else "model"
 
 
@@ -123,6 +118,6 @@ def companions(contents: Contents, entries: list[Entry]) -> list[File]:
         contents.files, key=lambda file: (posixpath.dirname(file.path) not in homes, file.path.count("/"))
     ):
         name = posixpath.basename(file.path)
-        if file.rest and not file.spans and any(fnmatch.fnmatchcase(name, glob) for glob in _COMPANIONS):
+        if file.rest and not file.spans and is_companion(name):
             found.setdefault(name, dataclasses.replace(file, path=name))
     return list(found.values())

@@ -1,36 +1,128 @@
-"""Finds the tensors in a file by its contents, whatever its name."""
+"""Finds the tensors in files by their contents, and tells a file that is cut short from one of an unknown format."""
 
+import json
+import posixpath
+import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import IO
 
-from casckpt._files.formats import numpy, safetensors, torch
-from casckpt._files.formats.layout import Extent, Found, gaps
-from casckpt._format.contents import items_of
+from casckpt._files.formats import dcp, numpy, safetensors, torch
+from casckpt._files.formats.layout import MAX_HEADER, CutShortError, Extent, Found, Parsed, gaps
 
-PARSERS: dict[str, Callable[[IO[bytes], int], list[Found]]] = {
+PARSERS: dict[str, Callable[[IO[bytes], int], Parsed]] = {
     "safetensors": safetensors.parse,
     "torch": torch.parse_zip,
     "torch-legacy": torch.parse_legacy,
     "npy": numpy.parse_npy,
     "npz": numpy.parse_npz,
 }
-"""Each raises `ValueError` for a file that is not its kind, or is malformed."""
+"""Each raises `ValueError` for a file that is not its kind, or that it does not understand wholly."""
+
+_NEVER_TINY = re.compile(r"(\.(pt|pth|ckpt|safetensors|npy|npz)|(model|optimizer|scheduler)[^/]*\.bin)$")
+_SHORTEST_MAGIC = 16
+_LARGEST_JSON = 4 << 20
 
 
 def _names(found: Found) -> list[str]:
-    tied, views = (items_of(found.meta.get(key)) for key in ("tied", "views"))
-    return [found.name, *map(str, tied), *(str(items_of(view)[0]) for view in views)]
+    return [found.name, *found.meta.get("tied", ()), *(view[0] for view in found.meta.get("views", ()))]
 
 
-def split(file: IO[bytes], size: int) -> tuple[list[Found], list[Extent]]:
-    """The tensors in ascending order, and the bytes between them. Together they are the whole file."""
-    for parse in PARSERS.values():
+def _checked(parsed: Parsed, size: int) -> Parsed:
+    parsed.found.sort(key=lambda tensor: (tensor.offset, tensor.size))
+    gaps([Extent(tensor.offset, tensor.size) for tensor in parsed.found], size)
+    for tensor in parsed.found:
+        # This raises for a name that is not valid Unicode, which could not be exported later.
+        "".join(_names(tensor)).encode()
+    return parsed
+
+
+def parse(file: IO[bytes], size: int) -> Parsed | None:
+    """The tensors that it finds are in ascending order, without overlap. Raises `CutShortError`."""
+    for parser in PARSERS.values():
         file.seek(0)
-        with suppress(ValueError):
-            found = sorted(parse(file, size), key=lambda tensor: (tensor.offset, tensor.size))
-            for tensor in found:
-                # This raises for a name that is not valid Unicode, which could not be exported later.
-                "".join(_names(tensor)).encode()
-            return found, gaps([Extent(tensor.offset, tensor.size) for tensor in found], size)
-    return [], gaps([], size)
+        try:
+            return _checked(parser(file, size), size)
+        except CutShortError:
+            raise
+        except ValueError:
+            continue
+    return None
+
+
+def _ends_early(name: str, file: IO[bytes], size: int) -> bool:
+    """For a file that no parser knows. One that is merely malformed does not count."""
+    file.seek(0)
+    head = file.read(_LARGEST_JSON if name.endswith(".json") else _SHORTEST_MAGIC)
+    if name.endswith(".json") and size <= _LARGEST_JSON:
+        try:
+            json.loads(head.decode(errors="replace"))
+        except json.JSONDecodeError as error:
+            is_at_end = re.fullmatch(r"[-+.\w\s]*", error.doc[error.pos :]) and head.lstrip()[:1] in b"{["
+            return bool(is_at_end) or error.msg.startswith("Unterminated")
+        except (ValueError, RecursionError):
+            return False
+    if name.endswith((".pkl", ".pickle", dcp.METADATA)) and head[:1] in b"\x80":
+        file.seek(max(0, size - 1))
+        return file.read(1) != b"."
+    return size < _SHORTEST_MAGIC and bool(_NEVER_TINY.search(name))
+
+
+class Folder:
+    """The files of one checkpoint, by their relative paths. Some formats spread over several."""
+
+    def __init__(self, sizes: dict[str, int], open_file: Callable[[str], AbstractContextManager[IO[bytes]]]) -> None:
+        self._sizes, self._open = sizes, open_file
+        self.cut_short: list[str] = []
+        """Those of the files parsed so far."""
+        self.dcp: dict[str, dcp.Metadata] = {}
+        """By folder."""
+        for folder in {posixpath.dirname(name) for name in sizes if name.endswith(dcp.SUFFIX)}:
+            with suppress(ValueError):
+                self.dcp[folder] = dcp.Metadata(self._small(posixpath.join(folder, dcp.METADATA)))
+
+    def _small(self, name: str) -> bytes:
+        if not 0 < self._sizes.get(name, 0) <= MAX_HEADER:
+            return b""
+        with self._open(name) as file:
+            return file.read(self._sizes[name])
+
+    def json(self, name: str) -> dict[str, object]:
+        """Empty unless the file is there and holds an object."""
+        try:
+            value = json.loads(self._small(name))
+        except (ValueError, RecursionError):
+            return {}
+        return value if isinstance(value, dict) else {}
+
+    def parse(self, name: str) -> Parsed:
+        """Empty for a file that is not understood wholly."""
+        size, (folder, base) = self._sizes[name], posixpath.split(name)
+        with self._open(name) as file:
+            try:
+                if name.endswith(dcp.SUFFIX):
+                    is_known = folder in self.dcp and base in self.dcp[folder].items
+                    return _checked(self.dcp[folder].parse(base, file, size), size) if is_known else Parsed()
+                if parsed := parse(file, size):
+                    return parsed
+                self.cut_short += [name] * _ends_early(name, file, size)
+            except ValueError as error:
+                self.cut_short += [name] * isinstance(error, CutShortError)
+        return Parsed()
+
+    def suspicion(self) -> str | None:
+        """Why the checkpoint is not whole. Call it once every file has been parsed."""
+        if self.cut_short:
+            return f"{self.cut_short[0]!r} is cut short"
+        needed = [(folder, file) for folder, metadata in self.dcp.items() for file in metadata.items]
+        for name in self._sizes:
+            folder = posixpath.dirname(name)
+            if name.endswith(dcp.SUFFIX):
+                needed.append((folder, dcp.METADATA))
+            elif name.endswith(".index.json") and isinstance(shards := self.json(name).get("weight_map"), dict):
+                files = sorted(set(map(str, shards.values())))
+                # An index with none of its shards is that of a format that was left out on purpose.
+                if any(posixpath.join(folder, file) in self._sizes for file in files):
+                    needed += [(folder, file) for file in files]
+        missing = [path for folder, file in needed if (path := posixpath.join(folder, file)) not in self._sizes]
+        return f"{missing[0]!r} is missing" if missing else None

@@ -4,7 +4,7 @@ import struct
 import zipfile
 from typing import IO
 
-from casckpt._files.formats.layout import Extent
+from casckpt._files.formats.layout import CutShortError, Extent
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"
@@ -22,6 +22,8 @@ def _local_header(file: IO[bytes], offset: int) -> tuple[bytes, int]:
 
 def stored_members(file: IO[bytes], size: int, first_ends: bytes) -> dict[str, Extent]:
     """The uncompressed members by name. Raises `ValueError` unless the first member's name ends with `first_ends`."""
+    if file.read(len(_SIGNATURE)) == _SIGNATURE and not zipfile.is_zipfile(file):
+        raise CutShortError
     # Checked first, so that the directory of some huge unrelated archive is never loaded.
     if not _local_header(file, 0)[0].endswith(first_ends):
         raise ValueError("another kind of archive")
@@ -30,6 +32,9 @@ def stored_members(file: IO[bytes], size: int, first_ends: bytes) -> dict[str, E
             members = archive.infolist()
     except (zipfile.BadZipFile, NotImplementedError, OverflowError, struct.error) as error:
         raise ValueError("a malformed archive") from error
+    # Of several archives in a row, `zipfile` would read only the last.
+    if min((member.header_offset for member in members), default=0):
+        raise ValueError("there is more in the file than one archive")
     found = {}
     for member in members:
         if member.compress_type == zipfile.ZIP_STORED:

@@ -1,15 +1,20 @@
 """Where a file's tensors and its other bytes lie."""
 
+import io
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from casckpt._format.contents import MAX_DIMENSIONS, Tree
+from casckpt._format.contents import MAX_DIMENSIONS, Buffer, Tensor, Tree
 from casckpt._format.dtypes import ITEM_SIZES
 
 MAX_HEADER = 32 << 20
 """A file whose header or pickle is longer is kept as plain bytes."""
+
+
+class CutShortError(ValueError):
+    """The file begins as one of a known format, and ends too soon."""
 
 
 class Extent(NamedTuple):
@@ -51,11 +56,57 @@ class Found:
     name: str
     dtype: str
     shape: tuple[int, ...]
-    meta: dict[str, Tree] = field(default_factory=dict)
+    meta: dict[str, Any] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
         return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+
+
+class Place(NamedTuple):
+    """Where a tensor's first element lies, in bytes, and its strides, in elements."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+
+@dataclass
+class Parsed:
+    found: list[Found] = field(default_factory=list)
+    tree: Tree = None
+    """What the file's own loader would give. The tensors in `places` have no pieces."""
+    places: dict[Tensor, Place] = field(default_factory=dict)
+    classes: set[str] = field(default_factory=set)
+    """Those whose objects the tree has as plain values."""
+
+    def add(self, found: Found, kind: str) -> Tensor:
+        """For a format where no two tensors share their bytes."""
+        packed = View(found.name, 0, found.shape, contiguous_strides(found.shape))
+        view = View(*found.meta["views"][0]) if "views" in found.meta else packed
+        tensor = Tensor(found.dtype, view.shape, kind, [])
+        self.found.append(found)
+        self.places[tensor] = Place(found.offset, view.strides)
+        return tensor
+
+
+class Window(io.BytesIO):
+    """A read-only file of `size` bytes, which `read_at(offset, size)` supplies."""
+
+    def __init__(self, read_at: Callable[[int, int], Buffer], size: int) -> None:
+        self._read_at, self._size, self._position = read_at, size, 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        self._position = max(0, (0, self._position, self._size)[whence] + offset)
+        return self._position
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        left = max(0, self._size - self._position)
+        size = left if size is None or size < 0 else min(size, left)
+        self._position += size
+        return bytes(self._read_at(self._position - size, size)) if size else b""
 
 
 def is_shape(value: Any) -> bool:

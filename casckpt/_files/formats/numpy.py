@@ -2,11 +2,11 @@
 
 import math
 import re
-from contextlib import suppress
 from typing import IO
 
 from casckpt._files.formats.archives import stored_members
-from casckpt._files.formats.layout import Found, contiguous_strides, is_shape
+from casckpt._files.formats.layout import CutShortError, Found, Parsed, contiguous_strides, is_shape
+from casckpt._format.contents import Tree
 from casckpt._format.dtypes import ITEM_SIZES
 
 _MAGIC = b"\x93NUMPY"
@@ -17,6 +17,11 @@ _HEADER = re.compile(
 _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
+def dtype_name(kind: str, item_size: str) -> str:
+    """For one of numpy's codes, such as `f` and `4`. The result need not be a type that exists."""
+    return "bool" if kind == "b" else f"{_KINDS[kind]}{int(item_size) * 8}"
+
+
 def _array(file: IO[bytes], offset: int, size: int, name: str) -> Found:
     file.seek(offset)
     head = file.read(min(size, _LONGEST_HEADER))
@@ -24,27 +29,40 @@ def _array(file: IO[bytes], offset: int, size: int, name: str) -> Found:
         raise ValueError("no magic string")
     start = 10 if head[6:7] == b"\x01" else 12
     end = start + int.from_bytes(head[8:start], "little")
+    if end > size:
+        raise CutShortError
     header = _HEADER.fullmatch(head[start:end].decode("latin-1"))
     if header is None:
         raise ValueError("not an array of little-endian numbers")
     kind, item_size, fortran_order, sizes = header.groups()
-    dtype = "bool" if kind == "b" else f"{_KINDS[kind]}{int(item_size) * 8}"
+    dtype = dtype_name(kind, item_size)
     shape = tuple(map(int, sizes.replace(",", " ").split()))
-    if dtype not in ITEM_SIZES or not is_shape(shape) or end + math.prod(shape) * ITEM_SIZES[dtype] > size:
+    if dtype not in ITEM_SIZES or not is_shape(shape):
         raise ValueError("the header does not describe the data")
+    if end + math.prod(shape) * ITEM_SIZES[dtype] > size:
+        raise CutShortError
     if fortran_order == "False" or 0 in shape:
         return Found(offset + end, name, dtype, shape)
     view = (name, 0, shape, contiguous_strides(shape[::-1])[::-1])
     return Found(offset + end, name, dtype, (math.prod(shape),), {"views": [view]})
 
 
-def parse_npy(file: IO[bytes], size: int) -> list[Found]:
-    return [_array(file, 0, size, "")]
+def parse_npy(file: IO[bytes], size: int) -> Parsed:
+    parsed = Parsed()
+    parsed.tree = parsed.add(_array(file, 0, size, ""), "numpy")
+    return parsed
 
 
-def parse_npz(file: IO[bytes], size: int) -> list[Found]:
-    found = []
-    for name, member in stored_members(file, size, b".npy").items():
-        with suppress(ValueError):  # Strings and objects stay plain bytes.
-            found.append(_array(file, member.offset, member.size, name.removesuffix(".npy")))
-    return found
+def parse_npz(file: IO[bytes], size: int) -> Parsed:
+    arrays: dict[str, Tree] = {}
+    parsed, members = Parsed(tree=arrays), stored_members(file, size, b".npy")
+    for name, member in members.items():
+        name = name.removesuffix(".npy")
+        try:
+            arrays[name] = parsed.add(_array(file, member.offset, member.size, name), "numpy")
+        except ValueError:  # Strings and objects stay plain bytes.
+            arrays[name] = None
+            parsed.classes.add("numpy.ndarray")
+    if not members:
+        raise ValueError("compressed")
+    return parsed

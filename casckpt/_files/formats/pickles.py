@@ -1,26 +1,20 @@
 """Reads a pickle's structure from its opcodes. Nothing is imported or called: calls are only noted."""
 
 import pickletools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from casckpt._format.contents import MAX_DEPTH
-
 MAX_STEPS = 2_000_000
 """The most opcodes read, and the most values walked. A tensor takes about thirty opcodes."""
-_LONGEST_NAME = 1024
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
-# Left out of names, so that a pickled module's tensors are called as in its state dict.
-_MODULE_FIELDS = ("_modules", "_parameters", "_buffers")
 
 
 @dataclass(frozen=True, slots=True)
 class Global:
     name: str
-    """Without its module."""
+    module: str
 
 
 @dataclass(eq=False, slots=True)
@@ -30,7 +24,7 @@ class Persistent:
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A list, dict or set, or the result of a call."""
+    """The result of a call. A list, dict or set counts as a call of its type."""
 
     function: Any = None
     args: Any = ()
@@ -75,7 +69,7 @@ class _Machine:
             self.top().state = state
         elif op in ("POP", "POP_MARK"):
             self.take(1 if op == "POP" else None)
-        elif op not in ("PROTO", "FRAME", "STOP"):
+        elif op not in ("PROTO", "FRAME", "STOP", "READONLY_BUFFER"):
             value = self.make(op, arg)
             self.stack.append(value)
 
@@ -87,14 +81,16 @@ class _Machine:
         if op == "TUPLE" or op in _TUPLES:
             return tuple(self.take(_TUPLES.get(op)))
         if op in ("EMPTY_LIST", "EMPTY_DICT", "EMPTY_SET"):
-            return Node()
+            return Node(Global(op.removeprefix("EMPTY_").lower(), "builtins"))
         if op == "FROZENSET":
-            return Node(values=self.take())
+            return Node(Global("frozenset", "builtins"), values=self.take())
         if op in ("GLOBAL", "STACK_GLOBAL"):
-            name = arg.rpartition(" ")[2] if op == "GLOBAL" else self.take(2)[1]
-            if type(name) is not str:
+            module, name = arg.rpartition(" ")[::2] if op == "GLOBAL" else self.take(2)
+            if type(module) is not str or type(name) is not str:
                 raise ValueError("not a name")
-            return Global(name)
+            return Global(name, "builtins" if module == "__builtin__" else module)
+        if op in ("SHORT_BINSTRING", "BINSTRING"):
+            return _python2_string(arg.encode("latin-1"))
         if op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
             return Node(*self.take(3 if op == "NEWOBJ_EX" else 2)[:2])
         if op == "BINPERSID":
@@ -103,6 +99,13 @@ class _Machine:
         if arg is None or op in ("INST", "PERSID", "EXT1", "EXT2", "EXT4"):
             raise ValueError(f"{op} is not followed")
         return arg
+
+
+def _python2_string(data: bytes) -> str | bytes:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
 
 
 def outline(stream: IO[bytes]) -> tuple[Any, list[Persistent]]:
@@ -116,50 +119,3 @@ def outline(stream: IO[bytes]) -> tuple[Any, list[Persistent]]:
         return machine.stack.pop(), machine.persistent
     except LookupError as error:
         raise ValueError("the pickle uses a value that it never made") from error
-
-
-def _children(value: tuple[Any, ...] | Node) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, tuple):
-        yield from enumerate(value)
-    else:
-        yield from enumerate(value.values)
-        yield from value.pairs
-        yield "", value.state
-        yield "", value.args
-
-
-def _joined(name: str, key: Any) -> str:
-    if type(key) is int and key.bit_length() <= 64:
-        key = str(key)
-    elif type(key) is not str:
-        key = "?"
-    if not key or key in _MODULE_FIELDS:
-        return name
-    if len(name) + len(key) > _LONGEST_NAME:
-        raise ValueError("the name is too long")
-    return f"{name}.{key}" if name else key
-
-
-def named_calls(root: Any, prefix: str) -> list[tuple[str, Node]]:
-    """Each call to a function whose name starts with `prefix`, with its dotted path, in order."""
-    found: list[tuple[str, Node]] = []
-    above: set[int] = set()
-    steps = 0
-
-    def walk(name: str, value: tuple[Any, ...] | Node) -> None:
-        nonlocal steps
-        if type(value) is Node and type(value.function) is Global and value.function.name.startswith(prefix):
-            found.append((name, value))
-        elif id(value) not in above and len(above) < MAX_DEPTH:
-            above.add(id(value))
-            for key, child in _children(value):
-                steps += 1
-                if steps > MAX_STEPS:
-                    raise ValueError("too many values")
-                if type(child) in (tuple, Node):
-                    walk(_joined(name, key), child)
-            above.remove(id(value))
-
-    if type(root) in (tuple, Node):
-        walk("", root)
-    return found

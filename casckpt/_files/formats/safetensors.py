@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable
 from typing import IO
 
-from casckpt._files.formats.layout import MAX_HEADER, Found, is_shape
+from casckpt._files.formats.layout import MAX_HEADER, CutShortError, Found, Parsed, is_shape
 from casckpt._format.dtypes import ITEM_SIZES
 
 CODES = {
@@ -29,11 +29,13 @@ METADATA = "__metadata__"
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 
-def parse(file: IO[bytes], size: int) -> list[Found]:
+def parse(file: IO[bytes], size: int) -> Parsed:
     head = file.read(9)
     length = int.from_bytes(head[:8], "little")
-    if head[8:] != b"{" or not 2 <= length <= min(MAX_HEADER, size - 8):
+    if head[8:] != b"{" or not 2 <= length <= MAX_HEADER:
         raise ValueError("no header")
+    if length > size - 8:
+        raise CutShortError
     try:
         entries = json.loads((b"{" + file.read(length - 1)).decode())
     except RecursionError as error:
@@ -49,7 +51,11 @@ def parse(file: IO[bytes], size: int) -> list[Found]:
                 if found[-1].size == end - start:
                     continue
         raise ValueError("a malformed entry")
-    return found
+    if any(tensor.offset + tensor.size > size for tensor in found):
+        raise CutShortError
+    parsed = Parsed()
+    parsed.tree = {tensor.name: parsed.add(tensor, "torch") for tensor in found}
+    return parsed
 
 
 def header(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> bytes:

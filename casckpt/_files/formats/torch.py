@@ -3,14 +3,15 @@
 import io
 import math
 from dataclasses import dataclass, field
+from functools import partial
 from typing import IO, Any
 
 from casckpt._files.formats.archives import stored_members
-from casckpt._files.formats.layout import MAX_HEADER, Found, View
-from casckpt._files.formats.pickles import Global, Node, Persistent, named_calls, outline
-from casckpt._format.contents import Tree
+from casckpt._files.formats.layout import MAX_HEADER, CutShortError, Found, Parsed, Place, View
+from casckpt._files.formats.pickled_values import Interpreter
+from casckpt._files.formats.pickles import Global, Node, Persistent, outline
+from casckpt._format.contents import Tensor
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._format.frame import typed
 
 _STORAGE_TYPES = {
     "DoubleStorage": "float64",
@@ -36,25 +37,31 @@ class _Storage:
     key: str
     dtype: str
     size: int
-    views: list[View] = field(default_factory=list)
+    views: dict[Tensor, View] = field(default_factory=dict)
 
     def found(self, offset: int) -> list[Found]:
         """One result per tensor if the tensors cover the storage exactly. Otherwise one buffer, with views over it."""
         item_size = ITEM_SIZES[self.dtype]
         tiles: dict[tuple[int, tuple[int, ...]], Found] = {}
-        for view in self.views:
+        for view in self.views.values():
             start = offset + view.start * item_size
             new = Found(start, view.name, self.dtype, view.shape)
             if (tile := tiles.setdefault((start, view.shape), new)) is not new:
-                typed(tile.meta.setdefault("tied", []), list).append(view.name)
+                tile.meta.setdefault("tied", []).append(view.name)
         ordered = sorted(tiles.values(), key=lambda tile: (tile.offset, tile.size))
         starts = [*(tile.offset for tile in ordered), offset + self.size]
         ends = [offset, *(tile.offset + tile.size for tile in ordered)]
-        if starts == ends and all(view.is_contiguous for view in self.views):
+        if starts == ends and all(view.is_contiguous for view in self.views.values()):
             return ordered
-        name = self.views[0].name if self.views else f"storage {self.key}"
-        views: list[Tree] = [(view.name, view.start, view.shape, view.strides) for view in self.views]
-        return [Found(offset, name, self.dtype, (self.size // item_size,), {"views": views})]
+        views = list(self.views.values())
+        return [Found(offset, views[0].name, self.dtype, (self.size // item_size,), {"views": [*map(tuple, views)]})]
+
+    def place(self, offset: int, parsed: Parsed) -> None:
+        if not self.views:
+            raise ValueError("a storage belongs to nothing that is understood")
+        parsed.found += self.found(offset)
+        for tensor, view in self.views.items():
+            parsed.places[tensor] = Place(offset + view.start * ITEM_SIZES[self.dtype], view.strides)
 
 
 def _storage(saved: Any) -> _Storage:
@@ -64,7 +71,7 @@ def _storage(saved: Any) -> _Storage:
     raise ValueError("not a storage of a known type")
 
 
-def _add_view(storages: dict[str, _Storage], name: str, call: Node) -> None:
+def _tensor(storages: dict[str, _Storage], name: str, call: Node) -> Tensor:
     match call:
         case Node(Global("_rebuild_parameter" | "_rebuild_parameter_with_state"), (Node() as inner, *_)):
             call = inner
@@ -72,72 +79,85 @@ def _add_view(storages: dict[str, _Storage], name: str, call: Node) -> None:
             call = Node(function, args)
     # A further argument would mark the tensor as conjugated or negated: its bytes are then not its values.
     match call:
-        case Node(Global("_rebuild_tensor_v2"), (saved, start, shape, strides, _, _)):
+        case Node(Global("_rebuild_tensor"), (saved, start, shape, strides)) | Node(
+            Global("_rebuild_tensor_v2"), (saved, start, shape, strides, _, _)
+        ):
             dtype = _storage(saved).dtype
         case Node(Global("_rebuild_tensor_v3"), (saved, start, shape, strides, _, _, Global(dtype))):
             pass
         case _:
-            return
-    storage, view = storages[_storage(saved).key], View(name or "tensor", start, shape, strides)
-    if dtype not in ITEM_SIZES:
-        return
+            raise ValueError("a tensor of another kind, such as a sparse or quantized one")
+    storage = storages[_storage(saved).key]
+    match saved.id[5:]:  # Before torch 0.4, a storage could be a part of another.
+        case ((_, int(first), _),) if type(start) is int:
+            start += first
+    view = View(name or "tensor", start, shape, strides)
+    if dtype not in ITEM_SIZES or (storage.views and storage.dtype != dtype):
+        raise ValueError("a tensor has an unknown type, or another than its storage")
     elements, left_over = divmod(storage.size, ITEM_SIZES[dtype])
-    if left_over or not view.fits(elements) or (storage.views and storage.dtype != dtype):
+    if left_over or not view.fits(elements):
         raise ValueError("a tensor does not fit its storage")
-    storage.dtype = dtype
-    storage.views.append(view if math.prod(shape) else view._replace(start=0))
+    tensor, storage.dtype = Tensor(dtype, shape, "torch", []), dtype
+    storage.views[tensor] = view if math.prod(shape) else view._replace(start=0)
+    return tensor
 
 
-def _storages(pickle: IO[bytes]) -> dict[str, _Storage]:
-    root, saved = outline(pickle)
+def _storages(saved: list[Persistent]) -> dict[str, _Storage]:
     # The legacy format also uses persistent ids for the source code of a module's class. Those are not storages.
     saved = [item for item in saved if type(item.id) is not tuple or item.id[:1] != ("module",)]
-    storages = {storage.key: storage for storage in map(_storage, saved)}
-    for name, call in named_calls(root, "_rebuild_"):
-        _add_view(storages, name, call)
-    return storages
+    return {storage.key: storage for storage in map(_storage, saved)}
 
 
-def parse_zip(file: IO[bytes], size: int) -> list[Found]:
+def _interpret(root: object, storages: dict[str, _Storage], offsets: dict[str, int], name: str = "") -> Parsed:
+    interpreter = Interpreter(partial(_tensor, storages))
+    parsed = Parsed(tree=interpreter.tree(root, name), classes=interpreter.classes)
+    for key, storage in storages.items():
+        storage.place(offsets[key], parsed)
+    return parsed
+
+
+def parse_zip(file: IO[bytes], size: int, name: str = "", start: int = 0) -> Parsed:
+    """For an archive inside another file, `name` is that of its value, and `start` is its offset."""
     members = stored_members(file, size, b"/data.pkl")
-    members = {name.partition("/")[2]: extent for name, extent in members.items()}
+    members = {path.partition("/")[2]: extent for path, extent in members.items()}
 
-    def read(name: str) -> bytes:
-        if name not in members or members[name].size > MAX_HEADER:
-            raise ValueError(f"{name} is missing, compressed or too long")
-        file.seek(members[name].offset)
-        return file.read(members[name].size)
+    def read(path: str) -> bytes:
+        if path not in members or members[path].size > MAX_HEADER:
+            raise ValueError(f"{path} is missing, compressed or too long")
+        file.seek(members[path].offset)
+        return file.read(members[path].size)
 
     if "byteorder" in members and read("byteorder") != b"little":
         raise ValueError("big-endian")
-    found = []
-    for key, storage in _storages(io.BytesIO(read("data.pkl"))).items():
-        member = members.get(f"data/{key}")
-        if member is None or member.size != storage.size:
-            raise ValueError("a storage is missing, or has another size")
-        found += storage.found(member.offset)
-    return found
+    root, saved = outline(io.BytesIO(read("data.pkl")))
+    storages, offsets = _storages(saved), {}
+    for key, storage in storages.items():
+        # When an exception interrupts `torch.save`, it closes the archive with what it has written so far.
+        if not (member := members.get(f"data/{key}")):
+            raise CutShortError
+        if member.size != storage.size:
+            raise ValueError("a storage has another size")
+        offsets[key] = start + member.offset
+    return _interpret(root, storages, offsets, name)
 
 
-def parse_legacy(file: IO[bytes], size: int) -> list[Found]:
+def parse_legacy(file: IO[bytes], size: int) -> Parsed:
     """Five pickles (magic, version, system, value, storage keys), then each storage after its length."""
     if _LEGACY_MAGIC not in file.read(32):
         raise ValueError("no magic number")
     file.seek(0)
     head = io.BytesIO(file.read(min(size, MAX_HEADER)))
-    for _ in range(3):
-        outline(head)
-    storages = _storages(head)
-    keys, _ = outline(head)
-    if type(keys) is not Node:
-        raise ValueError("no list of storages")
-    found, offset = [], head.tell()
-    for key in keys.values:
-        if type(key) is not str or key not in storages:
-            raise ValueError("an unknown storage")
-        storage = storages.pop(key)
-        found += storage.found(offset + _LEGACY_COUNT_SIZE)
-        offset += _LEGACY_COUNT_SIZE + storage.size
+    try:
+        *_, (root, saved), (keys, _) = (outline(head) for _ in range(5))
+    except ValueError as error:
+        raise CutShortError if head.tell() == size else error from None
+    storages, offsets, offset = _storages(saved), {}, head.tell()
+    listed = keys.values if type(keys) is Node else []
+    if not all(type(key) is str for key in listed) or sorted(listed) != sorted(storages):
+        raise ValueError("other storages are listed than are used")
+    for key in listed:
+        offsets[key] = offset + _LEGACY_COUNT_SIZE
+        offset = offsets[key] + storages[key].size
     if offset != size:
-        raise ValueError("the storages do not fill the file")
-    return found
+        raise CutShortError if offset > size else ValueError("the storages do not fill the file")
+    return _interpret(root, storages, offsets)

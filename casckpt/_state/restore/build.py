@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from casckpt._base.errors import CasckptError, DamagedError, warn
-from casckpt._format.contents import PACKED, Fetcher, Ranks, Tensor, Tree, Typed
+from casckpt._format.contents import CODE, PACKED, Fetcher, Ranks, Tensor, Tree, Typed
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._format.frame import typed
-from casckpt._state.adapter import CODE, DEVICE, STRIDES, SUBCLASS, Adapter, Later, Unsupported
+from casckpt._state.adapter import DEVICE, STRIDES, SUBCLASS, Adapter, Later, Unsupported
 from casckpt._state.classes import RECIPES, KnownClasses
 from casckpt._state.collections import FACTORIES
 from casckpt._state.containers import GENERATORS, is_optimizer_state, library_classes

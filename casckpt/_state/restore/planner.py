@@ -9,10 +9,10 @@ from typing import Any
 
 from casckpt._base.errors import CasckptError
 from casckpt._base.tokens import redact
-from casckpt._format.contents import MAX_DEPTH, PACKED, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
+from casckpt._format.contents import CODE, MAX_DEPTH, PACKED, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
 from casckpt._format.selection import Selection
 from casckpt._state import hyperparameters
-from casckpt._state.adapter import CODE, Arrays, Later, Live, Mode, Opened, Unsupported
+from casckpt._state.adapter import Arrays, Later, Live, Mode, Opened, Unsupported
 from casckpt._state.classes import KnownClasses, open_instance
 from casckpt._state.collections import SCALARS
 from casckpt._state.containers import (

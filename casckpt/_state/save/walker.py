@@ -10,8 +10,8 @@ import numpy as np
 from casckpt._base.allocation import MANY, cycle_collector_paused
 from casckpt._base.errors import CasckptError, CasckptWarning, UsageError, warn
 from casckpt._base.tokens import holds_token, redact
-from casckpt._format.contents import MAX_DEPTH, Blob, Path, Tensor, Tree, Typed, path_text, tensors_in
-from casckpt._state.adapter import CODE, SHARDED, SUBCLASS, Arrays, Live, Opened, Unsupported
+from casckpt._format.contents import CODE, MAX_DEPTH, Blob, Path, Tensor, Tree, Typed, path_text, tensors_in
+from casckpt._state.adapter import SHARDED, SUBCLASS, Arrays, Live, Opened, Unsupported
 from casckpt._state.classes import KnownClasses, class_name, is_namedtuple, is_plain, open_instance
 from casckpt._state.collections import SCALARS, Unreadable
 from casckpt._state.containers import (

@@ -84,6 +84,10 @@ class Checkpoint:
         return self._record
 
     @property
+    def is_suspect(self) -> bool:
+        return bool(self.record and self.record.suspect)
+
+    @property
     def tag_hashes(self) -> set[str]:
         """Tells, without a read, that one set of copies has all the tags of another."""
         return {"0", *(copy.name.tag_hash for copy in self.copies)}
@@ -142,7 +146,7 @@ def read_records(checkpoints: Iterable[Checkpoint]) -> None:
 def ranked(checkpoints: Sequence[Checkpoint], best: Best) -> list[Checkpoint]:
     """Those with a value for the metric, best first; of equals, the earliest."""
     read_records(checkpoints)
-    values = {c: c.record.metrics.get(best.metric, math.nan) for c in checkpoints if c.record}
+    values = {c: c.record.metrics.get(best.metric, math.nan) for c in checkpoints if c.record and not c.is_suspect}
     rated = [checkpoint for checkpoint, value in values.items() if not math.isnan(value)]
     return sorted(rated, key=values.__getitem__, reverse=best.mode == "max")
 
@@ -239,6 +243,8 @@ class History:
 
     def _replaces(self, later: Checkpoint, earlier: Checkpoint) -> bool:
         if not later.record or not earlier.seen_by(later.record) or later.partial > earlier.partial:
+            return False
+        if later.is_suspect and not earlier.is_suspect:
             return False
         return self.is_abandoned(earlier) or not self.is_abandoned(later)
 

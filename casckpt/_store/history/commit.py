@@ -46,6 +46,7 @@ class Draft:
     """Whether the contents are a copy, which nothing else writes to."""
     is_part: bool = False
     """Whether the contents are one rank's addition to a step that another leads."""
+    suspect: str | None = None
 
     @cached_property
     def rounded(self) -> Contents:
@@ -104,7 +105,7 @@ class Lineage:
         if not history.checkpoints:
             return cls(history, None, best)
         latest = resolve(history, "latest")
-        if step <= latest.step:
+        if step < latest.step or (step == latest.step and not latest.is_suspect):
             raise UsageError(
                 f"run {history.run!r} is already at step {latest.step}, and step {step} would start it over; {way_out}"
             )
@@ -142,6 +143,7 @@ class Lineage:
             metrics=last.metrics | draft.metrics if last and is_repeat else draft.metrics,
             tags={tag: next_mark(stored, tag, present=True) for tag in draft.tags},
             ranks=draft.ranks,
+            suspect=draft.suspect or (draft.files.suspect if draft.files else None),
         )
 
 
@@ -150,7 +152,9 @@ def rewind(repo: Repo, history: History, chosen: Checkpoint) -> Lineage:
     copy, contents = chosen.open()
     record = repo.record(copy.name)
     tags = [tag for tag, tagged in history.tags.items() if tagged.id == chosen.id]
-    draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks)
+    draft = Draft(
+        chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks, suspect=record.suspect
+    )
     lineage = Lineage(history, record)
     lineage.commit(repo, draft, lambda writer: hold(writer, chosen)[1])
     return lineage

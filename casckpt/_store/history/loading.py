@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
-from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
-from casckpt._format.contents import Contents
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError
+from casckpt._format.contents import Contents, Fetcher, Tree
 from casckpt._format.selection import Selection
 from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.repo.reader import Reader
@@ -25,22 +26,36 @@ def read_any_copy(checkpoint: Checkpoint, use: Callable[[Contents, Reader], T]) 
 
 
 def load(checkpoint: Checkpoint, only: Selection | None) -> Any:
+    from casckpt._files.states import holds_only_files, state_in_files
     from casckpt._state import build
 
     def use(contents: Contents, reader: Reader) -> Any:
-        if contents.tree is None and contents.files:
-            raise NotFoundError(f"step {checkpoint.step} holds only files; restore or export them")
-        return build((only.subset(contents) if only else contents).tree, reader)
+        fetcher: Fetcher = reader
+        # A state that was saved empty stays so, unless the files have tensors.
+        if holds_only_files(contents) and (contents.tree is None or any(file.spans for file in contents.files)):
+            contents, fetcher = state_in_files(contents, reader)
+        return build((only.subset(contents) if only else contents).tree, fetcher)
 
     return read_any_copy(checkpoint, use)
 
 
-def restore_files(checkpoint: Checkpoint, out: str | os.PathLike[str], overwrite: bool) -> None:
+def restore_files(checkpoint: Checkpoint, out: str | os.PathLike[str], overwrite: bool) -> Contents:
     from casckpt._files import restore
 
-    def use(contents: Contents, reader: Reader) -> None:
+    def use(contents: Contents, reader: Reader) -> Contents:
         if not contents.files:
             raise NotFoundError(f"step {checkpoint.step} holds no files; to get its tensors, export or load it")
         restore(contents.files, reader, out, overwrite=overwrite)
+        return contents
 
-    read_any_copy(checkpoint, use)
+    return read_any_copy(checkpoint, use)
+
+
+def save_with_torch(tree: Tree, fetcher: Fetcher, path: Path) -> None:
+    try:
+        from casckpt._state.frameworks.torch.files import save
+    except ModuleNotFoundError as error:
+        raise UsageError(f"the torch format needs torch ({error}); install it, or export as safetensors") from error
+    from casckpt._state import build
+
+    save(build(tree, fetcher), path)

@@ -20,6 +20,9 @@ from casckpt._store.repo.repo import Repo
 
 Ref = int | str
 
+TRAINERS_BEST = "trainer-best"
+"""The tag of the step that another program's trainer rates best."""
+
 _STEP_REF = re.compile(r"([0-9]{1,19})(?:@([0-9a-f]{1,12}))?")
 _MAX_TAG_LENGTH = 200
 _LISTINGS = 6
@@ -178,6 +181,8 @@ def divergence(history: History) -> str:
 
 
 def _best(history: History, best: Best | None) -> Checkpoint:
+    if not best and TRAINERS_BEST in history.tags:
+        return history.tags[TRAINERS_BEST]
     if not best:
         raise NotFoundError(f"run {history.run!r} has no rule for its best step; save with Keep(best=METRIC)")
     ranking = ranked([checkpoint for checkpoint in history.standing if not history.is_abandoned(checkpoint)], best)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from typing import NamedTuple
 
 from casckpt._base.errors import UsageError
@@ -99,8 +100,12 @@ def require_metric(history: History, keep: Keep | None) -> None:
 def milestones(line: Sequence[Checkpoint], keep: Keep | None) -> list[Checkpoint]:
     if not keep or not keep.every:
         return []
-    reached = (checkpoint for checkpoint in reversed(line) if not 0 < checkpoint.step < keep.every)
-    return list({checkpoint.step // keep.every: checkpoint for checkpoint in reached}.values())
+    first: dict[int, Checkpoint] = {}
+    for checkpoint in (checkpoint for checkpoint in line if not 0 < checkpoint.step < keep.every):
+        earlier = first.setdefault(checkpoint.step // keep.every, checkpoint)
+        if earlier is not checkpoint and earlier.is_suspect:
+            first[checkpoint.step // keep.every] = checkpoint
+    return list(first.values())
 
 
 def retained(
@@ -137,6 +142,11 @@ def retained(
     return fixed
 
 
+def _newest_healthy(line: list[Checkpoint], count: int) -> list[Checkpoint]:
+    read_records(line[-count:])
+    return list(islice((checkpoint for checkpoint in reversed(line) if not checkpoint.is_suspect), count))
+
+
 def _apply_rules(
     standing: list[Checkpoint], keep: Keep | None, head: Record, kept: set[Checkpoint], fixed: set[Checkpoint]
 ) -> None:
@@ -148,12 +158,13 @@ def _apply_rules(
         kept.update(view)
     if not keep:
         return
-    fixed.update(view[-1:])
+    fixed.update(view[-1:], _newest_healthy(line, 1))
     kept.update(milestones(line, keep))
     if keep.last:
         # Abandoned steps take only the places that the line leaves empty.
         abandoned = [checkpoint for checkpoint in view if not checkpoint.leads_to(head)] if head.abandoned else []
         kept.update([*abandoned, *line][-keep.last :])
+        kept.update(_newest_healthy(line, keep.last) if len(line) > keep.last else ())
     # Ranking reads every record, and decides nothing while all steps stay anyway.
     if keep.max_size or (keep.best and not (kept | fixed).issuperset(line)):
         fixed.update(best_of(line, keep, head))

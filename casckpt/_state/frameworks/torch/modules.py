@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import itertools
+import json
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -9,7 +11,7 @@ from typing import Any
 
 import torch
 
-from casckpt._format.contents import Path, Tensor, Tree, bare, tensors_in
+from casckpt._format.contents import CODE, Path, Tensor, Tree, Typed, bare, tensors_in
 from casckpt._format.frame import typed
 from casckpt._state.adapter import Later, Live, Mode, Planning, RolledBack, Unsupported
 from casckpt._state.collections import SCALARS
@@ -33,7 +35,20 @@ def live(module: torch.nn.Module) -> Live:
         return {unwrap(name) for name, _ in module.named_buffers(remove_duplicate=False)}
 
     get, put = functools.partial(_unwrapped_state, module), module.load_state_dict
-    return Live("module", get, put, plan=plan, unsynchronized=buffers, owner=module)
+    return Live("module", get, put, _adapter_configs(module), plan=plan, unsynchronized=buffers, owner=module)
+
+
+def _adapter_configs(module: torch.nn.Module) -> Tree:
+    """As JSON, by adapter. An export for PEFT needs them, and they cannot be told from the tensors."""
+
+    def plain(value: object) -> object:
+        return sorted(value) if isinstance(value, set) else str(value)
+
+    # It may lie inside the wrappers of DDP and torch.compile.
+    for inner in itertools.islice(module.modules(), 3) if "peft" in sys.modules else ():
+        if isinstance(configs := getattr(inner, "peft_config", None), dict):
+            return {"peft": {name: json.dumps(each.to_dict(), default=plain) for name, each in configs.items()}}
+    return None
 
 
 def named_parameters(value: object) -> list[tuple[str, object]]:
@@ -109,6 +124,8 @@ class _ModulePlan:
             ):
                 self._parts[self._key_for(name)] = planner.build(entries[name])
         for key, name in names.items():
+            if entries.get(name) == Typed(CODE, None):  # An adapter's file leaves the base model as it is.
+                continue
             if name in entries:
                 self._parts[key] = self._entry(key, name, own[key], entries[name])
             elif planner.wants_all((*path, name)):

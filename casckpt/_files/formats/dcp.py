@@ -1,0 +1,113 @@
+"""Reads a folder of `torch.distributed.checkpoint`, without torch.
+
+Each `.distcp` file is a row of `torch.save` archives, one for each shard of a tensor or for any other value. The
+`.metadata` pickle says which is which.
+"""
+
+import io
+from collections import defaultdict
+from typing import IO, Any, NamedTuple
+
+from casckpt._files.formats import torch
+from casckpt._files.formats.layout import CutShortError, Parsed, Window, is_shape
+from casckpt._files.formats.pickled_values import attributes
+from casckpt._files.formats.pickles import outline
+from casckpt._format.contents import MAX_DEPTH, Path, Piece, Tensor, Tree
+
+METADATA, SUFFIX = ".metadata", ".distcp"
+
+
+class _Item(NamedTuple):
+    offset: int
+    size: int
+    name: str
+    start: tuple[int, ...]
+
+
+class Metadata:
+    def __init__(self, data: bytes) -> None:
+        """Raises `ValueError` unless it is DCP's."""
+        self.items: dict[str, list[_Item]] = defaultdict(list)
+        """By file."""
+        self._shapes: dict[str, tuple[int, ...]] = {}
+        self._paths: dict[str, Path] = {}
+        try:
+            self._read(attributes(outline(io.BytesIO(data))[0]))
+        except (LookupError, AttributeError, TypeError) as error:
+            raise ValueError("not the metadata of DCP") from error
+
+    def _read(self, fields: dict[str, Any]) -> None:
+        paths = dict(fields["planner_data"].pairs) if fields.get("planner_data") else {}
+        for name, entry in fields["state_dict_metadata"].pairs:
+            path = self._paths[name] = tuple(paths.get(name, (name,)))
+            _require(0 < len(path) < MAX_DEPTH and all(type(key) in (str, int) for key in path))
+            if "size" in attributes(entry):
+                self._shapes[name] = attributes(entry)["size"].args[0]
+                _require(is_shape(self._shapes[name]))
+        for index, place in fields["storage_data"].pairs:
+            key, where = attributes(index), attributes(place)
+            item = _Item(
+                where["offset"], where["length"], key["fqn"], key["offset"].args[0] if key.get("offset") else ()
+            )
+            _require(is_shape(item[:1]) and is_shape(item[1:2]) and is_shape(item.start) and item.name in self._paths)
+            self.items[str(where["relative_path"])].append(item)
+
+    def parse(self, name: str, file: IO[bytes], size: int) -> Parsed:
+        """The tree of the `.distcp` file with that name is a list of its items' values."""
+        values: list[Tree] = []
+        parsed = Parsed(tree=values)
+        if any(item.offset + item.size > size for item in self.items[name]):
+            raise CutShortError
+        for item in self.items[name]:
+
+            def read_at(offset: int, size: int, start: int = item.offset) -> bytes:
+                file.seek(start + offset)
+                return file.read(size)
+
+            label = f"{item.name}{list(item.start)}" if any(item.start) else item.name
+            part = torch.parse_zip(Window(read_at, item.size), item.size, label, item.offset)
+            values.append(part.tree)
+            parsed.found += part.found
+            parsed.places |= part.places
+            parsed.classes |= part.classes
+        return parsed
+
+    def join(self, values: dict[str, Any]) -> Tree:
+        """The state dict, from each file's values. Raises `ValueError` if they do not make it up."""
+        flat: dict[str, Tree] = {}
+        for file, items in self.items.items():
+            for item, value in zip(items, values[file], strict=True):
+                if (shape := self._shapes.get(item.name)) is None:
+                    flat[item.name] = value
+                    continue
+                _require(type(value) is Tensor and len(value.shape) == len(item.start) == len(shape))
+                whole = flat.setdefault(item.name, Tensor(value.dtype, shape, "torch", []))
+                edges = zip(item.start, value.shape, shape, strict=True)
+                _require(all(start + size <= limit for start, size, limit in edges))
+                assert isinstance(whole, Tensor)
+                whole.pieces.append(Piece(item.start, value.shape, value.pieces[0].blob))
+        _require(flat.keys() == self._paths.keys())
+        for tensor in (flat[name] for name in self._shapes):
+            _require(isinstance(tensor, Tensor) and tensor.nbytes == sum(piece.blob.size for piece in tensor.pieces))
+        return _nested([(path, flat[name]) for name, path in self._paths.items()])
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError("the metadata does not describe the files")
+
+
+def _nested(entries: list[tuple[Path, Tree]]) -> Tree:
+    if not entries or not entries[0][0]:
+        return entries[0][1] if entries else {}
+    below = defaultdict(list)
+    for path, value in entries:
+        _require(bool(path))
+        below[path[0]].append((path[1:], value))
+    made = {key: _nested(part) for key, part in below.items()}
+    # DCP writes the keys of a dict as text, and the indexes of a list as numbers.
+    if made.keys() == set(range(len(made))):
+        return [made[index] for index in range(len(made))]
+    if "param_groups" in made and isinstance(state := made.setdefault("state", {}), dict):
+        made["state"] = {int(key) if str(key).isdecimal() else key: value for key, value in state.items()}
+    return made

@@ -1,0 +1,143 @@
+"""The training state that a step's files hold, for `load` and `resume`."""
+
+import posixpath
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Protocol, runtime_checkable
+
+from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
+from casckpt._files import naming, peft
+from casckpt._files.formats import dcp
+from casckpt._files.stored import RandomFetcher, StoredFiles
+from casckpt._format.contents import CODE, Contents, File, Path, Tensor, Tree, Typed, bare, map_tensors, path_text
+
+_NO_STATE = ("training_args.bin",)
+_WRAPPERS = re.compile(r"\.(module|_orig_mod)(?=\.)")
+
+
+@runtime_checkable
+class _Module(Protocol):
+    def state_dict(self) -> Mapping[str, object]: ...
+
+    def named_parameters(self, *, remove_duplicate: bool) -> Iterable[tuple[str, object]]: ...
+
+
+def holds_only_files(contents: Contents) -> bool:
+    return bool(contents.files) and contents.tree in (None, {})
+
+
+def state_in_files(
+    contents: Contents, fetcher: RandomFetcher, template: Mapping[Any, object] | None = None
+) -> tuple[Contents, StoredFiles]:
+    """The step with its files read as a tree, and the fetcher for that.
+
+    A lone file gives what its own loader would. Several are entries under their names, with the weights of
+    Transformers and PEFT as "model". Given the `template` of a resume, weights are named as its model names them.
+    """
+    files = [file for file in naming.checkpoint_among(contents.files) if file.rest]
+    stored = StoredFiles(files, fetcher)
+    trees, unread = _trees(files, stored)
+    if suspicion := stored.folder.suspicion():
+        raise DamagedError(f"the step is not whole: {suspicion}")
+    if not trees:
+        raise NotFoundError("the step holds no state that casckpt can read; restore its files, and load those")
+    if unread:
+        warn(f"left out, as casckpt cannot read them: {', '.join(map(repr, unread[:12]))}. `restore` gives the files")
+    if stored.classes:
+        warn(f"nothing is unpickled, so these come as plain values: {', '.join(sorted(stored.classes)[:12])}")
+    (first, tree), *others = trees.items()
+    if others or (len(files) > 1 and naming.is_weight_file(first)):
+        tree = _by_name(trees)
+    if template:
+        tree = _fitted(tree, template)
+    return replace(contents, tree=_with_blobs_named(tree), files=[]), stored
+
+
+def _trees(files: list[File], stored: StoredFiles) -> tuple[dict[str, Tree], list[str]]:
+    """By path, with the shards of one state joined; and the files that may hold state, but cannot be read."""
+    trees: dict[str, Tree] = {}
+    unread: list[str] = []
+    wanted = (file.path for file in files if file.spans or naming.may_hold_tensors(file.path))
+    # Where weights come in both formats, safetensors gets the name.
+    for path in sorted(wanted, key=lambda path: not path.endswith(".safetensors")):
+        if posixpath.basename(path) in _NO_STATE:
+            continue
+        if (tree := stored.tree(path)) is None:
+            unread.append(path)
+        elif naming.is_shard(path) and isinstance(shard := bare(tree), dict):
+            earlier = bare(trees.get(joined := naming.group(path) + posixpath.splitext(path)[1]))
+            trees[joined] = (earlier if isinstance(earlier, dict) else {}) | shard
+        else:
+            trees[path] = tree
+    for path in unread:
+        if (naming.is_shard(path) or path.endswith(dcp.SUFFIX)) and not stored.folder.suspicion():
+            raise UsageError(f"casckpt cannot read the tensors in {path!r}; restore the files instead")
+    for folder, metadata in stored.folder.dcp.items() if not stored.folder.suspicion() else ():
+        try:
+            values = {file: trees.pop(posixpath.join(folder, file)) for file in metadata.items}
+            trees[posixpath.join(folder, "state.distcp")] = metadata.join(values)
+        except (ValueError, KeyError) as error:
+            raise UsageError(f"casckpt cannot read this DCP checkpoint ({error}); restore the files instead") from None
+    return trees, unread
+
+
+def _by_name(trees: dict[str, Tree]) -> dict[str, Tree]:
+    """A folder with one state in it stands for that state."""
+    named: dict[str, Tree] = {}
+    folders: dict[str, dict[str, Tree]] = {}
+    for path, tree in trees.items():
+        folder, _, below = path.partition("/")
+        name = "model" if naming.is_weight_file(path) else naming.stem(path)
+        if below:
+            folders.setdefault(folder, {})[below] = tree
+        else:
+            named[path if name in named else name] = tree
+    for folder, inside in folders.items():
+        named[f"{folder}/" if folder in named else folder] = (
+            _by_name(inside) if len(inside) > 1 else inside.popitem()[1]
+        )
+    return named
+
+
+def _fitted(tree: Tree, template: Mapping[Any, object]) -> Tree:
+    entries = bare(tree)
+    if not isinstance(entries, dict):
+        return tree
+    if entries.keys().isdisjoint(template) and all(type(entry) is Tensor for entry in entries.values()):
+        entries = {"model" if "model" in template else next(iter(template)): tree}
+    return {
+        key: _weights_for(module, entry) if isinstance(module := template.get(key), _Module) else entry
+        for key, entry in entries.items()
+    }
+
+
+def _weights_for(module: _Module, tree: Tree) -> Tree:
+    """A weights file has a tied tensor under one name only, and an adapter's file lacks the frozen model."""
+    saved, own = bare(tree), list(module.state_dict())
+    if not isinstance(saved, dict) or saved.keys() >= set(own):
+        return tree
+    adapters = [names for names in peft.adapters(own).values() if not saved.keys().isdisjoint(names.values())]
+    if len(adapters) == 1:
+        (names,) = adapters
+        renamed = {name: key for key, name in names.items() if key not in saved}
+        frozen: dict[str, Tree] = {key: Typed(CODE, None) for key in own if key not in names}
+        # With bias="all", PEFT writes some biases a second time, under a name that nothing loads.
+        return frozen | {renamed.get(name, name): v for name, v in saved.items() if ".modules_to_save." not in name}
+    ties: dict[int, list[str]] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        ties.setdefault(id(parameter), []).append(name)
+    added = {name: saved[twin] for names in ties.values() for twin in names if twin in saved for name in names}
+    return added | saved if added.keys() - saved.keys() else tree
+
+
+def _with_blobs_named(tree: Tree) -> Tree:
+    """As a save of the live state will name them, so that it finds them as its bases."""
+    done: dict[Tensor, Tensor] = {}
+
+    def rename(path: Path, tensor: Tensor) -> Tensor:
+        name = _WRAPPERS.sub("", path_text(path))
+        pieces = [replace(piece, blob=replace(piece.blob, name=name)) for piece in tensor.pieces]
+        return done.setdefault(tensor, replace(tensor, pieces=pieces))
+
+    return map_tensors(tree, rename)

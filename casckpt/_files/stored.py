@@ -1,0 +1,112 @@
+"""Reads the files of a stored step in place, as the trees that their own loaders would give."""
+
+import bisect
+import io
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Protocol
+
+import numpy as np
+
+from casckpt._files.formats import Folder
+from casckpt._files.formats.layout import Extent, Place, View, Window, gaps
+from casckpt._files.values import cast, viewed
+from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, File, Path, Tensor, Tree, map_tensors
+from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
+from casckpt._format.precision import Read
+
+
+class RandomFetcher(Fetcher, Protocol):
+    def locate(self, blobs: Sequence[Blob]) -> None: ...
+
+    def random_access(self, blob: Blob) -> Read: ...
+
+
+class StoredFiles:
+    """Also the `Fetcher` for its trees, some of whose blobs are computed: those of views, and of pickled arrays."""
+
+    def __init__(self, files: Sequence[File], fetcher: RandomFetcher) -> None:
+        self._files = {file.path: file for file in files if file.rest}
+        self._fetcher = fetcher
+        self._located: set[Blob] = set()
+        self._chunk = lru_cache(4)(self._fetch_chunk)
+        self._view = lru_cache(1)(self._lay_out)
+        self.classes: set[str] = set()
+        """Those whose objects the trees have as plain values."""
+        self.folder = Folder({path: file.size for path, file in self._files.items()}, self._open)
+
+    def tree(self, path: str) -> Tree:
+        """None for a file that is not understood."""
+        parsed, spans = self.folder.parse(path), {span.offset: span.tensor for span in self._files[path].spans}
+        made: dict[object, Tensor] = {}
+        self.classes |= parsed.classes
+
+        def attach(_: Path, tensor: Tensor) -> Tensor:
+            if (place := parsed.places.get(tensor)) is None:
+                return tensor
+            span, is_packed = spans.get(place.offset), View("", 0, tensor.shape, place.strides).is_contiguous
+            if span and is_packed and (span.dtype, span.nbytes) == (tensor.dtype, tensor.nbytes):
+                blob = span.pieces[0].blob
+            else:
+                blob = Blob("", tensor.dtype, tensor.nbytes, partial(self._read_view, path, tensor, place))
+            whole = replace(Tensor.whole(tensor.kind, tensor.shape, blob), dtype=tensor.dtype)
+            return made.setdefault((place, tensor.dtype, tensor.shape), whole)
+
+        return map_tensors(parsed.tree, attach)
+
+    def fill(self, jobs: Sequence[tuple[Blob, memoryview]]) -> None:
+        self._fetcher.fill([(blob, out) for blob, out in jobs if not blob.read])
+        for blob, out in jobs:
+            if blob.read and blob.size:
+                out[:] = blob.read(0, blob.size)
+
+    def stream(self, blobs: Sequence[Blob]) -> Iterator[Buffer]:
+        stored = self._fetcher.stream([blob for blob in blobs if not blob.read])
+        for blob in blobs:
+            for offset in range(0, blob.size, CHUNK_SIZE):
+                yield blob.read(offset, min(CHUNK_SIZE, blob.size - offset)) if blob.read else next(stored)
+
+    def _read_view(self, path: str, tensor: Tensor, place: Place, offset: int, size: int) -> Buffer:
+        return self._view(path, tensor, place)[offset : offset + size]
+
+    def _lay_out(self, path: str, tensor: Tensor, place: Place) -> memoryview:
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, place.strides, strict=True))
+        data = self._reader(path)(place.offset, reach * ITEM_SIZES[tensor.dtype])
+        buffer = np.frombuffer(data, numpy_dtype(tensor.dtype))
+        flat = viewed(buffer, View("", 0, tensor.shape, place.strides))[: math.prod(tensor.shape)]
+        return np.ascontiguousarray(flat).view(np.uint8).data
+
+    def _open(self, path: str) -> io.BytesIO:
+        return Window(self._reader(path), self._files[path].size)
+
+    def _reader(self, path: str) -> Callable[[int, int], Buffer]:
+        file = self._files[path]
+        assert file.rest
+        # Each stretch of the file, with the blob that has its bytes, their type in the file, and their offset there.
+        parts = [(Extent(s.offset, s.tensor.nbytes), s.tensor.pieces[0].blob, s.tensor.dtype, 0) for s in file.spans]
+        position = 0
+        for extent in gaps([extent for extent, *_ in parts], file.size):
+            parts.append((extent, file.rest, "uint8", position))
+            position += extent.size
+        parts.sort(key=lambda part: part[0])
+        starts = [extent.offset for extent, *_ in parts]
+
+        def read(offset: int, size: int) -> Buffer:
+            data = bytearray()
+            while len(data) < size:
+                extent, blob, dtype, start = parts[bisect.bisect_right(starts, offset + len(data)) - 1]
+                into = offset + len(data) - extent.offset
+                index, skipped = divmod(start + into, CHUNK_SIZE // ITEM_SIZES[blob.dtype] * ITEM_SIZES[dtype])
+                data += self._chunk(blob, dtype, index)[skipped:][: min(size - len(data), extent.size - into)]
+            return data
+
+        return read
+
+    def _fetch_chunk(self, blob: Blob, dtype: str, index: int) -> memoryview:
+        if blob not in self._located:
+            self._fetcher.locate([blob])
+            self._located.add(blob)
+        data = self._fetcher.random_access(blob)(index * CHUNK_SIZE, min(CHUNK_SIZE, blob.size - index * CHUNK_SIZE))
+        return cast(np.frombuffer(data, numpy_dtype(blob.dtype)), dtype).view(np.uint8).data
