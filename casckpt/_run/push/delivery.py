@@ -73,14 +73,15 @@ class Delivery:
                 self._expected = expected
             raise
         note_holdings(self.local, remote, self.run)
-        warn_if_diverged(self._there, own, remote.url)
+        warn_if_diverged(self._there, self._backlog.own or own, remote.url)
         return receipt
 
     def _send_and_prune(self, own: Record, recheck: bool) -> Receipt:
         remote, backlog, receipt = self.remote, self._backlog, Receipt()
         remote.refresh(packs=False)
         self._take_stock(own, self._there.updated(remote))
-        owed = set(backlog.begin())
+        with backlog.changed:  # A save may have come since the push was decided on.
+            owed, own = set(backlog.begin()), backlog.own or own
         if recheck:
             owed.update(sorted(self._expected.keys() & backlog.wanted.keys())[-STEPS_RECHECKED:])
         self._here = self._listed_here()
