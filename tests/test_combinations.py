@@ -51,7 +51,8 @@ def test_a_damaged_attached_file_does_not_block_a_cold_resume(tmp_path):
 
 
 def test_a_failed_close_is_not_forgotten(tmp_path):
-    run = Run(tmp_path / "local", remotes=[Remote(tmp_path / "remote", only="nothing")])
+    run = Run(tmp_path / "local", remotes=[tmp_path / "remote"])
+    (tmp_path / "remote").rename(tmp_path / "gone")
     with pytest.warns(CasckptWarning), pytest.raises(CasckptError, match="not pushed"):
         run.save(1, state_at(1))
         run.close()

@@ -8,6 +8,10 @@ import numpy as np
 import pytest
 
 from casckpt import CasckptError, DamagedError, Keep, Remote, Run, Store
+from casckpt._backends.urls import open_backend
+from casckpt._store.history.checkpoints import History
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.writer import write
 from tests.commands import invoke
 from tests.mishaps import (
     CtrlC,
@@ -38,6 +42,16 @@ def test_a_read_error_in_one_gc_does_not_make_the_next_delete_live_data(tmp_path
     for run in "ab":
         Store(tmp_path / "store").restore(1, tmp_path / "out", run=run, overwrite=True)
         assert (tmp_path / "out" / run).read_bytes() == (tmp_path / run).read_bytes()
+
+
+def test_a_manifest_whose_chunk_is_in_no_pack_is_refused(tmp_path):
+    save_steps(tmp_path / "source", [1])
+    (tmp_path / "target").mkdir()
+    source, target = (Repo(open_backend(tmp_path / name), 0) for name in ("source", "target"))
+    copy, contents = History.listed(source, "main").checkpoints[0].open()
+    with pytest.raises(DamagedError, match="no pack"):
+        write(target, lambda writer: writer.commit(copy.record, contents))
+    assert manifests_in(tmp_path / "target") == []
 
 
 @pytest.mark.slow

@@ -1,0 +1,1 @@
+"""A run's whole life at random, through the public API and on real threads, against a model of what it saved."""
