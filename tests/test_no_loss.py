@@ -50,7 +50,7 @@ def test_a_manifest_whose_chunk_is_in_no_pack_is_refused(tmp_path):
     source, target = (Repo(open_backend(tmp_path / name), 0) for name in ("source", "target"))
     copy, contents = History.listed(source, "main").checkpoints[0].open()
     with pytest.raises(DamagedError, match="no pack"):
-        write(target, lambda writer: writer.commit(copy.record, contents))
+        write(target, lambda writer: writer.commit(source.record(copy.name), contents))
     assert manifests_in(tmp_path / "target") == []
 
 

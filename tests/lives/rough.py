@@ -370,14 +370,17 @@ class RoughLife:
 
     def repair(self, rotten, sound, before):
         """As the manual says. Only a step from before the rot, which the other store lacks, may stay damaged."""
-        store = Store(rotten.path, threads=1)
+        store, losses = Store(rotten.path, threads=1), self.model.losses
         lost = {damage.step for damage in store.verify(repair_from=sound.path).damaged}
         for number, info in numbers_in(rotten).items():
             if info.step in lost:
                 assert number < before and number not in numbers_in(sound), f"save {number} was not repaired"
                 store.rm(info.ref)
-                if rotten is self.remote:
-                    self.best, self.tagged = (None if kept == number else kept for kept in (self.best, self.tagged))
+                # It may have taken the place of the acknowledged best or tagged save, in a session that was killed.
+                if rotten is self.remote and self.best is not None and losses[number] <= losses[self.best]:
+                    self.best = None
+                if rotten is self.remote and TAG in info.tags:
+                    self.tagged = None
 
     def rerun_notebook_cells(self):
         """A traceback keeps each cell's `Run` alive, and nobody closes it."""
