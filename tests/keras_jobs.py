@@ -234,3 +234,15 @@ def test_the_example_is_interrupted_and_resumes_on_an_empty_disk(tmp_path, monke
     with pytest.raises(KeyboardInterrupt):
         run_example("first", "broken", "epoch 4")
     assert run_example("second", "broken") == ("epoch 4", run_example("third", "unbroken")[1])
+
+
+def test_a_fork_warns_of_the_learning_rate_or_keeps_it(tmp_path):
+    base, warned, kept = (sequential(0, optimizers.Adam(rate)) for rate in (0.25, 0.5, 0.5))
+    train(base, 0)
+    saved(tmp_path, {"model": base})
+    with Run(tmp_path, "warned") as run, pytest.warns(UserWarning, match=r"learning_rate=0\.5 becomes 0\.25"):
+        run.resume({"model": warned}, "main:1")
+    with Run(tmp_path, "kept") as run:
+        run.resume({"model": kept}, "main:1", keep_hyperparameters=True)
+    assert [float(each.optimizer.learning_rate.numpy()) for each in (warned, kept)] == [0.25, 0.5]
+    assert kept.optimizer.iterations.numpy() == 1

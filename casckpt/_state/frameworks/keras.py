@@ -8,7 +8,8 @@ from typing import Any
 
 import keras
 
-from casckpt._format.contents import Path, Tree, entries_of, items_of
+from casckpt._format.contents import CODE, Path, Tree, Typed, entries_of, items_of
+from casckpt._state import hyperparameters
 from casckpt._state.adapter import Adapter, Later, Live, Mode, Planning, Unsupported
 from casckpt._state.frameworks.registry import adapter
 
@@ -98,13 +99,24 @@ def _numbered(owner: Any) -> Variables:
     return {str(number): variable for number, variable in enumerate(owner.variables)}
 
 
+def _is_learning_rate(variable: Any) -> bool:
+    """An optimizer's other options are no part of its state."""
+    return bool(variable.name == "learning_rate" and not variable.trainable)
+
+
 def _plan_variables(variables: Variables, planner: Planning, saved: Tree, path: Path, advice: str = "") -> Later:
-    entries = entries_of(saved)
+    entries = dict(entries_of(saved))
     if extra := [name for name in entries if name not in variables]:
         return planner.differ(
             path, f"lacks {len(extra)} of the saved variables, such as {extra[0]!r}. {advice}".strip()
         )
     own = _values(variables)
+    for name in (name for name in entries if _is_learning_rate(variables[name])):
+        if planner.keep_hyperparameters:
+            entries[name] = Typed(CODE, None)
+        elif planner.may_differ:
+            rates = hyperparameters.plain_setting(own[name]), hyperparameters.saved_setting(entries[name])
+            planner.warnings += hyperparameters.overwritten(path[:-1] or path, [("learning_rate", *rates)])
     make = planner.plan(own, entries, path, Mode.IN_PLACE)
 
     def restore() -> None:
