@@ -138,6 +138,17 @@ def test_helpers_come_back_shared_and_functions_stay_the_templates(tmp_path):
     assert (type(state["first"]), state["first"].total, state["first"].squash) == (Meter, 2.5, math.sin)
 
 
+@dataclasses.dataclass
+class Score:
+    loss: float
+
+
+def test_records_come_back_where_the_template_has_none(tmp_path):
+    saved = {"best": Score(0.5), "history": [Score(2.0), Score(0.5)]}
+    save(tmp_path, saved)
+    assert resume(tmp_path, {"best": None, "history": []}) == saved
+
+
 class Pairs(collections.abc.Mapping):
     def __init__(self, items):
         self._items = dict(items)
@@ -211,6 +222,7 @@ def local_record():
     [
         (lambda: {"items": Unmakeable("name", {"a": 1})}, r"state\['items'\] can be loaded but not resumed"),
         (lambda: {"buffer": collections.deque([local_record()])}, "resumes as plain values"),
+        (lambda: {"buffer": collections.deque([types.SimpleNamespace(reward=1)])}, "resumes as plain values"),
         (lambda: {"buffer": collections.deque([nn.Linear(1, 1)])}, "only into a template that has one"),
         (lambda: stepped_with(math.tanh), r"\['helper'\] is code, which is not saved"),
     ],

@@ -161,8 +161,5 @@ class KnownClasses:
             found = inspect.getattr_static(found, part, None) if is_namespace else None
         if not issubclass(type(found), type) or not isinstance(found, type):
             return None
-        if _package(found.__module__) in self._packages:
-            return found
-        # Records may also come from the script itself, and a namedtuple from anywhere.
-        is_harmless = is_namedtuple(found) or found.__module__ in ("__main__", "__mp_main__")
-        return found if is_harmless and not recipe.needs_class else None
+        # A record has no behaviour that its owner would call, so it may come from any module.
+        return found if not recipe.needs_class or _package(found.__module__) in self._packages else None

@@ -62,7 +62,7 @@ class Planner:
         self._reused: set[int] = set()
         # These three change on the way into a live object.
         self._classes = KnownClasses()
-        self._fidelity = Fidelity(layout=True, insists=True)
+        self._fidelity = Fidelity(layout=True, classes=self._classes, insists=True)
         self._loader_decides = False
 
     def differences(self) -> list[Difference]:
@@ -240,7 +240,7 @@ class Planner:
             return self._replace(template, saved, path)
         for part in self._parts(first):
             self._classes.add(type(part))
-        make = self._build(saved, replace(self._fidelity, classes=self._classes))
+        make = self.build(saved)
         return (lambda: type(template)(make())) if type(template).__name__ != saved.meta else make
 
     def _dict(self, template: dict[Any, Any], saved: Tree, path: Path, mode: Mode, open_ended: bool = False) -> Later:
@@ -299,9 +299,7 @@ class Planner:
         below = mode if mode is Mode.IN_PLACE and len(items) == len(template) and not grows else Mode.LOOSE
         pairs = enumerate(zip(template, items, strict=False))
         parts = [self.plan(own, item, (*path, index), below) for index, (own, item) in pairs]
-        if len(items) > len(parts):
-            fidelity = replace(self._fidelity, classes=self._classes)
-            parts += [self._build(item, fidelity) for item in items[len(parts) :]]
+        parts += map(self.build, items[len(parts) :])
         return lambda: kind([make() for make in parts])
 
     def _opened(self, opened: Opened, template: object, saved: Tree, path: Path, mode: Mode) -> Later:

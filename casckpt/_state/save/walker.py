@@ -32,6 +32,9 @@ from casckpt._state.save import packing
 
 REPLICATED = ("module", "optimizer")
 _LONGEST_INLINE_BYTES = 4096
+# The kinds of node that say nothing of their class. None is for subclasses of the built-in types.
+_NEED_A_TEMPLATE = (None, "fields", "pytree", "path")
+_PLAIN_UNLESS = "which resumes as plain values unless the template holds one"
 
 
 @dataclass(frozen=True)
@@ -272,6 +275,8 @@ class Walker:
             meta = {"class": class_name(type(value)), **(meta if isinstance(meta, dict) else {})}
             if opened.recipe.needs_class and around.owner_kind:
                 meta["number"] = self._helpers.setdefault(id(value), (len(self._helpers), value))[0]
+        elif not around.has_template and opened.kind in _NEED_A_TEMPLATE and not opened.is_box:
+            self._caution(path, f"is a {type(value).__name__}, {_PLAIN_UNLESS}")
         elif self._check and type(value) not in self._tried_closing and isinstance(value, Collection):
             self._tried_closing.add(type(value))
             self._try_closing(value, opened, path)
@@ -305,7 +310,7 @@ class Walker:
             if recipe.needs_class and around.owner_kind == "object" and not (around.has_static_leaves or opened.update):
                 self._caution(path, f"is a {name}, which resumes only if its owner has one there from the start")
         elif not recipe.needs_class:
-            self._caution(path, f"is a {name}, which resumes as plain values unless the template holds one")
+            self._caution(path, f"is a {name}, {_PLAIN_UNLESS}")
         else:
             owner = "the optimizer" if around.owner is None else type(around.owner).__name__
             raise Unsupported(
