@@ -15,6 +15,7 @@ LAYERS = [
     {"_store"},
     {"_distributed"},
     {"_run"},
+    {"_watch"},
     {"_cli", "integrations"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

@@ -1,6 +1,15 @@
 """The arguments and options that several commands take."""
 
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
 import click
+
+from casckpt._base.errors import UsageError
+from casckpt._store.history.retention import Keep
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 store = click.argument("store")
 run = click.option("--run", metavar="NAME", help="The run, where the store has several.")
@@ -16,3 +25,24 @@ best_mode = click.option(
     show_default=True,
     help="Whether the lowest or the highest value is best.",
 )
+
+
+def together(*decorators: Decorator) -> Decorator:
+    return lambda command: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+keep_rules = together(
+    click.option("--keep-last", "last", metavar="N", type=int, help="Keep the N newest saves."),
+    click.option("--keep-best", "best", metavar="METRIC", help="Keep the best step by this metric."),
+    best_mode,
+    click.option("--top", metavar="N", type=int, default=1, help="Keep the N best steps, not one."),
+    click.option("--keep-every", "every", metavar="N", type=int, help="Keep the first save at or past each N steps."),
+    click.option("--max-size", metavar="SIZE", help="Remove the oldest steps while over a size, such as '18 GB'."),
+)
+
+
+def keep_from(rules: dict[str, Any]) -> Keep | None:
+    """`rules` has the values of `keep_rules`."""
+    if rules["best"] is None and (rules["top"], rules["best_mode"]) != (1, "min"):
+        raise UsageError("--top and --best-mode go with --keep-best METRIC")
+    return Keep(**rules) if any(rules[name] is not None for name in ("last", "best", "every", "max_size")) else None

@@ -5,13 +5,11 @@ from typing import Any
 
 import click
 
-from casckpt._base.errors import UsageError
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.errors import DAMAGED
 from casckpt._cli.output import counted, print_json, progress, say
 from casckpt._cli.reports import refs
-from casckpt._store.history.retention import Keep
 from casckpt._store.reports.info import StepInfo
 from casckpt._store.results import Collected, Copied
 from casckpt._store.store import Store
@@ -98,12 +96,7 @@ def rm(store: str, refs: tuple[str, ...], run: str | None, as_json: bool) -> Non
 
 @click.command()
 @options.store
-@click.option("--keep-last", "last", metavar="N", type=int, help="Keep the N newest saves.")
-@click.option("--keep-best", "best", metavar="METRIC", help="Keep the best step by this metric.")
-@options.best_mode
-@click.option("--top", metavar="N", type=int, default=1, help="Keep the N best steps, not one.")
-@click.option("--keep-every", "every", metavar="N", type=int, help="Keep the first save at or past each N steps.")
-@click.option("--max-size", metavar="SIZE", help="Remove the oldest steps while over a size, such as '18 GB'.")
+@options.keep_rules
 @click.option("--dry-run", is_flag=True, help="Only tell what would go.")
 @click.option("--squash-history", is_flag=True, help="Also drop a Hub repo's git history, for good.")
 @options.run
@@ -117,13 +110,9 @@ def gc(store: str, dry_run: bool, squash_history: bool, run: str | None, as_json
     Example:
       casckpt gc ckpt --keep-last 2 --keep-best val_loss --dry-run
     """
-    if rules["best"] is None and (rules["top"], rules["best_mode"]) != (1, "min"):
-        raise UsageError("--top and --best-mode go with --keep-best METRIC")
-    has_rule = any(rules[name] is not None for name in ("last", "best", "every", "max_size"))
+    keep = options.keep_from(rules)
     with progress("Collecting") as report:
-        done = Store(store, progress=report).gc(
-            Keep(**rules) if has_rule else None, dry_run=dry_run, squash_history=squash_history, run=run
-        )
+        done = Store(store, progress=report).gc(keep, dry_run=dry_run, squash_history=squash_history, run=run)
     _report_collected(done, as_json, dry_run)
 
 

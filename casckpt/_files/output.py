@@ -13,6 +13,7 @@ from casckpt._base.errors import DamagedError, NoSpaceError, UsageError
 from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
 from casckpt._format.contents import MAX_DEPTH
 
+STAGING = ".casckpt-{}.tmp"
 _LONGEST_PATH = 4096
 
 
@@ -68,7 +69,7 @@ def staged(out: PathLike, files: Sequence[str], folders: Sequence[str] = (), *, 
     root = Path(os.path.realpath(absolute(out)))
     with writing(root):
         _check_targets(root, files, folders, overwrite)
-        staging = (root if root.exists() else root.parent) / f".casckpt-{secrets.token_hex(6)}.tmp"
+        staging = (root if root.exists() else root.parent) / STAGING.format(secrets.token_hex(6))
         needed = sorted({"", *folders, *(os.path.dirname(name) for name in files)})
         try:
             for name in needed:

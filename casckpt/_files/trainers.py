@@ -11,9 +11,10 @@ from casckpt._files.paths import PathLike, absolute
 from casckpt._files.walk import reading
 from casckpt._format.contents import Tensor, Tree, bare
 
-TRAINER_STATE = "trainer_state.json"
+TRAINER_STATE, TRAINER_ARGUMENTS = "trainer_state.json", "training_args.bin"
 _STEP_KEYS = ("global_step", "step", "iter_num", "iteration", "iter")
 _METRIC_KEYS = re.compile(r"loss$|^(val|eval)_|(^|_)acc(uracy)?1?$")
+_METRIC_IN_NAME = re.compile(r"([A-Za-z]\w*)=(-?[0-9]+\.[0-9]+)")
 
 
 @dataclass
@@ -40,6 +41,7 @@ def facts_of(path: str) -> Facts:
     has_optimizer = any(str(key).startswith("optim") and type(value) is not Tensor for key, value in entries.items())
     facts = Facts(step, is_self_contained=name.endswith(".ckpt") or has_optimizer)
     facts.metrics = _numbers({key: value for key, value in entries.items() if _METRIC_KEYS.search(str(key))})
+    facts.metrics |= {key: float(value) for key, value in _METRIC_IN_NAME.findall(name)}
     facts.best = _lightnings_best(entries.get("callbacks"))
     return facts
 

@@ -1,0 +1,1 @@
+"""Keeps the checkpoints that another program writes into a folder: `casckpt watch` and `casckpt run`."""

@@ -1,0 +1,122 @@
+"""Makes a trainer's folder ready to resume from, whatever is left in it."""
+
+import dataclasses
+import glob
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from functools import partial
+
+from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
+from casckpt._files import restore
+from casckpt._files.output import STAGING, writing
+from casckpt._store.history.resolver import TRAINERS_BEST
+from casckpt._watch.entries import Entry, by_step, is_numbered
+from casckpt._watch.folder_run import Stored
+from casckpt._watch.watcher import Watcher
+from casckpt._watch.wholeness import State, fault_of
+
+
+def prepare_folder(watcher: Watcher) -> None:
+    """Raises unless every remote has answered, since the command would start afresh without its checkpoint."""
+    for leftover in glob.glob(os.path.join(glob.escape(watcher.folder), STAGING.format("*"))):
+        shutil.rmtree(leftover, ignore_errors=True)
+    watcher.run.begin(partial(_put_back_latest, watcher), offline=False)
+    if not (latest := watcher.latest):
+        return _clear_the_way(watcher)
+    try:
+        _put_back_best(watcher, latest, watcher.run.pull(TRAINERS_BEST))
+    except NotFoundError:
+        pass
+    except DamagedError as error:
+        warn(f"the trainer's best checkpoint cannot be restored: {error}")
+
+
+def _put_back_latest(watcher: Watcher, stored: Stored) -> None:
+    step = stored.record.step
+    if stored.record.suspect:
+        raise DamagedError(f"step {step} is not whole: {stored.record.suspect}")
+    watcher.entries = []  # What is known of them may be about a later step, which turned out to be damaged.
+    watcher.go_on_from(stored)
+    _clear_the_way(watcher)
+    newest = max(by_step(watcher.entries), default=-1)
+    if not stored.files and newest < step:
+        raise UsageError(
+            f"step {step} was not stored by `casckpt watch` or `casckpt run`, so the name that the trainer expects is "
+            f"unknown; `casckpt restore` it into {watcher.folder!r} once, or use another --run"
+        )
+    for name in _names(stored):
+        if not is_numbered(name) or newest <= step:
+            _put_back(watcher, stored, name)
+
+
+def _put_back_best(watcher: Watcher, latest: Stored, best: Stored) -> None:
+    names = [name for name in _names(best) if is_numbered(name)] if best.record.step < latest.record.step else []
+    if any([_put_back(watcher, best, name) for name in names]):
+        # Some scripts take the entry that was modified last for the latest.
+        for path in (os.path.join(watcher.folder, name) for name in _names(latest)):
+            if os.path.exists(path):
+                os.utime(path)
+
+
+def _names(stored: Stored) -> list[str]:
+    """Numbered ones first, as the others may point to them."""
+    return sorted({file.path.partition("/")[0] for file in stored.files}, key=lambda name: not is_numbered(name))
+
+
+def _put_back(watcher: Watcher, stored: Stored, name: str) -> bool:
+    """Writes the entry if it is missing, or those files that it has lost. Returns whether it wrote any."""
+    files, path = stored.files_of(name), os.path.join(watcher.folder, name)
+    if os.path.islink(path) and not os.path.exists(path):
+        os.unlink(path)
+    if os.path.exists(path):
+        entry = next((entry for entry in watcher.entries if entry.name == name), None)
+        files = [file for file in files if file.rest and entry and file.path not in entry.files]
+        if not files or not entry or not stored.has(entry):
+            return False
+    if files[0].path == name:
+        restore(files, stored.reader, watcher.folder)
+    else:  # By itself, so that the folder appears in one rename.
+        restore([dataclasses.replace(file, path=file.path.partition("/")[2]) for file in files], stored.reader, path)
+    watcher.say(f"Restored {path} from step {stored.record.step}.")
+    return True
+
+
+def _clear_the_way(watcher: Watcher) -> None:
+    """Moves away what the trainer would otherwise resume from, though it is torn or behind the store."""
+    watcher.look()
+    latest = watcher.latest
+    for step, group in reversed(by_step(watcher.entries).items()):
+        is_below = bool(latest and step < latest.record.step)
+        # A file that is cut short does not tell its step, so it counts as recent if it was written recently.
+        if latest and is_below and all(entry.modified < latest.record.time for entry in group):
+            continue
+        state, reason = watcher.judge(group)
+        if state is State.TORN or (state is State.SHORT and not is_below):
+            _set_aside(watcher, group, reason)
+        elif not is_below:
+            break
+    for entry in filter(watcher.is_new, watcher.loose):
+        if (fault := fault_of(entry)) and fault.state is State.TORN:
+            _set_aside(watcher, [entry], fault.reason)
+        elif watcher.is_stale(entry):
+            _set_aside(watcher, [entry], "the store has a later version")
+    checkpoints = [entry for entry in watcher.loose if entry.is_checkpoint]
+    changed = [entry for entry in checkpoints if latest and latest.files_of(entry.name) and watcher.is_new(entry)]
+    if changed and (verdict := watcher.judge(checkpoints)).state in (State.SHORT, State.UNSURE):
+        _set_aside(watcher, changed, verdict.reason)
+
+
+def _set_aside(watcher: Watcher, entries: Iterable[Entry], reason: str) -> None:
+    """Out of the folder, since some trainers take whatever is in it for a checkpoint. Nothing is deleted."""
+    home = os.path.join(watcher.run.folders[0], "set-aside")
+    for entry in entries:
+        with writing(home):
+            if entry.files:
+                os.makedirs(home, exist_ok=True)
+                moved = shutil.move(entry.path, tempfile.mkdtemp(prefix="", dir=home))
+                warn(f"{entry.path!r} was moved to {moved!r}, since {reason}; delete it there if you do not need it")
+            else:
+                shutil.rmtree(entry.path)  # It has only empty folders.
+        watcher.entries.remove(entry)
