@@ -136,6 +136,25 @@ def test_making_room_spares_the_only_step_until_the_next_has_landed(tmp_path, ch
         assert exact_steps(tmp_path / "disk/store", SIZE) == [1]
 
 
+def test_making_room_spares_the_step_that_training_went_back_to(small_disk):
+    save_steps(small_disk, [1, 2, 3], size=SIZE)
+    with suppress(casckpt.NoSpaceError), Run(small_disk, keep=Keep(last=2)) as run:
+        run.resume(state_at(0, SIZE), 1)
+        run.save(4, state_at(4, SIZE))
+    assert 1 in exact_steps(small_disk, SIZE)
+
+
+def test_a_resume_that_cannot_copy_its_step_leaves_the_disk_as_it_was(tmp_path, small_disk, monkeypatch):
+    monkeypatch.setattr("casckpt._store.repo.writer.PACK_SIZE", 1)
+    save_steps(small_disk, [1, 2], size=SIZE, name="other")
+    state, before = {"all": [noise(seed, SIZE) for seed in range(6)]}, size_of(small_disk)
+    with Run(tmp_path / "remote") as run:
+        run.save(1, state)
+    with Run(small_disk, remotes=[tmp_path / "remote"]) as run:
+        assert run.resume(state) == 1
+        assert size_of(small_disk) < 1.01 * before
+
+
 def test_making_room_works_without_a_resume_too(small_disk):
     save_steps(small_disk, [1, 2, 3], size=SIZE)
     with Run(small_disk, keep=Keep(last=2)) as run:

@@ -156,6 +156,7 @@ class Resumer:
                     repair(local, Checkpoint([copy]), sources.pop(0))
                 except NoSpaceError as error:
                     errors.append(error)  # The remote's own copy comes next, and needs no room.
+                    self._asked.saver.make_room()
                 copy = self._local_twin(copy)
         raise errors[0]
 
@@ -173,6 +174,8 @@ class Resumer:
                 copy = self._local_twin(copy)
             except (NoSpaceError, DamagedError) as error:
                 obstacle = error  # Damage may lie in a part that the state does not need, such as an attached file.
+                if isinstance(error, NoSpaceError):
+                    self._asked.saver.make_room()  # Or the part that did fit would fill the disk until the next save.
         self._restorer.fetch(copy)
         if obstacle:
             warn(f"step {record.step} is restored straight from the remote, as it cannot be copied: {obstacle}")

@@ -261,7 +261,11 @@ class Saver:
                     released = set()
                 elif not last or not self._release_oldest(last, released):
                     raise
-            make_room(self._collector, self.run, self._policy(last) if last else None, self._give_up)
+            self.make_room(last)
+
+    def make_room(self, own: Record | None = None) -> None:
+        """Without `own`, the step that training goes on from, no step is removed."""
+        make_room(self._collector, self.run, self._policy(own) if own else None, self._give_up)
 
     def _release_oldest(self, own: Record, released: set[CheckpointId]) -> bool:
         """A slow remote gets the step first. Otherwise, with a disk that is always full, it might never get one."""

@@ -124,7 +124,8 @@ def retained(
         # What no readable head has seen is damaged and newer, or another writer's.
         fixed.update(reduce(unseen, part.heads, part.checkpoints), unseen(part.checkpoints, own) if own else ())
         fixed.update(c for c in part.checkpoints if c.mentions_tags and not c.record)
-        is_head = own is None or any(head.author == own.author for head in part.heads)
+        # After a rewind, the step that training went back to lies behind its author's head, and has to stay too.
+        is_head = own is None or any(head.author == own.author and head.sequence <= own.sequence for head in part.heads)
         for head in part.heads if is_head or own is None else [*part.heads, own]:
             _apply_rules(part.standing, keep, head, kept, fixed)
     owed: list[Checkpoint] = []
