@@ -32,6 +32,7 @@ def names_and_signatures(folder):
     assert public(dir(casckpt)) == sorted(casckpt.__all__)
     with casckpt.Run(folder) as run:
         objects = [run, casckpt.Store(folder), casckpt.Keep(1), casckpt.Remote(folder), casckpt.PerRank(1)]
+    objects.append(casckpt.Publish(folder))
     examples = {type(each): each for each in objects}
     for name in casckpt.__all__:
         kind = getattr(casckpt, name)

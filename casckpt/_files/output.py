@@ -1,6 +1,7 @@
 """Writes a set of files under a temporary name, and gives them their own only once all are whole."""
 
 import errno
+import glob
 import os
 import secrets
 import shutil
@@ -13,7 +14,7 @@ from casckpt._base.errors import DamagedError, NoSpaceError, UsageError
 from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
 from casckpt._format.contents import MAX_DEPTH
 
-STAGING = ".casckpt-{}.tmp"
+_STAGING = ".casckpt-{}.tmp"
 _LONGEST_PATH = 4096
 
 
@@ -59,6 +60,12 @@ def writing(place: object) -> Iterator[None]:
         raise UsageError(f"cannot write to {str(place)!r}: {error.strerror}") from error
 
 
+def remove_leftovers(folder: str) -> None:
+    """What `staged` had written there when its process was killed. Only for a folder that has one writer."""
+    for leftover in glob.glob(os.path.join(glob.escape(folder), _STAGING.format("*"))):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
 @contextmanager
 def staged(out: PathLike, files: Sequence[str], folders: Sequence[str] = (), *, overwrite: bool) -> Iterator[Path]:
     """Yields a folder to write `files` in, with their parents made, and then moves them into `out`.
@@ -69,7 +76,7 @@ def staged(out: PathLike, files: Sequence[str], folders: Sequence[str] = (), *, 
     root = Path(os.path.realpath(absolute(out)))
     with writing(root):
         _check_targets(root, files, folders, overwrite)
-        staging = (root if root.exists() else root.parent) / STAGING.format(secrets.token_hex(6))
+        staging = (root if root.exists() else root.parent) / _STAGING.format(secrets.token_hex(6))
         needed = sorted({"", *folders, *(os.path.dirname(name) for name in files)})
         try:
             for name in needed:

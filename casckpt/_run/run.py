@@ -27,8 +27,9 @@ from casckpt._format.selection import Patterns, Selection
 from casckpt._run.best_metric import BestMetricWatch
 from casckpt._run.cadence import Every
 from casckpt._run.finder import Finder
+from casckpt._run.push.publisher import Publisher
 from casckpt._run.push.pusher import Pusher
-from casckpt._run.push.remote import Location, Remote, as_remotes, reduction_of
+from casckpt._run.push.remote import Location, Remote, Remotes, as_remotes, reduction_of
 from casckpt._run.resume import Resumer, Resumption
 from casckpt._run.saver import Saver
 from casckpt._run.schedule import Schedule
@@ -59,7 +60,7 @@ class Run:
         path: the local store, a folder. Runs in one store share chunks.
         name: the run's name in that store and its remotes.
         keep: what rotation keeps; None keeps everything.
-        remotes: folders, URLs or `Remote`s that saves are pushed to and resumed from.
+        remotes: folders, URLs or `Remote`s that saves are pushed to and resumed from; also `Publish`es.
         every: for `due`: a number of steps, or a duration such as "10m".
         time_limit: for `due` and `should_stop`: a duration, counted from now.
         config: plain data, saved with each step and compared on resume.
@@ -78,7 +79,7 @@ class Run:
         name: str = "main",
         *,
         keep: Keep | None = None,
-        remotes: Location | Remote | Iterable[Location | Remote] = (),
+        remotes: Remotes = (),
         every: Every = None,
         time_limit: float | str | timedelta | None = None,
         config: Any = None,
@@ -94,17 +95,18 @@ class Run:
         repo, remotes = Repo(open_backend(path), thread_count(threads)), as_remotes(remotes)
         if not repo.backend.folder:
             raise UsageError(f"a run's own store is a folder; write Run('ckpt', remotes=[{repo.url!r}])")
-        pushers = [Pusher(remote, self._name, keep, repo) for remote in remotes]
+        stores = [Pusher(remote, self._name, keep, repo) for remote in remotes if isinstance(remote, Remote)]
+        pushers = stores + [Publisher(place, self._name, repo) for place in remotes if not isinstance(place, Remote)]
         urls = [pusher.url for pusher in pushers]
         for url in {url for url in urls if urls.count(url) > 1}:
             raise UsageError(f"{url} is given twice as a remote; give each remote its own folder or prefix")
         if repo.url in urls:
             raise UsageError(f"{repo.url} is the run's own store, so it cannot be a remote too")
         self._folders = [url for url in (repo.url, *urls) if not is_url(url)]
-        subsets = (reduction_of(remote).only for remote in remotes)
+        subsets = (reduction_of(remote).only for remote in remotes if isinstance(remote, Remote))
         self._unmatched = [str(pattern) for only in subsets if only for pattern in only.patterns]
         """What the remotes' `only` names, until a save has shown that it is there."""
-        self._finder = Finder(repo, pushers, schedule.deadline)
+        self._finder = Finder(repo, stores, schedule.deadline)
         self._saver = saver = Saver(repo, self._name, keep, [] if team.rank else pushers, team, schedule)
         self._pid, self._closed, self._stopped, self._has_saved = os.getpid(), False, False, False
         self._unfinished = ""

@@ -1,7 +1,6 @@
 """Makes a trainer's folder ready to resume from, whatever is left in it."""
 
 import dataclasses
-import glob
 import os
 import shutil
 import tempfile
@@ -10,7 +9,7 @@ from functools import partial
 
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
 from casckpt._files import restore
-from casckpt._files.output import STAGING, writing
+from casckpt._files.output import remove_leftovers, writing
 from casckpt._store.history.resolver import TRAINERS_BEST
 from casckpt._watch.entries import Entry, by_step, is_numbered
 from casckpt._watch.folder_run import Stored
@@ -20,8 +19,7 @@ from casckpt._watch.wholeness import State, fault_of
 
 def prepare_folder(watcher: Watcher) -> None:
     """Raises unless every remote has answered, since the command would start afresh without its checkpoint."""
-    for leftover in glob.glob(os.path.join(glob.escape(watcher.folder), STAGING.format("*"))):
-        shutil.rmtree(leftover, ignore_errors=True)
+    remove_leftovers(watcher.folder)
     watcher.run.begin(partial(_put_back_latest, watcher), offline=False)
     if not (latest := watcher.latest):
         return _clear_the_way(watcher)

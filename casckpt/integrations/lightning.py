@@ -10,7 +10,7 @@ import json
 import os
 import secrets
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -20,7 +20,7 @@ from casckpt._files.output import staged
 from casckpt._files.paths import absolute
 from casckpt._files.walk import reading
 from casckpt._format.precision import Precision, parse_precision
-from casckpt._run.push.remote import Remote
+from casckpt._run.push.remote import Remotes, as_remotes
 from casckpt._run.run import Location, Run
 from casckpt._state import plain_config
 from casckpt._store.history.retention import Keep
@@ -69,12 +69,12 @@ class CasckptIO(CheckpointIO):
         path: Location,
         name: str = "main",
         *,
-        remotes: Location | Remote | Iterable[Location | Remote] = (),
+        remotes: Remotes = (),
         precision: Precision = None,
     ) -> None:
         parse_precision(precision)
         self._path, self._name, self._precision = path, name, precision
-        self._remotes = [remotes] if isinstance(remotes, str | os.PathLike | Remote) else list(remotes)
+        self._remotes = as_remotes(remotes)
         self._runs: dict[int, Run] = {}
         """By process, as Lightning may fork."""
         self._pointers: dict[str, _Pointer] | None = None

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -21,7 +20,7 @@ from casckpt._base.tokens import holds_token
 from casckpt._base.units import parse_duration
 from casckpt._format.selection import Patterns
 from casckpt._run.cadence import Every
-from casckpt._run.push.remote import Remote
+from casckpt._run.push.remote import Remotes, as_remotes
 from casckpt._run.run import Location, Run
 from casckpt._run.signals import Termination
 from casckpt._store.history.resolver import TRAINERS_BEST, Ref, split_ref
@@ -50,7 +49,7 @@ class CasckptCallback(TrainerCallback):
         name: str = "main",
         *,
         keep: Keep | None = None,
-        remotes: Location | Remote | Iterable[Location | Remote] = (),
+        remotes: Remotes = (),
         every: Every = None,
         time_limit: float | str | timedelta | None = None,
         config: Any = None,
@@ -59,7 +58,7 @@ class CasckptCallback(TrainerCallback):
             raise UsageError("the TrainingArguments come first, as in CasckptCallback(args, 'ckpt')")
         if keep is None and (args.save_total_limit or 0) > 0:
             keep = Keep(last=args.save_total_limit)
-        remotes = [remotes] if isinstance(remotes, str | os.PathLike | Remote) else list(remotes)
+        remotes = as_remotes(remotes)
         self._args = args
         # A folder is deleted once it is stored, so its save must have landed by then.
         self._open = partial(Run, path, name, keep=keep, remotes=remotes, every=every, config=config, background=False)

@@ -26,6 +26,8 @@ from casckpt._base.errors import AccessError, CasckptError, ConflictError, NoSpa
 from casckpt._base.tokens import redact
 
 _SECONDS_PER_COMMIT = 65.0
+_PURGED = (".bin", ".safetensors", ".pt")
+"""Packs, manifests and published weights."""
 
 
 class _File(NamedTuple):
@@ -47,7 +49,7 @@ class _Draft:
     after: dict[str, _File]
     writes: bool = False
     discarded: set[str] = field(default_factory=set)
-    """The oids of the `.bin` objects that were deleted."""
+    """The oids of the deleted files that are to be purged."""
 
 
 class HubRepoBackend(cloud.CloudBackend):
@@ -125,7 +127,7 @@ class HubRepoBackend(cloud.CloudBackend):
         with self._writing(f"Delete {len(keys)} objects") as draft, self._lock:
             for key in keys:
                 file = draft.after.pop(key, None)
-                if file and file.oid and key.endswith(".bin"):
+                if file and file.oid and key.endswith(_PURGED):
                     draft.discarded.add(file.oid)
                 elif file and self._is_in(key, "writers") and key not in draft.before:
                     # A writer's heartbeats differ only after the last dash, and the latest is enough.

@@ -24,7 +24,6 @@ def upload(job: Export, backend: Backend) -> None:
 
 
 def write_folder(job: Export, out: PathLike, overwrite: bool) -> None:
-    job.refuse_rival(lambda name: os.path.lexists(os.path.join(out, name)), out)
     with staged(out, job.result.files, overwrite=overwrite) as staging:
         for _ in job.write(staging):
             pass
@@ -58,6 +57,7 @@ def export(
         folder, name = os.path.split(folder)
     job = plan_export(contents, reader, choice, save, name)
     if folder:
+        job.refuse_rival(lambda name: os.path.lexists(os.path.join(folder, name)), folder)
         write_folder(job, folder, overwrite)
     else:
         _export_to_url(job, out, overwrite)

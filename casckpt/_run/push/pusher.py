@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from casckpt._backends.retry import retrying
@@ -13,7 +13,7 @@ from casckpt._base.errors import CasckptError, TransientError, UnreachableError,
 from casckpt._base.interpreter import prompt_gil
 from casckpt._format.record import Record
 from casckpt._run.push.backlog import Backlog
-from casckpt._run.push.delivery import Delivery
+from casckpt._run.push.delivery import Delivery, Receipt
 from casckpt._run.push.remote import Remote, keep_of, reduction_of
 from casckpt._store.history.checkpoints import CheckpointId, History
 from casckpt._store.history.resolver import some
@@ -27,12 +27,14 @@ _PROBE_RETRIES = 2
 
 
 class Pusher:
-    def __init__(self, remote: Remote, run: str, keep: Keep | None, local: Repo) -> None:
+    def __init__(
+        self, remote: Remote, run: str, keep: Keep | None, local: Repo, backlog: Backlog | None = None
+    ) -> None:
         self.strict, self.required = remote.strict, remote.required
         self._repo = Repo(open_backend(remote.url), local.threads)
         self.url = self._repo.url
         source = Repo(open_backend(local.url), local.threads)
-        self.backlog = Backlog(remote.every, keep_of(remote, keep) or keep)
+        self.backlog = backlog or Backlog(remote.every, keep_of(remote, keep) or keep)
         self.delivery = Delivery(run, source, self._repo, self.backlog, reduction_of(remote), keep_of(remote, keep))
         self.probe: Future[History] = Future()
         """What the remote held at the start, once it has shown that it can be written."""
@@ -133,10 +135,16 @@ class Pusher:
         repo, delays = self._repo, self._repo.backend.retry_delays[:_PROBE_RETRIES]
         repo.expect_answer()
         retrying(lambda: self.create(repo), delays)
+        self.probe.set_result(self._look(delays))
+
+    def _look(self, delays: Sequence[float]) -> History:
         history = self.delivery.look()
-        retrying(repo.backend.check_writable, delays)
+        retrying(self._repo.backend.check_writable, delays)
         _ = history.heads  # Read here, so that the first save need not.
-        self.probe.set_result(history)
+        return history
+
+    def _deliver(self, own: Record, recheck: bool) -> Receipt:
+        return self.delivery.push(own, recheck)
 
     def _await_turn(self) -> Record | None:
         with self._changed:
@@ -170,7 +178,7 @@ class Pusher:
             recheck, self._needs_recheck = self._needs_recheck, False
         with prompt_gil():
             self._repo.retrying(lambda: self.create(self._repo))
-            receipt = self.delivery.push(own, recheck)
+            receipt = self._deliver(own, recheck)
         if receipt.sent:
             self.durations.append(time.monotonic() - started)
             self._pushed_at.append(time.monotonic())

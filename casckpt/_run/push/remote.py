@@ -10,6 +10,7 @@ from casckpt._base.errors import UsageError
 from casckpt._format.precision import Precision, parse_precision
 from casckpt._format.selection import Patterns, Selection
 from casckpt._run.cadence import Cadence, Every
+from casckpt._run.push.publish import Publish
 from casckpt._store.copy.sync import Reduction
 from casckpt._store.history.retention import Keep, checked_keep
 
@@ -65,8 +66,11 @@ def keep_of(remote: Remote, inherited: Keep | None) -> Keep | None:
     return inherited if isinstance(remote.keep, _Inherit) else remote.keep
 
 
-def as_remotes(given: Location | Remote | Iterable[Location | Remote] | None) -> list[Remote]:
+Remotes = Location | Remote | Publish | Iterable[Location | Remote | Publish]
+
+
+def as_remotes(given: Remotes | None) -> list[Remote | Publish]:
     if given is None:
         return []
     several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    return [remote if isinstance(remote, Remote) else Remote(remote) for remote in several]
+    return [remote if isinstance(remote, Remote | Publish) else Remote(remote) for remote in several]

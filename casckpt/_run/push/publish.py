@@ -1,0 +1,41 @@
+"""`Publish`: keeps plain files of the newest model in a folder, a bucket or a Hub repo."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
+
+from casckpt._backends.urls import open_backend
+from casckpt._files.export.jobs import Choice
+from casckpt._format.selection import Patterns
+from casckpt._run.cadence import Cadence, Every
+from casckpt._store.history.resolver import clean_tags
+
+
+@dataclass(frozen=True)
+class Publish:
+    """In `Run(remotes=[...])`: keeps files that load without casckpt up to date, in the background.
+
+    Args:
+        url_or_folder: a folder, `s3://...`, `gs://...` or `hf://...`.
+        every: publish every so many steps, or at most once in a duration, and at the end.
+        tags: publish each step that gets one of these. With neither this nor `every`, each save is published.
+        only: paths or globs, as for `Store.export`.
+        dtype: casts the floats, as in "bf16".
+        format: "safetensors", "peft" or "torch".
+    """
+
+    url_or_folder: str | os.PathLike[str]
+    _: KW_ONLY
+    every: Every = None
+    tags: str | Iterable[str] = ()
+    only: Patterns | None = "model"
+    dtype: object = None
+    format: str = "safetensors"
+
+    def __post_init__(self) -> None:
+        open_backend(self.url_or_folder)
+        Cadence(self.every)
+        object.__setattr__(self, "tags", tuple(clean_tags(self.tags)))
+        if isinstance(self.only, Iterator):  # It can be read only once.
+            object.__setattr__(self, "only", list(self.only))
+        Choice(self.only, self.dtype, self.format)
