@@ -1,7 +1,6 @@
 """JAX's arrays. See `adapter.Arrays`."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,23 +12,25 @@ from casckpt._state.frameworks.jax import devices
 from casckpt._state.frameworks.numpy.arrays import dtype_name
 from casckpt._state.tensor_reader import TensorReader
 
+Array = jax.Array | jax.ShapeDtypeStruct
+
 TYPES: tuple[type, ...] = (jax.Array, jax.ShapeDtypeStruct)
 OVERWRITES = False
 
 
-def _is_key(array: Any) -> bool:
+def _is_key(array: Array) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def is_dense(array: Any) -> bool:
+def is_dense(array: Array) -> bool:
     return True
 
 
-def identity(array: Any) -> Hashable:
+def identity(array: Array) -> Hashable:
     return id(array)
 
 
-def describe(array: Any, name: str, alone: bool) -> Tensor:
+def describe(array: Array, name: str, alone: bool) -> Tensor:
     if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer):
         raise Unsupported("an abstract array has no values. Save real arrays, outside jit")
     if array.is_deleted():
@@ -59,29 +60,29 @@ def describe(array: Any, name: str, alone: bool) -> Tensor:
     return Tensor(dtype, shape, kind, pieces, meta)
 
 
-def signature(array: Any) -> tuple[str, Shape] | None:
+def signature(array: Array) -> tuple[str, Shape] | None:
     if _is_key(array):
         array = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(array.shape, array.dtype))
     return dtype_name(array.dtype), tuple(array.shape)
 
 
-def placement(template: Any) -> Hashable:
+def placement(template: Array) -> Hashable:
     # Two arrays stay two, or donating both to one call would fail.
     return id(template)
 
 
-def like(template: Any, saved: Tensor, reader: TensorReader) -> Later:
+def like(template: Array, saved: Tensor, reader: TensorReader) -> Later:
     if _is_key(template) != (saved.kind == "jax.key"):
         raise Unsupported("only one of it and the saved array is a typed key. Make both with jax.random.key")
     return devices.place(template, saved, reader)
 
 
-def revive(saved: Tensor, values: np.ndarray) -> Any:
+def revive(saved: Tensor, values: np.ndarray) -> object:
     return devices.on_cpu(saved, values)
 
 
 overwrite = like
 
 
-def arrange(array: Any, saved: Tensor, to_device: bool, near: object) -> object:
+def arrange(array: Array, saved: Tensor, to_device: bool, near: object) -> object:
     return array

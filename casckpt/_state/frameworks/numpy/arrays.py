@@ -12,6 +12,8 @@ from casckpt._state.adapter import STRIDES, Later, Source, Unsupported, saved_st
 from casckpt._state.boxes import Box, Shape, outermost_first
 from casckpt._state.tensor_reader import TensorReader, flat_bytes
 
+Array = np.ndarray | np.generic
+
 TYPES: tuple[type, ...] = (np.ndarray, np.generic)
 OVERWRITES = False
 
@@ -48,21 +50,21 @@ def gather(array: Any, offset: int, out: np.ndarray) -> None:
 
 
 @functools.cache
-def dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: np.dtype[Any]) -> str:
     if dtype.name not in ITEM_SIZES:
         raise Unsupported(f"arrays of {dtype} cannot be stored. Use .tolist(), or .view() it as an integer type")
     return str(dtype.name)
 
 
-def is_dense(array: Any) -> bool:
+def is_dense(array: Array) -> bool:
     return not isinstance(array, np.str_ | np.bytes_)
 
 
-def identity(array: Any) -> Hashable:
+def identity(array: Array) -> Hashable:
     return id(array)
 
 
-def describe(array: Any, name: str, alone: bool) -> Tensor:
+def describe(array: Array, name: str, alone: bool) -> Tensor:
     if type(array) is not np.ndarray and hasattr(array, "mask"):
         raise Unsupported("a masked array would lose its mask. Save its .data and .mask")
     blob = Blob(name, dtype_name(array.dtype), array.nbytes, ArraySource(np.asarray(array)))
@@ -72,16 +74,16 @@ def describe(array: Any, name: str, alone: bool) -> Tensor:
     return described
 
 
-def signature(array: Any) -> tuple[str, Shape] | None:
+def signature(array: Array) -> tuple[str, Shape] | None:
     # A scalar is replaced like a Python number, by whatever was saved.
     return None if isinstance(array, np.generic) else (dtype_name(array.dtype), array.shape)
 
 
-def revive(saved: Tensor, values: np.ndarray) -> Any:
+def revive(saved: Tensor, values: np.ndarray) -> object:
     return values[()] if saved.kind == "numpy.scalar" else values
 
 
-def arrange(array: Any, saved: Tensor, to_device: bool = False, near: object = None) -> object:
+def arrange(array: np.ndarray, saved: Tensor, to_device: bool = False, near: object = None) -> object:
     strides = saved_strides(saved)
     if not strides:
         return array
@@ -89,16 +91,16 @@ def arrange(array: Any, saved: Tensor, to_device: bool = False, near: object = N
     return np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
 
 
-def placement(template: Any) -> Hashable:
+def placement(template: np.ndarray) -> Hashable:
     return "numpy"
 
 
-def like(template: Any, saved: Tensor, reader: TensorReader) -> Later:
+def like(template: np.ndarray, saved: Tensor, reader: TensorReader) -> Later:
     take = reader.want(saved)
     return (lambda: arrange(take(), saved)) if STRIDES in saved.meta else take
 
 
-def overwrite(template: Any, saved: Tensor, reader: TensorReader) -> Later:
+def overwrite(template: np.ndarray, saved: Tensor, reader: TensorReader) -> Later:
     """The template is written into only if there is no memory for a second array."""
     if not template.flags.writeable or type(template) is not np.ndarray:
         return like(template, saved, reader)

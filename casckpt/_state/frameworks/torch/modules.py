@@ -7,7 +7,7 @@ import json
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -81,7 +81,7 @@ def _as_it_is(key: str) -> str:
     return key
 
 
-def without_wrapper_names(key: Any) -> str:
+def without_wrapper_names(key: object) -> str:
     return ".".join(name for name in str(key).split(".") if name not in _WRAPPER_NAMES)
 
 
@@ -165,11 +165,11 @@ class _ModulePlan:
         self._doubted.append(key)
         return True
 
-    def _entry(self, key: str, name: object, target: Any, saved: Tree) -> Later:
+    def _entry(self, key: str, name: object, target: object, saved: Tree) -> Later:
         planner, place = self._planner, (*self._path, name)
         if key.endswith("_extra_state"):
             return planner.plan_for_loader(target, saved, place)
-        if not planner.is_array(target):
+        if not isinstance(target, torch.Tensor) or not planner.is_array(target):
             # The tensors inside a subclass are written in place, like any other weight.
             return planner.plan(target, saved, place, Mode.IN_PLACE if torch.is_tensor(target) else Mode.LOOSE)
         if torch.nn.parameter.is_lazy(target):
@@ -241,12 +241,12 @@ def _needs_remaking(target: torch.Tensor, saved: Tensor) -> str | None:
     return "is empty" if 0 in shape else None
 
 
-def _has_values(value: object) -> bool:
+def _has_values(value: object) -> TypeGuard[torch.Tensor]:
     return type(value) is torch.Tensor and not value.is_meta and tensors.is_dense(value)
 
 
 def _shapes(state: Mapping[str, object]) -> dict[str, object]:
-    return {key: value.shape if _has_values(value) and torch.is_tensor(value) else None for key, value in state.items()}
+    return {key: value.shape if _has_values(value) else None for key, value in state.items()}
 
 
 def _takes_strict(loader: Callable[..., object]) -> bool:
@@ -255,7 +255,7 @@ def _takes_strict(loader: Callable[..., object]) -> bool:
     )
 
 
-def _write_ignored(module: torch.nn.Module, ignored: Mapping[str, Any]) -> None:
+def _write_ignored(module: torch.nn.Module, ignored: Mapping[str, object]) -> None:
     """Entries that a module saves but does not load, such as the scales of quantized weights.
 
     Most are views of its memory, and can be written. One that it computes has to come out as it was saved.
@@ -263,8 +263,8 @@ def _write_ignored(module: torch.nn.Module, ignored: Mapping[str, Any]) -> None:
     if not (unlike := _unlike(module.state_dict(), ignored)):
         return
     for key, target in unlike.items():
-        if _has_values(target) and _has_values(ignored[key]) and target.shape == ignored[key].shape:
-            devices.write(target, ignored[key])
+        if _has_values(target) and _has_values(saved := ignored[key]) and target.shape == saved.shape:
+            devices.write(target, saved)
     if unlike := _unlike(module.state_dict(), ignored):
         raise Unsupported(
             f"the module saves {next(iter(unlike))} but cannot load it, and its own differs from the checkpoint's. "
@@ -272,8 +272,8 @@ def _write_ignored(module: torch.nn.Module, ignored: Mapping[str, Any]) -> None:
         )
 
 
-def _unlike(own: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
-    def is_same(a: Any, b: Any) -> bool:
+def _unlike(own: Mapping[str, object], saved: Mapping[str, object]) -> dict[str, object]:
+    def is_same(a: object, b: object) -> bool:
         if not (_has_values(a) and _has_values(b)):
             return type(a) not in SCALARS or bool(a == b)
         return a.shape == b.shape and torch.equal(
