@@ -70,7 +70,8 @@ def _folder(rest: str) -> Backend:
     host, slash, path = rest.partition("/")
     if host.lower() not in ("", "localhost") or not slash:
         raise UsageError("a file:// URL takes an absolute path, as in file:///data/ckpt; or give a plain path")
-    return FolderBackend(unquote(slash + path))
+    path = unquote(path)
+    return FolderBackend(path if os.path.splitdrive(path)[0] else slash + path)  # On Windows: file:///C:/ckpt
 
 
 def _bucket(scheme: str, url: str, segments: list[str]) -> Backend:
