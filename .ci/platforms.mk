@@ -14,8 +14,7 @@ NEWEST_JAX := jax==0.12.1 flax==0.12.12 optax
 HUB_CLIENTS := 0.34 1.27
 
 test_files = $(patsubst %,tests/test_%.py,$(1))
-# These need no framework, and no server but those in tests/servers.
-CORE_TESTS := $(call test_files,system codec refs resume rotation schedule)
+CORE_TESTS := $(call test_files,system codec rounding refs resume rotation schedule)
 FRAMEWORK_TESTS := $(call test_files,values restore jax devices dcp accelerate) \
     tests/test_ranks.py::test_dtensors_on_a_two_dimensional_mesh \
     tests/test_trainer.py::test_killed_and_resumed_on_an_empty_disk \
@@ -23,8 +22,10 @@ FRAMEWORK_TESTS := $(call test_files,values restore jax devices dcp accelerate) 
     tests/test_lightning.py::test_killed_and_resumed_on_an_empty_disk
 NO_CLOUD := not s3 and not [gs and not hub_
 NO_CLOUD_OR_TORCH := $(NO_CLOUD) and not torch_processes
-KERNEL_TESTS := tests/test_codec.py -k 'same_bytes or ((bit_pattern or extreme or unaligned) and not numpy)'
-WINE_TESTS := $(call test_files,system codec refs resume rotation compatibility)
+KERNEL_TESTS := $(call test_files,codec rounding) \
+    -k 'same_bytes or ((bit_pattern or extreme or unaligned) and not numpy)'
+WINE_TESTS := $(call test_files,system codec rounding refs resume rotation) \
+    tests/test_hub.py::test_the_format_object_is_there_when_another_commit_beats_the_first
 
 .PHONY: wheel environments test-oldest test-newest test-hub-clients test-wine test-aarch64
 
@@ -49,8 +50,10 @@ test-hub-clients: $(HUB_CLIENTS:%=$(ENVS)/hub-%/done)
 	        $(call test_files,hub hub_process backends cloud_access) || exit; \
 	done
 
+# What is left out needs fork, or an S3 server, or is too slow under Wine.
 test-wine: .venv/dev.done
-	$(WITH_TOOLS) .ci/wine -m "not slow" -k "$(NO_CLOUD_OR_TORCH)" $(WINE_TESTS)
+	$(WITH_TOOLS) .ci/wine -m "not slow" -k "$(NO_CLOUD_OR_TORCH) and not (forked or would_drop or random_sessions)" \
+	    $(WINE_TESTS)
 
 test-aarch64: .venv/dev.done
 	$(WITH_TOOLS) .ci/aarch64 $(KERNEL_TESTS)
