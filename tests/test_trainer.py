@@ -151,3 +151,16 @@ def test_ranks_on_a_tpu_agree_without_torch_distributed(tmp_path):
     assert steps_in(tmp_path / "ckpt") == [3, 5]
     casckpt.Store(tmp_path / "ckpt").restore(5, tmp_path / "restored")
     assert {file.name for file in (tmp_path / "restored").glob("rng_*")} == {"rng_state_0.pth", "rng_state_1.pth"}
+
+
+def test_compact_rounds_the_moments_in_optimizer_pt_and_trainer_resumes_from_it(tmp_path, remote, plain):
+    compact = {"remote": remote, "options": {"precision": "compact"}}
+    assert train(tmp_path / "first", kill_at=9, **compact) == warm.KILLED
+    resumed = train(tmp_path / "second", **compact)
+    assert resumed["steps"] == [9, 10, 11, 12] and not resumed["warnings"]
+    assert resumed["weights"] == plain()["weights"] and resumed["digests"][12] != plain()["digests"][12]
+    rounded = [tensor for tensor in casckpt.Store(remote).show().tensors if tensor.rounded_to]
+    assert {(tensor.file, tensor.path.rpartition(".")[2]) for tensor in rounded} == {
+        ("optimizer.pt", "exp_avg"),
+        ("optimizer.pt", "exp_avg_sq"),
+    }

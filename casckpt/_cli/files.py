@@ -36,6 +36,7 @@ def _metrics(given: Sequence[str]) -> dict[str, float]:
 @click.option("--metric", "metrics", metavar="NAME=NUMBER", multiple=True, help="Record a metric. Repeatable.")
 @click.option("--best", metavar="METRIC", help="The metric that the ref `best` goes by from now on.")
 @options.best_mode
+@options.precision
 @options.exclude
 @options.run
 @options.as_json
@@ -61,7 +62,7 @@ def save(store: str, path: str, metrics: Sequence[str], as_json: bool, **choices
 @options.run
 @options.as_json
 def restore(store: str, ref: str, out: str, overwrite: bool, run: str | None, as_json: bool) -> None:
-    """Write a step's files into the folder OUT, byte for byte.
+    """Write a step's files into the folder OUT, byte for byte unless they were saved compact.
 
     \b
     Example:

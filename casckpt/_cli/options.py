@@ -18,6 +18,11 @@ overwrite = click.option("--overwrite", is_flag=True, help="Replace files that e
 exclude = click.option(
     "--exclude", metavar="GLOB", multiple=True, help="Leave out matching files and folders. Repeatable."
 )
+precision = click.option(
+    "--precision",
+    type=click.Choice(["compact"], case_sensitive=False),
+    help="Keep only a few bits of the optimizer's moments. All else stays exact.",
+)
 best_mode = click.option(
     "--best-mode",
     type=click.Choice(["min", "max"], case_sensitive=False),

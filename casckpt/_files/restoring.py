@@ -1,14 +1,21 @@
-"""Stored `File`s back onto a disk, byte for byte."""
+"""Stored `File`s back onto a disk: byte for byte, unless their moments were rounded."""
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+
 from casckpt._base import system
+from casckpt._files.formats.archives import mend_checksums
 from casckpt._files.formats.layout import Extent, gaps
 from casckpt._files.output import staged
 from casckpt._files.paths import PathLike
-from casckpt._format.contents import Blob, Buffer, Fetcher, File
+from casckpt._files.values import cast
+from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, File
+from casckpt._format.dtypes import numpy_dtype
+from casckpt._format.precision import kept_bits
 
 
 def _blobs(file: File) -> list[Blob]:
@@ -22,9 +29,19 @@ def _extents(file: File) -> list[Extent]:
     return gaps(spans, file.size) + spans
 
 
+def _widened(file: File, chunks: Iterator[Buffer]) -> Iterator[Buffer]:
+    """The chunks of `_blobs(file)`, each in the type that it had in the file."""
+    for blob, dtype in zip(_blobs(file), ["uint8", *(span.tensor.dtype for span in file.spans)], strict=True):
+        for _ in range(0, blob.size, CHUNK_SIZE):
+            chunk = next(chunks)
+            if blob.dtype != dtype:
+                chunk = cast(np.frombuffer(chunk, numpy_dtype(blob.dtype)), dtype).view(np.uint8).data
+            yield chunk
+
+
 def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
     mode = 0o777 if file.executable else 0o666
-    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as output:
+    with open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as output:
         pending = memoryview(b"")
         for offset, size in _extents(file):
             output.seek(offset)
@@ -32,6 +49,9 @@ def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
                 pending = pending or memoryview(next(chunks))
                 written = output.write(pending[:size])
                 pending, size = pending[written:], size - written
+        if rounded := {span.offset for span in file.spans if kept_bits(span.tensor) is not None}:
+            with suppress(ValueError):  # torch's legacy format is no zip, and has no checksums.
+                mend_checksums(output, file.size, rounded)
         output.flush()
         system.sync_file(output.fileno())
 
@@ -40,7 +60,7 @@ def write_files(files: Sequence[File], fetcher: Fetcher, folder: Path) -> None:
     """The caller has checked the paths, made the parent folders, and left out the entries for empty folders."""
     chunks = fetcher.stream([blob for file in files for blob in _blobs(file)])
     for file in files:
-        _write(folder / file.path, file, chunks)
+        _write(folder / file.path, file, _widened(file, chunks))
 
 
 def restore(files: Sequence[File], fetcher: Fetcher, out: PathLike, *, overwrite: bool = False) -> None:

@@ -209,8 +209,8 @@ def _file(row: object, tensors: list[Tensor]) -> File:
     file = File(typed(path, str), blob, spans, typed(executable, bool))
     end = 0
     for span in spans:
-        exact = [piece.blob.size for piece in span.tensor.pieces] == [span.tensor.nbytes]
-        require(blob and exact and span.offset >= end, "a file's tensors overlap or are incomplete")
+        whole = [piece.shape for piece in span.tensor.pieces] == [span.tensor.shape]
+        require(blob and whole and span.offset >= end, "a file's tensors overlap or are incomplete")
         end = span.offset + span.tensor.nbytes
     require(end <= file.size, "a tensor lies outside its file")
     return file

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
 from casckpt._base.units import parse_count, parse_size
 from casckpt._format.contents import Contents, tensors_in
+from casckpt._format.precision import parse_compact
 from casckpt._format.selection import Patterns, Selection
 from casckpt._store.copy.notes import note_holdings
 from casckpt._store.copy.repair import find_damage, repair
@@ -118,10 +119,11 @@ class Store:
         best: str | None = None,
         best_mode: str = "min",
         run: str | None = None,
+        precision: Literal["compact"] | None = None,
     ) -> StepInfo:
         """Stores a file or folder as a step above the latest, by default the one in its name.
 
-        From it on, the ref "best" goes by `best`.
+        From it on, the ref "best" goes by `best`. `precision="compact"` rounds the optimizer's moments in it.
         """
         from casckpt._files import scan
         from casckpt._files.trainers import step_of
@@ -130,10 +132,11 @@ class Store:
         step = parse_count(step_of(path) if step is None else step, "the step", least=0)
         metrics, tags = clean_metrics(metrics), clean_tags(tags)
         rule = None if best is None else best_rule(Keep(best=best, best_mode=best_mode))
+        rules = parse_compact(precision)
         scanned = scan(path, exclude=exclude, skip=[repo.backend.folder] if repo.backend.folder else [])
         if not scanned.files:
             raise UsageError(f"{os.fspath(path)!r} has no files to save")
-        draft = Draft(step, Contents(files=scanned.files), metrics, tags, scanned)
+        draft = Draft(step, Contents(files=scanned.files), metrics, tags, scanned, rules)
         self._create(own=True)
         repo.refresh(packs=False)
         history = resolver.settled_history(repo, run)

@@ -9,7 +9,7 @@ from datetime import timedelta
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from accelerate.utils import broadcast_object_list, reduce
@@ -18,6 +18,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
 from casckpt._base.tokens import holds_token
 from casckpt._base.units import parse_duration
+from casckpt._format.precision import parse_compact
 from casckpt._format.selection import Patterns
 from casckpt._run.cadence import Every
 from casckpt._run.push.remote import Remotes, as_remotes
@@ -53,15 +54,27 @@ class CasckptCallback(TrainerCallback):
         every: Every = None,
         time_limit: float | str | timedelta | None = None,
         config: Any = None,
+        precision: Literal["compact"] | None = None,
     ) -> None:
         if not isinstance(args, TrainingArguments):
             raise UsageError("the TrainingArguments come first, as in CasckptCallback(args, 'ckpt')")
         if keep is None and (args.save_total_limit or 0) > 0:
             keep = Keep(last=args.save_total_limit)
         remotes = as_remotes(remotes)
+        parse_compact(precision)
         self._args = args
         # A folder is deleted once it is stored, so its save must have landed by then.
-        self._open = partial(Run, path, name, keep=keep, remotes=remotes, every=every, config=config, background=False)
+        self._open = partial(
+            Run,
+            path,
+            name,
+            keep=keep,
+            remotes=remotes,
+            every=every,
+            config=config,
+            precision=precision,
+            background=False,
+        )
         self._deadline = None if time_limit is None else time.monotonic() + parse_duration(time_limit, "time_limit")
         self._is_main = args.process_index == 0
         self._open_run: Run | None = None

@@ -9,6 +9,8 @@ from typing import IO
 
 from casckpt._files.formats import dcp, numpy, safetensors, torch
 from casckpt._files.formats.layout import MAX_HEADER, CutShortError, Extent, Found, Parsed, gaps
+from casckpt._format.contents import leaves, path_text
+from casckpt._format.moments import MOMENT, torch_moments
 
 PARSERS: dict[str, Callable[[IO[bytes], int], Parsed]] = {
     "safetensors": safetensors.parse,
@@ -37,12 +39,21 @@ def _checked(parsed: Parsed, size: int) -> Parsed:
     return parsed
 
 
+def _with_moments_marked(parsed: Parsed) -> Parsed:
+    """The options that tell what kind of optimizer it is will be plain bytes in the store, so it is noted now."""
+    moments = torch_moments([path_text(path) for path, _ in leaves(parsed.tree)])
+    for tensor in parsed.found:
+        if moments.issuperset(_names(tensor)):
+            tensor.meta[MOMENT] = True
+    return parsed
+
+
 def parse(file: IO[bytes], size: int) -> Parsed | None:
     """The tensors that it finds are in ascending order, without overlap. Raises `CutShortError`."""
     for parser in PARSERS.values():
         file.seek(0)
         try:
-            return _checked(parser(file, size), size)
+            return _with_moments_marked(_checked(parser(file, size), size))
         except CutShortError:
             raise
         except ValueError:

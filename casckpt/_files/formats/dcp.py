@@ -5,6 +5,7 @@ Each `.distcp` file is a row of `torch.save` archives, one for each shard of a t
 """
 
 import io
+import math
 from collections import defaultdict
 from typing import IO, Any, NamedTuple
 
@@ -13,6 +14,7 @@ from casckpt._files.formats.layout import CutShortError, Parsed, Window, is_shap
 from casckpt._files.formats.pickled_values import attributes
 from casckpt._files.formats.pickles import outline
 from casckpt._format.contents import MAX_DEPTH, Path, Piece, Tensor, Tree
+from casckpt._format.moments import MOMENT, torch_moments
 
 METADATA, SUFFIX = ".metadata", ".distcp"
 
@@ -35,6 +37,7 @@ class Metadata:
             self._read(attributes(outline(io.BytesIO(data))[0]))
         except (LookupError, AttributeError, TypeError) as error:
             raise ValueError("not the metadata of DCP") from error
+        self._moments = torch_moments([name for name in self._paths if type(name) is str])
 
     def _read(self, fields: dict[str, Any]) -> None:
         paths = dict(fields["planner_data"].pairs) if fields.get("planner_data") else {}
@@ -67,6 +70,8 @@ class Metadata:
             label = f"{item.name}{list(item.start)}" if any(item.start) else item.name
             part = torch.parse_zip(Window(read_at, item.size), item.size, label, item.offset)
             values.append(part.tree)
+            if item.name in self._moments and type(part.tree) is Tensor and len(part.found) == 1:
+                part.found[0].meta[MOMENT] = True
             parsed.found += part.found
             parsed.places |= part.places
             parsed.classes |= part.classes
@@ -85,10 +90,12 @@ class Metadata:
                 edges = zip(item.start, value.shape, shape, strict=True)
                 _require(all(start + size <= limit for start, size, limit in edges))
                 assert isinstance(whole, Tensor)
+                _require(value.dtype == whole.dtype)
                 whole.pieces.append(Piece(item.start, value.shape, value.pieces[0].blob))
         _require(flat.keys() == self._paths.keys())
         for tensor in (flat[name] for name in self._shapes):
-            _require(isinstance(tensor, Tensor) and tensor.nbytes == sum(piece.blob.size for piece in tensor.pieces))
+            assert isinstance(tensor, Tensor)
+            _require(math.prod(tensor.shape) == sum(math.prod(piece.shape) for piece in tensor.pieces))
         return _nested([(path, flat[name]) for name, path in self._paths.items()])
 
 
