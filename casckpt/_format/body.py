@@ -45,12 +45,14 @@ def seal_body(contents: Contents) -> bytes:
     numbers = {tensor: number for number, tensor in enumerate(tensors)}
     return BODY.seal(
         {
-            "tensors": [_tensor_row(tensor) for tensor in tensors],
+            "tensors": tensors,
             "tree": _flatten(contents.tree, numbers),
             "rng": _flatten(contents.rng, numbers),
             "config": _flatten(contents.config, None),
             "files": [_file_row(file, numbers) for file in contents.files],
-        }
+        },
+        # One row at a time: thousands of them at once would set off the cycle collector.
+        _tensor_row,
     )
 
 

@@ -25,8 +25,9 @@ class Frame:
     def __init__(self, what: str, magic: bytes, limit: int) -> None:
         self.what, self.magic, self.limit = what, magic, limit
 
-    def seal(self, value: object) -> bytes:
-        packed = msgpack.packb(value, unicode_errors="surrogatepass")
+    def seal(self, value: object, convert: Callable[..., object] | None = None) -> bytes:
+        """`convert` is given each part of `value` that msgpack does not know, and returns what stands for it."""
+        packed = msgpack.packb(value, default=convert, unicode_errors="surrogatepass")
         head = self.magic + zstandard.compress(packed, 3).ljust(len(packed) // MAX_EXPANSION, b"\0")
         if max(len(packed), len(head) + _HASH_SIZE) > self.limit:
             raise UsageError(

@@ -4,11 +4,12 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
 
-from casckpt._base.allocation import cycle_collector_paused
+from casckpt._base.allocation import MANY, cycle_collector_paused
 from casckpt._base.errors import DamagedError, UsageError
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Fetcher, Piece, Tensor
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
@@ -75,7 +76,8 @@ class TensorReader:
         total = sum(request.nbytes for request in requests)
         self._fetcher = fetcher
         if fits(total):
-            _read(fetcher, requests)
+            with cycle_collector_paused() if len(requests) >= MANY and total <= _SLAB_SIZE else nullcontext():
+                _read(fetcher, requests)
         elif may_defer and fits(max((request.nbytes for request in requests if request.needed_whole), default=0)):
             self.is_tight = True
             for _ in fetcher.stream([blob for blob, _ in map(_needed_run, *_overlaps(requests))]):
@@ -130,14 +132,13 @@ def _allocate(request: _Request) -> np.ndarray:
 
 def _read(fetcher: Fetcher, requests: Iterable[_Request]) -> None:
     direct, scattered, in_parts = [], [], []
-    with cycle_collector_paused():
-        for request in requests:
-            memory, pieces = _allocate(request), request.tensor.pieces
-            blob = pieces[0].blob if len(pieces) == 1 else None
-            if blob and blob.dtype == request.tensor.dtype and request.box.shape == request.tensor.shape:
-                direct.append((blob, memory.data))
-            else:
-                in_parts.append(request)
+    for request in requests:
+        memory, pieces = _allocate(request), request.tensor.pieces
+        blob = pieces[0].blob if len(pieces) == 1 else None
+        if blob and blob.dtype == request.tensor.dtype and request.box.shape == request.tensor.shape:
+            direct.append((blob, memory.data))
+        else:
+            in_parts.append(request)
     for piece, wanting in zip(*_overlaps(in_parts), strict=True):
         place = _place(piece, wanting[0]) if len(wanting) == 1 else None
         if place is None:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 from casckpt._base.errors import UsageError
 from casckpt._format.contents import Blob, Path, Tree, tensors_in
-from casckpt._state.adapter import SHARDED, Live, Source
+from casckpt._state.adapter import SHARDED, Arrays, Live, Source
 from casckpt._state.generators import global_states
 from casckpt._state.save.walker import REPLICATED, Walker
+
+_SMALLEST_MEASURED = 1024
 
 
 @dataclass(slots=True)
@@ -60,6 +62,11 @@ class _Measurer(Walker):
     def live(self, value: object, live: Live, path: Path, depth: int) -> Tree:
         # Other objects hold little, and may have no state yet or draw random numbers when asked for it.
         return super().live(value, live, path, depth) if live.kind in (*REPLICATED, "nnx") else None
+
+    def array(self, adapter: Arrays, array: object, path: Path, depth: int) -> Tree:
+        # Tiny arrays take most of the time and little of the memory. With ranks, they also tell what is a replica.
+        is_negligible = self._alone and getattr(array, "nbytes", 0) < _SMALLEST_MEASURED
+        return None if is_negligible else super().array(adapter, array, path, depth)
 
     def pack(self, container: Collection[object], path: Path) -> Tree:
         # Packing is most of a save's work, too much for an estimate. Leave out what looks as if it would pack.
