@@ -12,7 +12,12 @@ _QUICK_STRIDE = 10
 
 def _sweep(catalogue: str, stride: int) -> list[dict[str, str]]:
     log(f"sweep: {catalogue}")
-    return [asdict(outcome) for outcome in outcomes(catalogue, stride)]
+    found = []
+    for outcome in outcomes(catalogue, stride):
+        found.append(asdict(outcome))
+        if outcome.is_failure:
+            log(f"sweep: {outcome.name}: {outcome.casckpt}")
+    return found
 
 
 def measure(options: Options) -> Results:
