@@ -2,6 +2,7 @@
 
 import fractions
 import gc
+import inspect
 import random
 from collections import Counter
 from functools import partial
@@ -162,5 +163,6 @@ def test_what_cannot_work_is_refused(tmp_path):
         StoreWriter("s3://bucket/prefix", 1)
     with pytest.raises(CasckptError, match="leave out checkpoint_id"):
         dcp.save({}, storage_writer=StoreWriter(tmp_path, 1), checkpoint_id="step-1")
-    with pytest.raises(CasckptError, match="use_collectives=True"):
-        dcp.save({}, storage_writer=StoreWriter(tmp_path, 1), use_collectives=False)
+    if "use_collectives" in inspect.signature(dcp.save).parameters:  # Older versions of torch lack it.
+        with pytest.raises(CasckptError, match="use_collectives=True"):
+            dcp.save({}, storage_writer=StoreWriter(tmp_path, 1), use_collectives=False)

@@ -136,7 +136,7 @@ def test_an_nnx_state_with_integer_keys(run):
     state = {"model": nnx.state(nnx.eval_shape(lambda: nnx_training(2)[0]))}
     run.resume(state)
     assert_same(state["model"], saved)
-    assert_same(run.load()["model"]["layers"][2]["kernel"], *jax.tree.leaves(saved["layers"][2]["kernel"]))
+    assert_same(*(jax.tree.leaves(tree["layers"][2]["kernel"]) for tree in (run.load()["model"], saved)))
 
 
 def test_differences_are_listed(run):
