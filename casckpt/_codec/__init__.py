@@ -25,9 +25,12 @@ _transforms = _kernels if NATIVE else transforms
 
 Buffer = bytes | bytearray | memoryview
 
-_RAW, _ZSTD, _PLANES, _DELTA = range(4)
+_RAW, _ZSTD, _PLANES, _DELTA, _SPARSE = range(5)
 _PLANES_HEADER = struct.Struct("<BBBHHI")  # kind, width, mantissa, floor, coded planes, raw size
 _DELTA_HEADER = struct.Struct("<BBBBI")  # kind, width, mantissa, context, raw size
+_SPARSE_HEADER = struct.Struct("<BBI")  # kind, width, size of the gaps' frame
+# Past one changed element in so many, a dense delta is clearly smaller, and no slower.
+_SPARSENESS = 3
 
 # For each float type: its width in bytes, and the bits of its mantissa.
 _LAYOUTS = {
@@ -68,7 +71,12 @@ class _Tools(threading.local):
         self.entropy = _entropy_coder(17)
         self.entropy_by_group = _entropy_coder(13)
         self.decompressor = zstandard.ZstdDecompressor()
-        self._coded = self._work = _allocate(0)
+        self._coded = self._work = self._picked = _allocate(0)
+
+    def picked(self, size: int) -> memoryview:
+        if len(self._picked) < size:
+            self._picked = _allocate(size)
+        return self._picked[:size]
 
     def scratch(self, plain_size: int) -> tuple[memoryview, memoryview]:
         if len(self._coded) < _most_coded(plain_size):
@@ -139,11 +147,33 @@ def encode_delta(plain: Buffer, base: Buffer, dtype: str) -> Buffer:
     return _finish(stored, _DELTA_HEADER.size + raw_size, coder.compress(coded[:coded_size]), view)
 
 
+def encode_sparse(plain: Buffer, base: Buffer, dtype: str) -> Buffer | None:
+    """Like `encode_delta`, but applying it takes time only for the elements that changed. None if many did."""
+    view, base, (width, _) = memoryview(plain).cast("B"), memoryview(base).cast("B"), _LAYOUTS[dtype]
+    gaps = _tools.scratch(len(view))[0][: len(view) // width // _SPARSENESS]
+    if len(view) % width or not (count := _transforms.find_changes(width, view, base, gaps)):
+        return None
+    picked, frame = _tools.picked(2 * count * width), _tools.entropy.compress(gaps[:count])
+    after, before = picked[: count * width], picked[count * width :]
+    _transforms.gather(width, gaps[:count], view, after)
+    _transforms.gather(width, gaps[:count], base, before)
+    stored = b"".join((_SPARSE_HEADER.pack(_SPARSE, width, len(frame)), frame, encode_delta(after, before, dtype)))
+    return stored if len(stored) < len(view) else None
+
+
+def is_sparse(plain: Buffer, base: Buffer, dtype: str) -> bool:
+    """For samples: whether `encode_sparse` is likely to take the chunks that they come from."""
+    unsigned = f"<u{_LAYOUTS[dtype][0]}"
+    changed = np.frombuffer(plain, unsigned) != np.frombuffer(base, unsigned)
+    return bool(np.count_nonzero(changed) * _SPARSENESS <= 1.5 * len(changed))
+
+
 def decode(stored: Buffer, out: memoryview, base: Buffer | None = None) -> None:
-    """Fill `out`, which has the plain size and overlaps neither input. Only a delta reads `base`.
+    """Fill `out`, which has the plain size. Only a delta reads `base`, which may be `out` itself.
 
     Checks the structure alone: the caller's hash catches wrong values.
     """
+    is_in_place = base is out
     view, out = memoryview(stored).cast("B"), out.cast("B")
     kind = view[0] if view else None
     try:
@@ -153,10 +183,14 @@ def decode(stored: Buffer, out: memoryview, base: Buffer | None = None) -> None:
             fits = _copy(_decompress(view[1:], len(out)), out)
         elif kind == _PLANES:
             fits = _decode_planes(view, out)
-        elif kind == _DELTA:
-            fits = _decode_delta(view, out, base)
-        else:
+        elif kind not in (_DELTA, _SPARSE):
             raise DamagedError("a stored chunk is empty or has an unknown encoding")
+        elif base is None:
+            raise DamagedError("a stored chunk is a delta, but has no base")
+        elif kind == _DELTA:
+            fits = _decode_delta(view, out, memoryview(base).cast("B"))
+        else:
+            fits = (is_in_place or _copy(memoryview(base).cast("B"), out)) and _apply_sparse(view, out)
     except (struct.error, zstandard.ZstdError) as error:
         raise DamagedError(f"a stored chunk is malformed: {error}") from error
     if not fits:
@@ -227,12 +261,23 @@ def _decode_planes(stored: memoryview, out: memoryview) -> bool:
     return _transforms.join(width, mantissa, floor, coded_planes, coded, raw, out)
 
 
-def _decode_delta(stored: memoryview, out: memoryview, base: Buffer | None) -> bool:
+def _decode_delta(stored: memoryview, out: memoryview, base: memoryview) -> bool:
     _, width, mantissa, context, raw_size = _DELTA_HEADER.unpack_from(stored)
-    if base is None:
-        raise DamagedError("a stored chunk is a delta, but has no base")
-    base = memoryview(base).cast("B")
     if (width, mantissa) not in _KNOWN_LAYOUTS or len(out) % width or len(base) != len(out):
         return False
     coded, raw = _parts(stored[_DELTA_HEADER.size :], raw_size, len(out))
     return _transforms.add(width, mantissa, context, coded, raw, base, out, _tools.scratch(len(out))[1])
+
+
+def _apply_sparse(stored: memoryview, out: memoryview) -> bool:
+    _, width, frame_size = _SPARSE_HEADER.unpack_from(stored)
+    body = stored[_SPARSE_HEADER.size :]
+    values = body[frame_size:]
+    if width not in (1, 2, 4, 8) or len(out) % width or not values or values[0] not in (_RAW, _DELTA):
+        return False
+    gaps = _decompress(body[:frame_size], len(out) // width)
+    picked = _tools.picked(len(gaps) * width)
+    if not _transforms.gather(width, gaps, out, picked):
+        return False
+    decode(values, picked, picked)
+    return _transforms.scatter(width, gaps, picked, out)

@@ -7,6 +7,9 @@
 #include <Python.h>
 #include <stdint.h>
 #include <string.h>
+#ifdef _MSC_VER
+#include <intrin.h>
+#endif
 
 #if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "little-endian only: the numpy transforms are used instead"
@@ -35,14 +38,14 @@ typedef uint64_t u64;
 
 enum { TILE = 1024, SAMPLES = 512, SIEVES = 3, SLACK = 8 };
 enum { UNSHIFTED, SHIFTED, GROUPED };
-enum { SPLIT, JOIN, SUBTRACT, ADD };
+enum { SPLIT, JOIN, SUBTRACT, ADD, FIND_CHANGES, GATHER, SCATTER };
 
 typedef struct { u8 *at; size_t size; } Span;
 
 typedef struct {
     int task, width, mantissa, floor, coded_planes, context, damaged;
     size_t count;
-    Span plain, base, coded, raw, work;
+    Span plain, base, coded, raw, work, gaps, picked;
 } Job;
 
 INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
@@ -430,10 +433,84 @@ INLINE void delta(Job *job, const int width) {
     } else job->damaged = 1;
 }
 
+/* ---- Sparse delta ---- */
+
+enum { LONGEST_GAP = 255 };
+
+INLINE int lowest_set_bit(u64 bits) {
+#ifdef __GNUC__
+    return __builtin_ctzll(bits);
+#else
+    unsigned long index;
+    _BitScanForward64(&index, bits);
+    return (int)index;
+#endif
+}
+
+#define DEFINE_SPARSE(WORD)                                                                       \
+    INLINE void find_changes_##WORD(Job *job) {                                                   \
+        u8 differs[TILE], *const gaps = job->gaps.at;                                             \
+        const size_t room = job->gaps.size;                                                       \
+        size_t used = 0, next = 0;                                                                \
+        job->damaged = 1;                                                                         \
+        for (size_t done = 0; done < job->count; done += TILE) {                                  \
+            const size_t n = smaller(TILE, job->count - done);                                    \
+            const u8 *plain = job->plain.at + done * sizeof(WORD), *bases = job->base.at + done * sizeof(WORD); \
+            NO_OVERLAP for (size_t i = 0; i < n; i++) {                                           \
+                WORD word, base;                                                                  \
+                memcpy(&word, plain + i * sizeof word, sizeof word);                              \
+                memcpy(&base, bases + i * sizeof base, sizeof base);                              \
+                differs[i] = word != base;                                                        \
+            }                                                                                     \
+            memset(differs + n, 0, TILE - n);                                                     \
+            for (size_t i = 0; i < n; i += 64) {                                                  \
+                u64 bits = 0;                                                                     \
+                for (int k = 0; k < 8; k++)                                                       \
+                    bits |= load64(differs + i + 8 * k) * 0x0102040810204080u >> 56 << 8 * k;     \
+                for (; bits; bits &= bits - 1) {                                                  \
+                    const size_t at = done + i + lowest_set_bit(bits);                            \
+                    for (; at - next > LONGEST_GAP && used < room; next += LONGEST_GAP + 1)       \
+                        gaps[used++] = LONGEST_GAP;                                               \
+                    if (used == room) return;                                                     \
+                    gaps[used++] = (u8)(at - next);                                               \
+                    next = at + 1;                                                                \
+                }                                                                                 \
+            }                                                                                     \
+        }                                                                                         \
+        job->gaps.size = used;                                                                    \
+        job->damaged = 0;                                                                         \
+    }                                                                                             \
+                                                                                                  \
+    INLINE void sparse_##WORD(Job *job) {                                                         \
+        const u8 *const gaps = job->gaps.at;                                                      \
+        u8 *const plain = job->plain.at, *const picked = job->picked.at;                          \
+        const size_t count = job->gaps.size;                                                      \
+        u64 reach = count;                                                                        \
+        if (job->task == FIND_CHANGES) { find_changes_##WORD(job); return; }                      \
+        for (size_t i = 0; i < count; i++) reach += gaps[i];                                      \
+        if ((job->damaged = reach > job->count)) return;                                          \
+        if (job->task == GATHER)                                                                  \
+            for (size_t i = 0, skipped = 0; i < count; i++)                                       \
+                memcpy(picked + i * sizeof(WORD), plain + (i + (skipped += gaps[i])) * sizeof(WORD), sizeof(WORD)); \
+        else                                                                                      \
+            for (size_t i = 0, skipped = 0; i < count; i++)                                       \
+                memcpy(plain + (i + (skipped += gaps[i])) * sizeof(WORD), picked + i * sizeof(WORD), sizeof(WORD)); \
+    }
+
+DEFINE_SPARSE(u8)
+DEFINE_SPARSE(u16)
+DEFINE_SPARSE(u32)
+DEFINE_SPARSE(u64)
+
 /* ---- Dispatch and binding ---- */
 
 INLINE void run(Job *job) {
-    if (job->task == SPLIT || job->task == JOIN) {
+    if (job->task >= FIND_CHANGES) {
+        if (job->width == 1) sparse_u8(job);
+        else if (job->width == 2) sparse_u16(job);
+        else if (job->width == 4) sparse_u32(job);
+        else sparse_u64(job);
+    } else if (job->task == SPLIT || job->task == JOIN) {
         if (job->width == 2) planes_u16(job);
         else if (job->width == 4) planes_u32(job);
         else planes_u64(job);
@@ -481,6 +558,9 @@ static int is_sound(const Job *job) {
     const int is_delta = job->task == SUBTRACT || job->task == ADD;
     const int width = job->width, mantissa = job->mantissa;
     const size_t size = job->plain.size, room = size + size / 2 + 2 * SLACK;
+    if (job->task >= FIND_CHANGES)
+        return (width == 1 || width == 2 || width == 4 || width == 8) && size % width == 0
+            && (job->task == FIND_CHANGES ? job->base.size == size : job->picked.size / width == job->gaps.size);
     if (!((width == 1 && is_delta && (unsigned)mantissa < 7) || (width == 2 && mantissa >= 7 && mantissa < 15)
           || (width == 4 && mantissa == 23) || (width == 8 && mantissa == 52)))
         return 0;
@@ -531,11 +611,35 @@ static PyObject *add(PyObject *module, PyObject *args) {
     return PyBool_FromLong(!j.damaged);
 }
 
+static PyObject *find_changes(PyObject *module, PyObject *args) {
+    Job j = {.task = FIND_CHANGES};
+    if (!PyArg_ParseTuple(args, "iO&O&O&", &j.width, input, &j.plain, input, &j.base, output, &j.gaps) || !execute(&j))
+        return NULL;
+    return PyLong_FromSize_t(j.damaged ? 0 : j.gaps.size);
+}
+
+static PyObject *gather(PyObject *module, PyObject *args) {
+    Job j = {.task = GATHER};
+    if (!PyArg_ParseTuple(args, "iO&O&O&", &j.width, input, &j.gaps, input, &j.plain, output, &j.picked) || !execute(&j))
+        return NULL;
+    return PyBool_FromLong(!j.damaged);
+}
+
+static PyObject *scatter(PyObject *module, PyObject *args) {
+    Job j = {.task = SCATTER};
+    if (!PyArg_ParseTuple(args, "iO&O&O&", &j.width, input, &j.gaps, input, &j.picked, output, &j.plain) || !execute(&j))
+        return NULL;
+    return PyBool_FromLong(!j.damaged);
+}
+
 static PyMethodDef methods[] = {
     {"split", split, METH_VARARGS, NULL},
     {"join", join, METH_VARARGS, NULL},
     {"subtract", subtract, METH_VARARGS, NULL},
     {"add", add, METH_VARARGS, NULL},
+    {"find_changes", find_changes, METH_VARARGS, NULL},
+    {"gather", gather, METH_VARARGS, NULL},
+    {"scatter", scatter, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

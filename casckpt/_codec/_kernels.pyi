@@ -1,3 +1,3 @@
-from casckpt._codec.transforms import add, join, split, subtract
+from casckpt._codec.transforms import add, find_changes, gather, join, scatter, split, subtract
 
-__all__ = ["add", "join", "split", "subtract"]
+__all__ = ["add", "find_changes", "gather", "join", "scatter", "split", "subtract"]

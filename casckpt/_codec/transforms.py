@@ -15,6 +15,7 @@ UNSHIFTED, SHIFTED, GROUPED = range(3)
 # The symbols for "unchanged", "one up" and "one down". A Huffman code spends at least a bit on each symbol, which is
 # too much for ones this common, so their positions are stored as bitmaps, which compress further.
 _COMMON_SYMBOLS = (0, 1, 64)
+_LONGEST_GAP = 255
 
 
 def split(width: int, mantissa: int, plain: memoryview, coded: memoryview, raw: memoryview) -> tuple[int, ...]:
@@ -122,6 +123,40 @@ def add(
     magnitudes = bases + np.where(symbols & 64, ~distance, distance) & sign - 1
     _words(out, width)[:] = magnitudes | np.where(symbols & 128, ~bases, bases) & sign
     return True
+
+
+def find_changes(width: int, plain: memoryview, base: memoryview, gaps: memoryview) -> int:
+    """Fill `gaps` with the number of elements between one change and the next.
+
+    Returns how many it filled, or 0 if they do not fit. A long gap is cut by listing an unchanged element.
+    """
+    places = np.flatnonzero(np.frombuffer(plain, f"<u{width}") != np.frombuffer(base, f"<u{width}"))
+    cuts, rests = np.divmod(np.diff(places, prepend=-1) - 1, _LONGEST_GAP + 1)
+    ends = np.cumsum(cuts + 1)
+    if not len(ends) or ends[-1] > len(gaps):
+        return 0
+    _bytes(gaps)[: ends[-1]] = _LONGEST_GAP
+    _bytes(gaps)[ends - 1] = rests
+    return int(ends[-1])
+
+
+def gather(width: int, gaps: memoryview, plain: memoryview, picked: memoryview) -> bool:
+    """Copy the elements that `gaps` lists into `picked`. False if it leads past the end."""
+    if (places := _places(gaps, len(plain) // width)) is not None:
+        np.frombuffer(picked, f"<u{width}")[:] = np.frombuffer(plain, f"<u{width}")[places]
+    return places is not None
+
+
+def scatter(width: int, gaps: memoryview, picked: memoryview, plain: memoryview) -> bool:
+    """Undo `gather`."""
+    if (places := _places(gaps, len(plain) // width)) is not None:
+        np.frombuffer(plain, f"<u{width}")[places] = np.frombuffer(picked, f"<u{width}")
+    return places is not None
+
+
+def _places(gaps: memoryview, count: int) -> Array | None:
+    places = np.cumsum(_bytes(gaps), dtype=np.int64) + np.arange(len(gaps))
+    return places if places.max(initial=-1) < count else None
 
 
 def _bytes(view: memoryview) -> Array:
