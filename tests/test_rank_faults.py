@@ -18,7 +18,8 @@ from casckpt._distributed import connection
 from casckpt._distributed.shared_lease import write_under
 from casckpt._format.contents import CHUNK_SIZE, Blob, Contents, Tensor
 from casckpt._run import saver
-from casckpt._store.repo.encoding import Bases, store_blobs
+from casckpt._store.repo.bases import Bases
+from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.leases import EXPIRY, live_writers
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.writer import writing

@@ -4,6 +4,8 @@ import itertools
 import math
 import random
 
+from pathlib import Path
+
 import pytest
 
 from casckpt import CasckptError, CasckptWarning, Keep, NotFoundError, Remote, Run, Store
@@ -49,7 +51,7 @@ def test_a_policy_cannot_empty_the_store(tmp_path):
         Store(tmp_path).info("best")
 
 
-@pytest.mark.parametrize(("keep", "expected"), [(None, [500, 700, 550, 600]), (Keep(last=3), [700, 550, 600])])
+@pytest.mark.parametrize(("keep", "expected"), [(None, [500, 700, 550, 600]), (Keep(last=3), [500, 550, 600])])
 def test_after_a_rewind_each_save_is_the_latest_in_its_turn(tmp_path, folder_url, keep, expected):
     store = tmp_path / "store"
     save_steps(store, [500, 600, 700], keep=keep, remotes=[folder_url])
@@ -62,7 +64,7 @@ def test_after_a_rewind_each_save_is_the_latest_in_its_turn(tmp_path, folder_url
                 assert Store(place).info().step == step
                 assert flat(Store(place).load(step)) == flat(state_at(step + 1))
         assert run.steps() == steps_in(store) == steps_in(folder_url) == expected
-        assert [info.step for info in Store(folder_url).ls() if info.abandoned] == [700]
+        assert [info.step for info in Store(folder_url).ls() if info.abandoned] == [700] * (700 in expected)
 
 
 def test_abandoned_steps_stop_counting_for_best(tmp_path, folder_url):
@@ -128,8 +130,12 @@ def test_a_start_without_the_remote_cannot_overwrite_its_history(tmp_path, folde
     options = {"keep": Keep(last=1), "remotes": [folder_url]}
     save_steps(tmp_path / "a", [2], **options)
     original = Store(folder_url).info().ref
+    Path(folder_url).rename(tmp_path / "away")
+    Path(folder_url).touch()
     with heard() as said, Run(tmp_path / "b", **options) as run:
         assert run.resume(state_at(0), offline=True) == 0
+        Path(folder_url).unlink()
+        (tmp_path / "away").rename(folder_url)
         for step in (1, 2, 3):
             run.save(step, state_at(10 * step))
             run.wait()

@@ -13,7 +13,7 @@ from casckpt._distributed.shared_lease import require_shared
 from casckpt._distributed.team import Barrier, Restorer, Team, Views
 from casckpt._format.contents import Contents
 from casckpt._store.history.commit import Draft, Fill
-from casckpt._store.repo.encoding import Bases
+from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repo
 

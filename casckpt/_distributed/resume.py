@@ -34,8 +34,8 @@ class _EveryRank:
             self._relay.enter_context(relaying(calls.connection, repo.backend, blind))
         calls.ask("fetch", meanwhile=partial(self._own.fetch, copy))
 
-    def apply(self, reencoded: set[bytes]) -> None:
-        self._calls.ask("apply", list(reencoded), meanwhile=partial(self._own.apply, reencoded))
+    def apply(self) -> None:
+        self._calls.ask("apply", meanwhile=self._own.apply)
 
 
 def lead(calls: Channel, own: Restorer, views: Views, choose: Callable[[Restorer], int]) -> int:
@@ -62,7 +62,7 @@ def follow(calls: Channel, own: Restorer, views: Views) -> int:
         "plan": lambda body: own.plan(parse_body(body)),
         "locate": locate,
         "fetch": lambda: own.fetch(located[-1]),
-        "apply": lambda reencoded: own.apply(set(reencoded)),
+        "apply": own.apply,
     }
     with ExitStack() as views_made:
         return int(calls.follow(handlers))

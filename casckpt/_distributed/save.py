@@ -17,7 +17,8 @@ from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer, Cont
 from casckpt._state import merge_ranks
 from casckpt._store.history.commit import Draft, Fill
 from casckpt._store.repo import chunks
-from casckpt._store.repo.encoding import Bases, store_blobs
+from casckpt._store.repo.bases import Bases
+from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.reader import batched
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.writer import Writer

@@ -11,7 +11,7 @@ from casckpt._distributed.rendezvous import find_group
 from casckpt._format.contents import Contents
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.commit import Draft, Fill
-from casckpt._store.repo.encoding import Bases
+from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
 
 Views = Callable[[str | None], Repo | None]
@@ -27,8 +27,8 @@ class Restorer(Protocol):
     def fetch(self, copy: Copy) -> None:
         """Reads and checks what the last plan needs."""
 
-    def apply(self, reencoded: set[bytes]) -> None:
-        """Changes the state. The next save is not to build on the `reencoded` chunks."""
+    def apply(self) -> None:
+        """Changes the state."""
 
 
 @dataclass

@@ -10,7 +10,7 @@ from casckpt._format.names import PackName
 
 PACK_SIZE = 32 << 20
 MAX_CHUNKS_PER_PACK = 1 << 16
-MAX_CHAIN_DEPTH = 1
+MAX_CHAIN_DEPTH = 32
 """The most deltas between a chunk and a standalone one."""
 _MAX_ENCODING_OVERHEAD = 256
 _INDEX = Frame("index", b"CASCKPTi", 16 << 20)
@@ -20,9 +20,14 @@ _TRAILER_SIZE = 8
 class Delta(NamedTuple):
     base: bytes
     saves: int
-    """Versions of this chunk stored since the base, both included."""
+    """Versions of this chunk stored since the last standalone one, both included."""
     spent: int
     """The bytes that those took."""
+
+
+def is_link(delta: Delta | None, length: int, size: int) -> bool:
+    """Whether a stored chunk is a delta that is small enough for the next one to build on."""
+    return delta is not None and length < size // 4
 
 
 class Encoded(NamedTuple):

@@ -71,10 +71,9 @@ class Resumption:
             self._make_plan()
         self._plan.fetch(fetcher)
 
-    def apply(self, reencoded: set[bytes]) -> None:
+    def apply(self) -> None:
         self._plan.apply()
         self.saver.bases.follow(self._contents)
-        self.saver.bases.barred = reencoded
         if self.config is None and self.run == self.saver.run:
             self.config = self._contents.config
 
@@ -84,8 +83,6 @@ class Resumer:
 
     def __init__(self, asked: Resumption, finder: Finder, best: Best | None, restorer: Restorer) -> None:
         self._asked, self._finder, self._best, self._restorer = asked, finder, best, restorer
-        self._reencoded: set[bytes] = set()
-        """Chunks that are standalone here, and deltas on the remote."""
 
     def resume(self) -> int:
         asked, finder, name = self._asked, self._finder, self._asked.saver.run
@@ -102,7 +99,7 @@ class Resumer:
             return self._go_on_from(None, own)
         checkpoint = resolve_for_loading(history, asked.ref, asked.only, self._best if history is own else None)
         start = self._fetch_newest_intact(history) if asked.ref == "latest" else self._fetch(checkpoint)
-        self._restorer.apply(self._reencoded)
+        self._restorer.apply()
         return self._go_on_from(start, own)
 
     def _go_on_from(self, start: Record | None, own: History) -> int:
@@ -170,7 +167,7 @@ class Resumer:
         if pull:
             try:
                 local = self._finder.local
-                copy_checkpoints([Checkpoint([copy])], local, pulling=True, on_standalone=self._reencoded.add)
+                copy_checkpoints([Checkpoint([copy])], local, pulling=True)
                 copy = self._local_twin(copy)
             except (NoSpaceError, DamagedError) as error:
                 obstacle = error  # Damage may lie in a part that the state does not need, such as an attached file.

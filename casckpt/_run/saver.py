@@ -25,7 +25,7 @@ from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.commit import Draft, Fill, Lineage
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep, Policy, retained
-from casckpt._store.repo.encoding import Bases
+from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
 
 LAST_PUSH_PATIENCE = 20.0

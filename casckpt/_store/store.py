@@ -27,7 +27,7 @@ from casckpt._store.history.commit import Draft, Lineage, clean_metrics, last_co
 from casckpt._store.history.resolver import Ref, clean_tags
 from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, require_metric
 from casckpt._store.history.tags import add_tag, drop_spare_copies, remove_tag
-from casckpt._store.repo.encoding import Bases
+from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Meter, Progress, Repo
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config

@@ -38,7 +38,7 @@ from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage, clean_metrics
 from casckpt._store.history.resolver import Ref, clean_tags, settled_history, split_ref
 from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep
-from casckpt._store.repo.encoding import Bases
+from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import Reader, batched
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.writer import LeaseRevokedError, Writer, writing

@@ -5,7 +5,9 @@ from tests.interleaving.world import Fate
 
 # Few values, so that saves keep finding chunks that are about to be collected.
 _FIRST, _SECOND = ("a0", "a1", "a2", "b0"), ("x0", "x1", "b0", "b1")
+_CHAINED = ("s0", "s1", "s2", "s3", "s4")
 _STARTS = ((), ("a0 x0",), ("a0 x0", "a1 x1"), ("a0 b0", "a0 x0"), ("a0 x0", "b0 b1"), ("a0 b0", "a1 b0", "a2 x1"))
+_STARTS += (("a0 b0 s0", "a0 b0 s1", "a1 b0 s2"), ("a0 x0 s3", "a0 x0 s2", "a0 x0 s1", "a0 x0 s0"))
 _FAULTS = (Fate.REFUSED, Fate.REPLY_LOST, Fate.REPLY_LOST, Fate.LATE, Fate.LATE)
 
 
@@ -16,7 +18,7 @@ def scene_for(seed):
     second_run = random.choice(("main", "other", "pushed", "pushed"))
 
     def save(run):
-        return "save", f"{random.choice(_FIRST)} {random.choice(_SECOND)}", run
+        return "save", f"{random.choice(_FIRST)} {random.choice(_SECOND)} {random.choice(_CHAINED)}", run
 
     def tag():
         return "tag", random.randrange(3), random.choice(("keep", "keep", "also"))

@@ -270,6 +270,12 @@ RULES = {
         (Index, "add", _forgetting_bases),
         (Liveness, "_use", lambda original, one, entries, change: original(one, entries[-1:], change)),
     ),
+    "a chain keeps every link live": _rule(
+        s.chain_outlives_the_steps_of_its_links,
+        "lost",
+        (Index, "add", _forgetting_bases),
+        (Liveness, "_use", lambda original, one, entries, change: original(one, entries[:1] + entries[-1:], change)),
+    ),
     "an unreadable manifest stops the sweep": _rule(
         s.collection_beside_an_unreadable_manifest,
         "lost",

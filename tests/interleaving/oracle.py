@@ -74,6 +74,7 @@ class Oracle:
     def _watch(self, path, data):
         if data is not None and path.startswith("packs/"):
             as_delta = {chunk for rows in self.packs.values() for chunk, base in rows if base}
+            self.counts["links stored"] += sum(base in as_delta for _, base in _rows(path, data))
             self.counts["deltas stored"] += sum(bool(base) for _, base in _rows(path, data))
             self.counts["deltas made standalone"] += sum(not base and c in as_delta for c, base in _rows(path, data))
         if self._note(path, data):
@@ -90,8 +91,16 @@ class Oracle:
 
     def _decodable(self):
         rows = [row for pack in self.packs.values() for row in pack]
-        standalone = {chunk for chunk, base in rows if not base}
-        return standalone | {chunk for chunk, base in rows if base in standalone}
+        found = {chunk for chunk, base in rows if not base}
+        while more := {chunk for chunk, base in rows if base in found} - found:
+            found |= more
+        return found
+
+    def _with_bases(self, chunks):
+        rows = [row for pack in self.packs.values() for row in pack]
+        while more := {base for chunk, base in rows if base and chunk in chunks} - chunks:
+            chunks = chunks | more
+        return chunks
 
     def acknowledge(self, key):
         self.acknowledged.add(key)
@@ -124,8 +133,8 @@ class Oracle:
         """Each needed chunk is stored once, and nothing else, but for packs with half of a torn step's chunk."""
         needed = {chunk for _, _, needs in self.manifests.values() for chunk in needs}
         lost = needed - self._decodable()
+        lost, needed = self._with_bases(lost), self._with_bases(needed)
         spared = {path for path, rows in self.packs.items() if any(chunk in lost for chunk, _ in rows)}
-        needed |= {base for rows in self.packs.values() for chunk, base in rows if chunk in needed}
         stored = Counter(chunk for path, rows in self.packs.items() if path not in spared for chunk, _ in rows)
         require(stored.keys() <= needed, "leak: a chunk that nothing needs")
         require(max(stored.values(), default=1) == 1, "leak: a chunk is stored twice")

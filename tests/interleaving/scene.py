@@ -17,20 +17,26 @@ from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage, last_contents
 from casckpt._store.history.retention import Keep, Policy
 from casckpt._store.repo import repo
-from casckpt._store.repo.encoding import Bases
+from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import Reader
 from tests.interleaving.oracle import Oracle, key_of, require
 from tests.interleaving.world import Actor, World, simulated
 
 _FLOATS = 256
-PUSHED = ("a0 x0", "a1 x1", "a1 b0")
+PUSHED = ("a0 x0 s0", "a1 x1 s1", "a1 b0 s2")
 """The steps of the run "pushed", in the store that pushes come from."""
 
 
 @cache
 def tensor_bytes(label):
-    """Labels with one letter are close enough for deltas. `x` is noise, whose base costs more than it saves."""
+    """Labels with one letter are close enough for deltas. `x` is noise, whose base costs more than it saves.
+
+    Those with `s` differ in few elements, so they make chains.
+    """
     family, nudge = random.Random(label[0]), random.Random(label)
+    if label[0] == "s":
+        words = [0x3F000000 | family.getrandbits(7) << 16 for _ in range(_FLOATS)]
+        return struct.pack(f"<{_FLOATS}I", *(word ^ (nudge.random() < 0.03) for word in words))
     if label[0] == "x":
         words = [family.getrandbits(32) for _ in range(_FLOATS)]
     else:

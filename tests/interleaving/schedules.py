@@ -251,6 +251,23 @@ def costly_delta_outlives_the_step_of_its_base():
     return scene
 
 
+def chain_outlives_the_steps_of_its_links():
+    scene = Scene(saved=("s0", "s1", "s2", "s3"))
+    bases = [base for rows in scene.oracle.packs.values() for _, base in rows if base]
+    assert len(set(bases)) == 3
+    scene.do(GC)
+    require(len(scene.oracle.packs) == 4, "lost: a link")
+    return scene
+
+
+def chain_grows_while_its_middle_is_swept():
+    scene = Scene(saved=("s0", "s1", "s2", "c0"))
+    collector = scene.start("collector", GC).until("put doomed/")
+    scene.start("writer", ("save", "s2"), ("save", "s3")).until("put steps/")
+    collector.finish()
+    return scene
+
+
 def collection_beside_an_unreadable_manifest():
     scene = Scene(saved=DEAD_PACK)
     objects, path = scene.world.objects, min(scene.oracle.manifests)

@@ -19,6 +19,7 @@ class Backlog:
         """The local steps that the remote should have."""
         self.sending: Checkpoint | None = None
         self._keep, self._cadence = keep, Cadence(every)
+        self.has_cadence = self._cadence.is_set
         self._cadence.since = -float("inf")
         self._ordinary: CheckpointId | None = None
         self._pressing: set[CheckpointId] = set()

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, warn_from_thread
+from casckpt._base.system import free_memory
 from casckpt._format.record import Record
 from casckpt._run.push.backlog import Backlog
+from casckpt._store.copy.difference import BasesAtHome
 from casckpt._store.copy.notes import note_holdings
 from casckpt._store.copy.sync import STEPS_RECHECKED, Reduction, copy_checkpoints
 from casckpt._store.gc.collector import Collector
@@ -15,7 +17,11 @@ from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, unseen
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep, Policy, retained
+from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
+
+_MEMORY_FOR_BASES = 8
+"""One in so many free bytes."""
 
 
 @dataclass
@@ -36,6 +42,10 @@ class Delivery:
         self.loss: DamagedError | None = None
         """The remote was emptied, and steps went that cannot be sent again."""
         self._reduction, self._keep = reduction, keep
+        # The local store has the remote's bases too, unless the remote skips steps or rounds them.
+        needs_memory = (backlog.has_cadence or reduction.precision) and not remote.backend.cheap_reads
+        self._at_home = BasesAtHome(local, free_memory() // _MEMORY_FOR_BASES if needs_memory else 0)
+        self._bases = Bases(keeps_everything=keep is None, source=self._at_home)
         self._collector = Collector(remote)
         self._here = self._there = History(run)
         self._expected: dict[CheckpointId, Checkpoint] = {}
@@ -92,8 +102,9 @@ class Delivery:
         for checkpoint in self._worth_sending(going, self._there, own):
             backlog.sending = checkpoint
             try:
-                copied, _ = copy_checkpoints([checkpoint], remote, self._reduction, keeps_everything=self._keep is None)
+                copied, _ = copy_checkpoints([checkpoint], remote, self._reduction, bases=self._bases)
                 receipt.sent |= bool(copied)
+                self._at_home.keep_only(self._bases)
                 self._expected.setdefault(checkpoint.id, checkpoint)
             except (DamagedError, NotFoundError) as error:
                 receipt.failures[checkpoint.id] = error

@@ -6,13 +6,14 @@ from functools import partial
 
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.contents import Contents, Tensor, leaves, path_text, tensors_in
+from casckpt._store.copy.difference import send
 from casckpt._store.copy.sync import AS_SAVED, copy_one
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.tags import drop_superseded
-from casckpt._store.repo.encoding import widenings
+from casckpt._store.repo.bases import Bases, Place, stored_places
 from casckpt._store.repo.reader import ChunkRequest, Reader
 from casckpt._store.repo.repo import Repo
-from casckpt._store.repo.transfer import Deltas, Wanted, lacking, transfer, wanted_chunks
+from casckpt._store.repo.transfer import lacking, make_standalone
 from casckpt._store.repo.writer import Writer, write
 from casckpt._store.results import Damage
 
@@ -83,26 +84,26 @@ def _repair_variant(repo: Repo, checkpoint: Checkpoint, source: Repo) -> None:
         return
     source.refresh(manifests=False)
     source.read_indexes()
-    write(repo, partial(_fetch, source, wanted_chunks(contents.blobs(), widenings(contents))))
+    write(repo, partial(_fetch, source, stored_places(contents)))
 
 
 def _copy_afresh(twin: Checkpoint, writer: Writer) -> None:
     writer.repo.read_indexes()
-    copy_one(twin, writer, AS_SAVED, Deltas(any_size=True))
+    copy_one(twin, writer, AS_SAVED, Bases(keeps_everything=True), pulling=True)
 
 
-def _fetch(source: Repo, wanted: dict[bytes, Wanted], writer: Writer) -> None:
-    index = writer.repo.index
+def _fetch(source: Repo, wanted: dict[bytes, Place], writer: Writer) -> None:
+    index, tried = writer.repo.index, set[bytes]()
     writer.repo.read_indexes()
-    missing = lacking(writer, wanted)
-    # Bases first: one may cure many deltas, even of steps that the source never had.
-    bases = {
-        base: need
-        for chunk, need in missing.items()
+    # Broken bases first: one may cure many deltas, even of steps that the source never had. Each may hide another.
+    while broken := {
+        base: place
+        for chunk, place in lacking(writer, wanted).items()
         for entry in index.remains(chunk)
         for base in entry.dependencies
-        if len(index.held(base) or ()) != 1
-    }
-    transfer(Reader(source), writer, bases, None)
-    writer.flush()
-    transfer(Reader(source), writer, lacking(writer, missing), Deltas(any_size=True))
+        if base not in tried and not index.has_sound_copy(base)
+    }:
+        tried.update(broken)
+        make_standalone(Reader(source), writer, broken)
+        writer.flush()
+    send(Reader(source), writer, wanted, Bases(keeps_everything=True), pulling=True)

@@ -1,17 +1,19 @@
 """Copies checkpoints from one store to another, sending only the chunks that the target lacks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from casckpt._format import names
 from casckpt._format.precision import rounded, rules_in_effect
 from casckpt._format.selection import Selection
+from casckpt._store.copy.difference import BasesAtHome, send
 from casckpt._store.history.checkpoints import Checkpoint, History, merged_marks
+from casckpt._store.history.commit import last_contents
 from casckpt._store.history.tags import drop_superseded, retag
-from casckpt._store.repo.encoding import Bases, store_blobs, widenings
+from casckpt._store.repo.bases import Bases, stored_places
+from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Repo
-from casckpt._store.repo.transfer import Deltas, lacking, transfer, wanted_chunks
 from casckpt._store.repo.writer import Writer, write
 
 STEPS_RECHECKED = 4
@@ -39,13 +41,13 @@ def copy_checkpoints(
     target: Repo,
     reduction: Reduction = AS_SAVED,
     *,
-    keeps_everything: bool = True,
+    bases: Bases | None = None,
     pulling: bool = False,
-    on_standalone: Callable[[bytes], None] | None = None,
 ) -> tuple[list[Checkpoint], int]:
     """Copies steps of one run, after the caller has refreshed the target's manifests.
 
-    Returns those that the target lacked or had other tags for, and the bytes put.
+    Returns those that the target lacked or had other tags for, and the bytes that crossed the wire.
+    `bases` is what the last copy to this target left.
     """
     if not checkpoints:
         return [], 0
@@ -59,11 +61,13 @@ def copy_checkpoints(
         present = _serving(checkpoint, there.get(checkpoint.id), reduction, is_trusted)
         if not present or _adds_tags(checkpoint, present):
             owed[checkpoint] = present
-    # A base is worth sending along when more steps are likely to build on it.
-    deltas = Deltas(any_size=keeps_everything, with_base=pulling or len(checkpoints) > 1 or bool(there))
+    source = checkpoints[0].copies[0].repo
+    bases = bases or Bases(keeps_everything=True, source=BasesAtHome(source))
 
     def work(writer: Writer) -> int:
         last = None
+        if not bases.previous and not pulling:
+            bases.follow(last_contents(History(checkpoints[0].run, there.values())))
         for checkpoint, present in owed.items():
             if present:
                 retag(writer, present, merged_marks([checkpoint.tag_marks, present.tag_marks]))
@@ -71,13 +75,14 @@ def copy_checkpoints(
             parent = checkpoint.record.parent if checkpoint.record else None
             if not parent or (parent.sequence, parent.author) != last:
                 writer.read_indexes_for(parent)
-            copy_one(checkpoint, writer, reduction, deltas, on_standalone)
+            copy_one(checkpoint, writer, reduction, bases, pulling=pulling)
             last = checkpoint.id
         return writer.added
 
+    received = source.received
     added = write(target, work) if owed else 0
     drop_superseded(target, [checkpoint for checkpoint in owed if checkpoint.id in there])
-    return list(owed), added
+    return list(owed), source.received - received if pulling else added
 
 
 def _serving(source: Checkpoint, there: Checkpoint | None, reduction: Reduction, is_trusted: bool) -> Checkpoint | None:
@@ -97,13 +102,7 @@ def _adds_tags(source: Checkpoint, present: Checkpoint) -> bool:
     return merged_marks([source.tag_marks, present.tag_marks]) != present.tag_marks
 
 
-def copy_one(
-    checkpoint: Checkpoint,
-    writer: Writer,
-    reduction: Reduction,
-    deltas: Deltas,
-    on_standalone: Callable[[bytes], None] | None = None,
-) -> None:
+def copy_one(checkpoint: Checkpoint, writer: Writer, reduction: Reduction, bases: Bases, *, pulling: bool) -> None:
     (repo, name), contents = checkpoint.open()
     record, reader = repo.record(name), Reader(repo, name)
     if reduction.only:
@@ -111,12 +110,9 @@ def copy_one(
     if reduction.precision:
         reader.locate(contents.blobs())
         contents = rounded(contents, reduction.precision, reader.random_access)
-    stored = [blob for blob in contents.blobs() if not blob.read]
-    wanted = lacking(writer, wanted_chunks(stored, widenings(contents)))
-    reader.locate_chunks({chunk: need.size for chunk, need in wanted.items()})
-    for chunk in transfer(reader, writer, wanted, deltas, on_standalone):
-        raise reader.failure(chunk, stored)
-    store_blobs(writer, contents, Bases(keeps_everything=False), is_snapshot=True)
+    for chunk in send(reader, writer, stored_places(contents), bases, pulling=pulling):
+        raise reader.failure(chunk, [blob for blob in contents.blobs() if blob.stored])
+    store_blobs(writer, contents, bases, is_snapshot=True)
     record = replace(
         record,
         tags=checkpoint.tag_marks,
@@ -125,3 +121,4 @@ def copy_one(
         precision=rules_in_effect(record.precision | reduction.precision, contents),
     )
     writer.commit(record, contents)
+    bases.follow(contents)

@@ -9,19 +9,21 @@ from casckpt._backends.base import TEMPORARY_SUFFIX
 from casckpt._base.errors import NoSpaceError
 from casckpt._format import names
 from casckpt._format.names import ManifestName, PackName
+from casckpt._format.pack import is_link
 from casckpt._store.gc import safety
 from casckpt._store.gc.liveness import Liveness
 from casckpt._store.gc.reencoding import SPARE_ROOM, costly_deltas, reencode
 from casckpt._store.repo.leases import left_behind, live_writers
 from casckpt._store.repo.reader import Reader, batched
 from casckpt._store.repo.repo import Repo
-from casckpt._store.repo.transfer import AS_STORED, Wanted, transfer
+from casckpt._store.repo.transfer import rescue
 from casckpt._store.repo.writer import Writer, write
 
 ROUTINE_WASTE = 0.2
 """The share of dead bytes above which a pack is rewritten after a save."""
 THOROUGH_WASTE = 0.02
 
+_LINKS_WORTH_MOVING = 0.1
 _MOST_ROUNDS = 64
 
 
@@ -120,11 +122,18 @@ class Collector:
             # Past the share that is always worth it, go on only while the store is larger than it may be.
             if 1 - share <= (waste if excess <= 0 else min(waste, 0.005)):
                 break
+            # The rest of a pack of links goes by itself when its chains start over.
+            if excess <= 0 and waste == ROUTINE_WASTE and share > _LINKS_WORTH_MOVING and self._has_links(pack):
+                continue
             if room is not None and (room := room - live - (pack.size - pack.index_offset)) < spare:
                 break
             rewritten.append(pack)
             excess -= pack.index_offset - live
         return dead + rewritten
+
+    def _has_links(self, pack: PackName) -> bool:
+        first = self.repo.index.read[pack.id].entries[0]
+        return is_link(first.delta, first.length, first.size)
 
     def size(self) -> int:
         """The bytes in manifests, and in the packs that are not tombstoned."""
@@ -188,8 +197,7 @@ class Collector:
         copies = [index.copies[chunk][0] for chunk in safety.unsound(repo, at_stake) if chunk in index.copies]
         # In stored order, so that the reads merge now and later.
         copies.sort(key=lambda entry: (entry.pack.id, entry.offset))
-        wanted = {entry.id: Wanted(entry.size, "uint8", entry.size) for entry in copies}
-        return transfer(Reader(repo), writer, wanted, AS_STORED)
+        return rescue(Reader(repo), writer, {entry.id: entry for entry in copies})
 
     def _delete_tombstones(self, tombstones: list[str]) -> None:
         self.repo.delete(tombstones)

@@ -102,7 +102,7 @@ class Liveness:
                 continue
             if route := index.held(chunk):
                 self._routes[chunk] = route
-                if route[0].id not in self.reference_counts:
+                if any(link.id not in self.reference_counts for link in route):
                     self._on_lone_bases.add(chunk)
             else:
                 # Whatever is left of it stays: a repair may need only the other half.
@@ -137,12 +137,12 @@ class Liveness:
             self._is_whole[path] = self.unheld.isdisjoint(self._counted[path].chunks)
         return {path for path, is_whole in self._is_whole.items() if is_whole}
 
-    def lone_bases(self) -> dict[Entry, list[Entry]]:
-        """The bases that no manifest needs for themselves, each with the live deltas on it."""
-        found: dict[Entry, list[Entry]] = {}
+    def chains_on_lone_bases(self) -> list[list[Route]]:
+        """The live routes that pass through a chunk which no manifest needs for itself, grouped by their root."""
+        found: dict[Entry, list[Route]] = {}
         for route in map(self._routes.__getitem__, self._on_lone_bases):
-            found.setdefault(route[0], []).append(route[-1])
-        return found
+            found.setdefault(route[0], []).append(route)
+        return list(found.values())
 
 
 def stored_size(entries: Iterable[Entry]) -> int:

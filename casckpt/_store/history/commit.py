@@ -18,7 +18,8 @@ from casckpt._format.record import Best, Parent, Record
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.tags import hold, next_mark
-from casckpt._store.repo.encoding import Bases, store_blobs
+from casckpt._store.repo.bases import Bases
+from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.writer import Writer, write
 

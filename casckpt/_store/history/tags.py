@@ -7,9 +7,10 @@ from dataclasses import replace
 from casckpt._format.contents import Contents
 from casckpt._format.record import TagMark
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History
+from casckpt._store.repo.bases import stored_places
 from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Repo
-from casckpt._store.repo.transfer import AS_STORED, transfer, wanted_chunks
+from casckpt._store.repo.transfer import rescue
 from casckpt._store.repo.writer import Writer, write
 
 
@@ -47,9 +48,8 @@ def hold(writer: Writer, checkpoint: Checkpoint) -> tuple[Copy, Contents]:
     copy, contents = checkpoint.open()
     reader = Reader(*copy)
     reader.locate(contents.blobs())
-    wanted = wanted_chunks(contents.blobs(), {})
-    wanted = {chunk: need for chunk, need in wanted.items() if not writer.repo.index.held(chunk)}
-    for chunk in transfer(reader, writer, wanted, AS_STORED):
+    wanted = {chunk: place for chunk, place in stored_places(contents).items() if not writer.repo.index.held(chunk)}
+    for chunk in rescue(reader, writer, wanted):
         raise reader.failure(chunk, contents.blobs())
     return copy, contents
 

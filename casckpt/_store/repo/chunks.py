@@ -61,27 +61,25 @@ def fetch(repo: Repo, entries: Iterable[Entry]) -> dict[Entry, memoryview]:
 def decode(repo: Repo, route: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
     """Whether `out` now holds the chunk. If not, the entry at fault is marked as damaged."""
     started = tick()
-    if _decodes(route, stored, out):
+    if decodes(route, stored, out):
         route[-1].verified_at = started
         return True
     # Only the result was hashed. Now find the first link that goes wrong.
     starts = (route[:length] for length in range(1, len(route)))
-    culprit = next((start for start in starts if not _decodes(start, stored, out)), route)[-1]
+    culprit = next((start for start in starts if not decodes(start, stored, out)), route)[-1]
     if (culprit.pack.id, culprit.id) not in repo.findings.damaged:
         repo.findings.damaged.add((culprit.pack.id, culprit.id))
         repo.findings.raise_alarm()
     return False
 
 
-def _decodes(route: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
+def decodes(route: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
-    base = None
     try:
-        for number, entry in enumerate(route):
-            plain = out if entry is route[-1] else scratch(f"link {number % 2}", entry.size)
-            codec.decode(stored[entry], plain, base)
-            base = plain
+        codec.decode(stored[route[0]], out)
+        for link in route[1:]:
+            codec.decode(stored[link], out, out)
     except DamagedError:
         return False
     return chunk_id(out) == route[-1].id

@@ -127,21 +127,35 @@ class Index:
         return self.route(chunk, self.tombstoned)
 
     def route(self, chunk: bytes, avoid: Collection[str] = (), *, even_damaged: bool = False) -> Route | None:
-        """The chunk with all that it depends on, outside the packs in `avoid`."""
-        return self._closure(chunk, avoid, () if even_damaged else self._findings.damaged, MAX_CHAIN_DEPTH)
-
-    def _closure(
-        self, chunk: bytes, avoid: Collection[str], damaged: Collection[tuple[str, bytes]], depth: int
-    ) -> Route | None:
-        for entry in self.copies.get(chunk, ()):
-            if entry.pack.id in avoid or (damaged and (entry.pack.id, chunk) in damaged):
-                continue
-            if not entry.dependencies:
-                return (entry,)
-            routes = [self._closure(needed, avoid, damaged, depth - 1) for needed in entry.dependencies if depth]
-            if routes and all(route and route[-1].size == entry.size for route in routes):
-                return (*(link for route in routes for link in route or ()), entry)
+        """The chunk with all that it depends on, outside the packs in `avoid`. Of several, the shortest."""
+        damaged = () if even_damaged else self._findings.damaged
+        # Breadth first, since a store can hold several copies of each link, and even a circle of them.
+        tails: list[tuple[bytes, Route]] = [(chunk, ())]
+        seen = set()
+        for wanted, tail in tails:
+            for entry in self.copies.get(wanted, ()):
+                is_usable = entry.pack.id not in avoid and not (damaged and (entry.pack.id, wanted) in damaged)
+                if not is_usable or (tail and tail[0].size != entry.size):
+                    continue
+                if not entry.delta:
+                    return (entry, *tail)
+                for needed in entry.dependencies:
+                    if len(tail) < MAX_CHAIN_DEPTH and (needed, entry.size) not in seen:
+                        seen.add((needed, entry.size))
+                        tails.append((needed, (entry, *tail)))
         return None
+
+    def has_sound_copy(self, chunk: bytes) -> bool:
+        """Whether some copy of this one link is neither damaged nor tombstoned, whatever its base is."""
+        packs = (entry.pack.id for entry in self.copies.get(chunk, ()))
+        return any(pack not in self.tombstoned and (pack, chunk) not in self._findings.damaged for pack in packs)
+
+    def split(self, foreign: Route) -> tuple[Route, Route]:
+        """For another store's route: ours to the last base on it that is held here, and the links after that."""
+        for at, link in reversed(list(enumerate(foreign))):
+            if link.delta and (held := self.held(link.delta.base)) and held[0].size == link.size:
+                return held, foreign[at:]
+        return (), foreign
 
     def with_dependents(self, chunks: Iterable[bytes]) -> set[bytes]:
         """The chunks, and every chunk that some route through one of them leads to."""

@@ -1,14 +1,16 @@
 """Reads a checkpoint's chunks in parallel, and looks again when a collector has moved them."""
 
 import threading
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
 from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer
 from casckpt._format.names import ManifestName
-from casckpt._format.pack import Entry
+from casckpt._format.pack import Entry, is_link
 from casckpt._format.precision import Read
 from casckpt._store.repo import chunks
 from casckpt._store.repo.index import Route
@@ -17,6 +19,7 @@ from casckpt._store.repo.repo import Repo
 T = TypeVar("T")
 
 _INDEXES_AT_A_TIME = 64
+_BATCHES_OF_LINKS = 8
 
 
 class ChunkRequest(NamedTuple):
@@ -30,8 +33,13 @@ class Chunk(NamedTuple):
     """A chunk that has passed its hash. `plain` may be scratch, valid only during the callback."""
 
     route: Route
+    """It starts with a delta if the base was read from the store `nearby`."""
     stored: Mapping[Entry, Buffer]
     plain: memoryview
+
+
+_Routed = tuple[ChunkRequest, Route, Route]
+"""A request, the route to its base in the store `nearby` if that has it, and the rest of its route."""
 
 
 def batched(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
@@ -51,6 +59,8 @@ class Reader:
 
     def __init__(self, repo: Repo, name: ManifestName | None = None) -> None:
         self.repo, self._name = repo, name
+        self.nearby: Repo | None = None
+        """A store that is cheaper to read. The bases that it holds are taken from there."""
         self._lock = threading.Lock()
         self._gone: set[str] = set()
         self._looked_everywhere = False
@@ -127,16 +137,17 @@ class Reader:
         """Each request in order, with what `use` made of it on a worker, or None if no copy is intact."""
         repo = self.repo
 
-        def work(batch: list[ChunkRequest]) -> list[tuple[ChunkRequest, T | None]]:
-            routes = [repo.index.route(request.id, self._gone) for request in batch]
-            stored = chunks.fetch(repo, (entry for route in routes if route for entry in route))
+        def work(job: tuple[list[_Routed], dict[Entry, memoryview]]) -> list[tuple[ChunkRequest, T | None]]:
+            batch, links = job
+            rest = (entry for _, _, route in batch for entry in route if entry not in links)
+            stored = ChainMap(chunks.fetch(repo, rest), links)
             return [
-                (request, use(chunk) if (chunk := self._decode(request, route, stored)) else None)
-                for request, route in zip(batch, routes, strict=True)
+                (request, use(chunk) if (chunk := self._decode(request, route, stored, near)) else None)
+                for request, near, route in batch
             ]
 
-        batches = batched(requests, lambda request: request.size, repo.backend.read_batch)
-        with closing(repo.workers.map(work, batches, repo.workers.size + 2)) as results:
+        batches = batched(map(self._routed, requests), lambda routed: routed[0].size, repo.backend.read_batch)
+        with closing(repo.workers.map(work, self._with_links(batches), repo.workers.size + 2)) as results:
             for batch in results:
                 for request, result in batch:
                     if result is None and (chunk := self._read_one(request)):
@@ -144,11 +155,41 @@ class Reader:
                     repo.meter.advance(request.size)
                     yield request, result
 
-    def _decode(self, request: ChunkRequest, route: Route | None, stored: Mapping[Entry, Buffer]) -> Chunk | None:
+    def _routed(self, request: ChunkRequest) -> _Routed:
+        route = self.repo.index.route(request.id, self._gone) or ()
+        return (request, *self.nearby.index.split(route)) if self.nearby else (request, (), route)
+
+    def _with_links(self, batches: Iterable[list[_Routed]]) -> Iterator[tuple[list[_Routed], dict[Entry, memoryview]]]:
+        """Each link of a chain lies in another pack. They are fetched for many batches at once, to save requests."""
+        repo = self.repo
+
+        def links_of(batch: list[_Routed]) -> list[Entry]:
+            return [link for _, _, route in batch for link in route if is_link(link.delta, link.length, link.size)]
+
+        limit = _BATCHES_OF_LINKS * repo.backend.read_batch
+        for group in batched(batches, lambda batch: sum(link.length for link in links_of(batch)), limit):
+            by_pack = defaultdict(list)
+            for link in (link for batch in group for link in links_of(batch)):
+                by_pack[link.pack.id].append(link)
+            links: dict[Entry, memoryview] = {}
+            for found in repo.workers.map(partial(chunks.fetch, repo), by_pack.values()):
+                links |= found
+            for batch in group:
+                yield batch, links
+
+    def _decode(
+        self, request: ChunkRequest, route: Route | None, stored: Mapping[Entry, Buffer], near: Route = ()
+    ) -> Chunk | None:
         if not route or route[-1].size != request.size or not all(entry in stored for entry in route):
             return None
         out = chunks.scratch("plain", request.size) if request.out is None else request.out
-        return Chunk(route, stored, out) if chunks.decode(self.repo, route, stored, out) else None
+        if self.nearby and near:
+            # Neither store is blamed for a failure. The chunk is then read from this one alone.
+            both: dict[Entry, Buffer] = {**chunks.fetch(self.nearby, near), **{link: stored[link] for link in route}}
+            is_sound = all(link in both for link in near) and chunks.decodes(near + route, both, out)
+        else:
+            is_sound = chunks.decode(self.repo, route, stored, out)
+        return Chunk(route, stored, out) if is_sound else None
 
     def _read_one(self, request: ChunkRequest) -> Chunk | None:
         """Tries every copy, and lists the store again if none is left."""

@@ -1,7 +1,8 @@
 """One view of a store: what the last listings showed, and a cache of the objects, which never change."""
 
+import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
@@ -80,6 +81,7 @@ class Repo:
         self._chunk_ids: dict[str, tuple[bytes, ...]] = {}
         self._last_chunk_ids: dict[bytes, bytes] = {}
         self._unsynced: set[str] = set()
+        self._received: Counter[int] = Counter()
         self._alarm_heard = self.findings.last_alarm
 
     def start(self) -> None:
@@ -104,9 +106,16 @@ class Repo:
 
     def get(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
         try:
-            return self.retrying(lambda: self.backend.get(name, offset, size))
+            data = self.retrying(lambda: self.backend.get(name, offset, size))
         except UnreadableError as error:
             raise DamagedError(str(error)) from error
+        self._received[threading.get_ident()] += len(data)
+        return data
+
+    @property
+    def received(self) -> int:
+        """The bytes read so far."""
+        return sum(list(self._received.values()))
 
     def put_empty(self, name: str) -> None:
         """For permanent objects, the only ones that a retry may put under the same name."""

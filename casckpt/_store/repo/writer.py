@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
+from enum import Enum, auto
 from typing import TypeVar
 
 from casckpt._base.errors import CasckptError, DamagedError, TransientError
@@ -13,7 +14,7 @@ from casckpt._format import names
 from casckpt._format.body import seal_body
 from casckpt._format.contents import Contents
 from casckpt._format.names import ManifestName, PackName
-from casckpt._format.pack import MAX_CHUNKS_PER_PACK, PACK_SIZE, Encoded, Entry, build_pack
+from casckpt._format.pack import MAX_CHUNKS_PER_PACK, PACK_SIZE, Encoded, Entry, build_pack, is_link
 from casckpt._format.record import Parent, Record, seal_record
 from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
@@ -31,6 +32,20 @@ class LeaseRevokedError(CasckptError):
     """A collector took the writer for dead, so what it wrote may be incomplete."""
 
 
+class _Lifetime(Enum):
+    """Each has packs of its own, since mixing them would leave packs half dead."""
+
+    ROOT = auto()
+    LINK = auto()
+    ONE_STEP = auto()
+
+
+def _lifetime(chunk: Encoded) -> _Lifetime:
+    if is_link(chunk.delta, len(chunk.data), chunk.size):
+        return _Lifetime.LINK
+    return _Lifetime.ONE_STEP if chunk.delta or chunk.unlikely_base else _Lifetime.ROOT
+
+
 class Writer:
     """Use it through `write`. It may rely only on chunks that `repo.index.held` finds."""
 
@@ -39,9 +54,8 @@ class Writer:
         self.added = 0
         """Bytes put so far."""
         self._serials = serials or itertools.count()
-        # Bases outlive their own step, so mixing them with chunks that do not would leave packs half dead.
-        self._open: dict[bool, list[Encoded]] = {False: [], True: []}
-        self._open_size = {False: 0, True: 0}
+        self._open: dict[_Lifetime, list[Encoded]] = {lifetime: [] for lifetime in _Lifetime}
+        self._open_size = dict.fromkeys(_Lifetime, 0)
         self._uploads: deque[Future[tuple[PackName, list[Entry]]]] = deque()
 
     def run(self, work: Callable[["Writer"], T]) -> T:
@@ -75,17 +89,17 @@ class Writer:
         repo.read_indexes([*strays, *(pack_id for record in repo.read_records(guides) for pack_id in record.packs)])
 
     def add(self, chunk: Encoded) -> None:
-        short_lived = chunk.delta is not None or chunk.unlikely_base
-        self._open[short_lived].append(chunk)
-        self._open_size[short_lived] += len(chunk.data)
-        if self._open_size[short_lived] >= PACK_SIZE or len(self._open[short_lived]) >= MAX_CHUNKS_PER_PACK:
-            self._send(short_lived)
+        lifetime = _lifetime(chunk)
+        self._open[lifetime].append(chunk)
+        self._open_size[lifetime] += len(chunk.data)
+        if self._open_size[lifetime] >= PACK_SIZE or len(self._open[lifetime]) >= MAX_CHUNKS_PER_PACK:
+            self._send(lifetime)
 
     def flush(self) -> None:
         """Returns once every chunk added is durable and in the index."""
-        for short_lived in self._open:
-            if self._open[short_lived]:
-                self._send(short_lived)
+        for lifetime in self._open:
+            if self._open[lifetime]:
+                self._send(lifetime)
         while self._uploads:
             self._await_oldest()
 
@@ -134,10 +148,11 @@ class Writer:
         # Also for each retry: a collector's late delete of the first name must not hit the second put.
         return f"{self.lease.writer}.{next(self._serials)}"
 
-    def _send(self, short_lived: bool) -> None:
-        repo, chunks, size = self.repo, self._open[short_lived], self._open_size[short_lived]
-        self._open[short_lived], self._open_size[short_lived] = [], 0
-        put = repo.backend.put_uncached if short_lived and repo.bypasses_page_cache else repo.backend.put
+    def _send(self, lifetime: _Lifetime) -> None:
+        repo, chunks, size = self.repo, self._open[lifetime], self._open_size[lifetime]
+        self._open[lifetime], self._open_size[lifetime] = [], 0
+        is_read_soon = lifetime is not _Lifetime.ONE_STEP or not repo.bypasses_page_cache
+        put = repo.backend.put if is_read_soon else repo.backend.put_uncached
 
         def attempt() -> tuple[PackName, list[Entry]]:
             name, parts, entries = build_pack(self._new_id(), chunks)

@@ -5,15 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from casckpt import _codec as codec
 from casckpt._backends.base import Backend, Buffer
+from casckpt._base.errors import NotFoundError
 from casckpt._files import scan
-from casckpt._format.contents import Blob, Contents
-from casckpt._format.names import PackName
-from casckpt._format.pack import parse_index
+from casckpt._format.contents import Contents
+from casckpt._format.pack import Encoded, Entry
 from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage
-from casckpt._store.repo.encoding import Bases
+from casckpt._store.repo.bases import Bases, Place
 from casckpt._store.repo.repo import Meter, Progress, Repo
 
 
@@ -26,32 +25,40 @@ class Estimate:
 
 
 class _Scales(Backend):
-    """Weighs what is put. When a delta needs its base, that is encoded again from the file it came from."""
+    """Weighs what is put, and keeps only the names."""
 
     url = "the estimate"
 
     def __init__(self) -> None:
-        self.sources: dict[bytes, tuple[Blob, int, int]] = {}
         self.sizes: list[int] = []
-        self._chunks: dict[str, dict[int, bytes]] = {}
+        self._names: set[str] = set()
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         self.sizes.append(sum(map(len, parts)))
-        pack = PackName.parse(name)
-        entries = parse_index(pack, bytes(parts[-2])) if pack else []
-        self._chunks[name] = {entry.offset: entry.id for entry in entries}
+        self._names.add(name)
 
     def get(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
-        blob, start, length = self.sources[self._chunks[name][offset]]
-        assert blob.read
-        return bytes(codec.encode(blob.read(start, length), blob.dtype))
+        raise NotFoundError(f"{self.url} keeps no bytes")
 
     def list(self, prefix: str) -> list[str]:
-        return [name for name in tuple(self._chunks) if name.startswith(prefix)]
+        return [name for name in tuple(self._names) if name.startswith(prefix)]
 
     def delete(self, names: Sequence[str]) -> None:
-        for name in names:
-            self._chunks.pop(name, None)
+        self._names.difference_update(names)
+
+
+class _BasesInFiles(dict[bytes, Place]):
+    """Reads each base again from the file that it came from."""
+
+    def has(self, base: Entry) -> bool:
+        return base.id in self
+
+    def read(self, base: Entry) -> Buffer | None:
+        place = self[base.id]
+        return place.blob.read and place.blob.read(place.offset, place.size)
+
+    def remember(self, place: Place, stored: Sequence[Encoded]) -> None:
+        self[stored[-1].id] = place
 
 
 def estimate(
@@ -63,13 +70,10 @@ def estimate(
     exclude = exclude if isinstance(exclude, str) else tuple(exclude)
     scales, estimates = _Scales(), []
     repo = Repo(scales, threads, meter=Meter(progress))
-    lineage, bases = Lineage(History("main"), None), Bases(keeps_everything=True)
+    lineage, bases = Lineage(History("main"), None), Bases(keeps_everything=True, source=_BasesInFiles())
     for number, path in enumerate(paths):
         scanned, before = scan(path, exclude=exclude), sum(scales.sizes)
         draft = Draft(number, Contents(files=scanned.files), files=scanned)
         bases.follow(contents := lineage.commit(repo, draft, partial(draft.store, bases)))
-        for blob in contents.blobs():
-            for chunk, offset, size in blob.chunks():
-                scales.sources.setdefault(chunk, (blob, offset, size))
         estimates.append(Estimate(os.fspath(path), contents.plain_size, sum(scales.sizes) - before))
     return estimates

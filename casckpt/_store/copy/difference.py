@@ -1,0 +1,118 @@
+"""What has to cross the wire for a chunk, given what the other store holds."""
+
+from collections.abc import Sequence
+
+from casckpt._base.errors import DamagedError
+from casckpt._format.contents import ID_SIZE, Buffer
+from casckpt._format.dtypes import ITEM_SIZES
+from casckpt._format.pack import MAX_CHAIN_DEPTH, Encoded, Entry
+from casckpt._store.repo import chunks
+from casckpt._store.repo.bases import Bases, Place
+from casckpt._store.repo.deltas import Encoder
+from casckpt._store.repo.index import Route
+from casckpt._store.repo.reader import Chunk, Reader
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.transfer import as_stored, lacking, transfer
+from casckpt._store.repo.writer import Writer
+
+
+def send(reader: Reader, writer: Writer, wanted: dict[bytes, Place], bases: Bases, *, pulling: bool) -> list[bytes]:
+    """Copies the chunks that the writer's store lacks, and returns those that could not be read."""
+    source, target = reader.repo, writer.repo
+    missing = lacking(writer, wanted)
+    reader.locate_chunks({chunk: place.size for chunk, place in missing.items()})
+    if source.backend.cheap_reads:
+        source.read_indexes()
+    if pulling and target.backend.cheap_reads:
+        reader.nearby = target
+    encoder = Encoder(target, bases, wanted.values())
+    routes = (source.index.route(chunk) or () for chunk in missing if pulling)
+    fetched = sum(link.length for route in routes for link in target.index.split(route)[1])
+    # Links that have crossed the wire are worth keeping, as the next pull or push will build on the same ones.
+    keeps_links = pulling and fetched <= sum(place.plain_size for place in missing.values())
+
+    def plan(chunk: Chunk) -> list[Encoded]:
+        entry, place = chunk.route[-1], missing[chunk.route[-1].id]
+        held, links = _split(target, chunk.route)
+        previous = encoder.previous(place)
+        if not entry.delta:
+            # A new root goes as it is, unless the other store's chain can go on without it.
+            is_open = previous and not pulling and encoder.can_read(previous[0])
+            delta = encoder.delta(place, entry.id, chunk.plain) if is_open else None
+            parts = [delta or as_stored(chunk, entry)]
+        elif (
+            (held or not links[0].delta)
+            and encoder.allows(place, held + links)
+            and (keeps_links or (len(links) == 1 and (held == previous or len(held) == 1)))
+        ):
+            parts = [as_stored(chunk, link) for link in links]
+        else:
+            return [encoder.encode(place, entry.id, chunk.plain, held)]
+        encoder.remember(place, chunk.plain, parts)
+        return parts
+
+    return transfer(reader, writer, missing, plan)
+
+
+def _split(target: Repo, route: Route) -> tuple[Route, Route]:
+    """Like `Index.split`, but a base counts only if the target can rely on it."""
+    while True:
+        held, _ = target.index.split(route)
+        if not held or chunks.can_rely_on(target, held[-1].id):
+            return target.index.split(route)
+        if target.index.held(held[-1].id):  # It could not be read, and yet is not known to be damaged.
+            return (), route
+
+
+class BasesAtHome:
+    """The bases that a store in the cloud holds, as far as this machine has them too. Fetching one would cost more
+    than the delta saves.
+
+    They come from the local store, or from up to `room` bytes in memory of what was last sent.
+    """
+
+    def __init__(self, local: Repo, room: int = 0) -> None:
+        self._local, self._room, self._used = local, room, 0
+        self._sent: dict[bytes, Encoded] = {}
+
+    def has(self, base: Entry) -> bool:
+        return bool(self._chain(base.id) or self._local_route(base))
+
+    def read(self, base: Entry) -> Buffer | None:
+        from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
+
+        if route := self._local_route(base):  # noqa: SIM102
+            if (plain := chunks.read_back(self._local, route, "previous")) is not None:
+                return plain
+        out, chain = chunks.scratch("previous", base.size), self._chain(base.id)
+        try:
+            for link in chain:
+                codec.decode(link.data, out, out)
+        except DamagedError:
+            return None
+        return out if chain and chunks.chunk_id(out) == base.id else None
+
+    def remember(self, place: Place, stored: Sequence[Encoded]) -> None:
+        # Wider floats change too much for a delta to fit beside its root.
+        for part in stored if ITEM_SIZES[place.blob.dtype] <= 2 else ():
+            if not part.unlikely_base and self._used + len(part.data) <= self._room:
+                self._used += len(part.data)
+                self._sent[part.id] = part._replace(data=bytes(part.data))
+
+    def keep_only(self, bases: Bases) -> None:
+        """Forgets all but the chains of the step that was sent last."""
+        wanted = (ids[at : at + ID_SIZE] for ids in bases.previous.values() for at in range(0, len(ids), ID_SIZE))
+        self._sent = {link.id: link for chunk in (wanted if self._sent else ()) for link in self._chain(chunk)}
+        self._used = sum(len(link.data) for link in self._sent.values())
+
+    def _local_route(self, base: Entry) -> Route | None:
+        return self._local.index.route(base.id) if self._local.backend.cheap_reads else None
+
+    def _chain(self, chunk: bytes) -> list[Encoded]:
+        chain: list[Encoded] = []
+        while len(chain) <= MAX_CHAIN_DEPTH and (link := self._sent.get(chunk)):
+            chain.insert(0, link)
+            if not link.delta:
+                return chain
+            chunk = link.delta.base
+        return []

@@ -1,0 +1,87 @@
+"""Which chunk of the step before stood where each new chunk stands, and so may serve as its base."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Buffer, Contents
+from casckpt._format.dtypes import ITEM_SIZES
+from casckpt._format.pack import Encoded, Entry
+from casckpt._format.precision import compact_blobs
+
+# The same blob from one step to the next: its name, its type, and which of that name it is.
+Slot = tuple[str, str, int]
+
+
+class Place(NamedTuple):
+    """Where a chunk stands in its step."""
+
+    blob: Blob
+    slot: Slot | None
+    """None for a compact moment. Those are rounded at random, so that a delta would save too little."""
+    offset: int
+    size: int
+    plain_size: int
+    """Before any rounding."""
+
+    def id_in(self, joined_ids: bytes) -> bytes:
+        at = self.offset // CHUNK_SIZE * ID_SIZE
+        return joined_ids[at : at + ID_SIZE]
+
+
+class BaseSource(Protocol):
+    """Gives the plain bytes of a base, where the store itself is too far away to be asked."""
+
+    def has(self, base: Entry) -> bool: ...
+
+    def read(self, base: Entry) -> Buffer | None: ...
+
+    def remember(self, place: Place, stored: Sequence[Encoded]) -> None:
+        """Hears of all that is stored."""
+
+
+@dataclass
+class Bases:
+    """What one save or push hands to the next, so that it can store differences."""
+
+    keeps_everything: bool
+    source: BaseSource | None = None
+    previous: dict[Slot, bytes] = field(default_factory=dict)
+    """The chunk ids of the step before."""
+    samples: dict[tuple[Slot | None, int], dict[bytes, bytes]] = field(default_factory=dict)
+    """A little of each likely base, by its id, to tell without reading it back that a delta would be too large."""
+
+    def follow(self, contents: Contents) -> None:
+        self.previous = {slot: blob.stored for slot, blob in _slots(contents) if slot and blob.stored}
+
+    def previous_id(self, place: Place) -> bytes:
+        return place.id_in(self.previous.get(place.slot, b"")) if place.slot else b""
+
+
+def _slots(contents: Contents) -> Iterator[tuple[Slot | None, Blob]]:
+    counts: Counter[tuple[str, str]] = Counter()
+    compact = compact_blobs(contents)
+    for blob in contents.blobs():
+        if blob.size > INLINE_SIZE:
+            counts[blob.name, blob.dtype] += 1
+            yield None if blob in compact else (blob.name, blob.dtype, counts[blob.name, blob.dtype]), blob
+
+
+def places(contents: Contents) -> list[Place]:
+    widenings = {
+        piece.blob: ITEM_SIZES[tensor.dtype] // ITEM_SIZES[piece.blob.dtype]
+        for tensor in contents.tensors()
+        for piece in tensor.pieces
+        if piece.blob.dtype != tensor.dtype
+    }
+    return [
+        Place(blob, slot, offset, size := min(CHUNK_SIZE, blob.size - offset), size * widenings.get(blob, 1))
+        for slot, blob in _slots(contents)
+        for offset in range(0, blob.size, CHUNK_SIZE)
+    ]
+
+
+def stored_places(contents: Contents) -> dict[bytes, Place]:
+    """By chunk id, for the blobs that have been stored."""
+    return {place.id_in(place.blob.stored): place for place in places(contents) if place.blob.stored}

@@ -1,0 +1,146 @@
+"""The choice, for each new chunk, between three ways to store it.
+
+1. A sparse delta on the chunk before it, which makes that one's chain a link longer.
+2. A delta on the root of that chain, which starts the chain over.
+3. Standalone, which makes it a new root.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from casckpt._format.contents import ID_SIZE, Buffer
+from casckpt._format.pack import MAX_CHAIN_DEPTH, Delta, Encoded, Entry, is_link
+from casckpt._store.repo import chunks
+from casckpt._store.repo.bases import Bases, Place
+from casckpt._store.repo.index import Route
+from casckpt._store.repo.repo import Repo
+
+# Below this, a delta's base id and its second read outweigh what it could save.
+_SMALLEST_DELTA = 1024
+_SMALLEST_SAMPLED, _SAMPLE_SLICES, _SAMPLE_SLICE = 128 << 10, 16, 128
+# A delta of a small sample predicts the whole chunk's. It is rough, so only a clearly bad result skips the attempt.
+_SAMPLE_OVERHEAD, _SAMPLE_DOUBT = 96, 1.3
+_MOST_LINK_BYTES = 0.75
+"""Of a chunk's size, for all the deltas of one chain. It bounds the time that a load takes."""
+_MOST_RESTART_BYTES = 0.45
+"""Of a chain's budget. A larger first delta leaves room for too few links, and a new root is cheaper."""
+
+
+class Encoder:
+    """For one step, under one lease. Any thread may encode."""
+
+    def __init__(self, repo: Repo, bases: Bases, places: Iterable[Place]) -> None:
+        self._repo, self._bases = repo, bases
+        # Reading a base back from the store itself, where that is cheap, also shows that the new delta will decode.
+        self._source = None if repo.backend.cheap_reads else bases.source
+        self._previous = {
+            place: route
+            for place in (places if bases.previous else ())
+            if place.size >= _SMALLEST_DELTA
+            and (route := repo.index.held(bases.previous_id(place)))
+            and route[0].size == place.size
+        }
+        self._must_restart = not bases.keeps_everything and self._would_outgrow_plain()
+        self._hopeless: set[Place] = set()
+        """Where the values change too fast for any delta."""
+
+    def _would_outgrow_plain(self) -> bool:
+        """Where earlier steps may go, one step with its chains must not outgrow a plain file.
+
+        All its chains start over together, so that each pack of links dies as a whole and is never rewritten.
+        """
+        routes = self._previous.values()
+        packs = {link.pack for route in routes for link in route[1:]}
+        size = sum(route[0].length for route in routes) + sum(pack.index_offset for pack in packs)
+        growth = sum(route[-1].length for route in routes if route[1:])
+        return size + growth * 9 / 8 > sum(place.plain_size for place in self._previous) * 63 / 64
+
+    def previous(self, place: Place) -> Route:
+        return self._previous.get(place, ())
+
+    def can_read(self, base: Entry) -> bool:
+        return not self._source or self._source.has(base)
+
+    def allows(self, place: Place, route: Route) -> bool:
+        """Whether a chunk may be stored as the end of this chain."""
+        if len(route) <= 2:
+            return self._bases.keeps_everything or sum(link.length for link in route) <= place.plain_size + 1
+        return self._room_for_link(place, route[:-1]) >= route[-1].length
+
+    def encode(self, place: Place, chunk_id: bytes, plain: Buffer, other_base: Route = ()) -> Encoded:
+        """`other_base` is tried where the chunk before cannot be read."""
+        from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
+
+        if not (encoded := self.delta(place, chunk_id, plain, other_base)):
+            unlikely_base = place in self._hopeless or not place.slot
+            encoded = Encoded(chunk_id, place.size, codec.encode(plain, place.blob.dtype), None, unlikely_base)
+        self.remember(place, plain, [encoded])
+        return encoded
+
+    def delta(self, place: Place, chunk_id: bytes, plain: Buffer, other_base: Route = ()) -> Encoded | None:
+        """None if no delta pays."""
+        from casckpt import _codec as codec
+
+        route, dtype = self.previous(place), place.blob.dtype
+        if other_base and not (route and self.can_read(route[-1])):
+            route = other_base
+        if not route or not codec.has_delta(dtype) or any(link.id == chunk_id for link in route):
+            return None
+        root, last = route[0], route[-1]
+        line = last.delta or Delta(root.id, 1, root.length)
+        sample, samples = _sample(plain), self._bases.samples.get((place.slot, place.offset), {})
+
+        def looks_sparse(base: Entry) -> bool:
+            return base.id not in samples or codec.is_sparse(sample, samples[base.id], dtype)
+
+        def on(base: Entry, data: Buffer | None, most: float) -> Encoded | None:
+            if data is None or len(data) + ID_SIZE > most:
+                return None
+            return Encoded(chunk_id, place.size, data, Delta(base.id, line.saves + 1, line.spent + len(data)))
+
+        room = self._room_for_link(place, route) if is_link(last.delta, last.length, last.size) else 0
+        if room > 0 and looks_sparse(last) and (before := self._read(route)) is not None:  # noqa: SIM102
+            if link := on(last, codec.encode_sparse(plain, before, dtype), room):
+                return link
+        most = self._most_on_root(place, route, line)
+        if root.id in samples:
+            likely = len(codec.encode_delta(sample, samples[root.id], dtype)) - _SAMPLE_OVERHEAD
+            if likely / len(sample) > _SAMPLE_DOUBT * most / place.size:
+                self._hopeless.add(place)
+                return None
+        if most <= ID_SIZE or (before := self._read(route[:1])) is None:
+            return None
+        sparse = codec.encode_sparse(plain, before, dtype) if looks_sparse(root) else None
+        return on(root, sparse, most) or on(root, codec.encode_delta(plain, before, dtype), most)
+
+    def remember(self, place: Place, plain: Buffer, stored: Sequence[Encoded]) -> None:
+        """Notes what the next step needs to know of a chunk, which is the last of `stored`."""
+        if place.slot and (sample := _sample(plain)):
+            key, root = (place.slot, place.offset), self.previous(place)[:1] if stored[-1].delta else ()
+            before = self._bases.samples.get(key, {})
+            self._bases.samples[key] = {e.id: before[e.id] for e in root if e.id in before} | {stored[-1].id: sample}
+        if self._source:
+            self._source.remember(place, stored)
+
+    def _room_for_link(self, place: Place, route: Route) -> float:
+        if self._must_restart or len(route) > MAX_CHAIN_DEPTH:
+            return 0
+        return place.size * _MOST_LINK_BYTES - sum(link.length for link in route[1:])
+
+    def _most_on_root(self, place: Place, route: Route, line: Delta) -> float:
+        root = route[0]
+        # Where the root's own step may go, root and delta together must not outgrow a plain file.
+        budget = root.length if self._bases.keeps_everything else min(root.length, place.plain_size - root.length)
+        # Once a delta costs more than the average save since its root, a new root is cheaper in the long run. But the
+        # run may end before that pays back, so deltas go on until they cost an eighth more.
+        average = line.spent / line.saves * 9 / 8
+        return min(budget, max(average, budget * _MOST_RESTART_BYTES if len(route) > 2 else 0))
+
+    def _read(self, route: Route) -> Buffer | None:
+        return self._source.read(route[-1]) if self._source else chunks.read_back(self._repo, route, "previous")
+
+
+def _sample(plain: Buffer) -> bytes:
+    """Slices from all over a large chunk, each of whole elements."""
+    stride = len(plain) // _SAMPLE_SLICES // 8 * 8
+    starts = range(0, stride * _SAMPLE_SLICES, stride) if len(plain) >= _SMALLEST_SAMPLED else ()
+    return b"".join(plain[start : start + _SAMPLE_SLICE] for start in starts)
