@@ -21,8 +21,8 @@ class Manifest(NamedTuple):
     body: dict[str, Any]
 
 
-def unframe(data, letter):
-    assert data[:8] == b"CASCKPT" + letter and blake3(data[:-32]).digest() == data[-32:]
+def unframe(data, letters):
+    assert data[:7] == b"CASCKPT" and data[7] in letters and blake3(data[:-32]).digest() == data[-32:]
     stream = zstandard.ZstdDecompressor().decompressobj()
     packed = stream.decompress(data[8:-32])
     assert not any(stream.unused_data)
@@ -37,12 +37,12 @@ def read_manifest(path):
     assert len(data) == int(size) and named == [record[key] for key in ("sequence", "step", "author", "variant", "id")]
     marks = sorted((tag, *mark) for tag, mark in record["tags"].items())
     assert tags == (hashlib.sha256(ascii(marks).encode()).hexdigest()[:8] if marks else "0")
-    return Manifest(record, unframe(data[int(record_size) :], b"m"))
+    return Manifest(record, unframe(data[int(record_size) :], b"Mm"))
 
 
 class SecondReader:
     def __init__(self, folder):
-        assert [path.name for path in folder.glob("format/*")] == ["casckpt-1"]
+        assert max(path.name for path in folder.glob("format/*")) in ("casckpt-1", "casckpt-2")
         self.folder, self.chunks = folder, {}
         self.codes, self.kinds = set(), set()
         for path in folder.glob("packs/*/*.bin"):

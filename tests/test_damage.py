@@ -256,7 +256,7 @@ def test_a_run_that_lost_every_manifest_does_not_pass_for_empty(path, remote):
 
 
 @pytest.mark.parametrize("how", ["flip", "truncate", "empty", "delete"])
-@pytest.mark.parametrize("pattern", ["steps/main/header", "format/casckpt-1", "remotes/*.note"])
+@pytest.mark.parametrize("pattern", ["steps/main/header", "format/casckpt-2", "remotes/*.note"])
 def test_no_step_depends_on_a_header_the_format_object_or_a_note(path, remote, pattern, how):
     Store(path).push(remote)
     (file,) = path.glob(pattern)

@@ -38,7 +38,12 @@ def test_random_interleavings_lose_and_leak_nothing():
             raise error
         counts.update(scene.oracle.counts)
     hard_parts = ("crashes", "lapses", "faults: lands late", "deltas stored", "links stored", "deltas made standalone")
-    for what in (*hard_parts, "packs deleted", "torn commits of writers that were given up", "told that a step was removed"):
+    for what in (
+        *hard_parts,
+        "packs deleted",
+        "torn commits of writers that were given up",
+        "told that a step was removed",
+    ):
         assert counts[what], what
 
 

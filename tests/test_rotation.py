@@ -3,7 +3,6 @@
 import itertools
 import math
 import random
-
 from pathlib import Path
 
 import pytest

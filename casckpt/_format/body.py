@@ -27,7 +27,8 @@ from casckpt._format.contents import (
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES
 from casckpt._format.frame import Frame, natural, require, typed
 
-BODY = Frame("manifest", b"CASCKPTm", 256 << 20)
+# Format 1's collector frees nothing while there is a body that it cannot read. It would take chains for garbage.
+BODY = Frame("manifest", b"CASCKPTM", 256 << 20, older_magic=b"CASCKPTm")
 
 _LIST, _TUPLE, _SET, _FROZENSET, _DICT, _BIG_INT, _COMPLEX, _TENSOR, _TYPED, _RANKS = range(10)
 _COLLECTIONS: tuple[Callable[[list[Tree]], Tree], ...] = (list, tuple, set, frozenset)

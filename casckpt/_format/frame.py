@@ -1,7 +1,8 @@
 """The envelope of all metadata: a magic number, msgpack under zstd, and a hash."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import msgpack
@@ -20,14 +21,13 @@ MAX_EXPANSION = 32
 
 
 class Frame:
-    """One kind of frame. `limit` bounds it both as stored and as decoded."""
+    """One kind of frame. `limit` bounds it both as stored and as decoded. `older_magic` is read, and not written."""
 
-    def __init__(self, what: str, magic: bytes, limit: int) -> None:
-        self.what, self.magic, self.limit = what, magic, limit
+    def __init__(self, what: str, magic: bytes, limit: int, older_magic: bytes | None = None) -> None:
+        self.what, self.magic, self.limit, self._older_magic = what, magic, limit, older_magic
 
     def seal(self, value: object, convert: Callable[..., object] | None = None) -> bytes:
-        """`convert` is given each part of `value` that msgpack does not know, and returns what stands for it."""
-        packed = msgpack.packb(value, default=convert, unicode_errors="surrogatepass")
+        packed = pack(value, convert)
         head = self.magic + zstandard.compress(packed, 3).ljust(len(packed) // MAX_EXPANSION, b"\0")
         if max(len(packed), len(head) + _HASH_SIZE) > self.limit:
             raise UsageError(
@@ -44,16 +44,31 @@ class Frame:
         """`parse` may fail on a wrong shape with any of the usual built-in errors."""
         self.check_size(len(data))
         head = memoryview(data)[:-_HASH_SIZE]
-        if head[:_MAGIC_SIZE] != self.magic or blake3(head).digest() != data[-_HASH_SIZE:]:
+        if head[:_MAGIC_SIZE] not in (self.magic, self._older_magic) or blake3(head).digest() != data[-_HASH_SIZE:]:
             raise DamagedError(f"its {self.what} fails its hash")
-        try:
+        with self._parsing():
             compressed = head[_MAGIC_SIZE:]
             limit = min(self.limit, MAX_EXPANSION * len(data))
             require(0 < zstandard.frame_content_size(compressed) <= limit, "its decoded size is past the limit")
             return parse(unpack(zstandard.decompress(compressed)))
+
+    def open_packed(self, packed: bytes, parse: Callable[[object], T]) -> T:
+        """For what `pack` made of this frame's value."""
+        with self._parsing():
+            return parse(unpack(packed))
+
+    @contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
         except (zstandard.ZstdError, msgpack.UnpackException, ValueError, TypeError, LookupError) as error:
             reason = str(error)[:200] or "it is nested too deeply"
             raise DamagedError(f"its {self.what} is malformed: {reason}") from None
+
+
+def pack(value: object, convert: Callable[..., object] | None = None) -> bytes:
+    """`convert` is given each part of `value` that msgpack does not know, and returns what stands for it."""
+    return msgpack.packb(value, default=convert, unicode_errors="surrogatepass")
 
 
 def unpack(packed: bytes) -> object:

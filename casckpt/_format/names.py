@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from casckpt._base.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMAT_NAME = f"format/casckpt-{FORMAT_VERSION}"
 PACKS_PER_TOMBSTONE = 6
 MAX_RUN_NAME_BYTES = 80
+WRITER_SIZE = 20
 
-_WRITER = r"[0-9a-f]{20}"
+_WRITER = rf"[0-9a-f]{{{WRITER_SIZE}}}"
 _OBJECT_ID = rf"{_WRITER}\.[0-9]{{1,9}}"
 _INT = r"(0|[1-9][0-9]{0,18})"
 _RUN = r"((?:[a-z0-9_-]|=[0-9a-f]{2})+)"
@@ -28,6 +29,7 @@ _HEADER = re.compile(rf"steps/{_RUN}/header")
 _LEASE = re.compile(rf"writers/({_WRITER})-([0-9a-f]{{12}})-([1-9][0-9]{{0,8}})")
 _HEARTBEAT = re.compile(rf"writers/({_WRITER})-beat-{_INT}")
 _TOMBSTONE = re.compile(rf"doomed/[0-9a-f]{{12}}((?:-{_OBJECT_ID})+)")
+_SUMMARY = re.compile(rf"summary/{_WRITER}\.bin")
 _TEMPORARY = re.compile(rf"(?:packs|steps)/.*[/-]({_WRITER})\.[0-9]+-[0-9]+-[0-9]+\.bin\.tmp")
 
 
@@ -70,6 +72,14 @@ def header_name(run: str) -> str:
 def run_of_header(name: str) -> str | None:
     match = _HEADER.fullmatch(name)
     return _unescaped_run(match[1]) if match else None
+
+
+def summary_name(object_id: str) -> str:
+    return f"summary/{object_id}.bin"
+
+
+def is_summary(name: str) -> bool:
+    return _SUMMARY.fullmatch(name) is not None
 
 
 def new_writer_id(now: float) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from casckpt._base.errors import DamagedError
-from casckpt._format.frame import Frame, natural, require, typed
+from casckpt._format.frame import Frame, natural, pack, require, typed
 from casckpt._format.names import ManifestName, short_hash
 
 RECORD = Frame("record", b"CASCKPTr", 16 << 20)
@@ -74,12 +74,25 @@ def seal_record(record: Record, object_id: str) -> bytes:
             f"a step of run {record.run!r} has an impossible sequence number or tag version, which none can follow; "
             "remove that step, or use another run"
         )
+    return RECORD.seal(_as_map(record, object_id))
+
+
+def pack_record(record: Record, object_id: str) -> bytes:
+    """Without a frame, for a summary."""
+    return pack(_as_map(record, object_id))
+
+
+def _as_map(record: Record, object_id: str) -> dict[str, object]:
     # The id makes the content unique, which matters where files are purged by their hash.
-    return RECORD.seal({"id": object_id} | {item.name: getattr(record, item.name) for item in fields(record)})
+    return {"id": object_id} | {item.name: getattr(record, item.name) for item in fields(record)}
 
 
 def parse_record(name: ManifestName, data: bytes) -> Record:
     return RECORD.open(data, lambda value: _record(name, typed(value, dict)))
+
+
+def unpack_record(name: ManifestName, packed: bytes) -> Record:
+    return RECORD.open_packed(packed, lambda value: _record(name, typed(value, dict)))
 
 
 def _record(name: ManifestName, value: dict[str, Any]) -> Record:

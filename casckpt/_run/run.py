@@ -384,7 +384,8 @@ def _open_own_store(repo: Repo, writes: bool) -> None:
     try:
         if writes:
             repo.retrying(repo.backend.check_writable)
-            repo.ensure_format()
+            if not repo.format:  # An older store keeps its version until a step is saved to it.
+                repo.ensure_format()
     except AccessError as error:
         warn(f"steps can be loaded from this store, but not saved to it; to go on from it, make it a remote: {error}")
     except NoSpaceError:

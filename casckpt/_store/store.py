@@ -16,7 +16,7 @@ from casckpt._format.precision import parse_compact
 from casckpt._format.selection import Patterns, Selection
 from casckpt._store.copy.notes import note_holdings
 from casckpt._store.copy.repair import find_damage, repair
-from casckpt._store.copy.sync import copy_checkpoints
+from casckpt._store.copy.sync import copy_checkpoints, survey_target
 from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
 from casckpt._store.gc.prune import prune, surplus
 from casckpt._store.gc.reencoding import SPARE_ROOM
@@ -30,6 +30,7 @@ from casckpt._store.history.tags import add_tag, drop_spare_copies, remove_tag
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Meter, Progress, Repo
+from casckpt._store.repo.summary import extend_summary
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
 from casckpt._store.results import Collected, Copied, Damage, Verified
 
@@ -338,10 +339,12 @@ class Store:
         def work() -> Copied:
             steps: list[StepInfo] = []
             sent = 0
-            repo.refresh(packs=False)
+            survey_target(repo, selected.values())
             for history, checkpoints in selected.items():
                 copied, added = copy_checkpoints(checkpoints, repo, pulling=pulling)
                 steps, sent = steps + describe(history, copied, source), sent + added
+            if steps:
+                extend_summary(repo, at_once=len(steps) > 1)
             return Copied(tuple(steps), sent)
 
         try:

@@ -1,15 +1,22 @@
 """Copies checkpoints from one store to another, sending only the chunks that the target lacks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from heapq import nlargest
+from operator import attrgetter
 
+from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format import names
+from casckpt._format.names import ManifestName
 from casckpt._format.precision import rounded, rules_in_effect
 from casckpt._format.selection import Selection
 from casckpt._store.copy.difference import BasesAtHome, send
-from casckpt._store.history.checkpoints import Checkpoint, History, merged_marks
+from casckpt._store.history.checkpoints import Checkpoint, Copy, History, merged_marks
 from casckpt._store.history.commit import last_contents
 from casckpt._store.history.tags import drop_superseded, retag
+from casckpt._store.repo import summary
 from casckpt._store.repo.bases import Bases, stored_places
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.reader import Reader
@@ -36,6 +43,24 @@ class Reduction:
 AS_SAVED = Reduction()
 
 
+def survey_target(target: Repo, copies: Iterable[Sequence[Checkpoint]]) -> None:
+    """Before several calls of `copy_checkpoints`: lists the target, and reads at once what each would read in turn."""
+
+    def read_manifest(name: ManifestName) -> None:
+        with suppress(DamagedError, NotFoundError):
+            target.chunk_ids(name)
+
+    target.refresh(packs=False)
+    recent = {(c.run, *c.id) for checkpoints in copies for c in checkpoints[-STEPS_RECHECKED:]}
+    if there := [name for name in target.manifests.values() if (name.run, name.sequence, name.author) in recent]:
+        target.refresh(manifests=False)
+        newest = nlargest(STEPS_RECHECKED, there, key=attrgetter("id"))
+        for _ in target.workers.map(read_manifest, newest):
+            pass
+        summary.read_records(target, there)
+        target.read_indexes(pack for record in summary.read_records(target, newest) for pack in record.packs)
+
+
 def copy_checkpoints(
     checkpoints: Sequence[Checkpoint],
     target: Repo,
@@ -52,13 +77,20 @@ def copy_checkpoints(
     if not checkpoints:
         return [], 0
     there = {checkpoint.id: checkpoint for checkpoint in History(checkpoints[0].run).updated(target).checkpoints}
-    if any(checkpoint.id in there for checkpoint in checkpoints):
+    if any(checkpoint.id in there for checkpoint in checkpoints) and not target.has_current_packs:
         target.refresh(manifests=False)
     owed: dict[Checkpoint, Checkpoint | None] = {}
+    newest = set(nlargest(STEPS_RECHECKED, (name.id for name in target.manifests.values()))) if there else set()
+
+    def is_whole(is_recent: bool, copy: Copy) -> bool:
+        """In the cloud each look at a step costs requests, so only the store's newest are really read."""
+        if target.backend.cheap_reads or copy.name.id in newest:
+            return copy.is_held()
+        return not is_recent or _has_its_packs(copy) or copy.is_held()
+
     for number, checkpoint in enumerate(checkpoints):
-        # In the cloud each look at a step costs requests, so the older steps of a long history are taken on trust.
-        is_trusted = not target.backend.cheap_reads and number < len(checkpoints) - STEPS_RECHECKED
-        present = _serving(checkpoint, there.get(checkpoint.id), reduction, is_trusted)
+        check = partial(is_whole, number >= len(checkpoints) - STEPS_RECHECKED)
+        present = _serving(checkpoint, there.get(checkpoint.id), reduction, check)
         if not present or _adds_tags(checkpoint, present):
             owed[checkpoint] = present
     source = checkpoints[0].copies[0].repo
@@ -85,13 +117,20 @@ def copy_checkpoints(
     return list(owed), source.received - received if pulling else added
 
 
-def _serving(source: Checkpoint, there: Checkpoint | None, reduction: Reduction, is_trusted: bool) -> Checkpoint | None:
+def _has_its_packs(copy: Copy) -> bool:
+    index, record = copy.repo.index, copy.record
+    return record is not None and all(pack in index.packs and pack not in index.tombstoned for pack in record.packs)
+
+
+def _serving(
+    source: Checkpoint, there: Checkpoint | None, reduction: Reduction, is_whole: Callable[[Copy], bool]
+) -> Checkpoint | None:
     """The target's copies that make sending this step needless. A writer whose lease was revoked may have torn one."""
     variant = source.copies[0].name.variant
     # A reduced copy adds nothing beside a whole one, or beside its own source, other than its tags.
     for wanted in dict.fromkeys([reduction.variant(variant), *(() if reduction.only else ("w", variant))]):
         copies = [copy for copy in there.copies if copy.name.variant == wanted] if there else []
-        if copies and (is_trusted or any(copy.is_held() for copy in copies)):
+        if any(map(is_whole, copies)):
             return Checkpoint(copies)
     return None
 

@@ -13,6 +13,7 @@ from casckpt._format.pack import is_link
 from casckpt._store.gc import safety
 from casckpt._store.gc.liveness import Liveness
 from casckpt._store.gc.reencoding import SPARE_ROOM, costly_deltas, reencode
+from casckpt._store.repo import summary
 from casckpt._store.repo.leases import left_behind, live_writers
 from casckpt._store.repo.reader import Reader, batched
 from casckpt._store.repo.repo import Repo
@@ -24,6 +25,7 @@ ROUTINE_WASTE = 0.2
 THOROUGH_WASTE = 0.02
 
 _LINKS_WORTH_MOVING = 0.1
+_WAITING_SHARE = 0.02
 _MOST_ROUNDS = 64
 
 
@@ -32,8 +34,8 @@ class Collector:
         self.repo, self.liveness = repo, Liveness(repo)
         self.expects_garbage = False
         """Set it after anything that may have left some. A collection that ends clears it."""
-        self.holds_removed_steps = False
-        """Whether steps have been removed since then."""
+        self.removed_steps = 0
+        """How many have been removed since then."""
         self._writers: set[str] = set()
         self._older_packs: Collection[str] = ()
         """The packs that were known before the writers were last listed."""
@@ -52,10 +54,31 @@ class Collector:
 
     def survey(self, is_full: bool = False) -> None:
         """Lists the writers, and then the store. A writer that ended before has committed, so its packs are live."""
+        repo, manifests = self.repo, self.repo.manifests
+        # After a write that met nobody, its own listings do, unless another's step has come or gone.
+        if repo.wrote_alone and not repo.tombstones and not is_full:
+            left_behind(repo, is_full)
+            repo.refresh(packs=False)
+            if repo.manifests is manifests:
+                self._writers, self._older_packs = set(), set(repo.index.packs)
+                return
         self._list_writers()
-        if stale := left_behind(self.repo, is_full):
+        if stale := left_behind(repo, is_full):
             self._list_writers(revoke=stale)
-        self.look()
+        repo.refresh()
+
+    def can_wait(self, cap: int | None) -> bool:
+        """Whether there is too little garbage to be worth going through a long history. It is only an estimate."""
+        repo = self.repo
+        if not summary.has_long_history(repo) or repo.tombstones or repo.temporary_files:
+            return False
+        known, size = summary.summary_of(repo), self.size()
+        strays = [repo.index.packs[pack_id] for pack_id in summary.stray_packs(repo) if pack_id not in known.lone_packs]
+        gone = list(filter(None, map(ManifestName.parse, known.records.keys() - repo.manifests.keys())))
+        records = filter(None, (summary.summarized_record(known, name) for name in gone))
+        garbage = max(sum(pack.size for pack in strays), sum(record.added_size for record in records))
+        is_little = max(len(gone), self.removed_steps) < _WAITING_SHARE * len(repo.manifests)
+        return bool(known.records) and is_little and garbage < _WAITING_SHARE * size and size <= (cap or size)
 
     def _list_writers(self, revoke: Collection[str] = ()) -> None:
         older_packs = set(self.repo.index.packs)
@@ -81,6 +104,7 @@ class Collector:
             if any(pack.id not in self._older_packs for pack in picked):
                 # Their writer may have begun after the writers were listed, and be about to commit.
                 self.survey()
+                self.liveness.update()
                 picked = [pack for pack in self.pick(self._writers, waste, cap) if pack.id in self._older_packs]
             self.require_readable_manifests()
             if picked:
@@ -89,7 +113,9 @@ class Collector:
                     break
             elif not reencode(self.repo, self.liveness, self._costly_deltas()):
                 break
-        self.expects_garbage = self.holds_removed_steps = False
+        if not self.repo.tombstones:
+            summary.renew_summary(self.repo, is_thorough=waste < ROUTINE_WASTE)
+        self.expects_garbage, self.removed_steps = False, 0
 
     def would_free(self, going: Collection[ManifestName]) -> int:
         """What removing these manifests would free in the first round. Re-encoding may free more."""
@@ -139,7 +165,8 @@ class Collector:
         """The bytes in manifests, and in the packs that are not tombstoned."""
         index = self.repo.index
         tombstoned = sum(index.packs[pack_id].size for pack_id in index.tombstoned)
-        return sum(pack.size for pack in index.packs.values()) - tombstoned + self.liveness.manifest_size
+        manifests = sum(name.size for name in self.repo.manifests.values())
+        return sum(pack.size for pack in index.packs.values()) - tombstoned + manifests
 
     def _costly_deltas(self) -> set[bytes]:
         return costly_deltas(self.repo, self.liveness) if self.size() > self.liveness.plain_size else set()

@@ -17,7 +17,6 @@ from casckpt._store.repo.repo import Repo
 class _Counted(NamedTuple):
     chunks: tuple[bytes, ...]
     plain_size: int
-    size: int
 
 
 class Liveness:
@@ -35,8 +34,8 @@ class Liveness:
         self.unheld: set[bytes] = set()
         self.live_bytes: Counter[str] = Counter()
         """By pack id."""
-        self.plain_size = self.manifest_size = 0
-        """What the checkpoints would take as plain files, and what their manifests take."""
+        self.plain_size = 0
+        """What the checkpoints would take as plain files."""
         self._counted: dict[str, _Counted] = {}
         self._routes: dict[bytes, Route] = {}
         self._users: Counter[Entry] = Counter()
@@ -75,7 +74,7 @@ class Liveness:
 
     def _read(self, name: ManifestName) -> _Counted | DamagedError | None:
         try:
-            return _Counted(self._repo.chunk_ids(name), self._repo.record(name).plain_size, name.size)
+            return _Counted(self._repo.chunk_ids(name), self._repo.record(name).plain_size)
         except NotFoundError:
             return None
         except DamagedError as error:
@@ -83,7 +82,6 @@ class Liveness:
 
     def _count(self, manifest: _Counted, change: int, came_or_went: set[bytes]) -> None:
         self.plain_size += change * manifest.plain_size
-        self.manifest_size += change * manifest.size
         counts = self.reference_counts
         for chunk in manifest.chunks:
             count = counts[chunk] = counts.get(chunk, 0) + change

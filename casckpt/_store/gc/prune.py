@@ -1,21 +1,25 @@
 """The one way that steps leave a store: `prune`."""
 
+from bisect import bisect
 from collections.abc import Callable, Collection
 from functools import partial
+from operator import attrgetter
 
 from casckpt._base.errors import DamagedError, NoSpaceError, warn_from_thread
 from casckpt._base.units import format_size
-from casckpt._format.names import header_name
+from casckpt._format.names import ManifestName, header_name
 from casckpt._format.pack import Entry
 from casckpt._store.gc.collector import ROUTINE_WASTE, Collector
 from casckpt._store.gc.liveness import stored_size
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
-from casckpt._store.history.retention import Policy, retained, size_cap
+from casckpt._store.history.retention import Policy, best_of, best_rule, retained, size_cap
 from casckpt._store.history.tags import drop_spare_copies, remove_tag
-from casckpt._store.repo import chunks
+from casckpt._store.repo import chunks, summary
 from casckpt._store.repo.repo import Repo
 
 Report = Callable[[History, list[Checkpoint]], object]
+
+_NEWEST_CHECKED = 4
 
 
 def prune(
@@ -40,13 +44,21 @@ def prune(
         collector.survey(is_full)
         history = history.updated(repo)
         going = [c for c in history.checkpoints if c.id in remove] if remove else surplus(collector, history, policy)
+        grounds = going + _deciding(history, going, policy) if policy and going and repo.unconfirmed else []
+        if not summary.confirm_records(repo, _manifests(grounds)):
+            history = History(history.run).updated(repo)
+            going = surplus(collector, history, policy)
         if report:
             report(history, going)
         if going:
-            collector.expects_garbage = collector.holds_removed_steps = True
+            collector.expects_garbage = True
+            collector.removed_steps += len(going)
             _remove(repo, history, going)
-        if collector.has_work:
+        if collector.has_work and not is_full and waste == ROUTINE_WASTE and collector.can_wait(cap):
+            collector.expects_garbage = False
+        elif collector.has_work:
             _collect(collector, policy, waste, cap, patience)
+    summary.extend_summary(repo)
     # Only now: a spare manifest stays while its twin's chunks are in tombstoned packs.
     history = history.updated(repo)
     drop_spare_copies(repo, history.checkpoints)
@@ -60,18 +72,19 @@ def _collect(collector: Collector, policy: Policy | None, waste: float, cap: int
         warn_from_thread(f"some packs could not be rewritten without their unused chunks: {error}")
     except DamagedError as error:
         # A removal or a repair has done its job all the same. A rotation that frees nothing has not.
-        if policy and policy.keep and collector.holds_removed_steps:
+        if policy and policy.keep and collector.removed_steps:
             raise
         if policy:
             warn_from_thread(str(error))
 
 
 def surplus(collector: Collector, history: History, policy: Policy | None) -> list[Checkpoint]:
-    """The checkpoints that can go. The collector has just looked at the store."""
+    """The checkpoints that can go. The collector has just surveyed the store."""
     if not policy:
         return []
     cap, cost = size_cap(policy.keep), None
     if cap and collector.size() > cap:
+        collector.liveness.update()
         cost = partial(_cost, collector)
         if (size := sum(map(cost(), retained(history, Policy(policy.keep, policy.own), cost)))) > cap:
             warn_from_thread(
@@ -82,13 +95,44 @@ def surplus(collector: Collector, history: History, policy: Policy | None) -> li
     going = [checkpoint for checkpoint in history.checkpoints if checkpoint not in kept]
     if not going:
         return []
-    _verify_newest(collector, history)
     # A writer whose lease was revoked may have committed a torn checkpoint, which must not push out a whole one.
+    if summary.has_long_history(collector.repo) and _are_whole(collector.repo, _deciding(history, going, policy)):
+        return going
+    collector.liveness.update()
+    _verify_newest(collector, history)
     whole = _whole(collector, history.checkpoints)
     if len(whole) == len(history.checkpoints):
         return going
     kept = retained(History(history.run, whole), policy, cost)
     return [c for c in going if c not in (kept if c in whole else retained(History(history.run, [*whole, c]), policy))]
+
+
+def _deciding(history: History, going: list[Checkpoint], policy: Policy) -> list[Checkpoint]:
+    """The steps that stay, and for whose sake the others go: their neighbours, the best, and last the newest."""
+    leaving, steps = set(going), {checkpoint.step for checkpoint in going}
+    heads = {(head.sequence, head.author) for head in history.heads}
+    staying = [checkpoint for checkpoint in history.checkpoints if checkpoint not in leaving]
+    found = {checkpoint for checkpoint in staying if checkpoint.id in heads or checkpoint.step in steps}
+    for at in (bisect(staying, checkpoint.id, key=attrgetter("id")) for checkpoint in going):
+        found.update(staying[max(0, at - 1) : at + 1])
+    for head in history.heads:
+        if head.best or best_rule(policy.keep):
+            found.update(
+                best_of([checkpoint for checkpoint in staying if checkpoint.leads_to(head)], policy.keep, head)
+            )
+    return sorted(found.union(staying[-_NEWEST_CHECKED:]), key=attrgetter("id"))
+
+
+def _manifests(checkpoints: list[Checkpoint]) -> list[ManifestName]:
+    return [copy.name for checkpoint in checkpoints for copy in checkpoint.copies]
+
+
+def _are_whole(repo: Repo, checkpoints: list[Checkpoint]) -> bool:
+    if not checkpoints or not all(checkpoint.copies[0].is_held() for checkpoint in checkpoints):
+        return False
+    index, alarm = repo.index, repo.findings.last_alarm
+    newest = repo.chunk_ids(checkpoints[-1].copies[0].name) if repo.backend.cheap_reads else ()
+    return all((route := index.held(chunk)) and route[-1].verified_at > alarm for chunk in newest)
 
 
 def _remove(repo: Repo, history: History, going: list[Checkpoint]) -> None:
@@ -102,7 +146,7 @@ def _remove(repo: Repo, history: History, going: list[Checkpoint]) -> None:
         # The header goes first: alone, it would say that the steps were lost.
         repo.delete([header_name(history.run)])
         repo.headers.discard(history.run)
-    repo.delete_manifests(copy.name for checkpoint in going for copy in checkpoint.copies)
+    repo.delete_manifests(_manifests(going))
 
 
 def _whole(collector: Collector, checkpoints: list[Checkpoint]) -> set[Checkpoint]:

@@ -13,6 +13,7 @@ from casckpt._format.contents import Contents
 from casckpt._format.names import ManifestName
 from casckpt._format.record import Best, Record, TagMark
 from casckpt._format.selection import Selection
+from casckpt._store.repo import summary
 from casckpt._store.repo.repo import Repo
 
 CheckpointId = tuple[int, str]
@@ -140,7 +141,7 @@ def read_records(checkpoints: Iterable[Checkpoint]) -> None:
             for repo, name in checkpoint.copies:
                 by_repo[repo].append(name)
     for repo, wanted in by_repo.items():
-        repo.read_records(wanted)
+        summary.read_records(repo, wanted)
 
 
 def ranked(checkpoints: Sequence[Checkpoint], best: Best) -> list[Checkpoint]:

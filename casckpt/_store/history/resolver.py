@@ -75,7 +75,7 @@ def require_folder(repo: Repo) -> None:
 
 def require_store(repo: Repo) -> None:
     """Call it after a refresh."""
-    if not repo.is_formatted and not repo.manifests and not repo.headers:
+    if not repo.format and not repo.manifests and not repo.headers:
         raise NotFoundError(f"there is no store at {repo.url}; check the {'path' if repo.backend.folder else 'URL'}")
 
 

@@ -58,6 +58,7 @@ class Lease:
     def stands(self) -> bool:
         listed = self._repo.names("writers/")
         self._repo.other_leases = [path for path in listed if not path.startswith(f"writers/{self.writer}")]
+        self._repo.wrote_alone = not self._repo.other_leases
         return self._objects[0] in listed
 
     def release(self) -> None:

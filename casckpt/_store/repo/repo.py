@@ -4,7 +4,6 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
 from casckpt._backends import retry
@@ -17,6 +16,7 @@ from casckpt._format.contents import Contents
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import Entry, index_range, parse_index
 from casckpt._format.record import RECORD, Record, parse_record
+from casckpt._format.summary import Summary
 from casckpt._store.repo.index import Findings, Index
 
 T = TypeVar("T")
@@ -63,7 +63,8 @@ class Repo:
         self.answer_due = 0.0
         """By the monotonic clock: when a store that has still not answered counts as silent."""
 
-        self.is_formatted = False
+        self.format = 0
+        """The store's version, or 0 if it has to be looked up, or has none."""
         self.manifests: dict[str, ManifestName] = {}
         """By path. A change makes a new dict, so the same dict means the same manifests."""
         self.headers: set[str] = set()
@@ -75,9 +76,16 @@ class Repo:
         self.temporary_files: set[str] = set()
         self.other_leases: list[str] = []
         """The leases and heartbeats of other writers, as last listed."""
+        self.wrote_alone = False
+        """Whether the last thing that happened was a write, whose listings showed no other writer."""
+        self.has_current_packs = False
+        """Whether the packs have been listed since the manifests were."""
+        self.records: dict[str, Record] = {}
+        self.summary: Summary | None = None
+        self.unconfirmed: dict[str, Record] = {}
+        """The records that came from the summary."""
 
         self._pack_names: dict[str, PackName] = {}
-        self._records: dict[str, Record] = {}
         self._chunk_ids: dict[str, tuple[bytes, ...]] = {}
         self._last_chunk_ids: dict[bytes, bytes] = {}
         self._unsynced: set[str] = set()
@@ -142,7 +150,7 @@ class Repo:
                     result = work()
                     self.expect_answer(_COMMIT_SECONDS)
             except BaseException:
-                self.is_formatted = False  # The format object may have been part of what did not land.
+                self.format = 0  # The format object may have been part of what did not land.
                 raise
             self.pending_packs.clear()
             return result
@@ -155,19 +163,20 @@ class Repo:
         return attempt()
 
     def check_format(self, again: bool = False) -> None:
-        if again or not self.is_formatted:
+        if again or not self.format:
             version = max(map(names.format_version, self.names("format/")), default=0)
             if version > names.FORMAT_VERSION:
                 raise CasckptError(
                     f"{self.url} has format {version}, and this casckpt knows only up to "
                     f"{names.FORMAT_VERSION}; upgrade casckpt"
                 )
-            self.is_formatted = version > 0
+            self.format = version
 
     def ensure_format(self) -> None:
-        if not self.is_formatted:
+        """Also raises an older store's version, after which older releases refuse it."""
+        if self.format < names.FORMAT_VERSION:
             self.put_empty(names.FORMAT_NAME)
-            self.is_formatted = True
+            self.format = names.FORMAT_VERSION
 
     def ensure_header(self, run: str) -> None:
         """From now on, a listing that shows no step of the run cannot pass for an empty run."""
@@ -188,6 +197,7 @@ class Repo:
             self._list_packs(self._list_tombstones())
 
     def _list_manifests(self, run: str | None) -> None:
+        self.has_current_packs = self.wrote_alone = False
         prefix = "steps/" if run is None else names.run_prefix(run)
         listed = set(self.names(prefix))
         came, headers = [], set() if run is None else self.headers - {run}
@@ -202,7 +212,7 @@ class Repo:
         # Removals count too: a manifest that came back after a power loss would lack its packs.
         self._unsynced.update(went, (name.path for name in came))
         if self.headers - headers:
-            self.is_formatted = False  # The store may have been emptied.
+            self.format, self.summary = 0, None  # The store may have been emptied.
         self.headers = headers
         self._change_manifests(came, went)
 
@@ -211,7 +221,8 @@ class Repo:
             manifests = self.manifests | {name.path: name for name in came}
             for path in went:
                 manifests.pop(path, None)
-                self._records.pop(path, None)
+                self.records.pop(path, None)
+                self.unconfirmed.pop(path, None)
                 self._chunk_ids.pop(path, None)
             self.manifests = manifests
 
@@ -231,6 +242,7 @@ class Repo:
         tombstoned = (pack_id for name in tombstones for pack_id in names.packs_of_tombstone(name))
         self.index.update({pack.id: pack for pack in found.values()}, tombstoned)
         self._pack_names, self.tombstones, self.unreadable_packs = found, tombstones, set()
+        self.has_current_packs, self.wrote_alone = True, False
         if self._alarm_heard != (alarm := self.findings.last_alarm):
             self._recheck_indexes()
             self._alarm_heard = alarm
@@ -246,7 +258,7 @@ class Repo:
         """Drops all that was read, and all that is known of damage."""
         index = Index(self.findings)
         index.update(dict(self.index.packs), self.index.tombstoned)
-        self.index, self._records, self._chunk_ids = index, {}, {}
+        self.index, self.records, self._chunk_ids = index, {}, {}
         self.findings.damaged.clear()
 
     @property
@@ -271,25 +283,13 @@ class Repo:
             return pack, error
 
     def record(self, name: ManifestName) -> Record:
-        if not (record := self._records.get(name.path)):
+        if not (record := self.records.get(name.path)):
             try:
                 RECORD.check_size(name.record_size)
-                record = self._records[name.path] = parse_record(name, self.get(name.path, 0, name.record_size))
+                record = self.records[name.path] = parse_record(name, self.get(name.path, 0, name.record_size))
             except (NotFoundError, DamagedError) as error:
                 raise self.explain(name, error) from None
         return record
-
-    def read_records(self, wanted: Sequence[ManifestName]) -> list[Record]:
-        """Those that can be read, fetched in parallel. `record` tells what is wrong with the others."""
-
-        def read(name: ManifestName) -> None:
-            with suppress(NotFoundError, DamagedError):
-                self.record(name)
-
-        unread = [name for name in wanted if name.path not in self._records]
-        for _ in map(read, unread) if self.backend.cheap_reads else self.workers.map(read, unread):
-            pass
-        return [record for name in wanted if (record := self._records.get(name.path))]
 
     def contents(self, name: ManifestName) -> Contents:
         """A fresh copy, which the caller may change."""
@@ -297,7 +297,7 @@ class Repo:
             RECORD.check_size(name.record_size)
             BODY.check_size(name.size - name.record_size)
             data = self.get(name.path, 0, name.size)
-            self._records[name.path] = parse_record(name, data[: name.record_size])
+            self.records[name.path] = parse_record(name, data[: name.record_size])
             return parse_body(data[name.record_size :])
         except (NotFoundError, DamagedError) as error:
             raise self.explain(name, error) from None
@@ -331,7 +331,7 @@ class Repo:
         self._pack_names[pack.path] = pack
 
     def note_manifest(self, name: ManifestName, record: Record, contents: Contents) -> None:
-        self._records[name.path], self._chunk_ids[name.path] = record, self._shared_ids(contents)
+        self.records[name.path], self._chunk_ids[name.path] = record, self._shared_ids(contents)
         self._change_manifests([name], [])
         self.findings.commits += 1
 

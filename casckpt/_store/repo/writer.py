@@ -16,6 +16,7 @@ from casckpt._format.contents import Contents
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import MAX_CHUNKS_PER_PACK, PACK_SIZE, Encoded, Entry, build_pack, is_link
 from casckpt._format.record import Parent, Record, seal_record
+from casckpt._store.repo import summary
 from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repo
@@ -84,9 +85,11 @@ class Writer:
         known = sorted(repo.manifests.values())
         guides = list({(name.run, name.variant): name for name in known}.values())
         guides += [name for name in known if Parent(name.run, name.step, name.sequence, name.author) == parent]
-        committed = {names.writer_of(name.id) for name in known}
-        strays = [pack_id for pack_id in repo.index.packs if names.writer_of(pack_id) not in committed]
-        repo.read_indexes([*strays, *(pack_id for record in repo.read_records(guides) for pack_id in record.packs)])
+        strays = set(summary.stray_packs(repo))
+        if len(strays) > _FEW_PACKS // 2:
+            strays -= summary.summary_of(repo).lone_packs
+        hinted = (pack_id for record in summary.read_records(repo, guides) for pack_id in record.packs)
+        repo.read_indexes([*strays, *hinted])
 
     def add(self, chunk: Encoded) -> None:
         lifetime = _lifetime(chunk)
