@@ -240,3 +240,40 @@ def test_a_frame_that_would_swell_is_refused_in_little_memory():
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
+
+
+def sparse_pairs(dtype):
+    rng = np.random.default_rng(0)
+    for count, share in [(70, 0.1), (1025, 0.3), (5003, 0.03), (40_000, 0.0005)]:
+        base = rng.normal(0, 0.1, count)
+        changed = rng.random(count) < share
+        changed[[0, -1]] = True
+        yield floats(np.where(changed, base * 1.3 + 0.01, base), dtype), floats(base, dtype)
+    for gap in (254, 255, 256, 511, 512):
+        yield floats(np.arange(2 * gap + 2) % (gap + 1) == gap, dtype), floats(np.zeros(2 * gap + 2), dtype)
+
+
+@pytest.mark.parametrize("dtype", LAYOUT_DTYPES)
+def test_a_sparse_delta_has_the_same_bytes_in_both_versions_and_applies_in_place(monkeypatch, dtype):
+    for plain, base in sparse_pairs(dtype):
+        written = set()
+        for version in {transforms, _codec._transforms}:
+            with monkeypatch.context() as patch:
+                patch.setattr(_codec, "_transforms", version)
+                written.add(stored := _codec.encode_sparse(plain, base, dtype))
+                for delta in (stored, encode_delta(plain, base, dtype)):
+                    decode(delta, out := memoryview(bytearray(base)), out)
+                    assert out == plain == decoded(delta, len(plain), base)
+                with pytest.raises(DamagedError):
+                    decoded(stored, len(plain) - ITEM_SIZES[dtype], base[: -ITEM_SIZES[dtype]])
+        assert len(written) == 1
+
+
+def test_a_sparse_delta_is_refused_where_most_elements_changed(each_version):
+    assert _codec.encode_sparse(floats(np.arange(999) % 2, "float16"), bytes(2 * 999), "float16") is None
+
+
+def test_the_documented_sparse_delta(each_version):
+    gaps = zstandard.compress(bytes([1, 0]))
+    stored = struct.pack("<BBI", 4, 2, len(gaps)) + gaps + bytes.fromhex("00 803F 0040")
+    assert decoded(stored, 8, bytes(8)) == floats([0, 1, 2, 0], "bfloat16")

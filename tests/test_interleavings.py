@@ -37,13 +37,9 @@ def test_random_interleavings_lose_and_leak_nothing():
             print(f"seed {seed}:\n{scene.world.story()}")
             raise error
         counts.update(scene.oracle.counts)
-    hard_parts = ("crashes", "lapses", "faults: lands late", "deltas stored", "links stored", "deltas made standalone")
-    for what in (
-        *hard_parts,
-        "packs deleted",
-        "torn commits of writers that were given up",
-        "told that a step was removed",
-    ):
+    faults = ("crashes", "lapses", "faults: lands late", "torn commits of writers that were given up")
+    changes = ("deltas stored", "links stored", "deltas made standalone", "packs deleted")
+    for what in (*faults, *changes, "told that a step was removed"):
         assert counts[what], what
 
 

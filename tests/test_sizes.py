@@ -1,6 +1,7 @@
 """What saves and pushes cost in bytes, and opt-in rounding."""
 
 import errno
+import fcntl
 import os
 import random
 from pathlib import Path
@@ -102,16 +103,16 @@ def test_precision_rounds_only_the_float_tensors_under_its_path(tmp_path):
 
 @pytest.mark.parametrize("has_direct_writes", [True, False])
 def test_large_packs_that_bypass_the_page_cache_load_exactly(tmp_path, monkeypatch, has_direct_writes):
-    real_open, attempts = os.open, []
+    real_fcntl, attempts = fcntl.fcntl, []
 
-    def open_file(path, flags, *args):
-        if flags & os.O_DIRECT:
-            attempts.append(path)
+    def set_flags(descriptor, command, flags=0):
+        if command == fcntl.F_SETFL and flags & os.O_DIRECT:
+            attempts.append(descriptor)
             if not has_direct_writes:
                 raise OSError(errno.EINVAL, "Invalid argument")
-        return real_open(path, flags, *args)
+        return real_fcntl(descriptor, command, flags)
 
-    monkeypatch.setattr(os, "open", open_file)
+    monkeypatch.setattr(fcntl, "fcntl", set_flags)
     steps = np.random.default_rng(0).normal(size=(2, 3_000_001)).astype("float32")
     with Run(tmp_path, keep=Keep(last=2)) as run:
         for step, weights in enumerate(steps):

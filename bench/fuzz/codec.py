@@ -1,7 +1,7 @@
 """Fuzzes the codec: `python -m bench.fuzz.codec --seconds N`. Needs Linux and gcc.
 
 The C kernels, both the AVX2 and the portable build, run under AddressSanitizer and UBSan. Each case makes a
-chunk and a base, checks that they round-trip, and decodes mutations of both encodings. C and numpy must give
+chunk and a base, checks that they round-trip, and decodes mutations of each encoding. C and numpy must give
 the same bytes or both raise `DamagedError`. A case follows from its number: `--first N` repeats it.
 """
 
@@ -39,7 +39,9 @@ def make_chunks(rng: random.Random, dtype: str) -> tuple[bytes, bytes]:
     count = rng.choice([rng.randrange(80), rng.randrange(600), 1024 * rng.randint(1, 3) + rng.randint(-9, 9)])
     draw = np.random.default_rng(rng.getrandbits(64))
     base = draw.normal(0, 10 ** rng.uniform(-4, 1), count)
-    change = draw.normal(0, 10 ** rng.uniform(-9, 0), count) * rng.choice([1, base, draw.random(count) < 0.1])
+    change = draw.normal(0, 10 ** rng.uniform(-9, 0), count) * rng.choice(
+        [1, base, draw.random(count) < 0.1, draw.random(count) < 0.002]
+    )
     chunks = [bytearray(values.astype(numpy_dtype(dtype)).tobytes()) for values in (base + change, base)]
     for chunk in rng.choices(chunks, k=rng.randrange(4)):
         start, stop = sorted(rng.randint(0, len(chunk)) for _ in range(2))
@@ -56,6 +58,8 @@ def mutate_bytes(rng: random.Random, data: bytes) -> bytes:
 
 def mutate(rng: random.Random, stored: bytes) -> bytes:
     """Mostly inside the zstd frame or the header's fields, since blind changes seldom reach the kernels."""
+    if stored[0] == codec._SPARSE and rng.random() < 0.8:
+        return mutate_sparse(rng, stored)
     header = HEADERS.get(stored[0])
     if not header or rng.random() < 0.2:
         return mutate_bytes(rng, stored)
@@ -74,16 +78,29 @@ def mutate(rng: random.Random, stored: bytes) -> bytes:
     return header.pack(*fields, len(raw)) + raw + zstandard.compress(coded, -5)
 
 
+def mutate_sparse(rng: random.Random, stored: bytes) -> bytes:
+    header = codec._SPARSE_HEADER
+    kind, width, frame_size = header.unpack_from(stored)
+    gaps, values = zstandard.decompress(stored[header.size :][:frame_size]), stored[header.size + frame_size :]
+    target = rng.choice(["width", "gaps", "gaps", "values"])
+    width = rng.randrange(10) if target == "width" else width
+    frame = zstandard.compress(mutate_bytes(rng, gaps) if target == "gaps" else gaps)
+    return header.pack(kind, width, len(frame)) + frame + (mutate(rng, values) if target == "values" else values)
+
+
 def use(version: ModuleType) -> None:
     codec._transforms = version
-    codec._tools._coded = codec._allocate(0)  # Scratch left by a larger chunk would hide an overrun.
+    codec._tools._coded = codec._tools._picked = codec._allocate(
+        0
+    )  # Scratch left by a larger chunk would hide an overrun.
 
 
-def decode(version: ModuleType, stored: bytes, base: bytes) -> bytes | None:
+def decode(version: ModuleType, stored: bytes, base: bytes, in_place: bool = True) -> bytes | None:
     use(version)
-    out = exact(bytes(len(base)))
+    # A chain is decoded in place.
+    out = exact(base if in_place else bytes(len(base)))
     try:
-        codec.decode(exact(stored), out, exact(base))
+        codec.decode(exact(stored), out, out if in_place else exact(base))
     except DamagedError:
         return None
     return bytes(out)
@@ -97,12 +114,14 @@ def run_case(number: int, versions: list[ModuleType]) -> int:
     written = set()
     for version in versions:
         use(version)
-        delta = [codec.encode_delta(exact(plain), exact(base), dtype)] if dtype in FLOATS else []
-        written.add(tuple(map(bytes, [codec.encode(exact(plain), dtype), *delta])))
+        encoders = (codec.encode_delta, codec.encode_sparse) if dtype in FLOATS else ()
+        deltas = filter(None, (encode(exact(plain), exact(base), dtype) for encode in encoders))
+        written.add(tuple(map(bytes, [codec.encode(exact(plain), dtype), *deltas])))
     assert len(written) == 1, "the versions encode differently"
     encodings = written.pop()
     for stored in encodings:
-        assert {decode(version, stored, base) for version in versions} == {plain}, "no round trip"
+        results = {decode(version, stored, base, in_place) for version in versions for in_place in (False, True)}
+        assert results == {plain}, "no round trip"
         for _ in range(MUTANTS_PER_ENCODING):
             mutant, other = mutate(rng, stored), base if rng.random() < 0.9 else mutate_bytes(rng, base)
             assert len({decode(version, mutant, other) for version in versions}) == 1, "decoded differently"

@@ -1,0 +1,80 @@
+"""The code that wrote format 1, taken from the git history, beside today's."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from casckpt import Keep, Run, Store
+from tests.runs import files_in, flat
+from tests.test_chains import depths, training
+
+FORMAT_1 = "1c96951"
+SERVER = """
+import sys, warnings, numpy, casckpt
+warnings.simplefilter("ignore")
+print(casckpt.__file__, flush=True)
+for line in sys.stdin:
+    try:
+        exec(line)
+        print("done", flush=True)
+    except casckpt.CasckptError as error:
+        print(error, flush=True)
+"""
+
+
+@pytest.fixture
+def older(tmp_path):
+    """Runs a line in one long-lived process of the older release, and returns its error or "done"."""
+    archive = subprocess.run(
+        ["git", "archive", FORMAT_1, "casckpt"], cwd=Path(__file__).parents[1], capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip("this checkout has no history")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=tmp_path, check=True)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", SERVER], cwd=tmp_path, text=True, **pipes) as process:
+        assert Path(process.stdout.readline().strip()).is_relative_to(tmp_path)
+
+        def ask(line):
+            print(line, file=process.stdin, flush=True)
+            return process.stdout.readline().strip()
+
+        yield ask
+
+
+def save_old_steps(older):
+    assert older("run = casckpt.Run('store', 'old', keep=casckpt.Keep(last=2))") == "done"
+    assert older("save = lambda step: (run.save(step, {'w': numpy.full(999, step)}), run.wait())") == "done"
+    assert older("save(1), save(2)") == "done"
+
+
+def test_reading_and_collecting_leave_a_store_to_the_older_release(tmp_path, older):
+    save_old_steps(older)
+    store = Store(tmp_path / "store")
+    with Run(tmp_path / "store", "old") as run:
+        assert run.load()["w"][0] == 2
+    assert store.verify().damaged == () and store.gc(Keep(last=1), run="old").freed_size
+    assert older("assert casckpt.Store('store').load()['w'][0] == 2") == "done"
+
+
+def test_the_older_release_refuses_a_newer_store_and_frees_nothing_though_it_was_running(tmp_path, older):
+    save_old_steps(older)
+    assert older("store = casckpt.Store('store'); store.ls()") == "done"
+    with Run(folder := tmp_path / "store", keep=Keep(last=2)) as run:
+        for step, state in training(5):
+            run.save(step, state)
+    assert max(depths(folder)) == 4
+    before = files_in(folder)
+    for line in ("casckpt.Store('store').gc()", "casckpt.Run('store')", "casckpt.Store('store').rm(4)"):
+        assert "upgrade casckpt" in older(line)
+    assert "no space was freed" in older("store.gc(casckpt.Keep(last=1))")
+    assert files_in(folder) == before
+    older("save(3), save(4), run.close()")
+    # All that it can still remove is the manifests of its own steps, as its policy says.
+    assert {path.relative_to(folder).parts[:2] for path in before.keys() - files_in(folder).keys()} <= {
+        ("steps", "old")
+    }
+    assert not list(folder.glob("doomed/*"))
+    assert flat(Store(folder).load(5)) == flat(state) and Store(folder).verify().damaged == ()
