@@ -4,7 +4,9 @@ Bytes and requests are counted by a proxy, outside casckpt. Times are taken with
 """
 
 import os
-from collections.abc import Iterator
+import threading
+import time
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from unittest import mock
@@ -33,12 +35,13 @@ from casckpt._format.contents import CHUNK_SIZE, ID_SIZE
 from casckpt._format.names import PackName
 from casckpt._format.pack import Entry, index_range, parse_index
 from tests.servers.buckets import BUCKET, S3Server, find_minio
-from tests.servers.loopback import Proxy
+from tests.servers.loopback import Proxy, Reply, Request
 
 PUSHED_STEPS = 3
+LATENCY = 0.1
 
 
-def _pointed_at(server: S3Server | Proxy) -> AbstractContextManager[object]:
+def pointed_at(server: S3Server | Proxy) -> AbstractContextManager[object]:
     """None of the user's own AWS settings remain, so no request can reach a real bucket."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     no_files = {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
@@ -60,7 +63,8 @@ def _bytes_needed(store: Path, state: State) -> int:
         for offset in range(0, tensor.nbytes, CHUNK_SIZE)
     }
     ids &= stored.keys()  # The smallest tensors are in the manifest instead.
-    ids |= {delta.base for chunk_id in ids if (delta := stored[chunk_id].delta)}
+    while bases := {base for chunk_id in ids for base in stored[chunk_id].dependencies} - ids:
+        ids |= bases
     return sum(stored[chunk_id].length for chunk_id in ids)
 
 
@@ -125,6 +129,42 @@ def _requests(proxy: Proxy, history: int) -> dict[str, int]:
         return counts
 
 
+def _in_series(proxy: Proxy, work: Callable[[], object]) -> dict[str, int]:
+    """The longest series of requests in which each began after the one before had its reply, which is held back."""
+    longest, lock = 0, threading.Lock()
+
+    def answer_slowly(request: Request) -> Reply:
+        nonlocal longest
+        position = longest + 1
+        time.sleep(LATENCY)
+        reply = proxy.answer(request)
+        with lock:
+            longest = max(longest, position)
+        return reply
+
+    proxy.reset_counts()
+    proxy.intercept(answer_slowly)
+    try:
+        work()
+    finally:
+        proxy.recover()
+    return {"in series": longest, "in all": proxy.count()}
+
+
+def _round_trips(proxy: Proxy, runs: int) -> Results:
+    log("remote: requests in series")
+    with scratch() as folder:
+        with casckpt.Run(folder / "one", keep=casckpt.Keep(last=2), remotes=[proxy.new_url()]) as run:
+            for step in range(1, 5):
+                rotating = _in_series(proxy, lambda step=step: (run.save(step, tiny_state(step)), run.wait()))
+        for number in range(runs):
+            with casckpt.Run(folder / "many", f"run {number}") as run:
+                run.save(1, tiny_state(number))
+        casckpt.Store(folder / "many").push(url := proxy.new_url())
+        idle = _in_series(proxy, lambda: casckpt.Store(folder / "many").push(url))
+    return {"a rotating push that frees a pack": rotating, f"a push of {runs} runs with nothing new": idle}
+
+
 def _push_times(server: S3Server, options: Options) -> Results:
     """A first push, with nothing to skip and no delta: the most that a push has to send."""
     log("remote: push against upload_file")
@@ -153,16 +193,17 @@ def measure(options: Options) -> Results:
     if not find_minio():
         raise FileNotFoundError("this part needs `minio` on the PATH or in .venv/minio/bin")
     with S3Server("minio") as server:
-        with _pointed_at(server):
+        with pointed_at(server):
             times = _push_times(server, options)
-        with Proxy(server) as proxy, _pointed_at(proxy):
+        with Proxy(server) as proxy, pointed_at(proxy):
             histories = (10, 100 if options.quick else 1000)
             requests = {f"{history:,}": _requests(proxy, history) for history in histories}
-            return {"times": times, "traffic": _traffic(proxy, options), "requests": requests}
+            trips = _round_trips(proxy, 100)
+            return {"times": times, "traffic": _traffic(proxy, options), "requests": requests, "round trips": trips}
 
 
 def report(results: Results) -> Iterator[str]:
-    traffic, times = results["traffic"], results["times"]
+    traffic, times, trips = results["traffic"], results["times"], results["round trips"]
     (short, few), (long, many) = results["requests"].items()
     rows = [
         [f"Added to the local store by {PUSHED_STEPS} saves", megabytes(traffic["added"])],
@@ -174,6 +215,7 @@ def report(results: Results) -> Iterator[str]:
             [f"Requests for {what}, after {short} and {long} tiny steps", f"{few[what]} and {many[what]}"]
             for what in few
         ),
+        *([f"Requests for {what}", f"{n['in all']}, {n['in series']} in series"] for what, n in trips.items()),
     ]
     yield table("MinIO on loopback, adamw-fp32, keeping everything", ["Measure", "Figure"], rows)
     targets = [
@@ -182,5 +224,6 @@ def report(results: Results) -> Iterator[str]:
         Target("Cold resume, against the bytes needed", traffic["fetched"] / traffic["needed"], 1.1, "x"),
         Target("Push time, against upload_file", ratio(*times.values()), 1, "x"),
         *(Target(f"Requests for {what}, {long} steps against {short}", many[what] / few[what], 2, "x") for what in few),
+        *(Target(f"Requests in series for {what}", counts["in series"], 12) for what, counts in trips.items()),
     ]
     yield targets_table("Remote targets", targets)

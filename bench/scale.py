@@ -28,6 +28,7 @@ from bench.workloads import ADAMW_FP32, State
 TENSOR_MB = 50
 SMALL_TENSOR_ELEMENTS = 256
 HISTORY_SAMPLES = 15
+SAVES_IN_A_MEAN = 80
 # Exactly linear growth would miss a limit of 10 half of the time.
 LINEAR = 12
 ABOUT_THE_SAME = 1.5
@@ -110,6 +111,17 @@ def _history_length(options: Options) -> Results:
                 run.save(step, tiny_state(step))
             run.wait()
         step = max(lengths)
+        # A mean over enough saves to include the collections, which in a long history come only now and then.
+        for turn in range(options.samples):
+            tiny = {step + number: tiny_state(step + number) for number in range(1, SAVES_IN_A_MEAN + 1)}
+            step += SAVES_IN_A_MEAN
+            for length in in_turn(lengths, turn):
+                start = time.process_time()
+                for number, state in tiny.items():
+                    runs[length].save(number, state)
+                    runs[length].wait()
+                spent = (time.process_time() - start) / SAVES_IN_A_MEAN
+                times[length].setdefault("CPU for a save and rotation of 4 KiB (ms)", []).append(1000 * spent)
         for measure, make_state in states.items():
             for turn in range(HISTORY_SAMPLES):
                 step += 1
