@@ -9,11 +9,14 @@ from casckpt import Run, Store
 
 
 def state_of(step, size=1500):
-    """A part that never changes, one that drifts and so is stored as deltas, and one that is new each step."""
+    """A part that never changes, one that is stored as deltas, one as a chain, and one that is new each step."""
     fixed = np.random.default_rng(0)
     frozen, weights, drift = fixed.normal(size=(3, size)).astype(np.float32)
     fresh = np.random.default_rng([1, step]).integers(0, 256, 4 * size, dtype=np.uint8)
-    return {"frozen": frozen, "weights": weights * (1 + drift * np.float32(step % 64 * 1e-6)), "fresh": fresh}
+    chained = drift.astype(np.float16)
+    chained.view(np.uint16)[: step % 64 * 4] ^= 1
+    weights *= 1 + drift * np.float32(step % 64 * 1e-6)
+    return {"frozen": frozen, "weights": weights, "chained": chained, "fresh": fresh}
 
 
 def assert_exact(loaded, step, size=1500):
@@ -36,6 +39,8 @@ def sizes_in(path):
 def sound_steps(path, size=1500):
     """The steps listed, once each has loaded exactly and `verify` has found nothing."""
     store = Store(path, threads=1)
+    if not any(Path(path).glob("*/*")):
+        return []  # No store yet.
     assert store.verify().damaged == ()
     listed = store.ls()
     for info in listed:

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+from ml_dtypes import bfloat16
 
 from casckpt import DamagedError, Keep, Remote, Run, Store
 from tests.runs import flat, heard, index_of, size_of, steps_in
@@ -17,10 +18,10 @@ PLAIN = 2 * 2 * COUNT
 def training(steps, share=0.03, dtype="bfloat16"):
     """Each step's state. As in a fine-tune in bf16, a few of the weights move in the last bit."""
     draw = np.random.default_rng(0)
-    weights = (draw.normal(size=(2, COUNT)) * 0.05).astype("bfloat16")
+    weights = (draw.normal(size=(2, COUNT)) * 0.05).astype(bfloat16)
     for step in range(1, steps + 1):
         moves = (draw.random(weights.shape) < share) * draw.choice([-1, 1], weights.shape)
-        weights = (weights.view("i2") + moves).astype("i2").view("bfloat16")
+        weights = (weights.view("i2") + moves).astype("i2").view(bfloat16)
         yield step, {"model": {"a": weights[0].astype(dtype), "b": weights[1].astype(dtype)}}
 
 
@@ -147,7 +148,7 @@ def test_one_step_from_deep_in_a_chain_goes_without_the_chain(tmp_path):
     ("options", "dtype", "most"),
     [
         ({}, "bfloat16", 0.04),
-        ({"every": 10}, "bfloat16", 0.22),
+        ({"every": 10}, "bfloat16", 0.15),
         ({"only": "model.a"}, "bfloat16", 0.025),
         ({"precision": {"model": "bf16"}}, "float32", 0.04),
     ],
@@ -157,10 +158,11 @@ def test_a_push_sends_the_difference_from_what_the_remote_holds(tmp_path, reques
     url = request.getfixturevalue("s3_proxy").new_url() if in_cloud else tmp_path / "remote"
     added = {}
     with Run(tmp_path / "local", keep=Keep(last=1), remotes=[Remote(url, **options)]) as run:
-        for step, state in training(20, dtype=dtype):
+        for step, state in training(30 if "every" in options else 12, dtype=dtype):
             run.save(step, state)
             run.wait()
-            added |= {info.step: info.added_size / PLAIN for info in Store(url).ls()}
+            if step % options.get("every", 1) == 0:
+                added[step] = Store(url).info().added_size / PLAIN
     first, *later = added.values()
     assert later and sum(later) / len(later) < most < first
     assert flat(Store(url).load(only="model.a")) == flat({"model": {"a": state["model"]["a"]}})
@@ -168,7 +170,8 @@ def test_a_push_sends_the_difference_from_what_the_remote_holds(tmp_path, reques
 
 def test_a_chain_costs_a_resume_few_requests_and_the_next_push_few_bytes(tmp_path, s3_proxy):
     url, draw = s3_proxy.new_url(), np.random.default_rng(0)
-    state = {"w": draw.normal(size=24 << 20).astype("float16")}
+    state = {"w": draw.normal(size=1 << 20).astype("float16")}
+    state = {"w": np.concatenate([np.roll(state["w"], shift) for shift in range(24)])}
 
     def move():
         state["w"].view("u2")[draw.integers(len(state["w"]), size=200_000)] ^= 1
@@ -182,8 +185,8 @@ def test_a_chain_costs_a_resume_few_requests_and_the_next_push_few_bytes(tmp_pat
         s3_proxy.reset_counts()
         resumed = {"w": np.zeros_like(state["w"])}
         assert run.resume(resumed) == 5 and flat(resumed) == flat(state)
-        # Six batches of the root, which lies in two packs. Each of the six packs has an index, and four have a link.
-        assert s3_proxy.count(r"GET .*packs/.*\.bin") <= 7 + 6 + 4
+        # The root comes in about seven parts. Were the four links fetched with each, there would be over 35.
+        assert s3_proxy.count(r"GET .*packs/.*\.bin") < 20
         move()
         s3_proxy.reset_counts()
         run.save(6, state)

@@ -78,6 +78,8 @@ def check(operation, folder, before, fault, acknowledged):
     steps = set(sound_steps(store))
     # Old steps go only once the new ones are there. A run pushes the step that it resumed before it saves.
     halfway = [before, *[{2, 3}] * (operation == "background push")]
+    if fault.kind == "full":  # What the policy had given up before goes to make room.
+        halfway += {"rotation": [{2, 3}], "background push": [{2}]}.get(operation, [])
     assert steps >= set(after) or (not acknowledged and any(steps >= least for least in halfway))
     if acknowledged and operation in ("repack", "remote collection"):
         assert steps == set(after)

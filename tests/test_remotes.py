@@ -164,8 +164,8 @@ class TestPartialCopies:
         save_steps(tmp_path / "a", [], remotes=[folder_url])
         assert resumed(tmp_path / "b", remotes=[folder_url]) == 1
 
-    def test_a_path_that_matches_nothing_is_an_error_at_the_end(self, tmp_path, folder_url):
-        with heard(), pytest.raises(CasckptError, match=r"not pushed.*'modle' matches nothing"):
+    def test_a_path_that_matches_nothing_is_an_error_at_the_first_save(self, tmp_path, folder_url):
+        with heard(), pytest.raises(CasckptError, match=r"'modle' matches nothing"):
             save_steps(tmp_path / "a", [1], remotes=[Remote(folder_url, only="modle")])
 
 

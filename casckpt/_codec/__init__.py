@@ -31,6 +31,8 @@ _DELTA_HEADER = struct.Struct("<BBBBI")  # kind, width, mantissa, context, raw s
 _SPARSE_HEADER = struct.Struct("<BBI")  # kind, width, size of the gaps' frame
 # Past one changed element in so many, a dense delta is clearly smaller, and no slower.
 _SPARSENESS = 3
+# Below this, headers take most of what coding saves.
+_SMALLEST_CODED = 512
 
 # For each float type: its width in bytes, and the bits of its mantissa.
 _LAYOUTS = {
@@ -120,6 +122,8 @@ def has_delta(dtype: str) -> bool:
 def encode(plain: Buffer, dtype: str) -> Buffer:
     """An encoding that needs no base, and is at most one byte longer than `plain`."""
     view = memoryview(plain).cast("B")
+    if len(view) < _SMALLEST_CODED:
+        return _encode_raw(view)
     width, mantissa = _LAYOUTS.get(dtype, (0, 0))
     if not width or len(view) % width:
         return _encode_bytes(view, _tools.ordinary)
@@ -239,7 +243,10 @@ def _finish(stored: memoryview, used: int, frame: bytes, plain: memoryview) -> B
 def _copy(source: memoryview, out: memoryview) -> bool:
     if len(source) != len(out):
         return False
-    np.copyto(np.asarray(out), source)  # Unlike slice assignment, it lets other threads run.
+    if len(out) < 1 << 16:
+        out[:] = source
+    else:
+        np.copyto(np.asarray(out), source)  # Unlike slice assignment, it lets other threads run.
     return True
 
 

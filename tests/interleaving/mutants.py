@@ -138,10 +138,11 @@ def _sparing_every_copy(original, one, *arguments):
     return [pack for pack in original(one, *arguments) if not all(chunk in needed for chunk in read[pack.id].ids)]
 
 
-def _deltas_first(original, index, pack, entries):
-    original(index, pack, entries)
-    for entry in entries:
-        index.copies[entry.id] = tuple(sorted(index.copies[entry.id], key=lambda copy: not copy.delta))
+def _deltas_first(original, index, chunk, *arguments, **options):
+    deltas = tuple(copy for copy in index.copies.get(chunk, ()) if copy.delta)
+    with mock.patch.dict(index.copies, {chunk: deltas}):
+        route = original(index, chunk, *arguments, **options)
+    return route or original(index, chunk, *arguments, **options)
 
 
 def _forgetting_bases(original, index, pack, entries):
@@ -262,7 +263,7 @@ RULES = {
         s.two_writers_store_the_same, "leak", (Collector, "pick", _sparing_every_copy)
     ),
     "the standalone copy is preferred": _rule(
-        s.costly_delta_outlives_the_step_of_its_base, "leak", (Index, "add", _deltas_first)
+        s.costly_delta_outlives_the_step_of_its_base, "leak", (Index, "route", _deltas_first)
     ),
     "a delta keeps its base live": _rule(
         s.delta_outlives_the_step_of_its_base,

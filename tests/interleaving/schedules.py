@@ -134,7 +134,7 @@ def two_collectors_tombstone_a_copy_each():
 
 def delta_moves_while_its_base_is_swept():
     scene = _blind(Scene(saved=("a0 b0", "a1 b1", "a1 b0", "a1 c0")))
-    second = scene.start("collector 2", COLLECT).past("end of list doomed/")
+    second = scene.start("collector 2", ("read",), COLLECT).until("list writers/").past("end of list doomed/")
     first = scene.start("collector 1", ("rotate", "main", 2), COLLECT).until("put doomed/")
     scene.do(ROTATE)
     first.until("put packs/")

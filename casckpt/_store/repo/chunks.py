@@ -113,6 +113,8 @@ def is_sound(repo: Repo, chunk: bytes, *, recheck: bool = False) -> bool:
 
 def can_rely_on(repo: Repo, chunk: bytes) -> bool:
     """Checking a chunk in the cloud would cost as much as sending it; `verify` does that on request."""
+    if chunk not in repo.index.copies:
+        return False
     return is_sound(repo, chunk) if repo.backend.cheap_reads else repo.index.held(chunk) is not None
 
 

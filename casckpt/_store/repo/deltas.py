@@ -70,6 +70,8 @@ class Encoder:
         """`other_base` is tried where the chunk before cannot be read."""
         from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
+        if place.size < _SMALLEST_DELTA:
+            return Encoded(chunk_id, place.size, codec.encode(plain, place.blob.dtype))
         if not (encoded := self.delta(place, chunk_id, plain, other_base)):
             unlikely_base = place in self._hopeless or not place.slot
             encoded = Encoded(chunk_id, place.size, codec.encode(plain, place.blob.dtype), None, unlikely_base)
@@ -114,10 +116,12 @@ class Encoder:
 
     def remember(self, place: Place, plain: Buffer, stored: Sequence[Encoded]) -> None:
         """Notes what the next step needs to know of a chunk, which is the last of `stored`."""
-        if place.slot and (sample := _sample(plain)):
+        if place.slot and place.size >= _SMALLEST_SAMPLED:
             key, root = (place.slot, place.offset), self.previous(place)[:1] if stored[-1].delta else ()
             before = self._bases.samples.get(key, {})
-            self._bases.samples[key] = {e.id: before[e.id] for e in root if e.id in before} | {stored[-1].id: sample}
+            self._bases.samples[key] = {e.id: before[e.id] for e in root if e.id in before} | {
+                stored[-1].id: _sample(plain)
+            }
         if self._source:
             self._source.remember(place, stored)
 

@@ -129,6 +129,10 @@ class Index:
     def route(self, chunk: bytes, avoid: Collection[str] = (), *, even_damaged: bool = False) -> Route | None:
         """The chunk with all that it depends on, outside the packs in `avoid`. Of several, the shortest."""
         damaged = () if even_damaged else self._findings.damaged
+        if not (copies := self.copies.get(chunk)):
+            return None
+        if not copies[0].delta and not damaged and copies[0].pack.id not in avoid:
+            return copies[:1]
         # Breadth first, since a store can hold several copies of each link, and even a circle of them.
         tails: list[tuple[bytes, Route]] = [(chunk, ())]
         seen = set()

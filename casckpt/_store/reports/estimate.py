@@ -47,18 +47,21 @@ class _Scales(Backend):
         self._names.difference_update(names)
 
 
-class _BasesInFiles(dict[bytes, Place]):
+class _BasesInFiles:
     """Reads each base again from the file that it came from."""
 
+    def __init__(self) -> None:
+        self._places: dict[bytes, Place] = {}
+
     def has(self, base: Entry) -> bool:
-        return base.id in self
+        return base.id in self._places
 
     def read(self, base: Entry) -> Buffer | None:
-        place = self[base.id]
-        return place.blob.read and place.blob.read(place.offset, place.size)
+        place = self._places[base.id]
+        return place.blob.read(place.offset, place.size) if place.blob.read else None
 
     def remember(self, place: Place, stored: Sequence[Encoded]) -> None:
-        self[stored[-1].id] = place
+        self._places[stored[-1].id] = place
 
 
 def estimate(
