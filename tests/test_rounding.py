@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from casckpt import Run, Store
+from casckpt import DamagedError, Run, Store, _codec
 from casckpt._codec import rounding
 from tests.runs import size_of
 
@@ -85,3 +85,29 @@ def test_the_same_moments_are_stored_once_and_so_are_resumed_ones(tmp_path):
     assert size_of(tmp_path / "packs") == first < values.nbytes * 5 / 32
     assert np.abs(loaded / values - 1).max() < 0.5 and abs(np.mean(loaded / values) - 1) < 1e-3
     assert not Store(tmp_path).verify().damaged
+
+
+def test_a_second_moment_is_stored_and_sent_as_a_delta(tmp_path):
+    draw = np.random.default_rng(0)
+    values = draw.lognormal(-20, 2, 300_000).astype(np.float32)
+    values[::1000] = 0
+    home, remote, saved = tmp_path / "home", tmp_path / "remote", {}
+    with Run(home, precision="compact", remotes=remote) as run:
+        for step in range(4):
+            saved[step] = values = values * draw.uniform(0.9, 1.2, len(values)).astype(np.float32) + (step == 2) * 1e-20
+            through_a_store(run, step, values)
+    for store in map(Store, (home, remote)):
+        first, *later = (info.added_size for info in store.ls())
+        assert max(later) < first / 2
+        for step, values in saved.items():
+            assert np.allclose(store.load(step)["state"][0]["exp_avg_sq"], values, rtol=0.5, atol=0)
+
+
+def test_a_delta_between_any_rounded_chunks_is_lossless():
+    plain, base = np.random.default_rng(0).integers(1 << 10, size=(2, 100_000), dtype=np.uint16) << 6
+    delta, out = _codec.encode_delta(plain.data, base.data, "bfloat16"), base.copy().data
+    assert delta[:4] == bytes([3, 2, 7, 3])
+    _codec.decode(delta, out, out)
+    assert out == plain.data
+    with pytest.raises(DamagedError):
+        _codec.decode(delta, np.empty(100_001, np.uint16).data, np.zeros(100_001, np.uint16).data)

@@ -13,7 +13,7 @@ import numpy as np
 import zstandard
 
 from casckpt._base.errors import DamagedError
-from casckpt._codec import transforms
+from casckpt._codec import stepped, transforms
 
 try:
     from casckpt._codec import _kernels
@@ -141,6 +141,10 @@ def encode_delta(plain: Buffer, base: Buffer, dtype: str) -> Buffer:
     width, mantissa = _LAYOUTS[dtype]
     if len(view) % width:
         return encode(view, dtype)
+    if width == 2 and stepped.is_rounded(view) and stepped.is_rounded(base):
+        delta = _DELTA_HEADER.pack(_DELTA, width, mantissa, stepped.CONTEXT, 0)
+        delta += _tools.entropy.compress(stepped.subtract(view, base))
+        return delta if len(delta) <= len(view) else _encode_raw(view)
     coded, work = _tools.scratch(len(view))
     stored = _result_buffer(len(view))
     context, coded_size, raw_size = _transforms.subtract(
@@ -273,6 +277,8 @@ def _decode_delta(stored: memoryview, out: memoryview, base: memoryview) -> bool
     if (width, mantissa) not in _KNOWN_LAYOUTS or len(out) % width or len(base) != len(out):
         return False
     coded, raw = _parts(stored[_DELTA_HEADER.size :], raw_size, len(out))
+    if context == stepped.CONTEXT:
+        return width == 2 and not raw and stepped.add(coded, base, out)
     return _transforms.add(width, mantissa, context, coded, raw, base, out, _tools.scratch(len(out))[1])
 
 

@@ -18,12 +18,12 @@ class Place(NamedTuple):
     """Where a chunk stands in its step."""
 
     blob: Blob
-    slot: Slot | None
-    """None for a compact moment. Those are rounded at random, so that a delta would save too little."""
+    slot: Slot
     offset: int
     size: int
     plain_size: int
     """Before any rounding."""
+    is_compact: bool
 
     def id_in(self, joined_ids: bytes) -> bytes:
         at = self.offset // CHUNK_SIZE * ID_SIZE
@@ -49,23 +49,22 @@ class Bases:
     source: BaseSource | None = None
     previous: dict[Slot, bytes] = field(default_factory=dict)
     """The chunk ids of the step before."""
-    samples: dict[tuple[Slot | None, int], dict[bytes, bytes]] = field(default_factory=dict)
+    samples: dict[tuple[Slot, int], dict[bytes, bytes]] = field(default_factory=dict)
     """A little of each likely base, by its id, to tell without reading it back that a delta would be too large."""
 
     def follow(self, contents: Contents) -> None:
-        self.previous = {slot: blob.stored for slot, blob in _slots(contents) if slot and blob.stored}
+        self.previous = {slot: blob.stored for slot, blob in _slots(contents) if blob.stored}
 
     def previous_id(self, place: Place) -> bytes:
-        return place.id_in(self.previous.get(place.slot, b"")) if place.slot else b""
+        return place.id_in(self.previous.get(place.slot, b""))
 
 
-def _slots(contents: Contents) -> Iterator[tuple[Slot | None, Blob]]:
+def _slots(contents: Contents) -> Iterator[tuple[Slot, Blob]]:
     counts: Counter[tuple[str, str]] = Counter()
-    compact = compact_blobs(contents)
     for blob in contents.blobs():
         if blob.size > INLINE_SIZE:
             counts[blob.name, blob.dtype] += 1
-            yield None if blob in compact else (blob.name, blob.dtype, counts[blob.name, blob.dtype]), blob
+            yield (blob.name, blob.dtype, counts[blob.name, blob.dtype]), blob
 
 
 def places(contents: Contents) -> list[Place]:
@@ -75,10 +74,11 @@ def places(contents: Contents) -> list[Place]:
         for piece in tensor.pieces
         if piece.blob.dtype != tensor.dtype
     }
+    compact = compact_blobs(contents)
     return [
-        Place(blob, slot, offset, size := min(CHUNK_SIZE, blob.size - offset), size * widenings.get(blob, 1))
+        Place(blob, slot, at, size := min(CHUNK_SIZE, blob.size - at), size * widenings.get(blob, 1), blob in compact)
         for slot, blob in _slots(contents)
-        for offset in range(0, blob.size, CHUNK_SIZE)
+        for at in range(0, blob.size, CHUNK_SIZE)
     ]
 
 

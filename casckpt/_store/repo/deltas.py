@@ -73,7 +73,7 @@ class Encoder:
         if place.size < _SMALLEST_DELTA:
             return Encoded(chunk_id, place.size, codec.encode(plain, place.blob.dtype))
         if not (encoded := self.delta(place, chunk_id, plain, other_base)):
-            unlikely_base = place in self._hopeless or not place.slot
+            unlikely_base = place in self._hopeless
             encoded = Encoded(chunk_id, place.size, codec.encode(plain, place.blob.dtype), None, unlikely_base)
         self.remember(place, plain, [encoded])
         return encoded
@@ -82,6 +82,9 @@ class Encoder:
         """None if no delta pays."""
         from casckpt import _codec as codec
 
+        if place.is_compact and not self._may_pay_when_compact(plain):
+            self._hopeless.add(place)
+            return None
         route, dtype = self.previous(place), place.blob.dtype
         if other_base and not (route and self.can_read(route[-1])):
             route = other_base
@@ -116,7 +119,7 @@ class Encoder:
 
     def remember(self, place: Place, plain: Buffer, stored: Sequence[Encoded]) -> None:
         """Notes what the next step needs to know of a chunk, which is the last of `stored`."""
-        if place.slot and place.size >= _SMALLEST_SAMPLED:
+        if place.size >= _SMALLEST_SAMPLED:
             key, root = (place.slot, place.offset), self.previous(place)[:1] if stored[-1].delta else ()
             before = self._bases.samples.get(key, {})
             self._bases.samples[key] = {e.id: before[e.id] for e in root if e.id in before} | {
@@ -124,6 +127,14 @@ class Encoder:
             }
         if self._source:
             self._source.remember(place, stored)
+
+    def _may_pay_when_compact(self, plain: Buffer) -> bool:
+        """A first moment, which is the one with negative values, changes too fast.
+
+        A second moment's delta is half its size. But in a local store that rotates, its root would have to stay too.
+        """
+        has_negatives = not bytes(plain[1:_SMALLEST_DELTA:2]).isascii() or not _sample(plain)[1::2].isascii()
+        return not has_negatives and (self._bases.keeps_everything or self._bases.source is not None)
 
     def _room_for_link(self, place: Place, route: Route) -> float:
         if self._must_restart or len(route) > MAX_CHAIN_DEPTH:
