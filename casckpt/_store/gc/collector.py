@@ -4,6 +4,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
+from operator import attrgetter
 
 from casckpt._backends.base import TEMPORARY_SUFFIX
 from casckpt._base.errors import NoSpaceError
@@ -165,8 +166,7 @@ class Collector:
         """The bytes in manifests, and in the packs that are not tombstoned."""
         index = self.repo.index
         tombstoned = sum(index.packs[pack_id].size for pack_id in index.tombstoned)
-        manifests = sum(name.size for name in self.repo.manifests.values())
-        return sum(pack.size for pack in index.packs.values()) - tombstoned + manifests
+        return sum(map(attrgetter("size"), [*index.packs.values(), *self.repo.manifests.values()])) - tombstoned
 
     def _costly_deltas(self) -> set[bytes]:
         return costly_deltas(self.repo, self.liveness) if self.size() > self.liveness.plain_size else set()

@@ -40,10 +40,12 @@ def prune(
     """
     repo, history = collector.repo, history.updated(collector.repo)
     cap = size_cap(policy and policy.keep)
-    if collector.has_work or remove or cap or (policy and len(retained(history, policy)) < len(history.checkpoints)):
+    kept = retained(history, policy) if policy else None
+    if collector.has_work or remove or cap or (kept is not None and len(kept) < len(history.checkpoints)):
         collector.survey(is_full)
-        history = history.updated(repo)
-        going = [c for c in history.checkpoints if c.id in remove] if remove else surplus(collector, history, policy)
+        before, history = history, history.updated(repo)
+        going = [checkpoint for checkpoint in history.checkpoints if checkpoint.id in remove] if remove else []
+        going = going if remove else surplus(collector, history, policy, kept if history is before else None)
         grounds = going + _deciding(history, going, policy) if policy and going and repo.unconfirmed else []
         if not summary.confirm_records(repo, _manifests(grounds)):
             history = History(history.run).updated(repo)
@@ -78,8 +80,13 @@ def _collect(collector: Collector, policy: Policy | None, waste: float, cap: int
             warn_from_thread(str(error))
 
 
-def surplus(collector: Collector, history: History, policy: Policy | None) -> list[Checkpoint]:
-    """The checkpoints that can go. The collector has just surveyed the store."""
+def surplus(
+    collector: Collector, history: History, policy: Policy | None, kept: set[Checkpoint] | None = None
+) -> list[Checkpoint]:
+    """The checkpoints that can go. The collector has just surveyed the store.
+
+    Pass `kept` if it is known what the policy's rules keep.
+    """
     if not policy:
         return []
     cap, cost = size_cap(policy.keep), None
@@ -91,7 +98,7 @@ def surplus(collector: Collector, history: History, policy: Policy | None) -> li
                 f"the latest, best and tagged steps of run {history.run!r} take {format_size(size)} in "
                 f"{collector.repo.url}, more than max_size; they are kept all the same"
             )
-    kept = retained(history, policy, cost)
+    kept = retained(history, policy, cost) if cost or kept is None else kept
     going = [checkpoint for checkpoint in history.checkpoints if checkpoint not in kept]
     if not going:
         return []

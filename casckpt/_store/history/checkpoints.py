@@ -61,8 +61,6 @@ class Copy(NamedTuple):
 class Checkpoint:
     """One save. It has several manifests where it was copied, tagged or put twice."""
 
-    __slots__ = ("_record", "author", "copies", "id", "mentions_tags", "partial", "run", "sequence", "step")
-
     def __init__(self, copies: list[Copy]) -> None:
         # As saved, then rounded, then partial; within each, the first store first.
         self.copies = sorted(copies, key=lambda copy: "wrp".index(copy.name.variant[0])) if copies[1:] else copies
@@ -84,7 +82,7 @@ class Checkpoint:
         self._record = self._record or next(filter(None, (copy.record for copy in self.copies)), None)
         return self._record
 
-    @property
+    @cached_property
     def is_suspect(self) -> bool:
         return bool(self.record and self.record.suspect)
 
@@ -120,9 +118,12 @@ class Checkpoint:
         return self.seen_by(head) and self.sequence < head.abandoned.get(self.author, math.inf)
 
 
-def unseen(checkpoints: Iterable[Checkpoint], head: Record) -> list[Checkpoint]:
-    """Those not `seen_by` it, in a fraction of the time."""
+def unseen(checkpoints: Sequence[Checkpoint], head: Record) -> list[Checkpoint]:
+    """Those not `seen_by` it, in a fraction of the time. They have to be in the order of saving."""
     highest, floor = head.seen | {head.author: head.sequence}, head.seen_floor
+    newest = dict(map(attrgetter("author", "sequence"), checkpoints))
+    if all(sequence <= highest.get(author, floor) for author, sequence in newest.items()):
+        return []
     return [checkpoint for checkpoint in checkpoints if checkpoint.sequence > highest.get(checkpoint.author, floor)]
 
 
@@ -231,7 +232,7 @@ class History:
     @cached_property
     def standing(self) -> list[Checkpoint]:
         """All but those that a later save of the same step replaced."""
-        if len({checkpoint.step for checkpoint in self.checkpoints}) == len(self.checkpoints):
+        if len(set(map(attrgetter("step"), self.checkpoints))) == len(self.checkpoints):
             return self.checkpoints
         later: dict[int, list[Checkpoint]] = {}
         standing = []

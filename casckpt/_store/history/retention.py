@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import islice
+from itertools import filterfalse, islice
+from operator import attrgetter
 from typing import NamedTuple
 
 from casckpt._base.errors import UsageError
@@ -145,7 +146,7 @@ def retained(
 
 def _newest_healthy(line: list[Checkpoint], count: int) -> list[Checkpoint]:
     read_records(line[-count:])
-    return list(islice((checkpoint for checkpoint in reversed(line) if not checkpoint.is_suspect), count))
+    return list(islice(filterfalse(attrgetter("is_suspect"), reversed(line)), count))
 
 
 def _apply_rules(

@@ -230,11 +230,11 @@ class Repo:
         return [name for name in self.names("doomed/") if names.packs_of_tombstone(name)]
 
     def _list_packs(self, tombstones: list[str]) -> None:
-        found = {}
-        for path in self.names("packs/"):
-            if pack := self._pack_names.get(path):
-                found[path] = pack
-            elif pack := PackName.parse(path):
+        listed, found = set(self.names("packs/")), dict(self._pack_names)
+        for path in found.keys() - listed:
+            del found[path]
+        for path in sorted(listed - found.keys()):
+            if pack := PackName.parse(path):
                 found[path] = pack
                 self._unsynced.add(path)
             elif path.endswith(TEMPORARY_SUFFIX):
