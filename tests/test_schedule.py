@@ -106,6 +106,7 @@ def test_a_process_with_a_time_limit_saves_pushes_and_ends(tmp_path):
                     run.save(step, {"step": step})
                 if run.should_stop:
                     break
+            time.sleep(1)  # Before the limit, `close` would give the push only what is left of that second.
         print(step)
     """
     last = int(run_script(script, tmp_path / "store", tmp_path / "remote"))
