@@ -24,6 +24,7 @@ from casckpt._watch.folder_run import FolderRun
 from casckpt._watch.watcher import Trainer
 from casckpt._watch.wholeness import State
 from tests.commands import contents_of, failure, invoke
+from tests.models import advance, training
 from tests.runs import eventually, flip_a_bit, heard, noise, steps_in
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
@@ -370,6 +371,25 @@ def test_run_restores_the_latest_and_the_best_and_pushes_the_last():
     assert contents_of("out/checkpoint-3") == contents_of("source/checkpoint-3")
     assert steps_in("remote") == [1, 4]
     assert "Saved" not in run("true")
+
+
+@needs_posix
+def test_compact_checkpoints_are_known_again_both_as_written_and_as_restored():
+    for step in (1, 2, 3):
+        optimizer = advance(training(step, width=40), [0])["optimizer"]
+        torch.save(optimizer.state_dict(), write_trainer(step, best=1, folder="source") / "optimizer.pt")
+    options = ("--precision", "compact", "--delete-originals")
+    run("cp -r source/checkpoint-[12] out", *options)
+    assert Store("remote").info().precision and "Saved" not in run("true", *options)
+    new_disk()
+    assert "Saved" not in run("true", *options) + run("true", *options)
+    assert contents_of("out/checkpoint-2") != contents_of("source/checkpoint-2")
+    run("cp -r source/checkpoint-3 out", *options)
+    assert sorted(os.listdir("out")) == ["checkpoint-1", "checkpoint-3"]
+    changed = torch.load("out/checkpoint-3/optimizer.pt")
+    changed["param_groups"][0]["lr"] = 0.5
+    torch.save(changed, "out/checkpoint-3/optimizer.pt")
+    assert "Saved" in run("true", *options)
 
 
 @needs_posix

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
@@ -22,13 +22,20 @@ def _shared(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--delete-originals", is_flag=True, help="Delete a checkpoint once it is verified and a newer one exists."
         ),
+        options.precision,
         options.run,
     )(command)
 
 
 @contextmanager
 def _session(
-    folder: str, store: str, remotes: Sequence[str], delete_originals: bool, run: str | None, **rules: Any
+    folder: str,
+    store: str,
+    remotes: Sequence[str],
+    delete_originals: bool,
+    precision: Literal["compact"] | None,
+    run: str | None,
+    **rules: Any,
 ) -> Iterator["Session"]:
     from casckpt._files.paths import absolute
     from casckpt._watch.folder_run import FolderRun
@@ -36,7 +43,7 @@ def _session(
     from casckpt._watch.watcher import Watcher
 
     keep, folder = options.keep_from(rules), absolute(folder)
-    opened = FolderRun(store, run or "main", keep=keep, remotes=remotes, background=False, group=None)
+    opened = FolderRun(store, run or "main", keep=keep, remotes=remotes, precision=precision, group=None)
     with opened:
         watcher = Watcher(folder, opened, note, keep.best if keep else None)
         yield Session(watcher, deletes_originals=delete_originals)

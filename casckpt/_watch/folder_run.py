@@ -3,13 +3,10 @@
 import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._files import Scan
-from casckpt._files.trainers import TRAINER_STATE
-from casckpt._format.contents import Blob, Contents, File
-from casckpt._format.record import Record
+from casckpt._format.contents import Contents
 from casckpt._run.resume import Resumer, Resumption
 from casckpt._run.run import Run
 from casckpt._store.copy.sync import copy_checkpoints
@@ -17,63 +14,7 @@ from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.commit import Draft, clean_metrics
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.retention import best_rule
-from casckpt._store.repo import chunks
-from casckpt._store.repo.reader import Reader
-from casckpt._watch.entries import Entry
-
-
-class Stored(NamedTuple):
-    """A step, with the means to read it."""
-
-    record: Record
-    contents: Contents
-    reader: Reader
-
-    @classmethod
-    def of(cls, copy: Copy) -> "Stored":
-        return cls(copy.repo.record(copy.name), copy.repo.contents(copy.name), Reader(*copy))
-
-    @property
-    def files(self) -> list[File]:
-        """Relative to the trainer's folder. Empty where the step was saved otherwise, and does not tell its name."""
-        contents = self.contents
-        # `FolderRun` alone saves an empty tree without the random number generators.
-        if contents.tree == {} and contents.rng is None:
-            return contents.files
-        if any(file.path == TRAINER_STATE for file in contents.files):
-            name = f"checkpoint-{self.record.step}"
-            return [dataclasses.replace(file, path=f"{name}/{file.path}") for file in contents.files]
-        return contents.files if contents.tree is None and len(contents.files) == 1 else []
-
-    def files_of(self, name: str) -> list[File]:
-        return [file for file in self.files if file.path.partition("/")[0] == name]
-
-    def has(self, entry: Entry) -> bool:
-        """Whether each file that is in the entry now has the same bytes here. The entry may have lost some."""
-        own = {file.path: file for file in self.files_of(entry.name)}
-        if not own or not isinstance(scanned := entry.scanned, Scan):
-            return False
-        is_same = all(file.path in own and _is_same(file, own[file.path]) for file in scanned.files if file.rest)
-        scanned.check_unchanged()
-        return is_same
-
-    def read_back(self, name: str) -> None:
-        """Raises unless all of that entry decodes, and passes its hashes."""
-        for _ in self.reader.stream(Contents(files=self.files_of(name)).blobs()):
-            pass
-
-
-def _is_same(scanned: File, stored: File) -> bool:
-    def is_same_blob(new: Blob, old: Blob) -> bool:
-        read = new.read
-        assert read
-        if new.size != old.size or not old.ids:
-            return new.size == old.size and bytes(read(0, new.size)) == old.stored
-        return all(chunks.chunk_id(read(offset, size)) == wanted for wanted, offset, size in old.chunks())
-
-    new, old = (Contents(files=[file]).blobs() for file in (scanned, stored))
-    is_laid_out_alike = [span.offset for span in scanned.spans] == [span.offset for span in stored.spans]
-    return is_laid_out_alike and len(new) == len(old) and all(map(is_same_blob, new, old))
+from casckpt._watch.stored_step import Stored
 
 
 @dataclasses.dataclass

@@ -12,7 +12,7 @@ from casckpt._files import restore
 from casckpt._files.output import remove_leftovers, writing
 from casckpt._store.history.resolver import TRAINERS_BEST
 from casckpt._watch.entries import Entry, by_step, is_numbered
-from casckpt._watch.folder_run import Stored
+from casckpt._watch.stored_step import Stored
 from casckpt._watch.watcher import Watcher
 from casckpt._watch.wholeness import State, fault_of
 

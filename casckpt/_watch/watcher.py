@@ -10,7 +10,8 @@ from casckpt._base.errors import CasckptError, UsageError, warn
 from casckpt._base.units import format_size
 from casckpt._store.history.resolver import TRAINERS_BEST
 from casckpt._watch.entries import Entry, by_step, holds_state, is_numbered, look, scan_entries
-from casckpt._watch.folder_run import FolderRun, Stored
+from casckpt._watch.folder_run import FolderRun
+from casckpt._watch.stored_step import Stored
 from casckpt._watch.wholeness import Shape, State, Verdict, fault_of, judge
 
 SETTLE = 0.5
