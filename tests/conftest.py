@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -22,6 +23,9 @@ for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "HF_TOKEN", "GOOGLE_APPLICATION
     os.environ.pop(name, None)
 
 pytest.register_assert_rewrite("tests.runs", "tests.launching")
+# With this package, importing bitsandbytes, as PEFT does, asks the real Hub for a kernel.
+sys.modules["kernels"] = None
+
 pytest_plugins = ["tests.servers.fixtures"]
 
 

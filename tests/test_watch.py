@@ -159,7 +159,7 @@ def test_nothing_is_stored_while_it_changes(monkeypatch):
 
 
 @pytest.mark.parametrize("layout", ["iter_{:07}/{}.pt", "{1}_{0}.pt"])
-def test_one_with_less_than_the_last_is_suspect_and_then_sets_the_standard(layout):
+def test_one_with_less_than_the_last_is_suspect_until_that_is_the_rule(layout):
     def write(step, *names):
         return [write_file(layout.format(step, name), step) for name in names]
 
@@ -170,8 +170,18 @@ def test_one_with_less_than_the_last_is_suspect_and_then_sets_the_standard(layou
         assert look() == [1]
         age(*written)
         assert look() == [1, 2]
-        write(3, "model")
-        assert look() == [3]
+    with watching(Keep(last=1)) as look:
+        for _ in range(4):  # The trainer dies at the same point each time.
+            age(write_file(layout.format(2, "model"), time.time_ns()))
+            assert look() == [1, 2]
+        tick()
+        Path("out/latest").write_text("2")
+        assert look() == [1, 2] and "latest" in files_at(2)
+        for step in (3, 4):
+            age(*write(step, "model"))
+            assert look() == [1, step]
+        write(5, "model")
+        assert look() == [5]
 
 
 def test_a_cut_in_a_file_of_unknown_format_shows_by_its_size():
@@ -410,7 +420,7 @@ def test_run_moves_a_half_written_folder_out_of_the_way(until):
     Path("out/.casckpt-0a.tmp").mkdir()
     run("true")
     assert os.listdir("out") == ["checkpoint-1"] and len(os.listdir("out/checkpoint-1")) == 4
-    assert len(list(Path("ckpt").glob("set-aside/*/checkpoint-2"))) == (until != "model.safetensors")
+    assert len(list(Path("ckpt").glob("set-aside/*/checkpoint-2"))) == 1
 
 
 @needs_posix
@@ -449,6 +459,18 @@ def test_run_passes_over_a_step_that_is_no_use(fault):
     shutil.rmtree("out")
     assert "OLDER STEP 1" in run("true")
     assert torch.load("out/ckpt.pt")["iter_num"] == 1
+
+
+@needs_posix
+def test_run_leaves_a_config_and_what_it_cannot_read_alone():
+    write_last(1, "last/ckpt.pt")
+    Path("out/config.json").write_text("{}")
+    run("true")
+    Path("out/config.json").write_text('{"edited": true}')
+    age(Path("out/config.json"))
+    os.symlink("nowhere", "out/last/a link")
+    assert "leads nowhere" in run("grep -q edited out/config.json && test -f out/last/ckpt.pt", code=1)
+    assert not os.path.exists("ckpt/set-aside")
 
 
 @needs_posix

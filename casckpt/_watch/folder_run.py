@@ -64,6 +64,9 @@ class FolderRun(Run):
             return Stored.of(resolve(self._history(), str(step)).open()[0])
         return None
 
+    def newest_whole(self) -> Stored | None:
+        return next((self.local(c.step) for c in reversed(self._history().standing) if not c.is_suspect), None)
+
     def pull(self, ref: str) -> Stored:
         """The step in the local store, into which it is copied if only a remote has it."""
         local = self._saver.repo

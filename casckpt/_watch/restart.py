@@ -9,6 +9,7 @@ from functools import partial
 
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
 from casckpt._files import restore
+from casckpt._files.naming import is_companion
 from casckpt._files.output import remove_leftovers, writing
 from casckpt._store.history.resolver import TRAINERS_BEST
 from casckpt._watch.entries import Entry, by_step, is_numbered
@@ -98,7 +99,7 @@ def _clear_the_way(watcher: Watcher) -> None:
     for entry in filter(watcher.is_new, watcher.loose):
         if (fault := fault_of(entry)) and fault.state is State.TORN:
             _set_aside(watcher, [entry], fault.reason)
-        elif watcher.is_stale(entry):
+        elif not fault and not is_companion(entry.name) and watcher.is_stale(entry):
             _set_aside(watcher, [entry], "the store has a later version")
     checkpoints = [entry for entry in watcher.loose if entry.is_checkpoint]
     changed = [entry for entry in checkpoints if latest and latest.files_of(entry.name) and watcher.is_new(entry)]
@@ -111,10 +112,7 @@ def _set_aside(watcher: Watcher, entries: Iterable[Entry], reason: str) -> None:
     home = os.path.join(watcher.run.folders[0], "set-aside")
     for entry in entries:
         with writing(home):
-            if entry.files:
-                os.makedirs(home, exist_ok=True)
-                moved = shutil.move(entry.path, tempfile.mkdtemp(prefix="", dir=home))
-                warn(f"{entry.path!r} was moved to {moved!r}, since {reason}; delete it there if you do not need it")
-            else:
-                shutil.rmtree(entry.path)  # It has only empty folders.
+            os.makedirs(home, exist_ok=True)
+            moved = shutil.move(entry.path, tempfile.mkdtemp(prefix="", dir=home))
+        warn(f"{entry.path!r} was moved to {moved!r}, since {reason}; delete it there if you do not need it")
         watcher.entries.remove(entry)

@@ -20,6 +20,7 @@ PATIENCE = {State.WHOLE: 0.0, State.UNSURE: 10.0, State.SHORT: 60.0, State.TORN:
 """The age at which one in that state is stored, or given up."""
 _RETRY = 30.0
 _MOST_LOST_RACES = 3
+_STEPS_TO_CONVINCE = 3
 
 
 class Trainer(enum.Enum):
@@ -43,6 +44,7 @@ class Watcher:
         self.after_each_step: Callable[[], None] = lambda: None
         self._awaited_metric = best
         self._lost_races = 0
+        self._suspect_steps: set[int] = set()
         self._shapes: dict[bool, Shape] = {}
         """Of the last numbered checkpoint, and of the last loose one."""
         self._trainer = Trainer.RUNNING
@@ -54,8 +56,12 @@ class Watcher:
 
     def go_on_from(self, stored: Stored) -> None:
         self.latest = stored
+        # A trainer that keeps dying at one point must not lower the standard. One that now writes less has to.
+        self._suspect_steps = self._suspect_steps | {stored.record.step} if stored.record.suspect else set()
+        standard = self.run.newest_whole() if 0 < len(self._suspect_steps) < _STEPS_TO_CONVINCE else stored
+        files = standard.files if standard else []
         for numbered in (True, False):
-            shape = Shape.of(file for file in stored.files if is_numbered(file.path.partition("/")[0]) == numbered)
+            shape = Shape.of(file for file in files if is_numbered(file.path.partition("/")[0]) == numbered)
             self._shapes |= {numbered: shape} if shape.names else {}
 
     @property
@@ -139,7 +145,9 @@ class Watcher:
         # Saving a step again replaces it, which is right only if nothing that it holds is lost.
         is_kept = held <= {path for entry in group if entry.is_stored for path in entry.files}
         if is_kept and (held or step is not None or not checkpoints):
-            self._store(latest, [entry for entry in group if entry.is_stored] + loose, Verdict(State.WHOLE))
+            is_short = self._suspect_steps and (held or not checkpoints)
+            verdict = Verdict(State.SHORT, "it was so before") if is_short else Verdict(State.WHOLE)
+            self._store(latest, [entry for entry in group if entry.is_stored] + loose, verdict)
         elif checkpoints:
             self._store(latest + 1, loose, Verdict(State.WHOLE))
 

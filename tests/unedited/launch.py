@@ -43,6 +43,7 @@ def save_or_die(value, target, *arguments, **options):
         die()
 
 
+os.environ["HF_HUB_OFFLINE"] = "1"
 register_optimizer_step_post_hook(after_step)
 torch.save = save_or_die
 runpy.run_path(script, run_name="__main__")
