@@ -1,4 +1,5 @@
 import importlib.util
+import itertools
 import os
 import shutil
 import struct
@@ -255,12 +256,12 @@ def sparse_pairs(dtype):
 
 @pytest.mark.parametrize("dtype", LAYOUT_DTYPES)
 def test_a_sparse_delta_has_the_same_bytes_in_both_versions_and_applies_in_place(monkeypatch, dtype):
-    for plain, base in sparse_pairs(dtype):
+    for (plain, base), thorough in itertools.product(sparse_pairs(dtype), (False, True)):
         written = set()
         for version in {transforms, _codec._transforms}:
             with monkeypatch.context() as patch:
                 patch.setattr(_codec, "_transforms", version)
-                written.add(stored := _codec.encode_sparse(plain, base, dtype))
+                written.add(stored := _codec.encode_sparse(plain, base, dtype, thorough))
                 for delta in (stored, encode_delta(plain, base, dtype)):
                     decode(delta, out := memoryview(bytearray(base)), out)
                     assert out == plain == decoded(delta, len(plain), base)

@@ -115,7 +115,7 @@ def run_case(number: int, versions: list[ModuleType]) -> int:
     for version in versions:
         use(version)
         encoders = (codec.encode_delta, codec.encode_sparse) if dtype in FLOATS else ()
-        deltas = filter(None, (encode(exact(plain), exact(base), dtype) for encode in encoders))
+        deltas = filter(None, (encode(exact(plain), exact(base), dtype, number % 2 == 1) for encode in encoders))
         written.add(tuple(map(bytes, [codec.encode(exact(plain), dtype), *deltas])))
     assert len(written) == 1, "the versions encode differently"
     encodings = written.pop()

@@ -133,8 +133,11 @@ def encode(plain: Buffer, dtype: str) -> Buffer:
     return stored
 
 
-def encode_delta(plain: Buffer, base: Buffer, dtype: str) -> Buffer:
-    """An encoding against `base`, the plain bytes of a chunk of the same length. Needs `has_delta(dtype)`."""
+def encode_delta(plain: Buffer, base: Buffer, dtype: str, thorough: bool = False) -> Buffer:
+    """An encoding against `base`, the plain bytes of a chunk of the same length. Needs `has_delta(dtype)`.
+
+    `thorough` asks for the smallest encoding even where its slower decoding would not usually be worth it.
+    """
     view, base = memoryview(plain).cast("B"), memoryview(base).cast("B")
     if len(base) != len(view):
         raise ValueError(f"a base of {len(base)} bytes for a chunk of {len(view)}")
@@ -148,14 +151,14 @@ def encode_delta(plain: Buffer, base: Buffer, dtype: str) -> Buffer:
     coded, work = _tools.scratch(len(view))
     stored = _result_buffer(len(view))
     context, coded_size, raw_size = _transforms.subtract(
-        width, mantissa, view, base, coded, stored[_DELTA_HEADER.size :], work
+        width, mantissa, view, base, coded, stored[_DELTA_HEADER.size :], work, thorough
     )
     _DELTA_HEADER.pack_into(stored, 0, _DELTA, width, mantissa, context, raw_size)
     coder = _tools.entropy_by_group if context == transforms.GROUPED else _tools.entropy
     return _finish(stored, _DELTA_HEADER.size + raw_size, coder.compress(coded[:coded_size]), view)
 
 
-def encode_sparse(plain: Buffer, base: Buffer, dtype: str) -> Buffer | None:
+def encode_sparse(plain: Buffer, base: Buffer, dtype: str, thorough: bool = False) -> Buffer | None:
     """Like `encode_delta`, but applying it takes time only for the elements that changed. None if many did."""
     view, base, (width, _) = memoryview(plain).cast("B"), memoryview(base).cast("B"), _LAYOUTS[dtype]
     gaps = _tools.scratch(len(view))[0][: len(view) // width // _SPARSENESS]
@@ -165,7 +168,8 @@ def encode_sparse(plain: Buffer, base: Buffer, dtype: str) -> Buffer | None:
     after, before = picked[: count * width], picked[count * width :]
     _transforms.gather(width, gaps[:count], view, after)
     _transforms.gather(width, gaps[:count], base, before)
-    stored = b"".join((_SPARSE_HEADER.pack(_SPARSE, width, len(frame)), frame, encode_delta(after, before, dtype)))
+    values = encode_delta(after, before, dtype, thorough)
+    stored = b"".join((_SPARSE_HEADER.pack(_SPARSE, width, len(frame)), frame, values))
     return stored if len(stored) < len(view) else None
 
 

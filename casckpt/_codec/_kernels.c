@@ -43,7 +43,7 @@ enum { SPLIT, JOIN, SUBTRACT, ADD, FIND_CHANGES, GATHER, SCATTER };
 typedef struct { u8 *at; size_t size; } Span;
 
 typedef struct {
-    int task, width, mantissa, floor, coded_planes, context, damaged;
+    int task, width, mantissa, floor, coded_planes, context, grouped, damaged;
     size_t count;
     Span plain, base, coded, raw, work, gaps, picked;
 } Job;
@@ -413,7 +413,7 @@ INLINE void delta(Job *job, const int width) {
     const size_t count = job->count, symbol_count = width == 8 ? 2 * count : count;
     const Column low = {width, 0, 0, 0};
     Column high = {width, width == 8 ? 4 : 0, job->mantissa % 32, 0};
-    if (job->task == SUBTRACT) job->context = choose_context(job, high);
+    if (job->task == SUBTRACT) job->context = job->grouped && width < 4 ? GROUPED : choose_context(job, high);
     u32 starts[256], *next = width < 4 && job->context == GROUPED ? starts : NULL;
     u8 *symbols = next ? job->work.at : job->coded.at;
     if (next) find_group_starts(job, high, next);
@@ -597,8 +597,8 @@ static PyObject *join(PyObject *module, PyObject *args) {
 
 static PyObject *subtract(PyObject *module, PyObject *args) {
     Job j = {.task = SUBTRACT};
-    if (!PyArg_ParseTuple(args, "iiO&O&O&O&O&", &j.width, &j.mantissa, input, &j.plain, input, &j.base,
-                          output, &j.coded, output, &j.raw, output, &j.work) || !execute(&j))
+    if (!PyArg_ParseTuple(args, "iiO&O&O&O&O&p", &j.width, &j.mantissa, input, &j.plain, input, &j.base,
+                          output, &j.coded, output, &j.raw, output, &j.work, &j.grouped) || !execute(&j))
         return NULL;
     return Py_BuildValue("inn", j.context, (Py_ssize_t)j.coded.size, (Py_ssize_t)j.raw.size);
 }

@@ -70,6 +70,7 @@ def subtract(
     coded: memoryview,
     raw: memoryview,
     work: memoryview,
+    grouped: bool,
 ) -> tuple[int, ...]:
     """Fill `coded` and `raw`. Returns the context and the two sizes. Only the C version needs `work`."""
     words, bases, sign = _words(plain, width), _words(base, width), _sign_bit(width)
@@ -81,7 +82,7 @@ def subtract(
     symbols |= ((words ^ bases) >= sign) * np.uint8(128)
     exponents = _exponents(bases[-1], mantissa % 32).astype(np.uint8)
     samples = _samples(len(exponents))
-    context = _choose_context(width, symbols[-1][samples], exponents[samples])
+    context = GROUPED if grouped and width < 4 else _choose_context(width, symbols[-1][samples], exponents[samples])
     if context == SHIFTED:
         symbols[-1] = _shift(symbols[-1], 2 * exponents)
     parts = list(symbols[::-1])

@@ -114,7 +114,8 @@ class Encoder:
                 return None
         if most <= ID_SIZE or (before := self._read(route[:1])) is None:
             return None
-        sparse = codec.encode_sparse(plain, before, dtype) if looks_sparse(root) else None
+        # A chain has only one delta on its root, so that one may be slower to decode.
+        sparse = codec.encode_sparse(plain, before, dtype, thorough=True) if looks_sparse(root) else None
         return on(root, sparse, most) or on(root, codec.encode_delta(plain, before, dtype), most)
 
     def remember(self, place: Place, plain: Buffer, stored: Sequence[Encoded]) -> None:
