@@ -39,7 +39,7 @@ def sizes_in(path):
 def sound_steps(path, size=1500):
     """The steps listed, once each has loaded exactly and `verify` has found nothing."""
     store = Store(path, threads=1)
-    if not any(Path(path).glob("*/*")):
+    if not any(Path(path).glob("format/*")) and not any(Path(path).glob("steps/*/*")):
         return []  # No store yet.
     assert store.verify().damaged == ()
     listed = store.ls()

@@ -134,6 +134,12 @@ def test_a_pull_fetches_only_the_new_links_and_says_so(tmp_path, s3_proxy):
         assert flat(mirror.load(step)) == flat(states[step])
 
 
+def test_each_step_of_a_push_is_listed_with_what_it_added_itself(tmp_path):
+    saved(tmp_path / "local", 4)
+    sent = Store(tmp_path / "local").push(tmp_path / "remote").sent_size
+    assert sum(info.added_size for info in Store(tmp_path / "remote").ls()) == pytest.approx(sent, rel=0.01)
+
+
 def test_one_step_from_deep_in_a_chain_goes_without_the_chain(tmp_path):
     states = saved(tmp_path / "local", 20)
     assert Store(tmp_path / "local").push(tmp_path / "remote", 12).sent_size < 0.7 * PLAIN

@@ -17,7 +17,9 @@ pytestmark = pytest.mark.usefixtures("without_syncing")
 
 STEPS = [1, 2, 3]
 # The first pack holds all of step 1: the frozen tensor, and the base of the later steps' weights.
-FIRST_PACK = {1: {"frozen", "weights", "fresh"}, 2: {"frozen", "weights"}, 3: {"frozen", "weights"}}
+_SHARED = {"frozen", "weights", "chained"}
+FIRST_PACK = {1: _SHARED | {"fresh"}, 2: _SHARED, 3: _SHARED}
+SECOND_DELTAS = {2: {"weights", "chained"}, 3: {"chained"}}
 CASES = {
     ("standalone", "flip"): {2: {"fresh"}},
     ("shared", "flip"): {step: {"frozen"} for step in STEPS},
@@ -27,7 +29,8 @@ CASES = {
     ("index", "truncate"): FIRST_PACK,
     **{("standalone", harm): {2: {"fresh"}} for harm in ("truncate", "empty", "delete")},
     **{("base", harm): FIRST_PACK for harm in ("truncate", "empty", "delete")},
-    **{("delta", harm): {2: {"weights"}} for harm in ("truncate", "empty", "delete")},
+    ("link", "flip"): {2: {"chained"}, 3: {"chained"}},
+    **{("delta", harm): SECOND_DELTAS for harm in ("truncate", "empty", "delete")},
     **{(kind, harm): {2: set()} for kind in ("record", "body") for harm in ("flip", "truncate")},
     ("record", "empty"): {2: set()},
 }
@@ -43,13 +46,13 @@ def place_of(store, kind, step=2):
         pack = read_packs(store)[0][0]
         return store / pack.path, (pack.index_offset + pack.size) // 2
     step, tensor = {"standalone": (step, "fresh"), "shared": (1, "frozen"), "base": (1, "weights")}.get(
-        kind, (step, "weights")
+        kind, (step, "chained" if kind == "link" else "weights")
     )
     for pack, _, (_, rows) in read_packs(store):
         offset = 0
         for chunk, _, length, *delta in rows:
             if chunk == chunk_id(state_of(step)[tensor].tobytes()):
-                assert bool(delta) == (kind == "delta")
+                assert bool(delta) == (kind in ("delta", "link"))
                 return store / pack.path, offset + length // 2
             offset += length
     raise AssertionError(f"no {kind} is stored")

@@ -1,6 +1,7 @@
 """Pushes too large for one commit. Packs are tiny here, so that a step has as many as one of many gigabytes."""
 
 import math
+import sys
 import subprocess
 import sys
 
@@ -19,8 +20,9 @@ PACKS = 12
 
 
 def state_at(step, packs=PACKS):
-    # Two of the packs hold the states of the global random generators.
-    return {str(number): noise([step, number]) for number in range(packs - 2)}
+    # Each global random generator's state has a pack too.
+    generators = 3 if "torch" in sys.modules else 2
+    return {str(number): noise([step, number]) for number in range(packs - generators)}
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from casckpt._backends.base import Backend
 from casckpt._base.errors import NoSpaceError, NotFoundError, TransientError
 from casckpt._format import names
 from casckpt._store.history import commit, tags
-from casckpt._store.repo import leases
+from casckpt._store.repo import chunks, leases
 from casckpt._store.repo.index import Findings
 from casckpt._store.repo.repo import Repo
 
@@ -219,6 +219,8 @@ def simulated():
         (commit, "time", time),
         (tags, "time", time),
         (retry, "time", time),
+        # Scratch belongs to a thread, and all the actors run on one.
+        (chunks, "scratch", lambda purpose, size: memoryview(bytearray(size))),
         (leases, "os", SimpleNamespace(getpid=pid)),
         (leases, "system", SimpleNamespace(is_process_alive=is_alive)),
         (leases, "this_host", lambda: f"{0 if World.current.one_host else pid():012x}"),

@@ -54,6 +54,8 @@ class Writer:
         self.repo, self.lease = repo, lease
         self.added = 0
         """Bytes put so far."""
+        self._added_before = 0
+        """Those that belong to the steps which it has committed."""
         self._serials = serials or itertools.count()
         self._open: dict[_Lifetime, list[Encoded]] = {lifetime: [] for lifetime in _Lifetime}
         self._open_size = dict.fromkeys(_Lifetime, 0)
@@ -114,7 +116,8 @@ class Writer:
         body = seal_body(contents)
         record = replace(record, packs=self._packs_holding(contents))
         if recount:
-            record = replace(record, plain_size=contents.plain_size, added_size=self.added + len(body))
+            added = self.added - self._added_before + len(body)
+            record = replace(record, plain_size=contents.plain_size, added_size=added)
 
         def attempt() -> ManifestName:
             object_id = self._new_id()
@@ -131,7 +134,7 @@ class Writer:
             return name
 
         name = repo.retrying(attempt)
-        self.added += name.size
+        self._added_before = self.added = self.added + name.size
         repo.note_manifest(name, record, contents)
         repo.ensure_header(record.run)
         return name
