@@ -269,6 +269,18 @@ def test_gc_keeps_an_older_step_when_the_newest_cannot_be_read(tmp_path, part):
         assert resumed(tmp_path) == 1
 
 
+def test_ls_does_not_call_a_step_damaged_that_is_pruned_while_it_looks(tmp_path):
+    save_steps(tmp_path, [1, 2])
+    oldest = min(manifests_in(tmp_path))
+
+    def get(folder, name, perform):
+        oldest.unlink(missing_ok=True)
+        return perform()
+
+    with around("get", get):
+        assert [(info.step, info.damaged) for info in Store(tmp_path).ls()] == [(2, False)]
+
+
 def rewind_to_400_and_save_450(local, **options):
     save_steps(local, [400, 500], **options)
     with Run(local, **options) as run:

@@ -64,8 +64,14 @@ class Store:
 
     def ls(self, *, run: str | None = None) -> list[StepInfo]:
         """Each run's steps, oldest save first."""
-        histories = resolver.histories(self._repo, run).values()
-        return [info for history in histories for info in describe(history, history.checkpoints, self._repo)]
+        repo = self._repo
+        return [
+            info
+            for history in resolver.histories(repo, run).values()
+            for checkpoint, info in zip(history.checkpoints, describe(history, history.checkpoints, repo), strict=True)
+            # Another process may have pruned it since the listing.
+            if not info.damaged or History.listed(repo, history.run).with_id(checkpoint.id)
+        ]
 
     def info(self, ref: Ref = "latest", *, run: str | None = None) -> StepInfo:
         return describe_with_config(*resolver.find(self._repo, ref, run), self._repo)
