@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 import shutil
 
 import pytest
@@ -22,7 +23,9 @@ def test_what_is_kept_stays_exact_through_restarts_rewinds_and_new_policies(tmp_
     for _ in range(5):
         life.script()
         life.check()
-    assert [str(warning.message) for warning in recwarn if "more than max_size" not in str(warning.message)] == []
+    # The cap is smaller than some states, so a step that waits for its push may have to go.
+    expected = "more than max_size" + "|will not be pushed" * life.had_cap
+    assert [str(warning.message) for warning in recwarn if not re.search(expected, str(warning.message))] == []
     shutil.rmtree(tmp_path)  # Many seeds would fill the disk.
 
 

@@ -53,7 +53,7 @@ class CalmLife:
             },
             "optimizer": {"moment": self.draw.normal(size=30_000)},
         }
-        self.saved, self.tags = [], {}
+        self.saved, self.tags, self.had_cap = [], {}, False
 
     def train(self):
         for part, name in (("model", "wide"), ("model", "narrow"), ("optimizer", "moment")):
@@ -70,8 +70,10 @@ class CalmLife:
         remotes = [Remote(self.remote, every=choice([None, 3]), keep=choice(POLICIES))]
         remotes += [Remote(self.reduced, **choice(REDUCTIONS))] * (chance() < 0.4)
         rewind = choice(Store(self.remote).ls()) if self.saved and chance() < 0.3 else None
+        keep = choice(POLICIES)
+        self.had_cap |= bool(keep and keep.max_size)
         with (
-            Run(self.local, keep=choice(POLICIES), remotes=remotes, background=chance() < 0.7) as run,
+            Run(self.local, keep=keep, remotes=remotes, background=chance() < 0.7) as run,
             collectors_at_work([self.local, self.remote]) if self.saved and chance() < 0.4 else nullcontext(),
         ):
             step = run.resume(self.state, rewind.ref if rewind else "latest")
