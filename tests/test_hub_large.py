@@ -1,7 +1,6 @@
 """Pushes too large for one commit. Packs are tiny here, so that a step has as many as one of many gigabytes."""
 
 import math
-import sys
 import subprocess
 import sys
 
