@@ -1,5 +1,4 @@
 import os
-import sys
 
 import pytest
 
@@ -16,6 +15,8 @@ os.environ.update(
     NO_GCE_CHECK="true",
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_TOKEN_PATH=os.devnull,
+    # Otherwise importing bitsandbytes, as PEFT does, asks the real Hub for this kernel.
+    LOCAL_KERNELS=f"kernels-community/quantization-bitsandbytes={os.devnull}",
     JAX_PLATFORMS="cpu",
     OMP_NUM_THREADS="1",
 )
@@ -23,8 +24,6 @@ for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "HF_TOKEN", "GOOGLE_APPLICATION
     os.environ.pop(name, None)
 
 pytest.register_assert_rewrite("tests.runs", "tests.launching")
-# With this package, importing bitsandbytes, as PEFT does, asks the real Hub for a kernel.
-sys.modules["kernels"] = None
 
 pytest_plugins = ["tests.servers.fixtures"]
 
