@@ -73,6 +73,17 @@ def test_a_chain_never_makes_a_store_larger_than_plain_files(tmp_path, seed):
         assert flat(Store(place).load()) == flat(state)
 
 
+def test_under_rotation_chains_start_over_without_a_new_root(tmp_path):
+    added, rarely_changed = [], np.linspace(1, 2, 2000).astype(bfloat16)
+    with Run(tmp_path, keep=Keep(last=2)) as run:
+        for step, state in training(24):
+            # Its chain has a link in each of the first packs, and then stands still.
+            rarely_changed.view("u2")[min(step, 12)] = 0
+            run.save(step, state | {"norm": rarely_changed})
+            added.append(run.info().added_size / PLAIN)
+    assert sum(share > 0.04 for share in added[1:]) == 1 and max(added[1:]) < 0.2
+
+
 def test_du_counts_the_links_that_a_step_needs(tmp_path):
     saved(tmp_path, 6)
     store = Store(tmp_path)

@@ -49,8 +49,7 @@ class Encoder:
         All its chains start over together, so that each pack of links dies as a whole and is never rewritten.
         """
         routes = self._previous.values()
-        packs = {link.pack for route in routes for link in route[1:]}
-        size = sum(route[0].length for route in routes) + sum(pack.index_offset for pack in packs)
+        size = sum(link.length for route in routes for link in route)
         growth = sum(route[-1].length for route in routes if route[1:])
         return size + growth * 9 / 8 > sum(place.plain_size for place in self._previous) * 63 / 64
 
