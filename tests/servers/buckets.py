@@ -22,9 +22,9 @@ def find_minio():
 class _ServerProcess:
     scheme: str
 
-    def __init__(self):
-        self._port = free_port()
-        self.endpoint = f"http://127.0.0.1:{self._port}"
+    def __init__(self, address="127.0.0.1"):
+        self._address, self._port = address, free_port()
+        self.endpoint = f"http://{address}:{self._port}"
 
     def __enter__(self):
         self._folder = tempfile.mkdtemp(prefix="casckpt-server-")
@@ -54,7 +54,7 @@ class _ServerProcess:
 
     def _is_ready(self):
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self._port)) == 0
+            return probe.connect_ex((self._address, self._port)) == 0
 
 
 class S3Server(_ServerProcess):
@@ -62,8 +62,8 @@ class S3Server(_ServerProcess):
 
     scheme = "s3"
 
-    def __init__(self, kind=None):
-        super().__init__()
+    def __init__(self, kind=None, address="127.0.0.1"):
+        super().__init__(address)
         self.kind = kind or ("minio" if find_minio() else "moto")
         self.environment = {
             "AWS_ENDPOINT_URL": self.endpoint,
@@ -83,8 +83,8 @@ class S3Server(_ServerProcess):
 
     def _command(self):
         if self.kind == "moto":
-            return [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(self._port)], {}
-        address = f"127.0.0.1:{self._port}"
+            return [sys.executable, "-m", "moto.server", "-H", self._address, "-p", str(self._port)], {}
+        address = f"{self._address}:{self._port}"
         return [find_minio(), "server", "data", "--address", address, "--certs-dir", "certs", "--quiet"], {
             "MINIO_ROOT_USER": "testkey",
             "MINIO_ROOT_PASSWORD": "testsecret",
