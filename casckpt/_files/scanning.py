@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO
 
-from casckpt._base.errors import CasckptError, UsageError, warn
+from casckpt._base.errors import CasckptError, UsageError, warn, warn_from_thread
 from casckpt._base.tokens import holds_token
 from casckpt._files.formats import Folder
 from casckpt._files.formats.layout import Extent, gaps
@@ -21,6 +21,7 @@ from casckpt._format.contents import CHUNK_SIZE, Blob, File, Span, Tensor
 
 _LONGEST_TOKEN = 8192
 _NUMBER = re.compile(r"[0-9]+")
+_NOT_WHOLE = "{}. It is saved as it is, but takes the place of no whole step"
 
 
 def _changed(path: str) -> CasckptError:
@@ -121,7 +122,8 @@ class Scan:
     suspect: str | None
     """Why the files are not a whole checkpoint, if that shows."""
 
-    def __init__(self, walk: Walk) -> None:
+    def __init__(self, walk: Walk, is_part: bool = False) -> None:
+        """With `is_part`, other ranks add their files to the step, and may have those that are missing here."""
         self._walk = walk
         self._detached = False
         sources = {name: _Source(*entry) for name, entry in walk.entries.items() if stat.S_ISREG(entry[1].st_mode)}
@@ -135,6 +137,19 @@ class Scan:
             for name, (_, status) in walk.entries.items()
         ]
         self.suspect = folder.suspicion()
+        self._incomplete = folder if is_part and self.suspect and not folder.cut_short else None
+
+    def suspect_in(self, step: Iterable[File]) -> str | None:
+        """As `suspect`, once the files of all ranks are known."""
+        if not self._incomplete:
+            return self.suspect
+        if suspect := self._incomplete.suspicion({file.path for file in step}):
+            warn_from_thread(_NOT_WHOLE.format(suspect))
+        return suspect
+
+    def warn_if_suspect(self) -> None:
+        if self.suspect and not self._incomplete:
+            warn(_NOT_WHOLE.format(self.suspect))
 
     def check_unchanged(self) -> None:
         """Raises if a file, or the list of a folder's files, has changed. Call it before the commit."""
@@ -168,6 +183,7 @@ def scan(
     *,
     exclude: str | Iterable[str] = (),
     skip: Iterable[PathLike] = (),
+    is_part: bool = False,
 ) -> Scan:
     """Describes files and folders by name, or one folder's contents, or one file under its base name.
 
@@ -189,7 +205,6 @@ def scan(
         for parent in parents(name):
             if parent in walk.entries and not stat.S_ISDIR(walk.entries[parent][1].st_mode):
                 raise UsageError(f"{parent!r} names a file, so {name!r} cannot lie inside it")
-    scanned = Scan(walk)
-    if scanned.suspect:
-        warn(f"{scanned.suspect}. It is saved as it is, but takes the place of no whole step")
+    scanned = Scan(walk, is_part)
+    scanned.warn_if_suspect()
     return scanned

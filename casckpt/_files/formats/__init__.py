@@ -3,7 +3,7 @@
 import json
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, suppress
 from typing import IO
 
@@ -121,8 +121,8 @@ class Folder:
                 self.cut_short += [name] * isinstance(error, CutShortError)
         return Parsed()
 
-    def suspicion(self) -> str | None:
-        """Why the checkpoint is not whole. Call it once every file has been parsed."""
+    def suspicion(self, elsewhere: Container[str] = ()) -> str | None:
+        """Why the checkpoint is not whole, even with the files `elsewhere`. Call it once all have been parsed."""
         if self.cut_short:
             return f"{self.cut_short[0]!r} is cut short"
         needed = [(folder, file) for folder, metadata in self.dcp.items() for file in metadata.items]
@@ -135,5 +135,6 @@ class Folder:
                 # An index with none of its shards is that of a format that was left out on purpose.
                 if any(posixpath.join(folder, file) in self._sizes for file in files):
                     needed += [(folder, file) for file in files]
-        missing = [path for folder, file in needed if (path := posixpath.join(folder, file)) not in self._sizes]
+        paths = (posixpath.join(folder, file) for folder, file in needed)
+        missing = [path for path in paths if path not in self._sizes and path not in elsewhere]
         return f"{missing[0]!r} is missing" if missing else None

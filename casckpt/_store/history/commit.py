@@ -122,6 +122,7 @@ class Lineage:
             writer.read_indexes_for(record.parent)
             contents = fill(writer)
             record.precision = rules_in_effect(draft.precision, contents)
+            record.suspect = draft.suspect or (draft.files.suspect_in(contents.files) if draft.files else None)
             return repo.record(writer.commit(record, contents)), contents
 
         message = f"Save step {draft.step}"
@@ -144,7 +145,6 @@ class Lineage:
             metrics=last.metrics | draft.metrics if last and is_repeat else draft.metrics,
             tags={tag: next_mark(stored, tag, present=True) for tag in draft.tags},
             ranks=draft.ranks,
-            suspect=draft.suspect or (draft.files.suspect if draft.files else None),
         )
 
 
