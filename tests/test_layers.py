@@ -23,7 +23,8 @@ CONFINED = {
     **dict.fromkeys(["torch", "jax", "flax", "keras", "accelerate"], frozenset({"_state", "integrations"})),
     **dict.fromkeys(["transformers", "lightning"], frozenset({"integrations"})),
     **dict.fromkeys(["boto3", "botocore", "google", "huggingface_hub", "hf_xet"], frozenset({"_backends"})),
-    **dict.fromkeys(["click", "rich"], frozenset({"_cli"})),
+    "click": frozenset({"_cli"}),
+    "rich": frozenset({"_cli", "_run"}),
     **dict.fromkeys(["pickle", "dill", "cloudpickle", "marshal"], frozenset()),
 }
 

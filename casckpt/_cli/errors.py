@@ -9,8 +9,9 @@ from typing import Any
 import click
 
 from casckpt._base import errors
+from casckpt._base.text import inert
 from casckpt._base.tokens import redact
-from casckpt._cli.output import inert, note
+from casckpt._cli.output import note
 
 DAMAGED = 5
 _INTERRUPTED = 130

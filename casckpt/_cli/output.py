@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from casckpt._base.text import inert
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -18,11 +20,6 @@ class Column(NamedTuple):
     title: str
     style: str = ""
     numeric: bool = False
-
-
-def inert(text: str) -> str:
-    """With escape codes, line breaks and direction marks spelled out."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def note(text: str) -> None:

@@ -35,7 +35,7 @@ class Finder:
 
     def view(self, pusher: Pusher) -> Repo:
         if pusher not in self.views:
-            self.views[pusher] = Repo(open_backend(pusher.url), self.local.threads)
+            self.views[pusher] = Repo(open_backend(pusher.url), self.local.threads, meter=self.local.meter)
         return self.views[pusher]
 
     def history_for_resuming(self, run: str, *, offline: bool) -> History:

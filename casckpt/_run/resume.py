@@ -1,5 +1,6 @@
 """One call of `resume`: chooses a step, fetches it from wherever it is intact, and has the next save follow from it."""
 
+import time
 from collections.abc import MutableMapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,7 @@ from casckpt._format.record import Best, Record
 from casckpt._format.selection import Selection
 from casckpt._run.config import require_same_config
 from casckpt._run.finder import Finder
+from casckpt._run.progress import progress_bar
 from casckpt._run.saver import Saver
 from casckpt._state import Plan, plan_restore
 from casckpt._store.copy.repair import repair
@@ -83,8 +85,24 @@ class Resumer:
 
     def __init__(self, asked: Resumption, finder: Finder, best: Best | None, restorer: Restorer) -> None:
         self._asked, self._finder, self._best, self._restorer = asked, finder, best, restorer
+        self._source, self._received_before = finder.local, 0
+        """The store that the step comes from, and what had been read from it by then."""
 
     def resume(self) -> int:
+        local, started = self._finder.local, time.monotonic()
+        local.meter.reset()
+        try:
+            with progress_bar("Resuming", [local.meter]):
+                start, own = self._restore()
+                size = self._source.received - self._received_before
+        except Exception as error:
+            local.events.failed(None, local.url, started, "not resumed: ", error)
+            raise
+        if start:
+            local.events.emit("resumed", start.step, self._source.url, size, started)
+        return self._go_on_from(start, own)
+
+    def _restore(self) -> tuple[Record | None, History]:
         asked, finder, name = self._asked, self._finder, self._asked.saver.run
         own = finder.history_for_resuming(name, offline=asked.offline)
         history = own if asked.run == name else finder.history_for_resuming(asked.run, offline=asked.offline)
@@ -96,11 +114,11 @@ class Resumer:
             )
         if history is own and not own.checkpoints and asked.ref == "latest":
             finder.warn_of_earlier_work()
-            return self._go_on_from(None, own)
+            return None, own
         checkpoint = resolve_for_loading(history, asked.ref, asked.only, self._best if history is own else None)
         start = self._fetch_newest_intact(history) if asked.ref == "latest" else self._fetch(checkpoint)
         self._restorer.apply()
-        return self._go_on_from(start, own)
+        return start, own
 
     def _go_on_from(self, start: Record | None, own: History) -> int:
         saver, step = self._asked.saver, start.step if start else 0
@@ -162,6 +180,7 @@ class Resumer:
         return next((twin for twin in listed if twin.name.is_twin_of(copy.name)), copy)
 
     def _fetch_copy(self, copy: Copy, pull: bool) -> Record:
+        self._source, self._received_before = copy.repo, copy.repo.received
         self._restorer.plan(copy.repo.contents(copy.name))
         record, obstacle = copy.repo.record(copy.name), None
         if pull:

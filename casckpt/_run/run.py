@@ -15,7 +15,9 @@ from typing import Any, TypeVar
 from casckpt._backends.urls import is_url, open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.errors import AccessError, CasckptError, DamagedError, NoSpaceError, NotFoundError, UsageError, warn
+from casckpt._base.events import Events, OnEvent
 from casckpt._base.system import after_fork_in_child
+from casckpt._base.tokens import redact
 from casckpt._base.units import parse_count, parse_duration
 from casckpt._distributed.ranks import team_of
 from casckpt._distributed.rendezvous import WORLD
@@ -27,6 +29,7 @@ from casckpt._format.selection import Patterns, Selection
 from casckpt._run.best_metric import BestMetricWatch
 from casckpt._run.cadence import Every
 from casckpt._run.finder import Finder
+from casckpt._run.progress import progress_bar
 from casckpt._run.push.publisher import Publisher
 from casckpt._run.push.pusher import Pusher
 from casckpt._run.push.remote import Location, Remote, Remotes, as_remotes, reduction_of
@@ -71,6 +74,7 @@ class Run:
         group: the ranks that save together: by default all those of torch.distributed or jax.distributed, if
             initialised; or a torch process group; or None, for this process alone. Each of them has to call
             `resume`, `due`, `save` and `close`.
+        on_event: called after each save, push, removal, resume and failure, in a thread of its own, on rank 0.
     """
 
     def __init__(
@@ -87,6 +91,7 @@ class Run:
         background: bool = True,
         threads: int | None = None,
         group: Any = WORLD,
+        on_event: OnEvent | None = None,
     ) -> None:
         self._name, self._keep = clean_run_name(name), checked_keep(keep)
         self._config, self._precision, self._background = plain_config(config), parse_precision(precision), background
@@ -95,6 +100,7 @@ class Run:
         repo, remotes = Repo(open_backend(path), thread_count(threads)), as_remotes(remotes)
         if not repo.backend.folder:
             raise UsageError(f"a run's own store is a folder; write Run('ckpt', remotes=[{repo.url!r}])")
+        repo.events = Events(on_event)
         stores = [Pusher(remote, self._name, keep, repo) for remote in remotes if isinstance(remote, Remote)]
         pushers = stores + [Publisher(place, self._name, repo) for place in remotes if not isinstance(place, Remote)]
         urls = [pusher.url for pusher in pushers]
@@ -126,6 +132,14 @@ class Run:
         # A notebook may drop a run without closing it. Its saves still land, at the latest on exit.
         self._when_dropped = weakref.finalize(self, _let_go, saver, self._finder)
         self._when_dropped.atexit = False
+
+    def __repr__(self) -> str:
+        saver, remotes = self._saver, [pusher.url for pusher in self._saver.pushers]
+        facts = [f"{self._name!r} in {saver.repo.url!r}"]
+        facts += [f"at step {saver.own.step}"] if saver.own else []
+        facts += [f"keep={self._keep!r}"] * bool(self._keep) + [f"remotes={remotes!r}"] * bool(remotes)
+        facts += [f"rank {self._team.rank} of {self._team.size}"] * (self._team.size > 1) + ["closed"] * self._closed
+        return redact(f"<Run {', '.join(facts)}>")
 
     def __enter__(self) -> "Run":
         return self
@@ -275,6 +289,7 @@ class Run:
 
     def wait(self, timeout: float | str | timedelta | None = None) -> None:
         """Until saves are on disk, rotated and pushed. Raises if the store or a remote lacks what it is owed."""
+        self._saver.repo.events.refuse_reentry()
         if self._unfinished:
             raise CasckptError(self._unfinished)
         if not self._closed:
@@ -287,6 +302,7 @@ class Run:
 
         It raises after `timeout`, or at the run's `time_limit`, naming what has not been pushed.
         """
+        self._saver.repo.events.refuse_reentry()
         if self._unfinished:
             warn(self._unfinished)
         self._close(_deadline(timeout), collective=True)
@@ -320,12 +336,14 @@ class Run:
         self._saver.start()
 
     def _require_open(self) -> None:
+        self._saver.repo.events.refuse_reentry()
         if self._closed or os.getpid() != self._pid:
             reason = "is closed" if self._closed else "belongs to the process that this one was forked from"
             raise UsageError(f"this Run {reason}; make a new one")
 
     @contextmanager
     def _reading(self) -> Iterator[Finder]:
+        self._saver.repo.events.refuse_reentry()
         finder = self._finder
         if self._pid == os.getpid():
             self._saver.drain()
@@ -333,8 +351,10 @@ class Run:
             # The fork may have come in the middle of a save, whose threads and half-made changes stayed behind.
             local = Repo(open_backend(finder.local.url), finder.local.threads)
             finder = Finder(local, finder.pushers, math.inf)
+        finder.local.meter.reset()
         try:
-            yield finder
+            with progress_bar("Reading", [] if self._team.rank else [finder.local.meter]):
+                yield finder
         finally:
             finder.close()
             if self._closed or finder is not self._finder:

@@ -14,6 +14,7 @@ from casckpt._base.pool import Pool
 from casckpt._distributed.team import Team
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
+from casckpt._run.progress import progress_bar
 from casckpt._run.push.delivery import warn_if_diverged
 from casckpt._run.push.pusher import Pusher
 from casckpt._run.schedule import Schedule
@@ -62,6 +63,7 @@ class Saver:
             self.drain()
             self._must_offer = self._has_saved
         self.repo.start()
+        self.repo.events.start()
         self._thread.start()
         for pusher in self.pushers:
             pusher.start()
@@ -171,13 +173,15 @@ class Saver:
                 step()
             except CasckptError as error:
                 errors.append(error)
-        errors += self._await_pushes(deadline, final, recheck=is_last)
+        with progress_bar("Pushing", [pusher.meter for pusher in self.pushers]):
+            errors += self._await_pushes(deadline, final, recheck=is_last)
         # A step that could not be offered is not owed to a remote yet, and must not be rotated away.
         if self._must_prune and not self._must_offer and not self._is_parked:
             try:
                 self._prune(patience=max(0, min(_LAST_COLLECTION_PATIENCE * final, deadline - time.monotonic())))
             except CasckptError as error:
                 errors.append(type(error)(f"old steps could not be rotated out of {self.repo.url}: {error}"))
+        self.repo.events.flush(min(deadline, self.schedule.deadline))
         if errors:
             raise errors[0] if len(errors) == 1 else type(errors[0])("; ".join(map(str, errors)))
 
@@ -218,6 +222,7 @@ class Saver:
             self._thread.close()
         for pusher in self.pushers:
             pusher.backlog.give_up()
+        self.repo.events.close()
 
     def _write_or_warn(self, draft: Draft, sharded: bool, started: float) -> None:
         try:
@@ -230,10 +235,16 @@ class Saver:
     def _write(self, draft: Draft, sharded: bool, started: float) -> None:
         try:
             self.bases.follow(self._team.save(self.repo, draft, self.bases, sharded, partial(self._commit, draft)))
+        except Exception as error:
+            if not self._team.rank:
+                self.repo.events.failed(draft.step, self.repo.url, started, "", error)
+            raise
         finally:
             if draft.files:
                 draft.files.close()
         self._durations.append(time.monotonic() - started)
+        if self.own and not self._team.rank:
+            self.repo.announce("saved", draft.step, self.own.added_size, started)
 
     def _commit(self, draft: Draft, fill: Fill) -> Contents:
         assert self.lineage
@@ -292,8 +303,12 @@ class Saver:
 
     def _prune(self, patience: float = 0) -> None:
         assert self.own
-        policy = self._policy(self.own)
-        self._history = prune(self._collector, self._history, policy, report=self._give_up, patience=patience)
+        policy, started = self._policy(self.own), time.monotonic()
+        try:
+            self._history = prune(self._collector, self._history, policy, report=self._give_up, patience=patience)
+        except Exception as error:
+            self.repo.events.failed(None, self.repo.url, started, "old steps were not rotated out: ", error)
+            raise
         self._must_prune = bool(policy.owed) or self._collector.is_waiting
         warn_if_diverged(self._history, self.own, self.repo.url)
 

@@ -1,5 +1,6 @@
 """One push to one remote: the steps, then that remote's rotation, as a single commit where there are commits."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -100,10 +101,13 @@ class Delivery:
             steps = some([checkpoint.step for checkpoint in removed])
             warn_from_thread(f"step {steps} was removed from {self.local.url} before it reached {remote.url}")
         for checkpoint in self._worth_sending(going, self._there, own):
-            backlog.sending = checkpoint
+            backlog.sending, started = checkpoint, time.monotonic()
+            remote.meter.reset()
             try:
-                copied, _ = copy_checkpoints([checkpoint], remote, self._reduction, bases=self._bases)
-                receipt.sent |= bool(copied)
+                copied, size = copy_checkpoints([checkpoint], remote, self._reduction, bases=self._bases)
+                if copied:
+                    receipt.sent = True
+                    remote.announce("pushed", checkpoint.step, size, started)
                 self._at_home.keep_only(self._bases)
                 self._expected.setdefault(checkpoint.id, checkpoint)
             except (DamagedError, NotFoundError) as error:

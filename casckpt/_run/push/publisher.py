@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -87,7 +88,8 @@ class Publisher(Pusher):
 
     def _publish(self, checkpoint: Checkpoint, contents: Contents, reader: Reader) -> bool:
         """Returns whether the place lacked it."""
-        choice = self._choice
+        choice, started = self._choice, time.monotonic()
+        self.meter.reset()
         job = plan_export(contents, reader, choice, save_with_torch)
         metrics = checkpoint.record.metrics if checkpoint.record else {}
         note = {
@@ -104,6 +106,7 @@ class Publisher(Pusher):
                 return False
             self._replace(job, earlier)
             self._write_note(note)
+            self._repo.announce("pushed", checkpoint.step, job.result.tensor_size, started)
             job.warn_of_overflows()
             return True
 

@@ -32,8 +32,9 @@ class Pusher:
     ) -> None:
         self.strict, self.required = remote.strict, remote.required
         self._repo = Repo(open_backend(remote.url), local.threads)
-        self.url = self._repo.url
-        source = Repo(open_backend(local.url), local.threads)
+        self._repo.events = local.events
+        self.url, self.meter = self._repo.url, self._repo.meter
+        source = Repo(open_backend(local.url), local.threads, meter=self.meter)
         self.backlog = backlog or Backlog(remote.every, keep_of(remote, keep) or keep)
         self.delivery = Delivery(run, source, self._repo, self.backlog, reduction_of(remote), keep_of(remote, keep))
         self.probe: Future[History] = Future()
@@ -48,6 +49,7 @@ class Pusher:
         self._unreported: CasckptError | None = None
         self._backoff, self._not_before = _FIRST_BACKOFF, 0.0
         self._pushed_at: deque[float] = deque(maxlen=100)
+        self._attempted_at = time.monotonic()
 
     def start(self) -> None:
         with self._changed:
@@ -85,6 +87,15 @@ class Pusher:
 
     def await_delivery(self, ticket: int, deadline: float, is_patient: bool) -> CasckptError | None:
         """Waits until nothing is owed, or returns what prevents that. Without patience, silence ends the wait."""
+        started = time.monotonic()
+        failure = self._await_delivery(ticket, deadline, is_patient)
+        # An attempt that failed has told of itself. One that hangs cannot.
+        if isinstance(failure, UnreachableError) and self._failed_attempt <= ticket:
+            step = max((checkpoint.step for checkpoint in self.backlog.owed.values()), default=None)
+            self._repo.events.failed(step, self.url, started, "", failure)
+        return failure
+
+    def _await_delivery(self, ticket: int, deadline: float, is_patient: bool) -> CasckptError | None:
         with self._changed:
             while (is_busy := self._needs_recheck or self._is_pushing or self.backlog.owed) and (
                 self._failed_attempt <= ticket
@@ -173,7 +184,7 @@ class Pusher:
         return max(self._pushed_at[-1] + interval, hour_is_over)
 
     def _push(self, own: Record) -> None:
-        started = time.monotonic()
+        started = self._attempted_at = time.monotonic()
         with self._changed:
             recheck, self._needs_recheck = self._needs_recheck, False
         with prompt_gil():
@@ -187,6 +198,11 @@ class Pusher:
         self._conclude(failures, as_casckpt_error(next(iter(failures.values()))) if failures else None)
 
     def _conclude(self, failed: dict[CheckpointId, CasckptError] | None, error: CasckptError | None) -> None:
+        if error:
+            owed = self.backlog.owed
+            step = max((owed[key].step for key in owed if not failed or key in failed), default=None)
+            what = "cannot push: " if step is None else f"step {step} was not pushed: "
+            self._repo.events.failed(step, self.url, self._attempted_at, what, error)
         if error and not self.probe.done():
             if not self.strict:
                 advice = "; if it is only to be resumed from, pass Remote(url, required=False)"

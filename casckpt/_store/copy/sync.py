@@ -147,7 +147,8 @@ def copy_one(checkpoint: Checkpoint, writer: Writer, reduction: Reduction, bases
     if reduction.only:
         contents = reduction.only.subset(contents)
     if reduction.precision:
-        reader.locate(contents.blobs())
+        # With no size, as the meter counts these once they are rounded.
+        reader.locate_chunks({chunk: 0 for blob in contents.blobs() for chunk in blob.ids})
         contents = rounded(contents, reduction.precision, reader.random_access)
     for chunk in send(reader, writer, stored_places(contents), bases, pulling=pulling):
         raise reader.failure(chunk, [blob for blob in contents.blobs() if blob.stored])

@@ -1,5 +1,6 @@
 """The one way that steps leave a store: `prune`."""
 
+import time
 from bisect import bisect
 from collections.abc import Callable, Collection
 from functools import partial
@@ -38,7 +39,7 @@ def prune(
     `history` is the run as last known, and the result is what is left. `report` hears of the steps before they go.
     Where the view shows nothing to do, the store is not even listed: set `collector.expects_garbage` to insist.
     """
-    repo, history = collector.repo, history.updated(collector.repo)
+    repo, history, started = collector.repo, history.updated(collector.repo), time.monotonic()
     cap = size_cap(policy and policy.keep)
     kept = retained(history, policy) if policy else None
     if collector.has_work or remove or cap or (kept is not None and len(kept) < len(history.checkpoints)):
@@ -52,19 +53,30 @@ def prune(
             going = surplus(collector, history, policy)
         if report:
             report(history, going)
+        size = collector.size() if going and repo.events.are_heard else None
         if going:
             collector.expects_garbage = True
             collector.removed_steps += len(going)
             _remove(repo, history, going)
-        if collector.has_work and not is_full and waste == ROUTINE_WASTE and collector.can_wait(cap):
-            collector.expects_garbage = False
-        elif collector.has_work:
-            _collect(collector, policy, waste, cap, patience)
+        try:
+            if collector.has_work and not is_full and waste == ROUTINE_WASTE and collector.can_wait(cap):
+                collector.expects_garbage = False
+            elif collector.has_work:
+                _collect(collector, policy, waste, cap, patience)
+        finally:
+            if size is not None:
+                _announce(repo, going, max(0, size - collector.size()), started)
     summary.extend_summary(repo)
     # Only now: a spare manifest stays while its twin's chunks are in tombstoned packs.
     history = history.updated(repo)
     drop_spare_copies(repo, history.checkpoints)
     return history.updated(repo)
+
+
+def _announce(repo: Repo, removed: list[Checkpoint], freed: int, started: float) -> None:
+    """Steps share chunks, so the last one is credited with all that was freed."""
+    for checkpoint in removed:
+        repo.announce("removed", checkpoint.step, freed if checkpoint is removed[-1] else 0, started)
 
 
 def _collect(collector: Collector, policy: Policy | None, waste: float, cap: int | None, patience: float) -> None:

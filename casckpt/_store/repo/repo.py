@@ -4,11 +4,13 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from casckpt._backends import retry
 from casckpt._backends.base import TEMPORARY_SUFFIX, Backend
 from casckpt._base.errors import CasckptError, ConflictError, DamagedError, NotFoundError, UnreadableError
+from casckpt._base.events import Events, Kind
 from casckpt._base.pool import Pool
 from casckpt._format import names
 from casckpt._format.body import BODY, parse_body
@@ -33,17 +35,20 @@ class Meter:
     """Reports plain bytes done and expected."""
 
     def __init__(self, report: Progress | None = None) -> None:
-        self._report, self._done, self._total = report, 0, 0
+        self._report, self.done, self.total = report, 0, 0
+
+    def reset(self) -> None:
+        self.done = self.total = 0
 
     def expect(self, size: int) -> None:
-        if self._done >= self._total:
-            self._done = self._total = 0
-        self._total += size
+        if self.done >= self.total:
+            self.reset()
+        self.total += size
 
     def advance(self, size: int) -> None:
-        self._done += size
+        self.done += size
         if self._report:
-            self._report(self._done, max(self._done, self._total))
+            self._report(self.done, max(self.done, self.total))
 
 
 class Repo:
@@ -56,6 +61,7 @@ class Repo:
         self.workers = Pool(threads and (backend.read_threads or threads))
         self.uploads = Pool(threads and backend.put_threads)
         self.meter = meter or Meter()
+        self.events = Events()
         self.clock: Callable[[], float] = time.time
         self.findings = findings or _findings[self.url]
         self.bypasses_page_cache = False
@@ -89,6 +95,7 @@ class Repo:
         self._chunk_ids: dict[str, tuple[bytes, ...]] = {}
         self._last_chunk_ids: dict[bytes, bytes] = {}
         self._unsynced: set[str] = set()
+        self._pending_events: list[Callable[[], None]] = []
         self._received: Counter[int] = Counter()
         self._alarm_heard = self.findings.last_alarm
 
@@ -139,12 +146,21 @@ class Repo:
             self.retrying(lambda: self.backend.flush(list(self._unsynced)))
             self._unsynced.clear()
 
+    def announce(self, kind: Kind, step: int, size: int, started: float) -> None:
+        """Of a change to this store. One that is made in a transaction has happened only once that lands."""
+        emit = partial(self.events.emit, kind, step, self.url, size, started)
+        if self.backend.has_transactions:
+            self._pending_events.append(emit)
+        else:
+            emit()
+
     def transact(self, message: str, work: Callable[[], T]) -> T:
         """Does `work` as one commit where the backend has commits, and again if another got in first."""
         if not self.backend.has_transactions:
             return work()
 
         def attempt() -> T:
+            self._pending_events.clear()
             try:
                 with self.backend.transaction(message):
                     result = work()
@@ -153,6 +169,8 @@ class Repo:
                 self.format = 0  # The format object may have been part of what did not land.
                 raise
             self.pending_packs.clear()
+            while self._pending_events:
+                self._pending_events.pop(0)()
             return result
 
         for number in range(1, _COMMIT_ATTEMPTS):

@@ -1,0 +1,132 @@
+"""Tells the `casckpt` logger, and a run's `on_event`, what has happened."""
+
+import inspect
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+from casckpt._base.errors import UsageError, as_casckpt_error, warn_from_thread
+from casckpt._base.pool import Pool
+from casckpt._base.text import inert
+from casckpt._base.tokens import redact
+from casckpt._base.units import format_size
+
+Kind = Literal["saved", "pushed", "removed", "resumed", "failed"]
+
+CALLBACK_PATIENCE = 10.0
+"""Seconds for which `wait` and `close` let `on_event` catch up."""
+
+_logger = logging.getLogger("casckpt")
+_LINES = {
+    "saved": "saved step {step} to {url}: {size} added in {seconds}",
+    "pushed": "pushed step {step} to {url}: {size} sent in {seconds}",
+    "removed": "removed step {step} from {url}: {size} freed in {seconds}",
+    "resumed": "resumed step {step} from {url}: {size} read in {seconds}",
+    "failed": "failed after {seconds} in {url}: {cause}",
+}
+
+
+@dataclass(frozen=True)
+class Event:
+    """As text, it is the line that is logged, which for a failure gives the cause."""
+
+    kind: Kind
+    step: int | None
+    """None for a failure that concerns no single step."""
+    url: str
+    size: int
+    """The stored bytes that were added, sent, freed or read."""
+    seconds: float
+    _cause: str = field(default="", repr=False)
+
+    def __str__(self) -> str:
+        size, seconds = format_size(self.size), f"{self.seconds:.2f} s"
+        line = _LINES[self.kind].format(step=self.step, url=self.url, size=size, seconds=seconds, cause=self._cause)
+        return inert(line)
+
+
+OnEvent = Callable[[Event], object]
+
+
+def checked_callback(on_event: OnEvent | None) -> OnEvent | None:
+    if on_event is not None and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
+        raise UsageError(f"on_event is a plain function that takes an event, such as print, not {on_event!r:.100}")
+    return on_event
+
+
+class Events:
+    """`on_event` has a thread of its own, so that nothing it does can hold up or break a save."""
+
+    def __init__(self, on_event: OnEvent | None = None) -> None:
+        self._on_event = checked_callback(on_event)
+        self._thread, self._lock = Pool(1, "casckpt-events"), threading.Lock()
+        self._last: Future[None] | None = None
+        self._given_up_on: Future[None] | None = None
+        self._listeners: set[int] = set()
+        """The threads that are in the user's code."""
+        self._warned_of: set[type] = set()
+
+    @property
+    def are_heard(self) -> bool:
+        return self._on_event is not None or _logger.isEnabledFor(logging.INFO)
+
+    def start(self) -> None:
+        if self._on_event is not None:
+            with self._lock:
+                self._thread.start()
+
+    def close(self) -> None:
+        with self._lock:
+            self._thread.close()
+
+    def emit(self, kind: Kind, step: int | None, url: str, size: int, started: float, cause: str = "") -> None:
+        """From any thread. `started` is by the monotonic clock."""
+        if not self.are_heard:
+            return
+        event = Event(kind, step, redact(url), size, time.monotonic() - started, redact(cause))
+        if self._on_event is not None:
+            # An interpreter that is exiting starts no thread.
+            with self._lock, suppress(RuntimeError):
+                self._last = self._thread.submit(self._call, self._on_event, event, BaseException)
+        self._call(_log, event, Exception)
+
+    def failed(self, step: int | None, url: str, started: float, what: str, error: BaseException) -> None:
+        self.emit("failed", step, url, 0, started, f"{what}{as_casckpt_error(error)}")
+
+    def flush(self, deadline: float = math.inf) -> None:
+        """Waits a while for `on_event` to have seen all so far. One that is still stuck is not waited for twice."""
+        last, stuck = self._last, self._given_up_on
+        if last and (not stuck or stuck.done()):
+            patience = max(0.1, min(CALLBACK_PATIENCE, deadline - time.monotonic()))
+            if wait([last], patience).not_done:
+                self._given_up_on = last
+                warn_from_thread("on_event has not returned in time, and may miss the last events; keep it short")
+
+    def refuse_reentry(self) -> None:
+        if threading.get_ident() in self._listeners:
+            raise UsageError(
+                "a Run cannot be used from its on_event or a log handler, which run beside the training thread; "
+                "read with Store(event.url), or set a flag for the loop"
+            )
+
+    def _call(self, listener: OnEvent, event: Event, survived: type[BaseException]) -> None:
+        try:
+            self._listeners.add(threading.get_ident())
+            listener(event)
+        except survived as error:
+            if type(error) not in self._warned_of:
+                self._warned_of.add(type(error))
+                who = "a log handler" if listener is _log else "on_event"
+                warn_from_thread(f"{who} raised at a {event.kind!r} event; the run goes on: {as_casckpt_error(error)}")
+        finally:
+            self._listeners.discard(threading.get_ident())
+
+
+def _log(event: Event) -> None:
+    _logger.info("%s", event, extra={"event": event})
