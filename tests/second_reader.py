@@ -56,7 +56,15 @@ class SecondReader:
 
     def manifests(self, run):
         escaped = re.sub(rb"[^a-z0-9_-]", lambda match: b"=%02x" % match[0][0], run.encode()).decode()
-        found = map(read_manifest, self.folder.glob(f"steps/{escaped}/*/*.bin"))
+        paths = list(self.folder.glob(f"steps/{escaped}/*/*.bin"))
+        found = [read_manifest(path) for path in paths if "-score-" not in path.name]
+        for path in sorted((path for path in paths if "-score-" in path.name), key=lambda path: path.name[-45:]):
+            sequence, _, author, _, _, own_id = path.stem.split("-")
+            said_id, metrics = unframe(path.read_bytes(), b"c")
+            assert said_id == own_id
+            for record, _ in found:
+                if (record["sequence"], record["author"]) == (int(sequence), author):
+                    record["metrics"] |= metrics
         return sorted(found, key=lambda manifest: manifest.record["sequence"])
 
     def tags(self, run):

@@ -87,6 +87,10 @@ def new_writer_id(now: float) -> str:
     return f"{int(now * 1000):011x}{secrets.randbits(36):09x}"
 
 
+def time_of(writer: str) -> float:
+    return int(writer[:11], 16) / 1000
+
+
 def writer_of(object_id: str) -> str:
     return object_id.partition(".")[0]
 
@@ -161,7 +165,7 @@ class LeaseName(NamedTuple):
 
     @property
     def time(self) -> float:
-        return int(self.writer[:11], 16) / 1000
+        return time_of(self.writer)
 
     @classmethod
     def parse(cls, path: str) -> "LeaseName | None":

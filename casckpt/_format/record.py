@@ -112,7 +112,7 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         seen=mapping("seen", natural),
         seen_floor=natural(value["seen_floor"]),
         abandoned=mapping("abandoned", natural),
-        metrics=mapping("metrics", lambda number: number if type(number) is int else typed(number, float)),
+        metrics=parse_metrics(value["metrics"]),
         tags=mapping("tags", lambda mark: TagMark(natural(mark[0]), typed(mark[1], bool))),
         best=None if value["best"] is None else Best(*texts("best")),
         ranks=natural(value["ranks"]),
@@ -138,6 +138,13 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
     )
     require(said == name[:7], "it belongs under another name")
     return record
+
+
+def parse_metrics(value: object) -> dict[str, float]:
+    return {
+        typed(name, str): number if type(number) is int else typed(number, float)
+        for name, number in typed(value, dict).items()
+    }
 
 
 def _parent(run: Any, step: Any, sequence: Any, author: Any) -> Parent:

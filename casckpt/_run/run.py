@@ -116,7 +116,8 @@ class Run:
         self._saver = saver = Saver(repo, self._name, keep, [] if team.rank else pushers, team, schedule)
         self._pid, self._closed, self._stopped, self._has_saved = os.getpid(), False, False, False
         self._unfinished = ""
-        self._best_metric = BestMetricWatch(keep.best if keep and not team.rank else None)
+        views = [repo, *(pusher.delivery.remote for pusher in stores)]
+        self._best_metric = BestMetricWatch(None if team.rank else keep, self._name, views)
         _open_own_store(repo, writes=not team.rank)
         self._start()
         wait_for(

@@ -25,7 +25,7 @@ from casckpt._store.gc.room import make_room
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.commit import Draft, Fill, Lineage
 from casckpt._store.history.resolver import some
-from casckpt._store.history.retention import Keep, Policy, retained
+from casckpt._store.history.retention import Keep, Policy, awaiting_scores, retained
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
 
@@ -309,14 +309,20 @@ class Saver:
         except Exception as error:
             self.repo.events.failed(None, self.repo.url, started, "old steps were not rotated out: ", error)
             raise
-        self._must_prune = bool(policy.owed) or self._collector.is_waiting
+        self._must_prune = (
+            bool(policy.owed or awaiting_scores(self._history, self._keep, policy.on_show))
+            or self._collector.is_waiting
+        )
         warn_if_diverged(self._history, self.own, self.repo.url)
 
     def _policy(self, own: Record) -> Policy:
         backlogs = [pusher.backlog for pusher in self.pushers]
         sending = {checkpoint.id for backlog in backlogs if (checkpoint := backlog.sending)}
         owed = {key for backlog in backlogs for key in backlog.owed}
-        return Policy(self._keep, own, owed, sending & owed)
+        # After `owed`: a push notes what the remote holds before it strikes off what it sent.
+        places = (self._keep and self._keep.last) or 1
+        on_show = {key for backlog in backlogs for key in backlog.held[-places:]}
+        return Policy(self._keep, own, owed, sending & owed, on_show)
 
     def _give_up(self, history: History, going: list[Checkpoint]) -> None:
         for pusher in self.pushers:

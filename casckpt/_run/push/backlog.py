@@ -18,6 +18,8 @@ class Backlog:
         self.wanted: dict[CheckpointId, Checkpoint] = {}
         """The local steps that the remote should have."""
         self.sending: Checkpoint | None = None
+        self.held: list[CheckpointId] = []
+        """The steps that the remote had when its scores were last fetched, oldest first."""
         self._keep, self._cadence = keep, Cadence(every)
         self.has_cadence = self._cadence.is_set
         self._cadence.since = -float("inf")
@@ -96,6 +98,7 @@ class Backlog:
         with self.changed:
             owed = self.owed
             ids = [*self.wanted, *owed] if ids is None else list(ids)
+            self.held = sorted(set(self.held).difference(ids))
             for key in ids:
                 self.wanted.pop(key, None)
                 self._batch.pop(key, None)

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, warn_from_thread
+from casckpt._base.errors import AccessError, CasckptError, DamagedError, NoSpaceError, NotFoundError, warn_from_thread
 from casckpt._base.system import free_memory
 from casckpt._format.record import Record
 from casckpt._run.push.backlog import Backlog
@@ -20,6 +21,7 @@ from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep, Policy, retained
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.scores import copy_scores
 
 _MEMORY_FOR_BASES = 8
 """One in so many free bytes."""
@@ -55,6 +57,7 @@ class Delivery:
     def look(self) -> History:
         self._there = History.listed(self.remote, self.run)
         self._expected = {checkpoint.id: checkpoint for checkpoint in self._there.checkpoints}
+        self._backlog.held = list(self._expected)
         return self._there
 
     def delivered(self, held: History) -> list[Checkpoint]:
@@ -83,6 +86,8 @@ class Delivery:
             if remote.backend.has_transactions:  # What was sent never landed, so it is not lost.
                 self._expected = expected
             raise
+        with self._backlog.changed:
+            self._backlog.held = [checkpoint.id for checkpoint in self._there.checkpoints]
         note_holdings(self.local, remote, self.run)
         warn_if_diverged(self._there, self._backlog.own or own, remote.url)
         return receipt
@@ -96,6 +101,7 @@ class Delivery:
         if recheck:
             owed.update(sorted(self._expected.keys() & backlog.wanted.keys())[-STEPS_RECHECKED:])
         self._here = self._listed_here()
+        copy_scores(self.local, remote, self.run)
         going = [checkpoint for checkpoint in self._here.checkpoints if checkpoint.id in owed]
         if removed := backlog.give_up(owed.difference(checkpoint.id for checkpoint in going)):
             steps = some([checkpoint.step for checkpoint in removed])
@@ -122,6 +128,9 @@ class Delivery:
                 warn_from_thread(str(error))
                 self.rotation_error = error
         self._take_stock(own, self._there.updated(remote))
+        # Last, so that the local rotation goes by every score that the remote's did.
+        with suppress(NoSpaceError, AccessError):  # A full or read-only disk must not fail a push.
+            copy_scores(remote, self.local, self.run)
         return receipt
 
     def _listed_here(self) -> History:

@@ -91,7 +91,7 @@ class Publisher(Pusher):
         choice, started = self._choice, time.monotonic()
         self.meter.reset()
         job = plan_export(contents, reader, choice, save_with_torch)
-        metrics = checkpoint.record.metrics if checkpoint.record else {}
+        metrics = checkpoint.metrics
         note = {
             **{"run": checkpoint.run, "step": checkpoint.step, "ref": checkpoint.label},
             "metrics": {name: value if math.isfinite(value) else None for name, value in metrics.items()},

@@ -21,6 +21,7 @@ from casckpt._store.repo.bases import Bases, stored_places
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.scores import copy_scores
 from casckpt._store.repo.writer import Writer, write
 
 STEPS_RECHECKED = 4
@@ -71,7 +72,7 @@ def copy_checkpoints(
 ) -> tuple[list[Checkpoint], int]:
     """Copies steps of one run, after the caller has refreshed the target's manifests.
 
-    Returns those that the target lacked or had other tags for, and the bytes that crossed the wire.
+    Returns those that the target lacked or had other tags or scores for, and the bytes that crossed the wire.
     `bases` is what the last copy to this target left.
     """
     if not checkpoints:
@@ -114,7 +115,8 @@ def copy_checkpoints(
     received = source.received
     added = write(target, work) if owed else 0
     drop_superseded(target, [checkpoint for checkpoint in owed if checkpoint.id in there])
-    return list(owed), source.received - received if pulling else added
+    scored = copy_scores(source, target, checkpoints[0].run, {checkpoint.step for checkpoint in checkpoints})
+    return [c for c in checkpoints if c in owed or c.step in scored], source.received - received if pulling else added
 
 
 def _has_its_packs(copy: Copy) -> bool:

@@ -15,7 +15,7 @@ from casckpt._store.gc.liveness import stored_size
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.retention import Policy, best_of, best_rule, retained, size_cap
 from casckpt._store.history.tags import drop_spare_copies, remove_tag
-from casckpt._store.repo import chunks, summary
+from casckpt._store.repo import chunks, scores, summary
 from casckpt._store.repo.repo import Repo
 
 Report = Callable[[History, list[Checkpoint]], object]
@@ -66,6 +66,7 @@ def prune(
         finally:
             if size is not None:
                 _announce(repo, going, max(0, size - collector.size()), started)
+    scores.drop_orphans(repo)
     summary.extend_summary(repo)
     # Only now: a spare manifest stays while its twin's chunks are in tombstoned packs.
     history = history.updated(repo)

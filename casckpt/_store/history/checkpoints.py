@@ -11,10 +11,12 @@ from typing import NamedTuple
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.contents import Contents
 from casckpt._format.names import ManifestName
-from casckpt._format.record import Best, Record, TagMark
+from casckpt._format.record import Best, Parent, Record, TagMark
+from casckpt._format.score import ScoreName
 from casckpt._format.selection import Selection
 from casckpt._store.repo import summary
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.scores import read_score, read_scores
 
 CheckpointId = tuple[int, str]
 """Its sequence number and its author."""
@@ -82,6 +84,31 @@ class Checkpoint:
         self._record = self._record or next(filter(None, (copy.record for copy in self.copies)), None)
         return self._record
 
+    @property
+    def scores(self) -> list[tuple[Repo, ScoreName]]:
+        """In the stores that hold it, oldest first: those of this save, and of others of the same step."""
+        found = [(repo, name) for repo, _ in self.copies for name in repo.scores_of(self.run, self.step)]
+        return sorted(found, key=lambda score: score[1].version) if found[1:] else found
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """As saved, and as set since. A step that was saved again keeps what was measured on the save before."""
+        record, scores = self.record, self.scores
+        if not record or not scores:
+            return record.metrics if record else {}
+        inherited: dict[str, float] = {}
+        own: dict[str, float] = {}
+        for repo, name in scores:
+            if (name.sequence, name.author) == self.id:
+                own |= read_score(repo, name) or {}
+            elif Parent(name.run, name.step, name.sequence, name.author) == record.parent:
+                inherited |= read_score(repo, name) or {}
+        return inherited | record.metrics | own
+
+    @property
+    def has_lost_score(self) -> bool:
+        return any(read_score(*score) is None for score in self.scores)
+
     @cached_property
     def is_suspect(self) -> bool:
         return bool(self.record and self.record.suspect)
@@ -145,10 +172,21 @@ def read_records(checkpoints: Iterable[Checkpoint]) -> None:
         summary.read_records(repo, wanted)
 
 
+def read_metrics(checkpoints: Sequence[Checkpoint]) -> None:
+    """Their records and their scores, in parallel."""
+    read_records(checkpoints)
+    by_repo = defaultdict(set)
+    for checkpoint in checkpoints:
+        for repo, name in checkpoint.scores:
+            by_repo[repo].add(name)
+    for repo, wanted in by_repo.items():
+        read_scores(repo, wanted)
+
+
 def ranked(checkpoints: Sequence[Checkpoint], best: Best) -> list[Checkpoint]:
     """Those with a value for the metric, best first; of equals, the earliest."""
-    read_records(checkpoints)
-    values = {c: c.record.metrics.get(best.metric, math.nan) for c in checkpoints if c.record and not c.is_suspect}
+    read_metrics(checkpoints)
+    values = {c: c.metrics.get(best.metric, math.nan) for c in checkpoints if not c.is_suspect}
     rated = [checkpoint for checkpoint, value in values.items() if not math.isnan(value)]
     return sorted(rated, key=values.__getitem__, reverse=best.mode == "max")
 

@@ -13,14 +13,17 @@ from typing import TYPE_CHECKING, Any
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError
 from casckpt._base.tokens import redact
 from casckpt._format.contents import Contents
+from casckpt._format.names import WRITER_SIZE, new_writer_id, time_of
 from casckpt._format.precision import rounded, rules_in_effect
 from casckpt._format.record import Best, Parent, Record
+from casckpt._format.score import ScoreName
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.tags import hold, next_mark
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.scores import put_score
 from casckpt._store.repo.writer import Writer, write
 
 if TYPE_CHECKING:
@@ -135,14 +138,17 @@ class Lineage:
         sequence = max([self._next.sequence, *(checkpoint.sequence + 1 for checkpoint in stored.checkpoints[-1:])])
         self._next.sequence = sequence + 1
         # A loop often saves its last step again as it ends. That replaces the step, but not what was measured on it.
-        is_repeat = last and (last.run, last.step) == (stored.run, draft.step)
+        measured: dict[str, float] = {}
+        if last and (last.run, last.step) == (stored.run, draft.step):
+            repeated = stored.with_id((last.sequence, last.author))
+            measured = last.metrics | (repeated.metrics if repeated else {})
         return replace(
             self._next,
             step=draft.step,
             sequence=sequence,
             time=time.time(),
             parent=Parent(last.run, last.step, last.sequence, last.author) if last else None,
-            metrics=last.metrics | draft.metrics if last and is_repeat else draft.metrics,
+            metrics=measured | draft.metrics,
             tags={tag: next_mark(stored, tag, present=True) for tag in draft.tags},
             ranks=draft.ranks,
         )
@@ -159,6 +165,16 @@ def rewind(repo: Repo, history: History, chosen: Checkpoint) -> Lineage:
     lineage = Lineage(history, record)
     lineage.commit(repo, draft, lambda writer: hold(writer, chosen)[1])
     return lineage
+
+
+def add_score(repo: Repo, checkpoint: Checkpoint, metrics: dict[str, float]) -> None:
+    """Its version is above each in sight; the clock orders it against those on other machines."""
+    earliest = (time_of(name.version) + 0.002 for _, name in checkpoint.scores)
+    version = new_writer_id(max([repo.clock(), *earliest]))
+    if len(version) > WRITER_SIZE:
+        raise DamagedError(f"step {checkpoint.step} has a score with an impossible version, which none can follow")
+    name = ScoreName(checkpoint.run, checkpoint.sequence, checkpoint.step, checkpoint.author, version, id="")
+    put_score(repo, name, metrics)
 
 
 def last_contents(history: History) -> Contents:

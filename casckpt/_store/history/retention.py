@@ -10,7 +10,15 @@ from typing import NamedTuple
 from casckpt._base.errors import UsageError
 from casckpt._base.units import parse_count, parse_size
 from casckpt._format.record import Best, Record
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, ranked, read_records, unseen
+from casckpt._store.history.checkpoints import (
+    Checkpoint,
+    CheckpointId,
+    History,
+    ranked,
+    read_metrics,
+    read_records,
+    unseen,
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,8 @@ class Policy(NamedTuple):
     """Steps that a remote is waiting for. They stay as far as `max_size` has room for them."""
     sending: Collection[CheckpointId] = ()
     """Steps that are on their way to a remote. They stay, or a slow remote might never get one."""
+    on_show: Collection[CheckpointId] = ()
+    """The newest steps on the remotes, where an evaluator may score them. Until it has, they stay as if owed."""
 
 
 def checked_keep(keep: object) -> Keep | None:
@@ -91,11 +101,21 @@ def best_of(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list
 def require_metric(history: History, keep: Keep | None) -> None:
     """A mistyped name would keep no best step, and so remove the very step that it was meant to save."""
     if keep and keep.best:
-        read_records(history.checkpoints)
-        known = {metric for c in history.checkpoints if c.record for metric in c.record.metrics}
+        read_metrics(history.checkpoints)
+        known = {metric for checkpoint in history.checkpoints for metric in checkpoint.metrics}
         if keep.best not in known:
             others = ", ".join(map(repr, sorted(known)[:20])) or "none"
             raise UsageError(f"no step of run {history.run!r} has the metric {keep.best!r}; its metrics: {others}")
+
+
+def awaiting_scores(history: History, keep: Keep | None, among: Collection[CheckpointId]) -> list[Checkpoint]:
+    """Those that lack the metric for `best`, in a run that gets it from an evaluator and not with its saves."""
+    if not keep or not (metric := keep.best) or not among:
+        return []
+    unscored = [c for c in history.checkpoints if c.id in among and metric not in c.metrics]
+    if not unscored or any(checkpoint.scores for checkpoint in history.checkpoints):
+        return unscored
+    return [] if any(metric in checkpoint.metrics for checkpoint in reversed(history.checkpoints)) else unscored
 
 
 def milestones(line: Sequence[Checkpoint], keep: Keep | None) -> list[Checkpoint]:
@@ -133,6 +153,7 @@ def retained(
     if policy.owed or policy.sending:
         fixed.update(checkpoint for checkpoint in history.checkpoints if checkpoint.id in policy.sending)
         owed = [c for c in reversed(history.checkpoints) if c.id in policy.owed and c not in kept]
+    owed += [c for c in reversed(awaiting_scores(history, keep, policy.on_show)) if c not in kept]
     if not cost or not (cap := size_cap(keep)):
         return fixed.union(kept, owed)
     adds = cost()
@@ -170,3 +191,5 @@ def _apply_rules(
     # Ranking reads every record, and decides nothing while all steps stay anyway.
     if keep.max_size or (keep.best and not (kept | fixed).issuperset(line)):
         fixed.update(best_of(line, keep, head))
+        # A step whose score cannot be read may be the best.
+        kept.update(c for c in line if keep.best and c.has_lost_score and keep.best not in c.metrics)

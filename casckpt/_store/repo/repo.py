@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -18,6 +18,7 @@ from casckpt._format.contents import Contents
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import Entry, index_range, parse_index
 from casckpt._format.record import RECORD, Record, parse_record
+from casckpt._format.score import ScoreName
 from casckpt._format.summary import Summary
 from casckpt._store.repo.index import Findings, Index
 
@@ -72,7 +73,10 @@ class Repo:
         self.format = 0
         """The store's version, or 0 if it has to be looked up, or has none."""
         self.manifests: dict[str, ManifestName] = {}
-        """By path. A change makes a new dict, so the same dict means the same manifests."""
+        """By path. A change makes a new dict, so the same dict means the same manifests and scores."""
+        self.scores: dict[str, ScoreName] = {}
+        self.score_metrics: dict[str, dict[str, float] | None] = {}
+        """Of the scores that were read, by path. None for a damaged one."""
         self.headers: set[str] = set()
         self.tombstones: list[str] = []
         self.index = Index(self.findings)
@@ -91,6 +95,7 @@ class Repo:
         self.unconfirmed: dict[str, Record] = {}
         """The records that came from the summary."""
 
+        self._scores_by_step: dict[tuple[str, int], list[ScoreName]] = {}
         self._pack_names: dict[str, PackName] = {}
         self._chunk_ids: dict[str, tuple[bytes, ...]] = {}
         self._last_chunk_ids: dict[bytes, bytes] = {}
@@ -219,11 +224,14 @@ class Repo:
         prefix = "steps/" if run is None else names.run_prefix(run)
         listed = set(self.names(prefix))
         came, headers = [], set() if run is None else self.headers - {run}
-        for path in listed - self.manifests.keys():
+        scored = []
+        for path in listed - self.manifests.keys() - self.scores.keys():
             if name := ManifestName.parse(path):
                 came.append(name)
             elif owner := names.run_of_header(path):
                 headers.add(owner)
+            elif score := ScoreName.parse(path):
+                scored.append(score)
             elif path.endswith(TEMPORARY_SUFFIX):
                 self.temporary_files.add(path)
         went = [path for path in self.manifests.keys() - listed if path.startswith(prefix)]
@@ -233,6 +241,28 @@ class Repo:
             self.format, self.summary = 0, None  # The store may have been emptied.
         self.headers = headers
         self._change_manifests(came, went)
+        self.change_scores(scored, [path for path in self.scores.keys() - listed if path.startswith(prefix)])
+
+    def change_scores(self, came: Sequence[ScoreName], went: Sequence[str]) -> None:
+        if came or went:
+            scores, by_step = self.scores | {name.path: name for name in came}, defaultdict(list)
+            for path in went:
+                scores.pop(path, None)
+                self.score_metrics.pop(path, None)
+            for name in scores.values():
+                if name.is_finished:
+                    by_step[name.run, name.step].append(name)
+            self.scores, self._scores_by_step, self.manifests = scores, dict(by_step), dict(self.manifests)
+
+    def scores_of(self, run: str, step: int) -> Sequence[ScoreName]:
+        return self._scores_by_step.get((run, step), ())
+
+    def orphan_scores(self, without: Collection[str] = ()) -> set[str]:
+        """The paths of those whose step has no manifest, or none but those in `without`."""
+        if not self.scores:
+            return set()
+        steps = {(name.run, name.step) for path, name in self.manifests.items() if path not in without}
+        return {path for path, name in self.scores.items() if (name.run, name.step) not in steps}
 
     def _change_manifests(self, came: Sequence[ManifestName], went: Sequence[str]) -> None:
         if came or went:
@@ -276,7 +306,7 @@ class Repo:
         """Drops all that was read, and all that is known of damage."""
         index = Index(self.findings)
         index.update(dict(self.index.packs), self.index.tombstoned)
-        self.index, self.records, self._chunk_ids = index, {}, {}
+        self.index, self.records, self._chunk_ids, self.score_metrics = index, {}, {}, {}
         self.findings.damaged.clear()
 
     @property
@@ -354,10 +384,13 @@ class Repo:
         self.findings.commits += 1
 
     def delete_manifests(self, going: Iterable[ManifestName]) -> None:
+        """A step's scores go with its last manifest."""
         if paths := [name.path for name in going]:
+            scores = sorted(self.orphan_scores(without=set(paths)) - self.orphan_scores())
             self.sync()
-            self.delete(paths)
+            self.delete(paths + scores)
             self._change_manifests([], paths)
+            self.change_scores([], scores)
 
     def delete_packs(self, pack_ids: set[str]) -> None:
         packs = self.index.packs

@@ -1,0 +1,59 @@
+"""A score: metrics that were measured on a step after it was saved.
+
+It is an object of its own, and no new manifest. So writing one can neither bring back a step that has just been
+removed, nor make a run diverge. It lies beside the manifests, so that listing those finds it too.
+"""
+
+import re
+from typing import NamedTuple
+
+from casckpt._format.frame import Frame, require, typed
+from casckpt._format.names import WRITER_SIZE, run_of_header, run_prefix
+from casckpt._format.record import parse_metrics
+
+SCORE = Frame("score", b"CASCKPTc", 16 << 20)
+
+_COUNT = r"(0|[1-9][0-9]{0,18})"
+_ID = rf"([0-9a-f]{{{WRITER_SIZE}}})"
+_NAME = re.compile(rf"(steps/[^/]+/)[0-9]+/{_COUNT}-{_COUNT}-([0-9a-f]{{12}})-score-{_ID}-{_ID}\.bin(?:\.tmp)?")
+
+
+class ScoreName(NamedTuple):
+    run: str
+    sequence: int
+    step: int
+    author: str
+    version: str
+    """The same in every store that it is copied to. For each metric, the highest counts."""
+    id: str
+    """New for each put."""
+    path: str = ""
+
+    def with_path(self) -> "ScoreName":
+        name = f"{self.sequence}-{self.step}-{self.author}-score-{self.version}-{self.id}.bin"
+        return self._replace(path=f"{run_prefix(self.run)}{self.sequence // 1000}/{name}")
+
+    @classmethod
+    def parse(cls, path: str) -> "ScoreName | None":
+        """Also of a put that has not finished, so that what is left of one goes with its step."""
+        match = _NAME.fullmatch(path)
+        if not match or (run := run_of_header(match[1] + "header")) is None:
+            return None
+        return cls(run, int(match[2]), int(match[3]), match[4], match[5], match[6], path)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.path.endswith(".bin")
+
+
+def seal_score(name: ScoreName, metrics: dict[str, float]) -> bytes:
+    return SCORE.seal([name.id, metrics])
+
+
+def parse_score(name: ScoreName, data: bytes) -> dict[str, float]:
+    def parse(value: object) -> dict[str, float]:
+        object_id, metrics = typed(value, list)
+        require(object_id == name.id, "it belongs under another name")
+        return parse_metrics(metrics)
+
+    return SCORE.open(data, parse)
