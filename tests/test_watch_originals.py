@@ -1,0 +1,92 @@
+"""`--delete-originals`: which of a trainer's own files go, and when."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from casckpt import Keep, Store
+from casckpt._watch import originals, watcher
+from casckpt._watch.wholeness import State
+from tests.runs import flip_a_bit, steps_in
+from tests.watching import (
+    age,
+    files_at,
+    needs_posix,
+    once,
+    quickly,  # noqa: F401  # An autouse fixture.
+    watching,
+    write_file,
+    write_trainer,
+)
+
+pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
+
+
+@needs_posix
+@pytest.mark.parametrize("rules", [(), ("--keep-last", 1)])
+def test_originals_go_but_for_the_newest_the_best_and_what_is_linked_to(rules):
+    for step in (1, 2, 3, 4, 5):
+        write_trainer(step, best=min(step, 2))
+    write_trainer(6, best=2, until="trainer_state.json")
+    os.symlink("checkpoint-3/trainer_state.json", "out/note")
+    Path("data").mkdir()
+    Path("data/vocab").write_text("shared")
+    os.symlink("../../data", "out/checkpoint-4/data")
+    once("--delete-originals", *rules, code=1)
+    assert sorted(os.listdir("out")) == [*(f"checkpoint-{step}" for step in (2, 3, 5, 6)), "note"]
+    assert steps_in("ckpt") == ([2, 5] if rules else [1, 2, 3, 4, 5])
+    assert Path("data/vocab").exists()
+
+
+def flip_every_pack():
+    for pack in Path("ckpt").glob("packs/*/*"):
+        flip_a_bit(pack)
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        flip_every_pack,
+        lambda: Store("ckpt").rm(1),
+        lambda: write_file("checkpoint-1/optimizer.pt", 9),
+        lambda: write_file("checkpoint-1/added.pt", 9),
+    ],
+    ids=["damaged", "removed", "rewritten", "added to"],
+)
+def test_an_original_stays_unless_the_store_has_just_that(mishap):
+    with watching(Keep(last=5), deletes=True) as look:
+        write_trainer(1)
+        look()
+        write_trainer(2, until="trainer_state.json")
+        with pytest.MonkeyPatch.context() as patch:
+            # The mishap comes after the second step is in the store, and before any deletion.
+            verify = originals.by_step
+            patch.setattr(originals, "by_step", lambda entries: (mishap(), verify(entries))[1])
+            write_trainer(2)
+            assert 2 in look()
+    assert len(os.listdir("out/checkpoint-1")) >= 4
+
+
+def test_a_file_that_is_rewritten_after_it_was_verified_stays(monkeypatch):
+    delete = originals._delete
+    monkeypatch.setattr(originals, "_delete", lambda entry: (write_file("checkpoint-1/optimizer.pt", 9), delete(entry)))
+    write_trainer(1), write_trainer(2)
+    assert "changed after it was stored" in once("--delete-originals")
+    assert len(os.listdir("out/checkpoint-1")) == 4
+
+
+def test_a_suspect_step_is_no_reason_to_delete(monkeypatch):
+    monkeypatch.setitem(watcher.PATIENCE, State.SHORT, 0)
+    age(write_file("step_1/model.pt", 1), write_file("step_1/adam.pt", 1))
+    write_file("step_2/model.pt", 2)
+    assert "may be incomplete" in once("--delete-originals", "--keep-last", 1)
+    assert steps_in("ckpt") == [1, 2] and len(os.listdir("out/step_1")) == 2
+
+
+def test_a_deletion_that_was_cut_short_is_finished():
+    write_trainer(1), write_trainer(2)
+    once()
+    os.remove("out/checkpoint-1/optimizer.pt")
+    once("--delete-originals")
+    assert os.listdir("out") == ["checkpoint-2"] and len(files_at(1)) == 4
