@@ -10,6 +10,7 @@ from casckpt._cli import options
 from casckpt._cli.output import note
 
 if TYPE_CHECKING:
+    from casckpt._base.events import Event
     from casckpt._watch.session import Session
 
 
@@ -25,6 +26,13 @@ def _shared(command: Callable[..., None]) -> Callable[..., None]:
         options.precision,
         options.run,
     )(command)
+
+
+def _tell(event: "Event") -> None:
+    # The watcher tells of saves and restores by their files' names, and failures are warnings.
+    if event.kind in ("pushed", "removed"):
+        line = str(event)
+        note(f"{line[0].upper()}{line[1:]}.")
 
 
 @contextmanager
@@ -43,7 +51,9 @@ def _session(
     from casckpt._watch.watcher import Watcher
 
     keep, folder = options.keep_from(rules), absolute(folder)
-    opened = FolderRun(store, run or "main", keep=keep, remotes=remotes, precision=precision, group=None)
+    opened = FolderRun(
+        store, run or "main", keep=keep, remotes=remotes, precision=precision, group=None, on_event=_tell
+    )
     with opened:
         watcher = Watcher(folder, opened, note, keep.best if keep else None)
         yield Session(watcher, deletes_originals=delete_originals)
