@@ -177,7 +177,7 @@ class Run:
             if not isinstance(files, Mapping | None):
                 raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
             captured = capture(state, rank=team.rank, ranks=team.size, check=not self._has_saved)
-            scanned = scan(files, skip=self._folders) if files else None
+            scanned = scan(files, skip=self._folders, is_part=team.size > 1) if files else None
             self._start()
             saver.await_write()
             if not saver.lineage and not team.rank:
