@@ -2,26 +2,27 @@
 
 from dataclasses import dataclass
 
+from casckpt._base.display import Result
 from casckpt._store.reports.info import StepInfo
 
 
-@dataclass(frozen=True)
-class Collected:
+@dataclass(frozen=True, repr=False)
+class Collected(Result):
     removed: tuple[StepInfo, ...]
     freed_size: int
     waiting: bool
     """More can be freed once other writers have finished."""
 
 
-@dataclass(frozen=True)
-class Copied:
+@dataclass(frozen=True, repr=False)
+class Copied(Result):
     steps: tuple[StepInfo, ...]
     """Those that the other side lacked."""
     sent_size: int
 
 
-@dataclass(frozen=True)
-class Damage:
+@dataclass(frozen=True, repr=False)
+class Damage(Result):
     """A step that would not load. `step` is None where a run has lost all its steps."""
 
     run: str
@@ -31,8 +32,8 @@ class Damage:
     """The tensors and files affected."""
 
 
-@dataclass(frozen=True)
-class Verified:
+@dataclass(frozen=True, repr=False)
+class Verified(Result):
     checked: int
     """How many steps."""
     damaged: tuple[Damage, ...]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 
 from casckpt._backends.urls import open_backend
+from casckpt._base.display import as_constructed
 from casckpt._files.export.jobs import Choice
 from casckpt._format.selection import Patterns
 from casckpt._run.cadence import Cadence, Every
@@ -31,6 +32,9 @@ class Publish:
     only: Patterns | None = "model"
     dtype: object = None
     format: str = "safetensors"
+
+    def __repr__(self) -> str:
+        return as_constructed(self)
 
     def __post_init__(self) -> None:
         open_backend(self.url_or_folder)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 
 from casckpt._backends.urls import open_backend
+from casckpt._base.display import as_constructed
 from casckpt._base.errors import UsageError
 from casckpt._format.precision import Precision, parse_precision
 from casckpt._format.selection import Patterns, Selection
@@ -46,6 +47,9 @@ class Remote:
     keep: Keep | _Inherit | None = _Inherit.KEEP
     strict: bool = False
     required: bool = True
+
+    def __repr__(self) -> str:
+        return as_constructed(self)
 
     def __post_init__(self) -> None:
         open_backend(self.url)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from casckpt._base.display import Result
 from casckpt._files.catalog import Entry, catalog
 from casckpt._files.scanning import labels
 from casckpt._files.values import Array, cast, values
@@ -14,8 +15,8 @@ from casckpt._format.contents import INLINE_SIZE, Blob, Contents, Fetcher, File,
 from casckpt._format.dtypes import ITEM_SIZES
 
 
-@dataclass
-class Change:
+@dataclass(repr=False)
+class Change(Result):
     path: str
     status: str
     """`same`, `changed`, `added` or `removed`."""
@@ -28,8 +29,8 @@ class Change:
     """The change of dtype or shape, if any."""
 
 
-@dataclass
-class Difference:
+@dataclass(repr=False)
+class Difference(Result):
     tensors: list[Change]
     files: list[Change]
 

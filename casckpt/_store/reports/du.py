@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from casckpt._base.display import Result
 from casckpt._files.catalog import catalog
 from casckpt._format.contents import Contents
 from casckpt._format.pack import Entry
@@ -13,8 +14,8 @@ from casckpt._store.repo.repo import Repo
 from casckpt._store.reports.info import StepInfo, describe
 
 
-@dataclass(frozen=True)
-class TensorInfo:
+@dataclass(frozen=True, repr=False)
+class TensorInfo(Result):
     path: str
     dtype: str
     shape: tuple[int, ...]
@@ -24,21 +25,21 @@ class TensorInfo:
     file: str | None
 
 
-@dataclass(frozen=True)
-class FileInfo:
+@dataclass(frozen=True, repr=False)
+class FileInfo(Result):
     path: str
     size: int
 
 
-@dataclass(frozen=True)
-class Shown:
+@dataclass(frozen=True, repr=False)
+class Shown(Result):
     info: StepInfo
     tensors: tuple[TensorInfo, ...]
     files: tuple[FileInfo, ...]
 
 
-@dataclass(frozen=True)
-class StepUsage:
+@dataclass(frozen=True, repr=False)
+class StepUsage(Result):
     info: StepInfo
     needed_size: int
     """The stored bytes that it needs, shared or not."""
@@ -46,8 +47,8 @@ class StepUsage:
     """The stored bytes that no other step of any run needs."""
 
 
-@dataclass(frozen=True)
-class Usage:
+@dataclass(frozen=True, repr=False)
+class Usage(Result):
     steps: tuple[StepUsage, ...]
     stored_size: int
     """Of the whole store, like `plain_size`."""

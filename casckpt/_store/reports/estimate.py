@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from casckpt._backends.base import Backend, Buffer
+from casckpt._base.display import Result
 from casckpt._base.errors import NotFoundError
 from casckpt._files import scan
 from casckpt._format.contents import Contents
@@ -16,8 +17,8 @@ from casckpt._store.repo.bases import Bases, Place
 from casckpt._store.repo.repo import Meter, Progress, Repo
 
 
-@dataclass(frozen=True)
-class Estimate:
+@dataclass(frozen=True, repr=False)
+class Estimate(Result):
     path: str
     plain_size: int
     added_size: int
