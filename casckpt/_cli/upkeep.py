@@ -15,6 +15,7 @@ from casckpt._store.results import Collected, Copied
 from casckpt._store.store import Store
 
 _MOST_NAMES = 5
+_only = click.option("--only", metavar="PATH", multiple=True, help="Copy only this path, glob or file. Repeatable.")
 
 
 def _steps(steps: Sequence[StepInfo]) -> str:
@@ -120,9 +121,10 @@ def gc(store: str, dry_run: bool, squash_history: bool, run: str | None, as_json
 @options.store
 @click.argument("url")
 @click.argument("refs", metavar="[REF...]", nargs=-1)
+@_only
 @options.run
 @options.as_json
-def push(store: str, url: str, refs: tuple[str, ...], run: str | None, as_json: bool) -> None:
+def push(store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], run: str | None, as_json: bool) -> None:
     """Copy steps, by default all, to another store.
 
     Only what it lacks is sent, and nothing there is removed.
@@ -132,7 +134,7 @@ def push(store: str, url: str, refs: tuple[str, ...], run: str | None, as_json: 
       casckpt push ckpt s3://bucket/ckpt latest best
     """
     with progress("Pushing") as report:
-        done = Store(store, progress=report).push(url, *refs, run=run)
+        done = Store(store, progress=report).push(url, *refs, only=only or None, run=run)
     _report_copied("Pushed", done, as_json)
 
 
@@ -140,17 +142,18 @@ def push(store: str, url: str, refs: tuple[str, ...], run: str | None, as_json: 
 @options.store
 @click.argument("url")
 @click.argument("refs", metavar="[REF...]", nargs=-1)
+@_only
 @options.run
 @options.as_json
-def pull(store: str, url: str, refs: tuple[str, ...], run: str | None, as_json: bool) -> None:
+def pull(store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], run: str | None, as_json: bool) -> None:
     """Copy steps, by default all, from another store.
 
     \b
     Example:
-      casckpt pull ckpt s3://bucket/ckpt latest
+      casckpt pull ckpt s3://bucket/ckpt latest --only model
     """
     with progress("Pulling") as report:
-        done = Store(store, progress=report).pull(url, *refs, run=run)
+        done = Store(store, progress=report).pull(url, *refs, only=only or None, run=run)
     _report_copied("Pulled", done, as_json)
 
 

@@ -1,22 +1,24 @@
 """`Store`: what the command line does, as methods."""
 
+import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
-from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
-from casckpt._base.units import parse_count, parse_size
+from casckpt._base.errors import NotFoundError, UsageError, warn
+from casckpt._base.units import parse_count, parse_duration, parse_size
 from casckpt._format.contents import Contents, tensors_in
 from casckpt._format.precision import parse_compact
 from casckpt._format.selection import Patterns, Selection
-from casckpt._store.copy.notes import note_holdings
+from casckpt._store.copy.exchange import copy_steps
 from casckpt._store.copy.repair import find_damage, repair
-from casckpt._store.copy.sync import copy_checkpoints, survey_target
+from casckpt._store.copy.sync import copy_checkpoints
+from casckpt._store.following import Follower
 from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
 from casckpt._store.gc.prune import prune, surplus
 from casckpt._store.gc.reencoding import SPARE_ROOM
@@ -28,15 +30,15 @@ from casckpt._store.history.resolver import Ref, clean_tags
 from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, require_metric
 from casckpt._store.history.tags import add_tag, drop_spare_copies, remove_tag
 from casckpt._store.repo.bases import Bases
-from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.cache import ChunkCache, reader_of
 from casckpt._store.repo.repo import Meter, Progress, Repo
-from casckpt._store.repo.summary import extend_summary
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
 from casckpt._store.results import Collected, Copied, Damage, Verified
 
 # These, and numpy with them, are imported by the methods that need them, so that `ls` starts quickly.
 if TYPE_CHECKING:
     from casckpt._files.export import Exported
+    from casckpt._store.lazy import LazyStep
     from casckpt._store.reports.diff import Difference
     from casckpt._store.reports.du import Shown, Usage
     from casckpt._store.reports.estimate import Estimate
@@ -48,16 +50,39 @@ _PATIENCE = 2.0
 """Seconds that a collection on request waits for other writers."""
 
 
+def _selection(only: Patterns | None) -> Selection | None:
+    return None if only is None else Selection(only)
+
+
 class Store:
     """A store in a folder or at a URL. Use one from one thread at a time.
 
     Where a method takes `run`, None means "main", or, for reading, the store's only run; `ls`, `push`, `pull`
-    and `verify` then cover all runs. `progress(done, total)` is called with plain bytes.
+    and `verify` then cover all runs. `progress(done, total)` is called with plain bytes. `cache` is a local folder
+    that keeps what was loaded, so that the next step costs only what is new.
     """
 
-    def __init__(self, path_or_url: Location, *, threads: int | None = None, progress: Progress | None = None) -> None:
+    def __init__(
+        self,
+        path_or_url: Location,
+        *,
+        threads: int | None = None,
+        progress: Progress | None = None,
+        cache: Location | None = None,
+    ) -> None:
         self._repo = Repo(open_backend(path_or_url), thread_count(threads), meter=Meter(progress))
         self._collector = Collector(self._repo)
+        self._cache = None if cache is None else ChunkCache(cache)
+
+    def __enter__(self) -> "Store":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends its threads. A later call starts new ones."""
+        self._repo.close()
 
     def runs(self) -> list[str]:
         return list(resolver.histories(self._repo, None))
@@ -98,7 +123,7 @@ class Store:
         from casckpt._store.reports.diff import difference
 
         (first, old), (second, new) = (resolver.find(self._repo, ref, run)[1].open() for ref in (a, b))
-        return difference(old, new, (Reader(*first), Reader(*second)))
+        return difference(old, new, (reader_of(*first, self._cache), reader_of(*second, self._cache)))
 
     @staticmethod
     def estimate(
@@ -111,9 +136,51 @@ class Store:
 
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None, run: str | None = None) -> Any:
         """The saved tree in built-in containers."""
-        selection = None if only is None else Selection(only)
-        history, ref = resolver.history_of(self._repo, ref, run)
-        return loading.load(resolver.resolve_for_loading(history, ref, selection), selection)
+        selection = _selection(only)
+        load = partial(loading.load, only=selection, cache=self._cache)
+        return loading.read_ref(self._repo, ref, run, selection, load)
+
+    def load_into(
+        self,
+        state: MutableMapping[Any, Any],
+        ref: Ref = "latest",
+        *,
+        only: Patterns | None = None,
+        run: str | None = None,
+    ) -> int:
+        """Restores as `Run.resume` does, and returns the step. It writes nothing, and leaves the global random
+        number generators alone. The state changes only once all that it needs has been read and checked.
+        """
+        if not isinstance(state, MutableMapping):
+            raise UsageError(
+                f"load_into restores into a dict, such as {{'model': model}}, not a {type(state).__name__}"
+            )
+        selection = _selection(only)
+        # A partial copy will do if it has all the entries of the state.
+        needed = selection or _selection([key for key in map(str, state) if key.strip()] or None)
+
+        def fetch(checkpoint: Checkpoint) -> tuple[int, Callable[[], None]]:
+            return checkpoint.step, loading.fetch_for(state, checkpoint, selection, self._cache).apply
+
+        step, apply = loading.read_ref(self._repo, ref, run, needed, fetch)
+        apply()
+        return step
+
+    def follow(self, *, timeout: float | str | timedelta | None = None, run: str | None = None) -> Iterator[StepInfo]:
+        """The latest step's `info`, and then that of each newer latest, until none has come for `timeout`.
+
+        It waits for a store or run that is not there yet, and through outages.
+        """
+        seconds = math.inf if timeout is None else 0 if timeout == 0 else parse_duration(timeout, "timeout")
+        return Follower(self._repo, None if run is None else resolver.run_name(run), seconds).steps()
+
+    def open(self, ref: Ref = "latest", *, run: str | None = None) -> "LazyStep":
+        """A read-only mapping from paths to tensors, of which a slice reads only the chunks that it touches."""
+        from casckpt._store.lazy import LazyStep
+
+        checkpoint = resolver.find(self._repo, ref, run)[1]
+        label = f"step {checkpoint.step} of run {checkpoint.run!r}"
+        return loading.read_any_copy(checkpoint, partial(LazyStep, label), self._cache)
 
     def save(
         self,
@@ -144,7 +211,7 @@ class Store:
         if not scanned.files:
             raise UsageError(f"{os.fspath(path)!r} has no files to save")
         draft = Draft(step, Contents(files=scanned.files), metrics, tags, scanned, rules)
-        self._create(own=True)
+        repo.retrying(partial(repo.backend.create, own=True))
         repo.refresh(packs=False)
         history = resolver.settled_history(repo, run)
         lineage = Lineage.without_resume(history, step, rule, "save a later step, remove that one, or use another run")
@@ -152,13 +219,14 @@ class Store:
         # In the cloud a base would have to come down for a delta to go up.
         if repo.backend.cheap_reads:
             bases.follow(last_contents(history))
-        self._adding(partial(lineage.commit, repo, draft, partial(draft.store, bases)))
+        commit = partial(lineage.commit, repo, draft, partial(draft.store, bases))
+        retrying_if_full(commit, partial(make_room, self._collector, "main"))
         return self._describe_last(lineage, history)
 
     def restore(self, ref: Ref, out: Location, *, overwrite: bool = False, run: str | None = None) -> None:
         """Writes a step's files into the folder `out`, byte for byte."""
         checkpoint = resolver.find(self._repo, ref, run)[1]
-        if tensors := tensors_in(loading.restore_files(checkpoint, out, overwrite).tree):
+        if tensors := tensors_in(loading.restore_files(checkpoint, out, overwrite, self._cache).tree):
             warn(f"step {checkpoint.step} also has {len(tensors):,} tensors that are in no file; export gives those")
 
     def export(
@@ -180,10 +248,10 @@ class Store:
         from casckpt._files.export import Choice, export
 
         choice = Choice(only, dtype, format, parse_size(max_shard_size, "max_shard_size"))
-        selection = None if choice.only is None else Selection(choice.only)
+        selection = _selection(choice.only)
         write = partial(export, out=open_backend(out), choice=choice, save=loading.save_with_torch, overwrite=overwrite)
         history, ref = resolver.history_of(self._repo, ref, run)
-        return loading.read_any_copy(resolver.resolve_for_loading(history, ref, selection), write)
+        return loading.read_any_copy(resolver.resolve_for_loading(history, ref, selection), write, self._cache)
 
     def tag(self, ref: Ref, name: str, *, delete: bool = False, run: str | None = None) -> None:
         """Names a step, which keeps it from rotation. A tag that is in use moves."""
@@ -245,13 +313,15 @@ class Store:
             repo.retrying(repo.backend.squash_history)
         return collected
 
-    def push(self, url: Location, *refs: Ref, run: str | None = None) -> Copied:
-        """Copies the steps named, or else all, to another store. Nothing there is removed."""
-        return self._other(url)._receive(self, refs, run, pulling=False)
+    def push(self, url: Location, *refs: Ref, only: Patterns | None = None, run: str | None = None) -> Copied:
+        """Copies the steps named, or else all, to another store: whole, or `only` some paths. Nothing is removed."""
+        with self._other(url) as other:
+            return copy_steps(self._repo, other._collector, refs, run, _selection(only), pulling=False)
 
-    def pull(self, url: Location, *refs: Ref, run: str | None = None) -> Copied:
-        """Copies the steps named, or else all, from another store."""
-        return self._receive(self._other(url), refs, run, pulling=True)
+    def pull(self, url: Location, *refs: Ref, only: Patterns | None = None, run: str | None = None) -> Copied:
+        """Copies the steps named, or else all, from another store: whole, or `only` some paths."""
+        with self._other(url) as other:
+            return copy_steps(other._repo, self._collector, refs, run, _selection(only), pulling=True)
 
     def verify(self, *, repair_from: Location | None = None, run: str | None = None) -> Verified:
         """Decodes everything that the steps need. With `repair_from`, fetches what is damaged from there."""
@@ -329,46 +399,6 @@ class Store:
         if other._repo.url == self._repo.url:
             raise UsageError(f"{other._repo.url} is the store itself; name another folder or URL")
         return other
-
-    def _create(self, own: bool) -> None:
-        self._repo.retrying(partial(self._repo.backend.create, own=own))
-
-    def _receive(self, other: "Store", refs: Sequence[Ref], run: str | None, pulling: bool) -> Copied:
-        repo, source = self._repo, other._repo
-        selected = resolver.select(source, refs, run, reading=True)
-        resolver.require_store(source)
-        if run is not None and all(history.run != resolver.run_name(run) for history in selected):
-            named = ", ".join(repr(history.run) for history in selected)
-            raise UsageError(f"the refs name run {named}, not {run!r}; a step keeps its run's name when it is copied")
-        self._create(own=pulling)
-
-        def work() -> Copied:
-            steps: list[StepInfo] = []
-            sent = 0
-            survey_target(repo, selected.values())
-            for history, checkpoints in selected.items():
-                copied, added = copy_checkpoints(checkpoints, repo, pulling=pulling)
-                steps, sent = steps + describe(history, copied, source), sent + added
-            if steps:
-                extend_summary(repo, at_once=len(steps) > 1)
-            return Copied(tuple(steps), sent)
-
-        try:
-            result = self._adding(partial(repo.transact, "Add steps", work))
-        except BaseException:
-            with suppress(CasckptError):  # The first error is the one to report.
-                repo.backend.keep_uploads()
-            raise
-        local, remote = (repo, source) if pulling else (source, repo)
-        for history in selected:
-            note_holdings(local, remote, history.run)
-        for name in {info.run for info in result.steps}:
-            if len((history := History(name).updated(repo)).heads) > 1:
-                warn(resolver.divergence(history))
-        return result
-
-    def _adding(self, write: Callable[[], T]) -> T:
-        return retrying_if_full(write, partial(make_room, self._collector, "main"))
 
     def _transact(self, message: str, work: Callable[[], T]) -> T:
         resolver.require_folder(self._repo)

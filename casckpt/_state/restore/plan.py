@@ -26,9 +26,13 @@ class Plan:
     ) -> None:
         self._state, self._planner, self._entries, self._rng = state, planner, entries, rng
 
-    def fetch(self, fetcher: Fetcher) -> None:
-        """Reads and checks all that is needed. Short of memory, `apply` reads from `fetcher` again."""
-        self._planner.reader.fetch(fetcher, may_defer=True)
+    def fetch(self, fetcher: Fetcher, *, may_defer: bool = True) -> None:
+        """Reads and checks all that is needed. Short of memory, `apply` reads from `fetcher` again, if it may."""
+        self._planner.reader.fetch(fetcher, may_defer=may_defer)
+
+    @property
+    def reads_again(self) -> bool:
+        return self._planner.reader.is_tight
 
     def apply(self) -> None:
         for message in self._planner.warnings:
@@ -87,10 +91,12 @@ def plan_restore(
     ranks: int = 1,
     keep_hyperparameters: bool = False,
     may_differ: bool = False,
+    is_resume: bool = True,
 ) -> Plan:
     """Raises one `UsageError` with every difference. Reads no tensor and changes nothing.
 
     `may_differ` says that hyperparameters may have been changed on purpose, so that overwriting one is worth a warning.
+    Unless it `is_resume`, the global random number generators stay, and the state may leave entries out.
     """
     if not isinstance(state, MutableMapping):
         raise UsageError(
@@ -107,7 +113,7 @@ def plan_restore(
     except Unsupported as reason:
         raise UsageError(f"cannot resume into this state: {reason}") from None
     planner = Planner(state, selection, keep_hyperparameters, may_differ)
-    if unused := [name for name in saved if name not in keys]:
+    if (unused := [name for name in saved if name not in keys]) and (is_resume or selection or not keys):
         names = ", ".join(map(repr, unused[:_MOST_LISTED]))
         planner.warnings.append(
             f"not restored, as the state has no such entry: {names}. Pass only=... if that is meant"
@@ -121,7 +127,7 @@ def plan_restore(
             # A loader's `state_dict` may fork workers, which must not inherit the pause.
             with cycle_collector_paused() if len(tensors_in(own)) >= MANY else nullcontext():
                 entries[key] = planner.plan(state[key], own, (name,), Mode.IN_PLACE)
-    rng = _plan_generators(planner, contents.rng, rank, ranks)
+    rng = _plan_generators(planner, contents.rng, rank, ranks) if is_resume else None
     if differences := planner.differences():
         raise _mismatch(_listed(differences))
     return Plan(state, planner, entries, rng)

@@ -74,12 +74,12 @@ def decode(repo: Repo, route: Route, stored: Mapping[Entry, Buffer], out: memory
 
 
 def decodes(route: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
+    """If the route starts with a delta, `out` has to hold its base."""
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
     try:
-        codec.decode(stored[route[0]], out)
-        for link in route[1:]:
-            codec.decode(stored[link], out, out)
+        for entry in route:
+            codec.decode(stored[entry], out, out if entry.delta else None)
     except DamagedError:
         return False
     return chunk_id(out) == route[-1].id

@@ -38,8 +38,8 @@ class Chunk(NamedTuple):
     plain: memoryview
 
 
-_Routed = tuple[ChunkRequest, Route, Route]
-"""A request, the route to its base in the store `nearby` if that has it, and the rest of its route."""
+Routed = tuple[ChunkRequest, Route, Route]
+"""A request, the route to a base that can be had without the store, if there is one, and the rest of its route."""
 
 
 def batched(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
@@ -137,7 +137,7 @@ class Reader:
         """Each request in order, with what `use` made of it on a worker, or None if no copy is intact."""
         repo = self.repo
 
-        def work(job: tuple[list[_Routed], dict[Entry, memoryview]]) -> list[tuple[ChunkRequest, T | None]]:
+        def work(job: tuple[list[Routed], dict[Entry, memoryview]]) -> list[tuple[ChunkRequest, T | None]]:
             batch, links = job
             rest = (entry for _, _, route in batch for entry in route if entry not in links)
             stored = ChainMap(chunks.fetch(repo, rest), links)
@@ -155,15 +155,15 @@ class Reader:
                     repo.meter.advance(request.size)
                     yield request, result
 
-    def _routed(self, request: ChunkRequest) -> _Routed:
+    def _routed(self, request: ChunkRequest) -> Routed:
         route = self.repo.index.route(request.id, self._gone) or ()
         return (request, *self.nearby.index.split(route)) if self.nearby else (request, (), route)
 
-    def _with_links(self, batches: Iterable[list[_Routed]]) -> Iterator[tuple[list[_Routed], dict[Entry, memoryview]]]:
+    def _with_links(self, batches: Iterable[list[Routed]]) -> Iterator[tuple[list[Routed], dict[Entry, memoryview]]]:
         """Each link of a chain lies in another pack. They are fetched for many batches at once, to save requests."""
         repo = self.repo
 
-        def links_of(batch: list[_Routed]) -> list[Entry]:
+        def links_of(batch: list[Routed]) -> list[Entry]:
             return [link for _, _, route in batch for link in route if is_link(link.delta, link.length, link.size)]
 
         limit = _BATCHES_OF_LINKS * repo.backend.read_batch

@@ -1,0 +1,72 @@
+"""`Store.push` and `Store.pull`: from the refs that the user names to the steps that arrived."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+
+from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
+from casckpt._format.selection import Selection
+from casckpt._store.copy.notes import note_holdings
+from casckpt._store.copy.sync import Reduction, copy_checkpoints, survey_target
+from casckpt._store.gc.collector import Collector
+from casckpt._store.gc.room import make_room, retrying_if_full
+from casckpt._store.history import resolver
+from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.resolver import Ref
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.summary import extend_summary
+from casckpt._store.reports.info import StepInfo, describe
+from casckpt._store.results import Copied
+
+
+def copy_steps(
+    source: Repo, target: Collector, refs: Sequence[Ref], run: str | None, only: Selection | None, *, pulling: bool
+) -> Copied:
+    repo = target.repo
+    selected = resolver.select(source, refs, run, reading=True)
+    resolver.require_store(source)
+    if run is not None and all(history.run != resolver.run_name(run) for history in selected):
+        named = ", ".join(repr(history.run) for history in selected)
+        raise UsageError(f"the refs name run {named}, not {run!r}; a step keeps its run's name when it is copied")
+    sending = {history: _holding(history, steps, only) if only else steps for history, steps in selected.items()}
+    repo.retrying(partial(repo.backend.create, own=pulling))
+
+    def work() -> Copied:
+        steps: list[StepInfo] = []
+        sent = 0
+        survey_target(repo, sending.values())
+        for history, checkpoints in sending.items():
+            copied, added = copy_checkpoints(checkpoints, repo, Reduction(only), pulling=pulling)
+            ids = {checkpoint.id for checkpoint in copied}
+            steps += describe(history, [checkpoint for checkpoint in selected[history] if checkpoint.id in ids], source)
+            sent += added
+        if steps:
+            extend_summary(repo, at_once=len(steps) > 1)
+        return Copied(tuple(steps), sent)
+
+    try:
+        result = retrying_if_full(partial(repo.transact, "Add steps", work), partial(make_room, target, "main"))
+    except BaseException:
+        with suppress(CasckptError):  # The first error is the one to report.
+            repo.backend.keep_uploads()
+        raise
+    local, remote = (repo, source) if pulling else (source, repo)
+    for history in selected:
+        note_holdings(local, remote, history.run)
+    for name in {info.run for info in result.steps}:
+        if len((history := History(name).updated(repo)).heads) > 1:
+            warn(resolver.divergence(history))
+    return result
+
+
+def _holding(history: History, checkpoints: list[Checkpoint], only: Selection) -> list[Checkpoint]:
+    """By their copies that hold all of `only`. One made from any other would claim more than it has."""
+    usable = {checkpoint.id: checkpoint for checkpoint in history.holding(only).checkpoints}
+    for checkpoint in checkpoints:
+        if checkpoint.id not in usable:
+            held = checkpoint.record.only if checkpoint.record else None
+            raise NotFoundError(
+                f"step {checkpoint.step} of run {history.run!r} is a partial copy that holds only {held!r}; "
+                "ask for no more than that"
+            )
+    return [usable[checkpoint.id] for checkpoint in checkpoints]

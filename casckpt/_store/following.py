@@ -1,0 +1,81 @@
+"""Waits for a run's new steps, through outages and from before the store exists."""
+
+import math
+import time
+from collections.abc import Iterator
+from concurrent.futures import wait
+from contextlib import closing
+
+from casckpt._backends import retry
+from casckpt._base.errors import CasckptError, NotFoundError, UnreachableError, warn
+from casckpt._base.pool import Pool
+from casckpt._store.history import resolver
+from casckpt._store.history.checkpoints import CheckpointId, History
+from casckpt._store.repo.repo import SILENCE, Repo
+from casckpt._store.reports.info import StepInfo, describe_with_config
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+_LOOKS_PER_WAIT = 10
+"""Pauses grow with the wait, so a step is noticed about a tenth of the time between two saves after it lands."""
+_QUIET_WAIT = 60.0
+"""Seconds for which a run that is not there yet is no cause for a warning."""
+
+
+class Follower:
+    """It has a view and a thread of its own, so that a request which hangs can be left behind."""
+
+    def __init__(self, repo: Repo, run: str | None, timeout: float) -> None:
+        self._repo, self._run, self._timeout = Repo(repo.backend, 0), run, timeout
+        self._thread = Pool(1, "casckpt-follow")
+        self._known: set[CheckpointId] = set()
+        """The saves that were there with the last one yielded. None of them is news if it becomes the latest."""
+
+    def steps(self) -> Iterator[StepInfo]:
+        with closing(self._thread):
+            while info := self._wait_for_step():
+                yield info
+
+    def _wait_for_step(self) -> StepInfo | None:
+        start, has_warned = time.monotonic(), False
+        while True:
+            problem: CasckptError | None = None
+            try:
+                if info := self._look_until(start + self._timeout):
+                    return info
+            except CasckptError as error:
+                problem = error
+            waited = time.monotonic() - start
+            is_over, is_absent = waited >= self._timeout, isinstance(problem, NotFoundError)
+            if problem and is_over and not is_absent:
+                raise problem  # To end quietly would say that there is no newer step, which is not known.
+            if problem and not has_warned and (not is_absent or is_over or waited >= _QUIET_WAIT):
+                warn(f"{'found no step' if is_over else 'still waiting for a step'} to follow: {problem}")
+                has_warned = True
+            if is_over:
+                return None
+            retry.pause(min(self._pause(waited), self._timeout - waited))
+
+    def _pause(self, waited: float) -> float:
+        rationed = self._repo.backend.push_interval / _LOOKS_PER_WAIT
+        return max(_SHORTEST_PAUSE, rationed, min(waited / _LOOKS_PER_WAIT, _LONGEST_PAUSE))
+
+    def _look_until(self, deadline: float) -> StepInfo | None:
+        looking = self._thread.submit(self._look)
+        patience = max(deadline - time.monotonic(), SILENCE)
+        if wait([looking], None if patience == math.inf else patience).not_done:
+            raise UnreachableError(f"{self._repo.url} did not answer in time; check the network and the endpoint")
+        return looking.result()
+
+    def _look(self) -> StepInfo | None:
+        """The latest step, if it is new."""
+        if self._known and self._run:
+            # One listing is enough. If it misses the steps, as it can beside a rotation, the next one has them.
+            resolver.require_folder(self._repo)
+            history = History.listed(self._repo, resolver.run_name(self._run))
+        else:
+            history, _ = resolver.history_of(self._repo, "latest", self._run)
+        if not history.checkpoints or history.checkpoints[-1].id in self._known:
+            return None
+        info = describe_with_config(history, resolver.resolve(history, "latest"), self._repo)
+        self._run, self._known = history.run, {checkpoint.id for checkpoint in history.checkpoints}
+        return info

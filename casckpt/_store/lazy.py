@@ -1,0 +1,113 @@
+"""What `Store.open` returns: a step's tensors, of which a slice reads only the chunks that it touches."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+
+import numpy as np
+
+from casckpt._base.errors import NotFoundError
+from casckpt._files.catalog import Entry, catalog
+from casckpt._files.slicing import Part, select
+from casckpt._files.values import Array
+from casckpt._format.contents import Contents
+from casckpt._format.dtypes import numpy_dtype
+from casckpt._store.repo.reader import ChunkRequest, Reader
+
+_RECENT_CHUNKS = 8
+"""Kept in memory, so that a loop over rows does not fetch a chunk for each."""
+
+
+class NoSuchTensorError(NotFoundError, KeyError):
+    __str__ = NotFoundError.__str__  # A KeyError would print its message in quotes.
+
+
+class _PartReader:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._recent: OrderedDict[bytes, bytes] = OrderedDict()
+
+    def fill(self, parts: Sequence[Part]) -> None:
+        waiting: dict[bytes, list[Part]] = defaultdict(list)
+        for part in parts:
+            if not (chunk := part.chunk_id):
+                part.fill(part.blob.stored or b"")
+            elif len(self._recent.get(chunk, b"")) == part.chunk_size:
+                self._recent.move_to_end(chunk)
+                part.fill(self._recent[chunk])
+            else:
+                waiting[chunk].append(part)
+        sizes = {chunk: max(part.chunk_size for part in wanting) for chunk, wanting in waiting.items()}
+        self._reader.locate_chunks(sizes)
+        requests = [ChunkRequest(chunk, size) for chunk, size in sizes.items()]
+        with closing(self._reader.read(requests, lambda chunk: bytes(chunk.plain))) as results:
+            for request, plain in results:
+                if plain is None:
+                    raise self._reader.failure(request.id, [part.blob for part in waiting[request.id]])
+                for part in waiting[request.id]:
+                    part.fill(plain)
+                self._recent[request.id] = plain
+                if len(self._recent) > _RECENT_CHUNKS:
+                    self._recent.popitem(last=False)
+
+
+class LazyTensor:
+    """Indexing it reads that part, and gives a numpy array of its own."""
+
+    __slots__ = ("_entry", "_reader")
+
+    def __init__(self, entry: Entry, reader: _PartReader) -> None:
+        self._entry, self._reader = entry, reader
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._entry.shape
+
+    @property
+    def dtype(self) -> np.dtype[np.generic]:
+        return numpy_dtype(self._entry.tensor.dtype)
+
+    def __getitem__(self, index: object) -> Array:
+        values, parts = select(self._entry, index)
+        self._reader.fill(parts)
+        return values if values.shape else values[()]
+
+    def __array__(self, dtype: np.dtype[np.generic] | None = None, copy: bool | None = None) -> Array:
+        return np.asarray(self[...], dtype)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError(f"{self._entry.path!r} is a single number, and has no length; read it with [()]")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<lazy tensor {self._entry.path!r}, {self._entry.tensor.dtype} {self.shape}>"
+
+
+class LazyStep(Mapping[str, LazyTensor]):
+    """By the paths that `show` lists. As in `only=`, a `/` may stand for a `.`, and the other way round."""
+
+    def __init__(self, label: str, contents: Contents, reader: Reader) -> None:
+        self._label, shared = label, _PartReader(reader)
+        self._tensors = {entry.path: LazyTensor(entry, shared) for entry in catalog(contents)}
+        self._dotted = {path.replace("/", "."): tensor for path, tensor in self._tensors.items()}
+
+    def __getitem__(self, path: str) -> LazyTensor:
+        dotted = path.replace("/", ".") if isinstance(path, str) else ""
+        if tensor := self._tensors.get(path) or self._dotted.get(dotted):
+            return tensor
+        alike = [known for known in self._tensors if dotted in known.replace("/", ".")] or list(self._tensors)
+        known = ", ".join(map(repr, alike[:5])) + " and more" * bool(alike[5:])
+        raise NoSuchTensorError(f"{self._label} has no tensor {path!r:.200}; it has {known or 'none'}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        return f"<{self._label}: {len(self):,} lazy tensors>"
