@@ -157,3 +157,18 @@ def test_a_run_that_is_never_closed_still_tells_of_its_last_push(tmp_path):
         run.save(1, {"a": 1})
     """
     assert run_script(script, tmp_path / "a", tmp_path / "b").split() == ["saved", "pushed"]
+
+
+def test_a_commit_that_does_not_land_tells_of_no_push_or_removal(tmp_path, hub, hub_repo_url):
+    seen = []
+    with Run(tmp_path, keep=Keep(last=1), remotes=[hub_repo_url], on_event=seen.append) as run:
+        run.save(1, state_at(1))
+        run.wait()
+        hub.fail(403, match="POST .*/commit/")
+        with heard(), pytest.raises(CasckptError):
+            run.save(2, state_at(2))
+            run.wait()
+        assert steps(seen, "pushed") == [1] and not of(seen, "removed", hub_repo_url)
+        hub.recover()
+    assert steps(seen, "pushed") == [1, 2] and steps(seen, "removed", hub_repo_url) == [1]
+    assert set(steps(seen, "failed", hub_repo_url)) == {2}

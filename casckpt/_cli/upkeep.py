@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from casckpt._base.errors import UsageError
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.errors import DAMAGED
@@ -80,18 +81,29 @@ def rewind(store: str, ref: str, run: str | None, as_json: bool) -> None:
 
 @click.command()
 @options.store
-@click.argument("refs", metavar="REF...", nargs=-1, required=True)
+@click.argument("refs", metavar="[REF...]", nargs=-1)
+@click.option("--all", "everything", is_flag=True, help="Remove the whole run that --run names.")
 @options.run
 @options.as_json
-def rm(store: str, refs: tuple[str, ...], run: str | None, as_json: bool) -> None:
+def rm(store: str, refs: tuple[str, ...], everything: bool, run: str | None, as_json: bool) -> None:
     """Remove steps, tagged or not, and free their space.
+
+    What other steps need stays, as does any copy on a remote.
 
     \b
     Example:
       casckpt rm ckpt 100 200
+      casckpt rm ckpt --run lr-3e-4 --all
     """
+    if bool(refs) == everything:
+        raise UsageError(
+            f"name the steps to remove, or a whole run with --run NAME --all{', but not both' * everything}"
+        )
+    if everything and run is None:
+        raise UsageError("--all removes a whole run, so name it with --run NAME; `casckpt runs` lists them")
     with progress("Removing") as report:
-        done = Store(store, progress=report).rm(*refs, run=run)
+        opened = Store(store, progress=report)
+        done = opened._remove_run(run) if everything and run is not None else opened.rm(*refs, run=run)
     _report_collected(done, as_json)
 
 

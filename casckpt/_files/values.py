@@ -1,6 +1,7 @@
 """The elements of stored tensors, streamed as flat numpy arrays."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from casckpt._files.catalog import Entry
 from casckpt._files.formats.layout import View
-from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, Tensor
+from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, Piece, Tensor
 from casckpt._format.dtypes import numpy_dtype
 
 Array = np.ndarray[Any, Any]
@@ -30,7 +31,7 @@ def _arrays(blob: Blob, dtype: str, chunks: Iterator[Buffer]) -> Iterator[Array]
 
 def _assembled(tensor: Tensor, chunks: Iterator[Buffer]) -> Array:
     whole: Any = np.empty(tensor.shape, numpy_dtype(tensor.dtype))
-    for piece in tensor.pieces:
+    for piece in _in_order(tensor):
         edges = zip(piece.start, piece.shape, strict=True)
         box, position = whole[(*(slice(start, start + size) for start, size in edges), ...)], 0
         flat = box.reshape(-1) if box.flags.c_contiguous else box.flat
@@ -58,23 +59,33 @@ def _slices(entry: Entry, buffer: Array) -> Iterator[Array]:
 
 
 def _is_streamed(entry: Entry) -> bool:
-    return entry.view is None and len(entry.tensor.pieces) == 1
+    """Shards that were cut along the first dimension alone, as FSDP cuts them, follow each other in C order."""
+    tensor = entry.tensor
+    return entry.view is None and all(piece.shape[1:] == tensor.shape[1:] for piece in tensor.pieces)
+
+
+def _blobs(entry: Entry) -> list[Blob]:
+    return [piece.blob for piece in _in_order(entry.tensor)]
+
+
+def _in_order(tensor: Tensor) -> list[Piece]:
+    return sorted(tensor.pieces, key=lambda piece: piece.start)
 
 
 def values(entries: Sequence[Entry], fetcher: Fetcher) -> Iterator[Iterator[Array]]:
     """For each entry, its elements in C order. Finish one entry's arrays before taking the next.
 
-    Memory is bounded, except that a sharded tensor, or the buffer under a view, is held whole.
+    Memory is bounded, except that a tensor sharded by columns, or the buffer under a view, is held whole.
     """
     shares_buffer = [
         index > 0 and not _is_streamed(entry) and entry.tensor is entries[index - 1].tensor
         for index, entry in enumerate(entries)
     ]
     fetched = [entry for entry, shares in zip(entries, shares_buffer, strict=True) if not shares]
-    chunks = fetcher.stream([piece.blob for entry in fetched for piece in entry.tensor.pieces])
+    chunks = fetcher.stream([blob for entry in fetched for blob in _blobs(entry)])
     for entry, shares in zip(entries, shares_buffer, strict=True):
         if _is_streamed(entry):
-            yield _arrays(entry.tensor.pieces[0].blob, entry.tensor.dtype, chunks)
+            yield chain.from_iterable([_arrays(blob, entry.tensor.dtype, chunks) for blob in _blobs(entry)])
             continue
         if not shares:
             buffer = _assembled(entry.tensor, chunks)

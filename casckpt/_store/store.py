@@ -10,9 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
+from casckpt._base.display import Rows
 from casckpt._base.errors import NotFoundError, UsageError, warn
+from casckpt._base.tokens import redact
 from casckpt._base.units import parse_count, parse_duration, parse_size
 from casckpt._format.contents import Contents, tensors_in
+from casckpt._format.names import header_name
 from casckpt._format.precision import parse_compact
 from casckpt._format.selection import Patterns, Selection
 from casckpt._store.copy.exchange import copy_steps
@@ -33,6 +36,7 @@ from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.cache import ChunkCache, reader_of
 from casckpt._store.repo.repo import Meter, Progress, Repo
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
+from casckpt._store.reports.runs import RunInfo, describe_runs
 from casckpt._store.results import Collected, Copied, Damage, Verified
 
 # These, and numpy with them, are imported by the methods that need them, so that `ls` starts quickly.
@@ -84,19 +88,22 @@ class Store:
         """Ends its threads. A later call starts new ones."""
         self._repo.close()
 
+    def __repr__(self) -> str:
+        return redact(f"Store({self._repo.url!r})")
+
     def runs(self) -> list[str]:
         return list(resolver.histories(self._repo, None))
 
     def ls(self, *, run: str | None = None) -> list[StepInfo]:
         """Each run's steps, oldest save first."""
         repo = self._repo
-        return [
+        return Rows(
             info
             for history in resolver.histories(repo, run).values()
             for checkpoint, info in zip(history.checkpoints, describe(history, history.checkpoints, repo), strict=True)
             # Another process may have pruned it since the listing.
             if not info.damaged or History.listed(repo, history.run).with_id(checkpoint.id)
-        ]
+        )
 
     def info(self, ref: Ref = "latest", *, run: str | None = None) -> StepInfo:
         return describe_with_config(*resolver.find(self._repo, ref, run), self._repo)
@@ -132,7 +139,7 @@ class Store:
         """What saving these files or folders in turn, as steps of a new store, would add. Writes nothing."""
         from casckpt._store.reports.estimate import estimate
 
-        return estimate(paths, exclude, thread_count(None), progress)
+        return Rows(estimate(paths, exclude, thread_count(None), progress))
 
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None, run: str | None = None) -> Any:
         """The saved tree in built-in containers."""
@@ -237,21 +244,23 @@ class Store:
         only: Patterns | None = None,
         dtype: object = None,
         format: str = "safetensors",
+        average: Ref | Iterable[Ref] = (),
         max_shard_size: int | str = "5 GB",
         overwrite: bool = False,
         run: str | None = None,
     ) -> "Exported":
         """Writes a step as plain files, with its config and tokenizer files, to a folder or URL.
 
-        `format` is "safetensors", "peft" for an adapter, or "torch" for what `torch.save` writes.
+        `format` is "safetensors", "peft" for an adapter, or "torch" for what `torch.save` writes. `average` names
+        further steps: the floats are then the means over all, and the rest comes from `ref`.
         """
         from casckpt._files.export import Choice, export
+        from casckpt._store.history.exporting import export_steps, steps_to_export
 
         choice = Choice(only, dtype, format, parse_size(max_shard_size, "max_shard_size"))
         selection = _selection(choice.only)
         write = partial(export, out=open_backend(out), choice=choice, save=loading.save_with_torch, overwrite=overwrite)
-        history, ref = resolver.history_of(self._repo, ref, run)
-        return loading.read_any_copy(resolver.resolve_for_loading(history, ref, selection), write, self._cache)
+        return export_steps(steps_to_export(self._repo, ref, average, run, selection), write, self._cache)
 
     def tag(self, ref: Ref, name: str, *, delete: bool = False, run: str | None = None) -> None:
         """Names a step, which keeps it from rotation. A tag that is in use moves."""
@@ -360,6 +369,21 @@ class Store:
             return self._describe_last(lineage, history)
 
         return self._transact("Rewind a run", work)
+
+    def _remove_run(self, run: str) -> Collected:
+        """For `casckpt rm --all`."""
+
+        def work() -> Collected:
+            (history,) = resolver.histories(self._repo, run).values()
+            if not history.checkpoints:  # It has lost its steps, and only its header is left.
+                self._repo.delete([header_name(history.run)])
+            return self._prune({history: history.checkpoints})
+
+        return self._transact("Remove a run", work)
+
+    def _describe_runs(self) -> list[RunInfo]:
+        """For `casckpt runs`."""
+        return describe_runs(self._repo)
 
     def _divergences(self, run: str | None) -> list[str]:
         """For `casckpt ls`."""

@@ -2,17 +2,16 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from casckpt._backends import retry
 from casckpt._backends.base import Backend
 from casckpt._files.export import torch_file
-from casckpt._files.export.jobs import Choice, Export, Exported, SaveWithTorch, plan_export
+from casckpt._files.export.jobs import Choice, Export, Exported, SaveWithTorch, Source, plan_export
 from casckpt._files.output import already_there, check_names, staged, writing
 from casckpt._files.paths import PathLike
-from casckpt._files.stored import RandomFetcher
-from casckpt._format.contents import Contents
 
 
 def upload(job: Export, backend: Backend) -> None:
@@ -50,12 +49,15 @@ def _export_to_url(job: Export, backend: Backend, overwrite: bool) -> None:
 
 
 def export(
-    contents: Contents, reader: RandomFetcher, *, out: Backend, choice: Choice, save: SaveWithTorch, overwrite: bool
+    sources: Sequence[Source], *, out: Backend, choice: Choice, save: SaveWithTorch, overwrite: bool
 ) -> Exported:
+    """With several sources, the floats are their means, and all else is the first one's."""
     folder, name = out.folder, ""
     if folder and choice.format == "torch" and folder.endswith(torch_file.SUFFIXES) and not os.path.isdir(folder):
         folder, name = os.path.split(folder)
-    job = plan_export(contents, reader, choice, save, name)
+    job, *others = (plan_export(contents, reader, choice, save, name) for _, contents, reader in sources)
+    if others:
+        job.average_with(others, [source.label for source in sources])
     if folder:
         job.refuse_rival(lambda name: os.path.lexists(os.path.join(folder, name)), folder)
         write_folder(job, folder, overwrite)

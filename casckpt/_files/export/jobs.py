@@ -3,25 +3,28 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from casckpt._base import system
+from casckpt._base.display import Result
 from casckpt._base.errors import UsageError, warn
 from casckpt._files import naming
 from casckpt._files.catalog import Entry, catalog
 from casckpt._files.export import adapters, torch_file
+from casckpt._files.export.average import Average, Term
 from casckpt._files.export.names import choose, companions, is_mixed, unread_files, weights_name
 from casckpt._files.formats import dcp, safetensors
 from casckpt._files.restoring import write_files
 from casckpt._files.states import holds_only_files, state_in_files
 from casckpt._files.stored import RandomFetcher
 from casckpt._files.values import Array, cast, values
-from casckpt._format.contents import Contents, Fetcher, File, Tree
+from casckpt._format.contents import Contents, Fetcher, File, Tree, map_tensors
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, parse_float_dtype
 from casckpt._format.selection import Patterns, Selection
 
@@ -31,8 +34,16 @@ _LARGEST_CONFIG = 16 << 20
 SaveWithTorch = Callable[[Tree, Fetcher, Path], None]
 
 
-@dataclass
-class Exported:
+class Source(NamedTuple):
+    """A step to export, and what messages call it."""
+
+    label: str
+    contents: Contents
+    reader: RandomFetcher
+
+
+@dataclass(repr=False)
+class Exported(Result):
     files: list[str]
     tensors: int
     tensor_size: int
@@ -63,6 +74,18 @@ class Export(ABC):
 
     @abstractmethod
     def _write_weights(self, folder: Path) -> Iterator[str]: ...
+
+    @abstractmethod
+    def _tensors(self) -> dict[str, Entry]: ...
+
+    @abstractmethod
+    def _take_means(self, average: Average) -> None: ...
+
+    def average_with(self, others: Sequence["Export"], labels: Sequence[str]) -> None:
+        """From now on its floats are the means over it and `others`, which were planned alike."""
+        jobs = zip(labels, [self, *others], strict=True)
+        self._fetcher = Average([Term(label, job._tensors(), job._fetcher) for label, job in jobs], self._cast)
+        self._take_means(self._fetcher)
 
     def write(self, folder: Path) -> Iterator[str]:
         """Writes the files, and yields each one's name once it is whole."""
@@ -129,6 +152,15 @@ class _TorchExport(Export):
         size = sum(entry.nbytes for _, entry in self._entries)
         self.result = Exported([name, *(file.path for file in self._beside)], len(self._entries), size)
 
+    def _tensors(self) -> dict[str, Entry]:
+        return {entry.name: entry for entry, _ in self._entries if not entry.tensor.is_column}
+
+    def _take_means(self, average: Average) -> None:
+        cast_to = {entry.name: new.tensor for entry, new in self._entries}
+        means = {cast_to[name]: average.mean(name, cast_to[name].dtype) for name in average.names}
+        self._tree = map_tensors(self._tree, lambda _, tensor: means.get(tensor, tensor))
+        self._entries = [(entry, new) for entry, new in self._entries if new.tensor not in means]
+
     def _write_weights(self, folder: Path) -> Iterator[str]:
         changed = {entry: new.tensor.dtype for entry, new in self._entries if new.tensor.dtype != entry.tensor.dtype}
         for (entry, dtype), arrays in zip(changed.items(), values(list(changed), self._fetcher), strict=True):
@@ -183,6 +215,13 @@ class _SafetensorsExport(Export):
         self._entries = adapters.adapter_entries(self._entries, adapter, config)
         # Beside a config.json, Transformers would take the folder for a whole model.
         self._beside = [file for file in self._beside if file.path != "config.json"]
+
+    def _tensors(self) -> dict[str, Entry]:
+        return dict(self._entries)
+
+    def _take_means(self, average: Average) -> None:
+        for name in average.names:
+            self._entries[name] = Entry(name, average.mean(name, self._dtype(self._entries[name])))
 
     def _dtype(self, entry: Entry) -> str:
         return self._float if self._float and entry.tensor.dtype in FLOATS else entry.tensor.dtype

@@ -61,6 +61,8 @@ class Reader:
         self.repo, self._name = repo, name
         self.nearby: Repo | None = None
         """A store that is cheaper to read. The bases that it holds are taken from there."""
+        self.read_ahead = repo.workers.size + 2
+        """How many batches of chunks may be in memory at once."""
         self._lock = threading.Lock()
         self._gone: set[str] = set()
         self._looked_everywhere = False
@@ -147,7 +149,7 @@ class Reader:
             ]
 
         batches = batched(map(self._routed, requests), lambda routed: routed[0].size, repo.backend.read_batch)
-        with closing(repo.workers.map(work, self._with_links(batches), repo.workers.size + 2)) as results:
+        with closing(repo.workers.map(work, self._with_links(batches), self.read_ahead)) as results:
             for batch in results:
                 for request, result in batch:
                     if result is None and (chunk := self._read_one(request)):

@@ -1,0 +1,54 @@
+"""Chooses the steps of an export, and reads them."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from casckpt._base.errors import warn
+from casckpt._files.export import Exported, Source
+from casckpt._format.contents import Contents
+from casckpt._format.selection import Selection
+from casckpt._store.history import resolver
+from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.loading import read_any_copy
+from casckpt._store.history.resolver import Ref
+from casckpt._store.repo.cache import ChunkCache
+from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.repo import Repo
+
+
+def steps_to_export(
+    repo: Repo, ref: Ref, average: Ref | Iterable[Ref] | None, run: str | None, only: Selection | None
+) -> list[Checkpoint]:
+    """A step counts once, however many refs name it."""
+    average = () if average is None else average
+    others = average if isinstance(average, Iterable) and not isinstance(average, str) else [average]
+    # Each run is listed once, so that `latest` and `latest~1` agree while training goes on.
+    listed: dict[str, History] = {}
+    found: dict[object, Checkpoint] = {}
+    for given in (ref, *others):
+        name, within = resolver.split_ref(given, resolver.run_name(run))
+        if name not in listed:
+            listed[name], _ = resolver.history_of(repo, given, run)
+        checkpoint = resolver.resolve_for_loading(listed[name], within, only)
+        found.setdefault((checkpoint.run, checkpoint.id), checkpoint)
+    return list(found.values())
+
+
+def export_steps(
+    checkpoints: Sequence[Checkpoint], write: Callable[[list[Source]], Exported], cache: ChunkCache | None
+) -> Exported:
+    """Only the first goes through the cache, in which the steps would displace each other."""
+
+    def use(contents: Contents, reader: Reader) -> Exported:
+        opened = [(contents, reader), *((c, Reader(*copy)) for copy, c in map(Checkpoint.open, checkpoints[1:]))]
+        for _, each in opened:
+            each.read_ahead = max(2, each.read_ahead // len(opened))
+        return write([Source(_label(checkpoint), *pair) for checkpoint, pair in zip(checkpoints, opened, strict=True)])
+
+    for checkpoint in checkpoints if checkpoints[1:] else ():
+        if checkpoint.record and checkpoint.record.suspect:
+            warn(f"the average includes {_label(checkpoint)}, which is suspect: {checkpoint.record.suspect}")
+    return read_any_copy(checkpoints[0], use, cache)
+
+
+def _label(checkpoint: Checkpoint) -> str:
+    return f"step {checkpoint.step} of run {checkpoint.run!r}"
