@@ -78,6 +78,8 @@ class SecondReader:
         (metric, mode), abandoned = records[-1]["best"], records[-1]["abandoned"]
         standing = [record for record in records if record["sequence"] < abandoned.get(record["author"], math.inf)]
         rated = [record for record in standing if not math.isnan(record["metrics"].get(metric, math.nan))]
+        rated = [record for record in rated if not record.get("incomplete")]
+        rated = [record for record in rated if not record.get("suspect")] or rated
         return {"min": min, "max": max}[mode](rated, key=lambda record: record["metrics"][metric])["step"]
 
     def chunk(self, chunk_id):
@@ -98,7 +100,7 @@ class SecondReader:
         self.kinds.add(kind)
         whole = np.empty(shape, getattr(ml_dtypes, dtype, dtype))
         for _, stored_dtype, stored, *box in pieces:
-            start, extent = box or ([0] * len(shape), shape)
+            start, extent = box[:2] if box[1:] else ([0] * len(shape), shape)
             narrow = np.dtype(getattr(ml_dtypes, stored_dtype, stored_dtype))
             values = np.frombuffer(self.blob(stored, math.prod(extent) * narrow.itemsize), narrow)
             whole[tuple(slice(a, a + n) for a, n in zip(start, extent, strict=True))] = values.reshape(extent)

@@ -43,6 +43,12 @@ keep_rules = together(
     click.option("--top", metavar="N", type=int, default=1, help="Keep the N best steps, not one."),
     click.option("--keep-every", "every", metavar="N", type=int, help="Keep the first save at or past each N steps."),
     click.option("--max-size", metavar="SIZE", help="Remove the oldest steps while over a size, such as '18 GB'."),
+    click.option(
+        "--keep-healthy/--no-keep-healthy",
+        "healthy",
+        default=True,
+        help="Keep the newest step that is not suspect, as one with NaN is. On by default.",
+    ),
 )
 
 

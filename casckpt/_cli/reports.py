@@ -33,6 +33,7 @@ def _number(value: float | None) -> str:
 def _remarks(info: StepInfo) -> str:
     flags = {
         "damaged": info.damaged,
+        "suspect": info.suspect,
         "abandoned": info.abandoned,
         "rounded": info.precision,
         "partial": info.only,
@@ -77,6 +78,8 @@ def _list_run(run: str, steps: list[StepInfo]) -> None:
     )
     say(f"Run {run}: {counted(len(steps), 'step')}", "bold")
     table(columns, rows)
+    if steps[-1].suspect:
+        say(f"The latest step is suspect: {steps[-1].suspect}. The ref `healthy` names the last good one.", "red")
     if hidden:
         say(f"`casckpt show` and --json give {counted(hidden, 'more metric')}.", "dim")
 
@@ -125,6 +128,7 @@ def _facts(info: StepInfo) -> dict[str, str]:
         "remotes": ", ".join(info.remotes),
         "config": "" if info.config is None else json.dumps(plain(info.config), ensure_ascii=False),
         "notes": _remarks(info),
+        "suspect": info.suspect or "",
     }
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from casckpt._codec.finiteness import flaws_in
 from casckpt._distributed.channel import Channel, Handlers
 from casckpt._distributed.connection import LostRankError
 from casckpt._distributed.shared_lease import adopt, write_under
@@ -79,8 +80,8 @@ def follow(channel: Channel, repo: Repo, draft: Draft, bases: Bases) -> Contents
     def describe() -> bytes:
         blobs = part.rounded.blobs()
         hashed = map(_as_stored, blobs) if part.reads_devices else repo.workers.map(_as_stored, blobs)
-        for blob, stored in zip(blobs, hashed, strict=True):
-            blob.stored = stored
+        for blob, (stored, flaws) in zip(blobs, hashed, strict=True):
+            blob.stored, blob.flaws = stored, flaws
         return seal_body(part.rounded)
 
     def send(numbers: list[int]) -> list[list[Buffer]]:
@@ -100,9 +101,13 @@ def _read_chunk(blob: Blob, offset: int) -> Buffer:
     return blob.read(offset, min(CHUNK_SIZE, blob.size - offset))
 
 
-def _as_stored(blob: Blob) -> bytes:
-    digest = bytes if blob.size <= INLINE_SIZE else chunks.chunk_id
-    return b"".join(digest(_read_chunk(blob, offset)) for offset in range(0, blob.size, CHUNK_SIZE))
+def _as_stored(blob: Blob) -> tuple[bytes, int]:
+    """Its `stored` and its `flaws`."""
+    digest, parts, flaws = bytes if blob.size <= INLINE_SIZE else chunks.chunk_id, [], 0
+    for plain in (_read_chunk(blob, offset) for offset in range(0, blob.size, CHUNK_SIZE)):
+        parts.append(digest(plain))
+        flaws |= flaws_in(plain, blob.dtype)
+    return b"".join(parts), flaws
 
 
 def _chunk_at(pieces: list[bytes], offset: int, size: int) -> Buffer:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 
 from casckpt._base.allocation import cycle_collector_paused
 from casckpt._base.errors import UsageError
+from casckpt._base.flaws import HAS_INF, HAS_NAN
 from casckpt._format.contents import (
     CHUNK_SIZE,
     ID_SIZE,
@@ -131,6 +132,7 @@ def _tensor_row(tensor: Tensor) -> list[object]:
     pieces = [
         [piece.blob.name, piece.blob.dtype, piece.blob.stored]
         + ([] if piece.shape == tensor.shape else [piece.start, piece.shape])
+        + ([piece.blob.flaws] if piece.blob.flaws else [])
         for piece in tensor.pieces
     ]
     return [
@@ -148,6 +150,8 @@ def _tensor(row: object, one_rank: bool) -> Tensor:
     origin, shape = _whole(*typed(shape, list))
     pieces = []
     for name, stored_dtype, stored, *box in typed(piece_rows, list):
+        flaws = natural(box.pop()) if len(box) % 2 else None
+        require(flaws in (None, HAS_INF, HAS_NAN), "a piece has an unknown flaw")
         start, extent = map(_shape, box) if box else (origin, shape)
         if box:
             limits = zip(start, extent, shape, strict=True)
@@ -156,7 +160,7 @@ def _tensor(row: object, one_rank: bool) -> Tensor:
             narrower = ITEM_SIZES[stored_dtype] < ITEM_SIZES[dtype]
             require(dtype in FLOATS and stored_dtype in FLOATS and narrower, "a piece has another dtype")
         size = math.prod(extent) * ITEM_SIZES[stored_dtype]
-        pieces.append(Piece(start, extent, _blob(name, stored_dtype, size, stored)))
+        pieces.append(Piece(start, extent, _blob(name, stored_dtype, size, stored, flaws)))
     require(one_rank or _covers(pieces, shape), "a tensor's pieces do not cover it exactly")
     return Tensor(dtype, shape, typed(kind, str), pieces, {} if meta is None else typed(_tree(meta, None), dict))
 
@@ -174,11 +178,11 @@ def _shape(value: object) -> tuple[int, ...]:
     return shape
 
 
-def _blob(name: object, dtype: str, size: int, stored: object) -> Blob:
+def _blob(name: object, dtype: str, size: int, stored: object, flaws: int | None = None) -> Blob:
     expected = size if size <= INLINE_SIZE else -(-size // CHUNK_SIZE) * ID_SIZE
     stored = typed(stored, bytes)
     require(len(stored) == expected, "a size and its chunks disagree")
-    return Blob(typed(name, str), dtype, size, None, stored)
+    return Blob(typed(name, str), dtype, size, None, stored, flaws)
 
 
 def _covers(pieces: list[Piece], shape: tuple[int, ...]) -> bool:

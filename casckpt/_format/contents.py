@@ -43,6 +43,8 @@ class Blob:
     """
     stored: bytes | None = None
     """Once stored: the bytes themselves up to `INLINE_SIZE`, else the chunk ids, joined."""
+    flaws: int | None = None
+    """`HAS_NAN`, `HAS_INF` or 0, once its bytes have been looked at. A manifest leaves out the 0."""
 
     @property
     def ids(self) -> list[bytes]:

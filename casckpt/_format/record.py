@@ -57,7 +57,11 @@ class Record:
     packs: list[str] = field(default_factory=list)
     """Where its chunks were when it was written. Only a hint."""
     suspect: str | None = None
-    """Why it may be of no use, such as a file that is cut short. Such a step takes the place of no other."""
+    """Why it may be of no use, such as NaN in a tensor, or a file that is cut short."""
+    incomplete: bool = False
+    """Whether it is suspect for what its files lack. Such a step takes the place of no other."""
+    usual_flaws: dict[str, int] | None = None
+    """The flaws that are no alarm in the next step, by the hash of a tensor's name. None if nobody has looked."""
 
     def highest_seen(self, author: str) -> int:
         return self.sequence if author == self.author else self.seen.get(author, self.seen_floor)
@@ -123,6 +127,8 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         added_size=natural(value["added_size"]),
         packs=texts("packs"),
         suspect=None if value.get("suspect") is None else typed(value["suspect"], str),
+        incomplete=typed(value.get("incomplete", False), bool),
+        usual_flaws=None if value.get("usual_flaws") is None else mapping("usual_flaws", natural),
     )
     require(math.isfinite(record.time) and 0 <= record.time < 2**37, "its time")
     require(record.best is None or record.best.mode in ("min", "max"), "its rule for the best step")

@@ -20,6 +20,7 @@ from casckpt._store.copy.repair import repair
 from casckpt._store.copy.sync import copy_checkpoints
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.commit import Lineage
+from casckpt._store.history.health import ways_out
 from casckpt._store.history.resolver import resolve_for_loading
 from casckpt._store.repo.reader import Reader
 
@@ -117,6 +118,11 @@ class Resumer:
             return None, own
         checkpoint = resolve_for_loading(history, asked.ref, asked.only, self._best if history is own else None)
         start = self._fetch_newest_intact(history) if asked.ref == "latest" else self._fetch(checkpoint)
+        if start.suspect:
+            advice = "The ref 'healthy' names the last good step"
+            if not start.incomplete and history is own and [start] == history.heads:
+                advice = ways_out(checkpoint.copies[0].repo.url, name)
+            warn(f"RESUMING FROM THE SUSPECT STEP {start.step}: {start.suspect}. {advice}")
         self._restorer.apply()
         return start, own
 

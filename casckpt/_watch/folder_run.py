@@ -65,7 +65,7 @@ class FolderRun(Run):
         return None
 
     def newest_whole(self) -> Stored | None:
-        return next((self.local(c.step) for c in reversed(self._history().standing) if not c.is_suspect), None)
+        return next((self.local(c.step) for c in reversed(self._history().standing) if not c.is_incomplete), None)
 
     def pull(self, ref: str) -> Stored:
         """The step in the local store, into which it is copied if only a remote has it."""

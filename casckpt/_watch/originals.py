@@ -31,7 +31,7 @@ def delete_originals(watcher: Watcher) -> None:
 
 def _is_safe_to_resume_from(watcher: Watcher, step: int, group: list[Entry]) -> bool:
     stored = watcher.run.local(step)
-    if not stored or stored.record.suspect:
+    if not stored or stored.record.incomplete:
         return False
     has_lost_files = any(f.rest and f.path not in entry.files for entry in group for f in stored.files_of(entry.name))
     return not has_lost_files and all(_verify(watcher, step, entry) for entry in group)

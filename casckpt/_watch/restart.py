@@ -34,7 +34,7 @@ def prepare_folder(watcher: Watcher) -> None:
 
 def _put_back_latest(watcher: Watcher, stored: Stored) -> None:
     step = stored.record.step
-    if stored.record.suspect:
+    if stored.record.incomplete:
         raise DamagedError(f"step {step} is not whole: {stored.record.suspect}")
     watcher.entries = []  # What is known of them may be about a later step, which turned out to be damaged.
     watcher.go_on_from(stored)

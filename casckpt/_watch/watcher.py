@@ -57,7 +57,7 @@ class Watcher:
     def go_on_from(self, stored: Stored) -> None:
         self.latest = stored
         # A trainer that keeps dying at one point must not lower the standard. One that now writes less has to.
-        self._suspect_steps = self._suspect_steps | {stored.record.step} if stored.record.suspect else set()
+        self._suspect_steps = self._suspect_steps | {stored.record.step} if stored.record.incomplete else set()
         standard = self.run.newest_whole() if 0 < len(self._suspect_steps) < _STEPS_TO_CONVINCE else stored
         files = standard.files if standard else []
         for numbered in (True, False):
@@ -252,7 +252,7 @@ class Watcher:
         record, names = stored.record, ", ".join(entry.name for entry in entries if entry.is_checkpoint)
         sizes = f"{format_size(record.plain_size)} plain, {format_size(record.added_size)} added"
         self.say(f"Saved {names} as step {record.step}: {sizes}.")
-        if record.suspect:
+        if record.incomplete:
             warn(f"{record.suspect}. It is saved as it is, but takes the place of no whole step")
         if any(entry.secret_files for entry in entries):
             self._warn_once("training_args.bin holds an access token, so it is left out; resuming does not need it")

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from casckpt._format.record import Record
 from casckpt._run.cadence import Cadence, Every
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, newest_healthy
 from casckpt._store.history.retention import Keep, best_of, milestones
 
 
@@ -41,10 +41,12 @@ class Backlog:
             # A rounded copy that was pulled must not push an exact step out of another remote.
             return checkpoint.seen_by(own) and checkpoint.copies[0].name.variant == "w"
 
-        has_rules = self._keep and (self._keep.every or self._keep.best)
-        line = [c for c in history.standing if c.leads_to(own) and is_mine(c)] if has_rules or own.best else []
+        needs_line = own.best or own.suspect or (self._keep and (self._keep.every or self._keep.best))
+        line = [c for c in history.standing if c.leads_to(own) and is_mine(c)] if needs_line else []
         marked = [checkpoint for checkpoint in history.checkpoints if checkpoint.mentions_tags and is_mine(checkpoint)]
         tagged, best = set(history.tags.values()), best_of(line, self._keep, own)
+        # The remote may have skipped it, for its cadence or its slowness.
+        healthy = newest_healthy(line) if own.suspect and (not self._keep or self._keep.healthy) else None
         with self.changed:
             cadence = self._cadence
             if cadence.last_step is None:
@@ -56,6 +58,7 @@ class Backlog:
             pressing = [c for c in marked if c in tagged or c.id in self._pushed] + milestones(line, self._keep)
             ordinary = self._ordinary and history.with_id(self._ordinary)
             pressing += [ordinary] if ordinary and is_mine(ordinary) else []
+            pressing += [healthy] if healthy else []
             # A best step alone waits for the cadence, or every improvement would defeat it.
             self._pressing = {checkpoint.id for checkpoint in pressing}
             self.own, self.wanted = own, {checkpoint.id: checkpoint for checkpoint in pressing + best}

@@ -161,7 +161,7 @@ class Delivery:
         """The remote was emptied. Steps that only it had matter if they were kept for more than being recent."""
         keep, here = self._keep, self._listed_here()
         gone = [checkpoint for checkpoint in missing if not here.with_id(checkpoint.id)]
-        lasting = keep and Policy(Keep(1, keep.best, keep.best_mode, keep.top, keep.every), own)
+        lasting = keep and Policy(Keep(1, keep.best, keep.best_mode, keep.top, keep.every, healthy=keep.healthy), own)
         kept = retained(History(self.run, gone + here.checkpoints), lasting) if lasting else gone
         if lost := [c.step for c in gone if c in kept or (keep and keep.best and not c.record)]:
             self.loss = DamagedError(

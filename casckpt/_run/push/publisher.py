@@ -24,7 +24,7 @@ from casckpt._run.push.delivery import Receipt
 from casckpt._run.push.publish import Publish
 from casckpt._run.push.pusher import Pusher
 from casckpt._run.push.remote import Remote
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, newest_healthy
 from casckpt._store.history.loading import read_any_copy, save_with_torch
 from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Repo
@@ -43,12 +43,14 @@ class _OneStep(Backlog):
 
     def offer(self, history: History, own: Record, *, final: bool) -> None:
         tagged = {(tag, history.tags[tag].id) for tag in self._tags if tag in history.tags}
+        # Where a suspect step is due, the last healthy one goes in its place.
+        healthy = newest_healthy([c for c in history.standing if c.leads_to(own)]) if own.suspect else None
         with self.changed:
             cadence, due = self._cadence, [step for _, step in tagged - self._tagged]
             if cadence.last_step is None:
                 cadence.last_step = min(0, own.step - 1)
             if not self.follows_tags_alone and (final or not cadence.is_set or cadence.is_due(own.step)):
-                due.append((own.sequence, own.author))
+                due.append(healthy.id if healthy else (own.sequence, own.author))
                 cadence.restart(own.step)
             self.own, self._tagged = own, tagged
             # A rounded copy that was pulled must not replace the exact weights.

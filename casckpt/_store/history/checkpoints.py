@@ -114,6 +114,10 @@ class Checkpoint:
         return bool(self.record and self.record.suspect)
 
     @property
+    def is_incomplete(self) -> bool:
+        return bool(self.record and self.record.incomplete)
+
+    @property
     def tag_hashes(self) -> set[str]:
         """Tells, without a read, that one set of copies has all the tags of another."""
         return {"0", *(copy.name.tag_hash for copy in self.copies)}
@@ -184,11 +188,21 @@ def read_metrics(checkpoints: Sequence[Checkpoint]) -> None:
 
 
 def ranked(checkpoints: Sequence[Checkpoint], best: Best) -> list[Checkpoint]:
-    """Those with a value for the metric, best first; of equals, the earliest."""
+    """Those with a value for the metric, best first; of equals, the earliest. Suspect ones too, if they are whole."""
     read_metrics(checkpoints)
-    values = {c: c.metrics.get(best.metric, math.nan) for c in checkpoints if not c.is_suspect}
+    values = {c: c.metrics.get(best.metric, math.nan) for c in checkpoints if not c.is_incomplete}
     rated = [checkpoint for checkpoint, value in values.items() if not math.isnan(value)]
     return sorted(rated, key=values.__getitem__, reverse=best.mode == "max")
+
+
+def healthy_first(ranking: list[Checkpoint]) -> list[Checkpoint]:
+    return sorted(ranking, key=attrgetter("is_suspect"))
+
+
+def newest_healthy(line: Sequence[Checkpoint]) -> Checkpoint | None:
+    if line and line[-1].is_suspect:
+        read_records(line)
+    return next((checkpoint for checkpoint in reversed(line) if checkpoint.record and not checkpoint.is_suspect), None)
 
 
 class History:
@@ -284,9 +298,16 @@ class History:
     def _replaces(self, later: Checkpoint, earlier: Checkpoint) -> bool:
         if not later.record or not earlier.seen_by(later.record) or later.partial > earlier.partial:
             return False
-        if later.is_suspect and not earlier.is_suspect:
+        if later.is_suspect > earlier.is_suspect or later.is_incomplete > earlier.is_incomplete:
             return False
         return self.is_abandoned(earlier) or not self.is_abandoned(later)
+
+    @cached_property
+    def line(self) -> list[Checkpoint]:
+        """The standing steps that no rewind has left behind."""
+        if not any(head.abandoned for head in self.heads):
+            return self.standing
+        return [checkpoint for checkpoint in self.standing if not self.is_abandoned(checkpoint)]
 
     def is_abandoned(self, checkpoint: Checkpoint) -> bool:
         heads = [head for head in self.heads if checkpoint.seen_by(head)]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from casckpt._base.errors import DamagedError, NotFoundError, UsageError
+from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn_from_thread
 from casckpt._base.tokens import redact
 from casckpt._format.contents import Contents
 from casckpt._format.names import WRITER_SIZE, new_writer_id, time_of
@@ -18,6 +18,7 @@ from casckpt._format.precision import rounded, rules_in_effect
 from casckpt._format.record import Best, Parent, Record
 from casckpt._format.score import ScoreName
 from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.health import Verdict, accepted, examine, ways_out
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.tags import hold, next_mark
 from casckpt._store.repo.bases import Bases
@@ -51,6 +52,9 @@ class Draft:
     is_part: bool = False
     """Whether the contents are one rank's addition to a step that another leads."""
     suspect: str | None = None
+    """What its files lack, if the caller knows of anything."""
+    verdict: Verdict | None = None
+    """On its tensors, where they are not to be examined."""
 
     @cached_property
     def rounded(self) -> Contents:
@@ -91,6 +95,7 @@ class Lineage:
             *map(seen.__getitem__, by_age[_MOST_AUTHORS:]),
         ]
         self.last = start
+        self._has_warned = False
         self._stored = History(history.run)
         self._next = Record(
             run=history.run,
@@ -109,7 +114,7 @@ class Lineage:
         if not history.checkpoints:
             return cls(history, None, best)
         latest = resolve(history, "latest")
-        if step < latest.step or (step == latest.step and not latest.is_suspect):
+        if step < latest.step or (step == latest.step and not latest.is_incomplete):
             raise UsageError(
                 f"run {history.run!r} is already at step {latest.step}, and step {step} would start it over; {way_out}"
             )
@@ -125,12 +130,40 @@ class Lineage:
             writer.read_indexes_for(record.parent)
             contents = fill(writer)
             record.precision = rules_in_effect(draft.precision, contents)
-            record.suspect = draft.suspect or (draft.files.suspect_in(contents.files) if draft.files else None)
+            lack = draft.suspect or (draft.files.suspect_in(contents.files) if draft.files else None)
+            problem, record.usual_flaws = draft.verdict or self._examine(contents)
+            record.suspect, record.incomplete = lack or problem, bool(lack)
+            if lack:  # It may lack the very tensors whose flaws are usual.
+                record.usual_flaws = self.last.usual_flaws if self.last else None
             return repo.record(writer.commit(record, contents)), contents
 
         message = f"Save step {draft.step}"
         self.last, contents = writer.run(work) if writer else repo.transact(message, lambda: write(repo, work))
+        if not draft.verdict:
+            self._warn_if_gone_bad(self.last, repo.url)
         return contents
+
+    def _examine(self, contents: Contents) -> Verdict:
+        last = self.last
+
+        def read_parent() -> Contents | None:
+            if last and last.run != self._stored.run:
+                return Contents()  # A fork may differ in any way.
+            with suppress(DamagedError, NotFoundError):
+                if parent := last and self._stored.with_id((last.sequence, last.author)):
+                    return parent.open()[1]
+            return None
+
+        return examine(contents, last, read_parent)
+
+    def _warn_if_gone_bad(self, record: Record, url: str) -> None:
+        """Once, until a step is healthy again."""
+        if record.suspect and not record.incomplete and not self._has_warned:
+            self._has_warned = True
+            warn_from_thread(
+                f"step {record.step} is saved, but is suspect: {record.suspect}. {ways_out(url, record.run)}"
+            )
+        self._has_warned &= bool(record.suspect)
 
     def _record(self, draft: Draft) -> Record:
         """Numbered above all that is stored."""
@@ -154,14 +187,17 @@ class Lineage:
         )
 
 
-def rewind(repo: Repo, history: History, chosen: Checkpoint) -> Lineage:
-    """Saves a stored step again as the latest. That abandons every step that does not lead to it."""
+def rewind(repo: Repo, history: History, chosen: Checkpoint, *, accept: bool = False) -> Lineage:
+    """Saves a stored step again as the latest. That abandons every step that does not lead to it.
+
+    With `accept`, what made its tensors suspect counts as usual from now on.
+    """
     copy, contents = chosen.open()
     record = repo.record(copy.name)
     tags = [tag for tag, tagged in history.tags.items() if tagged.id == chosen.id]
-    draft = Draft(
-        chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks, suspect=record.suspect
-    )
+    draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks)
+    draft.suspect = record.suspect if record.incomplete else None
+    draft.verdict = accepted(contents) if accept and record.suspect else Verdict(record.suspect, record.usual_flaws)
     lineage = Lineage(history, record)
     lineage.commit(repo, draft, lambda writer: hold(writer, chosen)[1])
     return lineage

@@ -15,7 +15,7 @@ from casckpt._base.units import parse_count
 from casckpt._format.names import clean_run_name
 from casckpt._format.record import Best
 from casckpt._format.selection import Selection
-from casckpt._store.history.checkpoints import Checkpoint, Copy, History, ranked
+from casckpt._store.history.checkpoints import Checkpoint, Copy, History, healthy_first, newest_healthy, ranked
 from casckpt._store.repo.repo import Repo
 
 Ref = int | str
@@ -24,6 +24,7 @@ TRAINERS_BEST = "trainer-best"
 """The tag of the step that another program's trainer rates best."""
 
 _STEP_REF = re.compile(r"([0-9]{1,19})(?:@([0-9a-f]{1,12}))?")
+_BEFORE_LATEST = re.compile(r"latest\s*~\s*([0-9]{1,19})?", re.IGNORECASE)
 _MAX_TAG_LENGTH = 200
 _LISTINGS = 6
 
@@ -145,10 +146,17 @@ def resolve(history: History, ref: str, best: Best | None = None) -> Checkpoint:
         return _best(history, best or next((head.best for head in history.heads if head.best), None))
     if match := _STEP_REF.fullmatch(ref):
         return _step(history, int(match[1]), match[2])
-    if ref not in history.tags:
-        known = f"its tags are {some(list(map(repr, history.tags)))}" if history.tags else "it has no tags"
-        raise NotFoundError(f"run {history.run!r} has no tag {ref!r:.200}; {known}, or give a step, latest or best")
-    return history.tags[ref]
+    # Before the refs below, whose names were free for tags in the first release.
+    if ref in history.tags:
+        return history.tags[ref]
+    if ref.lower() == "healthy":
+        return _healthy(history)
+    if match := _BEFORE_LATEST.fullmatch(ref):
+        return _before_latest(history, int(match[1] or 1))
+    known = f"its tags are {some(list(map(repr, history.tags)))}" if history.tags else "it has no tags"
+    raise NotFoundError(
+        f"run {history.run!r} has no tag {ref!r:.200}; {known}, or give a step, latest, latest~N, best or healthy"
+    )
 
 
 def resolve_for_loading(history: History, ref: str, only: Selection | None, best: Best | None = None) -> Checkpoint:
@@ -185,10 +193,26 @@ def _best(history: History, best: Best | None) -> Checkpoint:
         return history.tags[TRAINERS_BEST]
     if not best:
         raise NotFoundError(f"run {history.run!r} has no rule for its best step; save with Keep(best=METRIC)")
-    ranking = ranked([checkpoint for checkpoint in history.standing if not history.is_abandoned(checkpoint)], best)
+    ranking = healthy_first(ranked(history.line, best))
     if not ranking:
         raise NotFoundError(f"no step of run {history.run!r} has a value for {best.metric!r}, so none is best")
     return ranking[0]
+
+
+def _healthy(history: History) -> Checkpoint:
+    latest = resolve(history, "latest")
+    if not (healthy := newest_healthy(history.line)):
+        reason = latest.record.suspect if latest.record else "its record cannot be read"
+        raise NotFoundError(f"run {history.run!r} has no healthy step; as for its latest, step {latest.step}, {reason}")
+    return healthy
+
+
+def _before_latest(history: History, count: int) -> Checkpoint:
+    resolve(history, "latest")  # There is no one line to count along in a run that has diverged.
+    if count >= len(line := history.line):
+        steps = some([checkpoint.step for checkpoint in line])
+        raise NotFoundError(f"run {history.run!r} has no latest~{count}; the steps that lead to its latest are {steps}")
+    return line[-1 - count]
 
 
 def _step(history: History, step: int, author: str | None) -> Checkpoint:
@@ -198,6 +222,9 @@ def _step(history: History, step: int, author: str | None) -> Checkpoint:
     if not found:
         steps = some([checkpoint.step for checkpoint in history.standing])
         raise NotFoundError(f"run {history.run!r} has no step {step}{f'@{author}' if author else ''}; it has {steps}")
+    if not author and found[1:] and (last := found[-1].record) and last.suspect and not last.incomplete:
+        # The healthy save of the step still stands, but is no rival of the one that followed it.
+        found = [checkpoint for checkpoint in found[:-1] if not checkpoint.seen_by(last)] + found[-1:]
     if len(labels := {checkpoint.label for checkpoint in found}) > 1:
         raise UsageError(f"several writers saved step {step}; name one of {', '.join(map(repr, sorted(labels)))}")
     return found[-1]

@@ -14,6 +14,8 @@ from casckpt._store.history.checkpoints import (
     Checkpoint,
     CheckpointId,
     History,
+    healthy_first,
+    newest_healthy,
     ranked,
     read_metrics,
     read_records,
@@ -32,6 +34,7 @@ class Keep:
         top: how many best steps.
         every: the first save at or past each multiple of this many steps.
         max_size: bytes, or text such as "18 GB". Over it the oldest go, but never latest, best or tagged.
+        healthy: the newest step that is not suspect, as one with NaN is. It takes one of two or more `last` places.
     """
 
     last: int | None = None
@@ -40,6 +43,7 @@ class Keep:
     top: int = 1
     every: int | None = None
     max_size: int | str | None = None
+    healthy: bool = True
 
     def __post_init__(self) -> None:
         if all(rule is None for rule in (self.last, self.best, self.every, self.max_size)):
@@ -51,7 +55,10 @@ class Keep:
             raise UsageError(f"best_mode must be 'min' or 'max', not {self.best_mode!r}")
         if self.best is None and self.top != 1:
             raise UsageError("top counts the best steps, so it needs best=METRIC; for the newest, use last")
+        if self.healthy not in (True, False):
+            raise UsageError(f"healthy is True or False, not {self.healthy!r}; one healthy step is kept, or none")
         cleaned = {
+            "healthy": bool(self.healthy),
             "best_mode": mode,
             "top": parse_count(self.top, "top"),
             "last": None if self.last is None else parse_count(self.last, "last"),
@@ -95,7 +102,9 @@ def best_of(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list
     best = best_rule(keep) or (head.best if not keep or (keep.last, keep.every) == (None, None) else None)
     if not best:
         return []
-    return ranked(line, best)[: keep.top if keep else 1]
+    ranking, top = ranked(line, best), keep.top if keep else 1
+    # A suspect step pushes out no healthy one. But the alarm may be false, so its own good value counts too.
+    return list(dict.fromkeys(healthy_first(ranking)[:top] + ranking[:top]))
 
 
 def require_metric(history: History, keep: Keep | None) -> None:
@@ -124,7 +133,7 @@ def milestones(line: Sequence[Checkpoint], keep: Keep | None) -> list[Checkpoint
     first: dict[int, Checkpoint] = {}
     for checkpoint in (checkpoint for checkpoint in line if not 0 < checkpoint.step < keep.every):
         earlier = first.setdefault(checkpoint.step // keep.every, checkpoint)
-        if earlier is not checkpoint and earlier.is_suspect:
+        if earlier is not checkpoint and earlier.is_incomplete:
             first[checkpoint.step // keep.every] = checkpoint
     return list(first.values())
 
@@ -165,9 +174,9 @@ def retained(
     return fixed
 
 
-def _newest_healthy(line: list[Checkpoint], count: int) -> list[Checkpoint]:
+def _newest_whole(line: list[Checkpoint], count: int) -> list[Checkpoint]:
     read_records(line[-count:])
-    return list(islice(filterfalse(attrgetter("is_suspect"), reversed(line)), count))
+    return list(islice(filterfalse(attrgetter("is_incomplete"), reversed(line)), count))
 
 
 def _apply_rules(
@@ -181,13 +190,18 @@ def _apply_rules(
         kept.update(view)
     if not keep:
         return
-    fixed.update(view[-1:], _newest_healthy(line, 1))
+    healthy = newest_healthy(line) if keep.healthy else None
+    fixed.update(view[-1:], _newest_whole(line, 1), [healthy] if healthy else [])
     kept.update(milestones(line, keep))
     if keep.last:
         # Abandoned steps take only the places that the line leaves empty.
         abandoned = [checkpoint for checkpoint in view if not checkpoint.leads_to(head)] if head.abandoned else []
-        kept.update([*abandoned, *line][-keep.last :])
-        kept.update(_newest_healthy(line, keep.last) if len(line) > keep.last else ())
+        recent = {*[*abandoned, *line][-keep.last :]}
+        if len(line) > keep.last:
+            recent.update(whole := _newest_whole(line, keep.last))
+            if healthy and healthy not in whole and whole[1:]:
+                recent.remove(whole[-1])
+        kept.update(recent)
     # Ranking reads every record, and decides nothing while all steps stay anyway.
     if keep.max_size or (keep.best and not (kept | fixed).issuperset(line)):
         fixed.update(best_of(line, keep, head))

@@ -49,11 +49,18 @@ class Bases:
     source: BaseSource | None = None
     previous: dict[Slot, bytes] = field(default_factory=dict)
     """The chunk ids of the step before."""
+    finite: dict[Slot, bytes] = field(default_factory=dict)
+    """Those of them that are known to hold no NaN or inf, and so need not be searched again."""
     samples: dict[tuple[Slot, int], dict[bytes, bytes]] = field(default_factory=dict)
     """A little of each likely base, by its id, to tell without reading it back that a delta would be too large."""
 
     def follow(self, contents: Contents) -> None:
-        self.previous = {slot: blob.stored for slot, blob in _slots(contents) if blob.stored}
+        slots = list(_slots(contents))
+        self.previous = {slot: blob.stored for slot, blob in slots if blob.stored}
+        self.finite = {slot: blob.stored for slot, blob in slots if blob.stored and blob.flaws == 0}
+
+    def is_finite(self, place: Place, chunk: bytes) -> bool:
+        return place.id_in(self.finite.get(place.slot, b"")) == chunk
 
     def previous_id(self, place: Place) -> bytes:
         return place.id_in(self.previous.get(place.slot, b""))

@@ -35,6 +35,8 @@ class StepInfo:
     """Left behind by a resume from an earlier step."""
     damaged: bool
     """Its record cannot be read, so only its run and step are known. `verify` finds other damage."""
+    suspect: str | None
+    """Why it may be of no use, such as NaN in a tensor."""
     remotes: tuple[str, ...]
     """Those that held it at the last push or pull."""
     config: Any = field(default=None)
@@ -66,6 +68,7 @@ def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repo) ->
                 only=tuple(record.only) if record.only else None,
                 abandoned=history.is_abandoned(checkpoint),
                 damaged=checkpoint.record is None,
+                suspect=record.suspect,
                 remotes=tuple(holdings.get((history.run, *checkpoint.id), ())),
             )
         )

@@ -1,0 +1,128 @@
+"""Whether a step's tensors have gone bad since the last healthy step.
+
+Each record lists the flaws that are usual in its run, such as the inf in a table of position biases. A healthy step
+lists its own, and a suspect one hands on its parent's. So the verdict needs no step but the one before.
+"""
+
+import re
+import shlex
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+from casckpt._base.flaws import HAS_INF, HAS_NAN, IS_EMPTY
+from casckpt._format.contents import Contents, Ranks, Tensor, Tree, Typed
+from casckpt._format.dtypes import FLOATS
+from casckpt._format.names import short_hash
+from casckpt._format.record import Record
+
+_WEIGHTS = re.compile(r"(?i)model|param(?!_groups)|weight|bias|kernel|embed")
+"""In the name of a tensor that is taken for a model's, though it lies in no module."""
+_SAYING = {HAS_NAN: "holds NaN", HAS_INF: "holds inf", IS_EMPTY: "has become empty"}
+
+
+class Verdict(NamedTuple):
+    problem: str | None
+    usual_flaws: dict[str, int] | None
+
+
+class _Named(NamedTuple):
+    name: str
+    """The same from step to step. A file's name is not, so it is left out."""
+    label: str
+    tensor: Tensor
+    in_module: bool = False
+
+    @property
+    def is_weight(self) -> bool:
+        return self.in_module or bool(_WEIGHTS.search(self.label))
+
+
+def examine(contents: Contents, parent: Record | None, read_parent: Callable[[], Contents | None]) -> Verdict:
+    """`contents` has been stored. `read_parent` is called only for an inf or an empty tensor that is not usual."""
+    usual = parent.usual_flaws if parent else None
+
+    @cache
+    def earlier_names() -> set[str] | None:
+        earlier = read_parent()
+        return {named.name for named in _named_tensors(earlier)} if earlier else None
+
+    def is_alarming(named: _Named, flaw: int) -> bool:
+        if usual is None:  # With nothing to compare to, only what no model can work with.
+            return flaw == HAS_NAN and named.is_weight
+        if not flaw & ~usual.get(short_hash(named.name), 0):
+            return False
+        # An inf that is there from a tensor's first step was put there on purpose.
+        return flaw == HAS_NAN or (names := earlier_names()) is None or named.name in names
+
+    harmless, alarming = [], []
+    for named, flaw in _flawed(contents):
+        (alarming if is_alarming(named, flaw) else harmless).append((named, flaw))
+    if not alarming:
+        return Verdict(None, _by_hash(harmless, {}))
+    named, flaw = min(alarming, key=lambda pair: not pair[0].is_weight)
+    others = len({other.label for other, _ in alarming}) - 1
+    more = f", and {others:,} more {'tensor has' if others == 1 else 'tensors have'} gone bad" * bool(others)
+    return Verdict(f"{named.label[:300]!r} {_SAYING[flaw]}{more}", _by_hash(harmless, usual or {}))
+
+
+def accepted(contents: Contents) -> Verdict:
+    """Takes whatever flaws it has for usual."""
+    return Verdict(None, _by_hash(list(_flawed(contents)), {}))
+
+
+def ways_out(url: str, run: str) -> str:
+    option = "" if run == "main" else f" --run {shlex.quote(run)}"
+    rewind = f"casckpt rewind {shlex.quote(url)}"
+    return (
+        f"To go back to the last good step, resume from the ref 'healthy', or run `{rewind} healthy{option}`. "
+        f"If the values are meant to be so, `{rewind} latest{option}` accepts them"
+    )
+
+
+def _by_hash(flawed: list[tuple[_Named, int]], start: dict[str, int]) -> dict[str, int]:
+    flaws = dict(start)
+    for named, flaw in flawed:
+        key = short_hash(named.name)
+        flaws[key] = flaws.get(key, 0) | flaw
+    return flaws
+
+
+def _flawed(contents: Contents) -> Iterator[tuple[_Named, int]]:
+    # Names cost time, and most steps need none.
+    if flaws := {tensor: flaw for tensor in contents.tensors() if (flaw := _flaw_of(tensor))}:
+        for named in _named_tensors(contents):
+            if (flaw := flaws.get(named.tensor)) and (flaw != IS_EMPTY or named.is_weight):
+                yield named, flaw
+
+
+def _flaw_of(tensor: Tensor) -> int:
+    if 0 in tensor.shape:
+        return IS_EMPTY if tensor.dtype in FLOATS else 0
+    flaw = 0
+    for piece in tensor.pieces:
+        flaw |= piece.blob.flaws or 0
+    # A long list of numbers is stored as a tensor, but is none. A lone inf stands for "no best so far", or "no limit".
+    if flaw and ((tensor.is_column and len(tensor.shape) == 1) or (flaw == HAS_INF and set(tensor.shape) <= {1})):
+        return 0
+    return flaw
+
+
+def _named_tensors(contents: Contents) -> Iterator[_Named]:
+    yield from _in_tree(contents.tree, "", in_module=False)
+    for file in contents.files:
+        for span in file.spans:
+            yield _Named(span.name, f"{file.path}:{span.name}".removesuffix(":"), span.tensor)
+
+
+def _in_tree(tree: Tree, prefix: str, in_module: bool) -> Iterator[_Named]:
+    if isinstance(tree, Tensor):
+        yield _Named(prefix[:-1], prefix[:-1] or "the state", tree, in_module)
+    elif isinstance(tree, Typed):
+        yield from _in_tree(tree.value, prefix, in_module or tree.kind in ("module", "nnx"))
+    elif isinstance(tree, Ranks):
+        for value in tree.values:
+            yield from _in_tree(value, prefix, in_module)
+    elif isinstance(tree, (dict, list, tuple)):
+        for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from _in_tree(child, f"{prefix}{key}.", in_module)
