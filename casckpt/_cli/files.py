@@ -5,27 +5,10 @@ from typing import Any
 
 import click
 
-from casckpt._base.errors import UsageError
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.output import Column, counted, print_json, progress, say, share, table
 from casckpt._store.store import Store
-
-
-def _metrics(given: Sequence[str]) -> dict[str, float]:
-    metrics = {}
-    for text in given:
-        name, _, value = (part.strip() for part in text.rpartition("="))
-        try:
-            number = float(value)
-        except ValueError:
-            name = ""
-        if not name:
-            raise UsageError(f"write each metric as NAME=NUMBER, such as --metric loss=0.25, not {text!r}")
-        if name in metrics:
-            raise UsageError(f"the metric {name!r} is given twice")
-        metrics[name] = number
-    return metrics
 
 
 @click.command()
@@ -48,7 +31,7 @@ def save(store: str, path: str, metrics: Sequence[str], as_json: bool, **choices
       casckpt save ckpt out/checkpoint-500 --metric loss=1.9
     """
     with progress("Saving") as report:
-        info = Store(store, progress=report).save(path, metrics=_metrics(metrics), **choices)
+        info = Store(store, progress=report).save(path, metrics=options.metrics_from(metrics), **choices)
     if as_json:
         return print_json(info)
     say(f"Saved step {info.step}: {format_size(info.plain_size)} plain, {format_size(info.added_size)} added.")

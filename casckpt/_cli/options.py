@@ -1,6 +1,6 @@
 """The arguments and options that several commands take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
@@ -57,3 +57,19 @@ def keep_from(rules: dict[str, Any]) -> Keep | None:
     if rules["best"] is None and (rules["top"], rules["best_mode"]) != (1, "min"):
         raise UsageError("--top and --best-mode go with --keep-best METRIC")
     return Keep(**rules) if any(rules[name] is not None for name in ("last", "best", "every", "max_size")) else None
+
+
+def metrics_from(given: Sequence[str]) -> dict[str, float]:
+    metrics = {}
+    for text in given:
+        name, _, value = (part.strip() for part in text.rpartition("="))
+        try:
+            number = float(value)
+        except ValueError:
+            name = ""
+        if not name:
+            raise UsageError(f"write each metric as NAME=NUMBER, such as loss=0.25, not {text!r}")
+        if name in metrics:
+            raise UsageError(f"the metric {name!r} is given twice")
+        metrics[name] = number
+    return metrics

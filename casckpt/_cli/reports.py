@@ -51,8 +51,9 @@ def refs(steps: Sequence[StepInfo]) -> list[str]:
     ]
 
 
-def _list_run(run: str, steps: list[StepInfo]) -> None:
+def _list_run(run: str, steps: list[StepInfo], best: str | None) -> None:
     metrics = list(dict.fromkeys(name for info in reversed(steps) for name in info.metrics))
+    metrics.sort(key=lambda name: name != best)
     metrics, hidden = metrics[:_MOST_METRIC_COLUMNS], len(metrics[_MOST_METRIC_COLUMNS:])
     columns = [
         Column("step", "cyan", numeric=True),
@@ -102,7 +103,7 @@ def ls(store: str, run: str | None, as_json: bool) -> None:
     if as_json:
         return print_json({"steps": steps})
     for name, group in itertools.groupby(steps, lambda info: info.run):
-        _list_run(name, list(group))
+        _list_run(name, list(group), opened._best_metric(name))
     for divergence in opened._divergences(run):
         say(f"The {divergence}.", "red")
     if not steps:

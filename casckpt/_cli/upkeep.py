@@ -61,13 +61,33 @@ def tag(store: str, ref: str, name: str, delete: bool, run: str | None, as_json:
 @click.command()
 @options.store
 @click.argument("ref")
+@click.argument("metrics", metavar="NAME=NUMBER...", nargs=-1, required=True)
+@options.run
+@options.as_json
+def metric(store: str, ref: str, metrics: tuple[str, ...], run: str | None, as_json: bool) -> None:
+    """Add metrics to a stored step. They count for `best`, in its trainer too.
+
+    \b
+    Example:
+      casckpt metric s3://bucket/ckpt 500 accuracy=0.91
+    """
+    values = options.metrics_from(metrics)
+    Store(store).set_metrics(ref, values, run=run)
+    if as_json:
+        return print_json({"metrics": values})
+    say(f"Set {', '.join(values)} on {ref}.")
+
+
+@click.command()
+@options.store
+@click.argument("ref")
 @options.run
 @options.as_json
 def rewind(store: str, ref: str, run: str | None, as_json: bool) -> None:
     """Make a step the latest, so that training resumes from it.
 
     The steps that do not lead to it are abandoned, and are the first to rotate out. Where two writers diverged,
-    this chooses one.
+    this chooses one. The ref `latest` accepts a suspect step's NaN or inf as meant to be so.
 
     \b
     Example:
@@ -77,6 +97,8 @@ def rewind(store: str, ref: str, run: str | None, as_json: bool) -> None:
     if as_json:
         return print_json(info)
     say(f"Run {info.run} now goes on from step {info.step}.")
+    if info.suspect:
+        say(f"That step is suspect: {info.suspect}. The ref `healthy` names the last good one.", "red")
 
 
 @click.command()
@@ -193,11 +215,15 @@ def verify(store: str, repair_from: str | None, run: str | None, as_json: bool) 
                 where = f"run {damage.run}" + f", step {damage.step}" * (damage.step is not None)
                 names = ", ".join([*damage.tensors[:_MOST_NAMES], *["..."] * bool(damage.tensors[_MOST_NAMES:])])
                 say(f"{state}: {where}: {damage.problem}" + f" ({names})" * bool(names), style)
+        for info in done.suspect:
+            say(f"Suspect: run {info.run}, step {info.step}, its latest: {info.suspect}", "red")
         advice = "mend them with --repair-from URL, or remove them with rm"
         verdict = f"{len(done.damaged)} damaged; {advice}" if done.damaged else "all intact"
+        if done.suspect and not done.damaged:
+            verdict = "stored as saved, but the latest is suspect; the ref `healthy` names the last good one"
         say(f"Checked {counted(done.checked, 'step')}: {verdict}.")
     if done.damaged:
         raise click.exceptions.Exit(DAMAGED)
 
 
-COMMANDS = (tag, rewind, rm, gc, push, pull, verify)
+COMMANDS = (tag, metric, rewind, rm, gc, push, pull, verify)

@@ -28,7 +28,7 @@ from casckpt._store.gc.reencoding import SPARE_ROOM
 from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import loading, resolver
 from casckpt._store.history.checkpoints import Checkpoint, History
-from casckpt._store.history.commit import Draft, Lineage, clean_metrics, last_contents, rewind
+from casckpt._store.history.commit import Draft, Lineage, add_score, clean_metrics, last_contents, rewind
 from casckpt._store.history.resolver import Ref, clean_tags
 from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, require_metric
 from casckpt._store.history.tags import add_tag, drop_spare_copies, remove_tag
@@ -277,6 +277,22 @@ class Store:
 
         self._transact("Change a tag", work)
 
+    def set_metrics(self, ref: Ref, metrics: Mapping[str, float], *, run: str | None = None) -> None:
+        """Adds metrics to a stored step, or replaces their values. They count for `best`, in its trainer too."""
+        cleaned = clean_metrics(metrics)
+
+        def work() -> None:
+            # Like the read that it follows, it takes the store's only run.
+            checkpoint = resolver.find(self._repo, ref, run)[1]
+            if cleaned:
+                add_score(self._repo, checkpoint, cleaned)
+
+        self._transact("Set metrics", work)
+
+    def _best_metric(self, run: str) -> str | None:
+        """For `casckpt ls`, which has just listed the store."""
+        return next((head.best.metric for head in History(run).updated(self._repo).heads if head.best), None)
+
     def rm(self, *refs: Ref, run: str | None = None) -> Collected:
         """Removes steps, tagged or not, and frees their space. If a ref is unknown, none is removed."""
 
@@ -342,7 +358,9 @@ class Store:
         lost = [Damage(name, None, "it has had steps, but none is left") for name in empty]
         checked = sum(len(history.checkpoints) for history in histories.values())
         if repair_from is None or not (found or lost):
-            return Verified(checked, (*lost, *found.values()), ())
+            ailing = (h for h in histories.values() if h.checkpoints and h.checkpoints[-1].is_suspect)
+            suspect = tuple(describe(history, history.checkpoints[-1:], repo)[0] for history in ailing)
+            return Verified(checked, (*lost, *found.values()), (), suspect)
         source = self._other(repair_from)._repo
         theirs = resolver.histories(source, None)
 
@@ -364,7 +382,7 @@ class Store:
         def work() -> StepInfo:
             history, within = resolver.history_of(self._repo, ref, run, reading=False)
             chosen = resolver.resolve_for_loading(history, within, None)
-            lineage = rewind(self._repo, history, chosen)
+            lineage = rewind(self._repo, history, chosen, accept=within == "latest")
             self._prune({history: [chosen]})
             return self._describe_last(lineage, history)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from casckpt._format.record import Record
 from casckpt._store.copy.notes import read_holdings
-from casckpt._store.history.checkpoints import Checkpoint, History, read_records
+from casckpt._store.history.checkpoints import Checkpoint, History, read_metrics
 from casckpt._store.history.loading import read_any_copy
 from casckpt._store.repo.repo import Repo
 
@@ -44,7 +44,7 @@ class StepInfo:
 
 
 def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repo) -> list[StepInfo]:
-    read_records(checkpoints)
+    read_metrics(checkpoints)
     holdings = read_holdings(home)
     tags: dict[Checkpoint, list[str]] = {}
     for tag, checkpoint in sorted(history.tags.items(), key=lambda pair: pair[0]):
@@ -58,7 +58,7 @@ def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repo) ->
                 step=checkpoint.step,
                 ref=checkpoint.label,
                 time=record.time,
-                metrics=dict(record.metrics),
+                metrics=dict(checkpoint.metrics),
                 tags=tuple(tags.get(checkpoint, ())),
                 plain_size=record.plain_size,
                 added_size=record.added_size,
