@@ -118,6 +118,7 @@ def results(folder, call):
         np.save(source, np.arange(100, dtype="f4") * step)
         yield call("save", store, source, step)
     yield call("estimate", None, source)
+    yield call("runs", store)
     for name, *arguments in [
         *(["ls"], ["du"], ["show", 1], ["diff", 1, 2], ["tag", 3, "last"], ["restore", 1, folder / "restored"]),
         *(["export", 1, folder / "exported"], ["push", other], ["rm", 1], ["pull", other], ["gc", casckpt.Keep(1)]),
@@ -157,7 +158,7 @@ def listed():
 
 def extends(line, earlier):
     """Whether it is the earlier signature with more optional parameters, or the earlier result with more attributes."""
-    if earlier == f"{line} (required)":
+    if earlier == f"{line} (required)" or line == f"{earlier}?":
         return True
     (name, shape, rest), (earlier_name, _, earlier_rest) = (
         each.partition(": " if ": " in earlier else "(") for each in (line, earlier)

@@ -2,7 +2,7 @@
 
 import click
 
-from casckpt._cli import files, reports, upkeep, watching
+from casckpt._cli import files, reports, sweeps, upkeep, watching
 from casckpt._cli.errors import CommandGroup
 
 
@@ -23,7 +23,7 @@ def main() -> None:
     """
 
 
-for command in (*files.COMMANDS, *watching.COMMANDS, *reports.COMMANDS, *upkeep.COMMANDS):
+for command in (*files.COMMANDS, *watching.COMMANDS, *sweeps.COMMANDS, *reports.COMMANDS, *upkeep.COMMANDS):
     main.add_command(command)
 
 __all__ = ["main"]

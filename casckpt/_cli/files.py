@@ -1,5 +1,6 @@
 """Commands that take files in and give them out."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,10 @@ from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.output import Column, counted, print_json, progress, say, share, table
 from casckpt._store.store import Store
+
+# A tag may have a comma in it, so only a list of other refs is split.
+_REF = r"\s*([^,:]+:)?(\d+|best|latest(~\d+)?)\s*"
+_SEVERAL_REFS = re.compile(f"{_REF}(,{_REF})+")
 
 
 @click.command()
@@ -71,11 +76,14 @@ def restore(store: str, ref: str, out: str, overwrite: bool, run: str | None, as
     show_default=True,
     help="peft is an adapter, and torch what torch.save writes; there OUT may name the file.",
 )
+@click.option("--average", metavar="REF", multiple=True, help="Average the floats with this step's. Repeatable.")
 @click.option("--max-shard-size", metavar="SIZE", default="5 GB", show_default=True, help="Shard above this size.")
 @options.overwrite
 @options.run
 @options.as_json
-def export(store: str, ref: str, out: str, only: tuple[str, ...], as_json: bool, **choices: Any) -> None:
+def export(
+    store: str, ref: str, out: str, only: tuple[str, ...], average: tuple[str, ...], as_json: bool, **choices: Any
+) -> None:
     """Write a step as plain files, to a folder or URL.
 
     Config and tokenizer files saved with the step go beside them. With --only model, from_pretrained loads
@@ -84,9 +92,11 @@ def export(store: str, ref: str, out: str, only: tuple[str, ...], as_json: bool,
     \b
     Example:
       casckpt export ckpt best hf://me/my-model --only model --dtype bf16
+      casckpt export ckpt latest out --only model --average latest~1 --average latest~2
     """
+    others = [each for given in average for each in (given.split(",") if _SEVERAL_REFS.fullmatch(given) else [given])]
     with progress("Exporting") as report:
-        done = Store(store, progress=report).export(ref, out, only=only or None, **choices)
+        done = Store(store, progress=report).export(ref, out, only=only or None, average=others, **choices)
     if as_json:
         return print_json(done)
     say(f"Exported {counted(done.tensors, 'tensor')} ({format_size(done.tensor_size)}) to {out}:")

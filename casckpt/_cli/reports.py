@@ -18,7 +18,7 @@ from casckpt._store.store import Store
 _MOST_METRIC_COLUMNS = 4
 
 
-def _age(info: StepInfo) -> str:
+def age(info: StepInfo) -> str:
     seconds = max(0, time.time() - info.time)
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * length:
@@ -26,7 +26,7 @@ def _age(info: StepInfo) -> str:
     return f"{seconds:.0f}s"
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     return "" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.5g}"
 
 
@@ -68,8 +68,8 @@ def _list_run(run: str, steps: list[StepInfo], best: str | None) -> None:
     rows = (
         [
             ref,
-            "" if info.damaged else _age(info),
-            *(_number(info.metrics.get(name)) for name in metrics),
+            "" if info.damaged else age(info),
+            *(number(info.metrics.get(name)) for name in metrics),
             ", ".join(info.tags),
             *("" if info.damaged else format_size(size) for size in (info.plain_size, info.added_size)),
             ", ".join(info.remotes),
@@ -120,7 +120,7 @@ def _facts(info: StepInfo) -> dict[str, str]:
     return {
         "saved": time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(info.time)),
         "parent": info.parent or "",
-        "metrics": ", ".join(f"{name}={_number(value)}" for name, value in info.metrics.items()),
+        "metrics": ", ".join(f"{name}={number(value)}" for name, value in info.metrics.items()),
         "tags": ", ".join(info.tags),
         "size": f"{format_size(info.plain_size)} plain, {format_size(info.added_size)} added",
         "ranks": str(info.ranks) if info.ranks > 1 else "",
@@ -229,7 +229,7 @@ def diff(store: str, a: str, b: str, everything: bool, run: str | None, as_json:
                     change.path,
                     change.status,
                     "" if change.relative_change is None else f"{change.relative_change:.2e}",
-                    *(_number(count or None) for count in (change.nan, change.inf)),
+                    *(number(count or None) for count in (change.nan, change.inf)),
                     change.note or "",
                 ]
                 for change in changes

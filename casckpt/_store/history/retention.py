@@ -7,6 +7,7 @@ from itertools import filterfalse, islice
 from operator import attrgetter
 from typing import NamedTuple
 
+from casckpt._base.display import as_constructed
 from casckpt._base.errors import UsageError
 from casckpt._base.units import parse_count, parse_size
 from casckpt._format.record import Best, Record
@@ -44,6 +45,9 @@ class Keep:
     every: int | None = None
     max_size: int | str | None = None
     healthy: bool = True
+
+    def __repr__(self) -> str:
+        return as_constructed(self)
 
     def __post_init__(self) -> None:
         if all(rule is None for rule in (self.last, self.best, self.every, self.max_size)):

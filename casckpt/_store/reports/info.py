@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from casckpt._base.display import Result
 from casckpt._format.record import Record
 from casckpt._store.copy.notes import read_holdings
 from casckpt._store.history.checkpoints import Checkpoint, History, read_metrics
@@ -11,8 +12,8 @@ from casckpt._store.history.loading import read_any_copy
 from casckpt._store.repo.repo import Repo
 
 
-@dataclass(frozen=True)
-class StepInfo:
+@dataclass(frozen=True, repr=False)
+class StepInfo(Result):
     run: str
     step: int
     ref: str

@@ -1,0 +1,168 @@
+"""`export(average=...)`: the mean of several steps."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from casckpt import CasckptWarning, NotFoundError, Run, Store
+from tests.commands import failure, invoke
+from tests.runs import heard, noise
+
+pytestmark = pytest.mark.usefixtures("without_syncing")
+
+# More than a chunk, and with a tail that is short enough to be taken for an inline blob.
+LARGE = (1 << 19) + 3
+
+
+def model_at(step):
+    return {
+        "large": noise([step, 0], LARGE),
+        "matrix": noise([step, 1], 60).reshape(6, 10).astype("f2"),
+        "scale": np.array(step, "f4"),
+        "frozen": noise(0),
+        "empty": np.empty((0, 3), "f4"),
+        "batches": np.array(step),
+        "positions": np.arange(100),
+    }
+
+
+def saved(store, models, name="main"):
+    with Run(store, name) as run:
+        for step, model in enumerate(models, 1):
+            run.save(step, {"model": model, "optimizer": {"m": noise(step, step + 20)}})
+    return Store(store)
+
+
+def mean(models, dtype=None):
+    return {
+        name: np.mean([model[name].astype("f8") for model in models], axis=0).astype(dtype or first.dtype)
+        if first.dtype.kind != "i"
+        else first
+        for name, first in models[0].items()
+    }
+
+
+def assert_same(found, expected):
+    assert {k: (v.dtype, v.shape) for k, v in found.items()} == {k: (v.dtype, v.shape) for k, v in expected.items()}
+    np.testing.assert_equal(found, expected)
+
+
+def test_floats_are_averaged_and_integers_are_the_first_refs(tmp_path):
+    models = [model_at(step) for step in (1, 2, 3)]
+    saved(tmp_path / "s", models)
+    for number, refs in enumerate([["--average", 2, "--average", 1], ["--average", "2, 1,latest"]]):
+        done = invoke("export", tmp_path / "s", 3, tmp_path / str(number), "--only", "model", *refs)
+        assert_same(load_file(tmp_path / str(number) / "model.safetensors"), mean(models[::-1]))
+        assert not done.stderr
+
+
+def test_the_sum_is_wider_than_the_steps_and_is_rounded_once(tmp_path):
+    values = [256, 1, 1, 1, 1, 1, 1]  # In bfloat16, 256 + 1 is 256.
+    store = saved(tmp_path / "s", [{"w": np.full(50, value, ml_dtypes.bfloat16)} for value in values])
+    store.export(1, tmp_path / "out", only="model", dtype="fp32", average=range(2, 8))
+    assert_same(load_file(tmp_path / "out/model.safetensors"), {"w": np.full(50, 262 / 7, "f4")})
+
+
+def test_runs_with_other_types_and_plain_files_make_one_soup(tmp_path):
+    models = [{"w": noise(1, LARGE)}, {"w": noise(2, LARGE).astype("f2")}, {"w": noise(3, LARGE).astype("f8")}]
+    store = saved(tmp_path / "s", models[:1])
+    saved(tmp_path / "s", models[1:2], "half")
+    save_file(models[2], tmp_path / "model.safetensors")
+    store.save(tmp_path / "model.safetensors", 1, run="file")
+    store.export(1, tmp_path / "out", only="model", average=["half:latest", "file:1"], max_shard_size=100)
+    assert_same(load_file(tmp_path / "out/model.safetensors"), mean(models))
+
+
+def test_a_mean_that_overflows_the_cast_is_counted(tmp_path):
+    store = saved(
+        tmp_path / "s", [{"w": np.array([1e5, 1e5, -np.inf], "f4")}, {"w": np.array([1e5, 0, -np.inf], "f4")}]
+    )
+    with pytest.warns(CasckptWarning, match="overflow"):
+        assert store.export(1, tmp_path / "out", only="model", dtype="fp16", average=2).overflows == {"w": 1}
+    assert_same(load_file(tmp_path / "out/model.safetensors"), {"w": np.array([np.inf, 5e4, -np.inf], "f2")})
+
+
+def test_quantized_weights_get_a_warning(tmp_path):
+    store = saved(tmp_path / "s", [{"q": np.full(9, step, "i1")} for step in (1, 2)])
+    with heard() as warnings:
+        store.export(2, tmp_path / "out", only="model", average="1")
+    assert "'q', are those of step 2" in warnings()
+    assert load_file(tmp_path / "out/model.safetensors")["q"].tolist() == [2] * 9
+
+
+@pytest.mark.parametrize(
+    ("other", "problem"),
+    [
+        ({"w": np.ones((3, 2))}, "'w' is float [2, 3] in step 1 of run 'main', but float [3, 2] in step 2"),
+        ({"w": np.ones((2, 3), "i4")}, "but int32 [2, 3] in step 2"),
+        ({"w": np.ones((2, 3)), "b": np.ones(2)}, "'b' is missing in step 1"),
+    ],
+)
+def test_steps_that_do_not_match_are_refused_and_nothing_is_written(tmp_path, other, problem):
+    store = saved(tmp_path / "s", [{"w": np.ones((2, 3))}, other])
+    assert problem in failure("export", tmp_path / "s", 1, tmp_path / "out", "--only", "model", "--average", 2, code=2)
+    with pytest.raises(NotFoundError, match="no step 7"):
+        store.export(1, tmp_path / "out", average=[7])
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_files", [False, True])
+def test_the_torch_format_keeps_ties_and_other_values(tmp_path, in_files):
+    import torch
+
+    store, states = Store(tmp_path / "s"), []
+    for step in (1, 2):
+        tied, flat = torch.from_numpy(noise(step, LARGE)), torch.from_numpy(noise(step, 60))
+        model = {"a": tied, "b": tied, "view": flat[12:].view(6, 8).T, "n": torch.tensor(step)}
+        states.append({"model": model, "epoch": step})
+        if in_files:
+            torch.save(states[-1], tmp_path / "ckpt.pt")
+            store.save(tmp_path / "ckpt.pt", step)
+        else:
+            with Run(tmp_path / "s") as run:
+                run.save(step, states[-1])
+    expected = mean([{name: value.numpy() for name, value in state["model"].items()} for state in states[::-1]], "f2")
+    store.export(2, tmp_path / "out.pt", format="torch", dtype="fp16", average=1)
+    found = torch.load(tmp_path / "out.pt")
+    assert found["epoch"] == 2 and found["model"]["a"].data_ptr() == found["model"]["b"].data_ptr()
+    assert_same({name: value.numpy() for name, value in found["model"].items()}, expected)
+    store.export(2, tmp_path / "out", only="model", dtype="fp16", average=1)
+    assert_same(load_file(tmp_path / "out/model.safetensors"), expected)
+
+
+def test_an_adapter_is_averaged(tmp_path):
+    store, folder = Store(tmp_path / "s"), tmp_path / "checkpoint"
+    folder.mkdir()
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2}')
+    adapters = [{"base_model.model.q.lora_A.weight": noise(step, 40).reshape(2, 20)} for step in (1, 2)]
+    for step, adapter in enumerate(adapters):
+        save_file(adapter, folder / "adapter_model.safetensors")
+        store.save(folder, step)
+    assert "adapter_config.json" in store.export(1, tmp_path / "out", format="peft", average=0).files
+    assert_same(load_file(tmp_path / "out/adapter_model.safetensors"), mean(adapters))
+
+
+def save_shards(rank, store):
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+
+    from tests.dtensors import Shard, distribute_tensor
+
+    mesh, seen = init_device_mesh("cpu", (2,)), []
+    with Run(store, on_event=seen.append) as run:
+        for step in (1, 2):
+            whole = torch.from_numpy(noise(step, 63).reshape(7, 9))
+            run.save(step, {str(axis): distribute_tensor(whole, mesh, [Shard((axis + step) % 2)]) for axis in (0, 1)})
+    assert [event.step for event in seen] == ([] if rank else [1, 2])
+
+
+@pytest.mark.slow
+def test_steps_that_ranks_sharded_in_different_ways(tmp_path):
+    from tests.launching import launch
+
+    launch(2, save_shards, tmp_path / "s")
+    Store(tmp_path / "s").export(1, tmp_path / "out", average=2)
+    models = [dict.fromkeys("01", noise(step, 63).reshape(7, 9)) for step in (1, 2)]
+    assert_same(load_file(tmp_path / "out/model.safetensors"), mean(models))
