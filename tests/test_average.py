@@ -76,11 +76,18 @@ def test_runs_with_other_types_and_plain_files_make_one_soup(tmp_path):
 
 def test_a_mean_that_overflows_the_cast_is_counted(tmp_path):
     store = saved(
-        tmp_path / "s", [{"w": np.array([1e5, 1e5, -np.inf], "f4")}, {"w": np.array([1e5, 0, -np.inf], "f4")}]
+        tmp_path / "s", [{"w": np.array([1e5, 9e4, -np.inf], "f4")}, {"w": np.array([1e5, 0, -np.inf], "f4")}]
     )
     with pytest.warns(CasckptWarning, match="overflow"):
         assert store.export(1, tmp_path / "out", only="model", dtype="fp16", average=2).overflows == {"w": 1}
-    assert_same(load_file(tmp_path / "out/model.safetensors"), {"w": np.array([np.inf, 5e4, -np.inf], "f2")})
+    assert_same(load_file(tmp_path / "out/model.safetensors"), {"w": np.array([np.inf, 4.5e4, -np.inf], "f2")})
+
+
+def test_a_suspect_step_gets_a_warning(tmp_path):
+    with heard() as warnings:
+        store = saved(tmp_path / "s", [{"w": np.array([1.0, value])} for value in (2, np.nan)])
+        store.export("healthy", tmp_path / "out", only="model", average=["latest", "latest~1"])
+    assert "the average includes step 2 of run 'main', which is suspect" in warnings()
 
 
 def test_quantized_weights_get_a_warning(tmp_path):

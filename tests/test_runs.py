@@ -43,6 +43,15 @@ def test_abandoned_steps_are_not_on_the_curve(tmp_path):
     assert (row["latest"]["step"], row["best"]["step"], row["curve"]) == (2, 2, [[1, 3], [2, 2]])
 
 
+def test_scores_that_came_later_count(tmp_path):
+    save_steps(tmp_path, [1, 2])
+    for step, score in ((1, 0.5), (2, 0.25)):
+        Store(tmp_path).set_metrics(step, {"score": score})
+    assert rows(tmp_path)["main"]["curve"] == [[1, 0.5], [2, 0.25]]
+    invoke("rm", tmp_path, "--run", "main", "--all")
+    assert not rows(tmp_path) and not size_of(tmp_path)
+
+
 def test_the_size_follows_chunks_that_were_repacked(tmp_path):
     with Run(tmp_path) as run:
         run.save(1, {"frozen": noise(0, 20_000), "w": noise(1, 20_000)})

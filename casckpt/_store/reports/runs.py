@@ -9,7 +9,7 @@ from operator import attrgetter
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.names import ManifestName
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import History, read_records
+from casckpt._store.history.checkpoints import History, read_metrics
 from casckpt._store.repo.repo import Repo
 from casckpt._store.reports.info import StepInfo, describe
 
@@ -31,7 +31,7 @@ class RunInfo:
 
 def describe_runs(repo: Repo) -> list[RunInfo]:
     histories = resolver.histories(repo, None).values()
-    read_records(checkpoint for history in histories for checkpoint in history.checkpoints)
+    read_metrics([checkpoint for history in histories for checkpoint in history.checkpoints])
     sizes = _stored_sizes(repo)
     return [_describe_run(repo, history, sizes[history.run]) for history in histories]
 
