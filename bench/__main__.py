@@ -17,7 +17,10 @@ from bench.scale import PAIRS
 from bench.tools import POLICIES, THREADS, TOOLS
 from bench.workloads import CACHE, WORKLOADS
 
-PARTS = ("sizes", "chains", "peers", "loop", "memory", "scale", "remote", "files", "stall", "containers", "sweep")
+PARTS = (
+    *("sizes", "chains", "peers", "loop", "memory", "scale", "remote", "follower", "files", "stall", "containers"),
+    "sweep",
+)
 # These take a long time, and their results do not depend on the machine.
 PARTS_ON_REQUEST = ("resumes",)
 CHARTS = {"peers": "docs/performance.svg", "resumes": "docs/compact.svg"}
