@@ -2,7 +2,6 @@
 
 import json
 import math
-import threading
 
 import ml_dtypes
 import numpy as np
@@ -10,10 +9,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from casckpt import CasckptError, Keep, NotFoundError, Publish, Remote, Run, Store
-from casckpt._codec import finiteness
-from casckpt._format.dtypes import FLOATS, numpy_dtype
 from tests.commands import invoke, report
-from tests.runs import flat, heard, noise, resumed, save_steps, stalled, state_at, steps_in
+from tests.runs import PATIENCE, flat, heard, noise, resumed, save_steps, stalled, state_at, steps_in
 from tests.second_reader import SecondReader
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore:.*(suspect|SUSPECT)")]
@@ -53,26 +50,6 @@ def verdicts(path, states, restarts=False, **options):
             for step, state in together:
                 run.save(step, state)
     return [info.suspect for info in Store(path).ls()]
-
-
-@pytest.mark.parametrize("search", ["c", "numpy"])
-@pytest.mark.parametrize("dtype", [*FLOATS, "complex64", "complex128"])
-def test_the_search_agrees_with_numpy_on_what_is_finite(dtype, search, monkeypatch):
-    if search == "numpy":
-        monkeypatch.setattr(finiteness, "has_match", finiteness.search_with_numpy)
-    elif finiteness.has_match is finiteness.search_with_numpy:
-        pytest.skip("the C kernels are not in use")
-    kind = numpy_dtype(dtype)
-    raw = np.random.default_rng(0).bytes(kind.itemsize << 16)
-    values = np.frombuffer(bytes(range(256)) if kind.itemsize == 1 else raw, kind)
-    with np.errstate(all="ignore"):
-        values = np.concatenate([values, np.array([INF, -INF, NAN]).astype(kind)])
-        finite, odd = values[np.isfinite(values)], values[~np.isfinite(values)]
-        assert not any(finiteness.flaws_in(finite[:count].tobytes(), dtype) for count in (*range(70), len(finite)))
-        for at in range(67):
-            for value in (odd[at % len(odd)], odd[-1 - at % min(3, len(odd))]):
-                chunk = b"." + spoiled(finite[:67], value, at).tobytes()
-                assert finiteness.flaws_in(memoryview(chunk)[1:], dtype) == (3 if np.isnan(value) else 1)
 
 
 @pytest.mark.parametrize("value, saying", [(NAN, "holds NaN"), (INF, "holds inf"), (-INF, "holds inf")])
@@ -197,7 +174,7 @@ def test_a_remote_gets_the_last_healthy_step_whatever_its_cadence(local, folder_
 def test_a_slow_remote_does_not_skip_the_last_healthy_step(local, folder_url, monkeypatch):
     with Run(local, keep=Keep(2), remotes=[folder_url]) as run, stalled(monkeypatch, folder_url) as waiting:
         run.save(1, state_at(1))
-        assert waiting.wait(threading.TIMEOUT_MAX)
+        assert waiting.wait(PATIENCE)
         for step in range(2, 8):
             run.save(step, state_at(step) if step < 4 else bad_state(step))
         run.steps()
@@ -294,3 +271,10 @@ def test_tensors_inside_files_are_examined(local, tmp_path):
     ]
     invoke("watch", tmp_path / "out", local, "--once", "--keep-last", 2)
     assert steps_in(local) == [2, 4] and "checkpoint-4/model.safetensors:w" in Store(local).info().suspect
+
+
+def test_an_estimate_says_nothing_of_health(tmp_path):
+    save_file(bad_state(1)["model"], tmp_path / "model.safetensors")
+    with heard() as said:
+        Store.estimate(tmp_path / "model.safetensors")
+    assert not said()

@@ -23,16 +23,28 @@
 typedef uint8_t u8;
 typedef uint64_t u64;
 
+enum { PAGE = 4096, PAGES = 8, BLOCK_WORDS = PAGES * PAGE / 8 };
+
 /* A word holds several elements, and `ones` has the lowest bit of each. Subtracting it sets a top bit that was clear
  * only in an element that was zero, or in one above such an element. So one loop serves every width. */
-INLINE u64 zeros_in(u64 word, u64 ones) { return (word - ones) & ~word; }
+INLINE u64 matches_in(const u8 *at, u64 mask, u64 wanted, u64 ones) {
+    u64 word;
+    memcpy(&word, at, 8);
+    word = (word & mask) ^ wanted;
+    return (word - ones) & ~word;
+}
 
+/* Backwards, since the end of a chunk that was just hashed is still in the cache. And several pages at a time, since
+ * the CPU fetches ahead within each page by itself. */
 INLINE u64 search(const u8 *values, size_t words, u64 mask, u64 wanted, u64 ones) {
-    u64 found = 0, word;
-    for (size_t i = 0; i < words; i++) {
-        memcpy(&word, values + 8 * i, 8);
-        found |= zeros_in((word & mask) ^ wanted, ones);
+    u64 found = 0;
+    for (; words >= BLOCK_WORDS; words -= BLOCK_WORDS) {
+        const u8 *block = values + 8 * (words - BLOCK_WORDS);
+        for (size_t i = 0; i < PAGE / 8; i++)
+            for (size_t page = 0; page < PAGES; page++)
+                found |= matches_in(block + page * PAGE + 8 * i, mask, wanted, ones);
     }
+    for (size_t i = 0; i < words; i++) found |= matches_in(values + 8 * i, mask, wanted, ones);
     return found;
 }
 
@@ -54,7 +66,7 @@ static int any_matches(const u8 *values, size_t size, int width, u64 mask, u64 w
         found = search(values, size / 8, mask, wanted, ones);
     /* The last word is filled up with elements that cannot match. */
     if (size % 8) memcpy(&last, values + size / 8 * 8, size % 8);
-    found |= zeros_in((last & mask) ^ wanted, ones);
+    found |= matches_in((const u8 *)&last, mask, wanted, ones);
     return (found & ones << (8 * width - 1)) != 0;
 }
 
