@@ -16,8 +16,8 @@ test: .venv/dev.done
 test-slow: .venv/dev.done
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow
 
-test-deepspeed: .venv/deepspeed/done
-	PYTHONPATH=.venv/deepspeed $(BIN)/python -m pytest -q tests/test_shards.py -k deepspeed
+test-deepspeed: .venv/deepspeed/done minio
+	PYTHONPATH=.venv/deepspeed $(BIN)/python -m pytest -q tests/test_shards.py tests/test_hosts.py -k deepspeed
 
 # In a folder of its own: wherever Accelerate and Transformers find it they import it, which slows every test.
 .venv/deepspeed/done: | .venv/dev.done

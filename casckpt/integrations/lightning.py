@@ -9,9 +9,11 @@ import importlib
 import json
 import os
 import secrets
+import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
@@ -20,11 +22,13 @@ from casckpt._files.output import staged
 from casckpt._files.paths import absolute
 from casckpt._files.walk import reading
 from casckpt._format.precision import Precision, parse_precision
-from casckpt._run.push.remote import Remotes, as_remotes
+from casckpt._run.push.remote import Remote, Remotes, as_remotes, keep_of
 from casckpt._run.run import Location, Run
 from casckpt._state import plain_config
 from casckpt._store.history.retention import Keep
 from casckpt._store.store import Store
+from casckpt.integrations._lightning_shards import Shards
+from casckpt.integrations._nodes import Nodes
 
 __all__ = ["CasckptIO"]
 
@@ -42,6 +46,7 @@ def _plugin_classes() -> list[type]:
 
 if TYPE_CHECKING:
     from lightning.pytorch.plugins.io import CheckpointIO
+    from lightning.pytorch.strategies import ParallelStrategy
 else:
     CheckpointIO = types.new_class("CheckpointIO", tuple(_plugin_classes()))
 
@@ -49,6 +54,7 @@ _KEEP = Keep(last=1)
 _LONGEST_POINTER = 4096
 # How a spawned worker hands the weights back to its parent. It is needed only until the next save.
 _HANDOVER = ".temp.ckpt"
+_BYPASSED = "a strategy that writes folders bypasses plugins, unless it is given as CasckptIO(..., strategy=strategy)"
 _HYPER_PARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
 _THEIR_CLASSES = ("hparams_type", "datamodule_hparams_type")
 
@@ -62,7 +68,10 @@ class _Pointer(TypedDict):
 
 
 class CasckptIO(CheckpointIO):
-    """For `Trainer(plugins=[...])`. The arguments are `Run`'s; `ModelCheckpoint` decides what is kept."""
+    """For `Trainer(plugins=[...])`. The arguments are `Run`'s; `ModelCheckpoint` decides what is kept.
+
+    The strategies for FSDP and DeepSpeed bypass plugins. Give such a `strategy` here too, as well as to the Trainer.
+    """
 
     def __init__(
         self,
@@ -71,6 +80,7 @@ class CasckptIO(CheckpointIO):
         *,
         remotes: Remotes = (),
         precision: Precision = None,
+        strategy: "ParallelStrategy | None" = None,
     ) -> None:
         parse_precision(precision)
         self._path, self._name, self._precision = path, name, precision
@@ -86,6 +96,9 @@ class CasckptIO(CheckpointIO):
         """The last one saved or loaded; a save below it would start the run over."""
         self._has_removals = False
         self._dirpath: Path | None = None
+        self._nodes = Nodes()
+        if strategy is not None:
+            self._take_over(strategy)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_runs": {}}
@@ -101,6 +114,8 @@ class CasckptIO(CheckpointIO):
             if self._dirpath in Path(path).parents:
                 _write_pointer(Path(path), pointer)
                 newest = path if pointer["resumable"] else newest
+        if not pointers and (bypassed := sorted(path.name for path in self._dirpath.glob("*.ckpt") if path.is_dir())):
+            warn(f"starting from step 0, but {self._dirpath} holds {bypassed[-1]!r}; {_BYPASSED}")
         if pointers and not newest:
             raise NotFoundError(
                 f"run {self._name!r} has only weights, which training cannot resume from; "
@@ -109,8 +124,12 @@ class CasckptIO(CheckpointIO):
         return newest
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
-        if storage_options is not None:
-            raise UsageError("CasckptIO takes no storage_options; name other places with its remotes=")
+        _refuse(storage_options)
+        self._save(path, checkpoint, {"checkpoint": _as_data(checkpoint)})
+
+    def _save(
+        self, path: Location, checkpoint: dict[str, Any], state: dict[str, Any], files: dict[str, Path] | None = None
+    ) -> None:
         path, pointers = _location(path), dict(self._known_pointers())
         step = checkpoint.get("global_step", self._step or 0)
         if pointers and (self._step is None or step < self._step):
@@ -130,10 +149,11 @@ class CasckptIO(CheckpointIO):
         )
         if Path(path).name != _HANDOVER:
             pointers[path] = pointer
+        pointer, pointers, tags, free = self._nodes.first((pointer, pointers, tags, free))
         index = {"owner": pointer["owner"], "step": step, "pointers": pointers, "tags": tags}
         # If this raises for an earlier save, what was removed in that save's favour has to stay.
         self._pointers, self._steps_at_resume, self._has_removals = None, None, False
-        self._run().save(step, {"checkpoint": _as_data(checkpoint), "index": index}, tags=free)
+        self._run().save(step, state | {"index": index}, tags=free, files=files)
         self._pointers, self._tags, self._step = pointers, tags, step
         _write_pointer(Path(path), pointer)
 
@@ -141,8 +161,17 @@ class CasckptIO(CheckpointIO):
         self, path: Location, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Tensors load on the CPU and nothing is unpickled, whatever the last two arguments say."""
+        ref, saved = self._load(path)
+        if "checkpoint" not in saved:
+            raise UsageError(
+                f"{os.fspath(path)!r} points to a strategy's own files; give CasckptIO that strategy=, "
+                f"or get them with `casckpt restore {os.fspath(self._path)} {ref} FOLDER`"
+            )
+        return saved["checkpoint"]
+
+    def _load(self, path: Location) -> tuple[str, dict[str, Any]]:
         pointer = _read_pointer(absolute(path))
-        saved = self._run().load(f"{pointer['run']}:{pointer['tag']}")
+        saved = self._run().load(ref := f"{pointer['run']}:{pointer['tag']}")
         if saved["index"]["owner"] != pointer["owner"]:
             raise NotFoundError(
                 f"the checkpoint that {os.fspath(path)!r} points to was removed, or its save never finished; "
@@ -150,11 +179,13 @@ class CasckptIO(CheckpointIO):
             )
         if pointer["run"] == self._name:
             self._step = saved["index"]["step"]
-        return saved["checkpoint"]
+        return ref, saved
 
     def remove_checkpoint(self, path: Location) -> None:
         """Its space is freed with the next save, or by `teardown`."""
         path = _location(path)
+        if os.path.isdir(path):
+            raise UsageError(f"{path!r} is a folder, and not in the store; {_BYPASSED}")
         if self._known_pointers().pop(path, None):
             self._has_removals = True
         Path(path).unlink(missing_ok=True)
@@ -166,6 +197,8 @@ class CasckptIO(CheckpointIO):
         self._pointers, self._has_removals = None, False
         if not run:
             return
+        if self._nodes.group:
+            return self._close_with_nodes(run, _unowned(self._tags, pointers) if has_removals else [])
         with run:
             run.wait()
             freed = _unowned(self._tags, pointers) if has_removals and run.steps() else []
@@ -174,10 +207,79 @@ class CasckptIO(CheckpointIO):
         if freed:
             Store(self._path).gc(_KEEP, run=self._name)
 
+    def _close_with_nodes(self, run: Run, freed: list[str]) -> None:
+        # Lightning also tears down after an error, when the other nodes must not be waited for.
+        run.__exit__(*sys.exc_info())
+        if sys.exc_info()[0]:
+            return
+        # Each node's own store may hold only its share, so the tags are moved where the steps are whole.
+        remotes = [remote for remote in self._remotes if isinstance(remote, Remote) and remote.required]
+        with self._nodes.together():
+            for place in (remotes or [Remote(self._path)]) if freed and self._nodes.is_first else ():
+                with Store(place.url) as store:
+                    for tag in freed:
+                        store.tag("latest", tag, run=self._name)
+                    store.gc(keep_of(place, _KEEP), run=self._name)
+
+    def _take_over(self, strategy: "ParallelStrategy") -> None:
+        if not hasattr(strategy, "local_rank"):
+            raise UsageError(
+                f"strategy must be the object that the Trainer is given, such as FSDPStrategy(), not {strategy!r:.100}"
+            )
+        shards = Shards(strategy)
+        vars(strategy).update(
+            save_checkpoint=partial(self._save_shards, shards),
+            load_checkpoint=partial(self._load_shards, shards),
+            remove_checkpoint=partial(self._remove_shards, shards),
+            teardown=partial(self._tear_down_with, strategy.teardown),
+        )
+
+    def _join(self, nodes: Nodes) -> None:
+        """The ranks start within `fit`. Until then, each process has had a run of its own."""
+        if nodes.group and not self._nodes.group:
+            self.teardown()
+            self._nodes = nodes
+
+    def _save_shards(
+        self, shards: Shards, checkpoint: dict[str, Any], filepath: Location, storage_options: Any = None
+    ) -> None:
+        _refuse(storage_options)
+        self._join(shards.nodes)
+        path = Path(shards.strategy.broadcast(_location(filepath)))
+        with shards.written(dict(checkpoint), path.parent) as files:
+            if shards.is_leader:
+                self._save(path, checkpoint, {}, files)
+
+    def _load_shards(self, shards: Shards, checkpoint_path: Location, **options: Any) -> dict[str, Any]:
+        self._join(shards.nodes)
+        nodes, ref = self._nodes, ""
+        if shards.is_leader:
+            if nodes.group:
+                self._known_pointers()
+                # A node may need files that another has not pushed yet.
+                with nodes.together():
+                    self._run().wait()
+            with nodes.together():
+                ref = self._load(checkpoint_path)[0] if nodes.is_first else ""
+            ref, self._step = nodes.first((ref, self._step))
+        parent = Path(_location(checkpoint_path)).parent
+        return shards.read(lambda folder: self._run().restore_files(folder, ref), parent, **options)
+
+    def _remove_shards(self, shards: Shards, filepath: Location) -> None:
+        if shards.is_leader:
+            self.remove_checkpoint(filepath)
+
+    def _tear_down_with(self, tear_down_strategy: Callable[[], None]) -> None:
+        try:
+            tear_down_strategy()
+        finally:
+            self.teardown()
+
     def _run(self) -> Run:
         if os.getpid() not in self._runs:
+            group = self._nodes.group
             self._runs[os.getpid()] = Run(
-                self._path, self._name, keep=_KEEP, remotes=self._remotes, precision=self._precision, group=None
+                self._path, self._name, keep=_KEEP, remotes=self._remotes, precision=self._precision, group=group
             )
             self._pointers = None
         return self._runs[os.getpid()]
@@ -190,7 +292,7 @@ class CasckptIO(CheckpointIO):
             index = state["index"] or {"pointers": {}, "tags": []}
             # A path that was removed after the latest save has lost its tag to that save.
             moved = run.info().tags if state["index"] else ()
-            self._tags, self._steps_at_resume = index["tags"], run.steps()
+            self._tags, self._steps_at_resume = index["tags"], None if self._nodes.group else run.steps()
             pointers = {
                 _location(path): pointer
                 for path, pointer in index["pointers"].items()
@@ -207,6 +309,11 @@ def _moved_into(folder: Path, pointers: dict[str, _Pointer]) -> dict[str, _Point
         new = str(folder / Path(old).name)
         moved[old if folder in Path(old).parents or new in pointers or new in moved else new] = pointer
     return moved
+
+
+def _refuse(storage_options: object) -> None:
+    if storage_options is not None:
+        raise UsageError("CasckptIO takes no storage_options; name other places with its remotes=")
 
 
 def _unowned(tags: list[str], pointers: dict[str, _Pointer]) -> list[str]:

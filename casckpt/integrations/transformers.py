@@ -1,7 +1,6 @@
 """Keeps the checkpoints of Transformers' `Trainer` in a store."""
 
 import json
-import os
 import shutil
 import time
 from contextlib import suppress
@@ -24,8 +23,9 @@ from casckpt._run.cadence import Every
 from casckpt._run.push.remote import Remotes, as_remotes
 from casckpt._run.run import Location, Run
 from casckpt._run.signals import Termination
-from casckpt._store.history.resolver import TRAINERS_BEST, Ref, split_ref
+from casckpt._store.history.resolver import TRAINERS_BEST, Ref, some, split_ref
 from casckpt._store.history.retention import Keep
+from casckpt.integrations._nodes import Nodes
 
 __all__ = ["CasckptCallback"]
 
@@ -40,7 +40,7 @@ class CasckptCallback(TrainerCallback):
     """Moves each of Trainer's checkpoint folders into a store, and leaves only the best one in `output_dir`.
 
     The other arguments are `Run`'s. Unless `keep` is given, `args.save_total_limit` sets it.
-    With several processes, make one in each; they need an `output_dir` that all of them see.
+    With several processes, make one in each; they need an `output_dir` that all see, or `args.save_on_each_node`.
     """
 
     def __init__(
@@ -76,7 +76,9 @@ class CasckptCallback(TrainerCallback):
             background=False,
         )
         self._deadline = None if time_limit is None else time.monotonic() + parse_duration(time_limit, "time_limit")
-        self._is_main = args.process_index == 0
+        on_each_node = args.save_on_each_node and args.world_size > 1 and torch.distributed.is_initialized()
+        self._is_leader = (args.local_process_index if on_each_node else args.process_index) == 0
+        self._nodes = Nodes.find(self._is_leader) if on_each_node else Nodes()
         self._open_run: Run | None = None
         self._signal = Termination()
         self._resumed_step: int | None = None
@@ -85,7 +87,7 @@ class CasckptCallback(TrainerCallback):
         self._older_files: dict[Path, int] = {}
         self._metrics: tuple[int, dict[str, Any]] = (0, {})
         self._stopping = self._warned_of_token = False
-        if self._is_main:
+        if self._is_leader:
             self._run()
 
     def resume(self, ref: Ref = "latest", *, allow_changes: Patterns = (), offline: bool = False) -> str | None:
@@ -93,17 +95,18 @@ class CasckptCallback(TrainerCallback):
 
         Returns the value for `trainer.train(resume_from_checkpoint=...)`: the folder, or None for an empty run.
         """
-        folder = [self._resume(ref, allow_changes, offline) if self._is_main else None]
+        step = [self._resume(ref, allow_changes, offline) if self._is_leader else None]
         if self._args.world_size > 1:
-            broadcast_object_list(folder)
-        return folder[0]
+            broadcast_object_list(step)
+        return None if step[0] is None else str(self._folder(step[0]))
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.is_hyper_param_search:
             raise UsageError("a run holds one history, not a search's trials; search without CasckptCallback")
-        if self._is_main:
+        if self._is_leader:
             if state.global_step != self._resumed_step:
-                self._require_no_later_step(state.global_step)
+                with self._nodes.together():
+                    self._require_no_later_step(state.global_step)
             self._run().due(state.global_step)
         self._stored_step, self._stopping = state.global_step, False
         self._older_files = {file: file.stat().st_mtime_ns for file in self._output_dir.glob(f"*/{_STATE_FILE}")}
@@ -116,10 +119,8 @@ class CasckptCallback(TrainerCallback):
         # A stored folder stays until now, because other callbacks read it in `on_save`, and other ranks resume from it.
         self._remove_stored_folders(state)
         is_last = control.should_training_stop and args.save_strategy == "no"
-        if (
-            self._on_any_rank(self._signal.received or (self._is_main and self._run().due(state.global_step)))
-            or is_last
-        ):
+        is_due = self._is_leader and self._run().due(state.global_step)
+        if self._on_any_rank(is_due or self._signal.received) or is_last:
             control.should_save = True
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any) -> None:
@@ -130,9 +131,10 @@ class CasckptCallback(TrainerCallback):
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # This also waits until every rank has written its files.
         terminated = self._on_any_rank(self._signal.received)
-        if self._is_main:
+        if self._is_leader:
             self._store(state.global_step, state)
-        if self._on_any_rank(terminated or (self._is_main and self._run().should_stop)):
+            self._warn_of_unseen_ranks(self._folder(state.global_step))
+        if self._on_any_rank(terminated or (self._is_leader and self._run().should_stop)):
             self._stopping = control.should_training_stop = True
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -142,8 +144,9 @@ class CasckptCallback(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # Trainer's own SIGTERM checkpoint has no event. Its last log entry comes before it may delete that folder.
-        # Transformers 4 has no such checkpoint.
-        if getattr(args, "enable_jit_checkpoint", False) and control.should_training_stop and self._is_main:
+        # Transformers 4 has no such checkpoint. Nodes cannot store one together, as only some may have written it.
+        is_alone = self._is_leader and not self._nodes.group
+        if getattr(args, "enable_jit_checkpoint", False) and control.should_training_stop and is_alone:
             for step in (state.global_step - 1, state.global_step):
                 if step > self._stored_step and self._is_newly_written(self._folder(step)):
                     self._store(step, state)
@@ -161,7 +164,7 @@ class CasckptCallback(TrainerCallback):
         """Opened again for each `train`, with the time that is left."""
         if not self._open_run:
             left = None if self._deadline is None else max(self._deadline - time.monotonic(), 0.001)
-            self._open_run = self._open(time_limit=left, group=None)
+            self._open_run = self._open(time_limit=left, group=self._nodes.group)
         return self._open_run
 
     @property
@@ -187,6 +190,16 @@ class CasckptCallback(TrainerCallback):
                     "or give this run another name"
                 )
 
+    def _warn_of_unseen_ranks(self, folder: Path) -> None:
+        args = self._args
+        if args.world_size > 1 and not args.save_only_model and not self._nodes.group:
+            unseen = [rank for rank in range(args.world_size) if not (folder / f"rng_state_{rank}.pth").exists()]
+            if unseen:
+                warn(
+                    f"rank 0 does not see the files of rank {some(unseen)} in {self._output_dir}, so the stored steps "
+                    "lack them and may not resume; give all ranks one output_dir, or set save_on_each_node=True"
+                )
+
     def _is_newly_written(self, folder: Path) -> bool:
         file = folder / _STATE_FILE
         is_whole = file.exists() and not (folder / _UNFINISHED_FILE).exists()
@@ -194,7 +207,7 @@ class CasckptCallback(TrainerCallback):
 
     def _store(self, step: int, state: TrainerState) -> None:
         run, folder = self._run(), self._folder(step)
-        files = {name: folder / name for name in os.listdir(folder)}
+        files = self._nodes.own_files(folder)
         if _ARGUMENTS_FILE in files and (self._args.hub_token or holds_token(files[_ARGUMENTS_FILE].read_bytes())):
             del files[_ARGUMENTS_FILE]
             if not self._warned_of_token:
@@ -219,9 +232,13 @@ class CasckptCallback(TrainerCallback):
             shutil.rmtree(folder, ignore_errors=True)
             self._stored_folders.remove(folder)
 
-    def _resume(self, ref: Ref, allow_changes: Patterns, offline: bool) -> str | None:
+    def _resume(self, ref: Ref, allow_changes: Patterns, offline: bool) -> int | None:
         run = self._run()
         step = run.resume({}, ref, allow_changes=allow_changes, offline=offline)
+        if self._nodes.group and step and not offline:
+            # A node may need files that another has not pushed yet.
+            with self._nodes.together():
+                run.wait()
         if split_ref(ref, "") != ("", "latest"):
             info = run.info(ref)
             source = f"{info.run}:"
@@ -233,18 +250,20 @@ class CasckptCallback(TrainerCallback):
             return None
         self._write_best(self._folder(step), source)
         # A killed process may have left the folders of steps that it had stored.
-        self._stored_folders.update(self._folder(older) for older in run.steps() if older < step)
+        stored = self._nodes.first(run.steps())
+        self._stored_folders.update(self._folder(older) for older in stored if older < step)
         self._resumed_step = step
-        return str(self._folder(step))
+        return step
 
     def _write_folder(self, step: int, ref: Ref) -> None:
-        self._run().restore_files(self._folder(step), ref, overwrite=True)
+        with self._nodes.together():
+            self._run().restore_files(self._folder(step), ref, overwrite=True)
         self._stored_folders.add(self._folder(step))
 
     def _write_newest_intact(self, latest: int, allow_changes: Patterns, offline: bool) -> int:
         """`Run.resume` checks a step's state, but its files are first read here."""
         run, damage = self._run(), []
-        for step in (latest, *(older for older in reversed(run.steps()) if older < latest)):
+        for step in (latest, *(older for older in reversed(self._nodes.first(run.steps())) if older < latest)):
             try:
                 self._write_folder(step, step)
             except DamagedError as error:

@@ -9,6 +9,7 @@ import torch
 from accelerate import Accelerator, DistributedType, data_loader
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.scheduler import AcceleratedScheduler
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 
 from casckpt._base.errors import warn
 from casckpt._format.contents import Path, Tree, bare, entries_of
@@ -54,15 +55,16 @@ def _unwrapped(wrapper: Any, inner: Any) -> Live | None:
 
 def _parts(accelerator: Any) -> dict[str, Any]:
     """What `save_state` writes, but for the global generators."""
-    if accelerator.distributed_type in (DistributedType.DEEPSPEED, DistributedType.MEGATRON_LM):
+    if accelerator.distributed_type == DistributedType.MEGATRON_LM:
         raise Unsupported(
-            "DeepSpeed and Megatron write their own checkpoints. Call accelerator.save_state(folder), "
-            "and pass that folder in files="
+            "Megatron writes its own checkpoints. Call accelerator.save_state(folder), and pass that folder in files="
         )
+    # Under DeepSpeed each model is an engine, which stands for its optimizer and for the scheduler that it steps.
+    has_engines = accelerator.distributed_type == DistributedType.DEEPSPEED
     return {
         "models": accelerator._models,
-        "optimizers": accelerator._optimizers,
-        "schedulers": accelerator._schedulers,
+        "optimizers": [] if has_engines else accelerator._optimizers,
+        "schedulers": [each for each in accelerator._schedulers if not isinstance(each, DeepSpeedSchedulerWrapper)],
         "loaders": accelerator._dataloaders,
         "objects": accelerator._custom_objects,
         "scaler": accelerator.scaler,

@@ -1,0 +1,118 @@
+"""Sharded training on test hosts that have their own disks, and share only MinIO."""
+
+import functools
+import importlib.util
+import os
+import socket
+import time
+from pathlib import Path
+
+import pytest
+
+from tests import warm
+from tests.hosts import Cluster, obstacle, results
+
+pytestmark = pytest.mark.slow
+call = functools.partial(warm.call, modules=("tests.node_jobs",))
+needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="`make test-deepspeed` has it")
+
+
+@pytest.fixture(autouse=True)
+def _require_hosts():
+    if reason := obstacle():
+        pytest.skip(reason)
+
+
+def write_and_send(address, size):
+    Path("file").write_text(socket.gethostname())
+    for _ in range(1000):
+        with socket.socket() as connection:
+            if connection.connect_ex((address, 5000)) == 0:
+                connection.sendall(bytes(size))
+                return os.getcwd()
+        time.sleep(0.01)
+
+
+def receive():
+    with socket.create_server(("", 5000)) as server, server.accept()[0] as connection:
+        return os.getcwd(), os.listdir(), sum(map(len, iter(lambda: connection.recv(1 << 16), b"")))
+
+
+def test_hosts_share_only_a_network_and_leave_nothing_behind(tmp_path):
+    with Cluster(tmp_path) as cluster:
+        sender, receiver = cluster.add(rate=4_000_000), cluster.add()
+        sleeper, started = sender.start(time.sleep, 1000), time.monotonic()
+        folder, seen = results([sender.start(write_and_send, receiver.name, 2_000_000), receiver.start(receive)])
+        assert time.monotonic() - started > 0.45
+        assert seen == (folder, ["tmp"], 2_000_000)
+        assert (sender.disk / "file").read_text() == sender.name
+        assert 2_000_000 < sender.traffic().sent < 2_400_000 and sender.traffic().received < 200_000
+    with pytest.raises(RuntimeError, match="was killed"):
+        results([sleeper])
+    assert not list(tmp_path.iterdir()) and not list(Path("/run/netns").glob(f"{cluster.name}*"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The weights of each rank after a run without casckpt."""
+
+    @functools.cache
+    def weights(script, sharding):
+        ranks = call("tests.node_jobs.unbroken", tmp_path_factory.mktemp("plain"), script=script, sharding=sharding)
+        return [rank["weights"] for rank in ranks]
+
+    return weights
+
+
+@pytest.fixture
+def interrupt(tmp_path, unbroken):
+    def resumes_exactly(script, sharding, nodes, **how):
+        result = call("tests.node_jobs.interrupt", tmp_path, script=script, sharding=sharding, nodes=nodes, **how)
+        assert [rank["steps"] for rank in result["resumed"]] == [[5, 6, 7, 8]] * 2
+        assert [rank["weights"] for rank in result["resumed"]] == unbroken(script, sharding)
+        assert not any(rank["warnings"] for rank in result["first"] + result["resumed"])
+        has_shards = len(set(unbroken(script, sharding))) == 2
+        assert has_shards == (sharding not in ("ddp", "zero2"))
+        # Lightning never removes the checkpoint that it resumed from.
+        assert result["steps"] == ([4, 8] if script == "lightning" else [6, 8])
+        return result
+
+    return resumes_exactly
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_trainer_with_fsdp(interrupt, nodes):
+    result = interrupt("trainer", "fsdp2", nodes)
+    assert {"optimizer_0/__0_0.distcp", "optimizer_0/__1_0.distcp"} < result["files"]
+    assert result["left"] == [[]] * nodes
+
+
+def test_trainer_warns_if_rank_0_cannot_see_the_files_of_another_node(tmp_path):
+    how = dict(script="trainer", sharding="ddp", nodes=2, on_each_node=False, remote=tmp_path / "remote")
+    first, _ = call("tests.node_jobs.unbroken", tmp_path, **how)
+    assert "files of rank 1" in first["warnings"][0] and "save_on_each_node=True" in first["warnings"][0]
+
+
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_accelerate_with_fsdp(interrupt, as_folder):
+    interrupt("accelerate", "fsdp2", 2, as_folder=as_folder)
+
+
+@pytest.mark.parametrize(("sharding", "nodes"), [("fsdp2", 2), ("fsdp2-full", 1), ("fsdp1", 1)])
+def test_lightning_with_fsdp(interrupt, sharding, nodes):
+    assert interrupt("lightning", sharding, nodes)["left"] == [["step=4.ckpt", "step=8.ckpt"]] * nodes
+
+
+@needs_deepspeed
+@pytest.mark.parametrize(
+    ("script", "sharding", "nodes", "how"),
+    [
+        ("trainer", "zero3", 1, {}),
+        ("trainer", "zero3", 2, {}),
+        ("accelerate", "zero2", 2, {}),
+        ("accelerate", "zero2", 2, {"as_folder": True}),
+        ("lightning", "zero2", 2, {}),
+    ],
+)
+def test_deepspeed(interrupt, script, sharding, nodes, how):
+    interrupt(script, sharding, nodes, **how)
