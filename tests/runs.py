@@ -138,3 +138,16 @@ def run_script(script, *arguments, code=0):
     done = subprocess.run(command(script, *arguments), capture_output=True, text=True, timeout=2 * PATIENCE)
     assert (done.returncode, done.stderr) == (code, "")
     return done.stdout
+
+
+def before_put(prefix, action):
+    """Does `action` in this process before its next put under `prefix`."""
+    put = FolderBackend.put
+
+    def patched(self, name, parts):
+        if name.startswith(prefix):
+            FolderBackend.put = put
+            action()
+        put(self, name, parts)
+
+    FolderBackend.put = patched

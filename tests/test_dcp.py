@@ -19,6 +19,7 @@ from casckpt import CasckptError, Keep, NotFoundError, Run, Store
 from casckpt.integrations.dcp import StoreReader, StoreWriter
 from tests.dtensors import Shard, distribute_tensor, require_fsdp2
 from tests.launching import KILLED, assert_same, example, has_step, launch
+from tests.runs import before_put
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -143,16 +144,15 @@ def test_a_failed_save_commits_nothing_and_holds_up_no_collection(tmp_path):
     assert not list(tmp_path.glob("writers/*")) + list(tmp_path.glob("steps/*"))
 
 
-def test_a_writer_that_a_collector_gave_up_commits_nothing(tmp_path):
-    class GivenUp(StoreWriter):
-        def finish(self, metadata, results):
-            for marker in tmp_path.glob("writers/*"):
-                marker.unlink()
-            super().finish(metadata, results)
+def test_a_writer_that_a_collector_gave_up_writes_again(tmp_path):
+    def give_up():
+        for lease in tmp_path.glob("writers/*"):
+            lease.unlink()
+        Store(tmp_path).gc()
 
-    with pytest.raises(dcp.CheckpointException, match="took its writer for dead"):
-        dcp.save({"w": torch.ones(99)}, storage_writer=GivenUp(tmp_path, 1))
-    assert not Store(tmp_path).ls()
+    before_put("steps/", give_up)
+    save(tmp_path, 1, {"w": torch.arange(99)})
+    assert_same(Store(tmp_path).load(), {"w": torch.arange(99)})
 
 
 def test_what_cannot_work_is_refused(tmp_path):

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from casckpt import CasckptError, CasckptWarning, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
 from casckpt._distributed import connection
-from casckpt._distributed.shared_lease import write_under
+from casckpt._distributed.shared_lease import Guest, serials_of
 from casckpt._format.contents import CHUNK_SIZE, Blob, Contents, Tensor
 from casckpt._run import saver
 from casckpt._store.repo.bases import Bases
@@ -24,7 +24,7 @@ from casckpt._store.repo.leases import EXPIRY, live_writers
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.writer import writing
 from tests.launching import KILLED, assert_same, launch
-from tests.runs import die, flip_a_bit, steps_in
+from tests.runs import before_put, die, flip_a_bit, steps_in
 
 
 def whole(step):
@@ -34,19 +34,6 @@ def whole(step):
 def sharded(step):
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     return {"w": distribute_tensor(whole(step), mesh, [Shard(0)], src_data_rank=None)}
-
-
-def before_put(prefix, action):
-    """Does `action` in this process before its next put under `prefix`."""
-    put = FolderBackend.put
-
-    def patched(self, name, parts):
-        if name.startswith(prefix):
-            FolderBackend.put = put
-            action()
-        put(self, name, parts)
-
-    FolderBackend.put = patched
 
 
 def same_everywhere(value):
@@ -269,5 +256,5 @@ def test_a_slow_ranks_heartbeats_keep_rank_0s_marker_standing(tmp_path):
     blob = Blob("w", "uint8", 4 * CHUNK_SIZE, read_slowly)
     with writing(host) as writer:
         contents = Contents(Tensor.whole("numpy", (blob.size,), blob))
-        write_under(guest, writer.lease.writer, 1, 2, lambda own: store_blobs(own, contents, Bases(True)))
+        store_blobs(Guest(guest, writer.lease.writer, serials_of(1, 2)).writer, contents, Bases(True))
         assert writer.lease.stands()

@@ -58,7 +58,7 @@ def test_ddp_killed_and_resumed_on_an_empty_disk_ends_the_same(tmp_path, unbroke
     assert_same(resumed.load(20), unbroken.load(20))
     assert resumed.info().metrics == unbroken.info().metrics
     assert [(info.step, info.ranks) for info in resumed.ls()] == [(15, 2), (20, 2)]
-    assert not list(tmp_path.glob("*/of-rank-1/*/*"))
+    assert Store(tmp_path / "second" / disk.format(rank=0)).runs() == ["main"]
 
 
 def test_fsdp_killed_and_resumed_on_an_empty_disk_ends_the_same(tmp_path, unbroken_fsdp):

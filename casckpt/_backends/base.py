@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from casckpt._base.errors import UsageError
 
 Buffer = bytes | bytearray | memoryview
+Uploads = list[tuple[str, int, str | None, bytes]]
+"""The key, size, hash and receipt of each object that is uploaded but not committed."""
 
 TEMPORARY_SUFFIX = ".tmp"
 _SEGMENT = r"[a-z0-9=_-][a-z0-9=_.-]*"
@@ -144,6 +146,14 @@ class Backend(ABC):
         A nested transaction joins the outer one.
         """
         yield
+
+    @contextmanager
+    def uploading_for_another(self) -> Iterator[Uploads]:
+        """Where the service has commits, the packs put inside wait for another process's. The list stands for them."""
+        yield []
+
+    def adopt_uploads(self, uploads: Uploads) -> None:  # noqa: B027
+        """Adds another process's uploads to the open transaction."""
 
     def keep_uploads(self) -> None:  # noqa: B027
         """Commits the packs that failed transactions uploaded, which only this object knows of until then."""

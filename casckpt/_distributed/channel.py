@@ -80,8 +80,13 @@ class Channel:
     def ask_each(
         self, question: str, arguments: Mapping[int, tuple[Any, ...]], meanwhile: Callable[[], object] = lambda: None
     ) -> list[Any]:
-        def answers() -> list[Outcome]:
-            return [Outcome(*self.connection.receive(self.name, rank)) for rank in arguments]
+        return [outcome.result() for outcome in self.outcomes(question, arguments, meanwhile).values()]
+
+    def outcomes(
+        self, question: str, arguments: Mapping[int, tuple[Any, ...]], meanwhile: Callable[[], object]
+    ) -> dict[int, Outcome]:
+        def answers() -> dict[int, Outcome]:
+            return {rank: Outcome(*self.connection.receive(self.name, rank)) for rank in arguments}
 
         for rank, given in arguments.items():
             self.connection.send(self.name, rank, [question, given])
@@ -90,7 +95,7 @@ class Channel:
         except Exception:
             answers()
             raise
-        return [answer.result() for answer in answers()]
+        return answers()
 
     def follow(self, handlers: Handlers) -> Any:
         with self.in_step():

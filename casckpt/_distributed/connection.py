@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -67,14 +68,16 @@ class Connection:
         self.rank, self.size = group.rank, len(group.members)
         self.peers = [0] if self.rank else list(range(1, self.size))
         self.joined = False
-        self._connect, self._lobby = group.connect, f"casckpt/{short_hash((group.members, name), 16)}"
+        self._connect, self._lobby = group.connect, f"casckpt/{short_hash((group.members, group.label, name), 16)}"
         self._store: KeyValueStore
         self._session = ""
         self._counts: Counter[tuple[str, int, int]] = Counter()
         self._lost: str | None = None
         self._dead: int | None = None
+        self._beats = itertools.count()
         self._leaving = threading.Event()
-        self._heartbeat = threading.Thread(target=self._beat, name="casckpt-heartbeat", daemon=True)
+        self._threads: list[threading.Thread] = []
+        self.before_leaving: Callable[[], None] = lambda: None
 
     def join(self) -> None:
         """Agrees on fresh keys: the store may still hold those of an earlier run, or of a restarted job."""
@@ -87,8 +90,21 @@ class Connection:
             else:
                 self._admit()
         self.joined = True
-        self._heartbeat.start()
+        self.repeat(self._beat, _HEARTBEAT_INTERVAL)
         call_at_exit(self.leave)
+
+    def repeat(self, work: Callable[[], object], interval: float) -> None:
+        """Does `work` again and again in a thread of its own, until this rank leaves."""
+
+        def loop() -> None:
+            # The next message finds out about a lost rank too, and has someone to tell.
+            with suppress(RuntimeError, LostRankError):
+                work()
+                while not self._leaving.wait(interval):
+                    work()
+
+        self._threads.append(threading.Thread(target=loop, name="casckpt-ranks", daemon=True))
+        self._threads[-1].start()
 
     def _admit(self) -> None:
         store, self._session = self._store, f"{self._lobby}-{secrets.token_hex(8)}"
@@ -123,12 +139,17 @@ class Connection:
 
     def leave(self, reason: str | None = None) -> None:
         """Tells the others at once. Without a `reason`, this rank has simply finished."""
+        if self.joined and not reason and not self._lost:
+            self.before_leaving()
         if not self.joined or self._leaving.is_set():
             return
         self._lost = reason or f"rank {self.rank} has closed its Run, or ended"
         self._leaving.set()
         cancel_at_exit(self.leave)
-        self._heartbeat.join(_LINGER)
+        # The heartbeat must not overwrite the last words, and no thread may be in the store's code as Python ends.
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(_LINGER if thread is self._threads[0] else _HEARTBEAT_INTERVAL)
         with suppress(RuntimeError):
             self._store.put(self._heartbeat_key(self.rank), _LEFT + self._lost.encode(errors="replace"))
             # The store may end with rank 0's process, and the others have yet to read its last words.
@@ -158,16 +179,31 @@ class Connection:
         with self._reaching():
             while True:
                 key = self._key(channel, rank, self.rank)
-                part = self._await_key(key, rank, self._awaiting(rank) if remind else polling())
+                part = self._await(partial(self._store.get, key), rank, self._awaiting(rank) if remind else polling())
                 self._store.delete(key)
                 self._counts[channel, rank, self.rank] += 1
                 data += memoryview(part)[1:]
                 if part.startswith(_LAST):
                     return msgpack.unpackb(data, unicode_errors="surrogatepass")
 
-    def _await_key(self, key: str, rank: int, waits: Iterator[float]) -> bytes:
+    def post(self, notice: Any) -> None:
+        """For all ranks to read. It replaces this rank's last notice."""
+        with self._reaching():
+            self._store.put(f"{self._session}/notice/{self.rank}", msgpack.packb(notice, unicode_errors="replace"))
+
+    def await_notice(self, rank: int, is_awaited: Callable[[Any], bool]) -> None:
+        """Shows each notice of that rank to `is_awaited`, or None before the first, for as long as the rank lives."""
+
+        def look() -> bytes | None:
+            notice = self._store.get(f"{self._session}/notice/{rank}")
+            return b"" if is_awaited(notice and msgpack.unpackb(notice)) else None
+
+        with self._reaching():
+            self._await(look, rank, polling())
+
+    def _await(self, look: Callable[[], bytes | None], rank: int, waits: Iterator[float]) -> bytes:
         heartbeat, checked, silent, has_died = b"", 0.0, 0.0, False
-        while (value := self._store.get(key)) is None:
+        while (value := look()) is None:
             if self._lost or heartbeat.startswith(_LEFT):
                 raise LostRankError(self._lost or heartbeat[1:].decode())
             patience = min(SILENCE, SILENCE_AFTER_SIGTERM) if self._is_terminating() else SILENCE
@@ -192,13 +228,8 @@ class Connection:
         return self._store.get(self._heartbeat_key(rank)) or b""
 
     def _beat(self) -> None:
-        with suppress(RuntimeError):  # The next message finds out too, and has someone to tell.
-            for number in itertools.count():
-                self._store.put(
-                    self._heartbeat_key(self.rank), _ALIVE + f"{this_host()} {os.getpid()} {number}".encode()
-                )
-                if self._leaving.wait(_HEARTBEAT_INTERVAL):
-                    return
+        signs = f"{this_host()} {os.getpid()} {next(self._beats)}"
+        self._store.put(self._heartbeat_key(self.rank), _ALIVE + signs.encode())
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

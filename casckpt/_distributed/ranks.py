@@ -1,17 +1,23 @@
-"""Several ranks as one team. Rank 0 leads: it alone commits, rotates, pushes and chooses the step to resume."""
+"""Several ranks as one team. Rank 0 leads: it alone commits, and decides what is rotated, pushed and resumed."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from casckpt._base.errors import UsageError
-from casckpt._distributed import resume, save
+from casckpt._distributed import resume
 from casckpt._distributed.channel import Channel, Outcome
 from casckpt._distributed.connection import Connection, LostRankError
+from casckpt._distributed.duties import Duties
+from casckpt._distributed.nodes import Seat, follow_survey, lead_survey
+from casckpt._distributed.push import Crew
 from casckpt._distributed.rendezvous import Group, find_group
+from casckpt._distributed.save import Save
 from casckpt._distributed.shared_lease import require_shared
-from casckpt._distributed.team import Barrier, Restorer, Team, Views
+from casckpt._distributed.team import Barrier, PushStatus, Restorer, Restorers, Team, Views
 from casckpt._format.contents import Contents
+from casckpt._state import merge_ranks
+from casckpt._store.history.checkpoints import CheckpointId
 from casckpt._store.history.commit import Draft, Fill
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.leases import Lease
@@ -24,18 +30,36 @@ _LONGEST_STRIDE = 16
 
 class RankTeam(Team):
     def __init__(self, group: Group, run: str, is_terminating: Callable[[], bool]) -> None:
+        self._run, self.merge = run, merge_ranks
         self.connection = Connection(group, run, is_terminating)
         self.rank, self.size = self.connection.rank, self.connection.size
         self.calls = Channel(self.connection, "calls")
         self._saves = Channel(self.connection, "saves")  # Used in the background, beside the training thread's calls.
         self._is_shared = False
+        self._seats: list[Seat] = []
+        """Rank 0 knows all, and the others their own."""
         self._stride, self._calls_left, self._asked_at = 1, 0, 0.0
+
+    def attach(self, repo: Repo, crews: Mapping[str, Crew], status: Callable[[], PushStatus]) -> None:
+        self._repo, self._crews = repo, crews
+        self._duties = Duties(self.connection, repo, self._run, crews, status)
+
+    def _join(self) -> None:
+        self.connection.join()
+        if self.rank:
+            self._seats = [follow_survey(self.calls, self._repo, list(self._crews))]
+        else:
+            remotes = {url: crew.takes_whole_steps for url, crew in self._crews.items()}
+            self._seats = lead_survey(self.calls, self._repo, remotes)
+        self.seat = self._seats[0]
+        self._duties.start(self._seats)
 
     @contextmanager
     def barrier(self, call: str) -> Iterator[Barrier]:
         barrier = Barrier(call)
         with self.calls.in_step():
-            self.connection.join()
+            if not self._seats:
+                self._join()
             try:
                 yield barrier
             except Exception as error:
@@ -69,7 +93,7 @@ class RankTeam(Team):
     @contextmanager
     def closing(self, collective: bool) -> Iterator[None]:
         # A Run that was only read from has nobody to wait for.
-        collective &= self.connection.joined
+        collective &= bool(self._seats)
         try:
             yield
         except Exception as error:
@@ -82,9 +106,19 @@ class RankTeam(Team):
                 with self.barrier("close"):
                     pass
         finally:
+            if collective:
+                self._duties.last_part = 0  # Rank 0 has finished, or has given up.
             self.connection.leave()
 
-    def require_shared_store(self, repo: Repo) -> None:
+    def arrange(self, draft: Draft, has_shards: bool, has_partitions: bool) -> bool:
+        draft.in_parts = self.seat.can_spread and (has_shards or has_partitions)
+        if has_shards and not draft.in_parts:
+            self._require_shared_store()
+        return has_shards or draft.in_parts
+
+    def _require_shared_store(self) -> None:
+        repo = self._repo
+
         def show_lease() -> None:
             lease = Lease(repo)
             try:
@@ -100,15 +134,24 @@ class RankTeam(Team):
             self.calls.lead(show_lease)
         self._is_shared = True
 
-    def save(
-        self, repo: Repo, draft: Draft, bases: Bases, sharded: bool, commit: Callable[[Fill], Contents]
-    ) -> Contents:
-        if self.rank:
-            return save.follow(self._saves, repo, draft, bases)
-        return save.lead(self._saves, draft, bases, sharded, commit)
+    def save(self, draft: Draft, bases: Bases, sharded: bool, commit: Callable[[Fill], Contents]) -> Contents:
+        save = Save(self._saves, self._repo, self._run, draft, bases)
+        if not self.rank:
+            return save.lead(sharded, self.merge, commit)
+        contents = save.follow()
+        self._duties.last_part = max(self._duties.last_part, save.sequence)
+        return contents
 
-    def resume(self, own: Restorer, views: Views, choose: Callable[[Restorer], int]) -> int:
-        return resume.follow(self.calls, own, views) if self.rank else resume.lead(self.calls, own, views, choose)
+    def await_pushes(self, deadline: float) -> None:
+        self._duties.await_pushes(deadline)
+
+    def prune_parts(self, wanted: Callable[[], Collection[CheckpointId]]) -> None:
+        self._duties.prune_parts(wanted)
+
+    def resume(self, own: Restorer, views: Views, choose: Callable[[Restorers], int]) -> int:
+        if self.rank:
+            return resume.follow(self.calls, own, self._repo, self._run, self.seat, views)
+        return resume.lead(self.calls, own, self._repo, self._run, self._seats, choose)
 
 
 def _verdict(outcomes: list[Outcome]) -> Outcome:

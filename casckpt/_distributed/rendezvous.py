@@ -26,6 +26,8 @@ class Group:
     members: list[int]
     """Their ranks in the world."""
     connect: Callable[[], KeyValueStore]
+    label: str = ""
+    """Tells it from other groups that have the same `members`."""
 
 
 class _TorchStore:
@@ -66,8 +68,8 @@ class _JaxStore:
 
 def find_group(given: Any) -> Group | None:
     """None for a process that works alone. Neither framework is imported here: one in use already is."""
-    if given is None:
-        return None
+    if given is None or isinstance(given, Group):
+        return given
     if isinstance(given, str) and given.strip().lower() == WORLD:
         return _torch_group(None) or _jax_group()
     if not isinstance(given, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())):
@@ -84,6 +86,14 @@ def _torch_group(group: Any) -> Group | None:
     store = dist.distributed_c10d._get_default_store()
     members = dist.get_process_group_ranks(dist.group.WORLD if group is None else group)
     return Group(dist.get_rank(group), members, lambda: _TorchStore(store))
+
+
+def some_torch_ranks(rank: int, ranks: int, label: str) -> Group | None:
+    """For ranks that another party has numbered and given a common `label`."""
+    if ranks < 2:
+        return None
+    store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
+    return Group(rank, list(range(ranks)), lambda: _TorchStore(store), label)
 
 
 def _jax_group() -> Group | None:

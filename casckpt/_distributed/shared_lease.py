@@ -4,13 +4,12 @@ To a collector they are all one writer, so the leader's check of its lease after
 """
 
 import itertools
-import os
-from collections.abc import Iterable
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from casckpt._base.errors import UsageError
-from casckpt._format import names
-from casckpt._format.names import LeaseName
-from casckpt._store.history.commit import Fill
+from casckpt._format.names import LeaseName, PackName, writer_of
+from casckpt._format.pack import entries_from, index_rows
 from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repo
@@ -19,37 +18,55 @@ from casckpt._store.repo.writer import Writer
 _LEADERS_SERIALS = 1_000_000
 
 
+class Handover(NamedTuple):
+    """The packs that a guest has put."""
+
+    packs: list[Any]
+    """The path and the index of each, so that the leader need not read them back."""
+    uploads: list[Any]
+    """What the leader's backend needs to commit them, where it has commits."""
+
+
+def sees_lease(repo: Repo, leader: str) -> bool:
+    return any((lease := LeaseName.parse(path)) and lease.writer == leader for path in repo.names("writers/"))
+
+
 def require_shared(repo: Repo, leader: str) -> None:
     """Raises unless this process sees the lease that the writer `leader` has just put."""
-    listed = repo.names("writers/") if os.path.isdir(repo.url) else []
-    if not any((lease := LeaseName.parse(path)) and lease.writer == leader for path in listed):
+    if not sees_lease(repo, leader):
         raise UsageError(
-            f"sharded state needs a store that all ranks see, and {repo.url} here is not the folder that the first "
-            "rank writes to; use a path on a shared disk, or gather the tensors before saving"
+            f"sharded state needs a store that all ranks see, or else a remote that all ranks have, and {repo.url} "
+            "here is not the folder that the first rank writes to; use a shared disk, or pass remotes=[URL]"
         )
 
 
-def write_under(repo: Repo, leader: str, rank: int, ranks: int, fill: Fill) -> int:
-    """Call it only after the leader's lease was put. Returns the bytes added, which are then durable."""
-    writer = Writer(repo, Lease(repo, leader), itertools.count(_LEADERS_SERIALS + rank, ranks))
-    try:
-        repo.refresh(manifests=False)
-        repo.read_indexes()
-        fill(writer)
-        writer.flush()
-    finally:
-        writer.abandon()
-    return writer.added
+def serials_of(rank: int, ranks: int) -> Iterator[int]:
+    return itertools.count(_LEADERS_SERIALS + rank, ranks)
 
 
-def adopt(leader: Writer, added: Iterable[int]) -> None:
-    """Takes in the packs of the ranks that have finished, as if the leader had put them."""
+class Guest:
+    """A writer under another's lease. Make it only after that lease was put."""
+
+    def __init__(self, repo: Repo, leader: str, serials: Iterator[int]) -> None:
+        self.writer = Writer(repo, Lease(repo, leader), serials)
+        self._before = set(repo.index.packs)
+
+    def hand_over(self, uploads: list[Any]) -> Handover:
+        """Also after a failure: the packs that did arrive are worth keeping."""
+        self.writer.abandon()
+        index, leader = self.writer.repo.index, self.writer.lease.writer
+        new = sorted(pack_id for pack_id in index.read.keys() - self._before if writer_of(pack_id) == leader)
+        return Handover([[index.packs[key].path, index_rows(index.read[key].entries)] for key in new], uploads)
+
+
+def adopt(leader: Writer, handover: Handover) -> None:
+    """Takes in a guest's packs, as if the leader had put them."""
     repo, now = leader.repo, tick()
-    leader.flush()
-    leader.added += sum(added)
-    repo.refresh(manifests=False)
-    repo.read_indexes()
-    for pack_id, pack in repo.index.read.items():
-        if names.writer_of(pack_id) == leader.lease.writer:
-            for entry in pack.entries:
-                entry.verified_at = now  # Or rotation would read every rank's shards back, in this one process.
+    repo.backend.adopt_uploads(handover.uploads)
+    for path, rows in handover.packs:
+        pack = PackName.parse(path)
+        assert pack
+        repo.note_pack(pack, entries_from(pack, [list(row) for row in rows]))
+        for entry in repo.index.read[pack.id].entries:
+            entry.verified_at = now  # Or rotation would read every rank's shards back, in this one process.
+        leader.added += pack.size

@@ -1,21 +1,23 @@
 """What a run needs from the ranks that share it. This class is the team of one process; `RankTeam` has several."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from casckpt._base.errors import UsageError
+from casckpt._distributed.nodes import Seat
+from casckpt._distributed.push import Crew
 from casckpt._distributed.rendezvous import find_group
-from casckpt._format.contents import Contents
-from casckpt._store.history.checkpoints import Copy
+from casckpt._distributed.save import Merge
+from casckpt._format.contents import Blob, Contents
+from casckpt._store.history.checkpoints import CheckpointId, Copy, History
 from casckpt._store.history.commit import Draft, Fill
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
 
-Views = Callable[[str | None], Repo | None]
-"""This rank's view of the remote with that URL, if it has such a remote, or with None of its own store."""
+Views = Callable[[str], Repo | None]
+"""This rank's view of the remote with that URL, if it has such a remote."""
 
 
 class Restorer(Protocol):
@@ -24,11 +26,52 @@ class Restorer(Protocol):
     def plan(self, contents: Contents) -> None:
         """Raises if they do not fit it."""
 
-    def fetch(self, copy: Copy) -> None:
-        """Reads and checks what the last plan needs."""
+    def needed_blobs(self) -> list[Blob]:
+        """What the last plan is going to read."""
+
+    def fetch(self, copy: Copy, disk: Repo | None = None) -> None:
+        """Reads and checks that. What the store `disk` has is taken from there."""
 
     def apply(self) -> None:
         """Changes the state."""
+
+
+class Restorers:
+    """Those of all ranks, as the first one drives them."""
+
+    nodes = 1
+
+    def __init__(self, own: Restorer) -> None:
+        self._own = own
+
+    def fetch_newer_step(self, known: History) -> bool:
+        """The first rank may have been on another node, which then has the last manifest. Returns whether so."""
+        return False
+
+    def plan(self, copy: Copy, twins: Sequence[Copy]) -> None:
+        """The `twins` hold the same chunks, for a rank that cannot read `copy`."""
+        self._own.plan(copy.repo.contents(copy.name))
+
+    def pull(self) -> bool:
+        """Has each rank copy its part onto its node. Returns False if that failed on any."""
+        return True
+
+    def fetch(self, copy: Copy) -> None:
+        """`copy` is the one that was planned for, or a new twin of it."""
+        self._own.fetch(copy)
+
+    def apply(self) -> None:
+        self._own.apply()
+
+
+class PushStatus(NamedTuple):
+    """What rank 0 tells the ranks whose parts it is waiting to push."""
+
+    done: int = 0
+    """The sequence number of the newest step up to which nothing is owed."""
+    failure: str = ""
+    attempt: int = 0
+    is_final: bool = False
 
 
 @dataclass
@@ -44,9 +87,15 @@ class Barrier:
 
 class Team:
     rank, size = 0, 1
+    seat = Seat()
+    """Known after the first barrier."""
 
     def __init__(self, group: object) -> None:
         self._group = group
+        self.merge: Merge = lambda parts: parts[0]
+
+    def attach(self, repo: Repo, crews: Mapping[str, Crew], status: Callable[[], PushStatus]) -> None:
+        """Gives it this rank's store and its remotes by URL, before any other call."""
 
     @contextmanager
     def barrier(self, call: str) -> Iterator[Barrier]:
@@ -66,15 +115,23 @@ class Team:
         """For the last work, which is done whatever has become of the others. If `collective`, as in `barrier`."""
         yield
 
-    def require_shared_store(self, repo: Repo) -> None:
-        """Collective. Raises unless every rank sees this store."""
+    def arrange(self, draft: Draft, has_shards: bool, has_partitions: bool) -> bool:
+        """Collective. Returns whether each rank is to write its own chunks, and marks a draft that goes in parts.
 
-    def save(
-        self, repo: Repo, draft: Draft, bases: Bases, sharded: bool, commit: Callable[[Fill], Contents]
-    ) -> Contents:
+        Shards can be saved in no other way. Partitions, such as FSDP1's moments, can also go through rank 0.
+        """
+        return False
+
+    def save(self, draft: Draft, bases: Bases, sharded: bool, commit: Callable[[Fill], Contents]) -> Contents:
         """Collective. The first rank calls `commit`. Returns what this rank's next save can build on."""
-        return commit(partial(draft.store, bases))
+        return commit(lambda writer: self.merge([draft.store(bases, writer)]))
 
-    def resume(self, own: Restorer, views: Views, choose: Callable[[Restorer], int]) -> int:
-        """Collective. The first rank calls `choose`, with a restorer that drives every rank's `own`."""
-        return choose(own)
+    def await_pushes(self, deadline: float) -> None:
+        """On a rank other than the first: until the steps that it has a part of are pushed."""
+
+    def prune_parts(self, wanted: Callable[[], Collection[CheckpointId]]) -> None:
+        """On the first rank: has the other nodes remove the parts of all other steps."""
+
+    def resume(self, own: Restorer, views: Views, choose: Callable[[Restorers], int]) -> int:
+        """Collective. The first rank calls `choose`."""
+        return choose(Restorers(own))

@@ -65,7 +65,11 @@ def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[
     index_offset = sum(len(chunk.data) for chunk in chunks)
     name = PackName.make(pack_id, index_offset, index_offset + len(index) + _TRAILER_SIZE)
     parts = [*(chunk.data for chunk in chunks), index, index_offset.to_bytes(_TRAILER_SIZE, "little")]
-    return name, parts, _entries(name, [pack_id, rows])
+    return name, parts, entries_from(name, rows)
+
+
+def index_rows(entries: Sequence[Entry]) -> list[list[object]]:
+    return [[entry.id, entry.size, entry.length, *(entry.delta or ())] for entry in entries]
 
 
 def index_range(name: PackName) -> tuple[int, int]:
@@ -81,6 +85,10 @@ def parse_index(name: PackName, data: bytes) -> list[Entry]:
 def _entries(name: PackName, value: Any) -> list[Entry]:
     pack_id, rows = typed(value, list)
     require(pack_id == name.id, "it belongs to another pack")
+    return entries_from(name, rows)
+
+
+def entries_from(name: PackName, rows: Any) -> list[Entry]:
     require(len(typed(rows, list)) <= MAX_CHUNKS_PER_PACK, "it lists too many chunks")
     entries, offset = [], 0
     for row in rows:

@@ -12,17 +12,18 @@ from casckpt._format.contents import (
     Buffer,
     Contents,
     Path,
-    Piece,
     Tensor,
+    Tree,
     leaves,
     map_tensors,
-    path_text,
 )
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype, parse_float_dtype
 from casckpt._format.moments import find_moments, has_unstepped_optimizer
 from casckpt._format.selection import Selection
 
 Read = Callable[[int, int], Buffer]
+Round = Callable[[Blob, str], Blob]
+"""Rounds to a float type, or to `COMPACT`."""
 Precision = Literal["compact"] | Mapping[str, object] | None
 
 COMPACT = "compact"
@@ -64,6 +65,10 @@ def kept_bits(tensor: Tensor) -> int | None:
     return bits if type(bits) is int and 0 <= bits <= 7 else None
 
 
+def compact_meta(tensor: Tensor) -> dict[str, Tree]:
+    return {} if (bits := kept_bits(tensor)) is None else {_BITS: bits}
+
+
 def compact_blobs(contents: Contents) -> set[Blob]:
     return {piece.blob for tensor in contents.tensors() if kept_bits(tensor) is not None for piece in tensor.pieces}
 
@@ -78,7 +83,7 @@ def rules_in_effect(rules: dict[str, str], contents: Contents) -> dict[str, str]
 def rounded(
     contents: Contents,
     rules: dict[str, str],
-    reader: Callable[[Blob], Read | None] = lambda blob: blob.read,
+    round_one: Round = lambda blob, rounding: round_blob(blob, rounding, blob.read),
     *,
     is_part: bool = False,
 ) -> Contents:
@@ -90,7 +95,7 @@ def rounded(
     if not rules:
         return contents
     if rules == _COMPACT_RULES:
-        return _compacted(contents, reader, is_part)
+        return _compacted(contents, round_one, is_part)
     selections = {pattern: Selection(pattern) for pattern in rules}
     unused = set(rules)
     targets: dict[Tensor, str] = {}
@@ -107,7 +112,13 @@ def rounded(
 
     def change(path: Path, tensor: Tensor) -> Tensor:
         if tensor in targets and tensor not in done:
-            pieces = [_narrowed(piece, targets[tensor], reader, path) for piece in tensor.pieces]
+            dtype = targets[tensor]
+            pieces = [
+                replace(piece, blob=round_one(piece.blob, dtype))
+                if ITEM_SIZES[dtype] < ITEM_SIZES[piece.blob.dtype]
+                else piece
+                for piece in tensor.pieces
+            ]
             done[tensor] = replace(tensor, pieces=pieces)
         return done.get(tensor, tensor)
 
@@ -118,13 +129,21 @@ def _is_single_numbers(tensor: Tensor) -> bool:
     return math.prod(tensor.shape[1:] if tensor.meta.get("stacked") else tensor.shape) <= 1
 
 
-def _narrowed(piece: Piece, dtype: str, reader: Callable[[Blob], Read | None], path: Path) -> Piece:
+def rounded_type(rounding: str) -> str:
+    return "bfloat16" if rounding == COMPACT else rounding
+
+
+def round_blob(blob: Blob, rounding: str, source: Read | None) -> Blob:
+    """`source` reads `blob`. Without one, or if the values do not fit the narrower type, the blob stays as it is."""
+    if not source:
+        return blob
+    return _compact_blob(blob, source) if rounding == COMPACT else _narrowed(blob, rounding, source)
+
+
+def _narrowed(blob: Blob, dtype: str, source: Read) -> Blob:
     import ml_dtypes
     import numpy as np
 
-    blob = piece.blob
-    if ITEM_SIZES[dtype] >= ITEM_SIZES[blob.dtype] or not (source := reader(blob)):
-        return piece
     wide, narrow = numpy_dtype(blob.dtype), numpy_dtype(dtype)
     ratio, largest = wide.itemsize // narrow.itemsize, float(ml_dtypes.finfo(narrow).max)
     # From fp32 to bf16 the range is the same but for rounding, so the extra pass is spared.
@@ -132,8 +151,8 @@ def _narrowed(piece: Piece, dtype: str, reader: Callable[[Blob], Read | None], p
         for offset in range(0, blob.size, CHUNK_SIZE):
             values = np.frombuffer(source(offset, min(CHUNK_SIZE, blob.size - offset)), wide)
             if np.abs(values[np.isfinite(values)]).max(initial=0) > largest:
-                warn(f"{path_text(path)!r} has values beyond the range of {dtype}, so it is stored exactly")
-                return piece
+                warn(f"{blob.name!r} has values beyond the range of {dtype}, so it is stored exactly")
+                return blob
 
     def read(offset: int, size: int) -> Buffer:
         values = np.frombuffer(source(offset * ratio, size * ratio), wide)
@@ -143,7 +162,7 @@ def _narrowed(piece: Piece, dtype: str, reader: Callable[[Blob], Read | None], p
                 values = np.where(np.isfinite(values), values.clip(-largest, largest), values)
             return values.astype(narrow).view(np.uint8).data
 
-    return replace(piece, blob=Blob(blob.name, dtype, blob.size // ratio, read))
+    return Blob(blob.name, dtype, blob.size // ratio, read)
 
 
 def warn_of_no_moments() -> None:
@@ -153,14 +172,14 @@ def warn_of_no_moments() -> None:
     )
 
 
-def _compacted(contents: Contents, reader: Callable[[Blob], Read | None], is_part: bool) -> Contents:
+def _compacted(contents: Contents, round_one: Round, is_part: bool) -> Contents:
     moments = [tensor for tensor in find_moments(contents) if _can_compact(tensor)]
     if not moments and not is_part and not has_unstepped_optimizer(contents.tree):
         warn_of_no_moments()
     done = {
         tensor: replace(
             tensor,
-            pieces=[replace(piece, blob=_compact_blob(piece.blob, reader)) for piece in tensor.pieces],
+            pieces=[replace(piece, blob=round_one(piece.blob, COMPACT)) for piece in tensor.pieces],
             meta=tensor.meta | {_BITS: _KEPT_BITS},
         )
         for tensor in moments
@@ -178,17 +197,16 @@ def _can_compact(moment: Tensor) -> bool:
     return dtypes <= _COMPACTED_TYPES and not _is_single_numbers(moment)
 
 
-def _compact_blob(blob: Blob, reader: Callable[[Blob], Read | None]) -> Blob:
+def _compact_blob(blob: Blob, source: Read) -> Blob:
     from casckpt._codec.rounding import TILE, round_floats  # Here, so that listing a store does not wait for numpy.
 
-    source, width = reader(blob), ITEM_SIZES[blob.dtype]
+    width = ITEM_SIZES[blob.dtype]
     count = blob.size // width
 
     def read(offset: int, size: int) -> Buffer:
-        assert source
         # A tile is rounded as a whole. A chunk consists of whole tiles, so for one the slicing copies nothing.
         first, end = offset // 2 // TILE * TILE, min(math.ceil((offset + size) / 2 / TILE) * TILE, count)
         values = memoryview(source(first * width, (end - first) * width))
         return round_floats(values, width, _KEPT_BITS)[offset - 2 * first :][:size]
 
-    return Blob(blob.name, "bfloat16", 2 * count, read)
+    return Blob(blob.name, rounded_type(COMPACT), 2 * count, read)

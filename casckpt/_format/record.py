@@ -62,6 +62,8 @@ class Record:
     """Whether it is suspect for what its files lack. Such a step takes the place of no other."""
     usual_flaws: dict[str, int] | None = None
     """The flaws that are no alarm in the next step, by the hash of a tensor's name. None if nobody has looked."""
+    in_parts: bool = False
+    """Whether its chunks are spread over several nodes' stores, where other manifests hold on to them."""
 
     def highest_seen(self, author: str) -> int:
         return self.sequence if author == self.author else self.seen.get(author, self.seen_floor)
@@ -127,6 +129,7 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         added_size=natural(value["added_size"]),
         packs=texts("packs"),
         suspect=None if value.get("suspect") is None else typed(value["suspect"], str),
+        in_parts=typed(value.get("in_parts", False), bool),
         incomplete=typed(value.get("incomplete", False), bool),
         usual_flaws=None if value.get("usual_flaws") is None else mapping("usual_flaws", natural),
     )

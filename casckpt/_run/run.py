@@ -36,7 +36,7 @@ from casckpt._run.push.remote import Location, Remote, Remotes, as_remotes, redu
 from casckpt._run.resume import Resumer, Resumption
 from casckpt._run.saver import Saver
 from casckpt._run.schedule import Schedule
-from casckpt._state import capture, measure, plain_config
+from casckpt._state import PerRank, capture, measure, plain_config
 from casckpt._store.history import loading
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.commit import Draft, Lineage, clean_metrics, last_contents
@@ -102,7 +102,8 @@ class Run:
             raise UsageError(f"a run's own store is a folder; write Run('ckpt', remotes=[{repo.url!r}])")
         repo.events = Events(on_event)
         stores = [Pusher(remote, self._name, keep, repo) for remote in remotes if isinstance(remote, Remote)]
-        pushers = stores + [Publisher(place, self._name, repo) for place in remotes if not isinstance(place, Remote)]
+        places = [place for place in remotes if not isinstance(place, Remote)]
+        pushers = stores + [Publisher(place, self._name, repo, stores) for place in places]
         urls = [pusher.url for pusher in pushers]
         for url in {url for url in urls if urls.count(url) > 1}:
             raise UsageError(f"{url} is given twice as a remote; give each remote its own folder or prefix")
@@ -114,6 +115,8 @@ class Run:
         """What the remotes' `only` names, until a save has shown that it is there."""
         self._finder = Finder(repo, stores, schedule.deadline)
         self._saver = saver = Saver(repo, self._name, keep, [] if team.rank else pushers, team, schedule)
+        repo.bypasses_page_cache = not pushers
+        team.attach(repo, {pusher.url: pusher.delivery.crew for pusher in stores}, saver.push_status)
         self._pid, self._closed, self._stopped, self._has_saved = os.getpid(), False, False, False
         self._unfinished = ""
         views = [repo, *(pusher.delivery.remote for pusher in stores)]
@@ -163,7 +166,7 @@ class Run:
         *,
         metrics: Mapping[str, Any] | None = None,
         tags: str | Iterable[str] = (),
-        files: Mapping[str, Location] | None = None,
+        files: Mapping[str, Location | PerRank[Location]] | None = None,
     ) -> None:
         """Saves `state` and the global random number generators. Returns once they may change again.
 
@@ -176,12 +179,14 @@ class Run:
             step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
             if not isinstance(files, Mapping | None):
                 raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
-            captured = capture(state, rank=team.rank, ranks=team.size, check=not self._has_saved)
-            scanned = scan(files, skip=self._folders, is_part=team.size > 1) if files else None
+            captured = capture(state, team.rank, team.size, team.seat.keeps_replicas, check=not self._has_saved)
+            paths = {name: path.value if isinstance(path, PerRank) else path for name, path in (files or {}).items()}
+            scanned = scan(paths, skip=self._folders, is_part=team.size > 1) if paths else None
             self._start()
             saver.await_write()
             if not saver.lineage and not team.rank:
-                self._begin_without_resume(step)
+                best, way_out = best_rule(self._keep), "call resume first, or give this run another name"
+                self._begin_without_resume(lambda history: Lineage.without_resume(history, step, best, way_out))
             contents = Contents(captured.tree, scanned.files if scanned else [], captured.rng, self._config)
             draft = Draft(step, contents, metrics, tags, scanned, self._precision, team.size)
             detached = self._background and (not scanned or scanned.detach(_FILES_IN_MEMORY))
@@ -190,11 +195,11 @@ class Run:
             barrier.raise_flags(
                 final=saver.is_ending(),
                 sharded=captured.sharded and team.rank > 0,
+                partitioned=captured.partitioned or any(isinstance(path, PerRank) for path in (files or {}).values()),
                 strict=any(pusher.strict for pusher in saver.pushers),
                 **{f"has {pattern}": Selection(pattern).matches_in(contents) for pattern in self._unmatched},
             )
-        if sharded := "sharded" in barrier.flags:
-            team.require_shared_store(saver.repo)
+        sharded = team.arrange(draft, "sharded" in barrier.flags, "partitioned" in barrier.flags)
         saver.save(draft, final="final" in barrier.flags, sharded=sharded)
         self._stopped, self._has_saved = "final" in barrier.flags, True
         self._schedule.restart(step)
@@ -240,8 +245,8 @@ class Run:
             saver.drain()
             saver.await_write()
 
-        def view(url: str | None) -> Repo | None:
-            return next((finder.view(p) for p in finder.pushers if p.url == url), None) if url else finder.local
+        def view(url: str) -> Repo | None:
+            return next((finder.view(pusher) for pusher in finder.pushers if pusher.url == url), None)
 
         step = team.resume(
             asked, view, lambda restorer: Resumer(asked, finder, best_rule(self._keep), restorer).resume()
@@ -250,7 +255,7 @@ class Run:
         finder.close()
         self._schedule.restart(step)
         if self._background:
-            saver.prepare(*measure(state, rank=team.rank, ranks=team.size))
+            saver.prepare(*measure(state, team.rank, team.size, team.seat.keeps_replicas))
         return step
 
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None) -> Any:
@@ -375,18 +380,19 @@ class Run:
                         return use(local, checkpoint)
             return use(*finder.find(run, pick))
 
-    def _begin_without_resume(self, step: int) -> None:
+    def _begin_without_resume(self, lineage_of: Callable[[History], Lineage]) -> None:
         saver = self._saver
         _take_over(saver)
         saver.drain()
         local = settled_history(saver.repo, self._name)
         probes = [pusher.probe for pusher in saver.pushers if pusher.probe.done() and not pusher.probe.exception()]
         history = History.of(self._name, local.copies + [copy for probe in probes for copy in probe.result().copies])
-        way_out = "call resume first, or give this run another name"
-        lineage = Lineage.without_resume(history, step, best_rule(self._keep), way_out)
+        lineage = lineage_of(history)
         saver.bases.follow(last := last_contents(local))
         self._config = last.config if self._config is None else self._config
         saver.lineage = lineage
+        for pusher in saver.pushers:
+            pusher.delivery.inherited = {checkpoint.id for checkpoint in history.checkpoints}
 
 
 def _selection(patterns: Patterns | None) -> Selection | None:

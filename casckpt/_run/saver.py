@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -11,7 +11,7 @@ from functools import partial
 from casckpt._base.errors import CasckptError, NoSpaceError, TransientError, as_casckpt_error, warn_from_thread
 from casckpt._base.interpreter import call_at_exit, cancel_at_exit, prompt_gil
 from casckpt._base.pool import Pool
-from casckpt._distributed.team import Team
+from casckpt._distributed.team import PushStatus, Team
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._run.progress import progress_bar
@@ -20,10 +20,12 @@ from casckpt._run.push.pusher import Pusher
 from casckpt._run.schedule import Schedule
 from casckpt._state import Stager
 from casckpt._store.gc.collector import Collector
+from casckpt._store.gc.parts import prune_parts
 from casckpt._store.gc.prune import prune
 from casckpt._store.gc.room import make_room
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.commit import Draft, Fill, Lineage
+from casckpt._store.history.parts import parts_in
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep, Policy, awaiting_scores, retained
 from casckpt._store.repo.bases import Bases
@@ -43,7 +45,6 @@ class Saver:
         self.schedule = schedule
         """Its deadline bounds only the pushes: giving up a local save would help nobody."""
         self.repo, self.run, self.pushers, self._keep, self._team = repo, run, pushers, keep, team
-        repo.bypasses_page_cache = not pushers
         self.stager = Stager(repo.workers)
         self.lineage: Lineage | None = None
         self.bases = Bases(keeps_everything=keep is None)
@@ -56,12 +57,14 @@ class Saver:
         self._step: int | None = None
         self._is_queued = self._is_parked = self._has_saved = self._must_offer = self._must_prune = False
         self._durations: deque[float] = deque(maxlen=5)
+        self._last_status: PushStatus | None = None
 
     def start(self) -> None:
         """Also after `park`."""
         if self._is_parked:
             self.drain()
             self._must_offer = self._has_saved
+        self._last_status = None
         self.repo.start()
         self.repo.events.start()
         self._thread.start()
@@ -158,6 +161,13 @@ class Saver:
                     pusher.hurry()
         self._must_offer = False
 
+    def push_status(self) -> PushStatus:
+        """For any thread."""
+        own, is_offered = self.own, not self._must_offer
+        unfinished = [state for pusher in self.pushers if pusher.required and (state := pusher.unfinished())]
+        done = own.sequence if own and is_offered and not unfinished else 0
+        return self._last_status or PushStatus(done, *max(unfinished, default=("", 0)))
+
     def raise_strict_failure(self, step: int) -> None:
         for pusher in self.pushers:
             if pusher.strict and (failure := pusher.take_failure()):
@@ -168,7 +178,11 @@ class Saver:
         self.drain(deadline)
         errors: list[CasckptError] = []
         is_last = final and self._has_saved and not self._is_parked
-        for step in (self.await_write, partial(self.offer, final=is_last) if is_last or self._must_offer else tuple):
+        steps: list[Callable[[], None]] = [self.await_write]
+        steps += [partial(self.offer, final=is_last)] if is_last or self._must_offer else []
+        # At the end the other ranks hear the outcome from rank 0.
+        steps += [] if final else [partial(self._team.await_pushes, deadline)]
+        for step in steps:
             try:
                 step()
             except CasckptError as error:
@@ -212,6 +226,7 @@ class Saver:
     def stop(self) -> None:
         """Waits for nothing. A write that is still under way keeps its memory and its threads until it ends."""
         cancel_at_exit(self.close)
+        self._last_status = self.push_status()._replace(is_final=True)
         self._has_saved = False
         if not self._is_parked:
             self._is_parked = True
@@ -234,7 +249,7 @@ class Saver:
 
     def _write(self, draft: Draft, sharded: bool, started: float) -> None:
         try:
-            self.bases.follow(self._team.save(self.repo, draft, self.bases, sharded, partial(self._commit, draft)))
+            self.bases.follow(self._team.save(draft, self.bases, sharded, partial(self._commit, draft)))
         except Exception as error:
             if not self._team.rank:
                 self.repo.events.failed(draft.step, self.repo.url, started, "", error)
@@ -254,6 +269,7 @@ class Saver:
         except CasckptError as error:
             with suppress(CasckptError):  # The save's own error is the one to report.
                 prune(self._collector, self._history)
+                self.prune_parts()
             raise type(error)(f"step {draft.step} was not saved, and earlier steps are intact: {error}") from error
         self._collector.expects_garbage = had_garbage
         self._must_offer = self._must_prune = self._has_saved = True
@@ -277,6 +293,23 @@ class Saver:
     def make_room(self, own: Record | None = None) -> None:
         """Without `own`, the step that training goes on from, no step is removed."""
         make_room(self._collector, self.run, self._policy(own) if own else None, self._give_up)
+        with suppress(CasckptError):  # The write's own error is the one to report.
+            self.prune_parts()
+
+    def prune_parts(self, *, everywhere: bool = True) -> None:
+        """A step in parts needs them for as long as it is here. Of a whole one they only help to push it."""
+
+        def in_parts() -> set[CheckpointId]:
+            return {c.id for c in self._history.updated(self.repo).checkpoints if c.in_parts}
+
+        def wanted_elsewhere() -> set[CheckpointId]:
+            newest = {checkpoint.id for checkpoint in self._history.updated(self.repo).checkpoints[-1:]}
+            return in_parts().union(newest, *(pusher.backlog.owed for pusher in self.pushers))
+
+        if (here := {c.id for c in parts_in(self.repo, self.run).checkpoints}) and not here <= (wanted := in_parts()):
+            prune_parts(self._collector, self.run, wanted)
+        if everywhere:
+            self._team.prune_parts(wanted_elsewhere)
 
     def _release_oldest(self, own: Record, released: set[CheckpointId]) -> bool:
         """A slow remote gets the step first. Otherwise, with a disk that is always full, it might never get one."""
@@ -306,6 +339,7 @@ class Saver:
         policy, started = self._policy(self.own), time.monotonic()
         try:
             self._history = prune(self._collector, self._history, policy, report=self._give_up, patience=patience)
+            self.prune_parts()
         except Exception as error:
             self.repo.events.failed(None, self.repo.url, started, "old steps were not rotated out: ", error)
             raise

@@ -169,6 +169,8 @@ class Live:
     """The object that it stands for, if that is not the value in the state, which may be a wrapper."""
     packs: bool = True
     """Whether large containers in its state may be packed, which hides their items from `plan`."""
+    is_partitioned: bool = False
+    """Whether each rank holds another slice of its state."""
 
 
 class Arrays(Protocol):

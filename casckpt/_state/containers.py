@@ -35,7 +35,7 @@ _EXACT: dict[type, Callable[[Any], Any]] = {
 
 
 class PerRank(Generic[T]):
-    """Marks a module or optimizer that differs between ranks, so that each rank saves and resumes its own."""
+    """Marks a module, an optimizer or one of `files` that differs between ranks, so that each rank saves its own."""
 
     def __init__(self, value: T) -> None:
         self.value = value

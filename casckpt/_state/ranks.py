@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from casckpt._base.errors import NotFoundError, UsageError, warn_from_thread
-from casckpt._format.contents import Contents, Path, Ranks, Tensor, Tree, Typed, bare, leaves, path_text
+from casckpt._format.contents import Contents, Path, Ranks, Tensor, Tree, Typed, bare, items_of, leaves, path_text
 from casckpt._format.names import short_hash
 from casckpt._state.adapter import SHARDED
 
@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 _SAMPLE_SIZE = 64
 ON_RANK_0 = "on rank 0"
-"""The kind of node that the other ranks put where rank 0 saves a replicated object. Merging removes it."""
+"""The kind of node that the other ranks put where rank 0 saves a replicated object. Merging removes it.
+
+Its `meta` is the object's `layout`, and its `sample` or None.
+"""
 ABSENT = "absent"
 """The kind of a rank's value for a key that only other ranks have."""
 
@@ -88,14 +91,14 @@ def _replicated(values: list[Tree], path: Path) -> Tree:
     if not isinstance(first, Typed) or first.kind not in ("module", "optimizer"):
         raise UsageError(f"rank 0 has no module or optimizer at {path_text(path)}. Wrap it in PerRank")
     expected = layout(first)
-    replicas = [value for value in _of_type(others, Typed) if (value.kind, value.meta) == (ON_RANK_0, expected)]
-    if len(replicas) < len(others):
+    marks = [items_of(value.meta) for value in _of_type(others, Typed) if value.kind == ON_RANK_0]
+    if [mark[0] for mark in marks] != [expected] * len(others):
         raise UsageError(
             f"the ranks' {first.kind}s at {path_text(path)} have different tensors, so rank 0's cannot stand for all. "
             "Wrap it in PerRank"
         )
     digest = first.meta.get("sample") if isinstance(first.meta, dict) else None
-    if digest and any(replica.value not in (None, digest) for replica in replicas):
+    if digest and any(mark[1] not in (None, digest) for mark in marks):
         warn_from_thread(
             f"the ranks' {first.kind}s at {path_text(path)} hold different values, but only rank 0's are saved, and "
             "all ranks will resume from those. If each rank needs its own, wrap it in PerRank"

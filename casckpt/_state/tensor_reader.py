@@ -71,6 +71,9 @@ class TensorReader:
         request.takers += 1
         return request
 
+    def needed_blobs(self) -> list[Blob]:
+        return [blob for blob, _ in map(_needed_run, *_overlaps(self._requests.values()))]
+
     def fetch(self, fetcher: Fetcher, *, may_defer: bool = False) -> None:
         requests = self._requests.values()
         total = sum(request.nbytes for request in requests)
@@ -80,7 +83,7 @@ class TensorReader:
                 _read(fetcher, requests)
         elif may_defer and fits(max((request.nbytes for request in requests if request.needed_whole), default=0)):
             self.is_tight = True
-            for _ in fetcher.stream([blob for blob, _ in map(_needed_run, *_overlaps(requests))]):
+            for _ in fetcher.stream(self.needed_blobs()):
                 pass
         else:
             raise UsageError(f"loading needs {total:,} bytes, more than the free memory. Load a part with only=...")

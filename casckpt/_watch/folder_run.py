@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from casckpt._base.errors import DamagedError, NotFoundError
+from casckpt._distributed.team import Restorers
 from casckpt._files import Scan
 from casckpt._format.contents import Contents
 from casckpt._run.resume import Resumer, Resumption
@@ -14,6 +15,7 @@ from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.commit import Draft, clean_metrics
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.retention import best_rule
+from casckpt._store.repo.repo import Repo
 from casckpt._watch.stored_step import Stored
 
 
@@ -26,9 +28,9 @@ class _FolderResumption(Resumption):
     def plan(self, contents: Contents) -> None:
         super().plan(Contents({}, contents.files))
 
-    def fetch(self, copy: Copy) -> None:
+    def fetch(self, copy: Copy, disk: Repo | None = None) -> None:
         self.take(Stored.of(copy))
-        super().fetch(copy)
+        super().fetch(copy, disk)
 
 
 class FolderRun(Run):
@@ -44,7 +46,7 @@ class FolderRun(Run):
         """Goes on from the newest step that `take` accepts, if there is any, as `resume` does."""
         name, saver = self._name, self._saver
         asked = _FolderResumption({}, name, "latest", None, None, None, offline, False, saver, self._team, take)
-        Resumer(asked, self._finder, best_rule(self._keep), asked).resume()
+        Resumer(asked, self._finder, best_rule(self._keep), Restorers(asked)).resume()
         self._finder.close()
 
     def store(self, step: int, files: Scan, metrics: dict[str, float], tags: list[str], suspect: str | None) -> Stored:

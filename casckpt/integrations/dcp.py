@@ -2,8 +2,10 @@
 
 import io
 import os
+import secrets
+from collections import ChainMap
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -16,33 +18,29 @@ from torch.futures import Future
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
-from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError, warn_from_thread
+from casckpt._base.errors import CasckptError, DamagedError, UsageError, warn_from_thread
 from casckpt._base.units import parse_count
-from casckpt._distributed.shared_lease import adopt, require_shared, write_under
+from casckpt._distributed.rendezvous import some_torch_ranks
 from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import Contents, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.frame import typed
 from casckpt._format.moments import MOMENT, torch_moments
-from casckpt._format.names import ManifestName, clean_run_name
+from casckpt._format.names import clean_run_name
 from casckpt._format.precision import parse_compact, warn_of_no_moments
+from casckpt._run.push.remote import Remotes, as_remotes
 from casckpt._state import build
 from casckpt._state.boxes import Box
 from casckpt._state.frameworks.torch.tensors import from_numpy
 from casckpt._state.tensor_reader import TensorReader
-from casckpt._store.gc.collector import Collector
-from casckpt._store.gc.prune import prune
-from casckpt._store.gc.room import make_room
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import History
-from casckpt._store.history.commit import Draft, Lineage, clean_metrics
+from casckpt._store.history.commit import Draft, clean_metrics
 from casckpt._store.history.resolver import Ref, clean_tags, settled_history, split_ref
-from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep
-from casckpt._store.repo.bases import Bases
+from casckpt._store.history.retention import Keep, checked_keep
 from casckpt._store.repo.reader import Reader, batched
 from casckpt._store.repo.repo import Repo
-from casckpt._store.repo.writer import LeaseRevokedError, Writer, writing
 from casckpt.integrations import _dcp_tree
+from casckpt.integrations._dcp_run import DcpRun
 
 __all__ = ["StoreReader", "StoreWriter"]
 
@@ -51,13 +49,22 @@ Location = str | os.PathLike[str]
 _READ_AT_A_TIME = 256 << 20
 
 
+class _Layout(NamedTuple):
+    """What the coordinator knows and the first rank needs, which is usually the same one."""
+
+    order: dict[str, None]
+    paths: dict[str, Any]
+    metrics: dict[str, float]
+    tags: list[str]
+
+
 class _Invitation(NamedTuple):
-    leader: str
+    label: str
     rank: int
     ranks: int
-    base: ManifestName | None
     moments: set[str]
     """Which of the rank's items are moments. That may take the names of items that other ranks write to tell."""
+    layout: _Layout
 
 
 class _Storage:
@@ -74,8 +81,9 @@ class _Storage:
 
 
 class StoreWriter(_Storage, StorageWriter):
-    """Saves one step into the folder `path`, which all ranks must see. Make a new writer for each save.
+    """Saves one step into the folder `path`, and pushes it to `remotes`. Make a new writer for each save.
 
+    All ranks must see the same folder, or else have a remote in common.
     The step has to be above the run's latest, unless `parent` names the step that training went back to.
     `keep` rotates the run afterwards. Metrics and tags are the coordinator's.
     `precision="compact"` keeps a few bits of the optimizer's moments.
@@ -93,16 +101,17 @@ class StoreWriter(_Storage, StorageWriter):
         parent: Ref | None = None,
         threads: int | None = None,
         precision: Literal["compact"] | None = None,
+        remotes: Remotes = (),
     ) -> None:
         backend = open_backend(path)
         if not backend.folder:
-            raise UsageError(f"StoreWriter needs a folder; save there, and push it to {backend.url}")
+            raise UsageError(f"StoreWriter needs a folder; pass {backend.url!r} in remotes=[...]")
         # Only plain values until the save starts, as `async_save` may send the writer to another process.
         self._path, self._threads, self._keep = backend.url, thread_count(threads), checked_keep(keep)
         self._run, self._step = clean_run_name(run), parse_count(step, "the step", least=0)
         self._metrics, self._tags = clean_metrics(metrics), clean_tags(tags)
         self._parent = None if parent is None else split_ref(parent, self._run)
-        self._precision = parse_compact(precision)
+        self._precision, self._remotes = parse_compact(precision), as_remotes(remotes)
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
@@ -111,21 +120,14 @@ class StoreWriter(_Storage, StorageWriter):
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         if not all(getattr(plan, "usable", True) for plan in plans):
             raise UsageError("StoreWriter needs a fresh plan for each save; leave enable_plan_caching off")
-        moments = self._moments(plans)
-        repo = self._repo = self._open()
-        repo.retrying(partial(repo.backend.create, own=True))
-        history = settled_history(repo, self._run)
-        self._line = self._lineage(history)
-        # DCP cannot start the ranks again on a full disk, so room is made ahead if the last step would not fit.
-        if (last := self._line.last) and (room := repo.backend.free_bytes()) is not None and room < last.added_size:
-            make_room(Collector(repo), self._run, Policy(self._keep, last) if last.run == self._run else None)
-            history = history.updated(repo)
-        # If a rank fails, DCP never calls `finish`; the lease then goes when this writer does.
-        self._lease = ExitStack()
-        self._writer = self._lease.enter_context(writing(repo))
-        leader, base = self._writer.lease.writer, history.checkpoints[-1].copies[0].name if history.copies else None
-        invitations = (_Invitation(leader, at, len(plans), base, own) for at, own in enumerate(moments))
-        return [replace(plan, storage_data=invitation) for plan, invitation in zip(plans, invitations, strict=True)]
+        order = dict.fromkeys(item.index.fqn for plan in plans for item in plan.items)
+        paths = dict(ChainMap(*(plan.planner_data for plan in plans if isinstance(plan.planner_data, dict))))
+        layouts = [_Layout(order, paths, self._metrics, self._tags), *[_Layout({}, {}, {}, [])] * (len(plans) - 1)]
+        label = secrets.token_hex(8)
+        return [
+            replace(plan, storage_data=_Invitation(label, rank, len(plans), moments, layout))
+            for rank, (plan, moments, layout) in enumerate(zip(plans, self._moments(plans), layouts, strict=True))
+        ]
 
     def _moments(self, plans: list[SavePlan]) -> list[set[str]]:
         names = [{item.index.fqn for item in plan.items} for plan in plans]
@@ -134,69 +136,40 @@ class StoreWriter(_Storage, StorageWriter):
             warn_of_no_moments()
         return [own & found for own in names]
 
-    def _lineage(self, history: History) -> Lineage:
-        best = best_rule(self._keep)
-        if not self._parent:
-            way_out = "pass parent=STEP if training went back to that step, or give this run another name"
-            return Lineage.without_resume(history, self._step, best, way_out)
-        run, ref = self._parent
-        source = history if run == self._run else settled_history(self._repo, run)
-        return Lineage(history, resolver.resolve(source, ref).record, best)
-
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        leader, rank, ranks, base, moments = plan.storage_data
-        items = [(item.index.fqn, _dcp_tree.describe(item, planner)) for item in plan.items]
-        for name, value in items:
-            if name in moments and type(value) is Tensor:
-                value.meta[MOMENT] = True
-        draft = Draft(self._step, Contents(list(items)), precision=self._precision, is_part=True)
-        bases = Bases(keeps_everything=self._keep is None)
-        with closing(self._open()) as repo:
-            require_shared(repo, leader)
-            with suppress(DamagedError, NotFoundError):  # The step is then stored standalone.
-                bases.follow(repo.contents(base) if base else Contents())
-            added = write_under(repo, leader, rank, ranks, partial(draft.store, bases))
-        return _done([WriteResult(item.index, added, seal_body(draft.rounded)) for item in plan.items[:1]])
+        label, rank, ranks, moments, layout = plan.storage_data
+
+        def describe() -> Draft:
+            items = [(item.index.fqn, _dcp_tree.describe(item, planner)) for item in plan.items]
+            for name, value in items:
+                if name in moments and type(value) is Tensor:
+                    value.meta[MOMENT] = True
+            contents = Contents(list(items))
+            return Draft(self._step, contents, layout.metrics, layout.tags, None, self._precision, ranks, is_part=True)
+
+        group = some_torch_ranks(rank, ranks, label)
+        options = {"keep": self._keep, "remotes": self._remotes, "threads": self._threads}
+        run = DcpRun.on_every_rank(self._path, self._run, group, **options)
+        with run:
+            run.store(self._step, describe, partial(self._joined, layout), self._parent)
+            try:
+                run.close()
+            except CasckptError as error:
+                if self._remotes:
+                    raise
+                warn_from_thread(f"step {self._step} is saved, but {error}")
+        return _done([])
 
     def finish(self, metadata: meta.Metadata, results: list[list[WriteResult]]) -> None:
-        parts = [result for of_rank in results for result in of_rank]
-        trees = [parse_body(part.storage_data, one_rank=True).tree for part in parts]
-        contents = Contents(_dcp_tree.joined(trees, metadata.state_dict_metadata, metadata.planner_data))
-        draft = Draft(self._step, contents, self._metrics, self._tags, precision=self._precision, ranks=len(results))
+        """The ranks have committed the step among themselves, since DCP could not have them write again."""
 
-        def fill(writer: Writer) -> Contents:
-            self._require_whole(contents)
-            adopt(writer, (part.size_in_bytes for part in parts))
-            writer.require_lease()
-            return contents
-
-        with closing(self._repo) as repo:
-            with self._lease:
-                try:
-                    self._line.commit(repo, draft, fill, self._writer)
-                except LeaseRevokedError:  # DCP has no way to start the ranks again.
-                    raise CasckptError(
-                        f"step {self._step} may be incomplete, as a collector took its writer for dead; "
-                        "save it again, with parent= naming the step before"
-                    ) from None
-            self._prune(repo)
-
-    def _prune(self, repo: Repo) -> None:
-        collector = Collector(repo)
-        collector.expects_garbage = True
+    def _joined(self, layout: _Layout, parts: list[Contents]) -> Contents:
+        # A copy of the first, whose pieces the joining adds to.
+        trees = [parse_body(seal_body(parts[0]), one_rank=True).tree, *(part.tree for part in parts[1:])]
         try:
-            prune(collector, History(self._run), Policy(self._keep, self._line.last))
-        except CasckptError as error:
-            warn_from_thread(f"old steps could not be rotated out of {repo.url} this time: {error}")
-
-    def _require_whole(self, contents: Contents) -> None:
-        try:
-            parse_body(seal_body(contents))
+            return parse_body(seal_body(Contents(_dcp_tree.joined(trees, layout.order, layout.paths))))
         except DamagedError as error:
-            raise UsageError(f"step {self._step} was not saved, as the ranks' shards do not fit: {error}") from None
-
-    def _open(self) -> Repo:
-        return Repo(open_backend(self._path), self._threads)
+            raise UsageError(f"the ranks' shards do not fit: {error}") from None
 
 
 class StoreReader(_Storage, StorageReader):

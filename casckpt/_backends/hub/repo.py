@@ -11,7 +11,7 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from casckpt._backends import cloud
-from casckpt._backends.base import Buffer
+from casckpt._backends.base import Buffer, Uploads
 from casckpt._backends.hub import calls, chain
 from casckpt._backends.hub.client import (
     BusyError,
@@ -64,6 +64,7 @@ class HubRepoBackend(cloud.CloudBackend):
         self._turn = threading.Lock()  # Held for the whole of a transaction.
         self._lock = threading.Lock()  # Guards a draft's tree.
         self._draft: _Draft | None = None
+        self._for_another: Uploads | None = None
         self._listed: tuple[str, dict[str, _File]] = ("", {})
         # What failed transactions left: packs to commit, their leases, uploads to purge, and commits that may yet land.
         self._waiting: dict[str, _File] = {}
@@ -105,8 +106,24 @@ class HubRepoBackend(cloud.CloudBackend):
             finally:
                 self._draft = None
 
+    @contextmanager
+    def uploading_for_another(self) -> Iterator[Uploads]:
+        self._for_another = []
+        try:
+            yield self._for_another
+        finally:
+            self._for_another = None
+
+    def adopt_uploads(self, uploads: Uploads) -> None:
+        with self._writing("Add packs") as draft, self._lock:
+            draft.after |= {key: _File(size, oid, receipt) for key, size, oid, receipt in uploads}
+
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         key, size = self._key(name), sum(memoryview(part).nbytes for part in parts)
+        if self._for_another is not None:
+            # Anything empty is a heartbeat, which means nothing outside the transaction that has the lease.
+            self._for_another += [(key, size, *self._client.upload(calls.upload, key, parts))] if size else []
+            return
         with self._writing(f"Add {name}") as draft:
             oid, receipt = self._client.upload(calls.upload, key, parts) if size else (None, b"")
             file = _File(size, oid, receipt, b"" if self._is_in(key, "packs") else b"".join(parts))

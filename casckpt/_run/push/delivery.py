@@ -6,8 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from casckpt._base.cpus import ranks_on_node
 from casckpt._base.errors import AccessError, CasckptError, DamagedError, NoSpaceError, NotFoundError, warn_from_thread
 from casckpt._base.system import free_memory
+from casckpt._distributed.push import Crew, Sender
 from casckpt._format.record import Record
 from casckpt._run.push.backlog import Backlog
 from casckpt._store.copy.difference import BasesAtHome
@@ -17,6 +19,7 @@ from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import prune
 from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, unseen
+from casckpt._store.history.parts import LostPartError
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep, Policy, retained
 from casckpt._store.repo.bases import Bases
@@ -47,7 +50,11 @@ class Delivery:
         self._reduction, self._keep = reduction, keep
         # The local store has the remote's bases too, unless the remote skips steps or rounds them.
         needs_memory = (backlog.has_cadence or reduction.precision) and not remote.backend.cheap_reads
-        self._at_home = BasesAtHome(local, free_memory() // _MEMORY_FOR_BASES if needs_memory else 0)
+        self._at_home = BasesAtHome(local, free_memory() // _MEMORY_FOR_BASES // ranks_on_node() if needs_memory else 0)
+        self.crew = Crew(Sender(local, remote, keep is None, self._at_home), takes_whole_steps=not reduction.only)
+        self.rounds = bool(reduction.precision)
+        self.inherited: set[CheckpointId] = set()
+        """The steps that earlier jobs saved."""
         self._bases = Bases(keeps_everything=keep is None, source=self._at_home)
         self._collector = Collector(remote)
         self._here = self._there = History(run)
@@ -92,6 +99,17 @@ class Delivery:
         warn_if_diverged(self._there, self._backlog.own or own, remote.url)
         return receipt
 
+    def push_through(self, view: Repo, checkpoint: Checkpoint) -> None:
+        """One step at once, with no rotation, for another thread and its own `view` of the remote."""
+
+        def work() -> int:
+            view.refresh(packs=False)
+            return copy_checkpoints([checkpoint], view, self._reduction, senders=self.crew)[1]
+
+        started = time.monotonic()
+        size = view.transact(f"Push step {checkpoint.step}", work)
+        self.remote.events.emit("pushed", checkpoint.step, view.url, size, started)
+
     def _send_and_prune(self, own: Record, recheck: bool) -> Receipt:
         remote, backlog, receipt = self.remote, self._backlog, Receipt()
         remote.refresh(packs=False)
@@ -110,14 +128,20 @@ class Delivery:
             backlog.sending, started = checkpoint, time.monotonic()
             remote.meter.reset()
             try:
-                copied, size = copy_checkpoints([checkpoint], remote, self._reduction, bases=self._bases)
+                copied, size = copy_checkpoints(
+                    [checkpoint], remote, self._reduction, bases=self._bases, senders=self.crew
+                )
                 if copied:
                     receipt.sent = True
                     remote.announce("pushed", checkpoint.step, size, started)
                 self._at_home.keep_only(self._bases)
                 self._expected.setdefault(checkpoint.id, checkpoint)
             except (DamagedError, NotFoundError) as error:
-                receipt.failures[checkpoint.id] = error
+                # Nothing can bring back a node that an earlier job had, so that must not fail this one.
+                if isinstance(error, LostPartError) and checkpoint.id in self.inherited:
+                    warn_from_thread(f"an earlier job's step cannot be pushed: {error}")
+                else:
+                    receipt.failures[checkpoint.id] = error
         backlog.sending = None
         # Resuming alone must not delete anything.
         if receipt.sent or self._collector.expects_garbage:

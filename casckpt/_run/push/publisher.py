@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +13,8 @@ from typing import Any
 
 from casckpt._backends.base import is_valid_name
 from casckpt._backends.retry import retrying
-from casckpt._base.errors import NotFoundError, UsageError
+from casckpt._backends.urls import open_backend
+from casckpt._base.errors import NotFoundError, TransientError, UsageError, warn_from_thread
 from casckpt._files.export.exporter import upload, write_folder
 from casckpt._files.export.jobs import Choice, Export, plan_export
 from casckpt._files.output import remove_leftovers, staged
@@ -65,11 +66,11 @@ class _OneStep(Backlog):
 class Publisher(Pusher):
     """Pushes at a remote's pace and with its retries, to a place that is no store and that nothing resumes from."""
 
-    def __init__(self, publish: Publish, run: str, local: Repo) -> None:
+    def __init__(self, publish: Publish, run: str, local: Repo, stores: Sequence[Pusher]) -> None:
         super().__init__(Remote(publish.url_or_folder), run, None, local, backlog := _OneStep(publish))
         # One file, however large, is replaced at once. Of several shards, a reader could get old and new ones.
         self._choice = Choice(publish.only, publish.dtype, publish.format, shard_size=math.inf)
-        self._backend = self._repo.backend
+        self._backend, self._stores = self._repo.backend, stores
         if backlog.follows_tags_alone:
             self.durations.append(0)  # The last save has nothing to publish, so `time_limit` need not allow for it.
 
@@ -85,8 +86,29 @@ class Publisher(Pusher):
             if not checkpoint:
                 raise NotFoundError(f"a step was removed from {self.delivery.local.url} before it was published")
             self.backlog.sending = checkpoint
-            receipt.sent |= read_any_copy(checkpoint, partial(self._publish, checkpoint))
+            with ExitStack() as views:
+                if whole := self._on_a_remote(checkpoint, views) if checkpoint.in_parts else checkpoint:
+                    receipt.sent |= read_any_copy(whole, partial(self._publish, checkpoint))
         return receipt
+
+    def _on_a_remote(self, checkpoint: Checkpoint, views: ExitStack) -> Checkpoint | None:
+        """A step in parts is whole only there, once it has been pushed."""
+        copies = []
+        for store in self._stores:
+            store.await_step(checkpoint.id, lambda: False)
+            view = views.enter_context(closing(Repo(open_backend(store.url), self._repo.threads)))
+            there = History.listed(view, checkpoint.run).holding(None).with_id(checkpoint.id)
+            copies += there.copies if there else []
+        if copies:
+            return Checkpoint(copies)
+        if any(checkpoint.id in store.backlog.owed for store in self._stores):
+            raise TransientError(f"step {checkpoint.step} is spread over the nodes, and no remote has it yet")
+        if checkpoint.id in self.backlog.wanted:
+            warn_from_thread(
+                f"step {checkpoint.step} is not published, as it is spread over the nodes and no remote takes it; "
+                "give the Publish a cadence that a remote has too"
+            )
+        return None
 
     def _publish(self, checkpoint: Checkpoint, contents: Contents, reader: Reader) -> bool:
         """Returns whether the place lacked it."""

@@ -72,6 +72,12 @@ class Pusher:
             view.backend.create()
             self._exists = True
 
+    def unfinished(self) -> tuple[str, int] | None:
+        """None if no push is due or under way. Otherwise why the last attempt failed, if it did, and its number."""
+        with self._changed:
+            is_busy = self._is_pushing or self.backlog.is_urgent
+            return (str(self._error or ""), self._failed_attempt) if is_busy else None
+
     def take_failure(self) -> CasckptError | None:
         with self._changed:
             error, self._unreported = self._unreported, None

@@ -57,7 +57,7 @@ def _zero_optimizer(optimizer: Any) -> Live:
             return planner.differ(path, f"has {ranks} partitions, but {saved.meta!r} in the checkpoint")
         return None
 
-    return Live("object", get, put, ranks, plan)
+    return Live("object", get, put, ranks, plan, is_partitioned=ranks > 1)
 
 
 def _parts(engine: Any) -> dict[str, object]:

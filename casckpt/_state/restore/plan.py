@@ -7,7 +7,19 @@ from typing import Any
 
 from casckpt._base.allocation import MANY, cycle_collector_paused
 from casckpt._base.errors import CasckptError, UsageError, warn
-from casckpt._format.contents import MAX_DEPTH, Contents, Fetcher, Path, Ranks, Tree, Typed, bare, path_text, tensors_in
+from casckpt._format.contents import (
+    MAX_DEPTH,
+    Blob,
+    Contents,
+    Fetcher,
+    Path,
+    Ranks,
+    Tree,
+    Typed,
+    bare,
+    path_text,
+    tensors_in,
+)
 from casckpt._format.selection import Patterns, Selection
 from casckpt._state.adapter import Later, Mode, RolledBack, Unsupported
 from casckpt._state.containers import plain_key
@@ -25,6 +37,9 @@ class Plan:
         self, state: MutableMapping[Any, Any], planner: Planner, entries: dict[object, Later], rng: Later | None
     ) -> None:
         self._state, self._planner, self._entries, self._rng = state, planner, entries, rng
+
+    def needed_blobs(self) -> list[Blob]:
+        return self._planner.reader.needed_blobs()
 
     def fetch(self, fetcher: Fetcher, *, may_defer: bool = True) -> None:
         """Reads and checks all that is needed. Short of memory, `apply` reads from `fetcher` again, if it may."""

@@ -7,6 +7,7 @@ from casckpt._base.errors import UsageError
 from casckpt._format.contents import Blob, Path, Tree, tensors_in
 from casckpt._state.adapter import SHARDED, Arrays, Live, Source
 from casckpt._state.generators import global_states
+from casckpt._state.replicas import Replica
 from casckpt._state.save.walker import REPLICATED, Walker
 
 _SMALLEST_MEASURED = 1024
@@ -23,25 +24,30 @@ class Capture:
     """Whether some tensor would be copied faster into pinned memory."""
     sharded: bool
     """Whether this rank has to write pieces of a tensor that is spread over the ranks."""
+    partitioned: bool
+    """Whether it has a slice of an optimizer's state, of which each rank has another."""
     replicated_bytes: int
     """The part of `nbytes` that rank 0 saves for all."""
 
 
-def capture(state: object, *, rank: int = 0, ranks: int = 1, check: bool = False) -> Capture:
+def capture(
+    state: object, rank: int = 0, ranks: int = 1, keeps_replicas: bool = False, *, check: bool = False
+) -> Capture:
     """What this rank has to write of `state`. Until it is staged, the tensors must not change.
 
     With `check`, it also warns of whatever `resume` could not bring back.
+    With `keeps_replicas`, it includes this rank's share of what another rank saves.
     """
-    walker = Walker(rank, ranks, check)
+    walker = Walker(rank, ranks, check, keeps_replicas)
     tree = walker.root(state)
     # After the tree: taking a loader's state may draw a seed.
     rng = Walker().walk(global_states(), ("<rng>",), 1)
     return _summary(tree, rng, walker)
 
 
-def measure(state: object, *, rank: int = 0, ranks: int = 1) -> tuple[int, bool, int]:
+def measure(state: object, rank: int = 0, ranks: int = 1, keeps_replicas: bool = False) -> tuple[int, bool, int]:
     """The arguments for `Stager.prepare`. Unlike `capture`, it has no side effects and refuses nothing."""
-    measurer = _Measurer(rank, ranks)
+    measurer = _Measurer(rank, ranks, keeps_replicas=keeps_replicas)
     try:
         found = _summary(measurer.root(state), None, measurer)
     except UsageError:
@@ -53,9 +59,11 @@ def _summary(tree: Tree, rng: Tree, walker: Walker) -> Capture:
     tensors = dict.fromkeys(tensors_in(tree) + tensors_in(rng))
     blobs = [piece.blob for tensor in tensors for piece in tensor.pieces]
     pinned = any(isinstance(blob.read, Source) and blob.read.wants_pinned for blob in blobs)
-    sharded = any(SHARDED in tensor.meta and tensor.pieces for tensor in tensors)
+    shards = (piece for tensor in tensors if SHARDED in tensor.meta for piece in tensor.pieces)
+    sharded = any(not isinstance(piece, Replica) for piece in shards)
     replicated = sum(tensor.nbytes for tensor in tensors if tensor in walker.replicated)
-    return Capture(tree, rng, blobs, sum(blob.size for blob in blobs), pinned, sharded, replicated)
+    size = sum(blob.size for blob in blobs)
+    return Capture(tree, rng, blobs, size, pinned, sharded, walker.has_partitions, replicated)
 
 
 class _Measurer(Walker):

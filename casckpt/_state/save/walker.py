@@ -10,7 +10,19 @@ import numpy as np
 from casckpt._base.allocation import MANY, cycle_collector_paused
 from casckpt._base.errors import CasckptError, CasckptWarning, UsageError, warn
 from casckpt._base.tokens import holds_token, redact
-from casckpt._format.contents import CODE, MAX_DEPTH, Blob, Path, Tensor, Tree, Typed, path_text, tensors_in
+from casckpt._format.contents import (
+    CODE,
+    MAX_DEPTH,
+    Blob,
+    Path,
+    Piece,
+    Tensor,
+    Tree,
+    Typed,
+    map_tensors,
+    path_text,
+    tensors_in,
+)
 from casckpt._state.adapter import SHARDED, SUBCLASS, Arrays, Live, Opened, Unsupported
 from casckpt._state.classes import KnownClasses, class_name, is_namedtuple, is_plain, open_instance
 from casckpt._state.collections import SCALARS, Unreadable
@@ -28,6 +40,7 @@ from casckpt._state.containers import (
 from casckpt._state.frameworks.numpy.arrays import ArraySource
 from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.ranks import ON_RANK_0, layout, sample
+from casckpt._state.replicas import Replica, Turns
 from casckpt._state.save import packing
 
 REPLICATED = ("module", "optimizer")
@@ -61,8 +74,9 @@ class Walker:
     subject = "state"
     packs = True
 
-    def __init__(self, rank: int = 0, ranks: int = 1, check: bool = False) -> None:
+    def __init__(self, rank: int = 0, ranks: int = 1, check: bool = False, keeps_replicas: bool = False) -> None:
         self.frameworks = Frameworks()
+        self._ranks, self._turns = ranks, Turns() if keeps_replicas else None
         self._rank, self._alone, self._check = rank, ranks == 1, check
         # Merging the ranks may add a level.
         self._deepest = MAX_DEPTH - (ranks > 1)
@@ -80,8 +94,11 @@ class Walker:
         self._warnings: dict[str, Path] = {}
         self._tried_closing: set[type] = set()
         self._in_replicas: set[Tensor] = set()
+        self._per_rank: set[Tensor] = set()
         self.replicated: set[Tensor] = set()
         """What rank 0 saves for all."""
+        self.has_partitions = False
+        """Whether some optimizer holds this rank's slice of a state that no rank has whole."""
 
     def root(self, value: object) -> Tree:
         self._root = value
@@ -92,8 +109,10 @@ class Walker:
             tree = self.walk(value, (), 1)
         # Only now, as an optimizer may come before its module.
         for node, live in self._optimizers:
-            if all(map(self._is_in_replica, live.parameters)):
+            if all(self._is_in(self._in_replicas, each) for each in live.parameters):
                 self._replicate(node, live)
+            elif self._in_replicas:  # As under FSDP1, whose module gives whole tensors and whose optimizer has slices.
+                self.has_partitions |= not any(self._is_in(self._per_rank, each) for each in live.parameters)
         for problem, path in self._warnings.items():
             warn(f"{self._place(path)} {problem}")
         return tree
@@ -232,8 +251,16 @@ class Walker:
         seen = self._seen.get(identity)
         if seen is None:
             seen = self._seen[identity] = adapter.describe(array, path_text(path), self._alone), array
+            if SHARDED in seen[0].meta:
+                seen[0].pieces = self._own_pieces(seen[0])
         self._shards += SHARDED in seen[0].meta
         return seen[0]
+
+    def _own_pieces(self, tensor: Tensor) -> list[Piece]:
+        """Those that this rank saves, and the replicas for which it is this rank's turn."""
+        count = max((piece.count for piece in tensor.pieces if isinstance(piece, Replica)), default=0)
+        turn = self._turns.take(tensor, count) if self._turns and count else None
+        return [piece for piece in tensor.pieces if not isinstance(piece, Replica) or turn in piece.numbers]
 
     def other(self, value: Any, path: Path, depth: int) -> Tree:
         around = self._around
@@ -340,27 +367,41 @@ class Walker:
             else:
                 self._in_replicas.update(tensors_in(tree))
                 self._replicate(node, live)
+        elif inside.per_rank:
+            self._per_rank.update(tensors_in(tree))
+        self.has_partitions |= live.is_partitioned
         return node
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
         return parameter_names(self._root, self.frameworks)
 
-    def _is_in_replica(self, parameter: Any) -> bool:
+    def _is_in(self, modules: set[Tensor], parameter: Any) -> bool:
         """A shard fails this: a sharded module's state has whole tensors, and its optimizer has slices of them."""
         arrays = self.frameworks.of_array(parameter)
         seen = self._seen.get(arrays.identity(parameter.detach())) if arrays else None
-        return seen is not None and seen[0] in self._in_replicas
+        return seen is not None and seen[0] in modules
 
     def _replicate(self, node: Typed, live: Live) -> None:
         """Leaves the saving of `node` to rank 0."""
         digest = sample(node.value, live.unsynchronized()) if self._check and live.unsynchronized else None
         if self._rank:
-            node.kind, node.value, node.meta = ON_RANK_0, digest, layout(node)
+            node.kind, node.value, node.meta = ON_RANK_0, self._share_of(node.value), [layout(node), digest]
             return
         self.replicated.update(tensors_in(node.value))
         if digest:
             node.meta = {**(node.meta if isinstance(node.meta, dict) else {}), "sample": digest}
+
+    def _share_of(self, replica: Tree) -> Tree:
+        """The same tree, so that it is rounded as rank 0's is, with pieces only where it is this rank's turn."""
+        if not self._turns:
+            return None
+        shares: dict[Tensor, Tree] = {}
+        for tensor in sorted(dict.fromkeys(tensors_in(replica)), key=lambda tensor: -tensor.nbytes):
+            is_mine = self._turns.take(tensor, self._ranks) == self._rank
+            pieces = [Replica(p.start, p.shape, p.blob, [self._rank], self._ranks) for p in tensor.pieces if is_mine]
+            shares[tensor] = replace(tensor, pieces=[*pieces])
+        return map_tensors(replica, lambda _, tensor: shares[tensor])
 
     def _meta(self, meta: object, path: Path, depth: int) -> Tree:
         if meta is None:

@@ -44,9 +44,8 @@ def _inspect(reader: Reader, checkpoint: Checkpoint, intact: dict[ChunkRequest, 
             continue
         except DamagedError:
             return "its manifest cannot be read", ()
-        needed = dict.fromkeys(
-            ChunkRequest(chunk, size) for blob in contents.blobs() for chunk, _, size in blob.chunks()
-        )
+        blobs = [] if variant.in_parts else contents.blobs()  # The parts are steps of their own.
+        needed = dict.fromkeys(ChunkRequest(chunk, size) for blob in blobs for chunk, _, size in blob.chunks())
         fresh = [request for request in needed if request not in intact]
         reader.locate_chunks({request.id: request.size for request in fresh})
         intact.update({request: bool(result) for request, result in reader.read(fresh, lambda chunk: True)})

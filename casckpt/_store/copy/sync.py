@@ -6,11 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from heapq import nlargest
 from operator import attrgetter
+from typing import Protocol
 
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format import names
+from casckpt._format.contents import Blob, Contents
 from casckpt._format.names import ManifestName
-from casckpt._format.precision import rounded, rules_in_effect
+from casckpt._format.precision import round_blob, rounded, rules_in_effect
 from casckpt._format.selection import Selection
 from casckpt._store.copy.difference import BasesAtHome, send
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History, merged_marks
@@ -44,6 +46,15 @@ class Reduction:
 AS_SAVED = Reduction()
 
 
+class Senders(Protocol):
+    """Other ranks that can send a step's chunks, or that alone have some of them."""
+
+    def is_needed(self, copy: Copy, contents: Contents) -> bool: ...
+
+    def send(self, copy: Copy, contents: Contents, precision: dict[str, str], writer: Writer, bases: Bases) -> Contents:
+        """Gets all the chunks into the writer's store, and returns the contents as rounded."""
+
+
 def survey_target(target: Repo, copies: Iterable[Sequence[Checkpoint]]) -> None:
     """Before several calls of `copy_checkpoints`: lists the target, and reads at once what each would read in turn."""
 
@@ -69,6 +80,7 @@ def copy_checkpoints(
     *,
     bases: Bases | None = None,
     pulling: bool = False,
+    senders: Senders | None = None,
 ) -> tuple[list[Checkpoint], int]:
     """Copies steps of one run, after the caller has refreshed the target's manifests.
 
@@ -86,7 +98,7 @@ def copy_checkpoints(
     def is_whole(is_recent: bool, copy: Copy) -> bool:
         """In the cloud each look at a step costs requests, so only the store's newest are really read."""
         if target.backend.cheap_reads or copy.name.id in newest:
-            return copy.is_held()
+            return copy.is_held() and not copy.in_parts
         return not is_recent or _has_its_packs(copy) or copy.is_held()
 
     for number, checkpoint in enumerate(checkpoints):
@@ -108,7 +120,7 @@ def copy_checkpoints(
             parent = checkpoint.record.parent if checkpoint.record else None
             if not parent or (parent.sequence, parent.author) != last:
                 writer.read_indexes_for(parent)
-            copy_one(checkpoint, writer, reduction, bases, pulling=pulling)
+            copy_one(checkpoint, writer, reduction, bases, pulling=pulling, senders=senders)
             last = checkpoint.id
         return writer.added
 
@@ -143,20 +155,41 @@ def _adds_tags(source: Checkpoint, present: Checkpoint) -> bool:
     return merged_marks([source.tag_marks, present.tag_marks]) != present.tag_marks
 
 
-def copy_one(checkpoint: Checkpoint, writer: Writer, reduction: Reduction, bases: Bases, *, pulling: bool) -> None:
-    (repo, name), contents = checkpoint.open()
-    record, reader = repo.record(name), Reader(repo, name)
-    if reduction.only:
-        contents = reduction.only.subset(contents)
-    if reduction.precision:
-        # With no size, as the meter counts these once they are rounded.
-        reader.locate_chunks({chunk: 0 for blob in contents.blobs() for chunk in blob.ids})
-        contents = rounded(contents, reduction.precision, reader.random_access)
+def send_contents(reader: Reader, writer: Writer, contents: Contents, bases: Bases, *, pulling: bool) -> None:
+    """Copies the blobs that are stored, and stores those that are rounded on the way."""
     for chunk in send(reader, writer, stored_places(contents), bases, pulling=pulling):
         raise reader.failure(chunk, [blob for blob in contents.blobs() if blob.stored])
     store_blobs(writer, contents, bases, is_snapshot=True)
+
+
+def copy_one(
+    checkpoint: Checkpoint,
+    writer: Writer,
+    reduction: Reduction,
+    bases: Bases,
+    *,
+    pulling: bool,
+    senders: Senders | None = None,
+) -> None:
+    copy, contents = checkpoint.open()
+    name, record, reader = copy.name, copy.repo.record(copy.name), Reader(*copy)
+
+    def round_stored(blob: Blob, rounding: str) -> Blob:
+        return round_blob(blob, rounding, reader.random_access(blob))
+
+    if reduction.only:
+        contents = reduction.only.subset(contents)
+    if senders and senders.is_needed(copy, contents):
+        contents = senders.send(copy, contents, reduction.precision, writer, bases)
+    else:
+        if reduction.precision:
+            # With no size, as the meter counts these once they are rounded.
+            reader.locate_chunks({chunk: 0 for blob in contents.blobs() for chunk in blob.ids})
+            contents = rounded(contents, reduction.precision, round_stored)
+        send_contents(reader, writer, contents, bases, pulling=pulling)
     record = replace(
         record,
+        in_parts=False,
         tags=checkpoint.tag_marks,
         variant=reduction.variant(name.variant),
         only=list(map(str, reduction.only.patterns)) if reduction.only else record.only,

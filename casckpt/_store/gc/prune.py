@@ -13,6 +13,7 @@ from casckpt._format.pack import Entry
 from casckpt._store.gc.collector import ROUTINE_WASTE, Collector
 from casckpt._store.gc.liveness import stored_size
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
+from casckpt._store.history.parts import parts_in
 from casckpt._store.history.retention import Policy, best_of, best_rule, retained, size_cap
 from casckpt._store.history.tags import drop_spare_copies, remove_tag
 from casckpt._store.repo import chunks, scores, summary
@@ -33,6 +34,7 @@ def prune(
     waste: float = ROUTINE_WASTE,
     patience: float = 0,
     is_full: bool = False,
+    quietly: bool = False,
 ) -> History:
     """Removes from one run the steps in `remove` and those that `policy` gives up, and frees what no step needs.
 
@@ -53,7 +55,7 @@ def prune(
             going = surplus(collector, history, policy)
         if report:
             report(history, going)
-        size = collector.size() if going and repo.events.are_heard else None
+        size = collector.size() if going and repo.events.are_heard and not quietly else None
         if going:
             collector.expects_garbage = True
             collector.removed_steps += len(going)
@@ -105,7 +107,7 @@ def surplus(
     cap, cost = size_cap(policy.keep), None
     if cap and collector.size() > cap:
         collector.liveness.update()
-        cost = partial(_cost, collector)
+        cost = partial(_cost, collector, parts_in(collector.repo, history.run))
         if (size := sum(map(cost(), retained(history, Policy(policy.keep, policy.own), cost)))) > cap:
             warn_from_thread(
                 f"the latest, best and tagged steps of run {history.run!r} take {format_size(size)} in "
@@ -167,6 +169,9 @@ def _remove(repo: Repo, history: History, going: list[Checkpoint]) -> None:
         repo.delete([header_name(history.run)])
         repo.headers.discard(history.run)
     repo.delete_manifests(_manifests(going))
+    parts, ids = parts_in(repo, history.run), {checkpoint.id for checkpoint in going}
+    if theirs := [checkpoint for checkpoint in parts.checkpoints if checkpoint.id in ids]:
+        _remove(repo, parts, theirs)
 
 
 def _whole(collector: Collector, checkpoints: list[Checkpoint]) -> set[Checkpoint]:
@@ -194,11 +199,12 @@ def _verify_newest(collector: Collector, history: History) -> None:
             return
 
 
-def _cost(collector: Collector) -> Callable[[Checkpoint], int]:
+def _cost(collector: Collector, parts: History) -> Callable[[Checkpoint], int]:
     counted: set[Entry] = set()
 
     def adds(checkpoint: Checkpoint) -> int:
-        manifests = [copy.name for copy in checkpoint.copies]
+        part = parts.with_id(checkpoint.id)
+        manifests = _manifests([checkpoint, part] if part else [checkpoint])
         entries = collector.liveness.entries_of(manifests) - counted
         counted.update(entries)
         return stored_size(entries) + sum(name.size for name in manifests)

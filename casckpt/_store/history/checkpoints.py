@@ -35,6 +35,11 @@ class Copy(NamedTuple):
         except (DamagedError, NotFoundError):
             return None
 
+    @property
+    def in_parts(self) -> bool:
+        """Whether other nodes have some of its chunks. Only a node's own store has such copies."""
+        return bool(self.repo.backend.folder and (record := self.record) and record.in_parts)
+
     def is_intact(self) -> bool:
         """Whether the whole manifest can be read now. It says nothing of the chunks."""
         try:
@@ -116,6 +121,10 @@ class Checkpoint:
     @property
     def is_incomplete(self) -> bool:
         return bool(self.record and self.record.incomplete)
+
+    @property
+    def in_parts(self) -> bool:
+        return all(copy.in_parts for copy in self.copies)
 
     @property
     def tag_hashes(self) -> set[str]:

@@ -17,7 +17,7 @@ from casckpt._format.names import WRITER_SIZE, new_writer_id, time_of
 from casckpt._format.precision import rounded, rules_in_effect
 from casckpt._format.record import Best, Parent, Record
 from casckpt._format.score import ScoreName
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.health import Verdict, accepted, examine, ways_out
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.tags import hold, next_mark
@@ -51,6 +51,10 @@ class Draft:
     """Whether the contents are a copy, which nothing else writes to."""
     is_part: bool = False
     """Whether the contents are one rank's addition to a step that another leads."""
+    in_parts: bool = False
+    """Whether each rank's chunks stay on its own node."""
+    id: CheckpointId = (0, "")
+    """Set for each attempt to commit it."""
     suspect: str | None = None
     """What its files lack, if the caller knows of anything."""
     verdict: Verdict | None = None
@@ -125,6 +129,7 @@ class Lineage:
         repo.refresh(packs=False, run=self._next.run)
         self._stored = self._stored.updated(repo)
         record = self._record(draft)
+        draft.id = (record.sequence, record.author)
 
         def work(writer: Writer) -> tuple[Record, Contents]:
             writer.read_indexes_for(record.parent)
@@ -184,6 +189,7 @@ class Lineage:
             metrics=measured | draft.metrics,
             tags={tag: next_mark(stored, tag, present=True) for tag in draft.tags},
             ranks=draft.ranks,
+            in_parts=draft.in_parts,
         )
 
 
@@ -194,6 +200,8 @@ def rewind(repo: Repo, history: History, chosen: Checkpoint, *, accept: bool = F
     """
     copy, contents = chosen.open()
     record = repo.record(copy.name)
+    if record.in_parts:
+        raise UsageError(f"step {record.step} is spread over several nodes, and {repo.url} is one; rewind the remote")
     tags = [tag for tag, tagged in history.tags.items() if tagged.id == chosen.id]
     draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks)
     draft.suspect = record.suspect if record.incomplete else None

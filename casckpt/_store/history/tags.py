@@ -46,6 +46,8 @@ def retag(writer: Writer, checkpoint: Checkpoint, marks: dict[str, TagMark]) -> 
 def hold(writer: Writer, checkpoint: Checkpoint) -> tuple[Copy, Contents]:
     """Opens a checkpoint of the writer's store, and copies those of its chunks that a collector is about to take."""
     copy, contents = checkpoint.open()
+    if copy.in_parts:
+        return copy, contents
     reader = Reader(*copy)
     reader.locate(contents.blobs())
     wanted = {chunk: place for chunk, place in stored_places(contents).items() if not writer.repo.index.held(chunk)}

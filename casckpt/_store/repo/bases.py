@@ -55,9 +55,9 @@ class Bases:
     """A little of each likely base, by its id, to tell without reading it back that a delta would be too large."""
 
     def follow(self, contents: Contents) -> None:
-        slots = list(_slots(contents))
-        self.previous = {slot: blob.stored for slot, blob in slots if blob.stored}
-        self.finite = {slot: blob.stored for slot, blob in slots if blob.stored and blob.flaws == 0}
+        slotted = list(slots(contents))
+        self.previous = {slot: blob.stored for slot, blob in slotted if blob.stored}
+        self.finite = {slot: blob.stored for slot, blob in slotted if blob.stored and blob.flaws == 0}
 
     def is_finite(self, place: Place, chunk: bytes) -> bool:
         return place.id_in(self.finite.get(place.slot, b"")) == chunk
@@ -66,7 +66,7 @@ class Bases:
         return place.id_in(self.previous.get(place.slot, b""))
 
 
-def _slots(contents: Contents) -> Iterator[tuple[Slot, Blob]]:
+def slots(contents: Contents) -> Iterator[tuple[Slot, Blob]]:
     counts: Counter[tuple[str, str]] = Counter()
     for blob in contents.blobs():
         if blob.size > INLINE_SIZE:
@@ -84,7 +84,7 @@ def places(contents: Contents) -> list[Place]:
     compact = compact_blobs(contents)
     return [
         Place(blob, slot, at, size := min(CHUNK_SIZE, blob.size - at), size * widenings.get(blob, 1), blob in compact)
-        for slot, blob in _slots(contents)
+        for slot, blob in slots(contents)
         for at in range(0, blob.size, CHUNK_SIZE)
     ]
 

@@ -233,6 +233,11 @@ class Reader:
         error: CasckptError = DamagedError(f"a chunk of {owner!r} is missing or fails its hash")
         if not (name := self._name):
             return error
+        if (record := self.repo.records.get(name.path)) and record.in_parts:
+            return DamagedError(
+                f"step {name.step} of run {name.run!r} is spread over several nodes, and {self.repo.url} has only a "
+                f"part of it, without {owner!r}; read it from the run's remote, once it has been pushed"
+            )
         self.repo.refresh(packs=False, run=name.run)
         if any(other.is_twin_of(name) for other in self.repo.manifests.values()):
             self.repo.findings.raise_alarm()

@@ -351,9 +351,10 @@ class Repo:
             raise self.explain(name, error) from None
 
     def chunk_ids(self, name: ManifestName) -> tuple[bytes, ...]:
-        """The chunks that the manifest names, each once."""
+        """The chunks that the manifest holds on to, each once. That of a step in parts leaves this to the parts."""
         if (known := self._chunk_ids.get(name.path)) is None:
-            known = self._chunk_ids[name.path] = self._shared_ids(self.contents(name))
+            contents = self.contents(name)
+            known = self._chunk_ids[name.path] = () if self.record(name).in_parts else self._shared_ids(contents)
         return known
 
     def _shared_ids(self, contents: Contents) -> tuple[bytes, ...]:
@@ -372,6 +373,11 @@ class Repo:
             f"{what} is damaged: {error}; mend it with `casckpt verify --repair-from URL`, or `casckpt rm` it"
         )
 
+    def assume_packs(self, packs: Iterable[PackName]) -> None:
+        """In place of a listing, for a writer under another's lease: the packs which that one has found to be held."""
+        self._pack_names, self.pending_packs = {pack.path: pack for pack in packs}, set()
+        self.index.update({pack.id: pack for pack in self._pack_names.values()})
+
     def note_pack(self, pack: PackName, entries: list[Entry]) -> None:
         if self.backend.has_transactions:
             self.pending_packs.add(pack.id)
@@ -379,7 +385,8 @@ class Repo:
         self._pack_names[pack.path] = pack
 
     def note_manifest(self, name: ManifestName, record: Record, contents: Contents) -> None:
-        self.records[name.path], self._chunk_ids[name.path] = record, self._shared_ids(contents)
+        self.records[name.path] = record
+        self._chunk_ids[name.path] = () if record.in_parts else self._shared_ids(contents)
         self._change_manifests([name], [])
         self.findings.commits += 1
 

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 WRITE_ATTEMPTS = 5
 _FEW_PACKS = 64
-_SLOWEST_UPLOAD = 250_000
+SLOWEST_UPLOAD = 250_000
 """Bytes a second. A store that takes longer over a pack counts as silent."""
 
 
@@ -114,7 +114,7 @@ class Writer:
         self.flush()
         repo.sync()
         body = seal_body(contents)
-        record = replace(record, packs=self._packs_holding(contents))
+        record = replace(record, packs=[] if record.in_parts else self._packs_holding(contents))
         if recount:
             added = self.added - self._added_before + len(body)
             record = replace(record, plain_size=contents.plain_size, added_size=added)
@@ -138,6 +138,10 @@ class Writer:
         repo.note_manifest(name, record, contents)
         repo.ensure_header(record.run)
         return name
+
+    def count_parts(self, elsewhere: int) -> None:
+        """The next manifest is credited with the parts that this writer has committed, and those of other ranks."""
+        self._added_before, self.added = 0, self.added + elsewhere
 
     def _packs_holding(self, contents: Contents) -> list[str]:
         """Raises unless every chunk is there. A tombstone that came after the lease is no threat, so it may count."""
@@ -167,7 +171,7 @@ class Writer:
 
         while len(self._uploads) >= max(1, repo.uploads.size):
             self._await_oldest()
-        repo.expect_answer(size / _SLOWEST_UPLOAD)
+        repo.expect_answer(size / SLOWEST_UPLOAD)
         self._uploads.append(repo.uploads.submit(repo.retrying, attempt))
 
     def _await_oldest(self) -> None:

@@ -1,5 +1,6 @@
 """JAX's arrays. See `adapter.Arrays`."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 
 import jax
@@ -10,6 +11,7 @@ from casckpt._state.adapter import SHARDED, Later, Unsupported
 from casckpt._state.boxes import Box, Shape
 from casckpt._state.frameworks.jax import devices
 from casckpt._state.frameworks.numpy.arrays import dtype_name
+from casckpt._state.replicas import Replica
 from casckpt._state.tensor_reader import TensorReader
 
 Array = jax.Array | jax.ShapeDtypeStruct
@@ -45,18 +47,23 @@ def describe(array: Array, name: str, alone: bool) -> Tensor:
     if not array.is_fully_addressable and not alone:
         meta[SHARDED] = True
     dtype, shape = dtype_name(array.dtype), array.shape
+    shards: dict[Box, jax.Array] = {}
+    replicas: defaultdict[Box, set[int]] = defaultdict(set)
     if len(array.sharding.device_set) == 1:
-        shards = {Box.whole(shape): array}
+        shards[Box.whole(shape)] = array
     else:
-        wanted = (shard for shard in array.addressable_shards if SHARDED not in meta or not shard.replica_id)
-        shards = {devices.box_of(shard.index, shape): shard.data for shard in wanted}
+        for each in array.addressable_shards:
+            shards.setdefault(box := devices.box_of(each.index, shape), each.data)
+            replicas[box].add(each.replica_id)
     if alone and sum(box.size for box in shards) != array.size:
         raise Unsupported("other processes hold parts of this array. Save it on all, without group=None")
-    pieces = []
+    pieces: list[Piece] = []
     for box, shard in shards.items():
-        source = devices.source(shard)
-        label = name if box.shape == shape else f"{name}@{box.start}"
-        pieces.append(Piece(*box, Blob(label, dtype, shard.nbytes, source)))
+        blob = Blob(name if box.shape == shape else f"{name}@{box.start}", dtype, shard.nbytes, devices.source(shard))
+        if SHARDED not in meta or min(replicas[box], default=0) == 0:
+            pieces.append(Piece(*box, blob))
+        elif box.size:
+            pieces.append(Replica(*box, blob, replicas[box], len(array.sharding.device_set) * box.size // array.size))
     return Tensor(dtype, shape, kind, pieces, meta)
 
 

@@ -13,6 +13,7 @@ from casckpt._state.adapter import DEVICE, SHARDED, STRIDES, Later, Unsupported,
 from casckpt._state.boxes import Shape, outermost_first
 from casckpt._state.frameworks.torch import devices
 from casckpt._state.frameworks.torch.dtensors import ORDINARY, is_distributed, local_box, local_part
+from casckpt._state.replicas import Replica
 from casckpt._state.tensor_reader import TensorReader, flat_bytes
 
 if TYPE_CHECKING:
@@ -92,12 +93,14 @@ def _describe_shard(tensor: "DTensor", name: str, alone: bool) -> Tensor:
     box, place = local_box(tensor), tensor.device_mesh.get_coordinate()
     if alone and box.size != tensor.numel():
         raise Unsupported("other ranks hold parts of this DTensor. Save it on all, without group=None")
-    first_replica = place is not None and not any(
-        index and each.is_replicate() for index, each in zip(place, tensor.placements, strict=True)
-    )
-    pieces = []
-    if box.size and (alone or first_replica):
-        pieces.append(Piece(*box, _blob(local_part(tensor), f"{name}@{box.start}")))
+    pieces: list[Piece] = []
+    if box.size and place is not None:
+        number, count = 0, 1
+        for index, size, placement in zip(place, tensor.device_mesh.shape, tensor.placements, strict=True):
+            if placement.is_replicate():
+                number, count = number * size + index, count * size
+        blob = _blob(local_part(tensor), f"{name}@{box.start}")
+        pieces.append(Replica(*box, blob, [number], count) if number and not alone else Piece(*box, blob))
     return Tensor(_dtype_name(tensor), tuple(tensor.shape), "torch", pieces, {SHARDED: True})
 
 
