@@ -91,12 +91,12 @@ def _pushed(workload: Workload, steps: Sequence[int], folder: Path, url: str) ->
 
 
 def _times(workload: Workload, steps: Sequence[int], samples: int, url: str) -> Results:
-    """For each way and step, the median over several receivers, each with a live model of its own."""
+    """For each way and step. A follower's time depends on the step, so it is the median over several followers."""
     with scratch() as folder:
         first, client = workload.load(steps[0]), boto3.Session().client("s3")
         ways = {
-            way.name: [way(url, folder / f"{way.__name__}-{sample}", _blank(first)) for sample in range(samples)]
-            for way in (Follower, ThroughFile, InMemory)
+            way.name: [way(url, folder / f"{way.__name__}-{sample}", _blank(first)) for sample in range(count)]
+            for way, count in ((Follower, samples), (ThroughFile, 1), (InMemory, 1))
         }
         times: Results = {name: [] for name in ways}
         for turn, state in enumerate(_pushed(workload, steps, folder, url)):
@@ -198,9 +198,9 @@ def report(results: Results) -> Iterator[str]:
     for link in (LOOPBACK, CAPPED):
         ways = dict(times.get(link, {}))
         own = ways.pop(Follower.name, [])
-        ratios = [ours / min(theirs) for ours, *theirs in zip(own, *ways.values(), strict=True)][1:]
+        ratios = [ours / min(median(theirs[1:]) for theirs in ways.values()) for ours in own[1:]]
         for what, pick in (("median", median), ("slowest", max)):
-            measure = f"{link}: the {what} later step, over the faster way with safetensors"
+            measure = f"{link}: the {what} later step, over the median of the faster way with safetensors"
             targets.append(Target(measure, pick(ratios) if ratios else None, 1, "x", "under"))
     worst = max(each["later"] / each["needed"] for each in slices.values())
     targets.append(Target("A slice, over the chunks that it touches and their links", worst, 1.02, "x"))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -15,6 +16,7 @@ import pytest
 
 import casckpt
 from tests import warm
+from tests.runs import eventually, steps_in
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 
@@ -86,6 +88,39 @@ def test_kaggle_sessions(tmp_path):
     assert (tmp_path / "second/model/model.safetensors").exists()
     session("third", "unbroken")
     assert not differ(tmp_path / "broken", tmp_path / "unbroken", tmp_path, ["model", "optimizer"])
+
+
+def train_until_scored(remote):
+    """Runs the evaluator's trainer, and holds it after each save until that step has its score."""
+
+    class Output(io.StringIO):
+        def write(self, text):
+            if text.startswith("saved step"):
+                warm.await_push(remote, step := int(text.split()[-1]))
+                eventually(lambda: casckpt.Store(remote).info(step).metrics)
+            return len(text)
+
+    sys.argv = ["evaluator.py", "train", remote]
+    with contextlib.redirect_stdout(Output()):
+        runpy.run_path(str(EXAMPLES / "evaluator.py"), run_name="__main__")
+
+
+def test_an_evaluator_chooses_the_trainers_best_step(tmp_path):
+    remote = tmp_path / "remote"
+    command = [sys.executable, EXAMPLES / "evaluator.py", "evaluate", remote]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as evaluator:
+        try:
+            warm.call("tests.test_examples.train_until_scored", tmp_path / "trainer", remote=remote)
+            output, _ = evaluator.communicate(timeout=60)
+        finally:
+            evaluator.kill()
+    scores = {int(step): float(loss) for step, loss in re.findall(r"scored step (\d+): (.*)", output)}
+    assert evaluator.returncode == 0 and list(scores) == [10, 20, 30, 40, 50, 60]
+    best = min(scores, key=scores.get)
+    assert best < 40, "`last` would have kept it anyway"
+    for store in (remote, tmp_path / "trainer/ckpt"):
+        assert casckpt.Store(store).info("best").step == best
+        assert steps_in(store) == [best, 40, 50, 60]
 
 
 def test_demo():

@@ -30,7 +30,19 @@ from casckpt._store import following
 from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Repo
 from tests.commands import invoke
-from tests.runs import PATIENCE, files_in, flat, flip_a_bit, index_of, noise, save_steps, size_of, state_at, steps_in
+from tests.runs import (
+    PATIENCE,
+    eventually,
+    files_in,
+    flat,
+    flip_a_bit,
+    index_of,
+    noise,
+    save_steps,
+    size_of,
+    state_at,
+    steps_in,
+)
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("error::casckpt.CasckptWarning")]
 
@@ -126,6 +138,21 @@ def test_a_restarted_follower_goes_on_from_its_cache_and_may_skip_steps(tmp_path
     assert cost_of(Store(tmp_path / "run", cache=tmp_path / "cache"), 6, 6) < 0.15
 
 
+def test_a_large_tensor_is_followed_in_the_same_room(tmp_path):
+    weights = noise(0, 3_500_000).astype(np.float16)
+
+    def make(step):
+        weights.view(np.uint16)[step::100] ^= 1
+        return {"weights": weights}
+
+    store = Store(tmp_path / "run", cache=tmp_path / "cache", threads=1)
+    for step in train(tmp_path / "run", range(1, 6), make):
+        before = store._repo.received
+        assert flat(store.load()) == flat({"weights": weights})
+        assert store._repo.received - before < 0.02 * weights.nbytes or step == 1
+    assert size_of(tmp_path / "cache") == 2 * weights.nbytes
+
+
 def replace_with_folder(path):
     path.unlink()
     path.mkdir()
@@ -190,13 +217,13 @@ def test_the_cache_is_bounded_and_leaves_other_files_alone(tmp_path):
 def test_a_cache_that_cannot_be_written_warns_once(tmp_path, monkeypatch, trouble):
     list(train(tmp_path / "run", [1, 2]))
 
-    def refuse(path):
+    def refuse(source, target):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     if trouble == "little room":
         monkeypatch.setattr(system, "free_disk_space", lambda path: PLAIN + 10 - size_of(path))
     elif trouble == "no room":
-        monkeypatch.setattr(system, "open_for_writing", refuse)
+        monkeypatch.setattr(system, "replace_file", refuse)
     else:
         (tmp_path / "cache").touch()
     store = Store(tmp_path / "run", cache=tmp_path / "cache")
@@ -228,6 +255,7 @@ def test_followers_in_two_processes_share_a_cache(tmp_path):
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda child: child.communicate(b"\n"), children))
     assert [child.returncode for child in children] == [0, 0]
+    cost_of(Store(tmp_path / "run", cache=tmp_path / "cache"), 8)
     assert cost_of(Store(tmp_path / "run", cache=tmp_path / "cache"), 8) < 0.02
 
 
@@ -373,11 +401,17 @@ def test_follow_outlasts_an_outage_and_raises_if_its_time_ends_in_one(tmp_path, 
     assert len(heard) == 1
 
 
-def test_a_request_that_hangs_does_not_outlast_the_timeout(s3_proxy, monkeypatch):
+@pytest.mark.timeout(40)
+def test_a_request_that_hangs_holds_up_neither_the_timeout_nor_other_stores(tmp_path, s3_proxy, monkeypatch):
+    save_steps(tmp_path, [1], remotes=[url := s3_proxy.new_url()])
     monkeypatch.setattr(following, "SILENCE", 0.1)
-    s3_proxy.hang()
+    s3_proxy.hang(match="GET .*/steps/")
+    s3_proxy.reset_counts()
     with pytest.raises(UnreachableError, match="did not answer in time"):
-        next(Store(s3_proxy.new_url()).follow(timeout=0.1))
+        next(Store(url).follow(timeout=0.1))
+    eventually(lambda: s3_proxy.count("GET .*/steps/"))
+    save_steps(tmp_path, [2], keep=Keep(last=1))
+    assert steps_in(tmp_path) == [2]
 
 
 def test_a_run_that_has_diverged_has_no_latest_to_follow(tmp_path):

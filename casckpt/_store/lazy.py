@@ -3,6 +3,7 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from itertools import accumulate
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from casckpt._base.errors import NotFoundError
 from casckpt._files.catalog import Entry, catalog
 from casckpt._files.slicing import Part, select
 from casckpt._files.values import Array
-from casckpt._format.contents import Contents
+from casckpt._format.contents import CHUNK_SIZE, Contents
 from casckpt._format.dtypes import numpy_dtype
 from casckpt._store.repo.reader import ChunkRequest, Reader
 
@@ -23,8 +24,10 @@ class NoSuchTensorError(NotFoundError, KeyError):
 
 
 class _PartReader:
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, contents: Contents, reader: Reader) -> None:
+        self._reader, blobs = reader, contents.blobs()
+        *starts, self._size = accumulate((blob.size for blob in blobs), initial=0)
+        self._starts = dict(zip(blobs, starts, strict=True))
         self._recent: OrderedDict[bytes, bytes] = OrderedDict()
 
     def fill(self, parts: Sequence[Part]) -> None:
@@ -37,8 +40,11 @@ class _PartReader:
                 part.fill(self._recent[chunk])
             else:
                 waiting[chunk].append(part)
+        if not waiting:
+            return
         sizes = {chunk: max(part.chunk_size for part in wanting) for chunk, wanting in waiting.items()}
-        self._reader.locate_chunks(sizes)
+        middle = parts[len(parts) // 2]
+        self._reader.locate_chunks(sizes, (self._starts[middle.blob] + middle.number * CHUNK_SIZE) / self._size)
         requests = [ChunkRequest(chunk, size) for chunk, size in sizes.items()]
         with closing(self._reader.read(requests, lambda chunk: bytes(chunk.plain))) as results:
             for request, plain in results:
@@ -70,7 +76,8 @@ class LazyTensor:
     def __getitem__(self, index: object) -> Array:
         values, parts = select(self._entry, index)
         self._reader.fill(parts)
-        return values if values.shape else values[()]
+        has_dots = any(item is ... for item in (index if isinstance(index, tuple) else [index]))
+        return values if values.shape or has_dots else values[()]
 
     def __array__(self, dtype: np.dtype[np.generic] | None = None, copy: bool | None = None) -> Array:
         return np.asarray(self[...], dtype)
@@ -91,7 +98,7 @@ class LazyStep(Mapping[str, LazyTensor]):
     """By the paths that `show` lists. As in `only=`, a `/` may stand for a `.`, and the other way round."""
 
     def __init__(self, label: str, contents: Contents, reader: Reader) -> None:
-        self._label, shared = label, _PartReader(reader)
+        self._label, shared = label, _PartReader(contents, reader)
         self._tensors = {entry.path: LazyTensor(entry, shared) for entry in catalog(contents)}
         self._dotted = {path.replace("/", "."): tensor for path, tensor in self._tensors.items()}
 

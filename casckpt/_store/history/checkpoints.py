@@ -4,10 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
+from casckpt._base.caching import cached_property
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.contents import Contents
 from casckpt._format.names import ManifestName

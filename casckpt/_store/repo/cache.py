@@ -7,6 +7,7 @@ or removed by another process is only a miss, and nothing needs a lock or a sync
 import os
 import re
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import suppress
 from typing import TypeVar
@@ -14,7 +15,7 @@ from typing import TypeVar
 from casckpt._backends.urls import open_backend
 from casckpt._base import system
 from casckpt._base.errors import UsageError, warn_from_thread
-from casckpt._format.contents import Buffer
+from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, Buffer
 from casckpt._format.names import ManifestName
 from casckpt._format.pack import Entry
 from casckpt._store.repo import chunks
@@ -41,6 +42,7 @@ class ChunkCache:
         self._largest_step = self._size = 0
         self._disk_room = self._limit = 0.0
         self._has_warned = False
+        self._retired: deque[bytes] = deque()
 
     def prepare(self, step_size: int) -> None:
         """Before a step of this plain size is read."""
@@ -58,6 +60,9 @@ class ChunkCache:
 
     def trim(self) -> None:
         """Over the limit, the files that were used longest ago go."""
+        with suppress(IndexError):
+            while True:
+                self.remove(self._retired.popleft())
         if self._size <= self._limit:
             return
         files = sorted(self._files(), key=lambda file: file[1].st_mtime_ns)
@@ -78,20 +83,42 @@ class ChunkCache:
             return False
 
     def put(self, chunk: bytes, plain: Buffer) -> bool:
-        with self._lock:
-            if has_room := self._size + len(plain) <= self._disk_room:
-                self._size += len(plain)
-        if not has_room:
+        # Another process must not meet it half written. If this one dies, the file ages out like any other.
+        unnamed = self._path(os.urandom(ID_SIZE))
+        is_recycled = len(plain) == CHUNK_SIZE and self._take_retired(unnamed)
+        if not is_recycled and not self._reserve(len(plain)):
             self._warn("it may take only half of the free disk")
             return False
         try:
-            with open(system.open_for_writing(self._path(chunk)), "wb") as file:
+            with open(unnamed, "r+b" if is_recycled else "xb") as file:
                 file.write(plain)
+            system.replace_file(unnamed, self._path(chunk))
         except OSError as error:
-            self.remove(chunk)
-            self._warn(error.strerror)
+            self._remove(unnamed)
+            if not isinstance(error, FileNotFoundError):  # Or else someone has just emptied the cache.
+                self._warn(error.strerror)
             return False
         return True
+
+    def retire(self, chunk: bytes, size: int) -> None:
+        """It is of no more use. Writing over a file takes half the time of making one and deleting another."""
+        if size == CHUNK_SIZE:
+            self._retired.append(chunk)
+        else:
+            self.remove(chunk)
+
+    def _take_retired(self, path: str) -> bool:
+        try:
+            system.replace_file(self._path(self._retired.popleft()), path)
+        except (IndexError, OSError):
+            return False
+        return True
+
+    def _reserve(self, size: int) -> bool:
+        with self._lock:
+            if has_room := self._size + size <= self._disk_room:
+                self._size += size
+        return has_room
 
     def touch(self, chunk: bytes) -> None:
         with suppress(OSError):
@@ -177,7 +204,7 @@ class CachingReader(Reader):
             return None
         # The chunk takes its base's place. But the root stays, as the chain will start over from it.
         if cache.put(request.id, out) and near[1:]:
-            cache.remove(near[-1].id)
+            cache.retire(near[-1].id, request.size)
         cache.touch(near[0].id)
         return Chunk(route, stored, out)
 

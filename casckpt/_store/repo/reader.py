@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
 from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer
-from casckpt._format.names import ManifestName
+from casckpt._format.names import WRITER_SIZE, ManifestName, PackName
 from casckpt._format.pack import Entry, is_link
 from casckpt._format.precision import Read
 from casckpt._store.repo import chunks
@@ -18,7 +18,7 @@ from casckpt._store.repo.repo import Repo
 
 T = TypeVar("T")
 
-_INDEXES_AT_A_TIME = 64
+_FIRST_INDEXES, _INDEXES_AT_A_TIME = 8, 64
 _BATCHES_OF_LINKS = 8
 
 
@@ -52,6 +52,18 @@ def batched(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iter
             batch, size = [], 0
     if batch:
         yield batch
+
+
+def _nearest_first(packs: list[PackName], position: float) -> list[str]:
+    """A writer fills its packs in the order of the step's chunks, which tells roughly what each pack holds."""
+    by_writer, distances = defaultdict(list), {}
+    for pack in sorted(packs, key=lambda pack: (len(pack.id), pack.id)):
+        by_writer[pack.id[:WRITER_SIZE]].append(pack)
+    for written in by_writer.values():
+        total, start = sum(pack.size for pack in written) or 1, 0
+        for pack in written:
+            distances[pack.id] = max(start / total - position, position - (start := start + pack.size) / total)
+    return sorted(distances, key=distances.__getitem__)
 
 
 class Reader:
@@ -115,23 +127,36 @@ class Reader:
         self.repo.meter.expect(sum(blob.size for blob in blobs if blob.size > INLINE_SIZE))
         self._locate([chunk for blob in dict.fromkeys(blobs) for chunk in blob.ids])
 
-    def locate_chunks(self, sizes: dict[bytes, int]) -> None:
+    def locate_chunks(self, sizes: dict[bytes, int], position: float | None = None) -> None:
+        """For a few chunks, give their `position` in the step, from 0 to 1. Not all its indexes are read then."""
         self.repo.meter.expect(sum(sizes.values()))
-        self._locate(list(sizes))
+        self._locate(list(sizes), position)
 
-    def _locate(self, wanted: list[bytes]) -> None:
+    def _locate(self, wanted: list[bytes], position: float | None = None) -> None:
         """Reads pack indexes until it knows where these chunks are: the hinted ones, then the newest."""
         repo = self.repo
         if wanted and not self._listed:
             # An earlier listing will do if it has them all. Should one have gone since, the read looks again.
             if not self._hints or not repo.index.packs.keys() >= set(self._hints):
                 repo.refresh(manifests=False)
-            repo.read_indexes(self._hints)
+            if position is None:
+                repo.read_indexes(self._hints)
             self._listed = True
-        for packs in batched(repo.unread_packs, lambda pack: 1, _INDEXES_AT_A_TIME):
+        for packs in self._unread_packs(position) if wanted else ():
             if not (wanted := [chunk for chunk in wanted if not repo.index.route(chunk)]):
                 break
             repo.read_indexes(packs)
+
+    def _unread_packs(self, position: float | None) -> Iterator[list[str]]:
+        """In batches, the likeliest first."""
+        index = self.repo.index
+        if position is not None:
+            hinted = _nearest_first([index.packs[pack] for pack in self._hints if pack in index.packs], position)
+            unread, size = [pack for pack in hinted if pack not in index.read], _FIRST_INDEXES
+            while unread:
+                yield unread[:size]
+                unread, size = unread[size:], min(2 * size, _INDEXES_AT_A_TIME)
+        yield from batched(self.repo.unread_packs, lambda pack: 1, _INDEXES_AT_A_TIME)
 
     def read(
         self, requests: Iterable[ChunkRequest], use: Callable[[Chunk], T]
