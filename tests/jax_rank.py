@@ -72,17 +72,22 @@ def first(folder, rank):
         run.resume(state)
     assert np.array_equal(state["replicas"], values) and np.array_equal(state["own"], values * rank)
 
+    # With a remote, the processes take turns at pushing replicas.
+    arrays = {f"{number}": placed(values[number::4]) for number in range(4)}
+    with Run(folder / f"node{rank}", remotes=[folder / "replicas"]) as run:
+        run.save(1, arrays)
+
     def kill(run, step):
         if step == 6:
             run.wait()
             multihost_utils.sync_global_devices("pushed")
             os.kill(os.getpid(), signal.SIGKILL)
 
-    train(folder / "lost", [folder / "remote"], kill)
+    train(folder / f"lost{rank}", [folder / "remote"], kill)
 
 
 def second(folder, rank):
-    train(folder / "empty", [folder / "remote"])
+    train(folder / f"empty{rank}", [folder / "remote"])
 
 
 def reshard(folder, rank):

@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_killed_and_resumed_on_an_empty_disk_ends_the_same(folder):
+def test_killed_and_resumed_on_empty_disks_of_their_own_ends_the_same(folder):
     assert Store(folder / "remote").info().step == 4
     launch("second", folder)
     resumed, unbroken = Store(folder / "remote"), Store(folder / "unbroken")
@@ -62,3 +62,9 @@ def test_replicated_arrays_are_stored_once_and_need_no_shared_disk(folder):
     # The replicas, and rank 1's own array with the same values.
     assert Store(folder / "disk0").info().added_size < 1_500_000 * 4
     assert not list(folder.glob("disk1/*/*"))
+
+
+def test_each_process_pushes_half_of_the_replicated_arrays(folder):
+    sizes = [pack.stat().st_size for pack in folder.glob("replicas/packs/*/*")]
+    assert len(sizes) == 2 and min(sizes) > 0.9 * max(sizes)
+    assert len(Store(folder / "replicas").load()) == 4

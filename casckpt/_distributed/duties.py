@@ -105,6 +105,7 @@ class Duties:
         """For a rank that ends without the others, by an exception or at exit. Its part is nowhere else."""
         with suppress(CasckptError):
             if self.last_part:
+                self.await_pushes(math.inf)
                 until = time.monotonic() + _GRACE
                 self._connection.await_notice(
                     0, lambda notice: PushStatus(*notice or ()).done < self.last_part or time.monotonic() >= until

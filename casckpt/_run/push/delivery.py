@@ -57,6 +57,8 @@ class Delivery:
         """The steps that earlier jobs saved."""
         self._bases = Bases(keeps_everything=keep is None, source=self._at_home)
         self._collector = Collector(remote)
+        self._has_leftovers = False
+        """Whether the remote may have packs of a step that will never be whole."""
         self._here = self._there = History(run)
         self._expected: dict[CheckpointId, Checkpoint] = {}
         """What the remote had or was sent, less what we rotated out. If one of these is missing, it was lost."""
@@ -107,7 +109,11 @@ class Delivery:
             return copy_checkpoints([checkpoint], view, self._reduction, senders=self.crew)[1]
 
         started = time.monotonic()
-        size = view.transact(f"Push step {checkpoint.step}", work)
+        try:
+            size = view.transact(f"Push step {checkpoint.step}", work)
+        except CasckptError:
+            self._has_leftovers = True
+            raise
         self.remote.events.emit("pushed", checkpoint.step, view.url, size, started)
 
     def _send_and_prune(self, own: Record, recheck: bool) -> Receipt:
@@ -143,6 +149,8 @@ class Delivery:
                 else:
                     receipt.failures[checkpoint.id] = error
         backlog.sending = None
+        if receipt.sent and self._has_leftovers:
+            self._collector.expects_garbage, self._has_leftovers = True, False
         # Resuming alone must not delete anything.
         if receipt.sent or self._collector.expects_garbage:
             try:
