@@ -3,6 +3,7 @@
 import operator
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from types import EllipsisType
 from typing import NamedTuple, SupportsIndex
 
 import numpy as np
@@ -52,7 +53,7 @@ def select(entry: Entry, index: object) -> tuple[Array, list[Part]]:
     """An unfilled array for `entry[index]`, and the parts that fill it."""
     items: Sequence[object] = index if isinstance(index, tuple) else (index,)
     dtype = numpy_dtype(entry.tensor.dtype)
-    if not items or not np.ndim(items[0]):
+    if not items or not _is_several(items[0]):
         ranges, shape = _ranges(items, entry)
         values = np.empty(shape, dtype)
         return values, list(_parts(entry, ranges, values))
@@ -64,6 +65,16 @@ def select(entry: Entry, index: object) -> tuple[Array, list[Part]]:
     for at, row in enumerate(rows.flat):
         parts += _parts(entry, _ranges((row, *items[1:]), entry)[0], values[at, ...])
     return values.reshape(rows.shape + values.shape[1:]), parts
+
+
+def _is_several(item: object) -> bool:
+    return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
+
+
+def _view(array: Array, slices: Sequence[slice]) -> Array:
+    """The dots make it a view even of an array without axes."""
+    index: tuple[slice | EllipsisType, ...] = (*slices, ...)
+    return array[index]
 
 
 def _unsupported(item: object) -> UsageError:
@@ -89,7 +100,7 @@ def _ranges(items: Sequence[object], entry: Entry) -> tuple[list[range], list[in
         if isinstance(item, slice):
             ranges.append(range(size)[item])
             shape.append(len(ranges[-1]))
-        elif not isinstance(item, SupportsIndex) or isinstance(item, bool | np.bool_) or np.ndim(item):
+        elif not isinstance(item, SupportsIndex) or isinstance(item, bool | np.bool_) or _is_several(item):
             raise _unsupported(item)
         elif -size <= (at := operator.index(item)) < size:
             ranges.append(range(at % size, at % size + 1))
@@ -101,7 +112,7 @@ def _ranges(items: Sequence[object], entry: Entry) -> tuple[list[range], list[in
 def _parts(entry: Entry, ranges: list[range], values: Array) -> Iterator[Part]:
     # A backward slice is read forward, into a mirrored view.
     mirror = [slice(None, None, -1 if taken.step < 0 else 1) for taken in ranges]
-    out = values.reshape([len(taken) for taken in ranges])[(*mirror, ...)]
+    out = _view(values.reshape([len(taken) for taken in ranges]), mirror)
     ranges = [taken[side] for taken, side in zip(ranges, mirror, strict=True)]
     view = entry.view
     for piece in entry.tensor.pieces:
@@ -113,7 +124,7 @@ def _parts(entry: Entry, ranges: list[range], values: Array) -> Iterator[Part]:
             within = taken[inside[-1]]
             start += (within.start - first) * stride
             steps.append(within.step * stride if len(within) > 1 else 0)
-        if (place := out[(*inside, ...)]).size:
+        if (place := _view(out, inside)).size:
             yield from _by_chunk(place, piece.blob, start, tuple(steps))
 
 
