@@ -15,6 +15,7 @@ from accelerate.utils import broadcast_object_list, reduce
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
+from casckpt._base.events import OnEvent, checked_callback
 from casckpt._base.tokens import holds_token
 from casckpt._base.units import parse_duration
 from casckpt._format.precision import parse_compact
@@ -55,6 +56,7 @@ class CasckptCallback(TrainerCallback):
         time_limit: float | str | timedelta | None = None,
         config: Any = None,
         precision: Literal["compact"] | None = None,
+        on_event: OnEvent | None = None,
     ) -> None:
         if not isinstance(args, TrainingArguments):
             raise UsageError("the TrainingArguments come first, as in CasckptCallback(args, 'ckpt')")
@@ -73,6 +75,7 @@ class CasckptCallback(TrainerCallback):
             every=every,
             config=config,
             precision=precision,
+            on_event=checked_callback(on_event),
             background=False,
         )
         self._deadline = None if time_limit is None else time.monotonic() + parse_duration(time_limit, "time_limit")
