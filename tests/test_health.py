@@ -250,9 +250,10 @@ def test_the_commands_show_a_suspect_step(local):
     rows = invoke("ls", local).stdout.splitlines()[2:6]
     assert [row.endswith("suspect") for row in rows] == [False, False, True, True]
     assert "'model.w' holds NaN" in invoke("show", local).stdout
-    checked = invoke("verify", local).stdout
-    assert "all intact" not in checked and "'model.w' holds NaN" in checked
-    assert [info["step"] for info in report("verify", local)["suspect"]] == [4]
+    assert invoke("verify", local).stdout == "Checked 4 steps: stored as saved, but the latest is suspect.\n"
+    with heard() as said:
+        assert not Store(local).verify().damaged
+    assert "step 4" in said() and "'model.w' holds NaN" in said()
     for flags, removed in (([], [1, 3]), (["--no-keep-healthy"], [1, 2])):
         going = report("gc", local, "--keep-last", 2, "--dry-run", *flags)["removed"]
         assert [info["step"] for info in going] == removed

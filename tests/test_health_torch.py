@@ -11,6 +11,7 @@ from torch import nn
 from casckpt import Keep, PerRank, Run, Store
 from casckpt.integrations.dcp import StoreWriter
 from tests import warm
+from tests.commands import invoke
 from tests.dtensors import Shard, distribute_tensor, require_fsdp2
 from tests.launching import launch
 
@@ -88,13 +89,18 @@ def test_trainer_keeps_the_checkpoint_from_before_its_weights_overflow(tmp_path)
 def test_lightning_checkpoints_are_examined_but_not_for_their_callbacks_inf(tmp_path):
     from casckpt.integrations.lightning import CasckptIO
 
-    io = CasckptIO(tmp_path / "ckpt", keep=Keep(2))
+    io = CasckptIO(tmp_path / "ckpt")
     for step, (weight, best) in enumerate([(1, 0.5), (2, math.inf), (math.nan, 1), (math.nan, 1)], 1):
         checkpoint = {
             "global_step": step,
+            "optimizer_states": [],
             "state_dict": {"w": torch.full((30,), float(weight))},
             "callbacks": {"ModelCheckpoint": {"kth_value": torch.tensor(float(best))}},
         }
         io.save_checkpoint(checkpoint, tmp_path / "last.ckpt")
     io.teardown()
     assert verdicts(tmp_path / "ckpt") == [(2, None), (4, "'checkpoint.state_dict.w' holds NaN")]
+    invoke("rewind", tmp_path / "ckpt", "healthy")
+    io = CasckptIO(tmp_path / "ckpt")
+    assert io.load_checkpoint(io.resume(tmp_path))["global_step"] == 2
+    io.teardown()

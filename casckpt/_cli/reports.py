@@ -12,6 +12,7 @@ from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.output import Column, counted, plain, print_json, progress, say, share, table
 from casckpt._format.precision import COMPACT
+from casckpt._store.history.health import LAST_GOOD_STEP
 from casckpt._store.reports.info import StepInfo
 from casckpt._store.store import Store
 
@@ -80,7 +81,7 @@ def _list_run(run: str, steps: list[StepInfo], best: str | None) -> None:
     say(f"Run {run}: {counted(len(steps), 'step')}", "bold")
     table(columns, rows)
     if steps[-1].suspect:
-        say(f"The latest step is suspect: {steps[-1].suspect}. The ref `healthy` names the last good one.", "red")
+        say(f"The latest step is suspect: {steps[-1].suspect}. {LAST_GOOD_STEP}.", "red")
     if hidden:
         say(f"`casckpt show` and --json give {counted(hidden, 'more metric')}.", "dim")
 

@@ -11,6 +11,7 @@ from casckpt._cli import options
 from casckpt._cli.errors import DAMAGED
 from casckpt._cli.output import counted, print_json, progress, say
 from casckpt._cli.reports import refs
+from casckpt._store.history.health import LAST_GOOD_STEP
 from casckpt._store.reports.info import StepInfo
 from casckpt._store.results import Collected, Copied
 from casckpt._store.store import Store
@@ -98,7 +99,7 @@ def rewind(store: str, ref: str, run: str | None, as_json: bool) -> None:
         return print_json(info)
     say(f"Run {info.run} now goes on from step {info.step}.")
     if info.suspect:
-        say(f"That step is suspect: {info.suspect}. The ref `healthy` names the last good one.", "red")
+        say(f"That step is suspect: {info.suspect}. {LAST_GOOD_STEP}.", "red")
 
 
 @click.command()
@@ -206,7 +207,8 @@ def verify(store: str, repair_from: str | None, run: str | None, as_json: bool) 
       casckpt verify ckpt --repair-from s3://bucket/ckpt
     """
     with progress("Verifying") as report:
-        done = Store(store, progress=report).verify(repair_from=repair_from, run=run)
+        opened = Store(store, progress=report)
+        done = opened.verify(repair_from=repair_from, run=run)
     if as_json:
         print_json(done)
     else:
@@ -215,12 +217,10 @@ def verify(store: str, repair_from: str | None, run: str | None, as_json: bool) 
                 where = f"run {damage.run}" + f", step {damage.step}" * (damage.step is not None)
                 names = ", ".join([*damage.tensors[:_MOST_NAMES], *["..."] * bool(damage.tensors[_MOST_NAMES:])])
                 say(f"{state}: {where}: {damage.problem}" + f" ({names})" * bool(names), style)
-        for info in done.suspect:
-            say(f"Suspect: run {info.run}, step {info.step}, its latest: {info.suspect}", "red")
         advice = "mend them with --repair-from URL, or remove them with rm"
         verdict = f"{len(done.damaged)} damaged; {advice}" if done.damaged else "all intact"
-        if done.suspect and not done.damaged:
-            verdict = "stored as saved, but the latest is suspect; the ref `healthy` names the last good one"
+        if not done.damaged and opened._has_suspect_latest(run):
+            verdict = "stored as saved, but the latest is suspect"
         say(f"Checked {counted(done.checked, 'step')}: {verdict}.")
     if done.damaged:
         raise click.exceptions.Exit(DAMAGED)

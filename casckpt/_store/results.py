@@ -38,5 +38,3 @@ class Verified(Result):
     """How many steps."""
     damaged: tuple[Damage, ...]
     repaired: tuple[Damage, ...]
-    suspect: tuple[StepInfo, ...] = ()
-    """Each run's latest step, if it is suspect. Its bytes may well be intact."""

@@ -29,6 +29,7 @@ from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import loading, resolver
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.commit import Draft, Lineage, add_score, clean_metrics, last_contents, rewind
+from casckpt._store.history.health import LAST_GOOD_STEP, suspect_heads
 from casckpt._store.history.resolver import Ref, clean_tags
 from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, require_metric
 from casckpt._store.history.tags import add_tag, drop_spare_copies, remove_tag
@@ -358,9 +359,9 @@ class Store:
         lost = [Damage(name, None, "it has had steps, but none is left") for name in empty]
         checked = sum(len(history.checkpoints) for history in histories.values())
         if repair_from is None or not (found or lost):
-            ailing = (h for h in histories.values() if h.checkpoints and h.checkpoints[-1].is_suspect)
-            suspect = tuple(describe(history, history.checkpoints[-1:], repo)[0] for history in ailing)
-            return Verified(checked, (*lost, *found.values()), (), suspect)
+            for head in suspect_heads(histories.values()):
+                warn(f"step {head.step}, the latest of run {head.run!r}, is suspect: {head.suspect}. {LAST_GOOD_STEP}")
+            return Verified(checked, (*lost, *found.values()), ())
         source = self._other(repair_from)._repo
         theirs = resolver.histories(source, None)
 
@@ -375,6 +376,10 @@ class Store:
         after = self.verify(run=run)
         still = {(damage.run, damage.step) for damage in after.damaged}
         return replace(after, repaired=tuple(d for d in (*lost, *found.values()) if (d.run, d.step) not in still))
+
+    def _has_suspect_latest(self, run: str | None) -> bool:
+        """For `casckpt verify`."""
+        return bool(suspect_heads(resolver.histories(self._repo, run).values()))
 
     def _rewind(self, ref: Ref, run: str | None) -> StepInfo:
         """For `casckpt rewind`."""

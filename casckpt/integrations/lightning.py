@@ -171,7 +171,11 @@ class CasckptIO(CheckpointIO):
 
     def _load(self, path: Location) -> tuple[str, dict[str, Any]]:
         pointer = _read_pointer(absolute(path))
-        saved = self._run().load(ref := f"{pointer['run']}:{pointer['tag']}")
+        run, ref, latest = self._run(), f"{pointer['run']}:{pointer['tag']}", f"{pointer['run']}:latest"
+        # After a rewind to the last healthy step, its tag is still with a later one.
+        if run.info(ref).abandoned and run.load(latest, only="index")["index"]["owner"] == pointer["owner"]:
+            ref = latest
+        saved = run.load(ref)
         if saved["index"]["owner"] != pointer["owner"]:
             raise NotFoundError(
                 f"the checkpoint that {os.fspath(path)!r} points to was removed, or its save never finished; "

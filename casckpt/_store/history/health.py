@@ -6,7 +6,7 @@ lists its own, and a suspect one hands on its parent's. So the verdict needs no 
 
 import re
 import shlex
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -15,6 +15,9 @@ from casckpt._format.contents import Contents, Ranks, Tensor, Tree, Typed
 from casckpt._format.dtypes import FLOATS
 from casckpt._format.names import short_hash
 from casckpt._format.record import Record
+from casckpt._store.history.checkpoints import History
+
+LAST_GOOD_STEP = "The ref 'healthy' names the last good step"
 
 _WEIGHTS = re.compile(r"(?i)model|param(?!_groups)|weight|bias|kernel|embed")
 """In the name of a tensor that is taken for a model's, though it lies in no module."""
@@ -55,7 +58,8 @@ def examine(contents: Contents, parent: Record | None, read_parent: Callable[[],
         # An inf that is there from a tensor's first step was put there on purpose.
         return flaw == HAS_NAN or (names := earlier_names()) is None or named.name in names
 
-    harmless, alarming = [], []
+    harmless: list[tuple[_Named, int]] = []
+    alarming: list[tuple[_Named, int]] = []
     for named, flaw in _flawed(contents):
         (alarming if is_alarming(named, flaw) else harmless).append((named, flaw))
     if not alarming:
@@ -69,6 +73,10 @@ def examine(contents: Contents, parent: Record | None, read_parent: Callable[[],
 def accepted(contents: Contents) -> Verdict:
     """Takes whatever flaws it has for usual."""
     return Verdict(None, _by_hash(list(_flawed(contents)), {}))
+
+
+def suspect_heads(histories: Iterable[History]) -> list[Record]:
+    return [head for history in histories for head in history.heads if head.suspect]
 
 
 def ways_out(url: str, run: str) -> str:
@@ -92,7 +100,7 @@ def _flawed(contents: Contents) -> Iterator[tuple[_Named, int]]:
     # Names cost time, and most steps need none.
     if flaws := {tensor: flaw for tensor in contents.tensors() if (flaw := _flaw_of(tensor))}:
         for named in _named_tensors(contents):
-            if (flaw := flaws.get(named.tensor)) and (flaw != IS_EMPTY or named.is_weight):
+            if (flaw := flaws.get(named.tensor, 0)) and (flaw != IS_EMPTY or named.is_weight):
                 yield named, flaw
 
 
