@@ -144,7 +144,7 @@ def _traffic(proxy: Proxy, workload: Workload) -> Results:
             require_same(state, follower.live)
             shares.append((proxy.bytes_up + proxy.bytes_down) / plain_bytes(state))
             held.append(folder_bytes(folder / "cache") / plain_bytes(state))
-        requests = proxy.count()
+            requests = proxy.count()
     slices = {name: _slice(proxy, url, state["model"][EMBEDDING], index) for name, index in SLICES.items()}
     return {"shares": shares, "held": max(held), "requests": requests, "slices": slices}
 

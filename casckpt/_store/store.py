@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -19,26 +18,24 @@ from casckpt._format.names import header_name
 from casckpt._format.precision import parse_compact
 from casckpt._format.selection import Patterns, Selection
 from casckpt._store.copy.exchange import copy_steps
-from casckpt._store.copy.repair import find_damage, repair
-from casckpt._store.copy.sync import copy_checkpoints
 from casckpt._store.following import Follower
-from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
-from casckpt._store.gc.prune import prune, surplus
-from casckpt._store.gc.reencoding import SPARE_ROOM
+from casckpt._store.gc.collector import Collector
+from casckpt._store.gc.requested import collect, remove, stored_size
 from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import loading, resolver
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.commit import Draft, Lineage, add_score, clean_metrics, last_contents, rewind
-from casckpt._store.history.health import LAST_GOOD_STEP, suspect_heads
+from casckpt._store.history.health import suspect_heads
 from casckpt._store.history.resolver import Ref, clean_tags
-from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, require_metric
-from casckpt._store.history.tags import add_tag, drop_spare_copies, remove_tag
+from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep
+from casckpt._store.history.tags import add_tag, remove_tag
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.cache import ChunkCache, reader_of
 from casckpt._store.repo.repo import Meter, Progress, Repo
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
 from casckpt._store.reports.runs import RunInfo, describe_runs
-from casckpt._store.results import Collected, Copied, Damage, Verified
+from casckpt._store.results import Collected, Copied, Verified
+from casckpt._store.verification import verify
 
 # These, and numpy with them, are imported by the methods that need them, so that `ls` starts quickly.
 if TYPE_CHECKING:
@@ -50,9 +47,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
-
-_PATIENCE = 2.0
-"""Seconds that a collection on request waits for other writers."""
 
 
 def _selection(only: Patterns | None) -> Selection | None:
@@ -124,7 +118,7 @@ class Store:
         runs = everything if run is None else resolver.histories(self._repo, run)
         self._collector.look()
         steps = step_usages(self._repo, self._collector.liveness, everything.values(), runs)
-        return Usage(steps, self._stored_size(), sum(info.plain_size for info in self.ls()))
+        return Usage(steps, stored_size(self._repo), sum(info.plain_size for info in self.ls()))
 
     def diff(self, a: Ref, b: Ref, *, run: str | None = None) -> "Difference":
         """How each tensor and file changed from `a` to `b`. Unchanged chunks are not read."""
@@ -298,7 +292,7 @@ class Store:
         """Removes steps, tagged or not, and frees their space. If a ref is unknown, none is removed."""
 
         def work() -> Collected:
-            return self._prune(resolver.select(self._repo, refs, run, reading=False) if refs else {})
+            return remove(self._collector, resolver.select(self._repo, refs, run, reading=False) if refs else {})
 
         return self._transact("Remove steps", work)
 
@@ -314,27 +308,11 @@ class Store:
 
         `squash_history` also drops a Hub repo's whole git history.
         """
-        repo, collector = self._repo, self._collector
+        repo = self._repo
         policy = Policy(keep) if checked_keep(keep) else None
         if squash_history and not repo.backend.has_transactions:
             repo.backend.squash_history()  # Without commits it refuses: better before any step goes.
-
-        def work() -> Collected:
-            runs = resolver.histories(repo, None)
-            history = resolver.history_of(repo, "latest", run, reading=False)[0] if keep else History("main")
-            require_metric(history, keep)
-            collector.look()
-            collector.require_readable_manifests()
-            if dry_run:
-                going = surplus(collector, history := history.updated(repo), policy)
-                freed = collector.would_free([copy.name for checkpoint in going for copy in checkpoint.copies])
-                return Collected(tuple(describe(history, going, repo)), freed, waiting=False)
-            collected = self._prune({history: []}, policy)
-            for other in runs.keys() - {history.run}:
-                drop_spare_copies(repo, runs[other].checkpoints)
-            return collected
-
-        collected = self._transact("Collect garbage", work)
+        collected = self._transact("Collect garbage", partial(collect, self._collector, policy, run, dry_run=dry_run))
         if squash_history and not dry_run:
             repo.retrying(repo.backend.squash_history)
         return collected
@@ -351,31 +329,7 @@ class Store:
 
     def verify(self, *, repair_from: Location | None = None, run: str | None = None) -> Verified:
         """Decodes everything that the steps need. With `repair_from`, fetches what is damaged from there."""
-        repo = self._repo
-        histories = resolver.histories(repo, run)
-        resolver.require_store(repo)
-        found = find_damage(repo, histories.values())
-        empty = (name for name, history in histories.items() if not history.checkpoints)
-        lost = [Damage(name, None, "it has had steps, but none is left") for name in empty]
-        checked = sum(len(history.checkpoints) for history in histories.values())
-        if repair_from is None or not (found or lost):
-            for head in suspect_heads(histories.values()):
-                warn(f"step {head.step}, the latest of run {head.run!r}, is suspect: {head.suspect}. {LAST_GOOD_STEP}")
-            return Verified(checked, (*lost, *found.values()), ())
-        source = self._other(repair_from)._repo
-        theirs = resolver.histories(source, None)
-
-        def work() -> None:
-            for checkpoint in found:
-                repair(repo, checkpoint, source)
-            for damage in lost:
-                copy_checkpoints(theirs.get(damage.run, histories[damage.run]).checkpoints, repo, pulling=True)
-            self._prune({})
-
-        repo.transact("Repair steps", work)
-        after = self.verify(run=run)
-        still = {(damage.run, damage.step) for damage in after.damaged}
-        return replace(after, repaired=tuple(d for d in (*lost, *found.values()) if (d.run, d.step) not in still))
+        return verify(self._collector, run, None if repair_from is None else lambda: self._other(repair_from)._repo)
 
     def _has_suspect_latest(self, run: str | None) -> bool:
         """For `casckpt verify`."""
@@ -388,7 +342,7 @@ class Store:
             history, within = resolver.history_of(self._repo, ref, run, reading=False)
             chosen = resolver.resolve_for_loading(history, within, None)
             lineage = rewind(self._repo, history, chosen, accept=within == "latest")
-            self._prune({history: [chosen]})
+            remove(self._collector, {history: [chosen]})
             return self._describe_last(lineage, history)
 
         return self._transact("Rewind a run", work)
@@ -400,7 +354,7 @@ class Store:
             (history,) = resolver.histories(self._repo, run).values()
             if not history.checkpoints:  # It has lost its steps, and only its header is left.
                 self._repo.delete([header_name(history.run)])
-            return self._prune({history: history.checkpoints})
+            return remove(self._collector, {history: history.checkpoints})
 
         return self._transact("Remove a run", work)
 
@@ -417,28 +371,6 @@ class Store:
         history = history.updated(self._repo)
         saved = [c for c in history.checkpoints if lineage.last and c.author == lineage.last.author]
         return describe(history, saved, self._repo)[-1]
-
-    def _prune(self, named: dict[History, list[Checkpoint]], policy: Policy | None = None) -> Collected:
-        repo, collector, removed = self._repo, self._collector, []
-        repo.refresh()
-        before, room = self._stored_size(), repo.backend.free_bytes()
-        for history, going in (named or {History("main"): []}).items():
-            collector.expects_garbage = True
-            prune(
-                collector,
-                history,
-                policy,
-                remove={checkpoint.id for checkpoint in going},
-                report=lambda history, going: removed.extend(describe(history, going, repo)),
-                waste=THOROUGH_WASTE,
-                patience=_PATIENCE,
-                is_full=room is not None and room < SPARE_ROOM,
-            )
-        return Collected(tuple(removed), max(0, before - self._stored_size()), collector.is_waiting)
-
-    def _stored_size(self) -> int:
-        repo = self._repo
-        return sum(pack.size for pack in repo.index.packs.values()) + sum(name.size for name in repo.manifests.values())
 
     def _other(self, url: Location) -> "Store":
         other = Store(url, threads=self._repo.threads)

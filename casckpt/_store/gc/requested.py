@@ -1,0 +1,55 @@
+"""The removals that a user asks for, as with `rm` and `gc`. Unlike a run's own, they free all that can be freed."""
+
+from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
+from casckpt._store.gc.prune import prune, surplus
+from casckpt._store.gc.reencoding import SPARE_ROOM
+from casckpt._store.history import resolver
+from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.retention import Policy, require_metric
+from casckpt._store.history.tags import drop_spare_copies
+from casckpt._store.repo.repo import Repo
+from casckpt._store.reports.info import describe
+from casckpt._store.results import Collected
+
+_PATIENCE = 2.0
+"""Seconds that it waits for other writers."""
+
+
+def stored_size(repo: Repo) -> int:
+    return sum(pack.size for pack in repo.index.packs.values()) + sum(name.size for name in repo.manifests.values())
+
+
+def remove(collector: Collector, named: dict[History, list[Checkpoint]], policy: Policy | None = None) -> Collected:
+    repo, removed = collector.repo, []
+    repo.refresh()
+    before, room = stored_size(repo), repo.backend.free_bytes()
+    for history, going in (named or {History("main"): []}).items():
+        collector.expects_garbage = True
+        prune(
+            collector,
+            history,
+            policy,
+            remove={checkpoint.id for checkpoint in going},
+            report=lambda history, going: removed.extend(describe(history, going, repo)),
+            waste=THOROUGH_WASTE,
+            patience=_PATIENCE,
+            is_full=room is not None and room < SPARE_ROOM,
+        )
+    return Collected(tuple(removed), max(0, before - stored_size(repo)), collector.is_waiting)
+
+
+def collect(collector: Collector, policy: Policy | None, run: str | None, *, dry_run: bool) -> Collected:
+    repo = collector.repo
+    runs = resolver.histories(repo, None)
+    history = resolver.history_of(repo, "latest", run, reading=False)[0] if policy else History("main")
+    require_metric(history, policy and policy.keep)
+    collector.look()
+    collector.require_readable_manifests()
+    if dry_run:
+        going = surplus(collector, history := history.updated(repo), policy)
+        freed = collector.would_free([copy.name for checkpoint in going for copy in checkpoint.copies])
+        return Collected(tuple(describe(history, going, repo)), freed, waiting=False)
+    collected = remove(collector, {history: []}, policy)
+    for other in runs.keys() - {history.run}:
+        drop_spare_copies(repo, runs[other].checkpoints)
+    return collected
