@@ -92,7 +92,8 @@ def fit(
     extras = dict(size=Size.SMALL, root=Path("data"), layer=torch.nn.GELU, loss=torch.nn.MSELoss()) if odd else {}
     model = model_class(remote, kill_at, term_at, full_at, shape=(64, 256), **extras)
     data = DataLoader(torch.randn(16 * ranks, 64), batch_size=4)
-    io = CasckptIO("ckpt", remotes=remote or (), precision=precision)
+    events = []
+    io = CasckptIO("ckpt", remotes=remote or (), precision=precision, on_event=events.append)
     defaults = dict(dirpath="pointers", filename="{epoch}", monitor="score", save_top_k=2, save_last=True)
     checkpoints = pl.callbacks.ModelCheckpoint(**defaults | checkpointing)
     stopping = pl.callbacks.EarlyStopping("score", patience=9)
@@ -116,6 +117,7 @@ def fit(
             return dict(stopped_at=trainer.global_step)
     result = dict(
         epochs=model.epochs,
+        events=[(event.kind, event.step, Path(event.url).name) for event in events],
         weights=digest(model.state_dict()),
         waited=stopping.wait_count,
         files={path.name: path.stat().st_size for path in Path(checkpoints.dirpath).iterdir()},

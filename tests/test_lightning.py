@@ -52,6 +52,13 @@ def test_killed_and_resumed_on_an_empty_disk(disk, remote, plain, package):
     assert not resumed["warnings"]
 
 
+def test_events_account_for_every_step_in_the_store(disk, remote):
+    events = fit(disk, remote=remote, epochs=4, save_top_k=1, save_last=False)["events"]
+    local = sorted((kind, step) for kind, step, store in events if store == "ckpt")
+    assert local == [("removed", 4), ("removed", 8), ("saved", 4), ("saved", 8), ("saved", 16)]
+    assert steps(disk / "ckpt") == [16] and ("pushed", 16, "remote") in events
+
+
 def test_a_step_that_only_the_remote_has_is_removed_there(disk, remote, plain):
     fit(disk, remote=remote, epochs=3)
     assert steps(remote) == [8, 12]

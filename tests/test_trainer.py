@@ -37,6 +37,7 @@ def test_killed_and_resumed_on_an_empty_disk(tmp_path, remote, plain, peft):
     assert resumed["folders"] == {10: [4, 10], 12: [4, 12], "end": [4]}
     assert steps_in(remote) == [4, 12]
     assert not resumed["warnings"]
+    assert resumed["events"][0] == ("resumed", 8) and {("saved", 10), ("pushed", 12)} < set(resumed["events"])
 
 
 @pytest.mark.parametrize(("limit", "kept"), [(2, [4, 10, 12]), (None, [2, 4, 6, 8, 10, 12])])

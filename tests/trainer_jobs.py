@@ -100,7 +100,9 @@ def train(
     watcher = Watcher(remote, kill_at, term_at, step_seconds)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        callback = CasckptCallback(args, "ckpt", remotes=remote or (), **dict(options)) if stored else None
+        events = []
+        options = dict(options, remotes=remote or (), on_event=events.append)
+        callback = CasckptCallback(args, "ckpt", **options) if stored else None
         trainer = Trainer(
             model,
             args,
@@ -118,6 +120,7 @@ def train(
         weights=digest(model),
         digests=watcher.digests,
         steps=watcher.steps,
+        events=[(event.kind, event.step) for event in events],
         folders=watcher.folders | {"end": folders(args)},
         evaluated=[entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry],
         warnings=[str(warning.message) for warning in caught if warning.category is casckpt.CasckptWarning],

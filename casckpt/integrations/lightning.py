@@ -12,12 +12,13 @@ import secrets
 import sys
 import types
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from casckpt._base.errors import NotFoundError, UsageError, warn
+from casckpt._base.events import Events, OnEvent, checked_callback
 from casckpt._files.output import staged
 from casckpt._files.paths import absolute
 from casckpt._files.walk import reading
@@ -81,10 +82,11 @@ class CasckptIO(CheckpointIO):
         remotes: Remotes = (),
         precision: Precision = None,
         strategy: "ParallelStrategy | None" = None,
+        on_event: OnEvent | None = None,
     ) -> None:
         parse_precision(precision)
         self._path, self._name, self._precision = path, name, precision
-        self._remotes = as_remotes(remotes)
+        self._remotes, self._on_event = as_remotes(remotes), checked_callback(on_event)
         self._runs: dict[int, Run] = {}
         """By process, as Lightning may fork."""
         self._pointers: dict[str, _Pointer] | None = None
@@ -209,7 +211,7 @@ class CasckptIO(CheckpointIO):
             for tag in freed:
                 Store(self._path).tag("latest", tag, run=self._name)
         if freed:
-            Store(self._path).gc(_KEEP, run=self._name)
+            self._prune()
 
     def _close_with_nodes(self, run: Run, freed: list[str]) -> None:
         # Lightning also tears down after an error, when the other nodes must not be waited for.
@@ -224,6 +226,13 @@ class CasckptIO(CheckpointIO):
                     for tag in freed:
                         store.tag("latest", tag, run=self._name)
                     store.gc(keep_of(place, _KEEP), run=self._name)
+
+    def _prune(self) -> None:
+        """The run has closed by now, so `on_event` hears of the removals from the store."""
+        with Store(self._path) as store, closing(Events(self._on_event)) as events:
+            store._repo.events = events
+            store.gc(_KEEP, run=self._name)
+            events.flush()
 
     def _take_over(self, strategy: "ParallelStrategy") -> None:
         if not hasattr(strategy, "local_rank"):
@@ -283,7 +292,13 @@ class CasckptIO(CheckpointIO):
         if os.getpid() not in self._runs:
             group = self._nodes.group
             self._runs[os.getpid()] = Run(
-                self._path, self._name, keep=_KEEP, remotes=self._remotes, precision=self._precision, group=group
+                self._path,
+                self._name,
+                keep=_KEEP,
+                remotes=self._remotes,
+                precision=self._precision,
+                group=group,
+                on_event=self._on_event,
             )
             self._pointers = None
         return self._runs[os.getpid()]
