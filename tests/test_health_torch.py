@@ -75,6 +75,28 @@ def test_what_one_rank_holds_makes_the_step_suspect(tmp_path):
         assert verdicts(tmp_path / store) == [(2, None), (4, f"{name!r} holds inf")]
 
 
+def spoil_on_another_node(rank, folder):
+    state = {"w": distribute_tensor(torch.randn(64, 8), dist.init_device_mesh("cpu", (2,)), [Shard(0)])}
+    options = {"keep": Keep(2, best="score"), "remotes": [folder / "remote"]}
+    with Run(folder / f"node{rank}", **options) as run:
+        for step in range(1, 7):
+            state["w"].to_local()[0, 0] = math.nan if step > 3 and rank else step
+            run.save(step, state)
+            run.wait()
+            if step == 2 and not rank:
+                Store(folder / "remote").set_metrics(1, {"score": 1})
+    with Run(folder / f"node{rank}", **options) as run:
+        for ref, step in (("healthy", 3), ("best", 1)):
+            assert run.resume(state, ref) == state["w"].to_local()[0, 0] == step
+
+
+def test_nodes_that_share_only_a_remote_keep_the_healthy_and_the_best_scored_step(tmp_path):
+    require_fsdp2()
+    launch(2, spoil_on_another_node, tmp_path)
+    assert verdicts(tmp_path / "remote") == [(1, None), (3, None), (6, "'w' holds NaN")]
+    assert [info.step for info in Store(tmp_path / "node1").ls()] == [1, 3, 6]
+
+
 @pytest.mark.slow
 def test_trainer_keeps_the_checkpoint_from_before_its_weights_overflow(tmp_path):
     # The first step makes the weights huge, and the second makes them NaN.
