@@ -90,6 +90,7 @@ def spoil_on_another_node(rank, folder):
             assert run.resume(state, ref) == state["w"].to_local()[0, 0] == step
 
 
+@pytest.mark.slow
 def test_nodes_that_share_only_a_remote_keep_the_healthy_and_the_best_scored_step(tmp_path):
     require_fsdp2()
     launch(2, spoil_on_another_node, tmp_path)

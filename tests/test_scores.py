@@ -58,6 +58,11 @@ def test_a_later_score_wins_even_if_its_clock_is_behind(local, monkeypatch):
     assert Store(local).info(1).metrics == {"score": 3}
 
 
+@pytest.mark.parametrize(
+    "remote_url",
+    ["folder", "hub_repo", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("s3", "gs", "hub_bucket"))],
+    indirect=True,
+)
 def test_a_score_on_a_remote_keeps_the_best_step_there_and_here(local, tmp_path, remote_url):
     with heard() as said, Run(local, keep=KEEP, remotes=[remote_url]) as run:
         for step, score in enumerate([0.1, 0.9, 0.3, 0.2], 1):
