@@ -54,7 +54,7 @@ def traffic(remote):
     def counted_get(self, name, *span):
         data = get(self, name, *span)
         if self.url == os.fspath(remote) and name.startswith("packs/"):
-            counts["got"] += len(data)
+            counts.update(got=len(data), indexes=data.startswith(b"CASCKPTi"))
         return data
 
     def counted_send(self, channel, rank, value):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from casckpt import CasckptError, CasckptWarning, Keep, PerRank, Publish, Remote, Run, Store
+from casckpt._distributed import resume
 from casckpt.integrations.dcp import StoreReader, StoreWriter
 from tests.dtensors import Replicate, Shard
 from tests.launching import assert_same, launch
@@ -95,6 +96,19 @@ def test_ranks_read_their_own_parts_from_their_disks_or_else_the_remote(folder, 
         assert size_of(node) < SIZE / len(disks) * 1.1
     if len(disks) != 2:  # The shards are what they were.
         assert Store(folder / "remote").info().added_size < SIZE / (20 if disks[1:] else 1)
+
+
+def resume_from_many_packs(rank, folder):
+    resume.FEW_PACKS, counts, state = 2, traffic(folder / "remote"), sharded(whole(0))
+    with Run(folder / f"empty{rank}", remotes=[folder / "remote"]) as run:
+        run.resume(state)
+        reads = of_each_rank(counts["indexes"])
+    assert_same(gathered(state), whole(5))
+    assert sum(reads[1:]) <= len(list(folder.glob("remote/packs/*/*")))
+
+
+def test_the_ranks_read_a_large_steps_indexes_between_them(folder):
+    launch(3, resume_from_many_packs, folder)
 
 
 def save_to_a_service(rank, folder, url, environment):

@@ -3,7 +3,6 @@
 The other ranks list nothing. Rank 0 names the packs that they may rely on, and they hand back the indexes of theirs.
 """
 
-import heapq
 import threading
 import time
 from collections import defaultdict
@@ -14,12 +13,12 @@ from typing import Any, NamedTuple
 from casckpt._base.errors import AccessError, CasckptError, DamagedError, warn_from_thread
 from casckpt._distributed.channel import Channel, Handlers, Outcome
 from casckpt._distributed.connection import LostRankError
+from casckpt._distributed.indexes import parsed_packs, split_ids
 from casckpt._distributed.nodes import Seat, first_ranks
 from casckpt._distributed.shared_lease import Guest, Handover, adopt, sees_lease, serials_of
 from casckpt._format.body import parse_body, seal_body
-from casckpt._format.contents import ID_SIZE, INLINE_SIZE, Blob, Contents, Tensor
+from casckpt._format.contents import INLINE_SIZE, Blob, Contents, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._format.names import PackName
 from casckpt._format.precision import round_blob, rounded, rounded_type
 from casckpt._store.copy.difference import BasesAtHome
 from casckpt._store.copy.sync import send_contents
@@ -86,7 +85,7 @@ class Sender:
         # A lease in a transaction is in sight of nobody else.
         if not remote.backend.has_transactions and not sees_lease(remote, leader):
             raise AccessError(f"{remote.url} here is not the place that the first rank pushes to; give all the same")
-        remote.assume_packs(filter(None, map(PackName.parse, packs)))
+        remote.assume_packs(parsed_packs(packs))
         remote.read_indexes()
         self._serials = {leader: self._serials.get(leader) or serials_of(rank, ranks)}
         guest = Guest(remote, leader, self._serials[leader])
@@ -133,7 +132,7 @@ class Crew:
 
         contents = rounded(contents, precision, round_later)
         previous = {blob: bases.previous.get(slot, b"") for slot, blob in slots(contents)}
-        tasks = [_Task(blob, previous.get(blob, b""), *sources.get(blob, (blob, ""))) for blob in contents.blobs()]
+        tasks = [_Task(blob, previous.get(blob, b""), *sources.get(blob, (blob, ""))) for blob in _by_rank(contents)]
         with self._turn:
             self._finish(copy, tasks, owners_in(contents), writer)
         return contents
@@ -161,7 +160,7 @@ class Crew:
         question = (name.run, name.sequence, name.author)
         speakers = [rank for rank in first_ranks(self._seats) if rank in self._ranks]
         for rank, ids in self._ask("held", dict.fromkeys(speakers, question), failures).items():
-            held[self._seats[rank].node] = {ids[at : at + ID_SIZE] for at in range(0, len(ids), ID_SIZE)}
+            held[self._seats[rank].node] = set(split_ids(ids))
         nodes_of = defaultdict(list)
         for node, chunks in held.items():
             for chunk in chunks:
@@ -176,25 +175,30 @@ class Crew:
     def _share_out(
         self, copy: Copy, tasks: list[_Task], holders: Callable[[Blob], list[int]], failures: dict[int, CasckptError]
     ) -> dict[int, list[_Task]]:
-        """Each blob goes to the least busy rank that has it. Those that few have go first, and then the largest."""
-        now, shares = time.monotonic(), defaultdict(list)
-        queues: defaultdict[int, list[tuple[bool, int, int]]] = defaultdict(list)
+        """Each blob goes to the least busy node that has it. Those that few have go first, and then the largest."""
+        now, able, fresh = time.monotonic(), defaultdict(list), defaultdict(list)
         for rank in (rank for rank in self._ranks if rank not in failures):
-            heapq.heappush(queues[self._seats[rank].node], (self._resting.get(rank, 0) > now, 0, rank))
+            able[self._seats[rank].node].append(rank)
+            fresh[self._seats[rank].node] += [rank] * (self._resting.get(rank, 0) <= now)
+        crews = {node: fresh[node] or ranks for node, ranks in able.items()}
+        loads, node_of = dict.fromkeys(crews, 0.0), {}
         distinct = {task.blob.stored or task.blob: task for task in tasks}.values()
-        choices = [(task, [queues[node] for node in holders(task.source) if queues[node]]) for task in distinct]
-        for task, able in sorted(choices, key=lambda choice: (len(choice[1]), -choice[0].blob.size)):
-            if not able:
+        choices = [(task, [node for node in holders(task.source) if node in crews]) for task in distinct]
+        for task, nodes in sorted(choices, key=lambda choice: (len(choice[1]), -choice[0].blob.size)):
+            if not nodes:
                 raise next(iter(failures.values()), None) or LostPartError(
                     f"step {copy.name.step} was saved in parts, and {task.source.name!r} is neither on a node that "
                     f"can push it nor in {self.sender.remote.url}"
                 )
-            is_resting, load, rank = (queue := min(able, key=lambda queue: queue[0]))[0]
-            heapq.heapreplace(queue, (is_resting, load + task.blob.size, rank))
-            shares[rank].append(task)
-        # In the order in which they are stored, so that reads merge here and on the remote.
-        order = {task.blob: at for at, task in enumerate(tasks)}
-        return {rank: sorted(share, key=lambda task: order[task.blob]) for rank, share in shares.items()}
+            node = node_of[task.blob] = min(nodes, key=lambda node: (not fresh[node], loads[node]))
+            loads[node] += task.blob.size / len(crews[node])
+        # A node's ranks take equal runs of its blobs, which keeps each rank's shards together in its own packs.
+        shares, done = defaultdict(list), dict.fromkeys(crews, 0)
+        for task in distinct:
+            node, size = node_of[task.blob], task.blob.size
+            shares[crews[node][int((done[node] + size / 2) / loads[node])]].append(task)
+            done[node] += size
+        return shares
 
     def _send_shares(
         self,
@@ -265,6 +269,12 @@ class Crew:
         return answers
 
 
+def _by_rank(contents: Contents) -> list[Blob]:
+    """The first shard of each tensor, then the second of each, and so on."""
+    places = {p.blob: at / len(t.pieces) for t in contents.tensors() for at, p in enumerate(t.pieces)}
+    return sorted(contents.blobs(), key=lambda blob: places.get(blob, 0))
+
+
 def _unsent(remote: Repo, tasks: list[_Task]) -> list[_Task]:
     """A blob that has yet to be rounded has no name, so only the rank that rounds it can tell."""
     return [t for t in tasks if t.blob.stored is None or not all(can_rely_on(remote, chunk) for chunk in t.blob.ids)]
@@ -272,6 +282,5 @@ def _unsent(remote: Repo, tasks: list[_Task]) -> list[_Task]:
 
 def _packs_for(remote: Repo, share: list[_Task]) -> list[str]:
     """Those with the share's bases, and with what the remote already has of it."""
-    joined = (ids for task in share for ids in (task.previous, task.blob.stored or b""))
-    routes = (remote.index.held(ids[at : at + ID_SIZE]) for ids in joined for at in range(0, len(ids), ID_SIZE))
+    routes = map(remote.index.held, split_ids(b"".join(task.previous + (task.blob.stored or b"") for task in share)))
     return sorted({entry.pack.path for route in routes for entry in route or ()})

@@ -8,8 +8,9 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from casckpt._base.errors import CasckptError
-from casckpt._distributed.channel import Channel, Handlers
+from casckpt._distributed.channel import Channel
 from casckpt._distributed.connection import LostRankError
+from casckpt._distributed.indexes import Indexes, indexes_of, parsed_packs, split_ids, take_indexes
 from casckpt._distributed.nodes import Seat, first_ranks
 from casckpt._distributed.relay import RelayedBackend, relaying
 from casckpt._distributed.team import Restorer, Restorers, Views
@@ -26,6 +27,9 @@ from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.writer import Writer, write
 
+FEW_PACKS = 64
+"""Up to here, each rank reads all of a step's indexes."""
+
 _Place = tuple[str | None, str]
 """A remote's URL, or None for a rank's own store, and the path of a manifest there."""
 
@@ -36,9 +40,29 @@ class _Rank:
     def __init__(self, own: Restorer, local: Repo, run: str, seat: Seat) -> None:
         self._own, self.local, self._run, self._seat = own, local, run, seat
         self.copy: Copy
+        self._knows_its_packs = False
 
     def plan(self) -> None:
+        self._knows_its_packs = False
         self._own.plan(self.copy.repo.contents(self.copy.name))
+
+    def read_indexes(self, paths: list[str]) -> Indexes:
+        source = self.copy.repo
+        source.assume_packs(parsed_packs(paths))
+        source.read_indexes()
+        return indexes_of(source, source.index.read)
+
+    def needs(self) -> bytes | None:
+        """The ids of its chunks. None if those are most of the step, whose indexes it then has to read anyway."""
+        blobs, (source, name) = self._own.needed_blobs(), self.copy
+        if sum(blob.size for blob in blobs) > source.record(name).plain_size / 2:
+            return None
+        return b"".join(chunk for blob in blobs for chunk in blob.ids)
+
+    def use(self, indexes: Indexes) -> None:
+        self.copy.repo.assume_packs([])
+        take_indexes(self.copy.repo, indexes)
+        self._knows_its_packs = True
 
     def pull(self, is_first_round: bool) -> bool:
         """Copies what this rank needs onto its node. Returns False if the disk would not take it.
@@ -60,7 +84,8 @@ class _Rank:
 
         def work(writer: Writer) -> None:
             self.local.read_indexes()
-            send_contents(Reader(source, name), writer, part, Bases(keeps_everything=True), pulling=True)
+            reader = Reader(source, None if self._knows_its_packs else name)
+            send_contents(reader, writer, part, Bases(keeps_everything=True), pulling=True)
             commit_part(writer, self._run, name.step, (name.sequence, name.author), part)
 
         try:
@@ -80,6 +105,8 @@ class _EveryRank(Restorers):
         super().__init__(own)
         self._calls, self._rank, self._seats, self._relay = calls, rank, seats, relay
         self._uses_twins = False
+        self._readers: list[int] = []
+        """The other ranks that read the same copy as this one."""
         self.nodes = seats[0].nodes
 
     def fetch_newer_step(self, known: History) -> bool:
@@ -99,6 +126,8 @@ class _EveryRank(Restorers):
     def pull(self) -> bool:
         if self._rank.copy.repo is self._rank.local and not self._uses_twins:
             return True
+        if self._rank.copy.repo is not self._rank.local:
+            self._share_indexes()
         fitted: list[bool] = []
         for is_first_round in (True, False):
             own = partial(lambda first: fitted.append(self._rank.pull(first)), is_first_round)
@@ -122,11 +151,29 @@ class _EveryRank(Restorers):
     def apply(self) -> None:
         self._calls.ask("apply", meanwhile=super().apply)
 
+    def _share_indexes(self) -> None:
+        """The ranks read the step's indexes between them, and each is then given those that it needs."""
+        (source, name), ranks = self._rank.copy, self._readers
+        if not ranks or len(hints := source.record(name).packs) <= FEW_PACKS:
+            return
+        source.refresh(manifests=False)
+        paths = [pack.path for pack in map(source.index.packs.get, hints) if pack]
+        shares = {rank: (paths[at :: len(ranks)],) for at, rank in enumerate(ranks)}
+        for indexes in self._calls.ask_each("read_indexes", shares):
+            take_indexes(source, indexes)
+        given = {}
+        for rank, needs in zip(ranks, self._calls.ask_each("needs", dict.fromkeys(ranks, ())), strict=True):
+            routes = list(map(source.index.route, split_ids(needs or b"")))
+            if routes and all(routes):
+                given[rank] = (indexes_of(source, {entry.pack.id for route in routes for entry in route or ()}),)
+        self._calls.ask_each("use", given)
+
     def _locate(self, copy: Copy, twins: Sequence[Copy]) -> None:
         self._rank.copy = copy
         places = [(None if repo is self._rank.local else repo.url, name.path) for repo, name in (copy, *twins)]
         chosen = self._calls.ask("locate", places)
         self._uses_twins = any(chosen)
+        self._readers = [rank for rank, number in enumerate(chosen, 1) if number == 0]
         self._relay.close()
         # It stays open: a rank that is short of memory reads again while it restores.
         if blind := [rank for rank, number in enumerate(chosen, 1) if number is None]:
@@ -164,9 +211,9 @@ def follow(calls: Channel, own: Restorer, local: Repo, run: str, seat: Seat, vie
                     return path, local.get(path)
         return None
 
-    handlers: Handlers = {"newest": newest, "locate": locate, "plan": rank.plan, "pull": rank.pull}
+    steps = (newest, locate, rank.plan, rank.read_indexes, rank.needs, rank.use, rank.pull, rank.fetch, own.apply)
     with ExitStack() as views_made:
-        return int(calls.follow({**handlers, "fetch": rank.fetch, "apply": own.apply}))
+        return int(calls.follow({step.__name__: step for step in steps}))
 
 
 def _parsed(path: str) -> ManifestName:

@@ -5,11 +5,12 @@ To a collector they are all one writer, so the leader's check of its lease after
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from casckpt._backends.base import Uploads
 from casckpt._base.errors import UsageError
-from casckpt._format.names import LeaseName, PackName, writer_of
-from casckpt._format.pack import entries_from, index_rows
+from casckpt._distributed.indexes import Indexes, indexes_of, take_indexes
+from casckpt._format.names import LeaseName, writer_of
 from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repo
@@ -21,9 +22,8 @@ _LEADERS_SERIALS = 1_000_000
 class Handover(NamedTuple):
     """The packs that a guest has put."""
 
-    packs: list[Any]
-    """The path and the index of each, so that the leader need not read them back."""
-    uploads: list[Any]
+    packs: Indexes
+    uploads: Uploads
     """What the leader's backend needs to commit them, where it has commits."""
 
 
@@ -51,22 +51,19 @@ class Guest:
         self.writer = Writer(repo, Lease(repo, leader), serials)
         self._before = set(repo.index.packs)
 
-    def hand_over(self, uploads: list[Any]) -> Handover:
+    def hand_over(self, uploads: Uploads) -> Handover:
         """Also after a failure: the packs that did arrive are worth keeping."""
         self.writer.abandon()
-        index, leader = self.writer.repo.index, self.writer.lease.writer
-        new = sorted(pack_id for pack_id in index.read.keys() - self._before if writer_of(pack_id) == leader)
-        return Handover([[index.packs[key].path, index_rows(index.read[key].entries)] for key in new], uploads)
+        repo, leader = self.writer.repo, self.writer.lease.writer
+        new = (pack_id for pack_id in repo.index.read.keys() - self._before if writer_of(pack_id) == leader)
+        return Handover(indexes_of(repo, new), uploads)
 
 
 def adopt(leader: Writer, handover: Handover) -> None:
     """Takes in a guest's packs, as if the leader had put them."""
     repo, now = leader.repo, tick()
     repo.backend.adopt_uploads(handover.uploads)
-    for path, rows in handover.packs:
-        pack = PackName.parse(path)
-        assert pack
-        repo.note_pack(pack, entries_from(pack, [list(row) for row in rows]))
+    for pack in take_indexes(repo, handover.packs):
         for entry in repo.index.read[pack.id].entries:
             entry.verified_at = now  # Or rotation would read every rank's shards back, in this one process.
         leader.added += pack.size

@@ -179,8 +179,10 @@ class Collector:
             repo.backend.put(name, [])
             return name
 
-        for group in batched(packs, lambda pack: 1, names.PACKS_PER_TOMBSTONE):
-            repo.tombstones.append(repo.retrying(partial(put, group)))
+        # Several at a time, as a large step has thousands of packs.
+        groups = batched(packs, lambda pack: 1, names.PACKS_PER_TOMBSTONE)
+        for name in repo.workers.map(lambda group: repo.retrying(partial(put, group)), groups):
+            repo.tombstones.append(name)
 
     def _finish(self, patience: float) -> bool:
         """Carries out each tombstone, anyone's, whose writers have ended. Returns whether none is left."""
