@@ -8,7 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from casckpt._base.errors import AccessError, CasckptError, DamagedError, warn_from_thread
 from casckpt._distributed.channel import Channel, Handlers, Outcome
@@ -16,6 +16,7 @@ from casckpt._distributed.connection import LostRankError
 from casckpt._distributed.indexes import parsed_packs, split_ids
 from casckpt._distributed.nodes import Seat, first_ranks
 from casckpt._distributed.shared_lease import Guest, Handover, adopt, sees_lease, serials_of
+from casckpt._distributed.shares import Task, shard_positions, share_out
 from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import INLINE_SIZE, Blob, Contents, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
@@ -33,17 +34,6 @@ from casckpt._store.repo.writer import SLOWEST_UPLOAD, Writer
 _WORTH_SHARING = 1 << 20
 _REST_SECONDS = 600.0
 """How long a rank that failed to push is spared the work that another can do."""
-
-
-class _Task(NamedTuple):
-    """One blob of the remote's copy."""
-
-    blob: Blob
-    previous: bytes
-    """The chunks that stood in its place in the last push."""
-    source: Blob
-    """The blob as it is stored here, before the `rounding`, if there is one."""
-    rounding: str
 
 
 class Sender:
@@ -132,12 +122,16 @@ class Crew:
 
         contents = rounded(contents, precision, round_later)
         previous = {blob: bases.previous.get(slot, b"") for slot, blob in slots(contents)}
-        tasks = [_Task(blob, previous.get(blob, b""), *sources.get(blob, (blob, ""))) for blob in _by_rank(contents)]
+        positions = shard_positions(contents)
+        tasks = [
+            Task(blob, previous.get(blob, b""), positions.get(blob), *sources.get(blob, (blob, "")))
+            for blob in contents.blobs()
+        ]
         with self._turn:
             self._finish(copy, tasks, owners_in(contents), writer)
         return contents
 
-    def _finish(self, copy: Copy, tasks: list[_Task], owners: dict[Blob, Tensor], writer: Writer) -> None:
+    def _finish(self, copy: Copy, tasks: list[Task], owners: dict[Blob, Tensor], writer: Writer) -> None:
         """What one rank fails to send is shared out again among the others that have it."""
         failures: dict[int, CasckptError] = {}
         holders: Callable[[Blob], list[int]] | None = None
@@ -173,44 +167,33 @@ class Crew:
         return holders
 
     def _share_out(
-        self, copy: Copy, tasks: list[_Task], holders: Callable[[Blob], list[int]], failures: dict[int, CasckptError]
-    ) -> dict[int, list[_Task]]:
-        """Each blob goes to the least busy node that has it. Those that few have go first, and then the largest."""
-        now, able, fresh = time.monotonic(), defaultdict(list), defaultdict(list)
+        self, copy: Copy, tasks: list[Task], holders: Callable[[Blob], list[int]], failures: dict[int, CasckptError]
+    ) -> dict[int, list[Task]]:
+        now, able, rested = time.monotonic(), defaultdict(list), defaultdict(list)
         for rank in (rank for rank in self._ranks if rank not in failures):
             able[self._seats[rank].node].append(rank)
-            fresh[self._seats[rank].node] += [rank] * (self._resting.get(rank, 0) <= now)
-        crews = {node: fresh[node] or ranks for node, ranks in able.items()}
-        loads, node_of = dict.fromkeys(crews, 0.0), {}
+            rested[self._seats[rank].node] += [rank] * (self._resting.get(rank, 0) <= now)
         distinct = {task.blob.stored or task.blob: task for task in tasks}.values()
-        choices = [(task, [node for node in holders(task.source) if node in crews]) for task in distinct]
-        for task, nodes in sorted(choices, key=lambda choice: (len(choice[1]), -choice[0].blob.size)):
-            if not nodes:
-                raise next(iter(failures.values()), None) or LostPartError(
-                    f"step {copy.name.step} was saved in parts, and {task.source.name!r} is neither on a node that "
-                    f"can push it nor in {self.sender.remote.url}"
-                )
-            node = node_of[task.blob] = min(nodes, key=lambda node: (not fresh[node], loads[node]))
-            loads[node] += task.blob.size / len(crews[node])
-        # A node's ranks take equal runs of its blobs, which keeps each rank's shards together in its own packs.
-        shares, done = defaultdict(list), dict.fromkeys(crews, 0)
-        for task in distinct:
-            node, size = node_of[task.blob], task.blob.size
-            shares[crews[node][int((done[node] + size / 2) / loads[node])]].append(task)
-            done[node] += size
-        return shares
+        nodes_of = {task: [node for node in holders(task.source) if node in able] for task in distinct}
+        for task in (task for task, nodes in nodes_of.items() if not nodes):
+            raise next(iter(failures.values()), None) or LostPartError(
+                f"step {copy.name.step} was saved in parts, and {task.source.name!r} is neither on a node that "
+                f"can push it nor in {self.sender.remote.url}"
+            )
+        ranks_on = {node: rested[node] or ranks for node, ranks in able.items()}
+        return share_out(nodes_of, ranks_on, {node for node in able if not rested[node]})
 
     def _send_shares(
         self,
         copy: Copy,
-        shares: dict[int, list[_Task]],
+        shares: dict[int, list[Task]],
         owners: dict[Blob, Tensor],
         writer: Writer,
         failures: dict[int, CasckptError],
     ) -> None:
         remote = writer.repo
 
-        def described(share: list[_Task]) -> tuple[bytes, list[str], list[bytes]]:
+        def described(share: list[Task]) -> tuple[bytes, list[str], list[bytes]]:
             sources = {task.source: owners[task.blob] for task in share if task.blob in owners}
             body = seal_body(as_part([task.source for task in share], sources))
             return body, [task.rounding for task in share], [task.previous for task in share]
@@ -269,18 +252,12 @@ class Crew:
         return answers
 
 
-def _by_rank(contents: Contents) -> list[Blob]:
-    """The first shard of each tensor, then the second of each, and so on."""
-    places = {p.blob: at / len(t.pieces) for t in contents.tensors() for at, p in enumerate(t.pieces)}
-    return sorted(contents.blobs(), key=lambda blob: places.get(blob, 0))
-
-
-def _unsent(remote: Repo, tasks: list[_Task]) -> list[_Task]:
+def _unsent(remote: Repo, tasks: list[Task]) -> list[Task]:
     """A blob that has yet to be rounded has no name, so only the rank that rounds it can tell."""
     return [t for t in tasks if t.blob.stored is None or not all(can_rely_on(remote, chunk) for chunk in t.blob.ids)]
 
 
-def _packs_for(remote: Repo, share: list[_Task]) -> list[str]:
+def _packs_for(remote: Repo, share: list[Task]) -> list[str]:
     """Those with the share's bases, and with what the remote already has of it."""
     routes = map(remote.index.held, split_ids(b"".join(task.previous + (task.blob.stored or b"") for task in share)))
     return sorted({entry.pack.path for route in routes for entry in route or ()})

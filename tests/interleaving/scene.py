@@ -38,7 +38,8 @@ def tensor_bytes(label):
         words = [0x3F000000 | family.getrandbits(7) << 16 for _ in range(_FLOATS)]
         return struct.pack(f"<{_FLOATS}I", *(word ^ (nudge.random() < 0.03) for word in words))
     if label[0] == "x":
-        words = [family.getrandbits(32) for _ in range(_FLOATS)]
+        # Finite, or the step would be suspect, and rotation would keep an older one in its place.
+        words = [family.getrandbits(32) & ~(1 << 23) for _ in range(_FLOATS)]
     else:
         words = [0x3F000000 | family.getrandbits(7) << 16 for _ in range(_FLOATS)]
     return struct.pack(f"<{_FLOATS}I", *(word ^ nudge.getrandbits(5) for word in words))

@@ -1,0 +1,60 @@
+"""Divides a push among the ranks, so that each sends about as much as the others, and only what its node has."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from casckpt._format.contents import Blob, Contents
+
+
+class Task(NamedTuple):
+    """One blob of the remote's copy."""
+
+    blob: Blob
+    previous: bytes
+    """The chunks that stood in its place in the last push."""
+    position: float | None
+    """For a shard: how far along its tensor it lies, from 0 to 1."""
+    source: Blob
+    """The blob as it is stored here, before the `rounding`, if there is one."""
+    rounding: str
+
+
+def shard_positions(contents: Contents) -> dict[Blob, float]:
+    sharded = (tensor.pieces for tensor in contents.tensors() if len(tensor.pieces) > 1)
+    return {piece.blob: at / len(pieces) for pieces in sharded for at, piece in enumerate(pieces)}
+
+
+def share_out(
+    holders: Mapping[Task, Sequence[int]], ranks_on: Mapping[int, Sequence[int]], avoided: Collection[int]
+) -> dict[int, list[Task]]:
+    """By rank. `holders` gives each task's nodes, of which those in `avoided` get only what no other has."""
+    loads, node_of = dict.fromkeys(ranks_on, 0.0), {}
+    # Those that few nodes have go first, and then the largest.
+    for task in sorted(holders, key=lambda task: (len(holders[task]), -task.blob.size)):
+        node = node_of[task.blob] = min(holders[task], key=lambda node: (node in avoided, loads[node]))
+        loads[node] += task.blob.size / len(ranks_on[node])
+    by_node = defaultdict(list)
+    for task in holders:
+        by_node[node_of[task.blob]].append(task)
+    rank_of = {blob: rank for node, tasks in by_node.items() for blob, rank in _within(tasks, ranks_on[node]).items()}
+    shares = defaultdict(list)
+    for task in holders:  # In the order in which they are stored, so that reads merge here and on the remote.
+        shares[rank_of[task.blob]].append(task)
+    return shares
+
+
+def _within(tasks: list[Task], ranks: Sequence[int]) -> dict[Blob, int]:
+    """Shards are cut into equal runs by position, which gives each rank its own. The rest evens out the loads."""
+    shards = sorted((task for task in tasks if task.position is not None), key=lambda task: task.position or 0)
+    total, done = sum(task.blob.size for task in shards), 0
+    rank_of, loads = {}, dict.fromkeys(ranks, 0)
+    for blob in (task.blob for task in shards):
+        rank = rank_of[blob] = ranks[(2 * done + blob.size) * len(ranks) // (2 * total)]
+        loads[rank], done = loads[rank] + blob.size, done + blob.size
+    queue = sorted((load, rank) for rank, load in loads.items())
+    for blob in sorted((task.blob for task in tasks if task.position is None), key=lambda blob: -blob.size):
+        load, rank_of[blob] = queue[0]
+        heapq.heapreplace(queue, (load + blob.size, rank_of[blob]))
+    return rank_of
