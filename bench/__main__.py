@@ -19,7 +19,7 @@ from bench.workloads import CACHE, WORKLOADS
 
 PARTS = (
     *("sizes", "chains", "peers", "loop", "memory", "scale", "remote", "follower", "files", "stall", "containers"),
-    *("sweep", "average", "health"),
+    *("sweep", "average", "health", "hosts"),
 )
 # These take a long time, and their results do not depend on the machine.
 PARTS_ON_REQUEST = ("resumes",)

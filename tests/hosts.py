@@ -76,7 +76,7 @@ class Job:
             self._result.seek(0)
             if not self.has_ended() or self._status:
                 raise RuntimeError(f"the job on {self._host.name} failed, or was killed")
-            return pickle.load(self._result)
+            return pickle.loads(data) if (data := self._result.read()) else None
 
 
 def _exit_after(function, *arguments):

@@ -3,8 +3,12 @@
 import hashlib
 import importlib
 import importlib.util
+import itertools
+import os
+import subprocess
 import tempfile
 import warnings
+from urllib.parse import urlsplit
 
 import lightning.pytorch as pl
 import torch
@@ -13,6 +17,7 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
 
@@ -20,22 +25,52 @@ import casckpt
 from casckpt.integrations.lightning import CasckptIO
 from casckpt.integrations.transformers import CasckptCallback
 from tests.hosts import Cluster, on_ranks
+from tests.runs import eventually, steps_in
+from tests.warm import await_push
 
 HALFWAY, LAST = 4, 8
 
 
-def interrupt(script, nodes, **how):
-    """Trains two ranks halfway, and then to the end on hosts with empty disks."""
+def interrupt(script, nodes, survivors=(), crash=False, **how):
+    """Trains two ranks halfway, and then to the end. All hosts but the `survivors` are replaced by empty ones.
+
+    With `crash`, the halfway step is saved but never pushed.
+    """
     with Cluster(".") as cluster:
-        remote = cluster.add_minio().new_url()
-        first = _train([cluster.add() for _ in range(nodes)], script, remote, HALFWAY, how)
+        server = cluster.add_minio()
+        remote, route = server.new_url(), f"unreachable {urlsplit(server.endpoint).hostname}"
         hosts = [cluster.add() for _ in range(nodes)]
+        if crash:
+            with register_optimizer_step_post_hook(_crash_before_pushing(remote, route)):
+                first = _train(hosts, script, remote, LAST, how)
+            for host in hosts:
+                host.configure(f"ip route delete {route}")
+        else:
+            first = _train(hosts, script, remote, HALFWAY, how)
+        hosts = [host if node in survivors else cluster.add() for node, host in enumerate(hosts)]
         return dict(
             first=first,
             resumed=_train(hosts, script, remote, LAST, how),
             left=[sorted(path.name for path in host.disk.glob("out/*")) for host in hosts],
             **hosts[0].call(_look_at, remote),
         )
+
+
+def _crash_before_pushing(remote, route):
+    updates = itertools.count(1)
+
+    def after_update(*_):
+        step = next(updates)
+        if step == HALFWAY - 1:
+            await_push(remote, HALFWAY - 2)
+            subprocess.run(["ip", "route", "add", *route.split()], check=True)
+        if step == HALFWAY + 1:
+            if torch.distributed.get_rank() == 0:
+                eventually(lambda: HALFWAY in steps_in("ckpt", "main"))
+            torch.distributed.barrier()
+            os._exit(0)
+
+    return after_update
 
 
 def unbroken(script, nodes=1, remote=None, **how):
@@ -160,7 +195,7 @@ def accelerate(remote, stop, nodes, sharding, as_folder=False):
     def save_folder(step):
         accelerator.save_state(folder := f"out/{step}")
         accelerator.wait_for_everyone()
-        run.save(step, {}, files={"state": folder} if accelerator.is_local_main_process else None)
+        run.save(step, {}, files={"state": casckpt.PerRank(folder)} if accelerator.is_local_main_process else None)
 
     if not remote:
         return train(range(1, stop + 1), lambda step: None)

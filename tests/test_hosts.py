@@ -13,7 +13,7 @@ from tests import warm
 from tests.hosts import Cluster, obstacle, results
 
 pytestmark = pytest.mark.slow
-call = functools.partial(warm.call, modules=("tests.node_jobs",))
+call = functools.partial(warm.call, modules=("tests.node_jobs", "tests.elastic"))
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="`make test-deepspeed` has it")
 
 
@@ -52,6 +52,16 @@ def test_hosts_share_only_a_network_and_leave_nothing_behind(tmp_path):
     assert not list(tmp_path.iterdir()) and not list(Path("/run/netns").glob(f"{cluster.name}*"))
 
 
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CASCKPT_HOST_ROUNDS", 1))))
+def test_torchrun_goes_on_exactly_when_one_of_four_hosts_is_replaced_by_an_empty_one(tmp_path, seed):
+    result = call("tests.elastic.lose_a_host", tmp_path, seed=seed)
+    print(result)
+    assert result["digests"] == [result["unbroken"]] * 4
+    assert result["pushed"] <= result["resumed_from"][0] <= result["lost_at"] < 24
+    assert (result["steps"], result["is_intact"]) == ([22, 24], True)
+    assert result["on_fewer"] == [[(24, result["unbroken"])] * hosts for hosts in (1, 2, 3)]
+
+
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     """The weights of each rank after a run without casckpt."""
@@ -66,25 +76,29 @@ def unbroken(tmp_path_factory):
 
 @pytest.fixture
 def interrupt(tmp_path, unbroken):
-    def resumes_exactly(script, sharding, nodes, **how):
+    def resumes_exactly(script, sharding, nodes, start=4, **how):
         result = call("tests.node_jobs.interrupt", tmp_path, script=script, sharding=sharding, nodes=nodes, **how)
-        assert [rank["steps"] for rank in result["resumed"]] == [[5, 6, 7, 8]] * 2
+        assert [rank["steps"] for rank in result["resumed"]] == [[*range(start + 1, 9)]] * 2
         assert [rank["weights"] for rank in result["resumed"]] == unbroken(script, sharding)
-        assert not any(rank["warnings"] for rank in result["first"] + result["resumed"])
+        warnings = [text[:30] for rank in result["first"] + result["resumed"] if rank for text in rank["warnings"]]
+        assert warnings == ([] if start == 4 else ["RESUMING FROM THE OLDER STEP 2"])
         has_shards = len(set(unbroken(script, sharding))) == 2
         assert has_shards == (sharding not in ("ddp", "zero2"))
-        # Lightning never removes the checkpoint that it resumed from.
-        assert result["steps"] == ([4, 8] if script == "lightning" else [6, 8])
+        # Lightning never removes the checkpoint that it was told to resume from.
+        assert result["steps"] == ([6, 8] if script != "lightning" else [2, 8] if how.get("crash") else [4, 8])
         return result
 
     return resumes_exactly
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
-def test_trainer_with_fsdp(interrupt, nodes):
-    result = interrupt("trainer", "fsdp2", nodes)
+def test_trainer_with_fsdp_and_one_output_folder(interrupt):
+    assert interrupt("trainer", "fsdp2", 1)["left"] == [[]]
+
+
+def test_trainer_loses_only_the_step_that_a_lost_node_had_not_pushed(interrupt):
+    result = interrupt("trainer", "fsdp2", 2, crash=True, survivors=[0], start=2)
     assert {"optimizer_0/__0_0.distcp", "optimizer_0/__1_0.distcp"} < result["files"]
-    assert result["left"] == [[]] * nodes
+    assert result["left"] == [[], []]
 
 
 def test_trainer_warns_if_rank_0_cannot_see_the_files_of_another_node(tmp_path):
@@ -95,12 +109,16 @@ def test_trainer_warns_if_rank_0_cannot_see_the_files_of_another_node(tmp_path):
 
 @pytest.mark.parametrize("as_folder", [False, True])
 def test_accelerate_with_fsdp(interrupt, as_folder):
-    interrupt("accelerate", "fsdp2", 2, as_folder=as_folder)
+    interrupt("accelerate", "fsdp2", 2, survivors=[1], as_folder=as_folder)
 
 
 @pytest.mark.parametrize(("sharding", "nodes"), [("fsdp2", 2), ("fsdp2-full", 1), ("fsdp1", 1)])
 def test_lightning_with_fsdp(interrupt, sharding, nodes):
     assert interrupt("lightning", sharding, nodes)["left"] == [["step=4.ckpt", "step=8.ckpt"]] * nodes
+
+
+def test_lightning_resumes_a_step_that_is_only_on_the_nodes_disks(interrupt):
+    interrupt("lightning", "fsdp2", 2, crash=True, survivors=[0, 1])
 
 
 @needs_deepspeed

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from casckpt.integrations._nodes import Nodes
+from casckpt.integrations._nodes import Files, Nodes
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import ParallelStrategy
@@ -31,7 +31,7 @@ class Shards:
         return Nodes.find(self.is_leader) if self.strategy.world_size > 1 else Nodes()
 
     @contextmanager
-    def written(self, checkpoint: dict[str, Any], parent: Path) -> Iterator[dict[str, Path]]:
+    def written(self, checkpoint: dict[str, Any], parent: Path) -> Iterator[Files]:
         """Has the strategy write the checkpoint, and yields to each leader the files that it is to store."""
         for leftover in parent.glob(_PASSING.format("*")) if self.is_leader else ():
             shutil.rmtree(leftover, ignore_errors=True)

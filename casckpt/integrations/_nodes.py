@@ -9,8 +9,10 @@ import torch.distributed as dist
 
 from casckpt._base.errors import CasckptError
 from casckpt._files.formats import dcp
+from casckpt._state import PerRank
 
 T = TypeVar("T")
+Files = dict[str, Path | PerRank[Path]]
 
 
 class Nodes:
@@ -55,9 +57,9 @@ class Nodes:
         if failure := next(filter(None, self.gather(failure)), None):
             raise failure
 
-    def own_files(self, folder: Path) -> dict[str, Path]:
+    def own_files(self, folder: Path) -> Files:
         """For `files=`: what this node has in the folder, and no earlier node has."""
-        whole = {path.name: path for path in folder.iterdir()} if folder.exists() else {}
+        whole: Files = {path.name: path for path in folder.iterdir()} if folder.exists() else {}
         if not self.group:
             return whole
         files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
@@ -74,4 +76,4 @@ class Nodes:
                 if not path.exists():
                     path.write_bytes(content)
                 own[name] = path
-        return own
+        return {name: PerRank(path) for name, path in own.items()}

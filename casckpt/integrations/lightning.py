@@ -11,13 +11,14 @@ import os
 import secrets
 import sys
 import types
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from casckpt._base.errors import NotFoundError, UsageError, warn
+from casckpt._base.errors import CasckptWarning, NotFoundError, UsageError, warn
 from casckpt._base.events import Events, OnEvent, checked_callback
 from casckpt._files.output import staged
 from casckpt._files.paths import absolute
@@ -29,7 +30,7 @@ from casckpt._state import plain_config
 from casckpt._store.history.retention import Keep
 from casckpt._store.store import Store
 from casckpt.integrations._lightning_shards import Shards
-from casckpt.integrations._nodes import Nodes
+from casckpt.integrations._nodes import Files, Nodes
 
 __all__ = ["CasckptIO"]
 
@@ -98,7 +99,9 @@ class CasckptIO(CheckpointIO):
         """The last one saved or loaded; a save below it would start the run over."""
         self._has_removals = False
         self._dirpath: Path | None = None
-        self._nodes = Nodes()
+        self._nodes, self._strategy = Nodes(), strategy
+        self._provisional: str | None = None
+        """What `resume` chose on one node alone, which cannot see a step whose parts are still on the others."""
         if strategy is not None:
             self._take_over(strategy)
 
@@ -111,7 +114,11 @@ class CasckptIO(CheckpointIO):
         Returns the value for `trainer.fit(ckpt_path=...)`: the newest, or None for an empty run.
         """
         self._dirpath, self._pointers = Path(_location(dirpath)), None
-        pointers, newest = self._known_pointers(), None
+        is_provisional = getattr(self._strategy, "num_nodes", 1) > 1 and not self._nodes.group
+        with warnings.catch_warnings():
+            if is_provisional:  # The nodes resume again together, and warn then.
+                warnings.simplefilter("ignore", CasckptWarning)
+            pointers, newest = self._known_pointers(), None
         for path, pointer in pointers.items():
             if self._dirpath in Path(path).parents:
                 _write_pointer(Path(path), pointer)
@@ -123,6 +130,7 @@ class CasckptIO(CheckpointIO):
                 f"run {self._name!r} has only weights, which training cannot resume from; "
                 "give this run another name, and save without save_weights_only"
             )
+        self._provisional = newest if is_provisional else None
         return newest
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
@@ -130,7 +138,7 @@ class CasckptIO(CheckpointIO):
         self._save(path, checkpoint, {"checkpoint": _as_data(checkpoint)})
 
     def _save(
-        self, path: Location, checkpoint: dict[str, Any], state: dict[str, Any], files: dict[str, Path] | None = None
+        self, path: Location, checkpoint: dict[str, Any], state: dict[str, Any], files: Files | None = None
     ) -> None:
         path, pointers = _location(path), dict(self._known_pointers())
         step = checkpoint.get("global_step", self._step or 0)
@@ -268,6 +276,8 @@ class CasckptIO(CheckpointIO):
         nodes, ref = self._nodes, ""
         if shards.is_leader:
             if nodes.group:
+                if nodes.first(os.fspath(checkpoint_path) == self._provisional):
+                    checkpoint_path = self.resume(self._dirpath or Path(checkpoint_path).parent) or checkpoint_path
                 self._known_pointers()
                 # A node may need files that another has not pushed yet.
                 with nodes.together():
@@ -275,7 +285,7 @@ class CasckptIO(CheckpointIO):
             with nodes.together():
                 ref = self._load(checkpoint_path)[0] if nodes.is_first else ""
             ref, self._step = nodes.first((ref, self._step))
-        parent = Path(_location(checkpoint_path)).parent
+        self._provisional, parent = None, Path(_location(checkpoint_path)).parent
         return shards.read(lambda folder: self._run().restore_files(folder, ref), parent, **options)
 
     def _remove_shards(self, shards: Shards, filepath: Location) -> None:

@@ -211,7 +211,8 @@ class CasckptCallback(TrainerCallback):
     def _store(self, step: int, state: TrainerState) -> None:
         run, folder = self._run(), self._folder(step)
         files = self._nodes.own_files(folder)
-        if _ARGUMENTS_FILE in files and (self._args.hub_token or holds_token(files[_ARGUMENTS_FILE].read_bytes())):
+        arguments = folder / _ARGUMENTS_FILE
+        if _ARGUMENTS_FILE in files and (self._args.hub_token or holds_token(arguments.read_bytes())):
             del files[_ARGUMENTS_FILE]
             if not self._warned_of_token:
                 self._warned_of_token = True
