@@ -219,7 +219,8 @@ class CasckptIO(CheckpointIO):
             for tag in freed:
                 Store(self._path).tag("latest", tag, run=self._name)
         if freed:
-            self._prune()
+            with Store(self._path) as store:
+                self._prune(store, _KEEP)
 
     def _close_with_nodes(self, run: Run, freed: list[str]) -> None:
         # Lightning also tears down after an error, when the other nodes must not be waited for.
@@ -233,13 +234,13 @@ class CasckptIO(CheckpointIO):
                 with Store(place.url) as store:
                     for tag in freed:
                         store.tag("latest", tag, run=self._name)
-                    store.gc(keep_of(place, _KEEP), run=self._name)
+                    self._prune(store, keep_of(place, _KEEP))
 
-    def _prune(self) -> None:
+    def _prune(self, store: Store, keep: Keep | None) -> None:
         """The run has closed by now, so `on_event` hears of the removals from the store."""
-        with Store(self._path) as store, closing(Events(self._on_event)) as events:
+        with closing(Events(self._on_event)) as events:
             store._repo.events = events
-            store.gc(_KEEP, run=self._name)
+            store.gc(keep, run=self._name)
             events.flush()
 
     def _take_over(self, strategy: "ParallelStrategy") -> None:
