@@ -21,8 +21,8 @@ PARTS = (
     *("sizes", "chains", "peers", "loop", "memory", "scale", "remote", "follower", "files", "stall", "containers"),
     *("sweep", "average", "health", "hosts"),
 )
-# These take a long time, and their results do not depend on the machine.
-PARTS_ON_REQUEST = ("resumes",)
+# These take a long time, and their targets do not depend on the machine.
+PARTS_ON_REQUEST = ("resumes", "ranks")
 CHARTS = {"peers": "docs/performance.svg", "resumes": "docs/compact.svg"}
 PACKAGES = (
     *("casckpt", "torch", "safetensors", "torch-checkpointing", "orbax-checkpoint", "moonclip", "zipnn"),
