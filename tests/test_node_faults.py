@@ -144,6 +144,27 @@ def test_a_remote_that_is_another_folder_on_each_node_is_an_error(tmp_path):
     assert not steps_in(tmp_path / "remote")
 
 
+def lose_the_lease(rank, folder):
+    listing = FolderBackend.list
+
+    def revoke_once(self, prefix):
+        if self.url.endswith("remote") and prefix == "writers/":
+            FolderBackend.list = listing
+            for lease in folder.glob("remote/writers/*"):
+                lease.unlink()
+        return listing(self, prefix)
+
+    FolderBackend.list = revoke_once if rank else listing
+    with heard() as warned, Run(folder / f"node{rank}", remotes=[folder / "remote"]) as run:
+        run.save(1, sharded(noisy(1)))
+    assert not warned() and FolderBackend.list is listing
+
+
+def test_a_push_whose_lease_is_revoked_starts_again_on_all_ranks(tmp_path):
+    launch(2, lose_the_lease, tmp_path)
+    assert_same(Store(tmp_path / "remote").load(), noisy(1))
+
+
 def end_without_closing(rank, folder):
     before_each_put(folder / "remote", lambda: time.sleep(0.3))
     Run(folder / f"node{rank}", remotes=[Remote(folder / "remote", every=100)]).save(1, sharded(noisy(1)))

@@ -139,6 +139,8 @@ class Crew:
             holders = holders or self._holders(copy, failures)
             shares = self._share_out(copy, tasks, holders, failures)
             self._send_shares(copy, shares, owners, writer, failures)
+            if failures:
+                writer.require_lease()  # If it was revoked, that is why, and all start again.
             # Those that were sent need no second look, and an equal blob may have been left for them.
             sent = {task.blob for rank, share in shares.items() if rank not in failures for task in share}
             tasks = [task for task in tasks if task.blob not in sent]
