@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 # Pinned for development only: users bring their own.
 TORCH := torch==2.13.0
-BUILT_FROM := pyproject.toml $(wildcard casckpt/_codec/*.c)
+BUILT_FROM := pyproject.toml $(wildcard casckpt/_codec/*.[ch])
 
 .PHONY: demo test test-slow test-deepspeed lint bench minio
 

@@ -1,27 +1,11 @@
 /* The transforms of transforms.py, byte for byte, but fast. docs/codec.md describes them.
  *
- * The loops are plain C over tiles that fit the L1 cache, written so that the compiler vectorises
- * them. They are compiled twice on x86-64, and the CPU picks. -DPORTABLE leaves out the AVX2 copy. */
+ * The loops are plain C over tiles that fit the L1 cache, written so that the compiler vectorises them. */
 
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
-#include <stdint.h>
-#include <string.h>
+#include "_common.h"
+
 #ifdef _MSC_VER
 #include <intrin.h>
-#endif
-
-#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#error "little-endian only: the numpy transforms are used instead"
-#endif
-
-#ifdef __GNUC__
-#define INLINE static inline __attribute__((always_inline))
-#else
-#define INLINE static __forceinline
-#endif
-#if defined(__GNUC__) && defined(__x86_64__) && !defined(PORTABLE)
-#define WITH_AVX2
 #endif
 #ifdef __clang__
 #define NO_OVERLAP _Pragma("clang loop vectorize(assume_safety)")
@@ -30,11 +14,6 @@
 #else
 #define NO_OVERLAP
 #endif
-
-typedef uint8_t u8;
-typedef uint16_t u16;
-typedef uint32_t u32;
-typedef uint64_t u64;
 
 enum { TILE = 1024, SAMPLES = 512, SIEVES = 3, SLACK = 8 };
 enum { UNSHIFTED, SHIFTED, GROUPED };

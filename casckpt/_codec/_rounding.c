@@ -1,28 +1,6 @@
-/* The rounding of rounding.py, byte for byte, but fast. That file explains it.
- *
- * The loops are compiled twice on x86-64, and the CPU picks. -DPORTABLE leaves out the AVX2 copy. */
+/* The rounding of rounding.py, byte for byte, but fast. That file explains it. */
 
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
-#include <stdint.h>
-#include <string.h>
-
-#if defined(__BYTE_ORDER__) && __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
-#error "little-endian only: numpy rounds instead"
-#endif
-
-#ifdef __GNUC__
-#define INLINE static inline __attribute__((always_inline))
-#else
-#define INLINE static __forceinline
-#endif
-#if defined(__GNUC__) && defined(__x86_64__) && !defined(PORTABLE)
-#define WITH_AVX2
-#endif
-
-typedef uint8_t u8;
-typedef uint16_t u16;
-typedef uint32_t u32;
+#include "_common.h"
 
 enum { TILE = 4096, INFINITY_BITS = 0x7F800000, NAN_BITS = 0x7FC00000 };
 
