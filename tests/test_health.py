@@ -279,3 +279,9 @@ def test_an_estimate_says_nothing_of_health(tmp_path):
     with heard() as said:
         Store.estimate(tmp_path / "model.safetensors")
     assert not said()
+
+
+def test_the_export_of_a_suspect_step_gets_a_warning(local, tmp_path):
+    train(local, good=[1], bad=[2])
+    assert "step 2 of run 'main', which is suspect" in invoke("export", local, "latest", tmp_path / "bad").stderr
+    assert invoke("export", local, "healthy", tmp_path / "good").stderr == ""

@@ -12,7 +12,7 @@ def main() -> None:
     """A content-addressed store for training checkpoints.
 
     STORE is a folder, s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or hf://[datasets/|buckets/]OWNER/NAME.
-    REF is a step, latest, best or a tag; RUN:REF names another run's.
+    REF is a step, latest, latest~N, best, healthy or a tag; RUN:REF names another run's.
 
     \b
     Example:

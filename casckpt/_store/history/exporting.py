@@ -8,6 +8,7 @@ from casckpt._format.contents import Contents
 from casckpt._format.selection import Selection
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.health import LAST_GOOD_STEP
 from casckpt._store.history.loading import read_any_copy
 from casckpt._store.history.resolver import Ref
 from casckpt._store.repo.cache import ChunkCache
@@ -44,9 +45,10 @@ def export_steps(
             each.read_ahead = max(2, each.read_ahead // len(opened))
         return write([Source(_label(checkpoint), *pair) for checkpoint, pair in zip(checkpoints, opened, strict=True)])
 
-    for checkpoint in checkpoints if checkpoints[1:] else ():
+    source = "the average includes" if checkpoints[1:] else "the export is of"
+    for checkpoint in checkpoints:
         if checkpoint.record and checkpoint.record.suspect:
-            warn(f"the average includes {_label(checkpoint)}, which is suspect: {checkpoint.record.suspect}")
+            warn(f"{source} {_label(checkpoint)}, which is suspect: {checkpoint.record.suspect}. {LAST_GOOD_STEP}")
     return read_any_copy(checkpoints[0], use, cache)
 
 

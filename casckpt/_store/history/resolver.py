@@ -155,7 +155,8 @@ def resolve(history: History, ref: str, best: Best | None = None) -> Checkpoint:
         return _before_latest(history, int(match[1] or 1))
     known = f"its tags are {some(list(map(repr, history.tags)))}" if history.tags else "it has no tags"
     raise NotFoundError(
-        f"run {history.run!r} has no tag {ref!r:.200}; {known}, or give a step, latest, latest~N, best or healthy"
+        f"run {history.run!r} has no tag {ref!r:.200}; {known}. A ref can also be a step, "
+        "latest, latest~N, best or healthy"
     )
 
 
