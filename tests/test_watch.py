@@ -212,6 +212,8 @@ def test_a_token_in_the_arguments_stays_out_of_the_store():
 def test_wrong_folders():
     assert "no folder" in failure("watch", "missing", "ckpt", "--once", code=3)
     assert "the store itself" in failure("watch", "out", "out", "--once", code=2)
+    assert "the store itself" in failure("watch", "out", "ckpt", "--remote", "out", "--once", code=2)
+    assert not os.path.exists("out/format")
     write_trainer(1)
     for _ in range(2):
         invoke("watch", "out", "out/step_store_1", "--once")

@@ -151,6 +151,27 @@ def test_run_with_steps_that_were_saved_in_other_ways():
     assert not os.path.exists("started")
 
 
+@pytest.mark.parametrize(
+    "line",
+    ["out -- touch started", "out ckpt touch started", "out ckpt touch --run started", "out ckpt touch -- started"],
+)
+def test_the_command_has_to_follow_the_store_and_two_dashes(line):
+    before = contents_of(".")
+    assert "FOLDER and STORE, then --" in failure("run", *line.split(), code=2)
+    assert contents_of(".") == before
+    assert "Example:" in invoke("run", "--help").stdout
+
+
+def test_a_folder_and_a_store_in_the_wrong_order():
+    checkpoint = write_trainer(1)
+    invoke("save", "ckpt", checkpoint)
+    before = contents_of(".")
+    assert "folder first" in failure("run", "ckpt", "out", "--", "touch", "started", code=2)
+    assert "folder first" in failure("watch", "ckpt", "out", "--once", code=2)
+    assert "the order is" in failure("save", checkpoint, "ckpt", code=2)
+    assert contents_of(".") == before
+
+
 @needs_posix
 def test_the_exit_code_of_run():
     assert "nothing that looks like a checkpoint" in run("true")

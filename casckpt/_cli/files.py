@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from casckpt._base.errors import warn
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.output import Column, counted, print_json, progress, say, share, table
@@ -35,6 +36,8 @@ def save(store: str, path: str, metrics: Sequence[str], as_json: bool, **choices
     Example:
       casckpt save ckpt out/checkpoint-500 --metric loss=1.9
     """
+    if options.are_swapped(store, path):
+        warn(f"{path!r} is a store, and {store!r} is none; the order is `casckpt save STORE PATH`")
     with progress("Saving") as report:
         info = Store(store, progress=report).save(path, metrics=options.metrics_from(metrics), **choices)
     if as_json:

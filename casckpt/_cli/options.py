@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import reduce
+from glob import glob
 from typing import Any
 
 import click
 
 from casckpt._base.errors import UsageError
+from casckpt._format.names import format_version
 from casckpt._store.history.retention import Keep
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -73,3 +75,12 @@ def metrics_from(given: Sequence[str]) -> dict[str, float]:
             raise UsageError(f"the metric {name!r} is given twice")
         metrics[name] = number
     return metrics
+
+
+def are_swapped(store: str, other: str) -> bool:
+    """Whether the other argument is a store, and STORE is none."""
+
+    def is_store(folder: str) -> bool:
+        return any(format_version(f"format/{name}") for name in glob("*", root_dir=f"{folder}/format"))
+
+    return is_store(other) and not is_store(store)

@@ -1,11 +1,14 @@
 """Commands that keep the checkpoints of a trainer which knows nothing of casckpt."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
+from casckpt._backends.urls import open_backend
+from casckpt._base.errors import UsageError
 from casckpt._cli import options
 from casckpt._cli.output import note
 
@@ -35,6 +38,17 @@ def _tell(event: "Event") -> None:
         note(f"{line[0].upper()}{line[1:]}.")
 
 
+def _require_apart(folder: str, store: str, remotes: Sequence[str]) -> None:
+    """Before the run is opened, which would make a store of the trainer's folder."""
+    from casckpt._files.paths import absolute
+
+    stores = [open_backend(url).folder for url in (store, *remotes)]
+    if os.path.realpath(absolute(folder)) in (os.path.realpath(path) for path in stores if path):
+        raise UsageError(f"{folder!r} is the store itself; keep the store in a folder of its own")
+    if options.are_swapped(store, folder):
+        raise UsageError(f"{folder!r} is a store; name the trainer's folder first, and the store second")
+
+
 @contextmanager
 def _session(
     folder: str,
@@ -50,6 +64,7 @@ def _session(
     from casckpt._watch.session import Session
     from casckpt._watch.watcher import Watcher
 
+    _require_apart(folder, store, remotes)
     keep, folder = options.keep_from(rules), absolute(folder)
     opened = FolderRun(
         store, run or "main", keep=keep, remotes=remotes, precision=precision, group=None, on_event=_tell
@@ -75,7 +90,19 @@ def watch(once: bool, **choices: Any) -> None:
         session.watch(once=once)
 
 
-@click.command()
+class _AroundACommand(click.Command):
+    """Insists on `--` after STORE. Otherwise the trainer's options would be taken for ours, or its name for STORE."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        command = tuple(args[args.index("--") + 1 :]) if "--" in args else ()
+        if command or not args or set(args) & set(ctx.help_option_names):
+            rest = super().parse_args(ctx, args)
+            if ctx.params["command"] == command:
+                return rest
+        raise click.UsageError("Give FOLDER and STORE, then --, and then the trainer's command.", ctx)
+
+
+@click.command(cls=_AroundACommand)
 @_shared
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 def run(command: Sequence[str], **choices: Any) -> None:

@@ -1,7 +1,6 @@
 """Decides, at each look at the folder, what to store next."""
 
 import enum
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -32,8 +31,6 @@ class Trainer(enum.Enum):
 
 class Watcher:
     def __init__(self, folder: str, run: FolderRun, say: Callable[[str], None], best: str | None) -> None:
-        if os.path.realpath(folder) in map(os.path.realpath, run.folders):
-            raise UsageError(f"{folder!r} is the store itself; keep the store in a folder of its own")
         self.folder, self.run, self.say = folder, run, say
         self.entries: list[Entry] = []
         self.latest: Stored | None = None
