@@ -5,11 +5,11 @@ import pytest
 from tests.versions import version_of
 
 if version_of("torch") >= (2, 5):
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 else:
-    from torch.distributed._tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed._tensor import DTensor, Replicate, Shard, distribute_tensor
 
-__all__ = ["Replicate", "Shard", "distribute_tensor", "require_fsdp2"]
+__all__ = ["DTensor", "Replicate", "Shard", "distribute_tensor", "require_fsdp2"]
 
 
 def require_fsdp2():

@@ -1,4 +1,4 @@
-"""A reader that follows docs/format.md, and shares only the chunk decoder with casckpt."""
+"""A reader that follows docs/format.md, and shares only the decoder of format 1's chunks with casckpt."""
 
 import hashlib
 import math
@@ -40,12 +40,41 @@ def read_manifest(path):
     return Manifest(record, unframe(data[int(record_size) :], b"Mm"))
 
 
+def decompressed(frame):
+    return np.frombuffer(zstandard.decompress(frame), "u1")
+
+
+def decoded(stored, size, base):
+    """Sparse and stepped deltas go by docs/codec.md."""
+    if stored[0] == 4:
+        end = 6 + int.from_bytes(stored[2:6], "little")
+        places = np.cumsum(decompressed(stored[6:end]).astype(int) + 1) - 1
+        words = np.frombuffer(base, f"<u{stored[1]}").copy()
+        listed = words[places].tobytes()
+        words[places] = np.frombuffer(decoded(stored[end:], len(listed), listed), words.dtype)
+        return words.tobytes()
+    if stored[0] == 3 and stored[3] == 3:
+        low, high = decompressed(stored[8:]).reshape(2, -1).astype(int)
+        numbers = high << 8 | low
+        return (np.frombuffer(base, "<u2") + (numbers << 6 | numbers >> 10) - 8192).astype("<u2").tobytes()
+    plain = bytearray(size)
+    decode(stored, memoryview(plain), base)
+    return plain
+
+
+def entries(node):
+    """Of a dict in a tree."""
+    return dict(zip(node[1::2], node[2::2], strict=True))
+
+
 class SecondReader:
-    def __init__(self, folder):
+    def __init__(self, folder, *other_nodes):
         assert max(path.name for path in folder.glob("format/*")) in ("casckpt-1", "casckpt-2")
         self.folder, self.chunks = folder, {}
         self.codes, self.kinds = set(), set()
-        for path in folder.glob("packs/*/*.bin"):
+        self.metas = set()
+        """Each kind that had a `meta`, with one of its keys, or with the value if it is no dict."""
+        for path in (path for store in (folder, *other_nodes) for path in store.glob("packs/*/*.bin")):
             data, offset = path.read_bytes(), 0
             start = int.from_bytes(data[-8:], "little")
             pack_id, rows = unframe(data[start:-8], b"i")
@@ -58,14 +87,24 @@ class SecondReader:
         escaped = re.sub(rb"[^a-z0-9_-]", lambda match: b"=%02x" % match[0][0], run.encode()).decode()
         paths = list(self.folder.glob(f"steps/{escaped}/*/*.bin"))
         found = [read_manifest(path) for path in paths if "-score-" not in path.name]
+        scores = {}
         for path in sorted((path for path in paths if "-score-" in path.name), key=lambda path: path.name[-45:]):
-            sequence, _, author, _, _, own_id = path.stem.split("-")
+            sequence, step, author, _, _, own_id = path.stem.split("-")
             said_id, metrics = unframe(path.read_bytes(), b"c")
             assert said_id == own_id
-            for record, _ in found:
-                if (record["sequence"], record["author"]) == (int(sequence), author):
-                    record["metrics"] |= metrics
+            scores.setdefault((run, int(step), int(sequence), author), {}).update(metrics)
+        for record, _ in found:
+            own, parent = (run, record["step"], record["sequence"], record["author"]), tuple(record["parent"] or ())
+            inherited = scores.get(parent, {}) if parent[:2] == own[:2] else {}
+            record["metrics"] = inherited | record["metrics"] | scores.get(own, {})
         return sorted(found, key=lambda manifest: manifest.record["sequence"])
+
+    def summary(self):
+        """The records by their manifests' names, with None for those left out, and the packs."""
+        path = max(self.folder.glob("summary/*.bin"))
+        writer, records, packs = unframe(path.read_bytes(), b"s")
+        assert writer == path.stem
+        return {name: msgpack.unpackb(packed) if packed else None for name, packed in records.items()}, packs
 
     def tags(self, run):
         records = [manifest.record for manifest in self.manifests(run)]
@@ -84,8 +123,7 @@ class SecondReader:
 
     def chunk(self, chunk_id):
         stored, size, base = self.chunks[chunk_id]
-        plain = bytearray(size)
-        decode(stored, memoryview(plain), base and self.chunk(base))
+        plain = decoded(stored, size, base and self.chunk(base))
         assert blake3(plain).digest() == chunk_id
         return plain
 
@@ -95,16 +133,23 @@ class SecondReader:
         assert len(stored) == 32 * math.ceil(size / CHUNK)
         return b"".join(self.chunk(stored[at : at + 32]) for at in range(0, len(stored), 32))
 
+    def note(self, kind, meta):
+        self.kinds.add(kind)
+        if isinstance(meta, list):
+            self.metas.update((kind, key) for key in entries(meta))
+        elif meta is not None:
+            self.metas.add((kind, meta))
+
     def tensor(self, row):
         dtype, shape, kind, meta, pieces = row
-        self.kinds.add(kind)
+        self.note(kind, meta)
         whole = np.empty(shape, getattr(ml_dtypes, dtype, dtype))
         for _, stored_dtype, stored, *box in pieces:
             start, extent = box[:2] if box[1:] else ([0] * len(shape), shape)
             narrow = np.dtype(getattr(ml_dtypes, stored_dtype, stored_dtype))
             values = np.frombuffer(self.blob(stored, math.prod(extent) * narrow.itemsize), narrow)
             whole[tuple(slice(a, a + n) for a, n in zip(start, extent, strict=True))] = values.reshape(extent)
-        if bits := dict(zip(meta[1::2], meta[2::2], strict=True)).get("mantissa_bits") if meta else None:
+        if bits := meta and entries(meta).get("mantissa_bits"):
             assert not (whole.astype(np.float32).view(np.uint32) << 9 + bits).any()
         return whole.tobytes() if kind == "bytes" else whole
 
@@ -119,6 +164,7 @@ class SecondReader:
                     return msgpack.unpackb(tensors[node[1]].tobytes(), unicode_errors="surrogatepass")
                 return list(tensors[node[1]])
             _, kind, value, meta = node
+            self.note(kind, meta)
             if kind == "records":
                 return column(value)
             code, *parts = value
@@ -152,12 +198,12 @@ class SecondReader:
                 case 7:
                     return tensors[rest[0]]
                 case 8 if rest[0] == "packed":
-                    self.kinds.add(rest[0])
+                    self.note(rest[0], rest[2])
                     first, *values = map(column, rest[1][1:])
                     kind = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}[rest[2]]
                     return kind(zip(first, *values, strict=True) if values else first)
                 case 8:
-                    self.kinds.add(rest[0])
+                    self.note(rest[0], rest[2])
                     return build(rest[1])
             return {0: list, 1: tuple, 2: set, 3: frozenset, 9: list}[code](map(build, rest))
 
