@@ -109,3 +109,12 @@ def test_all_needs_the_name_of_a_run_and_no_refs(tmp_path):
     assert "not both" in failure("rm", tmp_path, 1, "--run", "main", "--all", code=2)
     assert "it has 'main'" in failure("rm", tmp_path, "--run", "mian", "--all", code=3)
     assert steps_in(tmp_path) == [1, 2]
+
+
+def test_a_run_that_is_named_like_anothers_parts_keeps_its_steps(tmp_path):
+    with Run(tmp_path, "body.parts") as run:
+        run.save(7, state_at(7))
+    with Run(tmp_path, "body", keep=Keep(last=1)) as run:
+        for step in 1, 2:
+            run.save(step, state_at(step))
+    assert (steps_in(tmp_path, "body"), steps_in(tmp_path, "body.parts")) == ([2], [7])

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import prune
-from casckpt._store.history.checkpoints import CheckpointId, History
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.parts import parts_run
 
 
@@ -18,4 +18,10 @@ def prune_parts(collector: Collector, run: str, wanted: Collection[CheckpointId]
     if repo.index.packs or repo.manifests:
         parts = History(parts_run(run)).updated(repo)
         collector.expects_garbage = True
-        prune(collector, parts, remove={c.id for c in parts.checkpoints if c.id not in wanted}, quietly=True)
+        going = {c.id for c in parts.checkpoints if c.id not in wanted and _is_part(c)}
+        prune(collector, parts, remove=going, quietly=True)
+
+
+def _is_part(checkpoint: Checkpoint) -> bool:
+    """A user's own run may have the same name as the parts."""
+    return checkpoint.partial and (not checkpoint.record or checkpoint.record.only == ["*"])
