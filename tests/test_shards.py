@@ -11,6 +11,8 @@ from torch import nn, optim
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from casckpt import CasckptWarning, PerRank, Run
+from tests.data.format_2_values import Scaled
+from tests.dtensors import DTensor, Shard
 from tests.launching import launch
 
 
@@ -107,3 +109,20 @@ def with_deepspeed(rank, folder):
 @pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="`make test-deepspeed` installs it")
 def test_each_rank_of_deepspeed_gets_its_own_partition(tmp_path):
     launch(2, with_deepspeed, tmp_path)
+
+
+def with_only_sharded_subclasses(rank, store):
+    def build(code):
+        module, local = nn.Module(), Scaled(torch.full((4, 20), code, dtype=torch.int8), 0.5)
+        mesh = torch.distributed.init_device_mesh("cpu", (2,))
+        module.register_buffer("w", DTensor.from_local(local, mesh, [Shard(0)], run_check=False))
+        return module
+
+    with Run(store) as run:
+        run.save(1, {"model": build(10 + rank)})
+        run.resume({"model": (fresh := build(0))})
+    assert fresh.w.to_local().codes.unique().tolist() == [10 + rank]
+
+
+def test_a_module_whose_only_shards_are_of_a_subclass_is_not_taken_for_a_replica(tmp_path):
+    launch(2, with_only_sharded_subclasses, tmp_path)

@@ -22,6 +22,8 @@ DEVICE = "device"
 """In a tensor's `meta`: the type of device that it was on, if not the CPU."""
 SUBCLASS = "torch.subclass"
 """The kind of node for a tensor that keeps its values in other tensors."""
+SHARD = "torch.shard"
+"""The kind of node for one rank's part of a DTensor over a subclass, which cannot be cut in another way."""
 
 
 class Unsupported(Exception):

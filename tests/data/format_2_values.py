@@ -187,8 +187,8 @@ class Scaled(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function, types, args, kwargs=None):
-        first, *others = args
-        return Scaled(function(first.codes, *others, **(kwargs or {})), first.scale)
+        inner = [each.codes if isinstance(each, Scaled) else each for each in args]
+        return Scaled(function(*inner, **(kwargs or {})), args[0].scale)
 
 
 class Optimizer(torch.optim.Optimizer):

@@ -23,7 +23,7 @@ from casckpt._format.contents import (
     path_text,
     tensors_in,
 )
-from casckpt._state.adapter import SHARDED, SUBCLASS, Arrays, Live, Opened, Unsupported
+from casckpt._state.adapter import SHARD, SHARDED, SUBCLASS, Arrays, Live, Opened, Unsupported
 from casckpt._state.classes import KnownClasses, class_name, is_namedtuple, is_plain, open_instance
 from casckpt._state.collections import SCALARS, Unreadable
 from casckpt._state.containers import (
@@ -297,6 +297,7 @@ class Walker:
 
     def _opened(self, value: object, opened: Opened, path: Path, depth: int) -> Tree:
         around, meta = self._owned_by(SUBCLASS) if opened.kind == SUBCLASS else self._around, opened.meta
+        self._shards += opened.kind == SHARD
         if opened.recipe:
             self._check_class(value, opened, path, around)
             meta = {"class": class_name(type(value)), **(meta if isinstance(meta, dict) else {})}

@@ -9,8 +9,8 @@ from torch.optim import Optimizer
 
 from casckpt._format.contents import Path, Tensor, Tree, Typed, bare, entries_of, items_of
 from casckpt._state import hyperparameters
-from casckpt._state.adapter import SHARDED, STRIDES, Later, Live, Mode, Planning
-from casckpt._state.frameworks.torch import devices, options, subclasses, tensors
+from casckpt._state.adapter import SHARD, SHARDED, STRIDES, Later, Live, Mode, Planning
+from casckpt._state.frameworks.torch import devices, options, tensors
 from casckpt._state.frameworks.torch.dtensors import is_distributed
 from casckpt._state.frameworks.torch.modules import without_wrapper_names
 
@@ -200,7 +200,7 @@ class _Moments:
         planner, parameter = self._planner, self._parameter
         if isinstance(saved, Tensor) and saved.kind == "torch":
             return planner.build(saved) if key == "step" else self._tensor(key, saved, path)
-        if isinstance(saved, Typed) and saved.kind == subclasses.SHARD and is_distributed(parameter):
+        if isinstance(saved, Typed) and saved.kind == SHARD and is_distributed(parameter):
             make = planner.build(saved, parameter)
             return lambda: devices.sharded_like(parameter, make()["local"])
         if self._own.get(key) is None or isinstance(self._own[key], torch.Tensor):

@@ -6,14 +6,11 @@ from typing import Any
 import torch
 
 from casckpt._format.contents import Tree
-from casckpt._state.adapter import SUBCLASS, Opened, Recipe
+from casckpt._state.adapter import SHARD, SUBCLASS, Opened, Recipe
 from casckpt._state.classes import fields_of, with_fields
 from casckpt._state.frameworks.torch import devices
 from casckpt._state.frameworks.torch.dtensors import is_distributed, local_part
 from casckpt._state.frameworks.torch.tensors import DTYPES, is_wrapper_class, short_name
-
-SHARD = "torch.shard"
-"""The kind of node for one rank's part of a DTensor over a subclass, which cannot be cut in another way."""
 
 
 def _make(kind: type[torch.Tensor], fields: Mapping[str, object], meta: Mapping[str, Any]) -> torch.Tensor:
