@@ -152,10 +152,11 @@ def _tensor(row: object, one_rank: bool) -> Tensor:
     for name, stored_dtype, stored, *box in typed(piece_rows, list):
         flaws = natural(box.pop()) if len(box) % 2 else None
         require(flaws in (None, HAS_INF, HAS_NAN), "a piece has an unknown flaw")
-        start, extent = map(_shape, box) if box else (origin, shape)
+        start, extent = origin, shape
         if box:
-            limits = zip(start, extent, shape, strict=True)
-            require(all(first + count <= end for first, count, end in limits), "a piece lies outside its tensor")
+            start, extent = box
+            require(len(typed(start, list)) == len(typed(extent, list)) == len(shape), "a piece has other dimensions")
+            start, extent = _box(shape, *start, *extent)
         if stored_dtype != dtype:
             narrower = ITEM_SIZES[stored_dtype] < ITEM_SIZES[dtype]
             require(dtype in FLOATS and stored_dtype in FLOATS and narrower, "a piece has another dtype")
@@ -169,6 +170,15 @@ def _tensor(row: object, one_rank: bool) -> Tensor:
 def _whole(*sizes: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The start and shape of a tensor's only piece. Thousands of tensors share a few shapes."""
     return (0,) * len(sizes), _shape(list(sizes))
+
+
+@functools.lru_cache(1 << 14, typed=True)
+def _box(whole: tuple[int, ...], *numbers: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The start and shape of a shard. Each rank has the same few in all its tensors."""
+    start, extent = _shape(list(numbers[: len(whole)])), _shape(list(numbers[len(whole) :]))
+    limits = zip(start, extent, whole, strict=True)
+    require(all(first + count <= end for first, count, end in limits), "a piece lies outside its tensor")
+    return start, extent
 
 
 def _shape(value: object) -> tuple[int, ...]:
@@ -192,6 +202,11 @@ def _covers(pieces: list[Piece], shape: tuple[int, ...]) -> bool:
     pieces = [piece for piece in pieces if 0 not in piece.shape]
     axes = [axis for axis, end in enumerate(shape) if any(piece.shape[axis] != end for piece in pieces)]
     require(len(axes) <= _MAX_SHARDED_DIMENSIONS, "a tensor is sharded along too many dimensions")
+    if len(axes) == 1:
+        # The usual case, in a fraction of the time: each piece begins where another ends.
+        (axis,) = axes
+        ends = sorted(piece.start[axis] + piece.shape[axis] for piece in pieces)
+        return [*sorted(piece.start[axis] for piece in pieces), shape[axis]] == [0, *ends]
     corners: Counter[tuple[int, ...]] = Counter()
     for weight, start, extent in [(-1, (0,) * len(shape), shape), *((1, p.start, p.shape) for p in pieces)]:
         for far in itertools.product((0, 1), repeat=len(axes)):
