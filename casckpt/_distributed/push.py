@@ -171,7 +171,7 @@ class Crew:
     def _share_out(
         self, copy: Copy, tasks: list[Task], holders: Callable[[Blob], list[int]], failures: dict[int, CasckptError]
     ) -> dict[int, list[Task]]:
-        now, able, rested = time.monotonic(), defaultdict(list), defaultdict(list)
+        now, able, rested = time.monotonic(), defaultdict(list), defaultdict[int, list[int]](list)
         for rank in (rank for rank in self._ranks if rank not in failures):
             able[self._seats[rank].node].append(rank)
             rested[self._seats[rank].node] += [rank] * (self._resting.get(rank, 0) <= now)

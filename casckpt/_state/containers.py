@@ -21,7 +21,7 @@ from casckpt._state.classes import RECIPES, KnownClasses, fields_of, is_namedtup
 from casckpt._state.collections import SCALARS, open_mapping, open_sequence
 from casckpt._state.frameworks.registry import Frameworks
 
-T = TypeVar("T")
+T = TypeVar("T", covariant=True)
 
 GENERATORS = frozenset({"random.Random", "numpy.Generator", "numpy.RandomState", "torch.Generator"})
 _MOST_SEARCHED, _DEEPEST_SEARCHED = 1000, 4
