@@ -70,6 +70,8 @@ def train(remote):
             time.sleep(_STEP_SECONDS)
             if run.due(step):
                 run.save(step, state)
+            if step == EVERY:  # So that there is a step to resume, however slow the machine.
+                run.wait()
     _note(digest=_digest(state))
 
 
@@ -100,7 +102,7 @@ def _torchrun(rendezvous, remote):
         "rdzv-backend": "c10d",
         "rdzv-endpoint": f"{rendezvous}:{PORT}",
         "rdzv-id": "test",
-        "rdzv-conf": "is_host=0,keep_alive_interval=2,keep_alive_max_attempt=3",
+        "rdzv-conf": "is_host=0,keep_alive_interval=2,keep_alive_max_attempt=5",
         # Forked workers need not import torch again.
         "start-method": "fork",
     }

@@ -13,7 +13,7 @@ from tests import warm
 from tests.hosts import Cluster, obstacle, results
 
 pytestmark = pytest.mark.slow
-call = functools.partial(warm.call, modules=("tests.node_jobs", "tests.elastic"))
+call = functools.partial(warm.call, modules=("tests.node_jobs",))
 needs_deepspeed = pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="`make test-deepspeed` has it")
 
 
@@ -54,11 +54,14 @@ def test_hosts_share_only_a_network_and_leave_nothing_behind(tmp_path):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASCKPT_HOST_ROUNDS", 1))))
 def test_torchrun_goes_on_exactly_when_one_of_four_hosts_is_replaced_by_an_empty_one(tmp_path, seed):
-    result = call("tests.elastic.lose_a_host", tmp_path, seed=seed)
+    # Without Transformers: torchrun searches all modules whenever it logs, and would miss its own heartbeats.
+    modules = ("tests.elastic", "boto3", "torch._dynamo", "casckpt._state.frameworks.torch")
+    result = warm.call("tests.elastic.lose_a_host", tmp_path, modules=modules, seed=seed)
     print(result)
     assert result["digests"] == [result["unbroken"]] * 4
-    assert result["pushed"] <= result["resumed_from"][0] <= result["lost_at"] < 24
-    assert (result["steps"], result["is_intact"]) == ([22, 24], True)
+    assert 0 < result["pushed"] <= result["resumed_from"][0] <= result["lost_at"] < 24
+    # A push that falls behind skips steps, so the older of the two may be any.
+    assert (result["steps"][1:], result["is_intact"]) == ([24], True)
     assert result["on_fewer"] == [[(24, result["unbroken"])] * hosts for hosts in (1, 2, 3)]
 
 
