@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import random
+import signal
 import sys
 import time
 from pathlib import Path
@@ -120,6 +121,7 @@ def _pushed(remote):
 
 def lose_a_host(seed):
     """Kills one host at a random moment, and gives torchrun an empty one in its place."""
+    signal.alarm(600)  # Longer than other jobs get: torchrun alone waits 40 s for the lost host and its peers.
     chance = random.Random(seed + _FIRST_SEED)
     with Cluster(Path.cwd()) as cluster:
         remote, rendezvous = cluster.add_minio().new_url(), cluster.add()
@@ -135,7 +137,7 @@ def lose_a_host(seed):
         pushed = rendezvous.call(_pushed, remote)
         newcomer = cluster.add()
         agents[newcomer] = newcomer.start(_torchrun, rendezvous.name, remote)
-        results([*agents.values()])
+        results([*agents.values()], timeout=400)
         steps, is_intact = rendezvous.call(_inspect, remote)
         return dict(
             lost_rank=_noted(victim, "rank")[-1],

@@ -52,6 +52,7 @@ def test_hosts_share_only_a_network_and_leave_nothing_behind(tmp_path):
     assert not list(tmp_path.iterdir()) and not list(Path("/run/netns").glob(f"{cluster.name}*"))
 
 
+@pytest.mark.timeout(700)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CASCKPT_HOST_ROUNDS", 1))))
 def test_torchrun_goes_on_exactly_when_one_of_four_hosts_is_replaced_by_an_empty_one(tmp_path, seed):
     # Without Transformers: torchrun searches all modules whenever it logs, and would miss its own heartbeats.
