@@ -149,5 +149,8 @@ def _earlier_work(repo: Repo) -> str | None:
     if repo.index.packs:
         repo.refresh(packs=False)
         if not repo.manifests:
-            return "holds packs and no steps; if it is an unfinished copy of a store, copy its `steps` folder too"
+            return (
+                "holds packs and no steps, as after a first save or push that was cut off; if it is an unfinished "
+                "copy of a store, copy its `steps` folder too"
+            )
     return None
