@@ -164,7 +164,8 @@ def test_a_slice_from_a_bucket_costs_its_chunks_and_their_links(tmp_path, s3_pro
 
 def test_a_slice_of_a_step_in_many_packs_reads_few_of_their_indexes(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "PACK_SIZE", 1)
-    arrays = {f"layer{number}": noise(number, 100) for number in range(150)}
+    # Large enough to outweigh the random generators, whose size depends on what this process has imported and drawn.
+    arrays = {f"layer{number}": noise(number, 5000) for number in range(150)}
     save(tmp_path, arrays)
     for name in ("layer0", "layer77", "layer149"):
         store = Store(tmp_path)
