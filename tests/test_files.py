@@ -231,6 +231,14 @@ def test_malformed_files_are_plain_bytes(data):
     assert parse(io.BytesIO(data), len(data)) is None
 
 
+def test_an_archive_that_claims_several_disks_is_plain_bytes(folder, store):
+    torch.save({"w": torch.ones(3)}, folder / "s.pt")
+    data = bytearray((folder / "s.pt").read_bytes())
+    data[data.rindex(b"PK\x06\x07") + 16] = 2  # The number of disks, in the zip64 locator.
+    (folder / "s.pt").write_bytes(data)
+    assert not round_trip(folder, store)
+
+
 def test_links_empty_things_modes_and_odd_names(folder, store, tmp_path):
     (folder / "empty" / "deeper").mkdir(parents=True)
     (folder / "nothing").touch()

@@ -15,8 +15,8 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["casckpt._files", "pickletools"]):
-    from casckpt._files.formats import PARSERS, split
-    from casckpt._files.formats.layout import View
+    from casckpt._files.formats import PARSERS, parse
+    from casckpt._files.formats.layout import CutShortError, Extent, View, gaps
 
 SEEDS = Path(__file__).parents[2] / "tests" / "data" / "files"
 
@@ -24,8 +24,12 @@ SEEDS = Path(__file__).parents[2] / "tests" / "data" / "files"
 def check(parser: str, data: bytes) -> None:
     with contextlib.suppress(ValueError):
         PARSERS[parser](io.BytesIO(data), len(data))
-    found, between = split(io.BytesIO(data), len(data))
-    extents = sorted([*((tensor.offset, tensor.size) for tensor in found), *between])
+    parsed = None
+    with contextlib.suppress(CutShortError):
+        parsed = parse(io.BytesIO(data), len(data))
+    found = parsed.found if parsed else []
+    tensors = [Extent(tensor.offset, tensor.size) for tensor in found]
+    extents = sorted([*tensors, *gaps(tensors, len(data))])
     assert sum(size for _, size in extents) == len(data)
     assert b"".join(data[offset : offset + size] for offset, size in extents) == data
     for tensor in found:

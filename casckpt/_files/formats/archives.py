@@ -3,7 +3,8 @@
 import struct
 import zipfile
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import IO
 
 from casckpt._files.formats.layout import CutShortError, Extent, Window
@@ -26,19 +27,25 @@ def _local_header(file: IO[bytes], offset: int) -> tuple[bytes, int]:
     return file.read(name_size), offset + len(header) + name_size + extra_size
 
 
-def _directory(file: IO[bytes]) -> tuple[list[zipfile.ZipInfo], int]:
-    """The members in the order of the central directory, and its offset."""
+@contextmanager
+def _malformed_as_value_error() -> Iterator[None]:
     try:
-        with zipfile.ZipFile(file) as archive:
-            return archive.infolist(), archive.start_dir
+        yield
     except (zipfile.BadZipFile, NotImplementedError, OverflowError, struct.error) as error:
         raise ValueError("a malformed archive") from error
 
 
+def _directory(file: IO[bytes]) -> tuple[list[zipfile.ZipInfo], int]:
+    """The members in the order of the central directory, and its offset."""
+    with _malformed_as_value_error(), zipfile.ZipFile(file) as archive:
+        return archive.infolist(), archive.start_dir
+
+
 def stored_members(file: IO[bytes], size: int, first_ends: bytes) -> dict[str, Extent]:
     """The uncompressed members by name. Raises `ValueError` unless the first member's name ends with `first_ends`."""
-    if file.read(len(_SIGNATURE)) == _SIGNATURE and not zipfile.is_zipfile(file):
-        raise CutShortError
+    with _malformed_as_value_error():
+        if file.read(len(_SIGNATURE)) == _SIGNATURE and not zipfile.is_zipfile(file):
+            raise CutShortError
     # Checked first, so that the directory of some huge unrelated archive is never loaded.
     if not _local_header(file, 0)[0].endswith(first_ends):
         raise ValueError("another kind of archive")
