@@ -3,7 +3,9 @@
 import os
 import re
 
-_HUB_TOKEN = r"hf_[A-Za-z0-9]{34,}"
+# Not the end of a word, as in "rlhf_", and not before a git hash. One letter in front is no word: it may be a length
+# byte in a pickle, or the n of an escaped newline.
+_HUB_TOKEN = r"hf_(?<![a-z]{2}hf_)(?![0-9a-f]{40})[A-Za-z0-9]{34,}"
 _SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 # A shorter value, such as a local server's password, would match ordinary text.
 _SHORTEST_SECRET = 16
