@@ -155,9 +155,12 @@ def test_the_last_healthy_step_stays_here_and_on_a_remote(local, folder_url, kee
 def test_it_stays_when_another_machine_goes_on_from_a_suspect_step(local, tmp_path, s3_url):
     options = {"keep": Keep(2), "remotes": [s3_url]}
     train(local, [1, 2], [3], **options)
-    with heard() as said:
-        train(tmp_path / "second", [], [4, 5], **options)
-    assert "SUSPECT STEP 3: 'model.w' holds NaN" in said() and "'healthy'" in said()
+    with pytest.raises(CasckptError, match=r"step 3, .* 'model.w' holds NaN.*'healthy'"):
+        resumed(tmp_path / "second", **options)
+    with Run(tmp_path / "second", **options) as run:
+        run.resume(state_at(0), 3)
+        for step in (4, 5):
+            run.save(step, bad_state(step))
     assert steps_in(s3_url) == [2, 5]
     with heard() as said:
         assert resumed(tmp_path / "third", "healthy", **options) == 2
@@ -281,7 +284,7 @@ def test_an_estimate_says_nothing_of_health(tmp_path):
     assert not said()
 
 
-def test_the_export_of_a_suspect_step_gets_a_warning(local, tmp_path):
+def test_the_export_of_a_suspect_latest_is_refused(local, tmp_path):
     train(local, good=[1], bad=[2])
-    assert "step 2 of run 'main', which is suspect" in invoke("export", local, "latest", tmp_path / "bad").stderr
+    assert "step 2, the latest of run 'main', is suspect" in invoke("export", local, "latest", tmp_path, code=1).stderr
     assert invoke("export", local, "healthy", tmp_path / "good").stderr == ""

@@ -10,7 +10,7 @@ from casckpt._backends import retry
 from casckpt._base.errors import CasckptError, NotFoundError, UnreachableError, warn
 from casckpt._base.pool import Pool
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import CheckpointId, History
+from casckpt._store.history.checkpoints import CheckpointId, History, newest_healthy
 from casckpt._store.repo.repo import SILENCE, Repo
 from casckpt._store.reports.info import StepInfo, describe_with_config
 
@@ -67,7 +67,7 @@ class Follower:
         return looking.result()
 
     def _look(self) -> StepInfo | None:
-        """The latest step, if it is new."""
+        """The newest healthy step, if it is new."""
         if self._known and self._run:
             # One listing is enough. If it misses the steps, as it can beside a rotation, the next one has them.
             resolver.require_folder(self._repo)
@@ -76,6 +76,10 @@ class Follower:
             history, _ = resolver.history_of(self._repo, "latest", self._run)
         if not history.checkpoints or history.checkpoints[-1].id in self._known:
             return None
-        info = describe_with_config(history, resolver.resolve(history, "latest"), self._repo)
+        latest = resolver.resolve(history, "latest")
+        newest = newest_healthy(history.line) if latest.is_suspect else latest
+        if not newest or newest.id in self._known:
+            return None
+        info = describe_with_config(history, newest, self._repo)
         self._run, self._known = history.run, {checkpoint.id for checkpoint in history.checkpoints}
         return info

@@ -171,7 +171,7 @@ class Store:
     def follow(self, *, timeout: float | str | timedelta | None = None, run: str | None = None) -> Iterator[StepInfo]:
         """The latest step's `info`, and then that of each newer latest, until none has come for `timeout`.
 
-        It waits for a store or run that is not there yet, and through outages.
+        It skips suspect steps. It waits for a store or run that is not there yet, and through outages.
         """
         seconds = math.inf if timeout is None else 0 if timeout == 0 else parse_duration(timeout, "timeout")
         return Follower(self._repo, None if run is None else resolver.run_name(run), seconds).steps()
@@ -180,7 +180,7 @@ class Store:
         """A read-only mapping from paths to tensors, of which a slice reads only the chunks that it touches."""
         from casckpt._store.lazy import LazyStep
 
-        checkpoint = resolver.find(self._repo, ref, run)[1]
+        checkpoint = resolver.find_for_loading(self._repo, ref, run)
         label = f"step {checkpoint.step} of run {checkpoint.run!r}"
         return loading.read_any_copy(checkpoint, partial(LazyStep, label), self._cache)
 
@@ -227,7 +227,7 @@ class Store:
 
     def restore(self, ref: Ref, out: Location, *, overwrite: bool = False, run: str | None = None) -> None:
         """Writes a step's files into the folder `out`, byte for byte."""
-        checkpoint = resolver.find(self._repo, ref, run)[1]
+        checkpoint = resolver.find_for_loading(self._repo, ref, run)
         if tensors := tensors_in(loading.restore_files(checkpoint, out, overwrite, self._cache).tree):
             warn(f"step {checkpoint.step} also has {len(tensors):,} tensors that are in no file; export gives those")
 
@@ -340,7 +340,7 @@ class Store:
 
         def work() -> StepInfo:
             history, within = resolver.history_of(self._repo, ref, run, reading=False)
-            chosen = resolver.resolve_for_loading(history, within, None)
+            chosen = resolver.resolve_whole(history, within, None)
             lineage = rewind(self._repo, history, chosen, accept=within == "latest")
             remove(self._collector, {history: [chosen]})
             return self._describe_last(lineage, history)

@@ -196,7 +196,7 @@ class Lineage:
 def rewind(repo: Repo, history: History, chosen: Checkpoint, *, accept: bool = False) -> Lineage:
     """Saves a stored step again as the latest. That abandons every step that does not lead to it.
 
-    With `accept`, what made its tensors suspect counts as usual from now on.
+    With `accept`, it is suspect no longer, and the flaws of its tensors count as usual from now on.
     """
     copy, contents = chosen.open()
     record = repo.record(copy.name)
@@ -204,7 +204,7 @@ def rewind(repo: Repo, history: History, chosen: Checkpoint, *, accept: bool = F
         raise UsageError(f"step {record.step} is spread over several nodes, and {repo.url} is one; rewind the remote")
     tags = [tag for tag, tagged in history.tags.items() if tagged.id == chosen.id]
     draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks)
-    draft.suspect = record.suspect if record.incomplete else None
+    draft.suspect = record.suspect if record.incomplete and not accept else None
     draft.verdict = accepted(contents) if accept and record.suspect else Verdict(record.suspect, record.usual_flaws)
     lineage = Lineage(history, record)
     lineage.commit(repo, draft, lambda writer: hold(writer, chosen)[1])

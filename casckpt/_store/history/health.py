@@ -4,8 +4,10 @@ Each record lists the flaws that are usual in its run, such as the inf in a tabl
 lists its own, and a suspect one hands on its parent's. So the verdict needs no step but the one before.
 """
 
+import math
 import re
 import shlex
+import struct
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
@@ -21,7 +23,16 @@ LAST_GOOD_STEP = "The ref 'healthy' names the last good step"
 
 _WEIGHTS = re.compile(r"(?i)model|param(?!_groups)|weight|bias|kernel|embed")
 """In the name of a tensor that is taken for a model's, though it lies in no module."""
+_MODEL_ENTRY = re.compile(r"(?:^|[./:_])(?:model|params?|state_dict|weights?)(?:[./:_]|$)")
+_EXTREME = re.compile(r"(?i)(?:^|_)(?:best|a?min|a?max|minimum|maximum|lowest|highest|limit)(?:_|$)")
+"""In the name of a number that stands at inf while there is no best so far, or no limit."""
 _SAYING = {HAS_NAN: "holds NaN", HAS_INF: "holds inf", IS_EMPTY: "has become empty"}
+_MINUS_INF = {
+    "float64": [struct.pack("<d", -math.inf)],
+    "float32": [struct.pack("<f", -math.inf)],
+    "float16": [struct.pack("<e", -math.inf)],
+    "bfloat16": [struct.pack("<f", -math.inf)[2:]],
+}
 
 
 class Verdict(NamedTuple):
@@ -39,6 +50,14 @@ class _Named(NamedTuple):
     @property
     def is_weight(self) -> bool:
         return self.in_module or bool(_WEIGHTS.search(self.label))
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether a single number is a parameter. A module's state does not say, so there its name decides."""
+        if self.tensor.meta.get("parameter") or self.tensor.meta.get("requires_grad"):
+            return True
+        in_model = self.in_module or bool(_MODEL_ENTRY.search(self.label))
+        return in_model and not _EXTREME.search(self.label.rpartition(".")[2])
 
 
 def examine(contents: Contents, parent: Record | None, read_parent: Callable[[], Contents | None]) -> Verdict:
@@ -84,7 +103,7 @@ def ways_out(url: str, run: str) -> str:
     rewind = f"casckpt rewind {shlex.quote(url)}"
     return (
         f"To go back to the last good step, resume from the ref 'healthy', or run `{rewind} healthy{option}`. "
-        f"If the values are meant to be so, `{rewind} latest{option}` accepts them"
+        f"If it is meant to be so, `{rewind} latest{option}` accepts it"
     )
 
 
@@ -100,7 +119,12 @@ def _flawed(contents: Contents) -> Iterator[tuple[_Named, int]]:
     # Names cost time, and most steps need none.
     if flaws := {tensor: flaw for tensor in contents.tensors() if (flaw := _flaw_of(tensor))}:
         for named in _named_tensors(contents):
-            if (flaw := flaws.get(named.tensor, 0)) and (flaw != IS_EMPTY or named.is_weight):
+            flaw = flaws.get(named.tensor, 0)
+            if flaw == IS_EMPTY and not named.is_weight:
+                continue
+            if flaw == HAS_INF and _is_one_number(named.tensor) and not named.is_trained:
+                continue
+            if flaw:
                 yield named, flaw
 
 
@@ -110,10 +134,15 @@ def _flaw_of(tensor: Tensor) -> int:
     flaw = 0
     for piece in tensor.pieces:
         flaw |= piece.blob.flaws or 0
-    # A long list of numbers is stored as a tensor, but is none. A lone inf stands for "no best so far", or "no limit".
-    if flaw and ((tensor.is_column and len(tensor.shape) == 1) or (flaw == HAS_INF and set(tensor.shape) <= {1})):
+        if not flaw and piece.blob.stored in _MINUS_INF.get(piece.blob.dtype, ()) and _is_one_number(tensor):
+            flaw = HAS_INF  # The search took it for a mask.
+    if flaw and tensor.is_column and len(tensor.shape) == 1:  # A long list of numbers, which is no tensor.
         return 0
     return flaw
+
+
+def _is_one_number(tensor: Tensor) -> bool:
+    return set(tensor.shape) <= {1}
 
 
 def _named_tensors(contents: Contents) -> Iterator[_Named]:

@@ -16,6 +16,7 @@ from casckpt._format.names import clean_run_name
 from casckpt._format.record import Best
 from casckpt._format.selection import Selection
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History, healthy_first, newest_healthy, ranked
+from casckpt._store.history.health import LAST_GOOD_STEP, ways_out
 from casckpt._store.repo.repo import Repo
 
 Ref = int | str
@@ -122,6 +123,12 @@ def find(repo: Repo, ref: Ref, run: str | None, *, reading: bool = True) -> tupl
     return history, resolve(history, ref)
 
 
+def find_for_loading(repo: Repo, ref: Ref, run: str | None) -> Checkpoint:
+    """For a reader that makes do with a partial copy."""
+    history, ref = history_of(repo, ref, run)
+    return require_healthy(resolve(history, ref), ref)
+
+
 def select(repo: Repo, refs: Sequence[Ref], run: str | None, *, reading: bool) -> dict[History, list[Checkpoint]]:
     """The steps named, or else all, by run and in the order of saving."""
     if not refs:
@@ -161,6 +168,23 @@ def resolve(history: History, ref: str, best: Best | None = None) -> Checkpoint:
 
 
 def resolve_for_loading(history: History, ref: str, only: Selection | None, best: Best | None = None) -> Checkpoint:
+    """Like `resolve_whole`, but a suspect step is refused unless its number or a tag names it."""
+    return require_healthy(resolve_whole(history, ref, only, best), ref)
+
+
+def require_healthy(checkpoint: Checkpoint, ref: str) -> Checkpoint:
+    """Returns the step that `ref` gave, unless it is suspect and the user did not pick that very step."""
+    is_relative = ref in ("latest", "best") or _BEFORE_LATEST.fullmatch(ref)
+    if is_relative and (record := checkpoint.record) and record.suspect:
+        advice = ways_out(checkpoint.copies[0].repo.url, record.run) if ref == "latest" else LAST_GOOD_STEP
+        raise CasckptError(
+            f"step {record.step}, the {ref} of run {record.run!r}, is suspect: {record.suspect}. {advice}. "
+            f"The ref {record.step} takes it as it is"
+        )
+    return checkpoint
+
+
+def resolve_whole(history: History, ref: str, only: Selection | None, best: Best | None = None) -> Checkpoint:
     """Like `resolve`, where a partial copy counts only if it holds all of `only`."""
     try:
         return resolve(history.holding(only), ref, best)
