@@ -128,6 +128,13 @@ class Backend(ABC):
         self.put(name, [])
         self.delete([name])
 
+    def is_public(self) -> bool:
+        """Whether people without credentials could read what is put here. It may take the right to write."""
+        return False
+
+    def restrict(self, withheld: int) -> None:  # noqa: B027
+        """Where objects have permission bits, takes those in `withheld` from all steps, stored or still to come."""
+
     def flush(self, names: Sequence[str]) -> None:  # noqa: B027
         """Makes listed objects durable, where one can be seen before its writer has finished the put."""
 
@@ -160,3 +167,13 @@ class Backend(ABC):
 
     def squash_history(self) -> None:
         raise UsageError(f"{self.url} keeps no history to squash; only Hub repos do")
+
+
+def refuse_if_public(backend: Backend) -> None:
+    """Call it after `create`, and before the first step is sent."""
+    if backend.is_public():
+        raise UsageError(
+            f"{backend.url} is public, so anyone could read the checkpoints; make it private, or allow publishing "
+            "with public=True, as in Remote(url, public=True), or --public. To only resume from it, pass "
+            "Remote(url, read_only=True)"
+        )

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import secrets
 import threading
 from abc import abstractmethod
 from bisect import bisect_right
@@ -11,7 +12,15 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import Generic, TypeVar
 
-from casckpt._backends.base import MOST_PEEKED, Backend, Buffer, checked_file_name, checked_name, is_valid_name
+from casckpt._backends.base import (
+    MOST_PEEKED,
+    TEMPORARY_SUFFIX,
+    Backend,
+    Buffer,
+    checked_file_name,
+    checked_name,
+    is_valid_name,
+)
 from casckpt._base.errors import AccessError, CasckptError, NoSpaceError, NotFoundError, TransientError
 from casckpt._base.tokens import redact
 
@@ -54,6 +63,21 @@ class CloudBackend(Backend):
     @abstractmethod
     def _read(self, key: str, first: int, last: int | None) -> bytes:
         """The bytes from `first` to `last`, both included, as far as the object has them."""
+
+    def _strangers_can(self, read: Callable[[str], object]) -> bool:
+        """Puts an empty object, and tries `read`, which has no credentials, on its key.
+
+        Reading a bucket's policy takes rights that a writer seldom has, and each service has its own kinds.
+        """
+        name = f"writers/probe-{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
+        self.put(name, [])
+        try:
+            read(self._key(name))
+        except (AccessError, NotFoundError):
+            return False
+        finally:
+            self.delete([name])
+        return True
 
     def _key(self, name: str) -> str:
         return self._root + checked_name(name)

@@ -1,13 +1,16 @@
 """A folder as a backend. It needs no locks, hard links or folder renames, so cloud mounts serve too."""
 
 import errno
+import glob
 import os
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 
 from casckpt._backends.base import MOST_PEEKED, TEMPORARY_SUFFIX, Backend, Buffer, checked_name, is_valid_name
 from casckpt._backends.disk import write_file, write_file_uncached
+from casckpt._backends.modes import withheld_by, withhold
 from casckpt._base import system
 from casckpt._base.errors import (
     AccessError,
@@ -15,14 +18,21 @@ from casckpt._base.errors import (
     NotFoundError,
     TransientError,
     UnreadableError,
-    warn_from_thread,
+    UsageError,
 )
 
 _CANNOT_RENAME = system.UNSUPPORTED | {errno.EPERM, errno.EXDEV}
 # Collection must work on a full disk, where an empty file can still be made but a folder cannot.
 _MADE_AHEAD = ("writers", "doomed")
 _SMALLEST_UNCACHED = 4 << 20
-_WHERE_DRIVES_GO = ("/mnt/", "/media/", "/Volumes/", "/content/drive/")
+_ONLY_FOR_DRIVES = ("/media/", "/run/media/", "/Volumes/", "/content/drive/", "/content/gdrive/")
+# Containers often have ordinary folders under /mnt, which will do for a run's own store.
+_WHERE_DRIVES_GO = ("/mnt/", *_ONLY_FOR_DRIVES)
+_FOLDERS_OF_STEPS = ("packs", "steps")
+
+
+class NotMountedError(UsageError, AccessError):
+    """A new store would land on this machine's disk, where a drive was meant."""
 
 
 class FolderBackend(Backend):
@@ -38,12 +48,17 @@ class FolderBackend(Backend):
 
     def create(self, *, own: bool = False) -> None:
         above = os.path.dirname(self.url)
-        if own and not os.path.lexists(above):
-            FolderBackend(above).create(own=True)
         with self._explained():
+            if _lacks_its_drive(self.url, _ONLY_FOR_DRIVES if own else _WHERE_DRIVES_GO):
+                raise NotMountedError(
+                    f"{self.url} would lie on this machine's own disk, as no drive is mounted there; mount the drive "
+                    "first. If that disk is meant, create the folder and put any file in it"
+                )
+            if own and not os.path.lexists(above):
+                FolderBackend(above).create(own=True)
             if not os.path.isdir(above):
                 # Making it could put the "remote" on this machine's disk, under an unused mount point.
-                raise AccessError(
+                raise NotMountedError(
                     f"{self.url}: the folder above it does not exist; mount its drive, or create that folder"
                 )
             if not os.path.isdir(self.url):
@@ -51,18 +66,9 @@ class FolderBackend(Backend):
                     os.mkdir(self.url)
             self._require_root()
             self._is_mount_point = os.path.ismount(self.url)
-            if not own and self._looks_unmounted():
-                warn_from_thread(
-                    f"{self.url} is new, and lies on this machine's root filesystem. If it is meant to be on a "
-                    "drive, mount that first, or the pushed steps will be lost with this machine"
-                )
             # Even if it was there: whoever made it may have died before this.
             with suppress(PermissionError):
                 system.sync_folder(above)
-
-    def _looks_unmounted(self) -> bool:
-        is_for_drives = (os.path.realpath(self.url) + "/").startswith(_WHERE_DRIVES_GO)
-        return is_for_drives and os.stat(self.url).st_dev == os.stat("/").st_dev and not os.listdir(self.url)
 
     def _entries(self, folder: str) -> Sequence[str]:
         with suppress(OSError), os.scandir(os.path.join(self.url, folder)) as entries:
@@ -91,12 +97,19 @@ class FolderBackend(Backend):
             else:
                 try:
                     write(path + TEMPORARY_SUFFIX, parts)
+                    self._inherit_restriction(name, path + TEMPORARY_SUFFIX)
                     self._rename(path + TEMPORARY_SUFFIX, path)
                 except (OSError, AccessError):
                     with suppress(OSError):
                         system.remove_file(path + TEMPORARY_SUFFIX)
                     raise
             system.sync_folder(os.path.dirname(path))
+
+    def _inherit_restriction(self, name: str, path: str) -> None:
+        """So that the file stays private in a copy of the store that keeps only the modes of files."""
+        top = name.partition("/")[0]
+        if top in _FOLDERS_OF_STEPS and (withheld := withheld_by(os.stat(self._path(top)).st_mode)):
+            withhold(path, withheld)
 
     def _rename(self, source: str, target: str) -> None:
         try:
@@ -170,6 +183,35 @@ class FolderBackend(Backend):
         with self._explained():
             _sync_existing([self.url, *map(self._path, above)])
 
+    def restrict(self, withheld: int) -> None:
+        """Closes the folders of steps. That covers the chunks that are there already, and whatever is repacked."""
+        if not withheld:
+            return
+        with self._explained():
+            for name in _FOLDERS_OF_STEPS:
+                self._refuse_links(f"{name}/")
+                self._make_folder(folder := self._path(name))
+                if os.stat(folder).st_mode & withheld:
+                    self._refuse_if_shared()
+                    withhold(folder, withheld)
+
+    def _refuse_if_shared(self) -> None:
+        """Closing it would stop other users' runs."""
+        folders = [self._path(name) for name in _FOLDERS_OF_STEPS]
+        folders += glob.glob(os.path.join(glob.escape(self._path("steps")), "*"))
+        # Some mounts give all files one owner, so only a new file tells who this user is there.
+        self.put(probe := f"writers/probe-{secrets.token_hex(6)}{TEMPORARY_SUFFIX}", [])
+        owners = set()
+        for path in (self._path(probe), *folders):
+            with suppress(FileNotFoundError):
+                owners.add(os.stat(path).st_uid)
+        self.delete([probe])
+        if len(owners) > 1:
+            raise UsageError(
+                f"the step has a file that others may not read, but other users save to {self.url}; "
+                "use a store of your own, or let them read the file (chmod go+r)"
+            )
+
     def free_bytes(self) -> int | None:
         return system.free_disk_space(self.url)
 
@@ -210,6 +252,22 @@ class FolderBackend(Backend):
             if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG):
                 raise AccessError(f"{cause}; use a folder that you may read and write") from error
             raise TransientError(f"{cause}; check the disk or the mount") from error
+
+
+def _lacks_its_drive(path: str, mount_folders: Sequence[str]) -> bool:
+    """Whether `path` is missing or empty, and lies under one of `mount_folders` with nothing mounted on the way."""
+    path = os.path.realpath(path)
+    mount_folder = next((folder for folder in mount_folders if f"{path}/".startswith(folder)), None)
+    if not mount_folder or (os.path.isdir(path) and os.listdir(path)):
+        return False
+    return _device(path) == _device(os.path.dirname(mount_folder.rstrip("/")))
+
+
+def _device(path: str) -> int:
+    """The file system that `path` is on, or would be made on."""
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return os.stat(path).st_dev
 
 
 def _sync_existing(folders: Iterable[str]) -> None:

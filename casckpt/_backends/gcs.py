@@ -21,8 +21,8 @@ class GcsBackend(cloud.CloudBackend):
     def __init__(self, url: str, bucket: str, root: str) -> None:
         super().__init__(url, root)
         self._bucket = cloud.PerProcess(lambda: self._sign_in().bucket(bucket))
-        anonymous = cloud.PerProcess(lambda: Client.create_anonymous_client().bucket(bucket))
-        self._fallback = cloud.AnonymousFallback(self._bucket, anonymous)
+        self._anonymous = cloud.PerProcess(lambda: Client.create_anonymous_client().bucket(bucket))
+        self._fallback = cloud.AnonymousFallback(self._bucket, self._anonymous)
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         key = self._key(name)
@@ -37,6 +37,14 @@ class GcsBackend(cloud.CloudBackend):
         with self._session() as bucket, open(path, "rb") as file:
             blob = bucket.blob(key, chunk_size=_FILE_PIECE)
             blob.upload_from_file(file, size=size, checksum="crc32c", timeout=cloud.TIMEOUT, retry=retry)
+
+    def is_public(self) -> bool:
+        # An emulator has no accounts, so it takes everyone for the owner.
+        return not os.environ.get("STORAGE_EMULATOR_HOST") and self._strangers_can(self._read_anonymously)
+
+    def _read_anonymously(self, key: str) -> None:
+        with self._explaining():
+            self._anonymous.get().blob(key).download_as_bytes(raw_download=True, checksum=None, **_once())
 
     def _read(self, key: str, first: int, last: int | None) -> bytes:
         with self._reading() as bucket:

@@ -46,8 +46,8 @@ class S3Backend(cloud.CloudBackend):
         self._client = cloud.PerProcess(lambda: self._connect(attempts=1, sign_payload=False))
         # One failed part must not restart a file of many GB, and sending a part twice does no harm.
         self._file_client = cloud.PerProcess(lambda: self._connect(attempts=3, sign_payload=True))
-        anonymous = cloud.PerProcess(lambda: self._connect(attempts=1, sign_payload=False, anonymous=True))
-        self._fallback = cloud.AnonymousFallback(self._client, anonymous)
+        self._anonymous = cloud.PerProcess(lambda: self._connect(attempts=1, sign_payload=False, anonymous=True))
+        self._fallback = cloud.AnonymousFallback(self._client, self._anonymous)
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         key = self._key(name)
@@ -64,6 +64,13 @@ class S3Backend(cloud.CloudBackend):
         with self._session(self._file_client) as client, open(path, "rb") as file:
             config = TransferConfig(multipart_chunksize=part_size)
             client.upload_fileobj(file, self._bucket, key, Config=config)
+
+    def is_public(self) -> bool:
+        return self._strangers_can(self._read_anonymously)
+
+    def _read_anonymously(self, key: str) -> None:
+        with self._session(self._anonymous) as client:
+            client.get_object(Bucket=self._bucket, Key=key)["Body"].read()
 
     def _read(self, key: str, first: int, last: int | None) -> bytes:
         request: GetObjectRequestTypeDef = {"Bucket": self._bucket, "Key": key}

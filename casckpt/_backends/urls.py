@@ -12,6 +12,8 @@ _FORMS = "use a folder, s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or hf://[datasets
 _LONGEST_URL = 900  # S3 and GCS allow 1,024 bytes in a key, of which an object's own name takes some.
 # `Path("s3://b")` turns into `s3:/b`, which must not quietly become a folder named `s3:`.
 _URL = re.compile(r"(?is)\s*(?:([a-z][a-z0-9+.-]+)://|(s3|gs|gcs|hf|https?|file):)(.*)")
+# What scp, rsync and rclone take for another machine: a colon before any slash. Not so a drive, or a time of day.
+_ELSEWHERE = re.compile(r"(?![A-Za-z]:[/\\]|[^/\\:@]*(?<![\d.])(\d{8}T?)?\d\d:\d\d(?!\d))[^/\\]*:")
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 _HUB_NAME = re.compile(r"(?!.*(--|\.\.))\w([\w.-]{0,94}\w)?", re.ASCII)
 _HUB_KINDS = {"models": "model", "datasets": "dataset", "buckets": "bucket"}
@@ -31,7 +33,7 @@ def open_backend(location: str | os.PathLike[str]) -> Backend:
         raise UsageError(f"{text!r} is not a location; {_FORMS}")
     match = _URL.fullmatch(text)
     if not match:
-        return FolderBackend(os.path.expanduser(text))
+        return _plain_folder(text)
     scheme, rest = (match[1] or match[2]).lower(), match[3].strip()
     if not match[1]:
         if scheme == "file" and rest.startswith("/"):
@@ -64,6 +66,17 @@ def _advice(scheme: str, segments: list[str]) -> str:
     if meant := {"gcs": "gs", "s3a": "s3"}.get(scheme):
         return f"write it as {meant}://{'/'.join(segments)}"
     return _FORMS
+
+
+def _plain_folder(text: str) -> Backend:
+    if _ELSEWHERE.match(text) and not os.path.splitdrive(text)[0]:
+        # What comes before an `@` may hold a password.
+        shown = re.sub(r":[^@]*@", ":...@", text)
+        raise UsageError(
+            f"{shown!r} looks like a place for ssh or rclone, which casckpt cannot reach; mount it, or use an "
+            f"s3://, gs:// or hf:// URL. For a folder of that name here, write {'./' + shown!r} or its absolute path"
+        )
+    return FolderBackend(text)
 
 
 def _folder(rest: str) -> Backend:

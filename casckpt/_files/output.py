@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from casckpt._backends.modes import withheld_by, withhold
 from casckpt._base import system
 from casckpt._base.errors import DamagedError, NoSpaceError, UsageError
 from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
@@ -79,6 +80,8 @@ def staged(out: PathLike, files: Sequence[str], folders: Sequence[str] = (), *, 
         staging = (root if root.exists() else root.parent) / _STAGING.format(secrets.token_hex(6))
         needed = sorted({"", *folders, *(os.path.dirname(name) for name in files)})
         try:
+            if root.exists():  # What is to replace a private file must not be readable meanwhile.
+                staging.mkdir(0o700)
             for name in needed:
                 (staging / name).mkdir(parents=True, exist_ok=True)
             yield staging
@@ -90,6 +93,8 @@ def staged(out: PathLike, files: Sequence[str], folders: Sequence[str] = (), *, 
             for name in needed:
                 (root / name).mkdir(parents=True, exist_ok=True)
             for name in files:
+                with suppress(FileNotFoundError):
+                    withhold(staging / name, withheld_by((root / name).stat().st_mode))
                 system.replace_file(staging / name, root / name)
         finally:
             shutil.rmtree(staging, ignore_errors=True)

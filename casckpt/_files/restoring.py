@@ -40,7 +40,7 @@ def _widened(file: File, chunks: Iterator[Buffer]) -> Iterator[Buffer]:
 
 
 def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
-    mode = 0o777 if file.executable else 0o666
+    mode = (0o777 if file.executable else 0o666) & ~file.withheld
     with open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as output:
         pending = memoryview(b"")
         for offset, size in _extents(file):

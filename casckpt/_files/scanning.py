@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO
 
+from casckpt._backends.modes import withheld_by
 from casckpt._base.errors import CasckptError, UsageError, warn, warn_from_thread
 from casckpt._base.tokens import holds_token
 from casckpt._files.formats import Folder
@@ -79,7 +80,7 @@ class _Joined:
         return b"".join(parts)
 
 
-def _describe(name: str, label: str, source: _Source, executable: bool, folder: Folder) -> File:
+def _describe(name: str, label: str, source: _Source, mode: int, folder: Folder) -> File:
     found = folder.parse(name).found
     with source.open() as file:
         file.seek(source.size)
@@ -99,7 +100,7 @@ def _describe(name: str, label: str, source: _Source, executable: bool, folder: 
         blob = Blob(f"{label}:{tensor.name}", tensor.dtype, data.size, data.read)
         spans.append(Span(tensor.offset, tensor.name, Tensor.whole("file", tensor.shape, blob)))
         spans[-1].tensor.meta = tensor.meta
-    return File(name, Blob(label, "uint8", rest.size, rest.read), spans, executable)
+    return File(name, Blob(label, "uint8", rest.size, rest.read), spans, bool(mode & stat.S_IXUSR), withheld_by(mode))
 
 
 def labels(paths: Iterable[str]) -> dict[str, str]:
@@ -131,7 +132,7 @@ class Scan:
         folder = Folder({name: source.size for name, source in sources.items()}, lambda name: sources[name].open())
         label_of = labels(walk.entries)
         self.files = [
-            _describe(name, label_of[name], sources[name], bool(status.st_mode & stat.S_IXUSR), folder)
+            _describe(name, label_of[name], sources[name], status.st_mode, folder)
             if name in sources
             else File(name, None)
             for name, (_, status) in walk.entries.items()

@@ -45,17 +45,17 @@ _MAX_EQUAL_HASHES = 64
 def seal_body(contents: Contents) -> bytes:
     tensors = contents.tensors()
     numbers = {tensor: number for number, tensor in enumerate(tensors)}
-    return BODY.seal(
-        {
-            "tensors": tensors,
-            "tree": _flatten(contents.tree, numbers),
-            "rng": _flatten(contents.rng, numbers),
-            "config": _flatten(contents.config, None),
-            "files": [_file_row(file, numbers) for file in contents.files],
-        },
-        # One row at a time: thousands of them at once would set off the cycle collector.
-        _tensor_row,
-    )
+    body = {
+        "tensors": tensors,
+        "tree": _flatten(contents.tree, numbers),
+        "rng": _flatten(contents.rng, numbers),
+        "config": _flatten(contents.config, None),
+        "files": [_file_row(file, numbers) for file in contents.files],
+    }
+    if contents.withheld:
+        body["withheld"] = [file.withheld for file in contents.files]
+    # One row at a time: thousands of them at once would set off the cycle collector.
+    return BODY.seal(body, _tensor_row)
 
 
 def parse_body(data: bytes, *, one_rank: bool = False) -> Contents:
@@ -241,4 +241,7 @@ def _file(row: object, tensors: list[Tensor]) -> File:
 def _contents(value: dict[str, object], one_rank: bool) -> Contents:
     tensors = [_tensor(row, one_rank) for row in typed(value["tensors"], list)]
     files = [_file(row, tensors) for row in typed(value["files"], list)]
+    if "withheld" in value:
+        for file, bits in zip(files, typed(value["withheld"], list), strict=True):
+            file.withheld = natural(bits) & 0o077
     return Contents(_tree(value["tree"], tensors), files, _tree(value["rng"], tensors), _tree(value["config"], None))

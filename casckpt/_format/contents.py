@@ -137,6 +137,8 @@ class File:
     spans: list[Span] = field(default_factory=list)
     """In ascending order, without overlap."""
     executable: bool = False
+    withheld: int = 0
+    """The permission bits of those who could not read it: 0o070 for its group, 0o007 for everyone else."""
 
     @property
     def size(self) -> int:
@@ -161,6 +163,14 @@ class Contents:
     def blobs(self) -> list[Blob]:
         found = [piece.blob for tensor in self.tensors() for piece in tensor.pieces]
         return list(dict.fromkeys(found + [file.rest for file in self.files if file.rest]))
+
+    @property
+    def withheld(self) -> int:
+        """The permission bits that any of its files withholds."""
+        bits = 0
+        for file in self.files:
+            bits |= file.withheld
+        return bits
 
     @property
     def plain_size(self) -> int:

@@ -32,6 +32,9 @@ class HubBucketBackend(cloud.CloudBackend):
     def check_writable(self) -> None:
         self._client.check_writable()
 
+    def is_public(self) -> bool:
+        return not self._client.call(calls.is_private)
+
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         self._client.upload(calls.add_to_bucket, self._key(name), parts)
 

@@ -86,6 +86,9 @@ class HubRepoBackend(cloud.CloudBackend):
     def check_writable(self) -> None:
         self._client.check_writable()
 
+    def is_public(self) -> bool:
+        return not self._client.call(calls.is_private)
+
     def keep_uploads(self) -> None:
         if self._waiting:
             with self._new_draft("Keep the packs of an interrupted push") as draft:
