@@ -1,6 +1,5 @@
 """`due` and `should_stop`: cadence, time limits and SIGTERM."""
 
-import signal
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -116,11 +115,12 @@ def test_a_process_with_a_time_limit_saves_pushes_and_ends(tmp_path):
 @pytest.mark.parametrize(
     ("handler", "output", "code"),
     [
-        ("signal.SIG_DFL", "left 3\nafter\n", -signal.SIGTERM),
+        ("signal.SIG_DFL", "left 3\n", 143),
+        ("signal.SIG_IGN", "left 3\nafter\n", 0),
         ("lambda *_: print('handler')", "handler\nleft 3\nafter\nhandler\n", 0),
         ("lambda *_: sys.exit(42)", "left 3\n", 42),
     ],
-    ids=["default", "prints", "exits"],
+    ids=["default", "ignores", "prints", "exits"],
 )
 def test_sigterm_leads_to_one_last_save_and_an_earlier_handler_still_runs(tmp_path, handler, output, code):
     script = f"""
@@ -157,4 +157,22 @@ def test_sigterm_reaches_every_open_run_and_still_ends_a_forked_worker(tmp_path)
         os.kill(os.getpid(), signal.SIGTERM)
         print(first.due(2), second.due(2))
     """
-    assert run_script(script, tmp_path) == "-15 False False\nTrue True\n"
+    assert run_script(script, tmp_path, code=143) == "-15 False False\nTrue True\n"
+
+
+@pytest.mark.parametrize(("leave", "code"), [("break", 143), ("sys.exit()", 143), ("sys.exit(7)", 7)])
+def test_after_sigterm_the_last_run_to_close_ends_the_program(tmp_path, leave, code):
+    script = f"""
+        import os, signal, sys, casckpt
+        with casckpt.Run(sys.argv[1], "outer", every=100) as outer:
+            with casckpt.Run(sys.argv[1], "inner", every=100):
+                os.kill(os.getpid(), signal.SIGTERM)
+            for step in range(1, 100):
+                if outer.due(step):
+                    outer.save(step, {{"step": step}})
+                if outer.should_stop:
+                    {leave}
+        print("the final model")
+    """
+    assert run_script(script, tmp_path, code=code) == ""
+    assert steps_in(tmp_path, "outer") == [1]

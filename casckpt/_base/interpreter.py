@@ -46,11 +46,13 @@ def cancel_at_exit(finish: Callable[[], None]) -> None:
 
 
 def _finish_all() -> None:
-    has_failed = False
+    has_failed, exit_code = False, 0
     for finish, pid in list(_at_exit.items()):
         try:
             if pid == os.getpid():
                 finish()
+        except SystemExit as request:
+            exit_code = request.code if isinstance(request.code, int) else exit_code
         except BaseException as error:  # Python would print a Ctrl-C from here, and then exit with 0.
             print(f"casckpt: at exit: {as_casckpt_error(error)}", file=sys.stderr)
             has_failed = True
@@ -58,6 +60,10 @@ def _finish_all() -> None:
         if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
             raise SystemExit(1)
         sys.stderr = _FailsLastFlush(sys.stderr)
+    elif exit_code:
+        # A signal that was held back would have ended the process with no clean-up at all.
+        sys.stdout.flush()
+        os._exit(exit_code)
 
 
 class _FailsLastFlush:

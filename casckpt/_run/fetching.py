@@ -59,8 +59,9 @@ class StepFetcher:
 
         Returns it with its new copy. If that fails, the parts serve as far as the ranks are where they were.
         """
-        views = {pusher: view for pusher, view in self._finder.views.items() if pusher.delivery.crew.takes_whole_steps}
-        for pusher in sorted(views, key=lambda pusher: pusher.delivery.rounds):
+        views = self._finder.views
+        takers = [pusher for pusher in views if pusher.delivery.crew.takes_whole_steps and not pusher.read_only]
+        for pusher in sorted(takers, key=lambda pusher: pusher.delivery.rounds):
             try:
                 pusher.delivery.push_through(views[pusher], Checkpoint(checkpoint.variants[0]))
                 there = History.listed(views[pusher], checkpoint.run).with_id(checkpoint.id)

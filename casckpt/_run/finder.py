@@ -64,7 +64,7 @@ class Finder:
         try:
             view.retrying(lambda: pusher.create(view))
             history = settled_history(view, run)
-            if is_needed and not is_proven:
+            if is_needed and not is_proven and not pusher.read_only:
                 reason = "a remote cannot be written, and has no steps to resume from"
                 self._require_use(view)
         except UnreachableError as error:

@@ -39,7 +39,7 @@ class Resumption:
     """If the caller gave none, it becomes that of the step that was restored."""
     allowed: Selection | None
     offline: bool
-    keep_hyperparameters: bool
+    keep_hyperparameters: bool | None
     saver: Saver
     team: Team
 

@@ -101,10 +101,11 @@ class Run:
         if not repo.backend.folder:
             raise UsageError(f"a run's own store is a folder; write Run('ckpt', remotes=[{repo.url!r}])")
         repo.events = Events(on_event)
-        stores = [Pusher(remote, self._name, keep, repo) for remote in remotes if isinstance(remote, Remote)]
+        sources = [Pusher(remote, self._name, keep, repo) for remote in remotes if isinstance(remote, Remote)]
+        stores = [source for source in sources if not source.read_only]
         places = [place for place in remotes if not isinstance(place, Remote)]
         pushers = stores + [Publisher(place, self._name, repo, stores) for place in places]
-        urls = [pusher.url for pusher in pushers]
+        urls = [pusher.url for pusher in dict.fromkeys(sources + pushers)]
         for url in {url for url in urls if urls.count(url) > 1}:
             raise UsageError(f"{url} is given twice as a remote; give each remote its own folder or prefix")
         if repo.url in urls:
@@ -113,7 +114,7 @@ class Run:
         subsets = (reduction_of(remote).only for remote in remotes if isinstance(remote, Remote))
         self._unmatched = [str(pattern) for only in subsets if only for pattern in only.patterns]
         """What the remotes' `only` names, until a save has shown that it is there."""
-        self._finder = Finder(repo, stores, schedule.deadline)
+        self._finder = Finder(repo, sources, schedule.deadline)
         self._saver = saver = Saver(repo, self._name, keep, [] if team.rank else pushers, team, schedule)
         repo.bypasses_page_cache = not pushers
         team.attach(repo, {pusher.url: pusher.delivery.crew for pusher in stores}, saver.push_status)
@@ -153,7 +154,7 @@ class Run:
     ) -> None:
         try:
             # After an error the other ranks may be anywhere, and must not be waited for.
-            self._close(collective=error is None)
+            self._close(collective=error is None, has_failed=_is_failure(error))
         except CasckptError as failure:
             if error is None or isinstance(error, SystemExit):
                 raise
@@ -194,6 +195,7 @@ class Run:
             barrier.call = f"save({step})"
             barrier.raise_flags(
                 final=saver.is_ending(),
+                terminated=self._schedule.signal.received,
                 sharded=captured.sharded and team.rank > 0,
                 partitioned=captured.partitioned or any(isinstance(path, PerRank) for path in (files or {}).values()),
                 strict=any(pusher.strict for pusher in saver.pushers),
@@ -202,6 +204,7 @@ class Run:
         sharded = team.arrange(draft, "sharded" in barrier.flags, "partitioned" in barrier.flags)
         saver.save(draft, final="final" in barrier.flags, sharded=sharded)
         self._stopped, self._has_saved = "final" in barrier.flags, True
+        self._schedule.signal.reached_a_rank |= "terminated" in barrier.flags
         self._schedule.restart(step)
         self._best_metric.saved(metrics)
         if "strict" in barrier.flags:
@@ -222,13 +225,15 @@ class Run:
         only: Patterns | None = None,
         allow_changes: Patterns = (),
         offline: bool = False,
-        keep_hyperparameters: bool = False,
+        keep_hyperparameters: bool | None = None,
     ) -> int:
         """Restores a step into the dict `state`, and returns its number, or 0 for an empty run.
 
         Hashes, the config, keys, shapes and dtypes are checked before anything changes. `allow_changes` names
         config fields that may differ. A remote that does not answer is an error, unless `offline` is set.
-        With `keep_hyperparameters`, the optimizer options and base learning rates in `state` stay as they are.
+        `keep_hyperparameters` settles whose optimizer options and learning rates count: with True the script's, and
+        with False the saved ones. By default, those that the script changed apply in a fork or with `allow_changes`,
+        and are refused otherwise.
         """
         self._require_open()
         saver, team, finder = self._saver, self._team, self._finder
@@ -306,14 +311,15 @@ class Run:
     def close(self, timeout: float | str | timedelta | None = None) -> None:
         """Like `wait`, and pushes the latest step whatever the cadence. Reading still works afterwards.
 
-        It raises after `timeout`, or at the run's `time_limit`, naming what has not been pushed.
+        It raises after `timeout`, or at the run's `time_limit`, naming what has not been pushed. After SIGTERM it
+        ends the program with `SystemExit(143)`, unless that has a handler of its own.
         """
         self._saver.repo.events.refuse_reentry()
         if self._unfinished:
             warn(self._unfinished)
         self._close(_deadline(timeout), collective=True)
 
-    def _close(self, deadline: float = math.inf, *, collective: bool) -> None:
+    def _close(self, deadline: float = math.inf, *, collective: bool, has_failed: bool = False) -> None:
         if self._closed or os.getpid() != self._pid:
             return
         self._start()
@@ -333,8 +339,8 @@ class Run:
             self._finder.close()
             self._schedule.signal.stop_watching()
         self._best_metric.conclude()
-        if self._schedule.signal.deferred:
-            raise self._schedule.signal.deferred
+        if not has_failed:  # The error on its way says more than an exit code would.
+            self._schedule.signal.finish()
 
     def _start(self) -> None:
         """Also after a later `Run` has taken over."""
@@ -399,6 +405,10 @@ def _selection(patterns: Patterns | None) -> Selection | None:
     return None if patterns is None else Selection(patterns)
 
 
+def _is_failure(error: BaseException | None) -> bool:
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
+
+
 def _deadline(timeout: float | str | timedelta | None) -> float:
     if timeout is None:
         return math.inf
@@ -411,8 +421,7 @@ def _open_own_store(repo: Repo, writes: bool) -> None:
     try:
         if writes:
             repo.retrying(repo.backend.check_writable)
-            if not repo.format:  # An older store keeps its version until a step is saved to it.
-                repo.ensure_format()
+            repo.ensure_format()
     except AccessError as error:
         warn(f"steps can be loaded from this store, but not saved to it; to go on from it, make it a remote: {error}")
     except NoSpaceError:

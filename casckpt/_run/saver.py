@@ -70,7 +70,7 @@ class Saver:
         self._thread.start()
         for pusher in self.pushers:
             pusher.start()
-        call_at_exit(self.close)
+        call_at_exit(self._close_at_exit)
         self._is_parked = False
 
     def park(self) -> None:
@@ -92,7 +92,7 @@ class Saver:
         for pusher in shared:
             pusher.backlog.give_up()
         if shared == list(self.pushers):
-            cancel_at_exit(self.close)
+            cancel_at_exit(self._close_at_exit)
 
     def _wind_down(self) -> None:
         try:
@@ -223,9 +223,13 @@ class Saver:
         finally:
             self.stop()
 
+    def _close_at_exit(self) -> None:
+        self.close()
+        self.schedule.signal.finish()
+
     def stop(self) -> None:
         """Waits for nothing. A write that is still under way keeps its memory and its threads until it ends."""
-        cancel_at_exit(self.close)
+        cancel_at_exit(self._close_at_exit)
         self._last_status = self.push_status()._replace(is_final=True)
         self._has_saved = False
         if not self._is_parked:

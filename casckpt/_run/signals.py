@@ -15,6 +15,7 @@ from casckpt._base.system import after_fork_in_child
 # Launchers pass on a signal that the whole process group has just had, and that echo is no second request.
 _ECHO_SECONDS = 1.0
 _WORKER_GRACE_SECONDS = 60.0
+_TERMINATED = 128 + signal.SIGTERM
 _IDLE, _WATCHING, _TERMINATING = range(3)
 _LOADER_SIGNALS = "torch.utils.data._utils.signal_handling"
 
@@ -27,6 +28,8 @@ class Termination:
     def __init__(self) -> None:
         self.deferred: BaseException | None = None
         """What that handler raised, such as `SystemExit`; it has to wait for the last save."""
+        self.reached_a_rank = False
+        """Whether some rank has had the signal, so that this one has to end too."""
         self._received_at: float | None = None
         self._previous: Callable[[int, FrameType | None], object] | int = signal.SIG_DFL
         self._pid: int | None = None
@@ -51,6 +54,20 @@ class Termination:
         if signal.getsignal(signal.SIGTERM) == self._handle and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._previous)
             self._pid = None
+
+    def finish(self) -> None:
+        """Stops watching, and lets a signal that was held back for the last save take its course.
+
+        Without a handler of the program's own, that ends it with 143, so that a scheduler starts it again.
+        """
+        self.stop_watching()
+        deferred, self.deferred = self.deferred, None
+        is_terminated = self.received or self.reached_a_rank
+        if deferred:
+            raise deferred
+        # While another run is still watching, its last save is yet to come, and it will end the program.
+        if is_terminated and _only_idle_handlers():
+            raise SystemExit(_TERMINATED)
 
     @property
     def _is_live(self) -> bool:
@@ -79,7 +96,7 @@ class Termination:
 def _end_now() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
-    os._exit(128 + signal.SIGTERM)  # A container's first process is deaf to signals that it does not handle.
+    os._exit(_TERMINATED)  # A container's first process is deaf to signals that it does not handle.
 
 
 def _only_idle_handlers() -> bool:

@@ -30,7 +30,8 @@ class Pusher:
     def __init__(
         self, remote: Remote, run: str, keep: Keep | None, local: Repo, backlog: Backlog | None = None
     ) -> None:
-        self.strict, self.required = remote.strict, remote.required
+        self.strict, self.required, self.read_only = remote.strict, remote.required, remote.read_only
+        self._may_be_public = remote.public
         self._repo = Repo(open_backend(remote.url), local.threads)
         self._repo.events = local.events
         self.url, self.meter = self._repo.url, self._repo.meter
@@ -42,7 +43,8 @@ class Pusher:
         self.durations: deque[float] = deque(maxlen=5)
 
         self._changed = self.backlog.changed
-        self._exists = self._is_running = self._is_parked = self._is_hurried = self._is_pushing = False
+        self._exists = remote.read_only
+        self._is_running = self._is_parked = self._is_hurried = self._is_pushing = False
         self._needs_recheck = False
         self._attempts = self._failed_attempt = 0
         self._error: CasckptError | None = None

@@ -37,6 +37,8 @@ class Remote:
         keep: its own rotation; None keeps everything. By default, the run's.
         strict: a failed push makes the next `save` raise, besides the warning.
         required: with False, its failures are only warnings, and hold up neither `resume` nor `close`.
+        read_only: it is resumed and loaded from, and never written to.
+        public: allows pushes to a repo or bucket that anyone can read.
     """
 
     url: str | os.PathLike[str]
@@ -47,6 +49,8 @@ class Remote:
     keep: Keep | _Inherit | None = _Inherit.KEEP
     strict: bool = False
     required: bool = True
+    read_only: bool = False
+    public: bool = False
 
     def __repr__(self) -> str:
         return as_constructed(self)
@@ -58,6 +62,9 @@ class Remote:
             object.__setattr__(self, "only", list(self.only))
         if self.strict and not self.required:
             raise UsageError("strict=True makes a remote's failures errors, and required=False warnings; drop one")
+        for_pushes = (self.every, self.only, self.precision, keep_of(self, None))
+        if self.read_only and (self.strict or any(option is not None for option in for_pushes)):
+            raise UsageError("a read-only remote gets no pushes, so it takes no every, only, precision, keep or strict")
         reduction_of(self)
         checked_keep(keep_of(self, None))
 
