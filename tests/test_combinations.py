@@ -86,10 +86,10 @@ def test_a_cell_run_again_finds_the_step_that_is_still_being_written(tmp_path):
         assert run.resume(state_at(0, 5_000_000)) == 100
 
 
-def test_resuming_into_an_empty_dict_says_that_nothing_is_restored(tmp_path):
+def test_resuming_into_an_empty_dict_does_not_let_a_save_drop_everything(tmp_path):
     save_steps(tmp_path, [1])
-    with Run(tmp_path) as run, pytest.warns(CasckptWarning, match="not restored"):
-        run.resume({})
+    with Run(tmp_path) as run, pytest.raises(CasckptError, match="would drop"):
+        run.save(run.resume({}) + 1, {})
 
 
 def test_attached_folders_leave_out_a_remote_inside_them(tmp_path):

@@ -95,12 +95,6 @@ def test_an_unchanged_container_is_stored_once(tmp_path):
     assert size_of(tmp_path) < 1.2 * first
 
 
-def test_a_token_among_many_strings_is_still_not_stored(tmp_path):
-    with pytest.warns(casckpt.CasckptWarning, match="token"):
-        save(tmp_path, {"lines": ["text"] * COUNT + ["hf_" + "a1B2" * 9]})
-    assert casckpt.Store(tmp_path).load()["lines"][-1] == "<token>"
-
-
 def test_columns_are_not_exported_as_weights(tmp_path):
     from safetensors.numpy import load_file
 

@@ -339,12 +339,6 @@ def test_tensors_are_overwritten_and_other_entries_replaced(run):
     assert not array.any()
 
 
-def test_an_entry_left_behind_is_mentioned(run):
-    save(run, training())
-    with pytest.warns(UserWarning, match="'optimizer'"):
-        run.resume({"model": network()})
-
-
 def test_only_restores_a_part_and_leaves_the_generators(run):
     saved = train(training()) | {"layers": [torch.ones(1), torch.ones(1)]}
     save(run, saved)

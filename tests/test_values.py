@@ -261,15 +261,6 @@ def test_a_config_is_saved_as_plain_data(tmp_path):
             assert run.resume({"n": 0}) == 1
 
 
-def test_a_token_is_not_stored(run):
-    state = {"arguments": {"hub_token": TOKEN, "note": "signature=mine"}}
-    with pytest.warns(UserWarning, match=r"arguments\.hub_token"):
-        loaded = through(run, state)
-    assert loaded == {"arguments": {"hub_token": "<token>", "note": "signature=mine"}}
-    run.resume(state)
-    assert state["arguments"]["hub_token"] == TOKEN
-
-
 def cycle():
     items = []
     items.append(items)
@@ -299,6 +290,7 @@ def nested(depth, wrap=lambda inner: [inner]):
         (lambda: {object(): 1}, "key"),
         (lambda: {Colour.RED: 1, "red": 2}, "Rename"),
         (TOKEN.encode, "token"),
+        (lambda: TOKEN, "token"),
     ],
 )
 def test_what_is_not_data_is_refused_by_its_path(tmp_path, make, advice):

@@ -1,6 +1,7 @@
 """Live objects to and from the tree of `_format.contents`. Only this layer knows torch and JAX."""
 
 from casckpt._state.containers import PerRank
+from casckpt._state.guard import StateGuard
 from casckpt._state.ranks import merge_ranks
 from casckpt._state.restore.build import build
 from casckpt._state.restore.plan import Plan, plan_restore
@@ -13,6 +14,7 @@ __all__ = [
     "PerRank",
     "Plan",
     "Stager",
+    "StateGuard",
     "build",
     "capture",
     "measure",

@@ -9,8 +9,10 @@ import dataclasses
 import enum
 import functools
 import inspect
+import itertools
 import sys
 import types
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -26,6 +28,7 @@ _HOOKS = frozenset(
 )
 # These hold thousands of classes, and none that their own objects need back without a template.
 _NOT_OWN_PACKAGES = frozenset({*sys.stdlib_module_names, "torch", "jax", "numpy", "casckpt"}) - {"__main__"}
+_MOST_SURVEYED, _MOST_ITEMS_SURVEYED = 50_000, 200
 
 
 def class_name(kind: type) -> str:
@@ -61,6 +64,32 @@ def with_fields(made: object, fields: Mapping[str, object]) -> object:
         else:
             vars(made)[name] = value
     return made
+
+
+def classes_within(root: object) -> set[type]:
+    """The classes of what `root` refers to, nearest first and within a limit. It runs none of the objects' code."""
+    found: set[type] = set()
+    waiting, seen = deque([root]), set()
+    while waiting and len(seen) < _MOST_SURVEYED:
+        value = waiting.popleft()
+        kind = type(value)
+        found.add(kind)
+        if id(value) in seen or issubclass(kind, (str, int, float, type, types.ModuleType)):
+            continue
+        seen.add(id(value))
+        waiting.extend(itertools.islice(_items(value), _MOST_ITEMS_SURVEYED))
+        with contextlib.suppress(AttributeError):
+            waiting.extend(object.__getattribute__(value, "__dict__").values())
+        for slot in _slots(kind).values():
+            with contextlib.suppress(AttributeError):
+                waiting.append(slot.__get__(value))
+    return found
+
+
+def _items(value: Any) -> Iterable[object]:
+    if issubclass(type(value), dict):
+        return dict.values(value)
+    return next((base.__iter__(value) for base in (list, tuple, deque) if issubclass(type(value), base)), ())
 
 
 def is_plain(kind: type) -> bool:

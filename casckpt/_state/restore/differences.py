@@ -59,6 +59,19 @@ def unlike(signature: tuple[object, ...], saved: Tensor) -> list[str]:
     return [f"has {name} {own}, but {stored} in the checkpoint" for name, own, stored in pairs if own != stored]
 
 
+def is_masked(saved: str, own: str) -> bool:
+    """Whether `saved` is `own` with `<token>` for parts of it, as version 0.1 stored a string with an access token."""
+    first, *others = saved.split("<token>")
+    if not others or not own.startswith(first) or not own.endswith(others[-1]):
+        return False
+    rest = own[len(first) :]
+    for part in filter(None, others):
+        _, found, rest = rest.partition(part)
+        if not found:
+            return False
+    return len(own) >= len(saved)
+
+
 def is_same_class(opened: Opened, template: object, saved: Tree) -> bool:
     """Only a helper's class has to be the one saved. It may have moved to another module."""
     if not opened.recipe or not opened.recipe.needs_class:

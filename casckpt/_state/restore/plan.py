@@ -34,9 +34,16 @@ _MOST_FOR_ONE_ENTRY = 10
 
 class Plan:
     def __init__(
-        self, state: MutableMapping[Any, Any], planner: Planner, entries: dict[object, Later], rng: Later | None
+        self,
+        state: MutableMapping[Any, Any],
+        planner: Planner,
+        entries: dict[object, Later],
+        rng: Later | None,
+        saved_names: list[Tree],
     ) -> None:
         self._state, self._planner, self._entries, self._rng = state, planner, entries, rng
+        self.saved_names = saved_names
+        """Of the checkpoint's entries, whether or not the state has them."""
 
     def needed_blobs(self) -> list[Blob]:
         return self._planner.reader.needed_blobs()
@@ -128,11 +135,13 @@ def plan_restore(
     except Unsupported as reason:
         raise UsageError(f"cannot resume into this state: {reason}") from None
     planner = Planner(state, selection, keep_hyperparameters, may_differ)
-    if (unused := [name for name in saved if name not in keys]) and (is_resume or selection or not keys):
-        names = ", ".join(map(repr, unused[:_MOST_LISTED]))
-        planner.warnings.append(
-            f"not restored, as the state has no such entry: {names}. Pass only=... if that is meant"
-        )
+    if not keys and saved and not is_resume:
+        raise UsageError("the state is empty, so there is nothing to load into. Fill it first, or use load()")
+    # Among ranks, another may have the entry.
+    if selection and ranks == 1:
+        for name in saved:
+            if name not in keys and _is_named(name, selection):
+                planner.differ((name,), "is named in only=..., but is not in the state")
     entries = {}
     for name, key in keys.items():
         own = _own_part(saved.get(name, Typed(ABSENT, None)), (name,), planner, rank, ranks)
@@ -145,7 +154,13 @@ def plan_restore(
     rng = _plan_generators(planner, contents.rng, rank, ranks) if is_resume else None
     if differences := planner.differences():
         raise _mismatch(_listed(differences))
-    return Plan(state, planner, entries, rng)
+    return Plan(state, planner, entries, rng, list(saved))
+
+
+def _is_named(name: Tree, selection: Selection) -> bool:
+    """Whether a pattern spells out this entry or a path in it, as opposed to matching it by a glob."""
+    start = path_text((name,)).replace("/", ".") + "."
+    return any(f"{pattern}.".replace("/", ".").startswith(start) for pattern in selection.patterns)
 
 
 def _listed(differences: list[Difference]) -> list[str]:

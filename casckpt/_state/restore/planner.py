@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from casckpt._base.errors import CasckptError
-from casckpt._base.tokens import redact
 from casckpt._format.contents import CODE, MAX_DEPTH, PACKED, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
 from casckpt._format.selection import Selection
 from casckpt._state import hyperparameters
@@ -29,7 +28,7 @@ from casckpt._state.containers import (
 from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.ranks import same
 from casckpt._state.restore.build import Builder, Fidelity, malformed_is_damage, once, with_metadata
-from casckpt._state.restore.differences import Difference, alike, described, is_same_class, naming, unlike
+from casckpt._state.restore.differences import Difference, alike, described, is_masked, is_same_class, naming, unlike
 from casckpt._state.tensor_reader import TensorReader
 
 
@@ -124,7 +123,7 @@ class Planner:
         kind, saved_kind = type(template), saved.kind if isinstance(saved, Typed) else None
         if saved_kind == CODE:
             return _constant(template)
-        if kind is str and isinstance(saved, str) and "<token>" in saved and redact(template) == saved:
+        if kind is str and isinstance(saved, str) and is_masked(saved, template):
             return _constant(template)
         if kind in SCALARS or kind is set or kind is frozenset:
             return self.build(saved)

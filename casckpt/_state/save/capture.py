@@ -28,17 +28,27 @@ class Capture:
     """Whether it has a slice of an optimizer's state, of which each rank has another."""
     replicated_bytes: int
     """The part of `nbytes` that rank 0 saves for all."""
+    withheld: str
+    """The place of a value that was left out of `tree`, and why; or empty."""
 
 
 def capture(
-    state: object, rank: int = 0, ranks: int = 1, keeps_replicas: bool = False, *, check: bool = False
+    state: object,
+    rank: int = 0,
+    ranks: int = 1,
+    keeps_replicas: bool = False,
+    *,
+    check: bool = True,
+    fresh_classes: set[type] | None = None,
 ) -> Capture:
     """What this rank has to write of `state`. Until it is staged, the tensors must not change.
 
-    With `check`, it also warns of whatever `resume` could not bring back.
+    With `check`, for a first save, it refuses whatever `resume` could not bring back into a state that starts with
+    `fresh_classes`. Without, it withholds a string that it would refuse.
     With `keeps_replicas`, it includes this rank's share of what another rank saves.
     """
     walker = Walker(rank, ranks, check, keeps_replicas)
+    walker.may_withhold, walker.fresh_classes = not check, fresh_classes
     tree = walker.root(state)
     # After the tree: taking a loader's state may draw a seed.
     rng = Walker().walk(global_states(), ("<rng>",), 1)
@@ -63,7 +73,7 @@ def _summary(tree: Tree, rng: Tree, walker: Walker) -> Capture:
     sharded = any(not isinstance(piece, Replica) for piece in shards)
     replicated = sum(tensor.nbytes for tensor in tensors if tensor in walker.replicated)
     size = sum(blob.size for blob in blobs)
-    return Capture(tree, rng, blobs, size, pinned, sharded, walker.has_partitions, replicated)
+    return Capture(tree, rng, blobs, size, pinned, sharded, walker.has_partitions, replicated, walker.withheld)
 
 
 class _Measurer(Walker):

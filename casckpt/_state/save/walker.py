@@ -42,11 +42,13 @@ from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.ranks import ON_RANK_0, layout, sample
 from casckpt._state.replicas import Replica, Turns
 from casckpt._state.save import packing
+from casckpt._state.save.texts import Texts, without
 
 REPLICATED = ("module", "optimizer")
 _LONGEST_INLINE_BYTES = 4096
 # The kinds of node that say nothing of their class. None is for subclasses of the built-in types.
 _NEED_A_TEMPLATE = (None, "fields", "pytree", "path")
+_HAS_TOKEN = "it holds an access token. Keep that out of the state, as in an environment variable"
 _PLAIN_UNLESS = "which resumes as plain values unless the template holds one"
 
 
@@ -86,13 +88,20 @@ class Walker:
         self._open: set[int] = set()
         self._helpers: dict[int, tuple[int, object]] = {}
         """For each helper object, by its `id`: its number, and itself to keep that `id` taken."""
-        self._texts: list[str] = []
-        self._redacting = False
+        self._texts = Texts()
+        self._labels = Texts()
+        """Keys and the text in `meta`, which cannot be left out."""
+        self.may_withhold = False
+        """Whether a single value that cannot be stored is left out, so that it does not cost the whole step."""
+        self.withheld = ""
+        """The place of such a value, and why."""
         self._around = _Surroundings()
         self._shards = 0
         self._optimizers: list[tuple[Typed, Live]] = []
         self._warnings: dict[str, Path] = {}
         self._tried_closing: set[type] = set()
+        self.fresh_classes: set[type] | None = None
+        """Those in the state as the script builds it, if that is known."""
         self._in_replicas: set[Tensor] = set()
         self._per_rank: set[Tensor] = set()
         self.replicated: set[Tensor] = set()
@@ -102,11 +111,7 @@ class Walker:
 
     def root(self, value: object) -> Tree:
         self._root = value
-        tree = self.walk(value, (), 1)
-        # One search of all the text, since a token is rare and a search has a high fixed cost.
-        if _holds_token("\n".join(self._texts)):
-            self._redacting, self._seen, self._optimizers = True, {}, []
-            tree = self.walk(value, (), 1)
+        tree = self._without_tokens(self.walk(value, (), 1))
         # Only now, as an optimizer may come before its module.
         for node, live in self._optimizers:
             if all(self._is_in(self._in_replicas, each) for each in live.parameters):
@@ -117,6 +122,19 @@ class Walker:
             warn(f"{self._place(path)} {problem}")
         return tree
 
+    def _without_tokens(self, tree: Tree) -> Tree:
+        if labels := self._labels.with_tokens():
+            raise UsageError(f"cannot save {self._place(min(labels.values(), key=len))}: {_HAS_TOKEN}")
+        texts = self._texts.with_tokens()
+        for path in texts.values():
+            self._withhold(path, _HAS_TOKEN)
+        return without(tree, texts) if texts else tree
+
+    def _withhold(self, path: Path, reason: str) -> None:
+        if not self.may_withhold:
+            raise UsageError(f"cannot save {self._place(path)}: {reason}")
+        self.withheld = self.withheld or f"{self._place(path)}: {reason}"
+
     def walk(self, value: Any, path: Path, depth: int) -> Tree:
         kind = type(value)
         try:
@@ -124,7 +142,7 @@ class Walker:
                 raise Unsupported(f"it is nested more than {MAX_DEPTH} levels deep. Flatten it")
             if kind in SCALARS:
                 if kind is str:
-                    return self._text(value, path)
+                    return self.text(value, path, self._texts)
                 return self.bytes(value, path) if kind is bytes else value
             if adapter := self.frameworks.of_array(value):
                 return self.array(adapter, value, path, depth)
@@ -225,17 +243,15 @@ class Walker:
     def _key(self, given: object, path: Path, depth: int) -> Tree:
         key = given if type(given) is str else plain_key(given, self._deepest - depth)
         if isinstance(key, str):
-            return self._text(key, path)
+            return self.text(key, path, self._labels)
         if isinstance(key, (tuple, frozenset)):
             return type(key)(self._key(part, path, depth) for part in key)
         return key
 
-    def _text(self, text: str, path: Path) -> str:
-        if not self._redacting:
-            self._texts.append(text)
-        elif _holds_token(text):
-            warn(f"an access token in {path_text((self.subject, *path))} was saved as '<token>'")
+    def text(self, text: str, path: Path, among: Texts) -> str:
+        if self.subject == "config" and holds_token(text.encode(errors="replace")):
             return redact(text)
+        among.add(text, path)
         return text
 
     def bytes(self, data: bytes, path: Path) -> Tree:
@@ -407,11 +423,11 @@ class Walker:
     def _meta(self, meta: object, path: Path, depth: int) -> Tree:
         if meta is None:
             return None
-        tree = self._walk_in(replace(self._around, packs_below=MAX_DEPTH), meta, path, depth + 1)
+        texts, self._texts = self._texts, self._labels
+        try:
+            tree = self._walk_in(replace(self._around, packs_below=MAX_DEPTH), meta, path, depth + 1)
+        finally:
+            self._texts = texts
         if tensors_in(tree):
             raise Unsupported("its _metadata holds a tensor. Keep that in get_extra_state() instead")
         return tree
-
-
-def _holds_token(text: str) -> bool:
-    return holds_token(text.encode(errors="replace"))
