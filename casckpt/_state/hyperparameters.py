@@ -1,63 +1,163 @@
-"""The settings that a user chose for an optimizer, as opposed to what training made of it."""
+"""Decides which of an optimizer's settings hold after a resume: the script's or the checkpoint's.
 
+Training moves settings too, through a scheduler or by hand. So an edit shows only between what two scripts *built*,
+and each step records that beside the state.
+"""
+
+import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from casckpt._format.contents import INLINE_SIZE, Path, Tensor, Tree, bare, path_text
+from casckpt._format.contents import INLINE_SIZE, Tensor, Tree, Typed, bare, entries_of
 from casckpt._format.dtypes import numpy_dtype
+
+Settings = dict[str, Any]
+"""Plain values by name. Where they say what was built, one that is not known is absent."""
 
 BASE_RATES = frozenset({"base_lrs", "max_lrs", "base_momentums", "max_momentums", "base_values"})
 """The keys of a scheduler's state that hold the rates which it scales."""
-INJECTED = "hyperparams"
-"""The field of an optimizer's state in which `optax.inject_hyperparams` keeps them."""
+RECORD = "built"
+"""The key in a node's `meta` for the settings that it was built with."""
+_OVERRULED = "<overruled>"
+"""In such a record: the names for which `keep_hyperparameters=False` put another value in place of the script's."""
+
+built_with: "WeakKeyDictionary[object, list[Settings]]" = WeakKeyDictionary()
+"""For each optimizer and scheduler that casckpt has seen in this process: the settings of each of its groups."""
 
 
-def plain_setting(value: object) -> object:
-    """A setting of the template, with arrays as numbers and sequences as tuples, for comparing and printing."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    return tuple(map(plain_setting, value)) if isinstance(value, list | tuple) else value
+class Asked(Protocol):
+    """What the caller of `resume` said."""
+
+    @property
+    def keep_hyperparameters(self) -> bool | None: ...
+
+    @property
+    def may_differ(self) -> bool: ...
 
 
-def saved_setting(saved: Tree) -> object:
-    """The same for a stored one. It can be read without fetching, as the manifest holds small tensors itself."""
-    saved = bare(saved)
-    if isinstance(saved, Tensor):
-        blobs = [piece.blob for piece in saved.pieces]
+@dataclass(frozen=True)
+class Intent:
+    """An `Asked`, where there is no planner."""
+
+    keep_hyperparameters: bool | None = None
+    may_differ: bool = False
+
+
+@dataclass
+class Choice:
+    applied: Settings = field(default_factory=dict)
+    """The script's values that replace the checkpoint's."""
+    built: Settings = field(default_factory=dict)
+    """What later steps are to record."""
+    edits: list[str] = field(default_factory=list)
+    """In words, the changes of which nobody has said whether they are meant."""
+
+
+def edits_apply(asked: Asked) -> bool:
+    return asked.may_differ if asked.keep_hyperparameters is None else asked.keep_hyperparameters
+
+
+def choose(asked: Asked, *, now: Settings, built: Settings, saved: Settings, saved_built: Settings) -> Choice:
+    """Compares the script's settings, as they are `now` and as it `built` them, with the same two of a checkpoint."""
+    choice, overruled = Choice(), set(saved_built.get(_OVERRULED, ()))
+    for name in now:
+        own = built.get(name, now[name])
+        is_known = name in built and name in saved_built
+        is_in_use = not differs(own, saved.get(name, own))
+        is_changed = differs(own, saved_built[name]) if is_known else not is_in_use
+        if edits_apply(asked):
+            if is_changed or (asked.keep_hyperparameters and name in overruled):
+                choice.applied[name] = own
+                overruled.discard(name)
+        elif is_changed and is_known and not is_in_use:
+            overruled.add(name)
+            if asked.keep_hyperparameters is None:
+                choice.edits.append(f"{name}={own!r:.80} ({saved_built[name]!r:.80} in the checkpoint)")
+        if name in built:
+            choice.built[name] = own
+        elif name in saved_built and name not in choice.applied:
+            choice.built[name] = saved_built[name]
+    if overruled:
+        choice.built[_OVERRULED] = tuple(sorted(overruled))
+    return choice
+
+
+def refusal(choices: list[Choice]) -> str | None:
+    """What to say of an object whose groups these are, if it cannot be resumed without a word from the user."""
+    edits = list(dict.fromkeys(edit for choice in choices for edit in choice.edits))
+    if not edits:
+        return None
+    return (
+        f"was built with {', '.join(edits[:10])}. Give resume keep_hyperparameters=True to go on with your values, "
+        "or keep_hyperparameters=False for the checkpoint's"
+    )
+
+
+def note(owner: object, now: list[Settings], certain: list[Settings], is_rollback: bool) -> None:
+    """Remembers what `owner` was built with, as a resume begins. `certain` is what can be told by looking at it.
+
+    An object that was seen before keeps its record. But a setting that has moved since may be an edit for a new
+    run, so its record is dropped, unless this is a run going back to one of its own steps.
+    """
+    if owner not in built_with:
+        built_with[owner] = certain
+    elif not is_rollback:
+        built_with[owner] = [unmoved(built, group) for built, group in zip(built_with[owner], now, strict=False)]
+
+
+def unmoved(built: Settings, now: Settings) -> Settings:
+    return {name: value for name, value in built.items() if not differs(value, now.get(name, value))}
+
+
+def differs(one: object, other: object) -> bool:
+    """Floats need to agree only as float32, in which some frameworks keep them."""
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return len(one) != len(other) or any(map(differs, one, other))
+    if isinstance(one, float) and isinstance(other, float):
+        return not math.isclose(one, other, rel_tol=2e-7)
+    return one != other
+
+
+def plain_settings(values: Mapping[Any, object]) -> Settings:
+    """Those of the live or stored `values` that can be compared, with arrays as numbers and sequences as tuples."""
+    plain = {name: _plain(value) for name, value in values.items() if isinstance(name, str)}
+    return {name: value for name, value in plain.items() if _is_comparable(value)}
+
+
+def record_in(saved: Tree) -> Tree:
+    """What a stored node was built with. None in the steps of casckpt 0.1."""
+    return entries_of(saved.meta).get(RECORD) if isinstance(saved, Typed) else None
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, Typed) and isinstance(bare(value), Tensor | dict | list | tuple):
+        value = bare(value)
+    if isinstance(value, Tensor):
+        # The manifest holds small tensors itself, so nothing is fetched.
+        blobs = [piece.blob for piece in value.pieces]
         if len(blobs) != 1 or blobs[0].size > INLINE_SIZE or blobs[0].stored is None:
-            return saved
-        return plain_setting(np.frombuffer(blobs[0].stored, numpy_dtype(blobs[0].dtype)).reshape(saved.shape))
-    return tuple(map(saved_setting, saved)) if isinstance(saved, list | tuple) else saved
+            return value
+        value = np.frombuffer(blobs[0].stored, numpy_dtype(blobs[0].dtype)).reshape(value.shape)
+    if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) <= INLINE_SIZE:
+        value = value.tolist()
+    if isinstance(value, dict):
+        value = list(value.items())
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
 
 
 def _is_comparable(setting: object) -> bool:
     if isinstance(setting, tuple):
-        return all(map(_is_comparable, setting))
-    return setting is None or isinstance(setting, int | float | str)
+        return len(setting) <= INLINE_SIZE and all(map(_is_comparable, setting))
+    return setting is None or (type(setting) in (bool, int, float, str) and setting == setting)
 
 
-def overwritten(path: Path, settings: list[tuple[str, object, object]]) -> list[str]:
-    """A warning, unless the settings agree. Each is a name, the template's value and the checkpoint's."""
-    changes = dict.fromkeys(
-        f"{name}={own!r} becomes {saved!r}"
-        for name, own, saved in settings
-        if _is_comparable(own) and _is_comparable(saved) and own != saved
-    )
-    if not changes:
-        return []
-    return [
-        f"resume overwrites options of {path_text(path)} with the checkpoint's: {', '.join(list(changes)[:10])}. "
-        "Pass keep_hyperparameters=True to keep yours"
-    ]
+INJECTED = "hyperparams"
 
 
-def overwritten_injected(
-    path: Path, own: Mapping[str, object], saved: Mapping[str, Tree], fields: Mapping[str, Any]
-) -> list[str]:
-    """The same for those of optax. One that follows a schedule is computed afresh at each step."""
-    constant = own.keys() & saved.keys() - set(fields.get("hyperparams_states", ()))
-    return overwritten(
-        path, [(name, plain_setting(own[name]), saved_setting(saved[name])) for name in sorted(constant)]
-    )
+def overwritten_injected(*_: object) -> list[str]:
+    """Until the planner leaves optax's settings to `built.Built`."""
+    return []

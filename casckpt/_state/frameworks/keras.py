@@ -4,16 +4,21 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import keras
 
-from casckpt._format.contents import CODE, Path, Tree, Typed, entries_of, items_of
+from casckpt._format.contents import Path, Tree, entries_of, items_of
 from casckpt._state import hyperparameters
 from casckpt._state.adapter import Adapter, Later, Live, Mode, Planning, Unsupported
 from casckpt._state.frameworks.registry import adapter
+from casckpt._state.hyperparameters import RECORD, Settings, plain_settings
 
 Variables = dict[str, Any]
+
+# Keras 2, which TensorFlow may have imported under the same name, has other classes.
+_IS_KERAS_3 = hasattr(keras, "Variable")
 
 # Where a layer lists what it holds. These are looked at last, for whatever no attribute has named.
 _TRACKED = ("_layers", "_seed_generators", "_trainable_variables", "_non_trainable_variables")
@@ -99,24 +104,63 @@ def _numbered(owner: Any) -> Variables:
     return {str(number): variable for number, variable in enumerate(owner.variables)}
 
 
-def _is_learning_rate(variable: Any) -> bool:
-    """An optimizer's other options are no part of its state."""
-    return bool(variable.name == "learning_rate" and not variable.trainable)
+def _rate_variable(optimizer: Any) -> Any:
+    """None under a schedule. An optimizer's other options are no part of its state, and so always the script's."""
+    rate = getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+    return rate if isinstance(rate, keras.Variable) else None
+
+
+def _settings(optimizer: Any) -> Settings:
+    rate = _rate_variable(optimizer)
+    return {} if rate is None else plain_settings({"learning_rate": _value(rate)})
+
+
+def _built(optimizer: Any) -> Settings:
+    return hyperparameters.built_with.get(optimizer, [{}])[0]
+
+
+def note_built(value: object, is_rollback: bool) -> None:
+    """Notes the rate of an optimizer, or those of a model's optimizers, as a resume begins."""
+    if not _IS_KERAS_3 or not isinstance(value, keras.Layer | keras.Optimizer):
+        return
+    for optimizer in _Contents(value).optimizers.values():
+        with suppress(Unsupported):  # The planner reports it.
+            now, is_fresh = _settings(optimizer), int(_value(optimizer.iterations)) == 0
+            hyperparameters.note(optimizer, [now], [now if is_fresh else {}], is_rollback)
+
+
+def _plan_optimizer_variables(
+    optimizer: Any, planner: Planning, saved: Tree, saved_built: Tree, path: Path, advice: str
+) -> Later:
+    variables, entries = _numbered(optimizer), dict(entries_of(saved))
+    number = next((name for name, each in variables.items() if each is _rate_variable(optimizer)), None)
+    choice = hyperparameters.choose(
+        planner,
+        now=_settings(optimizer),
+        built=_built(optimizer),
+        saved=plain_settings({"learning_rate": entries[number]} if number in entries else {}),
+        saved_built=plain_settings(entries_of(saved_built)),
+    )
+    if problem := hyperparameters.refusal([choice]):
+        planner.differ(path[:-1] or path, problem)
+    restore_variables = _plan_variables(variables, planner, entries, path, advice)
+
+    def restore() -> None:
+        restore_variables()
+        if choice.applied:
+            _rate_variable(optimizer).assign(choice.applied["learning_rate"])
+        hyperparameters.built_with[optimizer] = [choice.built]
+
+    return restore
 
 
 def _plan_variables(variables: Variables, planner: Planning, saved: Tree, path: Path, advice: str = "") -> Later:
-    entries = dict(entries_of(saved))
+    entries = entries_of(saved)
     if extra := [name for name in entries if name not in variables]:
         return planner.differ(
             path, f"lacks {len(extra)} of the saved variables, such as {extra[0]!r}. {advice}".strip()
         )
     own = _values(variables)
-    for name in (name for name in entries if _is_learning_rate(variables[name])):
-        if planner.keep_hyperparameters:
-            entries[name] = Typed(CODE, None)
-        elif planner.may_differ:
-            rates = hyperparameters.plain_setting(own[name]), hyperparameters.saved_setting(entries[name])
-            planner.warnings += hyperparameters.overwritten(path[:-1] or path, [("learning_rate", *rates)])
     make = planner.plan(own, entries, path, Mode.IN_PLACE)
 
     def restore() -> None:
@@ -151,6 +195,7 @@ def _layer_state(layer: Any) -> dict[str, Any]:
     for name, optimizer in contents.optimizers.items():
         variables, names = _values(_numbered(optimizer)), _trained_names(optimizer, contents)
         state[name] = {"class": _class_names(optimizer), "trains": names, "variables": variables}
+        state[name][RECORD] = _built(optimizer)
     return state
 
 
@@ -204,20 +249,24 @@ def _plan_optimizer(
     if _trained_names(optimizer, contents) != names:
         return planner.differ(path, "trains other variables than in the checkpoint, or has them in another order")
     place = (*path, "variables")
-    return _plan_variables(_numbered(optimizer), planner, saved["variables"], place, "Give it the same options")
+    advice = "Give it the same options"
+    return _plan_optimizer_variables(optimizer, planner, saved["variables"], saved.get(RECORD), place, advice)
 
 
-def _live_variables(owner: Any, variables: Variables, kind: str, advice: str) -> Live:
+def _live_variables(variables: Variables, advice: str) -> Live:
     def plan(planner: Planning, saved: Tree, path: Path) -> Later:
-        restore_variables = _plan_variables(variables, planner, saved, path, advice)
+        return _plan_variables(variables, planner, saved, path, advice)
 
-        def restore() -> Any:
-            restore_variables()
-            return owner
+    return Live("object", functools.partial(_values, variables), _through_plan_only, plan=plan)
 
-        return restore
 
-    return Live(kind, functools.partial(_values, variables), _through_plan_only, plan=plan)
+def _live_optimizer(optimizer: Any) -> Live:
+    def plan(planner: Planning, saved: Tree, path: Path) -> Later:
+        advice = "Call optimizer.build(model.trainable_variables) before resume, or compile the model with it"
+        return _plan_optimizer_variables(optimizer, planner, saved, hyperparameters.record_in(saved), path, advice)
+
+    get = functools.partial(_values, _numbered(optimizer))
+    return Live("module", get, _through_plan_only, {RECORD: _built(optimizer)}, plan)
 
 
 def _through_plan_only(state: Any) -> None:
@@ -229,16 +278,14 @@ def _live(value: Any) -> Live | None:
         get, plan = functools.partial(_layer_state, value), functools.partial(_plan_layer, value)
         return Live("module", get, _through_plan_only, plan=plan, packs=False)
     if isinstance(value, keras.Optimizer):
-        advice = "Call optimizer.build(model.trainable_variables) before resume, or compile the model with it"
-        return _live_variables(value, _numbered(value), "module", advice)
+        return _live_optimizer(value)
     if isinstance(value, keras.Metric):
-        return _live_variables(value, _numbered(value), "object", "Update the metric once before resume")
+        return _live_variables(_numbered(value), "Update the metric once before resume")
     if isinstance(value, keras.random.SeedGenerator):
-        return _live_variables(value, {"state": value.state}, "object", "")
+        return _live_variables({"state": value.state}, "")
     if isinstance(value, keras.Variable):
-        return _live_variables(value, {"value": value}, "object", "")
+        return _live_variables({"value": value}, "")
     return None
 
 
-# Keras 2, which TensorFlow may have imported under the same name, has other classes.
-ADAPTER = Adapter(live=_live if hasattr(keras, "Variable") else None)
+ADAPTER = Adapter(live=_live) if _IS_KERAS_3 else Adapter()

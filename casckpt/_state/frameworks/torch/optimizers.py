@@ -31,6 +31,7 @@ def live(optimizer: Optimizer) -> Live:
     meta: dict[str, Tree] = {
         "shapes": [None if is_lazy(each) else tuple(each.shape) for each in parameters],
         "options": list(sorted(map(str, optimizer.defaults))),
+        hyperparameters.RECORD: options.record(optimizer),
     }
     if strides := {index: each.stride() for index, each in enumerate(parameters) if _is_strided(each)}:
         meta["strides"] = dict(strides)
@@ -67,11 +68,9 @@ def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: 
     sources = _group_positions(positions, own_sizes, sizes)
     if sources is None:
         return planner.differ(path, f"has its parameters in other groups ({own_sizes}) than the checkpoint ({sizes})")
-    if sources != sorted(sources):
-        planner.warnings.append(
-            f"the parameter groups of {path[-1]!r} were saved in another order. They are matched by name, but a "
-            "scheduler's rates go by position"
-        )
+    if sources != sorted(sources) and any("initial_lr" in group for group in optimizer.param_groups):
+        problem = "has its groups in another order than the checkpoint, but a scheduler's rates go by position"
+        return planner.differ(path, f"{problem}. List the groups as they were saved")
     if meta:
         shapes = [items_of(meta["shapes"])[at] for at in positions]
         _check_same_optimizer(planner, optimizer, shapes, items_of(meta["options"]), path)
@@ -87,6 +86,9 @@ def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: 
             planning = _Moments(planner, optimizer, parameters[index], strides, shapes_checked=bool(meta))
             moments[numbers[index]] = planning.plan(state, (*path, "state", number))
     make_groups = _plan_groups(planner, optimizer, [groups[at] for at in sources], numbers, path)
+    edits = options.Edits(optimizer)
+    if problem := edits.choose(planner, groups, hyperparameters.record_in(saved), sources):
+        planner.differ(path, problem)
     rest = {key: value for key, value in entries.items() if key not in ("state", "param_groups")}
     own_rest = {key: value for key, value in optimizer.state_dict().items() if key in rest} if rest else {}
     make_rest = planner.plan(own_rest, rest, path, Mode.LOOSE)
@@ -94,6 +96,7 @@ def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: 
     def load() -> None:
         state = {number: make() for number, make in moments.items()}
         optimizer.load_state_dict({"state": state, "param_groups": make_groups(), **make_rest()})
+        edits.apply()
         for number, parameter in zip(numbers, parameters, strict=True):
             if number in state and parameter in optimizer.state:
                 optimizer.state[parameter] = _uncast(optimizer.state[parameter], state[number])
@@ -163,20 +166,13 @@ def _plan_groups(
 ) -> Later:
     remaining = iter(numbers)
     makers: list[Callable[[], dict[str, Any]]] = []
-    settings = []
     for index, (own, saved) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
         members: Group = {"params": [next(remaining) for _ in own["params"]]}
         if "param_names" in saved and "param_names" in own:
             members["param_names"] = list(own["param_names"])
         template = {key: value for key, value in own.items() if key not in members}
         makers.append(planner.plan(template, saved | members, (*path, "param_groups", index), Mode.LOOSE))
-        if planner.may_differ and not planner.keep_hyperparameters:
-            settings += options.compared(options.chosen(optimizer, own), saved)
-    planner.warnings += hyperparameters.overwritten(path, settings)
-    if not planner.keep_hyperparameters:
-        return lambda: [make() for make in makers]
-    chosen = [options.chosen(optimizer, group) for group in optimizer.param_groups]
-    return lambda: [options.kept(own, make()) for own, make in zip(chosen, makers, strict=True)]
+    return lambda: [make() for make in makers]
 
 
 class _Moments:

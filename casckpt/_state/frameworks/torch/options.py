@@ -1,53 +1,139 @@
-"""The options in an optimizer's groups: which are the user's to choose, and keeping those over a resume."""
+"""The options in an optimizer's groups: which are the user's to choose, and putting a script's edits into effect."""
 
+import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
-from casckpt._format.contents import Tree
-from casckpt._state.hyperparameters import plain_setting, saved_setting
+from casckpt._format.contents import Tree, entries_of, items_of
+from casckpt._state import hyperparameters
+from casckpt._state.hyperparameters import Asked, Settings, built_with, differs, plain_settings
 
 _ALWAYS_CHOSEN = frozenset({"lr", "betas", "eps", "weight_decay", "momentum"})
-_NEVER_CHOSEN = frozenset({"params", "param_names", "step"})
+_NEVER_CHOSEN = frozenset({"params", "param_names", "step", "initial_lr"})
+_KERNELS = frozenset({"foreach", "fused", "capturable"})
+"""A script may choose these by its hardware, so that another value is no edit."""
 
 
-def chosen(optimizer: torch.optim.Optimizer, group: Mapping[str, Any]) -> dict[str, Any]:
-    """Some optimizers also keep counters and estimates in their groups. Those are no arguments of the constructor."""
-    constructors = (vars(base).get("__init__") for base in type(optimizer).__mro__)
-    arguments = {
-        name for each in constructors if inspect.isfunction(each) for name in inspect.signature(each).parameters
-    }
-    names = (_ALWAYS_CHOSEN | arguments | (group.keys() - optimizer.defaults.keys())) - _NEVER_CHOSEN
-    return {name: value for name, value in group.items() if name in names}
+@functools.lru_cache(maxsize=64)
+def arguments_of(kind: type) -> frozenset[str]:
+    """The names that a class's constructor takes, and those of its bases."""
+    constructors = (vars(base).get("__init__") for base in kind.__mro__)
+    functions = filter(inspect.isfunction, constructors)
+    return frozenset(name for each in functions for name in inspect.signature(each).parameters)
 
 
-def _cycled(group: Mapping[str, object]) -> str | None:
-    """The option that a scheduler moves along with the rate."""
-    return ("betas" if "betas" in group else "momentum") if "base_momentum" in group else None
+def settings(optimizer: Optimizer, group: Mapping[str, Any]) -> Settings:
+    """The options of a live or stored group. Where a scheduler moves one, its starting point counts."""
+    # Some optimizers also keep counters and estimates in their defaults. Those are no arguments of the constructor.
+    names = _ALWAYS_CHOSEN | arguments_of(type(optimizer))
+    added = {name for name, value in group.items() if name not in optimizer.defaults and type(value) in (int, float)}
+    values = {name: group[name] for name in group if name in names or name in added}
+    if "initial_lr" in group:
+        values["lr"] = group["initial_lr"]
+    found = plain_settings({name: value for name, value in values.items() if name not in _NEVER_CHOSEN})
+    if "base_momentum" in group and "betas" in found:
+        found["betas"] = (None, *found["betas"][1:])
+    elif "base_momentum" in group:
+        found.pop("momentum", None)
+    return found
 
 
-def compared(own: Mapping[str, object], saved: Mapping[str, Tree]) -> list[tuple[str, object, object]]:
-    """Each option's name and two values. Where a scheduler moves the rate, its starting point counts."""
-    rate = (
-        "lr",
-        plain_setting(own.get("initial_lr", own.get("lr"))),
-        saved_setting(saved.get("initial_lr", saved.get("lr"))),
-    )
-    others = (name for name in own if name in saved and name not in ("lr", "initial_lr", _cycled(own)))
-    return [rate, *((name, plain_setting(own[name]), saved_setting(saved[name])) for name in others)]
+def defaults(optimizer: Optimizer) -> Settings:
+    """What the constructor was given. A tensor is shared with the groups, and so has moved with them."""
+    given = {name: value for name, value in optimizer.defaults.items() if not torch.is_tensor(value)}
+    return _recorded(settings(optimizer, given))
 
 
-def kept(own: Mapping[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-    """The restored group `saved` with the options `own`, at the point of its schedule that it had reached."""
-    group = saved | dict(own)
-    if "initial_lr" not in own:
-        if "initial_lr" in saved:
-            group["initial_lr"] = own["lr"]
-    elif saved.get("initial_lr"):
-        group["lr"] = saved["lr"] * (own["initial_lr"] / saved["initial_lr"])
-    name = _cycled(own)
-    if name and name == _cycled(saved):
-        group[name] = (saved[name][0], *own[name][1:]) if name == "betas" else saved[name]
-    return group
+def _recorded(values: Settings) -> Settings:
+    return {name: value for name, value in values.items() if name not in _KERNELS}
+
+
+def _still_as_built(optimizer: Optimizer) -> list[Settings]:
+    """Of an optimizer that may have trained: the options that training cannot have moved."""
+    given, known = defaults(optimizer), []
+    for group in optimizer.param_groups:
+        now = settings(optimizer, group)
+        certain = {name: value for name, value in given.items() if name in now and not differs(value, now[name])}
+        if "initial_lr" in group and "lr" in now:
+            certain["lr"] = now["lr"]
+        known.append(certain)
+    return known
+
+
+def note(optimizer: Optimizer, is_rollback: bool = False) -> None:
+    now = [settings(optimizer, group) for group in optimizer.param_groups]
+    certain = _still_as_built(optimizer) if any(optimizer.state.values()) else list(map(_recorded, now))
+    hyperparameters.note(optimizer, now, certain, is_rollback)
+
+
+def record(optimizer: Optimizer) -> dict[str, Any]:
+    """What a step says the optimizer was built with."""
+    if optimizer not in built_with:
+        built_with[optimizer] = _still_as_built(optimizer)
+    return {"groups": built_with[optimizer], "defaults": defaults(optimizer)}
+
+
+class Edits:
+    """The options that the script changed. It looks at the optimizer before a checkpoint is loaded into it."""
+
+    def __init__(self, optimizer: Optimizer, built: list[Settings] | None = None) -> None:
+        """`built` is for an optimizer that has been loaded already, and stands for what its groups held before."""
+        self._optimizer = optimizer
+        self._built = record(optimizer)["groups"] if built is None else built
+        self._now = [settings(optimizer, group) for group in optimizer.param_groups] if built is None else built
+        # None for a group without a scheduler.
+        self._first_rates = [float(group["lr"]) if "initial_lr" in group else None for group in optimizer.param_groups]
+        self._choices: list[hyperparameters.Choice] = []
+
+    def choose(
+        self, asked: Asked, groups: Sequence[Mapping[str, Any]], saved_record: Tree, sources: Sequence[int] = ()
+    ) -> str | None:
+        """Returns the reason to refuse, if any. `sources` has each group's position among the saved `groups`."""
+        optimizer, saved = self._optimizer, entries_of(saved_record)
+        records = dict(enumerate(items_of(saved.get("groups"))))
+        own_defaults, saved_defaults = defaults(optimizer), plain_settings(entries_of(saved.get("defaults")))
+        for index, at in enumerate(sources or range(len(self._now))):
+            built = self._built[index] if index < len(self._built) else {}
+            # A run that never called `resume` was first seen after training had moved some options.
+            inherited = hyperparameters.unmoved(built, own_defaults).keys() & own_defaults.keys()
+            saved_built = {name: value for name, value in saved_defaults.items() if name in inherited}
+            saved_built |= plain_settings(entries_of(records.get(at)))
+            in_use = settings(optimizer, groups[at])
+            self._choices.append(
+                hyperparameters.choose(asked, now=self._now[index], built=built, saved=in_use, saved_built=saved_built)
+            )
+        return hyperparameters.refusal(self._choices)
+
+    def apply(self) -> None:
+        """Changes the loaded groups. A scheduled rate stays at the point of its schedule that it had reached."""
+        for group, choice, first_rate in zip(
+            self._optimizer.param_groups, self._choices, self._first_rates, strict=True
+        ):
+            for name, value in choice.applied.items():
+                if name == "lr":
+                    _set_base_rate(group, value, first_rate)
+                elif name == "betas" and value[0] is None:
+                    group[name] = (group[name][0], *value[1:])
+                else:
+                    set_option(group, name, value)
+        built_with[self._optimizer] = [choice.built for choice in self._choices]
+
+
+def _set_base_rate(group: dict[str, Any], base: float, first_rate: float | None) -> None:
+    if first_rate is None:
+        set_option(group, "lr", base)
+    elif group.get("initial_lr"):
+        set_option(group, "lr", float(group["lr"]) * (base / float(group["initial_lr"])))
+    else:
+        set_option(group, "lr", first_rate)
+    if first_rate is not None or "initial_lr" in group:
+        set_option(group, "initial_lr", base)
+
+
+def set_option(group: dict[str, Any], name: str, value: Any) -> None:
+    old = group.get(name)
+    group[name] = torch.full_like(old, value) if isinstance(old, torch.Tensor) and not old.ndim else value
