@@ -1,19 +1,19 @@
 """Finds the optimizers in a run's state, to note what they were built with before training or a resume moves that."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from casckpt._base.errors import UsageError
 from casckpt._format.contents import CODE, Path, Tree, Typed, bare, entries_of, path_text
+from casckpt._format.selection import Selection
 from casckpt._state import hyperparameters
-from casckpt._state.adapter import Unsupported
 from casckpt._state.collections import SCALARS
 from casckpt._state.containers import as_live, open_value
 from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.hyperparameters import RECORD, Asked, Settings, plain_settings
 
-_MOST_SEARCHED, _DEEPEST_SEARCHED = 1000, 12
+_MOST_SEARCHED, _DEEPEST_SEARCHED = 1000, 16
 _INJECTED = "hyperparams"
 """The field in which `optax.inject_hyperparams` keeps an optimizer's settings."""
 _HOLDERS = ("fields", "nnx")
@@ -27,13 +27,14 @@ class Built:
         self._has_step = False
         self._now: dict[Path, Settings] = {}
         self._built: dict[Path, Settings] = {}
+        self._chosen: dict[Path, Settings] = {}
 
     def note(self, state: object, keep_hyperparameters: bool | None) -> None:
         """Called as each resume begins, also that of an empty run."""
         frameworks, is_rollback = Frameworks(), self._has_step and not keep_hyperparameters
         self._now = {}
         for path, value in _parts(state, (), frameworks):
-            if type(value) is dict and _INJECTED in value and "inner_state" in value:
+            if type(value) is dict and _is_injected(value, frameworks):
                 self._note_injected(path, value, frameworks, is_rollback)
             for adapter in frameworks.adapters:
                 if adapter.note_built:
@@ -53,10 +54,12 @@ class Built:
         elif not is_rollback:
             self._built[path] = hyperparameters.unmoved(self._built.get(path, {}), now)
 
-    def settle(self, saved: Tree, asked: Asked) -> tuple[Tree, Callable[[], None]]:
-        """The stored tree without the settings of optax that the script's replace, and what to call once restored."""
-        chosen = {}
+    def settle(self, saved: Tree, only: Selection | None, asked: Asked) -> Tree:
+        """The stored tree without the settings of optax that the script's replace."""
+        self._chosen = {}
         for path, now in self._now.items():
+            if only and not only.matches((*path, _INJECTED)):
+                continue
             stored = plain_settings(entries_of(_at(saved, (*path, _INJECTED))))
             record = plain_settings(entries_of(_records(saved, path).get(path_text(path))))
             choice = hyperparameters.choose(
@@ -66,13 +69,13 @@ class Built:
                 raise UsageError(f"nothing was restored, as {path_text(path)} {problem}")
             for name in choice.applied.keys() & stored.keys():
                 saved = _replaced(saved, (*path, _INJECTED, name), Typed(CODE, None))
-            chosen[path] = choice.built
+            self._chosen[path] = choice.built
+        return saved
 
-        def restored() -> None:
-            self._built |= chosen
-            self._has_step = True
-
-        return saved, restored
+    def restored(self) -> None:
+        """Called once what `settle` gave is in the state."""
+        self._built |= self._chosen
+        self._has_step = True
 
     def record(self, tree: Tree) -> None:
         """Adds the notes on optax's states to a tree that is about to be saved."""
@@ -82,23 +85,28 @@ class Built:
                 holder.meta = entries_of(holder.meta) | {RECORD: _records(tree, path) | {path_text(path): built}}
 
 
-def _parts(value: Any, path: Path, frameworks: Frameworks) -> Iterator[tuple[Path, object]]:
-    """The live objects and dicts in a state, with each other container as the dict or list that is stored for it."""
-    if type(value) in SCALARS or frameworks.of_array(value) or len(path) > _DEEPEST_SEARCHED:
+def _parts(
+    value: Any, path: Path, frameworks: Frameworks, above: tuple[int, ...] = ()
+) -> Iterator[tuple[Path, object]]:
+    """The objects in a state, and each container as the dict or list that is stored for it."""
+    if type(value) in SCALARS or frameworks.of_array(value) or id(value) in above or len(above) > _DEEPEST_SEARCHED:
         return
-    if type(value) not in (dict, list, tuple) and (live := as_live(value, frameworks)):
+    above = (*above, id(value))
+    if type(value) not in (dict, list, tuple):
+        # Before `as_live`, which takes an optimizer that has not been noted for one that may have trained.
         yield path, value
+    if type(value) not in (dict, list, tuple) and (live := as_live(value, frameworks)):
         if live.kind != "nnx" or not hasattr(value, "opt_state"):
             return
         value = live.get()
     inner = _opened(value, frameworks)
     if type(inner) not in (dict, list, tuple):
         if inner is not value:
-            yield from _parts(inner, path, frameworks)
+            yield from _parts(inner, path, frameworks, above)
     elif len(inner) <= _MOST_SEARCHED:
         yield path, inner
         for key, child in inner.items() if type(inner) is dict else enumerate(inner):
-            yield from _parts(child, (*path, key), frameworks)
+            yield from _parts(child, (*path, key), frameworks, above)
 
 
 def _opened(value: Any, frameworks: Frameworks) -> Any:
@@ -106,9 +114,15 @@ def _opened(value: Any, frameworks: Frameworks) -> Any:
         return value
     try:
         opened = open_value(value, frameworks)
-    except Unsupported:
-        return value  # The planner reports it, with its path.
+    except Exception:
+        return value  # The template's own code has failed, which the planner reports with its path.
     return opened.inner if opened else value
+
+
+def _is_injected(fields: dict[Any, Any], frameworks: Frameworks) -> bool:
+    """Whether these are the fields of a state of `optax.inject_hyperparams`. nnx leaves out those that are empty."""
+    names = fields.keys() - {"hyperparams_states", "inner_state"}
+    return names == {"count", _INJECTED} and type(_opened(fields[_INJECTED], frameworks)) is dict
 
 
 def _is_deleted(value: Any) -> bool:

@@ -119,9 +119,9 @@ def _built(optimizer: Any) -> Settings:
     return hyperparameters.built_with.get(optimizer, [{}])[0]
 
 
-def note_built(value: object, is_rollback: bool) -> None:
+def _note_built(value: object, is_rollback: bool) -> None:
     """Notes the rate of an optimizer, or those of a model's optimizers, as a resume begins."""
-    if not _IS_KERAS_3 or not isinstance(value, keras.Layer | keras.Optimizer):
+    if not isinstance(value, keras.Layer | keras.Optimizer):
         return
     for optimizer in _Contents(value).optimizers.values():
         with suppress(Unsupported):  # The planner reports it.
