@@ -67,7 +67,7 @@ class _Link:
         self._others.call("tell", channel, rank, message)
 
     def receive(self, channel: str, rank: int, remind: bool = False) -> Any:
-        message = self._others.call("hear", channel, rank) or msgpack.packb([[self.call, []]])
+        message = self._others.call("hear", channel, rank) or msgpack.packb([[self.call, [], None]])
         _counts.update(messages=1, message_bytes=len(message))
         return msgpack.unpackb(message)
 

@@ -99,13 +99,17 @@ class Gpus:
         return OnGpu
 
 
-def lazy_cuda(monkeypatch):
-    """Lets torch's own lazy start of CUDA run, as in a new process. Returns the generators of its two devices."""
+def lazy_cuda(monkeypatch, allocated=(0, 0), current=0):
+    """Lets torch's own lazy start of CUDA run, as in a new process. Returns the generators of its two devices.
+
+    `allocated` has the bytes that the process holds on each.
+    """
     generators = (torch.Generator(), torch.Generator())
     monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: 2, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_init", lambda: None, raising=False)
     fresh = {"_initialized": False, "_queued_calls": [], "_lazy_seed_tracker": type(torch.cuda._lazy_seed_tracker)()}
     present = {"_cudart": object(), "default_generators": generators, "is_available": lambda: True}
+    present |= {"memory_allocated": lambda device: allocated[device], "current_device": lambda: current}
     for name, value in (fresh | present).items():
         monkeypatch.setattr(torch.cuda, name, value)
     for module in (torch.cuda, torch.cuda.random):

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from casckpt._base.errors import UsageError
 from casckpt._distributed import resume
+from casckpt._distributed.agreement import Claim, Comparison, joined
 from casckpt._distributed.channel import Channel, Outcome
 from casckpt._distributed.connection import Connection, LostRankError
 from casckpt._distributed.duties import Duties
@@ -17,6 +19,7 @@ from casckpt._distributed.shared_lease import require_shared
 from casckpt._distributed.team import Barrier, PushStatus, Restorer, Restorers, Team, Views
 from casckpt._format.contents import Contents
 from casckpt._state import merge_ranks
+from casckpt._state.replicas import Replicas
 from casckpt._store.history.checkpoints import CheckpointId
 from casckpt._store.history.commit import Draft, Fill
 from casckpt._store.repo.bases import Bases
@@ -30,12 +33,17 @@ _LONGEST_STRIDE = 16
 
 class RankTeam(Team):
     def __init__(self, group: Group, run: str, is_terminating: Callable[[], bool]) -> None:
-        self._run, self.merge = run, merge_ranks
+        self._run, self.merge, self._is_terminating = run, merge_ranks, is_terminating
         self.connection = Connection(group, run, is_terminating)
         self.rank, self.size = self.connection.rank, self.connection.size
         self.calls = Channel(self.connection, "calls")
         self._saves = Channel(self.connection, "saves")  # Used in the background, beside the training thread's calls.
-        self._is_shared = False
+        self._is_shared = self._has_saved = False
+        self._replicas = Replicas([], self.rank, self.size, None)
+        """Those of the save that has been proposed."""
+        self._comparison: Comparison | None = None
+        """What the next save has to do before it writes."""
+        self._late_refusal = ""
         self._seats: list[Seat] = []
         """Rank 0 knows all, and the others their own."""
         self._stride, self._calls_left, self._asked_at = 1, 0, 0.0
@@ -65,7 +73,8 @@ class RankTeam(Team):
             except Exception as error:
                 self._settle(Outcome.of_error(error, self.rank))
                 raise
-            barrier.flags = set(self._settle(Outcome([barrier.call, sorted(barrier.flags)])).result())
+            flags, claim = self._settle(Outcome([barrier.call, sorted(barrier.flags), barrier.claim])).result()
+            barrier.flags, barrier.claim = set(flags), Claim(*claim) if claim else None
 
     def _settle(self, own: Outcome) -> Outcome:
         connection, channel = self.connection, self.calls.name
@@ -103,12 +112,43 @@ class RankTeam(Team):
             raise
         else:
             if collective:
-                with self.barrier("close"):
-                    pass
+                with self.barrier("close") as barrier:
+                    barrier.raise_flags(terminated=self._is_terminating())
+                self.closed_after_sigterm = "terminated" in barrier.flags
         finally:
             if collective:
                 self._duties.last_part = 0  # Rank 0 has finished, or has given up.
             self.connection.leave()
+
+    def propose(self, barrier: Barrier, draft: Draft, best: str | None, replicas: Replicas | None = None) -> None:
+        self._replicas = replicas or Replicas([], self.rank, self.size, None)
+        barrier.claim = Claim(draft.step, draft.tags, draft.metrics, best, self._late_refusal)
+        # The first save refuses by itself, so that a wrong state shows at once.
+        barrier.raise_flags(replicas=bool(replicas), compare_now=self._replicas.are_live or not self._has_saved)
+
+    def agree(self, barrier: Barrier, draft: Draft) -> str:
+        assert barrier.claim
+        draft.tags, draft.metrics = barrier.claim.tags, barrier.claim.metrics
+        comparison = Comparison(draft.step, self._replicas)
+        self._replicas = Replicas([], self.rank, self.size, None)
+        self._comparison, self._late_refusal, self._has_saved = None, "", True
+        if "replicas" not in barrier.flags:
+            return barrier.claim.refusal
+        if "compare_now" not in barrier.flags and not barrier.claim.refusal:
+            self._comparison = comparison
+            return ""
+        if self.rank:
+            self.calls.follow(comparison.handlers())
+        else:
+            self.calls.lead(partial(comparison.lead, self.calls))
+        if comparison.refusal:
+            draft.is_snapshot = False  # What this rank now has to save may have been left out of it.
+        return comparison.refusal or barrier.claim.refusal
+
+    def raise_late_refusal(self) -> None:
+        refusal, self._late_refusal = self._late_refusal, ""
+        if refusal:
+            raise UsageError(refusal)
 
     def arrange(self, draft: Draft, has_shards: bool, has_partitions: bool) -> bool:
         draft.in_parts = self.seat.can_spread and (has_shards or has_partitions)
@@ -135,11 +175,15 @@ class RankTeam(Team):
         self._is_shared = True
 
     def save(self, draft: Draft, bases: Bases, sharded: bool, commit: Callable[[Fill], Contents]) -> Contents:
-        save = Save(self._saves, self._repo, self._run, draft, bases)
-        if not self.rank:
-            return save.lead(sharded, self.merge, commit)
-        contents = save.follow()
-        self._duties.last_part = max(self._duties.last_part, save.sequence)
+        comparison, self._comparison = self._comparison, None
+        save = Save(self._saves, self._repo, self._run, draft, bases, comparison)
+        if self.rank:
+            contents = save.follow()
+            self._duties.last_part = max(self._duties.last_part, save.sequence)
+        else:
+            contents = save.lead(sharded, self.merge, commit)
+        if comparison:
+            self._late_refusal = comparison.refusal
         return contents
 
     def await_pushes(self, deadline: float) -> None:
@@ -162,7 +206,9 @@ def _verdict(outcomes: list[Outcome]) -> Outcome:
         if call != calls[0]:
             problem = f"{calls[0]} on rank 0 met {call} on rank {rank}; every rank must make the same calls in turn"
             return Outcome.of_error(UsageError(problem), 0)
-    return Outcome(sorted({flag for outcome in outcomes for flag in outcome.value[1]}))
+    flags = sorted({flag for outcome in outcomes for flag in outcome.value[1]})
+    claims = [Claim(*outcome.value[2]) for outcome in outcomes if outcome.value[2]]
+    return Outcome([flags, joined(claims) if claims else None])
 
 
 def team_of(group: object, run: str, is_terminating: Callable[[], bool]) -> Team:

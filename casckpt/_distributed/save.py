@@ -13,6 +13,7 @@ from functools import partial
 
 from casckpt._base.errors import CasckptError
 from casckpt._codec.finiteness import flaws_in
+from casckpt._distributed.agreement import Comparison
 from casckpt._distributed.channel import Channel, Handlers
 from casckpt._distributed.connection import LostRankError
 from casckpt._distributed.shared_lease import Guest, Handover, adopt, serials_of
@@ -38,7 +39,10 @@ _SENT_AT_A_TIME = 128 << 20
 class Save:
     """One rank's side of it."""
 
-    def __init__(self, channel: Channel, repo: Repo, run: str, draft: Draft, bases: Bases) -> None:
+    def __init__(
+        self, channel: Channel, repo: Repo, run: str, draft: Draft, bases: Bases, comparison: Comparison | None = None
+    ) -> None:
+        self._comparison = comparison
         self._channel, self._repo, self._run, self._bases = channel, repo, run, bases
         self._draft = replace(draft, is_part=True) if channel.connection.rank else draft
         self.sequence = 0
@@ -47,7 +51,13 @@ class Save:
     def lead(self, sharded: bool, merge: Merge, commit: Callable[[Fill], Contents]) -> Contents:
         fill = self._fill_parts if self._draft.in_parts else self._fill_shared if sharded else self._fill_gathered
         committed: list[Contents] = []
-        self._channel.lead(lambda: committed.append(commit(partial(fill, merge))))
+
+        def compare_and_fill(writer: Writer) -> Contents:
+            if self._comparison:
+                self._comparison.lead(self._channel)
+            return fill(merge, writer)
+
+        self._channel.lead(lambda: committed.append(commit(compare_and_fill)))
         return self._draft.rounded if sharded else committed[0]
 
     def follow(self) -> Contents:
@@ -57,6 +67,7 @@ class Save:
             "describe": self._describe,
             "send": self._send,
             "check_files": self._draft.check_files,
+            **(self._comparison.handlers() if self._comparison else {}),
         }
         if not self._bases.previous:
             with suppress(CasckptError):  # The step is then stored standalone.

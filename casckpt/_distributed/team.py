@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from casckpt._base.errors import UsageError
+from casckpt._distributed.agreement import Claim
 from casckpt._distributed.nodes import Seat
 from casckpt._distributed.push import Crew
 from casckpt._distributed.rendezvous import find_group
 from casckpt._distributed.save import Merge
 from casckpt._format.contents import Blob, Contents
+from casckpt._state.replicas import Replicas
 from casckpt._store.history.checkpoints import CheckpointId, Copy, History
 from casckpt._store.history.commit import Draft, Fill
 from casckpt._store.repo.bases import Bases
@@ -80,6 +82,8 @@ class Barrier:
     """Has to be the same on every rank."""
     flags: set[str] = field(default_factory=set)
     """What this rank raises; after the barrier, what any rank did."""
+    claim: Claim | None = None
+    """What this rank says of the step to save; after the barrier, what all do."""
 
     def raise_flags(self, **flags: bool) -> None:
         self.flags |= {name for name, raised in flags.items() if raised}
@@ -89,6 +93,8 @@ class Team:
     rank, size = 0, 1
     seat = Seat()
     """Known after the first barrier."""
+    closed_after_sigterm = False
+    """Whether any rank had had SIGTERM by the end of a collective `closing`."""
 
     def __init__(self, group: object) -> None:
         self._group = group
@@ -114,6 +120,16 @@ class Team:
     def closing(self, collective: bool) -> Iterator[None]:
         """For the last work, which is done whatever has become of the others. If `collective`, as in `barrier`."""
         yield
+
+    def propose(self, barrier: Barrier, draft: Draft, best: str | None, replicas: Replicas | None = None) -> None:
+        """In a save's barrier, once the last save is written. `best` names the metric that the best step goes by."""
+
+    def agree(self, barrier: Barrier, draft: Draft) -> str:
+        """Collective, after that barrier. Completes the draft, and returns what to raise once it is stored, if any."""
+        return ""
+
+    def raise_late_refusal(self) -> None:
+        """Raises, once, if the last save's replicas were found to differ after it had returned."""
 
     def arrange(self, draft: Draft, has_shards: bool, has_partitions: bool) -> bool:
         """Collective. Returns whether each rank is to write its own chunks, and marks a draft that goes in parts.

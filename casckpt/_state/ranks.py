@@ -2,32 +2,30 @@
 
 import math
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import TypeVar
 
-from casckpt._base.errors import NotFoundError, UsageError, warn_from_thread
-from casckpt._format.contents import Contents, Path, Ranks, Tensor, Tree, Typed, bare, items_of, leaves, path_text
+from casckpt._base.errors import NotFoundError, UsageError
+from casckpt._format.contents import Contents, Path, Piece, Ranks, Tensor, Tree, Typed, bare, entries_of, leaves, path_text
 from casckpt._format.names import short_hash
-from casckpt._state.adapter import SHARDED
+from casckpt._format.rank_files import join_files
+from casckpt._state.adapter import SHARD, SHARDED
 
 T = TypeVar("T")
 
 _SAMPLE_SIZE = 64
 ON_RANK_0 = "on rank 0"
-"""The kind of node that the other ranks put where rank 0 saves a replicated object. Merging removes it.
-
-Its `meta` is the object's `layout`, and its `sample` or None.
-"""
+"""The kind of node that the other ranks put where rank 0 saves a replicated object. Merging removes it."""
 ABSENT = "absent"
 """The kind of a rank's value for a key that only other ranks have."""
 
 
 def merge_ranks(parts: list[Contents]) -> Contents:
-    """Joins the ranks' stored contents. Of files with the same path, the lowest rank's is kept."""
+    """Joins the ranks' stored contents."""
     states = [part.rng for part in parts]
     rng = states[0] if _all_same(states) else Ranks(states)
-    files = {file.path: file for part in reversed(parts) for file in part.files}
     tree = _Merger().merge([part.tree for part in parts], ())
-    return Contents(tree, sorted(files.values(), key=lambda file: file.path), rng, parts[0].config)
+    return Contents(tree, join_files([part.files for part in parts]), rng, parts[0].config)
 
 
 def layout(node: Typed) -> str:
@@ -87,23 +85,9 @@ def _needs_others(tree: Tree) -> bool:
 
 
 def _replicated(values: list[Tree], path: Path) -> Tree:
-    first, others = values[0], [value for value in values[1:] if not _is(value, ABSENT)]
-    if not isinstance(first, Typed) or first.kind not in ("module", "optimizer"):
-        raise UsageError(f"rank 0 has no module or optimizer at {path_text(path)}. Wrap it in PerRank")
-    expected = layout(first)
-    marks = [items_of(value.meta) for value in _of_type(others, Typed) if value.kind == ON_RANK_0]
-    if [mark[0] for mark in marks] != [expected] * len(others):
-        raise UsageError(
-            f"the ranks' {first.kind}s at {path_text(path)} have different tensors, so rank 0's cannot stand for all. "
-            "Wrap it in PerRank"
-        )
-    digest = first.meta.get("sample") if isinstance(first.meta, dict) else None
-    if digest and any(mark[1] not in (None, digest) for mark in marks):
-        warn_from_thread(
-            f"the ranks' {first.kind}s at {path_text(path)} hold different values, but only rank 0's are saved, and "
-            "all ranks will resume from those. If each rank needs its own, wrap it in PerRank"
-        )
-    return first
+    if not all(_is(value, ON_RANK_0) or _is(value, ABSENT) for value in values[1:]):
+        raise UsageError(f"only some ranks have a replica at {path_text(path)}. Wrap it in PerRank on all of them")
+    return values[0]
 
 
 def _of_type(values: list[Tree], kind: type[T]) -> list[T]:
@@ -112,7 +96,7 @@ def _of_type(values: list[Tree], kind: type[T]) -> list[T]:
 
 class _Merger:
     def __init__(self) -> None:
-        self._joined: dict[tuple[Tensor, ...], Tensor] = {}
+        self._joined: dict[tuple[Tensor, ...], Tree] = {}
 
     def merge(self, values: list[Tree], path: Path) -> Tree:
         present = [value for value in values if not _is(value, ABSENT)]
@@ -129,7 +113,11 @@ class _Merger:
         if any(_is(value, ON_RANK_0) for value in present):
             return _replicated(values, path)
         if alike and isinstance(first, Tensor):
-            return self._join(_of_type(present, Tensor), path)
+            joined = self._join(_of_type(present, Tensor), path)
+            if isinstance(joined, Ranks) and not everywhere:
+                own = iter(joined.values)
+                return Ranks([value if _is(value, ABSENT) else next(own) for value in values])
+            return joined
         if alike and isinstance(first, dict):
             tables = [value if isinstance(value, dict) else {} for value in values]
             keys, absent = dict.fromkeys(key for table in tables for key in table), Typed(ABSENT, None)
@@ -143,21 +131,39 @@ class _Merger:
                 return type(first)(self.merge(list(row), (*path, index)) for index, row in rows)
         raise UsageError(f"the ranks have different things at {path_text(path)}. Give each its own key in the state")
 
-    def _join(self, shards: list[Tensor], path: Path) -> Tensor:
-        first = shards[0]
+    def _join(self, shards: list[Tensor], path: Path) -> Tree:
         # A rank without a piece cannot see a tie, so it has no say.
-        key = tuple(shard for shard in shards if shard.pieces) or (first,)
+        key = tuple(shard for shard in shards if shard.pieces) or (shards[0],)
         if key not in self._joined:
-            pieces = sorted((piece for shard in shards for piece in shard.pieces), key=lambda piece: piece.start)
-            agreed = all((shard.dtype, shard.shape) == (first.dtype, first.shape) for shard in shards)
-            covered = sum(math.prod(piece.shape) for piece in pieces) == math.prod(first.shape)
-            if not agreed or not covered or len({piece.start for piece in pieces}) < len(pieces):
-                raise UsageError(
-                    f"the ranks' shards of {path_text(path)} do not make up one tensor. All ranks that hold "
-                    "it must save it, and different tensors need different keys in the state"
-                )
-            self._joined[key] = Tensor(first.dtype, first.shape, first.kind, pieces, first.meta)
+            self._joined[key] = _whole_tensors(shards, path)
         return self._joined[key]
+
+
+def _whole_tensors(shards: list[Tensor], path: Path) -> Tree:
+    """The tensor that the ranks' shards make up.
+
+    Under data parallelism around tensor parallelism, several groups of ranks each hold all of it. If their values
+    differ, each rank gets its own group's.
+    """
+    first = shards[0]
+    groups: list[dict[tuple[int, ...], Piece]] = [{}]
+    group_of = []
+    for shard in shards:
+        starts = [piece.start for piece in shard.pieces]
+        number = next((at for at, group in enumerate(groups) if group.keys().isdisjoint(starts)), len(groups))
+        if number == len(groups):
+            groups.append({})
+        groups[number].update(zip(starts, shard.pieces, strict=True))
+        group_of.append(number)
+    agreed = all((shard.dtype, shard.shape) == (first.dtype, first.shape) for shard in shards)
+    sizes = {sum(math.prod(piece.shape) for piece in group.values()) for group in groups}
+    if not agreed or sizes != {math.prod(first.shape)}:
+        raise UsageError(
+            f"the ranks' shards of {path_text(path)} do not make up one tensor. All ranks that hold "
+            "it must save it, and different tensors need different keys in the state"
+        )
+    wholes: list[Tree] = [replace(first, pieces=[group[start] for start in sorted(group)]) for group in groups]
+    return wholes[0] if _all_same(wholes) else Ranks([wholes[number] for number in group_of])
 
 
 def choose(tree: Tree, pick: Callable[[Path, list[Tree]], Tree], path: Path = ()) -> Tree:
@@ -174,6 +180,27 @@ def choose(tree: Tree, pick: Callable[[Path, list[Tree]], Tree], path: Path = ()
     if isinstance(tree, (list, tuple)):
         return type(tree)(choose(child, pick, (*path, index)) for index, child in enumerate(tree))
     return tree
+
+
+def misplaced(saved: Tree, place: Tree) -> str | None:
+    """What is wrong, if `saved` is a shard that cannot be cut again, from another `place` in its tensor."""
+    if not isinstance(saved, Typed) or saved.kind != SHARD or saved.meta in (None, place):
+        return None
+    return (
+        "is another shard than this rank saved, and quantized shards cannot be cut again. Resume on the same mesh, "
+        "with the ranks in the same order"
+    )
+
+
+def generators_for(rank: int, saved: list[Tree]) -> Tree:
+    """The global generators' states, on another number of ranks than `saved` them.
+
+    A rank that is new gets those on which all agreed. Its others go on from its own seeds, which no rank has used.
+    """
+    if rank < len(saved):
+        return saved[rank]
+    first, *others = map(entries_of, saved)
+    return {name: state for name, state in first.items() if all(same(state, other.get(name)) for other in others)}
 
 
 def for_rank(tree: Tree, rank: int) -> Tree:

@@ -25,8 +25,11 @@ class DcpRun(Run):
                 connection.leave(f"on rank {group.rank}: {error}")
             raise
 
-    def store(self, step: int, describe: Callable[[], Draft], merge: Merge, parent: tuple[str, str] | None) -> None:
-        """Collective. `describe` gives this rank's items. `parent` is the run and ref that training went back to."""
+    def store(self, step: int, describe: Callable[[], Draft], merge: Merge, parent: tuple[str, str] | None) -> str:
+        """Collective. `describe` gives this rank's items. `parent` is the run and ref that training went back to.
+
+        Returns what is to be raised once the step is pushed, if the ranks disagree.
+        """
         team, saver = self._team, self._saver
 
         def lineage(history: History) -> Lineage:
@@ -36,9 +39,12 @@ class DcpRun(Run):
             start = self._finder.find(parent[0], lambda source: resolve(source, parent[1]))[1]
             return Lineage(history, start.record, best_rule(self._keep))
 
-        with team.barrier(f"dcp.save of step {step}"):
+        with team.barrier(f"dcp.save of step {step}") as barrier:
             draft = describe()
             if not team.rank:
                 self._begin_without_resume(lineage)
+            team.propose(barrier, draft, self._keep.best if self._keep else None)
+        refusal = team.agree(barrier, draft)
         team.merge = merge
         saver.save(draft, final=True, sharded=team.arrange(draft, has_shards=team.size > 1, has_partitions=False))
+        return refusal

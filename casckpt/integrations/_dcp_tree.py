@@ -12,7 +12,10 @@ from torch.distributed.checkpoint.planner import SavePlanner, WriteItem
 from casckpt._base.errors import UsageError
 from casckpt._format.contents import Path, Piece, Ranks, Tensor, Tree, Typed, bare, entries_of, items_of, path_text
 from casckpt._format.frame import typed
+from casckpt._state.adapter import Unsupported
+from casckpt._state.boxes import Box
 from casckpt._state.collections import SCALARS
+from casckpt._state.frameworks.torch.dtensors import ORDINARY, Tile, is_distributed, local_part, tiles
 from casckpt._state.save.walker import Walker
 
 _PICKLE = "pickle"
@@ -21,7 +24,7 @@ _EXACT_VALUES = (torch.Tensor, torch.Size, torch.dtype, torch.device, np.ndarray
 
 
 def describe(item: WriteItem, planner: SavePlanner) -> Tree:
-    """The item's value, or for a tensor its one piece, with blobs that read from the planner's memory."""
+    """The item's value, or for a tensor this rank's pieces, with blobs that read from the planner's memory."""
     name, data = item.index.fqn, planner.resolve_data(item)
     if item.tensor_data is None:
         value = planner.lookup_object(item.index) if hasattr(planner, "lookup_object") else data
@@ -30,14 +33,33 @@ def describe(item: WriteItem, planner: SavePlanner) -> Tree:
         assert isinstance(data, io.BytesIO)
         return Typed("object", _captured(name, data.getvalue()), _PICKLE)
     assert isinstance(data, torch.Tensor)
-    local, chunk = _captured(name, data.detach()), item.tensor_data.chunk
+    shape, chunk = tuple(item.tensor_data.size), item.tensor_data.chunk
+    held: tuple[Tile, ...] = (Tile(Box(tuple(chunk.offsets), tuple(chunk.sizes)), Box.whole(tuple(data.shape))),)
+    if (shard := shard_of(planner, name)) and shard[0].shape == data.shape:
+        held = shard[1]
+    local = _captured(name, data.detach())
     if type(local) is not Tensor:
         raise UsageError(f"cannot save {name} through DCP: it is not a dense tensor. Use .to_dense(), or Run.save")
-    blob, shape = local.pieces[0].blob, tuple(item.tensor_data.size)
-    piece = Piece(tuple(chunk.offsets), tuple(chunk.sizes), blob)
-    if piece.shape != shape:
-        blob.name = f"{name}@{piece.start}"
-    return Tensor(local.dtype, shape, local.kind, [piece] if blob.size or piece.shape == shape else [])
+    pieces = []
+    for box, within in held:
+        part = local if len(held) == 1 else typed(_captured(name, data.detach()[within.slices()]), Tensor)
+        blob = part.pieces[0].blob
+        if box.shape != shape:
+            blob.name = f"{name}@{box.start}"
+        if blob.size or box.shape == shape:
+            pieces.append(Piece(*box, blob))
+    return Tensor(local.dtype, shape, local.kind, pieces)
+
+
+def shard_of(planner: object, name: str) -> tuple[torch.Tensor, tuple[Tile, ...]] | None:
+    """If the item is a DTensor: its local tensor, and what that holds. DCP takes a strided shard for a single box."""
+    tensor = getattr(planner, "state_dict", {}).get(name)
+    if not is_distributed(tensor) or type(local_part(tensor)) not in ORDINARY:
+        return None
+    try:
+        return local_part(tensor), tiles(tensor)
+    except Unsupported as reason:
+        raise UsageError(f"cannot pass {name} through DCP: {reason}") from None
 
 
 def _captured(name: str, value: object) -> Tree:

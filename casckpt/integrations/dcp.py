@@ -4,7 +4,7 @@ import io
 import os
 import secrets
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -12,13 +12,21 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import metadata as meta
-from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem, SavePlan, SavePlanner
+from torch.distributed.checkpoint.planner import (
+    LoadItemType,
+    LoadPlan,
+    LoadPlanner,
+    ReadItem,
+    SavePlan,
+    SavePlanner,
+    WriteItemType,
+)
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
-from casckpt._base.errors import CasckptError, DamagedError, UsageError, warn_from_thread
+from casckpt._base.errors import CasckptError, UsageError, warn_from_thread
 from casckpt._base.units import parse_count
 from casckpt._distributed.rendezvous import some_torch_ranks
 from casckpt._format.body import parse_body, seal_body
@@ -31,6 +39,7 @@ from casckpt._format.precision import parse_compact, warn_of_no_moments
 from casckpt._run.push.remote import Remotes, as_remotes
 from casckpt._state import build
 from casckpt._state.boxes import Box
+from casckpt._state.frameworks.torch.dtensors import Tile
 from casckpt._state.frameworks.torch.tensors import from_numpy
 from casckpt._state.tensor_reader import TensorReader
 from casckpt._store.history import resolver
@@ -54,8 +63,6 @@ class _Layout(NamedTuple):
 
     order: dict[str, None]
     paths: dict[str, Any]
-    metrics: dict[str, float]
-    tags: list[str]
 
 
 class _Invitation(NamedTuple):
@@ -76,16 +83,13 @@ class _Storage:
     def validate_checkpoint_id(cls, checkpoint_id: Location) -> bool:
         return False
 
-    def prepare_local_plan(self, plan: Any) -> Any:
-        return plan
-
 
 class StoreWriter(_Storage, StorageWriter):
     """Saves one step into the folder `path`, and pushes it to `remotes`. Make a new writer for each save.
 
     All ranks must see the same folder, or else have a remote in common.
     The step has to be above the run's latest, unless `parent` names the step that training went back to.
-    `keep` rotates the run afterwards. Metrics and tags are the coordinator's.
+    `keep` rotates the run afterwards. The ranks' metrics and tags are joined, as by `Run.save`.
     `precision="compact"` keeps a few bits of the optimizer's moments.
     """
 
@@ -112,17 +116,29 @@ class StoreWriter(_Storage, StorageWriter):
         self._metrics, self._tags = clean_metrics(metrics), clean_tags(tags)
         self._parent = None if parent is None else split_ref(parent, self._run)
         self._precision, self._remotes = parse_compact(precision), as_remotes(remotes)
+        self._shapes: dict[str, torch.Size] = {}
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         if not kwargs.get("use_collectives", True):
             raise UsageError("StoreWriter commits all ranks' shards at once, so it needs use_collectives=True")
 
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        """Hides the shape of each sharded tensor from the planner, which then does not check how its shards fit.
+
+        It has only one box for each shard, so it would refuse strided ones as overlapping. The commit checks instead.
+        """
+        shards = (item for item in plan.items if item.type == WriteItemType.SHARD)
+        shapes = {item.index.fqn: item.tensor_data.size for item in shards if item.tensor_data}
+        return replace(_with_shapes(plan, dict.fromkeys(shapes, torch.Size())), storage_data=shapes)
+
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         if not all(getattr(plan, "usable", True) for plan in plans):
             raise UsageError("StoreWriter needs a fresh plan for each save; leave enable_plan_caching off")
+        self._shapes = dict(ChainMap(*(plan.storage_data for plan in plans)))
+        plans = [_with_shapes(plan, plan.storage_data) for plan in plans]
         order = dict.fromkeys(item.index.fqn for plan in plans for item in plan.items)
         paths = dict(ChainMap(*(plan.planner_data for plan in plans if isinstance(plan.planner_data, dict))))
-        layouts = [_Layout(order, paths, self._metrics, self._tags), *[_Layout({}, {}, {}, [])] * (len(plans) - 1)]
+        layouts = [_Layout(order, paths), *[_Layout({}, {})] * (len(plans) - 1)]
         label = secrets.token_hex(8)
         return [
             replace(plan, storage_data=_Invitation(label, rank, len(plans), moments, layout))
@@ -145,31 +161,32 @@ class StoreWriter(_Storage, StorageWriter):
                 if name in moments and type(value) is Tensor:
                     value.meta[MOMENT] = True
             contents = Contents(list(items))
-            return Draft(self._step, contents, layout.metrics, layout.tags, None, self._precision, ranks, is_part=True)
+            return Draft(self._step, contents, self._metrics, self._tags, None, self._precision, ranks, is_part=True)
 
         group = some_torch_ranks(rank, ranks, label)
         options = {"keep": self._keep, "remotes": self._remotes, "threads": self._threads}
         run = DcpRun.on_every_rank(self._path, self._run, group, **options)
         with run:
-            run.store(self._step, describe, partial(self._joined, layout), self._parent)
+            refusal = run.store(self._step, describe, partial(self._joined, layout), self._parent)
             try:
                 run.close()
             except CasckptError as error:
                 if self._remotes:
                     raise
                 warn_from_thread(f"step {self._step} is saved, but {error}")
+        if refusal:
+            raise UsageError(refusal)
         return _done([])
 
     def finish(self, metadata: meta.Metadata, results: list[list[WriteResult]]) -> None:
         """The ranks have committed the step among themselves, since DCP could not have them write again."""
+        for name, shape in self._shapes.items():  # `dcp.save` returns the metadata.
+            typed(metadata.state_dict_metadata[name], meta.TensorStorageMetadata).size = shape
 
     def _joined(self, layout: _Layout, parts: list[Contents]) -> Contents:
         # A copy of the first, whose pieces the joining adds to.
         trees = [parse_body(seal_body(parts[0]), one_rank=True).tree, *(part.tree for part in parts[1:])]
-        try:
-            return parse_body(seal_body(Contents(_dcp_tree.joined(trees, layout.order, layout.paths))))
-        except DamagedError as error:
-            raise UsageError(f"the ranks' shards do not fit: {error}") from None
+        return Contents(_dcp_tree.joined(trees, layout.order, layout.paths))
 
 
 class StoreReader(_Storage, StorageReader):
@@ -242,13 +259,38 @@ class StoreReader(_Storage, StorageReader):
         return int(item.lengths.numel() * ITEM_SIZES[self._tensor(item).dtype])
 
     def _read_tensors(self, items: list[ReadItem], planner: LoadPlanner, source: Reader) -> None:
-        reader, saved = TensorReader(), list(map(self._tensor, items))
-        boxes = [Box(tuple(item.storage_offsets), tuple(item.lengths)) for item in items]
-        takes = list(map(reader.want, saved, boxes))
+        reader = TensorReader()
+        fills = [self._want(item, planner, reader) for item in items]
         reader.fetch(source)
-        for item, tensor, take in zip(items, saved, takes, strict=True):
+        for fill in fills:
+            fill()
+
+    def _want(self, item: ReadItem, planner: LoadPlanner, reader: TensorReader) -> Callable[[], None]:
+        """Returns what fills the item, once `reader` has fetched it."""
+        saved, box = self._tensor(item), Box(tuple(item.storage_offsets), tuple(item.lengths))
+        held: tuple[Tile, ...] = (Tile(box, Box.whole(box.shape)),)
+        shard = _dcp_tree.shard_of(planner, item.dest_index.fqn)
+        if shard and tuple(shard[0].shape) == box.shape:
+            held = shard[1]
+        takes = [(tile, reader.want(saved, tile.box)) for tile in held]
+
+        def fill() -> None:
             target = planner.resolve_tensor(item).detach()
-            planner.commit_tensor(item, target.copy_(from_numpy(take(), tensor.dtype)))
+            for tile, take in takes:
+                target[tile.local.slices()].copy_(from_numpy(take(), saved.dtype))
+            planner.commit_tensor(item, target)
+
+        return fill
+
+
+def _with_shapes(plan: SavePlan, shapes: Mapping[str, torch.Size]) -> SavePlan:
+    items = [
+        replace(item, tensor_data=replace(item.tensor_data, size=shapes[item.index.fqn]))
+        if item.tensor_data and item.index.fqn in shapes
+        else item
+        for item in plan.items
+    ]
+    return replace(plan, items=items)
 
 
 def _entry(value: Any) -> Any:

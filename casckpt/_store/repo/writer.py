@@ -9,13 +9,13 @@ from dataclasses import replace
 from enum import Enum, auto
 from typing import TypeVar
 
-from casckpt._base.errors import CasckptError, DamagedError, TransientError
+from casckpt._base.errors import CasckptError, DamagedError, TransientError, UsageError
 from casckpt._format import names
-from casckpt._format.body import seal_body
+from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import Contents
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import MAX_CHUNKS_PER_PACK, PACK_SIZE, Encoded, Entry, build_pack, is_link
-from casckpt._format.record import Parent, Record, seal_record
+from casckpt._format.record import Parent, Record, parse_record, seal_record
 from casckpt._store.repo import summary
 from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
@@ -109,11 +109,13 @@ class Writer:
             self._await_oldest()
 
     def commit(self, record: Record, contents: Contents, *, recount: bool = True) -> ManifestName:
-        """Puts the manifest, after all that it needs. `recount` sets the record's sizes."""
+        """Puts the manifest, after all that it needs, if a reader would take it. `recount` sets the record's sizes."""
         repo = self.repo
         self.flush()
         repo.sync()
         body = seal_body(contents)
+        with _as_a_reader():
+            parse_body(body)
         record = replace(record, packs=[] if record.in_parts else self._packs_holding(contents))
         if recount:
             added = self.added - self._added_before + len(body)
@@ -124,6 +126,10 @@ class Writer:
             head = seal_record(record, object_id)
             identity = (record.run, record.sequence, record.step, record.author, record.variant)
             name = ManifestName(*identity, record.tag_hash, object_id, len(head), len(head) + len(body)).with_path()
+            with _as_a_reader():
+                if ManifestName.parse(name.path) != name:
+                    raise DamagedError(f"{name.path} is no name for a manifest")
+                parse_record(name, head)
             try:
                 repo.backend.put(name.path, [head, body])
             except TransientError:
@@ -190,6 +196,17 @@ class Writer:
         for upload in self._uploads:
             if not upload.exception():
                 self.repo.note_pack(*upload.result())
+
+
+@contextmanager
+def _as_a_reader() -> Iterator[None]:
+    """For a reader's checks of a manifest that is not stored yet. What they find is no damage to the store."""
+    try:
+        yield
+    except DamagedError as error:
+        raise UsageError(
+            f"the step could never be read back, as {error}. Save that value in a plainer form, such as a whole tensor"
+        ) from None
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import torch
 from casckpt._format.contents import Buffer
 from casckpt._state.adapter import Source
 from casckpt._state.boxes import Box
+from casckpt._state.checksums import COLUMNS, ROW_SIZE
 from casckpt._state.frameworks.torch.dtensors import is_distributed, local_part
 
 if TYPE_CHECKING:
@@ -67,6 +68,15 @@ class _CudaSource(_CopiedSource):
 
     def finish(self) -> None:
         torch.cuda.current_stream(self.device).synchronize()
+
+    def column_sums(self) -> bytes:
+        """For `checksum`: the sums of the whole rows, and then the bytes that are left. Only these leave the GPU."""
+        data = self._tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+        if data.storage_offset() % torch.int64.itemsize:
+            data = data.clone()
+        end = len(data) - len(data) % ROW_SIZE
+        sums = data[:end].view(torch.int64).view(-1, COLUMNS).sum(dim=0)
+        return torch.cat([sums.view(torch.uint8), data[end:]]).cpu().numpy().tobytes()
 
     def pin(self, memory: np.ndarray) -> Callable[[], None] | None:
         # torch's own pinned allocator would round the size up to a power of two, and never give it back.
@@ -148,7 +158,9 @@ def _on_mesh(template: "DTensor", local: torch.Tensor, **layout: Any) -> torch.T
     `from_local` moves all but meta tensors to the mesh's device, which would undo FSDP's CPU offload.
     """
     kind = type(template)
-    empty = kind.from_local(torch.empty_like(local, device="meta"), template.device_mesh, run_check=False, **layout)
+    # Not `empty_like`, which a quantized `local` may lack.
+    stand_in = torch.empty_strided(local.shape, local.stride(), dtype=local.dtype, device="meta")
+    empty = kind.from_local(stand_in, template.device_mesh, run_check=False, **layout)
     return kind(local, empty._spec, requires_grad=False)
 
 

@@ -9,7 +9,7 @@ from casckpt._format.contents import Tree
 from casckpt._state.adapter import SHARD, SUBCLASS, Opened, Recipe
 from casckpt._state.classes import fields_of, with_fields
 from casckpt._state.frameworks.torch import devices
-from casckpt._state.frameworks.torch.dtensors import is_distributed, local_part
+from casckpt._state.frameworks.torch.dtensors import is_distributed, local_part, place_of
 from casckpt._state.frameworks.torch.tensors import DTYPES, is_wrapper_class, short_name
 
 
@@ -37,6 +37,7 @@ def open(tensor: torch.Tensor) -> Opened:
             SHARD,
             {"local": local_part(tensor)},
             lambda inner: devices.sharded_like(tensor, inner["local"]),
+            place_of(tensor),
             fixed=True,
             update=lambda inner: tensor,
         )

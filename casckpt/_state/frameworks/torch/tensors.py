@@ -10,9 +10,9 @@ import torch
 from casckpt._format.contents import Blob, Piece, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._state.adapter import DEVICE, SHARDED, STRIDES, Later, Unsupported, saved_strides
-from casckpt._state.boxes import Shape, outermost_first
+from casckpt._state.boxes import Box, Shape, outermost_first
 from casckpt._state.frameworks.torch import devices
-from casckpt._state.frameworks.torch.dtensors import ORDINARY, is_distributed, local_box, local_part
+from casckpt._state.frameworks.torch.dtensors import ORDINARY, Tile, is_distributed, local_part, tiles
 from casckpt._state.replicas import Replica
 from casckpt._state.tensor_reader import TensorReader, flat_bytes
 
@@ -68,7 +68,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
     local = tensor if type(tensor) in ORDINARY else local_part(tensor)
     if type(local) not in ORDINARY or local.is_nested or local.is_mkldnn or not (address := local.data_ptr()):
         return id(tensor)
-    flags = (local.is_conj(), local.is_neg(), tensor.requires_grad, local is tensor)
+    flags = (local.is_conj(), local.is_neg(), tensor.requires_grad, None if local is tensor else placement(tensor))
     return (address, local.device, local.dtype, local.shape, local.stride(), *flags)
 
 
@@ -90,16 +90,17 @@ def describe(tensor: torch.Tensor, name: str, alone: bool) -> Tensor:
 
 
 def _describe_shard(tensor: "DTensor", name: str, alone: bool) -> Tensor:
-    box, place = local_box(tensor), tensor.device_mesh.get_coordinate()
-    if alone and box.size != tensor.numel():
+    held, local = tiles(tensor), local_part(tensor)
+    if alone and sum(tile.box.size for tile in held) != tensor.numel():
         raise Unsupported("other ranks hold parts of this DTensor. Save it on all, without group=None")
+    number, count = 0, 1
+    place = tensor.device_mesh.get_coordinate() or ()
+    for index, size, placement in zip(place, tensor.device_mesh.shape, tensor.placements, strict=False):
+        if placement.is_replicate():
+            number, count = number * size + index, count * size
     pieces: list[Piece] = []
-    if box.size and place is not None:
-        number, count = 0, 1
-        for index, size, placement in zip(place, tensor.device_mesh.shape, tensor.placements, strict=True):
-            if placement.is_replicate():
-                number, count = number * size + index, count * size
-        blob = _blob(local_part(tensor), f"{name}@{box.start}")
+    for box, within in held:
+        blob = _blob(local if len(held) == 1 else local[within.slices()], f"{name}@{box.start}")
         pieces.append(Replica(*box, blob, [number], count) if number and not alone else Piece(*box, blob))
     return Tensor(_dtype_name(tensor), tuple(tensor.shape), "torch", pieces, {SHARDED: True})
 
@@ -166,8 +167,25 @@ def _laid_out(tensor: torch.Tensor, saved: Tensor) -> torch.Tensor:
 
 
 def want_local(template: torch.Tensor, saved: Tensor, reader: TensorReader) -> Callable[[], torch.Tensor]:
-    take = reader.want(saved, local_box(template) if is_distributed(template) else None)
-    return lambda: from_numpy(take(), saved.dtype)
+    """This rank's part of the values, on the host."""
+    takes = [(tile, reader.want(saved, tile.box)) for tile in _tiles_of(template, saved)]
+    if len(takes) == 1:
+        return lambda: from_numpy(takes[0][1](), saved.dtype)
+
+    def assemble() -> torch.Tensor:
+        values = torch.empty(local_part(template).shape, dtype=DTYPES[saved.dtype], device="cpu")
+        for tile, take in takes:
+            values[tile.local.slices()] = _viewing(take(), saved.dtype)
+        return values
+
+    return assemble
+
+
+def _tiles_of(template: torch.Tensor, saved: Tensor) -> tuple[Tile, ...]:
+    if is_distributed(template):
+        return tiles(template)
+    whole = Box.whole(saved.shape)
+    return (Tile(whole, whole),)
 
 
 def placement(template: torch.Tensor) -> Hashable:
@@ -196,15 +214,17 @@ def want_into(
     target: torch.Tensor, saved: Tensor, reader: TensorReader, *, must_write: bool
 ) -> Callable[[], torch.Tensor]:
     """Writes into `target` and gives that. Unless it must, or memory is tight, it gives the values instead."""
-    take = reader.want_slabs(saved, local_box(target) if is_distributed(target) else None)
+    takes = [(tile, reader.want_slabs(saved, tile.box)) for tile in _tiles_of(target, saved)]
 
     def make() -> torch.Tensor:
-        for slab, values in take():
-            if not must_write and not reader.is_tight:
-                return from_numpy(values, saved.dtype)
-            if values.size:
-                place = local_part(target).detach()[slab.slices()] if reader.is_tight else target
-                devices.write(place, _viewing(values, saved.dtype))
+        for tile, take in takes:
+            for slab, values in take():
+                if len(takes) == 1 and not must_write and not reader.is_tight:
+                    return from_numpy(values, saved.dtype)
+                if values.size:
+                    is_all = len(takes) == 1 and not reader.is_tight
+                    place = target if is_all else local_part(target).detach()[tile.local.slices()][slab.slices()]
+                    devices.write(place, _viewing(values, saved.dtype))
         return target
 
     return make
