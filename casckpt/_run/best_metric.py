@@ -1,36 +1,79 @@
-"""Warns, once, of a rule for the best step whose metric neither a save nor an evaluator supplies."""
+"""Checks that the metric which decides the best step arrives, with the saves or from an evaluator."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from difflib import SequenceMatcher
 
-from casckpt._base.errors import warn
+from casckpt._base.errors import UsageError, warn
 from casckpt._store.history.retention import Keep
 from casckpt._store.repo.repo import Repo
 
 _SAVES_TO_SPARE = 2
+_SYNONYMS = {
+    **dict.fromkeys(["valid", "validation", "eval", "evaluation", "dev"], "val"),
+    **{"accuracy": "acc", "perplexity": "ppl", "training": "train"},
+}
+_LIKENESS_OF_A_TYPO = 0.9
 
 
 class BestMetricWatch:
-    def __init__(self, keep: Keep | None, run: str, views: Sequence[Repo]) -> None:
+    """Watches the saves for the metric of one `Keep(best=...)`."""
+
+    def __init__(self, keep: Keep, run: str, views: Sequence[Repo]) -> None:
         """The `views` belong to other threads. Only what those have read already is looked at."""
-        self._awaited, self._saves, self._run, self._views = keep and keep.best, 0, run, views
+        self._metric, self._run, self._views = str(keep.best), run, views
+        self._saves, self._has_come, self._has_warned = 0, False, False
         # An evaluator has until rotation takes the first step, and its score comes with the push after that.
-        self._patience = ((keep and keep.last) or 1) + _SAVES_TO_SPARE
+        self._patience = (keep.last or 1) + _SAVES_TO_SPARE
+
+    def objection(self, step: int, metrics: dict[str, float]) -> UsageError | None:
+        """The refusal of a save that gives the metric under another name."""
+        if self._has_come or self._metric in metrics or not (given := _look_alike(self._metric, metrics)):
+            return None
+        if self._is_scored():
+            return None
+        return UsageError(
+            f"step {step} is saved, but with the metric {given!r}, while Keep(best={self._metric!r}) waits for another "
+            f"and would rotate the best step out; write Keep(best={given!r}), or rename the metric"
+        )
 
     def saved(self, metrics: dict[str, float]) -> None:
         self._saves += 1
-        if self._awaited in metrics:
-            self._awaited = None
-        elif self._saves >= self._patience:
+        self._has_come |= self._metric in metrics
+        if self._saves >= self._patience:
             self.conclude()
 
     def conclude(self) -> None:
-        metric, self._awaited = self._awaited, None
-        if metric and self._saves and not any(self._may_have(view, metric) for view in self._views):
+        """Says once that the rule has had nothing to choose from."""
+        if self._saves and not self._has_come and not self._has_warned and not self._is_scored():
+            self._has_warned = True
             warn(
-                f"no step so far has the metric {metric!r}, so no best step is kept; pass metrics={{{metric!r}: ...}}, "
-                "or have an evaluator call set_metrics"
+                f"no step so far has the metric {self._metric!r}, so none is best yet; pass "
+                f"metrics={{{self._metric!r}: ...}}, or have an evaluator call set_metrics"
             )
 
-    def _may_have(self, view: Repo, metric: str) -> bool:
-        read = (view.score_metrics.get(path) for path, name in view.scores.items() if name.run == self._run)
-        return any(metrics is None or metric in metrics for metrics in read)
+    def _is_scored(self) -> bool:
+        """Whether an evaluator may have sent the metric. A score that has not been read yet may hold it."""
+        for view in self._views:
+            read = (view.score_metrics.get(path) for path, name in view.scores.items() if name.run == self._run)
+            if any(metrics is None or self._metric in metrics for metrics in read):
+                return True
+        return False
+
+
+def _look_alike(wanted: str, given: Iterable[str]) -> str | None:
+    """The name that means the same as `wanted`. A training loss is no look-alike of a validation loss."""
+    words = _words(wanted)
+    for name in given:
+        other = _words(name)
+        is_same = sorted(other) in (sorted(words), sorted(["val", *words]))
+        has_same_numbers = re.findall("[0-9]+", name) == re.findall("[0-9]+", wanted)
+        is_typo = SequenceMatcher(None, "".join(words), "".join(other)).ratio() >= _LIKENESS_OF_A_TYPO
+        if is_same or (is_typo and has_same_numbers):
+            return name
+    return None
+
+
+def _words(name: str) -> list[str]:
+    words = re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name[:200]).lower())
+    return [_SYNONYMS.get(word, word) for word in words if word != "epoch"]

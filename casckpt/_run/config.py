@@ -31,9 +31,27 @@ def _empty_containers(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, objec
 
 
 def require_same_config(saved: Tree, current: Tree, allowed: Selection | None) -> None:
-    """Where either side has none, there is nothing to compare."""
+    """Refuses to resume from a step with another config."""
+    if changes := _changes(saved, current, allowed):
+        raise UsageError(
+            f"the config differs from the saved one, so nothing was restored:\n{_listed(changes)}\n"
+            f"Change it back, or pass allow_changes={list(changes)[:_MOST_LISTED]!r}"
+        )
+
+
+def require_same_run(run: str, saved: Tree, current: Tree) -> None:
+    """Refuses a save without a resume, where the config shows that the run's steps are another experiment's."""
+    if changes := _changes(saved, current, None):
+        raise UsageError(
+            f"run {run!r} has steps with another config, which saving to it would rotate away:\n{_listed(changes)}\n"
+            "Give this run another name, or call resume first, with allow_changes"
+        )
+
+
+def _changes(saved: Tree, current: Tree, allowed: Selection | None) -> dict[str, str]:
+    """By field. Where either side has no config, there is nothing to compare."""
     if saved is None or current is None:
-        return
+        return {}
     before, after, absent = _fields(saved, current), _fields(current, saved), _Absent()
     changes = {}
     for path in before | after:
@@ -41,12 +59,12 @@ def require_same_config(saved: Tree, current: Tree, allowed: Selection | None) -
         both_nan = old != old and new != new
         if old != new and not both_nan and not (allowed and allowed.matches(path or "config")):
             changes[path_text(path) or "config"] = f"{old!r:.200} -> {new!r:.200}"
-    if changes:
-        listed = list(changes)[:_MOST_LISTED]
-        lines = [f"  {field if field.isprintable() else repr(field)}: {changes[field]}" for field in listed]
-        lines += [f"  and {len(changes) - len(listed)} more"] * (len(changes) > len(listed))
-        raise UsageError(
-            "the config differs from the saved one, so nothing was restored:\n"
-            + "\n".join(lines)
-            + f"\nChange it back, or pass allow_changes={listed!r}"
-        )
+    return changes
+
+
+def _listed(changes: dict[str, str]) -> str:
+    shown = list(changes)[:_MOST_LISTED]
+    lines = [f"  {field if field.isprintable() else repr(field)}: {changes[field]}" for field in shown]
+    if len(changes) > len(shown):
+        lines.append(f"  and {len(changes) - len(shown)} more")
+    return "\n".join(lines)

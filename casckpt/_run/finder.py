@@ -1,7 +1,6 @@
 """Looks for a run's steps in the local store and the remotes, without waiting on a remote for longer than it may."""
 
 import math
-import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -10,22 +9,21 @@ from concurrent.futures import wait as wait_for
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import AccessError, CasckptError, NotFoundError, UnreachableError, warn
 from casckpt._base.pool import Pool
+from casckpt._run.earlier_work import refuse_earlier_work
 from casckpt._run.push.pusher import Pusher
 from casckpt._store.copy.notes import note_holdings
 from casckpt._store.history.checkpoints import Checkpoint, History
-from casckpt._store.history.resolver import lost_steps, settled_history, some
+from casckpt._store.history.resolver import lost_steps, settled_history
 from casckpt._store.repo.repo import Repo
-
-_CHECKPOINT_NAME = re.compile(
-    r"(?i)(.*/)??((checkpoint|ckpt|iter|step|epoch|global_step)[-_=]?[0-9]+[^/]*/|[^/]+\.(pt|pth|ckpt|safetensors)$)"
-)
-_INNER_STORE = re.compile(r"(.+)/format/(casckpt-.*)?")
 
 
 class Finder:
-    def __init__(self, local: Repo, pushers: Sequence[Pusher], limit: float) -> None:
-        """`limit` is when the job ends, by the monotonic clock."""
-        self.local, self.pushers, self._limit = local, pushers, limit
+    def __init__(self, local: Repo, pushers: Sequence[Pusher], limit: float, other_places: Sequence[str] = ()) -> None:
+        """`limit` is when the job ends, by the monotonic clock. `other_places` are written to, but hold no steps."""
+        self.local, self.pushers, self._limit, self._other_places = local, pushers, limit, other_places
+        self.is_offline = False
+        """Whether the user has chosen to go without the remotes that do not answer."""
+        self._unheard: list[CasckptError] = []
         self.views: dict[Pusher, Repo] = {}
         """Of the remotes that answered last time. The pushers' own views are busy in their own threads."""
 
@@ -41,6 +39,7 @@ class Finder:
     def history_for_resuming(self, run: str, *, offline: bool) -> History:
         """Every remote has to answer, unless it is not required or the caller is `offline`."""
         copies = settled_history(self.local, run).copies
+        self.is_offline, self._unheard = offline, []
         needed = [pusher for pusher in self.pushers if pusher.required and not offline]
         answers = self._ask(lambda pusher, view: self._look_for_resuming(pusher, view, run, pusher in needed), needed)
         for pusher, answer in answers.items():
@@ -50,12 +49,12 @@ class Finder:
             elif pusher in needed:
                 raise answer
             else:
+                self._unheard.append(answer)
                 warn(f"resuming without {pusher.url}, which may hold later steps: {answer}")
         if not copies:
             for repo in (repo for repo in (self.local, *self.views.values()) if run in repo.headers):
-                if repo is self.local or any(pusher.url == repo.url for pusher in needed):
+                if repo is self.local or not offline:
                     raise lost_steps(repo, run)
-                warn(str(lost_steps(repo, run)))
         return History.of(run, copies)
 
     def _look_for_resuming(self, pusher: Pusher, view: Repo, run: str, is_needed: bool) -> History:
@@ -82,21 +81,27 @@ class Finder:
             if not view.manifests:
                 raise
 
-    def find(self, run: str, pick: Callable[[History], Checkpoint]) -> tuple[History, Checkpoint]:
-        """For reading: a remote that does not answer is a warning, unless the step is nowhere else."""
+    def find(self, run: str, pick: Callable[[History], Checkpoint], ref: str = "latest") -> tuple[History, Checkpoint]:
+        """Finds a step for reading. What a ref such as "latest" or "best" names, every required remote has a say in."""
         local = settled_history(self.local, run)
         awaited = [] if local.checkpoints else [pusher for pusher in self.pushers if pusher.required]
-        answers = self._ask(lambda pusher, view: settled_history(view, run), awaited).values()
-        history = History.of(run, [c for one in (local, *answers) if isinstance(one, History) for c in one.copies])
-        outages = [answer for answer in answers if isinstance(answer, CasckptError)]
+        answers = self._ask(lambda pusher, view: settled_history(view, run), awaited)
+        heard = [answer for answer in (local, *answers.values()) if isinstance(answer, History)]
+        history = History.of(run, [copy for one in heard for copy in one.copies])
+        outages = {pusher: answer for pusher, answer in answers.items() if isinstance(answer, CasckptError)}
         try:
             checkpoint = pick(history)
         except NotFoundError as error:
-            for outage in outages:
+            if outage := next(iter(outages.values()), None):
                 raise type(outage)(f"{error}, but a remote did not answer: {outage}") from outage
             raise
-        for outage in outages:
-            warn(f"step {checkpoint.step} was chosen without a remote that did not answer: {outage}")
+        is_named = ref.partition("@")[0].isdecimal()
+        for pusher, outage in outages.items():
+            if pusher.required and not is_named and not self.is_offline:
+                raise type(outage)(
+                    f"{ref!r} may name another step on a remote that did not answer; to take step {checkpoint.step}, "
+                    f"pass that number: {outage}"
+                ) from outage
         return history, checkpoint
 
     def _ask(
@@ -125,32 +130,17 @@ class Finder:
                 answers[pusher] = error
         return answers
 
-    def warn_of_earlier_work(self) -> None:
-        """Before a start from step 0: whatever suggests that the user expected to resume."""
+    def require_fresh_start(self) -> None:
+        """Before a start from step 0: refuses it if an earlier run may lie in a place that was not understood."""
+        if self._unheard and not self.is_offline:
+            raise type(self._unheard[0])(
+                "starting from step 0 is refused, as a remote that did not answer may hold steps "
+                f"(offline=True goes without it): {self._unheard[0]}"
+            )
+        known_urls = [self.local.url, *(pusher.url for pusher in self.pushers), *self._other_places]
         for repo in (self.local, *self.views.values()):
             try:
-                hint = _earlier_work(repo)
-            except CasckptError as error:
-                hint = f"could not be searched for earlier checkpoints ({error})"
-            if hint:
-                warn(f"starting from step 0, but {repo.url} {hint}")
-
-
-def _earlier_work(repo: Repo) -> str | None:
-    paths = repo.retrying(repo.backend.peek)
-    for match in filter(None, map(_INNER_STORE.fullmatch, paths)):
-        return f"holds a store further down; if that is the one you mean, use {f'{repo.url}/{match[1]}'!r}"
-    if found := sorted({match[0] for match in map(_CHECKPOINT_NAME.match, paths) if match}):
-        return (
-            f"holds checkpoints that casckpt did not write ({some(list(map(repr, found)))}); "
-            "load one as you used to, and save from there, or take it in with `casckpt save`"
-        )
-    repo.refresh(manifests=False)
-    if repo.index.packs:
-        repo.refresh(packs=False)
-        if not repo.manifests:
-            return (
-                "holds packs and no steps, as after a first save or push that was cut off; if it is an unfinished "
-                "copy of a store, copy its `steps` folder too"
-            )
-    return None
+                refuse_earlier_work(repo, known_urls)
+            except UnreachableError:
+                if not self.is_offline:
+                    raise

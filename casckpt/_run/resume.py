@@ -19,9 +19,8 @@ from casckpt._run.saver import Saver
 from casckpt._state import Plan, plan_restore
 from casckpt._store.history.checkpoints import Copy, History
 from casckpt._store.history.commit import Lineage
-from casckpt._store.history.health import ways_out
 from casckpt._store.history.parts import LostPartError
-from casckpt._store.history.resolver import resolve_for_loading
+from casckpt._store.history.resolver import require_healthy, resolve_for_loading, resolve_whole
 from casckpt._store.repo.nearest import NearestFirst
 from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Repo
@@ -118,22 +117,17 @@ class Resumer:
                 f"run {name!r} already has steps, which forking from {fork!r} again would rotate away; write "
                 f"`run.resume(state) or run.resume(state, {fork!r})`, or give this run another name"
             )
-        if history is own and not own.checkpoints and asked.ref == "latest":
-            finder.warn_of_earlier_work()
-            return None, own
-        checkpoint = resolve_for_loading(history, asked.ref, asked.only, self._best if history is own else None)
-        if asked.ref != "latest":
-            start = self._fetcher.fetch(checkpoint)
-        elif newest := self._fetch_newest_intact(history, may_start_over=history is own and not asked.offline):
-            start = newest
+        start: Record | None
+        if asked.ref.lower() not in ("latest", "healthy"):
+            best = self._best if history is own else None
+            start = self._fetcher.fetch(resolve_for_loading(history, asked.ref, asked.only, best))
+        elif history is own and not own.checkpoints:
+            finder.require_fresh_start()
+            start = None
         else:
-            return None, own
-        if start.suspect:
-            advice = "The ref 'healthy' names the last good step"
-            if not start.incomplete and history is own and [start] == history.heads:
-                advice = ways_out(checkpoint.copies[0].repo.url, name)
-            warn(f"RESUMING FROM THE SUSPECT STEP {start.step}: {start.suspect}. {advice}")
-        self._restorers.apply()
+            start = self._fetch_newest_intact(history, may_start_over=history is own and not asked.offline)
+        if start:
+            self._restorers.apply()
         return start, own
 
     def _go_on_from(self, start: Record | None, own: History) -> int:
@@ -150,8 +144,17 @@ class Resumer:
         return step
 
     def _fetch_newest_intact(self, history: History, may_start_over: bool) -> Record | None:
-        usable, damage = history.holding(self._asked.only), []
-        for checkpoint in sorted(reversed(usable.checkpoints), key=usable.is_abandoned):
+        """Passes over steps that are damaged or lack a file. A latest step with NaN is the user's to decide on."""
+        asked = self._asked
+        usable, named = history.holding(asked.only), resolve_whole(history, asked.ref, asked.only)
+        if not named.is_incomplete:
+            require_healthy(named, asked.ref)
+        damage: list[DamagedError] = []
+        candidates = [checkpoint for checkpoint in reversed(usable.checkpoints) if checkpoint.id <= named.id]
+        for checkpoint in sorted(candidates, key=usable.is_abandoned):
+            if checkpoint.record and checkpoint.record.suspect:
+                damage.append(DamagedError(f"step {checkpoint.step} is suspect: {checkpoint.record.suspect}"))
+                continue
             try:
                 record = self._fetcher.fetch(checkpoint)
             except DamagedError as error:
@@ -160,7 +163,7 @@ class Resumer:
             newest = history.checkpoints[-1]
             if damage:
                 warn(f"RESUMING FROM THE OLDER STEP {checkpoint.step}, the newest that is intact: {damage[0]}")
-            elif newest.id != checkpoint.id:
+            elif newest.partial and newest.id != checkpoint.id:
                 warn(f"resuming from step {checkpoint.step}, as there is only a partial copy of step {newest.step}")
             return record
         # A node was lost before the first push had ended. No later start could do any better.

@@ -28,11 +28,12 @@ from casckpt._format.precision import Precision, parse_precision
 from casckpt._format.selection import Patterns, Selection
 from casckpt._run.best_metric import BestMetricWatch
 from casckpt._run.cadence import Every
+from casckpt._run.config import require_same_run
 from casckpt._run.finder import Finder
 from casckpt._run.progress import progress_bar
 from casckpt._run.push.publisher import Publisher
 from casckpt._run.push.pusher import Pusher
-from casckpt._run.push.remote import Location, Remote, Remotes, as_remotes, reduction_of
+from casckpt._run.push.remote import Location, Remote, Remotes, as_remotes, keep_of, reduction_of
 from casckpt._run.resume import Resumer, Resumption
 from casckpt._run.saver import Saver
 from casckpt._run.schedule import Schedule
@@ -114,24 +115,26 @@ class Run:
         subsets = (reduction_of(remote).only for remote in remotes if isinstance(remote, Remote))
         self._unmatched = [str(pattern) for only in subsets if only for pattern in only.patterns]
         """What the remotes' `only` names, until a save has shown that it is there."""
-        self._finder = Finder(repo, sources, schedule.deadline)
+        self._finder = Finder(repo, sources, schedule.deadline, urls[len(sources) :])
         self._saver = saver = Saver(repo, self._name, keep, [] if team.rank else pushers, team, schedule)
         repo.bypasses_page_cache = not pushers
         team.attach(repo, {pusher.url: pusher.delivery.crew for pusher in stores}, saver.push_status)
         self._pid, self._closed, self._stopped, self._has_saved = os.getpid(), False, False, False
         self._unfinished = ""
         views = [repo, *(pusher.delivery.remote for pusher in stores)]
-        self._best_metric = BestMetricWatch(None if team.rank else keep, self._name, views)
-        _open_own_store(repo, writes=not team.rank)
+        keeps = [keep, *(keep_of(remote, None) for remote in remotes if isinstance(remote, Remote))]
+        with_best = {each.best: each for each in keeps if each and each.best and not team.rank}
+        self._best_metrics = [BestMetricWatch(each, self._name, views) for each in with_best.values()]
+        self._why_read_only = _open_own_store(repo, writes=not team.rank)
         self._start()
         wait_for(
             [pusher.probe for pusher in saver.pushers], min(_PROBE_PATIENCE, (schedule.deadline - time.monotonic()) / 4)
         )
         for pusher in saver.pushers:
-            if pusher.strict and pusher.probe.done() and pusher.probe.exception():
+            if objection := pusher.objection_to_start():
                 saver.stop()
                 _unclosed.remove(saver)
-                pusher.probe.result()
+                raise objection
         if schedule.is_set:
             schedule.signal.watch()
         # A notebook may drop a run without closing it. Its saves still land, at the latest on exit.
@@ -180,6 +183,8 @@ class Run:
             step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
             if not isinstance(files, Mapping | None):
                 raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
+            if self._why_read_only:
+                self._require_writable_store()
             captured = capture(state, team.rank, team.size, team.seat.keeps_replicas, check=not self._has_saved)
             paths = {name: path.value if isinstance(path, PerRank) else path for name, path in (files or {}).items()}
             scanned = scan(paths, skip=self._folders, is_part=team.size > 1) if paths else None
@@ -192,13 +197,14 @@ class Run:
             draft = Draft(step, contents, metrics, tags, scanned, self._precision, team.size)
             detached = self._background and (not scanned or scanned.detach(_FILES_IN_MEMORY))
             draft.is_snapshot = detached and saver.stager.stage(captured)
+            objections = [error for watch in self._best_metrics if (error := watch.objection(step, metrics))]
             barrier.call = f"save({step})"
             barrier.raise_flags(
                 final=saver.is_ending(),
                 terminated=self._schedule.signal.received,
                 sharded=captured.sharded and team.rank > 0,
                 partitioned=captured.partitioned or any(isinstance(path, PerRank) for path in (files or {}).values()),
-                strict=any(pusher.strict for pusher in saver.pushers),
+                objects=bool(objections) or any(pusher.may_object for pusher in saver.pushers),
                 **{f"has {pattern}": Selection(pattern).matches_in(contents) for pattern in self._unmatched},
             )
         sharded = team.arrange(draft, "sharded" in barrier.flags, "partitioned" in barrier.flags)
@@ -206,10 +212,14 @@ class Run:
         self._stopped, self._has_saved = "final" in barrier.flags, True
         self._schedule.signal.reached_a_rank |= "terminated" in barrier.flags
         self._schedule.restart(step)
-        self._best_metric.saved(metrics)
-        if "strict" in barrier.flags:
+        # These refusals come only now, so that they do not cost the step.
+        if "objects" in barrier.flags:
             with team.barrier("the end of save"):
-                saver.raise_strict_failure(step)
+                if objections:
+                    raise objections[0]
+                saver.raise_objections(step, is_offline=self._finder.is_offline)
+        for watch in self._best_metrics:
+            watch.saved(metrics)
         unmatched, self._unmatched = self._unmatched, []
         for pattern in (pattern for pattern in unmatched if f"has {pattern}" not in barrier.flags):
             raise UsageError(
@@ -338,7 +348,8 @@ class Run:
         finally:
             self._finder.close()
             self._schedule.signal.stop_watching()
-        self._best_metric.conclude()
+        for watch in self._best_metrics:
+            watch.conclude()
         if not has_failed:  # The error on its way says more than an exit code would.
             self._schedule.signal.finish()
 
@@ -346,6 +357,15 @@ class Run:
         """Also after a later `Run` has taken over."""
         _unclosed.add(self._saver)
         self._saver.start()
+
+    def _require_writable_store(self) -> None:
+        """A read-only store can be loaded and resumed from, so only a save is refused."""
+        self._why_read_only = _open_own_store(self._saver.repo, writes=True)
+        if self._why_read_only:
+            raise AccessError(
+                "steps can be loaded from this store, but not saved to it; to go on from it, use another folder, and "
+                f"pass this one as Remote(url, read_only=True): {self._why_read_only}"
+            )
 
     def _require_open(self) -> None:
         self._saver.repo.events.refuse_reentry()
@@ -384,7 +404,7 @@ class Run:
                     local = settled_history(finder.local, run)
                     if (checkpoint := pick(local)).author == own.author:
                         return use(local, checkpoint)
-            return use(*finder.find(run, pick))
+            return use(*finder.find(run, pick, within))
 
     def _begin_without_resume(self, lineage_of: Callable[[History], Lineage]) -> None:
         saver = self._saver
@@ -394,7 +414,11 @@ class Run:
         probes = [pusher.probe for pusher in saver.pushers if pusher.probe.done() and not pusher.probe.exception()]
         history = History.of(self._name, local.copies + [copy for probe in probes for copy in probe.result().copies])
         lineage = lineage_of(history)
-        saver.bases.follow(last := last_contents(local))
+        last = last_contents(local)
+        if self._config is not None and history.checkpoints:
+            is_here = local.with_id(history.checkpoints[-1].id)
+            require_same_run(self._name, (last if is_here else last_contents(history)).config, self._config)
+        saver.bases.follow(last)
         self._config = last.config if self._config is None else self._config
         saver.lineage = lineage
         for pusher in saver.pushers:
@@ -415,7 +439,8 @@ def _deadline(timeout: float | str | timedelta | None) -> float:
     return time.monotonic() + (0 if timeout == 0 else parse_duration(timeout, "timeout"))
 
 
-def _open_own_store(repo: Repo, writes: bool) -> None:
+def _open_own_store(repo: Repo, writes: bool) -> AccessError | None:
+    """Makes the store if it is missing. Returns why it cannot be written, if so."""
     repo.retrying(partial(repo.backend.create, own=True))
     repo.check_format()
     try:
@@ -423,9 +448,10 @@ def _open_own_store(repo: Repo, writes: bool) -> None:
             repo.retrying(repo.backend.check_writable)
             repo.ensure_format()
     except AccessError as error:
-        warn(f"steps can be loaded from this store, but not saved to it; to go on from it, make it a remote: {error}")
+        return error
     except NoSpaceError:
         pass  # The first save makes room, or says so.
+    return None
 
 
 def _let_go(saver: Saver, finder: Finder) -> None:

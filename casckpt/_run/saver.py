@@ -26,7 +26,6 @@ from casckpt._store.gc.room import make_room
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.commit import Draft, Fill, Lineage
 from casckpt._store.history.parts import parts_in
-from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep, Policy, awaiting_scores, retained
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
@@ -168,9 +167,12 @@ class Saver:
         done = own.sequence if own and is_offered and not unfinished else 0
         return self._last_status or PushStatus(done, *max(unfinished, default=("", 0)))
 
-    def raise_strict_failure(self, step: int) -> None:
+    def raise_objections(self, step: int, *, is_offline: bool) -> None:
+        """After a save: raises what a remote has against training on."""
         for pusher in self.pushers:
-            if pusher.strict and (failure := pusher.take_failure()):
+            if pusher.was_never_writable and not is_offline:
+                self.drain()
+            if failure := pusher.objection_to_save(is_offline=is_offline):
                 raise type(failure)(f"step {step} is saved locally, but a push to {pusher.url} failed: {failure}")
 
     def wait(self, deadline: float = math.inf, *, final: bool = False) -> None:
@@ -364,8 +366,4 @@ class Saver:
 
     def _give_up(self, history: History, going: list[Checkpoint]) -> None:
         for pusher in self.pushers:
-            if unsent := pusher.backlog.give_up(checkpoint.id for checkpoint in going):
-                warn_from_thread(
-                    f"step {some([checkpoint.step for checkpoint in unsent])} will not be pushed to {pusher.url}, "
-                    f"which is down or too slow: there is no room to keep it in {self.repo.url} any longer"
-                )
+            pusher.give_up(going)

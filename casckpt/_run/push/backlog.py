@@ -6,25 +6,33 @@ from collections.abc import Collection, Iterable
 from casckpt._format.record import Record
 from casckpt._run.cadence import Cadence, Every
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, newest_healthy
-from casckpt._store.history.retention import Keep, best_of, milestones
+from casckpt._store.history.retention import Keep, Policy, best_of, milestones, retained
 
 
 class Backlog:
-    def __init__(self, every: Every, keep: Keep | None) -> None:
+    def __init__(self, every: Every, keep: Keep | None, run_keep: Keep | None = None) -> None:
+        """`keep` is the remote's policy. If that keeps everything, the run's says which steps are special."""
         self.changed = threading.Condition()
         """Guards all of it, and is notified of each change."""
         self.own: Record | None = None
         """The last step that was offered."""
         self.wanted: dict[CheckpointId, Checkpoint] = {}
         """The local steps that the remote should have."""
+        self.arrears: dict[CheckpointId, Checkpoint] = {}
+        """Of those, the older steps that are wanted only because the remote's policy keeps them. They go last."""
+        self.is_final = False
+        """Whether the last step that was offered is the job's last."""
         self.sending: Checkpoint | None = None
         self.held: list[CheckpointId] = []
         """The steps that the remote had when its scores were last fetched, oldest first."""
-        self._keep, self._cadence = keep, Cadence(every)
+        self._policy, self._keep, self._cadence = keep, keep or run_keep, Cadence(every)
+        self._kept: list[Checkpoint] = []
+        """The local steps that the remote's policy keeps, pushed or not. With a cadence, none."""
         self.has_cadence = self._cadence.is_set
         self._cadence.since = -float("inf")
         self._ordinary: CheckpointId | None = None
         self._pressing: set[CheckpointId] = set()
+        self._special: set[CheckpointId] = set()
         self._batch: dict[CheckpointId, Checkpoint] = {}
         self._pushed: dict[CheckpointId, set[str]] = {}
         """With the tags that each had then, by their hashes."""
@@ -32,10 +40,17 @@ class Backlog:
     def resumed(self, step: int, held: Iterable[Checkpoint]) -> None:
         with self.changed:
             self._cadence.last_step = step
+            self.note_held(held)
+
+    def note_held(self, held: Iterable[Checkpoint]) -> None:
+        with self.changed:
             self._pushed |= {checkpoint.id: checkpoint.tag_hashes for checkpoint in held}
 
     def offer(self, history: History, own: Record, *, final: bool) -> None:
-        """After each save. The newest due step replaces a waiting one; tagged, milestone and best steps stay."""
+        """Updates what is owed, after each save: every step that the remote's policy keeps.
+
+        With a cadence, only the newest due step, and the tagged, milestone and best ones.
+        """
 
         def is_mine(checkpoint: Checkpoint) -> bool:
             # A rounded copy that was pulled must not push an exact step out of another remote.
@@ -47,6 +62,7 @@ class Backlog:
         tagged, best = set(history.tags.values()), best_of(line, self._keep, own)
         # The remote may have skipped it, for its cadence or its slowness.
         healthy = newest_healthy(line) if own.suspect and (not self._keep or self._keep.healthy) else None
+        kept = [] if self.has_cadence else [c for c in self._kept_by_policy(history, own) if is_mine(c)]
         with self.changed:
             cadence = self._cadence
             if cadence.last_step is None:
@@ -54,6 +70,7 @@ class Backlog:
             if final or own.step == cadence.last_step or not cadence.is_set or cadence.is_due(own.step):
                 self._ordinary = (own.sequence, own.author)
                 cadence.restart(own.step)
+            self._special = {checkpoint.id for checkpoint in (*milestones(line, self._keep), *best)}
             # A step that lost its tag is sent only as an update to a copy that is there.
             pressing = [c for c in marked if c in tagged or c.id in self._pushed] + milestones(line, self._keep)
             ordinary = self._ordinary and history.with_id(self._ordinary)
@@ -62,7 +79,28 @@ class Backlog:
             # A best step alone waits for the cadence, or every improvement would defeat it.
             self._pressing = {checkpoint.id for checkpoint in pressing}
             self.own, self.wanted = own, {checkpoint.id: checkpoint for checkpoint in pressing + best}
+            self._kept, self.is_final, self.arrears = kept, final, {}
+            self._add_arrears()
             self.changed.notify_all()
+
+    def _kept_by_policy(self, history: History, own: Record) -> list[Checkpoint]:
+        line = [checkpoint for checkpoint in history.standing if checkpoint.leads_to(own)]
+        if not self._policy:
+            return line
+        if self._policy.max_size:  # Only the remote can tell what fits, and it has ruled on earlier jobs' steps.
+            line = [checkpoint for checkpoint in line if checkpoint.author == own.author]
+        kept = retained(history, Policy(self._policy, own))
+        return [checkpoint for checkpoint in line if checkpoint in kept]
+
+    def _add_arrears(self) -> None:
+        self.arrears |= {c.id: c for c in self._kept if c.id not in self._pushed and c.id not in self.wanted}
+        self.wanted = self.wanted | self.arrears
+        self._pressing.update(self.arrears)
+
+    def is_lasting(self, checkpoint: Checkpoint) -> bool:
+        """Whether the remote's policy keeps that step for more than being recent, or there being room."""
+        with self.changed:
+            return checkpoint.id in self.wanted and (not self._policy or checkpoint.id in self._special)
 
     @property
     def owed(self) -> dict[CheckpointId, Checkpoint]:
@@ -75,19 +113,29 @@ class Backlog:
     def is_urgent(self) -> bool:
         return not self._pressing.isdisjoint(self.owed)
 
-    def owe_again(self, missing: Iterable[CheckpointId]) -> None:
-        """These steps were pushed, but have gone from the remote."""
+    def owe_again(self, missing: Iterable[CheckpointId], *, was_emptied: bool) -> None:
+        """These steps were pushed, but have gone from the remote. An ordinary one may have been removed on purpose."""
         with self.changed:
             for key in missing:
+                if not was_emptied and (key not in self.wanted or key in self.arrears):
+                    continue
                 self._pushed.pop(key, None)
                 self._batch.pop(key, None)
                 self._pressing.add(key)
+            self._add_arrears()
 
     def begin(self) -> list[CheckpointId]:
-        """Starts a push of all that is owed."""
+        """Starts a push of all that is owed. The job may be killed soon after its last step, so that waits for none."""
         with self.changed:
             self._batch = self.owed
+            if self.is_final:
+                self._batch = {key: c for key, c in self._batch.items() if key not in self.arrears} or self._batch
             return list(self._batch)
+
+    def postpone(self, key: CheckpointId) -> None:
+        """Leaves a step of this push for the next."""
+        with self.changed:
+            self._batch.pop(key, None)
 
     def end(self, failed: Collection[CheckpointId] | None) -> None:
         """With None, the whole push failed."""
@@ -102,8 +150,11 @@ class Backlog:
             owed = self.owed
             ids = [*self.wanted, *owed] if ids is None else list(ids)
             self.held = sorted(set(self.held).difference(ids))
+            gone = set(ids)
+            self._kept = [checkpoint for checkpoint in self._kept if checkpoint.id not in gone]
             for key in ids:
                 self.wanted.pop(key, None)
+                self.arrears.pop(key, None)
                 self._batch.pop(key, None)
             self.changed.notify_all()
             return [owed[key] for key in ids if key in owed]

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
+from casckpt._backends.base import refuse_if_public
 from casckpt._base.cpus import ranks_on_node
 from casckpt._base.errors import AccessError, CasckptError, DamagedError, NoSpaceError, NotFoundError, warn_from_thread
 from casckpt._base.system import free_memory
@@ -40,13 +41,22 @@ class Receipt:
 
 class Delivery:
     def __init__(
-        self, run: str, local: Repo, remote: Repo, backlog: Backlog, reduction: Reduction, keep: Keep | None
+        self,
+        run: str,
+        local: Repo,
+        remote: Repo,
+        backlog: Backlog,
+        reduction: Reduction,
+        keep: Keep | None,
+        *,
+        public: bool,
     ) -> None:
+        self._may_write = public
         self.run, self.local, self.remote, self._backlog = run, local, remote, backlog
         self.rotation_error: DamagedError | None = None
         """Why the remote's last rotation freed nothing."""
-        self.loss: DamagedError | None = None
-        """The remote was emptied, and steps went that cannot be sent again."""
+        self.loss: CasckptError | None = None
+        """Why the remote lacks steps that it should keep, and that cannot be sent any more."""
         self._reduction, self._keep = reduction, keep
         # The local store has the remote's bases too, unless the remote skips steps or rounds them.
         needs_memory = (backlog.has_cadence or reduction.precision) and not remote.backend.cheap_reads
@@ -69,6 +79,12 @@ class Delivery:
         self._backlog.held = list(self._expected)
         return self._there
 
+    def require_private(self, view: Repo) -> None:
+        """Refuses a public remote, unless the user has allowed it. Once it has passed, it asks no more."""
+        if not self._may_write:
+            refuse_if_public(view.backend)
+            self._may_write = True
+
     def delivered(self, held: History) -> list[Checkpoint]:
         """Of the steps that the remote lists, those that need no push."""
         # A writer that died after its lease was revoked may have left the last manifest without its packs.
@@ -82,6 +98,7 @@ class Delivery:
     def push(self, own: Record, recheck: bool) -> Receipt:
         """With `recheck`, it also makes sure that the newest steps that were pushed before are still whole there."""
         remote, collector = self.remote, self._collector
+        remote.retrying(partial(self.require_private, remote))
         steps = sorted(checkpoint.step for checkpoint in self._backlog.owed.values())
         message = f"Push step {', '.join(map(str, steps[-10:] or [own.step]))}"
         expected = dict(self._expected)
@@ -109,6 +126,7 @@ class Delivery:
             return copy_checkpoints([checkpoint], view, self._reduction, senders=self.crew)[1]
 
         started = time.monotonic()
+        view.retrying(partial(self.require_private, view))
         try:
             size = view.transact(f"Push step {checkpoint.step}", work)
         except CasckptError:
@@ -121,7 +139,9 @@ class Delivery:
         remote.refresh(packs=False)
         self._take_stock(own, self._there.updated(remote))
         with backlog.changed:  # A save may have come since the push was decided on.
-            owed, own = set(backlog.begin()), backlog.own or own
+            if backlog.arrears:  # No resume may have told the backlog what earlier jobs pushed.
+                backlog.note_held(c for c in self.delivered(self._there) if c.id in backlog.arrears)
+            owed, own, arrears = set(backlog.begin()), backlog.own or own, set(backlog.arrears)
         if recheck:
             owed.update(sorted(self._expected.keys() & backlog.wanted.keys())[-STEPS_RECHECKED:])
         self._here = self._listed_here()
@@ -130,7 +150,15 @@ class Delivery:
         if removed := backlog.give_up(owed.difference(checkpoint.id for checkpoint in going)):
             steps = some([checkpoint.step for checkpoint in removed])
             warn_from_thread(f"step {steps} was removed from {self.local.url} before it reached {remote.url}")
-        for checkpoint in self._worth_sending(going, self._there, own):
+        catch_up_until = time.monotonic() + remote.backend.push_interval
+        has_caught_up = False
+        for checkpoint in sorted(self._worth_sending(going, self._there, own), key=lambda c: c.id in arrears):
+            if checkpoint.id in arrears:
+                # A newer save goes first. But each push takes some older steps along, or they might never arrive.
+                if backlog.own is not own and has_caught_up and (backlog.is_final or time.monotonic() > catch_up_until):
+                    backlog.postpone(checkpoint.id)
+                    continue
+                has_caught_up = True
             backlog.sending, started = checkpoint, time.monotonic()
             remote.meter.reset()
             try:
@@ -173,7 +201,7 @@ class Delivery:
         """After each listing, since the remote can be emptied in the middle of a push too. We remove `going` next."""
         listed = {checkpoint.id: checkpoint for checkpoint in there.checkpoints}
         if missing := self._expected.keys() - listed.keys():
-            self._backlog.owe_again(missing)
+            self._backlog.owe_again(missing, was_emptied=self.run not in self.remote.headers)
             if self.run not in self.remote.headers:
                 self._note_loss([self._expected[key] for key in sorted(missing)], own)
         for checkpoint in going:

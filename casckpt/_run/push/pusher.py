@@ -9,13 +9,22 @@ from concurrent.futures import Future
 
 from casckpt._backends.retry import retrying
 from casckpt._backends.urls import open_backend
-from casckpt._base.errors import CasckptError, TransientError, UnreachableError, as_casckpt_error, warn_from_thread
+from casckpt._base.errors import (
+    AccessError,
+    CasckptError,
+    NoSpaceError,
+    TransientError,
+    UnreachableError,
+    UsageError,
+    as_casckpt_error,
+    warn_from_thread,
+)
 from casckpt._base.interpreter import prompt_gil
 from casckpt._format.record import Record
 from casckpt._run.push.backlog import Backlog
 from casckpt._run.push.delivery import Delivery, Receipt
 from casckpt._run.push.remote import Remote, keep_of, reduction_of
-from casckpt._store.history.checkpoints import CheckpointId, History
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep
 from casckpt._store.repo.repo import Repo
@@ -31,21 +40,23 @@ class Pusher:
         self, remote: Remote, run: str, keep: Keep | None, local: Repo, backlog: Backlog | None = None
     ) -> None:
         self.strict, self.required, self.read_only = remote.strict, remote.required, remote.read_only
-        self._may_be_public = remote.public
         self._repo = Repo(open_backend(remote.url), local.threads)
         self._repo.events = local.events
         self.url, self.meter = self._repo.url, self._repo.meter
         source = Repo(open_backend(local.url), local.threads, meter=self.meter)
-        self.backlog = backlog or Backlog(remote.every, keep_of(remote, keep) or keep)
-        self.delivery = Delivery(run, source, self._repo, self.backlog, reduction_of(remote), keep_of(remote, keep))
+        self.backlog = backlog or Backlog(remote.every, keep_of(remote, keep), keep)
+        self.delivery = Delivery(
+            run, source, self._repo, self.backlog, reduction_of(remote), keep_of(remote, keep), public=remote.public
+        )
         self.probe: Future[History] = Future()
         """What the remote held at the start, once it has shown that it can be written."""
         self.durations: deque[float] = deque(maxlen=5)
 
         self._changed = self.backlog.changed
         self._exists = remote.read_only
-        self._is_running = self._is_parked = self._is_hurried = self._is_pushing = False
+        self._is_running = self._is_parked = self._is_hurried = self._was_hurried = self._is_pushing = False
         self._needs_recheck = False
+        self._given_up: list[int] = []
         self._attempts = self._failed_attempt = 0
         self._error: CasckptError | None = None
         self._unreported: CasckptError | None = None
@@ -80,10 +91,52 @@ class Pusher:
             is_busy = self._is_pushing or self.backlog.is_urgent
             return (str(self._error or ""), self._failed_attempt) if is_busy else None
 
-    def take_failure(self) -> CasckptError | None:
+    def objection_to_start(self) -> CasckptError | None:
+        """What the access check has shown that should stop the run before it trains."""
+        error = self._probe_error
+        return error if error and (self.strict or self._needs_the_user(error)) else None
+
+    @property
+    def may_object(self) -> bool:
+        """Whether `objection_to_save` may find something."""
+        return self.strict or self._needs_the_user(self._unreported) or self.was_never_writable
+
+    def objection_to_save(self, *, is_offline: bool) -> CasckptError | None:
+        """After a save: a failure that the run should not train on past. Each is returned once."""
+        if self.was_never_writable and not is_offline:
+            # The rights may have been mended since the start, so a push decides.
+            failure = self.await_delivery(self.hurry(), math.inf, is_patient=False)
+            if isinstance(failure, AccessError):
+                return AccessError(f"{failure}. If it is only to be resumed from, pass Remote(url, read_only=True)")
         with self._changed:
             error, self._unreported = self._unreported, None
-            return error
+            return error if self.strict or self._needs_the_user(error) else None
+
+    @property
+    def _probe_error(self) -> CasckptError | None:
+        error = self.probe.exception() if self.probe.done() else None
+        return as_casckpt_error(error) if error else None
+
+    @property
+    def was_never_writable(self) -> bool:
+        return self.required and not self._pushed_at and isinstance(self._probe_error, AccessError)
+
+    def _needs_the_user(self, error: CasckptError | None) -> bool:
+        """Whether it is a refusal, which no retry can cure. A remote that is not required may be out of reach."""
+        return isinstance(error, UsageError) and (self.required or not isinstance(error, UnreachableError))
+
+    def give_up(self, going: Sequence[Checkpoint]) -> None:
+        """Forgets steps that the local store has no room for. If the remote was to keep one, that is an error."""
+        with self._changed:
+            lasting = {checkpoint.id for checkpoint in going if self.backlog.is_lasting(checkpoint)}
+            unsent = self.backlog.give_up(checkpoint.id for checkpoint in going)
+        if lost := [checkpoint.step for checkpoint in unsent if checkpoint.id in lasting]:
+            self._given_up += lost
+            self.delivery.loss = NoSpaceError(
+                f"step {some(sorted(self._given_up))} will not be pushed to {self.url}, which is down or too slow: "
+                f"there was no room to keep it in {self.delivery.local.url} any longer"
+            )
+            warn_from_thread(str(self.delivery.loss))
 
     def hurry(self, recheck: bool = False) -> int:
         """Asks for an attempt now, whatever the cadence and the backoff. Returns the ticket for `await_delivery`."""
@@ -159,6 +212,7 @@ class Pusher:
     def _look(self, delays: Sequence[float]) -> History:
         history = self.delivery.look()
         retrying(self._repo.backend.check_writable, delays)
+        retrying(lambda: self.delivery.require_private(self._repo), delays)
         _ = history.heads  # Read here, so that the first save need not.
         return history
 
@@ -173,7 +227,7 @@ class Pusher:
                 is_wanted = is_hurried or self._is_parked or self.backlog.is_urgent
                 if is_wanted and delay <= 0 and self.backlog.own:
                     self._attempts += 1
-                    self._is_pushing, self._is_hurried = True, False
+                    self._is_pushing, self._is_hurried, self._was_hurried = True, False, is_hurried
                     self._repo.expect_answer()
                     return self.backlog.own
                 self._changed.wait(delay if is_wanted and delay > 0 else None)
@@ -212,8 +266,8 @@ class Pusher:
             what = "cannot push: " if step is None else f"step {step} was not pushed: "
             self._repo.events.failed(step, self.url, self._attempted_at, what, error)
         if error and not self.probe.done():
-            if not self.strict:
-                advice = "; if it is only to be resumed from, pass Remote(url, required=False)"
+            if not self.strict and not self._needs_the_user(error):
+                advice = "; if it is only to be resumed from, pass Remote(url, read_only=True)"
                 is_readable = self.required and self._repo.manifests
                 warn_from_thread(f"checkpoints cannot be pushed for now: {error}{advice if is_readable else ''}")
             self.probe.set_exception(error)
@@ -224,6 +278,7 @@ class Pusher:
                 warn_from_thread(f"a push failed, and will be tried again: {error}")
             self.backlog.end(failed)
             self._is_pushing, self._error, self._unreported = False, error, error
+            self._is_hurried |= self._was_hurried and not error  # Whoever waits is owed the older steps too.
             self._is_hurried &= bool(self.backlog.owed) or self._needs_recheck
             if error:
                 asked = error.retry_after if isinstance(error, TransientError) else None
