@@ -1,16 +1,17 @@
-"""No run starts at 0, or from the wrong step, without a word."""
+"""No run starts at 0, or from the wrong step, unless the user says so."""
 
 import re
 import shlex
 import shutil
+import subprocess
 from contextlib import suppress
 
 import pytest
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
 from tests.commands import invoke
-from tests.mishaps import exact_steps, read_only
-from tests.runs import flat, heard, resumed, save_steps, state_at
+from tests.mishaps import exact_steps, packs_in, read_only
+from tests.runs import command, flat, heard, resumed, save_steps, state_at
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
 
@@ -29,7 +30,7 @@ def remote(tmp_path):
 def test_resuming_offline_still_uses_a_remote_that_answers(tmp_path, local, remote, others):
     save_steps(remote, [1, 2])
     state = state_at(0)
-    run = Run(local, remotes=[*(tmp_path / other for other in others), remote])
+    run = Run(local, remotes=[*(Remote(tmp_path / other, required=False) for other in others), remote])
     try:
         assert run.resume(state, offline=True) == 2
     finally:
@@ -52,11 +53,37 @@ def test_training_goes_on_from_a_read_only_remote_into_a_writable_one(tmp_path, 
     assert exact_steps(remote)[-1] == 3
 
 
-def test_a_read_only_local_store_is_warned_of_before_training_starts(local):
+def test_a_read_only_local_store_can_be_resumed_from_and_refuses_the_first_save(local):
     save_steps(local, [1])
-    with read_only(local), heard() as warnings, Run(local) as run:
+    with read_only(local), Run(local) as run:
         assert run.resume(state_at(0)) == 1
-        assert str(local) in warnings() and re.search("(?i)read-only|writ", warnings())
+        with pytest.raises(CasckptError, match="read_only=True"):
+            run.save(2, state_at(2))
+
+
+def test_a_required_remote_that_cannot_be_written_stops_the_run_at_its_first_save(local, remote):
+    save_steps(remote, [1])
+    refused = pytest.raises(CasckptError, match=r"step 2 is saved locally.*read_only=True")
+    with read_only(remote), refused, Run(local, remotes=[remote]) as run:
+        assert run.resume(state_at(0)) == 1
+        run.save(2, state_at(2))
+        pytest.fail("it trained on")
+    assert exact_steps(local) == [1, 2]
+
+
+def test_a_read_only_remote_is_never_written_to(tmp_path, local, remote):
+    theirs = tmp_path / "theirs"
+    save_steps(theirs, range(1, 8), losses=[5, 4, 1, 3, 3, 3, 3], keep=Keep(last=2, best="loss", every=2))
+    before = {path: path.stat().st_mtime_ns for path in theirs.rglob("*")}
+    save_steps(local, [8, 9], keep=Keep(last=1), remotes=[Remote(theirs, read_only=True), remote])
+    assert {path: path.stat().st_mtime_ns for path in theirs.rglob("*")} == before
+    assert exact_steps(remote)[-1] == 9
+
+
+def test_a_read_only_remote_that_is_missing_is_not_made(local, remote):
+    with pytest.raises(CasckptError, match="remote"):
+        resumed(local, remotes=[Remote(remote, read_only=True)])
+    assert not remote.exists()
 
 
 def packs_alone(folder):
@@ -84,22 +111,70 @@ FOREIGN_FILES = ["checkpoint-500/optimizer.bin", "last.pt", "model.safetensors"]
 
 @pytest.mark.parametrize("where", ["local", "remote"])
 @pytest.mark.parametrize("leave", [packs_alone, a_store_one_folder_deeper, *map(files_named, FOREIGN_FILES)])
-def test_starting_at_0_beside_signs_of_an_earlier_run_says_what_is_there(tmp_path, local, remote, leave, where):
+def test_starting_at_0_beside_signs_of_an_earlier_run_is_refused(tmp_path, local, remote, leave, where):
     sign = leave(tmp_path / where)
-    with heard() as warnings:
-        assert resumed(local, remotes=[remote]) == 0
-    assert str(tmp_path / where) in warnings()
-    assert sign in warnings().replace(str(tmp_path), "")
+    with pytest.raises(CasckptError, match="starting from step 0 is refused") as caught:
+        resumed(local, remotes=[remote])
+    assert str(tmp_path / where) in str(caught.value)
+    assert sign in str(caught.value).replace(str(tmp_path), "")
+
+
+def test_the_advice_for_packs_without_steps_allows_a_fresh_start(local):
+    packs_alone(local)
+    with pytest.raises(CasckptError) as caught:
+        resumed(local)
+    invoke(*shlex.split(re.findall("`casckpt (.*?)`", str(caught.value))[0]))
+    assert resumed(local) == 0
+
+
+@pytest.mark.parametrize("where", ["local", "remote"])
+@pytest.mark.parametrize("cut", ["die()", "raise KeyboardInterrupt"])
+def test_a_run_whose_first_save_or_push_was_cut_off_starts_by_itself(tmp_path, local, remote, where, cut):
+    script = f"""
+        import sys
+        from casckpt._backends.folder import FolderBackend
+        from tests.runs import die, save_steps
+        put = FolderBackend.put
+        def cut_put(backend, name, parts):
+            if backend.url == sys.argv[3] and name.startswith("steps/"):
+                {cut}
+            put(backend, name, parts)
+        FolderBackend.put = cut_put
+        save_steps(sys.argv[1], [1], remotes=[sys.argv[2]], background=False)
+    """
+    assert subprocess.run(command(script, local, remote, tmp_path / where), capture_output=True).returncode
+    assert packs_in(tmp_path / where)
+    save_steps(local if where == "local" else tmp_path / "new disk", [1], remotes=[remote])
+    assert exact_steps(remote) == [1]
+    assert not list((tmp_path / where).glob("writers/*"))
+
+
+def test_a_remote_inside_the_store_is_no_sign_of_an_earlier_run(local):
+    save_steps(local / "backup", [1], name="other")
+    assert resumed(local, remotes=[local / "backup"]) == 0
+
+
+@pytest.mark.parametrize("ref", ["latest", "healthy"])
+def test_an_empty_run_starts_at_0(local, ref):
+    assert resumed(local, ref) == 0
+
+
+def test_a_save_without_a_resume_and_with_another_config_is_refused(tmp_path, local, remote):
+    options = {"keep": Keep(last=1), "remotes": [remote]}
+    save_steps(local, [1, 2], config={"lr": 0.1}, **options)
+    for disk in (local, tmp_path / "new disk"):
+        with Run(disk, config={"lr": 0.2}, **options) as run, pytest.raises(CasckptError, match=r"lr: 0.1 -> 0.2"):
+            run.save(100, state_at(100))
+    assert exact_steps(local) == exact_steps(remote) == [2]
 
 
 @pytest.mark.parametrize("name", FOREIGN_FILES)
-def test_starting_at_0_beside_a_hub_repo_of_plain_checkpoints_says_what_is_there(local, hub_repo_url, hub_api, name):
+def test_starting_at_0_beside_a_hub_repo_of_plain_checkpoints_is_refused(local, hub_repo_url, hub_api, name):
     repo = {"repo_id": hub_repo_url.removeprefix("hf://datasets/"), "repo_type": "dataset"}
     hub_api.create_repo(**repo, private=True, exist_ok=True)
     hub_api.upload_file(**repo, path_or_fileobj=b"weights", path_in_repo=name)
-    with heard() as warnings:
-        assert resumed(local, remotes=[hub_repo_url]) == 0
-    assert name.partition("/")[0] in warnings()
+    with pytest.raises(CasckptError, match=name.partition("/")[0]):
+        resumed(local, remotes=[hub_repo_url])
 
 
 def test_a_first_start_is_quiet_beside_other_runs_and_unrelated_files(local, remote):
@@ -110,10 +185,30 @@ def test_a_first_start_is_quiet_beside_other_runs_and_unrelated_files(local, rem
     assert warnings() == ""
 
 
-def test_a_remote_that_is_not_required_and_does_not_answer_is_named_when_the_run_starts_at_0(tmp_path, local):
-    with heard() as warnings:
-        assert resumed(local, remotes=[Remote(tmp_path / "unmounted/remote", required=False)]) == 0
-    assert "unmounted" in warnings()
+def test_starting_at_0_without_an_answer_from_an_optional_remote_needs_offline(tmp_path, local):
+    with Run(local, remotes=[Remote(tmp_path / "unmounted/remote", required=False)]) as run:
+        with pytest.raises(CasckptError, match=r"offline=True.*unmounted"):
+            run.resume(state_at(0))
+        assert run.resume(state_at(0), offline=True) == 0
+
+
+def test_loading_latest_or_best_needs_an_answer_from_each_required_remote(tmp_path, local, remote):
+    save_steps(local, [1], losses=[2], keep=Keep(best="loss"), remotes=[remote])
+    save_steps(tmp_path / "elsewhere", [2], losses=[1], keep=Keep(best="loss"), remotes=[remote])
+    with Run(local, remotes=[remote]) as run:
+        remote.rename(tmp_path / "away")
+        for ref in ("latest", "best"):
+            with pytest.raises(CasckptError, match="did not answer; to take step 1, pass that number"):
+                run.load(ref)
+        assert flat(run.load(1)) == flat(state_at(1))
+
+
+def test_escape_codes_in_a_name_reach_no_warning_or_error(tmp_path, local):
+    odd = tmp_path / "\x1b[2Jgone" / "remote"
+    with heard() as warnings, pytest.raises(CasckptError) as caught:
+        resumed(local, name="\x1b[31mred", remotes=[Remote(odd, required=False)])
+    for text in (warnings(), str(caught.value)):
+        assert "\x1b" not in text and "[2Jgone" in text
 
 
 def test_a_read_only_remote_serves_the_command_line(tmp_path, local, remote):
@@ -127,13 +222,8 @@ def test_a_read_only_remote_serves_the_command_line(tmp_path, local, remote):
 
 def test_a_read_only_remote_with_nothing_to_resume_is_no_silent_start(local, remote):
     remote.mkdir()
-    with read_only(remote), heard() as warnings:
-        try:
-            resumed(local, remotes=[remote])
-        except CasckptError as error:
-            assert str(remote) in str(error)
-        else:
-            assert str(remote) in warnings()
+    with read_only(remote), pytest.raises(CasckptError, match=str(remote)):
+        resumed(local, remotes=[remote])
 
 
 HEADS = (7120, 7130)

@@ -69,9 +69,9 @@ def test_close_sees_a_push_through_even_if_the_local_store_cannot_be_listed(tmp_
     assert steps_in(remote) == [1]
 
 
-def test_a_busy_uploader_drops_only_ordinary_steps_and_holds_up_nothing(tmp_path, monkeypatch):
+def test_a_busy_uploader_drops_only_what_its_policy_would_and_holds_up_nothing(tmp_path, monkeypatch):
     slow, quick = tmp_path / "slow", tmp_path / "quick"
-    remotes = [Remote(slow, keep=Keep(last=100, best="loss", every=6)), quick]
+    remotes = [Remote(slow, keep=Keep(last=2, best="loss", every=6)), quick]
     with Run(tmp_path / "store", keep=Keep(last=1), remotes=remotes) as run:
         with stalled(monkeypatch, slow) as waiting:
             for step in range(1, 10):
@@ -81,7 +81,7 @@ def test_a_busy_uploader_drops_only_ordinary_steps_and_holds_up_nothing(tmp_path
             assert {*run.steps()} >= {1, 3, 4, 6, 9}
         run.wait()
         assert run.steps() == [4, 9]
-    assert [resumed(slow, step) for step in steps_in(slow)] == [1, 3, 4, 6, 9]
+    assert [resumed(slow, step) for step in steps_in(slow)] == [3, 4, 6, 8, 9]
 
 
 def test_pushes_resume_by_themselves_when_the_remote_recovers(tmp_path, served, said):

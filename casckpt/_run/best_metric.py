@@ -32,6 +32,7 @@ class BestMetricWatch:
             return None
         if self._is_scored():
             return None
+        self._has_warned = True
         return UsageError(
             f"step {step} is saved, but with the metric {given!r}, while Keep(best={self._metric!r}) waits for another "
             f"and would rotate the best step out; write Keep(best={given!r}), or rename the metric"

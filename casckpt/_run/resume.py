@@ -47,6 +47,8 @@ class Resumption:
             kind = type(self.state).__name__
             raise UsageError(f"resume restores into a dict, such as {{'model': model}}, not a {kind}")
         self._plan: Plan
+        self.inherited: list[Tree] = []
+        """The restored step's entries, unless the caller chose among them or is forking."""
 
     def plan(self, contents: Contents) -> None:
         require_same_config(contents.config, self.config, self.allowed)
@@ -80,6 +82,8 @@ class Resumption:
 
     def apply(self) -> None:
         self._plan.apply()
+        if self.run == self.saver.run and not self.only:
+            self.inherited = self._plan.saved_names
         self.saver.bases.follow(self._contents)
         if self.config is None and self.run == self.saver.run:
             self.config = self._contents.config

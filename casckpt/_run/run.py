@@ -37,7 +37,7 @@ from casckpt._run.push.remote import Location, Remote, Remotes, as_remotes, keep
 from casckpt._run.resume import Resumer, Resumption
 from casckpt._run.saver import Saver
 from casckpt._run.schedule import Schedule
-from casckpt._state import PerRank, capture, measure, plain_config
+from casckpt._state import PerRank, StateGuard, capture, measure, plain_config
 from casckpt._store.history import loading
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.commit import Draft, Lineage, clean_metrics, last_contents
@@ -121,6 +121,7 @@ class Run:
         team.attach(repo, {pusher.url: pusher.delivery.crew for pusher in stores}, saver.push_status)
         self._pid, self._closed, self._stopped, self._has_saved = os.getpid(), False, False, False
         self._unfinished = ""
+        self._guard = StateGuard()
         views = [repo, *(pusher.delivery.remote for pusher in stores)]
         keeps = [keep, *(keep_of(remote, None) for remote in remotes if isinstance(remote, Remote))]
         with_best = {each.best: each for each in keeps if each and each.best and not team.rank}
@@ -185,7 +186,10 @@ class Run:
                 raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
             if self._why_read_only:
                 self._require_writable_store()
-            captured = capture(state, team.rank, team.size, team.seat.keeps_replicas, check=not self._has_saved)
+            is_first, fresh = not self._has_saved, self._guard.fresh_classes
+            captured = capture(
+                state, team.rank, team.size, team.seat.keeps_replicas, check=is_first, fresh_classes=fresh
+            )
             paths = {name: path.value if isinstance(path, PerRank) else path for name, path in (files or {}).items()}
             scanned = scan(paths, skip=self._folders, is_part=team.size > 1) if paths else None
             self._start()
@@ -206,7 +210,9 @@ class Run:
                 partitioned=captured.partitioned or any(isinstance(path, PerRank) for path in (files or {}).values()),
                 objects=bool(objections) or any(pusher.may_object for pusher in saver.pushers),
                 **{f"has {pattern}": Selection(pattern).matches_in(contents) for pattern in self._unmatched},
+                **self._guard.flags(captured),
             )
+        self._guard.before_storing(barrier.flags)
         sharded = team.arrange(draft, "sharded" in barrier.flags, "partitioned" in barrier.flags)
         saver.save(draft, final="final" in barrier.flags, sharded=sharded)
         self._stopped, self._has_saved = "final" in barrier.flags, True
@@ -220,6 +226,7 @@ class Run:
                 saver.raise_objections(step, is_offline=self._finder.is_offline)
         for watch in self._best_metrics:
             watch.saved(metrics)
+        self._guard.after_storing(step, captured, barrier.flags)
         unmatched, self._unmatched = self._unmatched, []
         for pattern in (pattern for pattern in unmatched if f"has {pattern}" not in barrier.flags):
             raise UsageError(
@@ -254,6 +261,7 @@ class Run:
             asked = Resumption(
                 state, run, ref, selection, self._config, allowed, offline, keep_hyperparameters, saver, team
             )
+            self._guard.before_resume(state)
             barrier.call = f"resume({run}:{ref})"
             self._start()
             _take_over(saver)
@@ -267,6 +275,7 @@ class Run:
             asked, view, lambda restorer: Resumer(asked, finder, best_rule(self._keep), restorer).resume()
         )
         self._config = asked.config
+        self._guard.after_resume(state, asked.inherited)
         finder.close()
         self._schedule.restart(step)
         if self._background:
