@@ -18,7 +18,7 @@ _SEGMENT = r"[a-z0-9=_-][a-z0-9=_.-]*"
 _NAME = re.compile(rf"{_SEGMENT}(/{_SEGMENT})*")
 MOST_PEEKED = 200
 """The entries of one folder that `peek` looks at."""
-_STORES_FOLDERS = {"doomed/", "format/", "packs/", "purge/", "steps/", "summary/", "writers/"}
+_STORES_FOLDERS = {"doomed/", "format/", "packs/", "purge/", "set-aside/", "steps/", "summary/", "writers/"}
 
 
 def is_valid_name(name: str) -> bool:

@@ -1,5 +1,6 @@
 """Recognises access tokens, so that none reaches a log or a store."""
 
+import fnmatch
 import os
 import re
 
@@ -10,6 +11,12 @@ _SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_SECRET_ACCESS_KE
 # A shorter value, such as a local server's password, would match ordinary text.
 _SHORTEST_SECRET = 16
 _SIGNED_QUERY = re.compile(r"(?i)\b((?:x-amz-|x-goog-)?(?:signature|credential|security-token)=)[^&\s'\"]+")
+MASK = "<token>"
+_SECRET_NAME = re.compile(r"(?i)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|(API|ACCESS)_?KEY)(?![A-Z])")
+# A plain KEY is as often the name of a column or of an object in a bucket, so its value has to look random too.
+_KEY_NAME, _RANDOM = re.compile(r"(?i)KEY(?![A-Z])"), re.compile(r"[A-Za-z0-9]{12}")
+_NAMES_A_PLACE = re.compile(r"(?i)_(FILE|PATH|DIR|NAME|URL|URI|ENDPOINT)$")
+_GLOB_SIGNS = re.compile(r"[*?\[]")
 
 
 def _patterns() -> list[str]:
@@ -24,4 +31,37 @@ def holds_token(data: bytes | memoryview) -> bool:
 
 
 def redact(text: str) -> str:
-    return _SIGNED_QUERY.sub(r"\1<token>", re.sub("|".join(_patterns()), "<token>", text))
+    return _SIGNED_QUERY.sub(rf"\1{MASK}", re.sub("|".join(_patterns()), MASK, text))
+
+
+def _is_secret(name: str, value: str) -> bool:
+    is_named_so = _SECRET_NAME.search(name) or (_KEY_NAME.search(name) and _RANDOM.search(value))
+    if not is_named_so or _NAMES_A_PLACE.search(name) or len(value) < _SHORTEST_SECRET:
+        return False
+    is_special_token = value.startswith("<") and value.endswith(">")  # A tokenizer's, such as EOS_TOKEN.
+    return not is_special_token and not os.path.exists(os.path.expanduser(value))
+
+
+def likely_secrets() -> re.Pattern[str]:
+    """Matches tokens, and the long values of variables that are named like a key, token, secret or password.
+
+    That is a guess, so it is only for text that is recorded, and never for what has to come back as it was.
+    """
+    values = [value.strip() for name, value in os.environ.items() if _is_secret(name, value.strip())]
+    longest_first = sorted(values, key=len, reverse=True)
+    return re.compile("|".join([*map(re.escape, longest_first), *_patterns()]))
+
+
+def differ_only_in_secrets(one: object, other: object) -> bool:
+    """Whether one is the other with secrets masked. On another machine a secret may be unmasked, or missing."""
+    return _fits(one, other) or _fits(other, one)
+
+
+def _fits(masked: object, other: object) -> bool:
+    if not isinstance(masked, str) or MASK not in masked:
+        return False
+    if masked == MASK:
+        return True
+    if not isinstance(other, str):
+        return False
+    return fnmatch.fnmatchcase(other, "*".join(_GLOB_SIGNS.sub(r"[\g<0>]", part) for part in masked.split(MASK)))

@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from typing import IO
 
 from casckpt._backends.modes import withheld_by
-from casckpt._base.errors import CasckptError, UsageError, warn, warn_from_thread
+from casckpt._base.errors import CasckptError, DamagedError, UsageError
 from casckpt._base.tokens import holds_token
+from casckpt._files.credentials import holds_credentials
 from casckpt._files.formats import Folder
 from casckpt._files.formats.layout import Extent, gaps
 from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
@@ -22,7 +23,11 @@ from casckpt._format.contents import CHUNK_SIZE, Blob, File, Span, Tensor
 
 _LONGEST_TOKEN = 8192
 _NUMBER = re.compile(r"[0-9]+")
-_NOT_WHOLE = "{}. It is saved as it is, but takes the place of no whole step"
+_HOW_TO_LEAVE_OUT = "leave it out: with exclude= or --exclude, or in files= by naming only what you want"
+
+
+class _SecretError(UsageError):
+    """A file must not be stored."""
 
 
 def _changed(path: str) -> CasckptError:
@@ -80,6 +85,22 @@ class _Joined:
         return b"".join(parts)
 
 
+def _refuse_secrets(path: str, rest: _Joined) -> None:
+    """`rest` is what lies outside the file's tensors."""
+    with reading(path):
+        if holds_credentials(path):
+            raise _SecretError(
+                f"{path!r} may hold a password or a private key, which anyone who reads the store would get; "
+                f"{_HOW_TO_LEAVE_OUT}"
+            )
+    for offset in range(0, rest.size, CHUNK_SIZE):
+        if holds_token(rest.read(offset, CHUNK_SIZE + _LONGEST_TOKEN)):
+            raise _SecretError(
+                f"{path!r} holds an access token, which anyone who reads the store would get; write it without "
+                f"the token (for Trainer, set HF_TOKEN in place of hub_token), or {_HOW_TO_LEAVE_OUT}"
+            )
+
+
 def _describe(name: str, label: str, source: _Source, mode: int, folder: Folder) -> File:
     found = folder.parse(name).found
     with source.open() as file:
@@ -87,13 +108,7 @@ def _describe(name: str, label: str, source: _Source, mode: int, folder: Folder)
         if file.read(1):
             raise _changed(source.path)
     rest = _Joined(source, gaps([Extent(tensor.offset, tensor.size) for tensor in found], source.size))
-    for offset in range(0, rest.size, CHUNK_SIZE):
-        if holds_token(rest.read(offset, CHUNK_SIZE + _LONGEST_TOKEN)):
-            raise UsageError(
-                f"{source.path!r} holds an access token, which anyone who reads the store would get; "
-                f"exclude the file (--exclude {name!r}), or write it without the token "
-                "(for Trainer, set HF_TOKEN in place of hub_token)"
-            )
+    _refuse_secrets(source.path, rest)
     spans = []
     for tensor in found:
         data = _Joined(source, [Extent(tensor.offset, tensor.size)])
@@ -122,6 +137,8 @@ class Scan:
     files: list[File]
     suspect: str | None
     """Why the files are not a whole checkpoint, if that shows."""
+    secret: str | None
+    """Why a file was left out, if one was."""
 
     def __init__(self, walk: Walk, is_part: bool = False) -> None:
         """With `is_part`, other ranks add their files to the step, and may have those that are missing here."""
@@ -131,26 +148,38 @@ class Scan:
         self._sources = list(sources.values())
         folder = Folder({name: source.size for name, source in sources.items()}, lambda name: sources[name].open())
         label_of = labels(walk.entries)
-        self.files = [
-            _describe(name, label_of[name], sources[name], status.st_mode, folder)
-            if name in sources
-            else File(name, None)
-            for name, (_, status) in walk.entries.items()
-        ]
+        self.files, self.secret = [], None
+        for name, (_, status) in walk.entries.items():
+            if name not in sources:
+                self.files.append(File(name, None))
+                continue
+            try:
+                self.files.append(_describe(name, label_of[name], sources[name], status.st_mode, folder))
+            except _SecretError as error:
+                self.secret = self.secret or str(error)
         self.suspect = folder.suspicion()
         self._incomplete = folder if is_part and self.suspect and not folder.cut_short else None
+        self._lack = None if self._incomplete else self.suspect
 
     def suspect_in(self, step: Iterable[File]) -> str | None:
         """As `suspect`, once the files of all ranks are known."""
-        if not self._incomplete:
-            return self.suspect
-        if suspect := self._incomplete.suspicion({file.path for file in step}):
-            warn_from_thread(_NOT_WHOLE.format(suspect))
-        return suspect
+        if self._incomplete:
+            self._lack = self._incomplete.suspicion({file.path for file in step})
+        return self._lack
 
-    def warn_if_suspect(self) -> None:
-        if self.suspect and not self._incomplete:
-            warn(_NOT_WHOLE.format(self.suspect))
+    def refuse_secrets(self) -> None:
+        if self.secret:
+            raise UsageError(self.secret)
+
+    def require_whole(self, step: int) -> None:
+        """Call it once the step is committed. Raises if a file was left out, is cut short or is missing."""
+        if self.secret:
+            raise UsageError(f"step {step} is saved, but without a file: {self.secret}")
+        if self._lack:
+            raise DamagedError(
+                f"step {step} is saved as it is, but is not whole: {self._lack}. It takes the place of no whole step. "
+                "Save it again once its files are complete, or without that file"
+            )
 
     def check_unchanged(self) -> None:
         """Raises if a file, or the list of a folder's files, has changed. Call it before the commit."""
@@ -185,10 +214,12 @@ def scan(
     exclude: str | Iterable[str] = (),
     skip: Iterable[PathLike] = (),
     is_part: bool = False,
+    leave_out_secrets: bool = False,
 ) -> Scan:
     """Describes files and folders by name, or one folder's contents, or one file under its base name.
 
     `exclude` has globs, tried on each relative path and on its last part. `skip` has the stores' folders.
+    A file with a secret is refused, or with `leave_out_secrets` left for `Scan.require_whole` to report.
     """
     walk = Walk(exclude, skip)
     if not isinstance(sources, Mapping):
@@ -207,5 +238,6 @@ def scan(
             if parent in walk.entries and not stat.S_ISDIR(walk.entries[parent][1].st_mode):
                 raise UsageError(f"{parent!r} names a file, so {name!r} cannot lie inside it")
     scanned = Scan(walk, is_part)
-    scanned.warn_if_suspect()
+    if not leave_out_secrets:
+        scanned.refuse_secrets()
     return scanned

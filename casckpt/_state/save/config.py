@@ -4,15 +4,20 @@ import datetime
 import decimal
 import fractions
 import math
+import re
 import uuid
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from casckpt._base.tokens import MASK, likely_secrets
 from casckpt._format.contents import Path, Tree
 from casckpt._state.adapter import Arrays, Unsupported
 from casckpt._state.collections import Unreadable
 from casckpt._state.containers import open_value
+from casckpt._state.save.texts import Texts
 from casckpt._state.save.walker import Walker
 
 _LARGEST_ARRAY = 10_000
@@ -20,13 +25,20 @@ _AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, f
 
 
 def plain_config(config: Any) -> Tree:
-    """A tree without `Tensor` or `Typed` nodes, and without tokens."""
+    """A tree without `Tensor` or `Typed` nodes, and with secrets masked."""
     return _ConfigWalker().root(config)
 
 
 class _ConfigWalker(Walker):
     subject = "config"
     packs = False
+
+    @cached_property
+    def _secrets(self) -> re.Pattern[str]:
+        return likely_secrets()
+
+    def text(self, text: str, path: Path, among: Texts) -> str:
+        return self._secrets.sub(MASK, text)
 
     def bytes(self, data: bytes, path: Path) -> Tree:
         super().bytes(data, path)
@@ -44,6 +56,8 @@ class _ConfigWalker(Walker):
         for method in ("to_dict", "model_dump"):
             if callable(getattr(type(value), method, None)):
                 return getattr(value, method)()
+        if hasattr(type(value), "keys") and hasattr(type(value), "__getitem__") and not isinstance(value, Mapping):
+            return dict(value)  # As wandb.config is.
         if opened := open_value(value, self.frameworks):
             return opened.inner
         if isinstance(value, _AS_TEXT):

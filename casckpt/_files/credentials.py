@@ -1,0 +1,27 @@
+"""Recognises the files that people keep their secrets in."""
+
+import os
+import re
+
+_NAMES = re.compile(
+    r"""(?x)/(
+        \.env(rc|\.(?!(example|sample|template|dist)$)[^/]+)?
+        | \.git/(modules/.+/)?config | \.git-credentials | [._]netrc | \.pypirc | \.pgpass
+        | \.aws/credentials | application_default_credentials\.json | kaggle\.json | rclone\.conf
+        | huggingface/(token|stored_tokens)
+        | id_(rsa|dsa|ecdsa|ed25519) | [^/]+\.(p12|pfx|ppk)
+    )$"""
+)
+# In a service account's JSON file the line ends are escaped. Code that only names the header has no key after it.
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY( BLOCK)?-----(\s|\\[rn])+[A-Za-z0-9+/]")
+_LARGEST_KEY_FILE = 64 << 10
+
+
+def holds_credentials(path: str) -> bool:
+    """By its name or that of a link's target, or because it has a private key in it. Raises `OSError`."""
+    if any(_NAMES.search(name.replace(os.sep, "/")) for name in (os.path.abspath(path), os.path.realpath(path))):
+        return True
+    if os.path.getsize(path) > _LARGEST_KEY_FILE:
+        return False
+    with open(path, "rb") as file:
+        return _PRIVATE_KEY.search(file.read(_LARGEST_KEY_FILE)) is not None
