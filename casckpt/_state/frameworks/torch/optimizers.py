@@ -11,8 +11,9 @@ from casckpt._format.contents import Path, Tensor, Tree, Typed, bare, entries_of
 from casckpt._state import hyperparameters
 from casckpt._state.adapter import SHARD, SHARDED, STRIDES, Later, Live, Mode, Planning
 from casckpt._state.frameworks.torch import devices, options, tensors
-from casckpt._state.frameworks.torch.dtensors import is_distributed
+from casckpt._state.frameworks.torch.dtensors import is_distributed, place_of
 from casckpt._state.frameworks.torch.modules import without_wrapper_names
+from casckpt._state.ranks import misplaced
 
 Group = dict[str, Tree]
 
@@ -197,6 +198,8 @@ class _Moments:
         if isinstance(saved, Tensor) and saved.kind == "torch":
             return planner.build(saved) if key == "step" else self._tensor(key, saved, path)
         if isinstance(saved, Typed) and saved.kind == SHARD and is_distributed(parameter):
+            if problem := misplaced(saved, place_of(parameter)):
+                return planner.differ(path, problem)
             make = planner.build(saved, parameter)
             return lambda: devices.sharded_like(parameter, make()["local"])
         if self._own.get(key) is None or isinstance(self._own[key], torch.Tensor):
