@@ -16,6 +16,7 @@ from pathlib import Path
 from casckpt._base.errors import CasckptError
 from casckpt._base.tokens import holds_token
 from casckpt._files import Scan, naming
+from casckpt._files.credentials import holds_credentials
 from casckpt._files.trainers import TRAINER_ARGUMENTS, Facts, facts_of
 from casckpt._files.walk import Walk, reading
 
@@ -109,11 +110,13 @@ class Entry:
 
     @cached_property
     def secret_files(self) -> list[str]:
-        """Trainer pickles a `hub_token` with its arguments, which resuming does not need."""
+        """Those that are left out: credentials, and Trainer's arguments with a token, which resuming does not need."""
         found = []
-        for path in (path for path in self.files if path.endswith(f"/{TRAINER_ARGUMENTS}")):
+        for name in self.files:
+            path = Path(self.path, name.partition("/")[2])
             with suppress(OSError):
-                found += [path] * holds_token(Path(self.path, path.partition("/")[2]).read_bytes())
+                if holds_credentials(str(path)) or (path.name == TRAINER_ARGUMENTS and holds_token(path.read_bytes())):
+                    found.append(name)
         return found
 
     @cached_property
@@ -137,7 +140,9 @@ def scan_entries(entries: Sequence[Entry]) -> Scan:
     seen = {path: at for entry in entries for path, at in entry.files.items() if path not in entry.secret_files}
     if seen != {path: version_of(now) for path, (_, now) in walk.entries.items() if stat.S_ISREG(now.st_mode)}:
         raise CasckptError(f"{entries[0].path!r} changed while it was being read")
-    return Scan(walk)
+    scanned = Scan(walk)
+    scanned.refuse_secrets()
+    return scanned
 
 
 def look(folder: str, known: Iterable[Entry], skip: Sequence[str]) -> list[Entry]:

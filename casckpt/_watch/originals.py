@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from casckpt._base import system
 from casckpt._base.errors import CasckptError, warn
+from casckpt._files.trainers import TRAINER_ARGUMENTS
 from casckpt._watch.entries import Entry, by_step, version_of
 from casckpt._watch.watcher import Watcher
 
@@ -21,6 +22,8 @@ def delete_originals(watcher: Watcher) -> None:
         needed = _needed(watcher, newest)
         for step, group in groups.items():
             for entry in (entry for entry in group if step < newest and entry.name not in needed):
+                if any(not name.endswith(TRAINER_ARGUMENTS) for name in entry.secret_files):
+                    continue  # The store lacks those files.
                 if _verify(watcher, step, entry) or (entry.is_verified and step in watcher.run.rotated_out):
                     _delete(entry)
                     watcher.entries.remove(entry)
