@@ -98,6 +98,14 @@ class Backend(ABC):
         """Whether `upload_file` would replace something."""
         raise UsageError(f"{self.url} takes no uploads; look for the file there directly")
 
+    def read_file(self, name: str, offset: int, size: int) -> bytes:
+        """Like `get`, for a name that `upload_file` takes."""
+        raise UsageError(f"{self.url} takes no uploads; read the file there directly")
+
+    def file_version(self, name: str) -> str | None:
+        """For a file that exists, the service's mark of its contents, if it has one. It changes when they do."""
+        return None
+
     def create(self, *, own: bool = False) -> None:  # noqa: B027
         """Makes the folder, or the private repo or Hub bucket, if it is missing. `own` means that it is no remote."""
 

@@ -50,6 +50,9 @@ class CloudBackend(Backend):
             return False
         return True
 
+    def read_file(self, name: str, offset: int, size: int) -> bytes:
+        return self._read(self._file_key(name), offset, offset + size - 1)[:size]
+
     def _entries(self, folder: str) -> Sequence[str]:
         prefix = self._root + folder
         below = (key[len(prefix) :] for key in self._keys_in(prefix) if key.startswith(prefix))

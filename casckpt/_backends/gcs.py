@@ -46,6 +46,11 @@ class GcsBackend(cloud.CloudBackend):
         with self._explaining():
             self._anonymous.get().blob(key).download_as_bytes(raw_download=True, checksum=None, **_once())
 
+    def file_version(self, name: str) -> str | None:
+        with self._reading() as bucket:
+            blob = bucket.get_blob(self._file_key(name), **_once())
+            return str(blob.generation) if blob and blob.generation else None
+
     def _read(self, key: str, first: int, last: int | None) -> bytes:
         with self._reading() as bucket:
             try:

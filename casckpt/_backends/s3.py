@@ -72,6 +72,10 @@ class S3Backend(cloud.CloudBackend):
         with self._session(self._anonymous) as client:
             client.get_object(Bucket=self._bucket, Key=key)["Body"].read()
 
+    def file_version(self, name: str) -> str | None:
+        with self._reading() as client:
+            return client.head_object(Bucket=self._bucket, Key=self._file_key(name)).get("ETag")
+
     def _read(self, key: str, first: int, last: int | None) -> bytes:
         request: GetObjectRequestTypeDef = {"Bucket": self._bucket, "Key": key}
         if (first, last) != (0, None):

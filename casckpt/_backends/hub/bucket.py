@@ -41,6 +41,9 @@ class HubBucketBackend(cloud.CloudBackend):
     def upload_file(self, name: str, path: str | os.PathLike[str]) -> None:
         self._client.upload(calls.add_to_bucket, self._file_key(name), path)
 
+    def file_version(self, name: str) -> str | None:
+        return self._client.call(calls.hash_in_bucket, self._file_key(name))
+
     def _read(self, key: str, first: int, last: int | None) -> bytes:
         return self._client.read(quote(key), first, last)
 

@@ -139,5 +139,9 @@ def delete_from_bucket(at: Place, keys: Sequence[str]) -> None:
     at.api.batch_bucket_files(at.name, delete=list(keys))
 
 
+def hash_in_bucket(at: Place, key: str) -> str | None:
+    return next((file.xet_hash for file in at.api.get_bucket_paths_info(at.name, [key])), None)
+
+
 def found_in_bucket(at: Place, keys: Sequence[str]) -> Sequence[str]:
     return [file.path for file in at.api.get_bucket_paths_info(at.name, keys)]

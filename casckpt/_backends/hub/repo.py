@@ -167,6 +167,11 @@ class HubRepoBackend(cloud.CloudBackend):
             return self._file_key(name) in draft.after
         return super().has_file(name)
 
+    def file_version(self, name: str) -> str | None:
+        """The SHA-256 of a file in LFS storage."""
+        tree = draft.after if (draft := self._draft) else self._list_head()[1]
+        return tree.get(self._file_key(name), _File(0)).oid
+
     def _read(self, key: str, first: int, last: int | None) -> bytes:
         draft = self._draft
         if not draft:
