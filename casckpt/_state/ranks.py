@@ -6,7 +6,19 @@ from dataclasses import replace
 from typing import TypeVar
 
 from casckpt._base.errors import NotFoundError, UsageError
-from casckpt._format.contents import Contents, Path, Piece, Ranks, Tensor, Tree, Typed, bare, entries_of, leaves, path_text
+from casckpt._format.contents import (
+    Contents,
+    Path,
+    Piece,
+    Ranks,
+    Tensor,
+    Tree,
+    Typed,
+    bare,
+    entries_of,
+    leaves,
+    path_text,
+)
 from casckpt._format.names import short_hash
 from casckpt._format.rank_files import join_files
 from casckpt._state.adapter import SHARD, SHARDED

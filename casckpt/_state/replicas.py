@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 from blake3 import blake3
 
-from casckpt._base.cpus import ranks_on_node
 from casckpt._format.contents import Blob, Contents, Path, Piece, Tensor, Tree, Typed, leaves, map_tensors, tensors_in
 from casckpt._state.adapter import Live
 from casckpt._state.checksums import checksum
@@ -75,7 +74,8 @@ class Replicas:
         blobs = [piece.blob for tensor in tensors for piece in tensor.pieces]
         nbytes = sum(blob.size for blob in blobs)
         self._on_devices = {blob: blob.read for blob in blobs if getattr(blob.read, "device", None) is not None}
-        self.are_live = bool(self._on_devices) or (nbytes > 0 and not fits(nbytes * ranks_on_node()))
+        # All the ranks may be on this machine, and not every launcher says how many are.
+        self.are_live = bool(self._on_devices) or (nbytes > 0 and not fits(nbytes * ranks))
         """Whether only rank 0 takes a snapshot of them, so that they must be compared before training goes on."""
         self.unshared_bytes = nbytes if self.are_live and not rank else 0
         """What this rank's snapshot holds, and those of the other ranks do not."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import sys
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
@@ -81,7 +82,7 @@ def _sharding_order(tensor: "DTensor") -> list[int]:
 def _tiles(shape: Shape, cuts: tuple[_Cut, ...]) -> tuple[Shape, tuple[Tile, ...]]:
     """The local shape, and its tiles."""
     held = [[range(size)] if size else [] for size in shape]
-    for cut in cuts:
+    for cut in _as_made(cuts):
         runs = held[cut.dimension]
         groups = (_chunk(runs, cut.groups, number) for number in range(cut.groups))
         held[cut.dimension] = _joined([run for group in groups for run in _chunk(group, cut.ranks, cut.rank)])
@@ -92,6 +93,19 @@ def _tiles(shape: Shape, cuts: tuple[_Cut, ...]) -> tuple[Shape, tuple[Tile, ...
         start, local_start = tuple(run.start for run, _ in sides), tuple(offset for _, offset in sides)
         found.append(Tile(Box(start, extent), Box(local_start, extent)))
     return tuple(sum(map(len, runs)) for runs in held), tuple(found)
+
+
+def _as_made(cuts: tuple[_Cut, ...]) -> list[_Cut]:
+    """The cuts in the order in which they were made.
+
+    FSDP cuts last, but comes first in the mesh. It says so with one group for each shard that the later cuts make.
+    """
+    if not cuts:
+        return []
+    first, later = cuts[0], _as_made(cuts[1:])
+    if first.groups > 1 and first.groups == math.prod(cut.ranks for cut in later if cut.dimension == first.dimension):
+        return [*later, first._replace(groups=1)]
+    return [first, *later]
 
 
 def _chunk(runs: list[range], count: int, number: int) -> list[range]:
