@@ -21,8 +21,8 @@ class Claim(NamedTuple):
     step: int
     tags: list[str]
     metrics: dict[str, float]
-    best: str | None
-    """The metric that the best step goes by."""
+    best: list[str]
+    """The metrics that best steps go by, here or on a remote. Rank 0's count."""
     refusal: str
     """Why the save is to raise, once the step is stored."""
 
@@ -35,14 +35,15 @@ def joined(claims: Sequence[Claim]) -> Claim:
         for name, value in claim.metrics.items():
             metrics.setdefault(name, value)
     refusal = next((claim.refusal for claim in claims if claim.refusal), "")
-    given = [(rank, claim.metrics[best]) for rank, claim in enumerate(claims) if best in claim.metrics]
-    if best and (unlike := next(((rank, value) for rank, value in given if not _is_close(value, metrics[best])), None)):
-        refusal = (
-            f"step {step} is saved, but without the metric {best!r} that the best step goes by, which is "
-            f"{metrics[best]} on rank {given[0][0]} and {unlike[1]} on rank {unlike[0]}. Average it over the ranks, "
-            "as with all_reduce, or pass it on one rank only"
-        )
-        del metrics[best]  # One rank's value could push out the step that really is the best.
+    for name in best:
+        given = [(rank, claim.metrics[name]) for rank, claim in enumerate(claims) if name in claim.metrics]
+        if unlike := [(rank, value) for rank, value in given if not _is_close(value, metrics[name])]:
+            refusal = (
+                f"step {step} is saved, but without the metric {name!r} that the best step goes by, which is "
+                f"{metrics[name]} on rank {given[0][0]} and {unlike[0][1]} on rank {unlike[0][0]}. Average it over "
+                "the ranks, as with all_reduce, or pass it on one rank only"
+            )
+            del metrics[name]  # One rank's value could push out the step that really is the best.
     tags = list(dict.fromkeys(tag for claim in claims for tag in claim.tags))
     return Claim(step, tags, metrics, best, refusal)
 

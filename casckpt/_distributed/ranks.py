@@ -120,7 +120,7 @@ class RankTeam(Team):
                 self._duties.last_part = 0  # Rank 0 has finished, or has given up.
             self.connection.leave()
 
-    def propose(self, barrier: Barrier, draft: Draft, best: str | None, replicas: Replicas | None = None) -> None:
+    def propose(self, barrier: Barrier, draft: Draft, best: list[str], replicas: Replicas | None = None) -> None:
         self._replicas = replicas or Replicas([], self.rank, self.size, None)
         barrier.claim = Claim(draft.step, draft.tags, draft.metrics, best, self._late_refusal)
         # The first save refuses by itself, so that a wrong state shows at once.

@@ -121,8 +121,8 @@ class Team:
         """For the last work, which is done whatever has become of the others. If `collective`, as in `barrier`."""
         yield
 
-    def propose(self, barrier: Barrier, draft: Draft, best: str | None, replicas: Replicas | None = None) -> None:
-        """In a save's barrier, once the last save is written. `best` names the metric that the best step goes by."""
+    def propose(self, barrier: Barrier, draft: Draft, best: list[str], replicas: Replicas | None = None) -> None:
+        """In a save's barrier, once the last save is written. `best` names the metrics that best steps go by."""
 
     def agree(self, barrier: Barrier, draft: Draft) -> str:
         """Collective, after that barrier. Completes the draft, and returns what to raise once it is stored, if any."""

@@ -36,6 +36,7 @@ from casckpt._format.frame import typed
 from casckpt._format.moments import MOMENT, torch_moments
 from casckpt._format.names import clean_run_name
 from casckpt._format.precision import parse_compact, warn_of_no_moments
+from casckpt._run.earlier_work import refuse_earlier_work
 from casckpt._run.push.remote import Remotes, as_remotes
 from casckpt._state import build
 from casckpt._state.boxes import Box
@@ -211,6 +212,8 @@ class StoreReader(_Storage, StorageReader):
         history = settled_history(repo, run)
         if not history.checkpoints and run in repo.headers:
             raise resolver.lost_steps(repo, run)
+        if not history.checkpoints and within == "latest":  # The script takes NotFoundError for a first start.
+            refuse_earlier_work(repo, [])
         checkpoint = resolver.resolve_for_loading(history, within, None)
         self._copy, contents = checkpoint.open()
         self._label, self._allow_pickle = checkpoint.label, allow_pickle
