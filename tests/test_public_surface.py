@@ -1,4 +1,4 @@
-"""What is public is listed in data/public_surface.txt. A line may be added there; one that goes breaks users."""
+"""What is public is listed in data/public_surface.txt. A change there that breaks users goes in CHANGELOG.md."""
 
 import ast
 import dataclasses
@@ -156,41 +156,5 @@ def listed():
     return LISTING.read_text().splitlines()
 
 
-def extends(line, earlier):
-    """Whether it is the earlier signature with more optional parameters, or the earlier result with more attributes."""
-    if earlier == f"{line} (required)" or line == f"{earlier}?":
-        return True
-    (name, shape, rest), (earlier_name, _, earlier_rest) = (
-        each.partition(": " if ": " in earlier else "(") for each in (line, earlier)
-    )
-    if name != earlier_name or not shape:
-        return False
-    if shape == ": ":
-        return set(rest.split()) >= set(earlier_rest.split())
-    (positional, keywords), (earlier_positional, earlier_keywords) = map(parameters, (rest, earlier_rest))
-    added = positional[len(earlier_positional) :] + sorted(keywords - earlier_keywords)
-    is_kept = keywords >= earlier_keywords and len(positional) >= len(earlier_positional)
-    is_kept &= all(
-        old in (new, new.partition("=")[0]) for new, old in zip(positional, earlier_positional, strict=False)
-    )
-    return is_kept and all("=" in parameter for parameter in added)
-
-
-def parameters(text):
-    """Those that can be given by position, in order, and the set of the others."""
-    listed = [parameter for parameter in text.removesuffix(")").split(", ") if parameter]
-    star = next((at for at, parameter in enumerate(listed) if parameter.startswith("*")), len(listed))
-    return listed[:star], set(listed[star:]) - {"*"}
-
-
-def test_a_promise_may_be_extended_but_not_changed():
-    assert extends("f(a, b=1, *, c=2, d=3)", "f(a, *, d=3)") and extends("f(): a b c", "f(): a c")
-    changed = ["f(a, b, *, d=3)", "f(b=1, a, *, d=3)", "f(a, *, d=4)", "f(a)", "g(a, *, d=3)"]
-    assert not any(extends(line, "f(a, *, d=3)") for line in changed) and not extends("f(): a", "f(): a c")
-
-
 def test_the_public_surface_is_the_listed_one(tmp_path):
-    found, promised = set(surface(tmp_path)), set(listed())
-    broken = [line for line in promised - found if not any(extends(other, line) for other in found)]
-    assert sorted(broken) == [], "these were promised"
-    assert sorted(found - promised) == [], f"make these private, or add them to {LISTING.name}"
+    assert sorted(surface(tmp_path)) == sorted(listed()), f"if the change is meant, make it in {LISTING.name}"
