@@ -61,8 +61,26 @@ def test_four_bit_weights_never_meet_the_scales_of_other_weights(tmp_path):
     )
     # Compressed scales have an offset that cannot be written from outside.
     save(tmp_path / "compressed", {"model": four_bit()})
-    with pytest.raises(casckpt.CasckptError, match="same pretrained weights"):
-        resume(tmp_path / "compressed", {"model": four_bit(1)})
+    other = four_bit(1)
+    before = other(inputs)
+    with pytest.raises(casckpt.CasckptError, match=r"(?s)nothing was restored.*same pretrained weights"):
+        resume(tmp_path / "compressed", {"model": other})
+    assert torch.equal(other(inputs), before)
+
+
+def test_another_four_bit_base_is_refused_before_any_entry_changes(tmp_path):
+    def build(seed):
+        state = {"epoch": seed, "history": [seed], **under_lora(four_bit(seed))}
+        # As in Transformers' models, whose hooks may adapt whatever else differs.
+        state["model"]._register_load_state_dict_pre_hook(lambda *_: None)
+        return state
+
+    save(tmp_path, build(0))
+    state, inputs = build(1), torch.randn(4, 64)
+    before = state["model"](inputs)
+    with pytest.raises(casckpt.CasckptError, match=r"(?s)nothing was restored.*same pretrained weights"):
+        resume(tmp_path, state)
+    assert (state["epoch"], state["history"]) == (1, [1]) and torch.equal(state["model"](inputs), before)
 
 
 def with_galore(model):
@@ -126,7 +144,8 @@ def test_a_hydra_config_in_the_state(tmp_path):
     save(tmp_path / "store", {"config": hydra_config(tmp_path / "conf", "lr=0.5", "sizes=[3,4,5]")})
     expected = {"lr": 0.5, "sizes": [3, 4, 5], "data": {"root": None, "rate": 0.5}}
     assert casckpt.Store(tmp_path / "store").load()["config"] == expected
-    config = resume(tmp_path / "store", {"config": hydra_config(tmp_path / "conf")})["config"]
+    config = hydra_config(tmp_path / "conf")
+    assert resume(tmp_path / "store", {"config": config})["config"] is config
     assert type(config) is omegaconf.DictConfig and omegaconf.OmegaConf.is_missing(config.data, "root")
     assert (config.lr, config.sizes, config.data.rate) == (0.5, [3, 4, 5], 0.5)
 

@@ -107,10 +107,10 @@ def test_optimizer_state_keeps_its_memory_layout(tmp_path):
     assert state["optimizer"].state[state["model"].weight]["basis"].stride() == (1, 64)
 
 
-def test_an_array_keeps_its_memory_layout(tmp_path):
+def test_a_new_array_keeps_its_memory_layout(tmp_path):
     saved = np.asfortranarray(np.arange(6.0).reshape(2, 3))
     save(tmp_path, {"array": saved})
-    resumed = resume(tmp_path, {"array": np.zeros((2, 3))})["array"]
+    resumed = resume(tmp_path, {"array": None})["array"]
     assert resumed.strides == saved.strides and np.array_equal(resumed, saved)
 
 
@@ -175,7 +175,8 @@ def test_any_mapping_or_sequence(tmp_path, make):
     save(tmp_path, {"items": make(3)})
     template = make(1)
     resumed = resume(tmp_path, {"items": template})["items"]
-    assert type(resumed) is type(template) and resumed == make(3) and template == make(1)
+    assert type(resumed) is type(template) and resumed == make(3)
+    assert (resumed is template) == hasattr(template, "clear")
 
 
 class Faulty(Holder):

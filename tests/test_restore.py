@@ -320,7 +320,7 @@ def test_an_object_with_no_state_before_it_has_run(run):
     assert fresh.at == 5
 
 
-def test_tensors_are_overwritten_and_other_entries_replaced(run):
+def test_arrays_are_overwritten_and_placeholders_replaced(run):
     saved = {
         "weights": [nn.Parameter(torch.ones(2))],
         "array": np.ones(2),
@@ -336,7 +336,7 @@ def test_tensors_are_overwritten_and_other_entries_replaced(run):
     run.resume(state)
     assert repr(state) == repr(saved)
     assert state["weights"][0] is weight
-    assert not array.any()
+    assert state["array"] is array
 
 
 def test_only_restores_a_part_and_leaves_the_generators(run):

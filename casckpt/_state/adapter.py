@@ -95,6 +95,8 @@ class Opened:
     """If set, the name of the class is stored too."""
     update: Callable[[Any], object] | None = None
     """Like `close`, but changes the container itself, for one that others refer to."""
+    refill: Callable[[Any], object] | None = None
+    """The same for a mutable container among the user's own entries. One inside an object's state gets `close`."""
 
 
 class Mode(enum.Enum):
@@ -115,6 +117,8 @@ class Planning(Protocol):
     warnings: list[str]
     last: list[Later]
     """Runs after all entries are restored."""
+    checks: list[Later]
+    """Runs once the tensors are fetched, before anything changes. Each may call `differ`."""
     keep_hyperparameters: bool
     may_differ: bool
     """Whether the user may have changed hyperparameters on purpose, as in a fork."""
@@ -180,7 +184,7 @@ class Arrays(Protocol):
 
     TYPES: tuple[type, ...]
     OVERWRITES: bool
-    """Whether `overwrite` always writes into the template."""
+    """Whether every array among the user's own entries is given to `overwrite`."""
 
     def is_dense(self, array: Any, /) -> bool:
         """Whether it is one grid of numbers. If not, it is for `open`."""

@@ -39,6 +39,10 @@ def is_namedtuple(kind: type) -> bool:
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
 
 
+def is_mutable_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(type(value)) and not value.__dataclass_params__.frozen
+
+
 def _find_slots(kind: type) -> dict[str, types.MemberDescriptorType]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
     return {name: slot for name, slot in members if isinstance(slot, types.MemberDescriptorType)}

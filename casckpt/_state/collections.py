@@ -43,7 +43,7 @@ def open_mapping(mapping: Mapping[Any, Any]) -> Opened:
         kind = "defaultdict"
         meta = next((name for name, factory in FACTORIES.items() if factory is mapping.default_factory), None)
     items = dict(mapping.items()) if isinstance(mapping, dict) else {key: _read(mapping, key) for key in mapping}
-    return Opened(kind, items, lambda inner: _remade(mapping, items, inner), meta)
+    return _opened(kind, mapping, items, meta)
 
 
 def open_sequence(sequence: Sequence[Any]) -> Opened:
@@ -52,7 +52,39 @@ def open_sequence(sequence: Sequence[Any]) -> Opened:
     else:
         items = [_read(sequence, index) for index in range(len(sequence))]
     kind, meta = ("deque", sequence.maxlen) if isinstance(sequence, deque) else (None, None)
-    return Opened(kind, items, lambda inner: _remade(sequence, items, inner), meta)
+    return _opened(kind, sequence, items, meta)
+
+
+def _opened(kind: str | None, container: Any, items: Any, meta: Tree) -> Opened:
+    opened = Opened(kind, items, lambda inner: _remade(container, items, inner), meta)
+    if isinstance(container, MutableMapping | MutableSequence):
+        opened.refill = lambda inner: _refilled(container, items, inner)
+    return opened
+
+
+def refill(container: Any, items: Any) -> object:
+    """Gives a list, dict, set, deque or bytearray these items instead of its own."""
+    container.clear()
+    if isinstance(container, dict):
+        # Not `update`, which adds in a `Counter`.
+        for key, value in items.items():
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)
+    return container
+
+
+def _refilled(container: Any, before: Any, after: Any) -> object:
+    if type(container) in (deque, OrderedDict, Counter, defaultdict):
+        return refill(container, after)
+    # A copy is tried first, so that one that is read-only after all, such as a frozen config, is left whole.
+    try:
+        _edited(_copied(container, before), before, after)
+    except Exception:
+        return _remade(container, before, after)
+    return _edited(container, before, after)
 
 
 def _remade(template: Any, before: Any, after: Any) -> object:

@@ -17,8 +17,8 @@ import numpy as np
 from casckpt._format.contents import Path, Tree, Typed, path_text
 from casckpt._format.frame import typed
 from casckpt._state.adapter import Live, Opened, Unsupported
-from casckpt._state.classes import RECIPES, KnownClasses, fields_of, is_namedtuple
-from casckpt._state.collections import SCALARS, open_mapping, open_sequence
+from casckpt._state.classes import RECIPES, KnownClasses, fields_of, is_mutable_record, is_namedtuple, with_fields
+from casckpt._state.collections import SCALARS, open_mapping, open_sequence, refill
 from casckpt._state.frameworks.registry import Frameworks
 
 T = TypeVar("T", covariant=True)
@@ -107,15 +107,33 @@ def open_value(value: Any, frameworks: Frameworks) -> Opened | None:
     if type(value) in (OrderedDict, Counter, defaultdict):
         return open_mapping(value)
     if is_namedtuple(type(value)):
-        fields = dict(zip(value._fields, value, strict=True))
-        return _open_fields(fields, lambda inner: tuple.__new__(type(value), map(inner.get, fields)))
-    opened = next(filter(None, (adapter.open(value) for adapter in frameworks.adapters if adapter.open)), None)
+        return _open_namedtuple(value, frameworks)
+    opened = _open_by_adapter(value, frameworks)
+    # Equinox's modules are not frozen as dataclasses, but by a `__setattr__` of their own.
+    if opened and is_mutable_record(value) and type(value).__setattr__ is object.__setattr__:
+        close = opened.close
+        opened.refill = lambda inner: with_fields(value, fields_of(close(inner)))
     if not isinstance(value, dict):
         return opened or _open_standard(value)
     # A dict that is a registered pytree too keeps its own keys, unless the registration holds more than its items.
     if opened and not set(map(id, opened.inner.values())) <= set(map(id, value.values())):
         return opened
     return dataclasses.replace(open_mapping(value), has_static_leaves=opened is not None)
+
+
+def _open_by_adapter(value: object, frameworks: Frameworks) -> Opened | None:
+    return next(filter(None, (adapter.open(value) for adapter in frameworks.adapters if adapter.open)), None)
+
+
+def _open_namedtuple(value: Any, frameworks: Frameworks) -> Opened:
+    kind, fields = type(value), dict(zip(value._fields, value, strict=True))
+    opened = _open_fields(fields, lambda inner: tuple.__new__(kind, map(inner.get, fields)))
+    if kind not in frameworks.has_static_fields:
+        # To JAX every namedtuple is a pytree, but one that is registered may keep some fields out of its children.
+        pytree = _open_by_adapter(value, frameworks)
+        frameworks.has_static_fields[kind] = pytree is not None and len(pytree.inner) != len(fields)
+    opened.has_static_leaves = frameworks.has_static_fields[kind]
+    return opened
 
 
 def _open_fields(fields: dict[str, object], close: Callable[[Any], object]) -> Opened:
@@ -135,23 +153,30 @@ def _open_standard(value: Any) -> Opened | None:
         fields = {
             each.name: getattr(value, each.name) for each in dataclasses.fields(value) if hasattr(value, each.name)
         }
-        return _open_fields(fields, functools.partial(_with_attributes, value))
+        opened = _open_fields(fields, functools.partial(_copy_with, value))
+        if is_mutable_record(value):
+            opened.refill = functools.partial(_with_attributes, value)
+        return opened
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        return Opened("fields", dict(vars(value)), functools.partial(_with_attributes, value))
+        close, in_place = functools.partial(_copy_with, value), functools.partial(_with_attributes, value)
+        return Opened("fields", dict(vars(value)), close, refill=in_place)
     if isinstance(value, PurePath):
         return Opened("path", str(value), kind)
     if isinstance(value, bytearray):
-        return Opened("bytearray", bytes(value), kind)
+        return Opened("bytearray", bytes(value), kind, refill=functools.partial(refill, value))
     if isinstance(value, range):
         return Opened("range", (value.start, value.stop, value.step), lambda inner: range(*inner))
     for base, exact in _EXACT.items():
         if isinstance(value, base):
-            return Opened(None, exact(value), kind)
+            return Opened(None, exact(value), kind, refill=functools.partial(refill, value) if base is set else None)
     return open_sequence(value) if isinstance(value, Sequence) else None
 
 
-def _with_attributes(template: Any, attributes: dict[str, Any]) -> Any:
-    made = copy.copy(template)
+def _copy_with(template: Any, attributes: dict[str, Any]) -> Any:
+    return _with_attributes(copy.copy(template), attributes)
+
+
+def _with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
     for name, value in attributes.items():
         # Frozen dataclasses too; and a stored name must not reach the likes of `__class__`.
         if hasattr(made, "__dict__") and not hasattr(type(made), name):

@@ -24,6 +24,8 @@ class Frameworks:
         self.adapters = [adapter(name) for name in _FRAMEWORKS if sys.modules.get(name)]
         self._arrays = [each.arrays for each in self.adapters if each.arrays]
         self._by_type: dict[type, Arrays | None] = {}
+        self.has_static_fields: dict[type, bool] = {}
+        """For each class of namedtuple that has been met."""
 
     def of_array(self, value: Any) -> Arrays | None:
         kind = type(value)

@@ -57,6 +57,10 @@ class Plan:
         return self._planner.reader.is_tight
 
     def apply(self) -> None:
+        for check in self._planner.checks:
+            check()
+        if differences := self._planner.differences():
+            raise _mismatch(_listed(differences))
         for message in self._planner.warnings:
             warn(message)
         # A module whose loader may yet refuse goes first, so that nothing else has changed if it does.
@@ -151,6 +155,7 @@ def plan_restore(
             # A loader's `state_dict` may fork workers, which must not inherit the pause.
             with cycle_collector_paused() if len(tensors_in(own)) >= MANY else nullcontext():
                 entries[key] = planner.plan(state[key], own, (name,), Mode.IN_PLACE)
+    planner.refiller.settle()
     rng = _plan_generators(planner, contents.rng, rank, ranks) if is_resume else None
     if differences := planner.differences():
         raise _mismatch(_listed(differences))

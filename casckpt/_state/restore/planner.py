@@ -7,6 +7,8 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from casckpt._base.errors import CasckptError
 from casckpt._format.contents import CODE, MAX_DEPTH, PACKED, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
 from casckpt._format.selection import Selection
@@ -29,6 +31,7 @@ from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.ranks import same
 from casckpt._state.restore.build import Builder, Fidelity, malformed_is_damage, once, with_metadata
 from casckpt._state.restore.differences import Difference, alike, described, is_masked, is_same_class, naming, unlike
+from casckpt._state.restore.refilling import Refiller, holds_jax
 from casckpt._state.tensor_reader import TensorReader
 
 
@@ -51,6 +54,8 @@ class Planner:
         self.keep_hyperparameters, self.may_differ = keep_hyperparameters, may_differ
         self.warnings: list[str] = []
         self.last: list[Later] = []
+        self.checks: list[Later] = []
+        self.refiller = Refiller(self)
         self.doubts: list[Difference] = []
         self.doubtful_modules: set[Path] = set()
         self._differences: list[Difference] = []
@@ -58,8 +63,8 @@ class Planner:
         self._builder = Builder(self.reader)
         self._written: dict[Hashable, tuple[object, Tensor, Path]] = {}
         self._made: dict[Hashable, Later] = {}
-        self._reused: set[int] = set()
-        # These three change on the way into a live object.
+        # These four change on the way into a live object.
+        self._refills = True
         self._classes = KnownClasses()
         self._fidelity = Fidelity(layout=True, classes=self._classes, insists=True)
         self._loader_decides = False
@@ -125,14 +130,14 @@ class Planner:
             return _constant(template)
         if kind is str and isinstance(saved, str) and is_masked(saved, template):
             return _constant(template)
-        if kind in SCALARS or kind is set or kind is frozenset:
+        if kind in SCALARS:
             return self.build(saved)
         if adapter := self.frameworks.of_array(template):
             return self._array(adapter, template, saved, path, mode)
-        if kind is dict:
-            return self._dict(template, saved, path, mode)
-        if kind is list or kind is tuple:
-            return self._sequence(template, saved, path, mode)
+        if kind in (dict, list, tuple, set, frozenset):
+            make = self._builtin(template, saved, path, mode)
+            is_refilled = self._refills and kind in (dict, list, set)
+            return self.refiller.container(template, make, saved, path) if is_refilled else make
         if live := as_live(template, self.frameworks):
             return self._live(live, template, saved, path)
         opened = open_value(template, self.frameworks) or (
@@ -142,6 +147,14 @@ class Planner:
             return self._closing(opened.close, self.plan(opened.inner, saved, path, mode), path)
         if opened:
             return self._fidelity.shared(saved, lambda: self._opened(opened, template, saved, path, mode))
+        return self.build(saved)
+
+    def _builtin(self, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
+        """Makes a new container, and leaves the template itself alone."""
+        if type(template) is dict:
+            return self._dict(template, saved, path, mode)
+        if type(template) in (list, tuple):
+            return self._sequence(template, saved, path, mode)
         return self.build(saved)
 
     def _parts(self, template: object) -> Iterator[Any]:
@@ -223,23 +236,21 @@ class Planner:
             return _nothing
         if written:
             return adapter.overwrite(template, saved, self.reader)
+        if self._refills and isinstance(template, np.ndarray):
+            return self.refiller.array(template, saved, path)
         key = (saved, adapter.placement(template))
         if key not in self._made:
-            # The memory behind an array can be reused for one value only.
-            memory = id(template if getattr(template, "base", None) is None else template.base)
-            reuse = mode is Mode.IN_PLACE and memory not in self._reused
-            self._reused.add(memory)
-            self._made[key] = once((adapter.overwrite if reuse else adapter.like)(template, saved, self.reader))
+            self._made[key] = once(adapter.like(template, saved, self.reader))
         return self._made[key]
 
     def _packed(self, template: Any, saved: Typed, path: Path) -> Later:
-        """A packed container replaces the template, whose first item may supply classes."""
+        """Its items are not compared with the template's, the first of which may supply classes."""
         first = list(itertools.islice(template.values() if isinstance(template, dict) else template, 1))
         if not alike(template, saved) or self._holds_state(first, arrays=False):
             return self._replace(template, saved, path)
         for part in self._parts(first):
             self._classes.add(type(part))
-        make = self.build(saved)
+        make = self.refiller.packed(template, self.build(saved)) if self._refills and first else self.build(saved)
         return (lambda: type(template)(make())) if type(template).__name__ != saved.meta else make
 
     def _dict(self, template: dict[Any, Any], saved: Tree, path: Path, mode: Mode, open_ended: bool = False) -> Later:
@@ -315,18 +326,32 @@ class Planner:
             close = opened.update
         elif opened.kind == "instance":
             mode = Mode.LOOSE
-        if opened.kind == "deque":
-            make = self._sequence(inner, value, path, mode, grows=True)
-        elif type(inner) is not dict:
-            make = self.plan(inner, value, path, mode)
-        elif opened.fixed and isinstance(value, dict):
-            make = self._fields(inner, value, type(template).__name__, path, mode)
-        else:
-            open_ended = isinstance(template, Counter | defaultdict) or bool(opened.update)
-            make = self._dict(inner, saved, path, mode, open_ended)
+        outer = self._refills
+        # A script may keep an earlier pytree, such as a reference model, and counts on all of it being immutable.
+        if opened.update or (opened.fixed and not opened.refill and holds_jax(saved)):
+            self._refills = False
+        try:
+            make = self._inside(opened, template, saved, path, mode)
+        finally:
+            self._refills = outer
+        if self._refills and opened.refill:
+            close = self.refiller.closer(template, opened.refill, close, saved, path)
         if opened.kind == "OrderedDict":
             return self._closing(lambda items: with_metadata(close(items), saved_metadata(saved)), make, path)
         return self._closing(close, make, path)
+
+    def _inside(self, opened: Opened, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
+        inner, value = opened.inner, bare(saved)
+        if opened.kind == "deque":
+            return self._sequence(inner, value, path, mode, grows=True)
+        if type(inner) is list:
+            return self._sequence(inner, value, path, mode)
+        if type(inner) is not dict:
+            return self.plan(inner, value, path, mode)
+        if opened.fixed and isinstance(value, dict):
+            return self._fields(inner, value, type(template).__name__, path, mode)
+        open_ended = isinstance(template, Counter | defaultdict) or bool(opened.update)
+        return self._dict(inner, saved, path, mode, open_ended)
 
     def _closing(self, close: Callable[[Any], object], make: Later, path: Path) -> Later:
         return naming(path, lambda: close(make()))
@@ -351,15 +376,15 @@ class Planner:
             return self.differ(path, f"is a {kind.__name__}, which has no value {value!r}")
 
     def _live(self, live: Live, template: object, saved: Tree, path: Path) -> Later:
-        outer, doubts = (self._classes, self._fidelity, self._loader_decides), len(self.doubts)
-        self._classes = known_classes(template, live)
+        outer, doubts = (self._classes, self._fidelity, self._loader_decides, self._refills), len(self.doubts)
+        self._classes, self._refills = known_classes(template, live), False
         self._fidelity = Fidelity(layout=True, classes=self._classes, in_object=True, helpers={}, insists=True)
         # A module says for each entry whether its loader can adapt, and nnx has no loader of its own.
         self._loader_decides = live.kind not in ("module", "nnx")
         try:
             make = self._live_state(live, template, saved, path)
         finally:
-            self._classes, self._fidelity, self._loader_decides = outer
+            self._classes, self._fidelity, self._loader_decides, self._refills = outer
         if live.kind == "module" and len(self.doubts) > doubts:
             self.doubtful_modules.add(path)
 

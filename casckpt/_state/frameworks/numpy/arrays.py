@@ -100,17 +100,21 @@ def like(template: np.ndarray, saved: Tensor, reader: TensorReader) -> Later:
     return (lambda: arrange(take(), saved)) if STRIDES in saved.meta else take
 
 
+def repeats_elements(array: np.ndarray) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(array.shape, array.strides, strict=True))
+
+
+def is_writable(array: np.ndarray) -> bool:
+    return not repeats_elements(array) and array.flags.writeable and not hasattr(array, "mask")
+
+
 def overwrite(template: np.ndarray, saved: Tensor, reader: TensorReader) -> Later:
-    """The template is written into only if there is no memory for a second array."""
-    if not template.flags.writeable or type(template) is not np.ndarray:
-        return like(template, saved, reader)
+    """For a template that `is_writable`."""
     take = reader.want_slabs(saved)
 
     def make() -> object:
         for slab, values in take():
-            if not reader.is_tight:
-                return arrange(values, saved)
-            template[slab.slices()] = values
+            np.asarray(template)[slab.slices()] = values
         return template
 
     return make

@@ -23,6 +23,9 @@ from casckpt._state.memory import fits
 Rename = Callable[[str], str]
 
 _WRAPPER_NAMES = ("module", "_orig_mod")
+# In the key under which bitsandbytes saves how a 4-bit weight was quantized. No loader reads it back.
+_QUANT_STATE = ".quant_state.bitsandbytes__"
+_SAME_BASE = "Build the module from the same pretrained weights as before"
 
 
 def live(module: torch.nn.Module) -> Live:
@@ -115,6 +118,7 @@ class _ModulePlan:
         """The keys that only the module's own loader can judge."""
         own, entries, unwrap = module.state_dict(), typed(bare(saved), dict), _unwrapper(module)
         self._own_keys = set(own)
+        self._computed = self._computed_keys(own)
         self._nbytes = sum(tensor.nbytes for tensor in tensors_in(saved))
         names = _saved_names(own, entries, unwrap)
         known = set(names.values())
@@ -140,6 +144,37 @@ class _ModulePlan:
         unwrap = _unwrapper(self._module)
         return {unwrap(name): name for name in self._submodules}
 
+    def _computed_keys(self, own: Mapping[str, object]) -> set[str]:
+        """Those of tensors that the module makes anew for each `state_dict`, and cannot load."""
+        registered = _registered(self._module)
+        unloaded = {
+            key: value
+            for key, value in own.items()
+            if key not in registered
+            and not key.endswith("_extra_state")
+            and _has_values(value)
+            and self._is_loaded_plainly(key)
+        }
+        again = self._module.state_dict() if unloaded else {}
+        return {key for key, value in unloaded.items() if again[key].data_ptr() != value.data_ptr()}
+
+    def _is_loaded_plainly(self, key: str) -> bool:
+        return _QUANT_STATE in key or all(origin.startswith("torch.nn.modules.") for origin in self._loaders(key))
+
+    def _may_adapt(self, key: str) -> bool:
+        return _QUANT_STATE not in key and (key.endswith("_extra_state") or self._has_own_loader(key))
+
+    def _computed_entry(self, key: str, place: Path, target: object, saved: Tree) -> Later:
+        """It has to be the checkpoint's already."""
+        make = self._planner.build(saved)
+
+        def check() -> None:
+            if _unlike({key: target}, {key: make()}):
+                self._planner.differ(place, f"differs from the checkpoint's, and cannot be loaded. {_SAME_BASE}")
+
+        self._planner.checks.append(check)
+        return make
+
     def _key_for(self, name: object) -> str:
         """A saved name that the module lacks, with the wrappers that it would have in this module."""
         owner, _, last = str(name).rpartition(".")
@@ -147,18 +182,21 @@ class _ModulePlan:
 
     def _has_own_loader(self, key: str) -> bool:
         """Whether code other than torch's gets to see this entry, and may resize or create what it is for."""
+        return any(not origin.startswith("torch.") or origin.startswith("torch.ao.") for origin in self._loaders(key))
+
+    def _loaders(self, key: str) -> list[str]:
+        """The Python modules of all the code that gets to see this entry as it is loaded."""
         names = key.split(".")
         prefixes = (".".join(names[:depth]) for depth in range(len(names)))
         loaders: list[object] = [self._module.load_state_dict]
         for module in (self._submodules[prefix] for prefix in prefixes if prefix in self._submodules):
             loaders += [module._load_from_state_dict, *module._load_state_dict_pre_hooks.values()]
             loaders += module._load_state_dict_post_hooks.values()
-        origins = (str(getattr(loader, "__module__", "")) for loader in loaders)
-        return any(not origin.startswith("torch.") or origin.startswith("torch.ao.") for origin in origins)
+        return [str(getattr(loader, "__module__", "")) for loader in loaders]
 
     def _misfit(self, key: str, name: object, problem: str) -> bool:
         """Notes it, and says whether the loader is to be tried all the same."""
-        if not key.endswith("_extra_state") and not self._has_own_loader(key):
+        if not self._may_adapt(key):
             self._planner.differ((*self._path, name), problem)
             return False
         self._planner.doubt((*self._path, name), problem)
@@ -167,6 +205,8 @@ class _ModulePlan:
 
     def _entry(self, key: str, name: object, target: object, saved: Tree) -> Later:
         planner, place = self._planner, (*self._path, name)
+        if key in self._computed:
+            return self._computed_entry(key, place, target, saved)
         if key.endswith("_extra_state"):
             return planner.plan_for_loader(target, saved, place)
         if not isinstance(target, torch.Tensor) or not planner.is_array(target):
@@ -211,13 +251,7 @@ class _ModulePlan:
             result = module.load_state_dict(state)
         ignored = getattr(result, "unexpected_keys", None)
         if ignored is None:
-            registered = {
-                name
-                for name, _ in (
-                    *module.named_parameters(remove_duplicate=False),
-                    *module.named_buffers(remove_duplicate=False),
-                )
-            }
+            registered = _registered(module)
             ignored = [
                 key for key in given if key not in registered and key not in self._doubted and _has_values(given[key])
             ]
@@ -229,6 +263,11 @@ class _ModulePlan:
             ]
         ):
             raise Unsupported(f"{empty[0]} is still on the meta device. Give it memory first, as with to_empty()")
+
+
+def _registered(module: torch.nn.Module) -> set[str]:
+    named = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
+    return {name for name, _ in named}
 
 
 def _needs_remaking(target: torch.Tensor, saved: Tensor) -> str | None:
@@ -268,7 +307,7 @@ def _write_ignored(module: torch.nn.Module, ignored: Mapping[str, object]) -> No
     if unlike := _unlike(module.state_dict(), ignored):
         raise Unsupported(
             f"the module saves {next(iter(unlike))} but cannot load it, and its own differs from the checkpoint's. "
-            "Build the module from the same pretrained weights as before"
+            f"{_SAME_BASE}"
         )
 
 

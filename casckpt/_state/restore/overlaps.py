@@ -1,0 +1,80 @@
+"""numpy arrays that share memory, of which the one restored last would overwrite the others."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from casckpt._format.contents import Path, Tensor, path_text
+from casckpt._state.adapter import Planning
+from casckpt._state.frameworks.numpy.arrays import repeats_elements
+
+
+class View(NamedTuple):
+    """An array that stays in the state. One that is not written has to get its values from those that are."""
+
+    array: np.ndarray
+    saved: Tensor
+    path: Path
+    is_written: bool
+
+
+def is_view_of_writable(array: np.ndarray) -> bool:
+    """Whether its values may change through another array, although it is read-only itself."""
+    if repeats_elements(array):
+        return False
+    try:
+        array.view().flags.writeable = True
+    except ValueError:
+        return False
+    return True
+
+
+def _bounds(array: np.ndarray) -> tuple[int, int]:
+    """The address of its first byte in memory, and the one after its last."""
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
+    return start, start + sum(map(abs, reaches)) + array.itemsize
+
+
+def check_overlaps(views: list[View], planner: Planning) -> None:
+    """Has the planner check, once the tensors are fetched, that each array would end up with its saved values."""
+    groups: list[list[View]] = []
+    end = 0
+    for view in sorted((view for view in views if view.array.size), key=lambda view: _bounds(view.array)):
+        start, stop = _bounds(view.array)
+        if start >= end:
+            groups.append([])
+        groups[-1].append(view)
+        end = max(end, stop)
+    for group in groups:
+        if len(group) > 1 or not group[0].is_written:
+            takes = [planner.reader.want(view.saved) for view in group]
+            planner.checks.append(functools.partial(_rehearse, group, takes, planner))
+
+
+def _rehearse(group: list[View], takes: list[Callable[[], np.ndarray]], planner: Planning) -> None:
+    """Restores the group into spare memory that is laid out like its own."""
+    start, end = _bounds(group[0].array)[0], max(_bounds(view.array)[1] for view in group)
+    memory = np.empty(end - start, np.uint8)
+    doubles = [
+        np.ndarray(array.shape, array.dtype, memory, array.ctypes.data - start, array.strides) for array, *_ in group
+    ]
+    for view, double in zip(group, doubles, strict=True):
+        double[...] = view.array
+    saved = [take() for take in takes]
+    for view, double, values in zip(group, doubles, saved, strict=True):
+        if view.is_written:
+            double[...] = values
+    for view, double, values in zip(group, doubles, saved, strict=True):
+        if double.astype(values.dtype, copy=False).tobytes() == values.tobytes():
+            continue
+        if view.is_written:
+            other = next(each for each in group if each is not view and np.may_share_memory(each.array, view.array))
+            problem = f"shares memory with {path_text(other.path)}, but they differ in the checkpoint. Use a copy"
+        else:
+            problem = (
+                "is a read-only view, so it cannot be restored. Put the array that it views in the state, or a copy"
+            )
+        planner.differ(view.path, problem)
