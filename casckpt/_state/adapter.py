@@ -119,7 +119,7 @@ class Planning(Protocol):
     """Runs after all entries are restored."""
     checks: list[Later]
     """Runs once the tensors are fetched, before anything changes. Each may call `differ`."""
-    keep_hyperparameters: bool
+    keep_hyperparameters: bool | None
     may_differ: bool
     """Whether the user may have changed hyperparameters on purpose, as in a fork."""
 
@@ -231,3 +231,5 @@ class Adapter:
     """Those of a module, by their keys in its state; none for any other value."""
     extensions: Callable[[], Iterable[type]] | None = None
     """The optimizer and tensor classes that are loaded. Their packages supply classes where no live object does."""
+    note_built: Callable[[object, bool], None] | None = None
+    """Notes the settings of the optimizers and schedulers in a value. See `hyperparameters.note` for the flag."""

@@ -115,13 +115,13 @@ def plan_restore(
     only: Patterns | None = None,
     rank: int = 0,
     ranks: int = 1,
-    keep_hyperparameters: bool = False,
+    keep_hyperparameters: bool | None = False,
     may_differ: bool = False,
     is_resume: bool = True,
 ) -> Plan:
     """Raises one `UsageError` with every difference. Reads no tensor and changes nothing.
 
-    `may_differ` says that hyperparameters may have been changed on purpose, so that overwriting one is worth a warning.
+    `may_differ` says that hyperparameters may have been changed on purpose, as in a fork.
     Unless it `is_resume`, the global random number generators stay, and the state may leave entries out.
     """
     if not isinstance(state, MutableMapping):

@@ -47,7 +47,7 @@ class Planner:
     """See `adapter.Planning`."""
 
     def __init__(
-        self, state: object, selection: Selection | None, keep_hyperparameters: bool, may_differ: bool
+        self, state: object, selection: Selection | None, keep_hyperparameters: bool | None, may_differ: bool
     ) -> None:
         self.frameworks = Frameworks()
         self.reader = TensorReader()
@@ -63,11 +63,16 @@ class Planner:
         self._builder = Builder(self.reader)
         self._written: dict[Hashable, tuple[object, Tensor, Path]] = {}
         self._made: dict[Hashable, Later] = {}
-        # These four change on the way into a live object.
-        self._refills = True
+        self._in_immutable = False
+        # These change on the way into a live object.
         self._classes = KnownClasses()
         self._fidelity = Fidelity(layout=True, classes=self._classes, insists=True)
-        self._loader_decides = False
+        self._loader_decides = self._keeps_base_rates = False
+
+    @property
+    def _refills(self) -> bool:
+        """Whether containers and numpy arrays here are the script's own, and not part of some object's state."""
+        return not self._fidelity.in_object and not self._in_immutable
 
     def differences(self) -> list[Difference]:
         doubted = {path_text(doubt.path) for doubt in self.doubts}
@@ -267,7 +272,7 @@ class Planner:
         for name, key in own.items():
             place = (*path, name)
             if name in entries:
-                is_kept = self.keep_hyperparameters and name in hyperparameters.BASE_RATES and self._fidelity.in_object
+                is_kept = self._keeps_base_rates and name in hyperparameters.BASE_RATES
                 parts[key] = (
                     _constant(template[key]) if is_kept else self.plan(template[key], entries[name], place, below)
                 )
@@ -326,14 +331,14 @@ class Planner:
             close = opened.update
         elif opened.kind == "instance":
             mode = Mode.LOOSE
-        outer = self._refills
+        outer = self._in_immutable
         # A script may keep an earlier pytree, such as a reference model, and counts on all of it being immutable.
         if opened.update or (opened.fixed and not opened.refill and holds_jax(saved)):
-            self._refills = False
+            self._in_immutable = True
         try:
             make = self._inside(opened, template, saved, path, mode)
         finally:
-            self._refills = outer
+            self._in_immutable = outer
         if self._refills and opened.refill:
             close = self.refiller.closer(template, opened.refill, close, saved, path)
         if opened.kind == "OrderedDict":
@@ -359,12 +364,6 @@ class Planner:
     def _fields(self, own: dict[Any, Any], saved: dict[Any, Tree], owner: str, path: Path, mode: Mode) -> Later:
         for name in saved.keys() - own.keys():
             self.differ((*path, name), f"is in the checkpoint, but not in {owner}")
-        settings, stored = own.get(hyperparameters.INJECTED), saved.get(hyperparameters.INJECTED)
-        if type(settings) is dict and isinstance(stored, dict) and "inner_state" in own:
-            if self.keep_hyperparameters:
-                saved = saved | {hyperparameters.INJECTED: Typed(CODE, None)}
-            elif self.may_differ:
-                self.warnings += hyperparameters.overwritten_injected(path, settings, stored, own)
         return self._dict(own, saved, path, Mode.STRICT if mode is Mode.LOOSE else mode)
 
     def _member(self, kind: type, value: Tree, path: Path) -> Later:
@@ -376,15 +375,17 @@ class Planner:
             return self.differ(path, f"is a {kind.__name__}, which has no value {value!r}")
 
     def _live(self, live: Live, template: object, saved: Tree, path: Path) -> Later:
-        outer, doubts = (self._classes, self._fidelity, self._loader_decides, self._refills), len(self.doubts)
-        self._classes, self._refills = known_classes(template, live), False
+        outer, doubts = (self._classes, self._fidelity, self._loader_decides, self._keeps_base_rates), len(self.doubts)
+        self._classes = known_classes(template, live)
         self._fidelity = Fidelity(layout=True, classes=self._classes, in_object=True, helpers={}, insists=True)
         # A module says for each entry whether its loader can adapt, and nnx has no loader of its own.
         self._loader_decides = live.kind not in ("module", "nnx")
+        # For the schedulers of other libraries. torch's own have an adapter, which sees to their rates.
+        self._keeps_base_rates = live.kind == "object" and hyperparameters.edits_apply(self)
         try:
             make = self._live_state(live, template, saved, path)
         finally:
-            self._classes, self._fidelity, self._loader_decides, self._refills = outer
+            self._classes, self._fidelity, self._loader_decides, self._keeps_base_rates = outer
         if live.kind == "module" and len(self.doubts) > doubts:
             self.doubtful_modules.add(path)
 

@@ -7,7 +7,7 @@ import torch
 
 from casckpt._state.adapter import SUBCLASS, Adapter, Live
 from casckpt._state.classes import subclasses_of
-from casckpt._state.frameworks.torch import modules, optimizers, schedulers, subclasses, tensors, values
+from casckpt._state.frameworks.torch import modules, optimizers, options, schedulers, subclasses, tensors, values
 
 
 def _live(value: object) -> Live | None:
@@ -35,10 +35,24 @@ def _restore_loader(loader: Any, state: Any) -> None:
     loader.state_dict()
 
 
+def note_built(value: object, is_rollback: bool) -> None:
+    if isinstance(value, torch.optim.Optimizer):
+        options.note(value, is_rollback)
+    elif isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+        schedulers.note(value, is_rollback)
+
+
 def _extensions() -> list[type]:
     return [*subclasses_of(torch.optim.Optimizer), *filter(tensors.is_wrapper_class, subclasses_of(torch.Tensor))]
 
 
 ADAPTER = Adapter(
-    tensors, values.open, _live, values.REBUILD, {SUBCLASS: subclasses.RECIPE}, modules.named_parameters, _extensions
+    tensors,
+    values.open,
+    _live,
+    values.REBUILD,
+    {SUBCLASS: subclasses.RECIPE},
+    modules.named_parameters,
+    _extensions,
+    note_built,
 )
