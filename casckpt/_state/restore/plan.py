@@ -24,7 +24,7 @@ from casckpt._format.selection import Patterns, Selection
 from casckpt._state.adapter import Later, Mode, RolledBack, Unsupported
 from casckpt._state.containers import plain_key
 from casckpt._state.generators import set_global_states
-from casckpt._state.ranks import ABSENT, choose
+from casckpt._state.ranks import ABSENT, choose, generators_for
 from casckpt._state.restore.differences import Difference, FailedAt
 from casckpt._state.restore.planner import Planner
 
@@ -156,7 +156,7 @@ def plan_restore(
             with cycle_collector_paused() if len(tensors_in(own)) >= MANY else nullcontext():
                 entries[key] = planner.plan(state[key], own, (name,), Mode.IN_PLACE)
     planner.refiller.settle()
-    rng = _plan_generators(planner, contents.rng, rank, ranks) if is_resume else None
+    rng = _plan_generators(planner, contents.rng, rank) if is_resume else None
     if differences := planner.differences():
         raise _mismatch(_listed(differences))
     return Plan(state, planner, entries, rng, list(saved))
@@ -191,13 +191,7 @@ def _own_part(saved: Tree, start: Path, planner: Planner, rank: int, ranks: int)
     return choose(saved, pick, start)
 
 
-def _plan_generators(planner: Planner, states: Tree, rank: int, ranks: int) -> Later | None:
+def _plan_generators(planner: Planner, states: Tree, rank: int) -> Later | None:
     if isinstance(states, Ranks):
-        if len(states.values) != ranks:
-            planner.warnings.append(
-                f"the global random number generators were not restored: {len(states.values)} ranks "
-                f"saved different states, and there are now {ranks}"
-            )
-            return None
-        states = states.values[rank]
+        states = generators_for(rank, states.values)
     return None if states is None else planner.build(states)

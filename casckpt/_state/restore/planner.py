@@ -28,7 +28,7 @@ from casckpt._state.containers import (
     saved_metadata,
 )
 from casckpt._state.frameworks.registry import Frameworks
-from casckpt._state.ranks import same
+from casckpt._state.ranks import misplaced, same
 from casckpt._state.restore.build import Builder, Fidelity, malformed_is_damage, once, with_metadata
 from casckpt._state.restore.differences import Difference, alike, described, is_masked, is_same_class, naming, unlike
 from casckpt._state.restore.refilling import Refiller, holds_jax
@@ -323,6 +323,8 @@ class Planner:
             self._classes.add(type(template))
         if opened.kind in ("torch.sparse", "torch.quantized"):
             return self.build(saved)
+        if problem := misplaced(saved, opened.meta):
+            return self.differ(path, problem)
         if opened.kind == "enum":
             return self._member(type(template), value, path)
         if not is_same_class(opened, template, saved) or (not alike(inner, value) and self.wants_all(path)):

@@ -7,7 +7,7 @@ from casckpt._base.errors import UsageError
 from casckpt._format.contents import Blob, Path, Tree, tensors_in
 from casckpt._state.adapter import SHARDED, Arrays, Live, Source
 from casckpt._state.generators import global_states
-from casckpt._state.replicas import Replica
+from casckpt._state.replicas import Replica, Replicas
 from casckpt._state.save.walker import REPLICATED, Walker
 
 _SMALLEST_MEASURED = 1024
@@ -26,8 +26,7 @@ class Capture:
     """Whether this rank has to write pieces of a tensor that is spread over the ranks."""
     partitioned: bool
     """Whether it has a slice of an optimizer's state, of which each rank has another."""
-    replicated_bytes: int
-    """The part of `nbytes` that rank 0 saves for all."""
+    replicas: Replicas
     withheld: str
     """The place of a value that was left out of `tree`, and why; or empty."""
 
@@ -62,18 +61,18 @@ def measure(state: object, rank: int = 0, ranks: int = 1, keeps_replicas: bool =
         found = _summary(measurer.root(state), None, measurer)
     except UsageError:
         return 0, False, 0
-    return found.nbytes, found.pinned, found.replicated_bytes
+    return found.nbytes, found.pinned, found.replicas.unshared_bytes
 
 
 def _summary(tree: Tree, rng: Tree, walker: Walker) -> Capture:
+    replicas = walker.replicas()  # First, as it may take them out of the tree.
     tensors = dict.fromkeys(tensors_in(tree) + tensors_in(rng))
     blobs = [piece.blob for tensor in tensors for piece in tensor.pieces]
     pinned = any(isinstance(blob.read, Source) and blob.read.wants_pinned for blob in blobs)
     shards = (piece for tensor in tensors if SHARDED in tensor.meta for piece in tensor.pieces)
     sharded = any(not isinstance(piece, Replica) for piece in shards)
-    replicated = sum(tensor.nbytes for tensor in tensors if tensor in walker.replicated)
     size = sum(blob.size for blob in blobs)
-    return Capture(tree, rng, blobs, size, pinned, sharded, walker.has_partitions, replicated, walker.withheld)
+    return Capture(tree, rng, blobs, size, pinned, sharded, walker.has_partitions, replicas, walker.withheld)
 
 
 class _Measurer(Walker):

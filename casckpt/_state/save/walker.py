@@ -19,7 +19,6 @@ from casckpt._format.contents import (
     Tensor,
     Tree,
     Typed,
-    map_tensors,
     path_text,
     tensors_in,
 )
@@ -39,8 +38,7 @@ from casckpt._state.containers import (
 )
 from casckpt._state.frameworks.numpy.arrays import ArraySource
 from casckpt._state.frameworks.registry import Frameworks
-from casckpt._state.ranks import ON_RANK_0, layout, sample
-from casckpt._state.replicas import Replica, Turns
+from casckpt._state.replicas import Replica, Replicas, Turns
 from casckpt._state.save import packing
 from casckpt._state.save.texts import Texts, without
 
@@ -78,8 +76,8 @@ class Walker:
 
     def __init__(self, rank: int = 0, ranks: int = 1, check: bool = False, keeps_replicas: bool = False) -> None:
         self.frameworks = Frameworks()
-        self._ranks, self._turns = ranks, Turns() if keeps_replicas else None
-        self._rank, self._alone, self._check = rank, ranks == 1, check
+        self._turns = Turns() if keeps_replicas else None
+        self._rank, self._ranks, self._alone, self._check = rank, ranks, ranks == 1, check
         # Merging the ranks may add a level.
         self._deepest = MAX_DEPTH - (ranks > 1)
         self._root: object = None
@@ -97,15 +95,14 @@ class Walker:
         """The place of such a value, and why."""
         self._around = _Surroundings()
         self._shards = 0
-        self._optimizers: list[tuple[Typed, Live]] = []
+        self._optimizers: list[tuple[Path, Typed, Live]] = []
         self._warnings: dict[str, Path] = {}
         self._tried_closing: set[type] = set()
         self.fresh_classes: set[type] | None = None
         """Those in the state as the script builds it, if that is known."""
         self._in_replicas: set[Tensor] = set()
         self._per_rank: set[Tensor] = set()
-        self.replicated: set[Tensor] = set()
-        """What rank 0 saves for all."""
+        self._replicated: list[tuple[Path, Typed, Live]] = []
         self.has_partitions = False
         """Whether some optimizer holds this rank's slice of a state that no rank has whole."""
 
@@ -113,9 +110,9 @@ class Walker:
         self._root = value
         tree = self._without_tokens(self.walk(value, (), 1))
         # Only now, as an optimizer may come before its module.
-        for node, live in self._optimizers:
+        for path, node, live in self._optimizers:
             if all(self._is_in(self._in_replicas, each) for each in live.parameters):
-                self._replicate(node, live)
+                self._replicated.append((path, node, live))
             elif self._in_replicas:  # As under FSDP1, whose module gives whole tensors and whose optimizer has slices.
                 self.has_partitions |= not any(self._is_in(self._per_rank, each) for each in live.parameters)
         for problem, path in self._warnings.items():
@@ -134,6 +131,10 @@ class Walker:
         if not self.may_withhold:
             raise UsageError(f"cannot save {self._place(path)}: {reason}")
         self.withheld = self.withheld or f"{self._place(path)}: {reason}"
+
+    def replicas(self) -> Replicas:
+        """The modules and optimizers that `root` met, and that rank 0 can save for all if they are the same."""
+        return Replicas(self._replicated, self._rank, self._ranks, self._turns)
 
     def walk(self, value: Any, path: Path, depth: int) -> Tree:
         kind = type(value)
@@ -380,10 +381,10 @@ class Walker:
         node = Typed(live.kind, tree, self._meta(meta, path, depth))
         if not self._alone and live.kind in REPLICATED and not inside.per_rank and shards == self._shards:
             if live.parameters:
-                self._optimizers.append((node, live))
+                self._optimizers.append((path, node, live))
             else:
                 self._in_replicas.update(tensors_in(tree))
-                self._replicate(node, live)
+                self._replicated.append((path, node, live))
         elif inside.per_rank:
             self._per_rank.update(tensors_in(tree))
         self.has_partitions |= live.is_partitioned
@@ -398,27 +399,6 @@ class Walker:
         arrays = self.frameworks.of_array(parameter)
         seen = self._seen.get(arrays.identity(parameter.detach())) if arrays else None
         return seen is not None and seen[0] in modules
-
-    def _replicate(self, node: Typed, live: Live) -> None:
-        """Leaves the saving of `node` to rank 0."""
-        digest = sample(node.value, live.unsynchronized()) if self._check and live.unsynchronized else None
-        if self._rank:
-            node.kind, node.value, node.meta = ON_RANK_0, self._share_of(node.value), [layout(node), digest]
-            return
-        self.replicated.update(tensors_in(node.value))
-        if digest:
-            node.meta = {**(node.meta if isinstance(node.meta, dict) else {}), "sample": digest}
-
-    def _share_of(self, replica: Tree) -> Tree:
-        """The same tree, so that it is rounded as rank 0's is, with pieces only where it is this rank's turn."""
-        if not self._turns:
-            return None
-        shares: dict[Tensor, Tree] = {}
-        for tensor in sorted(dict.fromkeys(tensors_in(replica)), key=lambda tensor: -tensor.nbytes):
-            is_mine = self._turns.take(tensor, self._ranks) == self._rank
-            pieces = [Replica(p.start, p.shape, p.blob, [self._rank], self._ranks) for p in tensor.pieces if is_mine]
-            shares[tensor] = replace(tensor, pieces=[*pieces])
-        return map_tensors(replica, lambda _, tensor: shares[tensor])
 
     def _meta(self, meta: object, path: Path, depth: int) -> Tree:
         if meta is None:
