@@ -140,15 +140,15 @@ def views(flat):
     return {"read-only": read_only, "flat": flat, "even": flat[::2], "backwards": flat[::-1]}
 
 
-@pytest.mark.parametrize("free", [None, 100])
+@pytest.mark.parametrize("free", [None, 10_000], ids=["read once", "short of memory"])
 def test_arrays_that_share_memory_still_do(tmp_path, monkeypatch, free):
-    save(tmp_path, views(np.arange(6.0)))
+    save(tmp_path, views(np.arange(1000.0)))
     if free:
         monkeypatch.setattr(memory, "free_memory", lambda: free)
-    flat = np.zeros(6)
+    flat = np.zeros(1000)
     state = resume(tmp_path, views(flat))
     flat += 1
-    assert repr(state) == repr(views(np.arange(1.0, 7.0)))
+    np.testing.assert_equal(state, views(np.arange(1000.0) + 1))
 
 
 def test_arrays_that_share_memory_only_in_the_script_are_refused(tmp_path):
