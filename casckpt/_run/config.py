@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from casckpt._base.errors import UsageError
+from casckpt._base.tokens import differ_only_in_secrets
 from casckpt._format.contents import Path, Tree, bare, leaves, path_text
 from casckpt._format.selection import Selection
 
@@ -57,7 +58,8 @@ def _changes(saved: Tree, current: Tree, allowed: Selection | None) -> dict[str,
     for path in before | after:
         old, new = before.get(path, absent), after.get(path, absent)
         both_nan = old != old and new != new
-        if old != new and not both_nan and not (allowed and allowed.matches(path or "config")):
+        is_same = old == new or both_nan or differ_only_in_secrets(old, new)
+        if not is_same and not (allowed and allowed.matches(path or "config")):
             changes[path_text(path) or "config"] = f"{old!r:.200} -> {new!r:.200}"
     return changes
 

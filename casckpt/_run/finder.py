@@ -20,7 +20,7 @@ from casckpt._store.repo.repo import Repo
 class Finder:
     def __init__(self, local: Repo, pushers: Sequence[Pusher], limit: float, other_places: Sequence[str] = ()) -> None:
         """`limit` is when the job ends, by the monotonic clock. `other_places` are written to, but hold no steps."""
-        self.local, self.pushers, self._limit, self._other_places = local, pushers, limit, other_places
+        self.local, self.pushers, self._limit, self.other_places = local, pushers, limit, list(other_places)
         self.is_offline = False
         """Whether the user has chosen to go without the remotes that do not answer."""
         self._unheard: list[CasckptError] = []
@@ -137,7 +137,7 @@ class Finder:
                 "starting from step 0 is refused, as a remote that did not answer may hold steps "
                 f"(offline=True goes without it): {self._unheard[0]}"
             )
-        known_urls = [self.local.url, *(pusher.url for pusher in self.pushers), *self._other_places]
+        known_urls = [self.local.url, *(pusher.url for pusher in self.pushers), *self.other_places]
         for repo in (self.local, *self.views.values()):
             try:
                 refuse_earlier_work(repo, known_urls)

@@ -191,7 +191,10 @@ class Run:
                 state, team.rank, team.size, team.seat.keeps_replicas, check=is_first, fresh_classes=fresh
             )
             paths = {name: path.value if isinstance(path, PerRank) else path for name, path in (files or {}).items()}
-            scanned = scan(paths, skip=self._folders, is_part=team.size > 1) if paths else None
+            scanned = None
+            if paths:
+                scanned = scan(paths, skip=self._folders, is_part=team.size > 1, leave_out_secrets=not is_first)
+            lacks_a_file = bool(scanned and (scanned.suspect or scanned.secret))
             self._start()
             saver.await_write()
             if not saver.lineage and not team.rank:
@@ -208,7 +211,7 @@ class Run:
                 terminated=self._schedule.signal.received,
                 sharded=captured.sharded and team.rank > 0,
                 partitioned=captured.partitioned or any(isinstance(path, PerRank) for path in (files or {}).values()),
-                objects=bool(objections) or any(pusher.may_object for pusher in saver.pushers),
+                objects=bool(objections) or lacks_a_file or any(pusher.may_object for pusher in saver.pushers),
                 **{f"has {pattern}": Selection(pattern).matches_in(contents) for pattern in self._unmatched},
                 **self._guard.flags(captured),
             )
@@ -223,6 +226,9 @@ class Run:
             with team.barrier("the end of save"):
                 if objections:
                     raise objections[0]
+                if scanned and lacks_a_file:
+                    saver.await_write()
+                    scanned.require_whole(step)
                 saver.raise_objections(step, is_offline=self._finder.is_offline)
         for watch in self._best_metrics:
             watch.saved(metrics)
