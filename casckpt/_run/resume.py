@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import MutableMapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from casckpt._base.errors import DamagedError, UsageError, warn
@@ -17,6 +17,8 @@ from casckpt._run.finder import Finder
 from casckpt._run.progress import progress_bar
 from casckpt._run.saver import Saver
 from casckpt._state import Plan, plan_restore
+from casckpt._state.built import Built
+from casckpt._state.hyperparameters import Intent
 from casckpt._store.history.checkpoints import Copy, History
 from casckpt._store.history.commit import Lineage
 from casckpt._store.history.parts import LostPartError
@@ -41,6 +43,7 @@ class Resumption:
     keep_hyperparameters: bool | None
     saver: Saver
     team: Team
+    built: Built = field(default_factory=Built, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.state, MutableMapping):
@@ -49,6 +52,7 @@ class Resumption:
         self._plan: Plan
         self.inherited: list[Tree] = []
         """The restored step's entries, unless the caller chose among them or is forking."""
+        self.built.note(self.state, self.keep_hyperparameters)
 
     def plan(self, contents: Contents) -> None:
         require_same_config(contents.config, self.config, self.allowed)
@@ -59,14 +63,16 @@ class Resumption:
             self._make_plan()
 
     def _make_plan(self) -> None:
+        may_differ = self.run != self.saver.run or bool(self.allowed)
+        tree = self.built.settle(self._contents.tree, self.only, Intent(self.keep_hyperparameters, may_differ))
         self._plan = plan_restore(
             self.state,
-            self._contents,
+            replace(self._contents, tree=tree),
             only=self.only.patterns if self.only else None,
             rank=self.team.rank,
             ranks=self.team.size,
             keep_hyperparameters=self.keep_hyperparameters,
-            may_differ=self.run != self.saver.run or bool(self.allowed),
+            may_differ=may_differ,
         )
 
     def needed_blobs(self) -> list[Blob]:
@@ -84,6 +90,7 @@ class Resumption:
         self._plan.apply()
         if self.run == self.saver.run and not self.only:
             self.inherited = self._plan.saved_names
+        self.built.restored()
         self.saver.bases.follow(self._contents)
         if self.config is None and self.run == self.saver.run:
             self.config = self._contents.config

@@ -38,6 +38,7 @@ from casckpt._run.resume import Resumer, Resumption
 from casckpt._run.saver import Saver
 from casckpt._run.schedule import Schedule
 from casckpt._state import PerRank, StateGuard, capture, measure, plain_config
+from casckpt._state.built import Built
 from casckpt._store.history import loading
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.commit import Draft, Lineage, clean_metrics, last_contents
@@ -120,8 +121,8 @@ class Run:
         repo.bypasses_page_cache = not pushers
         team.attach(repo, {pusher.url: pusher.delivery.crew for pusher in stores}, saver.push_status)
         self._pid, self._closed, self._stopped, self._has_saved = os.getpid(), False, False, False
-        self._unfinished = ""
         self._guard = StateGuard()
+        self._unfinished, self._built = "", Built()
         views = [repo, *(pusher.delivery.remote for pusher in stores)]
         keeps = [keep, *(keep_of(remote, None) for remote in remotes if isinstance(remote, Remote))]
         with_best = {each.best: each for each in keeps if each and each.best and not team.rank}
@@ -190,6 +191,7 @@ class Run:
             captured = capture(
                 state, team.rank, team.size, team.seat.keeps_replicas, check=is_first, fresh_classes=fresh
             )
+            self._built.record(captured.tree)
             paths = {name: path.value if isinstance(path, PerRank) else path for name, path in (files or {}).items()}
             scanned = None
             if paths:
@@ -265,7 +267,17 @@ class Run:
             allow_changes = list(allow_changes) if isinstance(allow_changes, Iterator) else allow_changes
             selection, allowed = _selection(only), _selection(allow_changes or None)
             asked = Resumption(
-                state, run, ref, selection, self._config, allowed, offline, keep_hyperparameters, saver, team
+                state,
+                run,
+                ref,
+                selection,
+                self._config,
+                allowed,
+                offline,
+                keep_hyperparameters,
+                saver,
+                team,
+                built=self._built,
             )
             self._guard.before_resume(state)
             barrier.call = f"resume({run}:{ref})"
