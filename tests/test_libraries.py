@@ -1,4 +1,4 @@
-"""Libraries whose state is more than dicts of plain tensors: bitsandbytes, torchao, GaLore and Hydra."""
+"""Libraries whose state is more than dicts of plain tensors: bitsandbytes, torchao, GaLore, Hydra and MMEngine."""
 
 import bitsandbytes
 import galore_torch
@@ -7,6 +7,7 @@ import omegaconf
 import pytest
 import torch
 import torchao.optim
+from mmengine.logging import MessageHub
 from torch import nn, optim
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
@@ -157,3 +158,25 @@ def test_a_hydra_config_as_the_config(tmp_path):
     with casckpt.Run(tmp_path / "store", config=hydra_config(tmp_path / "conf", "lr=0.2")) as run:  # noqa: SIM117
         with pytest.raises(casckpt.CasckptError, match="lr"):
             run.resume({"n": 0})
+
+
+def test_a_hydra_config_with_references_that_lead_nowhere(tmp_path):
+    def build(rate):
+        return omegaconf.OmegaConf.create({"rate": rate, "folder": "${paths.root}", "sizes": [1, "???"]})
+
+    save(tmp_path, {"config": build(0.5)})
+    config = resume(tmp_path, {"config": build(0.1)})["config"]
+    assert omegaconf.OmegaConf.to_container(config) == omegaconf.OmegaConf.to_container(build(0.5))
+
+
+def test_a_message_hub_goes_on_with_the_logs_that_it_gathered(tmp_path):
+    for restarts in range(3):
+        hub = MessageHub(f"start {restarts}")
+        with casckpt.Run(tmp_path) as run:
+            step = run.resume({"hub": hub}) + 1
+            hub.update_scalar("train/loss", 1 / step, count=step)
+            hub.update_info(f"seen at {step}", {"classes": ("cat", "dog")})
+            run.save(step, {"hub": hub})
+    losses = hub.get_scalar("train/loss")
+    assert [each.tolist() for each in losses.data] == [[1, 1 / 2, 1 / 3], [1, 2, 3]]
+    assert losses.statistics("min") == 1 / 3 and hub.get_info("seen at 1") == {"classes": ("cat", "dog")}

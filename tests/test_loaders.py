@@ -1,7 +1,9 @@
 """Where `resume` must not guess: names, shapes, layouts, helper objects and the errors of the user's objects."""
 
+import argparse
 import collections
 import dataclasses
+import enum
 import math
 import subprocess
 import sys
@@ -210,29 +212,80 @@ def stepped_with(helper):
     return state
 
 
-def local_record():
-    @dataclasses.dataclass
-    class Transition:
-        reward: float
+class Sealed(Pairs):
+    def __getitem__(self, key):
+        raise OSError("it is closed")
 
-    return Transition(1.0)
+    def __contains__(self, key):
+        return True
 
 
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: {"items": Unmakeable("name", {"a": 1})}, r"state\['items'\] can be loaded but not resumed"),
-        (lambda: {"buffer": collections.deque([local_record()])}, "resumes as plain values"),
-        (lambda: {"buffer": collections.deque([types.SimpleNamespace(reward=1)])}, "resumes as plain values"),
-        (lambda: {"buffer": collections.deque([nn.Linear(1, 1)])}, "only into a template that has one"),
-        (lambda: stepped_with(math.tanh), r"\['helper'\] is code, which is not saved"),
+        (lambda: {"items": Unmakeable("name", {"a": 1})}, r"state\['items'\]: it could not be resumed"),
+        (lambda: {"items": Sealed({"a": 1})}, r"state\['items'\]\['a'\]: reading it raised OSError"),
+        (lambda: {"buffer": collections.deque([collections.UserDict(reward=1)])}, "UserDict would not come back"),
+        (lambda: {"buffer": collections.deque([nn.Linear(1, 1)])}, "Linear would not come back"),
+        (lambda: stepped_with(math.tanh), r"\['helper'\].*would not come back"),
     ],
 )
-def test_the_first_save_warns_of_what_could_not_come_back(tmp_path, make, message):
-    with casckpt.Run(tmp_path) as run, pytest.warns(casckpt.CasckptWarning, match=message) as caught:
-        run.save(1, make())
-        run.save(2, make())
-    assert len(caught) == 1
+def test_the_first_save_refuses_what_could_not_come_back(tmp_path, make, message):
+    with casckpt.Run(tmp_path) as run:
+        with pytest.raises(casckpt.CasckptError, match=message):
+            run.save(1, make())
+        assert run.steps() == []
+
+
+def test_an_item_that_cannot_be_read_at_a_later_save_does_not_cost_the_step(tmp_path):
+    with casckpt.Run(tmp_path) as run:
+        run.save(1, {"epoch": 1, "items": Pairs({"a": 1})})
+        with pytest.raises(casckpt.CasckptError, match=r"step 2 is saved, but without state\['items'\]\['a'\]"):
+            run.save(2, {"epoch": 2, "items": Sealed({"a": 1})})
+        assert run.load()["epoch"] == 2
+
+
+class Window(Meter):
+    """With `__iter__`, it is not made from a checkpoint's word alone."""
+
+    def __iter__(self):
+        return iter([self.total])
+
+
+def test_a_helper_that_needs_a_template_is_refused_only_if_it_was_not_there_from_the_start(tmp_path):
+    for start in (0, 1):
+        holder = Holder(window=Window())
+        with casckpt.Run(tmp_path / "built") as run:
+            assert run.resume({"holder": holder}) == holder.state["window"].total == start
+            holder.state["window"].total += 1
+            run.save(start + 1, {"holder": holder})
+    holder = Holder()
+    with casckpt.Run(tmp_path / "later") as run:
+        run.resume({"holder": holder})
+        holder.state["window"] = Window()
+        with pytest.raises(casckpt.CasckptError, match="Window could not be made again"):
+            run.save(1, {"holder": holder})
+
+
+def test_local_classes_namespaces_paths_and_enum_keys_come_back_where_the_template_has_none(tmp_path):
+    @dataclasses.dataclass
+    class Transition:
+        reward: float
+
+    Move, Pair = enum.Enum("Move", "LEFT RIGHT"), collections.namedtuple("Pair", "a b")
+    items = [Transition(1.0), Pair(1, 2), Move.LEFT, types.SimpleNamespace(a=1), argparse.Namespace(b=2), tmp_path]
+    saved = {
+        "buffer": collections.deque(items),
+        "values": collections.defaultdict(float, {((0, 1), Move.LEFT): 0.5, "plain": 1.0}),
+        "counts": {Move.LEFT: 1, Move.RIGHT: 2},
+        "seen": {tmp_path},
+        "best": {Move.RIGHT: [1]},
+    }
+    save(tmp_path, saved)
+    empty = {"buffer": collections.deque(), "values": collections.defaultdict(float), "seen": set(), "best": None}
+    state = resume(tmp_path, empty | {"counts": {Move.RIGHT: 0}})
+    assert state == saved and type(state["buffer"][1]) is Pair
+    assert casckpt.Store(tmp_path).load()["counts"] == {1: 1, 2: 2}
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,6 @@ class Planning(Protocol):
     """What an adapter may ask of the planner. Differences are noted, not raised, so that one error lists them all."""
 
     reader: TensorReader
-    warnings: list[str]
     last: list[Later]
     """Runs after all entries are restored."""
     checks: list[Later]

@@ -4,18 +4,21 @@ A checkpoint names a class but never gets it imported or called. The name is loo
 loaded already, an empty instance is allocated, and the fields are put straight into it.
 """
 
+import argparse
 import contextlib
 import dataclasses
 import enum
 import functools
 import inspect
 import itertools
+import pathlib
 import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from casckpt._format.contents import Tree
 from casckpt._state.adapter import Opened, Recipe
 
 # Python, `copy` or an optimizer's loader would run these on an instance, without the program asking for it.
@@ -127,6 +130,26 @@ RECIPES = {
 }
 
 
+STANDARD: dict[tuple[str, Tree], Callable[[Any], object]] = {
+    ("path", "Path"): pathlib.Path,
+    ("path", "PurePath"): pathlib.PurePath,
+    ("fields", "Namespace"): lambda fields: with_fields(argparse.Namespace(), fields),
+    ("fields", "SimpleNamespace"): lambda fields: with_fields(types.SimpleNamespace(), fields),
+}
+"""How to make the standard library's values without a template, by a node's kind and `meta`."""
+_STANDARD_NAMES: dict[type, str] = {
+    type(pathlib.Path()): "Path",
+    type(pathlib.PurePath()): "PurePath",
+    argparse.Namespace: "Namespace",
+    types.SimpleNamespace: "SimpleNamespace",
+}
+
+
+def standard_name(value: object) -> str | None:
+    """Its `meta` for `STANDARD`. A subclass has none."""
+    return _STANDARD_NAMES.get(type(value))
+
+
 def open_instance(value: object) -> Opened | None:
     """Any instance of an ordinary Python class. None if it has state that is not in its fields."""
     kind: Any = type(value)
@@ -165,6 +188,21 @@ def subclasses_of(kind: type) -> Iterator[type]:
         yield from subclasses_of(subclass)
 
 
+def _defined_in_function(name: str) -> type | None:
+    """The class of that name that was defined last. A namedtuple's or an enum's name need not say where."""
+    roots = (object,) if "<locals>" in name else (tuple, enum.Enum)
+    qualified, found, seen = name.partition(":")[2], None, set()
+    waiting: list[type] = list(roots)
+    for base in waiting:
+        for kind in type.__subclasses__(base):
+            if id(kind) not in seen:
+                seen.add(id(kind))
+                waiting.append(kind)
+                if type.__getattribute__(kind, "__qualname__") == qualified and class_name(kind) == name:
+                    found = kind
+    return found
+
+
 def _package(module: str) -> str:
     return module.partition(".")[0]
 
@@ -175,6 +213,7 @@ class KnownClasses:
     def __init__(self, owners: Iterable[type] = ()) -> None:
         self._seen = {class_name(kind): kind for kind in set(owners)}
         bases = (base for kind in self._seen.values() for base in kind.__mro__)
+        self._local = functools.cache(_defined_in_function)
         self._packages = {_package(base.__module__) for base in bases} - _NOT_OWN_PACKAGES
 
     def add(self, kind: type) -> None:
@@ -183,6 +222,8 @@ class KnownClasses:
 
     def find(self, name: str, recipe: Recipe) -> type | None:
         kind = self._seen.get(name) or self._loaded(name, recipe)
+        if not kind and not recipe.needs_class:
+            kind = self._local(name)
         return kind if kind and recipe.accepts(kind) else None
 
     def _loaded(self, name: str, recipe: Recipe) -> type | None:

@@ -28,7 +28,9 @@ def _read(container: Any, key: object) -> object:
     except MemoryError:
         raise
     except Exception as error:
-        return Unreadable(None if isinstance(container, Mapping) and key not in container else error)
+        # OmegaConf raises for an item that is unset, or refers to something that is. Neither has a value to lose.
+        is_unset = type(error).__module__.startswith("omegaconf.")
+        return Unreadable(None if is_unset or (isinstance(container, Mapping) and key not in container) else error)
 
 
 def open_mapping(mapping: Mapping[Any, Any]) -> Opened:

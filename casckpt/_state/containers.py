@@ -8,7 +8,7 @@ import functools
 import random
 import types
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, Generic, TypeVar
 
@@ -17,7 +17,15 @@ import numpy as np
 from casckpt._format.contents import Path, Tree, Typed, path_text
 from casckpt._format.frame import typed
 from casckpt._state.adapter import Live, Opened, Unsupported
-from casckpt._state.classes import RECIPES, KnownClasses, fields_of, is_mutable_record, is_namedtuple, with_fields
+from casckpt._state.classes import (
+    RECIPES,
+    KnownClasses,
+    fields_of,
+    is_mutable_record,
+    is_namedtuple,
+    standard_name,
+    with_fields,
+)
 from casckpt._state.collections import SCALARS, open_mapping, open_sequence, refill
 from casckpt._state.frameworks.registry import Frameworks
 
@@ -121,6 +129,24 @@ def open_value(value: Any, frameworks: Frameworks) -> Opened | None:
     return dataclasses.replace(open_mapping(value), has_static_leaves=opened is not None)
 
 
+def parts_of(root: object, frameworks: Frameworks) -> Iterator[Any]:
+    """All that is in a value, down to arrays and live objects, but for scalars."""
+    waiting: list[Any] = [root]
+    seen = {}
+    while waiting:
+        value = waiting.pop()
+        if type(value) in SCALARS or id(value) in seen:
+            continue
+        seen[id(value)] = value
+        yield value
+        if type(value) in (dict, list, tuple):
+            waiting.extend(value.values() if type(value) is dict else value)
+        elif type(value) in (set, frozenset) or frameworks.of_array(value) or as_live(value, frameworks):
+            continue
+        elif opened := open_value(value, frameworks):
+            waiting.append(opened.inner)
+
+
 def _open_by_adapter(value: object, frameworks: Frameworks) -> Opened | None:
     return next(filter(None, (adapter.open(value) for adapter in frameworks.adapters if adapter.open)), None)
 
@@ -159,9 +185,9 @@ def _open_standard(value: Any) -> Opened | None:
         return opened
     if isinstance(value, argparse.Namespace | types.SimpleNamespace):
         close, in_place = functools.partial(_copy_with, value), functools.partial(_with_attributes, value)
-        return Opened("fields", dict(vars(value)), close, refill=in_place)
+        return Opened("fields", dict(vars(value)), close, standard_name(value), refill=in_place)
     if isinstance(value, PurePath):
-        return Opened("path", str(value), kind)
+        return Opened("path", str(value), kind, standard_name(value))
     if isinstance(value, bytearray):
         return Opened("bytearray", bytes(value), kind, refill=functools.partial(refill, value))
     if isinstance(value, range):

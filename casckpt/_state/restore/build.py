@@ -13,10 +13,11 @@ from casckpt._format.contents import CODE, PACKED, Fetcher, Ranks, Tensor, Tree,
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._format.frame import typed
 from casckpt._state.adapter import DEVICE, STRIDES, SUBCLASS, Adapter, Later, Unsupported
-from casckpt._state.classes import RECIPES, KnownClasses
+from casckpt._state.classes import RECIPES, STANDARD, KnownClasses
 from casckpt._state.collections import FACTORIES
 from casckpt._state.containers import GENERATORS, is_optimizer_state, library_classes
 from casckpt._state.frameworks.registry import Frameworks, adapter
+from casckpt._state.keys import key_nodes
 from casckpt._state.ranks import ABSENT, for_rank
 from casckpt._state.restore.unpacking import Unpacker
 from casckpt._state.tensor_reader import TensorReader
@@ -174,6 +175,9 @@ class Builder:
         if node.kind == SUBCLASS:
             fidelity = fidelity.with_helpers()
         make = self.plan(node.value, fidelity)
+        if fidelity.classes and node.kind == "fields" and (nodes := key_nodes(node)):
+            keys = {name: self.plan(each, fidelity) for name, each in nodes.items()}
+            return lambda: _with_keys(make(), keys)
         if make_instance := _maker(fidelity, node.kind, node.meta):
             return lambda: make_instance(make())
         if node.kind in GENERATORS and fidelity.helpers is not None and (revive := _generator_maker(node.kind)):
@@ -189,6 +193,12 @@ class Builder:
         return lambda: rebuild(make(), node.meta)
 
 
+def _with_keys(made: Any, keys: Mapping[object, Later]) -> object:
+    """The dict or set with these keys in place of their plain values."""
+    renamed = [keys[name]() if name in keys else name for name in made]
+    return dict(zip(renamed, made.values(), strict=True)) if isinstance(made, dict) else type(made)(renamed)
+
+
 def _generator_maker(kind: str) -> Callable[[Any, Tree], object] | None:
     if kind in _REBUILD:
         return _REBUILD[kind]
@@ -198,6 +208,8 @@ def _generator_maker(kind: str) -> Callable[[Any, Tree], object] | None:
 
 def _maker(fidelity: Fidelity, kind: str, meta: Tree) -> Callable[[Any], object] | None:
     """What makes an instance of the class that `meta` names; None to leave the value plain."""
+    if fidelity.classes and isinstance(meta, str):
+        return STANDARD.get((kind, meta))
     if not fidelity.classes or not isinstance(meta, dict) or "class" not in meta:
         return None
     if kind == SUBCLASS and not _installed("torch"):

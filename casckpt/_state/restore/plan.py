@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from casckpt._base.allocation import MANY, cycle_collector_paused
-from casckpt._base.errors import CasckptError, UsageError, warn
+from casckpt._base.errors import CasckptError, UsageError
 from casckpt._format.contents import (
     MAX_DEPTH,
     Blob,
@@ -61,8 +61,6 @@ class Plan:
             check()
         if differences := self._planner.differences():
             raise _mismatch(_listed(differences))
-        for message in self._planner.warnings:
-            warn(message)
         # A module whose loader may yet refuse goes first, so that nothing else has changed if it does.
         keys = sorted(self._entries, key=lambda key: (key,) not in self._planner.doubtful_modules)
         doing: Path = ()

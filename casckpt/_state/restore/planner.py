@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -24,10 +24,12 @@ from casckpt._state.containers import (
     library_classes,
     open_value,
     parameter_names,
+    parts_of,
     plain_key,
     saved_metadata,
 )
 from casckpt._state.frameworks.registry import Frameworks
+from casckpt._state.keys import key_nodes
 from casckpt._state.ranks import misplaced, same
 from casckpt._state.restore.build import Builder, Fidelity, malformed_is_damage, once, with_metadata
 from casckpt._state.restore.differences import Difference, alike, described, is_masked, is_same_class, naming, unlike
@@ -52,7 +54,6 @@ class Planner:
         self.frameworks = Frameworks()
         self.reader = TensorReader()
         self.keep_hyperparameters, self.may_differ = keep_hyperparameters, may_differ
-        self.warnings: list[str] = []
         self.last: list[Later] = []
         self.checks: list[Later] = []
         self.refiller = Refiller(self)
@@ -162,26 +163,9 @@ class Planner:
             return self._sequence(template, saved, path, mode)
         return self.build(saved)
 
-    def _parts(self, template: object) -> Iterator[Any]:
-        """All that is in it, down to arrays and live objects, but for scalars."""
-        waiting: list[Any] = [template]
-        seen = {}
-        while waiting:
-            value = waiting.pop()
-            if type(value) in SCALARS or id(value) in seen:
-                continue
-            seen[id(value)] = value
-            yield value
-            if type(value) in (dict, list, tuple):
-                waiting.extend(value.values() if type(value) is dict else value)
-            elif type(value) in (set, frozenset) or self.is_array(value) or as_live(value, self.frameworks):
-                continue
-            elif opened := open_value(value, self.frameworks):
-                waiting.append(opened.inner)
-
     def _holds_state(self, template: object, *, arrays: bool = True) -> bool:
         """Whether there is an array or a live object in it, which replacing it outright would drop."""
-        for value in self._parts(template):
+        for value in parts_of(template, self.frameworks):
             if self.is_array(value):
                 if arrays and not self._loader_decides and (value.shape or getattr(value, "requires_grad", False)):
                     return True
@@ -253,7 +237,7 @@ class Planner:
         first = list(itertools.islice(template.values() if isinstance(template, dict) else template, 1))
         if not alike(template, saved) or self._holds_state(first, arrays=False):
             return self._replace(template, saved, path)
-        for part in self._parts(first):
+        for part in parts_of(first, self.frameworks):
             self._classes.add(type(part))
         make = self.refiller.packed(template, self.build(saved)) if self._refills and first else self.build(saved)
         return (lambda: type(template)(make())) if type(template).__name__ != saved.meta else make
@@ -288,7 +272,8 @@ class Planner:
             parts[name] = self.build(entries[name])
         # The saved order, which loops over the dict depend on.
         order = [own.get(name, name) for name in entries] if self.wants_all(path) else list(parts)
-        return lambda: {key: parts[key]() for key in order}
+        new_keys = {name: self.build(node) for name, node in key_nodes(saved).items() if name not in own}
+        return lambda: {new_keys[key]() if key in new_keys else key: parts[key]() for key in order}
 
     def _optimizer_state(self, template: dict[Any, Any], saved: Tree, path: Path, mode: Mode) -> Later:
         """One that the user took with `state_dict()`, so that there is no optimizer to supply classes."""

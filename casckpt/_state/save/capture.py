@@ -89,6 +89,3 @@ class _Measurer(Walker):
         # Packing is most of a save's work, too much for an estimate. Leave out what looks as if it would pack.
         first = dict([next(iter(container.items()))]) if isinstance(container, dict) else [next(iter(container))]
         return super().pack(first, path)
-
-    def warn(self, path: Path, problem: str) -> None:
-        pass

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from casckpt._base.allocation import MANY, cycle_collector_paused
-from casckpt._base.errors import CasckptError, CasckptWarning, UsageError, warn
-from casckpt._base.tokens import holds_token, redact
+from casckpt._base.errors import CasckptError, CasckptWarning, UsageError
+from casckpt._base.tokens import holds_token
 from casckpt._format.contents import (
     CODE,
     MAX_DEPTH,
@@ -23,7 +23,7 @@ from casckpt._format.contents import (
     tensors_in,
 )
 from casckpt._state.adapter import SHARD, SHARDED, SUBCLASS, Arrays, Live, Opened, Unsupported
-from casckpt._state.classes import KnownClasses, class_name, is_namedtuple, is_plain, open_instance
+from casckpt._state.classes import KnownClasses, class_name, classes_within, is_namedtuple, is_plain, open_instance
 from casckpt._state.collections import SCALARS, Unreadable
 from casckpt._state.containers import (
     GENERATORS,
@@ -38,6 +38,7 @@ from casckpt._state.containers import (
 )
 from casckpt._state.frameworks.numpy.arrays import ArraySource
 from casckpt._state.frameworks.registry import Frameworks
+from casckpt._state.keys import key_note, with_key_note
 from casckpt._state.replicas import Replica, Replicas, Turns
 from casckpt._state.save import packing
 from casckpt._state.save.texts import Texts, without
@@ -47,7 +48,6 @@ _LONGEST_INLINE_BYTES = 4096
 # The kinds of node that say nothing of their class. None is for subclasses of the built-in types.
 _NEED_A_TEMPLATE = (None, "fields", "pytree", "path")
 _HAS_TOKEN = "it holds an access token. Keep that out of the state, as in an environment variable"
-_PLAIN_UNLESS = "which resumes as plain values unless the template holds one"
 
 
 @dataclass(frozen=True)
@@ -96,10 +96,10 @@ class Walker:
         self._around = _Surroundings()
         self._shards = 0
         self._optimizers: list[tuple[Path, Typed, Live]] = []
-        self._warnings: dict[str, Path] = {}
         self._tried_closing: set[type] = set()
         self.fresh_classes: set[type] | None = None
         """Those in the state as the script builds it, if that is known."""
+        self._classes_within: dict[int, set[type]] = {}
         self._in_replicas: set[Tensor] = set()
         self._per_rank: set[Tensor] = set()
         self._replicated: list[tuple[Path, Typed, Live]] = []
@@ -115,8 +115,6 @@ class Walker:
                 self._replicated.append((path, node, live))
             elif self._in_replicas:  # As under FSDP1, whose module gives whole tensors and whose optimizer has slices.
                 self.has_partitions |= not any(self._is_in(self._per_rank, each) for each in live.parameters)
-        for problem, path in self._warnings.items():
-            warn(f"{self._place(path)} {problem}")
         return tree
 
     def _without_tokens(self, tree: Tree) -> Tree:
@@ -149,7 +147,7 @@ class Walker:
                 return self.array(adapter, value, path, depth)
             if id(value) in self._open:
                 if value is self._around.owner:
-                    return self._code(path)
+                    return self._code(value)
                 raise Unsupported("it contains itself. Remove the cycle")
             self._open.add(id(value))
             try:
@@ -168,13 +166,13 @@ class Walker:
                 f"cannot save {self._place(path)}: reading this {kind.__name__} raised {type(error).__name__}: {error}"
             ) from error
 
-    def warn(self, path: Path, problem: str) -> None:
-        """Once for each problem, at the end."""
-        self._warnings.setdefault(problem, path)
-
-    def _caution(self, path: Path, problem: str) -> None:
-        if self._check:
-            self.warn(path, problem)
+    def _needs_template(self, value: object) -> None:
+        """At a first save, refuses a value that cannot be made from nothing, in a place that starts empty."""
+        if self._check and not self._around.has_template:
+            raise Unsupported(
+                f"a {type(value).__name__} would not come back from here, since a deque, an optimizer's state and a "
+                "loader's start empty. Keep plain values here, or move it to where the script builds it before resume"
+            )
 
     def _place(self, path: Path) -> str:
         return self.subject + "".join(f"[{key!r}]" for key in path[:12]) + "..." * (len(path) > 12)
@@ -196,11 +194,16 @@ class Walker:
             items = [walk(child, (*path, index), below) for index, child in enumerate(value)]
             return items if kind is list else tuple(items)
         keys = self._keys(value, path, below)
-        if kind is not dict:
-            return set(keys) if kind is set else frozenset(keys)
+        # The state's own keys are always the template's.
+        note = key_note(value, keys) if path and self.subject == "state" and keys != list(value) else {}
+        if kind is dict:
+            return with_key_note(self._dict(value, keys, path, below + 1 if note else below), note)
+        return with_key_note(set(keys) if kind is set else frozenset(keys), note)
+
+    def _dict(self, value: dict[Any, object], keys: list[Tree], path: Path, below: int) -> Tree:
         entries = zip(keys, value.values(), strict=True)
         if not is_optimizer_state(value):
-            return {key: walk(child, (*path, key), below) for key, child in entries}
+            return {key: self.walk(child, (*path, key), below) for key, child in entries}
         options = replace(self._owned_by("optimizer"), packs_below=MAX_DEPTH)
         moments = replace(options, has_template=False)
         return {
@@ -221,9 +224,9 @@ class Walker:
 
     def pack(self, container: Collection[object], path: Path) -> Tree:
         """None if it cannot be packed."""
-        return packing.pack(container, path_text(path), functools.partial(self._as_record, path))
+        return packing.pack(container, path_text(path), self._as_record)
 
-    def _as_record(self, path: Path, value: object) -> dict[str, Tree] | None:
+    def _as_record(self, value: object) -> dict[str, Tree] | None:
         """What to store about the class of a packed item, if the item is just its fields."""
         if not is_plain(type(value)) or as_live(value, self.frameworks):
             return None
@@ -232,7 +235,7 @@ class Walker:
             return None
         if not is_namedtuple(type(value)) and list(opened.inner) != list(getattr(value, "__dict__", ())):
             return None
-        self._check_class(value, opened, path, self._around)
+        self._check_class(value, opened, self._around)
         return {"kind": opened.kind, "class": class_name(type(value))}
 
     def _keys(self, given: Collection[object], path: Path, depth: int) -> list[Tree]:
@@ -250,8 +253,6 @@ class Walker:
         return key
 
     def text(self, text: str, path: Path, among: Texts) -> str:
-        if self.subject == "config" and holds_token(text.encode(errors="replace")):
-            return redact(text)
         among.add(text, path)
         return text
 
@@ -283,11 +284,11 @@ class Walker:
         around = self._around
         if isinstance(value, Unreadable):
             if value.error:
-                self.warn(path, f"was not saved, as reading it raised {type(value.error).__name__}: {value.error}")
+                self._withhold(path, f"reading it raised {type(value.error).__name__}: {value.error}. Leave it out")
             return Typed(CODE, None)
         if live := as_live(value, self.frameworks):
-            if not around.has_template and not (around.owner_kind and live.kind in GENERATORS):
-                self._caution(path, f"is a {type(value).__name__}, which resumes only into a template that has one")
+            if not (around.owner_kind and live.kind in GENERATORS):
+                self._needs_template(value)
             return self.live(value, live, path, depth)
         if opened := open_value(value, self.frameworks):
             return self._opened(value, opened, path, depth)
@@ -300,31 +301,31 @@ class Walker:
                 if not may_stay:
                     raise
         if may_stay:
-            return self._code(path)
+            return self._code(value)
         if is_function:
             advice = "If it is part of a state_dict(), put the object itself into the state. If not, leave it out"
         else:
             advice = "Give it state_dict() and load_state_dict(), save its plain values instead, or leave it out"
         raise Unsupported(f"a {type(value).__name__} is not data. {advice}")
 
-    def _code(self, path: Path) -> Tree:
-        if not self._around.has_template:
-            self._caution(path, "is code, which is not saved. It resumes as None unless the template has it")
+    def _code(self, value: object) -> Tree:
+        self._needs_template(value)
         return Typed(CODE, None)
 
     def _opened(self, value: object, opened: Opened, path: Path, depth: int) -> Tree:
         around, meta = self._owned_by(SUBCLASS) if opened.kind == SUBCLASS else self._around, opened.meta
         self._shards += opened.kind == SHARD
         if opened.recipe:
-            self._check_class(value, opened, path, around)
+            self._check_class(value, opened, around)
             meta = {"class": class_name(type(value)), **(meta if isinstance(meta, dict) else {})}
             if opened.recipe.needs_class and around.owner_kind:
                 meta["number"] = self._helpers.setdefault(id(value), (len(self._helpers), value))[0]
-        elif not around.has_template and opened.kind in _NEED_A_TEMPLATE and not opened.is_box:
-            self._caution(path, f"is a {type(value).__name__}, {_PLAIN_UNLESS}")
-        elif self._check and type(value) not in self._tried_closing and isinstance(value, Collection):
-            self._tried_closing.add(type(value))
-            self._try_closing(value, opened, path)
+        elif opened.kind in _NEED_A_TEMPLATE and not opened.is_box and not _comes_back(opened):
+            self._needs_template(value)
+            # Only mappings and sequences are made in a way that is guessed.
+            if self._check and opened.kind is None and type(value) not in self._tried_closing:
+                self._tried_closing.add(type(value))
+                _try_closing(opened)
         inside = replace(
             around,
             has_template=around.has_template and opened.kind != "deque",
@@ -336,32 +337,35 @@ class Walker:
         tree = self._walk_in(inside, opened.inner, path, depth + (opened.kind is not None))
         return Typed(opened.kind, tree, self._meta(meta, path, depth)) if opened.kind else tree
 
-    def _try_closing(self, value: object, opened: Opened, path: Path) -> None:
-        # Only mappings and sequences are made in a way that is guessed.
-        if opened.kind is None:
-            try:
-                opened.close(opened.inner)
-            except Unsupported as reason:
-                self._caution(path, f"can be loaded but not resumed: {reason}. Save a dict or a list instead")
-
-    def _check_class(self, value: object, opened: Opened, path: Path, around: _Surroundings) -> None:
-        """Refuses, or warns of, an instance that could not be made again if the template lacked it."""
-        recipe, name = opened.recipe, type(value).__name__
+    def _check_class(self, value: object, opened: Opened, around: _Surroundings) -> None:
+        """Refuses an instance that could not be made again, if the template is going to lack it."""
+        recipe, kind = opened.recipe, type(value)
         assert recipe
-        if not (recipe.needs_class or self._check) or around.classes.find(class_name(type(value)), recipe):
-            return
         if around.has_template:
-            # Any other object may get its helpers only as it runs.
-            if recipe.needs_class and around.owner_kind == "object" and not (around.has_static_leaves or opened.update):
-                self._caution(path, f"is a {name}, which resumes only if its owner has one there from the start")
-        elif not recipe.needs_class:
-            self._caution(path, f"is a {name}, {_PLAIN_UNLESS}")
+            is_lacking = recipe.needs_class and not opened.update and self._appeared_in(around, kind)
         else:
-            owner = "the optimizer" if around.owner is None else type(around.owner).__name__
-            raise Unsupported(
-                f"a {name} could not be made again on resume. Its class has to be at the top level of a module in "
-                f"the package of {owner}, without methods such as __del__ or __setstate__"
-            )
+            is_lacking = recipe.needs_class or self._check
+        if not is_lacking or around.classes.find(class_name(kind), recipe):
+            return
+        if not recipe.needs_class:
+            self._needs_template(value)
+            return
+        owner = "the optimizer" if around.owner is None else type(around.owner).__name__
+        raise Unsupported(
+            f"a {kind.__name__} could not be made again on resume. Its class has to be at the top level of a module in "
+            f"the package of {owner}, without methods such as __del__ or __setstate__. Or save its plain values"
+        )
+
+    def _appeared_in(self, around: _Surroundings, kind: type) -> bool:
+        """Whether an object has come to hold a helper of this class since the script built it."""
+        if not self._check or self.fresh_classes is None or kind in self.fresh_classes:
+            return False
+        if around.owner_kind != "object" or around.has_static_leaves:
+            return False
+        # One that its `state_dict` makes on the spot is there in a new process too.
+        if id(around.owner) not in self._classes_within:
+            self._classes_within[id(around.owner)] = classes_within(around.owner)
+        return kind in self._classes_within[id(around.owner)]
 
     def live(self, value: object, live: Live, path: Path, depth: int) -> Tree:
         inside = _Surroundings(
@@ -411,3 +415,17 @@ class Walker:
         if tensors_in(tree):
             raise Unsupported("its _metadata holds a tensor. Keep that in get_extra_state() instead")
         return tree
+
+
+def _comes_back(opened: Opened) -> bool:
+    """Whether it is made again without a template, or its plain value is equal to it."""
+    return (opened.kind is not None and isinstance(opened.meta, str)) or (
+        not opened.kind and type(opened.inner) in SCALARS
+    )
+
+
+def _try_closing(opened: Opened) -> None:
+    try:
+        opened.close(opened.inner)
+    except Unsupported as reason:
+        raise Unsupported(f"it could not be resumed, as {reason}. Save a dict or a list instead") from None
