@@ -4,6 +4,7 @@ A disagreement never costs the step. It is stored with all that each rank gave, 
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -57,16 +58,18 @@ class Comparison:
 
     def __init__(self, step: int, replicas: Replicas) -> None:
         self._step, self._replicas = step, replicas
+        self.unlike: list[str] = []
         self.refusal = ""
-        """Set on every rank, if some differ."""
+        """Both are set on every rank, if some differ."""
         self._is_done = False
 
     def lead(self, channel: Channel) -> None:
         """On rank 0, while the others answer with `handlers`. It does nothing when a write is tried again."""
         if self._is_done:
             return
-        own: dict[str, str] = {}
-        theirs = channel.ask("digests", meanwhile=lambda: own.update(self._replicas.digests()))
+        summaries: list[tuple[dict[str, str], str]] = []
+        summaries += channel.ask("summarize", meanwhile=lambda: summaries.append(self._summarize()))
+        own, *theirs = (digests for digests, _ in summaries)
         # What only rank 0 has, such as an average of the weights, is no disagreement.
         unlike = [
             (name, rank) for rank, digests in enumerate(theirs, 1) for name in digests if digests[name] != own.get(name)
@@ -80,12 +83,29 @@ class Comparison:
                 f"{rank}{more}. If they should be replicas, the ranks have drifted apart: check their seeds, and that "
                 "all make the same updates. If each rank has its own, wrap it in casckpt.PerRank"
             )
+        if sum(int(total) for _, total in summaries):
+            names += self._unlike_dtensors(channel)
+        self._keep_only(names, self.refusal)
         channel.ask("keep_only", names, self.refusal)
         self._is_done = True
 
-    def handlers(self) -> Handlers:
-        def keep_only(names: list[str], refusal: str) -> None:
-            self._replicas.keep_only(names)
-            self.refusal = refusal
+    def _unlike_dtensors(self, channel: Channel) -> list[str]:
+        """These need no refusal: like any tensor outside a replicated module, they resume as each rank had them."""
+        totals = Counter[str]()
+        for balances in [self._balances(), *channel.ask("balances")]:
+            totals.update({name: int(balance) for name, balance in balances.items()})
+        return [name for name, total in totals.items() if total]
 
-        return {"digests": self._replicas.digests, "keep_only": keep_only}
+    def _summarize(self) -> tuple[dict[str, str], str]:
+        return self._replicas.digests(), str(sum(self._replicas.balances.values()))
+
+    def _balances(self) -> dict[str, str]:
+        """As text, since a message holds no integer of that size."""
+        return {name: str(balance) for name, balance in self._replicas.balances.items()}
+
+    def _keep_only(self, names: list[str], refusal: str) -> None:
+        self._replicas.keep_only(names)
+        self.unlike, self.refusal = names, refusal
+
+    def handlers(self) -> Handlers:
+        return {"summarize": self._summarize, "balances": self._balances, "keep_only": self._keep_only}

@@ -141,7 +141,7 @@ class RankTeam(Team):
             self.calls.follow(comparison.handlers())
         else:
             self.calls.lead(partial(comparison.lead, self.calls))
-        if comparison.refusal:
+        if comparison.unlike:
             draft.is_snapshot = False  # What this rank now has to save may have been left out of it.
         return comparison.refusal or barrier.claim.refusal
 

@@ -4,9 +4,10 @@ All can help to push it, so each of the others keeps a share, which it stores on
 so a share that differs from the first replica is simply not used.
 """
 
+import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from blake3 import blake3
@@ -29,6 +30,13 @@ class Replica(Piece):
     count: int
 
 
+@dataclass(eq=False, slots=True)
+class Original(Piece):
+    """A piece of a DTensor that this rank saves, as the first of `count` replicas."""
+
+    count: int
+
+
 class Turns:
     """Deals tensors out evenly by size. Every rank meets the same ones in the same order, so all agree."""
 
@@ -43,6 +51,16 @@ class Turns:
         return number
 
 
+@functools.lru_cache(8)
+def _has_room_for(nbytes: int) -> bool:
+    """Asked once for each size: it takes time, and the snapshots themselves would change the answer."""
+    return fits(nbytes)
+
+
+def _is_on_a_device(blob: Blob) -> bool:
+    return getattr(blob.read, "device", None) is not None
+
+
 class _Copy:
     """This rank's copy of one module or optimizer."""
 
@@ -54,15 +72,31 @@ class _Copy:
         """The keys of its buffers. None if they are not known, so that no values can be compared."""
 
 
+class _Mirror:
+    """This rank's pieces of a DTensor, which its placements say that other ranks hold too."""
+
+    def __init__(self, tensor: Tensor, held: list[Piece]) -> None:
+        self.name = held[0].blob.name.rpartition("@")[0]
+        self.tensor, self.held, self.share = tensor, held, tensor.pieces
+
+
 class Replicas:
-    """This rank's copies of the modules and optimizers that should be the same on all ranks.
+    """This rank's copies of the modules and optimizers that should be the same on all ranks, and of DTensors' shards.
 
     A copy that turns out to differ has to be saved, so its values must last until it has been compared. Those in host
     memory go into the rank's snapshot, which is taken while rank 0 takes its own, and are compared in the background.
     Copying from every GPU would slow rank 0's copy and take the host's memory, so those are compared where they are.
     """
 
-    def __init__(self, found: Sequence[tuple[Path, Typed, Live]], rank: int, ranks: int, turns: Turns | None) -> None:
+    def __init__(
+        self,
+        found: Sequence[tuple[Path, Typed, Live]],
+        rank: int,
+        ranks: int,
+        turns: Turns | None,
+        shards: Mapping[Tensor, list[Piece]] | None = None,
+    ) -> None:
+        """`shards` has all that this rank holds of each sharded tensor, whose own `pieces` are those that it stores."""
         self._rank, self._ranks, self._turns = rank, ranks, turns
         paths = {path for path, _, _ in found}
         self._copies = [
@@ -70,20 +104,32 @@ class Replicas:
             for path, node, live in found
             if not any(path[:length] in paths for length in range(len(path)))
         ]
+        self._mirrors = [
+            _Mirror(tensor, held)
+            for tensor, held in (shards or {}).items()
+            if tensor.kind == "torch" and held and isinstance(held[0], Replica | Original)
+        ]
         tensors = dict.fromkeys(tensors_in([copy.own for copy in self._copies]))
-        blobs = [piece.blob for tensor in tensors for piece in tensor.pieces]
-        nbytes = sum(blob.size for blob in blobs)
-        self._on_devices = {blob: blob.read for blob in blobs if getattr(blob.read, "device", None) is not None}
-        # All the ranks may be on this machine, and not every launcher says how many are.
-        self.are_live = bool(self._on_devices) or (nbytes > 0 and not fits(nbytes * ranks))
-        """Whether only rank 0 takes a snapshot of them, so that they must be compared before training goes on."""
+        whole = [piece.blob for tensor in tensors for piece in tensor.pieces]
+        whole += [mirror.held[0].blob for mirror in self._mirrors if mirror.held[0].shape == mirror.tensor.shape]
+        nbytes = sum(blob.size for blob in whole)
+        # All the ranks may be on this machine, and not every launcher says how many are. The replicas of a shard cost
+        # their node no more than the original costs its own.
+        self.are_live = any(map(_is_on_a_device, whole)) or (nbytes > 0 and not _has_room_for(nbytes * ranks))
+        """Whether only the first rank takes a snapshot of them, so they must be compared before training goes on."""
         self.unshared_bytes = nbytes if self.are_live and not rank else 0
         """What this rank's snapshot holds, and those of the other ranks do not."""
+        self._on_devices: dict[Blob, object] = {}
         if self.are_live:
+            blobs = whole + [piece.blob for mirror in self._mirrors for piece in mirror.held]
+            self._on_devices = {blob: blob.read for blob in blobs if _is_on_a_device(blob)}
             self.keep_only(())
+        else:
+            for mirror in self._mirrors:
+                mirror.tensor.pieces = mirror.held
 
     def __bool__(self) -> bool:
-        return bool(self._copies)
+        return bool(self._copies or self._mirrors)
 
     def digests(self) -> dict[str, str]:
         """For each copy, by a name for messages: a hash of its tensors' names, types, shapes and values."""
@@ -102,16 +148,33 @@ class Replicas:
                 rows.append(repr((path, leaf.dtype, leaf.shape, values)))
         return blake3("\n".join(sorted(rows)).encode()).hexdigest(16)
 
+    @functools.cached_property
+    def balances(self) -> dict[str, int]:
+        """For each DTensor, a number. Those of all ranks add up to 0 if every piece is the same as its replicas.
+
+        A replica adds its hash, and the original takes its own away once for each, so no rank need know the others.
+        """
+        balances: defaultdict[str, int] = defaultdict(int)
+        for mirror in self._mirrors:
+            for piece in mirror.held:
+                text = repr((piece.blob.name, checksum(piece.blob, self._on_devices.get(piece.blob))))
+                weight = 1 - piece.count if isinstance(piece, Original) else 1
+                balances[mirror.name] += weight * int(blake3(text.encode()).hexdigest(16), 16)
+        return balances
+
     def keep_only(self, names: Collection[str]) -> None:
-        """Has this rank save the named copies itself, and leave the others to rank 0."""
+        """Has this rank save the named copies and DTensors itself, and leave the others to their first rank."""
+        for mirror in self._mirrors:
+            own = [Piece(piece.start, piece.shape, piece.blob) for piece in mirror.held]
+            mirror.tensor.pieces = own if mirror.name in names else mirror.share
         if not self._rank:
             return
         for copy in self._copies:
-            node, own = copy.node, copy.own
+            node, whole = copy.node, copy.own
             if copy.name in names:
-                node.kind, node.value, node.meta = own.kind, own.value, own.meta
+                node.kind, node.value, node.meta = whole.kind, whole.value, whole.meta
             elif node.kind != ON_RANK_0:
-                node.kind, node.value, node.meta = ON_RANK_0, self._share_of(own.value), None
+                node.kind, node.value, node.meta = ON_RANK_0, self._share_of(whole.value), None
 
     def _share_of(self, replica: Tree) -> Tree:
         """The same tree, so that it is rounded as rank 0's is, with pieces only where it is this rank's turn."""

@@ -13,7 +13,7 @@ from casckpt._state.adapter import DEVICE, SHARDED, STRIDES, Later, Unsupported,
 from casckpt._state.boxes import Box, Shape, outermost_first
 from casckpt._state.frameworks.torch import devices
 from casckpt._state.frameworks.torch.dtensors import ORDINARY, Tile, is_distributed, local_part, tiles
-from casckpt._state.replicas import Replica
+from casckpt._state.replicas import Original, Replica
 from casckpt._state.tensor_reader import TensorReader, flat_bytes
 
 if TYPE_CHECKING:
@@ -101,7 +101,10 @@ def _describe_shard(tensor: "DTensor", name: str, alone: bool) -> Tensor:
     pieces: list[Piece] = []
     for box, within in held:
         blob = _blob(local if len(held) == 1 else local[within.slices()], f"{name}@{box.start}")
-        pieces.append(Replica(*box, blob, [number], count) if number and not alone else Piece(*box, blob))
+        if alone or count == 1:
+            pieces.append(Piece(*box, blob))
+        else:
+            pieces.append(Replica(*box, blob, [number], count) if number else Original(*box, blob, count))
     return Tensor(_dtype_name(tensor), tuple(tensor.shape), "torch", pieces, {SHARDED: True})
 
 
