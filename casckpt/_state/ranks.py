@@ -1,31 +1,17 @@
 """Joins the ranks' trees into one, and takes one rank's tree out again."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
 from casckpt._base.errors import NotFoundError, UsageError
-from casckpt._format.contents import (
-    Contents,
-    Path,
-    Piece,
-    Ranks,
-    Tensor,
-    Tree,
-    Typed,
-    bare,
-    entries_of,
-    leaves,
-    path_text,
-)
-from casckpt._format.names import short_hash
+from casckpt._format.contents import Contents, Path, Piece, Ranks, Tensor, Tree, Typed, bare, entries_of, path_text
 from casckpt._format.rank_files import join_files
 from casckpt._state.adapter import SHARD, SHARDED
 
 T = TypeVar("T")
 
-_SAMPLE_SIZE = 64
 ON_RANK_0 = "on rank 0"
 """The kind of node that the other ranks put where rank 0 saves a replicated object. Merging removes it."""
 ABSENT = "absent"
@@ -38,25 +24,6 @@ def merge_ranks(parts: list[Contents]) -> Contents:
     rng = states[0] if _all_same(states) else Ranks(states)
     tree = _Merger().merge([part.tree for part in parts], ())
     return Contents(tree, join_files([part.files for part in parts]), rng, parts[0].config)
-
-
-def layout(node: Typed) -> str:
-    """Equal for replicas of a module or optimizer, and not for pipeline stages with other names or shapes."""
-    if isinstance(node.meta, dict) and "shapes" in node.meta:
-        return short_hash(node.meta["shapes"], 16)
-    return short_hash(sorted(repr((path, leaf.shape)) for path, leaf in leaves(node) if isinstance(leaf, Tensor)), 16)
-
-
-def sample(state: Tree, left_out: Collection[str]) -> str:
-    """A hash of a few values from the middle of each live tensor, to tell replicas from shards of the same shape."""
-    samples = []
-    for path, leaf in leaves(state):
-        if isinstance(leaf, Tensor) and (not path or path[0] not in left_out):
-            blob = leaf.pieces[0].blob
-            start = blob.size // (2 * _SAMPLE_SIZE) * _SAMPLE_SIZE
-            assert blob.read
-            samples.append(f"{path} {bytes(blob.read(start, min(_SAMPLE_SIZE, blob.size - start))).hex()}")
-    return short_hash(sorted(samples), 16)
 
 
 def _is(tree: Tree, kind: str) -> bool:
