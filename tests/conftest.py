@@ -28,6 +28,12 @@ pytest.register_assert_rewrite("tests.runs", "tests.launching")
 pytest_plugins = ["tests.servers.fixtures"]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_state_folder(tmp_path_factory):
+    """Keeps the key that signs a run's remotes out of the developer's home."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(params=["numpy", "c"])
 def each_version(request, monkeypatch):
     from casckpt import _codec  # Not at the top: numpy has to load after the environment is set.

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from casckpt._base.errors import warn
+from casckpt._base.errors import UsageError
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.output import Column, counted, print_json, progress, say, share, table
@@ -26,6 +26,7 @@ _SEVERAL_REFS = re.compile(f"{_REF}(,{_REF})+")
 @click.option("--best", metavar="METRIC", help="The metric that the ref `best` goes by from now on.")
 @options.best_mode
 @options.precision
+@options.public
 @options.exclude
 @options.run
 @options.as_json
@@ -37,7 +38,10 @@ def save(store: str, path: str, metrics: Sequence[str], as_json: bool, **choices
       casckpt save ckpt out/checkpoint-500 --metric loss=1.9
     """
     if options.are_swapped(store, path):
-        warn(f"{path!r} is a store, and {store!r} is none; the order is `casckpt save STORE PATH`")
+        raise UsageError(
+            f"{path!r} is a store, and {store!r} is none; the order is `casckpt save STORE PATH`, "
+            "and `casckpt push` copies a store"
+        )
     with progress("Saving") as report:
         info = Store(store, progress=report).save(path, metrics=options.metrics_from(metrics), **choices)
     if as_json:

@@ -17,6 +17,8 @@ store = click.argument("store")
 run = click.option("--run", metavar="NAME", help="The run, where the store has several.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 overwrite = click.option("--overwrite", is_flag=True, help="Replace files that exist in OUT.")
+public = click.option("--public", is_flag=True, help="Allow writing to a repo or bucket that anyone can read.")
+local = click.option("--local", is_flag=True, help="Change this store alone, and not the run's remotes.")
 exclude = click.option(
     "--exclude", metavar="GLOB", multiple=True, help="Leave out matching files and folders. Repeatable."
 )
@@ -28,9 +30,7 @@ precision = click.option(
 best_mode = click.option(
     "--best-mode",
     type=click.Choice(["min", "max"], case_sensitive=False),
-    default="min",
-    show_default=True,
-    help="Whether the lowest or the highest value is best.",
+    help="Whether the lowest or the highest value is best. By default as recorded, or as the name says.",
 )
 
 
@@ -56,7 +56,7 @@ keep_rules = together(
 
 def keep_from(rules: dict[str, Any]) -> Keep | None:
     """`rules` has the values of `keep_rules`."""
-    if rules["best"] is None and (rules["top"], rules["best_mode"]) != (1, "min"):
+    if rules["best"] is None and (rules["top"], rules["best_mode"]) != (1, None):
         raise UsageError("--top and --best-mode go with --keep-best METRIC")
     return Keep(**rules) if any(rules[name] is not None for name in ("last", "best", "every", "max_size")) else None
 

@@ -44,16 +44,19 @@ def _report_copied(verb: str, done: Copied, as_json: bool) -> None:
 @click.argument("ref")
 @click.argument("name")
 @click.option("--delete", is_flag=True, help="Take the tag off the step.")
+@options.local
 @options.run
 @options.as_json
-def tag(store: str, ref: str, name: str, delete: bool, run: str | None, as_json: bool) -> None:
+def tag(store: str, ref: str, name: str, delete: bool, local: bool, run: str | None, as_json: bool) -> None:
     """Name a step, which keeps it from rotation. A tag in use moves.
+
+    The run's remotes get the change too, and the step if they lack it.
 
     \b
     Example:
       casckpt tag ckpt 500 release
     """
-    Store(store).tag(ref, name, delete=delete, run=run)
+    Store(store).tag(ref, name, delete=delete, local=local, run=run)
     if as_json:
         return print_json({"tag": name})
     say(f"Removed the tag {name} from {ref}." if delete else f"Tagged {ref} as {name}.")
@@ -82,19 +85,20 @@ def metric(store: str, ref: str, metrics: tuple[str, ...], run: str | None, as_j
 @click.command()
 @options.store
 @click.argument("ref")
+@options.local
 @options.run
 @options.as_json
-def rewind(store: str, ref: str, run: str | None, as_json: bool) -> None:
+def rewind(store: str, ref: str, local: bool, run: str | None, as_json: bool) -> None:
     """Make a step the latest, so that training resumes from it.
 
     The steps that do not lead to it are abandoned, and are the first to rotate out. Where two writers diverged,
-    this chooses one. The ref `latest` accepts a suspect step's NaN or inf as meant to be so.
+    this chooses one. The ref `latest` accepts a suspect step as meant to be so. The run's remotes are rewound too.
 
     \b
     Example:
       casckpt rewind ckpt 400
     """
-    info = Store(store)._rewind(ref, run)
+    info = Store(store)._rewind(ref, run, local)
     if as_json:
         return print_json(info)
     say(f"Run {info.run} now goes on from step {info.step}.")
@@ -133,14 +137,18 @@ def rm(store: str, refs: tuple[str, ...], everything: bool, run: str | None, as_
 @click.command()
 @options.store
 @options.keep_rules
+@click.option("--no-keep-best", is_flag=True, help="Let the best steps by the run's recorded rule go too.")
 @click.option("--dry-run", is_flag=True, help="Only tell what would go.")
 @click.option("--squash-history", is_flag=True, help="Also drop a Hub repo's git history, for good.")
 @options.run
 @options.as_json
-def gc(store: str, dry_run: bool, squash_history: bool, run: str | None, as_json: bool, **rules: Any) -> None:
+def gc(
+    store: str, no_keep_best: bool, dry_run: bool, squash_history: bool, run: str | None, as_json: bool, **rules: Any
+) -> None:
     """Free unused space, and remove the steps that no rule keeps.
 
-    With no rule, no step is removed. The latest and the tagged steps always stay.
+    With no rule, no step is removed. The latest and the tagged steps always stay, and so do the best by the
+    run's recorded rule.
 
     \b
     Example:
@@ -148,7 +156,7 @@ def gc(store: str, dry_run: bool, squash_history: bool, run: str | None, as_json
     """
     keep = options.keep_from(rules)
     with progress("Collecting") as report:
-        done = Store(store, progress=report).gc(keep, dry_run=dry_run, squash_history=squash_history, run=run)
+        done = Store(store, progress=report)._gc(keep, dry_run, squash_history, run, keep_best=not no_keep_best)
     _report_collected(done, as_json, dry_run)
 
 
@@ -157,9 +165,12 @@ def gc(store: str, dry_run: bool, squash_history: bool, run: str | None, as_json
 @click.argument("url")
 @click.argument("refs", metavar="[REF...]", nargs=-1)
 @_only
+@options.public
 @options.run
 @options.as_json
-def push(store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], run: str | None, as_json: bool) -> None:
+def push(
+    store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], public: bool, run: str | None, as_json: bool
+) -> None:
     """Copy steps, by default all, to another store.
 
     Only what it lacks is sent, and nothing there is removed.
@@ -169,7 +180,7 @@ def push(store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], run
       casckpt push ckpt s3://bucket/ckpt latest best
     """
     with progress("Pushing") as report:
-        done = Store(store, progress=report).push(url, *refs, only=only or None, run=run)
+        done = Store(store, progress=report).push(url, *refs, only=only or None, run=run, public=public)
     _report_copied("Pushed", done, as_json)
 
 
@@ -178,9 +189,12 @@ def push(store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], run
 @click.argument("url")
 @click.argument("refs", metavar="[REF...]", nargs=-1)
 @_only
+@options.public
 @options.run
 @options.as_json
-def pull(store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], run: str | None, as_json: bool) -> None:
+def pull(
+    store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], public: bool, run: str | None, as_json: bool
+) -> None:
     """Copy steps, by default all, from another store.
 
     \b
@@ -188,7 +202,7 @@ def pull(store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], run
       casckpt pull ckpt s3://bucket/ckpt latest --only model
     """
     with progress("Pulling") as report:
-        done = Store(store, progress=report).pull(url, *refs, only=only or None, run=run)
+        done = Store(store, progress=report).pull(url, *refs, only=only or None, run=run, public=public)
     _report_copied("Pulled", done, as_json)
 
 
@@ -220,7 +234,7 @@ def verify(store: str, repair_from: str | None, run: str | None, as_json: bool) 
         advice = "mend them with --repair-from URL, or remove them with rm"
         verdict = f"{len(done.damaged)} damaged; {advice}" if done.damaged else "all intact"
         if not done.damaged and opened._has_suspect_latest(run):
-            verdict = "stored as saved, but the latest is suspect"
+            verdict = f"stored as saved, but the latest is suspect. {LAST_GOOD_STEP}"
         say(f"Checked {counted(done.checked, 'step')}: {verdict}.")
     if done.damaged:
         raise click.exceptions.Exit(DAMAGED)

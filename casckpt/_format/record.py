@@ -21,6 +21,19 @@ class TagMark(NamedTuple):
 class Best(NamedTuple):
     metric: str
     mode: str
+    """Either "min" or "max". Outside a record it is empty while the direction is open."""
+
+
+class Rules(NamedTuple):
+    """The fields of a `Keep`. With none set, they keep everything."""
+
+    last: int | None = None
+    best: str | None = None
+    best_mode: str | None = None
+    top: int = 1
+    every: int | None = None
+    max_size: int | None = None
+    healthy: bool = True
 
 
 class Parent(NamedTuple):
@@ -64,6 +77,8 @@ class Record:
     """The flaws that are no alarm in the next step, by the hash of a tensor's name. None if nobody has looked."""
     in_parts: bool = False
     """Whether its chunks are spread over several nodes' stores, where other manifests hold on to them."""
+    keep: Rules | None = None
+    """The policy under which it came into this store. None if that is not known."""
 
     def highest_seen(self, author: str) -> int:
         return self.sequence if author == self.author else self.seen.get(author, self.seen_floor)
@@ -90,7 +105,21 @@ def pack_record(record: Record, object_id: str) -> bytes:
 
 def _as_map(record: Record, object_id: str) -> dict[str, object]:
     # The id makes the content unique, which matters where files are purged by their hash.
-    return {"id": object_id} | {item.name: getattr(record, item.name) for item in fields(record)}
+    values = {"id": object_id} | {item.name: getattr(record, item.name) for item in fields(record)}
+    return values | {"keep": record.keep and rules_as_map(record.keep)}
+
+
+def rules_as_map(rules: Rules) -> dict[str, object]:
+    return {key: value for key, value in rules._asdict().items() if value != Rules._field_defaults[key]}
+
+
+def parse_rules(value: object) -> Rules:
+    rules = Rules(**{key: item for key, item in typed(value, dict).items() if key in Rules._fields})
+    counts = [rules.top, *(count for count in (rules.last, rules.every, rules.max_size) if count is not None)]
+    require(all(map(natural, counts)) and type(rules.healthy) is bool, "its policy")
+    require(rules.top == 1 if rules.best is None else typed(rules.best, str), "its policy's metric")
+    require(rules.best_mode in (None, "min", "max"), "its policy's direction")
+    return rules
 
 
 def parse_record(name: ManifestName, data: bytes) -> Record:
@@ -132,6 +161,7 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         in_parts=typed(value.get("in_parts", False), bool),
         incomplete=typed(value.get("incomplete", False), bool),
         usual_flaws=None if value.get("usual_flaws") is None else mapping("usual_flaws", natural),
+        keep=None if value.get("keep") is None else parse_rules(value["keep"]),
     )
     require(math.isfinite(record.time) and 0 <= record.time < 2**37, "its time")
     require(record.best is None or record.best.mode in ("min", "max"), "its rule for the best step")

@@ -15,7 +15,9 @@ SCORE = Frame("score", b"CASCKPTc", 16 << 20)
 
 _COUNT = r"(0|[1-9][0-9]{0,18})"
 _ID = rf"([0-9a-f]{{{WRITER_SIZE}}})"
-_NAME = re.compile(rf"(steps/[^/]+/)[0-9]+/{_COUNT}-{_COUNT}-([0-9a-f]{{12}})-score-{_ID}-{_ID}\.bin(?:\.tmp)?")
+_NAME = re.compile(
+    rf"(steps/[^/]+/)[0-9]+/{_COUNT}-{_COUNT}-([0-9a-f]{{12}})-score-{_ID}-{_ID}\.(?:bin|claim)(?:\.tmp)?"
+)
 
 
 class ScoreName(NamedTuple):
@@ -35,11 +37,20 @@ class ScoreName(NamedTuple):
 
     @classmethod
     def parse(cls, path: str) -> "ScoreName | None":
-        """Also of a put that has not finished, so that what is left of one goes with its step."""
+        """Also of a claim, and of a put that has not finished, so that these go with their step."""
         match = _NAME.fullmatch(path)
         if not match or (run := run_of_header(match[1] + "header")) is None:
             return None
         return cls(run, int(match[2]), int(match[3]), match[4], match[5], match[6], path)
+
+    @property
+    def claim_path(self) -> str:
+        return self.with_path().path.removesuffix(".bin") + ".claim"
+
+    @property
+    def is_claim(self) -> bool:
+        """Whether it is an empty object that only announces a score."""
+        return self.path.endswith(".claim")
 
     @property
     def is_finished(self) -> bool:

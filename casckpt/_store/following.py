@@ -4,13 +4,14 @@ import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import wait
-from contextlib import closing
+from contextlib import closing, suppress
 
 from casckpt._backends import retry
-from casckpt._base.errors import CasckptError, NotFoundError, UnreachableError, warn
+from casckpt._base.errors import AccessError, CasckptError, NotFoundError, UnreachableError, warn
 from casckpt._base.pool import Pool
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import CheckpointId, History, newest_healthy
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, newest_healthy
+from casckpt._store.repo.claims import put_claim
 from casckpt._store.repo.repo import SILENCE, Repo
 from casckpt._store.reports.info import StepInfo, describe_with_config
 
@@ -29,6 +30,9 @@ class Follower:
         self._thread = Pool(1, "casckpt-follow")
         self._known: set[CheckpointId] = set()
         """The saves that were there with the last one yielded. None of them is news if it becomes the latest."""
+        self._claim: tuple[CheckpointId, str] | None = None
+        """The last step that it claimed, and the claim's path."""
+        self._can_write = True
 
     def steps(self) -> Iterator[StepInfo]:
         with closing(self._thread):
@@ -46,13 +50,13 @@ class Follower:
                 problem = error
             waited = time.monotonic() - start
             is_over, is_absent = waited >= self._timeout, isinstance(problem, NotFoundError)
-            if problem and is_over and not is_absent:
-                raise problem  # To end quietly would say that there is no newer step, which is not known.
-            if problem and not has_warned and (not is_absent or is_over or waited >= _QUIET_WAIT):
-                warn(f"{'found no step' if is_over else 'still waiting for a step'} to follow: {problem}")
-                has_warned = True
+            if problem and is_over and not (is_absent and self._known):
+                raise problem  # To end quietly would say that the run has been followed to its end.
             if is_over:
                 return None
+            if problem and not has_warned and (not is_absent or waited >= _QUIET_WAIT):
+                warn(f"still waiting for a step to follow: {problem}")
+                has_warned = True
             retry.pause(min(self._pause(waited), self._timeout - waited))
 
     def _pause(self, waited: float) -> float:
@@ -78,8 +82,30 @@ class Follower:
             return None
         latest = resolver.resolve(history, "latest")
         newest = newest_healthy(history.line) if latest.is_suspect else latest
+        if not newest and not self._known:
+            raise NotFoundError(f"run {history.run!r} has no healthy step; its latest, step {latest.step}, is suspect")
         if not newest or newest.id in self._known:
             return None
         info = describe_with_config(history, newest, self._repo)
+        self._move_claim(history, newest)
         self._run, self._known = history.run, {checkpoint.id for checkpoint in history.checkpoints}
         return info
+
+    def _move_claim(self, history: History, checkpoint: Checkpoint) -> None:
+        """Claims the step if it awaits a score. The claim before is withdrawn, unless its score has ended it."""
+        repo, before, self._claim = self._repo, self._claim, None
+        skipped = before and history.with_id(before[0])
+        stale = [before[1]] if before and skipped and skipped.lacks_best_metric else []
+
+        def work() -> None:
+            if checkpoint.lacks_best_metric:
+                path = put_claim(repo, history.run, checkpoint.sequence, checkpoint.step, checkpoint.author)
+                self._claim = checkpoint.id, path
+            repo.delete(stale)
+
+        if self._can_write and (stale or checkpoint.lacks_best_metric):
+            with suppress(CasckptError):  # A follower that cannot write has no score to send either.
+                try:
+                    repo.transact(f"Evaluate step {checkpoint.step}", work)
+                except AccessError:
+                    self._can_write = False

@@ -3,14 +3,16 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import closing
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
+from casckpt._backends.base import refuse_if_public
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.display import Rows
-from casckpt._base.errors import NotFoundError, UsageError, warn
+from casckpt._base.errors import UsageError, warn
 from casckpt._base.tokens import redact
 from casckpt._base.units import parse_count, parse_duration, parse_size
 from casckpt._format.contents import Contents, tensors_in
@@ -18,17 +20,17 @@ from casckpt._format.names import header_name
 from casckpt._format.precision import parse_compact
 from casckpt._format.selection import Patterns, Selection
 from casckpt._store.copy.exchange import copy_steps
+from casckpt._store.editing import RunEditor
 from casckpt._store.following import Follower
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.requested import collect, remove, stored_size
 from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import loading, resolver
 from casckpt._store.history.checkpoints import Checkpoint, History
-from casckpt._store.history.commit import Draft, Lineage, add_score, clean_metrics, last_contents, rewind
+from casckpt._store.history.commit import Draft, Lineage, add_score, clean_metrics, last_contents
 from casckpt._store.history.health import suspect_heads
 from casckpt._store.history.resolver import Ref, clean_tags
-from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep
-from casckpt._store.history.tags import add_tag, remove_tag
+from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, rules_of
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.cache import ChunkCache, reader_of
 from casckpt._store.repo.repo import Meter, Progress, Repo
@@ -171,7 +173,8 @@ class Store:
     def follow(self, *, timeout: float | str | timedelta | None = None, run: str | None = None) -> Iterator[StepInfo]:
         """The latest step's `info`, and then that of each newer latest, until none has come for `timeout`.
 
-        It skips suspect steps. It waits for a store or run that is not there yet, and through outages.
+        It skips suspect steps. It waits for a store or run that is not there yet, and through outages. A step that
+        lacks the metric for `best` is kept from rotation until it has it, or the next is asked for, or for six hours.
         """
         seconds = math.inf if timeout is None else 0 if timeout == 0 else parse_duration(timeout, "timeout")
         return Follower(self._repo, None if run is None else resolver.run_name(run), seconds).steps()
@@ -193,13 +196,15 @@ class Store:
         tags: str | Iterable[str] = (),
         exclude: str | Iterable[str] = (),
         best: str | None = None,
-        best_mode: str = "min",
+        best_mode: str | None = None,
         run: str | None = None,
         precision: Literal["compact"] | None = None,
+        public: bool = False,
     ) -> StepInfo:
         """Stores a file or folder as a step above the latest, by default the one in its name.
 
         From it on, the ref "best" goes by `best`. `precision="compact"` rounds the optimizer's moments in it.
+        A repo or bucket that anyone can read needs `public`, here and in `push` and `pull`.
         """
         from casckpt._files import scan
         from casckpt._files.trainers import step_of
@@ -212,8 +217,10 @@ class Store:
         scanned = scan(path, exclude=exclude, skip=[repo.backend.folder] if repo.backend.folder else [])
         if not scanned.files:
             raise UsageError(f"{os.fspath(path)!r} has no files to save")
-        draft = Draft(step, Contents(files=scanned.files), metrics, tags, scanned, rules)
+        draft = Draft(step, Contents(files=scanned.files), metrics, tags, scanned, rules, keep=rules_of(None))
         repo.retrying(partial(repo.backend.create, own=True))
+        if not public:
+            repo.retrying(partial(refuse_if_public, repo.backend))
         repo.refresh(packs=False)
         history = resolver.settled_history(repo, run)
         lineage = Lineage.without_resume(history, step, rule, "save a later step, remove that one, or use another run")
@@ -223,6 +230,7 @@ class Store:
             bases.follow(last_contents(history))
         commit = partial(lineage.commit, repo, draft, partial(draft.store, bases))
         retrying_if_full(commit, partial(make_room, self._collector, "main"))
+        scanned.require_whole(step)
         return self._describe_last(lineage, history)
 
     def restore(self, ref: Ref, out: Location, *, overwrite: bool = False, run: str | None = None) -> None:
@@ -257,20 +265,14 @@ class Store:
         write = partial(export, out=open_backend(out), choice=choice, save=loading.save_with_torch, overwrite=overwrite)
         return export_steps(steps_to_export(self._repo, ref, average, run, selection), write, self._cache)
 
-    def tag(self, ref: Ref, name: str, *, delete: bool = False, run: str | None = None) -> None:
-        """Names a step, which keeps it from rotation. A tag that is in use moves."""
-        (tag,) = clean_tags([name])
+    def tag(self, ref: Ref, name: str, *, delete: bool = False, local: bool = False, run: str | None = None) -> None:
+        """Names a step, which keeps it from rotation. A tag that is in use moves.
 
-        def work() -> None:
-            history, checkpoint = resolver.find(self._repo, ref, run, reading=False)
-            if not delete:
-                add_tag(self._repo, history, checkpoint, tag)
-            elif history.tags.get(tag) is checkpoint:
-                remove_tag(self._repo, history, tag)
-            else:
-                raise NotFoundError(f"step {checkpoint.step} of run {history.run!r} has no tag {tag!r}")
-
-        self._transact("Change a tag", work)
+        Unless `local`, the change is also made in the remotes that the run last had in this store, or it raises.
+        """
+        tag = resolver.tag_text(name) if delete else clean_tags([name])[0]
+        with closing(RunEditor(self._collector, ref, run, local=local)) as editor:
+            editor.tag(tag, delete=delete)
 
     def set_metrics(self, ref: Ref, metrics: Mapping[str, float], *, run: str | None = None) -> None:
         """Adds metrics to a stored step, or replaces their values. They count for `best`, in its trainer too."""
@@ -306,10 +308,17 @@ class Store:
     ) -> Collected:
         """Applies `keep` to one run, and frees what no step of any run needs. With no rule, no step goes.
 
-        `squash_history` also drops a Hub repo's whole git history.
+        The best steps by the run's recorded rule stay too; `rm` removes them. `squash_history` also drops a Hub
+        repo's whole git history.
         """
+        return self._gc(keep, dry_run, squash_history, run, keep_best=True)
+
+    def _gc(
+        self, keep: Keep | None, dry_run: bool, squash_history: bool, run: str | None, keep_best: bool
+    ) -> Collected:
+        """For `casckpt gc`, which can do without the recorded best steps."""
         repo = self._repo
-        policy = Policy(keep) if checked_keep(keep) else None
+        policy = Policy(keep, spares="best" if keep_best else "nothing") if checked_keep(keep) else None
         if squash_history and not repo.backend.has_transactions:
             repo.backend.squash_history()  # Without commits it refuses: better before any step goes.
         collected = self._transact("Collect garbage", partial(collect, self._collector, policy, run, dry_run=dry_run))
@@ -317,15 +326,19 @@ class Store:
             repo.retrying(repo.backend.squash_history)
         return collected
 
-    def push(self, url: Location, *refs: Ref, only: Patterns | None = None, run: str | None = None) -> Copied:
+    def push(
+        self, url: Location, *refs: Ref, only: Patterns | None = None, run: str | None = None, public: bool = False
+    ) -> Copied:
         """Copies the steps named, or else all, to another store: whole, or `only` some paths. Nothing is removed."""
         with self._other(url) as other:
-            return copy_steps(self._repo, other._collector, refs, run, _selection(only), pulling=False)
+            return copy_steps(self._repo, other._collector, refs, run, _selection(only), pulling=False, public=public)
 
-    def pull(self, url: Location, *refs: Ref, only: Patterns | None = None, run: str | None = None) -> Copied:
+    def pull(
+        self, url: Location, *refs: Ref, only: Patterns | None = None, run: str | None = None, public: bool = False
+    ) -> Copied:
         """Copies the steps named, or else all, from another store: whole, or `only` some paths."""
         with self._other(url) as other:
-            return copy_steps(other._repo, self._collector, refs, run, _selection(only), pulling=True)
+            return copy_steps(other._repo, self._collector, refs, run, _selection(only), pulling=True, public=public)
 
     def verify(self, *, repair_from: Location | None = None, run: str | None = None) -> Verified:
         """Decodes everything that the steps need. With `repair_from`, fetches what is damaged from there."""
@@ -335,17 +348,12 @@ class Store:
         """For `casckpt verify`."""
         return bool(suspect_heads(resolver.histories(self._repo, run).values()))
 
-    def _rewind(self, ref: Ref, run: str | None) -> StepInfo:
+    def _rewind(self, ref: Ref, run: str | None, local: bool = False) -> StepInfo:
         """For `casckpt rewind`."""
-
-        def work() -> StepInfo:
-            history, within = resolver.history_of(self._repo, ref, run, reading=False)
-            chosen = resolver.resolve_whole(history, within, None)
-            lineage = rewind(self._repo, history, chosen, accept=within == "latest")
-            remove(self._collector, {history: [chosen]})
-            return self._describe_last(lineage, history)
-
-        return self._transact("Rewind a run", work)
+        with closing(RunEditor(self._collector, ref, run, local=local)) as editor:
+            latest = editor.rewind()
+        history = History(latest.run).updated(self._repo)
+        return describe(history, [history.with_id(latest.id) or latest], self._repo)[0]
 
     def _remove_run(self, run: str) -> Collected:
         """For `casckpt rm --all`."""

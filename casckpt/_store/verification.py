@@ -3,13 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from casckpt._base.errors import warn
 from casckpt._store.copy.repair import find_damage, repair
 from casckpt._store.copy.sync import copy_checkpoints
 from casckpt._store.gc import requested
 from casckpt._store.gc.collector import Collector
 from casckpt._store.history import resolver
-from casckpt._store.history.health import LAST_GOOD_STEP, suspect_heads
 from casckpt._store.repo.repo import Repo
 from casckpt._store.results import Damage, Verified
 
@@ -24,8 +22,6 @@ def verify(collector: Collector, run: str | None, open_source: Callable[[], Repo
     lost = [Damage(name, None, "it has had steps, but none is left") for name in empty]
     checked = sum(len(history.checkpoints) for history in histories.values())
     if open_source is None or not (found or lost):
-        for head in suspect_heads(histories.values()):
-            warn(f"step {head.step}, the latest of run {head.run!r}, is suspect: {head.suspect}. {LAST_GOOD_STEP}")
         return Verified(checked, (*lost, *found.values()), ())
     source = open_source()
     theirs = resolver.histories(source, None)

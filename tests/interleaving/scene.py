@@ -85,7 +85,7 @@ class Process:
         # The new mark will be at least the time, which only goes forward.
         version = int(self.scene.world.now * 1e6)
         with self._may_be_gone(checkpoint):
-            tags.add_tag(self.repo, stored, checkpoint, tag)
+            tags.set_mark(self.repo, checkpoint, tag, tags.next_mark(stored, tag, present=True))
             self.oracle.acknowledge_tag(run, tag, version)
 
     def gc(self, run="main", last=None):

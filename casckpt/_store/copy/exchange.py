@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
+from casckpt._backends.base import refuse_if_public
 from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
 from casckpt._format.selection import Selection
 from casckpt._store.copy.notes import note_holdings
@@ -20,7 +21,14 @@ from casckpt._store.results import Copied
 
 
 def copy_steps(
-    source: Repo, target: Collector, refs: Sequence[Ref], run: str | None, only: Selection | None, *, pulling: bool
+    source: Repo,
+    target: Collector,
+    refs: Sequence[Ref],
+    run: str | None,
+    only: Selection | None,
+    *,
+    pulling: bool,
+    public: bool,
 ) -> Copied:
     repo = target.repo
     selected = resolver.select(source, refs, run, reading=True)
@@ -30,6 +38,8 @@ def copy_steps(
         raise UsageError(f"the refs name run {named}, not {run!r}; a step keeps its run's name when it is copied")
     sending = {history: _holding(history, steps, only) if only else steps for history, steps in selected.items()}
     repo.retrying(partial(repo.backend.create, own=pulling))
+    if not public:
+        repo.retrying(partial(refuse_if_public, repo.backend))
 
     def work() -> Copied:
         steps: list[StepInfo] = []

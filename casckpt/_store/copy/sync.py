@@ -13,6 +13,7 @@ from casckpt._format import names
 from casckpt._format.contents import Blob, Contents
 from casckpt._format.names import ManifestName
 from casckpt._format.precision import round_blob, rounded, rules_in_effect
+from casckpt._format.record import Rules
 from casckpt._format.selection import Selection
 from casckpt._store.copy.difference import BasesAtHome, send
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History, merged_marks
@@ -35,6 +36,8 @@ class Reduction:
 
     only: Selection | None = None
     precision: dict[str, str] = field(default_factory=dict)
+    keep: Rules | None = None
+    """The policy that its copies are kept under. By default, that of the originals."""
 
     def variant(self, source: str) -> str:
         if not self.only and not self.precision:
@@ -179,6 +182,7 @@ def copy_one(
 
     if reduction.only:
         contents = reduction.only.subset(contents)
+    writer.repo.backend.restrict(contents.withheld)
     if senders and senders.is_needed(copy, contents):
         contents = senders.send(copy, contents, reduction.precision, writer, bases)
     else:
@@ -190,6 +194,7 @@ def copy_one(
     record = replace(
         record,
         in_parts=False,
+        keep=reduction.keep or record.keep,
         tags=checkpoint.tag_marks,
         variant=reduction.variant(name.variant),
         only=list(map(str, reduction.only.patterns)) if reduction.only else record.only,

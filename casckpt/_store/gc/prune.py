@@ -14,7 +14,7 @@ from casckpt._store.gc.collector import ROUTINE_WASTE, Collector
 from casckpt._store.gc.liveness import stored_size
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.parts import parts_in
-from casckpt._store.history.retention import Policy, best_of, best_rule, retained, size_cap
+from casckpt._store.history.retention import Policy, best_of, best_rule, recorded_best, retained, size_cap
 from casckpt._store.history.tags import drop_spare_copies, remove_tag
 from casckpt._store.repo import chunks, scores, summary
 from casckpt._store.repo.repo import Repo
@@ -42,6 +42,8 @@ def prune(
     Where the view shows nothing to do, the store is not even listed: set `collector.expects_garbage` to insist.
     """
     repo, history, started = collector.repo, history.updated(collector.repo), time.monotonic()
+    if policy and is_full:  # A follower must not keep a save from landing.
+        policy = policy._replace(heeds_claims=False)
     cap = size_cap(policy and policy.keep)
     kept = retained(history, policy) if policy else None
     if collector.has_work or remove or cap or (kept is not None and len(kept) < len(history.checkpoints)):
@@ -108,10 +110,12 @@ def surplus(
     if cap and collector.size() > cap:
         collector.liveness.update()
         cost = partial(_cost, collector, parts_in(collector.repo, history.run))
-        if (size := sum(map(cost(), retained(history, Policy(policy.keep, policy.own), cost)))) > cap:
+        if (
+            size := sum(map(cost(), retained(history, Policy(policy.keep, policy.own, spares=policy.spares), cost)))
+        ) > cap:
             warn_from_thread(
-                f"the latest, best and tagged steps of run {history.run!r} take {format_size(size)} in "
-                f"{collector.repo.url}, more than max_size; they are kept all the same"
+                f"the latest, best and tagged steps of run {history.run!r}, with any that an earlier policy keeps, "
+                f"take {format_size(size)} in {collector.repo.url}, more than max_size; they are kept all the same"
             )
     kept = retained(history, policy, cost) if cost or kept is None else kept
     going = [checkpoint for checkpoint in history.checkpoints if checkpoint not in kept]
@@ -139,9 +143,10 @@ def _deciding(history: History, going: list[Checkpoint], policy: Policy) -> list
         found.update(staying[max(0, at - 1) : at + 1])
     for head in history.heads:
         if head.best or best_rule(policy.keep):
-            found.update(
-                best_of([checkpoint for checkpoint in staying if checkpoint.leads_to(head)], policy.keep, head)
-            )
+            line = [checkpoint for checkpoint in staying if checkpoint.leads_to(head)]
+            found.update(best_of(line, policy.keep, head))
+            if policy.spares == "best":
+                found.update(recorded_best(line, policy.keep, head))
     return sorted(found.union(staying[-_NEWEST_CHECKED:]), key=attrgetter("id"))
 
 

@@ -5,7 +5,8 @@ from casckpt._store.gc.prune import prune, surplus
 from casckpt._store.gc.reencoding import SPARE_ROOM
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint, History
-from casckpt._store.history.retention import Policy, require_metric
+from casckpt._store.history.direction import settled
+from casckpt._store.history.retention import Policy, best_rule, require_metric
 from casckpt._store.history.tags import drop_spare_copies
 from casckpt._store.repo.repo import Repo
 from casckpt._store.reports.info import describe
@@ -42,7 +43,9 @@ def collect(collector: Collector, policy: Policy | None, run: str | None, *, dry
     repo = collector.repo
     runs = resolver.histories(repo, None)
     history = resolver.history_of(repo, "latest", run, reading=False)[0] if policy else History("main")
-    require_metric(history, policy and policy.keep)
+    if policy:
+        require_metric(history, policy.keep)
+        settled(best_rule(policy.keep), history.heads)
     collector.look()
     collector.require_readable_manifests()
     if dry_run:

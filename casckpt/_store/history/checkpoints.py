@@ -110,9 +110,20 @@ class Checkpoint:
                 inherited |= read_score(repo, name) or {}
         return inherited | record.metrics | own
 
+    def may_have_lost(self, metric: str) -> bool:
+        """Whether a score that cannot be read may have had the latest value of the metric."""
+        scores = [(name.version, read_score(repo, name)) for repo, name in self.scores]
+        readable = {version for version, metrics in scores if metrics is not None}
+        last_set = max((version for version, metrics in scores if metrics and metric in metrics), default="")
+        return any(version > last_set and version not in readable for version, _ in scores)
+
     @property
-    def has_lost_score(self) -> bool:
-        return any(read_score(*score) is None for score in self.scores)
+    def lacks_best_metric(self) -> bool:
+        """Whether it was saved under a rule for the best step, and has no value for that yet."""
+        if not (record := self.record):
+            return False
+        wanted = (record.best and record.best.metric, record.keep and record.keep.best)
+        return any(metric not in self.metrics for metric in wanted if metric)
 
     @cached_property
     def is_suspect(self) -> bool:

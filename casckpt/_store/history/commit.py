@@ -10,14 +10,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn_from_thread
+from casckpt._base.errors import DamagedError, NoSpaceError, NotFoundError, UsageError, warn_from_thread
 from casckpt._base.tokens import redact
 from casckpt._format.contents import Contents
 from casckpt._format.names import WRITER_SIZE, new_writer_id, time_of
 from casckpt._format.precision import rounded, rules_in_effect
-from casckpt._format.record import Best, Parent, Record
+from casckpt._format.record import Best, Parent, Record, Rules
 from casckpt._format.score import ScoreName
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
+from casckpt._store.history.direction import has_doubtful_best, settled
 from casckpt._store.history.health import Verdict, accepted, examine, ways_out
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.tags import hold, next_mark
@@ -34,6 +35,7 @@ Fill = Callable[[Writer], Contents]
 """Puts a step's chunks, and returns what its manifest is to hold. It may be called again under a new writer."""
 
 _MOST_AUTHORS = 256
+_EARLIER_POLICY = "Steps that were saved under another `keep` stay until `casckpt gc --keep-last N` removes them"
 
 
 @dataclass
@@ -59,6 +61,8 @@ class Draft:
     """What its files lack, if the caller knows of anything."""
     verdict: Verdict | None = None
     """On its tensors, where they are not to be examined."""
+    keep: Rules | None = None
+    """The policy that it is saved under."""
 
     @cached_property
     def rounded(self) -> Contents:
@@ -98,6 +102,7 @@ class Lineage:
             *(head.seen_floor for head in history.heads),
             *map(seen.__getitem__, by_age[_MOST_AUTHORS:]),
         ]
+        inherited = ancestor.best if ancestor and not has_doubtful_best(ancestor) else None
         self.last = start
         self._has_warned = False
         self._stored = History(history.run)
@@ -109,7 +114,7 @@ class Lineage:
             seen={author: seen[author] for author in by_age[:_MOST_AUTHORS]},
             seen_floor=max(floors, default=0),
             abandoned=abandoned,
-            best=best or (ancestor.best if ancestor else None),
+            best=settled(best, [*history.heads, start] if start else history.heads) or inherited,
         )
 
     @classmethod
@@ -143,7 +148,12 @@ class Lineage:
             return repo.record(writer.commit(record, contents)), contents
 
         message = f"Save step {draft.step}"
-        self.last, contents = writer.run(work) if writer else repo.transact(message, lambda: write(repo, work))
+        try:
+            self.last, contents = writer.run(work) if writer else repo.transact(message, lambda: write(repo, work))
+        except NoSpaceError as error:
+            if draft.keep and any(c.record and c.record.keep != draft.keep for c in self._stored.checkpoints):
+                raise NoSpaceError(f"{error}. {_EARLIER_POLICY}") from error
+            raise
         if not draft.verdict:
             self._warn_if_gone_bad(self.last, repo.url)
         return contents
@@ -190,6 +200,7 @@ class Lineage:
             tags={tag: next_mark(stored, tag, present=True) for tag in draft.tags},
             ranks=draft.ranks,
             in_parts=draft.in_parts,
+            keep=draft.keep,
         )
 
 
@@ -203,7 +214,7 @@ def rewind(repo: Repo, history: History, chosen: Checkpoint, *, accept: bool = F
     if record.in_parts:
         raise UsageError(f"step {record.step} is spread over several nodes, and {repo.url} is one; rewind the remote")
     tags = [tag for tag, tagged in history.tags.items() if tagged.id == chosen.id]
-    draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks)
+    draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks, keep=record.keep)
     draft.suspect = record.suspect if record.incomplete and not accept else None
     draft.verdict = accepted(contents) if accept and record.suspect else Verdict(record.suspect, record.usual_flaws)
     lineage = Lineage(history, record)

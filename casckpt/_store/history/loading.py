@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError
 from casckpt._format.contents import Contents, Fetcher, Tree
+from casckpt._format.rank_files import files_of_rank
 from casckpt._format.selection import Selection
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint
@@ -94,14 +95,21 @@ def fetch_for(
 
 
 def restore_files(
-    checkpoint: Checkpoint, out: str | os.PathLike[str], overwrite: bool, cache: ChunkCache | None = None
+    checkpoint: Checkpoint,
+    out: str | os.PathLike[str],
+    overwrite: bool,
+    cache: ChunkCache | None = None,
+    *,
+    rank: int = 0,
+    ranks: int = 1,
 ) -> Contents:
     from casckpt._files import restore
 
     def use(contents: Contents, reader: Reader) -> Contents:
         if not contents.files:
             raise NotFoundError(f"step {checkpoint.step} holds no files; to get its tensors, export or load it")
-        restore(contents.files, reader, out, overwrite=overwrite)
+        saved_ranks = checkpoint.record.ranks if checkpoint.record else 1
+        restore(files_of_rank(contents.files, saved_ranks, rank, ranks), reader, out, overwrite=overwrite)
         return contents
 
     return read_any_copy(checkpoint, use, cache)

@@ -16,6 +16,7 @@ from casckpt._format.names import clean_run_name
 from casckpt._format.record import Best
 from casckpt._format.selection import Selection
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History, healthy_first, newest_healthy, ranked
+from casckpt._store.history.direction import has_doubtful_best, settled
 from casckpt._store.history.health import LAST_GOOD_STEP, ways_out
 from casckpt._store.repo.repo import Repo
 
@@ -24,6 +25,7 @@ Ref = int | str
 TRAINERS_BEST = "trainer-best"
 """The tag of the step that another program's trainer rates best."""
 
+_WORDS = ("latest", "best", "healthy")
 _STEP_REF = re.compile(r"([0-9]{1,19})(?:@([0-9a-f]{1,12}))?")
 _BEFORE_LATEST = re.compile(r"latest\s*~\s*([0-9]{1,19})?", re.IGNORECASE)
 _MAX_TAG_LENGTH = 200
@@ -40,20 +42,25 @@ def split_ref(ref: object, run: str) -> tuple[str, str]:
         return run, str(parse_count(ref, "a step", least=0))
     other, colon, ref = unicodedata.normalize("NFC", ref).rpartition(":")
     ref = ref.strip()
-    return clean_run_name(other) if colon else run, ref.lower() if ref.lower() in ("latest", "best") else ref
+    return clean_run_name(other) if colon else run, ref.lower() if ref.lower() in _WORDS else ref
+
+
+def tag_text(tag: object) -> str:
+    if not isinstance(tag, str) or not 0 < len(tag.strip()) <= _MAX_TAG_LENGTH:
+        raise UsageError(f"a tag must be text of 1 to {_MAX_TAG_LENGTH} characters, not {tag!r:.100}")
+    return unicodedata.normalize("NFC", tag.strip())
 
 
 def clean_tags(tags: str | Iterable[str] | None) -> list[str]:
+    """For new tags, which must not read as any other ref."""
     if tags is None:
         return []
-    cleaned = []
-    for tag in tags if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]:
-        if not isinstance(tag, str) or not 0 < len(tag.strip()) <= _MAX_TAG_LENGTH:
-            raise UsageError(f"a tag must be text of 1 to {_MAX_TAG_LENGTH} characters, not {tag!r:.100}")
-        clean = unicodedata.normalize("NFC", tag.strip())
-        if ":" in clean or clean.lower() in ("latest", "best") or _STEP_REF.fullmatch(clean):
-            raise UsageError(f"the tag {tag!r} would read as a step, latest, best or RUN:REF; choose another")
-        cleaned.append(clean)
+    cleaned = [tag_text(tag) for tag in (tags if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags])]
+    for tag in cleaned:
+        if ":" in tag or tag.lower() in _WORDS or _STEP_REF.fullmatch(tag) or _BEFORE_LATEST.fullmatch(tag):
+            raise UsageError(
+                f"the tag {tag!r} would read as a step, latest, best, healthy, latest~N or RUN:REF; choose another"
+            )
     return cleaned
 
 
@@ -150,16 +157,15 @@ def resolve(history: History, ref: str, best: Best | None = None) -> Checkpoint:
             raise CasckptError(divergence(history))
         return history.checkpoints[-1]
     if ref == "best":
-        return _best(history, best or next((head.best for head in history.heads if head.best), None))
+        return _best(history, settled(best, history.heads) or _recorded_best(history))
     if match := _STEP_REF.fullmatch(ref):
         return _step(history, int(match[1]), match[2])
-    # Before the refs below, whose names were free for tags in the first release.
-    if ref in history.tags:
-        return history.tags[ref]
-    if ref.lower() == "healthy":
+    if ref == "healthy":
         return _healthy(history)
     if match := _BEFORE_LATEST.fullmatch(ref):
         return _before_latest(history, int(match[1] or 1))
+    if ref in history.tags:
+        return history.tags[ref]
     known = f"its tags are {some(list(map(repr, history.tags)))}" if history.tags else "it has no tags"
     raise NotFoundError(
         f"run {history.run!r} has no tag {ref!r:.200}; {known}. A ref can also be a step, "
@@ -213,12 +219,27 @@ def divergence(history: History) -> str:
     )
 
 
+def _recorded_best(history: History) -> Best | None:
+    head = next((head for head in history.heads if head.best), None)
+    if head and head.best and has_doubtful_best(head):
+        raise UsageError(
+            f"run {history.run!r} has recorded that the lowest {head.best.metric!r} is best, which may never have been "
+            "meant; name the step, which `casckpt ls` shows, or save one with best_mode='min' or 'max'"
+        )
+    return head.best if head else None
+
+
 def _best(history: History, best: Best | None) -> Checkpoint:
     if not best and TRAINERS_BEST in history.tags:
         return history.tags[TRAINERS_BEST]
     if not best:
         raise NotFoundError(f"run {history.run!r} has no rule for its best step; save with Keep(best=METRIC)")
     ranking = healthy_first(ranked(history.line, best))
+    if lost := [checkpoint.step for checkpoint in history.line if checkpoint.may_have_lost(best.metric)]:
+        raise DamagedError(
+            f"the best step of run {history.run!r} is not known, as a score of step {some(lost)} is damaged; "
+            f"set its {best.metric!r} again with `casckpt metric`, or name a step"
+        )
     if not ranking:
         raise NotFoundError(f"no step of run {history.run!r} has a value for {best.metric!r}, so none is best")
     return ranking[0]

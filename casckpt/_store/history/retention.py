@@ -1,16 +1,17 @@
 """Which checkpoints a policy keeps. Nothing here touches a store."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import reduce
 from itertools import filterfalse, islice
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from casckpt._base.display import as_constructed
 from casckpt._base.errors import UsageError
 from casckpt._base.units import parse_count, parse_size
-from casckpt._format.record import Best, Record
+from casckpt._format.record import Best, Record, Rules
 from casckpt._store.history.checkpoints import (
     Checkpoint,
     CheckpointId,
@@ -22,16 +23,20 @@ from casckpt._store.history.checkpoints import (
     read_records,
     unseen,
 )
+from casckpt._store.history.direction import possible_modes
+from casckpt._store.repo.claims import claimed_steps
 
 
 @dataclass(frozen=True)
 class Keep:
     """What rotation keeps: the union of these rules, plus tagged steps and always the latest.
 
+    Steps that were saved under other rules stay as far as those keep them, until `gc` removes them.
+
     Args:
         last: the newest saves, by the order of saving.
         best: a metric; the `top` steps by it are kept. NaN and missing values never win.
-        best_mode: "min" or "max".
+        best_mode: "min" or "max". By default as the run has recorded it, or as the metric's name says.
         top: how many best steps.
         every: the first save at or past each multiple of this many steps.
         max_size: bytes, or text such as "18 GB". Over it the oldest go, but never latest, best or tagged.
@@ -40,7 +45,7 @@ class Keep:
 
     last: int | None = None
     best: str | None = None
-    best_mode: str = "min"
+    best_mode: str | None = None
     top: int = 1
     every: int | None = None
     max_size: int | str | None = None
@@ -54,8 +59,8 @@ class Keep:
             raise UsageError("Keep needs a rule, such as Keep(last=2); to keep everything, pass keep=None")
         if self.best is not None and not (isinstance(self.best, str) and self.best):
             raise UsageError(f"best names a metric, as in Keep(best='val_loss', top=3), not {self.best!r}")
-        mode = str(self.best_mode).strip().lower()
-        if mode not in ("min", "max"):
+        mode = None if self.best_mode is None else str(self.best_mode).strip().lower()
+        if mode not in (None, "min", "max"):
             raise UsageError(f"best_mode must be 'min' or 'max', not {self.best_mode!r}")
         if self.best is None and self.top != 1:
             raise UsageError("top counts the best steps, so it needs best=METRIC; for the newest, use last")
@@ -85,6 +90,11 @@ class Policy(NamedTuple):
     """Steps that are on their way to a remote. They stay, or a slow remote might never get one."""
     on_show: Collection[CheckpointId] = ()
     """The newest steps on the remotes, where an evaluator may score them. Until it has, they stay as if owed."""
+    spares: Literal["nothing", "best", "all"] = "nothing"
+    """What stays beside what `keep` keeps: the best steps by the run's recorded rules, or also each step that the
+    policy which it was saved under keeps."""
+    heeds_claims: bool = True
+    """Whether the steps that a follower of this store is evaluating stay, as if owed."""
 
 
 def checked_keep(keep: object) -> Keep | None:
@@ -98,7 +108,20 @@ def size_cap(keep: Keep | None) -> int | None:
 
 
 def best_rule(keep: Keep | None) -> Best | None:
-    return Best(keep.best, keep.best_mode) if keep and keep.best else None
+    """Its direction may be open; see `direction.settled`."""
+    return Best(keep.best, keep.best_mode or "") if keep and keep.best else None
+
+
+def rules_of(keep: Keep | None) -> Rules:
+    """The policy as a record holds it."""
+    if not keep:
+        return Rules()
+    cap = size_cap(keep)
+    return Rules(*astuple(keep))._replace(max_size=cap and min(cap, 2**63 - 1))
+
+
+def _keep_from(rules: Rules) -> Keep | None:
+    return Keep(*rules) if rules.last or rules.best or rules.every or rules.max_size else None
 
 
 def best_of(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list[Checkpoint]:
@@ -106,9 +129,21 @@ def best_of(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list
     best = best_rule(keep) or (head.best if not keep or (keep.last, keep.every) == (None, None) else None)
     if not best:
         return []
-    ranking, top = ranked(line, best), keep.top if keep else 1
-    # A suspect step pushes out no healthy one. But the alarm may be false, so its own good value counts too.
-    return list(dict.fromkeys(healthy_first(ranking)[:top] + ranking[:top]))
+    found: list[Checkpoint] = []
+    for mode in possible_modes(best, [head]):
+        ranking, top = ranked(line, Best(best.metric, mode)), keep.top if keep else 1
+        # A suspect step pushes out no healthy one. But the alarm may be false, so its own good value counts too.
+        found += healthy_first(ranking)[:top] + ranking[:top]
+    # A step whose score cannot be read may be the best.
+    return list(dict.fromkeys(found + [checkpoint for checkpoint in line if checkpoint.may_have_lost(best.metric)]))
+
+
+def recorded_best(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list[Checkpoint]:
+    """The best steps by the rules in the head's record. A rule of `keep` takes the place of one for the same metric."""
+    rules = {head.best.metric: Keep(best=head.best.metric)} if head.best else {}
+    if head.keep and head.keep.best:
+        rules[head.keep.best] = Keep(*head.keep)
+    return [c for metric, rule in rules.items() if not keep or metric != keep.best for c in best_of(line, rule, head)]
 
 
 def require_metric(history: History, keep: Keep | None) -> None:
@@ -119,6 +154,15 @@ def require_metric(history: History, keep: Keep | None) -> None:
         if keep.best not in known:
             others = ", ".join(map(repr, sorted(known)[:20])) or "none"
             raise UsageError(f"no step of run {history.run!r} has the metric {keep.best!r}; its metrics: {others}")
+
+
+def being_evaluated(history: History) -> list[Checkpoint]:
+    """The steps that a follower has claimed, and that still lack its score."""
+    repos = {copy.repo for checkpoint in history.checkpoints[-1:] for copy in checkpoint.copies}
+    claims = {key for repo in repos for key in claimed_steps(repo, history.run)}
+    return [
+        checkpoint for checkpoint in map(history.with_id, sorted(claims)) if checkpoint and checkpoint.lacks_best_metric
+    ]
 
 
 def awaiting_scores(history: History, keep: Keep | None, among: Collection[CheckpointId]) -> list[Checkpoint]:
@@ -161,12 +205,22 @@ def retained(
         # After a rewind, the step that training went back to lies behind its author's head, and has to stay too.
         is_head = own is None or any(head.author == own.author and head.sequence <= own.sequence for head in part.heads)
         for head in part.heads if is_head or own is None else [*part.heads, own]:
-            _apply_rules(part.standing, keep, head, kept, fixed)
+            view, line = _past_of(part.standing, head)
+            _apply_rules(view, line, policy, head, kept, fixed)
+            if policy.spares == "best":
+                fixed.update(recorded_best(line, keep, head))
+            if keep and policy.spares == "all":
+                # Only the records of steps that may go are read for this, unless one of them has another policy.
+                at_risk = set(view).difference(fixed, () if cost else kept)
+                read_records(at_risk)
+                if any(c.record and c.record.keep != rules_of(keep) for c in at_risk):
+                    _apply_earlier_rules(view, line, keep, head, kept, fixed)
     owed: list[Checkpoint] = []
     if policy.owed or policy.sending:
         fixed.update(checkpoint for checkpoint in history.checkpoints if checkpoint.id in policy.sending)
         owed = [c for c in reversed(history.checkpoints) if c.id in policy.owed and c not in kept]
-    owed += [c for c in reversed(awaiting_scores(history, keep, policy.on_show)) if c not in kept]
+    awaited = awaiting_scores(history, keep, policy.on_show) + (being_evaluated(history) if policy.heeds_claims else [])
+    owed += [c for c in reversed(awaited) if c not in kept]
     if not cost or not (cap := size_cap(keep)):
         return fixed.union(kept, owed)
     adds = cost()
@@ -183,13 +237,23 @@ def _newest_whole(line: list[Checkpoint], count: int) -> list[Checkpoint]:
     return list(islice(filterfalse(attrgetter("is_incomplete"), reversed(line)), count))
 
 
-def _apply_rules(
-    standing: list[Checkpoint], keep: Keep | None, head: Record, kept: set[Checkpoint], fixed: set[Checkpoint]
-) -> None:
-    """Adds what the rules keep of one head's past. What goes into `fixed` stays even over `max_size`."""
+def _past_of(standing: list[Checkpoint], head: Record) -> tuple[list[Checkpoint], list[Checkpoint]]:
+    """Its view, which is the steps that it has seen; and its line, which is those of them that lead to it."""
     foreign = set(unseen(standing, head))
     view = [checkpoint for checkpoint in standing if checkpoint not in foreign] if foreign else standing
-    line = [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view
+    return view, [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view
+
+
+def _apply_rules(
+    view: list[Checkpoint],
+    line: list[Checkpoint],
+    policy: Policy,
+    head: Record,
+    kept: set[Checkpoint],
+    fixed: set[Checkpoint],
+) -> None:
+    """Adds what the rules keep of one head's past. What goes into `fixed` stays even over `max_size`."""
+    keep = policy.keep
     if not keep or (keep.last, keep.best, keep.every) == (None, None, None):
         kept.update(view)
     if not keep:
@@ -207,7 +271,54 @@ def _apply_rules(
                 recent.remove(whole[-1])
         kept.update(recent)
     # Ranking reads every record, and decides nothing while all steps stay anyway.
-    if keep.max_size or (keep.best and not (kept | fixed).issuperset(line)):
+    may_lose_best = keep.max_size or not (kept | fixed).issuperset(line)
+    if may_lose_best and (keep.best or (keep.max_size and policy.spares != "nothing")):
         fixed.update(best_of(line, keep, head))
-        # A step whose score cannot be read may be the best.
-        kept.update(c for c in line if keep.best and c.has_lost_score and keep.best not in c.metrics)
+
+
+def _apply_earlier_rules(
+    view: list[Checkpoint],
+    line: list[Checkpoint],
+    keep: Keep,
+    head: Record,
+    kept: set[Checkpoint],
+    fixed: set[Checkpoint],
+) -> None:
+    """Adds the steps that were saved under another policy than `keep`, as far as that policy keeps them."""
+    read_records(view)
+    by_rules: dict[Rules | None, list[Checkpoint]] = defaultdict(list)
+    for checkpoint in view:
+        if checkpoint.record:
+            by_rules[checkpoint.record.keep].append(checkpoint)
+    by_rules.pop(rules_of(keep), None)
+    for rules, members in by_rules.items():
+        newest, own = members[-1].record, set(members)
+        assert newest
+        earlier = _keep_from(rules) if rules else newest.best and Keep(best=newest.best.metric)
+        if earlier:
+            # A later step takes the place of the best only under a rule that keeps it in turn.
+            rivals = line if earlier.best == keep.best else [c for c in line if c in own]
+            fixed.update(own.intersection(best_of(rivals, earlier, newest)))
+        if rules is None:
+            kept.update(_kept_on_purpose(members, view, keep))
+        elif not earlier or not (earlier.last or earlier.best or earlier.every):
+            (kept if earlier else fixed).update(members)
+        else:
+            places = (earlier.last or 0) - (head.sequence - newest.sequence)
+            recent = [c for c in line if c in own][-places:] if places > 0 else []
+            healthy = [newest_healthy(line)] if earlier.healthy else []
+            # Only steps that were saved under a cap give way to one.
+            (kept if earlier.max_size else fixed).update(
+                own.intersection([*recent, *healthy, *milestones(line, earlier)])
+            )
+
+
+def _kept_on_purpose(members: list[Checkpoint], view: list[Checkpoint], keep: Keep) -> list[Checkpoint]:
+    """Of steps with no recorded policy: all but the newest, if no more are there than `keep.last` would have left.
+
+    A step that has outlived a later save was not kept for being recent.
+    """
+    unbroken = {c for later, c in enumerate(reversed(view)) if view[-1].sequence - c.sequence == later}
+    if len(unbroken.intersection(members)) > (keep.last or 1):
+        return members
+    return [checkpoint for checkpoint in members if checkpoint not in unbroken]

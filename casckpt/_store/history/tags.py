@@ -20,20 +20,18 @@ def next_mark(history: History, tag: str, *, present: bool) -> TagMark:
     return TagMark(max([time.time_ns() // 1000, *(mark.version + 1 for mark in marks if mark)]), present)
 
 
-def add_tag(repo: Repo, history: History, checkpoint: Checkpoint, tag: str) -> None:
-    _mark(repo, checkpoint, {tag: next_mark(history, tag, present=True)})
-
-
-def remove_tag(repo: Repo, history: History, tag: str, leaving: Collection[Checkpoint] = ()) -> None:
+def remove_tag(
+    repo: Repo, history: History, tag: str, leaving: Collection[Checkpoint] = (), mark: TagMark | None = None
+) -> None:
     """From every step that ever had it, or the tag would return to one. Steps about to go are spared the work."""
-    mark = next_mark(history, tag, present=False)
+    mark = mark or next_mark(history, tag, present=False)
     for checkpoint in history.checkpoints:
         if checkpoint not in leaving and checkpoint.tag_marks.get(tag, mark).present:
-            _mark(repo, checkpoint, {tag: mark})
+            set_mark(repo, checkpoint, tag, mark)
 
 
-def _mark(repo: Repo, checkpoint: Checkpoint, change: dict[str, TagMark]) -> None:
-    write(repo, lambda writer: retag(writer, checkpoint, checkpoint.tag_marks | change))
+def set_mark(repo: Repo, checkpoint: Checkpoint, tag: str, mark: TagMark) -> None:
+    write(repo, lambda writer: retag(writer, checkpoint, checkpoint.tag_marks | {tag: mark}))
     drop_superseded(repo, [checkpoint])
 
 

@@ -26,6 +26,7 @@ def store_blobs(
     from casckpt._codec.finiteness import flaws_in  # Here, so that listing a store does not wait for numpy.
 
     repo = writer.repo
+    repo.backend.restrict(contents.withheld)
     for blob in contents.blobs():
         if blob.read and blob.size <= INLINE_SIZE:
             blob.stored = bytes(blob.read(0, blob.size)) if blob.size else b""

@@ -62,8 +62,11 @@ class Lease:
         return self._objects[0] in listed
 
     def release(self) -> None:
-        _holders.pop(self.writer, None)
+        is_holder = _holders.pop(self.writer, None) is not None
         with suppress(CasckptError):  # A lease left behind only delays collection.
+            if is_holder and not self._repo.manifests:
+                # A last heartbeat tells the packs of a first save that failed from those of a half-copied store.
+                self._repo.backend.put(HeartbeatName(self.writer, 0).path, [])
             self._repo.backend.delete(self._objects)
 
 

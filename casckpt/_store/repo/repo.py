@@ -196,7 +196,7 @@ class Repo:
             self.format = version
 
     def ensure_format(self) -> None:
-        """Also raises an older store's version, after which older releases refuse it."""
+        """Marks the store as one of this format, also if it began in an older one."""
         if self.format < names.FORMAT_VERSION:
             self.put_empty(names.FORMAT_NAME)
             self.format = names.FORMAT_VERSION

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 
-from casckpt._base.errors import DamagedError, NotFoundError
+from casckpt._base.errors import DamagedError, NotFoundError, UsageError
 from casckpt._format.names import ManifestName
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import History, read_metrics
@@ -40,7 +40,7 @@ def _describe_run(repo: Repo, history: History, size: int) -> RunInfo:
     infos = dict(zip(history.checkpoints, describe(history, history.checkpoints, repo), strict=True))
     line = [infos[checkpoint] for checkpoint in history.standing if not infos[checkpoint].abandoned]
     best = None
-    with suppress(NotFoundError):
+    with suppress(NotFoundError, DamagedError, UsageError):  # It has none, or it is not known which.
         best = infos[resolver.resolve(history, "best")]
     by_rule = (head.best.metric for head in history.heads if head.best)
     metric = next(by_rule, None) or next((name for info in reversed(line) for name in info.metrics), None)
