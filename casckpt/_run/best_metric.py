@@ -21,26 +21,26 @@ class BestMetricWatch:
 
     def __init__(self, keep: Keep, run: str, views: Sequence[Repo]) -> None:
         """The `views` belong to other threads. Only what those have read already is looked at."""
-        self._metric, self._run, self._views = str(keep.best), run, views
+        self.metric, self._run, self._views = str(keep.best), run, views
         self._saves, self._has_come, self._has_warned = 0, False, False
         # An evaluator has until rotation takes the first step, and its score comes with the push after that.
         self._patience = (keep.last or 1) + _SAVES_TO_SPARE
 
     def objection(self, step: int, metrics: dict[str, float]) -> UsageError | None:
         """The refusal of a save that gives the metric under another name."""
-        if self._has_come or self._metric in metrics or not (given := _look_alike(self._metric, metrics)):
+        if self._has_come or self.metric in metrics or not (given := _look_alike(self.metric, metrics)):
             return None
         if self._is_scored():
             return None
         self._has_warned = True
         return UsageError(
-            f"step {step} is saved, but with the metric {given!r}, while Keep(best={self._metric!r}) waits for another "
+            f"step {step} is saved, but with the metric {given!r}, while Keep(best={self.metric!r}) waits for another "
             f"and would rotate the best step out; write Keep(best={given!r}), or rename the metric"
         )
 
     def saved(self, metrics: dict[str, float]) -> None:
         self._saves += 1
-        self._has_come |= self._metric in metrics
+        self._has_come |= self.metric in metrics
         if self._saves >= self._patience:
             self.conclude()
 
@@ -49,15 +49,15 @@ class BestMetricWatch:
         if self._saves and not self._has_come and not self._has_warned and not self._is_scored():
             self._has_warned = True
             warn(
-                f"no step so far has the metric {self._metric!r}, so none is best yet; pass "
-                f"metrics={{{self._metric!r}: ...}}, or have an evaluator call set_metrics"
+                f"no step so far has the metric {self.metric!r}, so none is best yet; pass "
+                f"metrics={{{self.metric!r}: ...}}, or have an evaluator call set_metrics"
             )
 
     def _is_scored(self) -> bool:
         """Whether an evaluator may have sent the metric. A score that has not been read yet may hold it."""
         for view in self._views:
             read = (view.score_metrics.get(path) for path, name in view.scores.items() if name.run == self._run)
-            if any(metrics is None or self._metric in metrics for metrics in read):
+            if any(metrics is None or self.metric in metrics for metrics in read):
                 return True
         return False
 

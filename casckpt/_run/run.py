@@ -208,6 +208,7 @@ class Run:
             draft.is_snapshot = detached and saver.stager.stage(captured)
             objections = [error for watch in self._best_metrics if (error := watch.objection(step, metrics))]
             barrier.call = f"save({step})"
+            team.propose(barrier, draft, [watch.metric for watch in self._best_metrics], captured.replicas)
             barrier.raise_flags(
                 final=saver.is_ending(),
                 terminated=self._schedule.signal.received,
@@ -218,12 +219,16 @@ class Run:
                 **self._guard.flags(captured),
             )
         self._guard.before_storing(barrier.flags)
+        disagreement = team.agree(barrier, draft)
         sharded = team.arrange(draft, "sharded" in barrier.flags, "partitioned" in barrier.flags)
         saver.save(draft, final="final" in barrier.flags, sharded=sharded)
         self._stopped, self._has_saved = "final" in barrier.flags, True
         self._schedule.signal.reached_a_rank |= "terminated" in barrier.flags
         self._schedule.restart(step)
         # These refusals come only now, so that they do not cost the step.
+        if disagreement:
+            saver.await_write()
+            raise UsageError(disagreement)
         if "objects" in barrier.flags:
             with team.barrier("the end of save"):
                 if objections:
@@ -233,7 +238,7 @@ class Run:
                     scanned.require_whole(step)
                 saver.raise_objections(step, is_offline=self._finder.is_offline)
         for watch in self._best_metrics:
-            watch.saved(metrics)
+            watch.saved(draft.metrics)
         self._guard.after_storing(step, captured, barrier.flags)
         unmatched, self._unmatched = self._unmatched, []
         for pattern in (pattern for pattern in unmatched if f"has {pattern}" not in barrier.flags):
@@ -311,8 +316,9 @@ class Run:
         return self._read(ref, lambda history, found: describe_with_config(history, found, self._finder.local))
 
     def restore_files(self, out: Location, ref: Ref = "latest", *, overwrite: bool = False) -> None:
-        """Writes the `files` of a step into the folder `out`."""
-        self._read(ref, lambda history, checkpoint: loading.restore_files(checkpoint, out, overwrite))
+        """Writes the `files` of a step into the folder `out`. Where the ranks' differed, this rank gets its own."""
+        rank, ranks = self._team.rank, self._team.size
+        self._read(ref, lambda _, found: loading.restore_files(found, out, overwrite, rank=rank, ranks=ranks))
 
     def steps(self) -> list[int]:
         """The steps in the local store, oldest save first."""
@@ -344,6 +350,7 @@ class Run:
             self._require_open()
             self._start()
             self._saver.wait(_deadline(timeout))
+            self._team.raise_late_refusal()
 
     def close(self, timeout: float | str | timedelta | None = None) -> None:
         """Like `wait`, and pushes the latest step whatever the cadence. Reading still works afterwards.
@@ -375,6 +382,8 @@ class Run:
         finally:
             self._finder.close()
             self._schedule.signal.stop_watching()
+        self._team.raise_late_refusal()
+        self._schedule.signal.reached_a_rank |= self._team.closed_after_sigterm
         for watch in self._best_metrics:
             watch.conclude()
         if not has_failed:  # The error on its way says more than an exit code would.
