@@ -6,7 +6,7 @@ from casckpt._format.record import Record
 from casckpt._run.finder import Finder
 from casckpt._run.saver import Saver
 from casckpt._store.copy.repair import repair
-from casckpt._store.copy.sync import copy_checkpoints
+from casckpt._store.copy.sync import Reduction, copy_checkpoints
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.parts import LostPartError, commit_in_parts, is_mostly_held
 
@@ -104,6 +104,6 @@ class StepFetcher:
             commit_in_parts(local, copy.repo.record(copy.name), contents)
             return copy
         local.refresh(packs=False)
-        copy_checkpoints([Checkpoint([copy])], local, pulling=True)
+        copy_checkpoints([Checkpoint([copy])], local, Reduction(keep=self._saver.rules), pulling=True)
         self._saver.prune_parts(everywhere=False)
         return self._local_twin(copy)

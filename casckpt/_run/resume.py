@@ -128,6 +128,7 @@ class Resumer:
                 f"run {name!r} already has steps, which forking from {fork!r} again would rotate away; write "
                 f"`run.resume(state) or run.resume(state, {fork!r})`, or give this run another name"
             )
+        asked.saver.require_directions(own.heads + history.heads)
         start: Record | None
         if asked.ref.lower() not in ("latest", "healthy"):
             best = self._best if history is own else None

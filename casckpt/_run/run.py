@@ -39,6 +39,7 @@ from casckpt._run.saver import Saver
 from casckpt._run.schedule import Schedule
 from casckpt._state import PerRank, StateGuard, capture, measure, plain_config
 from casckpt._state.built import Built
+from casckpt._store.copy.known_remotes import note_remotes
 from casckpt._store.history import loading
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.commit import Draft, Lineage, clean_metrics, last_contents
@@ -137,6 +138,8 @@ class Run:
                 saver.stop()
                 _unclosed.remove(saver)
                 raise objection
+        if sources and not team.rank:
+            note_remotes(repo, self._name, [store.known for store in stores])
         if schedule.is_set:
             schedule.signal.watch()
         # A notebook may drop a run without closing it. Its saves still land, at the latest on exit.
@@ -199,6 +202,8 @@ class Run:
             lacks_a_file = bool(scanned and (scanned.suspect or scanned.secret))
             self._start()
             saver.await_write()
+            if not self._has_saved and not self._finder.pushers and not team.rank:
+                note_remotes(saver.repo, self._name, [])  # Those of an earlier job are the run's no longer.
             if not saver.lineage and not team.rank:
                 best, way_out = best_rule(self._keep), "call resume first, or give this run another name"
                 self._begin_without_resume(lambda history: Lineage.without_resume(history, step, best, way_out))
@@ -450,6 +455,7 @@ class Run:
         probes = [pusher.probe for pusher in saver.pushers if pusher.probe.done() and not pusher.probe.exception()]
         history = History.of(self._name, local.copies + [copy for probe in probes for copy in probe.result().copies])
         lineage = lineage_of(history)
+        saver.require_directions([*history.heads, lineage.last] if lineage.last else history.heads)
         last = last_contents(local)
         if self._config is not None and history.checkpoints:
             is_here = local.with_id(history.checkpoints[-1].id)

@@ -13,7 +13,7 @@ from casckpt._base.interpreter import call_at_exit, cancel_at_exit, prompt_gil
 from casckpt._base.pool import Pool
 from casckpt._distributed.team import PushStatus, Team
 from casckpt._format.contents import Contents
-from casckpt._format.record import Record
+from casckpt._format.record import Best, Record
 from casckpt._run.progress import progress_bar
 from casckpt._run.push.delivery import warn_if_diverged
 from casckpt._run.push.pusher import Pusher
@@ -25,8 +25,9 @@ from casckpt._store.gc.prune import prune
 from casckpt._store.gc.room import make_room
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.commit import Draft, Fill, Lineage
+from casckpt._store.history.direction import settled
 from casckpt._store.history.parts import parts_in
-from casckpt._store.history.retention import Keep, Policy, awaiting_scores, retained
+from casckpt._store.history.retention import Keep, Policy, awaiting_scores, being_evaluated, retained, rules_of
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
 
@@ -44,6 +45,7 @@ class Saver:
         self.schedule = schedule
         """Its deadline bounds only the pushes: giving up a local save would help nobody."""
         self.repo, self.run, self.pushers, self._keep, self._team = repo, run, pushers, keep, team
+        self.rules = rules_of(keep)
         self.stager = Stager(repo.workers)
         self.lineage: Lineage | None = None
         self.bases = Bases(keeps_everything=keep is None)
@@ -113,6 +115,12 @@ class Saver:
 
     def is_ending(self) -> bool:
         return self.schedule.is_ending(self.seconds_per_save)
+
+    def require_directions(self, heads: Sequence[Record]) -> None:
+        """Refuses a rule for the best step, the run's or a remote's, if it is not clear which end is best."""
+        for rules in (self.rules, *(pusher.delivery.reduction.keep for pusher in self.pushers)):
+            if rules and rules.best:
+                settled(Best(rules.best, rules.best_mode or ""), heads)
 
     def prepare(self, nbytes: int, pinned: bool, replicated: int) -> None:
         self._thread.submit(self.stager.prepare, nbytes, pinned, replicated)
@@ -269,6 +277,7 @@ class Saver:
 
     def _commit(self, draft: Draft, fill: Fill) -> Contents:
         assert self.lineage
+        draft.keep = self.rules
         had_garbage, self._collector.expects_garbage = self._collector.expects_garbage, True
         try:
             contents = self._commit_making_room(self.lineage, draft, fill)
@@ -320,7 +329,7 @@ class Saver:
     def _release_oldest(self, own: Record, released: set[CheckpointId]) -> bool:
         """A slow remote gets the step first. Otherwise, with a disk that is always full, it might never get one."""
         history = self._history.updated(self.repo)
-        kept = retained(history, Policy(self._keep, own))
+        kept = retained(history, Policy(self._keep, own, spares="all", heeds_claims=False))
         oldest = next((c for c in history.checkpoints if c not in kept and c.id not in released), None)
         if oldest:
             released.add(oldest.id)
@@ -351,6 +360,7 @@ class Saver:
             raise
         self._must_prune = (
             bool(policy.owed or awaiting_scores(self._history, self._keep, policy.on_show))
+            or bool(being_evaluated(self._history))
             or self._collector.is_waiting
         )
         warn_if_diverged(self._history, self.own, self.repo.url)
@@ -362,7 +372,8 @@ class Saver:
         # After `owed`: a push notes what the remote holds before it strikes off what it sent.
         places = (self._keep and self._keep.last) or 1
         on_show = {key for backlog in backlogs for key in backlog.held[-places:]}
-        return Policy(self._keep, own, owed, sending & owed, on_show)
+        claimed = {key for backlog in backlogs for key in backlog.claimed}
+        return Policy(self._keep, own, owed | claimed, sending & owed, on_show, spares="all")
 
     def _give_up(self, history: History, going: list[Checkpoint]) -> None:
         for pusher in self.pushers:

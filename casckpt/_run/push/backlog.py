@@ -25,6 +25,8 @@ class Backlog:
         self.sending: Checkpoint | None = None
         self.held: list[CheckpointId] = []
         """The steps that the remote had when its scores were last fetched, oldest first."""
+        self.claimed: set[CheckpointId] = set()
+        """Of those, the ones that a follower was evaluating."""
         self._policy, self._keep, self._cadence = keep, keep or run_keep, Cadence(every)
         self._kept: list[Checkpoint] = []
         """The local steps that the remote's policy keeps, pushed or not. With a cadence, none."""
@@ -149,7 +151,7 @@ class Backlog:
         with self.changed:
             owed = self.owed
             ids = [*self.wanted, *owed] if ids is None else list(ids)
-            self.held = sorted(set(self.held).difference(ids))
+            self.held, self.claimed = sorted(set(self.held).difference(ids)), self.claimed.difference(ids)
             gone = set(ids)
             self._kept = [checkpoint for checkpoint in self._kept if checkpoint.id not in gone]
             for key in ids:

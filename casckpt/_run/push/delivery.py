@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from casckpt._backends.base import refuse_if_public
@@ -22,7 +22,7 @@ from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, unseen
 from casckpt._store.history.parts import LostPartError
 from casckpt._store.history.resolver import some
-from casckpt._store.history.retention import Keep, Policy, retained
+from casckpt._store.history.retention import Keep, Policy, being_evaluated, retained, rules_of
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.scores import copy_scores
@@ -57,7 +57,7 @@ class Delivery:
         """Why the remote's last rotation freed nothing."""
         self.loss: CasckptError | None = None
         """Why the remote lacks steps that it should keep, and that cannot be sent any more."""
-        self._reduction, self._keep = reduction, keep
+        self.reduction, self._keep = replace(reduction, keep=rules_of(keep)), keep
         # The local store has the remote's bases too, unless the remote skips steps or rounds them.
         needs_memory = (backlog.has_cadence or reduction.precision) and not remote.backend.cheap_reads
         self._at_home = BasesAtHome(local, free_memory() // _MEMORY_FOR_BASES // ranks_on_node() if needs_memory else 0)
@@ -92,7 +92,7 @@ class Delivery:
         return [
             checkpoint
             for checkpoint in held.checkpoints
-            if (self._reduction.only or not checkpoint.partial) and all(c.name.id != last for c in checkpoint.copies)
+            if (self.reduction.only or not checkpoint.partial) and all(c.name.id != last for c in checkpoint.copies)
         ]
 
     def push(self, own: Record, recheck: bool) -> Receipt:
@@ -105,15 +105,17 @@ class Delivery:
         try:
             receipt = retrying_if_full(
                 partial(remote.transact, message, partial(self._send_and_prune, own, recheck)),
-                partial(make_room, collector, self.run, Policy(self._keep, own), partial(self._take_stock, own)),
+                partial(make_room, collector, self.run, self._policy(own), partial(self._take_stock, own)),
             )
         except BaseException:
             collector.expects_garbage = True
             if remote.backend.has_transactions:  # What was sent never landed, so it is not lost.
                 self._expected = expected
             raise
+        claimed = {checkpoint.id for checkpoint in being_evaluated(self._there)}
         with self._backlog.changed:
             self._backlog.held = [checkpoint.id for checkpoint in self._there.checkpoints]
+            self._backlog.claimed = claimed
         note_holdings(self.local, remote, self.run)
         warn_if_diverged(self._there, self._backlog.own or own, remote.url)
         return receipt
@@ -123,7 +125,7 @@ class Delivery:
 
         def work() -> int:
             view.refresh(packs=False)
-            return copy_checkpoints([checkpoint], view, self._reduction, senders=self.crew)[1]
+            return copy_checkpoints([checkpoint], view, self.reduction, senders=self.crew)[1]
 
         started = time.monotonic()
         view.retrying(partial(self.require_private, view))
@@ -163,7 +165,7 @@ class Delivery:
             remote.meter.reset()
             try:
                 copied, size = copy_checkpoints(
-                    [checkpoint], remote, self._reduction, bases=self._bases, senders=self.crew
+                    [checkpoint], remote, self.reduction, bases=self._bases, senders=self.crew
                 )
                 if copied:
                     receipt.sent = True
@@ -182,7 +184,7 @@ class Delivery:
         # Resuming alone must not delete anything.
         if receipt.sent or self._collector.expects_garbage:
             try:
-                prune(self._collector, self._there, Policy(self._keep, own), report=partial(self._take_stock, own))
+                prune(self._collector, self._there, self._policy(own), report=partial(self._take_stock, own))
                 self.rotation_error = None
             except DamagedError as error:
                 warn_from_thread(str(error))
@@ -192,6 +194,10 @@ class Delivery:
         with suppress(NoSpaceError, AccessError):  # A full or read-only disk must not fail a push.
             copy_scores(remote, self.local, self.run)
         return receipt
+
+    def _policy(self, own: Record) -> Policy:
+        """A step that a follower of the local store is evaluating stays on the remote too."""
+        return Policy(self._keep, own, {checkpoint.id for checkpoint in being_evaluated(self._here)}, spares="all")
 
     def _listed_here(self) -> History:
         self.local.refresh(packs=False, run=self.run)

@@ -24,6 +24,7 @@ from casckpt._format.record import Record
 from casckpt._run.push.backlog import Backlog
 from casckpt._run.push.delivery import Delivery, Receipt
 from casckpt._run.push.remote import Remote, keep_of, reduction_of
+from casckpt._store.copy.known_remotes import KnownRemote
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep
@@ -48,6 +49,7 @@ class Pusher:
         self.delivery = Delivery(
             run, source, self._repo, self.backlog, reduction_of(remote), keep_of(remote, keep), public=remote.public
         )
+        self.known = KnownRemote(self.url, self.delivery.reduction, remote.public)
         self.probe: Future[History] = Future()
         """What the remote held at the start, once it has shown that it can be written."""
         self.durations: deque[float] = deque(maxlen=5)
