@@ -36,10 +36,10 @@ def store(tmp_path):
     return tmp_path / "store"
 
 
-def round_trip(source, store, step=1):
+def round_trip(source, store, step=1, code=0):
     """The tensors that were found, once the files have come back identical."""
     out = store.parent / f"out-{step}"
-    invoke("save", store, source, "--step", step)
+    invoke("save", store, source, "--step", step, code=code)
     invoke("restore", store, step, out)
     assert contents_of(out) == contents_of(source)
     return {tensor["path"]: tensor for tensor in report("show", store, step)["tensors"]}
@@ -190,7 +190,7 @@ def test_damaged_files_come_back_as_they_are(folder, store, sample):
         for _ in range(number % 3 if changed else 0):
             changed[generator.randrange(len(changed))] = generator.choice([0, 1, 48, 57, 255])
         (folder / str(number)).write_bytes(changed)
-    assert round_trip(folder, store)
+    assert round_trip(folder, store, code=5)
 
 
 def safetensors_file(header):

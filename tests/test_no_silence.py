@@ -86,29 +86,38 @@ def test_a_local_store_whose_drive_unmounts_fails_the_next_save(tmp_path, within
 
 IN_ANOTHER_ROOT = """
 import os, sys
-from casckpt import Run
+from casckpt import Remote, Run
 from tests.runs import heard, state_at
 
-def warnings_for(remote, local):
-    with heard() as warnings, Run(local, remotes=[remote], background=False) as run:
-        run.resume({})
+def is_refused(local, *remotes):
+    try:
+        run = Run(local, remotes=remotes, background=False)
+    except ValueError as error:
+        return "no drive is mounted" in str(error)
+    with run:
         run.save(1, state_at(1))
-    return warnings()
+    return False
 
 root = sys.argv[1]
-warnings_for(f"{root}/first remote", f"{root}/first")  # Nothing can be imported from inside the new root.
+is_refused(f"{root}/first", f"{root}/first remote")  # Nothing can be imported from inside the new root.
 os.chroot(root)
-for number, remote in enumerate(sys.argv[2:]):
-    os.makedirs(os.path.dirname(remote), exist_ok=True)
-    if remote in warnings_for(remote, f"/local{number}"):
-        print(remote)
+with heard():
+    assert is_refused("/content/drive/MyDrive/own") and not os.path.exists("/content")
+    assert not is_refused("/mnt/scratch/own", Remote("/mnt/optional", required=False))
+    assert not os.path.exists("/mnt/optional")
+    os.makedirs("/mnt/meant/any")
+    for number, remote in enumerate(sys.argv[2:]):
+        os.makedirs(os.path.dirname(remote), exist_ok=True)
+        if is_refused(f"/local{number}", remote):
+            print(remote)
 """
 
 
-def test_a_new_remote_where_a_drive_should_be_mounted_is_warned_of(tmp_path):
+def test_a_new_remote_where_a_drive_should_be_mounted_is_refused(tmp_path):
     unmounted = ["/mnt/disk/ckpt", "/media/me/usb/ckpt", "/Volumes/ssd/ckpt", "/content/drive/MyDrive/ckpt"]
+    usable = ["/mnt/mounted/ckpt", "/mnt/meant", "/home/me/ckpt", "/mnt2/ckpt"]
     with drive(tmp_path / "mnt/mounted"):
-        done = run_child(IN_ANOTHER_ROOT, tmp_path, *unmounted, "/mnt/mounted/ckpt", "/home/me/ckpt", "/mnt2/ckpt")
+        done = run_child(IN_ANOTHER_ROOT, tmp_path, *unmounted, *usable)
     assert (done.stdout.split(), done.stderr) == (unmounted, "")
 
 

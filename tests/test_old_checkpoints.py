@@ -190,7 +190,7 @@ def test_the_shards_of_a_dcp_folder_are_joined():
     invoke("export", "ckpt", 1, "out", "--only", "model")
     assert_same(load_file("out/model.safetensors"), {"w": whole})
     os.remove("old/__0_2.distcp")
-    assert "'__0_2.distcp' is missing" in invoke("save", "ckpt", "old", "--step", 2).stderr
+    assert "'__0_2.distcp' is missing" in failure("save", "ckpt", "old", "--step", 2, code=5)
 
 
 def python2_file(rebuild, arguments):
@@ -261,8 +261,7 @@ def test_a_file_that_is_cut_short_anywhere_is_noticed(name):
     assert not scan(name).suspect
     for size in range(len(whole)):
         Path(name).write_bytes(whole[:size])
-        with pytest.warns(CasckptWarning, match="cut short"):
-            scan(name)
+        assert "cut short" in scan(name).suspect
 
 
 @pytest.mark.parametrize("name", ["ckpt.pt", "model.safetensors"])
@@ -271,7 +270,8 @@ def test_a_step_that_is_cut_short_displaces_no_whole_one(name):
         WRITERS[name]({"w": torch.full([500], step)}, name)
         if step == 3:
             os.truncate(name, 2000)
-        said = invoke("save", "ckpt", name, "--step", step, "--metric", f"loss={-step}").stderr
+        code = 5 if step == 3 else 0
+        said = invoke("save", "ckpt", name, "--step", step, "--metric", f"loss={-step}", code=code).stderr
         assert ("cut short" in said) == (step == 3)
     invoke("gc", "ckpt", "--keep-last", 2)
     assert steps_in("ckpt") == [1, 2, 3]
@@ -298,7 +298,8 @@ def test_no_rule_counts_a_step_that_is_cut_short(keep, kept):
         torch.save({"step": step}, "ckpt.pt")
         if step == 10:
             os.truncate("ckpt.pt", 100)
-        invoke("save", "ckpt", "ckpt.pt", "--step", step, "--metric", f"loss={loss}", "--best", "loss")
+        code = 5 if step == 10 else 0
+        invoke("save", "ckpt", "ckpt.pt", "--step", step, "--metric", f"loss={loss}", "--best", "loss", code=code)
     Store("ckpt").gc(keep)
     assert steps_in("ckpt") == kept
 

@@ -52,7 +52,7 @@ def test_what_is_there_is_stored_with_its_metrics_rotated_and_pushed():
 
 def test_a_metric_that_no_checkpoint_has_is_named():
     write_trainer(1)
-    assert "'eval_loss', 'loss'" in once("--keep-best", "val_loss")
+    assert "'eval_loss', 'loss'" in once("--keep-best", "perplexity")
 
 
 @pytest.mark.parametrize("until", ["model.safetensors", "training_args.bin", "optimizer.pt", "trainer_state.json"])
@@ -205,7 +205,7 @@ def test_a_full_disk_is_an_error_and_deletes_nothing(monkeypatch):
 
 def test_a_token_in_the_arguments_stays_out_of_the_store():
     torch.save({"hub_token": "hf_" + "a1" * 17}, write_trainer(1) / "training_args.bin")
-    assert "access token" in once()
+    assert "training_args.bin holds a secret" in once()
     assert len(files_at()) == 3 and "Saved" not in once()
 
 

@@ -121,7 +121,7 @@ def test_run_passes_over_a_step_that_is_no_use(fault):
     write_last(2)
     if fault == "suspect":
         os.truncate("out/ckpt.pt", 1000)
-    invoke("save", "ckpt", "out/ckpt.pt", "--step", 2)
+    invoke("save", "ckpt", "out/ckpt.pt", "--step", 2, code=5 if fault == "suspect" else 0)
     for pack in set(Path("ckpt").glob("packs/*/*")) - packs if fault == "damaged" else ():
         flip_a_bit(pack)
     shutil.rmtree("out")
@@ -174,7 +174,7 @@ def test_a_folder_and_a_store_in_the_wrong_order():
 
 @needs_posix
 def test_the_exit_code_of_run():
-    assert "nothing that looks like a checkpoint" in run("true")
+    assert "nothing was stored" in run("true", code=3)
     run("kill -KILL $$", code=137)
     assert "cannot run" in failure("run", "out", "ckpt", "--", "./missing", code=2)
     assert "cut short" in run("touch out/step_1.pt", code=1)

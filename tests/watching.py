@@ -86,7 +86,7 @@ def watching(keep=None, deletes=False):
     with FolderRun("ckpt", keep=keep, background=False, group=None) as opened:
         looker = watcher.Watcher(os.path.abspath("out"), opened, print, None)
         session.Session(looker, deletes_originals=deletes)
-        opened.begin(looker.go_on_from, offline=True)
+        opened.begin(looker.folder, looker.go_on_from, only_watches=True)
 
         def look(trainer=Trainer.RUNNING):
             looker.take_in(trainer)

@@ -22,6 +22,7 @@ def _shared(command: Callable[..., None]) -> Callable[..., None]:
         click.argument("folder"),
         options.store,
         click.option("--remote", "remotes", metavar="URL", multiple=True, help="Push each step there. Repeatable."),
+        click.option("--public", is_flag=True, help="Allow a remote that anyone can read."),
         options.keep_rules,
         click.option(
             "--delete-originals", is_flag=True, help="Delete a checkpoint once it is verified and a newer one exists."
@@ -54,20 +55,23 @@ def _session(
     folder: str,
     store: str,
     remotes: Sequence[str],
+    public: bool,
     delete_originals: bool,
     precision: Literal["compact"] | None,
     run: str | None,
     **rules: Any,
 ) -> Iterator["Session"]:
     from casckpt._files.paths import absolute
+    from casckpt._run.push.remote import Remote
     from casckpt._watch.folder_run import FolderRun
     from casckpt._watch.session import Session
     from casckpt._watch.watcher import Watcher
 
     _require_apart(folder, store, remotes)
     keep, folder = options.keep_from(rules), absolute(folder)
+    targets = [Remote(url, public=public) for url in remotes]
     opened = FolderRun(
-        store, run or "main", keep=keep, remotes=remotes, precision=precision, group=None, on_event=_tell
+        store, run or "main", keep=keep, remotes=targets, precision=precision, group=None, on_event=_tell
     )
     with opened:
         watcher = Watcher(folder, opened, note, keep.best if keep else None)

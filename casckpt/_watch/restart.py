@@ -7,35 +7,72 @@ import tempfile
 from collections.abc import Iterable
 from functools import partial
 
-from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError, warn
 from casckpt._files import restore
 from casckpt._files.naming import is_companion
 from casckpt._files.output import remove_leftovers, writing
+from casckpt._store.history.health import ways_out
 from casckpt._store.history.resolver import TRAINERS_BEST
 from casckpt._watch.entries import Entry, by_step, is_numbered
 from casckpt._watch.stored_step import Stored
-from casckpt._watch.watcher import Watcher
+from casckpt._watch.watcher import Trainer, Watcher
 from casckpt._watch.wholeness import State, fault_of
 
 
 def prepare_folder(watcher: Watcher) -> None:
     """Raises unless every remote has answered, since the command would start afresh without its checkpoint."""
     remove_leftovers(watcher.folder)
-    watcher.run.begin(partial(_put_back_latest, watcher), offline=False)
-    if not (latest := watcher.latest):
-        return _clear_the_way(watcher)
+    watcher.run.begin(watcher.folder, partial(_put_back_latest, watcher), only_watches=False)
+    if latest := watcher.latest:
+        _undo_rewound(watcher, latest)
+        _require_best(watcher, latest)
+    else:
+        _clear_the_way(watcher)
+    # The trainer may have written one more after its watcher died, and would resume from that.
+    watcher.take_in(Trainer.FAILED)
+    if watcher.latest:
+        _refuse_suspect(watcher.latest)
+
+
+def _require_best(watcher: Watcher, latest: Stored) -> None:
     try:
         _put_back_best(watcher, latest, watcher.run.pull(TRAINERS_BEST))
     except NotFoundError:
         pass
     except DamagedError as error:
-        warn(f"the trainer's best checkpoint cannot be restored: {error}")
+        raise DamagedError(
+            f"the trainer's best checkpoint cannot be restored, so it would end with a worse one: {error}. Repair it "
+            f"with `casckpt verify --repair-from`, or give it up with `casckpt rm` and the ref {TRAINERS_BEST}"
+        ) from error
+
+
+def _refuse_suspect(stored: Stored) -> None:
+    record = stored.record
+    if record.suspect and not record.incomplete:
+        raise CasckptError(
+            f"the command was not started, as step {record.step}, the latest, is suspect: {record.suspect}. "
+            f"{ways_out(stored.url, record.run)}"
+        )
+
+
+def _undo_rewound(watcher: Watcher, latest: Stored) -> None:
+    """Takes out of the folder what a rewind has given up, or the trainer would resume from that all the same."""
+    watcher.look()
+    later = [e for e in watcher.entries if e.is_numbered and e.step > latest.record.step and watcher.is_new(e)]
+    loose = [entry for entry in watcher.loose if watcher.is_new(entry)]
+    given_up: set[Entry] = set()
+    for stored in watcher.run.abandoned_by(latest.record) if later or loose else ():
+        given_up.update(filter(stored.has, loose))
+        # The others may have been rotated out of the store before the rewind.
+        if any(map(stored.has, later)):
+            given_up.update(later)
+    if given_up:
+        _set_aside(watcher, given_up, f"the run was rewound to step {latest.record.step}")
+        _put_back_latest(watcher, watcher.run.local(latest.record.step) or latest)
 
 
 def _put_back_latest(watcher: Watcher, stored: Stored) -> None:
     step = stored.record.step
-    if stored.record.incomplete:
-        raise DamagedError(f"step {step} is not whole: {stored.record.suspect}")
     watcher.entries = []  # What is known of them may be about a later step, which turned out to be damaged.
     watcher.go_on_from(stored)
     _clear_the_way(watcher)

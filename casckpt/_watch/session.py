@@ -10,9 +10,10 @@ from functools import partial
 from types import FrameType
 
 from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
+from casckpt._watch.folder_run import MisnamedMetricError
 from casckpt._watch.originals import delete_originals
 from casckpt._watch.restart import prepare_folder
-from casckpt._watch.watcher import PATIENCE, SETTLE, Trainer, Watcher
+from casckpt._watch.watcher import PATIENCE, SETTLE, Trainer, Watcher, no_checkpoint_in
 from casckpt._watch.wholeness import State
 
 _POLL, _SECONDS_PER_FILE = 0.2, 0.001
@@ -62,7 +63,7 @@ class Session:
                 raise NotFoundError(f"there is no folder at {watcher.folder!r}; check the path")
             watcher.say(f"Waiting for {watcher.folder} to appear.")
         # The trainer runs whatever a remote says, so its checkpoints are better stored than not.
-        watcher.run.begin(watcher.go_on_from, offline=True)
+        watcher.run.begin(watcher.folder, watcher.go_on_from, only_watches=True)
         with _handling(_STOPPING, self._stop):
             while not once and not self._stops:
                 watcher.take_in(Trainer.RUNNING)
@@ -72,9 +73,9 @@ class Session:
             while watcher.is_waiting and time.monotonic() < deadline:
                 time.sleep(_POLL)
                 watcher.take_in(Trainer.RUNNING)
-            if once and not watcher.entries:
-                warn(f"{watcher.folder!r} has nothing that looks like a checkpoint")
-            self._end(is_fatal=once)
+            self._end(is_fatal=True)
+            if once and not any(entry.is_checkpoint for entry in watcher.entries):
+                raise no_checkpoint_in(watcher.folder)
 
     def run(self, command: Sequence[str]) -> int:
         """Returns the command's exit code. If that is 0, a checkpoint that is not stored and pushed is an error."""
@@ -87,24 +88,36 @@ class Session:
                 raise UsageError(f"cannot run {command[0]!r}: {error.strerror}") from error
             for number in self._early:
                 child.send_signal(number)
-            try:
-                while child.poll() is None:
-                    watcher.take_in(Trainer.RUNNING)
-                    with suppress(subprocess.TimeoutExpired):
-                        child.wait(self._pause())
-            except Exception as error:  # Training is worth more than its watcher.
-                warn(f"checkpoints are not watched until the command ends: {error!r}")
+            crash = self._watch_until_exit(child)
             code = child.wait()
             try:
                 watcher.take_in(Trainer.FAILED if code else Trainer.FINISHED)
-                if not watcher.latest and not watcher.entries:
-                    warn(f"the command wrote nothing that looks like a checkpoint into {watcher.folder!r}")
                 self._end(is_fatal=not code)
+                if crash:
+                    raise CasckptError(f"checkpoints may have been missed, as watching failed: {crash}")
             except CasckptError as error:
                 if not code:
                     raise
                 warn(str(error))
         return code if code >= 0 else _KILLED_BY - code
+
+    def _watch_until_exit(self, child: subprocess.Popen[bytes]) -> str | None:
+        """Returns the last unforeseen error, if there was one. It ends neither the training nor the watching."""
+        crash = None
+        while child.poll() is None:
+            try:
+                self._watcher.take_in(Trainer.RUNNING)
+            except MisnamedMetricError:  # At the first checkpoint, while starting again costs least.
+                child.terminate()
+                child.wait()
+                raise
+            except Exception as error:
+                if not crash:
+                    warn(f"watching failed, and is tried again: {error!r}")
+                crash = repr(error)
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(self._pause())
+        return crash
 
     def _pause(self) -> float:
         """Each look asks for the status of every file."""
@@ -112,7 +125,7 @@ class Session:
 
     def _end(self, is_fatal: bool) -> None:
         self._watcher.after_each_step()  # An earlier process may have stored steps, and not lived to do this.
-        failure = self._watcher.failure
+        failure = self._watcher.shortfall()
         if failure and not is_fatal:
             warn(str(failure))
         self._watcher.run.close()

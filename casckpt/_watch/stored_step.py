@@ -24,10 +24,11 @@ class Stored(NamedTuple):
     record: Record
     contents: Contents
     reader: Reader
+    url: str
 
     @classmethod
     def of(cls, copy: Copy) -> "Stored":
-        return cls(copy.repo.record(copy.name), copy.repo.contents(copy.name), Reader(*copy))
+        return cls(copy.repo.record(copy.name), copy.repo.contents(copy.name), Reader(*copy), copy.repo.url)
 
     @property
     def files(self) -> list[File]:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from casckpt._base.errors import CasckptError, UsageError, warn
+from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
 from casckpt._base.units import format_size
 from casckpt._store.history.resolver import TRAINERS_BEST
 from casckpt._watch.entries import Entry, by_step, holds_state, is_numbered, look, scan_entries
@@ -29,6 +29,13 @@ class Trainer(enum.Enum):
     FINISHED = enum.auto()
 
 
+def no_checkpoint_in(folder: str) -> NotFoundError:
+    return NotFoundError(
+        f"nothing was stored, as {folder!r} has nothing that looks like a finished checkpoint; name the folder that "
+        "the trainer's checkpoints lie in directly, or store one of any name with `casckpt save`"
+    )
+
+
 class Watcher:
     def __init__(self, folder: str, run: FolderRun, say: Callable[[str], None], best: str | None) -> None:
         self.folder, self.run, self.say = folder, run, say
@@ -41,6 +48,7 @@ class Watcher:
         self.after_each_step: Callable[[], None] = lambda: None
         self._awaited_metric = best
         self._lost_races = 0
+        self._refused: dict[Entry, str] = {}
         self._suspect_steps: set[int] = set()
         self._shapes: dict[bool, Shape] = {}
         """Of the last numbered checkpoint, and of the last loose one."""
@@ -50,6 +58,17 @@ class Watcher:
 
     def look(self) -> None:
         self.entries = look(self.folder, self.entries, self.run.folders)
+
+    def shortfall(self) -> CasckptError | None:
+        """Why the store lacks what it should have by the end, if it does."""
+        if self.failure:
+            return self.failure
+        for entry, reason in self._refused.items():
+            if entry in self.entries and not entry.is_stored:
+                return CasckptError(f"{entry.path!r} is not stored: {reason}")
+        if not self.latest:
+            return no_checkpoint_in(self.folder)
+        return None
 
     def go_on_from(self, stored: Stored) -> None:
         self.latest = stored
@@ -168,6 +187,8 @@ class Watcher:
             return verdict
         self.is_waiting |= state is State.UNSURE
         if not is_newest:
+            if state is State.REFUSED:
+                self._refused[entries[0]] = reason
             self._warn_once(f"{entries[0].path!r} is not stored: {reason}")
         else:
             self._fail(CasckptError(f"{entries[0].path!r} is not stored: {reason}"), at_once=is_due)
@@ -243,6 +264,7 @@ class Watcher:
             entry.is_stored, entry.was_compared = not is_ahead, True
             entry.forget_scan()
         self._report(stored, entries)
+        self.run.check_best_metric(stored.record)
         self.after_each_step()
 
     def _report(self, stored: Stored, entries: list[Entry]) -> None:
@@ -251,8 +273,8 @@ class Watcher:
         self.say(f"Saved {names} as step {record.step}: {sizes}.")
         if record.incomplete:
             warn(f"{record.suspect}. It is saved as it is, but takes the place of no whole step")
-        if any(entry.secret_files for entry in entries):
-            self._warn_once("training_args.bin holds an access token, so it is left out; resuming does not need it")
+        for name in (name for entry in entries for name in entry.secret_files):
+            self._warn_once(f"{name.partition('/')[2] or name} holds a secret, so it is left out of the store")
         if self._awaited_metric in record.metrics:
             self._awaited_metric = None
         elif self._awaited_metric:

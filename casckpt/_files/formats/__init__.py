@@ -76,7 +76,8 @@ def _ends_early(name: str, file: IO[bytes], size: int) -> bool:
     if name.endswith((".pkl", ".pickle", dcp.METADATA)) and head[:1] in b"\x80":
         file.seek(max(0, size - 1))
         return file.read(1) != b"."
-    return size < _SHORTEST_MAGIC and bool(_NEVER_TINY.search(name))
+    is_counter = head.strip().isdigit() and name.endswith(".ckpt")  # As SpeechBrain writes.
+    return size < _SHORTEST_MAGIC and not is_counter and bool(_NEVER_TINY.search(name))
 
 
 class Folder:
