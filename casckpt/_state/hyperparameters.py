@@ -153,11 +153,3 @@ def _is_comparable(setting: object) -> bool:
     if isinstance(setting, tuple):
         return len(setting) <= INLINE_SIZE and all(map(_is_comparable, setting))
     return setting is None or (type(setting) in (bool, int, float, str) and setting == setting)
-
-
-INJECTED = "hyperparams"
-
-
-def overwritten_injected(*_: object) -> list[str]:
-    """Until the planner leaves optax's settings to `built.Built`."""
-    return []

@@ -1,36 +1,48 @@
 """DeepSpeed's engine, and ZeRO's optimizers. Each rank saves and resumes its own partition."""
 
-import dataclasses
 import functools
 import inspect
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from deepspeed import DeepSpeedEngine
 
-from casckpt._base.errors import warn
-from casckpt._format.contents import Path, Tree, Typed, entries_of
+from casckpt._format.contents import Path, Tree, Typed, entries_of, items_of
 from casckpt._state.adapter import Adapter, Later, Live, Mode, Planning, Unsupported
-from casckpt._state.frameworks.torch import modules
+from casckpt._state.frameworks.torch import modules, note_built, options
+from casckpt._state.frameworks.unsaved import require_whole
+from casckpt._state.hyperparameters import RECORD, record_in
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
+_INNER_STATES = ("base_optimizer_state", "optimizer_state_dict")
 
 
 def _live(value: object) -> Live | None:
     if isinstance(value, DeepSpeedEngine):
         get, put = functools.partial(_engine_state, value), functools.partial(_set_counters, value)
-        return Live("object", get, put, plan=functools.partial(_plan_engine, value))
+        meta: Tree = {RECORD: options.record(inner)} if (inner := _wrapped_optimizer(value)) else None
+        return Live("object", get, put, meta, functools.partial(_plan_engine, value))
     if isinstance(value, torch.nn.Module) and _is_partitioned(value):
-        live = modules.live(value)
-
-        def get_with_warning() -> object:
-            warn("ZeRO-3 keeps this module's weights elsewhere, so they are not saved; put the engine in the state")
-            return live.get()
-
-        return dataclasses.replace(live, get=get_with_warning)
+        return Live("module", _refuse_bare_module, _refuse_bare_module, plan=_refuse_bare_module)
     loader = getattr(type(value), "load_state_dict", None)
     is_own = inspect.isfunction(loader) and loader.__module__.startswith("deepspeed.")
     return _zero_optimizer(value) if loader and is_own and "state_dict_list" in loader.__code__.co_varnames else None
+
+
+def _refuse_bare_module(*_: object) -> NoReturn:
+    raise Unsupported("ZeRO-3 keeps this module's weights elsewhere. Put its engine into the state instead")
+
+
+def _wrapped_optimizer(engine: Any) -> torch.optim.Optimizer | None:
+    """The optimizer that does the updates, if the engine has it inside one of DeepSpeed's."""
+    inner = getattr(engine, "basic_optimizer", None)
+    return inner if isinstance(inner, torch.optim.Optimizer) and inner is not engine.optimizer else None
+
+
+def _note_built(value: Any, is_rollback: bool) -> None:
+    if isinstance(value, DeepSpeedEngine):
+        for part in (getattr(value, "basic_optimizer", None), value.lr_scheduler):
+            note_built(part, is_rollback)
 
 
 def _is_partitioned(module: torch.nn.Module) -> bool:
@@ -61,16 +73,28 @@ def _zero_optimizer(optimizer: Any) -> Live:
 
 
 def _parts(engine: Any) -> dict[str, object]:
-    """What `save_checkpoint` writes. Under ZeRO-3, the optimizer has the weights."""
+    """What `save_checkpoint` writes. Under ZeRO-3, the optimizer has the weights that it trains."""
     module = engine.module
     model = {"buffers": dict(module.named_buffers())} if _is_partitioned(module) else {"model": module}
+    if frozen := _frozen_partitions(engine):
+        model["frozen"] = frozen
     counters = {name: getattr(engine, name) for name in _COUNTERS}
+    # The optimizer is restored after the frozen weights, and so drops their gathered copies too.
     return {**model, "optimizer": engine.optimizer, "scheduler": engine.lr_scheduler, **counters}
 
 
+def _frozen_partitions(engine: Any) -> dict[str, torch.Tensor]:
+    trained = {id(parameter) for group in getattr(engine.optimizer, "fp16_groups", ()) for parameter in group}
+    parameters = engine.module.named_parameters()
+    return {name: each.ds_tensor for name, each in parameters if hasattr(each, "ds_id") and id(each) not in trained}
+
+
 def _engine_state(engine: Any) -> dict[str, object]:
-    if _is_partitioned(engine.module) and not all(each.requires_grad for each in engine.module.parameters()):
-        warn("frozen weights are not saved under ZeRO-3; load them before resume, as when the run began")
+    # Accelerate tells the engine where the boundaries are, and has its own check.
+    counts_itself = engine._is_gradient_accumulation_boundary is None
+    is_accumulating = counts_itself and engine.micro_steps % engine.gradient_accumulation_steps()
+    problem = "the engine does not give out the gradients that it is accumulating. Save only after an update"
+    require_whole(engine, problem if is_accumulating else None)
     return _parts(engine)
 
 
@@ -85,8 +109,31 @@ def _plan_engine(engine: Any, planner: Planning, saved: Tree, path: Path) -> Lat
         # From a module's state, which is also how casckpt 0.1 stored an engine.
         plan = modules.live(engine).plan
         return plan and plan(planner, saved, path)
-    make = planner.plan(_parts(engine), entries_of(saved), path, Mode.IN_PLACE)
-    return lambda: _set_counters(engine, make())
+    parts, entries = _parts(engine), entries_of(saved)
+    if "frozen" not in entries:  # casckpt 0.1 left them to the script.
+        parts.pop("frozen", None)
+    make = planner.plan(parts, entries, path, Mode.IN_PLACE)
+    edits = _plan_edits(engine, planner, saved, path)
+
+    def restore() -> None:
+        _set_counters(engine, make())
+        if edits:
+            edits.apply()
+
+    return restore
 
 
-ADAPTER = Adapter(live=_live)
+def _plan_edits(engine: Any, planner: Planning, saved: Tree, path: Path) -> options.Edits | None:
+    """DeepSpeed's optimizers load the options of the one inside, which the planner never sees."""
+    inner, state = _wrapped_optimizer(engine), entries_of(entries_of(saved).get("optimizer"))
+    nested = (entries_of(state.get(key)).get("param_groups") for key in _INNER_STATES)
+    groups = [entries_of(group) for group in items_of(next(filter(None, nested), None))]
+    if not inner or len(groups) != len(inner.param_groups):
+        return None
+    edits = options.Edits(inner)
+    if problem := edits.choose(planner, groups, record_in(saved)):
+        planner.differ((*path, "optimizer"), problem)
+    return edits
+
+
+ADAPTER = Adapter(live=_live, note_built=_note_built)

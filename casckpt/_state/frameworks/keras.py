@@ -1,7 +1,9 @@
 """Keras 3: layers and models with their optimizers, and optimizers, metrics and variables on their own."""
 
 import functools
+import pathlib
 import re
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -38,6 +40,8 @@ class _Contents:
         self.optimizers: dict[str, Any] = {}
         self.with_own_loader: dict[str, Any] = {}
         """Layers that keep more than their variables, such as `Normalization` and `TorchModuleWrapper`."""
+        self.with_assets: dict[str, Any] = {}
+        """Layers that keep files, such as a vocabulary."""
         self._seen: set[int] = set()
         self._taken: Counter[str] = Counter()
         self._visit(root, "")
@@ -70,6 +74,8 @@ class _Contents:
     def _visit_layer(self, layer: Any, name: str) -> None:
         if not type(layer).load_own_variables.__module__.startswith(_PLAIN_LOADERS):
             self.with_own_loader[_joined(name, "own")] = layer
+        if hasattr(layer, "save_assets") and hasattr(layer, "load_assets"):
+            self.with_assets[name] = layer
         if isinstance(layer, keras.Sequential | keras.Function):
             self._visit(layer.layers, name)
         # With the torch backend, sublayers are in `_modules`.
@@ -181,6 +187,25 @@ def _class_names(optimizer: Any) -> str:
     return type(optimizer).__name__ + (f"({_class_names(inner)})" if inner else "")
 
 
+def _saved_assets(layer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        layer.save_assets(folder)
+        files = sorted(file for file in pathlib.Path(folder).rglob("*") if file.is_file())
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def _load_assets(layer: Any, files: dict[str, bytes]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        root = pathlib.Path(folder).resolve()
+        for name, content in files.items():
+            file = (root / name).resolve()
+            if root not in file.parents:
+                raise Unsupported(f"the asset {name!r} lies outside its layer's folder")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+        layer.load_assets(folder)
+
+
 def _layer_state(layer: Any) -> dict[str, Any]:
     # During fit, the JAX backend keeps the values outside the model.
     if sync := getattr(layer, "state_sync", None) or getattr(layer, "jax_state_sync", None):
@@ -192,6 +217,8 @@ def _layer_state(layer: Any) -> dict[str, Any]:
         part.save_own_variables(store)
         weights[name] = {key: _value(each) if isinstance(each, keras.Variable) else each for key, each in store.items()}
     state = {"weights": weights}
+    if assets := {name: files for name, part in contents.with_assets.items() if (files := _saved_assets(part))}:
+        state["assets"] = assets
     for name, optimizer in contents.optimizers.items():
         variables, names = _values(_numbered(optimizer)), _trained_names(optimizer, contents)
         state[name] = {"class": _class_names(optimizer), "trains": names, "variables": variables}
@@ -206,7 +233,10 @@ def _plan_layer(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later
     place, weights = (*path, "weights"), dict(entries_of(entries.get("weights")))
     stores = {name: planner.build(weights.pop(name)) for name in contents.with_own_loader if name in weights}
     steps = [_plan_variables(contents.variables, planner, weights, place, "Build the model before resume")]
-    for name in entries.keys() - {"weights", *contents.optimizers}:
+    assets = {name: planner.build(files) for name, files in entries_of(entries.get("assets")).items()}
+    for name in assets.keys() - contents.with_assets.keys():
+        planner.differ((*path, "assets", name), "is in the checkpoint, but the model has no such layer with assets")
+    for name in entries.keys() - {"weights", "assets", *contents.optimizers}:
         planner.differ((*path, name), "is in the checkpoint, but not in the model. Compile it before resume")
     for name, optimizer in contents.optimizers.items():
         if name not in entries:
@@ -219,6 +249,8 @@ def _plan_layer(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later
     def restore() -> Any:
         for name, make in stores.items():
             contents.with_own_loader[name].load_own_variables(make())
+        for name, make in assets.items():
+            _load_assets(contents.with_assets[name], make())
         for step in steps:
             step()
         return layer
@@ -288,4 +320,4 @@ def _live(value: Any) -> Live | None:
     return None
 
 
-ADAPTER = Adapter(live=_live) if _IS_KERAS_3 else Adapter()
+ADAPTER = Adapter(live=_live, note_built=_note_built) if _IS_KERAS_3 else Adapter()

@@ -94,7 +94,7 @@ class Edits:
     ) -> str | None:
         """Returns the reason to refuse, if any. `sources` has each group's position among the saved `groups`."""
         optimizer, saved = self._optimizer, entries_of(saved_record)
-        records = dict(enumerate(items_of(saved.get("groups"))))
+        self._choices, records = [], dict(enumerate(items_of(saved.get("groups"))))
         own_defaults, saved_defaults = defaults(optimizer), plain_settings(entries_of(saved.get("defaults")))
         for index, at in enumerate(sources or range(len(self._now))):
             built = self._built[index] if index < len(self._built) else {}
@@ -107,6 +107,10 @@ class Edits:
                 hyperparameters.choose(asked, now=self._now[index], built=built, saved=in_use, saved_built=saved_built)
             )
         return hyperparameters.refusal(self._choices)
+
+    @property
+    def changes_a_rate(self) -> bool:
+        return any("lr" in choice.applied for choice in self._choices)
 
     def apply(self) -> None:
         """Changes the loaded groups. A scheduled rate stays at the point of its schedule that it had reached."""

@@ -79,6 +79,7 @@ class Edits:
 
     def choose(self, asked: Asked, state: Mapping[str, Any], saved_record: Tree) -> str | None:
         """Returns the reason to refuse, if any."""
+        self._choices = []
         states, records = dict(enumerate(_saved_parts(state))), dict(enumerate(items_of(saved_record)))
         for index, (part, built) in enumerate(zip(self._parts, record(self._scheduler), strict=True)):
             saved = _settings(part, states.get(index, {}))
@@ -93,11 +94,17 @@ class Edits:
     def apply(self) -> None:
         """Changes the loaded scheduler. Its optimizer has to have been loaded and changed first."""
         pairs = zip(self._own, self._choices, strict=True)
-        retune(self._scheduler, [{name: own[name] for name in choice.applied} for own, choice in pairs])
+        _retune(self._scheduler, [{name: own[name] for name in choice.applied} for own, choice in pairs])
         built_with[self._scheduler] = [choice.built for choice in self._choices]
 
 
-def retune(scheduler: Any, changes: list[dict[str, Any]]) -> None:
+def follow_optimizer(scheduler: LRScheduler) -> None:
+    """Gives a scheduler the base rates that its optimizer now has."""
+    rates = [group.get("initial_lr", group["lr"]) for group in scheduler.optimizer.param_groups]
+    _retune(scheduler, [{"base_lrs": list(rates)} if hasattr(part, "base_lrs") else {} for part in parts(scheduler)])
+
+
+def _retune(scheduler: Any, changes: list[dict[str, Any]]) -> None:
     """Sets attributes of each part, and moves the rates to where the new schedule has them.
 
     The optimizer has scaled its rates like the base rates. That is right unless a curve has a floor or a new shape.
