@@ -5,20 +5,19 @@ no path owns rides along on the latest save. So removing a checkpoint only moves
 copy that only a remote has. Every save records which path owns which tag.
 """
 
-import importlib
 import json
 import os
 import secrets
 import sys
-import types
 import warnings
-from collections.abc import Callable, Mapping
+import zipfile
+from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from casckpt._base.errors import CasckptWarning, NotFoundError, UsageError, warn
+from casckpt._base.errors import CasckptError, CasckptWarning, NotFoundError, UsageError
 from casckpt._base.events import Events, OnEvent, checked_callback
 from casckpt._files.output import staged
 from casckpt._files.paths import absolute
@@ -26,39 +25,36 @@ from casckpt._files.walk import reading
 from casckpt._format.precision import Precision, parse_precision
 from casckpt._run.push.remote import Remote, Remotes, as_remotes, keep_of
 from casckpt._run.run import Location, Run
-from casckpt._state import plain_config
+from casckpt._state.hyperparameters import Intent
+from casckpt._store.history.health import ways_out
 from casckpt._store.history.retention import Keep
 from casckpt._store.store import Store
+from casckpt.integrations._lightning_data import as_data
 from casckpt.integrations._lightning_shards import Shards
+from casckpt.integrations._lightning_trainer import (
+    Retuner,
+    calling_trainer,
+    exit_as_terminated,
+    in_both_packages,
+    is_fitting,
+    record_of,
+)
 from casckpt.integrations._nodes import Files, Nodes
 
 __all__ = ["CasckptIO"]
-
-
-def _plugin_classes() -> list[type]:
-    """Lightning comes under two package names, and each one's Trainer takes only its own `CheckpointIO`."""
-    classes = []
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        with suppress(ImportError):
-            classes.append(importlib.import_module(f"{package}.plugins.io").CheckpointIO)
-    if not classes:
-        raise ModuleNotFoundError("CasckptIO needs the lightning or the pytorch-lightning package", name="lightning")
-    return classes
 
 
 if TYPE_CHECKING:
     from lightning.pytorch.plugins.io import CheckpointIO
     from lightning.pytorch.strategies import ParallelStrategy
 else:
-    CheckpointIO = types.new_class("CheckpointIO", tuple(_plugin_classes()))
+    CheckpointIO = in_both_packages("plugins.io", "CheckpointIO")
 
 _KEEP = Keep(last=1)
 _LONGEST_POINTER = 4096
 # How a spawned worker hands the weights back to its parent. It is needed only until the next save.
 _HANDOVER = ".temp.ckpt"
 _BYPASSED = "a strategy that writes folders bypasses plugins, unless it is given as CasckptIO(..., strategy=strategy)"
-_HYPER_PARAMETERS = ("hyper_parameters", "datamodule_hyper_parameters")
-_THEIR_CLASSES = ("hparams_type", "datamodule_hparams_type")
 
 
 class _Pointer(TypedDict):
@@ -99,6 +95,7 @@ class CasckptIO(CheckpointIO):
         """The last one saved or loaded; a save below it would start the run over."""
         self._has_removals = False
         self._dirpath: Path | None = None
+        self._keep_hyperparameters: bool | None = None
         self._nodes, self._strategy = Nodes(), strategy
         self._provisional: str | None = None
         """What `resume` chose on one node alone, which cannot see a step whose parts are still on the others."""
@@ -108,23 +105,25 @@ class CasckptIO(CheckpointIO):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_runs": {}}
 
-    def resume(self, dirpath: Location) -> str | None:
+    def resume(self, dirpath: Location, *, keep_hyperparameters: bool | None = None) -> str | None:
         """Writes the run's pointer files into `ModelCheckpoint`'s `dirpath`.
 
         Returns the value for `trainer.fit(ckpt_path=...)`: the newest, or None for an empty run.
+        `keep_hyperparameters` is that of `Run.resume`, for whichever checkpoint `fit` is then given.
         """
+        self._keep_hyperparameters = keep_hyperparameters
         self._dirpath, self._pointers = Path(_location(dirpath)), None
         is_provisional = getattr(self._strategy, "num_nodes", 1) > 1 and not self._nodes.group
         with warnings.catch_warnings():
             if is_provisional:  # The nodes resume again together, and warn then.
                 warnings.simplefilter("ignore", CasckptWarning)
-            pointers, newest = self._known_pointers(), None
+            pointers, newest = self._known_pointers(takes_suspect=False), None
         for path, pointer in pointers.items():
             if self._dirpath in Path(path).parents:
                 _write_pointer(Path(path), pointer)
                 newest = path if pointer["resumable"] else newest
-        if not pointers and (bypassed := sorted(path.name for path in self._dirpath.glob("*.ckpt") if path.is_dir())):
-            warn(f"starting from step 0, but {self._dirpath} holds {bypassed[-1]!r}; {_BYPASSED}")
+        if not pointers:
+            _refuse_other_checkpoints(self._dirpath)
         if pointers and not newest:
             raise NotFoundError(
                 f"run {self._name!r} has only weights, which training cannot resume from; "
@@ -135,7 +134,7 @@ class CasckptIO(CheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
         _refuse(storage_options)
-        self._save(path, checkpoint, {"checkpoint": _as_data(checkpoint)})
+        self._save(path, checkpoint, {"checkpoint": as_data(checkpoint, self)})
 
     def _save(
         self, path: Location, checkpoint: dict[str, Any], state: dict[str, Any], files: Files | None = None
@@ -161,6 +160,7 @@ class CasckptIO(CheckpointIO):
             pointers[path] = pointer
         pointer, pointers, tags, free = self._nodes.first((pointer, pointers, tags, free))
         index = {"owner": pointer["owner"], "step": step, "pointers": pointers, "tags": tags}
+        index["built"] = record_of(calling_trainer())
         # If this raises for an earlier save, what was removed in that save's favour has to stay.
         self._pointers, self._steps_at_resume, self._has_removals = None, None, False
         self._run().save(step, state | {"index": index}, tags=free, files=files)
@@ -177,7 +177,17 @@ class CasckptIO(CheckpointIO):
                 f"{os.fspath(path)!r} points to a strategy's own files; give CasckptIO that strategy=, "
                 f"or get them with `casckpt restore {os.fspath(self._path)} {ref} FOLDER`"
             )
+        self._prepare_to_fit(self._built_for(ref, saved))
         return saved["checkpoint"]
+
+    def _built_for(self, ref: str, saved: dict[str, Any]) -> tuple[Intent, dict[str, Any]]:
+        """Whose hyperparameters the user wants, and what the checkpoint's were built with."""
+        is_fork = not ref.startswith(f"{self._name}:")
+        return Intent(self._keep_hyperparameters, is_fork), saved["index"].get("built", {})
+
+    def _prepare_to_fit(self, built: tuple[Intent, dict[str, Any]]) -> None:
+        if is_fitting(trainer := calling_trainer()):
+            Retuner(*built).join(trainer)
 
     def _load(self, path: Location) -> tuple[str, dict[str, Any]]:
         pointer = _read_pointer(absolute(path))
@@ -185,6 +195,12 @@ class CasckptIO(CheckpointIO):
         # After a rewind to the last healthy step, its tag is still with a later one.
         if run.info(ref).abandoned and run.load(latest, only="index")["index"]["owner"] == pointer["owner"]:
             ref = latest
+        # A pointer such as `last.ckpt` stands for whichever step came last, and not for one that the user picked.
+        if is_fitting(calling_trainer()) and (info := run.info(ref)).suspect:
+            raise CasckptError(
+                f"{os.fspath(path)!r} points to step {info.step}, which is suspect: {info.suspect}. "
+                f"{ways_out(os.fspath(self._path), pointer['run'])}"
+            )
         saved = run.load(ref)
         if saved["index"]["owner"] != pointer["owner"]:
             raise NotFoundError(
@@ -206,6 +222,7 @@ class CasckptIO(CheckpointIO):
 
     def teardown(self) -> None:
         """Waits until saves are on disk and pushed. Lightning calls it whenever `fit` or another stage ends."""
+        exit_as_terminated(calling_trainer(), sys.exc_info()[1])
         run = self._runs.pop(os.getpid(), None)
         pointers, has_removals = self._pointers or {}, self._has_removals
         self._pointers, self._has_removals = None, False
@@ -274,18 +291,23 @@ class CasckptIO(CheckpointIO):
 
     def _load_shards(self, shards: Shards, checkpoint_path: Location, **options: Any) -> dict[str, Any]:
         self._join(shards.nodes)
-        nodes, ref = self._nodes, ""
+        nodes, ref, built = self._nodes, "", (Intent(), {})
         if shards.is_leader:
             if nodes.group:
                 if nodes.first(os.fspath(checkpoint_path) == self._provisional):
-                    checkpoint_path = self.resume(self._dirpath or Path(checkpoint_path).parent) or checkpoint_path
+                    dirpath = self._dirpath or Path(checkpoint_path).parent
+                    newest = self.resume(dirpath, keep_hyperparameters=self._keep_hyperparameters)
+                    checkpoint_path = newest or checkpoint_path
                 self._known_pointers()
                 # A node may need files that another has not pushed yet.
                 with nodes.together():
                     self._run().wait()
             with nodes.together():
-                ref = self._load(checkpoint_path)[0] if nodes.is_first else ""
+                if nodes.is_first:
+                    ref, saved = self._load(checkpoint_path)
+                    built = self._built_for(ref, saved)
             ref, self._step = nodes.first((ref, self._step))
+        self._prepare_to_fit(shards.strategy.broadcast(built))
         self._provisional, parent = None, Path(_location(checkpoint_path)).parent
         return shards.read(lambda folder: self._run().restore_files(folder, ref), parent, **options)
 
@@ -314,11 +336,17 @@ class CasckptIO(CheckpointIO):
             self._pointers = None
         return self._runs[os.getpid()]
 
-    def _known_pointers(self) -> dict[str, _Pointer]:
+    def _known_pointers(self, takes_suspect: bool = True) -> dict[str, _Pointer]:
         run = self._run()
         if self._pointers is None or (self._steps_at_resume is not None and self._steps_at_resume != run.steps()):
             state: dict[str, Any] = {"index": None}
-            run.resume(state, only="index")
+            try:
+                run.resume(state, only="index")
+            except CasckptError:
+                # Training that goes on from an earlier pointer needs the latest index, whatever that step's weights.
+                if not takes_suspect or (step := self._nodes.first(_suspect_latest(run))) is None:
+                    raise
+                run.resume(state, step, only="index")
             index = state["index"] or {"pointers": {}, "tags": []}
             # A path that was removed after the latest save has lost its tag to that save.
             moved = run.info().tags if state["index"] else ()
@@ -330,6 +358,25 @@ class CasckptIO(CheckpointIO):
             }
             self._pointers = _moved_into(self._dirpath, pointers) if self._dirpath else pointers
         return self._pointers
+
+
+def _suspect_latest(run: Run) -> int | None:
+    with suppress(CasckptError):
+        if (latest := run.info()).suspect:
+            return latest.step
+    return None
+
+
+def _refuse_other_checkpoints(dirpath: Path) -> None:
+    """Before a start from step 0, which would write its pointers over them."""
+    for path in sorted(dirpath.glob("*.ckpt")):
+        if path.is_dir():
+            raise UsageError(f"starting from step 0 is refused, as {dirpath} holds {path.name!r}; {_BYPASSED}")
+        if path.exists() and zipfile.is_zipfile(path):
+            raise UsageError(
+                f"starting from step 0 is refused, as {dirpath} holds the ordinary checkpoint {path.name!r}; finish "
+                "that training with a Trainer that has no CasckptIO, or give ModelCheckpoint another dirpath"
+            )
 
 
 def _moved_into(folder: Path, pointers: dict[str, _Pointer]) -> dict[str, _Pointer]:
@@ -371,37 +418,3 @@ def _read_pointer(path: str) -> dict[str, str]:
             f"{path!r} is not a casckpt pointer file; read an ordinary checkpoint with torch.load, "
             "or with a Trainer that has no CasckptIO"
         ) from None
-
-
-def _as_data(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Lightning records whatever a module's constructor was given. Resuming reads none of it."""
-    data = checkpoint | {key: plain_config(checkpoint[key]) for key in _THEIR_CLASSES if key in checkpoint}
-    if "lr_schedulers" in checkpoint:
-        data["lr_schedulers"] = _without_functions(checkpoint["lr_schedulers"])
-    return data | {key: _plain_values(checkpoint[key]) for key in _HYPER_PARAMETERS if key in checkpoint}
-
-
-def _without_functions(state: object) -> object:
-    """A scheduler keeps its own value for any attribute that is missing from the state that it loads."""
-    if type(state) is dict:
-        return {key: _without_functions(value) for key, value in state.items() if not _is_code(value)}
-    return list(map(_without_functions, state)) if type(state) is list else state
-
-
-def _is_code(value: object) -> bool:
-    if isinstance(value, list | tuple):
-        return bool(value) and all(map(_is_code, value))
-    return callable(value) and not hasattr(value, "state_dict")
-
-
-def _plain_values(hyper_parameters: Mapping[str, Any]) -> dict[str, Any]:
-    plain = {}
-    for name, value in hyper_parameters.items():
-        try:
-            plain[name] = plain_config(value)
-        except UsageError:
-            warn(
-                f"the hyper-parameter {name!r}, a {type(value).__name__}, is not data and is left out of "
-                f"checkpoints; save_hyperparameters(ignore=[{name!r}]) silences this"
-            )
-    return plain

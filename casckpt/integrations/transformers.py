@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import signal
 import time
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from accelerate.utils import broadcast_object_list, reduce
@@ -24,9 +25,12 @@ from casckpt._run.cadence import Every
 from casckpt._run.push.remote import Remotes, as_remotes
 from casckpt._run.run import Location, Run
 from casckpt._run.signals import Termination
+from casckpt._state.hyperparameters import Intent
 from casckpt._store.history.resolver import TRAINERS_BEST, Ref, some, split_ref
 from casckpt._store.history.retention import Keep
-from casckpt.integrations._nodes import Nodes
+from casckpt.integrations._nodes import Files, Nodes
+from casckpt.integrations._retuning import Record
+from casckpt.integrations._trainer_settings import TrainerSettings
 
 __all__ = ["CasckptCallback"]
 
@@ -35,6 +39,19 @@ _ARGUMENTS_FILE, _STATE_FILE, _UNFINISHED_FILE = (
     "trainer_state.json",
     "checkpoint-is-incomplete.txt",
 )
+_NOTES_FILE = "casckpt_notes.json"
+"""In each checkpoint folder: what its optimizer was built with."""
+_IN_USE_FILE = "_casckpt"
+"""In `output_dir`: its checkpoint folders were written under the callback. Trainer uploads no such name."""
+
+
+class _Inherited(NamedTuple):
+    """The best step that a fork has from its parent."""
+
+    step: int
+    metrics: dict[str, Any]
+    origin: str
+    """The ref that the fork started from."""
 
 
 class CasckptCallback(TrainerCallback):
@@ -89,28 +106,55 @@ class CasckptCallback(TrainerCallback):
         self._stored_folders: set[Path] = set()
         self._older_files: dict[Path, int] = {}
         self._metrics: tuple[int, dict[str, Any]] = (0, {})
-        self._stopping = self._warned_of_token = False
+        self._stopping = self._warned_of_token = self._has_seen_ranks = False
+        self._name, self._settings = name, TrainerSettings(args)
+        self._asked: tuple[int | None, Intent] = (None, Intent())
+        """The step that `resume` wrote, and whose hyperparameters it is to have."""
+        self._inherited: _Inherited | None = None
         if self._is_leader:
             self._run()
 
-    def resume(self, ref: Ref = "latest", *, allow_changes: Patterns = (), offline: bool = False) -> str | None:
+    def resume(
+        self,
+        ref: Ref = "latest",
+        *,
+        allow_changes: Patterns = (),
+        offline: bool = False,
+        keep_hyperparameters: bool | None = None,
+    ) -> str | None:
         """Writes a step, and the best one before it, into `output_dir`.
 
         Returns the value for `trainer.train(resume_from_checkpoint=...)`: the folder, or None for an empty run.
+        The arguments are those of `Run.resume`. An edited hyperparameter is applied, or refused, as training begins.
         """
-        step = [self._resume(ref, allow_changes, offline) if self._is_leader else None]
+        allow_changes = allow_changes if isinstance(allow_changes, str) else list(allow_changes)
+        found = [self._resume(ref, allow_changes, offline) if self._is_leader else (None, False)]
         if self._args.world_size > 1:
-            broadcast_object_list(step)
-        return None if step[0] is None else str(self._folder(step[0]))
+            broadcast_object_list(found)
+        step, is_fork = found[0]
+        self._asked = step, Intent(keep_hyperparameters, is_fork or bool(allow_changes))
+        return None if step is None else str(self._folder(step))
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any) -> None:
+        self._settings.note_given(more.get("optimizer"), more.get("lr_scheduler"))
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any
+    ) -> None:
         if state.is_hyper_param_search:
             raise UsageError("a run holds one history, not a search's trials; search without CasckptCallback")
         if self._is_leader:
             if state.global_step != self._resumed_step:
                 with self._nodes.together():
                     self._require_no_later_step(state.global_step)
+            elif not state.global_step:
+                with self._nodes.together():
+                    self._refuse_other_checkpoints()
             self._run().due(state.global_step)
+        self._settings.begin(more.get("optimizer"), more.get("lr_scheduler"), self._resumed_with(state.global_step))
+        if self._is_leader:
+            self._output_dir.mkdir(parents=True, exist_ok=True)
+            (self._output_dir / _IN_USE_FILE).touch()
         self._stored_step, self._stopping = state.global_step, False
         self._older_files = {file: file.stat().st_mtime_ns for file in self._output_dir.glob(f"*/{_STATE_FILE}")}
         # Every rank watches for SIGTERM. The handler goes in only now, on top of Trainer's, which calls no earlier one.
@@ -136,7 +180,8 @@ class CasckptCallback(TrainerCallback):
         terminated = self._on_any_rank(self._signal.received)
         if self._is_leader:
             self._store(state.global_step, state)
-            self._warn_of_unseen_ranks(self._folder(state.global_step))
+        if not self._has_seen_ranks:
+            self._require_all_ranks(self._folder(state.global_step))
         if self._on_any_rank(terminated or (self._is_leader and self._run().should_stop)):
             self._stopping = control.should_training_stop = True
 
@@ -157,11 +202,19 @@ class CasckptCallback(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         run, self._open_run, self._resumed_step = self._open_run, None, None
         self._remove_stored_folders(state)
-        self._signal.stop_watching()
-        if run:
-            run.close()
-        if self._signal.deferred:
-            raise self._signal.deferred
+        self._signal.reached_a_rank = is_terminated = self._on_any_rank(self._signal.received)
+        if not is_terminated:
+            self._signal.stop_watching()
+        try:
+            if run:
+                run.close()
+        finally:
+            if is_terminated:
+                # A launcher ends all ranks once one has exited, so they wait for the last push.
+                self._on_any_rank(False)
+                self._signal.stop_watching()
+                _remove_trainers_handler()
+        self._signal.finish()
 
     def _run(self) -> Run:
         """Opened again for each `train`, with the time that is left."""
@@ -193,15 +246,34 @@ class CasckptCallback(TrainerCallback):
                     "or give this run another name"
                 )
 
-    def _warn_of_unseen_ranks(self, folder: Path) -> None:
-        args = self._args
-        if args.world_size > 1 and not args.save_only_model and not self._nodes.group:
+    def _refuse_other_checkpoints(self) -> None:
+        """Before a start from step 0, in which Trainer would write over them or rotate them away."""
+        others = sorted(file.parent.name for file in self._output_dir.glob(f"checkpoint-*/{_STATE_FILE}"))
+        if others and not (self._output_dir / _IN_USE_FILE).exists():
+            raise UsageError(
+                f"starting from step 0 is refused, as {self._output_dir} holds {some(others)}, which the store lacks; "
+                "go on from there with trainer.train(resume_from_checkpoint=callback.resume() or True), "
+                "or choose another output_dir"
+            )
+
+    def _resumed_with(self, step: int) -> tuple[Intent, Record] | None:
+        (resumed, intent), self._asked = self._asked, (None, Intent())
+        if not step:
+            return None
+        # A folder that did not come from `resume` is loaded as Trainer always does it.
+        return (intent, _notes(self._folder(step)).get("built", {})) if step == resumed else (Intent(False), {})
+
+    def _require_all_ranks(self, folder: Path) -> None:
+        args, unseen = self._args, []
+        if args.world_size > 1 and self._is_leader and not args.save_only_model and not self._nodes.group:
             unseen = [rank for rank in range(args.world_size) if not (folder / f"rng_state_{rank}.pth").exists()]
-            if unseen:
-                warn(
-                    f"rank 0 does not see the files of rank {some(unseen)} in {self._output_dir}, so the stored steps "
-                    "lack them and may not resume; give all ranks one output_dir, or set save_on_each_node=True"
-                )
+        if self._on_any_rank(bool(unseen)):
+            raise UsageError(
+                f"rank 0 does not see the files of {f'rank {some(unseen)}' if unseen else 'all ranks'} in "
+                f"{self._output_dir}, so its steps would not resume; give all ranks one output_dir, "
+                "or set save_on_each_node=True"
+            )
+        self._has_seen_ranks = True
 
     def _is_newly_written(self, folder: Path) -> bool:
         file = folder / _STATE_FILE
@@ -209,7 +281,24 @@ class CasckptCallback(TrainerCallback):
         return is_whole and file.stat().st_mtime_ns != self._older_files.get(file)
 
     def _store(self, step: int, state: TrainerState) -> None:
-        run, folder = self._run(), self._folder(step)
+        run, folder, best = self._run(), self._folder(step), _best_folder(state)
+        inherited, self._inherited = self._inherited, None
+        if inherited and self._folder(inherited.step) == best:
+            # The fork gets its own copy, which costs no chunk, since its parent may rotate that step away.
+            notes = _notes(best) | {"origin": inherited.origin}
+            run.save(inherited.step, {}, metrics=inherited.metrics, tags=TRAINERS_BEST, files=self._files(best, notes))
+        files = self._files(folder, {"built": self._settings.record()})
+        evaluated_step, metrics = self._metrics
+        # `due` times the gaps between its calls, so this makes the time limit allow for evaluating and writing too.
+        run.due(step)
+        tags = [TRAINERS_BEST] if folder == best else []
+        run.save(step, {}, metrics=metrics if evaluated_step == step else None, tags=tags, files=files)
+        self._stored_step, self._resumed_step = step, None
+        self._stored_folders.add(folder)
+
+    def _files(self, folder: Path, notes: dict[str, Any]) -> Files:
+        if self._nodes.is_first:
+            (folder / _NOTES_FILE).write_text(json.dumps(notes))
         files = self._nodes.own_files(folder)
         arguments = folder / _ARGUMENTS_FILE
         if _ARGUMENTS_FILE in files and (self._args.hub_token or holds_token(arguments.read_bytes())):
@@ -220,13 +309,7 @@ class CasckptCallback(TrainerCallback):
                     f"{_ARGUMENTS_FILE} holds an access token, so it is left out of the store; resuming does not "
                     "need it. To keep it, set HF_TOKEN in place of hub_token"
                 )
-        evaluated_step, metrics = self._metrics
-        # `due` times the gaps between its calls, so this makes the time limit allow for evaluating and writing too.
-        run.due(step)
-        tags = [TRAINERS_BEST] if folder == _best_folder(state) else []
-        run.save(step, {}, metrics=metrics if evaluated_step == step else None, tags=tags, files=files)
-        self._stored_step, self._resumed_step = step, None
-        self._stored_folders.add(folder)
+        return files
 
     def _remove_stored_folders(self, state: TrainerState) -> None:
         # Trainer uploads these from another thread, and rotates them itself.
@@ -236,30 +319,45 @@ class CasckptCallback(TrainerCallback):
             shutil.rmtree(folder, ignore_errors=True)
             self._stored_folders.remove(folder)
 
-    def _resume(self, ref: Ref, allow_changes: Patterns, offline: bool) -> int | None:
+    def _resume(self, ref: Ref, allow_changes: Patterns, offline: bool) -> tuple[int | None, bool]:
+        """Returns the step, and whether it is another run's."""
         run = self._run()
         step = run.resume({}, ref, allow_changes=allow_changes, offline=offline)
-        if self._nodes.group and step and not offline:
+        self._inherited = None
+        if not step:
+            self._resumed_step = 0
+            return None, False
+        if self._nodes.group and not offline:
             # A node may need files that another has not pushed yet.
             with self._nodes.together():
                 run.wait()
-        if split_ref(ref, "") != ("", "latest"):
-            info = run.info(ref)
-            source = f"{info.run}:"
-            self._write_folder(step, source + info.ref)
-        elif step:
-            source, step = "", self._write_newest_intact(step, allow_changes, offline)
-        else:
-            self._resumed_step = 0
-            return None
-        self._write_best(self._folder(step), source)
+        source, within = split_ref(ref, self._name)
+        origin: Ref | None = ref
+        if source == self._name and within in ("latest", "healthy"):
+            step = self._write_newest_intact(step, allow_changes, offline)
+            # This is set if a fork has only its inherited best, as its first save was cut off.
+            origin = _notes(self._folder(step)).get("origin")
+        if origin is not None:
+            info = run.info(origin)
+            step, source, origin = info.step, info.run, f"{info.run}:{info.ref}"
+            self._write_folder(step, origin)
+        best = self._write_best(self._folder(step), source)
+        if best is not None and source != self._name:
+            self._inherited = _Inherited(best, self._metrics_of(f"{source}:{best}"), str(origin))
         # A killed process may have left the folders of steps that it had stored.
         stored = self._nodes.first(run.steps())
         self._stored_folders.update(self._folder(older) for older in stored if older < step)
         self._resumed_step = step
-        return step
+        return step, source != self._name
+
+    def _metrics_of(self, ref: str) -> dict[str, Any]:
+        with suppress(NotFoundError):
+            return dict(self._run().info(ref).metrics)
+        return {}
 
     def _write_folder(self, step: int, ref: Ref) -> None:
+        if self._nodes.is_first:  # One that is left from another run must not pass for this step's.
+            (self._folder(step) / _NOTES_FILE).unlink(missing_ok=True)
         with self._nodes.together():
             self._run().restore_files(self._folder(step), ref, overwrite=True)
         self._stored_folders.add(self._folder(step))
@@ -267,7 +365,10 @@ class CasckptCallback(TrainerCallback):
     def _write_newest_intact(self, latest: int, allow_changes: Patterns, offline: bool) -> int:
         """`Run.resume` checks a step's state, but its files are first read here."""
         run, damage = self._run(), []
-        for step in (latest, *(older for older in reversed(self._nodes.first(run.steps())) if older < latest)):
+        older = [step for step in reversed(self._nodes.first(run.steps())) if step < latest]
+        for step in (latest, *older):
+            if step != latest and self._nodes.first(self._nodes.is_first and run.info(step).suspect):
+                continue
             try:
                 self._write_folder(step, step)
             except DamagedError as error:
@@ -279,20 +380,48 @@ class CasckptCallback(TrainerCallback):
             return step
         raise damage[0]
 
-    def _write_best(self, resumed: Path, source: str) -> None:
+    def _write_best(self, resumed: Path, source: str) -> int | None:
+        """Returns Trainer's best step so far, if it has one."""
         saved = json.loads((resumed / _STATE_FILE).read_bytes())
         if not saved.get("best_model_checkpoint"):
-            return
+            return None
         step = int(saved["best_model_checkpoint"].rpartition("-")[2])
-        if self._folder(step) != resumed:
-            try:
-                self._write_folder(step, f"{source}{step}")
-            except (NotFoundError, DamagedError) as error:
-                warn(f"Trainer's best step so far, {step}, cannot be restored: {error}")
         # `output_dir` may be another one on this machine.
-        saved["best_model_checkpoint"] = str(self._folder(step))
+        best = self._folder(step)
+        saved["best_model_checkpoint"] = str(best)
+        try:
+            if best != resumed:
+                self._write_folder(step, f"{source}:{step}")
+        except (NotFoundError, DamagedError) as error:
+            if not self._nodes.first(_is_best_of(best, saved)):
+                if self._args.load_best_model_at_end:
+                    raise type(error)(
+                        f"Trainer's best step so far, {step}, cannot be restored; put its folder at {best}, or resume "
+                        f"once with load_best_model_at_end=False, which looks for the best anew: {error}"
+                    ) from error
+                saved |= dict.fromkeys(saved.keys() & {"best_model_checkpoint", "best_metric", "best_global_step"})
         (resumed / _STATE_FILE).write_text(json.dumps(saved, indent=2))
+        return step if saved["best_model_checkpoint"] else None
+
+
+def _is_best_of(folder: Path, state: dict[str, Any]) -> bool:
+    """Whether a folder that is on the disk is the best step of this Trainer state, and not another run's."""
+    file = folder / _STATE_FILE
+    return file.exists() and json.loads(file.read_bytes()).get("best_metric") == state.get("best_metric")
 
 
 def _best_folder(state: TrainerState) -> Path | None:
     return Path(state.best_model_checkpoint) if state.best_model_checkpoint else None
+
+
+def _notes(folder: Path) -> dict[str, Any]:
+    """Empty for a step of casckpt 0.1."""
+    file = folder / _NOTES_FILE
+    return dict(json.loads(file.read_bytes())) if file.exists() else {}
+
+
+def _remove_trainers_handler() -> None:
+    """That of `enable_jit_checkpoint` has done its work, and is no sign that the program wants to go on."""
+    manager = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    if (earlier := getattr(manager, "_original_sigterm_handler", None)) is not None:
+        signal.signal(signal.SIGTERM, earlier)
