@@ -73,9 +73,10 @@ def choose(asked: Asked, *, now: Settings, built: Settings, saved: Settings, sav
             if is_changed or (asked.keep_hyperparameters and name in overruled):
                 choice.applied[name] = own
                 overruled.discard(name)
-        elif is_changed and is_known and not is_in_use:
-            overruled.add(name)
-            if asked.keep_hyperparameters is None:
+        elif is_changed and not is_in_use:
+            if asked.keep_hyperparameters is not None:
+                overruled.add(name)
+            elif is_known:
                 choice.edits.append(f"{name}={own!r:.80} ({saved_built[name]!r:.80} in the checkpoint)")
         if name in built:
             choice.built[name] = own

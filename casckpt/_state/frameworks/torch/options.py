@@ -14,6 +14,8 @@ from casckpt._state.hyperparameters import Asked, Settings, built_with, differs,
 
 _ALWAYS_CHOSEN = frozenset({"lr", "betas", "eps", "weight_decay", "momentum"})
 _NEVER_CHOSEN = frozenset({"params", "param_names", "step", "initial_lr"})
+_SET_BY_SCHEDULERS = frozenset({"lr", "max_lr", "min_lr", "base_momentum", "max_momentum"})
+"""A scheduler fixes these when it is made; `settings` gives the starting point for "lr"."""
 _KERNELS = frozenset({"foreach", "fused", "capturable"})
 """A script may choose these by its hardware, so that another value is no edit."""
 
@@ -58,8 +60,8 @@ def _still_as_built(optimizer: Optimizer) -> list[Settings]:
     for group in optimizer.param_groups:
         now = settings(optimizer, group)
         certain = {name: value for name, value in given.items() if name in now and not differs(value, now[name])}
-        if "initial_lr" in group and "lr" in now:
-            certain["lr"] = now["lr"]
+        if "initial_lr" in group:
+            certain |= {name: value for name, value in now.items() if name in _SET_BY_SCHEDULERS}
         known.append(certain)
     return known
 
