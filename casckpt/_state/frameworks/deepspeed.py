@@ -7,20 +7,18 @@ from typing import Any, NoReturn
 import torch
 from deepspeed import DeepSpeedEngine
 
-from casckpt._format.contents import Path, Tree, Typed, entries_of, items_of
+from casckpt._format.contents import Path, Tree, Typed, entries_of
 from casckpt._state.adapter import Adapter, Later, Live, Mode, Planning, Unsupported
-from casckpt._state.frameworks.torch import modules, note_built, options
+from casckpt._state.frameworks.torch import holders, modules, note_built
 from casckpt._state.frameworks.unsaved import require_whole
-from casckpt._state.hyperparameters import RECORD, record_in
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
-_INNER_STATES = ("base_optimizer_state", "optimizer_state_dict")
 
 
 def _live(value: object) -> Live | None:
     if isinstance(value, DeepSpeedEngine):
         get, put = functools.partial(_engine_state, value), functools.partial(_set_counters, value)
-        meta: Tree = {RECORD: options.record(inner)} if (inner := _wrapped_optimizer(value)) else None
+        meta = holders.meta([inner]) if (inner := _wrapped_optimizer(value)) else None
         return Live("object", get, put, meta, functools.partial(_plan_engine, value))
     if isinstance(value, torch.nn.Module) and _is_partitioned(value):
         return Live("module", _refuse_bare_module, _refuse_bare_module, plan=_refuse_bare_module)
@@ -113,27 +111,9 @@ def _plan_engine(engine: Any, planner: Planning, saved: Tree, path: Path) -> Lat
     if "frozen" not in entries:  # casckpt 0.1 left them to the script.
         parts.pop("frozen", None)
     make = planner.plan(parts, entries, path, Mode.IN_PLACE)
-    edits = _plan_edits(engine, planner, saved, path)
-
-    def restore() -> None:
-        _set_counters(engine, make())
-        if edits:
-            edits.apply()
-
-    return restore
-
-
-def _plan_edits(engine: Any, planner: Planning, saved: Tree, path: Path) -> options.Edits | None:
-    """DeepSpeed's optimizers load the options of the one inside, which the planner never sees."""
-    inner, state = _wrapped_optimizer(engine), entries_of(entries_of(saved).get("optimizer"))
-    nested = (entries_of(state.get(key)).get("param_groups") for key in _INNER_STATES)
-    groups = [entries_of(group) for group in items_of(next(filter(None, nested), None))]
-    if not inner or len(groups) != len(inner.param_groups):
-        return None
-    edits = options.Edits(inner)
-    if problem := edits.choose(planner, groups, record_in(saved)):
-        planner.differ((*path, "optimizer"), problem)
-    return edits
+    if inner := _wrapped_optimizer(engine):
+        holders.plan_edits([inner], planner, saved, path)
+    return lambda: _set_counters(engine, make())
 
 
 ADAPTER = Adapter(live=_live, note_built=_note_built)
