@@ -236,13 +236,46 @@ def test_the_example_is_interrupted_and_resumes_on_an_empty_disk(tmp_path, monke
     assert run_example("second", "broken") == ("epoch 4", run_example("third", "unbroken")[1])
 
 
-def test_a_fork_warns_of_the_learning_rate_or_keeps_it(tmp_path):
-    base, warned, kept = (sequential(0, optimizers.Adam(rate)) for rate in (0.25, 0.5, 0.5))
-    train(base, 0)
-    saved(tmp_path, {"model": base})
-    with Run(tmp_path, "warned") as run, pytest.warns(UserWarning, match=r"learning_rate=0\.5 becomes 0\.25"):
-        run.resume({"model": warned}, "main:1")
-    with Run(tmp_path, "kept") as run:
-        run.resume({"model": kept}, "main:1", keep_hyperparameters=True)
-    assert [float(each.optimizer.learning_rate.numpy()) for each in (warned, kept)] == [0.25, 0.5]
-    assert kept.optimizer.iterations.numpy() == 1
+def test_an_edited_learning_rate_applies_in_a_fork_and_is_refused_in_a_restart(tmp_path):
+    def rate_after(rate, name="main", **options):
+        model = sequential(0, optimizers.Adam(rate))
+        with Run(tmp_path, name) as run:
+            assert run.resume({"model": model}, **options) or run.resume({"model": model}, "main:1")
+            if name != "main":
+                run.save(2, {"model": model})
+        assert model.optimizer.iterations.numpy() == 1
+        return float(model.optimizer.learning_rate.numpy())
+
+    base = sequential(0, optimizers.Adam(0.25))
+    with Run(tmp_path) as run:
+        run.resume({"model": base})
+        train(base, 0)
+        base.optimizer.learning_rate = 0.125
+        run.save(1, {"model": base})
+    with pytest.raises(CasckptError, match=r"learning_rate=0\.5 \(0\.25 in .*=True.*=False"):
+        rate_after(0.5)
+    assert [rate_after(0.5, keep_hyperparameters=keep) for keep in (True, False)] == [0.5, 0.125]
+    assert [rate_after(0.25), rate_after(0.25, "same")] == [0.125, 0.125]
+    assert [rate_after(0.5, "fork") for _ in range(2)] == [0.5, 0.5]
+
+
+class Vocabulary(layers.Layer):
+    """Keeps its words as Keras's own lookup layers do, which need TensorFlow."""
+
+    words = ""
+
+    def call(self, inputs):
+        return inputs
+
+    def save_assets(self, folder):
+        Path(folder, "vocabulary.txt").write_text(self.words)
+
+    def load_assets(self, folder):
+        self.words = Path(folder, "vocabulary.txt").read_text()
+
+
+def test_assets_resume(tmp_path):
+    trained, fresh = (keras.Sequential([keras.Input((4,)), Vocabulary(), layers.Dense(1)]) for _ in range(2))
+    trained.layers[0].words = "word\n" * 2000
+    saved(tmp_path, {"model": trained})
+    assert resumed(tmp_path, {"model": fresh})["model"].layers[0].words == trained.layers[0].words

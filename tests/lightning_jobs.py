@@ -38,6 +38,9 @@ class Hooks:
         self.epochs.append(self.current_epoch)
 
     def training_step(self, batch):
+        self.rates[self.global_step] = self.trainer.optimizers[0].param_groups[0]["lr"]
+        if self.global_step == self.nan_at:
+            self.net[0].bias.data.fill_(math.nan)
         if self.global_step == self.kill_at:
             die_once_pushed(self.remote, self.kill_at // 4 * 4)
         if self.global_step == self.term_at:
@@ -52,7 +55,7 @@ class Hooks:
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters())
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-2, total_steps=30)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.rate, total_steps=30)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
@@ -81,6 +84,12 @@ def fit(
     term_at=None,
     full_at=None,
     odd=False,
+    activation=False,
+    rate=1e-2,
+    nan_at=None,
+    name="main",
+    keep_hyperparameters=None,
+    own_handler=False,
     ranks=1,
     package="lightning",
     precision=None,
@@ -89,11 +98,16 @@ def fit(
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     pl, model_class = PACKAGES[package]
     pl.seed_everything(0)
-    extras = dict(size=Size.SMALL, root=Path("data"), layer=torch.nn.GELU, loss=torch.nn.MSELoss()) if odd else {}
+    extras = dict(size=Size.SMALL, root=Path("data"), layer=torch.nn.GELU) if odd else {}
+    if activation:
+        extras["act"] = torch.nn.Tanh()
+    if own_handler:
+        signal.signal(signal.SIGTERM, lambda *_: None)
     model = model_class(remote, kill_at, term_at, full_at, shape=(64, 256), **extras)
+    model.rate, model.nan_at, model.rates = rate, nan_at, {}
     data = DataLoader(torch.randn(16 * ranks, 64), batch_size=4)
     events = []
-    io = CasckptIO("ckpt", remotes=remote or (), precision=precision, on_event=events.append)
+    io = CasckptIO("ckpt", name, remotes=remote or (), precision=precision, on_event=events.append)
     defaults = dict(dirpath="pointers", filename="{epoch}", monitor="score", save_top_k=2, save_last=True)
     checkpoints = pl.callbacks.ModelCheckpoint(**defaults | checkpointing)
     stopping = pl.callbacks.EarlyStopping("score", patience=9)
@@ -110,13 +124,16 @@ def fit(
     )
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        start = (io.resume(checkpoints.dirpath) if stored else None) if resume is True else resume
+        start = None if resume is True else resume
+        if resume is True and stored:
+            start = io.resume(checkpoints.dirpath, keep_hyperparameters=keep_hyperparameters)
         try:
             trainer.fit(model, data, data, ckpt_path=start)
-        except SystemExit:
-            return dict(stopped_at=trainer.global_step)
+        except SystemExit as stop:
+            return dict(stopped_at=trainer.global_step, exit_code=stop.code)
     result = dict(
         epochs=model.epochs,
+        rates=model.rates,
         events=[(event.kind, event.step, Path(event.url).name) for event in events],
         weights=digest(model.state_dict()),
         waited=stopping.wait_count,

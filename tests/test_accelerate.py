@@ -1,4 +1,4 @@
-"""Accelerate's accelerator and what it prepares, against an unbroken run and against its own `save_state`."""
+"""Accelerate's accelerator and what it prepares, against an unbroken run."""
 
 import itertools
 import os
@@ -39,7 +39,7 @@ class Average:
 
 
 class Job:
-    def __init__(self, dropout=0.3, shuffle=True, workers=0, **loading):
+    def __init__(self, dropout=0.3, shuffle=True, workers=0, noisy=False, rate=0.1, **loading):
         GradientState._reset_state()
         configuration = DataLoaderConfiguration(**loading)
         self.accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2, dataloader_config=configuration)
@@ -48,9 +48,10 @@ class Job:
         torch.manual_seed(0)
         data = torch.randn(EPOCH * 2 * self.accelerator.num_processes, 4)
         model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(dropout), nn.Linear(8, 1))
-        optimizer = torch.optim.AdamW(model.parameters(), 0.1)
+        optimizer = torch.optim.AdamW(model.parameters(), rate)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-        loader = torch.utils.data.DataLoader(data, batch_size=2, shuffle=shuffle, num_workers=workers)
+        collate = (lambda rows: torch.stack(rows) + torch.randn(())) if noisy else None
+        loader = torch.utils.data.DataLoader(data, 2, shuffle=shuffle, num_workers=workers, collate_fn=collate)
         names = ("model", "optimizer", "scheduler", "loader")
         self.prepared = dict(zip(names, self.accelerator.prepare(model, optimizer, scheduler, loader), strict=True))
         self.average = Average()
@@ -100,40 +101,84 @@ def in_legs(folder, stops, whole=True, **options):
         ([8, 12, 14], EXACT | {"workers": 1}),
         ([6, 12, 18], {}),
         ([6, 12, 18], {"use_seedable_sampler": True}),
+        ([1, 5, 5, 9, 14], {"noisy": True}),
+        ([3, 9, 14], {"use_seedable_sampler": True, "dispatch_batches": True}),
+        ([3, 9, 14], EXACT),
     ],
 )
 def test_the_accelerator_resumes_as_if_unbroken(tmp_path, stops, options):
     assert_same(in_legs(tmp_path, stops, **options), Job(**options).train(stops[-1]).results())
 
 
-@pytest.mark.parametrize(("stops", "options"), [([4, 8, 14], EXACT), ([6, 12], {})])
+@pytest.mark.parametrize(("stops", "options"), [([4, 8, 14], EXACT), ([4, 12], {})])
 def test_what_prepare_returns_resumes_as_if_unbroken(tmp_path, stops, options):
     assert_same(in_legs(tmp_path, stops, whole=False, **options), Job(**options).train(stops[-1]).results())
 
 
-@pytest.mark.parametrize(
-    ("stop", "stateful", "warning"), [(3, True, "being accumulated"), (4, False, "start of its epoch")]
-)
-def test_where_save_state_loses_something_the_results_are_the_same_with_a_warning(tmp_path, stop, stateful, warning):
-    options = {"dropout": 0, "shuffle": False, "use_stateful_dataloader": stateful}
-    job = Job(**options).train(stop)
-    job.accelerator.save_state(tmp_path / "own")
-    with Run(tmp_path / "store") as run:
-        with pytest.warns(CasckptWarning, match=warning):
-            run.save(stop, job.state())
-        ours = Job(**options)
-        run.resume(ours.state())
-    assert ours.accelerator.step == stop
-    ours.train(7)
-    theirs = Job(**options)
-    theirs.accelerator.load_state(tmp_path / "own")
-    assert_same(ours.results(), theirs.train(7).results())
+def test_a_loader_that_began_before_casckpt_saw_it_is_refused_at_the_first_save(tmp_path):
+    with Run(tmp_path) as run, pytest.raises(CasckptError, match=r"not counted.*run\.resume.*use_stateful_dataloader"):
+        run.save(4, (job := Job().train(4)).state())
+    with Run(tmp_path) as run:
+        run.save(6, job.train(2).state())
+        run.save(9, job.train(3).state())
+    assert_same(in_legs(tmp_path, [14]), Job().train(14).results())
+
+
+def test_a_loop_that_breaks_before_it_saves_resumes_at_that_batch(tmp_path):
+    job = Job()
+    batches = list(job.prepared["loader"])
+    job = Job()
+    with Run(tmp_path) as run:
+        run.resume(job.state())
+        assert len(list(itertools.islice(job.prepared["loader"], 4))) == 4
+        run.save(4, job.state())
+        run.resume((job := Job()).state())
+    assert_same(list(job.prepared["loader"]), batches[4:])
+
+
+def test_a_script_that_skips_batches_itself_skips_them_once(tmp_path):
+    in_legs(tmp_path, [4])
+    job = Job()
+    with Run(tmp_path) as run:
+        run.resume(job.state())
+    assert len(list(job.accelerator.skip_first_batches(job.prepared["loader"], 4))) == EPOCH - 4
+    assert len(list(job.prepared["loader"])) == EPOCH
+
+
+def test_a_rollback_drops_the_gradients_of_the_steps_that_it_undoes(tmp_path):
+    job = Job(dropout=0)
+    with Run(tmp_path) as run:
+        run.resume(job.state())
+        run.save(2, job.train(2).state())
+        run.resume(job.train(1).state())
+    assert all(parameter.grad is None for parameter in job.prepared["model"].parameters())
+
+
+def test_gradients_without_their_accelerator_are_refused_at_first_and_never_cost_a_later_step(tmp_path):
+    job = Job(**EXACT)
+    with Run(tmp_path) as run:
+        with pytest.raises(CasckptError, match=r"being accumulated.*sync_gradients"):
+            run.save(1, job.train(1).state(whole=False))
+        run.save(2, job.train(1).state(whole=False))
+        with pytest.warns(CasckptWarning, match="will not resume exactly"):
+            run.save(3, job.train(1).state(whole=False))
+        assert run.steps() == [2, 3]
+
+
+def test_a_fork_has_its_own_rate(tmp_path):
+    in_legs(tmp_path, [4])
+    job = Job(rate=0.2)
+    with Run(tmp_path) as run, pytest.raises(CasckptError, match="keep_hyperparameters=True"):
+        run.resume(job.state())
+    with Run(tmp_path, "fork") as run:
+        run.resume(job.state(), "main:4")
+    assert job.prepared["optimizer"].param_groups[0]["lr"] == pytest.approx(0.2 * 0.9**2)
 
 
 def test_prepared_objects_resume_without_accelerate_and_in_part(tmp_path):
     job = Job().train(EPOCH)
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1))
-    plain = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    plain = {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), 0.1)}
     with Run(tmp_path) as run:
         run.save(1, job.prepared | job.state())
         run.resume(plain, only=list(plain))
@@ -151,16 +196,18 @@ def test_resuming_before_prepare_is_refused(tmp_path):
             run.resume({"accelerator": Accelerator(cpu=True)})
 
 
-def test_hooks_that_are_not_run_get_a_warning(tmp_path):
+def test_hooks_that_would_not_be_run_are_refused(tmp_path):
     job = Job()
     job.accelerator.register_save_state_pre_hook(lambda *arguments: None)
-    with Run(tmp_path) as run, pytest.warns(CasckptWarning, match="hooks"):
-        run.save(1, job.state())
+    with Run(tmp_path) as run:
+        for call in (run.resume, lambda state: run.save(1, state)):
+            with pytest.raises(CasckptError, match=r"hooks.*register_for_checkpointing"):
+                call(job.state())
 
 
 def resume_on_ranks(rank, folder):
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE="2")
-    cases = [([6, 12, 18], {})]
+    cases = [([3, 6, 11, 14], {})]
     # Older versions report a position that is a batch behind for each further process.
     if "adjust_state_dict_for_prefetch" in vars(DataLoaderShard):
         cases.append(([4, 8, 14], EXACT))

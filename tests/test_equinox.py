@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from flax import nnx
 
 import casckpt
 
@@ -67,16 +68,55 @@ def test_any_registered_class_keeps_the_templates_functions_and_static_fields(tm
     assert (resumed.values.tolist(), resumed.squash, resumed.name) == ([1, 1], squash, "new")
 
 
-def injected(rate, steps):
-    adam, weights = optax.inject_hyperparams(optax.adam)(rate), jnp.ones(2)
-    state = adam.init(weights)
-    for _ in range(steps):
-        state = adam.update(weights, state)[1]
-    return {"optimizer": state}
+def injected(rate):
+    return {"optimizer": optax.inject_hyperparams(optax.adam)(rate).init(jnp.ones(2))}
 
 
-def test_a_fork_warns_of_injected_hyperparameters_or_keeps_them(tmp_path):
-    with pytest.warns(casckpt.CasckptWarning, match="learning_rate=0.5 becomes 0.25"):
-        through(tmp_path / "warned", injected(0.25, 2), injected(0.5, 0), "main:1")
-    kept = through(tmp_path / "kept", injected(0.25, 2), injected(0.5, 0), "main:1", keep_hyperparameters=True)
-    assert (kept["optimizer"].hyperparams["learning_rate"], kept["optimizer"].count) == (0.5, 2)
+def stepped(state):
+    return {"optimizer": optax.inject_hyperparams(optax.adam)(0.0).update(jnp.ones(2), state["optimizer"])[1]}
+
+
+def rate_after(folder, state, name="main", ref="latest", **options):
+    with casckpt.Run(folder, name) as run:
+        assert run.resume(state) if name != "main" and run.steps() else run.resume(state, ref, **options)
+        assert state["optimizer"].count == 1
+        if name != "main":
+            run.save(2, state)
+    return state["optimizer"].hyperparams["learning_rate"]
+
+
+def test_injected_hyperparameters_that_the_script_changed_apply_or_are_refused(tmp_path):
+    with casckpt.Run(tmp_path) as run:
+        run.resume(state := injected(0.25))
+        state = stepped(state)
+        state["optimizer"].hyperparams["learning_rate"] = jnp.float32(0.125)
+        run.save(1, state)
+        state["optimizer"].hyperparams["learning_rate"] = jnp.float32(0.0625)
+        run.resume(state, allow_changes=["epochs"])
+        assert state["optimizer"].hyperparams["learning_rate"] == 0.125
+    with pytest.raises(casckpt.CasckptError, match=r"learning_rate=0.5 \(0.25 in .*=True.*=False"):
+        rate_after(tmp_path, injected(0.5))
+    assert rate_after(tmp_path, injected(0.5), keep_hyperparameters=True) == 0.5
+    assert rate_after(tmp_path, injected(0.5), keep_hyperparameters=False) == 0.125
+    assert rate_after(tmp_path, injected(0.25)) == rate_after(tmp_path, injected(0.25), "same", "main:1") == 0.125
+    assert [rate_after(tmp_path, injected(0.5), "fork", "main:1") for _ in range(2)] == [0.5, 0.5]
+
+
+def test_a_fork_of_a_run_that_never_resumed_has_its_own_injected_rate(tmp_path):
+    forked = through(tmp_path, stepped(injected(0.25)), injected(0.5), "main:1")["optimizer"]
+    assert (forked.hyperparams["learning_rate"], forked.count) == (0.5, 1)
+
+
+def test_injected_hyperparameters_in_an_nnx_optimizer(tmp_path):
+    def start(rate):
+        model, chain = nnx.Linear(2, 2, rngs=nnx.Rngs(0)), optax.chain(optax.inject_hyperparams(optax.sgd)(rate))
+        return {"optimizer": nnx.Optimizer(model, chain, wrt=nnx.Param)}
+
+    with casckpt.Run(tmp_path) as run:
+        run.resume(state := start(0.25))
+        run.save(1, state)
+    with casckpt.Run(tmp_path) as run, pytest.raises(casckpt.CasckptError, match="learning_rate=0.5"):
+        run.resume(start(0.5))
+    with casckpt.Run(tmp_path, "fork") as run:
+        run.resume(state := start(0.5), "main:1")
+    assert state["optimizer"].opt_state[0].hyperparams["learning_rate"][...] == 0.5

@@ -108,8 +108,9 @@ def test_sigterm_with_save_on_exception_reaches_the_remote(disk, remote):
 
 
 def test_hyper_parameters_are_data(disk):
-    (warning,) = set(fit(disk, odd=True, epochs=1)["warnings"])
-    assert "'loss'" in warning
+    with pytest.raises(casckpt.CasckptError, match=r"save_hyperparameters\(ignore=\['act'\]\)"):
+        fit(disk, activation=True, epochs=1)
+    assert not fit(disk, odd=True, epochs=1)["warnings"]
     expected = {"shape": (64, 256), "size": "small", "root": "data", "layer": "torch.nn.modules.activation.GELU"}
     assert load(disk, path="pointers/last.ckpt")["hyper_parameters"] == expected
 
@@ -188,3 +189,34 @@ def test_one_command_gives_an_ordinary_checkpoint(disk, plain):
     invoke("export", disk / "ckpt", "latest", disk / "plain.ckpt", "--format", "torch")
     resumed = fit(disk, stored=False, resume="plain.ckpt", dirpath="ordinary")
     assert resumed["epochs"][0] >= 2 and resumed["weights"] == plain["weights"]
+
+
+@pytest.mark.parametrize(("own_handler", "exit_code"), [(False, 143), (True, None)])
+def test_sigterm_is_no_success_unless_the_program_handles_it(disk, remote, own_handler, exit_code):
+    assert fit(disk, remote=remote, term_at=9, own_handler=own_handler)["exit_code"] == exit_code
+    assert casckpt.Store(remote).info().step == 8
+
+
+def test_an_edited_rate_is_refused_and_applies_in_a_fork(tmp_path, disk, plain):
+    fit(disk, epochs=2)
+    with pytest.raises(casckpt.CasckptError, match=r"built with .*keep_hyperparameters=True.*=False"):
+        fit(disk, rate=3e-2)
+    forking = dict(name="fork", dirpath="forked", rate=3e-2)
+    rates = fit(disk, resume="pointers/last.ckpt", epochs=4, **forking)["rates"] | fit(disk, **forking)["rates"]
+    assert rates == pytest.approx({step: 3 * plain["rates"][step] for step in range(8, 24)})
+    assert fit(disk, rate=3e-2, keep_hyperparameters=False, epochs=4)["rates"][9] == plain["rates"][9]
+    assert fit(disk, rate=3e-2, keep_hyperparameters=True)["rates"][17] == pytest.approx(3 * plain["rates"][17])
+
+
+def test_a_latest_step_with_nan_is_refused_and_an_earlier_pointer_goes_on(disk, plain):
+    fit(disk, epochs=3, nan_at=9)
+    for resume in (True, "last"):
+        with pytest.raises(casckpt.CasckptError, match=r"step 12.*suspect.*casckpt rewind"):
+            fit(disk, resume=resume)
+    assert fit(disk, resume="pointers/epoch=1.ckpt")["weights"] == plain["weights"]
+
+
+def test_a_start_from_nothing_beside_ordinary_checkpoints_is_refused(disk):
+    fit(disk, stored=False, epochs=1)
+    with pytest.raises(casckpt.CasckptError, match=r"ordinary checkpoint .*another dirpath"):
+        fit(disk)

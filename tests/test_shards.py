@@ -10,7 +10,7 @@ import torch
 from torch import nn, optim
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from casckpt import CasckptWarning, PerRank, Run
+from casckpt import CasckptError, CasckptWarning, PerRank, Run
 from tests.data.format_2_values import Scaled
 from tests.dtensors import DTensor, Shard
 from tests.launching import launch
@@ -75,11 +75,13 @@ def with_deepspeed(rank, folder):
     # It would otherwise compile its own all-reduce.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
-    def build(seed, stage):
+    def build(seed, stage, rate=0.1, accumulation=1):
         model = network(seed)
+        model[0].weight.requires_grad_(False)
         zero = {"stage": stage, "reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
         config = {"train_micro_batch_size_per_gpu": 4, "zero_optimization": zero}
-        adam = optim.Adam(model.parameters(), 0.1)
+        config["gradient_accumulation_steps"] = accumulation
+        adam = optim.Adam([each for each in model.parameters() if each.requires_grad], rate)
         scheduler = optim.lr_scheduler.ExponentialLR(adam, 0.9)
         return {"engine": deepspeed.initialize(model=model, optimizer=adam, lr_scheduler=scheduler, config=config)[0]}
 
@@ -101,8 +103,24 @@ def with_deepspeed(rank, folder):
 
     for stage in range(4):
         resumes_exactly(rank, folder / str(stage), functools.partial(build, stage=stage), step)
-    with Run(folder / "bare") as run, pytest.warns(CasckptWarning, match="put the engine in the state"):
-        run.save(1, {"model": build(0, 3)["engine"].module})
+        forked = build(1, stage, rate=0.2)
+        with Run(folder / str(stage)) as run, pytest.raises(CasckptError, match="keep_hyperparameters=True"):
+            run.resume(forked)
+        with Run(folder / str(stage), "fork") as run:
+            run.resume(forked, "main:1")
+        step(forked, torch.randn(4, 8))
+        assert forked["engine"].get_lr() == pytest.approx([0.2 * 0.9**4])
+
+    bare, accumulating = {"model": build(0, 3)["engine"].module}, build(0, 2, accumulation=2)
+    step(accumulating, torch.randn(4, 8))
+    with Run(folder / "refused") as run:
+        with pytest.raises(CasckptError, match="Put its engine into the state"):
+            run.save(1, bare)
+        with pytest.raises(CasckptError, match="Save only after an update"):
+            run.save(1, accumulating)
+        run.save(1, {"model": network(0)})
+        with pytest.raises(CasckptError, match="Put its engine into the state"):
+            run.resume(bare)
 
 
 @pytest.mark.slow

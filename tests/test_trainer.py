@@ -70,7 +70,8 @@ def test_so_is_a_second_train_in_one_process(tmp_path):
     "jit", [{}, pytest.param({"enable_jit_checkpoint": True}, marks=needs_jit)], ids=["plain", "jit"]
 )
 def test_sigterm_saves_the_step_and_stops(tmp_path, remote, plain, jit):
-    assert train(tmp_path / "first", remote=remote, term_at=7, **jit)["steps"][-1] == 7
+    stopped = train(tmp_path / "first", remote=remote, term_at=7, **jit)
+    assert (stopped["steps"][-1], stopped["exit_code"]) == (7, 143)
     resumed = train(tmp_path / "second", remote=remote)
     assert resumed["steps"][0] == 8
     assert resumed["digests"][12] == plain(peft=False)["digests"][12]
@@ -95,8 +96,9 @@ def test_a_stop_within_an_epoch_is_not_evaluated_as_its_end(tmp_path, remote, pl
 
 def test_the_time_limit_ends_training_with_a_pushed_step(tmp_path, remote):
     timed = dict(save_strategy="no", eval_strategy="no", load_best_model_at_end=False, max_steps=10_000)
-    last = train(tmp_path, remote=remote, options={"time_limit": "2s"}, step_seconds=0.05, **timed)["steps"][-1]
-    assert last < 41
+    result = train(tmp_path, remote=remote, options={"time_limit": "2s"}, step_seconds=0.05, **timed)
+    last = result["steps"][-1]
+    assert last < 41 and result["exit_code"] == 0
     assert steps_in(remote) == [last]
 
 
@@ -139,7 +141,8 @@ def test_a_damaged_latest_step_gives_way_to_an_older_one(tmp_path):
 
 def test_sigterm_at_one_of_two_ranks(tmp_path, remote):
     on_two = functools.partial(warm.call, "tests.trainer_jobs.train_on_two_ranks", max_steps=8)
-    assert [rank["steps"][-1] for rank in on_two(tmp_path / "first", remote=remote, term_at=5)] == [5, 5]
+    stopped = on_two(tmp_path / "first", remote=remote, term_at=5)
+    assert [(rank["steps"][-1], rank["exit_code"]) for rank in stopped] == [(5, 143)] * 2
     resumed, unbroken = on_two(tmp_path / "second", remote=remote), on_two(tmp_path / "plain", stored=False)
     assert [rank["steps"] for rank in resumed] == [[6, 7, 8]] * 2
     assert len({(rank["digests"][8], rank["weights"]) for rank in resumed + unbroken}) == 1
@@ -165,3 +168,72 @@ def test_compact_rounds_the_moments_in_optimizer_pt_and_trainer_resumes_from_it(
         ("optimizer.pt", "exp_avg"),
         ("optimizer.pt", "exp_avg_sq"),
     }
+
+
+def test_a_program_with_its_own_handler_goes_on_after_sigterm(tmp_path):
+    result = train(tmp_path, term_at=3, own_handler=True)
+    assert (result["steps"][-1], result["exit_code"]) == (3, 0)
+
+
+def test_a_fork_at_a_new_rate_is_terminated_and_resumes_on_an_empty_disk(tmp_path, remote):
+    base = train(tmp_path / "base", remote=remote, term_at=6)
+    tuned = dict(remote=remote, fork="main:6", learning_rate=3e-2, weight_decay=0.1)
+    unbroken = train(tmp_path / "unbroken", options={"name": "unbroken"}, **tuned)
+    assert train(tmp_path / "first", options={"name": "fork"}, term_at=9, **tuned)["exit_code"] == 143
+    casckpt.Store(remote).rm("main:4")
+    resumed = train(tmp_path / "second", options={"name": "fork"}, **tuned)
+    assert resumed["steps"] == [10, 11, 12] and resumed["exit_code"] == 0 and not resumed["warnings"]
+    for step, groups in (unbroken["options"] | resumed["options"]).items():
+        rate = pytest.approx(3e-2 * (13 - step) / 12)
+        assert groups == [(rate, 0.1), (rate, 0.0)]
+    assert resumed["digests"][12] == unbroken["digests"][12]
+    assert resumed["weights"] == base["digests"][4]
+    assert casckpt.Store(remote).info("fork:best").metrics["eval_distance"] == 0
+
+
+def test_a_fork_whose_first_save_was_cut_off_starts_from_its_parent_again(tmp_path):
+    train(tmp_path, term_at=6)
+    forking = dict(options={"name": "fork"}, fork="main:6", learning_rate=3e-2)
+    train(tmp_path, term_at=7, **forking)
+    casckpt.Store(tmp_path / "ckpt").rm("fork:7")
+    again = train(tmp_path, term_at=7, **forking)
+    assert again["options"] == {7: [(pytest.approx(1.5e-2), 0.0)] * 2}
+
+
+@pytest.mark.parametrize(
+    ("edit", "rates"), [({"learning_rate": 3e-2}, [3e-2, 3e-2]), ({"bias_rate": 0.2}, [1e-2, 0.2])], ids=["args", "own"]
+)
+def test_an_edited_rate_is_refused_until_the_script_says_whose_counts(tmp_path, edit, rates):
+    before = {"bias_rate": 0.1} if "bias_rate" in edit else {}
+    train(tmp_path, term_at=6, **before)
+    with pytest.raises(casckpt.CasckptError, match=r"built with lr=.*keep_hyperparameters=True.*=False"):
+        train(tmp_path, **edit)
+    saved = train(tmp_path, term_at=7, keep_hyperparameters=False, **edit)["options"][7]
+    assert [rate for rate, _ in saved] == pytest.approx([1e-2 * 6 / 12, before.get("bias_rate", 1e-2) * 6 / 12])
+    own = train(tmp_path, term_at=9, keep_hyperparameters=True, **edit)["options"][9]
+    assert [rate for rate, _ in own] == pytest.approx([rate * 4 / 12 for rate in rates])
+
+
+def test_a_best_step_that_is_gone_is_refused(tmp_path):
+    train(tmp_path, term_at=6)
+    shutil.rmtree(tmp_path / "out")
+    casckpt.Store(tmp_path / "ckpt").rm(4)
+    with pytest.raises(casckpt.NotFoundError, match=r"best step so far, 4.*load_best_model_at_end=False"):
+        train(tmp_path)
+    assert train(tmp_path, term_at=8, load_best_model_at_end=False)["steps"] == [7, 8]
+    assert casckpt.Store(tmp_path / "ckpt").info("trainer-best").step == 8
+
+
+def test_a_latest_step_with_nan_is_refused(tmp_path):
+    unranked = dict(load_best_model_at_end=False, metric_for_best_model=None, eval_strategy="no", max_steps=4)
+    train(tmp_path, resume="healthy", nan_at=3, **unranked)
+    with pytest.raises(casckpt.CasckptError, match=r"step 4.*suspect"):
+        train(tmp_path, **unranked)
+    assert train(tmp_path, resume="healthy", **unranked)["steps"] == [3, 4]
+
+
+def test_a_start_from_nothing_beside_trainers_own_checkpoints_is_refused(tmp_path):
+    train(tmp_path, stored=False, max_steps=2)
+    with pytest.raises(casckpt.CasckptError, match=r"holds .?checkpoint-2.*another output_dir"):
+        train(tmp_path)
+    assert train(tmp_path, resume=None, start=True, max_steps=4)["steps"] == [3, 4]

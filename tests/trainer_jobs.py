@@ -9,6 +9,7 @@ import time
 import warnings
 from pathlib import Path
 
+import pytest
 import torch
 from accelerate import DistributedType
 from accelerate.utils import operations
@@ -40,9 +41,10 @@ class Watcher(TrainerCallback):
 
     def __init__(self, remote, kill_at, term_at, step_seconds):
         self.remote, self.kill_at, self.term_at, self.step_seconds = remote, kill_at, term_at, step_seconds
-        self.steps, self.folders, self.digests = [], {}, {}
+        self.steps, self.folders, self.digests, self.options = [], {}, {}, {}
 
-    def on_step_begin(self, args, state, control, **_):
+    def on_step_begin(self, args, state, control, optimizer, **_):
+        self.options[state.global_step + 1] = [(each["lr"], each["weight_decay"]) for each in optimizer.param_groups]
         if state.global_step + 1 == self.term_at:
             os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(self.step_seconds)
@@ -72,10 +74,18 @@ def train(
     step_seconds=0,
     only_trainers_handler=False,
     again=False,
+    start=None,
+    fork=None,
+    keep_hyperparameters=None,
+    bias_rate=None,
+    own_handler=False,
+    nan_at=None,
     options=(),
     **arguments,
 ):
     set_seed(0)
+    if own_handler:
+        signal.signal(signal.SIGTERM, lambda *_: None)
     model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0))
     if peft:
         model = get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM", fan_in_fan_out=True))
@@ -98,6 +108,10 @@ def train(
     )
     args = TrainingArguments(**defaults | arguments)
     watcher = Watcher(remote, kill_at, term_at, step_seconds)
+    exit_code, optimizer = 0, None
+    if bias_rate:
+        biases, weights = ([each for each in model.parameters() if each.ndim == ndim] for ndim in (1, 2))
+        optimizer = torch.optim.AdamW([{"params": weights}, {"params": biases, "lr": bias_rate}], args.learning_rate)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         events = []
@@ -109,14 +123,24 @@ def train(
             train_dataset=rows[:20],
             eval_dataset=rows[20:],
             callbacks=[callback, watcher] if stored else [watcher],
+            optimizers=(optimizer, None),
             compute_metrics=lambda _: {"distance": abs(trainer.state.global_step - BEST_STEP)},
         )
         if only_trainers_handler:
             trainer.add_callback(OnlyTrainersHandler(trainer))
-        trainer.train(resume_from_checkpoint=callback.resume(resume) if stored and resume else None)
+        if nan_at:
+            trainer.add_callback(Diverging(nan_at))
+        if stored and resume:
+            start = callback.resume(resume, keep_hyperparameters=keep_hyperparameters)
+        try:
+            trainer.train(resume_from_checkpoint=start or (fork and callback.resume(fork)))
+        except SystemExit as stop:
+            exit_code = stop.code
         if again:
             trainer.train()
     return dict(
+        exit_code=exit_code,
+        options=watcher.options,
         weights=digest(model),
         digests=watcher.digests,
         steps=watcher.steps,
@@ -125,6 +149,15 @@ def train(
         evaluated=[entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry],
         warnings=[str(warning.message) for warning in caught if warning.category is casckpt.CasckptWarning],
     )
+
+
+class Diverging(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, model, **_):
+        if state.global_step == self.step:
+            next(model.parameters()).data.fill_(float("nan"))
 
 
 class OnlyTrainersHandler(TrainerCallback):
@@ -213,7 +246,8 @@ def imitate_two_tpu_ranks(term_at):
                     time.sleep(0.2)  # Rank 0 has to wait for the slower rank's file.
                 torch.save(torch.get_rng_state(), folder / f"rng_state_{rank}.pth")
                 callback.on_save(args, state, control)
-        callback.on_train_end(args, state, control)
+        with pytest.raises(SystemExit, match="143"):
+            callback.on_train_end(args, state, control)
         assert not torch.distributed.is_initialized()
         return dict(resumed=resumed, stopped_at=state.global_step)
 
