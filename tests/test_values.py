@@ -225,6 +225,15 @@ def test_parameters_sparse_and_quantized_tensors(run):
             ),
         }
         assert repr(through(run, state)) == repr(state)
+        ones = torch.ones(2, 2)
+        own = {
+            "coalesced": ones.to_sparse(),
+            "rows": ones.to_sparse_csr(),
+            "quantized": torch.quantize_per_tensor(ones, 0.5, 0, torch.quint8),
+            "channels": torch.quantize_per_channel(ones, torch.ones(2), torch.tensor([2, 2]), 0, torch.qint8),
+        }
+        run.resume(dict(own))
+        assert repr(own) == repr({name: state[name] for name in own})
 
 
 def test_saved_tensors_can_still_be_resized(run):

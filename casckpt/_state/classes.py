@@ -76,7 +76,8 @@ def with_fields(made: object, fields: Mapping[str, object]) -> object:
 def classes_within(root: object) -> set[type]:
     """The classes of what `root` refers to, nearest first and within a limit. It runs none of the objects' code."""
     found: set[type] = set()
-    waiting, seen = deque([root]), set()
+    seen: set[int] = set()
+    waiting = deque([root])
     while waiting and len(seen) < _MOST_SURVEYED:
         value = waiting.popleft()
         kind = type(value)
@@ -190,17 +191,16 @@ def subclasses_of(kind: type) -> Iterator[type]:
 
 def _defined_in_function(name: str) -> type | None:
     """The class of that name that was defined last. A namedtuple's or an enum's name need not say where."""
-    roots = (object,) if "<locals>" in name else (tuple, enum.Enum)
-    qualified, found, seen = name.partition(":")[2], None, set()
-    waiting: list[type] = list(roots)
-    for base in waiting:
-        for kind in type.__subclasses__(base):
-            if id(kind) not in seen:
-                seen.add(id(kind))
-                waiting.append(kind)
-                if type.__getattribute__(kind, "__qualname__") == qualified and class_name(kind) == name:
-                    found = kind
-    return found
+    classes: list[type] = [object] if "<locals>" in name else [tuple, enum.Enum]
+    seen: set[int] = set()
+    for base in classes:
+        subclasses: list[type] = type.__subclasses__(base)
+        classes += [kind for kind in subclasses if id(kind) not in seen]
+        seen.update(map(id, subclasses))
+    qualified = name.partition(":")[2]
+    # The plain name first, and without a metaclass's say, as some classes compute or lack the rest.
+    named = (kind for kind in reversed(classes) if type.__getattribute__(kind, "__qualname__") == qualified)
+    return next((kind for kind in named if class_name(kind) == name), None)
 
 
 def _package(module: str) -> str:

@@ -307,7 +307,11 @@ class Planner:
         if opened.recipe:
             self._classes.add(type(template))
         if opened.kind in ("torch.sparse", "torch.quantized"):
-            return self.build(saved)
+            if not (self._refills and opened.refill):
+                return self.build(saved)
+            # Its parts have other shapes each time, so it is made whole first.
+            put = self.refiller.closer(template, opened.refill, lambda made: made, saved, path)
+            return self._closing(put, self.build(saved), path)
         if problem := misplaced(saved, opened.meta):
             return self.differ(path, problem)
         if opened.kind == "enum":

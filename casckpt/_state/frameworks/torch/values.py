@@ -1,5 +1,6 @@
 """torch's small values, and its sparse and quantized tensors."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,25 @@ def open(value: object) -> Opened | None:
             "torch.sparse",
             parts | {"layout": layout, "shape": tuple(value.shape), "coalesced": coalesced},
         )
-    return Opened(kind, inner, lambda restored: REBUILD[kind](restored, None))
+    opened = Opened(kind, inner, lambda restored: REBUILD[kind](restored, None))
+    if isinstance(value, torch.Tensor):
+        opened.refill = functools.partial(_refill, value)
+    return opened
+
+
+def _refill(template: torch.Tensor, made: object) -> object:
+    """Copies a whole restored tensor into a sparse or quantized one, unless it is of another form."""
+
+    def form(tensor: torch.Tensor) -> tuple[object, ...]:
+        return tensor.layout, tensor.dtype, tensor.shape, tensor.is_quantized and tensor.qscheme()
+
+    if not isinstance(made, torch.Tensor) or form(made) != form(template):
+        return made
+    with torch.no_grad():
+        made = made.to(template.device)
+        if not template.is_quantized and not template.is_sparse:
+            template.resize_as_sparse_(made)  # The compressed layouts copy only among equal numbers of elements.
+        return template.copy_(made)
 
 
 def _quantized_parts(tensor: torch.Tensor) -> dict[str, Any]:
