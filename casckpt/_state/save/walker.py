@@ -1,7 +1,7 @@
 """One pass over a live value, which gives its tree."""
 
 import functools
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -45,6 +45,7 @@ from casckpt._state.save.texts import Texts, without
 
 REPLICATED = ("module", "optimizer")
 _LONGEST_INLINE_BYTES = 4096
+_PLAIN_KEYS = frozenset({str, int})
 # The kinds of node that say nothing of their class. None is for subclasses of the built-in types.
 _NEED_A_TEMPLATE = (None, "fields", "pytree", "path")
 _HAS_TOKEN = "it holds an access token. Keep that out of the state, as in an environment variable"
@@ -103,6 +104,8 @@ class Walker:
         self._in_replicas: set[Tensor] = set()
         self._per_rank: set[Tensor] = set()
         self._replicated: list[tuple[Path, Typed, Live]] = []
+        self._held: dict[Tensor, list[Piece]] = {}
+        """All that this rank holds of each sharded tensor, replicas included."""
         self.has_partitions = False
         """Whether some optimizer holds this rank's slice of a state that no rank has whole."""
 
@@ -132,7 +135,7 @@ class Walker:
 
     def replicas(self) -> Replicas:
         """The modules and optimizers that `root` met, and that rank 0 can save for all if they are the same."""
-        return Replicas(self._replicated, self._rank, self._ranks, self._turns)
+        return Replicas(self._replicated, self._rank, self._ranks, self._turns, self._held)
 
     def walk(self, value: Any, path: Path, depth: int) -> Tree:
         kind = type(value)
@@ -193,14 +196,19 @@ class Walker:
         if kind is list or kind is tuple:
             items = [walk(child, (*path, index), below) for index, child in enumerate(value)]
             return items if kind is list else tuple(items)
+        is_state = self.subject == "state"
+        # Nearly all dicts go this short way.
+        if kind is dict and is_state and _PLAIN_KEYS.issuperset(map(type, value)):
+            self._labels.add("\n".join([key for key in value if type(key) is str]), path)
+            return self._dict(value, value, path, below)
         keys = self._keys(value, path, below)
         # The state's own keys are always the template's.
-        note = key_note(value, keys) if path and self.subject == "state" and keys != list(value) else {}
+        note = key_note(value, keys) if path and is_state else {}
         if kind is dict:
             return with_key_note(self._dict(value, keys, path, below + 1 if note else below), note)
         return with_key_note(set(keys) if kind is set else frozenset(keys), note)
 
-    def _dict(self, value: dict[Any, object], keys: list[Tree], path: Path, below: int) -> Tree:
+    def _dict(self, value: dict[Any, object], keys: Iterable[Any], path: Path, below: int) -> Tree:
         entries = zip(keys, value.values(), strict=True)
         if not is_optimizer_state(value):
             return {key: self.walk(child, (*path, key), below) for key, child in entries}
@@ -270,6 +278,7 @@ class Walker:
         if seen is None:
             seen = self._seen[identity] = adapter.describe(array, path_text(path), self._alone), array
             if SHARDED in seen[0].meta:
+                self._held[seen[0]] = seen[0].pieces
                 seen[0].pieces = self._own_pieces(seen[0])
         self._shards += SHARDED in seen[0].meta
         return seen[0]
