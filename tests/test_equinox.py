@@ -115,7 +115,7 @@ def test_injected_hyperparameters_in_an_nnx_optimizer(tmp_path):
     with casckpt.Run(tmp_path) as run:
         run.resume(state := start(0.25))
         run.save(1, state)
-    with casckpt.Run(tmp_path) as run, pytest.raises(casckpt.CasckptError, match="learning_rate=0.5"):
+    with casckpt.Run(tmp_path) as run, pytest.raises(casckpt.CasckptError, match=r"learning_rate=0\.5"):
         run.resume(start(0.5))
     with casckpt.Run(tmp_path, "fork") as run:
         run.resume(state := start(0.5), "main:1")

@@ -130,8 +130,9 @@ def _note_built(value: object, is_rollback: bool) -> None:
     if not isinstance(value, keras.Layer | keras.Optimizer):
         return
     for optimizer in _Contents(value).optimizers.values():
-        with suppress(Unsupported):  # The planner reports it.
-            now, is_fresh = _settings(optimizer), int(_value(optimizer.iterations)) == 0
+        # Its first variable counts its steps. If that cannot be read, the planner says so.
+        with suppress(Unsupported):
+            now, is_fresh = _settings(optimizer), int(_value(optimizer.variables[0])) == 0
             hyperparameters.note(optimizer, [now], [now if is_fresh else {}], is_rollback)
 
 
