@@ -53,7 +53,7 @@ def train(store, remotes=(), after_step=lambda run, step: None):
 def first(folder, rank):
     train(folder / "unbroken")
 
-    with Run(folder / "stopped", every=1000) as run:
+    with pytest.raises(SystemExit, match="143"), Run(folder / "stopped", every=1000) as run:
         for step in range(1, 1000):
             if (rank, step) == (1, 5):
                 os.kill(os.getpid(), signal.SIGTERM)

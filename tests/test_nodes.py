@@ -79,7 +79,6 @@ def resume_apart(rank, folder, disks, most_fetched):
         run.save(6, sharded(whole(6)))
 
 
-@pytest.mark.filterwarnings("ignore:the global random")
 @pytest.mark.parametrize(
     ("disks", "most_fetched"),
     [
@@ -192,17 +191,24 @@ def test_replicated_state_is_pushed_once_by_all_and_fetched_once_for_each_node(t
         assert_same(dict(store.load()["model"]), dict(trained(1)["model"].state_dict()))
 
 
+def with_buffers(seed):
+    """Only buffers may differ between replicas."""
+    module = torch.nn.Module()
+    for number, tensor in enumerate(replica(seed).state_dict().values()):
+        module.register_buffer(f"buffer{number}", tensor)
+    return module
+
+
 def save_unequal_replicas(rank, folder):
-    with warnings.catch_warnings(), Run(folder / f"node{rank}", remotes=[folder / "remote"]) as run:
-        warnings.simplefilter("ignore")
+    with Run(folder / f"node{rank}", remotes=[folder / "remote"]) as run:
         for step in 1, 2, 3:
-            run.save(step, {"model": replica(step + 10 * rank)})
+            run.save(step, {"model": with_buffers(step + 10 * rank)})
             run.wait()
 
 
 def test_a_replica_that_differs_from_the_first_is_not_pushed_in_its_place(tmp_path):
     launch(2, save_unequal_replicas, tmp_path)
-    assert_same(dict(Store(tmp_path / "remote").load()["model"]), dict(replica(3).state_dict()))
+    assert_same(dict(Store(tmp_path / "remote").load()["model"]), dict(with_buffers(3).state_dict()))
     assert steps_in(tmp_path / "node1") == [3]
 
 

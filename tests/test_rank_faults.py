@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,8 @@ def same_everywhere(value):
 
 def loop(rank, store, signalled, options):
     dues = []
-    with Run(store, **options[rank]) as run:
+    ending = nullcontext() if signalled is None else pytest.raises(SystemExit, match="143")
+    with ending, Run(store, **options[rank]) as run:
         for step in range(run.resume({}) + 1, 100_000):
             if (rank, step) == (signalled, 50):
                 os.kill(os.getpid(), signal.SIGTERM)

@@ -77,8 +77,7 @@ def resume_sharded(rank, store):
     optimizer = torch.optim.AdamW(model.parameters())
     state = {"model": model, "optimizer": optimizer}
     with Run(store) as run:
-        with pytest.warns(CasckptWarning, match="generators were not restored"):
-            assert run.resume(state) == 20
+        assert run.resume(state) == 20
         run.save(21, state)
         model(torch.ones(2, 64)).sum().backward()
         optimizer.step()
@@ -159,14 +158,14 @@ def test_entries_that_differ_travel_to_rank_0_and_back(tmp_path):
     assert store.info(2).added_size < 50_000
     store.restore(1, tmp_path / "out")
     texts = {path.name: path.read_text() for path in (tmp_path / "out").iterdir()}
-    assert texts == {"both": "from 0", "only0": "from 0", "only1": "from 1"}
+    assert texts == {"both": "from 0", "both.casckpt-rank-1": "from 1", "only0": "from 0", "only1": "from 1"}
     launch(3, resume_entries_on_three, tmp_path)
 
 
 def save_stages(rank, store):
     stage = nn.Linear(8, 8 + rank)
     with Run(store, background=False) as run:
-        with pytest.raises(CasckptError, match=r"at stage have different tensors.*PerRank"):
+        with pytest.raises(CasckptError, match=r"modules at state\['stage'\] differ.*PerRank"):
             run.save(1, {"stage": stage})
         # An optimizer needs no mark: it is a replica only if its module is one.
         optimizer = torch.optim.SGD(stage.parameters())
@@ -184,7 +183,8 @@ def test_modules_that_are_no_replicas_have_to_be_marked(tmp_path):
 def test_rank_0_counts_replicated_state_once_against_the_memory_of_its_node(monkeypatch):
     model = nn.Linear(1000, 1000)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    monkeypatch.setattr("casckpt._state.save.stage.fits", lambda size: size < 6_000_000)
+    for check in "save.stage.fits", "replicas._has_room_for":
+        monkeypatch.setattr(f"casckpt._state.{check}", lambda size: size < 6_000_000)
     assert Stager(Pool(0)).stage(capture({"model": model}, ranks=8))
     assert not Stager(Pool(0)).stage(capture({"model": PerRank(model)}, ranks=8))
 

@@ -65,7 +65,8 @@ def _device_states(torch: Any) -> dict[str, Any]:
 
 def _in_use(backend: Any) -> list[int]:
     """The devices that this process trains on. Their memory tells, as a script need not call `set_device`."""
-    held = [backend.memory_allocated(device) for device in range(backend.device_count())]
+    devices = range(backend.device_count()) if hasattr(backend, "memory_allocated") else ()  # Not an older torch's XPU.
+    held = [backend.memory_allocated(device) for device in devices]
     if not any(held):
         return [backend.current_device()]
     return [device for device, size in enumerate(held) if size >= max(held) * _STRAY_SHARE]
