@@ -1,9 +1,11 @@
 """A remote gets every step that its policy keeps, and the latest first."""
 
+import time
+
 import pytest
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
-from tests.mishaps import exact_steps
+from tests.mishaps import around, exact_steps
 from tests.runs import PATIENCE, save_steps, stalled, state_at, steps_in
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -55,8 +57,21 @@ def test_a_step_that_the_user_removes_from_the_remote_is_not_sent_again(tmp_path
     assert exact_steps(tmp_path / "remote") == [2, 3, 4, 5]
 
 
+def test_over_max_size_a_step_waits_for_a_slow_remote_that_is_to_keep_it(tmp_path):
+    def slow_put(folder, name, perform):
+        time.sleep(0.05 * (str(folder) == str(remote) and name.startswith("packs/")))
+        perform()
+
+    remote = tmp_path / "remote"
+    run = Run(tmp_path / "local", keep=Keep(max_size="45 kB"), remotes=[Remote(remote, keep=None)])
+    with around("put", slow_put), run:
+        save_quickly(run, range(1, 7))
+    assert exact_steps(remote) == list(range(1, 7))
+
+
 @pytest.mark.filterwarnings("ignore:step .* will not be pushed")
-def test_close_fails_if_there_was_no_room_to_hold_a_step_for_the_remote(tmp_path, monkeypatch):
+def test_close_fails_if_there_was_no_room_to_hold_a_step_for_a_silent_remote(tmp_path, monkeypatch):
+    monkeypatch.setattr("casckpt._store.repo.repo.SILENCE", 0)
     remote = tmp_path / "remote"
     run = Run(tmp_path / "local", keep=Keep(max_size="45 kB"), remotes=[Remote(remote, keep=None)])
     with stalled(monkeypatch, remote) as waiting:

@@ -18,18 +18,18 @@ def upload(url, names):
             backend.upload_file(name, __file__)
 
 
-def test_a_start_at_0_names_what_the_remote_holds(served, tmp_path):
+def test_a_start_at_0_is_refused_for_what_the_remote_holds(served, tmp_path):
     url, _ = served
     upload(url, ["a/checkpoint-500/optimizer.bin", "a/Ré sumé/x/last.pt", "b/inner/format/casckpt-1", "cd/other.pt"])
-    upload(url, ["c/Notes.txt", "c/steps/epoch1/header"])
+    upload(url, ["b/inner/steps/main/header", "c/Notes.txt", "c/steps/epoch1/header", "c/empty/format/casckpt-1"])
     told = {}
-    for folder in "abc":
-        with heard() as warnings:
-            assert resumed(tmp_path / folder, remotes=[f"{url}/{folder}"]) == 0
-        told[folder] = warnings()
+    for folder in "ab":
+        with pytest.raises(CasckptError) as caught:
+            resumed(tmp_path / folder, remotes=[f"{url}/{folder}"])
+        told[folder] = str(caught.value)
     assert "'checkpoint-500/'" in told["a"] and "'Ré sumé/x/last.pt'" in told["a"]
     assert f"use '{url}/b/inner'" in told["b"]
-    assert told["c"] == ""
+    assert resumed(tmp_path / "c", remotes=[f"{url}/c"]) == 0
 
 
 def test_looking_into_a_crowded_place_takes_few_requests(served):
@@ -60,12 +60,13 @@ def test_training_goes_on_from_a_remote_that_may_only_be_read(served, forbid_wri
     url, _ = served
     save_steps(tmp_path / "first", [1], remotes=[url])
     forbid_writes()
+    refused = pytest.raises(CasckptError, match=r"step 2 is saved locally.*read_only=True")
+    with heard(), refused, Run(tmp_path / "second", remotes=[url]) as run:
+        assert run.resume(state_at(0)) == 1
+        run.save(2, state_at(2))
     with heard() as warnings:
-        with pytest.raises(CasckptError, match=r"not pushed.*step 2"), Run(tmp_path / "second", remotes=[url]) as run:
-            assert run.resume(state_at(0)) == 1
-            run.save(2, state_at(2))
-        assert "required=False" in warnings()
-        save_steps(tmp_path / "third", [2], remotes=[Remote(url, required=False), tmp_path / "own"])
+        save_steps(tmp_path / "third", [2], remotes=[Remote(url, read_only=True), tmp_path / "own"])
+    assert warnings() == ""
     assert steps_in(url) == [1] and resumed(tmp_path / "own") == 2
 
 

@@ -102,21 +102,22 @@ def test_a_disk_filled_by_a_writer_that_died_on_another_host_takes_the_next_save
 
 @pytest.mark.parametrize("trouble", ["down", "slow"])
 def test_max_size_holds_while_milestones_wait_for_a_remote(tmp_path, checkpoint_size, trouble):
-    local, remote = tmp_path / "local", tmp_path / ("unmounted/remote" if trouble == "down" else "remote")
+    local, remote = tmp_path / "local", tmp_path / "remote"
     cap, milestones = int(2.5 * checkpoint_size), range(7010, 7090, 10)
-    with heard() as warnings:
-        run = Run(local, keep=Keep(every=10, max_size=cap), remotes=[remote])
-        with stalled_packs(remote):
-            for step in milestones:
-                run.save(step, state_at(step, SIZE))
-            held, size = run.steps(), size_of(local)
-        with suppress(CasckptError):
-            run.close()
+    run = Run(local, keep=Keep(every=10, max_size=cap), remotes=[remote])
+    if trouble == "down":
+        remote.rename(tmp_path / "away")
+    with stalled_packs(remote):
+        for step in milestones:
+            run.save(step, state_at(step, SIZE))
+        held, size = run.steps(), size_of(local)
+    if trouble == "down":
+        (tmp_path / "away").rename(remote)
+    run.close()
     # The step that a slow push is reading may stay beyond the cap.
     assert size <= cap + checkpoint_size * (trouble == "slow")
     assert held[-1] == milestones[-1]
-    pushed = exact_steps(remote, SIZE) if trouble == "slow" else []
-    assert [step for step in milestones if step not in held + pushed and str(step) not in warnings()] == []
+    assert exact_steps(remote, SIZE) == list(milestones[-2:])
 
 
 def test_a_node_without_room_for_the_remote_s_step_loses_nothing_that_the_policy_keeps(tmp_path, small_disk):
@@ -229,26 +230,27 @@ def test_on_a_full_disk_a_save_waits_for_the_step_that_a_slow_remote_is_getting(
 def test_on_a_full_disk_the_step_that_a_silent_remote_is_getting_gives_way(tmp_path, small_disk, monkeypatch):
     monkeypatch.setattr(repo, "SILENCE", 0)
     remote = tmp_path / "remote"
-    with heard() as warnings, Run(small_disk, keep=Keep(last=2), remotes=[remote], background=False) as run:
-        with stalled_packs(remote):
-            for step in range(7001, 7007):
-                run.save(step, state_at(step, SIZE))
-        assert "will not be pushed" in warnings()
-    assert exact_steps(remote, SIZE)[-1] == 7006
+    with Run(small_disk, keep=Keep(last=2), remotes=[remote], background=False) as run, stalled_packs(remote):
+        for step in range(7001, 7007):
+            run.save(step, state_at(step, SIZE))
+    assert exact_steps(remote, SIZE) == [7005, 7006]
 
 
 def test_a_full_disk_costs_a_remote_that_is_down_only_the_milestones_that_do_not_fit(tmp_path, small_disk):
-    remote = Remote(tmp_path / "drive/remote", keep=Keep(every=1))
-    with heard() as warnings, Run(small_disk, keep=Keep(last=1), remotes=[remote], background=False) as run:
-        for step in (7001, 7002, 7003, 7004):
-            run.save(step, state_at(step, SIZE))
-        (tmp_path / "drive").mkdir()
+    remote = Remote(tmp_path / "remote", keep=Keep(every=1))
+    run = Run(small_disk, keep=Keep(last=1), remotes=[remote], background=False)
+    remote.url.rename(tmp_path / "away")
+    for step in (7001, 7002, 7003, 7004):
+        run.save(step, state_at(step, SIZE))
+    (tmp_path / "away").rename(remote.url)
+    with pytest.raises(casckpt.NoSpaceError, match="step 7001 will not be pushed"):
+        run.close()
     assert exact_steps(remote.url, SIZE) == [7002, 7003, 7004]
-    assert "step 7001 will not be pushed" in warnings()
 
 
 def test_a_disk_that_holds_what_is_kept_and_one_more_outlasts_a_remote_that_is_down(tmp_path, small_disk):
-    run = Run(small_disk, keep=Keep(last=2), remotes=[tmp_path / "unmounted/remote"], background=False)
+    run = Run(small_disk, keep=Keep(last=2), remotes=[tmp_path / "remote"], background=False)
+    (tmp_path / "remote").rename(tmp_path / "away")
     for step in range(1, 8):
         run.save(step, state_at(step, SIZE))
     with pytest.raises(CasckptError, match="not pushed"):

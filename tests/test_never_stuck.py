@@ -359,15 +359,16 @@ def test_an_earlier_run_of_a_cell_can_still_save_after_a_later_one_only_looked(t
 
 
 def test_a_run_that_takes_over_pushes_what_the_earlier_one_still_owed(tmp_path):
-    remote = tmp_path / "drive/remote"
+    remote = tmp_path / "remote"
     earlier = Run(tmp_path / "local", remotes=[remote], background=False)
+    remote.rename(tmp_path / "away")
     for step in (1, 2):
         earlier.save(step, state_at(step))
     with pytest.raises(CasckptError):
         earlier.wait()
-    remote.parent.mkdir()
+    (tmp_path / "away").rename(remote)
     assert resumed(tmp_path / "local", 1, remotes=[remote]) == 1
-    assert exact_steps(remote) == [2]
+    assert exact_steps(remote) == [1, 2]
 
 
 def test_a_cell_goes_on_from_the_step_that_a_close_gave_up_waiting_for(tmp_path):

@@ -376,5 +376,9 @@ class Saver:
         return Policy(self._keep, own, owed | claimed, sending & owed, on_show, spares="all")
 
     def _give_up(self, history: History, going: list[Checkpoint]) -> None:
+        """Before steps are removed. A required remote that is only slow first gets those that it is to keep."""
         for pusher in self.pushers:
+            for checkpoint in going:
+                if pusher.required and pusher.backlog.is_lasting(checkpoint):
+                    pusher.await_step(checkpoint.id, self.is_ending)
             pusher.give_up(going)

@@ -260,12 +260,10 @@ class RoughLife:
         self.move()
         self.remote.is_read_only = True
         with self.session():
-            self.save_some(least=1)
-            try:
+            with pytest.raises(CasckptError, match="read_only=True"):
+                self.save()
+            with pytest.raises(CasckptError, match="not pushed"):
                 self.run.close()
-            except CasckptError:
-                return
-            assert str(self.remote.path) in self.warnings(), "nothing said that the saves were not pushed"
 
     def emptied_remote(self):
         with self.session():

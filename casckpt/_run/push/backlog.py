@@ -28,6 +28,7 @@ class Backlog:
         self.claimed: set[CheckpointId] = set()
         """Of those, the ones that a follower was evaluating."""
         self._policy, self._keep, self._cadence = keep, keep or run_keep, Cadence(every)
+        self._has_own_policy = keep != run_keep
         self._kept: list[Checkpoint] = []
         """The local steps that the remote's policy keeps, pushed or not. With a cadence, none."""
         self.has_cadence = self._cadence.is_set
@@ -100,9 +101,12 @@ class Backlog:
         self._pressing.update(self.arrears)
 
     def is_lasting(self, checkpoint: Checkpoint) -> bool:
-        """Whether the remote's policy keeps that step for more than being recent, or there being room."""
+        """Whether the remote has a policy of its own, which keeps that step for more than being recent."""
+        policy = self._policy
+        keeps_all = not policy or (policy.last, policy.best, policy.every) == (None, None, None)
         with self.changed:
-            return checkpoint.id in self.wanted and (not self._policy or checkpoint.id in self._special)
+            is_kept = checkpoint.id in self.wanted and (keeps_all or checkpoint.id in self._special)
+            return is_kept and self._has_own_policy
 
     @property
     def owed(self) -> dict[CheckpointId, Checkpoint]:
