@@ -146,6 +146,7 @@ class Resumer:
         saver, step = self._asked.saver, start.step if start else 0
         saver.lineage = Lineage(own, start, self._best)
         for pusher in saver.pushers:
+            pusher.go_on_from(start, is_resume=True)
             held = History.of(saver.run, (copy for copy in own.copies if copy.repo.url == pusher.url))
             pusher.backlog.resumed(step, pusher.delivery.delivered(held))
             pusher.delivery.inherited = {checkpoint.id for checkpoint in own.checkpoints}

@@ -464,6 +464,7 @@ class Run:
         self._config = last.config if self._config is None else self._config
         saver.lineage = lineage
         for pusher in saver.pushers:
+            pusher.go_on_from(lineage.last, is_resume=False)
             pusher.delivery.inherited = {checkpoint.id for checkpoint in history.checkpoints}
 
 

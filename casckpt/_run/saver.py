@@ -221,6 +221,8 @@ class Saver:
             while isinstance(failure, TransientError) and time.monotonic() < retry_until:
                 time.sleep(max(0, min(failure.retry_after or 1, retry_until - time.monotonic())))
                 failure = pusher.await_delivery(pusher.hurry(), deadline, is_patient)
+            if recheck and not failure and not self.is_ending():
+                failure = pusher.objection_to_end()
             if failure and pusher.required:
                 errors.append(failure)
             elif failure:

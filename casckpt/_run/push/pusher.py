@@ -114,6 +114,13 @@ class Pusher:
             error, self._unreported = self._unreported, None
             return error if self.strict or self._needs_the_user(error) else None
 
+    def go_on_from(self, start: Record | None, *, is_resume: bool) -> None:
+        """Hears which step the run goes on from. At a resume, it raises if it cannot take what follows from that."""
+
+    def objection_to_end(self) -> CasckptError | None:
+        """Once training is over and all is delivered: what will now never reach it."""
+        return None
+
     @property
     def _probe_error(self) -> CasckptError | None:
         error = self.probe.exception() if self.probe.done() else None
