@@ -87,7 +87,7 @@ def test_a_public_store_loads_and_takes_no_push(served, tmp_path, monkeypatch):
     Store(tmp_path / "b").pull(url)
     assert flat(Store(url).load()) == flat(Store(tmp_path / "b").load()) == flat(state_at(1))
     with pytest.raises(CasckptError, match=r"needs (credentials|a token)"):
-        Store(tmp_path / "a").push(url)
+        Store(tmp_path / "a").push(url, public=True)
     assert signed and not any(signed)
     assert [info.step for info in Store(url).ls()] == [1]
 

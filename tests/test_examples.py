@@ -34,7 +34,10 @@ def run_script(script, argv, interrupt_at=None, pushed=None):
 
     sys.argv = [script, *argv]
     with contextlib.redirect_stdout(Output()) as output:
-        runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        try:
+            runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+        except SystemExit as ending:
+            print("exit code", ending.code)
     return output.getvalue(), "torch" in sys.modules
 
 
@@ -75,7 +78,8 @@ def test_killed_and_resumed_on_an_empty_disk(tmp_path, script, early_line, inter
 
 
 def test_the_plain_loop_saves_and_stops_on_sigterm(tmp_path):
-    example(tmp_path / "disk", script="plain_loop.py", argv=[tmp_path / "remote"], interrupt_at="step 13:")
+    output, _ = example(tmp_path / "disk", script="plain_loop.py", argv=[tmp_path / "remote"], interrupt_at="step 13:")
+    assert output.endswith("exit code 143\n")
     assert casckpt.Store(tmp_path / "remote").info().step == 13
 
 

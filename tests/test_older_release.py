@@ -53,8 +53,7 @@ def save_old_steps(older):
 def test_reading_and_collecting_leave_a_store_to_the_older_release(tmp_path, older):
     save_old_steps(older)
     store = Store(tmp_path / "store")
-    with Run(tmp_path / "store", "old") as run:
-        assert run.load()["w"][0] == 2
+    assert store.load()["w"][0] == 2
     assert store.verify().damaged == () and store.gc(Keep(last=1), run="old").freed_size
     assert older("assert casckpt.Store('store').load()['w'][0] == 2") == "done"
 

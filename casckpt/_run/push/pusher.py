@@ -108,6 +108,8 @@ class Pusher:
         if self.was_never_writable and not is_offline:
             # The rights may have been mended since the start, so a push decides.
             failure = self.await_delivery(self.hurry(), math.inf, is_patient=False)
+            if self._needs_the_user(failure):
+                return failure
             if isinstance(failure, AccessError):
                 return AccessError(f"{failure}. If it is only to be resumed from, pass Remote(url, read_only=True)")
         with self._changed:
