@@ -163,7 +163,12 @@ def trainer(remote, stop, nodes, sharding, on_each_node=True):
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (40, 8))]
     stopper, callback = _Stopper(stop), remote and CasckptCallback(args, "ckpt", remotes=[remote])
     job = Trainer(model, args, train_dataset=rows, callbacks=[stopper, callback] if callback else [stopper])
-    job.train(resume_from_checkpoint=callback and callback.resume())
+    try:
+        job.train(resume_from_checkpoint=callback and callback.resume())
+    except casckpt.CasckptError as error:
+        if on_each_node:
+            raise
+        return dict(refusal=str(error))
     return _outcome(model, stopper.steps)
 
 

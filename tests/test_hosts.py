@@ -105,10 +105,10 @@ def test_trainer_loses_only_the_step_that_a_lost_node_had_not_pushed(interrupt):
     assert result["left"] == [[], []]
 
 
-def test_trainer_warns_if_rank_0_cannot_see_the_files_of_another_node(tmp_path):
+def test_trainer_is_refused_if_rank_0_cannot_see_the_files_of_another_node(tmp_path):
     how = dict(script="trainer", sharding="ddp", nodes=2, on_each_node=False, remote=tmp_path / "remote")
-    first, _ = call("tests.node_jobs.unbroken", tmp_path, **how)
-    assert "files of rank 1" in first["warnings"][0] and "save_on_each_node=True" in first["warnings"][0]
+    first, second = call("tests.node_jobs.unbroken", tmp_path, **how)
+    assert "files of rank 1" in first["refusal"] and "save_on_each_node=True" in second["refusal"]
 
 
 @pytest.mark.parametrize("as_folder", [False, True])

@@ -232,6 +232,13 @@ def test_a_latest_step_with_nan_is_refused(tmp_path):
     assert train(tmp_path, resume="healthy", **unranked)["steps"] == [3, 4]
 
 
+def test_a_kill_before_the_first_folder_was_stored_starts_from_nothing(tmp_path):
+    train(tmp_path / "plain", stored=False, max_steps=2)
+    assert train(tmp_path, kill_at=1) == warm.KILLED
+    shutil.copytree(tmp_path / "plain/out/checkpoint-2", tmp_path / "out/checkpoint-2")
+    assert train(tmp_path, max_steps=2)["steps"] == [1, 2]
+
+
 def test_a_start_from_nothing_beside_trainers_own_checkpoints_is_refused(tmp_path):
     train(tmp_path, stored=False, max_steps=2)
     with pytest.raises(casckpt.CasckptError, match=r"holds .?checkpoint-2.*another output_dir"):

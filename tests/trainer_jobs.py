@@ -27,6 +27,7 @@ from transformers import (
 
 import casckpt
 from casckpt.integrations.transformers import CasckptCallback
+from tests.runs import die
 from tests.warm import die_once_pushed
 
 BEST_STEP = 4
@@ -52,6 +53,8 @@ class Watcher(TrainerCallback):
     def on_step_end(self, args, state, control, model, **_):
         self.steps.append(state.global_step)
         self.digests[state.global_step] = digest(model)
+        if state.global_step == self.kill_at and not self.remote:
+            die()
         if state.global_step == self.kill_at:
             die_once_pushed(self.remote, self.kill_at // state.save_steps * state.save_steps)
 

@@ -42,7 +42,7 @@ _ARGUMENTS_FILE, _STATE_FILE, _UNFINISHED_FILE = (
 _NOTES_FILE = "casckpt_notes.json"
 """In each checkpoint folder: what its optimizer was built with."""
 _IN_USE_FILE = "_casckpt"
-"""In `output_dir`: its checkpoint folders were written under the callback. Trainer uploads no such name."""
+"""In `output_dir` during training, so that a folder left by a kill before it was stored is known as the run's own."""
 
 
 class _Inherited(NamedTuple):
@@ -202,6 +202,8 @@ class CasckptCallback(TrainerCallback):
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         run, self._open_run, self._resumed_step = self._open_run, None, None
         self._remove_stored_folders(state)
+        if self._is_leader:
+            (self._output_dir / _IN_USE_FILE).unlink(missing_ok=True)
         self._signal.reached_a_rank = is_terminated = self._on_any_rank(self._signal.received)
         if not is_terminated:
             self._signal.stop_watching()
@@ -248,7 +250,8 @@ class CasckptCallback(TrainerCallback):
 
     def _refuse_other_checkpoints(self) -> None:
         """Before a start from step 0, in which Trainer would write over them or rotate them away."""
-        others = sorted(file.parent.name for file in self._output_dir.glob(f"checkpoint-*/{_STATE_FILE}"))
+        folders = (file.parent for file in self._output_dir.glob(f"checkpoint-*/{_STATE_FILE}"))
+        others = sorted(folder.name for folder in folders if not (folder / _NOTES_FILE).exists())
         if others and not (self._output_dir / _IN_USE_FILE).exists():
             raise UsageError(
                 f"starting from step 0 is refused, as {self._output_dir} holds {some(others)}, which the store lacks; "
@@ -297,7 +300,7 @@ class CasckptCallback(TrainerCallback):
         self._stored_folders.add(folder)
 
     def _files(self, folder: Path, notes: dict[str, Any]) -> Files:
-        if self._nodes.is_first:
+        if folder.exists():  # A node may have written nothing.
             (folder / _NOTES_FILE).write_text(json.dumps(notes))
         files = self._nodes.own_files(folder)
         arguments = folder / _ARGUMENTS_FILE
