@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from casckpt._base.errors import UsageError
@@ -19,7 +18,7 @@ class Tuned:
 
     def __init__(self, optimizers: Iterable[object], lr_schedulers: Iterable[object]) -> None:
         inner = [_innermost(each, "optimizer") for each in optimizers]
-        self.optimizers = [each for each in inner if isinstance(each, Optimizer)]
+        self.optimizers = list(filter(options.has_options, inner))
         inner = [_innermost(each, "scheduler") for each in lr_schedulers]
         self.schedulers = [each for each in inner if isinstance(each, LRScheduler)]
 

@@ -245,7 +245,8 @@ class CasckptIO(CheckpointIO):
         if sys.exc_info()[0]:
             return
         # Each node's own store may hold only its share, so the tags are moved where the steps are whole.
-        remotes = [remote for remote in self._remotes if isinstance(remote, Remote) and remote.required]
+        stores = (remote for remote in self._remotes if isinstance(remote, Remote))
+        remotes = [remote for remote in stores if remote.required and not remote.read_only]
         with self._nodes.together():
             for place in (remotes or [Remote(self._path)]) if freed and self._nodes.is_first else ():
                 with Store(place.url) as store:

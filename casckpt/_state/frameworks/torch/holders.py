@@ -23,7 +23,7 @@ def held_optimizers(value: object) -> list[Optimizer]:
             found += attribute.values() if type(attribute) is dict else attribute
         else:
             found.append(attribute)
-    return list(dict.fromkeys(each for each in found if isinstance(each, Optimizer)))
+    return list(dict.fromkeys(filter(options.has_options, found)))
 
 
 def live(value: Any) -> Live | None:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.optim import Optimizer
@@ -26,6 +26,11 @@ def arguments_of(kind: type) -> frozenset[str]:
     constructors = (vars(base).get("__init__") for base in kind.__mro__)
     functions = filter(inspect.isfunction, constructors)
     return frozenset(name for each in functions for name in inspect.signature(each).parameters)
+
+
+def has_options(value: object) -> TypeGuard[Optimizer]:
+    """Whether it is an optimizer as torch makes them. A wrapper may have the class, and not the attributes."""
+    return isinstance(value, Optimizer) and all(hasattr(value, name) for name in ("defaults", "param_groups", "state"))
 
 
 def settings(optimizer: Optimizer, group: Mapping[str, Any]) -> Settings:
@@ -67,6 +72,8 @@ def _still_as_built(optimizer: Optimizer) -> list[Settings]:
 
 
 def note(optimizer: Optimizer, is_rollback: bool = False) -> None:
+    if not has_options(optimizer):
+        return
     now = [settings(optimizer, group) for group in optimizer.param_groups]
     certain = _still_as_built(optimizer) if any(optimizer.state.values()) else list(map(_recorded, now))
     hyperparameters.note(optimizer, now, certain, is_rollback)
