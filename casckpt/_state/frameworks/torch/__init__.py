@@ -7,7 +7,16 @@ import torch
 
 from casckpt._state.adapter import SUBCLASS, Adapter, Live
 from casckpt._state.classes import subclasses_of
-from casckpt._state.frameworks.torch import modules, optimizers, options, schedulers, subclasses, tensors, values
+from casckpt._state.frameworks.torch import (
+    holders,
+    modules,
+    optimizers,
+    options,
+    schedulers,
+    subclasses,
+    tensors,
+    values,
+)
 
 
 def _live(value: object) -> Live | None:
@@ -25,7 +34,7 @@ def _live(value: object) -> Live | None:
         and hasattr(value, "load_state_dict")
     ):
         return Live("loader", value.state_dict, functools.partial(_restore_loader, value))
-    return None
+    return holders.live(value)
 
 
 def _restore_loader(loader: Any, state: Any) -> None:
@@ -40,6 +49,9 @@ def note_built(value: object, is_rollback: bool) -> None:
         options.note(value, is_rollback)
     elif isinstance(value, torch.optim.lr_scheduler.LRScheduler):
         schedulers.note(value, is_rollback)
+    else:
+        for optimizer in holders.held_optimizers(value):
+            options.note(optimizer, is_rollback)
 
 
 def _extensions() -> list[type]:
