@@ -146,9 +146,9 @@ def test_gc(store):
     assert report("gc", store)["removed"] == []
     before = contents_of(store)
     planned = report("gc", store, "--keep-last", 1, "--keep-best", "loss", "--dry-run")
-    assert (
-        "Would remove 2 steps (1, 2)" in invoke("gc", store, "--max-size", "1 KiB", "--keep-last=1", "--dry-run").stdout
-    )
+    rules = ["--max-size", "1 KiB", "--keep-last=1", "--dry-run"]
+    assert "Would remove 1 step (2)" in invoke("gc", store, *rules).stdout
+    assert "Would remove 2 steps (1, 2)" in invoke("gc", store, *rules, "--no-keep-best").stdout
     assert contents_of(store) == before
     done = report("gc", store, "--keep-last", 1, "--keep-best", "loss")
     assert done == planned and steps(store) == [1, 3]
@@ -157,7 +157,7 @@ def test_gc(store):
 def test_tags_move_protect_and_go(store):
     invoke("tag", store, 1, "good")
     invoke("tag", store, 2, "good")
-    invoke("gc", store, "--keep-last", 1)
+    invoke("gc", store, "--keep-last", 1, "--no-keep-best")
     assert steps(store) == [2, 3]
     invoke("tag", store, "good", "good", "--delete")
     failure("show", store, "good", code=3)
@@ -242,7 +242,7 @@ def test_damage_is_named_and_repaired(store, folder_url):
         ("gc store --top 2", 2, "--keep-best"),
         ("tag store 1 latest", 2, "choose another"),
         ("ls ftp://host/path", 2, "s3://"),
-        ("push store unmounted/drive/ckpt", 4, "mount"),
+        ("push store unmounted/drive/ckpt", 2, "mount"),
     ],
 )
 def test_a_mistake_gets_one_line_and_its_exit_code(store, monkeypatch, line, code, message):

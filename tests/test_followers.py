@@ -150,14 +150,14 @@ def test_follow_waits_for_a_store_that_is_not_there_yet(tmp_path, hurried):
 
 
 @pytest.mark.parametrize("kind", ["s3_url", "hub_repo_url"])
-def test_follow_says_when_there_was_nothing_to_follow(kind, request, tmp_path):
+def test_follow_raises_when_there_was_nothing_to_follow(kind, request, tmp_path):
     url = request.getfixturevalue(kind)
     if kind == "s3_url":
-        with pytest.warns(CasckptWarning, match="found no step to follow: there is no store"):
-            assert list(Store(url).follow(timeout=0)) == []
+        with pytest.raises(NotFoundError, match="there is no store"):
+            next(Store(url).follow(timeout=0))
     save_steps(tmp_path, [1], remotes=[url])
-    with pytest.warns(CasckptWarning, match="has no run 'mian'; it has 'main'"):
-        assert list(Store(url).follow(timeout=0, run="mian")) == []
+    with pytest.raises(NotFoundError, match="has no run 'mian'; it has 'main'"):
+        next(Store(url).follow(timeout=0, run="mian"))
     assert [info.step for info in Store(url).follow(timeout=0)] == [1]
 
 
@@ -190,7 +190,7 @@ def test_follow_outlasts_an_outage_and_raises_if_its_time_ends_in_one(tmp_path, 
 
 @pytest.mark.timeout(40)
 def test_a_request_that_hangs_holds_up_neither_the_timeout_nor_other_stores(tmp_path, s3_proxy, monkeypatch):
-    save_steps(tmp_path, [1], remotes=[url := s3_proxy.new_url()])
+    save_steps(tmp_path, [1], keep=Keep(last=1), remotes=[url := s3_proxy.new_url()])
     monkeypatch.setattr(following, "SILENCE", 0.1)
     s3_proxy.hang(match="GET .*/steps/")
     s3_proxy.reset_counts()

@@ -231,7 +231,8 @@ def test_its_runs_go_on_and_are_collected(folder, tmp_path, each_version):
         run.save(3, {"optimizer": values.adam(3)})
     store, size = Store(folder), size_of(folder)
     store.rm(1, 2, 3, 4, 5)
-    store.gc()
+    assert steps_in(folder, "deep") == [1, *range(5, 35)]  # They are more than `last` would have left.
+    store.gc(Keep(last=2), run="deep")
     assert size_of(folder) < size and steps_in(folder, "deep") == [33, 34] and store.info().parent == "main:6"
     for run in "main", "deep", "compact", "scored":
         store.push(tmp_path / "copy", *steps_in(folder, run), run=run)

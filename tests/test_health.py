@@ -223,7 +223,7 @@ def test_a_false_alarm_can_be_accepted_and_hides_no_later_one(local):
     assert [info.suspect for info in Store(local).ls()] == [None, None, None, "'w' holds NaN"]
 
 
-def test_latest_counts_back_along_the_line_and_a_tag_of_the_same_name_wins(local):
+def test_latest_counts_back_along_the_line(local):
     save_steps(local, [10, 20, 30, 40])
     invoke("rewind", local, 20)
     save_steps(local, [25])
@@ -233,9 +233,6 @@ def test_latest_counts_back_along_the_line_and_a_tag_of_the_same_name_wins(local
     assert resumed(local, "latest~2") == 10
     with pytest.raises(NotFoundError, match="10, 20, 25"):
         store.info("latest~3")
-    for name in ("healthy", "latest~1"):
-        store.tag(40, name)
-        assert store.info(name).step == 40
 
 
 def test_neither_ref_picks_a_side_in_a_run_that_has_diverged(local, tmp_path):
@@ -253,10 +250,8 @@ def test_the_commands_show_a_suspect_step(local):
     rows = invoke("ls", local).stdout.splitlines()[2:6]
     assert [row.endswith("suspect") for row in rows] == [False, False, True, True]
     assert "'model.w' holds NaN" in invoke("show", local).stdout
-    assert invoke("verify", local).stdout == "Checked 4 steps: stored as saved, but the latest is suspect.\n"
-    with heard() as said:
-        assert not Store(local).verify().damaged
-    assert "step 4" in said() and "'model.w' holds NaN" in said()
+    assert "Checked 4 steps: stored as saved, but the latest is suspect." in invoke("verify", local).stdout
+    assert not Store(local).verify().damaged
     for flags, removed in (([], [1, 3]), (["--no-keep-healthy"], [1, 2])):
         going = report("gc", local, "--keep-last", 2, "--dry-run", *flags)["removed"]
         assert [info["step"] for info in going] == removed

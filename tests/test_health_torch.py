@@ -77,7 +77,7 @@ def test_what_one_rank_holds_makes_the_step_suspect(tmp_path):
 
 def spoil_on_another_node(rank, folder):
     state = {"w": distribute_tensor(torch.randn(64, 8), dist.init_device_mesh("cpu", (2,)), [Shard(0)])}
-    options = {"keep": Keep(2, best="score"), "remotes": [folder / "remote"]}
+    options = {"keep": Keep(2, best="score", best_mode="min"), "remotes": [folder / "remote"]}
     with Run(folder / f"node{rank}", **options) as run:
         for step in range(1, 7):
             state["w"].to_local()[0, 0] = math.nan if step > 3 and rank else step

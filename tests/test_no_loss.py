@@ -305,7 +305,7 @@ def test_the_best_step_stays_best_when_it_is_saved_again_without_metrics(tmp_pat
     local, remote = tmp_path / "local", tmp_path / "remote"
     saves = [(100, {"v": 0.1}), (100, None), (200, {"v": 0.9})]
     for life in [saves[:1], saves[1:]] if restart else [saves]:
-        with Run(local, keep=Keep(last=1, best="v"), remotes=[remote]) as run:
+        with Run(local, keep=Keep(last=1, best="v", best_mode="min"), remotes=[remote]) as run:
             run.resume(state_at(0))
             for step, metrics in life:
                 run.save(step, state_at(step), metrics=metrics)
@@ -325,7 +325,7 @@ def test_the_best_step_stays_best_when_it_is_resumed_from_and_saved_again(tmp_pa
 
 
 def test_the_best_step_stays_best_when_it_is_saved_again_with_other_metrics(tmp_path):
-    with Run(tmp_path, keep=Keep(last=1, best="v")) as run:
+    with Run(tmp_path, keep=Keep(last=1, best="v", best_mode="min")) as run:
         for step, metrics in [(100, {"v": 0.1}), (100, {"train_loss": 2.0}), (200, {"v": 0.9})]:
             run.save(step, state_at(step), metrics=metrics)
     assert exact_steps(tmp_path) == [100, 200]

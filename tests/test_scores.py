@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from casckpt import CasckptWarning, Keep, NotFoundError, Remote, Run, Store
+from casckpt import CasckptWarning, DamagedError, Keep, NotFoundError, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
 from tests.commands import failure, invoke, report
 from tests.runs import flip_a_bit, heard, resumed, save_steps, state_at, steps_in
@@ -83,7 +83,7 @@ def test_a_score_on_a_remote_keeps_the_best_step_there_and_here(local, tmp_path,
 @pytest.mark.parametrize("last", [None, 1, 3])
 def test_a_step_waits_until_so_many_later_ones_are_pushed(local, folder_url, last):
     places = last or 1
-    with Run(local, keep=Keep(last, best="score"), remotes=[folder_url]) as run:
+    with Run(local, keep=Keep(last, best="score", best_mode="min"), remotes=[folder_url]) as run:
         train(run, range(1, places + 2))
         with pytest.raises(NotFoundError, match="no step 1"):
             Store(folder_url).set_metrics(1, {"score": 0})
@@ -93,7 +93,9 @@ def test_a_step_waits_until_so_many_later_ones_are_pushed(local, folder_url, las
 
 
 def test_with_a_cadence_the_local_step_waits_for_the_next_push(local, folder_url):
-    with Run(local, keep=Keep(1, best="score"), remotes=[Remote(folder_url, every=4, only="model")]) as run:
+    with Run(
+        local, keep=Keep(1, best="score", best_mode="min"), remotes=[Remote(folder_url, every=4, only="model")]
+    ) as run:
         train(run, range(1, 8))
         assert run.steps() == [4, 7]
         Store(folder_url).set_metrics(4, {"score": 1})
@@ -103,14 +105,14 @@ def test_with_a_cadence_the_local_step_waits_for_the_next_push(local, folder_url
 
 
 def test_no_step_waits_in_a_run_whose_saves_bring_the_metric(local, folder_url):
-    with Run(local, keep=Keep(1, best="score"), remotes=[Remote(folder_url, every=4)]) as run:
+    with Run(local, keep=Keep(1, best="score", best_mode="min"), remotes=[Remote(folder_url, every=4)]) as run:
         run.save(1, state_at(1), metrics={"score": 1})
         train(run, range(2, 7))
         assert run.steps() == [1, 6]
 
 
 def test_a_score_that_came_while_the_trainer_was_down_counts_after_its_restart(local, folder_url):
-    options = {"keep": Keep(1, best="score"), "remotes": [folder_url]}
+    options = {"keep": Keep(1, best="score", best_mode="min"), "remotes": [folder_url]}
     save_steps(local, [1], **options)
     Store(folder_url).set_metrics(1, {"score": 1})
     save_steps(local, [2, 3], **options)
@@ -119,7 +121,7 @@ def test_a_score_that_came_while_the_trainer_was_down_counts_after_its_restart(l
 
 def test_a_score_passes_from_the_local_store_and_one_remote_to_another(local, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
-    with Run(local, keep=Keep(3, best="score", top=2), remotes=[first, second]) as run:
+    with Run(local, keep=Keep(3, best="score", best_mode="min", top=2), remotes=[first, second]) as run:
         train(run, [1, 2])
         Store(local).set_metrics(1, {"score": 1})
         Store(first).set_metrics(2, {"score": 2})
@@ -157,7 +159,7 @@ def test_a_score_that_loses_the_race_with_rotation_brings_nothing_back(local, mo
 
 
 def test_a_step_that_is_saved_again_or_rewound_to_keeps_its_score(local, folder_url):
-    with Run(local, keep=Keep(2, best="score"), remotes=[folder_url]) as run:
+    with Run(local, keep=Keep(2, best="score", best_mode="min"), remotes=[folder_url]) as run:
         train(run, [1])
         Store(folder_url).set_metrics(1, {"score": 1})
         train(run, [1, 1, 2, 3, 4])
@@ -180,16 +182,18 @@ def test_a_step_whose_score_is_damaged_stays_until_it_is_scored_again(local):
         Store(local).set_metrics(step, {"score": step})
     flip_a_bit(scores_in(local)[0])
     with pytest.warns(CasckptWarning, match="set on step 1 .* are lost"):
-        assert not Store(local).gc(Keep(1, best="score")).removed
+        assert not Store(local).gc(Keep(1, best="score", best_mode="min")).removed
+        with Run(local, keep=KEEP) as run, pytest.raises(DamagedError, match="a score of step 1 is damaged; set"):
+            run.info("best")
         Store(local).set_metrics(1, {"score": 5})
-        Store(local).gc(Keep(1, best="score"))
+        Store(local).gc(Keep(1, best="score", best_mode="min"))
     assert steps_in(local) == [2, 3]
 
 
 def test_a_score_costs_a_push_one_request(tmp_path, s3_proxy):
     def requests(name, is_scored):
         url, count = s3_proxy.new_url(), 0
-        with Run(tmp_path / name, keep=Keep(2, best="score"), remotes=[url]) as run:
+        with Run(tmp_path / name, keep=Keep(2, best="score", best_mode="min"), remotes=[url]) as run:
             for step in range(1, 7):
                 s3_proxy.reset_counts()
                 run.save(step, state_at(step), metrics={} if is_scored else {"score": step})
@@ -204,12 +208,12 @@ def test_a_score_costs_a_push_one_request(tmp_path, s3_proxy):
 
 def test_a_metric_that_never_comes_is_warned_of_once(local):
     with heard() as said:
-        save_steps(local, range(1, 8), keep=Keep(1, best="scoer"), losses=[1] * 7)
+        save_steps(local, range(1, 8), keep=Keep(1, best="scoer", best_mode="min"), losses=[1] * 7)
     assert said().count("'scoer'") == 2 and "\n" not in said() and "set_metrics" in said()
 
 
 def test_the_command_sets_metrics_and_ls_shows_the_one_for_best_first(local):
-    with Run(local, keep=Keep(best="score", last=5)) as run:
+    with Run(local, keep=Keep(best="score", best_mode="min", last=5)) as run:
         run.save(1, state_at(1), metrics=dict.fromkeys("abcde", 1))
         run.save(2, state_at(2))
     assert report("metric", local, 1, "score=0.25", "x = nan") == {"metrics": {"score": 0.25, "x": None}}

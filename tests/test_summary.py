@@ -21,7 +21,7 @@ STEPS = 160
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("original")
-    with mock.patch("os.fsync"), Run(folder / "local", threads=1, keep=Keep(last=STEPS, best="loss")) as run:
+    with mock.patch("os.fsync"), Run(folder / "local", threads=1, keep=Keep(last=STEPS - 1, best="loss")) as run:
         for step in range(1, STEPS + 1):
             run.save(step, state_at(step, 500), metrics={"loss": abs(step - 1)})
         run.wait()
@@ -58,6 +58,13 @@ def test_a_new_process_lists_ranks_and_rotates_without_reading_each_step(tmp_pat
         assert [info.metrics["loss"] for info in Store(bucket).ls()] == list(range(STEPS))
         assert manifests_read(calls) < 3
         go_on(tmp_path / "local", 1, remotes=[bucket])
+    assert manifests_read(calls) < 20
+    assert steps_in(bucket) == [1, *range(3, STEPS + 2)]
+
+
+def test_a_new_policy_spares_the_steps_of_the_old_without_reading_each(tmp_path, bucket):
+    with requests_to(bucket) as calls:
+        go_on(tmp_path / "local", 1, last=1, remotes=[bucket])
     assert manifests_read(calls) < 20
     assert steps_in(bucket) == [1, *range(3, STEPS + 2)]
 

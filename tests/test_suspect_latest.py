@@ -64,6 +64,12 @@ def test_a_follower_skips_suspect_steps(store, tmp_path):
     assert seen == [1, 4]
 
 
+def test_a_follower_that_ends_without_a_healthy_step_raises(store):
+    store.rm(1)
+    with pytest.raises(CasckptError, match="no healthy step"):
+        next(store.follow(timeout=0))
+
+
 @pytest.mark.parametrize("value", [math.inf, -math.inf])
 def test_a_scalar_parameter_that_becomes_inf_is_suspect(tmp_path, value):
     torch = pytest.importorskip("torch")
