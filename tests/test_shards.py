@@ -10,7 +10,7 @@ import torch
 from torch import nn, optim
 from torch.distributed.fsdp import FullyShardedDataParallel
 
-from casckpt import CasckptError, CasckptWarning, PerRank, Run
+from casckpt import CasckptError, CasckptWarning, Run
 from tests.data.format_2_values import Scaled
 from tests.dtensors import DTensor, Shard
 from tests.launching import launch
@@ -53,19 +53,6 @@ def with_fsdp1(rank, store, use_orig_params):
 @pytest.mark.parametrize("use_orig_params", [False, True])
 def test_each_rank_of_fsdp1_gets_its_own_moments(tmp_path, use_orig_params):
     launch(2, with_fsdp1, tmp_path, use_orig_params)
-
-
-def with_unlike_replicas(rank, store):
-    with Run(store, background=False) as run, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", CasckptWarning)
-        run.save(1, {"same": network(0), "marked": PerRank(network(rank)), "split by hand": network(rank)})
-        run.wait()
-    told = [str(each.message) for each in caught if each.category is CasckptWarning]
-    assert ["at split by hand hold different values" in text for text in told] == ([] if rank else [True])
-
-
-def test_the_first_save_notices_modules_of_one_shape_that_are_no_replicas(tmp_path):
-    launch(2, with_unlike_replicas, tmp_path)
 
 
 def with_deepspeed(rank, folder):

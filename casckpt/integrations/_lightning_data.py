@@ -20,8 +20,8 @@ def as_data(checkpoint: dict[str, Any], saver: object) -> dict[str, Any]:
         data["lr_schedulers"] = _without_functions(checkpoint["lr_schedulers"])
     objects: list[str] = []
     for key in checkpoint.keys() & _HYPER_PARAMETERS:
-        data[key] = _plain_values(checkpoint[key])
-        objects += [name for name in checkpoint[key] if name not in data[key]]
+        data[key] = plain = _plain_values(checkpoint[key])
+        objects += [name for name in checkpoint[key] if name not in plain]
     problem = (
         f"the hyper-parameters {objects!r} are not data, so the module could not be built again from a checkpoint. "
         f"Pass names or numbers instead, or call save_hyperparameters(ignore={objects!r}) and give them yourself"

@@ -234,7 +234,7 @@ class CasckptIO(CheckpointIO):
             run.wait()
             freed = _unowned(self._tags, pointers) if has_removals and run.steps() else []
             for tag in freed:
-                Store(self._path).tag("latest", tag, run=self._name)
+                Store(self._path).tag("latest", tag, local=True, run=self._name)
         if freed:
             with Store(self._path) as store:
                 self._prune(store, _KEEP)
@@ -251,7 +251,7 @@ class CasckptIO(CheckpointIO):
             for place in (remotes or [Remote(self._path)]) if freed and self._nodes.is_first else ():
                 with Store(place.url) as store:
                     for tag in freed:
-                        store.tag("latest", tag, run=self._name)
+                        store.tag("latest", tag, local=True, run=self._name)
                     self._prune(store, keep_of(place, _KEEP))
 
     def _prune(self, store: Store, keep: Keep | None) -> None:
@@ -292,7 +292,8 @@ class CasckptIO(CheckpointIO):
 
     def _load_shards(self, shards: Shards, checkpoint_path: Location, **options: Any) -> dict[str, Any]:
         self._join(shards.nodes)
-        nodes, ref, built = self._nodes, "", (Intent(), {})
+        nodes, ref = self._nodes, ""
+        built: tuple[Intent, dict[str, Any]] = (Intent(), {})
         if shards.is_leader:
             if nodes.group:
                 if nodes.first(os.fspath(checkpoint_path) == self._provisional):

@@ -45,8 +45,9 @@ def live(loader: Any) -> Live:
 def count_batches(loader: Any) -> None:
     """From its next pass on."""
     if not _knows_position(loader) and not _is_counting(loader):
+        kind: type = type(loader)
         # Accelerate hides the real class behind a property.
-        vars(object)["__class__"].__set__(loader, _counting(type(loader)))
+        vars(object)["__class__"].__set__(loader, _counting(kind))
 
 
 def _knows_position(loader: Any) -> bool:
@@ -59,14 +60,14 @@ def _is_counting(loader: Any) -> bool:
 
 @functools.cache
 def _counting(kind: Any) -> type:
-    class Counting(kind):  # type: ignore[misc]
+    class Counting(kind):
         def __iter__(self) -> Iterator[Any]:
             current = _passes.get(self)
             if current and current.waiting:
                 batches, current.waiting = current.waiting, None
                 self.begin()
             else:
-                start = [each and each.get_state() for each in _generators(self)]
+                start = [each.get_state() if each else None for each in _generators(self)]
                 current = _passes[self] = _Pass(start, follows_a_break=current is not None)
                 batches = super().__iter__()
             try:
@@ -88,11 +89,11 @@ def _counting(kind: Any) -> type:
             # Only code that makes a copy asks this, as `skip_first_batches` does. That script finds its own place.
             if (current := _passes.get(self)) and current.waiting:
                 del _passes[self]
-            return vars(self).get("worker_init_fn", self.base_dataloader.worker_init_fn)
+            return self.base_dataloader.worker_init_fn
 
         @worker_init_fn.setter
         def worker_init_fn(self, function: Any) -> None:
-            vars(self)["worker_init_fn"] = function
+            self.base_dataloader.worker_init_fn = function
 
     return Counting
 

@@ -88,8 +88,8 @@ def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: 
             moments[numbers[index]] = planning.plan(state, (*path, "state", number))
     make_groups = _plan_groups(planner, optimizer, [groups[at] for at in sources], numbers, path)
     edits = options.Edits(optimizer)
-    if problem := edits.choose(planner, groups, hyperparameters.record_in(saved), sources):
-        planner.differ(path, problem)
+    if refusal := edits.choose(planner, groups, hyperparameters.record_in(saved), sources):
+        planner.differ(path, refusal)
     rest = {key: value for key, value in entries.items() if key not in ("state", "param_groups")}
     own_rest = {key: value for key, value in optimizer.state_dict().items() if key in rest} if rest else {}
     make_rest = planner.plan(own_rest, rest, path, Mode.LOOSE)

@@ -20,9 +20,14 @@ _KERNELS = frozenset({"foreach", "fused", "capturable"})
 """A script may choose these by its hardware, so that another value is no edit."""
 
 
+def arguments_of(value: object) -> frozenset[str]:
+    """The names that the constructor of its class takes, and those of the bases."""
+    kind: type = type(value)
+    return _arguments(kind)
+
+
 @functools.lru_cache(maxsize=64)
-def arguments_of(kind: type) -> frozenset[str]:
-    """The names that a class's constructor takes, and those of its bases."""
+def _arguments(kind: type) -> frozenset[str]:
     constructors = (vars(base).get("__init__") for base in kind.__mro__)
     functions = filter(inspect.isfunction, constructors)
     return frozenset(name for each in functions for name in inspect.signature(each).parameters)
@@ -36,7 +41,7 @@ def has_options(value: object) -> TypeGuard[Optimizer]:
 def settings(optimizer: Optimizer, group: Mapping[str, Any]) -> Settings:
     """The options of a live or stored group. Where a scheduler moves one, its starting point counts."""
     # Some optimizers also keep counters and estimates in their defaults. Those are no arguments of the constructor.
-    names = _ALWAYS_CHOSEN | arguments_of(type(optimizer))
+    names = _ALWAYS_CHOSEN | arguments_of(optimizer)
     added = {name for name, value in group.items() if name not in optimizer.defaults and type(value) in (int, float)}
     values = {name: group[name] for name in group if name in names or name in added}
     if "initial_lr" in group:

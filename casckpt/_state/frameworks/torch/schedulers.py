@@ -45,7 +45,7 @@ def _saved_parts(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 
 def _settings(part: Any, state: Mapping[str, Any]) -> Settings:
     """Its rates and its shape, as opposed to its position."""
-    names = (BASE_RATES | _DERIVED | options.arguments_of(type(part))) - _NO_SETTINGS
+    names = (BASE_RATES | _DERIVED | options.arguments_of(part)) - _NO_SETTINGS
     return plain_settings({name: value for name, value in state.items() if name in names})
 
 
