@@ -1,7 +1,7 @@
 """Opt-in rounding: of the float tensors under a path to a narrower type, or of optimizer moments to a few bits."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -16,6 +16,7 @@ from casckpt._format.contents import (
     Tree,
     leaves,
     map_tensors,
+    path_text,
 )
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype, parse_float_dtype
 from casckpt._format.moments import find_moments, has_unstepped_optimizer
@@ -31,6 +32,8 @@ _COMPACT_RULES = {"moments": COMPACT}
 _BITS = "mantissa_bits"
 """The key in a compact moment's `meta`."""
 _KEPT_BITS = 1
+_MOST_SUBNORMAL = 0.01
+"""The share of a tensor's values that rounding may leave with fewer digits than the others."""
 # Of the others, float16 has too little range for a second moment, and float64 is chosen for its precision.
 _COMPACTED_TYPES = frozenset({"float32", "bfloat16"})
 
@@ -89,7 +92,7 @@ def rounded(
 ) -> Contents:
     """`contents` with new blobs that round as they are read. The last rule that matches a path wins.
 
-    Single numbers stay exact, and so does a tensor that is tied to one outside the rules.
+    Single numbers stay exact, as does a tensor that is past the new type's range, or tied to one outside the rules.
     If it `is_part` of a step, a rule that matches nothing may be meant for another part, and gets no warning.
     """
     if not rules:
@@ -122,7 +125,39 @@ def rounded(
             done[tensor] = replace(tensor, pieces=pieces)
         return done.get(tensor, tensor)
 
-    return replace(contents, tree=map_tensors(contents.tree, change))
+    result = replace(contents, tree=map_tensors(contents.tree, change))
+    keep_exact(contents, result, with_exact_shards(result))
+    return result
+
+
+def with_exact_shards(contents: Contents) -> list[str]:
+    """The paths of the sharded tensors that have a shard which is not rounded."""
+    return [
+        path
+        for path, tensor in _sharded(contents)
+        if any(piece.blob.size and piece.blob.dtype == tensor.dtype for piece in tensor.pieces)
+    ]
+
+
+def keep_exact(original: Contents, result: Contents, paths: Iterable[str]) -> list[Blob]:
+    """Undoes in `result` the rounding of the sharded tensors at those paths. Returns the blobs that it has put back."""
+    wanted, restored = set(paths), []
+    for (path, before), (_, after) in zip(_sharded(original), _sharded(result), strict=True):
+        for old, new in zip(before.pieces, after.pieces, strict=True):
+            if path in wanted and new.blob.dtype != old.blob.dtype:
+                new.blob = old.blob
+                restored.append(old.blob)
+    return restored
+
+
+def _sharded(contents: Contents) -> Iterator[tuple[str, Tensor]]:
+    for path, leaf in leaves(contents.tree):
+        if type(leaf) is Tensor and any(piece.shape != leaf.shape for piece in leaf.pieces):
+            yield path_text(path), leaf
+
+
+def may_keep_shards_exact(rules: dict[str, str]) -> bool:
+    return bool(rules) and rules != _COMPACT_RULES
 
 
 def _is_single_numbers(tensor: Tensor) -> bool:
@@ -146,13 +181,8 @@ def _narrowed(blob: Blob, dtype: str, source: Read) -> Blob:
 
     wide, narrow = numpy_dtype(blob.dtype), numpy_dtype(dtype)
     ratio, largest = wide.itemsize // narrow.itemsize, float(ml_dtypes.finfo(narrow).max)
-    # From fp32 to bf16 the range is the same but for rounding, so the extra pass is spared.
-    if (blob.dtype, dtype) != ("float32", "bfloat16"):
-        for offset in range(0, blob.size, CHUNK_SIZE):
-            values = np.frombuffer(source(offset, min(CHUNK_SIZE, blob.size - offset)), wide)
-            if np.abs(values[np.isfinite(values)]).max(initial=0) > largest:
-                warn(f"{blob.name!r} has values beyond the range of {dtype}, so it is stored exactly")
-                return blob
+    if not _is_in_range(blob, dtype, source):
+        return blob
 
     def read(offset: int, size: int) -> Buffer:
         values = np.frombuffer(source(offset * ratio, size * ratio), wide)
@@ -163,6 +193,24 @@ def _narrowed(blob: Blob, dtype: str, source: Read) -> Blob:
             return values.astype(narrow).view(np.uint8).data
 
     return Blob(blob.name, dtype, blob.size // ratio, read)
+
+
+def _is_in_range(blob: Blob, dtype: str, source: Read) -> bool:
+    """Whether no value would overflow or become zero, and few would lose digits by being tiny."""
+    import ml_dtypes
+    import numpy as np
+
+    # From fp32 to bf16 the range is the same but for rounding, so the extra pass is spared.
+    if (blob.dtype, dtype) == ("float32", "bfloat16"):
+        return True
+    limits, subnormal = ml_dtypes.finfo(numpy_dtype(dtype)), 0
+    for offset in range(0, blob.size, CHUNK_SIZE):
+        sizes = np.abs(np.frombuffer(source(offset, min(CHUNK_SIZE, blob.size - offset)), numpy_dtype(blob.dtype)))
+        sizes = sizes[np.isfinite(sizes) & (sizes != 0)]
+        if sizes.size and (sizes.max() > float(limits.max) or sizes.min() <= float(limits.smallest_subnormal) / 2):
+            return False
+        subnormal += int(np.count_nonzero(sizes < float(limits.smallest_normal)))
+    return subnormal <= _MOST_SUBNORMAL * blob.size / ITEM_SIZES[blob.dtype]
 
 
 def warn_of_no_moments() -> None:
