@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from casckpt import CasckptWarning, NotFoundError, Run, Store
+from casckpt import CasckptError, NotFoundError, Run, Store
 from tests.commands import failure, invoke
 from tests.runs import heard, noise
 
@@ -74,28 +74,59 @@ def test_runs_with_other_types_and_plain_files_make_one_soup(tmp_path):
     assert_same(load_file(tmp_path / "out/model.safetensors"), mean(models))
 
 
-def test_a_mean_that_overflows_the_cast_is_counted(tmp_path):
-    store = saved(
-        tmp_path / "s", [{"w": np.array([1e5, 9e4, -np.inf], "f4")}, {"w": np.array([1e5, 0, -np.inf], "f4")}]
-    )
-    with pytest.warns(CasckptWarning, match="overflow"):
-        assert store.export(1, tmp_path / "out", only="model", dtype="fp16", average=2).overflows == {"w": 1}
-    assert_same(load_file(tmp_path / "out/model.safetensors"), {"w": np.array([np.inf, 4.5e4, -np.inf], "f2")})
+def test_a_mean_past_the_range_of_its_type_is_refused(tmp_path):
+    store = saved(tmp_path / "s", [{"w": np.array([value, -np.inf], "f4")} for value in (9e4, 0, 1e5)])
+    with pytest.raises(ValueError, match="'w' holds 95000, which is past the range of float16"):
+        store.export(1, tmp_path / "out", only="model", dtype="fp16", average=3)
+    store.export(1, tmp_path / "out", only="model", dtype="fp16", average=2)
+    assert_same(load_file(tmp_path / "out/model.safetensors"), {"w": np.array([4.5e4, -np.inf], "f2")})
 
 
-def test_a_suspect_step_gets_a_warning(tmp_path):
-    with heard() as warnings:
-        store = saved(tmp_path / "s", [{"w": np.array([1.0, value])} for value in (2, np.nan)])
-        store.export("healthy", tmp_path / "out", only="model", average=["latest", "latest~1"])
-    assert "the average includes step 2 of run 'main', which is suspect" in warnings()
+@pytest.mark.parametrize("suspect", ["latest~1", 2])
+def test_a_suspect_step_is_refused_by_any_name(tmp_path, suspect):
+    with heard():
+        store = saved(tmp_path / "s", [{"w": np.array([1.0, value])} for value in (2, np.nan, 4)])
+    with pytest.raises(CasckptError, match=r"step 2.* is suspect"):
+        store.export("latest", tmp_path / "out", only="model", average=[suspect, 1])
+    assert not (tmp_path / "out").exists()
 
 
-def test_quantized_weights_get_a_warning(tmp_path):
-    store = saved(tmp_path / "s", [{"q": np.full(9, step, "i1")} for step in (1, 2)])
-    with heard() as warnings:
-        store.export(2, tmp_path / "out", only="model", average="1")
-    assert "'q', are those of step 2" in warnings()
-    assert load_file(tmp_path / "out/model.safetensors")["q"].tolist() == [2] * 9
+@pytest.mark.parametrize(
+    ("dtype", "scale"), [("i1", "q_scale"), (ml_dtypes.float8_e4m3fn, "q_scale"), (ml_dtypes.bfloat16, "q.absmax")]
+)
+def test_quantized_weights_are_refused(tmp_path, dtype, scale):
+    models = [{"q": np.full(9, 96 // factor, dtype), scale: np.full(1, factor, "f4")} for factor in (1, 2)]
+    saved(tmp_path / "s", models)
+    said = failure("export", tmp_path / "s", 2, tmp_path / "out", "--only", "model", "--average", 1, code=2)
+    assert "'q' is quantized" in said and not (tmp_path / "out").exists()
+
+
+def test_a_frozen_quantized_base_does_not_stand_in_the_way(tmp_path):
+    models = [{"q": np.arange(200, dtype="i2").reshape(10, 20), "head": noise(step)} for step in (1, 2)]
+    store = saved(tmp_path / "s", models[:1])
+    np.savez(tmp_path / "model.npz", q=np.asfortranarray(models[1]["q"]), head=models[1]["head"])
+    store.save(tmp_path / "model.npz", 1, run="file")
+    store.export(1, tmp_path / "out", only="model", average="file:1")
+    assert_same(load_file(tmp_path / "out/model.safetensors"), mean(models))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_transposed"),
+    [("q.lora_A.default.weight", "q.lora_B.default.weight", False), ("q.lora_a", "q.lora_b", True)],
+)
+def test_lora_factors_are_averaged_only_if_they_are_near_each_other(tmp_path, first, second, is_transposed):
+    def adapter(start, step):
+        down, up = (noise([start, side], 256) + 0.1 * noise([step, side, 9], 256) for side in (0, 1))
+        down, up = down.reshape(4, 64), step * up.reshape(64, 4)
+        return {first: down.T.copy(), second: up.T.copy()} if is_transposed else {first: down, second: up}
+
+    models = [adapter(0, 1), adapter(0, 2)]
+    store = saved(tmp_path / "s", models)
+    saved(tmp_path / "s", [adapter(1, 1)], "other")
+    with pytest.raises(ValueError, match=r"different starts.* [67]\d% off the mean update"):
+        store.export(1, tmp_path / "out", only="model", average="other:1")
+    store.export(1, tmp_path / "out", only="model", average=2)
+    assert_same(load_file(tmp_path / "out/model.safetensors"), mean(models))
 
 
 @pytest.mark.parametrize(

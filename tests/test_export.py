@@ -1,6 +1,5 @@
 """Stored tensors as plain safetensors."""
 
-import json
 import os
 
 import numpy as np
@@ -79,7 +78,9 @@ def test_from_pretrained_loads_saved_files(store, out, tmp_path, form):
     else:
         torch.save(model.state_dict(), folder / form)
     invoke("save", store, folder, "--step", 1)
-    assert "--only model" in invoke("export", store, 1, tmp_path / "everything").stderr
+    assert "--only model" in failure("export", store, 1, tmp_path / "everything", code=2)
+    invoke("export", store, 1, tmp_path / "everything", "--only", "*")
+    assert any("state.0" in name for name in load_file(tmp_path / "everything/model.safetensors"))
     assert invoke("export", store, 1, out, "--only", "model").stderr == ""
     assert_loads_as(model, out)
 
@@ -163,17 +164,15 @@ def test_sharded_tensors_are_joined(out):
     assert_same(load_file(out / "model.safetensors"), {"w": whole})
 
 
-def test_a_cast_matches_torch_spares_integers_and_reports_overflow(store, out):
+def test_a_cast_matches_torch_and_spares_integers(store, out):
     state = {
         "w": torch.randn(1000),
-        "big": torch.tensor([1e9, -1e9, 1, torch.inf, torch.nan]).bfloat16(),
+        "big": torch.tensor([6e4, -6e4, 1, torch.inf, torch.nan]).bfloat16(),
         "count": torch.tensor(2**40),
         "flags": torch.tensor([True]),
     }
     save(store, state)
-    result = invoke("export", store, 1, out, "--dtype", "FP16", "--json")
-    assert json.loads(result.stdout)["overflows"] == {"big": 2}
-    assert "overflow float16" in result.stderr
+    assert invoke("export", store, 1, out, "--dtype", "FP16").stderr == ""
     expected = {name: value.half() if value.is_floating_point() else value for name, value in state.items()}
     assert_same(load_file(out / "model.safetensors"), expected)
 
@@ -258,9 +257,12 @@ def test_torch_loads_the_whole_state(store, tmp_path):
 
 
 def test_the_torch_format_casts_and_goes_beside_the_config(store, out, tmp_path):
-    (model := gpt2()).transformer.ln_f.bias.data[0] = 1e9
-    model.save_pretrained(tmp_path / "in")
+    (model := gpt2()).save_pretrained(tmp_path / "in")
     invoke("save", store, tmp_path / "in", "--step", 1)
     done = report("export", store, 1, out, "--format", "torch", "--only", "model", "--dtype", "fp16")
-    assert done["files"][0] == "pytorch_model.bin" and done["overflows"] == {"transformer.ln_f.bias": 1}
+    assert done["files"][0] == "pytorch_model.bin"
     assert_same(dict(type(model).from_pretrained(out, dtype="auto").state_dict()), model.half().state_dict())
+    save(tmp_path / "wide", {"w": torch.tensor([1.0, 1e9])})
+    options = ["--format", "torch", "--dtype", "fp16"]
+    assert "past the range" in failure("export", tmp_path / "wide", 1, tmp_path / "w.pt", *options, code=2)
+    assert not (tmp_path / "w.pt").exists()

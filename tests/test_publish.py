@@ -99,25 +99,29 @@ def test_weights_that_are_not_its_own_stay_and_the_run_hears_of_it():
     os.mkdir("model")
     with open("model/model.safetensors", "w") as file:
         file.write("mine")
-    with heard(), pytest.raises(CasckptError, match="did not publish"):
+    with pytest.raises(CasckptError, match="did not publish"):
         train([1], Publish("model"))
+    with heard(), pytest.raises(CasckptError, match="did not publish"), Run("ckpt", remotes=Publish("model")) as run:
+        run.save(1, state_at(1))
     assert os.listdir("model") == ["model.safetensors"] and steps_in("ckpt") == [1]
 
 
 def test_a_place_that_is_down_holds_up_no_resume_and_gets_its_step_later(monkeypatch):
     monkeypatch.setattr(saver, "LAST_PUSH_PATIENCE", 0)
+    os.mkdir("drive")
     with heard(), Run("ckpt", keep=Keep(last=1), remotes=Publish("drive/model", every=2)) as run:
+        os.rename("drive", "unmounted")
         assert run.resume(state_at(0)) == 0
         for step in (2, 3):
             run.save(step, state_at(step))
         with pytest.raises(UnreachableError, match="step 2"):
             run.wait()
-        os.mkdir("drive")
+        os.rename("unmounted", "drive")
         run.wait()
         assert published("drive/model") == 2
 
 
-@pytest.mark.parametrize("options", [{"format": "onnx"}, {"dtype": "int8"}, {"every": "soon"}, {"tags": "best"}])
+@pytest.mark.parametrize("options", [{"format": "onnx"}, {"dtype": "int8"}, {"every": "soon"}, {"tags": "latest"}])
 def test_wrong_options_are_refused_at_once(options):
     with pytest.raises(ValueError):
         Publish("model", **options)

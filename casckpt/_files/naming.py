@@ -19,7 +19,8 @@ _WEIGHT_FILES = ("model", "pytorch_model", "adapter_model")
 _COMPANIONS = (
     *("*config.json", "config*.json", "tokenizer*", "vocab*", "merges.txt", "*.model", "*.tiktoken"),
     *("special_tokens_map.json", "added_tokens.json", "normalizer.json", "chat_template*", "*.spm"),
-    *("modeling_*.py", "configuration_*.py", "tokenization_*.py"),
+    *("modeling_*.py", "configuration_*.py", "tokenization_*.py", "processing_*.py", "image_processing_*.py"),
+    *("video_processing_*.py", "feature_extraction_*.py", "*_vocab.json", "bpe.codes", "dict.txt", "tekken.json"),
 )
 
 

@@ -418,7 +418,8 @@ class Hub(LoopbackServer):
 
 
 def _bucket_items(bucket, paths):
-    return [{"type": "file", "path": p, "size": len(bucket.files[p]), "xetHash": "0" * 64} for p in sorted(paths)]
+    files = {path: bucket.files[path] for path in sorted(paths)}
+    return [{"type": "file", "path": p, "size": len(data), "xetHash": _sha256(data)} for p, data in files.items()]
 
 
 def _full_name(place):

@@ -1,5 +1,6 @@
 """The mean of several steps' tensors, computed a chunk at a time as an export reads it."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -7,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from casckpt._base.errors import UsageError, warn
+from casckpt._base.errors import UsageError
 from casckpt._files.catalog import Entry
+from casckpt._files.export.low_rank import require_one_start
 from casckpt._files.values import Array, cast, values
 from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, Piece, Tensor
-from casckpt._format.dtypes import FLOATS, ITEM_SIZES
+from casckpt._format.dtypes import FLOAT8, FLOATS, ITEM_SIZES
 
 _COMPLEX = ("complex64", "complex128")
 
@@ -37,14 +39,12 @@ class Average:
         for other in terms[1:]:
             _require_same_tensors(first, other)
         differing = [name for name in first.entries if not _are_identical([term.entries[name] for term in terms])]
-        self.names = [name for name in differing if _can_be_averaged(first.entries[name])]
+        self.names = [name for name in differing if _can_be_averaged(name, terms)]
         """Of the tensors to average. One that is the same in all steps is read only once."""
         # A single integer is a counter, such as BatchNorm's, which is expected to differ.
-        if whole := [n for n in differing if not _can_be_averaged(first.entries[n]) and first.entries[n].shape]:
-            warn(
-                f"integer tensors are not averaged, so {len(whole):,} that differ, such as {whole[0]!r}, are those "
-                f"of {first.label}; quantized weights cannot be averaged"
-            )
+        codes = [n for n in differing if not _can_be_averaged(n, terms) and math.prod(first.entries[n].shape) > 1]
+        _require_same_values(codes, terms)
+        require_one_start([(term.entries, term.fetcher) for term in terms], self.names)
 
     def mean(self, name: str, dtype: str) -> Tensor:
         entry = self._terms[0].entries[name]
@@ -96,8 +96,30 @@ class _Cursor:
             total, self._left = total[count:], left[count:]
 
 
-def _can_be_averaged(entry: Entry) -> bool:
-    return entry.tensor.dtype in (*FLOATS, *_COMPLEX)
+def _can_be_averaged(name: str, terms: Sequence[Term]) -> bool:
+    dtypes = {term.entries[name].tensor.dtype for term in terms}
+    # 8-bit floats mean nothing without their scales, and bitsandbytes can pack its codes into floats.
+    return dtypes <= {*FLOATS, *_COMPLEX} and dtypes.isdisjoint(FLOAT8) and f"{name}.absmax" not in terms[0].entries
+
+
+def _require_same_values(names: list[str], terms: Sequence[Term]) -> None:
+    """The values decide, as equal tensors may be stored in different ways."""
+    streams = [values([term.entries[name] for name in names], term.fetcher) for term in terms]
+    for name in names:
+        first, *others = (_digest(next(stream)) for stream in streams)
+        for term, digest in zip(terms[1:], others, strict=True):
+            if digest != first:
+                raise UsageError(
+                    f"cannot average: {name!r} is quantized, or holds integers or flags, and differs between "
+                    f"{terms[0].label} and {term.label}; average unquantized weights, or leave it out (--only)"
+                )
+
+
+def _digest(arrays: Iterator[Array]) -> bytes:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(array.view(np.uint8).data)
+    return digest.digest()
 
 
 def _are_identical(entries: list[Entry]) -> bool:

@@ -14,7 +14,7 @@ from casckpt._files.output import already_there, check_names, staged, writing
 from casckpt._files.paths import PathLike
 
 
-def upload(job: Export, backend: Backend) -> None:
+def _upload(job: Export, backend: Backend) -> None:
     """Each file passes through the temporary folder, one at a time."""
     with tempfile.TemporaryDirectory(prefix="casckpt-") as scratch, writing(scratch):
         for name in job.write(Path(scratch)):
@@ -22,7 +22,7 @@ def upload(job: Export, backend: Backend) -> None:
             Path(scratch, name).unlink()
 
 
-def write_folder(job: Export, out: PathLike, overwrite: bool) -> None:
+def _write_folder(job: Export, out: PathLike, overwrite: bool) -> None:
     with staged(out, job.result.files, overwrite=overwrite) as staging:
         for _ in job.write(staging):
             pass
@@ -36,7 +36,7 @@ def _export_to_url(job: Export, backend: Backend, overwrite: bool) -> None:
 
     def send() -> None:
         with backend.transaction("Export weights with casckpt"):
-            upload(job, backend)
+            _upload(job, backend)
 
     check_names(job.result.files)
     retrying(backend.create)
@@ -44,6 +44,8 @@ def _export_to_url(job: Export, backend: Backend, overwrite: bool) -> None:
     for name in job.result.files:
         if not overwrite and exists(name):
             raise already_there(f"{backend.url}/{name}")
+    if not backend.has_transactions:  # There each file takes effect at once.
+        job.check_range()
     # Each upload has its own retries. A backend with commits can still fail at the end, so there all is repeated.
     retry.retrying(send, backend.retry_delays if backend.has_transactions else ())
 
@@ -55,13 +57,12 @@ def export(
     folder, name = out.folder, ""
     if folder and choice.format == "torch" and folder.endswith(torch_file.SUFFIXES) and not os.path.isdir(folder):
         folder, name = os.path.split(folder)
-    job, *others = (plan_export(contents, reader, choice, save, name) for _, contents, reader in sources)
+    job, *others = (plan_export(source, choice, save, name, for_average=len(sources) > 1) for source in sources)
     if others:
         job.average_with(others, [source.label for source in sources])
     if folder:
         job.refuse_rival(lambda name: os.path.lexists(os.path.join(folder, name)), folder)
-        write_folder(job, folder, overwrite)
+        _write_folder(job, folder, overwrite)
     else:
         _export_to_url(job, out, overwrite)
-    job.warn_of_overflows()
     return job.result

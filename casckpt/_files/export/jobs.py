@@ -2,34 +2,38 @@
 
 import json
 import math
+import posixpath
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from casckpt._base import system
 from casckpt._base.display import Result
-from casckpt._base.errors import UsageError, warn
+from casckpt._base.errors import UsageError
 from casckpt._files import naming
 from casckpt._files.catalog import Entry, catalog
-from casckpt._files.export import adapters, torch_file
+from casckpt._files.export import adapters, modules, torch_file
 from casckpt._files.export.average import Average, Term
 from casckpt._files.export.names import choose, companions, is_mixed, unread_files, weights_name
 from casckpt._files.formats import dcp, safetensors
 from casckpt._files.restoring import write_files
 from casckpt._files.states import holds_only_files, state_in_files
-from casckpt._files.stored import RandomFetcher
+from casckpt._files.stored import RandomFetcher, StoredFiles
 from casckpt._files.values import Array, cast, values
 from casckpt._format.contents import Contents, Fetcher, File, Tree, map_tensors
-from casckpt._format.dtypes import FLOATS, ITEM_SIZES, parse_float_dtype
+from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype, parse_float_dtype
 from casckpt._format.selection import Patterns, Selection
 
 FORMATS = ("safetensors", "peft", "torch")
 _LARGEST_CONFIG = 16 << 20
+_LARGEST_HEADER = 100_000_000
+"""That the safetensors library reads."""
 
 SaveWithTorch = Callable[[Tree, Fetcher, Path], None]
 
@@ -40,6 +44,8 @@ class Source(NamedTuple):
     label: str
     contents: Contents
     reader: RandomFetcher
+    unpacked: Callable[[list[str] | None], Contents] | None = None
+    """Given `only`, the contents with a tensor for each array in a packed container."""
 
 
 @dataclass(repr=False)
@@ -47,8 +53,6 @@ class Exported(Result):
     files: list[str]
     tensors: int
     tensor_size: int
-    overflows: dict[str, int] = field(default_factory=dict)
-    """For each tensor, how many finite values the cast made infinite or NaN."""
 
 
 class Choice:
@@ -71,6 +75,8 @@ class Export(ABC):
         self._fetcher, self._float, self._beside = fetcher, choice.dtype, beside
         self._written: dict[str, object] = {}
         """JSON files that are made here."""
+        self._terms: list[dict[str, Entry]] = []
+        """If it is an average, the tensors of each step."""
 
     @abstractmethod
     def _write_weights(self, folder: Path) -> Iterator[str]: ...
@@ -83,38 +89,29 @@ class Export(ABC):
 
     def average_with(self, others: Sequence["Export"], labels: Sequence[str]) -> None:
         """From now on its floats are the means over it and `others`, which were planned alike."""
+        if copied := next((file.path for file in self._beside if file.spans), None):
+            raise UsageError(f"cannot average {copied!r}, which is copied as it is; save and export as safetensors")
         jobs = zip(labels, [self, *others], strict=True)
-        self._fetcher = Average([Term(label, job._tensors(), job._fetcher) for label, job in jobs], self._cast)
+        terms = [Term(label, job._tensors(), job._fetcher) for label, job in jobs]
+        self._fetcher, self._terms = Average(terms, _cast), [dict(term.entries) for term in terms]
         self._take_means(self._fetcher)
 
     def write(self, folder: Path) -> Iterator[str]:
         """Writes the files, and yields each one's name once it is whole."""
-        self.result.overflows.clear()
+        for name in self.result.files:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
         yield from self._write_weights(folder)
         for name, value in self._written.items():
             _write_json(folder / name, value)
             yield name
         write_files(self._beside, self._fetcher, folder)
         for file in self._beside:
-            if self._float and file.path == "config.json" and file.size <= _LARGEST_CONFIG:
+            if self._float and posixpath.basename(file.path) == "config.json" and file.size <= _LARGEST_CONFIG:
                 _set_dtype(folder / file.path, self._float)
             yield file.path
 
-    def _cast(self, name: str, array: Array, dtype: str) -> Array:
-        converted = cast(array, dtype)
-        if converted is not array:
-            with np.errstate(all="ignore"):
-                lost = int(np.count_nonzero(np.isfinite(array) & ~np.isfinite(converted)))
-            if lost:
-                self.result.overflows[name] = self.result.overflows.get(name, 0) + lost
-        return converted
-
-    def warn_of_overflows(self) -> None:
-        if overflows := self.result.overflows:
-            warn(
-                f"{sum(overflows.values()):,} values overflow {self._float}, first in "
-                f"{next(iter(overflows))!r}, and were written as inf or NaN; export with a wider type"
-            )
+    def check_range(self) -> None:  # noqa: B027
+        """Raises now if `write` would find a value past its new type's range after yielding a file."""
 
     def refuse_rival(self, exists: Callable[[str], bool], place: object) -> None:
         if self.rival and exists(self.rival):
@@ -124,8 +121,45 @@ class Export(ABC):
             )
 
 
+def _cast(name: str, array: Array, dtype: str) -> Array:
+    """Raises rather than make a finite value infinite."""
+    converted = cast(array, dtype)
+    if converted is array or not (lost := _overflowed(array, converted)).any():
+        return converted
+    # A mask filled with the lowest float32 misses bfloat16's range only by rounding, and gets the nearest value.
+    if dtype == "bfloat16" and np.abs(array[lost]).max() <= _largest("float32"):
+        return cast(np.where(lost, np.sign(array) * _largest(dtype), array), dtype)
+    raise _out_of_range(name, array[lost], dtype)
+
+
+def _overflowed(array: Array, converted: Array) -> Array:
+    with np.errstate(all="ignore"):
+        return np.logical_and(np.isfinite(array), ~np.isfinite(converted))
+
+
+def _out_of_range(name: str, lost: Array, dtype: str) -> UsageError:
+    return UsageError(
+        f"{name!r} holds {lost[0]:.5g}, which is past the range of {dtype}, so nothing was written; "
+        "choose a wider type (--dtype), or leave it out (--only)"
+    )
+
+
+def _largest(dtype: str) -> float:
+    return float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
+
+
+def _may_overflow(source: str, target: str) -> bool:
+    return source in FLOATS and (source, target) != ("float32", "bfloat16") and _largest(source) > _largest(target)
+
+
 def _write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
+    _sync(path)
+
+
+def _sync(path: Path) -> None:
+    with open(path, "r+b") as file:
+        system.sync_file(file.fileno())
 
 
 def _set_dtype(config: Path, dtype: str) -> None:
@@ -141,10 +175,12 @@ def _set_dtype(config: Path, dtype: str) -> None:
 
 
 class _TorchExport(Export):
-    def __init__(self, contents: Contents, fetcher: Fetcher, choice: Choice, name: str, save: SaveWithTorch) -> None:
+    def __init__(
+        self, contents: Contents, fetcher: Fetcher, choice: Choice, parts: list[File], name: str, save: SaveWithTorch
+    ) -> None:
         tree = torch_file.chosen(contents, choice.only)
         is_model = not name and torch_file.is_state_dict(tree)
-        super().__init__(fetcher, choice, companions(contents, []) if is_model else [])
+        super().__init__(fetcher, choice, companions(contents, []) + parts if is_model else [])
         self._tree, self._save = torch_file.for_torch(tree, choice.dtype), save
         self._entries = list(zip(catalog(Contents(tree)), catalog(Contents(self._tree)), strict=True))
         self.rival = "model.safetensors" if is_model else ""
@@ -165,45 +201,82 @@ class _TorchExport(Export):
         changed = {entry: new.tensor.dtype for entry, new in self._entries if new.tensor.dtype != entry.tensor.dtype}
         for (entry, dtype), arrays in zip(changed.items(), values(list(changed), self._fetcher), strict=True):
             for array in arrays:
-                self._cast(entry.name, array, dtype)
+                if (lost := _overflowed(array, cast(array, dtype))).any():
+                    raise _out_of_range(entry.name, array[lost], dtype)
         with np.errstate(all="ignore"):
             self._save(self._tree, self._fetcher, folder / self.result.files[0])
+        _sync(folder / self.result.files[0])
         yield self.result.files[0]
 
 
 class _SafetensorsExport(Export):
     """A tied tensor is written under each of its names, so that a loader need not know of the tie."""
 
-    def __init__(self, contents: Contents, fetcher: Fetcher, choice: Choice, only: list[str] | None) -> None:
-        self._entries = choose(contents, only)
+    def __init__(
+        self, contents: Contents, fetcher: Fetcher, choice: Choice, parts: list[File], only: list[str] | None
+    ) -> None:
+        """`parts` are the files of modules that have folders of their own."""
+        is_all_in_parts = any(file.spans for file in parts) and not catalog(contents)
+        self._entries = {} if is_all_in_parts else choose(contents, only)
         super().__init__(fetcher, choice, companions(contents, list(self._entries.values())))
         if choice.format == "peft":
             self._take_adapter(contents)
+        has_config = any(file.path == "config.json" for file in self._beside)
+        if only is None and has_config and is_mixed(list(self._entries.values())):
+            raise UsageError(
+                "the step has a config.json, and tensors besides the model's; for a folder that from_pretrained "
+                "loads, name the model, as in --only model. For every tensor, pass --only '*'"
+            )
+        self._shards: dict[str, dict[str, str]] = {}
+        """For each file, the names of its tensors there, with their keys in `_entries`."""
+        self.rival = ""
+        if self._entries:
+            self._plan_shards(choice)
+        self._take_parts(parts)
         for name, entry in self._entries.items():
             if self._dtype(entry) not in safetensors.CODES:
                 raise UsageError(
                     f"safetensors cannot hold {name!r} as {self._dtype(entry)}; "
                     "leave it out (--only), or choose another type (--dtype)"
                 )
-        entries = list(self._entries.values())
-        if only is None and self._beside and is_mixed(entries):
-            warn("every tensor is exported; for a folder that from_pretrained loads, add --only model")
-        base = "adapter_model" if choice.format == "peft" else weights_name(entries)
+        files = [*self._shards, *self._written, *(file.path for file in self._beside)]
+        self.result = Exported(files, len(self._entries), sum(map(self._size, self._entries.values())))
+
+    def _plan_shards(self, choice: Choice) -> None:
+        entries, is_adapter = list(self._entries.values()), choice.format == "peft"
+        base = "adapter_model" if is_adapter else weights_name(entries)
         single, index = f"{base}.safetensors", f"{base}.safetensors.index.json"
-        shards, size = (
-            self._cut(math.inf if choice.format == "peft" else choice.shard_size),
-            sum(map(self._size, entries)),
-        )
-        self._shards, self.rival = {single: shards[0]}, index
+        shards = self._cut(math.inf if is_adapter else choice.shard_size)
+        for number, names in enumerate(shards, 1):
+            file = f"{base}-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else single
+            self._shards[file] = {name: name for name in names}
+        self.rival = single if len(shards) > 1 else index
         if len(shards) > 1:
-            self._shards = {
-                f"{base}-{number:05}-of-{len(shards):05}.safetensors": names for number, names in enumerate(shards, 1)
-            }
             weight_map = {name: shard for shard, names in self._shards.items() for name in names}
-            self._written[index], self.rival = {"metadata": {"total_size": size}, "weight_map": weight_map}, single
-        self.result = Exported(
-            [*self._shards, *self._written, *(file.path for file in self._beside)], len(entries), size
-        )
+            self._written[index] = {"metadata": {"total_size": sum(map(self._size, entries))}, "weight_map": weight_map}
+
+    def _take_parts(self, parts: list[File]) -> None:
+        """Their safetensors files are written anew, to be cast and averaged with the rest. The others are copied."""
+        for file in parts:
+            if file.spans and file.path.endswith(".safetensors"):
+                entries = catalog(Contents(files=[file]))
+                self._shards[file.path] = {entry.name: entry.path for entry in entries}
+                self._entries |= {entry.path: entry for entry in entries}
+            else:
+                self._beside.append(file)
+
+    def check_range(self) -> None:
+        if len(self._shards) == 1:
+            return
+        terms = self._terms or [self._entries]
+        at_risk = {
+            name: entry
+            for name, entry in self._entries.items()
+            if any(_may_overflow(term[name].tensor.dtype, self._dtype(entry)) for term in terms)
+        }
+        for (name, entry), arrays in zip(at_risk.items(), values([*at_risk.values()], self._fetcher), strict=True):
+            for array in arrays:
+                _cast(name, array, self._dtype(entry))
 
     def _take_adapter(self, contents: Contents) -> None:
         adapter = adapters.the_adapter(self._entries)
@@ -240,17 +313,19 @@ class _SafetensorsExport(Export):
             filled += self._size(entry)
         return shards
 
-    def _write_shard(self, path: Path, names: list[str]) -> None:
+    def _write_shard(self, path: Path, keys: dict[str, str]) -> None:
         # Widest first, so that each tensor is aligned for a reader that maps the file.
-        names = sorted(names, key=lambda name: -ITEM_SIZES[self._dtype(self._entries[name])])
-        entries = [self._entries[name] for name in names]
+        names = sorted(keys, key=lambda name: -ITEM_SIZES[self._dtype(self._entries[keys[name]])])
+        entries = [self._entries[keys[name]] for name in names]
         dtypes = [self._dtype(entry) for entry in entries]
+        header = safetensors.header(zip(names, dtypes, (entry.shape for entry in entries), strict=True))
+        if len(header) > _LARGEST_HEADER:
+            raise UsageError(f"a safetensors file cannot list {len(names):,} tensors; leave some out (--only)")
         with open(path, "xb") as file:
-            shapes = (entry.shape for entry in entries)
-            file.write(safetensors.header(zip(names, dtypes, shapes, strict=True)))
+            file.write(header)
             for name, dtype, arrays in zip(names, dtypes, values(entries, self._fetcher), strict=True):
                 for array in arrays:
-                    file.write(self._cast(name, array, dtype).view(np.uint8).data)
+                    file.write(_cast(keys[name], array, dtype).view(np.uint8).data)
             file.flush()
             system.sync_file(file.fileno())
 
@@ -261,22 +336,31 @@ class _SafetensorsExport(Export):
 
 
 def plan_export(
-    contents: Contents, reader: RandomFetcher, choice: Choice, save: SaveWithTorch, file_name: str = ""
+    source: Source, choice: Choice, save: SaveWithTorch, file_name: str = "", *, for_average: bool = False
 ) -> Export:
     """`file_name` is for the torch format, where the user has named the file itself."""
-    fetcher: Fetcher = reader
-    only, is_files = choice.only, holds_only_files(contents)
+    contents, only, is_torch = source.contents, choice.only, choice.format == "torch"
+    is_files, parts = holds_only_files(contents), list[File]()
+    fetcher = StoredFiles([], source.reader)
+    if source.unpacked and (for_average or not is_torch):  # A torch file takes containers as they are.
+        contents = source.unpacked(only)
     if is_files and only in (None, ["model"]):
-        contents = replace(contents, files=naming.checkpoint_among(contents.files))
-    if is_files and (choice.format == "torch" or any(file.path.endswith(dcp.SUFFIX) for file in contents.files)):
-        state, fetcher = state_in_files(contents, reader)
-        contents = replace(state, files=[file for file in contents.files if naming.is_companion(file.path)])
-    if choice.format == "torch":
-        return _TorchExport(contents, fetcher, choice, file_name, save)
+        contents = replace(contents, files=modules.model_among(contents.files))
     paths = {file.path for file in contents.files}
-    if only is None and is_files and "trainer_state.json" in paths and any(map(naming.is_weight_file, paths)):
+    is_trainers = is_files and "trainer_state.json" in paths and any(map(naming.is_weight_file, paths))
+    if only is None and is_trainers and not is_torch:
         only = ["model"]
-    export = _SafetensorsExport(contents, fetcher, choice, only)
-    if only is None and (unread := unread_files(contents)):
-        warn(f"left out, as casckpt cannot read them: {', '.join(map(repr, unread[:12]))}. `restore` gives the files")
-    return export
+    if not is_torch or (only and not file_name):
+        files, parts = modules.split_off_modules(contents.files, only)
+        contents = replace(contents, files=files)
+    if only is None and (unread := unread_files(contents)) and catalog(contents) and (is_files or not is_torch):
+        raise UsageError(
+            f"casckpt cannot read {', '.join(map(repr, unread[:12]))}, which may hold tensors; `restore` gives the "
+            "files. To export the rest, name it, as in --only model, or pass --only '*'"
+        )
+    if is_files and (is_torch or any(file.path.endswith(dcp.SUFFIX) for file in contents.files)):
+        state, fetcher = state_in_files(contents, source.reader)
+        contents = replace(state, files=[file for file in contents.files if naming.is_companion(file.path)])
+    if is_torch:
+        return _TorchExport(contents, fetcher, choice, parts, file_name, save)
+    return _SafetensorsExport(contents, fetcher, choice, parts, only)

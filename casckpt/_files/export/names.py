@@ -14,6 +14,7 @@ from casckpt._format.contents import Contents, File
 from casckpt._format.selection import Patterns, Selection
 
 _LARGEST_SETTINGS = 64 << 10
+_CHAT_TEMPLATES = "additional_chat_templates"
 
 
 def _names_file(selection: Selection, file: str) -> bool:
@@ -118,6 +119,8 @@ def companions(contents: Contents, entries: list[Entry]) -> list[File]:
         contents.files, key=lambda file: (posixpath.dirname(file.path) not in homes, file.path.count("/"))
     ):
         name = posixpath.basename(file.path)
-        if file.rest and not file.spans and is_companion(name):
+        if posixpath.basename(posixpath.dirname(file.path)) == _CHAT_TEMPLATES:
+            name = f"{_CHAT_TEMPLATES}/{name}"
+        if file.rest and not file.spans and (is_companion(name) or "/" in name):
             found.setdefault(name, dataclasses.replace(file, path=name))
     return list(found.values())

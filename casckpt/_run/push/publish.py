@@ -11,6 +11,8 @@ from casckpt._format.selection import Patterns
 from casckpt._run.cadence import Cadence, Every
 from casckpt._store.history.resolver import clean_tags
 
+BEST = "best"
+
 
 @dataclass(frozen=True)
 class Publish:
@@ -19,10 +21,13 @@ class Publish:
     Args:
         url_or_folder: a folder, `s3://...`, `gs://...` or `hf://...`.
         every: publish every so many steps, or at most once in a duration, and at the end.
-        tags: publish each step that gets one of these. With neither this nor `every`, each save is published.
+        tags: publish each step that gets one of these, which may be globs; "best" stands for each new best step.
+            With neither this nor `every`, each save is published.
         only: paths or globs, as for `Store.export`.
         dtype: casts the floats, as in "bf16".
         format: "safetensors", "peft" or "torch".
+        overwrite: replaces a published step that this run does not descend from.
+        required: with False, its failures are only warnings.
     """
 
     url_or_folder: str | os.PathLike[str]
@@ -32,6 +37,8 @@ class Publish:
     only: Patterns | None = "model"
     dtype: object = None
     format: str = "safetensors"
+    overwrite: bool = False
+    required: bool = True
 
     def __repr__(self) -> str:
         return as_constructed(self)
@@ -39,7 +46,14 @@ class Publish:
     def __post_init__(self) -> None:
         open_backend(self.url_or_folder)
         Cadence(self.every)
-        object.__setattr__(self, "tags", tuple(clean_tags(self.tags)))
+        object.__setattr__(self, "tags", _clean_patterns(self.tags))
         if isinstance(self.only, Iterator):  # It can be read only once.
             object.__setattr__(self, "only", list(self.only))
         Choice(self.only, self.dtype, self.format)
+
+
+def _clean_patterns(tags: str | Iterable[str] | None) -> tuple[str, ...]:
+    if tags is None:
+        return ()
+    several = tags if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags]
+    return tuple(BEST if str(tag).strip().lower() == BEST else clean_tags([tag])[0] for tag in several)

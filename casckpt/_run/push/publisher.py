@@ -1,83 +1,135 @@
-"""The thread behind a `Publish`."""
+"""The thread behind a `Publish`, and the rule for whose step may replace the published one."""
 
-import json
 import math
-import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from casckpt._backends.base import is_valid_name
 from casckpt._backends.retry import retrying
 from casckpt._backends.urls import open_backend
-from casckpt._base.errors import NotFoundError, TransientError, UsageError, warn_from_thread
-from casckpt._files.export.exporter import upload, write_folder
-from casckpt._files.export.jobs import Choice, Export, plan_export
-from casckpt._files.output import remove_leftovers, staged
+from casckpt._base.errors import CasckptError, NotFoundError, TransientError, UsageError, warn_from_thread
+from casckpt._files.export.jobs import Choice, Export
 from casckpt._format.contents import Contents
+from casckpt._format.names import short_hash
 from casckpt._format.record import Record
-from casckpt._run.push.backlog import Backlog
 from casckpt._run.push.delivery import Receipt
 from casckpt._run.push.publish import Publish
+from casckpt._run.push.publish_backlog import PublishBacklog
+from casckpt._run.push.publish_note import Note, PublishedStep
+from casckpt._run.push.publish_place import OccupiedError, PublishPlace
 from casckpt._run.push.pusher import Pusher
 from casckpt._run.push.remote import Remote
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, newest_healthy
-from casckpt._store.history.loading import read_any_copy, save_with_torch
+from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.exporting import plan_step
+from casckpt._store.history.loading import read_any_copy
 from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Repo
 
-_NOTE = "casckpt.json"
-
-
-class _OneStep(Backlog):
-    """Only one step can be on show, so each that falls due takes the place of the one before."""
-
-    def __init__(self, publish: Publish) -> None:
-        super().__init__(publish.every, None)
-        self._tags = list(publish.tags)
-        self._tagged: set[tuple[str, CheckpointId]] = set()
-        self.follows_tags_alone = bool(self._tags) and not self._cadence.is_set
-
-    def offer(self, history: History, own: Record, *, final: bool) -> None:
-        tagged = {(tag, history.tags[tag].id) for tag in self._tags if tag in history.tags}
-        # Where a suspect step is due, the last healthy one goes in its place.
-        healthy = newest_healthy([c for c in history.standing if c.leads_to(own)]) if own.suspect else None
-        with self.changed:
-            cadence, due = self._cadence, [step for _, step in tagged - self._tagged]
-            if cadence.last_step is None:
-                cadence.last_step = min(0, own.step - 1)
-            if not self.follows_tags_alone and (final or not cadence.is_set or cadence.is_due(own.step)):
-                due.append(healthy.id if healthy else (own.sequence, own.author))
-                cadence.restart(own.step)
-            self.own, self._tagged = own, tagged
-            # A rounded copy that was pulled must not replace the exact weights.
-            fit = [c for c in map(history.with_id, due) if c and not c.is_suspect and c.copies[0].name.variant == "w"]
-            if (
-                chosen := max(fit, key=lambda checkpoint: checkpoint.id, default=None)
-            ) and chosen.id not in self.wanted:
-                self.wanted, self._pressing, self._pushed = {chosen.id: chosen}, {chosen.id}, {}
-            self.changed.notify_all()
+_USUAL_WEIGHTS = {"safetensors": "model.safetensors", "peft": "adapter_model.safetensors", "torch": "pytorch_model.bin"}
 
 
 class Publisher(Pusher):
     """Pushes at a remote's pace and with its retries, to a place that is no store and that nothing resumes from."""
 
     def __init__(self, publish: Publish, run: str, local: Repo, stores: Sequence[Pusher]) -> None:
-        super().__init__(Remote(publish.url_or_folder), run, None, local, backlog := _OneStep(publish))
+        self._due = PublishBacklog(publish)
+        remote = Remote(publish.url_or_folder, required=publish.required, public=True)
+        super().__init__(remote, run, None, local, self._due)
         # One file, however large, is replaced at once. Of several shards, a reader could get old and new ones.
         self._choice = Choice(publish.only, publish.dtype, publish.format, shard_size=math.inf)
-        self._backend, self._stores = self._repo.backend, stores
-        if backlog.follows_tags_alone:
+        self._run, self._overwrite, self._place = run, publish.overwrite, PublishPlace(self._repo)
+        self._stores = [store for store in stores if store.delivery.crew.takes_whole_steps]
+        self._note = Note()
+        """As it was last read."""
+        self._start: Record | None = None
+        """The step that this process went on from. In a fork, it is another run's."""
+        self._may_stop_training = publish.required
+        """Until it has published or objected. What goes wrong after that waits for `wait` or `close`."""
+        self._foreign_weights: OccupiedError | None = None
+        if self._due.follows_tags_alone:
             self.durations.append(0)  # The last save has nothing to publish, so `time_limit` need not allow for it.
 
+    def go_on_from(self, start: Record | None, *, is_resume: bool) -> None:
+        self._start, published = start, self._note.published
+        # A fork takes its parent's place at once, as its later starts no longer know where it came from.
+        self._due.is_due_at_once = start is not None and start.run != self._run and published is not None
+        # After a resume that found no step, the script may yet fork from the published one.
+        may_fork = not start and published is not None and published.run != self._run
+        if is_resume and not may_fork and (error := self._objection_to_place()):
+            self._foreign_weights = None
+            raise error
+
+    @property
+    def may_object(self) -> bool:
+        return self._may_stop_training and (super().may_object or bool(self._objection_to_place()))
+
+    def objection_to_save(self, *, is_offline: bool) -> CasckptError | None:
+        if not self._may_stop_training:
+            return None
+        error = self._objection_to_place() or super().objection_to_save(is_offline=is_offline)
+        if error:
+            self._may_stop_training = False
+        return error
+
+    def _objection_to_place(self) -> OccupiedError | None:
+        """It waits for nothing, so a place that is slow to answer has its say at a later save."""
+        if not self._may_stop_training:
+            return None
+        return self._refusal(self._note.published, self.backlog.own or self._start) or self._foreign_weights
+
+    def _refusal(self, published: PublishedStep | None, own: Record | None) -> OccupiedError | None:
+        if not published or self._may_replace(published, own) or self._is_own_line(published, own):
+            return None
+        return OccupiedError(
+            f"{self.url} has step {published.step} of run {published.run!r}, which this run does not descend from; "
+            "resume from a remote that has that run, publish to another place, or replace it for good with "
+            "Publish(..., overwrite=True)"
+        )
+
+    def _may_replace(self, published: PublishedStep, own: Record | None) -> bool:
+        if self._overwrite:
+            return True
+        if published.run == self._run:
+            return own is not None and published.leads_to(own)
+        if not (start := self._start):
+            return False
+        return published.leads_to(start) or (start.parent is not None and published.leads_to_parent(start.parent))
+
+    def _is_own_line(self, published: PublishedStep, own: Record | None) -> bool:
+        """Whether this run published it, and then went back: by a rewind, or as a kill took its unpushed steps."""
+        if published.run != self._run:
+            return False
+        is_lost_start = any(short_hash(store.url) in published.unpushed_to for store in self._stores)
+        return is_lost_start or (own is not None and published.shares_start_with(own))
+
+    def objection_to_end(self) -> CasckptError | None:
+        own = self.backlog.own
+        if self._due.lacks_best and self._due.follows_tags_alone and not self._due.wanted:
+            return UsageError(
+                f"nothing was published to {self.url}, as run {self._run!r} has no best step; "
+                "name a metric with Keep(best=METRIC), and give it to `save`"
+            )
+        published = self._note.published
+        if self._due.postponed_until is not None and own and published and published.is_abandoned_by(own):
+            return UsageError(
+                f"run {self._run!r} went back and has ended at step {own.step}, so {self.url} still has the abandoned "
+                f"step {published.step}; to replace it for good, start again with Publish(..., overwrite=True)"
+            )
+        return None
+
     def _look(self, delays: Sequence[float]) -> History:
-        if not self._backend.folder:
-            retrying(self._backend.check_writable, delays)
-        return History(self.delivery.run)
+        if not self._repo.backend.folder:
+            retrying(self._repo.backend.check_writable, delays)
+        self._note = note = retrying(self._place.read_note, delays)
+        try:
+            if not note.is_torn:
+                self._place.require_own(_USUAL_WEIGHTS[self._choice.format], note)
+        except OccupiedError as error:
+            self._foreign_weights = error
+        return History(self._run)
 
     def _deliver(self, own: Record, recheck: bool) -> Receipt:
         receipt, owed = Receipt(), self.backlog.begin()
@@ -88,11 +140,17 @@ class Publisher(Pusher):
             self.backlog.sending = checkpoint
             with ExitStack() as views:
                 if whole := self._on_a_remote(checkpoint, views) if checkpoint.in_parts else checkpoint:
-                    receipt.sent |= read_any_copy(whole, partial(self._publish, checkpoint))
+                    receipt.sent |= read_any_copy(whole, partial(self._publish, history, checkpoint))
+            self._may_stop_training = False
         return receipt
 
     def _on_a_remote(self, checkpoint: Checkpoint, views: ExitStack) -> Checkpoint | None:
         """A step in parts is whole only there, once it has been pushed."""
+        if not self._stores:
+            raise UsageError(
+                f"step {checkpoint.step} is spread over the nodes, so it can be published only from a remote that "
+                "takes whole steps; add one"
+            )
         copies = []
         for store in self._stores:
             store.await_step(checkpoint.id, lambda: False)
@@ -110,70 +168,65 @@ class Publisher(Pusher):
             )
         return None
 
-    def _publish(self, checkpoint: Checkpoint, contents: Contents, reader: Reader) -> bool:
-        """Returns whether the place lacked it."""
-        choice, started = self._choice, time.monotonic()
+    def _publish(self, history: History, checkpoint: Checkpoint, contents: Contents, reader: Reader) -> bool:
+        """Returns whether it changed the place."""
+        started = time.monotonic()
         self.meter.reset()
-        job = plan_export(contents, reader, choice, save_with_torch)
-        metrics = checkpoint.metrics
-        note = {
-            **{"run": checkpoint.run, "step": checkpoint.step, "ref": checkpoint.label},
-            "metrics": {name: value if math.isfinite(value) else None for name, value in metrics.items()},
-            **{"only": choice.only, "dtype": choice.dtype, "files": job.result.files},
-        }
-        title = ", ".join(
-            [f"Publish step {checkpoint.step}", *(f"{name}={value:.5g}" for name, value in metrics.items())]
-        )
+        job = plan_step(contents, reader, self._choice)
+        fields = self._describe(checkpoint, job)
+        metrics = (f"{name}={value:.5g}" for name, value in checkpoint.metrics.items())
 
         def work() -> bool:
-            if (earlier := self._repo.retrying(self._read_note)) == note:
+            self._note = note = self._repo.retrying(self._place.read_note)
+            is_there = "pending" not in note.fields and fields.items() <= note.fields.items()
+            if is_there or (note.published and self._stays(note.published, checkpoint, history)):
                 return False
-            self._replace(job, earlier)
-            self._write_note(note)
+            if note.is_torn and (self._start or self._overwrite):
+                # That there is a note shows that casckpt publishes here, though not the hashes of its files.
+                note = replace(note, unhashed=set(job.result.files))
+            self._place.remove_leftovers()
+            self._place.replace(job, fields | self._remotes_without_steps(), note)
             self._repo.announce("pushed", checkpoint.step, job.result.tensor_size, started)
-            job.warn_of_overflows()
             return True
 
-        return self._repo.transact(title, work)
+        return self._repo.transact(", ".join([f"Publish step {checkpoint.step}", *metrics]), work)
 
-    def _replace(self, job: Export, earlier: dict[str, Any]) -> None:
-        backend, files = self._backend, job.result.files
-        listed = earlier.get("files")
-        ours = (
-            [name for name in listed if isinstance(name, str) and "/" not in name] if isinstance(listed, list) else []
-        )
-        if backend.has_transactions:
-            # Deleting a file, even in the commit that brings its successor, is what has it purged.
-            backend.delete(list(filter(is_valid_name, ours)))
-        elif files[0] not in ours:
-            # Without a history, weights that someone else put here would be gone for good.
-            if self._has(files[0]):
-                raise UsageError(
-                    f"{self.url} has a {files[0]} that casckpt did not publish; move it, or use another place"
+    def _stays(self, published: PublishedStep, checkpoint: Checkpoint, history: History) -> bool:
+        """Whether the published step stays for now, in place of `checkpoint`. Raises if it does so for good."""
+        own, was_waiting = self.backlog.own, self._due.postponed_until is not None
+        assert own
+        if refusal := self._refusal(published, own):
+            raise refusal
+        if not self._may_replace(published, own) and self._due.postpone_until(published.step):
+            if not was_waiting:
+                warn_from_thread(
+                    f"{self.url} has step {published.step}, which is ahead of this run; nothing is published until "
+                    "training is there again, unless with Publish(..., overwrite=True)"
                 )
-            self._write_note({"step": None, "files": [*ours, *files]})
-        job.refuse_rival(lambda name: name not in ours and self._has(name), self.url)
-        if backend.folder:
-            remove_leftovers(backend.folder)
-            write_folder(job, backend.folder, overwrite=True)
-        else:
-            upload(job, backend)
-        if stale := [name for name in ours if name not in files and is_valid_name(name)]:
-            self._repo.retrying(partial(backend.delete, stale))
+            return True
+        if self._due.due_as_best != checkpoint.id or not own.best or published.is_abandoned_by(own):
+            return False
+        # After a start on an empty disk, the best step here need not be the run's.
+        is_here = history.with_id((published.sequence or 0, published.author))
+        return not is_here and self._is_own_line(published, own) and published.beats(checkpoint.metrics, own.best)
 
-    def _has(self, name: str) -> bool:
-        if folder := self._backend.folder:
-            return os.path.lexists(os.path.join(folder, name))
-        return self._repo.retrying(partial(self._backend.has_file, name))
+    def _describe(self, checkpoint: Checkpoint, job: Export) -> dict[str, Any]:
+        """The fields of its note."""
+        return {
+            "run": checkpoint.run,
+            "step": checkpoint.step,
+            "ref": checkpoint.label,
+            "metrics": {name: value if math.isfinite(value) else None for name, value in checkpoint.metrics.items()},
+            "only": self._choice.only,
+            "dtype": self._choice.dtype,
+            "files": job.result.files,
+            "sequence": checkpoint.sequence,
+            "author": checkpoint.author,
+            "earlier_authors": list(checkpoint.record.seen) if checkpoint.record else [],
+        }
 
-    def _read_note(self) -> dict[str, Any]:
-        with suppress(NotFoundError, ValueError, TypeError, RecursionError):
-            return dict(json.loads(self._backend.get(_NOTE)))
-        return {}
-
-    def _write_note(self, note: dict[str, Any]) -> None:
-        folder = self._backend.folder
-        with staged(folder, [_NOTE], overwrite=True) if folder else TemporaryDirectory(prefix="casckpt-") as scratch:
-            Path(scratch, _NOTE).write_text(json.dumps(note, indent=2) + "\n")
-            if not folder:
-                self._repo.retrying(partial(self._backend.upload_file, _NOTE, Path(scratch, _NOTE)))
+    def _remotes_without_steps(self) -> dict[str, list[str]]:
+        """For the note. Until a remote has a step, the start after a kill is a fresh one, and yet the same run's."""
+        if not self._stores or any(store.backlog.held for store in self._stores):
+            return {}
+        return {"unpushed_to": [short_hash(store.url) for store in self._stores]}

@@ -1,15 +1,18 @@
 """Chooses the steps of an export, and reads them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
-from casckpt._base.errors import warn
-from casckpt._files.export import Exported, Source
+from casckpt._base.errors import CasckptError
+from casckpt._files.export import Choice, Exported, Source
+from casckpt._files.export.jobs import Export, plan_export
 from casckpt._format.contents import Contents
 from casckpt._format.selection import Selection
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.health import LAST_GOOD_STEP
-from casckpt._store.history.loading import read_any_copy
+from casckpt._store.history.loading import read_any_copy, save_with_torch
+from casckpt._store.history.packed_arrays import with_arrays_unpacked
 from casckpt._store.history.resolver import Ref
 from casckpt._store.repo.cache import ChunkCache
 from casckpt._store.repo.reader import Reader
@@ -43,13 +46,23 @@ def export_steps(
         opened = [(contents, reader), *((c, Reader(*copy)) for copy, c in map(Checkpoint.open, checkpoints[1:]))]
         for _, each in opened:
             each.read_ahead = max(2, each.read_ahead // len(opened))
-        return write([Source(_label(checkpoint), *pair) for checkpoint, pair in zip(checkpoints, opened, strict=True)])
+        return write([_source(_label(checkpoint), *pair) for checkpoint, pair in zip(checkpoints, opened, strict=True)])
 
-    source = "the average includes" if checkpoints[1:] else "the export is of"
     for checkpoint in checkpoints:
-        if checkpoint.record and checkpoint.record.suspect:
-            warn(f"{source} {_label(checkpoint)}, which is suspect: {checkpoint.record.suspect}. {LAST_GOOD_STEP}")
+        if len(checkpoints) > 1 and checkpoint.record and (problem := checkpoint.record.suspect):
+            raise CasckptError(
+                f"cannot average: {_label(checkpoint)} is suspect: {problem}; leave it out. {LAST_GOOD_STEP}"
+            )
     return read_any_copy(checkpoints[0], use, cache)
+
+
+def plan_step(contents: Contents, reader: Reader, choice: Choice) -> Export:
+    """Plans the export of one step, for a caller that writes the files itself."""
+    return plan_export(_source("the step", contents, reader), choice, save_with_torch)
+
+
+def _source(label: str, contents: Contents, reader: Reader) -> Source:
+    return Source(label, contents, reader, partial(with_arrays_unpacked, contents, reader))
 
 
 def _label(checkpoint: Checkpoint) -> str:

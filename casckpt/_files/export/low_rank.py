@@ -1,0 +1,71 @@
+"""Whether adapters that are products of two factors, as LoRA's are, can be averaged factor by factor."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from casckpt._base.errors import UsageError
+from casckpt._files.catalog import Entry
+from casckpt._files.values import Array, cast, values
+from casckpt._format.contents import Fetcher
+
+_FIRST_FACTOR = re.compile(r"((?:lora|lora_embedding|hada_w[12]|lokr_w[12])[._])(A|a|down)(?![A-Za-z])")
+_SECOND_FACTORS = {"A": "B", "a": "b", "down": "up"}
+_LARGEST_ERROR = 0.2
+"""Two adapters with unrelated factors are off by about 0.7."""
+
+
+def require_one_start(steps: Sequence[tuple[Mapping[str, Entry], Fetcher]], differing: Sequence[str]) -> None:
+    """Raises if the products of the mean factors are far from the means of the products."""
+    names = [name for pair in _pairs(steps[0][0], differing) for name in pair]
+    if not names:
+        return
+    streams = [_matrices([entries[name] for name in names], fetcher) for entries, fetcher in steps]
+    error = size = 0.0
+    for _ in names[::2]:
+        factors = [_oriented(next(stream), next(stream)) for stream in streams]
+        left, right = (np.stack(side) for side in zip(*factors, strict=True))
+        size += _squared_norm(left, right)
+        error += _squared_norm(left - left.mean(axis=0), right - right.mean(axis=0))
+    if error > _LARGEST_ERROR**2 * size:
+        share = min(math.sqrt(error / size), 9.99) if size > 0 else 1.0
+        raise UsageError(
+            f"cannot average: the low-rank factors, such as {names[0]!r}, come from different starts or have moved "
+            f"far apart, so the product of their means is {share:.0%} off the mean update; average nearer steps "
+            "of one run, or merge each adapter into its model first"
+        )
+
+
+def _pairs(entries: Mapping[str, Entry], differing: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """If one factor is the same in all steps, the mean is exact."""
+    known = set(differing)
+    for name in differing:
+        other = _FIRST_FACTOR.sub(lambda match: match[1] + _SECOND_FACTORS[match[2]], name)
+        if other != name and other in known and min(len(entries[name].shape), len(entries[other].shape)) >= 2:
+            first, second = _flat_shape(entries[name]), _flat_shape(entries[other])
+            if first[0] == second[1] or first[1] == second[0]:
+                yield name, other
+
+
+def _flat_shape(entry: Entry) -> tuple[int, int]:
+    return entry.shape[0], math.prod(entry.shape[1:])
+
+
+def _matrices(entries: list[Entry], fetcher: Fetcher) -> Iterator[Array]:
+    for entry, arrays in zip(entries, values(entries, fetcher), strict=True):
+        yield np.concatenate([cast(array, "float64") for array in arrays]).reshape(_flat_shape(entry))
+
+
+def _oriented(first: Array, second: Array) -> tuple[Array, Array]:
+    """In the order in which they are multiplied, which differs between libraries. The rank is the smaller size."""
+    orders = [(left, right) for left, right in ((second, first), (first, second)) if left.shape[1] == len(right)]
+    return min(orders, key=lambda order: len(order[1]))
+
+
+def _squared_norm(lefts: Array, rights: Array) -> float:
+    """Of the sum of the steps' products, without making a matrix of that size."""
+    left, right = np.concatenate(lefts, axis=1), np.concatenate(rights, axis=0)
+    with np.errstate(all="ignore"):
+        return float(np.sum((left.T @ left) * (right @ right.T)))
