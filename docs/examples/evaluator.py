@@ -26,7 +26,7 @@ def loss_on(rows):
 def train(remote):
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-2)
     state = {"model": model, "optimizer": optimizer}
-    # A step waits for its score until `last` later ones have been pushed.
+    # A step that the evaluator has taken waits for its score.
     keep = casckpt.Keep(last=3, best="val_loss")
     with casckpt.Run("ckpt", keep=keep, remotes=[remote], every=10) as run:
         for step in range(run.resume(state) + 1, TOTAL + 1):
