@@ -20,7 +20,7 @@ from casckpt._distributed.shares import Task, shard_positions, share_out
 from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import INLINE_SIZE, Blob, Contents, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._format.precision import round_blob, rounded, rounded_type
+from casckpt._format.precision import keep_exact, round_blob, rounded, rounded_type, with_exact_shards
 from casckpt._store.copy.difference import BasesAtHome
 from casckpt._store.copy.sync import send_contents
 from casckpt._store.history.checkpoints import Copy
@@ -120,7 +120,7 @@ class Crew:
             sources[later] = blob, rounding
             return later
 
-        contents = rounded(contents, precision, round_later)
+        original, contents = contents, rounded(contents, precision, round_later)
         previous = {blob: bases.previous.get(slot, b"") for slot, blob in slots(contents)}
         positions = shard_positions(contents)
         tasks = [
@@ -129,6 +129,9 @@ class Crew:
         ]
         with self._turn:
             self._finish(copy, tasks, owners_in(contents), writer)
+            # Only its sender can tell that a shard is past the narrower type's range. Then all of it stays exact.
+            if sources and (exact := keep_exact(original, contents, with_exact_shards(contents))):
+                self._finish(copy, [Task(blob, b"", None, blob, "") for blob in exact], owners_in(contents), writer)
         return contents
 
     def _finish(self, copy: Copy, tasks: list[Task], owners: dict[Blob, Tensor], writer: Writer) -> None:

@@ -19,6 +19,7 @@ from casckpt._distributed.connection import LostRankError
 from casckpt._distributed.shared_lease import Guest, Handover, adopt, serials_of
 from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer, Contents
+from casckpt._format.precision import keep_exact, may_keep_shards_exact, with_exact_shards
 from casckpt._state.replicas import replica_blobs, without_replicas
 from casckpt._store.history.checkpoints import CheckpointId, History
 from casckpt._store.history.commit import Draft, Fill, last_contents
@@ -55,6 +56,8 @@ class Save:
         def compare_and_fill(writer: Writer) -> Contents:
             if self._comparison:
                 self._comparison.lead(self._channel)
+            if sharded and may_keep_shards_exact(self._draft.precision):
+                self._agree_on_rounding()
             return fill(merge, writer)
 
         self._channel.lead(lambda: committed.append(commit(compare_and_fill)))
@@ -66,6 +69,8 @@ class Save:
             "store_shared": self._store_shared,
             "describe": self._describe,
             "send": self._send,
+            "exact_shards": self._exact_shards,
+            "keep_exact": self._keep_exact,
             "check_files": self._draft.check_files,
             **(self._comparison.handlers() if self._comparison else {}),
         }
@@ -78,6 +83,18 @@ class Save:
             step = self._draft.step
             raise LostRankError(f"step {step} was not confirmed, and earlier steps are intact: {error}") from error
         return self._draft.rounded
+
+    def _agree_on_rounding(self) -> None:
+        """A tensor stays exact if any rank's shard of it is past the range of the narrower type."""
+        answers = self._channel.ask("exact_shards", meanwhile=self._exact_shards)
+        if paths := sorted(set(self._exact_shards()).union(*answers)):
+            self._channel.ask("keep_exact", paths, meanwhile=partial(self._keep_exact, paths))
+
+    def _exact_shards(self) -> list[str]:
+        return with_exact_shards(self._draft.rounded)
+
+    def _keep_exact(self, paths: list[str]) -> None:
+        keep_exact(self._draft.contents, self._draft.rounded, paths)
 
     def _find_bases(self) -> None:
         """For a first save that did not follow a resume: this node's newest parts, or else its newest step."""
