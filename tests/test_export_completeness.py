@@ -87,7 +87,8 @@ def test_modules_keep_their_folders_and_are_cast_and_averaged_too(tmp_path, firs
     assert json.loads((tmp_path / "out/2_Dense/config.json").read_text()) == {"module": "2_Dense"}
 
 
-def test_a_trainers_checkpoint_is_published_with_its_modules_and_without_its_state(tmp_path):
+@pytest.mark.parametrize("as_one_folder", [False, True])
+def test_a_trainers_checkpoint_is_published_with_its_modules_and_without_its_state(tmp_path, as_one_folder):
     with Run(tmp_path / "s", remotes=Publish(tmp_path / "out")) as run:
         for step in (1, 2):
             weights = sentence_model(folder := tmp_path / f"checkpoint-{step}", step)
@@ -97,7 +98,8 @@ def test_a_trainers_checkpoint_is_published_with_its_modules_and_without_its_sta
             (folder / "trainer_state.json").write_text("{}")
             (folder / "global_step").mkdir()
             save_file({"moment": noise(0)}, folder / "global_step/optimizer.safetensors")
-            run.save(step, {}, files={path.name: path for path in folder.iterdir()})
+            files = {"model": folder} if as_one_folder else {path.name: path for path in folder.iterdir()}
+            run.save(step, {}, files=files)
             run.wait()
     assert {str(path) for path in set(contents_of(tmp_path / "out")) ^ wanted} == {"casckpt.json"}
     assert all(flat(load_file(tmp_path / "out" / path)) == flat(tensors) for path, tensors in weights.items())

@@ -76,5 +76,5 @@ def checkpoint_among(files: list[File]) -> list[File]:
     if not inside:
         return [file for file in files if file.path == top or file.path.partition("/")[0] not in tops]
     moved = [dataclasses.replace(file, path=file.path.removeprefix(f"{top}/")) for file in inside]
-    taken = {file.path for file in moved}
+    taken = {file.path for file in (*moved, *inside)}
     return moved + [file for file in files if is_companion(file.path) and file.path not in taken]
