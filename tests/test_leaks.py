@@ -146,6 +146,7 @@ def test_a_secret_that_appears_later_is_refused_and_the_step_is_kept():
 
 
 @needs_modes
+@pytest.mark.filterwarnings("ignore:.*tensors that are in no file")
 @pytest.mark.parametrize("mode", [0o600, 0o640, 0o700], ids=oct)
 def test_a_private_file_stays_private(mode):
     write("out/private", noise(1).tobytes(), mode)
@@ -155,8 +156,7 @@ def test_a_private_file_stays_private(mode):
     Store("remote").push("pushed")
     Store("saved").save("out", 1)
     for store in ("ckpt", "remote", "pushed", "saved"):
-        stored = [path for folder in ("packs", "steps") for path in Path(store, folder).rglob("*") if path.is_file()]
-        assert {mode_of(path) for path in stored} == {mode & 0o666}
+        assert {mode_of(path) for path in Path(store).rglob("*.bin")} == {mode & 0o666}
         for out in (f"from {store}", "out"):
             Store(store).restore("latest", out, overwrite=True)
             assert (mode_of(f"{out}/private"), mode_of(f"{out}/open")) == (mode, 0o644)

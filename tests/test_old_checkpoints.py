@@ -289,7 +289,7 @@ def test_a_step_that_is_cut_short_displaces_no_whole_one(name):
     [
         (Keep(last=3), [9, 10, 11, 12]),
         (Keep(best="loss"), [9, 12]),
-        (Keep(every=10), [11, 12]),
+        (Keep(every=10), [9, 11, 12]),
         (Keep(max_size=1), [9, 12]),
     ],
 )

@@ -22,7 +22,7 @@ def _shared(command: Callable[..., None]) -> Callable[..., None]:
         click.argument("folder"),
         options.store,
         click.option("--remote", "remotes", metavar="URL", multiple=True, help="Push each step there. Repeatable."),
-        click.option("--public", is_flag=True, help="Allow a remote that anyone can read."),
+        options.public,
         options.keep_rules,
         click.option(
             "--delete-originals", is_flag=True, help="Delete a checkpoint once it is verified and a newer one exists."
