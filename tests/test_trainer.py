@@ -175,6 +175,7 @@ def test_a_program_with_its_own_handler_goes_on_after_sigterm(tmp_path):
     assert (result["steps"][-1], result["exit_code"]) == (3, 0)
 
 
+@pytest.mark.slow
 def test_a_fork_at_a_new_rate_is_terminated_and_resumes_on_an_empty_disk(tmp_path, remote):
     base = train(tmp_path / "base", remote=remote, term_at=6)
     tuned = dict(remote=remote, fork="main:6", learning_rate=3e-2, weight_decay=0.1)
