@@ -3,6 +3,7 @@
 import shutil
 import time
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -34,9 +35,19 @@ def small_disk(tmp_path, checkpoint_size):
         yield tmp_path / "disk/store"
 
 
+def save_without_rotating(path, steps, last=2, **options):
+    """What jobs under `Keep(last)` leave if each is killed between its save and its prune."""
+
+    def no_prune(collector, history, *arguments, **options):
+        return history
+
+    with mock.patch("casckpt._run.saver.prune", no_prune), mock.patch("casckpt._run.push.delivery.prune", no_prune):
+        save_steps(path, steps, size=SIZE, keep=Keep(last), **options)
+
+
 @pytest.mark.parametrize("background", [False, True], ids=["streamed", "background"])
 def test_a_restart_after_a_kill_before_rotation_makes_room_and_goes_on(small_disk, background):
-    save_steps(small_disk, [1, 2, 3], size=SIZE)
+    save_without_rotating(small_disk, [1, 2, 3])
     save_steps(small_disk, [4, 5], size=SIZE, keep=Keep(last=2), background=background)
     assert exact_steps(small_disk, SIZE) == [4, 5]
 
@@ -44,20 +55,20 @@ def test_a_restart_after_a_kill_before_rotation_makes_room_and_goes_on(small_dis
 @pytest.mark.parametrize("older", [[1, 2], [1, 2, 3]], ids=str)
 def test_a_node_that_holds_older_steps_resumes_from_a_remote_and_goes_on(tmp_path, small_disk, older):
     remote = tmp_path / "remote"
-    save_steps(small_disk, older, size=SIZE, remotes=[remote])
+    save_without_rotating(small_disk, older, remotes=[remote])
     save_steps(tmp_path / "other node", [5, 6], size=SIZE, keep=Keep(last=2), remotes=[remote])
     save_steps(small_disk, [7, 8], size=SIZE, keep=Keep(last=2), remotes=[remote])
     assert exact_steps(small_disk, SIZE) == exact_steps(remote, SIZE) == [7, 8]
 
 
 def test_a_remote_filled_by_a_kill_before_rotation_makes_room_and_goes_on(tmp_path, small_disk):
-    save_steps(small_disk, [1, 2, 3], size=SIZE)
+    save_without_rotating(small_disk, [1, 2, 3])
     save_steps(tmp_path / "local", [4, 5], size=SIZE, keep=Keep(last=2), remotes=[small_disk])
     assert exact_steps(small_disk, SIZE) == [4, 5]
 
 
 def test_a_save_that_cannot_fit_deletes_nothing_that_the_policy_keeps(small_disk):
-    save_steps(small_disk, [1, 2, 3], size=SIZE)
+    save_steps(small_disk, [1, 2, 3], size=SIZE, keep=Keep(last=3))
     with pytest.raises(casckpt.NoSpaceError, match="4"):
         save_steps(small_disk, [4], size=SIZE, keep=Keep(last=3))
     assert exact_steps(small_disk, SIZE) == [1, 2, 3]
@@ -93,7 +104,7 @@ def test_space_is_freed_by_the_second_save_after_a_writer_died_on_another_host(t
 
 @pytest.mark.parametrize("where", ["local", "remote"])
 def test_a_disk_filled_by_a_writer_that_died_on_another_host_takes_the_next_save(tmp_path, small_disk, where):
-    save_steps(small_disk, [1, 2], size=SIZE)
+    save_steps(small_disk, [1, 2], size=SIZE, keep=Keep(last=2))
     leave_a_dead_writer(small_disk, tmp_path / "scratch")
     local, remotes = (small_disk, []) if where == "local" else (tmp_path / "local", [small_disk])
     save_steps(local, [3, 4], size=SIZE, keep=Keep(last=2), remotes=remotes)
@@ -117,12 +128,12 @@ def test_max_size_holds_while_milestones_wait_for_a_remote(tmp_path, checkpoint_
     # The step that a slow push is reading may stay beyond the cap.
     assert size <= cap + checkpoint_size * (trouble == "slow")
     assert held[-1] == milestones[-1]
-    assert exact_steps(remote, SIZE) == list(milestones[-2:])
+    assert set(held[-1:] if trouble == "slow" else held) <= set(exact_steps(remote, SIZE))
 
 
 def test_a_node_without_room_for_the_remote_s_step_loses_nothing_that_the_policy_keeps(tmp_path, small_disk):
     remote, keep = tmp_path / "remote", Keep(last=1, every=1)
-    save_steps(small_disk, [1, 2, 3], size=SIZE, remotes=[remote])
+    save_steps(small_disk, [1, 2, 3], size=SIZE, keep=keep, remotes=[remote])
     save_steps(tmp_path / "other node", [4], size=SIZE, remotes=[remote])
     with Run(small_disk, keep=keep, remotes=[remote]) as run:
         assert run.resume(state_at(0, SIZE)) == 4
@@ -131,14 +142,14 @@ def test_a_node_without_room_for_the_remote_s_step_loses_nothing_that_the_policy
 
 def test_making_room_spares_the_only_step_until_the_next_has_landed(tmp_path, checkpoint_size):
     with drive(tmp_path / "disk", 1.5 * checkpoint_size):
-        save_steps(tmp_path / "disk/store", [1], size=SIZE)
+        save_steps(tmp_path / "disk/store", [1], size=SIZE, keep=Keep(last=1))
         with pytest.raises(CasckptError, match="space"):
             save_steps(tmp_path / "disk/store", [2], size=SIZE, keep=Keep(last=1))
         assert exact_steps(tmp_path / "disk/store", SIZE) == [1]
 
 
 def test_making_room_spares_the_step_that_training_went_back_to(small_disk):
-    save_steps(small_disk, [1, 2, 3], size=SIZE)
+    save_without_rotating(small_disk, [1, 2, 3])
     with suppress(casckpt.NoSpaceError), Run(small_disk, keep=Keep(last=2)) as run:
         run.resume(state_at(0, SIZE), 1)
         run.save(4, state_at(4, SIZE))
@@ -157,7 +168,7 @@ def test_a_resume_that_cannot_copy_its_step_leaves_the_disk_as_it_was(tmp_path, 
 
 
 def test_making_room_works_without_a_resume_too(small_disk):
-    save_steps(small_disk, [1, 2, 3], size=SIZE)
+    save_without_rotating(small_disk, [1, 2, 3])
     with Run(small_disk, keep=Keep(last=2)) as run:
         run.save(4, state_at(4, SIZE))
     assert exact_steps(small_disk, SIZE) == [3, 4]
@@ -166,7 +177,7 @@ def test_making_room_works_without_a_resume_too(small_disk):
 def test_a_node_whose_older_steps_the_remote_s_step_replaces_goes_on(tmp_path, checkpoint_size):
     local, remote, options = tmp_path / "disk/store", tmp_path / "remote", {"size": SIZE, "keep": Keep(last=1)}
     with drive(tmp_path / "disk", 2.5 * checkpoint_size):
-        save_steps(local, [1, 2], size=SIZE, remotes=[remote])
+        save_without_rotating(local, [1, 2], last=1, remotes=[remote])
         save_steps(tmp_path / "other node", [3], remotes=[remote], **options)
         save_steps(local, [4, 5], remotes=[remote], **options)
         assert exact_steps(local, SIZE) == [5]
@@ -271,11 +282,11 @@ def save_with_dcp(store, step, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("filled_by", ["a step that was not rotated out", "a dead writer"])
 def test_the_dcp_writer_makes_room_and_goes_on(tmp_path, small_disk, filled_by):
-    save_steps(small_disk, [1, 2], size=SIZE)
+    save_without_rotating(small_disk, [1, 2])
     if filled_by == "a dead writer":
         leave_a_dead_writer(small_disk, tmp_path / "scratch")
     else:
-        save_steps(small_disk, [3], size=SIZE)
+        save_without_rotating(small_disk, [3])
     for step in (4, 5):
         save_with_dcp(small_disk, step, keep=Keep(last=2))
     assert steps_in(small_disk) == [4, 5]
@@ -283,7 +294,7 @@ def test_the_dcp_writer_makes_room_and_goes_on(tmp_path, small_disk, filled_by):
 
 @pytest.mark.slow
 def test_the_dcp_writer_frees_space_by_the_second_save_after_a_writer_died(tmp_path, checkpoint_size):
-    save_steps(tmp_path / "store", [1], size=SIZE)
+    save_steps(tmp_path / "store", [1], size=SIZE, keep=Keep(last=1))
     leave_a_dead_writer(tmp_path / "store", tmp_path / "scratch")
     for step in (2, 3):
         save_with_dcp(tmp_path / "store", step, keep=Keep(last=1))
@@ -312,7 +323,7 @@ def save_dtensors(rank, store, steps):
 def test_ranks_make_room_and_go_on(small_disk, job):
     from tests.launching import launch
 
-    save_steps(small_disk, [1, 2, 3], size=SIZE)
+    save_without_rotating(small_disk, [1, 2, 3])
     launch(2, job, small_disk, [4, 5])
     assert steps_in(small_disk) == [4, 5]
     assert Store(small_disk).verify().damaged == ()

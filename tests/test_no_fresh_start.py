@@ -283,7 +283,7 @@ def test_a_copy_that_brings_two_heads_together_says_so(tmp_path, local, remote, 
 
 
 def test_rewinding_keeps_the_step_chosen_through_gc_and_rotation(local, remote):
-    save_steps(local, [1, 2, 3], remotes=[remote])
+    save_steps(local, [1, 2, 3], keep=Keep(last=3), remotes=[remote])
     invoke("rewind", remote, 1)
     invoke("gc", remote, "--keep-last", 1)
     assert exact_steps(remote) == [1]
