@@ -30,7 +30,7 @@ def remote(tmp_path):
 
 def save_around(mishap, local, remote, later=(2, 3)):
     """Returns what was raised after the mishap, if anything was."""
-    with Run(local, keep=Keep(last=1, best="v"), remotes=[remote]) as run:
+    with Run(local, keep=Keep(last=1, best="v", best_mode="min"), remotes=[remote]) as run:
         run.save(0, state_at(0), metrics={"v": 0.5}, tags="first")
         run.save(1, state_at(1), metrics={"v": 0.1})
         run.wait()

@@ -358,7 +358,7 @@ def test_what_an_export_or_a_restore_leaves_out_is_named():
         checkpointer.save(os.path.abspath("old/params"), {"w": np.arange(1000.0)})
     np.save("old/seed.npy", np.arange(2))
     take_in("old")
-    assert "'params/'" in invoke("export", "ckpt", 1, "out").stderr
+    assert "'params/'" in failure("export", "ckpt", 1, "out", code=2)
     with Run("ckpt") as run:
         run.save(2, {"w": np.ones(3)}, files={"seed.npy": "old/seed.npy"})
     assert "in no file" in invoke("restore", "ckpt", 2, "files").stderr
