@@ -95,9 +95,10 @@ def test_an_unchanged_container_is_stored_once(tmp_path):
     assert size_of(tmp_path) < 1.2 * first
 
 
-def test_columns_are_not_exported_as_weights(tmp_path):
+def test_an_export_has_the_arrays_and_no_columns(tmp_path):
     from safetensors.numpy import load_file
 
     save(tmp_path / "store", {"model": {"w": np.ones(3), "order": list(range(COUNT)), "seen": transitions()}})
     casckpt.Store(tmp_path / "store").export("latest", tmp_path / "out")
-    assert list(load_file(tmp_path / "out/model.safetensors")) == ["w"]
+    names = set(load_file(tmp_path / "out/model.safetensors"))
+    assert len(names) == 1 + 3 * COUNT and {name.partition(".")[0] for name in names} == {"w", "seen"}
