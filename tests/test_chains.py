@@ -7,6 +7,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from casckpt import DamagedError, Keep, Remote, Run, Store
+from tests.commands import invoke
 from tests.runs import flat, heard, index_of, size_of, steps_in
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -50,7 +51,7 @@ def test_each_later_save_costs_only_its_own_changes_and_chains_are_bounded(tmp_p
 def test_a_new_process_goes_on_with_the_chain(tmp_path):
     for step, state in training(4):
         with Run(tmp_path) as run:
-            run.resume({"model": dict(state["model"])})
+            run.resume({"model": {name: values.copy() for name, values in state["model"].items()}})
             run.save(step, state)
     assert depths(tmp_path) == {0, 1, 2, 3}
 
@@ -68,7 +69,7 @@ def test_a_chain_never_makes_a_store_larger_than_plain_files(tmp_path, seed):
             for place in (local, remote):
                 assert size_of(place) <= 1.01 * PLAIN * len(steps_in(place)) + 10_000
     for place in (local, remote):
-        Store(place).gc(Keep(last=1))
+        invoke("gc", place, "--keep-last", 1, "--no-keep-best")
         assert size_of(place) <= 1.01 * PLAIN + 10_000
         assert flat(Store(place).load()) == flat(state)
 

@@ -30,7 +30,9 @@ def evaluate_slowly(ckpt, remote, followed):
     assert Store(ckpt).info("best").step == 1
 
 
-def test_an_evaluation_on_a_remote_may_take_many_saves(tmp_path, remote_url):
+@pytest.mark.parametrize("kind", ["folder_url", "hub_repo_url"])
+def test_an_evaluation_on_a_remote_may_take_many_saves(tmp_path, kind, request):
+    remote_url = request.getfixturevalue(kind)
     evaluate_slowly(tmp_path / "ckpt", remote_url, followed=remote_url)
 
 

@@ -163,6 +163,12 @@ def test_tags_move_protect_and_go(store):
     failure("show", store, "good", code=3)
 
 
+def test_save_refuses_swapped_arguments(store):
+    before = contents_of(store.parent)
+    assert "the order is" in failure("save", store.parent / "step-1", store, "--step", 1, code=2)
+    assert contents_of(store.parent) == before
+
+
 def test_runs(store):
     invoke("save", store, store.parent / "step-1", "--step", 7, "--run", "essai é")
     assert steps(store) == [7, 1, 2, 3] and steps(store, "--run", "essai é") == [7]

@@ -15,15 +15,15 @@ THEIRS = Keep(last=2, best="loss", every=2)
 LOSSES = [5, 4, 1, 4, 4, 4, 4]
 
 
-def test_a_new_policy_leaves_the_milestones_and_the_best_of_the_one_before(tmp_path, remote_url):
-    save_steps(tmp_path / "theirs", range(1, 8), losses=LOSSES, keep=THEIRS, remotes=[remote_url])
-    assert steps_in(remote_url) == [2, 3, 4, 6, 7]
-    save_steps(tmp_path / "mine", [8], losses=[0], keep=Keep(last=1), remotes=[remote_url])
-    assert steps_in(remote_url) == [2, 3, 4, 6, 7, 8]
-    save_steps(tmp_path / "mine", [9, 10], losses=[3, 3], keep=Keep(last=1), remotes=[remote_url])
-    assert steps_in(remote_url) == [2, 3, 4, 6, 10] and steps_in(tmp_path / "mine") == [10]
-    Store(remote_url).gc(Keep(last=1))
-    assert steps_in(remote_url) == [3, 10]
+def test_a_new_policy_leaves_the_milestones_and_the_best_of_the_one_before(tmp_path, folder_url):
+    save_steps(tmp_path / "theirs", range(1, 8), losses=LOSSES, keep=THEIRS, remotes=[folder_url])
+    assert steps_in(folder_url) == [2, 3, 4, 6, 7]
+    save_steps(tmp_path / "mine", [8], losses=[0], keep=Keep(last=1), remotes=[folder_url])
+    assert steps_in(folder_url) == [2, 3, 4, 6, 7, 8]
+    save_steps(tmp_path / "mine", [9, 10], losses=[3, 3], keep=Keep(last=1), remotes=[folder_url])
+    assert steps_in(folder_url) == [2, 3, 4, 6, 10] and steps_in(tmp_path / "mine") == [10]
+    Store(folder_url).gc(Keep(last=1))
+    assert steps_in(folder_url) == [3, 10]
 
 
 @pytest.mark.parametrize(
@@ -35,6 +35,8 @@ def test_a_new_policy_leaves_the_milestones_and_the_best_of_the_one_before(tmp_p
         (Keep(every=2), Keep(every=3), [2, 4, 6, 8]),
         (Keep(best="loss"), Keep(last=1), [3, 8]),
         (Keep(best="loss"), Keep(last=2, best="loss"), [5, 7, 8]),
+        (Keep(best="loss", top=3), Keep(last=2, best="loss"), [2, 3, 5, 7, 8]),
+        (Keep(best="loss"), Keep(last=1, best="loss", best_mode="max"), [3, 4, 8]),
         (Keep(max_size="1 GB"), Keep(max_size=1), [8]),
     ],
     ids=str,

@@ -27,7 +27,9 @@ def tags_in(url):
     return {info.step: info.tags for info in Store(url).ls() if info.tags}
 
 
-def test_a_start_on_an_empty_disk_sees_the_tag_and_the_rewind(tmp_path, ckpt, remote_url):
+@pytest.mark.parametrize("kind", ["folder_url", "hub_repo_url"])
+def test_a_start_on_an_empty_disk_sees_the_tag_and_the_rewind(tmp_path, ckpt, kind, request):
+    remote_url = request.getfixturevalue(kind)
     options = {"keep": Keep(last=2), "remotes": [remote_url]}
     save_steps(ckpt, [1, 2, 3, 4], **options)
     invoke("tag", ckpt, 3, "paper")

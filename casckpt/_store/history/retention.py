@@ -296,9 +296,9 @@ def _apply_earlier_rules(
         assert newest
         earlier = _keep_from(rules) if rules else newest.best and Keep(best=newest.best.metric)
         if earlier:
-            # A later step takes the place of the best only under a rule that keeps it in turn.
-            rivals = line if earlier.best == keep.best else [c for c in line if c in own]
-            fixed.update(own.intersection(best_of(rivals, earlier, newest)))
+            # A later step takes the place of a best one only if it is kept as best in turn.
+            rivals = own.union(best_of(line, keep, head)) if keep.best and keep.best == earlier.best else own
+            fixed.update(own.intersection(best_of([c for c in line if c in rivals], earlier, newest)))
         if rules is None:
             kept.update(_kept_on_purpose(members, view, keep))
         elif not earlier or not (earlier.last or earlier.best or earlier.every):
@@ -308,15 +308,14 @@ def _apply_earlier_rules(
             recent = [c for c in line if c in own][-places:] if places > 0 else []
             healthy = [newest_healthy(line)] if earlier.healthy else []
             # Only steps that were saved under a cap give way to one.
-            (kept if earlier.max_size else fixed).update(
-                own.intersection([*recent, *healthy, *milestones(line, earlier)])
-            )
+            staying = kept if earlier.max_size else fixed
+            staying.update(own.intersection([*recent, *healthy, *milestones(line, earlier)]))
 
 
 def _kept_on_purpose(members: list[Checkpoint], view: list[Checkpoint], keep: Keep) -> list[Checkpoint]:
-    """Of steps with no recorded policy: all but the newest, if no more are there than `keep.last` would have left.
+    """Of the steps with no recorded policy, those that were not kept just for being recent.
 
-    A step that has outlived a later save was not kept for being recent.
+    That is each one that has outlived a later save; and all, if the rest are more than `keep.last` would have left.
     """
     unbroken = {c for later, c in enumerate(reversed(view)) if view[-1].sequence - c.sequence == later}
     if len(unbroken.intersection(members)) > (keep.last or 1):
