@@ -188,8 +188,6 @@ def test_a_private_file_does_not_lock_other_users_out_of_their_store():
 @pytest.mark.parametrize("served", ["s3", "hub_repo", "hub_bucket"], indirect=True)
 def test_a_public_place_is_written_to_only_with_leave(served, monkeypatch):
     url, server = served
-    if getattr(getattr(server, "upstream", None), "kind", "") == "moto":
-        pytest.skip("moto does not apply this policy")
     with Run("ckpt", remotes=[url]) as run:
         run.save(1, state_at(1))
     publish(server, url)
