@@ -1,5 +1,7 @@
 """Gets one step's bytes to the ranks that resume from it, from whichever copy is intact."""
 
+from dataclasses import replace
+
 from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, warn
 from casckpt._distributed.team import Restorers
 from casckpt._format.record import Record
@@ -101,7 +103,7 @@ class StepFetcher:
         """Completes the step in the local store, unless it is spread over the nodes. Returns the copy to read."""
         local = self._finder.local
         if self._restorers.nodes > 1 and not is_mostly_held(local, contents := copy.repo.contents(copy.name)):
-            commit_in_parts(local, copy.repo.record(copy.name), contents)
+            commit_in_parts(local, replace(copy.repo.record(copy.name), keep=self._saver.rules), contents)
             return copy
         local.refresh(packs=False)
         copy_checkpoints([Checkpoint([copy])], local, Reduction(keep=self._saver.rules), pulling=True)
