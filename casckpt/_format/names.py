@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from casckpt._base.errors import UsageError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FORMAT_NAME = f"format/casckpt-{FORMAT_VERSION}"
 PACKS_PER_TOMBSTONE = 6
 MAX_RUN_NAME_BYTES = 80
