@@ -3,17 +3,22 @@
 A **tree** is None, a bool, int, float, complex, str or bytes; a list, tuple, set, frozenset or dict of trees
 (exactly these types; keys and set members are scalars, tuples or frozensets); or a `Tensor`, `Typed` or
 `Ranks`. The same `Tensor` object in two places is a tie, and loads as one.
+
+A tensor's bytes are in `LiveBlob`s until they are stored, and in `Blob`s from then on. Storing changes nothing: it
+returns new contents.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
 
 from casckpt._format.dtypes import ITEM_SIZES
 
 Buffer = bytes | bytearray | memoryview
 Path = tuple[Any, ...]
+Read = Callable[[int, int], Buffer]
+"""Gives the flat bytes at an offset and of a size."""
 
 CHUNK_SIZE = 2 << 20
 ID_SIZE = 32
@@ -29,22 +34,21 @@ PACKED = "packed"
 
 @dataclass(eq=False, slots=True)
 class Blob:
-    """`size` bytes of `dtype` elements, cut into chunks of `CHUNK_SIZE`."""
+    """A stored run of `size` bytes of `dtype` elements, cut into chunks of `CHUNK_SIZE`."""
 
     name: str
     """Pairs it with its predecessor in the step before, for deltas. Need not be unique."""
     dtype: str
     size: int
-    read: Callable[[int, int], Buffer] | None = None
-    """Until stored: `read(offset, size)` gives flat bytes, perhaps more than once.
-
-    Both arguments are multiples of the item size. The result may be a view of the owner's memory.
-    Any thread may call it, unless it has a `device`.
-    """
-    stored: bytes | None = None
-    """Once stored: the bytes themselves up to `INLINE_SIZE`, else the chunk ids, joined."""
+    read: Any = None
+    stored: bytes = None  # type: ignore[assignment]
+    """The bytes themselves up to `INLINE_SIZE`, else the chunk ids, joined."""
     flaws: int | None = None
     """`HAS_NAN`, `HAS_INF` or 0, once its bytes have been looked at. A manifest leaves out the 0."""
+
+    def __post_init__(self) -> None:
+        if self.read:  # Until every caller makes a `LiveBlob` itself.
+            self.__class__ = LiveBlob
 
     @property
     def ids(self) -> list[bytes]:
@@ -61,29 +65,53 @@ class Blob:
             yield chunk_id, offset, min(CHUNK_SIZE, self.size - offset)
 
 
+class LiveBlob(Blob):
+    """Bytes that are not stored yet, such as those of a tensor in use, of a snapshot, or of a file."""
+
+    __slots__ = ()
+    read: Read
+    """Both arguments are multiples of the item size, and the result may be a view of the owner's memory.
+
+    It may be asked for the same bytes again. Any thread may call it, unless it has a `device`.
+    """
+
+
+AnyBlob = Blob | LiveBlob
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar as TypeVarWithDefault
+
+    B = TypeVarWithDefault("B", bound=AnyBlob, default=Blob, covariant=True)
+else:
+    B = TypeVar("B")
+
+
 @dataclass(eq=False, slots=True)
-class Piece:
+class Piece(Generic[B]):
     """A box of a tensor, in C order. The blob's dtype is narrower than the tensor's if it was rounded."""
 
     start: tuple[int, ...]
     shape: tuple[int, ...]
-    blob: Blob
+    blob: B
+
+    def with_blob(self, blob: AnyBlob) -> "Piece[Any]":
+        whole: Piece[Any] = self
+        return Piece(self.start, self.shape, blob) if type(self) is Piece else replace(whole, blob=blob)
 
 
 @dataclass(eq=False, slots=True)
-class Tensor:
+class Tensor(Generic[B]):
     dtype: str
     shape: tuple[int, ...]
     kind: str
     """What it was: "torch", "numpy", "jax", ... `_state` gives it meaning."""
-    pieces: list[Piece]
+    pieces: list[Piece[B]]
     """Disjoint boxes that cover the tensor: one, unless it was sharded."""
     meta: dict[str, "Tree"] = field(default_factory=dict)
     """Plain values that `_state` needs to rebuild it."""
 
-    @classmethod
-    def whole(cls, kind: str, shape: tuple[int, ...], blob: Blob) -> "Tensor":
-        return cls(blob.dtype, shape, kind, [Piece((0,) * len(shape), shape, blob)])
+    @staticmethod
+    def whole(kind: str, shape: tuple[int, ...], blob: AnyBlob) -> "Tensor[Any]":
+        return Tensor(blob.dtype, shape, kind, [Piece((0,) * len(shape), shape, blob)])
 
     @property
     def nbytes(self) -> int:
@@ -114,27 +142,35 @@ class Ranks:
 
 Scalar: TypeAlias = bool | int | float | complex | str | bytes | None
 Tree: TypeAlias = (
-    Scalar | list["Tree"] | tuple["Tree", ...] | set[Any] | frozenset[Any] | dict[Any, "Tree"] | Tensor | Typed | Ranks
+    Scalar
+    | list["Tree"]
+    | tuple["Tree", ...]
+    | set[Any]
+    | frozenset[Any]
+    | dict[Any, "Tree"]
+    | Tensor[Any]
+    | Typed
+    | Ranks
 )
 
 
 @dataclass(slots=True)
-class Span:
+class Span(Generic[B]):
     """A one-piece tensor found inside a file, at byte `offset`."""
 
     offset: int
     name: str
-    tensor: Tensor
+    tensor: Tensor[B]
 
 
 @dataclass(slots=True)
-class File:
+class File(Generic[B]):
     """A file, or an empty folder if `rest` is None. `path` is relative and `/`-separated."""
 
     path: str
-    rest: Blob | None
+    rest: B | None
     """The bytes outside `spans`, joined."""
-    spans: list[Span] = field(default_factory=list)
+    spans: list[Span[B]] = field(default_factory=list)
     """In ascending order, without overlap."""
     executable: bool = False
     withheld: int = 0
@@ -148,21 +184,44 @@ class File:
 @dataclass(slots=True)
 class Contents:
     tree: Tree = None
-    files: list[File] = field(default_factory=list)
+    files: list[File[Any]] = field(default_factory=list)
     rng: Tree = None
     """The global random number generators."""
     config: Tree = None
     """Plain values, without tensors."""
 
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor[Any]]:
         """Each tensor once, in a stable order."""
         found = [tensor for tree in (self.tree, self.rng) for tensor in tensors_in(tree)]
         found += [span.tensor for file in self.files for span in file.spans]
         return list(dict.fromkeys(found))
 
-    def blobs(self) -> list[Blob]:
+    def blobs(self) -> list[Any]:
+        """Each blob once, live or stored, in a stable order."""
         found = [piece.blob for tensor in self.tensors() for piece in tensor.pieces]
         return list(dict.fromkeys(found + [file.rest for file in self.files if file.rest]))
+
+    def live_blobs(self) -> list[LiveBlob]:
+        return [blob for blob in self.blobs() if isinstance(blob, LiveBlob)]
+
+    def with_blobs(self, new: Mapping[Any, AnyBlob]) -> "Contents":
+        """A copy in which those blobs are replaced."""
+
+        def with_new_blobs(tensor: Tensor[Any]) -> Tensor[Any]:
+            pieces = [piece.with_blob(new[piece.blob]) if piece.blob in new else piece for piece in tensor.pieces]
+            return Tensor(tensor.dtype, tensor.shape, tensor.kind, pieces, tensor.meta)
+
+        files = [replace(file, rest=new.get(file.rest, file.rest)) for file in self.files]
+        return replace(self, files=files).with_tensors({tensor: with_new_blobs(tensor) for tensor in self.tensors()})
+
+    def with_tensors(self, new: Mapping[Tensor[Any], Tensor[Any]]) -> "Contents":
+        """A copy in which those tensors are replaced. Ties stay."""
+        tree, rng = (map_tensors(tree, lambda _, tensor: new.get(tensor, tensor)) for tree in (self.tree, self.rng))
+        files = [
+            replace(file, spans=[replace(span, tensor=new.get(span.tensor, span.tensor)) for span in file.spans])
+            for file in self.files
+        ]
+        return Contents(tree, files, rng, self.config)
 
     @property
     def withheld(self) -> int:
@@ -222,13 +281,13 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
         yield path, tree
 
 
-def tensors_in(tree: Tree) -> list[Tensor]:
-    found: list[Tensor] = []
+def tensors_in(tree: Tree) -> list[Tensor[Any]]:
+    found: list[Tensor[Any]] = []
     _collect_tensors([tree], found)
     return found
 
 
-def _collect_tensors(trees: Iterable[Tree], found: list[Tensor]) -> None:
+def _collect_tensors(trees: Iterable[Tree], found: list[Tensor[Any]]) -> None:
     # Each save does this several times, and `leaves` would spend most of that time on paths.
     for tree in trees:
         if isinstance(tree, Tensor):
@@ -243,7 +302,7 @@ def _collect_tensors(trees: Iterable[Tree], found: list[Tensor]) -> None:
             _collect_tensors(tree.values, found)
 
 
-def map_tensors(tree: Tree, change: Callable[[Path, Tensor], Tree], path: Path = ()) -> Tree:
+def map_tensors(tree: Tree, change: Callable[[Path, Tensor[Any]], Tree], path: Path = ()) -> Tree:
     """A copy of the tree with each tensor replaced."""
     if isinstance(tree, Tensor):
         return change(path, tree)

@@ -3,28 +3,28 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from casckpt._base.errors import UsageError, warn
 from casckpt._format.contents import (
     CHUNK_SIZE,
-    Blob,
+    AnyBlob,
     Buffer,
     Contents,
-    Path,
+    LiveBlob,
+    Piece,
+    Read,
     Tensor,
     Tree,
     leaves,
-    map_tensors,
     path_text,
 )
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype, parse_float_dtype
 from casckpt._format.moments import find_moments, has_unstepped_optimizer
 from casckpt._format.selection import Selection
 
-Read = Callable[[int, int], Buffer]
-Round = Callable[[Blob, str], Blob]
-"""Rounds to a float type, or to `COMPACT`."""
+Round = Callable[[Any, str], AnyBlob]
+"""Rounds a blob to a float type, or to `COMPACT`."""
 Precision = Literal["compact"] | Mapping[str, object] | None
 
 COMPACT = "compact"
@@ -62,7 +62,7 @@ def parse_compact(given: str | None) -> dict[str, str]:
     return {} if given is None else dict(_COMPACT_RULES)
 
 
-def kept_bits(tensor: Tensor) -> int | None:
+def kept_bits(tensor: Tensor[Any]) -> int | None:
     """How many bits of mantissa a compact moment has. None for any other tensor."""
     bits = tensor.meta.get(_BITS)
     return bits if type(bits) is int and 0 <= bits <= 7 else None
@@ -72,7 +72,7 @@ def compact_meta(tensor: Tensor) -> dict[str, Tree]:
     return {} if (bits := kept_bits(tensor)) is None else {_BITS: bits}
 
 
-def compact_blobs(contents: Contents) -> set[Blob]:
+def compact_blobs(contents: Contents) -> set[AnyBlob]:
     return {piece.blob for tensor in contents.tensors() if kept_bits(tensor) is not None for piece in tensor.pieces}
 
 
@@ -83,10 +83,14 @@ def rules_in_effect(rules: dict[str, str], contents: Contents) -> dict[str, str]
     return {path: dtype for path, dtype in rules.items() if dtype != COMPACT}
 
 
+def _round_if_live(blob: AnyBlob, rounding: str) -> AnyBlob:
+    return round_blob(blob, rounding, blob.read) if isinstance(blob, LiveBlob) else blob
+
+
 def rounded(
     contents: Contents,
     rules: dict[str, str],
-    round_one: Round = lambda blob, rounding: round_blob(blob, rounding, blob.read),
+    round_one: Round = _round_if_live,
     *,
     is_part: bool = False,
 ) -> Contents:
@@ -111,23 +115,18 @@ def rounded(
     if not is_part:
         for pattern in unused:
             warn(f"precision names {pattern!r}, which matches nothing in the state, so nothing there is rounded")
-    done: dict[Tensor, Tensor] = {}
 
-    def change(path: Path, tensor: Tensor) -> Tensor:
-        if tensor in targets and tensor not in done:
-            dtype = targets[tensor]
-            pieces = [
-                replace(piece, blob=round_one(piece.blob, dtype))
-                if ITEM_SIZES[dtype] < ITEM_SIZES[piece.blob.dtype]
-                else piece
-                for piece in tensor.pieces
-            ]
-            done[tensor] = replace(tensor, pieces=pieces)
-        return done.get(tensor, tensor)
+    def narrowed(piece: Piece[Any], dtype: str) -> Piece[Any]:
+        is_narrower = ITEM_SIZES[dtype] < ITEM_SIZES[piece.blob.dtype]
+        return piece.with_blob(round_one(piece.blob, dtype)) if is_narrower else piece
 
-    result = replace(contents, tree=map_tensors(contents.tree, change))
-    keep_exact(contents, result, with_exact_shards(result))
-    return result
+    result = contents.with_tensors(
+        {
+            tensor: replace(tensor, pieces=[narrowed(piece, dtype) for piece in tensor.pieces])
+            for tensor, dtype in targets.items()
+        }
+    )
+    return with_exact(contents, result, with_exact_shards(result))
 
 
 def with_exact_shards(contents: Contents) -> list[str]:
@@ -139,7 +138,16 @@ def with_exact_shards(contents: Contents) -> list[str]:
     ]
 
 
-def keep_exact(original: Contents, result: Contents, paths: Iterable[str]) -> list[Blob]:
+def with_exact(original: Contents, result: Contents, paths: Iterable[str]) -> Contents:
+    """`result`, which is `original` rounded, with the sharded tensors at those paths as they were."""
+    wanted = set(paths)
+    if not wanted:
+        return result
+    pairs = zip(_sharded(original), _sharded(result), strict=True)
+    return result.with_tensors({after: before for (path, before), (_, after) in pairs if path in wanted})
+
+
+def keep_exact(original: Contents, result: Contents, paths: Iterable[str]) -> list[AnyBlob]:
     """Undoes in `result` the rounding of the sharded tensors at those paths. Returns the blobs that it has put back."""
     wanted, restored = set(paths), []
     for (path, before), (_, after) in zip(_sharded(original), _sharded(result), strict=True):
@@ -168,14 +176,12 @@ def rounded_type(rounding: str) -> str:
     return "bfloat16" if rounding == COMPACT else rounding
 
 
-def round_blob(blob: Blob, rounding: str, source: Read | None) -> Blob:
-    """`source` reads `blob`. Without one, or if the values do not fit the narrower type, the blob stays as it is."""
-    if not source:
-        return blob
+def round_blob(blob: AnyBlob, rounding: str, source: Read) -> AnyBlob:
+    """A blob that rounds what `source` reads of `blob`; or `blob` itself, if its values do not fit the type."""
     return _compact_blob(blob, source) if rounding == COMPACT else _narrowed(blob, rounding, source)
 
 
-def _narrowed(blob: Blob, dtype: str, source: Read) -> Blob:
+def _narrowed(blob: AnyBlob, dtype: str, source: Read) -> AnyBlob:
     import ml_dtypes
     import numpy as np
 
@@ -192,10 +198,10 @@ def _narrowed(blob: Blob, dtype: str, source: Read) -> Blob:
                 values = np.where(np.isfinite(values), values.clip(-largest, largest), values)
             return values.astype(narrow).view(np.uint8).data
 
-    return Blob(blob.name, dtype, blob.size // ratio, read)
+    return LiveBlob(blob.name, dtype, blob.size // ratio, read)
 
 
-def _is_in_range(blob: Blob, dtype: str, source: Read) -> bool:
+def _is_in_range(blob: AnyBlob, dtype: str, source: Read) -> bool:
     """Whether no value would overflow or become zero, and few would lose digits by being tiny."""
     import ml_dtypes
     import numpy as np
@@ -227,17 +233,13 @@ def _compacted(contents: Contents, round_one: Round, is_part: bool) -> Contents:
     done = {
         tensor: replace(
             tensor,
-            pieces=[replace(piece, blob=round_one(piece.blob, COMPACT)) for piece in tensor.pieces],
+            pieces=[piece.with_blob(round_one(piece.blob, COMPACT)) for piece in tensor.pieces],
             meta=tensor.meta | {_BITS: _KEPT_BITS},
         )
         for tensor in moments
         if kept_bits(tensor) is None
     }
-    files = [
-        replace(file, spans=[replace(span, tensor=done.get(span.tensor, span.tensor)) for span in file.spans])
-        for file in contents.files
-    ]
-    return replace(contents, tree=map_tensors(contents.tree, lambda _, tensor: done.get(tensor, tensor)), files=files)
+    return contents.with_tensors(done)
 
 
 def _can_compact(moment: Tensor) -> bool:
@@ -245,7 +247,7 @@ def _can_compact(moment: Tensor) -> bool:
     return dtypes <= _COMPACTED_TYPES and not _is_single_numbers(moment)
 
 
-def _compact_blob(blob: Blob, source: Read) -> Blob:
+def _compact_blob(blob: AnyBlob, source: Read) -> LiveBlob:
     from casckpt._codec.rounding import TILE, round_floats  # Here, so that listing a store does not wait for numpy.
 
     width = ITEM_SIZES[blob.dtype]
@@ -257,4 +259,4 @@ def _compact_blob(blob: Blob, source: Read) -> Blob:
         values = memoryview(source(first * width, (end - first) * width))
         return round_floats(values, width, _KEPT_BITS)[offset - 2 * first :][:size]
 
-    return Blob(blob.name, rounded_type(COMPACT), 2 * count, read)
+    return LiveBlob(blob.name, rounded_type(COMPACT), 2 * count, read)

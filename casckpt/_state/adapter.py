@@ -40,7 +40,7 @@ def saved_strides(saved: Tensor) -> Shape | None:
 
 
 class Source:
-    """A live array as a `Blob.read`: its bytes in C order, whatever its layout and device."""
+    """A live array as a `LiveBlob.read`: its bytes in C order, whatever its layout and device."""
 
     __slots__ = ()
     device: Any = None

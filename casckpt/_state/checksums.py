@@ -6,7 +6,7 @@ The bytes are laid out in rows of 64-bit words, and each column is summed. It is
 import numpy as np
 from blake3 import blake3
 
-from casckpt._format.contents import Blob
+from casckpt._format.contents import LiveBlob
 
 COLUMNS = 2 * 509
 """Twice a prime, so that rows of a matrix which have changed places fall into other columns."""
@@ -16,9 +16,8 @@ _READ_AT_A_TIME = 1024 * ROW_SIZE
 _WORTH_A_KERNEL = 256 << 10
 
 
-def checksum(blob: Blob, live: object = None) -> str:
+def checksum(blob: LiveBlob, live: object = None) -> str:
     """`live` is the blob's source on a device, which is asked for the sums if it can make them."""
-    assert blob.read
     end = blob.size - blob.size % ROW_SIZE
     if blob.size >= _WORTH_A_KERNEL and (column_sums := getattr(live, "column_sums", None)):
         return blake3(column_sums()).hexdigest(16)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from casckpt._format.contents import INLINE_SIZE, Tensor, Tree, Typed, bare, entries_of
+from casckpt._format.contents import INLINE_SIZE, LiveBlob, Tensor, Tree, Typed, bare, entries_of
 from casckpt._format.dtypes import numpy_dtype
 
 Settings = dict[str, Any]
@@ -140,7 +140,7 @@ def _plain(value: Any) -> object:
     if isinstance(value, Tensor):
         # The manifest holds small tensors itself, so nothing is fetched.
         blobs = [piece.blob for piece in value.pieces]
-        if len(blobs) != 1 or blobs[0].size > INLINE_SIZE or blobs[0].stored is None:
+        if len(blobs) != 1 or blobs[0].size > INLINE_SIZE or isinstance(blobs[0], LiveBlob):
             return value
         value = np.frombuffer(blobs[0].stored, numpy_dtype(blobs[0].dtype)).reshape(value.shape)
     if hasattr(value, "tolist") and math.prod(getattr(value, "shape", ())) <= INLINE_SIZE:

@@ -11,7 +11,7 @@ import numpy as np
 
 from casckpt._base.allocation import MANY, cycle_collector_paused
 from casckpt._base.errors import DamagedError, UsageError
-from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Fetcher, Piece, Tensor
+from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Fetcher, LiveBlob, Piece, Tensor
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._state.boxes import Box
 from casckpt._state.memory import aligned_bytes, fits
@@ -176,7 +176,7 @@ def _place(piece: Piece, request: _Request) -> np.ndarray | None:
 def _needed_run(piece: Piece, wanting: list[_Request]) -> tuple[Blob, int]:
     """The piece's chunks from the first needed to the last, as a blob, and the element that it starts at."""
     blob, box = piece.blob, Box(piece.start, piece.shape)
-    if blob.size <= CHUNK_SIZE or blob.stored is None:
+    if blob.size <= CHUNK_SIZE or isinstance(blob, LiveBlob):
         return blob, 0
     per_chunk = CHUNK_SIZE // ITEM_SIZES[blob.dtype]
     parts = [part for request in wanting if (part := box.overlap(request.box))]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from casckpt._base.errors import UsageError
-from casckpt._format.contents import Blob, Path, Tree, tensors_in
+from casckpt._format.contents import LiveBlob, Path, Tree, tensors_in
 from casckpt._state.adapter import SHARDED, Arrays, Live, Source
 from casckpt._state.generators import global_states
 from casckpt._state.replicas import Replica, Replicas
@@ -17,7 +17,7 @@ _SMALLEST_MEASURED = 1024
 class Capture:
     tree: Tree
     rng: Tree
-    blobs: list[Blob]
+    blobs: list[LiveBlob]
     """Those of `tree` and `rng`, each once."""
     nbytes: int
     pinned: bool

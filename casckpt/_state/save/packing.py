@@ -13,7 +13,7 @@ import msgpack
 import numpy as np
 
 from casckpt._base.tokens import holds_token
-from casckpt._format.contents import PACKED, Blob, Tensor, Tree, Typed
+from casckpt._format.contents import PACKED, LiveBlob, Tensor, Tree, Typed
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._state.classes import is_namedtuple
 from casckpt._state.frameworks.numpy.arrays import ArraySource
@@ -100,7 +100,7 @@ class _Packer:
         return self.scalars(numbers, {int})
 
     def _tensor(self, kind: str, array: np.ndarray) -> Tensor:
-        return Tensor.whole(kind, array.shape, Blob(self._name, array.dtype.name, array.nbytes, ArraySource(array)))
+        return Tensor.whole(kind, array.shape, LiveBlob(self._name, array.dtype.name, array.nbytes, ArraySource(array)))
 
     def _stacked(self, array: np.ndarray) -> Tensor:
         tensor = self._tensor("numpy", array)

@@ -13,7 +13,7 @@ from casckpt._base.tokens import holds_token
 from casckpt._format.contents import (
     CODE,
     MAX_DEPTH,
-    Blob,
+    LiveBlob,
     Path,
     Piece,
     Tensor,
@@ -270,7 +270,7 @@ class Walker:
         if len(data) <= _LONGEST_INLINE_BYTES:
             return data
         source = ArraySource(np.frombuffer(data, np.uint8))
-        return Tensor.whole("bytes", (len(data),), Blob(path_text(path), "uint8", len(data), source))
+        return Tensor.whole("bytes", (len(data),), LiveBlob(path_text(path), "uint8", len(data), source))
 
     def array(self, adapter: Arrays, array: Any, path: Path, depth: int) -> Tree:
         identity = adapter.identity(array)

@@ -1,10 +1,11 @@
 """From blobs to chunks in packs: hashing, the search for NaN, deduplication and encoding, in parallel."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 from casckpt._base.errors import DamagedError
-from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer, Contents
+from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer, Contents, LiveBlob
 from casckpt._format.pack import Encoded
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, Place, places
@@ -17,35 +18,40 @@ _MOST_PASSES = 8
 
 def store_blobs(
     writer: Writer, contents: Contents, bases: Bases, *, is_snapshot: bool = False, reads_devices: bool = False
-) -> None:
-    """Stores each blob that has a `read`, and sets its `stored` and `flaws`.
+) -> Contents:
+    """Stores the live blobs, and returns the contents with a stored blob in place of each.
 
     Only a snapshot is trusted not to change. With `reads_devices`, this thread does all the reading, in order, and
     the workers do the rest.
     """
-    from casckpt._codec.finiteness import flaws_in  # Here, so that listing a store does not wait for numpy.
-
     repo = writer.repo
     repo.backend.restrict(contents.withheld)
-    for blob in contents.blobs():
-        if blob.read and blob.size <= INLINE_SIZE:
-            blob.stored = bytes(blob.read(0, blob.size)) if blob.size else b""
-            blob.flaws = flaws_in(blob.stored, blob.dtype)
+    inlined = {blob: _inlined(blob) for blob in contents.blobs() if blob.read and blob.size <= INLINE_SIZE}
     unstored = [place for place in places(contents) if place.blob.read]
     for _ in range(_MOST_PASSES):
         alarm = repo.findings.last_alarm
-        chunks.scrub(repo, _store_chunks(writer, unstored, bases, is_snapshot, reads_devices))
+        stored, reused = _store_chunks(writer, unstored, bases, is_snapshot, reads_devices)
+        chunks.scrub(repo, reused)
         if repo.findings.last_alarm == alarm:
-            return
+            for live, blob in (inlined | stored).items():  # Until every caller takes the result.
+                live.stored, live.flaws = blob.stored, blob.flaws
+            return contents.with_blobs(inlined | stored)
         # Damage was met, so the chunks that were reused on trust have to be checked too, and stored again if need be.
         writer.flush()
     raise DamagedError(f"{repo.url} keeps giving back other bytes than were written; check the disk")
 
 
+def _inlined(blob: LiveBlob) -> Blob:
+    from casckpt._codec.finiteness import flaws_in  # Here, so that listing a store does not wait for numpy.
+
+    data = bytes(blob.read(0, blob.size)) if blob.size else b""
+    return Blob(blob.name, blob.dtype, blob.size, stored=data, flaws=flaws_in(data, blob.dtype))
+
+
 def _store_chunks(
     writer: Writer, unstored: list[Place], bases: Bases, is_snapshot: bool, reads_devices: bool
-) -> list[bytes]:
-    """Returns the chunks that the store already had."""
+) -> tuple[dict[LiveBlob, Blob], list[bytes]]:
+    """Returns each blob as stored, and the chunks that the store already had."""
     from casckpt._codec.finiteness import flaws_in
 
     repo, encoder, reused = writer.repo, Encoder(writer.repo, bases, unstored), []
@@ -82,11 +88,13 @@ def _store_chunks(
                     reused.append(chunk_id)
             repo.meter.advance(sum(place.size for place, _, _ in batch))
             writer.lease.renew()
-    for blob, joined in ids.items():
-        blob.stored, blob.flaws = bytes(joined), 0
+    flaws_of: defaultdict[LiveBlob, int] = defaultdict(int)
     for blob, flaws in flawed:
-        blob.flaws = (blob.flaws or 0) | flaws
-    return reused
+        flaws_of[blob] |= flaws
+    return {
+        blob: Blob(blob.name, blob.dtype, blob.size, stored=bytes(joined), flaws=flaws_of.get(blob, 0))
+        for blob, joined in ids.items()
+    }, reused
 
 
 def _read(unstored: list[Place]) -> Iterator[tuple[Place, Buffer]]:

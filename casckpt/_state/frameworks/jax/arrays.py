@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import jax
 import numpy as np
 
-from casckpt._format.contents import Blob, Piece, Tensor, Tree
+from casckpt._format.contents import LiveBlob, Piece, Tensor, Tree
 from casckpt._state.adapter import SHARDED, Later, Unsupported
 from casckpt._state.boxes import Box, Shape
 from casckpt._state.frameworks.jax import devices
@@ -59,7 +59,9 @@ def describe(array: Array, name: str, alone: bool) -> Tensor:
         raise Unsupported("other processes hold parts of this array. Save it on all, without group=None")
     pieces: list[Piece] = []
     for box, shard in shards.items():
-        blob = Blob(name if box.shape == shape else f"{name}@{box.start}", dtype, shard.nbytes, devices.source(shard))
+        blob = LiveBlob(
+            name if box.shape == shape else f"{name}@{box.start}", dtype, shard.nbytes, devices.source(shard)
+        )
         if SHARDED not in meta or min(replicas[box], default=0) == 0:
             pieces.append(Piece(*box, blob))
         elif box.size:

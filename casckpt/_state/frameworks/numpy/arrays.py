@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from casckpt._format.contents import Blob, Buffer, Tensor
+from casckpt._format.contents import Buffer, LiveBlob, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._state.adapter import STRIDES, Later, Source, Unsupported, saved_strides
 from casckpt._state.boxes import Box, Shape, outermost_first
@@ -67,7 +67,7 @@ def identity(array: Array) -> Hashable:
 def describe(array: Array, name: str, alone: bool) -> Tensor:
     if type(array) is not np.ndarray and hasattr(array, "mask"):
         raise Unsupported("a masked array would lose its mask. Save its .data and .mask")
-    blob = Blob(name, dtype_name(array.dtype), array.nbytes, ArraySource(np.asarray(array)))
+    blob = LiveBlob(name, dtype_name(array.dtype), array.nbytes, ArraySource(np.asarray(array)))
     described = Tensor.whole("numpy.scalar" if isinstance(array, np.generic) else "numpy", array.shape, blob)
     if not array.flags.c_contiguous and 0 not in array.strides:
         described.meta[STRIDES] = tuple(abs(stride) // array.itemsize for stride in array.strides)

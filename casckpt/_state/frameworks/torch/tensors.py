@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from casckpt._format.contents import Blob, Piece, Tensor
+from casckpt._format.contents import LiveBlob, Piece, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._state.adapter import DEVICE, SHARDED, STRIDES, Later, Unsupported, saved_strides
 from casckpt._state.boxes import Box, Shape, outermost_first
@@ -55,12 +55,12 @@ def _check_has_values(tensor: torch.Tensor) -> None:
         raise Unsupported(f"a {type(tensor).__name__} does not hold its own values. Convert it to a plain tensor")
 
 
-def _blob(tensor: torch.Tensor, name: str) -> Blob:
+def _blob(tensor: torch.Tensor, name: str) -> LiveBlob:
     _check_has_values(tensor)
     size = tensor.nbytes
     if size and (tensor.is_cpu or tensor.is_cuda) and not tensor.untyped_storage().nbytes():
         raise Unsupported("this tensor's memory has been freed, as FSDP does. Save its module instead")
-    return Blob(name, _dtype_name(tensor), size, devices.source(tensor))
+    return LiveBlob(name, _dtype_name(tensor), size, devices.source(tensor))
 
 
 def identity(tensor: torch.Tensor) -> Hashable:
