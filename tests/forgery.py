@@ -13,6 +13,7 @@ from blake3 import blake3
 
 from casckpt import CasckptError, Keep, Run, Store
 from casckpt._format.names import ManifestName, PackName
+from tests.second_reader import in_rows
 from tests.stores import assert_exact, save_steps, state_of
 
 BYSTANDER = "bystander"
@@ -55,6 +56,15 @@ def read_manifest(store):
     path, name = only_manifest(store)
     data = path.read_bytes()
     return unseal(data[: name.record_size]), unseal(data[name.record_size :])
+
+
+def as_format_2(body):
+    """An unpacked body, as format 2 had it."""
+    rows = {key: value for key, value in in_rows(body).items() if key in ("tensors", "tree", "rng", "config")}
+    files = [
+        [path, False, [name, *blobs[0]] if blobs else None, spans] for path, *_, name, blobs, spans in body["files"]
+    ]
+    return rows | {"files": files, "withheld": [0o007] * len(files)}
 
 
 def replace_manifest(store, record_frame, body_frame, **renamed):

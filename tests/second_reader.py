@@ -37,7 +37,23 @@ def read_manifest(path):
     assert len(data) == int(size) and named == [record[key] for key in ("sequence", "step", "author", "variant", "id")]
     marks = sorted((tag, *mark) for tag, mark in record["tags"].items())
     assert tags == (hashlib.sha256(ascii(marks).encode()).hexdigest()[:8] if marks else "0")
-    return Manifest(record, unframe(data[int(record_size) :], b"Mm"))
+    body = unframe(data[int(record_size) :], b"BMm")
+    return Manifest(record, in_rows(body) if "layouts" in body else body)
+
+
+def in_rows(body):
+    """With a row for each tensor, as formats 1 and 2 have."""
+    blobs = zip(body["names"], body["stored"], body["flaws"], strict=True)
+    rows = []
+    for number, meta in zip(body["tensors"], body["metas"], strict=True):
+        dtype, shape, kind, boxes = body["layouts"][number]
+        pieces = [
+            [name, stored_dtype, stored, *box, *([flaws] if flaws else [])]
+            for (stored_dtype, *box), (name, stored, flaws) in zip(boxes, blobs, strict=False)
+        ]
+        rows.append([dtype, shape, kind, meta, pieces])
+    assert not list(blobs)
+    return body | {"tensors": rows}
 
 
 def decompressed(frame):
@@ -69,7 +85,7 @@ def entries(node):
 
 class SecondReader:
     def __init__(self, folder, *other_nodes):
-        assert max(path.name for path in folder.glob("format/*")) in ("casckpt-1", "casckpt-2")
+        assert max(path.name for path in folder.glob("format/*")) in ("casckpt-1", "casckpt-2", "casckpt-3")
         self.folder, self.chunks = folder, {}
         self.codes, self.kinds = set(), set()
         self.metas = set()
@@ -211,8 +227,13 @@ class SecondReader:
 
     def files(self, body):
         found = {}
-        for path, _, rest, spans in body["files"]:
-            found[path] = data = rest and bytearray(self.blob(rest[2], rest[1]))
+        for path, *about, spans in body["files"]:
+            if "layouts" in body:
+                _, _, link, _, blobs = about
+            else:
+                link, blobs = None, [about[1][1:]] if about[1] else []
+            data = bytearray().join(self.blob(stored, size) for size, stored in blobs)
+            found[path] = data if blobs else link
             for offset, _, number in spans:
                 data[offset:offset] = self.tensor(body["tensors"][number]).tobytes()
         return found

@@ -318,7 +318,7 @@ def test_detached_files_may_change(folder):
     assert scanned.detach(100)
     (folder / "a").write_bytes(b"b")
     scanned.check_unchanged()
-    assert [(file.path, file.rest.read(0, 100)) for file in scanned.files] == [("kept/a", b"a" * 100)]
+    assert [(file.path, file.rest[0].read(0, 100)) for file in scanned.files] == [("kept/a", b"a" * 100)]
 
 
 @pytest.mark.parametrize("names", [["../a"], ["/a"], [""], [3], ["a", "a/"], ["a", "a/b"]])

@@ -89,7 +89,7 @@ def forge(folder, kind, name):
 
     assert changed(body["tree"]) != body["tree"]
     body["tree"] = changed(body["tree"])
-    forgery.replace_manifest(folder, forgery.seal(b"r", msgpack.packb(record)), forgery.seal(b"m", msgpack.packb(body)))
+    forgery.replace_manifest(folder, forgery.seal(b"r", msgpack.packb(record)), forgery.seal(b"B", msgpack.packb(body)))
 
 
 def test_the_forgery_is_one_that_resumes_if_its_name_is_honest(tmp_path):

@@ -40,9 +40,14 @@ def memory_below(limit):
         tracemalloc.stop()
 
 
-def forge(store, record=(), body=(), body_frame=None, **renamed):
+def sealed_body(body, version=3):
+    return seal({2: b"M", 3: b"B"}[version], msgpack.packb(body))
+
+
+def forge(store, record=(), body=(), body_frame=None, version=3, **renamed):
     old_record, old_body = forgery.read_manifest(store)
-    body_frame = body_frame or seal(b"m", msgpack.packb(old_body | dict(body)))
+    body = old_body | dict(body)
+    body_frame = body_frame or sealed_body(forgery.as_format_2(body) if version == 2 else body, version)
     forgery.replace_manifest(store, seal(b"r", msgpack.packb(old_record | dict(record))), body_frame, **renamed)
 
 
@@ -55,24 +60,32 @@ def big(number):
 
 
 def one_tensor(dtype, shape, *pieces):
-    return {"tensors": [[dtype, shape, "numpy", None, list(pieces)]], "tree": [7, 0], "rng": None, "files": []}
+    """Each piece is its name, its type, its stored bytes, and perhaps its start and shape."""
+    layout = [dtype, shape, "numpy", [[piece[1], *piece[3:]] for piece in pieces]]
+    blobs = {"names": [p[0] for p in pieces], "stored": [p[2] for p in pieces], "flaws": [None] * len(pieces)}
+    return {"layouts": [layout], "tensors": [0], "metas": [None], **blobs, "tree": [7, 0], "rng": None, "files": []}
+
+
+def one_file(path="a", mode=0o644, mtime=None, link=None, rest=([0, b""],), spans=()):
+    return {"files": [[path, mode, mtime, link, "a", rest, spans]]}
 
 
 def array_of(count):
     return b"\xdd" + count.to_bytes(4, "big")
 
 
-def test_a_forgery_that_changes_nothing_loads(store):
-    forge(store)
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_forgery_that_changes_nothing_loads(store, version):
+    forge(store, version=version)
     assert Store(store).load()["plain"] == forgery.rich_state()["plain"]
     assert Store(store).verify().damaged == ()
 
 
 FRAMES = {
-    "decodes past 256 MiB": (lambda: seal(b"m", bytes(256 * MIB + 1)), "decoded size"),
-    "expands too far": (lambda: seal(b"m", array_of(8 * MIB) + b"\x90" * 8 * MIB, padded=False), "decoded size"),
-    "arrays claim more than follows": (lambda: seal(b"m", array_of(MIB) * 400 + bytes(MIB)), "malformed"),
-    "nested 100,000 deep": (lambda: seal(b"m", b"\x91" * 100_000 + b"\0"), "nested"),
+    "decodes past 256 MiB": (lambda: seal(b"B", bytes(256 * MIB + 1)), "decoded size"),
+    "expands too far": (lambda: seal(b"B", array_of(8 * MIB) + b"\x90" * 8 * MIB, padded=False), "decoded size"),
+    "arrays claim more than follows": (lambda: seal(b"B", array_of(MIB) * 400 + bytes(MIB)), "malformed"),
+    "nested 100,000 deep": (lambda: seal(b"B", b"\x91" * 100_000 + b"\0"), "nested"),
     "another kind of frame": (lambda: seal(b"i", b"\0"), "hash"),
 }
 
@@ -97,15 +110,27 @@ BODIES = {
     "sharded along too many": one_tensor("uint8", [2] * 7, ["a", "uint8", b"x", [0] * 7, [1] * 7]),
     "same hash": {"tree": [2, *map(big, SAME_HASH)]},
     "key or setting is too large": {"config": [4, "lr", big(10**5000)]},
-    "outside its file": {"files": [["a", False, ["a", 0, b""], [[2**62, "w", 0]]]]},
-    "overlap": {"files": [["a", False, ["a", 0, b""], [[0, "w", 0]] * 2]]},
+    "outside its file": one_file(spans=[[2**62, "w", 0]]),
+    "overlap": one_file(spans=[[0, "w", 0]] * 2),
     "ExtType": {"tree": msgpack.ExtType(1, b"cos\nsystem\n")},
+}
+ONE_BYTE = one_tensor("uint8", [1], ["a", "uint8", b"x"])
+ONLY_IN_FORMAT_3 = {
+    "columns differ in length": ONE_BYTE | {"tensors": [0, 0], "metas": [None, None]},
+    "column of names holds": ONE_BYTE | {"names": [1]},
+    "unknown flaw": ONE_BYTE | {"flaws": [2]},
+    "malformed: -1": ONE_BYTE | {"tensors": [-1]},
+    "more than permission bits": one_file(mode=0o4755),
+    "time is out of range": one_file(mtime=2**63),
+    "a link has bytes": one_file(link="b"),
 }
 
 
-@pytest.mark.parametrize("reason", BODIES)
-def test_a_malformed_body_is_refused_and_stops_collection(store, tmp_path, reason):
-    forge(store, body=BODIES[reason])
+@pytest.mark.parametrize(
+    ("reason", "version"), [*((reason, 2) for reason in BODIES), *((reason, 3) for reason in BODIES | ONLY_IN_FORMAT_3)]
+)
+def test_a_malformed_body_is_refused_and_stops_collection(store, reason, version):
+    forge(store, body=(BODIES | ONLY_IN_FORMAT_3)[reason], version=version)
     before = sizes_in(store)
     for use in (Store(store).load, Store(store).gc):
         with pytest.raises(DamagedError, match=reason):
@@ -128,17 +153,26 @@ def test_honest_values_near_the_limits_load(tmp_path):
     assert Store(tmp_path).load() == state
 
 
+@pytest.mark.parametrize(("tensors", "pieces", "reason"), [(2**22 + 1, 0, "over 4,194,304"), (50_000, 5000, "differ")])
+def test_a_layout_that_is_used_very_often_is_refused_in_little_memory(store, tensors, pieces, reason):
+    body = one_tensor("uint8", [0], *[["a", "uint8", b""]] * pieces)
+    forge(store, body=body | {"tensors": [0] * tensors})
+    with memory_below(64 * MIB), pytest.raises(DamagedError, match=reason):
+        Store(store).load()
+
+
 def test_a_tensor_larger_than_memory_is_refused(store):
     ids = random.Random(0).randbytes(32 * 2**17)
     body = one_tensor("uint8", [2**38], ["a", "uint8", ids])
-    forge(store, body=body | {"tensors": body["tensors"] * 4, "tree": [0, *([7, number] for number in range(4))]})
+    columns = {key: body[key] * 4 for key in ("tensors", "metas", "names", "stored", "flaws")}
+    forge(store, body=body | columns | {"tree": [0, *([7, number] for number in range(4))]})
     with memory_below(100 * MIB), pytest.raises(CasckptError, match="memory"):
         Store(store).load()
 
 
 @pytest.mark.parametrize("path", ["../escaped", "a/../../escaped", "{outside}/escaped", "", "a\0b", "a/" * 300 + "b"])
 def test_files_stay_inside_the_folder(store, tmp_path, path):
-    forge(store, body={"files": [[path.format(outside=tmp_path), False, ["a", 1, b"x"], []]]})
+    forge(store, body=one_file(path.format(outside=tmp_path), rest=[[1, b"x"]]))
     with pytest.raises(DamagedError, match="not a path inside"):
         Store(store).restore(1, tmp_path / "out")
     assert os.listdir(tmp_path) == ["store"]
@@ -229,12 +263,13 @@ def test_a_pipe_in_place_of_a_manifest_does_not_hang(store):
     assert_exact(Store(store).load(run=BYSTANDER), 2)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_mutated_manifests_give_only_casckpt_errors(original, tmp_path, seed):
+@pytest.mark.parametrize(("seed", "version"), [(0, 2), (1, 3), (2, 3)])
+def test_mutated_manifests_give_only_casckpt_errors(original, tmp_path, seed, version):
     rng, (record, body), used = random.Random(seed), forgery.read_manifest(original), 0
+    body = forgery.as_format_2(body) if version == 2 else body
     while used < 8:
         parts = (forgery.mutated(record, rng), body) if used % 4 == 0 else (record, forgery.mutated(body, rng))
-        frames = seal(b"r", msgpack.packb(parts[0])), seal(b"m", msgpack.packb(parts[1]))
+        frames = seal(b"r", msgpack.packb(parts[0])), sealed_body(parts[1], version)
         try:
             parse_body(frames[1])
         except DamagedError:

@@ -64,7 +64,8 @@ class Target:
 
     def seeds(self) -> list[bytes]:
         if self.kind == "manifest":
-            return [b"".join(map(msgpack.packb, forgery.read_manifest(self.original)))]
+            record, body = forgery.read_manifest(self.original)
+            return [msgpack.packb(record) + msgpack.packb(each) for each in (body, forgery.as_format_2(body))]
         packs = forgery.read_packs(self.original)
         return [msgpack.packb([forgery.FORGED_ID, rows]) + chunks for _, chunks, (_, rows) in packs]
 
@@ -75,7 +76,8 @@ class Target:
                 forge, parts = forgery.add_pack, (rest, forgery.seal(b"i", first))
                 parse_index(PackName.make(forgery.FORGED_ID, len(rest), len(data)), parts[1])
             else:
-                forge, parts = forgery.replace_manifest, (forgery.seal(b"r", first), forgery.seal(b"m", rest))
+                letter = b"B" if b"layouts" in rest else b"M"
+                forge, parts = forgery.replace_manifest, (forgery.seal(b"r", first), forgery.seal(letter, rest))
                 parse_record(self.name, parts[0])
                 contents = parse_body(parts[1])
         except DamagedError:

@@ -1,12 +1,14 @@
 """Stored `File`s back onto a disk: byte for byte, unless their moments were rounded."""
 
 import os
+import stat
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from casckpt._backends.modes import withheld_by
 from casckpt._base import system
 from casckpt._files.formats.archives import mend_checksums
 from casckpt._files.formats.layout import Extent, gaps
@@ -19,8 +21,7 @@ from casckpt._format.precision import kept_bits
 
 
 def _blobs(file: File) -> list[Blob]:
-    assert file.rest is not None
-    return [file.rest, *(piece.blob for span in file.spans for piece in span.tensor.pieces)]
+    return [*file.rest, *(piece.blob for span in file.spans for piece in span.tensor.pieces)]
 
 
 def _extents(file: File) -> list[Extent]:
@@ -31,7 +32,8 @@ def _extents(file: File) -> list[Extent]:
 
 def _widened(file: File, chunks: Iterator[Buffer]) -> Iterator[Buffer]:
     """The chunks of `_blobs(file)`, each in the type that it had in the file."""
-    for blob, dtype in zip(_blobs(file), ["uint8", *(span.tensor.dtype for span in file.spans)], strict=True):
+    dtypes = [*(blob.dtype for blob in file.rest), *(span.tensor.dtype for span in file.spans)]
+    for blob, dtype in zip(_blobs(file), dtypes, strict=True):
         for _ in range(0, blob.size, CHUNK_SIZE):
             chunk = next(chunks)
             if blob.dtype != dtype:
@@ -40,7 +42,7 @@ def _widened(file: File, chunks: Iterator[Buffer]) -> Iterator[Buffer]:
 
 
 def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
-    mode = (0o777 if file.executable else 0o666) & ~file.withheld
+    mode = (0o777 if file.mode & stat.S_IXUSR else 0o666) & ~withheld_by(file.mode)
     with open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as output:
         pending = memoryview(b"")
         for offset, size in _extents(file):
@@ -65,7 +67,7 @@ def write_files(files: Sequence[File], fetcher: Fetcher, folder: Path) -> None:
 
 def restore(files: Sequence[File], fetcher: Fetcher, out: PathLike, *, overwrite: bool = False) -> None:
     """Writes the files into the folder `out`. Whatever else is there stays."""
-    plain = [file for file in files if file.rest is not None]
-    folders = [file.path for file in files if file.rest is None]
+    plain = [file for file in files if file.rest]
+    folders = [file.path for file in files if not file.rest]
     with staged(out, [file.path for file in plain], folders, overwrite=overwrite) as staging:
         write_files(plain, fetcher, staging)

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO
 
-from casckpt._backends.modes import withheld_by
 from casckpt._base.errors import CasckptError, DamagedError, UsageError
 from casckpt._base.tokens import holds_token
 from casckpt._files.credentials import holds_credentials
@@ -19,7 +18,7 @@ from casckpt._files.formats import Folder
 from casckpt._files.formats.layout import Extent, gaps
 from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
 from casckpt._files.walk import Walk, reading
-from casckpt._format.contents import CHUNK_SIZE, Blob, File, Span, Tensor
+from casckpt._format.contents import CHUNK_SIZE, File, LiveBlob, Span, Tensor
 
 _LONGEST_TOKEN = 8192
 _NUMBER = re.compile(r"[0-9]+")
@@ -101,7 +100,7 @@ def _refuse_secrets(path: str, rest: _Joined) -> None:
             )
 
 
-def _describe(name: str, label: str, source: _Source, mode: int, folder: Folder) -> File:
+def _describe(name: str, label: str, source: _Source, mode: int, folder: Folder) -> File[LiveBlob]:
     found = folder.parse(name).found
     with source.open() as file:
         file.seek(source.size)
@@ -112,10 +111,10 @@ def _describe(name: str, label: str, source: _Source, mode: int, folder: Folder)
     spans = []
     for tensor in found:
         data = _Joined(source, [Extent(tensor.offset, tensor.size)])
-        blob = Blob(f"{label}:{tensor.name}", tensor.dtype, data.size, data.read)
+        blob = LiveBlob(f"{label}:{tensor.name}", tensor.dtype, data.size, data.read)
         spans.append(Span(tensor.offset, tensor.name, Tensor.whole("file", tensor.shape, blob)))
-        spans[-1].tensor.meta = tensor.meta
-    return File(name, Blob(label, "uint8", rest.size, rest.read), spans, bool(mode & stat.S_IXUSR), withheld_by(mode))
+        spans[-1].tensor.meta.update(tensor.meta)
+    return File(name, (LiveBlob(label, "uint8", rest.size, rest.read),), spans, mode & 0o777)
 
 
 def labels(paths: Iterable[str]) -> dict[str, str]:
@@ -134,7 +133,7 @@ def labels(paths: Iterable[str]) -> dict[str, str]:
 
 
 class Scan:
-    files: list[File]
+    files: list[File[LiveBlob]]
     suspect: str | None
     """Why the files are not a whole checkpoint, if that shows."""
     secret: str | None
@@ -151,7 +150,7 @@ class Scan:
         self.files, self.secret = [], None
         for name, (_, status) in walk.entries.items():
             if name not in sources:
-                self.files.append(File(name, None))
+                self.files.append(File(name))
                 continue
             try:
                 self.files.append(_describe(name, label_of[name], sources[name], status.st_mode, folder))

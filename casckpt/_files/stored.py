@@ -13,7 +13,19 @@ import numpy as np
 from casckpt._files.formats import Folder
 from casckpt._files.formats.layout import Extent, Place, View, Window, gaps
 from casckpt._files.values import cast, viewed
-from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, File, Path, Tensor, Tree, map_tensors
+from casckpt._format.contents import (
+    CHUNK_SIZE,
+    AnyBlob,
+    Blob,
+    Buffer,
+    Fetcher,
+    File,
+    LiveBlob,
+    Path,
+    Tensor,
+    Tree,
+    map_tensors,
+)
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._format.precision import Read
 
@@ -48,25 +60,26 @@ class StoredFiles:
                 return tensor
             span, is_packed = spans.get(place.offset), View("", 0, tensor.shape, place.strides).is_contiguous
             if span and is_packed and (span.dtype, span.nbytes) == (tensor.dtype, tensor.nbytes):
-                blob = span.pieces[0].blob
+                blob: AnyBlob = span.pieces[0].blob
             else:
-                blob = Blob("", tensor.dtype, tensor.nbytes, partial(self._read_view, path, tensor, place))
+                blob = LiveBlob("", tensor.dtype, tensor.nbytes, partial(self._read_view, path, tensor, place))
             whole = replace(Tensor.whole(tensor.kind, tensor.shape, blob), dtype=tensor.dtype)
             return made.setdefault((place, tensor.dtype, tensor.shape), whole)
 
         return map_tensors(parsed.tree, attach)
 
-    def fill(self, jobs: Sequence[tuple[Blob, memoryview]]) -> None:
-        self._fetcher.fill([(blob, out) for blob, out in jobs if not blob.read])
+    def fill(self, jobs: Sequence[tuple[AnyBlob, memoryview]]) -> None:
+        self._fetcher.fill([(blob, out) for blob, out in jobs if not isinstance(blob, LiveBlob)])
         for blob, out in jobs:
-            if blob.read and blob.size:
+            if isinstance(blob, LiveBlob) and blob.size:
                 out[:] = blob.read(0, blob.size)
 
-    def stream(self, blobs: Sequence[Blob]) -> Iterator[Buffer]:
-        stored = self._fetcher.stream([blob for blob in blobs if not blob.read])
+    def stream(self, blobs: Sequence[AnyBlob]) -> Iterator[Buffer]:
+        stored = self._fetcher.stream([blob for blob in blobs if not isinstance(blob, LiveBlob)])
         for blob in blobs:
             for offset in range(0, blob.size, CHUNK_SIZE):
-                yield blob.read(offset, min(CHUNK_SIZE, blob.size - offset)) if blob.read else next(stored)
+                size = min(CHUNK_SIZE, blob.size - offset)
+                yield blob.read(offset, size) if isinstance(blob, LiveBlob) else next(stored)
 
     def _read_view(self, path: str, tensor: Tensor, place: Place, offset: int, size: int) -> Buffer:
         return self._view(path, tensor, place)[offset : offset + size]
@@ -83,12 +96,12 @@ class StoredFiles:
 
     def _reader(self, path: str) -> Callable[[int, int], Buffer]:
         file = self._files[path]
-        assert file.rest
+        (rest,) = file.rest
         # Each stretch of the file, with the blob that has its bytes, their type in the file, and their offset there.
         parts = [(Extent(s.offset, s.tensor.nbytes), s.tensor.pieces[0].blob, s.tensor.dtype, 0) for s in file.spans]
         position = 0
         for extent in gaps([extent for extent, *_ in parts], file.size):
-            parts.append((extent, file.rest, "uint8", position))
+            parts.append((extent, rest, "uint8", position))
             position += extent.size
         parts.sort(key=lambda part: part[0])
         starts = [extent.offset for extent, *_ in parts]

@@ -1,10 +1,14 @@
-"""The large second part of a manifest: `Contents`, with chunk ids in place of bytes."""
+"""The large second part of a manifest: stored `Contents`, as columns.
 
-import functools
+Thousands of tensors share a few layouts, so each layout is written and checked once. What differs from tensor to
+tensor, or from piece to piece, is in a column.
+"""
+
 import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from casckpt._base.allocation import cycle_collector_paused
 from casckpt._base.errors import UsageError
@@ -27,9 +31,10 @@ from casckpt._format.contents import (
 )
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES
 from casckpt._format.frame import Frame, natural, require, typed
+from casckpt._format.legacy.body import is_older_body, open_older_body
 
-# Format 1's collector frees nothing while there is a body that it cannot read. It would take chains for garbage.
-BODY = Frame("manifest", b"CASCKPTM", 256 << 20, older_magic=b"CASCKPTm")
+# Each format has its own letter, since a collector frees nothing while there is a body that it cannot read.
+BODY = Frame("manifest", b"CASCKPTB", 256 << 20)
 
 _LIST, _TUPLE, _SET, _FROZENSET, _DICT, _BIG_INT, _COMPLEX, _TENSOR, _TYPED, _RANKS = range(10)
 _COLLECTIONS: tuple[Callable[[list[Tree]], Tree], ...] = (list, tuple, set, frozenset)
@@ -40,28 +45,63 @@ _MAX_SHARDED_DIMENSIONS = 6
 _MAX_PRINTED_BITS = 8192
 # Keys that hash alike take quadratic time to put in a dict.
 _MAX_EQUAL_HASHES = 64
+# A tensor or a piece may take only a few bytes in its columns, and takes hundreds once it is parsed.
+_MAX_ROWS = 1 << 22
+
+_Shape = tuple[int, ...]
+
+
+class _Box(NamedTuple):
+    """A piece without its blob's name and chunks."""
+
+    start: _Shape
+    shape: _Shape
+    dtype: str
+    size: int
+
+
+class _Layout(NamedTuple):
+    """A tensor without its `meta` and its blobs."""
+
+    dtype: str
+    shape: _Shape
+    kind: str
+    boxes: list[_Box]
 
 
 def seal_body(contents: Contents) -> bytes:
-    tensors = contents.tensors()
-    numbers = {tensor: number for number, tensor in enumerate(tensors)}
-    body = {
-        "tensors": tensors,
-        "tree": _flatten(contents.tree, numbers),
-        "rng": _flatten(contents.rng, numbers),
-        "config": _flatten(contents.config, None),
-        "files": [_file_row(file, numbers) for file in contents.files],
-    }
-    if contents.withheld:
-        body["withheld"] = [file.withheld for file in contents.files]
-    # One row at a time: thousands of them at once would set off the cycle collector.
-    return BODY.seal(body, _tensor_row)
+    """All its blobs must be stored."""
+    with cycle_collector_paused():
+        tensors = contents.tensors()
+        numbers = {tensor: number for number, tensor in enumerate(tensors)}
+        blobs = [piece.blob for tensor in tensors for piece in tensor.pieces]
+        layouts: dict[object, int] = {}
+        body = {
+            "tensors": [layouts.setdefault(_layout_row(tensor), len(layouts)) for tensor in tensors],
+            "layouts": list(layouts),
+            "metas": [_flatten(tensor.meta, None) if tensor.meta else None for tensor in tensors],
+            "names": [blob.name for blob in blobs],
+            "stored": [blob.stored for blob in blobs],
+            "flaws": [blob.flaws for blob in blobs],
+            "tree": _flatten(contents.tree, numbers),
+            "rng": _flatten(contents.rng, numbers),
+            "config": _flatten(contents.config, None),
+            "files": [_file_row(file, numbers) for file in contents.files],
+        }
+        return BODY.seal(body)
 
 
 def parse_body(data: bytes, *, one_rank: bool = False) -> Contents:
     """With `one_rank`, tensors may lack the pieces that other ranks hold."""
+
+    def parse(value: object) -> Contents:
+        body = typed(value, dict)
+        tensors = _tensors(body, one_rank)
+        files = [_file(row, tensors) for row in typed(body["files"], list)]
+        return Contents(_tree(body["tree"], tensors), files, _tree(body["rng"], tensors), _tree(body["config"], None))
+
     with cycle_collector_paused():
-        return BODY.open(data, lambda value: _contents(typed(value, dict), one_rank))
+        return open_older_body(data, parse) if is_older_body(data) else BODY.open(data, parse)
 
 
 def _collide(keys: Collection[Tree]) -> bool:
@@ -128,74 +168,77 @@ def _tree(value: object, tensors: list[Tensor] | None, depth: int = 0) -> Tree:
     return _COLLECTIONS[code](children)
 
 
-def _tensor_row(tensor: Tensor) -> list[object]:
-    pieces = [
-        [piece.blob.name, piece.blob.dtype, piece.blob.stored]
-        + ([] if piece.shape == tensor.shape else [piece.start, piece.shape])
-        + ([piece.blob.flaws] if piece.blob.flaws else [])
+def _layout_row(tensor: Tensor) -> object:
+    boxes = [
+        (piece.blob.dtype,) if piece.shape == tensor.shape else (piece.blob.dtype, piece.start, piece.shape)
         for piece in tensor.pieces
     ]
+    return tensor.dtype, tensor.shape, tensor.kind, tuple(boxes)
+
+
+def _tensors(body: dict[str, object], one_rank: bool) -> list[Tensor]:
+    numbers, metas = _column(body, "tensors", int), _column(body, "metas", list, type(None))
+    names, stored = _column(body, "names", str), _column(body, "stored", bytes)
+    flaws = _column(body, "flaws", int, type(None))
+    require({None, 0, HAS_INF, HAS_NAN}.issuperset(flaws), "a piece has an unknown flaw")
+    known = {number: _layout(row, one_rank) for number, row in enumerate(_column(body, "layouts", list))}
+    layouts = [known[number] for number in numbers]
+    require(sum(len(layout.boxes) for layout in layouts) == len(names), "its columns differ in length")
+    boxes = [box for layout in layouts for box in layout.boxes]
+    pieces = iter(
+        [
+            Piece(box.start, box.shape, _blob(name, box.dtype, box.size, chunks, flaw))
+            for box, name, chunks, flaw in zip(boxes, names, stored, flaws, strict=True)
+        ]
+    )
     return [
-        tensor.dtype,
-        tensor.shape,
-        tensor.kind,
-        _flatten(tensor.meta, None) if tensor.meta else None,
-        pieces,
+        Tensor(dtype, shape, kind, [next(pieces) for _ in own], {} if meta is None else typed(_tree(meta, None), dict))
+        for (dtype, shape, kind, own), meta in zip(layouts, metas, strict=True)
     ]
 
 
-def _tensor(row: object, one_rank: bool) -> Tensor:
-    dtype, shape, kind, meta, piece_rows = typed(row, list)
+def _column(body: dict[str, object], key: str, *types: type) -> list[Any]:
+    column = typed(body[key], list)
+    require(len(column) <= _MAX_ROWS, f"it has over {_MAX_ROWS:,} tensors or pieces")
+    require(set(types).issuperset(map(type, column)), f"its column of {key} holds something else")
+    return column
+
+
+def _layout(row: list[Any], one_rank: bool) -> _Layout:
+    dtype, sizes, kind, box_rows = row
     require(dtype in ITEM_SIZES, "a tensor has an unknown dtype")
-    origin, shape = _whole(*typed(shape, list))
-    pieces = []
-    for name, stored_dtype, stored, *box in typed(piece_rows, list):
-        flaws = natural(box.pop()) if len(box) % 2 else None
-        require(flaws in (None, HAS_INF, HAS_NAN), "a piece has an unknown flaw")
-        start, extent = origin, shape
-        if box:
-            start, extent = box
-            require(len(typed(start, list)) == len(typed(extent, list)) == len(shape), "a piece has other dimensions")
-            start, extent = _box(shape, *start, *extent)
-        if stored_dtype != dtype:
-            narrower = ITEM_SIZES[stored_dtype] < ITEM_SIZES[dtype]
-            require(dtype in FLOATS and stored_dtype in FLOATS and narrower, "a piece has another dtype")
-        size = math.prod(extent) * ITEM_SIZES[stored_dtype]
-        pieces.append(Piece(start, extent, _blob(name, stored_dtype, size, stored, flaws)))
-    require(one_rank or _covers(pieces, shape), "a tensor's pieces do not cover it exactly")
-    return Tensor(dtype, shape, typed(kind, str), pieces, {} if meta is None else typed(_tree(meta, None), dict))
+    shape = _shape(sizes)
+    boxes = [_box(box_row, dtype, shape) for box_row in typed(box_rows, list)]
+    require(one_rank or _covers(boxes, shape), "a tensor's pieces do not cover it exactly")
+    return _Layout(dtype, shape, typed(kind, str), boxes)
 
 
-@functools.lru_cache(256, typed=True)
-def _whole(*sizes: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The start and shape of a tensor's only piece. Thousands of tensors share a few shapes."""
-    return (0,) * len(sizes), _shape(list(sizes))
-
-
-@functools.lru_cache(1 << 14, typed=True)
-def _box(whole: tuple[int, ...], *numbers: object) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The start and shape of a shard. Each rank has the same few in all its tensors."""
-    start, extent = _shape(list(numbers[: len(whole)])), _shape(list(numbers[len(whole) :]))
-    limits = zip(start, extent, whole, strict=True)
+def _box(row: object, tensor_dtype: str, whole: _Shape) -> _Box:
+    dtype, *corners = typed(row, list)
+    start, shape = map(_shape, corners) if corners else ((0,) * len(whole), whole)
+    require(len(start) == len(shape) == len(whole), "a piece has other dimensions")
+    limits = zip(start, shape, whole, strict=True)
     require(all(first + count <= end for first, count, end in limits), "a piece lies outside its tensor")
-    return start, extent
+    if dtype != tensor_dtype:
+        is_narrower = ITEM_SIZES[dtype] < ITEM_SIZES[tensor_dtype]
+        require(tensor_dtype in FLOATS and dtype in FLOATS and is_narrower, "a piece has another dtype")
+    return _Box(start, shape, dtype, math.prod(shape) * ITEM_SIZES[dtype])
 
 
-def _shape(value: object) -> tuple[int, ...]:
+def _shape(value: object) -> _Shape:
     shape = tuple(map(natural, typed(value, list)))
     require(len(shape) <= MAX_DIMENSIONS, "a tensor has too many dimensions")
     require(math.prod(filter(None, shape)) < 2**59, "a tensor is too large")
     return shape
 
 
-def _blob(name: object, dtype: str, size: int, stored: object, flaws: int | None = None) -> Blob:
+def _blob(name: str, dtype: str, size: int, stored: bytes, flaws: int | None = None) -> Blob:
     expected = size if size <= INLINE_SIZE else -(-size // CHUNK_SIZE) * ID_SIZE
-    stored = typed(stored, bytes)
     require(len(stored) == expected, "a size and its chunks disagree")
-    return Blob(typed(name, str), dtype, size, None, stored, flaws)
+    return Blob(name, dtype, size, stored=stored, flaws=flaws)
 
 
-def _covers(pieces: list[Piece], shape: tuple[int, ...]) -> bool:
+def _covers(pieces: list[_Box], shape: _Shape) -> bool:
     """Boxes tile the whole exactly if their signed corners cancel against its own. Linear in the pieces."""
     if (len(pieces) == 1 and pieces[0].shape == shape) or 0 in shape:
         return True
@@ -216,32 +259,29 @@ def _covers(pieces: list[Piece], shape: tuple[int, ...]) -> bool:
 
 
 def _file_row(file: File, numbers: dict[Tensor, int]) -> list[object]:
-    rest = file.rest and [file.rest.name, file.rest.size, file.rest.stored]
+    name, rest = file.rest[0].name if file.rest else "", [[blob.size, blob.stored] for blob in file.rest]
     spans = [[span.offset, span.name, numbers[span.tensor]] for span in file.spans]
-    return [file.path, file.executable, rest, spans]
+    return [file.path, file.mode, file.mtime, file.link, name, rest, spans]
 
 
 def _file(row: object, tensors: list[Tensor]) -> File:
-    path, executable, rest, span_rows = typed(row, list)
+    path, mode, mtime, link, label, blob_rows, span_rows = typed(row, list)
+    rest = tuple(
+        _blob(typed(label, str), "uint8", natural(size), typed(stored, bytes))
+        for size, stored in typed(blob_rows, list)
+    )
     spans = [
         Span(natural(offset), typed(name, str), tensors[natural(number)])
         for offset, name, number in typed(span_rows, list)
     ]
-    blob = None if rest is None else _blob(rest[0], "uint8", natural(rest[1]), rest[2])
-    file = File(typed(path, str), blob, spans, typed(executable, bool))
+    require(natural(mode) <= 0o777, "a file has more than permission bits in its mode")
+    require(mtime is None or typed(mtime, int) < 2**63, "a file's time is out of range")
+    require(link is None or (type(link) is str and not rest), "a link has bytes, or no text for its target")
+    file = File(typed(path, str), rest, spans, mode, mtime, link)
     end = 0
     for span in spans:
         whole = [piece.shape for piece in span.tensor.pieces] == [span.tensor.shape]
-        require(blob and whole and span.offset >= end, "a file's tensors overlap or are incomplete")
+        require(rest and whole and span.offset >= end, "a file's tensors overlap or are incomplete")
         end = span.offset + span.tensor.nbytes
     require(end <= file.size, "a tensor lies outside its file")
     return file
-
-
-def _contents(value: dict[str, object], one_rank: bool) -> Contents:
-    tensors = [_tensor(row, one_rank) for row in typed(value["tensors"], list)]
-    files = [_file(row, tensors) for row in typed(value["files"], list)]
-    if "withheld" in value:
-        for file, bits in zip(files, typed(value["withheld"], list), strict=True):
-            file.withheld = natural(bits) & 0o077
-    return Contents(_tree(value["tree"], tensors), files, _tree(value["rng"], tensors), _tree(value["config"], None))

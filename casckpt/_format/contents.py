@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
 
+from casckpt._backends.modes import withheld_by
 from casckpt._format.dtypes import ITEM_SIZES
 
 Buffer = bytes | bytearray | memoryview
@@ -163,22 +164,43 @@ class Span(Generic[B]):
     tensor: Tensor[B]
 
 
+class _Rest(tuple):  # type: ignore[type-arg]
+    """Until every caller takes `File.rest` for several blobs."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("size", "stored", "ids"):
+            raise AttributeError(name)
+        (blob,) = self
+        return getattr(blob, name)
+
+
 @dataclass(slots=True)
 class File(Generic[B]):
-    """A file, or an empty folder if `rest` is None. `path` is relative and `/`-separated."""
+    """A regular file, a folder or a link. `path` is relative and `/`-separated."""
 
     path: str
-    rest: B | None
-    """The bytes outside `spans`, joined."""
+    rest: tuple[B, ...] = ()
+    """The bytes outside `spans`, joined and then cut into blobs of one name. Only a regular file has any, and it has
+    at least one."""
     spans: list[Span[B]] = field(default_factory=list)
     """In ascending order, without overlap."""
-    executable: bool = False
-    withheld: int = 0
-    """The permission bits of those who could not read it: 0o070 for its group, 0o007 for everyone else."""
+    mode: int = 0o777
+    """Its permission bits."""
+    mtime: int | None = None
+    """In nanoseconds since 1970, if the step is an image of a folder."""
+    link: str | None = None
+    """A link's target."""
+
+    def __post_init__(self) -> None:
+        self.rest = _Rest(self.rest)
+
+    @property
+    def executable(self) -> bool:
+        return bool(self.rest and self.mode & 0o100)
 
     @property
     def size(self) -> int:
-        return (self.rest.size if self.rest else 0) + sum(span.tensor.nbytes for span in self.spans)
+        return sum(blob.size for blob in self.rest) + sum(span.tensor.nbytes for span in self.spans)
 
 
 @dataclass(slots=True)
@@ -199,7 +221,7 @@ class Contents:
     def blobs(self) -> list[Any]:
         """Each blob once, live or stored, in a stable order."""
         found = [piece.blob for tensor in self.tensors() for piece in tensor.pieces]
-        return list(dict.fromkeys(found + [file.rest for file in self.files if file.rest]))
+        return list(dict.fromkeys(found + [blob for file in self.files for blob in file.rest]))
 
     def live_blobs(self) -> list[LiveBlob]:
         return [blob for blob in self.blobs() if isinstance(blob, LiveBlob)]
@@ -211,7 +233,7 @@ class Contents:
             pieces = [piece.with_blob(new[piece.blob]) if piece.blob in new else piece for piece in tensor.pieces]
             return Tensor(tensor.dtype, tensor.shape, tensor.kind, pieces, tensor.meta)
 
-        files = [replace(file, rest=new.get(file.rest, file.rest)) for file in self.files]
+        files = [replace(file, rest=tuple(new.get(blob, blob) for blob in file.rest)) for file in self.files]
         return replace(self, files=files).with_tensors({tensor: with_new_blobs(tensor) for tensor in self.tensors()})
 
     def with_tensors(self, new: Mapping[Tensor[Any], Tensor[Any]]) -> "Contents":
@@ -225,16 +247,16 @@ class Contents:
 
     @property
     def withheld(self) -> int:
-        """The permission bits that any of its files withholds."""
+        """The permission bits of those who may not read one of its regular files."""
         bits = 0
         for file in self.files:
-            bits |= file.withheld
+            bits |= withheld_by(file.mode) if file.rest else 0
         return bits
 
     @property
     def plain_size(self) -> int:
         """What the tensors and files would take as plain files."""
-        rest = sum(file.rest.size for file in self.files if file.rest)
+        rest = sum(blob.size for file in self.files for blob in file.rest)
         return rest + sum(tensor.nbytes for tensor in self.tensors())
 
 

@@ -12,7 +12,7 @@ from casckpt._base.errors import UsageError
 from casckpt._files.catalog import Entry
 from casckpt._files.export.low_rank import require_one_start
 from casckpt._files.values import Array, cast, values
-from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, Piece, Tensor
+from casckpt._format.contents import CHUNK_SIZE, AnyBlob, Blob, Buffer, Fetcher, LiveBlob, Piece, Tensor
 from casckpt._format.dtypes import FLOAT8, FLOATS, ITEM_SIZES
 
 _COMPLEX = ("complex64", "complex128")
@@ -48,7 +48,7 @@ class Average:
 
     def mean(self, name: str, dtype: str) -> Tensor:
         entry = self._terms[0].entries[name]
-        self._means.add(blob := Blob(name, dtype, math.prod(entry.shape) * ITEM_SIZES[dtype]))
+        self._means.add(blob := Blob(name, dtype, math.prod(entry.shape) * ITEM_SIZES[dtype], stored=b""))
         piece = Piece((0,) * len(entry.shape), entry.shape, blob)
         return replace(entry.tensor, dtype=dtype, shape=entry.shape, pieces=[piece])
 
@@ -124,9 +124,10 @@ def _digest(arrays: Iterator[Array]) -> bytes:
 
 def _are_identical(entries: list[Entry]) -> bool:
     def identity(entry: Entry) -> object:
-        pieces = entry.tensor.pieces
+        pieces: list[Piece[AnyBlob]] = [piece for piece in entry.tensor.pieces if piece.blob.size]
         # A blob that is computed from a file has no ids, and so equals only itself.
-        return entry.view, [(p.start, p.shape, p.blob.dtype, p.blob.stored or p.blob) for p in pieces if p.blob.size]
+        values = [p.blob if isinstance(p.blob, LiveBlob) else p.blob.stored for p in pieces]
+        return entry.view, [(p.start, p.shape, p.blob.dtype, value) for p, value in zip(pieces, values, strict=True)]
 
     return all(identity(entry) == identity(entries[0]) for entry in entries[1:])
 

@@ -282,7 +282,7 @@ class _SafetensorsExport(Export):
         adapter = adapters.the_adapter(self._entries)
         attached = next((file.rest for file in self._beside if file.path == adapters.CONFIG), None)
         if attached:
-            config = adapters.parse_config(b"".join(self._fetcher.stream([attached])))
+            config = adapters.parse_config(b"".join(self._fetcher.stream(attached)))
         else:
             config = self._written[adapters.CONFIG] = adapters.saved_config(contents, adapter)
         self._entries = adapters.adapter_entries(self._entries, adapter, config)

@@ -1,0 +1,51 @@
+"""The bodies of formats 1 and 2, which have a row for each tensor, and one blob for the plain bytes of a file."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from casckpt._format.frame import Frame, natural, pack, typed
+
+T = TypeVar("T")
+
+_FORMAT_1, _FORMAT_2 = b"CASCKPTm", b"CASCKPTM"
+_BODY = Frame("manifest", _FORMAT_2, 256 << 20, older_magic=_FORMAT_1)
+
+
+def is_older_body(data: bytes) -> bool:
+    return data[: len(_FORMAT_1)] in (_FORMAT_1, _FORMAT_2)
+
+
+def open_older_body(data: bytes, parse: Callable[[object], T]) -> T:
+    """Gives `parse` the body as today's format would have it. Checking the values is left to `parse`."""
+    return _BODY.open(data, lambda body: parse(_as_columns(typed(body, dict))))
+
+
+def _as_columns(body: dict[str, Any]) -> dict[str, Any]:
+    layouts: list[object] = []
+    numbers: dict[bytes, int] = {}
+    columns: dict[str, list[object]] = {key: [] for key in ("tensors", "metas", "names", "stored", "flaws")}
+    for row in typed(body["tensors"], list):
+        dtype, shape, kind, meta, pieces = typed(row, list)
+        boxes = []
+        for name, stored_dtype, stored, *box in typed(pieces, list):
+            columns["flaws"].append(box.pop() if len(box) % 2 else None)
+            columns["names"].append(name)
+            columns["stored"].append(stored)
+            boxes.append([stored_dtype, *box])
+        layout = [dtype, shape, kind, boxes]
+        number = numbers.setdefault(pack(layout), len(layouts))
+        if number == len(layouts):
+            layouts.append(layout)
+        columns["tensors"].append(number)
+        columns["metas"].append(meta)
+    rows = typed(body["files"], list)
+    withheld = typed(body["withheld"], list) if "withheld" in body else [0] * len(rows)
+    files = [_file_row(row, natural(bits)) for row, bits in zip(rows, withheld, strict=True)]
+    return body | columns | {"layouts": layouts, "files": files}
+
+
+def _file_row(row: object, withheld: int) -> list[object]:
+    path, executable, rest, spans = typed(row, list)
+    mode = (0o777 if typed(executable, bool) or rest is None else 0o666) & ~(withheld & 0o077)
+    name, blobs = ("", []) if rest is None else (rest[0], [rest[1:3]])
+    return [path, mode, None, None, name, blobs, spans]
