@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import IO
 
 from casckpt._files.formats import dcp, numpy, safetensors, torch
-from casckpt._files.formats.layout import MAX_HEADER, CutShortError, Extent, Found, Parsed, gaps
+from casckpt._files.formats.layout import LONGEST_NAME, MAX_HEADER, CutShortError, Extent, Found, Parsed, gaps
 from casckpt._format.contents import leaves, path_text
 from casckpt._format.moments import MOMENT, torch_moments
 
@@ -40,8 +40,9 @@ def _checked(parsed: Parsed, size: int) -> Parsed:
 
 
 def _with_moments_marked(parsed: Parsed) -> Parsed:
-    """The options that tell what kind of optimizer it is will be plain bytes in the store, so it is noted now."""
-    moments = torch_moments([path_text(path) for path, _ in leaves(parsed.tree)])
+    """Marks an optimizer's moments now, since the options that show them to be such will be stored as plain bytes."""
+    names = (path_text(path) for path, _ in leaves(parsed.tree))
+    moments = torch_moments([name for name in names if len(name) <= LONGEST_NAME])
     for tensor in parsed.found:
         if moments.issuperset(_names(tensor)):
             tensor.meta[MOMENT] = True
@@ -49,7 +50,7 @@ def _with_moments_marked(parsed: Parsed) -> Parsed:
 
 
 def parse(file: IO[bytes], size: int) -> Parsed | None:
-    """The tensors that it finds are in ascending order, without overlap. Raises `CutShortError`."""
+    """Finds a file's tensors, in ascending order and without overlap. None if it is unknown. Raises `CutShortError`."""
     for parser in PARSERS.values():
         file.seek(0)
         try:
@@ -62,7 +63,7 @@ def parse(file: IO[bytes], size: int) -> Parsed | None:
 
 
 def _ends_early(name: str, file: IO[bytes], size: int) -> bool:
-    """For a file that no parser knows. One that is merely malformed does not count."""
+    """Whether a file that no parser knows is cut short. One that is merely malformed does not count."""
     file.seek(0)
     head = file.read(_LARGEST_JSON if name.endswith(".json") else _SHORTEST_MAGIC)
     if name.endswith(".json") and size <= _LARGEST_JSON:
@@ -86,9 +87,9 @@ class Folder:
     def __init__(self, sizes: dict[str, int], open_file: Callable[[str], AbstractContextManager[IO[bytes]]]) -> None:
         self._sizes, self._open = sizes, open_file
         self.cut_short: list[str] = []
-        """Those of the files parsed so far."""
+        """The files that have been parsed, and were found to end too soon."""
         self.dcp: dict[str, dcp.Metadata] = {}
-        """By folder."""
+        """The metadata of each folder that is a DCP checkpoint."""
         for folder in {posixpath.dirname(name) for name in sizes if name.endswith(dcp.SUFFIX)}:
             with suppress(ValueError):
                 self.dcp[folder] = dcp.Metadata(self._small(posixpath.join(folder, dcp.METADATA)))
@@ -100,7 +101,7 @@ class Folder:
             return file.read(self._sizes[name])
 
     def json(self, name: str) -> dict[str, object]:
-        """Empty unless the file is there and holds an object."""
+        """The object in a JSON file. It is empty if the file is missing, or holds anything else."""
         try:
             value = json.loads(self._small(name))
         except (ValueError, RecursionError):
@@ -108,7 +109,7 @@ class Folder:
         return value if isinstance(value, dict) else {}
 
     def parse(self, name: str) -> Parsed:
-        """Empty for a file that is not understood wholly."""
+        """Finds a file's tensors and its tree. Both are empty unless it is understood wholly."""
         size, (folder, base) = self._sizes[name], posixpath.split(name)
         with self._open(name) as file:
             try:
@@ -117,9 +118,12 @@ class Folder:
                     return _checked(self.dcp[folder].parse(base, file, size), size) if is_known else Parsed()
                 if parsed := parse(file, size):
                     return parsed
-                self.cut_short += [name] * _ends_early(name, file, size)
-            except ValueError as error:
-                self.cut_short += [name] * isinstance(error, CutShortError)
+                if _ends_early(name, file, size):
+                    self.cut_short.append(name)
+            except CutShortError:
+                self.cut_short.append(name)
+            except ValueError:
+                pass
         return Parsed()
 
     def suspicion(self, elsewhere: Container[str] = ()) -> str | None:

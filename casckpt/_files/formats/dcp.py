@@ -10,13 +10,15 @@ from collections import defaultdict
 from typing import IO, Any, NamedTuple
 
 from casckpt._files.formats import torch
-from casckpt._files.formats.layout import CutShortError, Parsed, Window, is_shape
-from casckpt._files.formats.pickled_values import attributes
-from casckpt._files.formats.pickles import outline
+from casckpt._files.formats.layout import LONGEST_NAME, CutShortError, Extent, Parsed, Window, gaps, is_shape
+from casckpt._files.formats.pickles import Node, outline
 from casckpt._format.contents import MAX_DEPTH, Path, Piece, Tensor, Tree
 from casckpt._format.moments import MOMENT, torch_moments
 
 METADATA, SUFFIX = ".metadata", ".distcp"
+_MOST_ATTRIBUTES = 64
+# Numbers below this hash as themselves, so no two of them hash alike.
+_LARGEST_INDEX = 10**18
 
 
 class _Item(NamedTuple):
@@ -34,26 +36,30 @@ class Metadata:
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._paths: dict[str, Path] = {}
         try:
-            self._read(attributes(outline(io.BytesIO(data))[0]))
+            self._read(_attributes(outline(io.BytesIO(data))[0]))
         except (LookupError, AttributeError, TypeError) as error:
             raise ValueError("not the metadata of DCP") from error
-        self._moments = torch_moments([name for name in self._paths if type(name) is str])
+        self._moments = torch_moments(self._paths)
 
     def _read(self, fields: dict[str, Any]) -> None:
-        paths = dict(fields["planner_data"].pairs) if fields.get("planner_data") else {}
+        planned = fields["planner_data"].pairs if fields.get("planner_data") else []
+        _require(all(_is_name(name) for name, _ in planned))
+        paths = dict(planned)
         for name, entry in fields["state_dict_metadata"].pairs:
+            _require(_is_name(name))
             path = self._paths[name] = tuple(paths.get(name, (name,)))
-            _require(0 < len(path) < MAX_DEPTH and all(type(key) in (str, int) for key in path))
-            if "size" in attributes(entry):
-                self._shapes[name] = attributes(entry)["size"].args[0]
+            _require(0 < len(path) < MAX_DEPTH and all(_is_name(key) or _is_index(key) for key in path))
+            if "size" in _attributes(entry):
+                self._shapes[name] = _attributes(entry)["size"].args[0]
                 _require(is_shape(self._shapes[name]))
         for index, place in fields["storage_data"].pairs:
-            key, where = attributes(index), attributes(place)
+            key, where = _attributes(index), _attributes(place)
             item = _Item(
                 where["offset"], where["length"], key["fqn"], key["offset"].args[0] if key.get("offset") else ()
             )
-            _require(is_shape(item[:1]) and is_shape(item[1:2]) and is_shape(item.start) and item.name in self._paths)
-            self.items[str(where["relative_path"])].append(item)
+            _require(is_shape(item[:1]) and is_shape(item[1:2]) and is_shape(item.start))
+            _require(_is_name(item.name) and item.name in self._paths and _is_name(where["relative_path"]))
+            self.items[where["relative_path"]].append(item)
 
     def parse(self, name: str, file: IO[bytes], size: int) -> Parsed:
         """The tree of the `.distcp` file with that name is a list of its items' values."""
@@ -61,6 +67,7 @@ class Metadata:
         parsed = Parsed(tree=values)
         if any(item.offset + item.size > size for item in self.items[name]):
             raise CutShortError
+        gaps(sorted(Extent(item.offset, item.size) for item in self.items[name]), size)  # So each byte is read once.
         for item in self.items[name]:
 
             def read_at(offset: int, size: int, start: int = item.offset) -> bytes:
@@ -99,6 +106,25 @@ class Metadata:
         return _nested([(path, flat[name]) for name, path in self._paths.items()])
 
 
+def _attributes(node: object) -> dict[str, Any]:
+    if type(node) is not Node:
+        return {}
+    _require(node.attribute_count <= _MOST_ATTRIBUTES)
+    return node.attributes()
+
+
+def _is_name(value: object) -> bool:
+    return type(value) is str and len(value) <= LONGEST_NAME
+
+
+def _is_index(value: object) -> bool:
+    return type(value) is int and abs(value) < _LARGEST_INDEX
+
+
+def _as_index(key: object) -> object:
+    return int(key) if type(key) is str and key.isdecimal() and _is_index(int(key)) else key
+
+
 def _require(condition: bool) -> None:
     if not condition:
         raise ValueError("the metadata does not describe the files")
@@ -116,5 +142,5 @@ def _nested(entries: list[tuple[Path, Tree]]) -> Tree:
     if made.keys() == set(range(len(made))):
         return [made[index] for index in range(len(made))]
     if "param_groups" in made and isinstance(state := made.setdefault("state", {}), dict):
-        made["state"] = {int(key) if str(key).isdecimal() else key: value for key, value in state.items()}
+        made["state"] = {_as_index(key): value for key, value in state.items()}
     return made

@@ -11,6 +11,8 @@ from casckpt._format.dtypes import ITEM_SIZES
 
 MAX_HEADER = 32 << 20
 """A file whose header or pickle is longer is kept as plain bytes."""
+LONGEST_NAME = 1024
+"""Of a value or a class in a pickle."""
 
 
 class CutShortError(ValueError):

@@ -3,26 +3,25 @@
 import math
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
-from casckpt._files.formats.layout import is_shape
+from casckpt._files.formats.layout import LONGEST_NAME, is_shape
 from casckpt._files.formats.numpy import dtype_name
 from casckpt._files.formats.pickles import MAX_STEPS, Global, Node, Persistent
 from casckpt._format.contents import CODE, MAX_DEPTH, Blob, Tensor, Tree, Typed, bare
 from casckpt._format.dtypes import ITEM_SIZES
 
-_LONGEST_NAME = 1024
+# Shared values are walked once for each path to them, so the walk is paid for in steps, which the file's size limits.
+_STEPS_PER_BYTE, _STEPS_PER_TENSOR, _CHARACTERS_PER_STEP = 128, 16, 32
+_LONGEST_PATH = 4096
+# Keys that hash alike take quadratic time to put in a dict.
+_MAX_EQUAL_HASHES = 64
 _MODULE_FIELDS = ("_parameters", "_buffers", "_modules")
 _NUMPY_CODE = re.compile(r"([biufc])([0-9]{1,2})")
 _Pairs = Iterable[tuple[Any, Any]]
-
-
-def attributes(node: object) -> dict[str, Any]:
-    """Of a pickled object, as far as they are named by text."""
-    state = node.state if isinstance(node, Node) else None
-    parts = state if type(state) is tuple else (state,)  # An object with slots has two dicts.
-    return {key: value for part in parts if type(part) is Node for key, value in part.pairs if type(key) is str}
 
 
 def _pairs(node: Node) -> _Pairs:
@@ -43,18 +42,38 @@ def _is_tensor(value: object) -> bool:
 
 
 def _joined(name: str, key: object) -> str:
-    if len(joined := f"{name}.{key}" if name else str(key)) > _LONGEST_NAME:
+    if len(joined := f"{name}.{key}" if name else str(key)) > LONGEST_NAME:
         raise ValueError("the name is too long")
     return joined
 
 
-class Interpreter:
-    """`tensor(name, call)` makes what a call to one of torch's `_rebuild_` functions stands for."""
+def _length(key: object) -> int:
+    """Roughly how long a key is as text. Raises `ValueError` unless it is made of plain values."""
+    if isinstance(key, str | bytes):
+        return 1 + len(key)
+    if isinstance(key, int):
+        return 1 + key.bit_length() // 3
+    if isinstance(key, tuple | frozenset):
+        return 1 + sum(map(_length, key))
+    if isinstance(key, float | complex | None):
+        return 1
+    raise ValueError("a key holds an object")
 
-    def __init__(self, tensor: Callable[[str, Node], Tensor]) -> None:
+
+class Interpreter:
+    """Turns the outline of a pickle into a tree, in time and memory that are bounded by the size of its file.
+
+    `tensor(name, call)` makes what a call to one of torch's `_rebuild_` functions stands for.
+    """
+
+    def __init__(self, tensor: Callable[[str, Node], Tensor], file_size: int) -> None:
         self.classes: set[str] = set()
-        self._tensor, self._steps = tensor, 0
+        self._tensor = tensor
+        self._steps_left = min(MAX_STEPS, file_size * _STEPS_PER_BYTE)
         self._above: set[int] = set()
+        self._modules_above = 0
+        self._arrays: dict[Node, Tensor | None] = {}
+        self._encode = cache(str.encode)  # Up to protocol 2, bytes are pickled as text.
 
     def tree(self, root: object, name: str = "") -> Tree:
         """Raises `ValueError` for a pickle that no library would write."""
@@ -63,16 +82,22 @@ class Interpreter:
         except (TypeError, LookupError, AttributeError, RecursionError) as error:
             raise ValueError("a malformed value") from error
 
+    def _spend(self, steps: int) -> None:
+        self._steps_left -= steps
+        if self._steps_left < 0:
+            raise ValueError("too many values")
+
     def _value(self, value: Any, name: str) -> Any:
-        self._steps += 1
-        if self._steps > MAX_STEPS or len(self._above) > MAX_DEPTH or type(value) is Persistent:
-            raise ValueError("too many values, or a storage outside a tensor")
+        self._spend(1 + (len(name) + len(self._above)) // _CHARACTERS_PER_STEP)
+        if len(self._above) > MAX_DEPTH or type(value) is Persistent:
+            raise ValueError("nested too deeply, or a storage outside a tensor")
         if type(value) is Global:
             is_dtype = value.module == "torch" and value.name in ITEM_SIZES
             return Typed("torch.dtype", value.name) if is_dtype else Typed(CODE, None)
         if type(value) not in (tuple, Node):
-            return bytes(value) if type(value) is bytearray else value
+            return value
         if _is_tensor(value):
+            self._spend(_STEPS_PER_TENSOR)
             return self._tensor(name, value)
         if id(value) in self._above:  # An object may refer to its owner.
             return None
@@ -85,13 +110,42 @@ class Interpreter:
         return [self._value(value, _joined(name, index)) for index, value in enumerate(values)]
 
     def _dict(self, pairs: _Pairs, name: str) -> dict[Any, Any]:
-        made = {}
+        keys, values = [], []
         for index, (key, value) in enumerate(pairs):
             # The state of a pickled optimizer is keyed by parameters. Its state dict numbers them instead.
             key = index if _is_tensor(key) else self._value(key, name)
-            key = key if isinstance(key, str | int | float | bytes | tuple | None) else index
-            made[key] = self._value(value, _joined(name, key))
-        return made
+            keys.append(key if isinstance(key, str | int | float | bytes | tuple | None) else index)
+            values.append(value)
+        self._check_keys(keys)
+        return {key: self._value(value, _joined(name, key)) for key, value in zip(keys, values, strict=True)}
+
+    def _check_keys(self, keys: list[Any]) -> None:
+        """Pays for hashing the keys and for making text of them. Raises `ValueError` if too many hash alike."""
+        self._spend(sum(map(_length, keys)) // _CHARACTERS_PER_STEP)
+        if len(keys) <= _MAX_EQUAL_HASHES:
+            return
+        seen: set[object] = set()
+        counts: Counter[int] = Counter()
+        for key in keys:
+            if key not in seen:
+                seen.add(key)
+                counts[hash(key)] += 1
+                if counts[hash(key)] > _MAX_EQUAL_HASHES:
+                    raise ValueError("too many keys have the same hash")
+
+    def _attributes(self, node: Node) -> dict[str, Any]:
+        self._spend(node.attribute_count)
+        return node.attributes()
+
+    def _texts(self, arguments: Iterable[object]) -> list[str]:
+        """The arguments of a path or a device, as text."""
+        texts, length = [], 0
+        for argument in arguments:
+            if not isinstance(argument, str | bytes | int) or (length := length + _length(argument)) > _LONGEST_PATH:
+                raise ValueError("not a path or a device")
+            texts.append(str(argument))
+        self._spend(len(texts) + length // _CHARACTERS_PER_STEP)
+        return texts
 
     def _call(self, node: Node, name: str) -> Tree:
         match node:
@@ -101,10 +155,12 @@ class Interpreter:
                 return self._dict(node.pairs, name)
             case Node(Global("set" | "frozenset" as kind, "builtins"), args):
                 members = self._items(args[0].values if args else node.values, name)
-                plain = all(isinstance(member, str | int | float | bytes | None) for member in members)
-                return (set if kind == "set" else frozenset)(members) if plain else members
+                if not all(isinstance(member, str | int | float | bytes | None) for member in members):
+                    return members
+                self._check_keys(members)
+                return set(members) if kind == "set" else frozenset(members)
             case Node(Global("OrderedDict", "collections")):
-                versions = bare(self._value(attributes(node).get("_metadata"), name))
+                versions = bare(self._value(self._attributes(node).get("_metadata"), name))
                 if isinstance(versions, dict):
                     versions = {module: bare(version) for module, version in versions.items()}
                 return Typed("OrderedDict", self._dict(_pairs(node), name), versions)
@@ -114,9 +170,10 @@ class Interpreter:
                 factory = args[0].name if args and type(args[0]) is Global else None
                 return Typed("defaultdict", self._dict(node.pairs, name), factory)
             case Node(Global("deque", "collections"), args):
-                return Typed("deque", self._items(node.values, name), args[1] if args[1:] else None)
+                longest = args[1] if len(args) > 1 and type(args[1]) is int else None
+                return Typed("deque", self._items(node.values, name), longest)
             case Node(Global("encode", "_codecs"), (str(text), "latin1")):
-                return text.encode("latin-1")
+                return self._encode(text, "latin-1")
             case Node(Global("bytes", "builtins"), ()):
                 return b""
             case Node(Global("complex", "builtins"), (float(real), float(imaginary))):
@@ -124,8 +181,10 @@ class Interpreter:
             case Node(Global("Size", "torch"), (tuple(sizes),)):
                 return Typed("torch.Size", tuple(self._items(sizes, name)))
             case Node(Global("device", "torch"), (str(), *_) as parts):
-                return Typed("torch.device", ":".join(map(str, parts)))
-        return self._numpy(node, name) or self._object(node, name)
+                return Typed("torch.device", ":".join(self._texts(parts)))
+        if node not in self._arrays:  # An array under several names is a tie.
+            self._arrays[node] = self._numpy(node, name)
+        return self._arrays[node] or self._object(node, name)
 
     def _numpy(self, node: Node, name: str) -> Tensor | None:
         kind, shape = "numpy", ()
@@ -140,7 +199,7 @@ class Interpreter:
                 return None
         match dtype, self._value(data, name):
             case Node(Global("dtype"), (str(code), *_), state=(_, "<" | "|", *_)), bytes() | str() as given:
-                raw = given.encode() if isinstance(given, str) else given
+                raw = self._encode(given) if isinstance(given, str) else given
                 known = _NUMPY_CODE.fullmatch(code)
                 dtype = dtype_name(known[1], known[2]) if known else None
                 if dtype in ITEM_SIZES and is_shape(shape) and len(raw) == math.prod(shape) * ITEM_SIZES[dtype]:
@@ -152,8 +211,9 @@ class Interpreter:
         if type(function) is Persistent:  # The legacy format keeps a module's source beside its class.
             function = function.id[1]
         called = f"{function.module}.{function.name}" if type(function) is Global else "an unnamed class"
-        self.classes.add(called)
-        fields = attributes(node)
+        if not self._modules_above:
+            self.classes.add(called)
+        fields = self._attributes(node)
         if all(type(fields.get(field)) is Node for field in _MODULE_FIELDS):
             return self._module(fields, name)
         if node.pairs or fields:
@@ -163,14 +223,17 @@ class Interpreter:
         if node.state is not None:
             return self._value(node.state, name)
         if called.startswith("pathlib."):
-            return posixpath.join("", *map(str, node.args))
+            return posixpath.join("", *self._texts(node.args))
         return self._value(node.args[0] if len(node.args) == 1 else node.args, name)
 
     def _module(self, fields: dict[str, Any], name: str) -> Tree:
-        """Its state dict. The other attributes are read too, since every tensor in the file needs a name."""
-        known = set(self.classes)
+        """A pickled module's state dict. Its other attributes are walked too, since each tensor needs a name."""
+        self._modules_above += 1
         parameters, buffers, children = (self._dict(_pairs(fields.pop(field)), name) for field in _MODULE_FIELDS)
-        transient = self._dict(fields.items(), name).get("_non_persistent_buffers_set", ())
-        self.classes.intersection_update(known)
+        transient = self._dict(fields.items(), name).get("_non_persistent_buffers_set")
+        self._modules_above -= 1
+        transient = transient if isinstance(transient, set) else set()
         state = {key: value for key, value in (parameters | buffers).items() if value and key not in transient}
-        return state | {f"{child}.{key}": value for child, own in children.items() if own for key, value in own.items()}
+        state |= {f"{child}.{key}": value for child, own in children.items() if own for key, value in own.items()}
+        self._spend(len(state))
+        return state

@@ -1,8 +1,15 @@
-"""Reads a pickle's structure from its opcodes. Nothing is imported or called: calls are only noted."""
+"""Reads a pickle's structure from its opcodes. Nothing is imported or called: calls are only noted.
+
+The result is a graph, in which a few bytes can stand for a tuple of 2**60 items. So nothing in it may be hashed,
+compared, copied or turned into text before its type and size have been checked. Texts are the exception: equal ones are
+one object, so a dict can be keyed by them.
+"""
 
 import pickletools
 from dataclasses import dataclass, field
 from typing import IO, Any
+
+from casckpt._files.formats.layout import LONGEST_NAME
 
 MAX_STEPS = 2_000_000
 """The most opcodes read, and the most values walked. A tensor takes about thirty opcodes."""
@@ -32,6 +39,20 @@ class Node:
     pairs: list[tuple[Any, Any]] = field(default_factory=list)
     state: Any = None
 
+    @property
+    def attribute_count(self) -> int:
+        """What `attributes` would cost."""
+        return sum(len(part.pairs) for part in self._dicts())
+
+    def attributes(self) -> dict[str, Any]:
+        """The pickled object's attributes, as far as they are named by text."""
+        return {key: value for part in self._dicts() for key, value in part.pairs if type(key) is str}
+
+    def _dicts(self) -> list["Node"]:
+        # An object with slots has two.
+        parts = self.state if type(self.state) is tuple and len(self.state) <= 2 else (self.state,)
+        return [part for part in parts if type(part) is Node]
+
 
 class _Machine:
     def __init__(self) -> None:
@@ -39,6 +60,7 @@ class _Machine:
         self.outer: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
         self.persistent: list[Persistent] = []
+        self.texts: dict[str, str] = {}
 
     def take(self, count: int | None = None) -> list[Any]:
         """The top `count` values, or all since the last mark."""
@@ -54,7 +76,11 @@ class _Machine:
 
     def run(self, op: str, arg: Any) -> None:
         if op in ("PUT", "BINPUT", "LONG_BINPUT", "MEMOIZE"):
-            self.memo[len(self.memo) if arg is None else arg] = self.stack[-1]
+            slot = len(self.memo) if arg is None else arg
+            # Picklers count up, Python 2's from 1. Slots that were picked freely could all hash alike.
+            if not 0 <= slot <= len(self.memo) + 1:
+                raise ValueError("the memo has gaps")
+            self.memo[slot] = self.stack[-1]
         elif op == "MARK":
             self.outer.append(self.stack)
             self.stack = []
@@ -86,11 +112,9 @@ class _Machine:
             return Node(Global("frozenset", "builtins"), values=self.take())
         if op in ("GLOBAL", "STACK_GLOBAL"):
             module, name = arg.rpartition(" ")[::2] if op == "GLOBAL" else self.take(2)
-            if type(module) is not str or type(name) is not str:
+            if type(module) is not str or type(name) is not str or len(module) + len(name) > LONGEST_NAME:
                 raise ValueError("not a name")
             return Global(name, "builtins" if module == "__builtin__" else module)
-        if op in ("SHORT_BINSTRING", "BINSTRING"):
-            return _python2_string(arg.encode("latin-1"))
         if op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
             return Node(*self.take(3 if op == "NEWOBJ_EX" else 2)[:2])
         if op == "BINPERSID":
@@ -98,7 +122,11 @@ class _Machine:
             return self.persistent[-1]
         if arg is None or op in ("INST", "PERSID", "EXT1", "EXT2", "EXT4"):
             raise ValueError(f"{op} is not followed")
-        return arg
+        if op in ("SHORT_BINSTRING", "BINSTRING"):
+            arg = _python2_string(arg.encode("latin-1"))
+        if type(arg) is str:
+            return self.texts.setdefault(arg, arg)
+        return bytes(arg) if type(arg) is bytearray else arg
 
 
 def _python2_string(data: bytes) -> str | bytes:

@@ -1,6 +1,7 @@
 """Finds the tensors in what `torch.save` writes, without torch."""
 
 import io
+import itertools
 import math
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,8 +33,12 @@ _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _LEGACY_COUNT_SIZE = 8
 
 
+def _box(view: View) -> tuple[int, int, tuple[int, ...]]:
+    return view.start, math.prod(view.shape), view.shape
+
+
 @dataclass(slots=True)
-class _Storage:
+class _SavedStorage:
     key: str
     dtype: str
     size: int
@@ -42,13 +47,10 @@ class _Storage:
     def found(self, offset: int) -> list[Found]:
         """One result per tensor if the tensors cover the storage exactly. Otherwise one buffer, with views over it."""
         item_size = ITEM_SIZES[self.dtype]
-        tiles: dict[tuple[int, tuple[int, ...]], Found] = {}
-        for view in self.views.values():
-            start = offset + view.start * item_size
-            new = Found(start, view.name, self.dtype, view.shape)
-            if (tile := tiles.setdefault((start, view.shape), new)) is not new:
-                tile.meta.setdefault("tied", []).append(view.name)
-        ordered = sorted(tiles.values(), key=lambda tile: (tile.offset, tile.size))
+        ordered = []
+        for (start, _, shape), same in itertools.groupby(sorted(self.views.values(), key=_box), _box):
+            name, *tied = (view.name for view in same)
+            ordered.append(Found(offset + start * item_size, name, self.dtype, shape, {"tied": tied} if tied else {}))
         starts = [*(tile.offset for tile in ordered), offset + self.size]
         ends = [offset, *(tile.offset + tile.size for tile in ordered)]
         if starts == ends and all(view.is_contiguous for view in self.views.values()):
@@ -64,14 +66,16 @@ class _Storage:
             parsed.places[tensor] = Place(offset + view.start * ITEM_SIZES[self.dtype], view.strides)
 
 
-def _storage(saved: Any) -> _Storage:
+def _storage(saved: Any) -> _SavedStorage:
     match saved:
-        case Persistent(("storage", Global(kind), str(key), _, int(count), *_)) if kind in _STORAGE_TYPES:
-            return _Storage(key, _STORAGE_TYPES[kind], count * ITEM_SIZES[_STORAGE_TYPES[kind]])
+        case Persistent(("storage", Global(kind), str(key), _, int(count), *_)) if (
+            kind in _STORAGE_TYPES and count.bit_length() < 64
+        ):
+            return _SavedStorage(key, _STORAGE_TYPES[kind], count * ITEM_SIZES[_STORAGE_TYPES[kind]])
     raise ValueError("not a storage of a known type")
 
 
-def _tensor(storages: dict[str, _Storage], name: str, call: Node) -> Tensor:
+def _tensor(storages: dict[str, _SavedStorage], name: str, call: Node) -> Tensor:
     match call:
         case Node(Global("_rebuild_parameter" | "_rebuild_parameter_with_state"), (Node() as inner, *_)):
             call = inner
@@ -88,8 +92,8 @@ def _tensor(storages: dict[str, _Storage], name: str, call: Node) -> Tensor:
         case _:
             raise ValueError("a tensor of another kind, such as a sparse or quantized one")
     storage = storages[_storage(saved).key]
-    match saved.id[5:]:  # Before torch 0.4, a storage could be a part of another.
-        case ((_, int(first), _),) if type(start) is int:
+    match saved.id:  # Before torch 0.4, a storage could be a part of another.
+        case (_, _, _, _, _, (_, int(first), _)) if type(start) is int:
             start += first
     view = View(name or "tensor", start, shape, strides)
     if dtype not in ITEM_SIZES or (storage.views and storage.dtype != dtype):
@@ -102,14 +106,16 @@ def _tensor(storages: dict[str, _Storage], name: str, call: Node) -> Tensor:
     return tensor
 
 
-def _storages(saved: list[Persistent]) -> dict[str, _Storage]:
+def _storages(saved: list[Persistent]) -> dict[str, _SavedStorage]:
     # The legacy format also uses persistent ids for the source code of a module's class. Those are not storages.
     saved = [item for item in saved if type(item.id) is not tuple or item.id[:1] != ("module",)]
     return {storage.key: storage for storage in map(_storage, saved)}
 
 
-def _interpret(root: object, storages: dict[str, _Storage], offsets: dict[str, int], name: str = "") -> Parsed:
-    interpreter = Interpreter(partial(_tensor, storages))
+def _interpret(
+    root: object, storages: dict[str, _SavedStorage], offsets: dict[str, int], size: int, name: str
+) -> Parsed:
+    interpreter = Interpreter(partial(_tensor, storages), size)
     parsed = Parsed(tree=interpreter.tree(root, name), classes=interpreter.classes)
     for key, storage in storages.items():
         storage.place(offsets[key], parsed)
@@ -138,7 +144,7 @@ def parse_zip(file: IO[bytes], size: int, name: str = "", start: int = 0) -> Par
         if member.size != storage.size:
             raise ValueError("a storage has another size")
         offsets[key] = start + member.offset
-    return _interpret(root, storages, offsets, name)
+    return _interpret(root, storages, offsets, size, name)
 
 
 def parse_legacy(file: IO[bytes], size: int) -> Parsed:
@@ -153,11 +159,11 @@ def parse_legacy(file: IO[bytes], size: int) -> Parsed:
         raise CutShortError if head.tell() == size else error from None
     storages, offsets, offset = _storages(saved), {}, head.tell()
     listed = keys.values if type(keys) is Node else []
-    if not all(type(key) is str for key in listed) or sorted(listed) != sorted(storages):
+    if not all(type(key) is str for key in listed) or len(listed) != len(storages) or set(listed) != set(storages):
         raise ValueError("other storages are listed than are used")
     for key in listed:
         offsets[key] = offset + _LEGACY_COUNT_SIZE
         offset = offsets[key] + storages[key].size
     if offset != size:
         raise CutShortError if offset > size else ValueError("the storages do not fill the file")
-    return _interpret(root, storages, offsets)
+    return _interpret(root, storages, offsets, size, "")
