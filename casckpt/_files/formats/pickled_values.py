@@ -11,7 +11,7 @@ from typing import Any
 from casckpt._files.formats.layout import LONGEST_NAME, is_shape
 from casckpt._files.formats.numpy import dtype_name
 from casckpt._files.formats.pickles import MAX_STEPS, Global, Node, Persistent
-from casckpt._format.contents import CODE, MAX_DEPTH, Blob, Tensor, Tree, Typed, bare
+from casckpt._format.contents import CODE, MAX_DEPTH, LiveBlob, Tensor, Tree, Typed, bare
 from casckpt._format.dtypes import ITEM_SIZES
 
 # Shared values are walked once for each path to them, so the walk is paid for in steps, which the file's size limits.
@@ -203,7 +203,9 @@ class Interpreter:
                 known = _NUMPY_CODE.fullmatch(code)
                 dtype = dtype_name(known[1], known[2]) if known else None
                 if dtype in ITEM_SIZES and is_shape(shape) and len(raw) == math.prod(shape) * ITEM_SIZES[dtype]:
-                    return Tensor.whole(kind, shape, Blob(name, dtype, len(raw), lambda at, size: raw[at : at + size]))
+                    return Tensor.whole(
+                        kind, shape, LiveBlob(name, dtype, len(raw), lambda at, size: raw[at : at + size])
+                    )
         return None
 
     def _object(self, node: Node, name: str) -> Tree:
