@@ -7,7 +7,7 @@ tensor, or from piece to piece, is in a column.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from casckpt._base.allocation import cycle_collector_paused
@@ -209,7 +209,7 @@ def _layout(row: list[Any], one_rank: bool) -> _Layout:
     require(dtype in ITEM_SIZES, "a tensor has an unknown dtype")
     shape = _shape(sizes)
     boxes = [_box(box_row, dtype, shape) for box_row in typed(box_rows, list)]
-    require(one_rank or _covers(boxes, shape), "a tensor's pieces do not cover it exactly")
+    require(one_rank or covers(boxes, shape), "a tensor's pieces do not cover it exactly")
     return _Layout(dtype, shape, typed(kind, str), boxes)
 
 
@@ -238,8 +238,11 @@ def _blob(name: str, dtype: str, size: int, stored: bytes, flaws: int | None = N
     return Blob(name, dtype, size, stored=stored, flaws=flaws)
 
 
-def _covers(pieces: list[_Box], shape: _Shape) -> bool:
-    """Boxes tile the whole exactly if their signed corners cancel against its own. Linear in the pieces."""
+def covers(pieces: Sequence[Piece | _Box], shape: _Shape) -> bool:
+    """Whether the pieces tile a tensor of that shape exactly. It takes linear time.
+
+    They do if their signed corners cancel against the tensor's own.
+    """
     if (len(pieces) == 1 and pieces[0].shape == shape) or 0 in shape:
         return True
     pieces = [piece for piece in pieces if 0 not in piece.shape]

@@ -13,7 +13,7 @@ from casckpt._base.allocation import MANY, cycle_collector_paused
 from casckpt._base.errors import DamagedError, UsageError
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Fetcher, LiveBlob, Piece, Tensor
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
-from casckpt._state.boxes import Box
+from casckpt._state.boxes import Box, Shape
 from casckpt._state.memory import aligned_bytes, fits
 
 _SLAB_SIZE = 16 * CHUNK_SIZE
@@ -37,6 +37,14 @@ class _Request:
     @property
     def nbytes(self) -> int:
         return math.prod(self.box.shape) * ITEM_SIZES[self.tensor.dtype]
+
+    @property
+    def is_covered(self) -> bool:
+        pieces, box = self.tensor.pieces, self.box
+        if box.shape == self.tensor.shape:
+            return sum(math.prod(piece.shape) for piece in pieces) == box.size
+        overlaps = (box.overlap(Box(piece.start, piece.shape)) for piece in pieces)
+        return sum(part.size for part in overlaps if part) == box.size
 
 
 class TensorReader:
@@ -62,19 +70,21 @@ class TensorReader:
         return functools.partial(self._take_slabs, self._request(tensor, box))
 
     def _request(self, tensor: Tensor, box: Box | None) -> _Request:
-        pieces = tensor.pieces
-        is_one_piece = len(pieces) == 1 and pieces[0].shape == tensor.shape
-        if not is_one_piece and sum(math.prod(piece.shape) for piece in pieces) != math.prod(tensor.shape):
-            raise DamagedError(f"the stored pieces of a tensor of shape {tensor.shape} do not cover it")
         box = box or _whole(tensor.shape)
         request = self._requests.setdefault((tensor, box), _Request(tensor, box))
         request.takers += 1
         return request
 
+    def missing_boxes(self) -> list[tuple[Shape, Box]]:
+        """The parts wanted that the pieces at hand do not cover, each with the shape of its tensor."""
+        return [(request.tensor.shape, request.box) for request in self._requests.values() if not request.is_covered]
+
     def needed_blobs(self) -> list[Blob]:
         return [blob for blob, _ in map(_needed_run, *_overlaps(self._requests.values()))]
 
     def fetch(self, fetcher: Fetcher, *, may_defer: bool = False) -> None:
+        if missing := self.missing_boxes():
+            raise DamagedError(f"the stored pieces of a tensor of shape {missing[0][0]} do not cover it")
         requests = self._requests.values()
         total = sum(request.nbytes for request in requests)
         self._fetcher = fetcher

@@ -22,6 +22,7 @@ from casckpt._format.contents import (
 )
 from casckpt._format.selection import Patterns, Selection
 from casckpt._state.adapter import Later, Mode, RolledBack, Unsupported
+from casckpt._state.boxes import Box, Shape
 from casckpt._state.containers import plain_key
 from casckpt._state.generators import set_global_states
 from casckpt._state.ranks import ABSENT, choose, generators_for
@@ -47,6 +48,10 @@ class Plan:
 
     def needed_blobs(self) -> list[Blob]:
         return self._planner.reader.needed_blobs()
+
+    def missing_boxes(self) -> list[tuple[Shape, Box]]:
+        """The parts wanted that the pieces at hand do not cover, each with the shape of its tensor."""
+        return self._planner.reader.missing_boxes()
 
     def fetch(self, fetcher: Fetcher, *, may_defer: bool = True) -> None:
         """Reads and checks all that is needed. Short of memory, `apply` reads from `fetcher` again, if it may."""
