@@ -1,148 +1,11 @@
-"""Joins the ranks' trees into one, and takes one rank's tree out again."""
+"""Takes one rank's tree out of a step's."""
 
-import math
 from collections.abc import Callable
-from dataclasses import replace
-from typing import TypeVar
 
-from casckpt._base.errors import NotFoundError, UsageError
-from casckpt._format.contents import Contents, Path, Piece, Ranks, Tensor, Tree, Typed, bare, entries_of, path_text
-from casckpt._format.rank_files import join_files
-from casckpt._state.adapter import SHARD, SHARDED
-
-T = TypeVar("T")
-
-ON_RANK_0 = "on rank 0"
-"""The kind of node that the other ranks put where rank 0 saves a replicated object. Merging removes it."""
-ABSENT = "absent"
-"""The kind of a rank's value for a key that only other ranks have."""
-
-
-def merge_ranks(parts: list[Contents]) -> Contents:
-    """Joins the ranks' stored contents."""
-    states = [part.rng for part in parts]
-    rng = states[0] if _all_same(states) else Ranks(states)
-    tree = _Merger().merge([part.tree for part in parts], ())
-    return Contents(tree, join_files([part.files for part in parts]), rng, parts[0].config)
-
-
-def _is(tree: Tree, kind: str) -> bool:
-    return isinstance(tree, Typed) and tree.kind == kind
-
-
-def same(a: Tree, b: Tree) -> bool:
-    """Whether two stored trees load as the same bits."""
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a is b or _fingerprint(a) == _fingerprint(b)
-    if isinstance(a, Typed) and isinstance(b, Typed):
-        return a.kind == b.kind and same(a.meta, b.meta) and same(a.value, b.value)
-    if isinstance(a, dict) and isinstance(b, dict):
-        return same(list(a), list(b)) and all(map(same, a.values(), b.values()))
-    if isinstance(a, (list, tuple)) and isinstance(b, (list, tuple)):
-        return len(a) == len(b) and all(map(same, a, b))
-    return repr(a) == repr(b) if isinstance(a, (float, complex)) else a == b
-
-
-def _fingerprint(tensor: Tensor) -> tuple[object, ...]:
-    pieces = [(piece.start, piece.shape, piece.blob.dtype, piece.blob.stored) for piece in tensor.pieces]
-    return tensor.kind, tensor.dtype, tensor.shape, tensor.meta, pieces
-
-
-def _all_same(values: list[Tree]) -> bool:
-    return all(same(values[0], value) for value in values[1:])
-
-
-def _needs_others(tree: Tree) -> bool:
-    """Whether this rank's tree is incomplete without the other ranks'."""
-    if isinstance(tree, Typed):
-        return tree.kind == ON_RANK_0 or _needs_others(tree.value)
-    if isinstance(tree, (dict, list, tuple)):
-        return any(map(_needs_others, tree.values() if isinstance(tree, dict) else tree))
-    return isinstance(tree, Tensor) and SHARDED in tree.meta
-
-
-def _replicated(values: list[Tree], path: Path) -> Tree:
-    if not all(_is(value, ON_RANK_0) or _is(value, ABSENT) for value in values[1:]):
-        raise UsageError(f"only some ranks have a replica at {path_text(path)}. Wrap it in PerRank on all of them")
-    return values[0]
-
-
-def _of_type(values: list[Tree], kind: type[T]) -> list[T]:
-    return [value for value in values if isinstance(value, kind)]
-
-
-class _Merger:
-    def __init__(self) -> None:
-        self._joined: dict[tuple[Tensor, ...], Tree] = {}
-
-    def merge(self, values: list[Tree], path: Path) -> Tree:
-        present = [value for value in values if not _is(value, ABSENT)]
-        first = present[0]
-        everywhere = len(present) == len(values)
-        alike = all(type(value) is type(first) for value in present)
-        shared = any(map(_needs_others, present))
-        if not shared and _all_same(values):
-            return first
-        # Dicts are merged key by key, so that what agrees can be resumed by any number of ranks.
-        keyed = isinstance(first, dict) or (not path and isinstance(bare(first), dict))
-        if not shared and not (alike and everywhere and keyed):
-            return Ranks(values)
-        if any(_is(value, ON_RANK_0) for value in present):
-            return _replicated(values, path)
-        if alike and isinstance(first, Tensor):
-            joined = self._join(_of_type(present, Tensor), path)
-            if isinstance(joined, Ranks) and not everywhere:
-                own = iter(joined.values)
-                return Ranks([value if _is(value, ABSENT) else next(own) for value in values])
-            return joined
-        if alike and isinstance(first, dict):
-            tables = [value if isinstance(value, dict) else {} for value in values]
-            keys, absent = dict.fromkeys(key for table in tables for key in table), Typed(ABSENT, None)
-            return {key: self.merge([table.get(key, absent) for table in tables], (*path, key)) for key in keys}
-        if isinstance(first, Typed) and all(_is(value, first.kind) for value in values):
-            return Typed(first.kind, self.merge([value.value for value in _of_type(values, Typed)], path), first.meta)
-        if alike and everywhere and isinstance(first, (list, tuple)):
-            sequences = [value for value in values if isinstance(value, (list, tuple))]
-            if len(set(map(len, sequences))) == 1:
-                rows = enumerate(zip(*sequences, strict=True))
-                return type(first)(self.merge(list(row), (*path, index)) for index, row in rows)
-        raise UsageError(f"the ranks have different things at {path_text(path)}. Give each its own key in the state")
-
-    def _join(self, shards: list[Tensor], path: Path) -> Tree:
-        # A rank without a piece cannot see a tie, so it has no say.
-        key = tuple(shard for shard in shards if shard.pieces) or (shards[0],)
-        if key not in self._joined:
-            self._joined[key] = _whole_tensors(shards, path)
-        return self._joined[key]
-
-
-def _whole_tensors(shards: list[Tensor], path: Path) -> Tree:
-    """The tensor that the ranks' shards make up.
-
-    Under data parallelism around tensor parallelism, several groups of ranks each hold all of it. If their values
-    differ, each rank gets its own group's.
-    """
-    first = shards[0]
-    groups: list[dict[tuple[int, ...], Piece]] = [{}]
-    group_of = []
-    for shard in shards:
-        starts = [piece.start for piece in shard.pieces]
-        number = next((at for at, group in enumerate(groups) if group.keys().isdisjoint(starts)), len(groups))
-        if number == len(groups):
-            groups.append({})
-        groups[number].update(zip(starts, shard.pieces, strict=True))
-        group_of.append(number)
-    agreed = all((shard.dtype, shard.shape) == (first.dtype, first.shape) for shard in shards)
-    sizes = {sum(math.prod(piece.shape) for piece in group.values()) for group in groups}
-    if not agreed or sizes != {math.prod(first.shape)}:
-        raise UsageError(
-            f"the ranks' shards of {path_text(path)} do not make up one tensor. All ranks that hold "
-            "it must save it, and different tensors need different keys in the state"
-        )
-    wholes: list[Tree] = [replace(first, pieces=[group[start] for start in sorted(group)]) for group in groups]
-    return wholes[0] if _all_same(wholes) else Ranks([wholes[number] for number in group_of])
+from casckpt._base.errors import NotFoundError
+from casckpt._format.contents import Path, Ranks, Tensor, Tree, Typed, entries_of, path_text
+from casckpt._format.merge import ABSENT, is_kind, merge_ranks, same  # noqa: F401
+from casckpt._state.adapter import SHARD
 
 
 def choose(tree: Tree, pick: Callable[[Path, list[Tree]], Tree], path: Path = ()) -> Tree:
@@ -155,7 +18,7 @@ def choose(tree: Tree, pick: Callable[[Path, list[Tree]], Tree], path: Path = ()
         return Typed(tree.kind, choose(tree.value, pick, path), tree.meta)
     if isinstance(tree, dict):
         chosen = ((key, choose(child, pick, (*path, key))) for key, child in tree.items())
-        return {key: child for key, child in chosen if not _is(child, ABSENT)}
+        return {key: child for key, child in chosen if not is_kind(child, ABSENT)}
     if isinstance(tree, (list, tuple)):
         return type(tree)(choose(child, pick, (*path, index)) for index, child in enumerate(tree))
     return tree

@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 from blake3 import blake3
 
 from casckpt._format.contents import Blob, Contents, Path, Piece, Tensor, Tree, Typed, leaves, map_tensors, tensors_in
+from casckpt._format.merge import ON_RANK_0
 from casckpt._state.adapter import Live
 from casckpt._state.checksums import checksum
 from casckpt._state.memory import fits
-from casckpt._state.ranks import ON_RANK_0
 
 # FSDP1 and activation checkpointing put such a name into a buffer's path, but not into its key in the state.
 _WRAPPER_NAME = re.compile(r"\b_\w+_wrapped_module\.")
