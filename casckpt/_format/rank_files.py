@@ -23,8 +23,10 @@ def join_files(by_rank: Sequence[Sequence[File]]) -> list[File]:
 
 def _content(file: File) -> object:
     if not file.rest:
-        return None
-    return file.rest.stored, [(span.offset, span.tensor.pieces[0].blob.stored) for span in file.spans]
+        return file.link
+    return [blob.stored for blob in file.rest], [
+        (span.offset, span.tensor.pieces[0].blob.stored) for span in file.spans
+    ]
 
 
 def files_of_rank(files: list[File], saved_by: int, rank: int, ranks: int) -> list[File]:
