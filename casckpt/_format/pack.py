@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from xxhash import xxh3_64_intdigest
+
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, Buffer
 from casckpt._format.frame import Frame, natural, require, typed
+from casckpt._format.legacy import packs as legacy
 from casckpt._format.names import PackName
 
 PACK_SIZE = 32 << 20
@@ -13,7 +16,7 @@ MAX_CHUNKS_PER_PACK = 1 << 16
 MAX_CHAIN_DEPTH = 32
 """The most deltas between a chunk and a standalone one."""
 _MAX_ENCODING_OVERHEAD = 256
-_INDEX = Frame("index", b"CASCKPTi", 16 << 20)
+_INDEX = Frame("index", b"CASCKPTI", 16 << 20)
 _TRAILER_SIZE = 8
 
 
@@ -49,8 +52,10 @@ class Entry:
     pack: PackName
     offset: int
     length: int
+    checksum: int | None = None
+    """Of the stored bytes. Where the index has none, it is set once the chunk has been decoded to the right hash."""
     verified_at: int = 0
-    """When this process wrote it, or last decoded it to the right hash."""
+    """When this process wrote it, or last found it intact."""
 
     @property
     def dependencies(self) -> tuple[bytes, ...]:
@@ -58,8 +63,13 @@ class Entry:
         return (self.delta.base,) if self.delta else ()
 
 
+def checksum(stored: Buffer) -> int:
+    """Finds rot in a chunk's stored bytes, many times faster than decoding and hashing them."""
+    return xxh3_64_intdigest(stored)
+
+
 def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[Buffer], list[Entry]]:
-    rows = [[chunk.id, chunk.size, len(chunk.data), *(chunk.delta or ())] for chunk in chunks]
+    rows = [[chunk.id, chunk.size, len(chunk.data), checksum(chunk.data), *(chunk.delta or ())] for chunk in chunks]
     # The id makes the content unique, which matters where files are purged by their hash.
     index = _INDEX.seal([pack_id, rows])
     index_offset = sum(len(chunk.data) for chunk in chunks)
@@ -69,7 +79,7 @@ def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[
 
 
 def index_rows(entries: Sequence[Entry]) -> list[list[object]]:
-    return [[entry.id, entry.size, entry.length, *(entry.delta or ())] for entry in entries]
+    return [[entry.id, entry.size, entry.length, entry.checksum, *(entry.delta or ())] for entry in entries]
 
 
 def index_range(name: PackName) -> tuple[int, int]:
@@ -79,7 +89,15 @@ def index_range(name: PackName) -> tuple[int, int]:
 
 
 def parse_index(name: PackName, data: bytes) -> list[Entry]:
+    if data.startswith(legacy.INDEX.magic):
+        return legacy.INDEX.open(data, lambda value: _entries(name, legacy.upgrade_index(value)))
     return _INDEX.open(data, lambda value: _entries(name, value))
+
+
+def check_index(data: bytes) -> None:
+    """Raises `DamagedError` if an index has rotted. It does not parse the rows."""
+    frame = legacy.INDEX if data.startswith(legacy.INDEX.magic) else _INDEX
+    frame.open(data, lambda value: None)
 
 
 def _entries(name: PackName, value: Any) -> list[Entry]:
@@ -92,15 +110,16 @@ def entries_from(name: PackName, rows: Any) -> list[Entry]:
     require(len(typed(rows, list)) <= MAX_CHUNKS_PER_PACK, "it lists too many chunks")
     entries, offset = [], 0
     for row in rows:
-        chunk_id, size, length, *rest = typed(row, list)
+        chunk_id, size, length, stored_sum, *rest = typed(row, list)
         require(0 < natural(size) <= CHUNK_SIZE, "a chunk's size is past the limit")
         require(0 < natural(length) <= 2 * size + _MAX_ENCODING_OVERHEAD, "a chunk's encoding is too long for it")
+        require(stored_sum is None or typed(stored_sum, int) >= 0, "a chunk's checksum")
         delta = None
         if rest:
             base, saves, spent = rest
             require(natural(saves) and base != chunk_id, "a delta's base")
             delta = Delta(_chunk_id(base), saves, natural(spent))
-        entries.append(Entry(_chunk_id(chunk_id), size, delta, name, offset, length))
+        entries.append(Entry(_chunk_id(chunk_id), size, delta, name, offset, length, stored_sum))
         offset += length
     require(offset == name.index_offset, "its chunks do not add up to the pack")
     return entries
