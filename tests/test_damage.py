@@ -50,7 +50,7 @@ def place_of(store, kind, step=2):
     )
     for pack, _, (_, rows) in read_packs(store):
         offset = 0
-        for chunk, _, length, *delta in rows:
+        for chunk, _, length, _, *delta in rows:
             if chunk == chunk_id(state_of(step)[tensor].tobytes()):
                 assert bool(delta) == (kind in ("delta", "link"))
                 return store / pack.path, offset + length // 2
@@ -210,6 +210,20 @@ def test_damage_is_not_copied(path, tmp_path, kind):
     assert sound_steps(tmp_path / "copy") == []
 
 
+@pytest.mark.parametrize("kind", ["standalone", "record", "body"])
+@pytest.mark.parametrize("way", ["push", "pull"])
+def test_damaged_steps_hold_up_no_later_ones_and_then_fail_the_copy(tmp_path, kind, way):
+    save_steps(source := tmp_path / "source", range(1, 11))
+    for step in (4, 5):
+        harm(*place_of(source, kind, step), "flip")
+    with pytest.raises(DamagedError, match=r"2 of the steps .*step 4 .*step 5 "):
+        if way == "push":
+            Store(source).push(tmp_path / "copy")
+        else:
+            Store(tmp_path / "copy").pull(source)
+    assert sound_steps(tmp_path / "copy") == [1, 2, 3, 6, 7, 8, 9, 10]
+
+
 def test_a_base_is_mended_from_a_remote_that_never_had_the_later_steps(path, tmp_path):
     Store(path).push(tmp_path / "early", 1)
     harm(*place_of(path, "base"), "flip")
@@ -259,7 +273,7 @@ def test_a_run_that_lost_every_manifest_does_not_pass_for_empty(path, remote):
 
 
 @pytest.mark.parametrize("how", ["flip", "truncate", "empty", "delete"])
-@pytest.mark.parametrize("pattern", ["steps/main/header", "format/casckpt-2", "remotes/*.note"])
+@pytest.mark.parametrize("pattern", ["steps/main/header", "format/casckpt-3", "remotes/*.note"])
 def test_no_step_depends_on_a_header_the_format_object_or_a_note(path, remote, pattern, how):
     Store(path).push(remote)
     (file,) = path.glob(pattern)

@@ -20,7 +20,7 @@ from casckpt import (
 )
 from casckpt._backends.base import Backend
 from casckpt._store import following
-from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
 from tests.commands import invoke
 from tests.following import PLAIN, SIZE, blank, cost_of, train, weights_at
@@ -102,7 +102,7 @@ def test_a_load_into_that_fails_changes_nothing(tmp_path, s3_proxy, hurried):
     assert cost_of(store, 2) < 0.03
 
 
-@pytest.mark.parametrize("method", [(Repo, "contents"), (Reader, "fill")])
+@pytest.mark.parametrize("method", [(Repo, "contents"), (ChunkReader, "fill")])
 def test_a_step_that_is_rotated_away_while_it_is_read(tmp_path, monkeypatch, method):
     def rotate(step):
         with Run(tmp_path, keep=Keep(last=1)) as run:

@@ -13,7 +13,7 @@ from casckpt._files.slicing import Part, select
 from casckpt._files.values import Array
 from casckpt._format.contents import CHUNK_SIZE, Contents
 from casckpt._format.dtypes import numpy_dtype
-from casckpt._store.repo.reader import ChunkRequest, Reader
+from casckpt._store.repo.reader import ChunkReader, ChunkRequest
 
 _RECENT_CHUNKS = 8
 """Kept in memory, so that a loop over rows does not fetch a chunk for each."""
@@ -23,8 +23,8 @@ class NoSuchTensorError(NotFoundError, KeyError):
     __str__ = NotFoundError.__str__  # A KeyError would print its message in quotes.
 
 
-class _PartReader:
-    def __init__(self, contents: Contents, reader: Reader) -> None:
+class _SliceReader:
+    def __init__(self, contents: Contents, reader: ChunkReader) -> None:
         self._reader, blobs = reader, contents.blobs()
         *starts, self._size = accumulate((blob.size for blob in blobs), initial=0)
         self._starts = dict(zip(blobs, starts, strict=True))
@@ -58,11 +58,11 @@ class _PartReader:
 
 
 class LazyTensor:
-    """Indexing it reads that part, and gives a numpy array of its own."""
+    """A stored tensor. Indexing it reads that part, and gives a numpy array of its own."""
 
     __slots__ = ("_entry", "_reader")
 
-    def __init__(self, entry: Entry, reader: _PartReader) -> None:
+    def __init__(self, entry: Entry, reader: _SliceReader) -> None:
         self._entry, self._reader = entry, reader
 
     @property
@@ -95,10 +95,10 @@ class LazyTensor:
 
 
 class LazyStep(Mapping[str, LazyTensor]):
-    """By the paths that `show` lists. As in `only=`, a `/` may stand for a `.`, and the other way round."""
+    """A step's tensors, by the paths that `show` lists. As in `only=`, `/` and `.` may stand for each other."""
 
-    def __init__(self, label: str, contents: Contents, reader: Reader) -> None:
-        self._label, shared = label, _PartReader(contents, reader)
+    def __init__(self, label: str, contents: Contents, reader: ChunkReader) -> None:
+        self._label, shared = label, _SliceReader(contents, reader)
         self._tensors = {entry.path: LazyTensor(entry, shared) for entry in catalog(contents)}
         self._dotted = {path.replace("/", "."): tensor for path, tensor in self._tensors.items()}
 
@@ -107,7 +107,7 @@ class LazyStep(Mapping[str, LazyTensor]):
         if tensor := self._tensors.get(path) or self._dotted.get(dotted):
             return tensor
         alike = [known for known in self._tensors if dotted in known.replace("/", ".")] or list(self._tensors)
-        known = ", ".join(map(repr, alike[:5])) + " and more" * bool(alike[5:])
+        known = ", ".join(map(repr, alike[:5])) + (" and more" if alike[5:] else "")
         raise NoSuchTensorError(f"{self._label} has no tensor {path!r:.200}; it has {known or 'none'}")
 
     def __iter__(self) -> Iterator[str]:

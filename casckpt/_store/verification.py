@@ -13,7 +13,7 @@ from casckpt._store.results import Damage, Verified
 
 
 def verify(collector: Collector, run: str | None, open_source: Callable[[], Repo] | None = None) -> Verified:
-    """The source is opened only if there is something to mend."""
+    """Checks the steps of `run`, or all. It opens the source, and mends from it, only if it finds damage."""
     repo = collector.repo
     histories = resolver.histories(repo, run)
     resolver.require_store(repo)
@@ -30,7 +30,8 @@ def verify(collector: Collector, run: str | None, open_source: Callable[[], Repo
         for checkpoint in found:
             repair(repo, checkpoint, source)
         for damage in lost:
-            copy_checkpoints(theirs.get(damage.run, histories[damage.run]).checkpoints, repo, pulling=True)
+            steps = theirs.get(damage.run, histories[damage.run]).checkpoints
+            copy_checkpoints(steps, repo, pulling=True, on_unreadable=lambda error: None)
         requested.remove(collector, {})
 
     repo.transact("Repair steps", work)

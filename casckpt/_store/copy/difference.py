@@ -8,32 +8,57 @@ from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.pack import MAX_CHAIN_DEPTH, Encoded, Entry
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, Place
+from casckpt._store.repo.chunks import Chunk
 from casckpt._store.repo.deltas import Encoder
 from casckpt._store.repo.index import Route
-from casckpt._store.repo.reader import Chunk, Reader
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.transfer import as_stored, lacking, transfer
 from casckpt._store.repo.writer import Writer
 
+_MOST_PASSES = 8
 
-def send(reader: Reader, writer: Writer, wanted: dict[bytes, Place], bases: Bases, *, pulling: bool) -> list[bytes]:
+
+def send(
+    reader: ChunkReader, writer: Writer, wanted: dict[bytes, Place], bases: Bases, *, pulling: bool
+) -> list[bytes]:
     """Copies the chunks that the writer's store lacks, and returns those that could not be read."""
+    findings = writer.repo.findings
+    for _ in range(_MOST_PASSES):
+        missing, alarm = lacking(writer, wanted), findings.last_alarm
+        if (failed := _send_missing(reader, writer, wanted, missing, bases, pulling)) or findings.last_alarm == alarm:
+            return failed
+        # Damage was met in a base, so the chunks that passed on trust have to be checked too.
+        writer.flush()
+    raise DamagedError(f"{writer.repo.url} keeps giving back other bytes than were written; check the disk")
+
+
+def _send_missing(
+    reader: ChunkReader,
+    writer: Writer,
+    wanted: dict[bytes, Place],
+    missing: dict[bytes, Place],
+    bases: Bases,
+    pulling: bool,
+) -> list[bytes]:
     source, target = reader.repo, writer.repo
-    missing = lacking(writer, wanted)
-    reader.locate_chunks({chunk: place.size for chunk, place in missing.items()})
-    if source.backend.cheap_reads:
-        source.read_indexes()
     if pulling and target.backend.cheap_reads:
-        reader.nearby = target
+        reader.prefer(target)
+    reader.locate_chunks({chunk: place.size for chunk, place in missing.items()})
+    if not pulling and source.backend.cheap_reads:
+        source.read_indexes()  # Any of its packs may have a base.
+    splits = [target.index.split(reader.delta_chain(chunk)) for chunk in missing]
+    if target.backend.cheap_reads:
+        # A link is sent without decoding its base there, and would be lost with it, as would every later link.
+        chunks.check(target, [base for base, _ in splits if base])
     encoder = Encoder(target, bases, wanted.values())
-    routes = (source.index.route(chunk) or () for chunk in missing if pulling)
-    fetched = sum(link.length for route in routes for link in target.index.split(route)[1])
+    fetched = sum(link.length for _, links in splits for link in links)
     # Links that have crossed the wire are worth keeping, as the next pull or push will build on the same ones.
     keeps_links = pulling and fetched <= sum(place.plain_size for place in missing.values())
 
-    def plan(chunk: Chunk) -> list[Encoded]:
-        entry, place = chunk.route[-1], missing[chunk.route[-1].id]
-        held, links = _split(target, chunk.route)
+    def recode(chunk: Chunk) -> list[Encoded]:
+        entry, place = chunk.chain[-1], missing[chunk.chain[-1].id]
+        held, links = _split(target, chunk.chain)
         previous = encoder.previous(place)
         if not entry.delta:
             # A new root goes as it is, unless the other store's chain can go on without it.
@@ -51,17 +76,17 @@ def send(reader: Reader, writer: Writer, wanted: dict[bytes, Place], bases: Base
         encoder.remember(place, chunk.plain, parts)
         return parts
 
-    return transfer(reader, writer, missing, plan)
+    return transfer(reader, writer, missing, recode)
 
 
-def _split(target: Repo, route: Route) -> tuple[Route, Route]:
+def _split(target: Repo, chain: Route) -> tuple[Route, Route]:
     """Like `Index.split`, but a base counts only if the target can rely on it."""
     while True:
-        held, _ = target.index.split(route)
+        held, _ = target.index.split(chain)
         if not held or chunks.can_rely_on(target, held[-1].id):
-            return target.index.split(route)
+            return target.index.split(chain)
         if target.index.held(held[-1].id):  # It could not be read, and yet is not known to be damaged.
-            return (), route
+            return (), chain
 
 
 class BasesAtHome:
@@ -76,13 +101,13 @@ class BasesAtHome:
         self._sent: dict[bytes, Encoded] = {}
 
     def has(self, base: Entry) -> bool:
-        return bool(self._chain(base.id) or self._local_route(base))
+        return bool(self._chain(base.id) or self._local_chain(base))
 
     def read(self, base: Entry) -> Buffer | None:
         from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
-        if route := self._local_route(base):  # noqa: SIM102
-            if (plain := chunks.read_back(self._local, route, "previous")) is not None:
+        if chain := self._local_chain(base):  # noqa: SIM102
+            if (plain := chunks.read_back(self._local, chain, "previous")) is not None:
                 return plain
         out, chain = chunks.scratch("previous", base.size), self._chain(base.id)
         try:
@@ -105,7 +130,7 @@ class BasesAtHome:
         self._sent = {link.id: link for chunk in (wanted if self._sent else ()) for link in self._chain(chunk)}
         self._used = sum(len(link.data) for link in self._sent.values())
 
-    def _local_route(self, base: Entry) -> Route | None:
+    def _local_chain(self, base: Entry) -> Route | None:
         return self._local.index.route(base.id) if self._local.backend.cheap_reads else None
 
     def _chain(self, chunk: bytes) -> list[Encoded]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from casckpt._backends.base import refuse_if_public
-from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError, warn
 from casckpt._format.selection import Selection
 from casckpt._store.copy.notes import note_holdings
 from casckpt._store.copy.sync import Reduction, copy_checkpoints, survey_target
@@ -19,6 +19,8 @@ from casckpt._store.repo.summary import extend_summary
 from casckpt._store.reports.info import StepInfo, describe
 from casckpt._store.results import Copied
 
+_MOST_NAMED = 3
+
 
 def copy_steps(
     source: Repo,
@@ -30,6 +32,7 @@ def copy_steps(
     pulling: bool,
     public: bool,
 ) -> Copied:
+    """Copies all the steps that can be read, and then raises if any could not."""
     repo = target.repo
     selected = resolver.select(source, refs, run, reading=True)
     resolver.require_store(source)
@@ -41,12 +44,17 @@ def copy_steps(
     if not public:
         repo.retrying(partial(refuse_if_public, repo.backend))
 
+    unreadable: list[CasckptError] = []
+
     def work() -> Copied:
+        unreadable.clear()
         steps: list[StepInfo] = []
         sent = 0
         survey_target(repo, sending.values())
         for history, checkpoints in sending.items():
-            copied, added = copy_checkpoints(checkpoints, repo, Reduction(only), pulling=pulling)
+            copied, added = copy_checkpoints(
+                checkpoints, repo, Reduction(only), pulling=pulling, on_unreadable=unreadable.append
+            )
             ids = {checkpoint.id for checkpoint in copied}
             steps += describe(history, [checkpoint for checkpoint in selected[history] if checkpoint.id in ids], source)
             sent += added
@@ -66,11 +74,24 @@ def copy_steps(
     for name in {info.run for info in result.steps}:
         if len((history := History(name).updated(repo)).heads) > 1:
             warn(resolver.divergence(history))
+    if unreadable:
+        raise _left_out(unreadable, result)
     return result
 
 
+def _left_out(errors: list[CasckptError], result: Copied) -> CasckptError:
+    named = "; ".join(map(str, errors[:_MOST_NAMED]))
+    if not result.steps and len(errors) == 1:
+        return errors[0]
+    kind = DamagedError if any(isinstance(error, DamagedError) for error in errors) else NotFoundError
+    return kind(f"{len(errors)} of the steps could not be read, and the others were copied: {named}")
+
+
 def _holding(history: History, checkpoints: list[Checkpoint], only: Selection) -> list[Checkpoint]:
-    """By their copies that hold all of `only`. One made from any other would claim more than it has."""
+    """Returns them with only their copies that hold all of `only`.
+
+    One made from any other would claim more than it has.
+    """
     usable = {checkpoint.id: checkpoint for checkpoint in history.holding(only).checkpoints}
     for checkpoint in checkpoints:
         if checkpoint.id not in usable:

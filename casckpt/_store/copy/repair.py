@@ -1,17 +1,17 @@
 """Finds the steps that would not load, and repairs them from another store."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from casckpt._base.errors import DamagedError, NotFoundError
+from casckpt._base.errors import DamagedError, NotFoundError, UnreachableError
 from casckpt._format.contents import Contents, Tensor, leaves, path_text, tensors_in
 from casckpt._store.copy.difference import send
 from casckpt._store.copy.sync import AS_SAVED, copy_one
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.tags import drop_superseded
 from casckpt._store.repo.bases import Bases, Place, stored_places
-from casckpt._store.repo.reader import ChunkRequest, Reader
+from casckpt._store.repo.reader import ChunkReader, ChunkRequest
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.transfer import lacking, make_standalone
 from casckpt._store.repo.writer import Writer, write
@@ -24,7 +24,7 @@ def find_damage(repo: Repo, histories: Iterable[History]) -> dict[Checkpoint, Da
     repo.refresh(manifests=False)
     repo.read_indexes()
     intact: dict[ChunkRequest, bool] = {}
-    reader, found = Reader(repo), {}
+    reader, found = ChunkReader([repo]), {}
     for history in histories:
         for checkpoint in history.checkpoints:
             problem, tensors = _inspect(reader, checkpoint, intact)
@@ -36,7 +36,9 @@ def find_damage(repo: Repo, histories: Iterable[History]) -> dict[Checkpoint, Da
     return found
 
 
-def _inspect(reader: Reader, checkpoint: Checkpoint, intact: dict[ChunkRequest, bool]) -> tuple[str, tuple[str, ...]]:
+def _inspect(
+    reader: ChunkReader, checkpoint: Checkpoint, intact: dict[ChunkRequest, bool]
+) -> tuple[str, tuple[str, ...]]:
     for variant in map(Checkpoint, checkpoint.variants):
         try:
             contents = variant.open()[1]
@@ -60,30 +62,50 @@ def _owners(contents: Contents, lost: set[bytes]) -> tuple[str, ...]:
     if not hit.isdisjoint(tensors_in(contents.rng)):
         owners.append("the random number generators")
     for file in contents.files:
-        owners += [file.path] if file.rest and not lost.isdisjoint(file.rest.ids) else []
+        if any(not lost.isdisjoint(blob.ids) for blob in file.rest):
+            owners.append(file.path)
         owners += [f"{file.path}:{span.name}" for span in file.spans if span.tensor in hit]
     return tuple(dict.fromkeys(owners))
 
 
-def repair(repo: Repo, checkpoint: Checkpoint, source: Repo) -> None:
-    """Gets from `source` what it has of the chunks, or the manifest, that this checkpoint lacks in `repo`."""
+def repair(repo: Repo, checkpoint: Checkpoint, *sources: Repo) -> None:
+    """Gets the chunks, or the manifest, that this checkpoint lacks in `repo`, from whichever source has them.
+
+    `repo` itself comes first: a pack whose index has rotted still serves a process that read the index before.
+    """
     for variant in map(Checkpoint, checkpoint.variants):
-        # What the source cannot give stays damaged, and must not hold up the other repairs.
+        # What no source can give stays damaged, and must not hold up the other repairs.
         with suppress(DamagedError, NotFoundError):
-            _repair_variant(repo, variant, source)
+            _repair_variant(repo, variant, sources)
 
 
-def _repair_variant(repo: Repo, checkpoint: Checkpoint, source: Repo) -> None:
+def _repair_variant(repo: Repo, checkpoint: Checkpoint, sources: Sequence[Repo]) -> None:
+    twins, outages = _twins(checkpoint, sources)
     try:
         contents = checkpoint.open()[1]
     except DamagedError:
-        if twin := History.listed(source, checkpoint.run).with_id(checkpoint.id):
-            write(repo, partial(_copy_afresh, twin))
+        if twins:
+            write(repo, partial(_copy_afresh, Checkpoint(twins)))
             drop_superseded(repo, [checkpoint])
+        elif outages:
+            raise next(iter(outages.values())) from None
         return
-    source.refresh(manifests=False)
-    source.read_indexes()
-    write(repo, partial(_fetch, source, stored_places(contents)))
+    reader = ChunkReader([repo, *twins, *(source for source in sources if source not in outages)])
+    if write(repo, partial(_fetch, reader, stored_places(contents))) and outages:
+        raise next(iter(outages.values()))
+
+
+def _twins(checkpoint: Checkpoint, sources: Sequence[Repo]) -> tuple[list[Copy], dict[Repo, UnreachableError]]:
+    """Lists the sources. Returns their copies of the checkpoint, and the errors of those that did not answer."""
+    twins, outages = [], {}
+    for source in sources:
+        try:
+            twin = History.listed(source, checkpoint.run).with_id(checkpoint.id)
+            source.refresh(manifests=False)
+            twins += twin.copies if twin else []
+        except UnreachableError as error:
+            outages[source] = error
+    return twins, outages
 
 
 def _copy_afresh(twin: Checkpoint, writer: Writer) -> None:
@@ -91,10 +113,11 @@ def _copy_afresh(twin: Checkpoint, writer: Writer) -> None:
     copy_one(twin, writer, AS_SAVED, Bases(keeps_everything=True), pulling=True)
 
 
-def _fetch(source: Repo, wanted: dict[bytes, Place], writer: Writer) -> None:
+def _fetch(reader: ChunkReader, wanted: dict[bytes, Place], writer: Writer) -> list[bytes]:
+    """Stores the chunks that the writer's store lacks, and returns those that could not be read."""
     index, tried = writer.repo.index, set[bytes]()
     writer.repo.read_indexes()
-    # Broken bases first: one may cure many deltas, even of steps that the source never had. Each may hide another.
+    # Broken bases first: one may cure many deltas, even of steps that no source has. Each may hide another.
     while broken := {
         base: place
         for chunk, place in lacking(writer, wanted).items()
@@ -103,6 +126,7 @@ def _fetch(source: Repo, wanted: dict[bytes, Place], writer: Writer) -> None:
         if base not in tried and not index.has_sound_copy(base)
     }:
         tried.update(broken)
-        make_standalone(Reader(source), writer, broken)
+        reader.locate_chunks({base: place.size for base, place in broken.items()})
+        make_standalone(reader, writer, broken)
         writer.flush()
-    send(Reader(source), writer, wanted, Bases(keeps_everything=True), pulling=True)
+    return send(reader, writer, wanted, Bases(keeps_everything=True), pulling=True)

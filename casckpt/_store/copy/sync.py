@@ -8,9 +8,9 @@ from heapq import nlargest
 from operator import attrgetter
 from typing import Protocol
 
-from casckpt._base.errors import DamagedError, NotFoundError
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
 from casckpt._format import names
-from casckpt._format.contents import Blob, Contents
+from casckpt._format.contents import AnyBlob, Blob, Contents, LiveBlob
 from casckpt._format.names import ManifestName
 from casckpt._format.precision import round_blob, rounded, rules_in_effect
 from casckpt._format.record import Rules
@@ -18,11 +18,12 @@ from casckpt._format.selection import Selection
 from casckpt._store.copy.difference import BasesAtHome, send
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History, merged_marks
 from casckpt._store.history.commit import last_contents
+from casckpt._store.history.loading import open_step
 from casckpt._store.history.tags import drop_superseded, retag
 from casckpt._store.repo import summary
 from casckpt._store.repo.bases import Bases, stored_places
 from casckpt._store.repo.encoding import store_blobs
-from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.scores import copy_scores
 from casckpt._store.repo.writer import Writer, write
@@ -84,11 +85,13 @@ def copy_checkpoints(
     bases: Bases | None = None,
     pulling: bool = False,
     senders: Senders | None = None,
+    on_unreadable: Callable[[CasckptError], object] | None = None,
 ) -> tuple[list[Checkpoint], int]:
     """Copies steps of one run, after the caller has refreshed the target's manifests.
 
     Returns those that the target lacked or had other tags or scores for, and the bytes that crossed the wire.
-    `bases` is what the last copy to this target left.
+    `bases` is what the last copy to this target left. With `on_unreadable`, a step that is damaged or has gone is
+    reported to that, and does not hold up the others.
     """
     if not checkpoints:
         return [], 0
@@ -116,22 +119,31 @@ def copy_checkpoints(
         last = None
         if not bases.previous and not pulling:
             bases.follow(last_contents(History(checkpoints[0].run, there.values())))
-        for checkpoint, present in owed.items():
+        for checkpoint, present in list(owed.items()):
             if present:
                 retag(writer, present, merged_marks([checkpoint.tag_marks, present.tag_marks]))
                 continue
             parent = checkpoint.record.parent if checkpoint.record else None
             if not parent or (parent.sequence, parent.author) != last:
                 writer.read_indexes_for(parent)
-            copy_one(checkpoint, writer, reduction, bases, pulling=pulling, senders=senders)
-            last = checkpoint.id
+            try:
+                copy_one(checkpoint, writer, reduction, bases, pulling=pulling, senders=senders)
+                last = checkpoint.id
+            except (DamagedError, NotFoundError) as error:
+                if not on_unreadable:
+                    raise
+                on_unreadable(error)
+                del owed[checkpoint]
+                writer.flush()  # The next step may share the chunks that did arrive.
         return writer.added
 
-    received = source.received
+    sources = {copy.repo for checkpoint in checkpoints for copy in checkpoint.copies}
+    received = -sum(repo.received for repo in sources)
     added = write(target, work) if owed else 0
     drop_superseded(target, [checkpoint for checkpoint in owed if checkpoint.id in there])
     scored = copy_scores(source, target, checkpoints[0].run, {checkpoint.step for checkpoint in checkpoints})
-    return [c for c in checkpoints if c in owed or c.step in scored], source.received - received if pulling else added
+    received += sum(repo.received for repo in sources)
+    return [c for c in checkpoints if c in owed or c.step in scored], received if pulling else added
 
 
 def _has_its_packs(copy: Copy) -> bool:
@@ -158,11 +170,11 @@ def _adds_tags(source: Checkpoint, present: Checkpoint) -> bool:
     return merged_marks([source.tag_marks, present.tag_marks]) != present.tag_marks
 
 
-def send_contents(reader: Reader, writer: Writer, contents: Contents, bases: Bases, *, pulling: bool) -> None:
-    """Copies the blobs that are stored, and stores those that are rounded on the way."""
-    for chunk in send(reader, writer, stored_places(contents), bases, pulling=pulling):
-        raise reader.failure(chunk, [blob for blob in contents.blobs() if blob.stored])
-    store_blobs(writer, contents, bases, is_snapshot=True)
+def send_contents(reader: ChunkReader, writer: Writer, contents: Contents, bases: Bases, *, pulling: bool) -> Contents:
+    """Copies the blobs that are stored, and stores those that are rounded on the way. Returns them all as stored."""
+    if unreadable := send(reader, writer, stored_places(contents), bases, pulling=pulling):
+        raise reader.failure(unreadable[0], [blob for blob in contents.blobs() if not isinstance(blob, LiveBlob)])
+    return store_blobs(writer, contents, bases, is_snapshot=True)
 
 
 def copy_one(
@@ -174,10 +186,11 @@ def copy_one(
     pulling: bool,
     senders: Senders | None = None,
 ) -> None:
-    copy, contents = checkpoint.open()
-    name, record, reader = copy.name, copy.repo.record(copy.name), Reader(*copy)
+    """Sends one step's chunks and commits its manifest."""
+    copy, contents, reader = open_step(checkpoint)
+    name, record = copy.name, copy.repo.record(copy.name)
 
-    def round_stored(blob: Blob, rounding: str) -> Blob:
+    def round_stored(blob: Blob, rounding: str) -> AnyBlob:
         return round_blob(blob, rounding, reader.random_access(blob))
 
     if reduction.only:
@@ -190,7 +203,7 @@ def copy_one(
             # With no size, as the meter counts these once they are rounded.
             reader.locate_chunks({chunk: 0 for blob in contents.blobs() for chunk in blob.ids})
             contents = rounded(contents, reduction.precision, round_stored)
-        send_contents(reader, writer, contents, bases, pulling=pulling)
+        contents = send_contents(reader, writer, contents, bases, pulling=pulling)
     record = replace(
         record,
         in_parts=False,

@@ -11,18 +11,18 @@ from casckpt._format.selection import Selection
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.health import LAST_GOOD_STEP
-from casckpt._store.history.loading import read_any_copy, save_with_torch
+from casckpt._store.history.loading import open_step, save_with_torch
 from casckpt._store.history.packed_arrays import with_arrays_unpacked
 from casckpt._store.history.resolver import Ref
 from casckpt._store.repo.cache import ChunkCache
-from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
 
 
 def steps_to_export(
     repo: Repo, ref: Ref, average: Ref | Iterable[Ref] | None, run: str | None, only: Selection | None
 ) -> list[Checkpoint]:
-    """A step counts once, however many refs name it."""
+    """Resolves `ref` and the refs to average it with. A step counts once, however many refs name it."""
     average = () if average is None else average
     others = average if isinstance(average, Iterable) and not isinstance(average, str) else [average]
     # Each run is listed once, so that `latest` and `latest~1` agree while training goes on.
@@ -40,28 +40,26 @@ def steps_to_export(
 def export_steps(
     checkpoints: Sequence[Checkpoint], write: Callable[[list[Source]], Exported], cache: ChunkCache | None
 ) -> Exported:
-    """Only the first goes through the cache, in which the steps would displace each other."""
-
-    def use(contents: Contents, reader: Reader) -> Exported:
-        opened = [(contents, reader), *((c, Reader(*copy)) for copy, c in map(Checkpoint.open, checkpoints[1:]))]
-        for _, each in opened:
-            each.read_ahead = max(2, each.read_ahead // len(opened))
-        return write([_source(_label(checkpoint), *pair) for checkpoint, pair in zip(checkpoints, opened, strict=True)])
-
+    """Opens the steps for `write`. Only the first goes through the cache, in which they would displace each other."""
     for checkpoint in checkpoints:
         if len(checkpoints) > 1 and checkpoint.record and (problem := checkpoint.record.suspect):
             raise CasckptError(
                 f"cannot average: {_label(checkpoint)} is suspect: {problem}; leave it out. {LAST_GOOD_STEP}"
             )
-    return read_any_copy(checkpoints[0], use, cache)
+    sources = []
+    for checkpoint in checkpoints:
+        _, contents, reader = open_step(checkpoint, None if sources else cache)
+        reader.read_ahead = max(2, reader.read_ahead // len(checkpoints))
+        sources.append(_source(_label(checkpoint), contents, reader))
+    return write(sources)
 
 
-def plan_step(contents: Contents, reader: Reader, choice: Choice) -> Export:
+def plan_step(contents: Contents, reader: ChunkReader, choice: Choice) -> Export:
     """Plans the export of one step, for a caller that writes the files itself."""
     return plan_export(_source("the step", contents, reader), choice, save_with_torch)
 
 
-def _source(label: str, contents: Contents, reader: Reader) -> Source:
+def _source(label: str, contents: Contents, reader: ChunkReader) -> Source:
     return Source(label, contents, reader, partial(with_arrays_unpacked, contents, reader))
 
 

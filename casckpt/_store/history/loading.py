@@ -5,14 +5,14 @@ from collections.abc import Callable, MutableMapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UnreachableError, UsageError
 from casckpt._format.contents import Contents, Fetcher, Tree
 from casckpt._format.rank_files import files_of_rank
 from casckpt._format.selection import Selection
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import Checkpoint
-from casckpt._store.repo.cache import CachingReader, ChunkCache, reader_of
-from casckpt._store.repo.reader import Reader
+from casckpt._store.history.checkpoints import Checkpoint, Copy
+from casckpt._store.repo.cache import ChunkCache
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
 
 if TYPE_CHECKING:
@@ -43,55 +43,62 @@ def read_ref(
     return read(checkpoint)
 
 
-def read_any_copy(checkpoint: Checkpoint, use: Callable[[Contents, Reader], T], cache: ChunkCache | None = None) -> T:
-    """Of the best variant alone: a rounded copy must not pass for an exact one that is damaged."""
-    errors: list[CasckptError] = []
-    for repo, name in checkpoint.variants[0]:
+def open_step(checkpoint: Checkpoint, cache: ChunkCache | None = None) -> tuple[Copy, Contents, ChunkReader]:
+    """Returns the first copy whose manifest can be read, its contents, and a reader that falls back on the others.
+
+    Only the best variant counts: a rounded copy must not pass for an exact one that is damaged.
+    """
+    copies, errors = checkpoint.variants[0], list[CasckptError]()
+    for at, copy in enumerate(copies):
         try:
-            return use(repo.contents(name), reader_of(repo, name, cache))
+            return copy, copy.repo.contents(copy.name), ChunkReader(copies[at:] + copies[:at], cache)
+        except UnreachableError as error:
+            errors.insert(0, error)  # It comes first, as that store may have the step intact.
         except (DamagedError, NotFoundError) as error:
             errors.append(error)
     raise errors[0]
+
+
+def read_any_copy(
+    checkpoint: Checkpoint, use: Callable[[Contents, ChunkReader], T], cache: ChunkCache | None = None
+) -> T:
+    return use(*open_step(checkpoint, cache)[1:])
 
 
 def load(checkpoint: Checkpoint, only: Selection | None, cache: ChunkCache | None = None) -> Any:
     from casckpt._files.states import holds_only_files, state_in_files
     from casckpt._state import build
 
-    def use(contents: Contents, reader: Reader) -> Any:
-        fetcher: Fetcher = reader
-        # A state that was saved empty stays so, unless the files have tensors.
-        if holds_only_files(contents) and (contents.tree is None or any(file.spans for file in contents.files)):
-            contents, fetcher = state_in_files(contents, reader)
-        return build((only.subset(contents) if only else contents).tree, fetcher)
-
-    return read_any_copy(checkpoint, use, cache)
+    _, contents, reader = open_step(checkpoint, cache)
+    fetcher: Fetcher = reader
+    # A state that was saved empty stays so, unless the files have tensors.
+    if holds_only_files(contents) and (contents.tree is None or any(file.spans for file in contents.files)):
+        contents, fetcher = state_in_files(contents, reader)
+    return build((only.subset(contents) if only else contents).tree, fetcher)
 
 
 def fetch_for(
     state: MutableMapping[Any, Any], checkpoint: Checkpoint, only: Selection | None, cache: ChunkCache | None
 ) -> "Plan":
-    """A plan that can be applied to `state` even if the store then goes away."""
+    """Reads the step, and returns a plan that can be applied to `state` even if the store then goes away."""
     from casckpt._files.states import holds_only_files, state_in_files
     from casckpt._state import plan_restore
 
-    def use(contents: Contents, reader: Reader) -> "Plan":
-        fetcher: Fetcher = reader
-        if holds_only_files(contents):
-            contents, fetcher = state_in_files(contents, reader, state)
-        plan = plan_restore(state, contents, only=only.patterns if only else None, is_resume=False)
-        try:
-            plan.fetch(fetcher, may_defer=cache is not None)
-        except UsageError as error:
-            raise UsageError(f"{error}{'' if cache else ', or stage it on a disk with Store(cache=FOLDER)'}") from None
-        if plan.reads_again and not (isinstance(reader, CachingReader) and reader.can_read_again()):
-            raise UsageError(
-                f"step {checkpoint.step} fits neither in the free memory nor in the cache, so nothing was restored; "
-                "give the cache more room, or load a part with only=..."
-            )
-        return plan
-
-    return read_any_copy(checkpoint, use, cache)
+    _, contents, reader = open_step(checkpoint, cache)
+    fetcher: Fetcher = reader
+    if holds_only_files(contents):
+        contents, fetcher = state_in_files(contents, reader, state)
+    plan = plan_restore(state, contents, only=only.patterns if only else None, is_resume=False)
+    try:
+        plan.fetch(fetcher, may_defer=cache is not None)
+    except UsageError as error:
+        raise UsageError(f"{error}{'' if cache else ', or stage it on a disk with Store(cache=FOLDER)'}") from None
+    if plan.reads_again and not (reader.cache and reader.cache.can_read_again()):
+        raise UsageError(
+            f"step {checkpoint.step} fits neither in the free memory nor in the cache, so nothing was restored; "
+            "give the cache more room, or load a part with only=..."
+        )
+    return plan
 
 
 def restore_files(
@@ -105,14 +112,12 @@ def restore_files(
 ) -> Contents:
     from casckpt._files import restore
 
-    def use(contents: Contents, reader: Reader) -> Contents:
-        if not contents.files:
-            raise NotFoundError(f"step {checkpoint.step} holds no files; to get its tensors, export or load it")
-        saved_ranks = checkpoint.record.ranks if checkpoint.record else 1
-        restore(files_of_rank(contents.files, saved_ranks, rank, ranks), reader, out, overwrite=overwrite)
-        return contents
-
-    return read_any_copy(checkpoint, use, cache)
+    _, contents, reader = open_step(checkpoint, cache)
+    if not contents.files:
+        raise NotFoundError(f"step {checkpoint.step} holds no files; to get its tensors, export or load it")
+    saved_ranks = checkpoint.record.ranks if checkpoint.record else 1
+    restore(files_of_rank(contents.files, saved_ranks, rank, ranks), reader, out, overwrite=overwrite)
+    return contents
 
 
 def save_with_torch(tree: Tree, fetcher: Fetcher, path: Path) -> None:

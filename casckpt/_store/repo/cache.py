@@ -8,22 +8,18 @@ import os
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any
 
 from casckpt._backends.urls import open_backend
 from casckpt._base import system
 from casckpt._base.errors import UsageError, warn_from_thread
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, Buffer
-from casckpt._format.names import ManifestName
 from casckpt._format.pack import Entry
 from casckpt._store.repo import chunks
+from casckpt._store.repo.chunks import Chunk
 from casckpt._store.repo.index import Route
-from casckpt._store.repo.reader import Chunk, ChunkRequest, Reader, Routed
-from casckpt._store.repo.repo import Repo
-
-T = TypeVar("T")
 
 _STEPS_HELD = 4
 """A follower needs two: the step that it has, and the roots that its chains start over from."""
@@ -31,7 +27,7 @@ _FILE_NAME = re.compile(r"[0-9a-f]{64}\.chunk")
 
 
 class ChunkCache:
-    """Any thread may use it. It touches no file that it would not have made."""
+    """A folder of plain chunks. Any thread may use it, and it touches no file that it would not have made."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
         backend = open_backend(location)
@@ -45,7 +41,7 @@ class ChunkCache:
         self._retired: deque[bytes] = deque()
 
     def prepare(self, step_size: int) -> None:
-        """Before a step of this plain size is read."""
+        """Makes room for reading a step of this plain size."""
         try:
             os.makedirs(self.folder, exist_ok=True)
         except OSError as error:
@@ -59,7 +55,7 @@ class ChunkCache:
         self.trim()
 
     def trim(self) -> None:
-        """Over the limit, the files that were used longest ago go."""
+        """Removes the retired files, and then those that were used longest ago, until the rest is within the limit."""
         with suppress(IndexError):
             while True:
                 self.remove(self._retired.popleft())
@@ -75,7 +71,7 @@ class ChunkCache:
         return os.path.isfile(self._path(chunk))
 
     def read(self, chunk: bytes, out: memoryview) -> bool:
-        """Whether `out` was filled. Nothing has been checked."""
+        """Reads the chunk's file into `out`, unchecked, and returns whether that filled it."""
         try:
             with open(system.open_for_reading(self._path(chunk)), "rb") as file:
                 return file.readinto(out) == len(out)
@@ -101,7 +97,7 @@ class ChunkCache:
         return True
 
     def retire(self, chunk: bytes, size: int) -> None:
-        """It is of no more use. Writing over a file takes half the time of making one and deleting another."""
+        """Gives up a chunk. Its file is reused, which takes half the time of making one and deleting another."""
         if size == CHUNK_SIZE:
             self._retired.append(chunk)
         else:
@@ -156,78 +152,64 @@ class ChunkCache:
             )
 
 
-class CachingReader(Reader):
-    """Starts each chunk from the last one on its route that the cache has. Only for loading: a `Chunk` that it gives
-    lacks the stored bytes that a transfer needs, and says nothing of whether the store's own copy is sound.
-    """
+class CacheSource:
+    """The cache as a source for reading one step. What it gives says nothing of whether a store's copy is sound."""
 
-    def __init__(self, repo: Repo, name: ManifestName, cache: ChunkCache) -> None:
-        super().__init__(repo, name)
+    def __init__(self, cache: ChunkCache, step_size: int) -> None:
         self._cache = cache
         self._asked: set[bytes] = set()
-        cache.prepare(repo.record(name).plain_size)
+        cache.prepare(step_size)
 
     def can_read_again(self) -> bool:
         """Whether the cache has every chunk that was read so far."""
         return all(map(self._cache.has, self._asked))
 
-    def read(
-        self, requests: Iterable[ChunkRequest], use: Callable[[Chunk], T]
-    ) -> Generator[tuple[ChunkRequest, T | None], None, None]:
-        try:
-            yield from super().read(requests, use)
-        finally:
-            self._cache.trim()
+    def split(self, chain: Route) -> tuple[Route, Route]:
+        """Cuts a chain after the last chunk on it that is cached."""
+        cached = next((end for end in range(len(chain), 0, -1) if self._cache.has(chain[end - 1].id)), 0)
+        return chain[:cached], chain[cached:]
 
-    def _routed(self, request: ChunkRequest) -> Routed:
-        self._asked.add(request.id)
-        route = self.repo.index.route(request.id, self._gone) or ()
-        cached = next((end for end in range(len(route), 0, -1) if self._cache.has(route[end - 1].id)), 0)
-        return request, route[:cached], route[cached:]
+    def read(self, chunk: bytes, base: Route, out: memoryview) -> bool:
+        """Returns whether the chunk is cached, and is now in `out`. It then counts as used, and so does its root."""
+        self._asked.add(chunk)
+        if not self._read_checked(chunk, out):
+            return False
+        for used in (chunk, *(root.id for root in base[:1])):
+            self._cache.touch(used)
+        return True
 
-    def _decode(
-        self, request: ChunkRequest, route: Route | None, stored: Mapping[Entry, Buffer], near: Route = ()
-    ) -> Chunk | None:
-        cache, route = self._cache, route or ()
-        out = chunks.scratch("plain", request.size) if request.out is None else request.out
-        # Even where links were fetched for it: another process may have made it since.
-        if self._read_cached(request.id, out):
-            for used in (request.id, *(root.id for root in near[:1])):
-                cache.touch(used)
-            return Chunk(route, stored, out)
-        if not near:
-            return self._decode_whole(request._replace(out=out), route, stored)
-        if not route or not all(link in stored for link in route):
-            return None
-        if not (cache.read(near[-1].id, out) and chunks.decodes(route, stored, out)):
-            self._read_cached(near[-1].id, out)  # This removes the base if it is at fault.
-            return None
+    def apply(self, base: Route, links: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
+        """Decodes a store's links onto a cached base, and caches the result."""
+        cache = self._cache
+        if not (cache.read(base[-1].id, out) and chunks.decodes(links, stored, out)):
+            self._read_checked(base[-1].id, out)  # This removes the base if it is at fault.
+            return False
         # The chunk takes its base's place. But the root stays, as the chain will start over from it.
-        if cache.put(request.id, out) and near[1:]:
-            cache.retire(near[-1].id, request.size)
-        cache.touch(near[0].id)
-        return Chunk(route, stored, out)
+        if cache.put(links[-1].id, out) and base[1:]:
+            cache.retire(base[-1].id, len(out))
+        cache.touch(base[0].id)
+        return True
 
-    def _decode_whole(self, request: ChunkRequest, route: Route, stored: Mapping[Entry, Buffer]) -> Chunk | None:
-        chunk = super()._decode(request, route, stored)
-        if chunk and self._cache.put(request.id, chunk.plain) and route[1:]:
-            root = chunks.scratch("root", request.size)
-            if chunks.decodes(route[:1], stored, root):
-                self._cache.put(route[0].id, root)
-        return chunk
+    def keep(self, chunk: Chunk) -> None:
+        """Caches a chunk that was decoded from its whole chain, and that chain's root."""
+        chain, stored, plain = chunk
+        if self._cache.put(chain[-1].id, plain) and chain[1:]:
+            root = chunks.scratch("root", len(plain))
+            if chunks.decodes(chain[:1], stored, root):
+                self._cache.put(chain[0].id, root)
 
-    def _read_cached(self, chunk: bytes, out: memoryview) -> bool:
+    def trim(self) -> None:
+        self._cache.trim()
+
+    def _read_checked(self, chunk: bytes, out: memoryview) -> bool:
         if not self._cache.has(chunk):
             return False
         if not (is_sound := self._cache.read(chunk, out) and chunks.chunk_id(out) == chunk):
             self._cache.remove(chunk)
         return is_sound
 
-    def _read_one(self, request: ChunkRequest) -> Chunk | None:
-        """First from what the cache has now: after a damaged base, that is its root."""
-        _, near, route = self._routed(request)
-        return self._decode(request, route, chunks.fetch(self.repo, route), near) or super()._read_one(request)
 
+def reader_of(repo: Any, name: Any, cache: ChunkCache | None) -> Any:
+    from casckpt._store.repo.reader import ChunkReader
 
-def reader_of(repo: Repo, name: ManifestName, cache: ChunkCache | None) -> Reader:
-    return CachingReader(repo, name, cache) if cache else Reader(repo, name)
+    return ChunkReader([(repo, name)], cache)

@@ -1,21 +1,54 @@
 """Decoding one chunk, checking it against its id, and deciding whether a new step may rely on it."""
 
+import math
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import takewhile
+from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
 from casckpt._base.errors import DamagedError, NotFoundError, warn_from_thread
 from casckpt._format.contents import CHUNK_SIZE, Buffer
-from casckpt._format.pack import Entry
+from casckpt._format.pack import Entry, check_index, checksum, index_range
 from casckpt._store.repo.index import Route, tick
 from casckpt._store.repo.repo import Repo
 
+T = TypeVar("T")
+
+SCRUB_PERIOD = 4
+"""Within this many writes, all that they reuse has been checked again."""
+_LEAST_SCRUBBED = 4 << 20
+# Large enough that the small links of neighbouring chunks are read together.
+_CHECKED_AT_A_TIME = 8 << 20
 # Two requests cost more than a few unwanted bytes between them.
 _MERGE_GAP = 4096
-# Each write checks this much again of what it reuses, so that rot in a frozen layer is met sooner or later.
-_SCRUBBED_CHUNKS, _SCRUBBED_BYTES = 8, CHUNK_SIZE
 _scratch = threading.local()
+
+
+class Chunk(NamedTuple):
+    """A chunk that has passed its hash."""
+
+    chain: Route
+    """The entries that were fetched for it. It starts with a delta if the base came from a nearer source."""
+    stored: Mapping[Entry, Buffer]
+    plain: memoryview
+    """It may be scratch, and then is valid only until this thread reads another chunk."""
+
+
+def batched(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Groups the items in order. A group ends once its sizes add up to `limit`."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += size_of(item)
+        if size >= limit:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def chunk_id(plain: Buffer) -> bytes:
@@ -23,7 +56,7 @@ def chunk_id(plain: Buffer) -> bytes:
 
 
 def scratch(purpose: str, size: int) -> memoryview:
-    """This thread's buffer for that purpose, valid until it asks again. Fresh pages are slow."""
+    """Returns this thread's buffer for that purpose, valid until it asks again. Fresh pages are slow."""
     buffers: dict[str, memoryview] = vars(_scratch)
     if purpose not in buffers:
         buffers[purpose] = memoryview(bytearray(CHUNK_SIZE))
@@ -31,7 +64,7 @@ def scratch(purpose: str, size: int) -> memoryview:
 
 
 def fetch(repo: Repo, entries: Iterable[Entry]) -> dict[Entry, memoryview]:
-    """The stored bytes, by merged range reads. An entry whose pack has gone is left out."""
+    """Reads the entries' stored bytes, by merged range reads. An entry whose pack has gone is left out."""
     ranges: list[list[Entry]] = []
     for entry in sorted(set(entries), key=lambda entry: (entry.pack.id, entry.offset)):
         last = ranges[-1][-1] if ranges else None
@@ -58,74 +91,139 @@ def fetch(repo: Repo, entries: Iterable[Entry]) -> dict[Entry, memoryview]:
     return found
 
 
-def decode(repo: Repo, route: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
-    """Whether `out` now holds the chunk. If not, the entry at fault is marked as damaged."""
+def decode(repo: Repo, chain: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
+    """Decodes a chunk into `out`, and returns whether it has the right hash. If not, it marks the entry at fault."""
     started = tick()
-    if decodes(route, stored, out):
-        route[-1].verified_at = started
+    if decodes(chain, stored, out):
+        chain[-1].verified_at = started
         return True
     # Only the result was hashed. Now find the first link that goes wrong.
-    starts = (route[:length] for length in range(1, len(route)))
-    culprit = next((start for start in starts if not decodes(start, stored, out)), route)[-1]
-    if (culprit.pack.id, culprit.id) not in repo.findings.damaged:
-        repo.findings.damaged.add((culprit.pack.id, culprit.id))
-        repo.findings.raise_alarm()
+    starts = (chain[:length] for length in range(1, len(chain)))
+    culprit = next((start for start in starts if not decodes(start, stored, out)), chain)[-1]
+    repo.findings.note_damage([culprit])
     return False
 
 
-def decodes(route: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
-    """If the route starts with a delta, `out` has to hold its base."""
+def decodes(chain: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
+    """Like `decode`, but blames nothing. If the chain starts with a delta, `out` has to hold its base."""
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
     try:
-        for entry in route:
+        for entry in chain:
             codec.decode(stored[entry], out, out if entry.delta else None)
     except DamagedError:
         return False
-    return chunk_id(out) == route[-1].id
+    return chunk_id(out) == chain[-1].id
 
 
-def read_back(repo: Repo, route: Route, purpose: str) -> memoryview | None:
-    """For a writer or collector: the checked chunk in this thread's scratch, or None if the route does not give it."""
-    stored, out = fetch(repo, route), scratch(purpose, route[-1].size)
-    if len(stored) < len(route):
+def read_back(repo: Repo, chain: Route, purpose: str) -> memoryview | None:
+    """Decodes a chunk that a writer or collector is about to rely on, into this thread's scratch.
+
+    Returns None if the chain does not give it, or if no other process could find it.
+    """
+    stored, out = fetch(repo, chain), scratch(purpose, chain[-1].size)
+    if len(stored) < len(chain):
         return None
-    if decode(repo, route, stored, out):
-        return out
-    warn_from_thread(
-        f"some stored bytes in {repo.url} are damaged. New steps do not rely on them, but earlier ones may: "
-        "check the disk, and run `casckpt verify`"
-    )
-    return None
+    if not decode(repo, chain, stored, out):
+        _warn_of_damage(repo)
+        return None
+    for entry in chain:
+        if entry.checksum is None:
+            entry.checksum = checksum(stored[entry])
+    return out if _have_intact_indexes(repo, chain) else None
 
 
 def is_sound(repo: Repo, chunk: bytes, *, recheck: bool = False) -> bool:
     """Whether the chunk is held, by a copy that this process wrote or has decoded since it last met damage."""
     tried = set()
-    while (route := repo.index.held(chunk)) and route not in tried:
-        is_verified = not recheck and route[-1].verified_at > repo.findings.last_alarm
-        is_pending = any(entry.pack.id in repo.pending_packs for entry in route)
-        if is_verified or is_pending or read_back(repo, route, "check") is not None:
+    while (chain := repo.index.held(chunk)) and chain not in tried:
+        is_verified = not recheck and chain[-1].verified_at > repo.findings.last_alarm
+        is_pending = any(entry.pack.id in repo.pending_packs for entry in chain)
+        if is_verified or is_pending or read_back(repo, chain, "check") is not None:
             return True
-        tried.add(route)
+        tried.add(chain)
     return False
 
 
 def can_rely_on(repo: Repo, chunk: bytes) -> bool:
-    """Checking a chunk in the cloud would cost as much as sending it; `verify` does that on request."""
+    """Whether a new step may name the chunk without storing it.
+
+    A bucket is trusted, since a check there would cost as much as sending the chunk.
+    """
     if chunk not in repo.index.copies:
         return False
     return is_sound(repo, chunk) if repo.backend.cheap_reads else repo.index.held(chunk) is not None
 
 
-def scrub(repo: Repo, reused: Sequence[bytes]) -> None:
-    """Decodes the next few of these chunks again. Damage raises the alarm, which the caller has to look for."""
+def is_intact(repo: Repo, chains: Sequence[Route]) -> bool:
+    """Whether these chains' stored bytes pass their checksums now, and their packs' indexes can still be read.
+
+    A chain that lacks a checksum is decoded instead. What has rotted is marked as damaged.
+    """
+    started = tick()
+    unsummed = dict.fromkeys(chain for chain in chains if any(entry.checksum is None for entry in chain))
+    undecodable = [chain for chain in unsummed if read_back(repo, chain, "check") is None]
+    entries = {entry for chain in chains if chain not in unsummed for entry in chain}
+    stored = fetch(repo, entries)
+    if rotten := [entry for entry, data in stored.items() if checksum(data) != entry.checksum]:
+        repo.findings.note_damage(rotten)
+        _warn_of_damage(repo)
+    if undecodable or rotten or len(stored) < len(entries) or not _have_intact_indexes(repo, entries):
+        return False
+    for chain in chains:
+        # A checksum does not stand in for the first decoding, as an index may be wrong about what a chunk holds.
+        if chain[-1].verified_at > repo.findings.last_alarm:
+            chain[-1].verified_at = started
+    return True
+
+
+def check(repo: Repo, chains: Iterable[Route], deadline: float = math.inf) -> None:
+    """Checks any number of chains as `is_intact` does, in parallel, until the deadline on the monotonic clock."""
+    batches = batched(chains, _stored_size, _CHECKED_AT_A_TIME)
+    in_time = takewhile(lambda batch: time.monotonic() < deadline, batches)
+    for _ in repo.workers.map(partial(is_intact, repo), in_time):
+        pass
+
+
+def scrub(repo: Repo, reused: Iterable[bytes]) -> None:
+    """Looks for rot in what a write reuses: in the index of each pack, and in the chunks that have waited longest.
+
+    Damage raises the alarm, which the caller has to look for.
+    """
     if not repo.backend.cheap_reads:
         return
-    findings, size = repo.findings, 0
-    for _ in range(min(len(reused), _SCRUBBED_CHUNKS)):
-        findings.scrubbed += 1
-        if route := repo.index.held(chunk := reused[findings.scrubbed % len(reused)]):
-            is_sound(repo, chunk, recheck=True)
-            if (size := size + route[-1].size) >= _SCRUBBED_BYTES:
-                return
+    chains = sorted(filter(None, map(repo.index.held, reused)), key=lambda chain: chain[-1].verified_at)
+    share = max(sum(map(_stored_size, chains)) // SCRUB_PERIOD + 1, _LEAST_SCRUBBED)
+    check(repo, next(batched(chains, _stored_size, share), []))
+    _have_intact_indexes(repo, (entry for chain in chains for entry in chain))
+    repo.index.checked_packs.clear()
+
+
+def _stored_size(chain: Route) -> int:
+    return sum(entry.length for entry in chain)
+
+
+def _have_intact_indexes(repo: Repo, entries: Iterable[Entry]) -> bool:
+    """Reads their packs' indexes again. If one has rotted, no other process can find any chunk of that pack."""
+    if not repo.backend.cheap_reads:
+        return True
+    index, are_intact = repo.index, True
+    for pack in sorted({entry.pack for entry in entries if entry.pack.id not in index.checked_packs}):
+        try:
+            check_index(repo.get(pack.path, *index_range(pack)))
+            index.checked_packs.add(pack.id)
+        except NotFoundError:
+            pass  # A collector has moved its chunks.
+        except DamagedError:
+            are_intact = False
+            if known := index.read.get(pack.id):
+                repo.findings.note_damage(known.entries)
+            _warn_of_damage(repo)
+    return are_intact
+
+
+def _warn_of_damage(repo: Repo) -> None:
+    warn_from_thread(
+        f"some stored bytes in {repo.url} are damaged. New steps do not rely on them, but earlier ones may: "
+        "check the disk, and run `casckpt verify`"
+    )

@@ -36,14 +36,18 @@ class Findings:
     """The entries that did not decode, by pack and chunk id."""
     last_alarm: int = 0
     """When damage was last met. Where one chunk has rotted others may have, so earlier checks count no more."""
-    scrubbed: int = 0
-    """How many reused chunks have been checked again, so that each gets its turn."""
     commits: int = 0
     inherited_leases: dict[str, tuple[int, frozenset[str]]] | None = None
     """Other machines' writers that were there first: `commits` when each was last seen at work, and what it had put."""
 
     def raise_alarm(self) -> None:
         self.last_alarm = tick()
+
+    def note_damage(self, entries: Iterable[Entry]) -> None:
+        """Marks them as damaged, and raises the alarm if that is news."""
+        if new := {(entry.pack.id, entry.id) for entry in entries} - self.damaged:
+            self.damaged |= new
+            self.raise_alarm()
 
 
 class Index:
@@ -55,6 +59,8 @@ class Index:
         self.read: dict[str, PackIndex] = {}
         """By pack id, for the packs whose index has been read."""
         self.tombstoned: frozenset[str] = frozenset()
+        self.checked_packs: set[str] = set()
+        """Those whose index was found intact on the disk since the last scrub."""
         # The rest is derived from the above, and made again if an exception left it half updated.
         self.copies: dict[bytes, tuple[Entry, ...]] = {}
         """Best first: standalone, then newest, so that a copy written as a repair takes over."""

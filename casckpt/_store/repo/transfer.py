@@ -6,17 +6,18 @@ from contextlib import closing
 from casckpt._format.pack import Encoded, Entry
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Place
-from casckpt._store.repo.reader import Chunk, ChunkRequest, Reader, batched
+from casckpt._store.repo.chunks import Chunk, batched
+from casckpt._store.repo.reader import ChunkReader, ChunkRequest
 from casckpt._store.repo.writer import Writer
 
-Plan = Callable[[Chunk], list[Encoded]]
+Recode = Callable[[Chunk], list[Encoded]]
 """What to store of a chunk that has been read and checked."""
 
 _CHECKS_AT_A_TIME = 8 << 20
 
 
 def lacking(writer: Writer, wanted: dict[bytes, Place]) -> dict[bytes, Place]:
-    """Those that the writer's store cannot rely on."""
+    """Returns those of the chunks that the writer's store cannot rely on."""
     repo = writer.repo
 
     def check(batch: list[bytes]) -> list[bytes]:
@@ -33,10 +34,10 @@ def lacking(writer: Writer, wanted: dict[bytes, Place]) -> dict[bytes, Place]:
             return found
 
 
-def transfer(reader: Reader, writer: Writer, wanted: Mapping[bytes, Place | Entry], plan: Plan) -> list[bytes]:
+def transfer(reader: ChunkReader, writer: Writer, wanted: Mapping[bytes, Place | Entry], recode: Recode) -> list[bytes]:
     """Copies the chunks, each checked against its hash, and returns those that could not be read."""
     failed, sent = [], set()
-    with closing(reader.read((ChunkRequest(chunk, need.size) for chunk, need in wanted.items()), plan)) as results:
+    with closing(reader.read((ChunkRequest(chunk, need.size) for chunk, need in wanted.items()), recode)) as results:
         for request, parts in results:
             if parts is None:
                 failed.append(request.id)
@@ -51,25 +52,26 @@ def transfer(reader: Reader, writer: Writer, wanted: Mapping[bytes, Place | Entr
 def as_stored(chunk: Chunk, entry: Entry) -> Encoded:
     data = chunk.stored[entry]
     # A view would keep its whole range read in memory.
-    return Encoded(entry.id, entry.size, bytes(data) if len(chunk.route) > 1 or entry.delta else data, entry.delta)
+    return Encoded(entry.id, entry.size, bytes(data) if len(chunk.chain) > 1 or entry.delta else data, entry.delta)
 
 
-def rescue(reader: Reader, writer: Writer, wanted: Mapping[bytes, Place | Entry]) -> list[bytes]:
-    """Within one store: copies each link of these chunks' routes that a collector is about to take."""
+def rescue(reader: ChunkReader, writer: Writer, wanted: Mapping[bytes, Place | Entry]) -> list[bytes]:
+    """Copies, within one store, each link of these chunks' chains that a collector is about to take."""
     index = writer.repo.index
 
     def stays(entry: Entry) -> bool:
         # Asked in this order, because a pack that has gone meanwhile no longer counts as tombstoned.
         return entry.pack.id not in index.tombstoned and entry.pack.id in index.packs
 
-    return transfer(reader, writer, wanted, lambda chunk: [as_stored(chunk, e) for e in chunk.route if not stays(e)])
+    return transfer(reader, writer, wanted, lambda chunk: [as_stored(chunk, e) for e in chunk.chain if not stays(e)])
 
 
-def make_standalone(reader: Reader, writer: Writer, wanted: dict[bytes, Place]) -> list[bytes]:
+def make_standalone(reader: ChunkReader, writer: Writer, wanted: dict[bytes, Place]) -> list[bytes]:
+    """Stores the chunks again without a base, and returns those that could not be read."""
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
-    def plan(chunk: Chunk) -> list[Encoded]:
-        entry = chunk.route[-1]
+    def recode(chunk: Chunk) -> list[Encoded]:
+        entry = chunk.chain[-1]
         return [Encoded(entry.id, entry.size, codec.encode(chunk.plain, wanted[entry.id].blob.dtype))]
 
-    return transfer(reader, writer, wanted, plan)
+    return transfer(reader, writer, wanted, recode)
