@@ -10,7 +10,7 @@ import msgpack
 import pytest
 
 from casckpt import CasckptError, DamagedError, Run, Store
-from casckpt._format.body import parse_body
+from casckpt._format.body import check_body, parse_body
 from casckpt._format.names import PackName
 from tests import forgery
 from tests.forgery import BYSTANDER, FORGED_ID, seal
@@ -137,6 +137,13 @@ def test_a_malformed_body_is_refused_and_stops_collection(store, reason, version
             use()
     assert [(damage.run, damage.step) for damage in Store(store).verify().damaged] == [("main", 1)]
     assert sizes_in(store) == before
+
+
+@pytest.mark.parametrize("reason", BODIES | ONLY_IN_FORMAT_3)
+def test_the_writer_checks_all_that_a_reader_does(original, reason):
+    body = forgery.read_manifest(original)[1] | (BODIES | ONLY_IN_FORMAT_3)[reason]
+    with pytest.raises(DamagedError, match=reason):
+        check_body(sealed_body(body))
 
 
 @pytest.mark.parametrize(("value", "reason"), [(set(SAME_HASH), "same hash"), ({2**9000}, "8192 bits")], ids=[0, 1])
@@ -273,6 +280,8 @@ def test_mutated_manifests_give_only_casckpt_errors(original, tmp_path, seed, ve
         try:
             parse_body(frames[1])
         except DamagedError:
+            with pytest.raises(DamagedError):
+                check_body(frames[1])
             continue
         used += 1
         store = shutil.copytree(original, tmp_path / str(used) / "store")

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from casckpt._base.allocation import cycle_collector_paused
@@ -47,26 +48,34 @@ _MAX_PRINTED_BITS = 8192
 _MAX_EQUAL_HASHES = 64
 # A tensor or a piece may take only a few bytes in its columns, and takes hundreds once it is parsed.
 _MAX_ROWS = 1 << 22
+_WRONG_LENGTH = "a size and its chunks disagree"
 
 _Shape = tuple[int, ...]
 
 
-class _Box(NamedTuple):
+class _PieceLayout(NamedTuple):
     """A piece without its blob's name and chunks."""
 
     start: _Shape
     shape: _Shape
     dtype: str
     size: int
+    stored_length: int
 
 
-class _Layout(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _TensorLayout:
     """A tensor without its `meta` and its blobs."""
 
     dtype: str
     shape: _Shape
     kind: str
-    boxes: list[_Box]
+    pieces: list[_PieceLayout]
+
+    def stand_in(self) -> Tensor:
+        """A tensor of this layout, whose blobs name no chunks."""
+        pieces = [Piece(p.start, p.shape, Blob("", p.dtype, p.size, stored=b"")) for p in self.pieces]
+        return Tensor(self.dtype, self.shape, self.kind, pieces)
 
 
 def seal_body(contents: Contents) -> bytes:
@@ -96,12 +105,30 @@ def parse_body(data: bytes, *, one_rank: bool = False) -> Contents:
 
     def parse(value: object) -> Contents:
         body = typed(value, dict)
-        tensors = _tensors(body, one_rank)
-        files = [_file(row, tensors) for row in typed(body["files"], list)]
-        return Contents(_tree(body["tree"], tensors), files, _tree(body["rng"], tensors), _tree(body["config"], None))
+        return _contents(body, _tensors(body, _checked_layouts(body, one_rank)))
 
     with cycle_collector_paused():
         return open_older_body(data, parse) if is_older_body(data) else BODY.open(data, parse)
+
+
+def check_body(data: bytes, *, one_rank: bool = False) -> None:
+    """Raises where `parse_body` would, for a body that was just sealed. It makes no object for each tensor."""
+
+    def check(value: object) -> None:
+        body = typed(value, dict)
+        layouts = _checked_layouts(body, one_rank)
+        stand_ins = {layout: layout.stand_in() for layout in set(layouts)}
+        for meta in _column(body, "metas", list, type(None)):
+            _meta(meta)
+        _contents(body, [stand_ins[layout] for layout in layouts])
+
+    BODY.open(data, check)
+
+
+def _contents(body: dict[str, object], tensors: list[Tensor]) -> Contents:
+    files = [_file(row, tensors) for row in typed(body["files"], list)]
+    tree, rng, config = _tree(body["tree"], tensors), _tree(body["rng"], tensors), _tree(body["config"], None)
+    return Contents(tree, files, rng, config).knowing(tensors)
 
 
 def _collide(keys: Collection[Tree]) -> bool:
@@ -176,25 +203,36 @@ def _layout_row(tensor: Tensor) -> object:
     return tensor.dtype, tensor.shape, tensor.kind, tuple(boxes)
 
 
-def _tensors(body: dict[str, object], one_rank: bool) -> list[Tensor]:
-    numbers, metas = _column(body, "tensors", int), _column(body, "metas", list, type(None))
-    names, stored = _column(body, "names", str), _column(body, "stored", bytes)
-    flaws = _column(body, "flaws", int, type(None))
-    require({None, 0, HAS_INF, HAS_NAN}.issuperset(flaws), "a piece has an unknown flaw")
+def _checked_layouts(body: dict[str, Any], one_rank: bool) -> list[_TensorLayout]:
+    """Checks the columns against each other, and returns each tensor's layout."""
+    numbers = _column(body, "tensors", int)
     known = {number: _layout(row, one_rank) for number, row in enumerate(_column(body, "layouts", list))}
     layouts = [known[number] for number in numbers]
-    require(sum(len(layout.boxes) for layout in layouts) == len(names), "its columns differ in length")
-    boxes = [box for layout in layouts for box in layout.boxes]
-    pieces = iter(
-        [
-            Piece(box.start, box.shape, _blob(name, box.dtype, box.size, chunks, flaw))
-            for box, name, chunks, flaw in zip(boxes, names, stored, flaws, strict=True)
-        ]
-    )
-    return [
-        Tensor(dtype, shape, kind, [next(pieces) for _ in own], {} if meta is None else typed(_tree(meta, None), dict))
-        for (dtype, shape, kind, own), meta in zip(layouts, metas, strict=True)
-    ]
+    names, stored = _column(body, "names", str), _column(body, "stored", bytes)
+    metas, flaws = _column(body, "metas", list, type(None)), _column(body, "flaws", int, type(None))
+    pieces = sum(len(layout.pieces) for layout in layouts)
+    is_even = len(layouts) == len(metas) and pieces == len(names) == len(stored) == len(flaws)
+    require(is_even, "its columns differ in length")
+    require({None, 0, HAS_INF, HAS_NAN}.issuperset(flaws), "a piece has an unknown flaw")
+    lengths = [piece.stored_length for layout in layouts for piece in layout.pieces]
+    require(lengths == list(map(len, stored)), _WRONG_LENGTH)
+    return layouts
+
+
+def _tensors(body: dict[str, Any], layouts: list[_TensorLayout]) -> list[Tensor]:
+    blobs = zip(body["names"], body["stored"], body["flaws"], strict=True)
+    tensors = []
+    for layout, meta in zip(layouts, body["metas"], strict=True):
+        pieces = []
+        for start, shape, dtype, size, _ in layout.pieces:
+            name, stored, flaws = next(blobs)
+            pieces.append(Piece(start, shape, Blob(name, dtype, size, stored=stored, flaws=flaws)))
+        tensors.append(Tensor(layout.dtype, layout.shape, layout.kind, pieces, _meta(meta)))
+    return tensors
+
+
+def _meta(value: object) -> dict[str, Tree]:
+    return {} if value is None else typed(_tree(value, None), dict)
 
 
 def _column(body: dict[str, object], key: str, *types: type) -> list[Any]:
@@ -204,16 +242,16 @@ def _column(body: dict[str, object], key: str, *types: type) -> list[Any]:
     return column
 
 
-def _layout(row: list[Any], one_rank: bool) -> _Layout:
+def _layout(row: list[Any], one_rank: bool) -> _TensorLayout:
     dtype, sizes, kind, box_rows = row
     require(dtype in ITEM_SIZES, "a tensor has an unknown dtype")
     shape = _shape(sizes)
     boxes = [_box(box_row, dtype, shape) for box_row in typed(box_rows, list)]
     require(one_rank or covers(boxes, shape), "a tensor's pieces do not cover it exactly")
-    return _Layout(dtype, shape, typed(kind, str), boxes)
+    return _TensorLayout(dtype, shape, typed(kind, str), boxes)
 
 
-def _box(row: object, tensor_dtype: str, whole: _Shape) -> _Box:
+def _box(row: object, tensor_dtype: str, whole: _Shape) -> _PieceLayout:
     dtype, *corners = typed(row, list)
     start, shape = map(_shape, corners) if corners else ((0,) * len(whole), whole)
     require(len(start) == len(shape) == len(whole), "a piece has other dimensions")
@@ -222,7 +260,8 @@ def _box(row: object, tensor_dtype: str, whole: _Shape) -> _Box:
     if dtype != tensor_dtype:
         is_narrower = ITEM_SIZES[dtype] < ITEM_SIZES[tensor_dtype]
         require(tensor_dtype in FLOATS and dtype in FLOATS and is_narrower, "a piece has another dtype")
-    return _Box(start, shape, dtype, math.prod(shape) * ITEM_SIZES[dtype])
+    size = math.prod(shape) * ITEM_SIZES[dtype]
+    return _PieceLayout(start, shape, dtype, size, _stored_length(size))
 
 
 def _shape(value: object) -> _Shape:
@@ -232,13 +271,11 @@ def _shape(value: object) -> _Shape:
     return shape
 
 
-def _blob(name: str, dtype: str, size: int, stored: bytes, flaws: int | None = None) -> Blob:
-    expected = size if size <= INLINE_SIZE else -(-size // CHUNK_SIZE) * ID_SIZE
-    require(len(stored) == expected, "a size and its chunks disagree")
-    return Blob(name, dtype, size, stored=stored, flaws=flaws)
+def _stored_length(size: int) -> int:
+    return size if size <= INLINE_SIZE else -(-size // CHUNK_SIZE) * ID_SIZE
 
 
-def covers(pieces: Sequence[Piece | _Box], shape: _Shape) -> bool:
+def covers(pieces: Sequence[Piece | _PieceLayout], shape: _Shape) -> bool:
     """Whether the pieces tile a tensor of that shape exactly. It takes linear time.
 
     They do if their signed corners cancel against the tensor's own.
@@ -270,9 +307,10 @@ def _file_row(file: File, numbers: dict[Tensor, int]) -> list[object]:
 def _file(row: object, tensors: list[Tensor]) -> File:
     path, mode, mtime, link, label, blob_rows, span_rows = typed(row, list)
     rest = tuple(
-        _blob(typed(label, str), "uint8", natural(size), typed(stored, bytes))
+        Blob(typed(label, str), "uint8", natural(size), stored=typed(stored, bytes))
         for size, stored in typed(blob_rows, list)
     )
+    require(all(len(blob.stored) == _stored_length(blob.size) for blob in rest), _WRONG_LENGTH)
     spans = [
         Span(natural(offset), typed(name, str), tensors[natural(number)])
         for offset, name, number in typed(span_rows, list)

@@ -211,9 +211,17 @@ class Contents:
     """The global random number generators."""
     config: Tree = None
     """Plain values, without tensors."""
+    _tensors: list[Tensor[Any]] | None = field(default=None, init=False, repr=False, compare=False)
+
+    def knowing(self, tensors: list[Tensor[Any]]) -> "Contents":
+        """Returns itself, with the result of `tensors` noted. For the maker of trees that will never change."""
+        object.__setattr__(self, "_tensors", tensors)
+        return self
 
     def tensors(self) -> list[Tensor[Any]]:
         """Each tensor once, in a stable order."""
+        if self._tensors is not None:
+            return self._tensors
         found = [tensor for tree in (self.tree, self.rng) for tensor in tensors_in(tree)]
         found += [span.tensor for file in self.files for span in file.spans]
         return list(dict.fromkeys(found))
@@ -234,7 +242,8 @@ class Contents:
             return Tensor(tensor.dtype, tensor.shape, tensor.kind, pieces, tensor.meta)
 
         files = [replace(file, rest=tuple(new.get(blob, blob) for blob in file.rest)) for file in self.files]
-        return replace(self, files=files).with_tensors({tensor: with_new_blobs(tensor) for tensor in self.tensors()})
+        tensors = {tensor: with_new_blobs(tensor) for tensor in self.tensors()}
+        return replace(self, files=files).with_tensors(tensors).knowing(list(tensors.values()))
 
     def with_tensors(self, new: Mapping[Tensor[Any], Tensor[Any]]) -> "Contents":
         """A copy in which those tensors are replaced. Ties stay."""

@@ -16,6 +16,11 @@ from casckpt._store.repo.repo import Repo
 
 # Below this, a delta's base id and its second read outweigh what it could save.
 _SMALLEST_DELTA = 1024
+_LARGEST_SMALL, _MISSES_IN_A_ROW, _RETRY_PERIOD = 16 << 10, 64, 17
+"""Trying a delta on a small chunk costs more than storing it. After many misses, only a few are tried until one pays.
+
+The period is a prime, so that it does not fall in with a pattern, such as that of an optimizer's moments.
+"""
 _SMALLEST_SAMPLED, _SAMPLE_SLICES, _SAMPLE_SLICE = 128 << 10, 16, 128
 # A delta of a small sample predicts the whole chunk's. It is rough, so only a clearly bad result skips the attempt.
 _SAMPLE_OVERHEAD, _SAMPLE_DOUBT = 96, 1.3
@@ -42,6 +47,7 @@ class Encoder:
         self._must_restart = not bases.keeps_everything and self._would_outgrow_plain()
         self._hopeless: set[Place] = set()
         """Where the values change too fast for any delta."""
+        self._small_misses = 0
 
     def _would_outgrow_plain(self) -> bool:
         """Where earlier steps may go, one step with its chains must not outgrow a plain file.
@@ -78,7 +84,16 @@ class Encoder:
         return encoded
 
     def delta(self, place: Place, chunk_id: bytes, plain: Buffer, other_base: Route = ()) -> Encoded | None:
-        """None if no delta pays."""
+        """Encodes the chunk as a delta. Returns None if none pays, or is likely to."""
+        if place.size > _LARGEST_SMALL or not (other_base or place in self._previous):
+            return self._try_delta(place, chunk_id, plain, other_base)
+        misses = self._small_misses
+        is_tried = misses < _MISSES_IN_A_ROW or misses % _RETRY_PERIOD == 0
+        encoded = self._try_delta(place, chunk_id, plain, other_base) if is_tried else None
+        self._small_misses = 0 if encoded else self._small_misses + 1
+        return encoded
+
+    def _try_delta(self, place: Place, chunk_id: bytes, plain: Buffer, other_base: Route) -> Encoded | None:
         from casckpt import _codec as codec
 
         if place.is_compact and not self._may_pay_when_compact(plain):

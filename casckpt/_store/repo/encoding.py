@@ -26,15 +26,17 @@ def store_blobs(
     """
     repo = writer.repo
     repo.backend.restrict(contents.withheld)
-    inlined = {blob: _inlined(blob) for blob in contents.blobs() if blob.read and blob.size <= INLINE_SIZE}
-    unstored = [place for place in places(contents) if place.blob.read]
+    if not (live := contents.live_blobs()):
+        return contents
+    inlined = {blob: _inlined(blob) for blob in live if blob.size <= INLINE_SIZE}
+    unstored = [place for place in places(contents) if isinstance(place.blob, LiveBlob)]
     for _ in range(_MOST_PASSES):
         alarm = repo.findings.last_alarm
         stored, reused = _store_chunks(writer, unstored, bases, is_snapshot, reads_devices)
         chunks.scrub(repo, reused)
         if repo.findings.last_alarm == alarm:
-            for live, blob in (inlined | stored).items():  # Until every caller takes the result.
-                live.stored, live.flaws = blob.stored, blob.flaws
+            for old, blob in (inlined | stored).items():  # Until every caller takes the result.
+                old.stored, old.flaws = blob.stored, blob.flaws
             return contents.with_blobs(inlined | stored)
         # Damage was met, so the chunks that were reused on trust have to be checked too, and stored again if need be.
         writer.flush()
