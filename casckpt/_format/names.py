@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from casckpt._base.errors import UsageError
+from casckpt._format.legacy.tags import without_tag_hash
 
 FORMAT_VERSION = 3
 FORMAT_NAME = f"format/casckpt-{FORMAT_VERSION}"
@@ -16,21 +17,22 @@ MAX_RUN_NAME_BYTES = 80
 WRITER_SIZE = 20
 
 _WRITER = rf"[0-9a-f]{{{WRITER_SIZE}}}"
-_OBJECT_ID = rf"{_WRITER}\.[0-9]{{1,9}}"
-_INT = r"(0|[1-9][0-9]{0,18})"
+OBJECT_ID = rf"{_WRITER}\.[0-9]{{1,9}}"
+COUNT = r"(0|[1-9][0-9]{0,18})"
 _RUN = r"((?:[a-z0-9_-]|=[0-9a-f]{2})+)"
-_FORMAT = re.compile(rf"format/casckpt-{_INT}")
-_PACK = re.compile(rf"packs/[0-9a-f]/({_OBJECT_ID})-{_INT}-{_INT}\.bin")
+_FORMAT = re.compile(rf"format/casckpt-{COUNT}")
+_PACK = re.compile(rf"packs/[0-9a-f]/({OBJECT_ID})-{COUNT}-{COUNT}\.bin")
 _STEP = re.compile(
-    rf"steps/{_RUN}/[0-9]+/{_INT}-{_INT}-([0-9a-f]{{12}})-(w|[rp][0-9a-f]{{8}})-(0|[0-9a-f]{{8}})"
-    rf"-({_OBJECT_ID})-{_INT}-{_INT}\.bin"
+    rf"steps/{_RUN}/[0-9]+/{COUNT}-{COUNT}-([0-9a-f]{{12}})-(w|[rp][0-9a-f]{{8}})"
+    rf"-({OBJECT_ID})-{COUNT}-{COUNT}\.bin"
 )
 _HEADER = re.compile(rf"steps/{_RUN}/header")
 _LEASE = re.compile(rf"writers/({_WRITER})-([0-9a-f]{{12}})-([1-9][0-9]{{0,8}})")
-_HEARTBEAT = re.compile(rf"writers/({_WRITER})-beat-{_INT}")
-_TOMBSTONE = re.compile(rf"doomed/[0-9a-f]{{12}}((?:-{_OBJECT_ID})+)")
+_HEARTBEAT = re.compile(rf"writers/({_WRITER})-beat-{COUNT}")
+_WATCH = re.compile(rf"writers/watch-{_WRITER}")
+_TOMBSTONE = re.compile(rf"doomed/[0-9a-f]{{12}}((?:-{OBJECT_ID})+)")
 _SUMMARY = re.compile(rf"summary/{_WRITER}\.bin")
-_TEMPORARY = re.compile(rf"(?:packs|steps)/.*[/-]({_WRITER})\.[0-9]+-[0-9]+-[0-9]+\.bin\.tmp")
+_TEMPORARY = re.compile(rf"(?:packs|steps)/.*[/-]({_WRITER})\.[0-9]+(?:-[0-9]+-[0-9]+\.bin|\.tag|\.log)\.tmp")
 
 
 def short_hash(value: object, length: int = 8) -> str:
@@ -57,6 +59,10 @@ def run_prefix(run: str) -> str:
     return f"steps/{re.sub(rb'[^a-z0-9_-]', lambda match: b'=%02x' % match[0][0], raw).decode()}/"
 
 
+def step_folder(run: str, sequence: int) -> str:
+    return f"{run_prefix(run)}{sequence // 1000}/"
+
+
 def _unescaped_run(text: str) -> str | None:
     raw = re.sub(rb"=(..)", lambda match: bytes.fromhex(match[1].decode()), text.encode())
     try:
@@ -80,6 +86,19 @@ def summary_name(object_id: str) -> str:
 
 def is_summary(name: str) -> bool:
     return _SUMMARY.fullmatch(name) is not None
+
+
+def watch_name(writer: str) -> str:
+    return f"writers/watch-{writer}"
+
+
+def is_watch(name: str) -> bool:
+    return _WATCH.fullmatch(name) is not None
+
+
+def is_sign_of(writer: str, name: str) -> bool:
+    """Whether the object is that writer's lease, or one of its heartbeats."""
+    return name.startswith(f"writers/{writer}-")
 
 
 def new_writer_id(now: float) -> str:
@@ -126,24 +145,21 @@ class ManifestName(NamedTuple):
     author: str
     variant: str
     """`w` for the checkpoint as saved; `r` (rounded) or `p` (partial) and a hash for a reduced copy."""
-    tag_hash: str
-    """`0` if the record says nothing about tags."""
     id: str
     record_size: int
     size: int
     path: str = ""
 
     def with_path(self) -> "ManifestName":
-        folder = f"{run_prefix(self.run)}{self.sequence // 1000}"
-        return self._replace(path=f"{folder}/{'-'.join(map(str, self[1:-1]))}.bin")
+        return self._replace(path=f"{step_folder(self.run, self.sequence)}{'-'.join(map(str, self[1:-1]))}.bin")
 
     @classmethod
     def parse(cls, path: str) -> "ManifestName | None":
-        match = _STEP.fullmatch(path)
+        match = _STEP.fullmatch(without_tag_hash(path))
         if not match or (run := _unescaped_run(match[1])) is None:
             return None
-        sequence, step, record_size, size = map(int, match.group(2, 3, 8, 9))
-        return cls(run, sequence, step, match[4], match[5], match[6], match[7], record_size, size, path)
+        sequence, step, record_size, size = map(int, match.group(2, 3, 7, 8))
+        return cls(run, sequence, step, match[4], match[5], match[6], record_size, size, path)
 
     @property
     def partial(self) -> bool:

@@ -6,16 +6,11 @@ from typing import Any, NamedTuple
 
 from casckpt._base.errors import DamagedError
 from casckpt._format.frame import Frame, natural, pack, require, typed
-from casckpt._format.names import ManifestName, short_hash
+from casckpt._format.legacy.tags import marks_in_record
+from casckpt._format.names import ManifestName
+from casckpt._format.tag import TagMark
 
 RECORD = Frame("record", b"CASCKPTr", 16 << 20)
-
-
-class TagMark(NamedTuple):
-    """Of all the marks for one tag in a run, the highest decides."""
-
-    version: int
-    present: bool
 
 
 class Best(NamedTuple):
@@ -60,6 +55,9 @@ class Record:
     """For each author that was rewound, the first sequence number left behind."""
     metrics: dict[str, float] = field(default_factory=dict)
     tags: dict[str, TagMark] = field(default_factory=dict)
+    """The marks that come with it. A commit puts them beside the manifest, and leaves them out of the record."""
+    revision: int = 0
+    """Of several manifests of one variant, the one with the highest stays."""
     best: Best | None = None
     ranks: int = 1
     precision: dict[str, str] = field(default_factory=dict)
@@ -83,14 +81,10 @@ class Record:
     def highest_seen(self, author: str) -> int:
         return self.sequence if author == self.author else self.seen.get(author, self.seen_floor)
 
-    @property
-    def tag_hash(self) -> str:
-        return short_hash(sorted((tag, *mark) for tag, mark in self.tags.items())) if self.tags else "0"
-
 
 def seal_record(record: Record, object_id: str) -> bytes:
     # Each is one above the highest in the store. Past the limit, the record could not be read back.
-    if max([record.sequence, *(mark.version for mark in record.tags.values())]) >= 2**63:
+    if max(record.sequence, record.revision) >= 2**63:
         raise DamagedError(
             f"a step of run {record.run!r} has an impossible sequence number or tag version, which none can follow; "
             "remove that step, or use another run"
@@ -106,6 +100,7 @@ def pack_record(record: Record, object_id: str) -> bytes:
 def _as_map(record: Record, object_id: str) -> dict[str, object]:
     # The id makes the content unique, which matters where files are purged by their hash.
     values = {"id": object_id} | {item.name: getattr(record, item.name) for item in fields(record)}
+    del values["tags"]
     return values | {"keep": record.keep and rules_as_map(record.keep)}
 
 
@@ -142,13 +137,14 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         step=natural(value["step"]),
         sequence=natural(value["sequence"]),
         author=typed(value["author"], str),
-        time=typed(value["time"], float),
-        parent=None if value["parent"] is None else _parent(*value["parent"]),
+        time=parse_time(value["time"]),
+        parent=parse_parent(value["parent"]),
         seen=mapping("seen", natural),
         seen_floor=natural(value["seen_floor"]),
         abandoned=mapping("abandoned", natural),
         metrics=parse_metrics(value["metrics"]),
-        tags=mapping("tags", lambda mark: TagMark(natural(mark[0]), typed(mark[1], bool))),
+        tags={tag: TagMark(version, present) for tag, version, present in marks_in_record(name.path, value)},
+        revision=natural(value.get("revision", 0)),
         best=None if value["best"] is None else Best(*texts("best")),
         ranks=natural(value["ranks"]),
         precision=mapping("precision", lambda dtype: typed(dtype, str)),
@@ -163,19 +159,10 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         usual_flaws=None if value.get("usual_flaws") is None else mapping("usual_flaws", natural),
         keep=None if value.get("keep") is None else parse_rules(value["keep"]),
     )
-    require(math.isfinite(record.time) and 0 <= record.time < 2**37, "its time")
     require(record.best is None or record.best.mode in ("min", "max"), "its rule for the best step")
     require(record.ranks and bool(record.only) == name.partial, "what it holds")
-    said = (
-        record.run,
-        record.sequence,
-        record.step,
-        record.author,
-        record.variant,
-        record.tag_hash,
-        value["id"],
-    )
-    require(said == name[:7], "it belongs under another name")
+    said = (record.run, record.sequence, record.step, record.author, record.variant, value["id"])
+    require(said == name[:6], "it belongs under another name")
     return record
 
 
@@ -186,5 +173,14 @@ def parse_metrics(value: object) -> dict[str, float]:
     }
 
 
-def _parent(run: Any, step: Any, sequence: Any, author: Any) -> Parent:
+def parse_time(value: object) -> float:
+    seconds = typed(value, float)
+    require(math.isfinite(seconds) and 0 <= seconds < 2**37, "its time")
+    return seconds
+
+
+def parse_parent(value: object) -> Parent | None:
+    if value is None:
+        return None
+    run, step, sequence, author = typed(value, list)
     return Parent(typed(run, str), natural(step), natural(sequence), typed(author, str))

@@ -8,16 +8,13 @@ import re
 from typing import NamedTuple
 
 from casckpt._format.frame import Frame, require, typed
-from casckpt._format.names import WRITER_SIZE, run_of_header, run_prefix
+from casckpt._format.names import COUNT, WRITER_SIZE, run_of_header, step_folder
 from casckpt._format.record import parse_metrics
 
 SCORE = Frame("score", b"CASCKPTc", 16 << 20)
 
-_COUNT = r"(0|[1-9][0-9]{0,18})"
 _ID = rf"([0-9a-f]{{{WRITER_SIZE}}})"
-_NAME = re.compile(
-    rf"(steps/[^/]+/)[0-9]+/{_COUNT}-{_COUNT}-([0-9a-f]{{12}})-score-{_ID}-{_ID}\.(?:bin|claim)(?:\.tmp)?"
-)
+_NAME = re.compile(rf"(steps/[^/]+/)[0-9]+/{COUNT}-{COUNT}-([0-9a-f]{{12}})-score-{_ID}-{_ID}\.(?:bin|claim)(?:\.tmp)?")
 
 
 class ScoreName(NamedTuple):
@@ -33,7 +30,7 @@ class ScoreName(NamedTuple):
 
     def with_path(self) -> "ScoreName":
         name = f"{self.sequence}-{self.step}-{self.author}-score-{self.version}-{self.id}.bin"
-        return self._replace(path=f"{run_prefix(self.run)}{self.sequence // 1000}/{name}")
+        return self._replace(path=step_folder(self.run, self.sequence) + name)
 
     @classmethod
     def parse(cls, path: str) -> "ScoreName | None":

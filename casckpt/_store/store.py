@@ -16,7 +16,6 @@ from casckpt._base.errors import UsageError, warn
 from casckpt._base.tokens import redact
 from casckpt._base.units import parse_count, parse_duration, parse_size
 from casckpt._format.contents import Contents, tensors_in
-from casckpt._format.names import header_name
 from casckpt._format.precision import parse_compact
 from casckpt._format.selection import Patterns, Selection
 from casckpt._store.copy.exchange import copy_steps
@@ -33,6 +32,7 @@ from casckpt._store.history.resolver import Ref, clean_tags
 from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, rules_of
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.cache import ChunkCache, reader_of
+from casckpt._store.repo.log import delete_log
 from casckpt._store.repo.repo import Meter, Progress, Repo
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
 from casckpt._store.reports.runs import RunInfo, describe_runs
@@ -361,7 +361,8 @@ class Store:
         def work() -> Collected:
             (history,) = resolver.histories(self._repo, run).values()
             if not history.checkpoints:  # It has lost its steps, and only its header is left.
-                self._repo.delete([header_name(history.run)])
+                self._repo.delete_header(history.run)
+                delete_log(self._repo, history.run)
             return remove(self._collector, {history: history.checkpoints})
 
         return self._transact("Remove a run", work)

@@ -7,6 +7,7 @@ from casckpt._format.body import parse_body
 from casckpt._format.names import LeaseName, ManifestName, PackName, packs_of_tombstone, writer_of
 from casckpt._format.pack import index_range, parse_index
 from casckpt._format.record import parse_record
+from casckpt._format.tag import MarkName, parse_mark
 
 
 class ViolationError(AssertionError):
@@ -46,7 +47,7 @@ class Oracle:
     def __init__(self, world, last):
         """`last` is how many steps the rotations keep. The steps already there count as acknowledged."""
         self._world, self._last = world, last
-        self.packs, self.manifests, self.records = {}, {}, {}
+        self.packs, self.manifests, self.records, self.marks = {}, {}, {}, {}
         self.whole = set()
         """The checkpoints that can be decoded now."""
         self.acknowledged, self.tags = set(), {}
@@ -64,9 +65,11 @@ class Oracle:
 
     def _note(self, path, data):
         if data is None:
-            return self.packs.pop(path, None) or self.manifests.pop(path, None)
+            return self.packs.pop(path, None) or self.manifests.pop(path, None) or self.marks.pop(path, None)
         if path.startswith("packs/"):
             self.packs[path] = _rows(path, data)
+        elif name := MarkName.parse(path):
+            self.marks[path] = key_of(name), *parse_mark(name, data)
         elif path.startswith("steps/") and (found := _manifest(path, data)):
             self.manifests[path], self.records[key_of(found[0])] = found, found[1]
         return path in self.packs or path in self.manifests
@@ -126,7 +129,8 @@ class Oracle:
                 f"lost: step {step} of {run} went for the sake of a writer that never saw it",
             )
         for (run, tag), version in self.tags.items():
-            marks = [record.tags[tag].version for name, record in whole if name.run == run and tag in record.tags]
+            standing = [(key[0], name, mark) for key, name, mark in self.marks.values() if key in self.whole]
+            marks = [mark.version for *named, mark in standing if named == [run, tag]]
             require(max(marks, default=0) >= version, f"lost: the acknowledged tag {tag} of {run}")
 
     def check_no_debris(self):
@@ -142,5 +146,8 @@ class Oracle:
         spared_ids = {PackName.parse(path).id for path in spared}
         for path in self._world.under("doomed/"):
             require(spared_ids.intersection(packs_of_tombstone(path)), "leak: a tombstone")
-        twins = Counter(name[:6] for name, _, _ in self.manifests.values() if key_of(name) in self.whole)
+        twins = Counter(name[:5] for name, _, _ in self.manifests.values() if key_of(name) in self.whole)
         require(max(twins.values(), default=1) == 1, "leak: a manifest is stored twice")
+        stored = {key_of(name) for name, _, _ in self.manifests.values()}
+        marks = Counter((key, tag) for key, tag, _ in self.marks.values())
+        require(all(key in stored and count == 1 for (key, _), count in marks.items()), "leak: a tag mark")

@@ -16,7 +16,7 @@ from casckpt._store.history import resolver, tags
 from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage, last_contents
 from casckpt._store.history.retention import Keep, Policy
-from casckpt._store.repo import repo
+from casckpt._store.repo import repo, scores
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import Reader
 from tests.interleaving.oracle import Oracle, key_of, require
@@ -61,15 +61,18 @@ class Process:
         self.scene, self.oracle, self.repo = scene, scene.oracle, scene.world.repo()
         self.collector, self._lines = Collector(self.repo), {}
 
-    def save(self, state, run="main"):
+    def save(self, state, run="main", tag=None):
         if run not in self._lines:
             stored = History.listed(self.repo, run)
             self._lines[run] = Lineage(stored, next(iter(stored.heads), None)), Bases(keeps_everything=True)
             self._lines[run][1].follow(last_contents(stored))
         lineage, bases = self._lines[run]
-        draft = Draft(self.scene.new_step(run, state), _contents(state))
+        draft = Draft(self.scene.new_step(run, state), _contents(state), tags=[tag] if tag else [])
+        version = int(self.scene.world.now * 1e6)
         bases.follow(lineage.commit(self.repo, draft, partial(draft.store, bases)))
         self.oracle.acknowledge(key_of(lineage.last))
+        if tag:
+            self.oracle.acknowledge_tag(run, tag, version)
 
     def push(self, number):
         checkpoint = History.listed(self.scene.source.repo(), "pushed").checkpoints[number]
@@ -189,6 +192,7 @@ class Scene:
         process = Process(self)
         with _expecting_success("the last collection"):
             process.collect()
+            scores.drop_orphans(process.repo)
         histories = [History.listed(process.repo, run) for run in sorted({key[0] for key in oracle.records})]
         for checkpoint in (checkpoint for one in histories for checkpoint in one.checkpoints):
             tags.drop_spare_copies(process.repo, [checkpoint])

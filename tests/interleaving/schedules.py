@@ -188,7 +188,7 @@ def push_after_a_torn_push():
 
 def retagging_within_a_sweeps_listing():
     scene = _blind(Scene(saved=WASTEFUL_PACK))
-    tagger = scene.start("tagger", ("tag", -1)).until("put steps/")
+    tagger = scene.start("tagger", ("tag", -1)).past("put steps/").until("put steps/")
     scene.world.lapse()
     scene.start("collector", GC).until("put doomed/").past("list steps/")
     tagger.past("put steps/").kill()
@@ -205,7 +205,8 @@ def tagging_a_step_that_is_being_rotated():
 
 def two_tags_at_once_and_a_put_that_lands_twice():
     scene = Scene(saved=("a0 b0",))
-    scene.start("tagger 1", ("tag", 0, "keep")).past("put steps/", Fate.LATE).until("put steps/")
+    tagger = scene.start("tagger 1", ("tag", 0, "keep")).past("put steps/", Fate.LATE).past("put steps/")
+    tagger.past("put steps/", Fate.LATE).until("put steps/")
     scene.do(("tag", 0, "also"))
     return scene
 

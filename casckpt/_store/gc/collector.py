@@ -12,6 +12,7 @@ from casckpt._format import names
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import is_link
 from casckpt._store.gc import safety
+from casckpt._store.gc.deferral import Deferral
 from casckpt._store.gc.liveness import Liveness
 from casckpt._store.gc.reencoding import SPARE_ROOM, costly_deltas, reencode
 from casckpt._store.repo import summary
@@ -26,7 +27,6 @@ ROUTINE_WASTE = 0.2
 THOROUGH_WASTE = 0.02
 
 _LINKS_WORTH_MOVING = 0.1
-_WAITING_SHARE = 0.02
 _MOST_ROUNDS = 64
 
 
@@ -37,6 +37,7 @@ class Collector:
         """Set it after anything that may have left some. A collection that ends clears it."""
         self.removed_steps = 0
         """How many have been removed since then."""
+        self.deferral = Deferral(repo)
         self._writers: set[str] = set()
         self._older_packs: Collection[str] = ()
         """The packs that were known before the writers were last listed."""
@@ -67,19 +68,6 @@ class Collector:
         if stale := left_behind(repo, is_full):
             self._list_writers(revoke=stale)
         repo.refresh()
-
-    def can_wait(self, cap: int | None) -> bool:
-        """Whether there is too little garbage to be worth going through a long history. It is only an estimate."""
-        repo = self.repo
-        if not summary.has_long_history(repo) or repo.tombstones or repo.temporary_files:
-            return False
-        known, size = summary.summary_of(repo), self.size()
-        strays = [repo.index.packs[pack_id] for pack_id in summary.stray_packs(repo) if pack_id not in known.lone_packs]
-        gone = list(filter(None, map(ManifestName.parse, known.records.keys() - repo.manifests.keys())))
-        records = filter(None, (summary.summarized_record(known, name) for name in gone))
-        garbage = max(sum(pack.size for pack in strays), sum(record.added_size for record in records))
-        is_little = max(len(gone), self.removed_steps) < _WAITING_SHARE * len(repo.manifests)
-        return bool(known.records) and is_little and garbage < _WAITING_SHARE * size and size <= (cap or size)
 
     def _list_writers(self, revoke: Collection[str] = ()) -> None:
         older_packs = set(self.repo.index.packs)

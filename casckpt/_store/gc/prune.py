@@ -1,27 +1,39 @@
 """The one way that steps leave a store: `prune`."""
 
 import time
-from bisect import bisect
+from bisect import bisect_left
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
+from itertools import filterfalse, islice
 from operator import attrgetter
 
 from casckpt._base.errors import DamagedError, NoSpaceError, warn_from_thread
 from casckpt._base.units import format_size
-from casckpt._format.names import ManifestName, header_name
+from casckpt._format.names import ManifestName
 from casckpt._format.pack import Entry
 from casckpt._store.gc.collector import ROUTINE_WASTE, Collector
 from casckpt._store.gc.liveness import stored_size
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, read_records
 from casckpt._store.history.parts import parts_in
-from casckpt._store.history.retention import Policy, best_of, best_rule, recorded_best, retained, size_cap
+from casckpt._store.history.retention import Cost, Policy, best_of, best_rule, recorded_best, retained, size_cap
 from casckpt._store.history.tags import drop_spare_copies, remove_tag
-from casckpt._store.repo import chunks, scores, summary
+from casckpt._store.repo import chunks, log, scores, summary, watch
 from casckpt._store.repo.repo import Repo
 
 Report = Callable[[History, list[Checkpoint]], object]
 
 _NEWEST_CHECKED = 4
+
+
+@dataclass(frozen=True)
+class PrunePlan:
+    """The steps that are to leave one run."""
+
+    history: History
+    going: list[Checkpoint]
+    is_surveyed: bool
+    """Whether the collector has just listed the store. Otherwise a watch has shown that it is unchanged."""
 
 
 def prune(
@@ -45,37 +57,70 @@ def prune(
     if policy and is_full:  # A follower must not keep a save from landing.
         policy = policy._replace(heeds_claims=False)
     cap = size_cap(policy and policy.keep)
-    kept = retained(history, policy) if policy else None
-    if collector.has_work or remove or cap or (kept is not None and len(kept) < len(history.checkpoints)):
-        collector.survey(is_full)
-        before, history = history, history.updated(repo)
-        going = [checkpoint for checkpoint in history.checkpoints if checkpoint.id in remove] if remove else []
-        going = going if remove else surplus(collector, history, policy, kept if history is before else None)
-        grounds = going + _deciding(history, going, policy) if policy and going and repo.unconfirmed else []
-        if not summary.confirm_records(repo, _manifests(grounds)):
-            history = History(history.run).updated(repo)
-            going = surplus(collector, history, policy)
+    given_up = _given_up(history, policy) if policy else []
+    if collector.has_work or remove or cap or given_up:
+        plan = _plan(collector, history, policy, given_up, remove, is_full)
         if report:
-            report(history, going)
-        size = collector.size() if going and repo.events.are_heard and not quietly else None
-        if going:
-            collector.expects_garbage = True
-            collector.removed_steps += len(going)
-            _remove(repo, history, going)
+            report(plan.history, plan.going)
+        size = collector.size() if plan.going and repo.events.are_heard and not quietly else None
+        _remove_steps(collector, plan)
         try:
-            if collector.has_work and not is_full and waste == ROUTINE_WASTE and collector.can_wait(cap):
-                collector.expects_garbage = False
-            elif collector.has_work:
-                _collect(collector, policy, waste, cap, patience)
+            _free_space(collector, plan, policy, waste, patience, is_full)
         finally:
             if size is not None:
-                _announce(repo, going, max(0, size - collector.size()), started)
-    scores.drop_orphans(repo)
+                _announce(repo, plan.going, max(0, size - collector.size()), started)
+        history = plan.history
+    if not repo.watch:
+        scores.drop_orphans(repo)
     summary.extend_summary(repo)
     # Only now: a spare manifest stays while its twin's chunks are in tombstoned packs.
     history = history.updated(repo)
-    drop_spare_copies(repo, history.checkpoints)
+    drop_spare_copies(repo, history.irregular)
     return history.updated(repo)
+
+
+def _given_up(history: History, policy: Policy, cost: Cost | None = None) -> list[Checkpoint]:
+    """What the policy's rules do not keep, oldest first."""
+    kept = retained(history, policy, cost)
+    return list(islice(filterfalse(kept.__contains__, history.checkpoints), len(history.checkpoints) - len(kept)))
+
+
+def _plan(
+    collector: Collector,
+    history: History,
+    policy: Policy | None,
+    given_up: list[Checkpoint],
+    remove: Collection[CheckpointId],
+    is_full: bool,
+) -> PrunePlan:
+    """Looks at the store again, and decides what goes. `given_up` is what the policy made of `history`."""
+    repo, known = collector.repo, collector.repo.manifests
+    if is_surveyed := is_full or not watch.is_up_to_date(repo):
+        collector.survey(is_full)
+    listed = history.updated(repo)
+    if remove:
+        return PrunePlan(listed, [c for c in listed.checkpoints if c.id in remove], is_surveyed)
+    going = surplus(collector, listed, policy, given_up if listed is history else None)
+    if _known_before(going, known) != going:
+        known, is_surveyed = repo.manifests, True
+        collector.survey(is_full)
+        going = surplus(collector, listed := listed.updated(repo), policy)
+    grounds = going + _deciding(listed, going, policy) if policy and going and repo.cache.unconfirmed else []
+    if not summary.confirm_records(repo, _manifests(grounds)):
+        going = surplus(collector, listed := History(history.run).updated(repo), policy)
+    return PrunePlan(listed, _known_before(going, known), is_surveyed)
+
+
+def _known_before(going: list[Checkpoint], known: Collection[str]) -> list[Checkpoint]:
+    """Those that an earlier listing showed too. The first to show a manifest may miss the tag that came before it."""
+    return [checkpoint for checkpoint in going if all(name.path in known for _, name in checkpoint.copies)]
+
+
+def _remove_steps(collector: Collector, plan: PrunePlan) -> None:
+    if plan.going:
+        collector.expects_garbage = True
+        collector.removed_steps += len(plan.going)
+        _remove(collector.repo, plan.history, plan.going)
 
 
 def _announce(repo: Repo, removed: list[Checkpoint], freed: int, started: float) -> None:
@@ -84,7 +129,17 @@ def _announce(repo: Repo, removed: list[Checkpoint], freed: int, started: float)
         repo.announce("removed", checkpoint.step, freed if checkpoint is removed[-1] else 0, started)
 
 
-def _collect(collector: Collector, policy: Policy | None, waste: float, cap: int | None, patience: float) -> None:
+def _free_space(
+    collector: Collector, plan: PrunePlan, policy: Policy | None, waste: float, patience: float, is_full: bool
+) -> None:
+    if not collector.has_work:
+        return
+    cap, is_routine = size_cap(policy and policy.keep), not is_full and waste == ROUTINE_WASTE
+    if is_routine and collector.deferral.allows(plan.going, collector.removed_steps, collector.size, cap):
+        collector.expects_garbage = False
+        return
+    if not plan.is_surveyed:
+        collector.survey()
     try:
         collector.collect(waste, cap, patience)
     except NoSpaceError as error:
@@ -98,11 +153,11 @@ def _collect(collector: Collector, policy: Policy | None, waste: float, cap: int
 
 
 def surplus(
-    collector: Collector, history: History, policy: Policy | None, kept: set[Checkpoint] | None = None
+    collector: Collector, history: History, policy: Policy | None, given_up: list[Checkpoint] | None = None
 ) -> list[Checkpoint]:
-    """The checkpoints that can go. The collector has just surveyed the store.
+    """The checkpoints that can go. The collector's listing has to be up to date.
 
-    Pass `kept` if it is known what the policy's rules keep.
+    Pass `given_up` if it is known what the policy's rules do not keep.
     """
     if not policy:
         return []
@@ -117,8 +172,7 @@ def surplus(
                 f"the latest, best and tagged steps of run {history.run!r}, with any that an earlier policy keeps, "
                 f"take {format_size(size)} in {collector.repo.url}, more than max_size; they are kept all the same"
             )
-    kept = retained(history, policy, cost) if cost or kept is None else kept
-    going = [checkpoint for checkpoint in history.checkpoints if checkpoint not in kept]
+    going = _given_up(history, policy, cost) if cost or given_up is None else given_up
     if not going:
         return []
     # A writer whose lease was revoked may have committed a torn checkpoint, which must not push out a whole one.
@@ -136,18 +190,20 @@ def surplus(
 def _deciding(history: History, going: list[Checkpoint], policy: Policy) -> list[Checkpoint]:
     """The steps that stay, and for whose sake the others go: their neighbours, the best, and last the newest."""
     leaving, steps = set(going), {checkpoint.step for checkpoint in going}
-    heads = {(head.sequence, head.author) for head in history.heads}
-    staying = [checkpoint for checkpoint in history.checkpoints if checkpoint not in leaving]
-    found = {checkpoint for checkpoint in staying if checkpoint.id in heads or checkpoint.step in steps}
-    for at in (bisect(staying, checkpoint.id, key=attrgetter("id")) for checkpoint in going):
-        found.update(staying[max(0, at - 1) : at + 1])
+    everyone, is_going = history.checkpoints, leaving.__contains__
+    found = set(filter(None, (history.with_id((head.sequence, head.author)) for head in history.heads))) - leaving
+    found.update(islice(filterfalse(is_going, reversed(everyone)), _NEWEST_CHECKED))
+    if history.standing is not everyone:
+        found.update(checkpoint for checkpoint in filterfalse(is_going, everyone) if checkpoint.step in steps)
+    for at in (bisect_left(everyone, checkpoint.id, key=attrgetter("id")) for checkpoint in going):
+        found.update(filterfalse(is_going, everyone[max(0, at - 1) : at + 2]))
     for head in history.heads:
         if head.best or best_rule(policy.keep):
-            line = [checkpoint for checkpoint in staying if checkpoint.leads_to(head)]
+            line = [checkpoint for checkpoint in filterfalse(is_going, everyone) if checkpoint.leads_to(head)]
             found.update(best_of(line, policy.keep, head))
             if policy.spares == "best":
                 found.update(recorded_best(line, policy.keep, head))
-    return sorted(found.union(staying[-_NEWEST_CHECKED:]), key=attrgetter("id"))
+    return sorted(found, key=attrgetter("id"))
 
 
 def _manifests(checkpoints: list[Checkpoint]) -> list[ManifestName]:
@@ -169,11 +225,14 @@ def _remove(repo: Repo, history: History, going: list[Checkpoint]) -> None:
             remove_tag(repo, history, tag, leaving)
     if len(going) < len(history.checkpoints):
         repo.ensure_header(history.run)
+        read_records(going)
+        log.ensure_logged(repo, history.run, filter(None, (checkpoint.record for checkpoint in going)))
     else:
         # The header goes first: alone, it would say that the steps were lost.
-        repo.delete([header_name(history.run)])
-        repo.headers.discard(history.run)
+        repo.delete_header(history.run)
+        log.delete_log(repo, history.run)
     repo.delete_manifests(_manifests(going))
+    watch.tell_watchers(repo)
     parts, ids = parts_in(repo, history.run), {checkpoint.id for checkpoint in going}
     if theirs := [checkpoint for checkpoint in parts.checkpoints if checkpoint.id in ids]:
         _remove(repo, parts, theirs)

@@ -1,25 +1,34 @@
 """A run's checkpoints, in one store or across several, and how they follow from each other."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
 from casckpt._base.caching import cached_property
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.contents import Contents
+from casckpt._format.legacy.tags import digest_of_marks_in
 from casckpt._format.names import ManifestName
-from casckpt._format.record import Best, Parent, Record, TagMark
+from casckpt._format.record import Best, Parent, Record
 from casckpt._format.score import ScoreName
 from casckpt._format.selection import Selection
+from casckpt._format.tag import TagMark
 from casckpt._store.repo import summary
+from casckpt._store.repo.listing import Listing
+from casckpt._store.repo.marks import read_mark
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.scores import read_score, read_scores
 
 CheckpointId = tuple[int, str]
 """Its sequence number and its author."""
+
+_FEW_CHANGES = 16
 
 
 class Copy(NamedTuple):
@@ -66,7 +75,7 @@ class Copy(NamedTuple):
 
 
 class Checkpoint:
-    """One save. It has several manifests where it was copied, tagged or put twice."""
+    """One save. It has several manifests where it was copied, or put twice."""
 
     def __init__(self, copies: list[Copy]) -> None:
         # As saved, then rounded, then partial; within each, the first store first.
@@ -75,7 +84,10 @@ class Checkpoint:
         self.run, self.sequence, self.author, self.step = name.run, name.sequence, name.author, name.step
         self.id = (name.sequence, name.author)
         self.partial = self.copies[0].name.partial
-        self.mentions_tags = any(copy.name.tag_hash != "0" for copy in copies)
+        repos = dict.fromkeys(copy.repo for copy in copies)
+        self.marks = [(repo, mark) for repo in repos for mark in repo.listing.marks_of(name)]
+        self._marked_copies = {copy: digest for copy in copies if (digest := digest_of_marks_in(copy.name.path))}
+        self.mentions_tags = bool(self.marks or self._marked_copies)
         self._record: Record | None = None
 
     @property
@@ -92,7 +104,7 @@ class Checkpoint:
     @property
     def scores(self) -> list[tuple[Repo, ScoreName]]:
         """In the stores that hold it, oldest first: those of this save, and of others of the same step."""
-        found = [(repo, name) for repo, _ in self.copies for name in repo.scores_of(self.run, self.step)]
+        found = [(repo, name) for repo, _ in self.copies for name in repo.listing.scores_of(self.run, self.step)]
         return sorted(found, key=lambda score: score[1].version) if found[1:] else found
 
     @property
@@ -140,12 +152,25 @@ class Checkpoint:
     @property
     def tag_hashes(self) -> set[str]:
         """Tells, without a read, that one set of copies has all the tags of another."""
-        return {"0", *(copy.name.tag_hash for copy in self.copies)}
+        return {"0", *self._marked_copies.values(), *(name.digest for _, name in self.marks)}
 
     @property
     def tag_marks(self) -> dict[str, TagMark]:
-        records = (copy.record for copy in self.copies if copy.name.tag_hash != "0")
-        return merged_marks(record.tags for record in records if record)
+        """The highest of its marks for each tag."""
+        in_records = [record.tags for copy in self._marked_copies if (record := copy.record)]
+        beside = [dict([found]) for repo, name in self.marks if (found := read_mark(repo, name))]
+        return merged_marks(in_records + beside)
+
+    @property
+    def may_have_lost_a_tag(self) -> bool:
+        """Whether one of its marks cannot be read."""
+        in_records = all(copy.record for copy in self._marked_copies)
+        return not in_records or not all(read_mark(repo, name) for repo, name in self.marks)
+
+    def has_marks_of(self, other: "Checkpoint") -> bool:
+        if other.tag_hashes <= self.tag_hashes:
+            return True
+        return not other.may_have_lost_a_tag and merged_marks([other.tag_marks, self.tag_marks]) == self.tag_marks
 
     @property
     def variants(self) -> list[list[Copy]]:
@@ -170,11 +195,8 @@ class Checkpoint:
 
 
 def unseen(checkpoints: Sequence[Checkpoint], head: Record) -> list[Checkpoint]:
-    """Those not `seen_by` it, in a fraction of the time. They have to be in the order of saving."""
+    """Those not `seen_by` it. They have to be in the order of saving."""
     highest, floor = head.seen | {head.author: head.sequence}, head.seen_floor
-    newest = dict(map(attrgetter("author", "sequence"), checkpoints))
-    if all(sequence <= highest.get(author, floor) for author, sequence in newest.items()):
-        return []
     return [checkpoint for checkpoint in checkpoints if checkpoint.sequence > highest.get(checkpoint.author, floor)]
 
 
@@ -194,6 +216,18 @@ def read_records(checkpoints: Iterable[Checkpoint]) -> None:
                 by_repo[repo].append(name)
     for repo, wanted in by_repo.items():
         summary.read_records(repo, wanted)
+
+
+def read_marks(checkpoints: Sequence[Checkpoint]) -> None:
+    """Reads their tag marks in parallel, ahead of their use."""
+    read_records(checkpoint for checkpoint in checkpoints if checkpoint._marked_copies)
+    by_repo = defaultdict(list)
+    for checkpoint in checkpoints:
+        for repo, name in checkpoint.marks:
+            if name.path not in repo.cache.marks:
+                by_repo[repo].append(name)
+    for repo, wanted in by_repo.items():
+        repo.read_each(partial(read_mark, repo), wanted)
 
 
 def read_metrics(checkpoints: Sequence[Checkpoint]) -> None:
@@ -225,14 +259,37 @@ def newest_healthy(line: Sequence[Checkpoint]) -> Checkpoint | None:
     return next((checkpoint for checkpoint in reversed(line) if checkpoint.record and not checkpoint.is_suspect), None)
 
 
+def _span(checkpoints: list[Checkpoint], sequence: int) -> slice:
+    """Where those with this sequence number are, or would be."""
+    key = attrgetter("sequence")
+    return slice(bisect_left(checkpoints, sequence, key=key), bisect_right(checkpoints, sequence, key=key))
+
+
+def _is_irregular(checkpoint: Checkpoint) -> bool:
+    return checkpoint.mentions_tags or checkpoint.partial or len(checkpoint.copies) > 1
+
+
+def _steps_rise(checkpoints: Sequence[Checkpoint]) -> bool:
+    return all(earlier.step < later.step for earlier, later in pairwise(checkpoints))
+
+
 class History:
-    """It never changes. `updated` gives the one that follows."""
+    """A run's checkpoints. It never changes; `updated` gives the one that follows.
+
+    It carries a few facts from one to the next, so that a save does not have to visit each step of a long history.
+    """
 
     def __init__(self, run: str, checkpoints: Iterable[Checkpoint] = ()) -> None:
         self.run = run
         self.checkpoints = sorted(checkpoints, key=attrgetter("id"))
         """Oldest save first."""
-        self._made_from: dict[str, ManifestName] = {}
+        self.irregular = list(filter(_is_irregular, self.checkpoints))
+        """The few that have tag marks or several manifests, or are partial."""
+        self._highest = dict(map(attrgetter("author", "sequence"), self.checkpoints))
+        """For each author, a sequence number that none of its checkpoints is above."""
+        self._steps_rise = _steps_rise(self.checkpoints)
+        """If true, no step was saved twice."""
+        self._made_from: Listing | None = None
 
     @classmethod
     def of(cls, run: str, copies: Iterable[Copy]) -> "History":
@@ -247,26 +304,56 @@ class History:
         return cls(run).updated(repo)
 
     def updated(self, repo: Repo) -> "History":
-        """The run as `repo` now knows it, without a listing. It builds only what has changed, which is little."""
-        before, now = self._made_from, repo.manifests
-        if before is now:
+        """The run as `repo` now knows it, without a listing. It builds only the checkpoints that have changed."""
+        listing, before = repo.listing, self._made_from
+        if before and before.version is listing.version:
             return self
-        came = [now[path] for path in now.keys() - before.keys() if now[path].run == self.run]
-        went = [before[path] for path in before.keys() - now.keys()]
-        changed = {name.sequence for name in (*came, *went)}
-        own = self.checkpoints if before else []
-        copies = [copy for c in own if c.sequence in changed for copy in c.copies if copy.name.path in now]
-        rebuilt = History.of(self.run, [*copies, *(Copy(repo, name) for name in sorted(came))])
-        history = History(self.run, [c for c in own if c.sequence not in changed] + rebuilt.checkpoints)
-        history._made_from = now
+        changes = listing.changes_since(before) if before else []
+        if not before or len(changes) > _FEW_CHANGES + len(self.checkpoints) // 2:
+            own = sorted(name for name in listing.manifests.values() if name.run == self.run)
+            history = History.of(self.run, (Copy(repo, name) for name in own))
+        else:
+            history = History(self.run)
+            history.checkpoints, history.irregular = self.checkpoints.copy(), self.irregular.copy()
+            history._highest, history._steps_rise = self._highest.copy(), self._steps_rise
+            changed: dict[int, set[str]] = defaultdict(set)
+            for name in changes:
+                if name.run == self.run:
+                    changed[name.sequence].add(name.path)
+            for sequence, paths in sorted(changed.items()):
+                history._rebuild(repo, sequence, paths)
+        history._made_from = listing
         return history
+
+    def _rebuild(self, repo: Repo, sequence: int, changed_paths: set[str]) -> None:
+        """While `updated` builds it: replaces the checkpoints that have this sequence number."""
+        span = _span(self.checkpoints, sequence)
+        paths = changed_paths.union(copy.name.path for old in self.checkpoints[span] for copy in old.copies)
+        listed = sorted(repo.manifests[path] for path in paths if path in repo.manifests)
+        new = History.of(self.run, (Copy(repo, name) for name in listed))
+        self.checkpoints[span] = new.checkpoints
+        self.irregular[_span(self.irregular, sequence)] = new.irregular
+        self._highest |= {author: max(sequence, self._highest.get(author, 0)) for author in new._highest}
+        neighbours = self.checkpoints[max(0, span.start - 1) : span.start + len(new.checkpoints) + 1]
+        self._steps_rise = self._steps_rise and _steps_rise(neighbours)
+
+    @property
+    def marked(self) -> list[Checkpoint]:
+        """Those with a tag mark."""
+        return [checkpoint for checkpoint in self.irregular if checkpoint.mentions_tags]
+
+    def unseen_by(self, head: Record) -> list[Checkpoint]:
+        if all(sequence <= head.highest_seen(author) for author, sequence in self._highest.items()):
+            return []
+        return unseen(self.checkpoints, head)
 
     @property
     def copies(self) -> list[Copy]:
         return [copy for checkpoint in self.checkpoints for copy in checkpoint.copies]
 
     def with_id(self, wanted: CheckpointId) -> Checkpoint | None:
-        return next((checkpoint for checkpoint in reversed(self.checkpoints) if checkpoint.id == wanted), None)
+        candidates = self.checkpoints[_span(self.checkpoints, wanted[0])]
+        return next((checkpoint for checkpoint in reversed(candidates) if checkpoint.id == wanted), None)
 
     def holding(self, only: Selection | None) -> "History":
         """Without the partial copies, other than those that hold all of `only`."""
@@ -282,6 +369,8 @@ class History:
     @cached_property
     def heads(self) -> list[Record]:
         """The saves that no later one knew of, newest first. More than one means that writers diverged."""
+        if self.checkpoints and (latest := self.checkpoints[-1].record) and not self.unseen_by(latest):
+            return [latest]
         heads: list[Record] = []
         rest = list(self.checkpoints)
         while rest:
@@ -292,8 +381,8 @@ class History:
 
     @cached_property
     def tags(self) -> dict[str, Checkpoint]:
-        marked = [checkpoint for checkpoint in self.checkpoints if checkpoint.mentions_tags]
-        read_records(marked)
+        marked = self.marked
+        read_marks(marked)
         winners: dict[str, tuple[TagMark, Checkpoint]] = {}
         for checkpoint in marked:
             for tag, mark in checkpoint.tag_marks.items():
@@ -304,7 +393,7 @@ class History:
     @cached_property
     def standing(self) -> list[Checkpoint]:
         """All but those that a later save of the same step replaced."""
-        if len(set(map(attrgetter("step"), self.checkpoints))) == len(self.checkpoints):
+        if self._steps_rise or len(set(map(attrgetter("step"), self.checkpoints))) == len(self.checkpoints):
             return self.checkpoints
         later: dict[int, list[Checkpoint]] = {}
         standing = []

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from casckpt._base.errors import DamagedError, NoSpaceError, NotFoundError, UsageError, warn_from_thread
 from casckpt._base.tokens import redact
 from casckpt._format.contents import Contents
+from casckpt._format.log import rows_of
 from casckpt._format.names import WRITER_SIZE, new_writer_id, time_of
 from casckpt._format.precision import rounded, rules_in_effect
 from casckpt._format.record import Best, Parent, Record, Rules
@@ -26,6 +27,7 @@ from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.scores import put_score
+from casckpt._store.repo.watch import is_up_to_date
 from casckpt._store.repo.writer import Writer, write
 
 if TYPE_CHECKING:
@@ -71,12 +73,14 @@ class Draft:
     @property
     def reads_devices(self) -> bool:
         """Whether it has live tensors on a device, which only the thread that saves may touch."""
-        return any(getattr(blob.read, "device", None) is not None for blob in self.contents.blobs())
+        return any(getattr(blob.read, "device", None) is not None for blob in self.contents.live_blobs())
 
     def store(self, bases: Bases, writer: Writer) -> Contents:
-        store_blobs(writer, self.rounded, bases, is_snapshot=self.is_snapshot, reads_devices=self.reads_devices)
+        stored = store_blobs(
+            writer, self.rounded, bases, is_snapshot=self.is_snapshot, reads_devices=self.reads_devices
+        )
         self.check_files()
-        return self.rounded
+        return stored
 
     def check_files(self) -> None:
         if self.files:
@@ -131,32 +135,55 @@ class Lineage:
 
     def commit(self, repo: Repo, draft: Draft, fill: Fill, writer: Writer | None = None) -> Contents:
         """Stores the draft as the next step, which `last` then is. Given a `writer`, it makes only one attempt."""
-        repo.refresh(packs=False, run=self._next.run)
-        self._stored = self._stored.updated(repo)
-        record = self._record(draft)
-        draft.id = (record.sequence, record.author)
+        record = self.next_record(repo, draft)
 
         def work(writer: Writer) -> tuple[Record, Contents]:
             writer.read_indexes_for(record.parent)
             contents = fill(writer)
-            record.precision = rules_in_effect(draft.precision, contents)
-            lack = draft.suspect or (draft.files.suspect_in(contents.files) if draft.files else None)
-            problem, record.usual_flaws = draft.verdict or self._examine(contents)
-            record.suspect, record.incomplete = lack or problem, bool(lack)
-            if lack:  # It may lack the very tensors whose flaws are usual.
-                record.usual_flaws = self.last.usual_flaws if self.last else None
-            return repo.record(writer.commit(record, contents)), contents
+            return self.commit_record(writer, self.examined(record, draft, contents), contents), contents
 
         message = f"Save step {draft.step}"
         try:
-            self.last, contents = writer.run(work) if writer else repo.transact(message, lambda: write(repo, work))
+            stored, contents = writer.run(work) if writer else repo.transact(message, lambda: write(repo, work))
         except NoSpaceError as error:
-            if draft.keep and any(c.record and c.record.keep != draft.keep for c in self._stored.checkpoints):
-                raise NoSpaceError(f"{error}. {_EARLIER_POLICY}") from error
-            raise
-        if not draft.verdict:
-            self._warn_if_gone_bad(self.last, repo.url)
+            raise self.explain_lack_of_space(error, draft) from None
+        self.advance(stored, draft, repo.url)
         return contents
+
+    def next_record(self, repo: Repo, draft: Draft) -> Record:
+        """Lists the run, and numbers the draft above all that is stored."""
+        if not is_up_to_date(repo):
+            repo.refresh(packs=False, run=self._next.run)
+        self._stored = self._stored.updated(repo)
+        record = self._record(draft)
+        draft.id = (record.sequence, record.author)
+        return record
+
+    def examined(self, record: Record, draft: Draft, contents: Contents) -> Record:
+        """The record with what the stored contents show: their precision and their health."""
+        lack = draft.suspect or (draft.files.suspect_in(contents.files) if draft.files else None)
+        problem, usual_flaws = draft.verdict or self._examine(contents)
+        if lack:  # It may lack the very tensors whose flaws are usual.
+            usual_flaws = self.last.usual_flaws if self.last else None
+        judged = replace(record, suspect=lack or problem, incomplete=bool(lack), usual_flaws=usual_flaws)
+        return replace(judged, precision=rules_in_effect(draft.precision, contents))
+
+    def commit_record(self, writer: Writer, record: Record, contents: Contents) -> Record:
+        """Puts the manifest, and returns its record as stored."""
+        if self.last and self.last.run == record.run:  # Its writer may have been killed before it was logged.
+            writer.extend_log(record.run, rows_of([self.last]))
+        return writer.repo.record(writer.commit(record, contents))
+
+    def advance(self, stored: Record, draft: Draft, url: str) -> None:
+        """Goes on from a step that has been committed under a lease that stood."""
+        self.last = stored
+        if not draft.verdict:
+            self._warn_if_gone_bad(stored, url)
+
+    def explain_lack_of_space(self, error: NoSpaceError, draft: Draft) -> NoSpaceError:
+        if draft.keep and any(c.record and c.record.keep != draft.keep for c in self._stored.checkpoints):
+            return NoSpaceError(f"{error}. {_EARLIER_POLICY}")
+        return error
 
     def _examine(self, contents: Contents) -> Verdict:
         last = self.last
@@ -184,7 +211,7 @@ class Lineage:
         """Numbered above all that is stored."""
         stored, last = self._stored, self.last
         sequence = max([self._next.sequence, *(checkpoint.sequence + 1 for checkpoint in stored.checkpoints[-1:])])
-        self._next.sequence = sequence + 1
+        self._next = replace(self._next, sequence=sequence + 1)
         # A loop often saves its last step again as it ends. That replaces the step, but not what was measured on it.
         measured: dict[str, float] = {}
         if last and (last.run, last.step) == (stored.run, draft.step):

@@ -14,10 +14,10 @@ from casckpt._files.export.names import path_parts
 from casckpt._files.values import Array, values
 from casckpt._format.contents import (
     PACKED,
-    Blob,
     Buffer,
     Contents,
     Fetcher,
+    LiveBlob,
     Path,
     Ranks,
     Tensor,
@@ -94,4 +94,4 @@ def _rows(stack: Tensor, whole: Callable[[], Array]) -> list[Tensor]:
     def read(row: int, offset: int, size: int) -> Buffer:
         return whole()[row * row_size + offset :][:size].data
 
-    return [Tensor.whole(kind, shape, Blob("", stack.dtype, row_size, partial(read, row))) for row in range(count)]
+    return [Tensor.whole(kind, shape, LiveBlob("", stack.dtype, row_size, partial(read, row))) for row in range(count)]

@@ -26,6 +26,9 @@ from casckpt._store.history.checkpoints import (
 from casckpt._store.history.direction import possible_modes
 from casckpt._store.repo.claims import claimed_steps
 
+Cost = Callable[[], Callable[[Checkpoint], int]]
+"""Gives a function that returns the bytes each further checkpoint adds to those it was given before."""
+
 
 @dataclass(frozen=True)
 class Keep:
@@ -186,26 +189,21 @@ def milestones(line: Sequence[Checkpoint], keep: Keep | None) -> list[Checkpoint
     return list(first.values())
 
 
-def retained(
-    history: History, policy: Policy, cost: Callable[[], Callable[[Checkpoint], int]] | None = None
-) -> set[Checkpoint]:
-    """What stays. Each diverged head, and the policy's own last save, keeps its view of the history.
-
-    `cost()` gives a function that returns the bytes each further checkpoint adds to those it was given before.
-    """
+def retained(history: History, policy: Policy, cost: Cost | None = None) -> set[Checkpoint]:
+    """What stays. Each diverged head, and the policy's own last save, keeps its view of the history."""
     keep, own = policy.keep, policy.own
     fixed = set(history.tags.values())
     kept: set[Checkpoint] = set()
     # A partial copy never stands in for a whole one, so each kind rotates by itself.
-    kinds = [[c for c in history.checkpoints if c.partial is partial] for partial in (False, True)]
-    for part in (History(history.run, kind) if all(kinds) else history for kind in kinds if kind):
+    for part in _by_kind(history):
         # What no readable head has seen is damaged and newer, or another writer's.
-        fixed.update(reduce(unseen, part.heads, part.checkpoints), unseen(part.checkpoints, own) if own else ())
-        fixed.update(c for c in part.checkpoints if c.mentions_tags and not c.record)
+        fixed.update(reduce(unseen, part.heads[1:], part.unseen_by(part.heads[0])) if part.heads else part.checkpoints)
+        fixed.update(part.unseen_by(own) if own else ())
+        fixed.update(c for c in part.marked if c.may_have_lost_a_tag or not c.record)
         # After a rewind, the step that training went back to lies behind its author's head, and has to stay too.
         is_head = own is None or any(head.author == own.author and head.sequence <= own.sequence for head in part.heads)
         for head in part.heads if is_head or own is None else [*part.heads, own]:
-            view, line = _past_of(part.standing, head)
+            view, line = _past_of(part, head)
             _apply_rules(view, line, policy, head, kept, fixed)
             if policy.spares == "best":
                 fixed.update(recorded_best(line, keep, head))
@@ -232,14 +230,22 @@ def retained(
     return fixed
 
 
+def _by_kind(history: History) -> list[History]:
+    """The whole checkpoints and the partial ones, if it has both."""
+    partial = [checkpoint for checkpoint in history.irregular if checkpoint.partial]
+    if len(partial) in (0, len(history.checkpoints)):
+        return [history]
+    return [History(history.run, (c for c in history.checkpoints if not c.partial)), History(history.run, partial)]
+
+
 def _newest_whole(line: list[Checkpoint], count: int) -> list[Checkpoint]:
     read_records(line[-count:])
     return list(islice(filterfalse(attrgetter("is_incomplete"), reversed(line)), count))
 
 
-def _past_of(standing: list[Checkpoint], head: Record) -> tuple[list[Checkpoint], list[Checkpoint]]:
+def _past_of(history: History, head: Record) -> tuple[list[Checkpoint], list[Checkpoint]]:
     """Its view, which is the steps that it has seen; and its line, which is those of them that lead to it."""
-    foreign = set(unseen(standing, head))
+    standing, foreign = history.standing, set(history.unseen_by(head))
     view = [checkpoint for checkpoint in standing if checkpoint not in foreign] if foreign else standing
     return view, [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view
 

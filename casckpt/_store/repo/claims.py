@@ -8,6 +8,7 @@ from operator import attrgetter
 from casckpt._format.names import new_writer_id, time_of
 from casckpt._format.score import ScoreName
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.watch import tell_watchers
 
 EXPIRY = 6 * 3600.0
 """Seconds after which a claim counts no longer, as its follower may have died."""
@@ -20,6 +21,7 @@ def put_claim(repo: Repo, run: str, sequence: int, step: int, author: str) -> st
     version = new_writer_id(repo.clock())
     path = ScoreName(run, sequence, step, author, version, version).claim_path
     repo.put_empty(path)
+    tell_watchers(repo)
     return path
 
 

@@ -1,7 +1,7 @@
 """How writers show that they are at work, and how a collector tells which still are."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cache
 from weakref import WeakValueDictionary
@@ -12,6 +12,7 @@ from casckpt._base.errors import CasckptError
 from casckpt._format import names
 from casckpt._format.names import HeartbeatName, LeaseName
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.watch import break_watches
 
 EXPIRY = 900.0
 """Seconds of silence after which a lease is revoked. A wrong verdict only makes its writer start again."""
@@ -56,23 +57,31 @@ class Lease:
             self._repo.put_empty(self._objects[-1])
 
     def stands(self) -> bool:
+        """Whether no collector has revoked it. Call it after the last put, as it also tells the watchers of that."""
         listed = self._repo.names("writers/")
-        self._repo.other_leases = [path for path in listed if not path.startswith(f"writers/{self.writer}")]
+        break_watches(self._repo, listed)
+        others = (path for path in listed if not names.is_sign_of(self.writer, path))
+        self._repo.other_leases = [path for path in others if not names.is_watch(path)]
         self._repo.wrote_alone = not self._repo.other_leases
         return self._objects[0] in listed
 
-    def release(self) -> None:
+    def release(self, garbage: Sequence[str] = ()) -> None:
+        """Deletes the lease, and in the same request the objects in `garbage`."""
         is_holder = _holders.pop(self.writer, None) is not None
         with suppress(CasckptError):  # A lease left behind only delays collection.
             if is_holder and not self._repo.manifests:
                 # A last heartbeat tells the packs of a first save that failed from those of a half-copied store.
                 self._repo.backend.put(HeartbeatName(self.writer, 0).path, [])
-            self._repo.backend.delete(self._objects)
+            self._repo.backend.delete([*self._objects, *garbage])
 
 
 def live_writers(repo: Repo, revoke: Collection[str] = ()) -> set[str]:
     """The writers at work. The others' leases are deleted, which tells any that is still alive to start again."""
+    repo.watch = None
     listed = repo.names("writers/")
+    if break_watches(repo, listed):
+        # A writer that still found its watch has listed no tombstones. Its lease is there by now.
+        listed = repo.names("writers/")
     leases = [lease for path in listed if (lease := LeaseName.parse(path))]
     beats = [beat for path in listed if (beat := HeartbeatName.parse(path))]
     last_heard = {lease.writer: lease.time for lease in leases}

@@ -4,8 +4,9 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from casckpt._backends import retry
 from casckpt._backends.base import TEMPORARY_SUFFIX, Backend
@@ -15,12 +16,14 @@ from casckpt._base.pool import Pool
 from casckpt._format import names
 from casckpt._format.body import BODY, parse_body
 from casckpt._format.contents import Contents
+from casckpt._format.log import SegmentName
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import Entry, index_range, parse_index
 from casckpt._format.record import RECORD, Record, parse_record
 from casckpt._format.score import ScoreName
-from casckpt._format.summary import Summary
 from casckpt._store.repo.index import Findings, Index
+from casckpt._store.repo.listing import Listing, StepObject
+from casckpt._store.repo.objects import ObjectCache
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]
@@ -52,8 +55,15 @@ class Meter:
             self._report(self.done, max(self.done, self.total))
 
 
+class Watch(NamedTuple):
+    """See `watch.py`."""
+
+    path: str
+    checks_left: int
+
+
 class Repo:
-    """For one thread at a time. With `threads=0` it starts none of its own."""
+    """A backend, its latest listing, and caches. It is for one thread at a time; `threads=0` starts no others."""
 
     def __init__(
         self, backend: Backend, threads: int, *, meter: Meter | None = None, findings: Findings | None = None
@@ -72,12 +82,8 @@ class Repo:
 
         self.format = 0
         """The store's version, or 0 if it has to be looked up, or has none."""
-        self.manifests: dict[str, ManifestName] = {}
-        """By path. A change makes a new dict, so the same dict means the same manifests and scores."""
-        self.scores: dict[str, ScoreName] = {}
-        self.score_metrics: dict[str, dict[str, float] | None] = {}
-        """Of the scores that were read, by path. None for a damaged one."""
-        self.headers: set[str] = set()
+        self.listing, self.cache = Listing(), ObjectCache()
+        self.watch: Watch | None = None
         self.tombstones: list[str] = []
         self.index = Index(self.findings)
         self.unreadable_packs: set[str] = set()
@@ -90,19 +96,31 @@ class Repo:
         """Whether the last thing that happened was a write, whose listings showed no other writer."""
         self.has_current_packs = False
         """Whether the packs have been listed since the manifests were."""
-        self.records: dict[str, Record] = {}
-        self.summary: Summary | None = None
-        self.unconfirmed: dict[str, Record] = {}
-        """The records that came from the summary."""
 
-        self._scores_by_step: dict[tuple[str, int], list[ScoreName]] = {}
-        self._pack_names: dict[str, PackName] = {}
-        self._chunk_ids: dict[str, tuple[bytes, ...]] = {}
-        self._last_chunk_ids: dict[bytes, bytes] = {}
         self._unsynced: set[str] = set()
         self._pending_events: list[Callable[[], None]] = []
         self._received: Counter[int] = Counter()
         self._alarm_heard = self.findings.last_alarm
+
+    @property
+    def manifests(self) -> dict[str, ManifestName]:
+        return self.listing.manifests
+
+    @property
+    def scores(self) -> dict[str, ScoreName]:
+        return self.listing.side.scores
+
+    @property
+    def headers(self) -> frozenset[str]:
+        return self.listing.headers
+
+    @property
+    def records(self) -> dict[str, Record]:
+        return self.cache.records
+
+    @property
+    def score_metrics(self) -> dict[str, dict[str, float] | None]:
+        return self.cache.scores
 
     def start(self) -> None:
         self.workers.start()
@@ -131,6 +149,12 @@ class Repo:
             raise DamagedError(str(error)) from error
         self._received[threading.get_ident()] += len(data)
         return data
+
+    def read_each(self, read: Callable[[T], object], items: Sequence[T]) -> None:
+        """Calls `read` for each item, in parallel where a read has to wait for the network."""
+        is_serial = self.backend.cheap_reads or len(items) < 2
+        for _ in map(read, items) if is_serial else self.workers.map(read, items):
+            pass
 
     @property
     def received(self) -> int:
@@ -205,7 +229,12 @@ class Repo:
         """From now on, a listing that shows no step of the run cannot pass for an empty run."""
         if run not in self.headers:
             self.put_empty(names.header_name(run))
-            self.headers.add(run)
+            self.listing = replace(self.listing, headers=self.headers | {run})
+
+    def delete_header(self, run: str) -> None:
+        self.watch = None
+        self.delete([names.header_name(run)])
+        self.listing = replace(self.listing, headers=self.headers - {run})
 
     def refresh(self, *, manifests: bool = True, packs: bool = True, run: str | None = None) -> None:
         """Lists the manifests (of `run`, or all), then the tombstones, then the packs. Nothing else lists them.
@@ -222,74 +251,34 @@ class Repo:
     def _list_manifests(self, run: str | None) -> None:
         self.has_current_packs = self.wrote_alone = False
         prefix = "steps/" if run is None else names.run_prefix(run)
-        listed = set(self.names(prefix))
-        came, headers = [], set() if run is None else self.headers - {run}
-        scored = []
-        for path in listed - self.manifests.keys() - self.scores.keys():
-            if name := ManifestName.parse(path):
-                came.append(name)
-            elif owner := names.run_of_header(path):
-                headers.add(owner)
-            elif score := ScoreName.parse(path):
-                scored.append(score)
-            elif path.endswith(TEMPORARY_SUFFIX):
-                self.temporary_files.add(path)
-        went = [path for path in self.manifests.keys() - listed if path.startswith(prefix)]
+        listed, before = set(self.names(prefix)), self.listing
+        after = before.with_steps_listed(prefix, listed)
+        changed = [name.path for name in after.changes_since(before)]
         # Removals count too: a manifest that came back after a power loss would lack its packs.
-        self._unsynced.update(went, (name.path for name in came))
-        if self.headers - headers:
-            self.format, self.summary = 0, None  # The store may have been emptied.
-        self.headers = headers
-        self._change_manifests(came, went)
-        self.change_scores(scored, [path for path in self.scores.keys() - listed if path.startswith(prefix)])
+        self._unsynced.update(changed)
+        self.cache.evict({*changed, *(before.segments.keys() - after.segments.keys())} - listed)
+        self.temporary_files.update(path for path in listed - after.manifests.keys() if path.endswith(TEMPORARY_SUFFIX))
+        if before.headers - after.headers:
+            self.format, self.cache.summary, self.watch = 0, None, None  # The store may have been emptied.
+        self.listing = after
 
-    def change_scores(self, came: Sequence[ScoreName], went: Sequence[str]) -> None:
+    def note_objects(self, came: Sequence[StepObject | SegmentName] = (), went: Collection[str] = ()) -> None:
+        """Takes into the listing what this process has put under `steps/`, and the paths that it has deleted."""
         if came or went:
-            scores, by_step = self.scores | {name.path: name for name in came}, defaultdict(list)
-            for path in went:
-                scores.pop(path, None)
-                self.score_metrics.pop(path, None)
-            for name in scores.values():
-                if name.is_finished:
-                    by_step[name.run, name.step].append(name)
-            self.scores, self._scores_by_step, self.manifests = scores, dict(by_step), dict(self.manifests)
-
-    def scores_of(self, run: str, step: int) -> Sequence[ScoreName]:
-        return self._scores_by_step.get((run, step), ())
-
-    def orphan_scores(self, without: Collection[str] = ()) -> set[str]:
-        """The paths of those whose step has no manifest, or none but those in `without`."""
-        if not self.scores:
-            return set()
-        steps = {(name.run, name.step) for path, name in self.manifests.items() if path not in without}
-        return {path for path, name in self.scores.items() if (name.run, name.step) not in steps}
-
-    def _change_manifests(self, came: Sequence[ManifestName], went: Sequence[str]) -> None:
-        if came or went:
-            manifests = self.manifests | {name.path: name for name in came}
-            for path in went:
-                manifests.pop(path, None)
-                self.records.pop(path, None)
-                self.unconfirmed.pop(path, None)
-                self._chunk_ids.pop(path, None)
-            self.manifests = manifests
+            self.listing = self.listing.with_objects(came, went)
+            self.cache.evict(went)
 
     def _list_tombstones(self) -> list[str]:
         return [name for name in self.names("doomed/") if names.packs_of_tombstone(name)]
 
     def _list_packs(self, tombstones: list[str]) -> None:
-        listed, found = set(self.names("packs/")), dict(self._pack_names)
-        for path in found.keys() - listed:
-            del found[path]
-        for path in sorted(listed - found.keys()):
-            if pack := PackName.parse(path):
-                found[path] = pack
-                self._unsynced.add(path)
-            elif path.endswith(TEMPORARY_SUFFIX):
-                self.temporary_files.add(path)
+        listed = set(self.names("packs/"))
+        listing, new = self.listing.with_packs_listed(listed), listed - self.listing.packs.keys()
+        self._unsynced.update(new & listing.packs.keys())
+        self.temporary_files.update(path for path in new if path.endswith(TEMPORARY_SUFFIX))
         tombstoned = (pack_id for name in tombstones for pack_id in names.packs_of_tombstone(name))
-        self.index.update({pack.id: pack for pack in found.values()}, tombstoned)
-        self._pack_names, self.tombstones, self.unreadable_packs = found, tombstones, set()
+        self.index.update({pack.id: pack for pack in listing.packs.values()}, tombstoned)
+        self.listing, self.tombstones, self.unreadable_packs = listing, tombstones, set()
         self.has_current_packs, self.wrote_alone = True, False
         if self._alarm_heard != (alarm := self.findings.last_alarm):
             self._recheck_indexes()
@@ -306,7 +295,7 @@ class Repo:
         """Drops all that was read, and all that is known of damage."""
         index = Index(self.findings)
         index.update(dict(self.index.packs), self.index.tombstoned)
-        self.index, self.records, self._chunk_ids, self.score_metrics = index, {}, {}, {}
+        self.index, self.cache = index, ObjectCache()
         self.findings.damaged.clear()
 
     @property
@@ -316,8 +305,11 @@ class Repo:
 
     def read_indexes(self, only: Iterable[str] | None = None) -> None:
         """Reads the index of each listed pack, or of those in `only`, unless it is known."""
-        wanted = self.index.packs.keys() if only is None else set(only)
-        unread = [self.index.packs[pack_id] for pack_id in self.unread_packs if pack_id in wanted]
+        packs, read = self.index.packs, self.index.read
+        if len(read) == len(packs):
+            return
+        wanted = self.unread_packs if only is None else sorted(set(only) - self.unreadable_packs, reverse=True)
+        unread = [packs[pack_id] for pack_id in wanted if pack_id in packs and pack_id not in read]
         for pack, entries in self.workers.map(self._read_index, unread):
             if isinstance(entries, list):
                 self.index.add(pack, entries)
@@ -352,18 +344,13 @@ class Repo:
 
     def chunk_ids(self, name: ManifestName) -> tuple[bytes, ...]:
         """The chunks that the manifest holds on to, each once. That of a step in parts leaves this to the parts."""
-        if (known := self._chunk_ids.get(name.path)) is None:
+        if (known := self.cache.chunk_ids.get(name.path)) is None:
             contents = self.contents(name)
-            known = self._chunk_ids[name.path] = () if self.record(name).in_parts else self._shared_ids(contents)
+            known = self.cache.chunk_ids[name.path] = () if self.record(name).in_parts else self._shared_ids(contents)
         return known
 
     def _shared_ids(self, contents: Contents) -> tuple[bytes, ...]:
-        """Steps with frozen layers name the same chunks again and again, so they share the objects."""
-        last = self._last_chunk_ids
-        self._last_chunk_ids = ids = {
-            (same := last.get(chunk, chunk)): same for blob in contents.blobs() for chunk in blob.ids
-        }
-        return tuple(ids)
+        return self.cache.interned(chunk for blob in contents.blobs() for chunk in blob.ids)
 
     def explain(self, name: ManifestName, error: CasckptError) -> CasckptError:
         what = f"step {name.step} of run {name.run!r} in {self.url}"
@@ -375,29 +362,33 @@ class Repo:
 
     def assume_packs(self, packs: Iterable[PackName]) -> None:
         """In place of a listing, for a writer under another's lease: the packs which that one has found to be held."""
-        self._pack_names, self.pending_packs = {pack.path: pack for pack in packs}, set()
-        self.index.update({pack.id: pack for pack in self._pack_names.values()})
+        self.pending_packs, self.watch = set(), None
+        self.index.update({pack.id: pack for pack in packs})
 
     def note_pack(self, pack: PackName, entries: list[Entry]) -> None:
         if self.backend.has_transactions:
             self.pending_packs.add(pack.id)
         self.index.add(pack, entries)
-        self._pack_names[pack.path] = pack
 
     def note_manifest(self, name: ManifestName, record: Record, contents: Contents) -> None:
         self.records[name.path] = record
-        self._chunk_ids[name.path] = () if record.in_parts else self._shared_ids(contents)
-        self._change_manifests([name], [])
+        self.cache.chunk_ids[name.path] = () if record.in_parts else self._shared_ids(contents)
+        self.note_objects([name])
         self.findings.commits += 1
 
     def delete_manifests(self, going: Iterable[ManifestName]) -> None:
-        """A step's scores go with its last manifest."""
-        if paths := [name.path for name in going]:
-            scores = sorted(self.orphan_scores(without=set(paths)) - self.orphan_scores())
+        """Deletes them, and then the marks and scores of the steps that have no manifest left."""
+        listing, leaving = self.listing, list(going)
+        paths, side = [name.path for name in leaving], []
+        if self.scores or any(map(listing.marks_of, leaving)):
+            side = sorted(listing.orphans(without=set(paths)) - listing.orphans())
+        if paths:
+            watch, self.watch = self.watch, None  # If a delete fails, it is not known what has gone.
             self.sync()
-            self.delete(paths + scores)
-            self._change_manifests([], paths)
-            self.change_scores([], scores)
+            self.delete(paths)
+            self.delete(side)
+            self.note_objects(went=paths + side)
+            self.watch = watch
 
     def delete_packs(self, pack_ids: set[str]) -> None:
         packs = self.index.packs

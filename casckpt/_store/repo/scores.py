@@ -3,33 +3,32 @@
 from collections.abc import Collection, Iterable
 
 from casckpt._base.errors import DamagedError, NotFoundError, warn_from_thread
-from casckpt._format.names import new_writer_id
+from casckpt._format.names import new_writer_id, writer_of
 from casckpt._format.score import SCORE, ScoreName, parse_score, seal_score
+from casckpt._store.repo.leases import live_writers
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.watch import tell_watchers
 
 
 def read_score(repo: Repo, name: ScoreName) -> dict[str, float] | None:
     """None if it is damaged, and no metrics if it has gone."""
-    if name.path not in repo.score_metrics:
+    if name.path not in repo.cache.scores:
         try:
-            repo.score_metrics[name.path] = parse_score(name, repo.get(name.path, 0, SCORE.limit + 1))
+            repo.cache.scores[name.path] = parse_score(name, repo.get(name.path, 0, SCORE.limit + 1))
         except NotFoundError:
             return {}
         except DamagedError as error:
-            repo.score_metrics[name.path] = None
+            repo.cache.scores[name.path] = None
             warn_from_thread(
                 f"metrics that were set on step {name.step} of run {name.run!r} in {repo.url} are lost, as {error}; "
                 "set them again"
             )
-    return repo.score_metrics[name.path]
+    return repo.cache.scores[name.path]
 
 
 def read_scores(repo: Repo, wanted: Iterable[ScoreName]) -> None:
-    """In parallel, ahead of their use."""
-    unread = [name for name in wanted if name.path not in repo.score_metrics]
-    if unread[1:] and not repo.backend.cheap_reads:
-        for _ in repo.workers.map(lambda name: read_score(repo, name), unread):
-            pass
+    """Reads them in parallel, ahead of their use."""
+    repo.read_each(lambda name: read_score(repo, name), [name for name in wanted if name.path not in repo.cache.scores])
 
 
 def put_score(repo: Repo, name: ScoreName, metrics: dict[str, float]) -> None:
@@ -40,8 +39,9 @@ def put_score(repo: Repo, name: ScoreName, metrics: dict[str, float]) -> None:
 
     repo.ensure_format()
     stored = repo.retrying(attempt)
-    repo.score_metrics[stored.path] = metrics
-    repo.change_scores([stored], [])
+    repo.cache.scores[stored.path] = metrics
+    repo.note_objects([stored])
+    tell_watchers(repo)
 
 
 def copy_scores(source: Repo, target: Repo, run: str, steps: Collection[int] | None = None) -> set[int]:
@@ -55,8 +55,8 @@ def copy_scores(source: Repo, target: Repo, run: str, steps: Collection[int] | N
     lacking = {
         name.version: name
         for step in (there if steps is None else there.intersection(steps))
-        for name in source.scores_of(run, step)
-        if all(name.version != held.version for held in target.scores_of(run, step))
+        for name in source.listing.scores_of(run, step)
+        if all(name.version != held.version for held in target.listing.scores_of(run, step))
     }
     read_scores(source, lacking.values())
     gained = set()
@@ -68,9 +68,13 @@ def copy_scores(source: Repo, target: Repo, run: str, steps: Collection[int] | N
 
 
 def drop_orphans(repo: Repo) -> None:
-    """Deletes the scores that arrived just after their step had gone."""
-    if orphans := repo.orphan_scores():
+    """Deletes the scores and marks whose step has gone, or never came."""
+    if orphans := repo.listing.orphans():
+        # A writer puts a step's marks before its manifest. One that has ended by now shows in the listing below.
+        marks = [repo.listing.side.marks[path] for path in orphans & repo.listing.side.marks.keys()]
+        writers = live_writers(repo) if marks else set()
+        orphans -= {name.path for name in marks if writer_of(name.id) in writers}
         repo.refresh(packs=False)  # One listing can miss a step whose manifest is being replaced.
-        if paths := sorted(orphans & repo.orphan_scores()):
-            repo.delete(paths)
-            repo.change_scores([], paths)
+        paths = sorted(orphans & repo.listing.orphans())
+        repo.delete(paths)
+        repo.note_objects(went=paths)

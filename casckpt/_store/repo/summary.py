@@ -9,6 +9,7 @@ from contextlib import suppress
 
 from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, NotFoundError, UsageError
 from casckpt._format import names
+from casckpt._format.legacy.tags import digest_of_marks_in
 from casckpt._format.names import ManifestName
 from casckpt._format.record import Record, pack_record, unpack_record
 from casckpt._format.summary import SUMMARY, Summary, parse_summary, seal_summary
@@ -26,18 +27,19 @@ def has_long_history(repo: Repo) -> bool:
 
 def summary_of(repo: Repo) -> Summary:
     """An empty one if there is none that can be read."""
-    if repo.summary is None:
+    if repo.cache.summary is None:
         newest = max(filter(names.is_summary, repo.names("summary/")), default=None)
         try:
-            repo.summary = parse_summary(repo.get(newest, 0, SUMMARY.limit + 1)) if newest else Summary()
+            repo.cache.summary = parse_summary(repo.get(newest, 0, SUMMARY.limit + 1)) if newest else Summary()
         except (NotFoundError, DamagedError):
-            repo.summary = Summary()
-    return repo.summary
+            repo.cache.summary = Summary()
+    return repo.cache.summary
 
 
 def summarized_record(summary: Summary, name: ManifestName) -> Record | None:
     with suppress(DamagedError):
-        if packed := summary.records.get(name.path):
+        # One step's tags decide whether another stays, so a record that has any is always read itself.
+        if not digest_of_marks_in(name.path) and (packed := summary.records.get(name.path)):
             return unpack_record(name, packed)
     return None
 
@@ -52,13 +54,11 @@ def read_records(repo: Repo, wanted: Sequence[ManifestName]) -> list[Record]:
     unread = [name for name in wanted if name.path not in repo.records]
     if not repo.backend.cheap_reads and len(unread) >= _WORTH_A_SUMMARY:
         summary = summary_of(repo)
-        # One step's tags decide whether another stays, so those records are always read themselves.
-        for name in (name for name in unread if name.tag_hash == "0"):
+        for name in unread:
             if record := summarized_record(summary, name):
-                repo.records[name.path] = repo.unconfirmed[name.path] = record
+                repo.records[name.path] = repo.cache.unconfirmed[name.path] = record
         unread = [name for name in unread if name.path not in repo.records]
-    for _ in map(read, unread) if repo.backend.cheap_reads else repo.workers.map(read, unread):
-        pass
+    repo.read_each(read, unread)
     return [record for name in wanted if (record := repo.records.get(name.path))]
 
 
@@ -68,17 +68,17 @@ def confirm_records(repo: Repo, wanted: Iterable[ManifestName]) -> bool:
     def is_true(name: ManifestName) -> bool:
         repo.records.pop(name.path, None)
         with suppress(NotFoundError, DamagedError):
-            return repo.record(name) == repo.unconfirmed[name.path]
+            return repo.record(name) == repo.cache.unconfirmed[name.path]
         return False
 
-    doubtful = {name for name in wanted if name.path in repo.unconfirmed}
+    doubtful = {name for name in wanted if name.path in repo.cache.unconfirmed}
     if is_sound := all(list(repo.workers.map(is_true, doubtful))):
         for name in doubtful:
-            del repo.unconfirmed[name.path]
+            del repo.cache.unconfirmed[name.path]
     else:
-        for path in repo.unconfirmed:
+        for path in repo.cache.unconfirmed:
             repo.records.pop(path, None)
-        repo.summary, repo.unconfirmed = Summary(), {}
+        repo.cache.summary, repo.cache.unconfirmed = Summary(), {}
     return is_sound
 
 
@@ -108,7 +108,7 @@ def renew_summary(repo: Repo, *, is_thorough: bool) -> None:
 
 
 def _packed_records(repo: Repo) -> dict[str, bytes]:
-    before, most = repo.summary.records if repo.summary else {}, SUMMARY.limit // 2 // len(repo.manifests)
+    before, most = repo.cache.summary.records if repo.cache.summary else {}, SUMMARY.limit // 2 // len(repo.manifests)
 
     def packed(name: ManifestName) -> bytes:
         record = repo.records.get(name.path)
@@ -123,7 +123,7 @@ def _put(repo: Repo, summary: Summary) -> None:
         object_id = names.new_writer_id(repo.clock())
         repo.backend.put(names.summary_name(object_id), [seal_summary(summary, object_id)])
 
-    repo.summary, older = summary, repo.names("summary/")
+    repo.cache.summary, older = summary, repo.names("summary/")
     with suppress(NoSpaceError, UsageError):  # The second is for a history too long even for a summary.
         repo.retrying(attempt)
     repo.delete(older)

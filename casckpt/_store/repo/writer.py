@@ -1,7 +1,7 @@
 """The one way that packs and manifests get into a store."""
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -13,12 +13,14 @@ from casckpt._base.errors import CasckptError, DamagedError, TransientError, Usa
 from casckpt._format import names
 from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import Contents
+from casckpt._format.log import Rows, rows_of
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import MAX_CHUNKS_PER_PACK, PACK_SIZE, Encoded, Entry, build_pack, is_link
 from casckpt._format.record import Parent, Record, parse_record, seal_record
-from casckpt._store.repo import summary
+from casckpt._store.repo import log, summary, watch
 from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
+from casckpt._store.repo.marks import put_mark
 from casckpt._store.repo.repo import Repo
 
 T = TypeVar("T")
@@ -60,13 +62,37 @@ class Writer:
         self._open: dict[_Lifetime, list[Encoded]] = {lifetime: [] for lifetime in _Lifetime}
         self._open_size = dict.fromkeys(_Lifetime, 0)
         self._uploads: deque[Future[tuple[PackName, list[Entry]]]] = deque()
+        self._unlogged: defaultdict[str, Rows] = defaultdict(dict)
+        self.merged_segments: list[str] = []
+        """The segments of logs that its own have replaced. They are deleted with the lease."""
 
     def run(self, work: Callable[["Writer"], T]) -> T:
-        """Does `work`, which counts only if the lease still stands after its last put."""
+        """Does `work`, and finishes."""
         result = work(self)
-        self.flush()
-        self.require_lease()
+        self.finish()
         return result
+
+    def finish(self) -> None:
+        """Ends the work, which counts only if the lease still stands after its last put."""
+        self.flush()
+        # The logs are written while the lease is checked, so that they cost no request in series.
+        appends = (log.plan_append(self.repo, run, rows, self._new_id()) for run, rows in self._unlogged.items())
+        puts = [(append, self.repo.uploads.submit(append.put, self.repo)) for append in appends if append]
+        try:
+            self.require_lease()
+        finally:
+            for append, put in puts:
+                if put.result():
+                    append.note(self.repo)
+                    self.merged_segments += append.replaces
+
+    def extend_log(self, run: str, rows: Rows) -> None:
+        """Adds to the run's log, when the work is done, those of the rows that it lacks."""
+        self._unlogged[run] |= rows
+
+    def put_marks(self, record: Record) -> None:
+        for tag, mark in record.tags.items():
+            put_mark(self.repo, record, tag, mark, self._new_id)
 
     def require_lease(self) -> None:
         if not self.lease.stands():
@@ -121,11 +147,15 @@ class Writer:
             added = self.added - self._added_before + len(body)
             record = replace(record, plain_size=contents.plain_size, added_size=added)
 
+        # A mark means nothing without a manifest, so the step and its tags appear at once.
+        self.put_marks(record)
+        record = replace(record, tags={})
+
         def attempt() -> ManifestName:
             object_id = self._new_id()
             head = seal_record(record, object_id)
             identity = (record.run, record.sequence, record.step, record.author, record.variant)
-            name = ManifestName(*identity, record.tag_hash, object_id, len(head), len(head) + len(body)).with_path()
+            name = ManifestName(*identity, object_id, len(head), len(head) + len(body)).with_path()
             with _as_a_reader():
                 if ManifestName.parse(name.path) != name:
                     raise DamagedError(f"{name.path} is no name for a manifest")
@@ -143,6 +173,7 @@ class Writer:
         self._added_before = self.added = self.added + name.size
         repo.note_manifest(name, record, contents)
         repo.ensure_header(record.run)
+        self._unlogged[record.run] = rows_of([record]) | self._unlogged[record.run]
         return name
 
     def count_parts(self, elsewhere: int) -> None:
@@ -214,16 +245,21 @@ def writing(repo: Repo) -> Iterator[Writer]:
     """A writer under a new lease. It lists the packs only then, so a collector either waits for it or is seen by it."""
     repo.check_format()
     lease = Lease(repo)
+    garbage: list[str] = []
     try:
         writer = Writer(repo, lease)
         repo.ensure_format()
-        repo.refresh(manifests=False)
+        watch.refresh_for_writer(repo, lease.writer)
         try:
             yield writer
+            garbage = writer.merged_segments
         finally:
             writer.abandon()
+    except BaseException:
+        repo.watch = None  # A put that failed may have landed.
+        raise
     finally:
-        lease.release()
+        lease.release(garbage)
 
 
 def write(repo: Repo, work: Callable[[Writer], T]) -> T:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -153,8 +154,9 @@ def _tensor_changes(old: dict[str, Entry], new: list[Entry], fetchers: tuple[Fet
 
 
 def _identity(file: File) -> object:
-    rest = file.rest and (file.rest.size, file.rest.stored)
-    return rest, file.executable, [(span.offset, _stored(span.tensor)) for span in file.spans]
+    rest = [(blob.size, blob.stored) for blob in file.rest]
+    is_executable = bool(file.rest and file.mode & stat.S_IXUSR)
+    return rest, is_executable, file.link, [(span.offset, _stored(span.tensor)) for span in file.spans]
 
 
 def _file_changes(old: list[File], new: list[File]) -> list[Change]:

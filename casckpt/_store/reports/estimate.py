@@ -9,7 +9,7 @@ from casckpt._backends.base import Backend, Buffer
 from casckpt._base.display import Result
 from casckpt._base.errors import NotFoundError
 from casckpt._files import scan
-from casckpt._format.contents import Contents
+from casckpt._format.contents import Contents, LiveBlob
 from casckpt._format.pack import Encoded, Entry
 from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage
@@ -60,7 +60,7 @@ class _BasesInFiles:
 
     def read(self, base: Entry) -> Buffer | None:
         place = self._places[base.id]
-        return place.blob.read(place.offset, place.size) if place.blob.read else None
+        return place.blob.read(place.offset, place.size) if isinstance(place.blob, LiveBlob) else None
 
     def remember(self, place: Place, stored: Sequence[Encoded]) -> None:
         self._places[stored[-1].id] = place

@@ -1,0 +1,30 @@
+"""Formats 1 and 2 kept a checkpoint's tag marks in its record, and a hash of them in its manifest's name."""
+
+import hashlib
+import re
+from typing import Any
+
+from casckpt._format.frame import natural, require, typed
+
+_TAG_HASH = re.compile(r"(steps/[^/]+/[0-9]+/[0-9]+-[0-9]+-[0-9a-f]{12}-[0-9a-z]+)-(0|[0-9a-f]{8})(-[^/]+)")
+
+
+def without_tag_hash(path: str) -> str:
+    """The path that the manifest would have today."""
+    match = _TAG_HASH.fullmatch(path)
+    return match[1] + match[3] if match else path
+
+
+def digest_of_marks_in(path: str) -> str | None:
+    """Stands for the marks in the record of the manifest at `path`. None if it has none."""
+    match = _TAG_HASH.fullmatch(path)
+    return match[2] if match and match[2] != "0" else None
+
+
+def marks_in_record(path: str, record: dict[str, Any]) -> list[tuple[str, int, bool]]:
+    """Each mark's tag, its version, and whether the tag is present."""
+    listed = typed(record.get("tags", {}), dict)
+    marks = sorted((typed(tag, str), natural(mark[0]), typed(mark[1], bool)) for tag, mark in listed.items())
+    digest = hashlib.sha256(ascii(marks).encode()).hexdigest()[:8] if marks else None
+    require(digest == digest_of_marks_in(path), "it belongs under another name")
+    return marks

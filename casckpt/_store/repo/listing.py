@@ -1,0 +1,149 @@
+"""What a store holds, as one ordered listing showed it, with this process's own changes since."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from casckpt._base.caching import cached_property
+from casckpt._format import names
+from casckpt._format.log import SegmentName
+from casckpt._format.names import ManifestName, PackName
+from casckpt._format.score import ScoreName
+from casckpt._format.tag import MarkName
+
+StepObject = ManifestName | MarkName | ScoreName
+"""An object that belongs to one checkpoint."""
+N = TypeVar("N", ManifestName, MarkName, ScoreName, SegmentName, PackName)
+
+_CHANGES_REMEMBERED = 16
+
+
+@dataclass(frozen=True, eq=False)
+class SideObjects:
+    """The small objects that lie beside the manifests, by path."""
+
+    marks: dict[str, MarkName] = field(default_factory=dict)
+    scores: dict[str, ScoreName] = field(default_factory=dict)
+    """With the claims, and the scores whose put has not finished."""
+
+    @cached_property
+    def marks_by_checkpoint(self) -> dict[tuple[str, int, str], list[MarkName]]:
+        grouped = defaultdict(list)
+        for name in self.marks.values():
+            grouped[name.run, name.sequence, name.author].append(name)
+        return dict(grouped)
+
+    @cached_property
+    def scores_by_step(self) -> dict[tuple[str, int], list[ScoreName]]:
+        grouped = defaultdict(list)
+        for name in self.scores.values():
+            if name.is_finished:
+                grouped[name.run, name.step].append(name)
+        return dict(grouped)
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """Names by path. Each `with_` method returns another listing, which shares the parts that have not changed."""
+
+    manifests: dict[str, ManifestName] = field(default_factory=dict)
+    side: SideObjects = field(default_factory=SideObjects)
+    segments: dict[str, SegmentName] = field(default_factory=dict)
+    headers: frozenset[str] = frozenset()
+    """The runs that have one."""
+    covers_all_runs: bool = False
+    """Whether the last listing of steps was of the whole store."""
+    packs: dict[str, PackName] = field(default_factory=dict)
+    version: object = field(default_factory=object)
+    """Another object whenever a manifest or a side object has come or gone."""
+    recent_changes: tuple[tuple[object, Sequence[StepObject]], ...] = ()
+    """The versions before, newest first, each with the objects that came or went just after it."""
+
+    def marks_of(self, name: StepObject) -> Sequence[MarkName]:
+        return self.side.marks_by_checkpoint.get((name.run, name.sequence, name.author), ())
+
+    def scores_of(self, run: str, step: int) -> Sequence[ScoreName]:
+        return self.side.scores_by_step.get((run, step), ())
+
+    def changes_since(self, earlier: "Listing") -> list[StepObject]:
+        """The objects that are in only one of the two, and perhaps some that came and went in between."""
+        if earlier.version is self.version:
+            return []
+        changed: list[StepObject] = []
+        for version, objects in self.recent_changes:
+            changed += objects
+            if version is earlier.version:
+                return changed
+        return [
+            *_in_only_one(earlier.manifests, self.manifests),
+            *_in_only_one(earlier.side.marks, self.side.marks),
+            *_in_only_one(earlier.side.scores, self.side.scores),
+        ]
+
+    def orphans(self, without: Collection[str] = ()) -> set[str]:
+        """The paths of the side objects that would lack a manifest, if those in `without` were gone.
+
+        A score serves each save of its step, and a mark only its own.
+        """
+        if not self.side.marks and not self.side.scores:
+            return set()
+        staying = [name for path, name in self.manifests.items() if path not in without]
+        steps = {(name.run, name.step) for name in staying}
+        saves = {(name.run, name.sequence, name.author) for name in staying}
+        scores = {path for path, name in self.side.scores.items() if (name.run, name.step) not in steps}
+        marks = (path for path, name in self.side.marks.items() if (name.run, name.sequence, name.author) not in saves)
+        return scores.union(marks)
+
+    def with_steps_listed(self, prefix: str, listed: set[str]) -> "Listing":
+        """After a listing of `steps/`, or of one run's folder."""
+        known = (self.manifests, self.side.marks, self.side.scores, self.segments)
+        new = listed.difference(*known)
+        went = [path for part in known for path in part.keys() - listed if path.startswith(prefix)]
+        headers = {run for run in self.headers if not names.header_name(run).startswith(prefix)}
+        headers.update(filter(None, map(names.run_of_header, new)))
+        came = [name for path in new if (name := _parse(path))]
+        return replace(self.with_objects(came, went), headers=frozenset(headers), covers_all_runs=prefix == "steps/")
+
+    def with_objects(self, came: Sequence[StepObject | SegmentName] = (), went: Collection[str] = ()) -> "Listing":
+        """After objects under `steps/` were put, or the ones at these paths deleted."""
+        listing = replace(self, segments=_changed(self.segments, SegmentName, came, went))
+        parts = (self.manifests, self.side.marks, self.side.scores)
+        changes = [name for name in came if not isinstance(name, SegmentName)]
+        changes += [part[path] for part in parts for path in went if path in part]
+        if not changes:
+            return listing
+        marks = _changed(self.side.marks, MarkName, came, went)
+        scores = _changed(self.side.scores, ScoreName, came, went)
+        return replace(
+            listing,
+            manifests=_changed(self.manifests, ManifestName, came, went),
+            side=self.side if marks is self.side.marks and scores is self.side.scores else SideObjects(marks, scores),
+            version=object(),
+            recent_changes=((self.version, changes), *self.recent_changes[: _CHANGES_REMEMBERED - 1]),
+        )
+
+    def with_packs_listed(self, listed: set[str]) -> "Listing":
+        came = [pack for path in sorted(listed - self.packs.keys()) if (pack := PackName.parse(path))]
+        return replace(self, packs=_changed(self.packs, PackName, came, self.packs.keys() - listed))
+
+
+def _parse(path: str) -> StepObject | SegmentName | None:
+    return ManifestName.parse(path) or ScoreName.parse(path) or MarkName.parse(path) or SegmentName.parse(path)
+
+
+def _changed(by_path: dict[str, N], kind: type[N], came: Iterable[object], went: Iterable[str]) -> dict[str, N]:
+    """A changed copy, or the same dict if nothing in it changes."""
+    added = {name.path: name for name in came if isinstance(name, kind)}
+    removed = [path for path in went if path in by_path]
+    if not added and not removed:
+        return by_path
+    copy = by_path.copy()
+    copy.update(added)
+    for path in removed:
+        del copy[path]
+    return copy
+
+
+def _in_only_one(first: dict[str, N], second: dict[str, N]) -> list[N]:
+    return [first.get(path) or second[path] for path in first.keys() ^ second.keys()]

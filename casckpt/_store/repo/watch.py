@@ -1,0 +1,54 @@
+"""Watches, which spare a process that has a long history to itself from listing all of it at each save.
+
+A watch is an empty object beside the leases. Its owner puts it and then lists the store. Whoever else changes the store
+deletes the watch. So while it stands, the owner's listing is up to date. A collector never relies on one.
+"""
+
+from casckpt._format import names
+from casckpt._store.repo.repo import Repo, Watch
+from casckpt._store.repo.summary import LONG_HISTORY, has_long_history
+
+_MANIFESTS_PER_CHECK = 4
+"""A listing of n manifests is trusted for n / 4 checks. That finds what no writer did, such as a lost file."""
+
+
+def is_up_to_date(repo: Repo, own_writer: str = "") -> bool:
+    """Whether nobody else has changed the store since it was listed, or is at work in it. One small listing tells."""
+    watch, repo.watch = repo.watch, None
+    if not watch or not watch.checks_left or repo.tombstones:
+        return False
+    listed = repo.names("writers/")
+    others = [path for path in listed if not names.is_watch(path) and not names.is_sign_of(own_writer, path)]
+    if others or watch.path not in listed:
+        return False
+    repo.watch, repo.has_current_packs = Watch(watch.path, watch.checks_left - 1), True
+    return True
+
+
+def refresh_for_writer(repo: Repo, writer: str) -> None:
+    """Brings the tombstones and packs up to date for a writer that has just put its lease."""
+    if is_up_to_date(repo, writer):
+        return
+    if repo.backend.has_transactions or repo.other_leases or not has_long_history(repo):
+        repo.refresh(manifests=False)
+        return
+    path = names.watch_name(writer)
+    repo.put_empty(path)
+    repo.refresh()
+    repo.watch = Watch(path, len(repo.manifests) // _MANIFESTS_PER_CHECK)
+
+
+def break_watches(repo: Repo, listed: list[str]) -> bool:
+    """Deletes the other processes' watches in a listing of `writers/`. Returns whether there were any."""
+    own = repo.watch and repo.watch.path
+    watches = [path for path in listed if names.is_watch(path) and path != own]
+    repo.delete(watches)
+    return bool(watches)
+
+
+def tell_watchers(repo: Repo) -> None:
+    """Call it after a change that was made without a lease."""
+    # Half of the limit, as steps may have gone since another process put its watch.
+    is_too_short = repo.listing.covers_all_runs and len(repo.manifests) < LONG_HISTORY // 2
+    if not repo.backend.has_transactions and not is_too_short:
+        break_watches(repo, repo.names("writers/"))
