@@ -13,7 +13,7 @@ from casckpt._base.errors import (
 )
 
 if _TYPE_CHECKING:
-    from casckpt._run.push.publish import Publish
+    from casckpt._run.publish.publish import Publish
     from casckpt._run.push.remote import Remote
     from casckpt._run.run import Run
     from casckpt._state import PerRank
@@ -39,7 +39,7 @@ __all__ = [
 _HOMES = {
     "Keep": "_store.history.retention",
     "PerRank": "_state",
-    "Publish": "_run.push.publish",
+    "Publish": "_run.publish.publish",
     "Remote": "_run.push.remote",
     "Run": "_run.run",
     "Store": "_store.store",

@@ -99,5 +99,5 @@ def injected(fault, buckets=()):
             if name.startswith(("casckpt._run", "casckpt._store")) and hasattr(module, "open_backend"):
                 patch.setattr(module, "open_backend", opener)
         patch.setattr(retry, "pause", lambda seconds: None)
-        patch.setattr("casckpt._run.saver.LAST_PUSH_PATIENCE", 0)
+        patch.setattr("casckpt._run.push.uploads.LAST_PUSH_PATIENCE", 0)
         yield fault

@@ -41,7 +41,7 @@ def save_without_rotating(path, steps, last=2, **options):
     def no_prune(collector, history, *arguments, **options):
         return history
 
-    with mock.patch("casckpt._run.saver.prune", no_prune), mock.patch("casckpt._run.push.delivery.prune", no_prune):
+    with mock.patch("casckpt._run.rotation.prune", no_prune), mock.patch("casckpt._run.push.sync.prune", no_prune):
         save_steps(path, steps, size=SIZE, keep=Keep(last), **options)
 
 

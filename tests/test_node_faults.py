@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
-from casckpt._run import saver
+from casckpt._run.push import uploads
 from tests.launching import KILLED, assert_same, launch
 from tests.mishaps import drive
 from tests.nodes import SIZE, before_each_put, gathered, noisy, replica, sharded
@@ -17,7 +17,7 @@ from tests.runs import die, flip_a_bit, heard, size_of, steps_in
 
 
 def lose_a_node(rank, folder, victim, last):
-    saver.LAST_PUSH_PATIENCE = 0
+    uploads.LAST_PUSH_PATIENCE = 0
     run = Run(folder / f"node{rank}", remotes=[folder / "remote"], keep=Keep(last=1))
     for step in range(1, last):
         run.save(step, sharded(noisy(step)))
@@ -105,7 +105,7 @@ def refuse():
 
 
 def lose_the_link(rank, folder):
-    saver.LAST_PUSH_PATIENCE = 0
+    uploads.LAST_PUSH_PATIENCE = 0
     if rank:
         before_each_put(folder / "remote", refuse)
     with heard() as warned, Run(folder / f"node{rank}", "replicas", remotes=[folder / "remote"]) as run:
@@ -127,7 +127,7 @@ def test_a_rank_that_cannot_push_is_replaced_if_it_can_be_and_else_all_hear_of_i
 
 
 def push_to_folders_of_the_same_name(rank, folder):
-    saver.LAST_PUSH_PATIENCE = 0
+    uploads.LAST_PUSH_PATIENCE = 0
     put, listing = FolderBackend.put, FolderBackend.list
     if rank:  # As if that path were on this node's own disk.
         FolderBackend.list = lambda self, prefix: [] if self.url.endswith("remote") else listing(self, prefix)

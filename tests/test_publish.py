@@ -10,7 +10,7 @@ from safetensors.numpy import load
 
 from casckpt import CasckptError, Keep, Publish, Run, Store, UnreachableError
 from casckpt._backends.urls import open_backend
-from casckpt._run import saver
+from casckpt._run.push import uploads
 from tests.runs import flat, heard, state_at, steps_in
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -107,7 +107,7 @@ def test_weights_that_are_not_its_own_stay_and_the_run_hears_of_it():
 
 
 def test_a_place_that_is_down_holds_up_no_resume_and_gets_its_step_later(monkeypatch):
-    monkeypatch.setattr(saver, "LAST_PUSH_PATIENCE", 0)
+    monkeypatch.setattr(uploads, "LAST_PUSH_PATIENCE", 0)
     os.mkdir("drive")
     with heard(), Run("ckpt", keep=Keep(last=1), remotes=Publish("drive/model", every=2)) as run:
         os.rename("drive", "unmounted")

@@ -40,7 +40,7 @@ def test_a_start_on_an_empty_disk_replaces_nothing_unasked(hub):
     train([10_000], Publish(url))
     lose_the_disk()
     with Run("ckpt", remotes=Publish(url)) as run:
-        run._saver.pushers[0].probe.result()  # However slowly the Hub answers.
+        run._checkpointer.uploads.active[0].probe.result()  # However slowly the Hub answers.
         with pytest.raises(ValueError, match=f"step 10000 of run 'main', which this run {NOT_OURS}"):
             run.resume(state_at(0))
     assert published(url) == 10_000 and len(hub[url].lfs) == 1

@@ -31,8 +31,8 @@ from tests.servers.loopback import Reply, free_port
 @pytest.fixture(autouse=True)
 def said(monkeypatch):
     monkeypatch.setattr("casckpt._backends.base.Backend.retry_delays", (0.001,))
-    monkeypatch.setattr("casckpt._run.saver.LAST_PUSH_PATIENCE", 0.001)
-    monkeypatch.setattr("casckpt._run.push.pusher._FIRST_BACKOFF", 0.01)
+    monkeypatch.setattr("casckpt._run.push.uploads.LAST_PUSH_PATIENCE", 0.001)
+    monkeypatch.setattr("casckpt._run.push.uploader._FIRST_BACKOFF", 0.01)
     with heard() as said:
         yield said
 

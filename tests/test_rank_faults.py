@@ -18,7 +18,8 @@ from casckpt._backends.folder import FolderBackend
 from casckpt._distributed import connection
 from casckpt._distributed.shared_lease import Guest, serials_of
 from casckpt._format.contents import CHUNK_SIZE, Blob, Contents, Tensor
-from casckpt._run import saver
+from casckpt._run.pipeline import SavePipeline
+from casckpt._run.push import uploads
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.leases import EXPIRY, live_writers
@@ -83,7 +84,7 @@ def die_in_a_save(rank, store, victim, is_sharded):
     if rank == victim and is_sharded:
         before_put("packs/", die)
     elif rank == victim:
-        saver.Saver._write_or_warn = lambda *_: die()
+        SavePipeline._write = lambda *_: die()
     with pytest.raises(CasckptError, match=f"rank {victim}"):
         run.save(2, states[1])
         run.wait()
@@ -170,7 +171,7 @@ def fail_to_push(rank, folder):
     run = Run(folder / "store", remotes=[Remote(folder / "mount" / "remote", strict=True)])
     run.resume({})
     if rank == 0:
-        saver.LAST_PUSH_PATIENCE = 0
+        uploads.LAST_PUSH_PATIENCE = 0
         shutil.rmtree(folder / "mount")
     with pytest.raises(CasckptError, match="is saved locally, but a push"):
         for step in range(1, 1000):

@@ -88,7 +88,7 @@ def test_the_limit_leaves_room_for_the_slowest_push(tmp_path, clock, monkeypatch
         put(backend, name, parts)
 
     monkeypatch.setattr(FolderBackend, "put", slow_put)
-    monkeypatch.setattr("casckpt._run.push.pusher.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("casckpt._run.push.uploader.time", SimpleNamespace(monotonic=lambda: clock.now))
     with Run(tmp_path / "store", every="2h", time_limit="9h", remotes=[folder_url]) as run:
         last = train(run, range(1, 10_000), clock, step_seconds=10)[-1]
     assert 7 * 3600 < clock.now < 9 * 3600

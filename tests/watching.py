@@ -11,6 +11,8 @@ import torch
 from safetensors.numpy import save_file
 
 from casckpt import Store
+from casckpt._run.checkpointer import Checkpointer
+from casckpt._store.history.checkpoints import History
 from casckpt._watch import session, watcher
 from casckpt._watch.folder_run import FolderRun
 from casckpt._watch.watcher import Trainer
@@ -83,13 +85,14 @@ def age(*paths):
 @contextmanager
 def watching(keep=None, deletes=False):
     """Gives a function that has the watcher take one look."""
-    with FolderRun("ckpt", keep=keep, background=False, group=None) as opened:
+    with Checkpointer("ckpt", "main", keep=keep) as checkpointer:
+        opened = FolderRun(checkpointer, {})
         looker = watcher.Watcher(os.path.abspath("out"), opened, print, None)
         session.Session(looker, deletes_originals=deletes)
         opened.begin(looker.folder, looker.go_on_from, only_watches=True)
 
         def look(trainer=Trainer.RUNNING):
             looker.take_in(trainer)
-            return opened.steps()
+            return [checkpoint.step for checkpoint in History.listed(checkpointer.repo, "main").standing]
 
         yield look

@@ -62,6 +62,8 @@ def _session(
     **rules: Any,
 ) -> Iterator["Session"]:
     from casckpt._files.paths import absolute
+    from casckpt._format.precision import parse_precision
+    from casckpt._run.checkpointer import Checkpointer
     from casckpt._run.push.remote import Remote
     from casckpt._watch.folder_run import FolderRun
     from casckpt._watch.session import Session
@@ -70,11 +72,9 @@ def _session(
     _require_apart(folder, store, remotes)
     keep, folder = options.keep_from(rules), absolute(folder)
     targets = [Remote(url, public=public) for url in remotes]
-    opened = FolderRun(
-        store, run or "main", keep=keep, remotes=targets, precision=precision, group=None, on_event=_tell
-    )
-    with opened:
-        watcher = Watcher(folder, opened, note, keep.best if keep else None)
+    rounding = parse_precision(precision)
+    with Checkpointer(store, run or "main", keep=keep, remotes=targets, on_event=_tell) as checkpointer:
+        watcher = Watcher(folder, FolderRun(checkpointer, rounding), note, keep.best if keep else None)
         yield Session(watcher, deletes_originals=delete_originals)
 
 

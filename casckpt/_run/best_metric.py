@@ -16,6 +16,10 @@ _SYNONYMS = {
 _LIKENESS_OF_A_TYPO = 0.9
 
 
+class MisnamedMetricError(UsageError):
+    """Going on would rotate the best step out."""
+
+
 class BestMetricWatch:
     """Watches the saves for the metric of one `Keep(best=...)`."""
 
@@ -26,14 +30,15 @@ class BestMetricWatch:
         # An evaluator has until rotation takes the first step, and its score comes with the push after that.
         self._patience = (keep.last or 1) + _SAVES_TO_SPARE
 
-    def objection(self, step: int, metrics: dict[str, float]) -> UsageError | None:
-        """The refusal of a save that gives the metric under another name."""
-        if self._has_come or self.metric in metrics or not (given := _look_alike(self.metric, metrics)):
-            return None
-        if self._is_scored():
-            return None
+    def look_alike(self, metrics: dict[str, float]) -> str | None:
+        """The other name under which a save gives the metric, unless that has come under its own."""
+        return None if self._has_come or self.metric in metrics else _look_alike(self.metric, metrics)
+
+    def refuse_look_alike(self, step: int, metrics: dict[str, float]) -> None:
+        if not (given := self.look_alike(metrics)) or self._is_scored():
+            return
         self._has_warned = True
-        return UsageError(
+        raise MisnamedMetricError(
             f"step {step} is saved, but with the metric {given!r}, while Keep(best={self.metric!r}) waits for another "
             f"and would rotate the best step out; write Keep(best={given!r}), or rename the metric"
         )

@@ -6,17 +6,18 @@ from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, warn
 from casckpt._distributed.team import Restorers
 from casckpt._format.record import Record
 from casckpt._run.finder import Finder
-from casckpt._run.saver import Saver
+from casckpt._run.rotation import Rotation
 from casckpt._store.copy.repair import repair
 from casckpt._store.copy.sync import Reduction, copy_checkpoints
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.parts import LostPartError, commit_in_parts, is_mostly_held
+from casckpt._store.history.retention import rules_of
 
 
 class StepFetcher:
-    def __init__(self, finder: Finder, saver: Saver, restorers: Restorers, *, is_whole: bool) -> None:
-        """Unless the state `is_whole`, a remote's step is not copied into the local store."""
-        self._finder, self._saver, self._restorers, self._is_whole = finder, saver, restorers, is_whole
+    def __init__(self, finder: Finder, rotation: Rotation, restorers: Restorers, *, pulls: bool) -> None:
+        """With `pulls`, a remote's step is also copied into the local store."""
+        self._finder, self._rotation, self._restorers, self._pulls = finder, rotation, restorers, pulls
         self.source, self._received_before = finder.local, 0
         """The store that the step comes from."""
 
@@ -32,7 +33,7 @@ class StepFetcher:
         if all(copy.in_parts for copy in checkpoint.variants[0]):
             checkpoint = self._pushed(checkpoint, errors)
         is_here = any(copy.repo is local and not copy.in_parts for copy in checkpoint.copies)
-        pull = not is_here and self._is_whole and checkpoint.run == self._saver.run
+        pull = not is_here and self._pulls
         for variant in checkpoint.variants:
             twins = [copy for copy in variant if copy.repo is not local]
             for copy in sorted(variant, key=lambda copy: copy.in_parts):
@@ -52,7 +53,7 @@ class StepFetcher:
                         repair(local, Checkpoint([copy]), sources.pop(0))
                     except NoSpaceError as error:
                         errors.append(error)  # The remote's own copy comes next, and needs no room.
-                        self._saver.make_room()
+                        self._rotation.make_room()
                     copy = self._local_twin(copy)
         raise errors[0]
 
@@ -61,12 +62,11 @@ class StepFetcher:
 
         Returns it with its new copy. If that fails, the parts serve as far as the ranks are where they were.
         """
-        views = self._finder.views
-        takers = [pusher for pusher in views if pusher.delivery.crew.takes_whole_steps and not pusher.read_only]
-        for pusher in sorted(takers, key=lambda pusher: pusher.delivery.rounds):
+        views = {source.uploader.destination: view for source, view in self._finder.views.items() if source.uploader}
+        for sync in sorted((sync for sync in views if sync.crew.takes_whole_steps), key=lambda sync: sync.rounds):
             try:
-                pusher.delivery.push_through(views[pusher], Checkpoint(checkpoint.variants[0]))
-                there = History.listed(views[pusher], checkpoint.run).with_id(checkpoint.id)
+                sync.push_through(views[sync], Checkpoint(checkpoint.variants[0]))
+                there = History.listed(views[sync], checkpoint.run).with_id(checkpoint.id)
                 return Checkpoint([*checkpoint.copies, *(there.copies if there else [])])
             except LostPartError as error:
                 if not (others := [copy for copy in checkpoint.copies if not copy.in_parts]):
@@ -86,14 +86,14 @@ class StepFetcher:
         self._restorers.plan(copy, twins)
         record, obstacle = copy.repo.record(copy.name), None
         if not self._restorers.pull():
-            self._saver.make_room()  # Or the part that did fit would fill the disk until the next save.
+            self._rotation.make_room()  # Or the part that did fit would fill the disk until the next save.
         if pull and copy.repo is not self._finder.local:
             try:
                 copy = self._pull(copy)
             except (NoSpaceError, DamagedError) as error:
                 obstacle = error  # Damage may lie in a part that the state does not need, such as an attached file.
                 if isinstance(error, NoSpaceError):
-                    self._saver.make_room()
+                    self._rotation.make_room()
         self._restorers.fetch(copy)
         if obstacle:
             warn(f"step {record.step} is restored straight from the remote, as it cannot be copied: {obstacle}")
@@ -103,9 +103,9 @@ class StepFetcher:
         """Completes the step in the local store, unless it is spread over the nodes. Returns the copy to read."""
         local = self._finder.local
         if self._restorers.nodes > 1 and not is_mostly_held(local, contents := copy.repo.contents(copy.name)):
-            commit_in_parts(local, replace(copy.repo.record(copy.name), keep=self._saver.rules), contents)
+            commit_in_parts(local, replace(copy.repo.record(copy.name), keep=rules_of(self._rotation.keep)), contents)
             return copy
         local.refresh(packs=False)
-        copy_checkpoints([Checkpoint([copy])], local, Reduction(keep=self._saver.rules), pulling=True)
-        self._saver.prune_parts(everywhere=False)
+        copy_checkpoints([Checkpoint([copy])], local, Reduction(keep=rules_of(self._rotation.keep)), pulling=True)
+        self._rotation.prune_parts(everywhere=False)
         return self._local_twin(copy)

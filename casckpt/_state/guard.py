@@ -10,7 +10,6 @@ from casckpt._state.containers import plain_key
 from casckpt._state.save.capture import Capture
 
 _MOST_LISTED = 12
-_WITHHELD = "withheld"
 
 
 class StateGuard:
@@ -34,8 +33,7 @@ class StateGuard:
 
     def flags(self, captured: Capture) -> dict[str, bool]:
         saved = entries_of(captured.tree)
-        known = {_knows(name): name in saved or name in self._resumed for name in self._inherited}
-        return known | {_WITHHELD: bool(captured.withheld)}
+        return {_knows(name): name in saved or name in self._resumed for name in self._inherited}
 
     def before_storing(self, flags: Collection[str]) -> None:
         """Refuses to drop an entry that no rank has restored or is saving."""
@@ -47,11 +45,6 @@ class StateGuard:
                 "restore with resume(state, only=[...])"
             )
         self._inherited = []
-
-    def after_storing(self, step: int, captured: Capture, flags: Collection[str]) -> None:
-        """Reports a value that was left out so that the rest of the step could be stored."""
-        if _WITHHELD in flags:
-            raise UsageError(f"step {step} is saved, but without {captured.withheld or 'a value of another rank'}")
 
 
 def _knows(name: Tree) -> str:

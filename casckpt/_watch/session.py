@@ -10,7 +10,7 @@ from functools import partial
 from types import FrameType
 
 from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
-from casckpt._watch.folder_run import MisnamedMetricError
+from casckpt._run.best_metric import MisnamedMetricError
 from casckpt._watch.originals import delete_originals
 from casckpt._watch.restart import prepare_folder
 from casckpt._watch.watcher import PATIENCE, SETTLE, Trainer, Watcher, no_checkpoint_in

@@ -8,7 +8,7 @@ import numpy as np
 from casckpt._files import Scan
 from casckpt._files.trainers import TRAINER_STATE
 from casckpt._files.values import cast
-from casckpt._format.contents import Blob, Buffer, Contents, File
+from casckpt._format.contents import Blob, Buffer, Contents, File, LiveBlob
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._format.precision import COMPACT, compact_blobs, parse_compact, rounded
 from casckpt._format.record import Record
@@ -60,7 +60,7 @@ class Stored(NamedTuple):
             pass
 
 
-def _is_same(scanned: File, stored: File) -> bool:
+def _is_same(scanned: File[LiveBlob], stored: File) -> bool:
     if [span.offset for span in scanned.spans] != [span.offset for span in stored.spans] or scanned.size != stored.size:
         return False
     new, old = (Contents(files=[file]) for file in (scanned, stored))
@@ -73,12 +73,11 @@ def _is_same(scanned: File, stored: File) -> bool:
     return all(map(_is_same_blob, as_saved.blobs(), old.blobs())) or all(map(_is_same_blob, *tensors))
 
 
-def _is_same_blob(new: Blob, old: Blob) -> bool:
+def _is_same_blob(new: LiveBlob, old: Blob) -> bool:
     """`old` may be in a narrower type."""
     ratio = ITEM_SIZES[new.dtype] // ITEM_SIZES[old.dtype]
 
     def read(offset: int, size: int) -> Buffer:
-        assert new.read
         values = np.frombuffer(new.read(offset * ratio, size * ratio), numpy_dtype(new.dtype))
         return cast(values, old.dtype).view(np.uint8).data
 

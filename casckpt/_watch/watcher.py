@@ -264,7 +264,7 @@ class Watcher:
             entry.is_stored, entry.was_compared = not is_ahead, True
             entry.forget_scan()
         self._report(stored, entries)
-        self.run.check_best_metric(stored.record)
+        self.run.check_best_metric()
         self.after_each_step()
 
     def _report(self, stored: Stored, entries: list[Entry]) -> None:

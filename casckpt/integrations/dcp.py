@@ -28,7 +28,8 @@ from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.errors import CasckptError, UsageError, warn_from_thread
 from casckpt._base.units import parse_count
-from casckpt._distributed.rendezvous import some_torch_ranks
+from casckpt._distributed.connection import Connection
+from casckpt._distributed.rendezvous import Group, some_torch_ranks
 from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import Contents, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
@@ -36,21 +37,23 @@ from casckpt._format.frame import typed
 from casckpt._format.moments import MOMENT, torch_moments
 from casckpt._format.names import clean_run_name
 from casckpt._format.precision import parse_compact, warn_of_no_moments
+from casckpt._run.checkpointer import Checkpointer
 from casckpt._run.earlier_work import refuse_earlier_work
 from casckpt._run.push.remote import Remotes, as_remotes
+from casckpt._run.snapshot import Snapshot
 from casckpt._state import build
 from casckpt._state.boxes import Box
 from casckpt._state.frameworks.torch.dtensors import Tile
 from casckpt._state.frameworks.torch.tensors import from_numpy
 from casckpt._state.tensor_reader import TensorReader
 from casckpt._store.history import resolver
-from casckpt._store.history.commit import Draft, clean_metrics
-from casckpt._store.history.resolver import Ref, clean_tags, settled_history, split_ref
-from casckpt._store.history.retention import Keep, checked_keep
+from casckpt._store.history.checkpoints import History
+from casckpt._store.history.commit import Draft, Lineage, clean_metrics
+from casckpt._store.history.resolver import Ref, clean_tags, resolve, settled_history, split_ref
+from casckpt._store.history.retention import Keep, best_rule, checked_keep
 from casckpt._store.repo.reader import Reader, batched
 from casckpt._store.repo.repo import Repo
 from casckpt.integrations import _dcp_tree
-from casckpt.integrations._dcp_run import DcpRun
 
 __all__ = ["StoreReader", "StoreWriter"]
 
@@ -156,28 +159,48 @@ class StoreWriter(_Storage, StorageWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         label, rank, ranks, moments, layout = plan.storage_data
 
-        def describe() -> Draft:
+        def take() -> Snapshot:
             items = [(item.index.fqn, _dcp_tree.describe(item, planner)) for item in plan.items]
             for name, value in items:
                 if name in moments and type(value) is Tensor:
                     value.meta[MOMENT] = True
             contents = Contents(list(items))
-            return Draft(self._step, contents, self._metrics, self._tags, None, self._precision, ranks, is_part=True)
+            draft = Draft(self._step, contents, self._metrics, self._tags, None, self._precision, ranks, is_part=True)
+            return Snapshot(draft, has_shards=ranks > 1, is_last=True)
 
-        group = some_torch_ranks(rank, ranks, label)
-        options = {"keep": self._keep, "remotes": self._remotes, "threads": self._threads}
-        run = DcpRun.on_every_rank(self._path, self._run, group, **options)
-        with run:
-            refusal = run.store(self._step, describe, partial(self._joined, layout), self._parent)
+        with self._checkpointer(some_torch_ranks(rank, ranks, label)) as checkpointer:
+            checkpointer.team.merge = partial(self._joined, layout)
+            refusal = checkpointer.save(take, partial(self._lineage, checkpointer))
             try:
-                run.close()
+                checkpointer.close()
             except CasckptError as error:
                 if self._remotes:
                     raise
                 warn_from_thread(f"step {self._step} is saved, but {error}")
         if refusal:
-            raise UsageError(refusal)
+            raise refusal
         return _done([])
+
+    def _checkpointer(self, group: Group | None) -> Checkpointer:
+        try:
+            return Checkpointer(
+                self._path, self._run, keep=self._keep, remotes=self._remotes, threads=self._threads, group=group
+            )
+        except Exception as error:
+            if group:  # Or the others would wait for this rank.
+                connection = Connection(group, self._run, lambda: False)
+                connection.join()
+                connection.leave(f"on rank {group.rank}: {error}")
+            raise
+
+    def _lineage(self, checkpointer: Checkpointer, history: History, step: int) -> Lineage:
+        """Goes on from the step that training went back to, or else from the latest."""
+        if not self._parent:
+            way_out = "pass parent=STEP if training went back to that step, or give this run another name"
+            return Lineage.without_resume(history, step, best_rule(self._keep), way_out)
+        run, ref = self._parent
+        start = checkpointer.finder.find(run, lambda source: resolve(source, ref), ref)[1]
+        return Lineage(history, start.record, best_rule(self._keep))
 
     def finish(self, metadata: meta.Metadata, results: list[list[WriteResult]]) -> None:
         """The ranks have committed the step among themselves, since DCP could not have them write again."""

@@ -1,1 +1,1 @@
-"""Background pushes: what each remote is owed, its thread, and one push."""
+"""Background uploads: what each destination is owed, its thread, and one push."""

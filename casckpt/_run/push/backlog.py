@@ -20,6 +20,8 @@ class Backlog:
         """The local steps that the remote should have."""
         self.arrears: dict[CheckpointId, Checkpoint] = {}
         """Of those, the older steps that are wanted only because the remote's policy keeps them. They go last."""
+        self.takes_last_save = True
+        """Whether a job's last save is pushed here, so that `time_limit` has to allow for it."""
         self.is_final = False
         """Whether the last step that was offered is the job's last."""
         self.sending: Checkpoint | None = None

@@ -15,7 +15,7 @@ from casckpt._base import system
 from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._files.export.jobs import Export
 from casckpt._files.output import check_names, remove_leftovers, staged, writing
-from casckpt._run.push.publish_note import NOTE, Hashes, Note, parse_note
+from casckpt._run.publish.note import NOTE, Hashes, Note, parse_note
 from casckpt._store.repo.repo import Repo
 
 _READ_SIZE = 32 << 20

@@ -1,4 +1,4 @@
-"""A remote's own thread: when to push, when to try again, and what to tell those who wait."""
+"""`Uploader`, a destination's own thread: when to push, when to try again, and what to tell those who wait."""
 
 import math
 import threading
@@ -6,9 +6,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from typing import Generic, TypeVar
 
 from casckpt._backends.retry import retrying
-from casckpt._backends.urls import open_backend
 from casckpt._base.errors import (
     AccessError,
     CasckptError,
@@ -21,14 +21,11 @@ from casckpt._base.errors import (
 )
 from casckpt._base.interpreter import prompt_gil
 from casckpt._format.record import Record
-from casckpt._run.push.backlog import Backlog
-from casckpt._run.push.delivery import Delivery, Receipt
-from casckpt._run.push.remote import Remote, keep_of, reduction_of
-from casckpt._store.copy.known_remotes import KnownRemote
+from casckpt._run.push.destination import Destination
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.resolver import some
-from casckpt._store.history.retention import Keep
-from casckpt._store.repo.repo import Repo
+
+D = TypeVar("D", bound=Destination)
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 60.0
 _HOUR = 3600.0
@@ -36,26 +33,17 @@ _HOUR = 3600.0
 _PROBE_RETRIES = 2
 
 
-class Pusher:
-    def __init__(
-        self, remote: Remote, run: str, keep: Keep | None, local: Repo, backlog: Backlog | None = None
-    ) -> None:
-        self.strict, self.required, self.read_only = remote.strict, remote.required, remote.read_only
-        self._repo = Repo(open_backend(remote.url), local.threads)
-        self._repo.events = local.events
-        self.url, self.meter = self._repo.url, self._repo.meter
-        source = Repo(open_backend(local.url), local.threads, meter=self.meter)
-        self.backlog = backlog or Backlog(remote.every, keep_of(remote, keep), keep)
-        self.delivery = Delivery(
-            run, source, self._repo, self.backlog, reduction_of(remote), keep_of(remote, keep), public=remote.public
-        )
-        self.known = KnownRemote(self.url, self.delivery.reduction, remote.public)
+class Uploader(Generic[D]):
+    """Delivers one destination's backlog in a thread of its own, with retries and within the service's rations."""
+
+    def __init__(self, destination: D, *, required: bool, strict: bool = False) -> None:
+        self.destination, self.required, self.strict = destination, required, strict
+        self.url, self.backlog, self._repo = destination.url, destination.backlog, destination.remote
         self.probe: Future[History] = Future()
         """What the remote held at the start, once it has shown that it can be written."""
         self.durations: deque[float] = deque(maxlen=5)
 
         self._changed = self.backlog.changed
-        self._exists = remote.read_only
         self._is_running = self._is_parked = self._is_hurried = self._was_hurried = self._is_pushing = False
         self._needs_recheck = False
         self._given_up: list[int] = []
@@ -71,7 +59,7 @@ class Pusher:
             self._is_parked = False
             if not self._is_running:
                 self._repo.start()
-                self.delivery.local.workers.start()
+                self.destination.local.workers.start()
                 threading.Thread(target=self._work, name="casckpt-push", daemon=True).start()
                 self._is_running = True
 
@@ -80,12 +68,6 @@ class Pusher:
         with self._changed:
             self._is_parked, self._needs_recheck = True, False
             self._changed.notify_all()
-
-    def create(self, view: Repo) -> None:
-        """Makes the remote, but only at first. One that has gone since lies on a drive that was unmounted."""
-        if not self._exists:
-            view.backend.create()
-            self._exists = True
 
     def unfinished(self) -> tuple[str, int] | None:
         """None if no push is due or under way. Otherwise why the last attempt failed, if it did, and its number."""
@@ -101,10 +83,19 @@ class Pusher:
     @property
     def may_object(self) -> bool:
         """Whether `objection_to_save` may find something."""
-        return self.strict or self._needs_the_user(self._unreported) or self.was_never_writable
+        has_failure = self.strict or self._needs_the_user(self._unreported) or self.was_never_writable
+        return self.destination.may_stop_training and bool(has_failure or self.destination.objection())
 
     def objection_to_save(self, *, is_offline: bool) -> CasckptError | None:
         """After a save: a failure that the run should not train on past. Each is returned once."""
+        destination = self.destination
+        if not destination.may_stop_training:
+            return None
+        if error := destination.objection() or self._failure_to_raise(is_offline):
+            destination.has_objected()
+        return error
+
+    def _failure_to_raise(self, is_offline: bool) -> CasckptError | None:
         if self.was_never_writable and not is_offline:
             # The rights may have been mended since the start, so a push decides.
             failure = self.await_delivery(self.hurry(), math.inf, is_patient=False)
@@ -115,13 +106,6 @@ class Pusher:
         with self._changed:
             error, self._unreported = self._unreported, None
             return error if self.strict or self._needs_the_user(error) else None
-
-    def go_on_from(self, start: Record | None, *, is_resume: bool) -> None:
-        """Hears which step the run goes on from. At a resume, it raises if it cannot take what follows from that."""
-
-    def objection_to_end(self) -> CasckptError | None:
-        """Once training is over and all is delivered: what will now never reach it."""
-        return None
 
     @property
     def _probe_error(self) -> CasckptError | None:
@@ -143,16 +127,16 @@ class Pusher:
             unsent = self.backlog.give_up(checkpoint.id for checkpoint in going)
         if lost := [checkpoint.step for checkpoint in unsent if checkpoint.id in lasting]:
             self._given_up += lost
-            self.delivery.loss = NoSpaceError(
+            self.destination.loss = NoSpaceError(
                 f"step {some(sorted(self._given_up))} will not be pushed to {self.url}, which is down or too slow: "
-                f"there was no room to keep it in {self.delivery.local.url} any longer"
+                f"there was no room to keep it in {self.destination.local.url} any longer"
             )
-            warn_from_thread(str(self.delivery.loss))
+            warn_from_thread(str(self.destination.loss))
 
     def hurry(self, recheck: bool = False) -> int:
         """Asks for an attempt now, whatever the cadence and the backoff. Returns the ticket for `await_delivery`."""
         with self._changed:
-            self._needs_recheck |= self._is_running and (recheck or bool(self.delivery.rotation_error))
+            self._needs_recheck |= self._is_running and (recheck or bool(self.destination.rotation_error))
             self._is_hurried = bool(self.backlog.owed) or self._needs_recheck
             self._changed.notify_all()
             return self._attempts
@@ -179,7 +163,7 @@ class Pusher:
             has_failed = self._failed_attempt > ticket
             error = self._error if has_failed else None
             if not is_busy and not error:
-                return self.delivery.loss or self.delivery.rotation_error
+                return self.destination.loss or self.destination.rotation_error
             self._unreported = None
             cause = error or f"no answer in time{f' (before: {self._error})' if self._error else ''}"
             kind = type(error) if error else UnreachableError
@@ -217,18 +201,8 @@ class Pusher:
     def _check_access(self) -> None:
         repo, delays = self._repo, self._repo.backend.retry_delays[:_PROBE_RETRIES]
         repo.expect_answer()
-        retrying(lambda: self.create(repo), delays)
-        self.probe.set_result(self._look(delays))
-
-    def _look(self, delays: Sequence[float]) -> History:
-        history = self.delivery.look()
-        retrying(self._repo.backend.check_writable, delays)
-        retrying(lambda: self.delivery.require_private(self._repo), delays)
-        _ = history.heads  # Read here, so that the first save need not.
-        return history
-
-    def _deliver(self, own: Record, recheck: bool) -> Receipt:
-        return self.delivery.push(own, recheck)
+        retrying(lambda: self.destination.create(repo), delays)
+        self.probe.set_result(self.destination.check_access(delays))
 
     def _await_turn(self) -> Record | None:
         with self._changed:
@@ -243,7 +217,7 @@ class Pusher:
                     return self.backlog.own
                 self._changed.wait(delay if is_wanted and delay > 0 else None)
             self._repo.close()
-            self.delivery.local.close()
+            self.destination.local.close()
             self._is_running = False
             return None
 
@@ -261,8 +235,8 @@ class Pusher:
         with self._changed:
             recheck, self._needs_recheck = self._needs_recheck, False
         with prompt_gil():
-            self._repo.retrying(lambda: self.create(self._repo))
-            receipt = self._deliver(own, recheck)
+            self._repo.retrying(lambda: self.destination.create(self._repo))
+            receipt = self.destination.push(own, recheck)
         if receipt.sent:
             self.durations.append(time.monotonic() - started)
             self._pushed_at.append(time.monotonic())

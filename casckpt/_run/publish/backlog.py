@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 
 from casckpt._base.errors import NotFoundError
 from casckpt._format.record import Record
+from casckpt._run.publish.publish import BEST, Publish
 from casckpt._run.push.backlog import Backlog
-from casckpt._run.push.publish import BEST, Publish
 from casckpt._store.history.checkpoints import CheckpointId, History, newest_healthy
 from casckpt._store.history.resolver import resolve
 
@@ -20,6 +20,7 @@ class PublishBacklog(Backlog):
         self._follows_best = BEST in publish.tags
         self._tagged: set[tuple[str, CheckpointId]] = set()
         self.follows_tags_alone = bool(publish.tags) and not self._cadence.is_set
+        self.takes_last_save = not self.follows_tags_alone
         self.lacks_best = self._follows_best
         """Whether it is to follow the best step, and the run has had none."""
         self.due_as_best: CheckpointId | None = None

@@ -1,4 +1,4 @@
-"""The thread behind a `Publish`, and the rule for whose step may replace the published one."""
+"""The destination behind a `Publish`, and the rule for whose step may replace the published one."""
 
 import math
 import time
@@ -15,13 +15,13 @@ from casckpt._files.export.jobs import Choice, Export
 from casckpt._format.contents import Contents
 from casckpt._format.names import short_hash
 from casckpt._format.record import Record
-from casckpt._run.push.delivery import Receipt
-from casckpt._run.push.publish import Publish
-from casckpt._run.push.publish_backlog import PublishBacklog
-from casckpt._run.push.publish_note import Note, PublishedStep
-from casckpt._run.push.publish_place import OccupiedError, PublishPlace
-from casckpt._run.push.pusher import Pusher
-from casckpt._run.push.remote import Remote
+from casckpt._run.publish.backlog import PublishBacklog
+from casckpt._run.publish.note import Note, PublishedStep
+from casckpt._run.publish.place import OccupiedError, PublishPlace
+from casckpt._run.publish.publish import Publish
+from casckpt._run.push.destination import Destination, Receipt
+from casckpt._run.push.sync import RemoteSync
+from casckpt._run.push.uploader import Uploader
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.exporting import plan_step
 from casckpt._store.history.loading import read_any_copy
@@ -31,52 +31,39 @@ from casckpt._store.repo.repo import Repo
 _USUAL_WEIGHTS = {"safetensors": "model.safetensors", "peft": "adapter_model.safetensors", "torch": "pytorch_model.bin"}
 
 
-class Publisher(Pusher):
-    """Pushes at a remote's pace and with its retries, to a place that is no store and that nothing resumes from."""
+class PublishExport(Destination):
+    """A place for plain files, which is no store and which nothing resumes from. A push is an export."""
 
-    def __init__(self, publish: Publish, run: str, local: Repo, stores: Sequence[Pusher]) -> None:
+    def __init__(self, publish: Publish, run: str, local: Repo, stores: Sequence[Uploader[RemoteSync]]) -> None:
         self._due = PublishBacklog(publish)
-        remote = Remote(publish.url_or_folder, required=publish.required, public=True)
-        super().__init__(remote, run, None, local, self._due)
+        super().__init__(publish.url_or_folder, run, local, self._due)
         # One file, however large, is replaced at once. Of several shards, a reader could get old and new ones.
         self._choice = Choice(publish.only, publish.dtype, publish.format, shard_size=math.inf)
-        self._run, self._overwrite, self._place = run, publish.overwrite, PublishPlace(self._repo)
-        self._stores = [store for store in stores if store.delivery.crew.takes_whole_steps]
+        self._overwrite, self._place = publish.overwrite, PublishPlace(self.remote)
+        self._stores = [store for store in stores if store.destination.crew.takes_whole_steps]
         self._note = Note()
         """As it was last read."""
         self._start: Record | None = None
         """The step that this process went on from. In a fork, it is another run's."""
-        self._may_stop_training = publish.required
-        """Until it has published or objected. What goes wrong after that waits for `wait` or `close`."""
+        self.may_stop_training = publish.required  # Until it has published or objected.
         self._foreign_weights: OccupiedError | None = None
-        if self._due.follows_tags_alone:
-            self.durations.append(0)  # The last save has nothing to publish, so `time_limit` need not allow for it.
 
-    def go_on_from(self, start: Record | None, *, is_resume: bool) -> None:
+    def go_on_from(self, start: Record | None, known: History, *, is_resume: bool) -> None:
         self._start, published = start, self._note.published
         # A fork takes its parent's place at once, as its later starts no longer know where it came from.
-        self._due.is_due_at_once = start is not None and start.run != self._run and published is not None
+        self._due.is_due_at_once = start is not None and start.run != self.run and published is not None
         # After a resume that found no step, the script may yet fork from the published one.
-        may_fork = not start and published is not None and published.run != self._run
-        if is_resume and not may_fork and (error := self._objection_to_place()):
+        may_fork = not start and published is not None and published.run != self.run
+        if is_resume and not may_fork and (error := self.objection()):
             self._foreign_weights = None
             raise error
 
-    @property
-    def may_object(self) -> bool:
-        return self._may_stop_training and (super().may_object or bool(self._objection_to_place()))
+    def has_objected(self) -> None:
+        self.may_stop_training = False
 
-    def objection_to_save(self, *, is_offline: bool) -> CasckptError | None:
-        if not self._may_stop_training:
-            return None
-        error = self._objection_to_place() or super().objection_to_save(is_offline=is_offline)
-        if error:
-            self._may_stop_training = False
-        return error
-
-    def _objection_to_place(self) -> OccupiedError | None:
-        """It waits for nothing, so a place that is slow to answer has its say at a later save."""
-        if not self._may_stop_training:
+    def objection(self) -> OccupiedError | None:
+        """Why this run may not publish there. A place that is slow to answer has its say at a later save."""
+        if not self.may_stop_training:
             return None
         return self._refusal(self._note.published, self.backlog.own or self._start) or self._foreign_weights
 
@@ -92,7 +79,7 @@ class Publisher(Pusher):
     def _may_replace(self, published: PublishedStep, own: Record | None) -> bool:
         if self._overwrite:
             return True
-        if published.run == self._run:
+        if published.run == self.run:
             return own is not None and published.leads_to(own)
         if not (start := self._start):
             return False
@@ -100,7 +87,7 @@ class Publisher(Pusher):
 
     def _is_own_line(self, published: PublishedStep, own: Record | None) -> bool:
         """Whether this run published it, and then went back: by a rewind, or as a kill took its unpushed steps."""
-        if published.run != self._run:
+        if published.run != self.run:
             return False
         is_lost_start = any(short_hash(store.url) in published.unpushed_to for store in self._stores)
         return is_lost_start or (own is not None and published.shares_start_with(own))
@@ -109,39 +96,39 @@ class Publisher(Pusher):
         own = self.backlog.own
         if self._due.lacks_best and self._due.follows_tags_alone and not self._due.wanted:
             return UsageError(
-                f"nothing was published to {self.url}, as run {self._run!r} has no best step; "
+                f"nothing was published to {self.url}, as run {self.run!r} has no best step; "
                 "name a metric with Keep(best=METRIC), and give it to `save`"
             )
         published = self._note.published
         if self._due.postponed_until is not None and own and published and published.is_abandoned_by(own):
             return UsageError(
-                f"run {self._run!r} went back and has ended at step {own.step}, so {self.url} still has the abandoned "
+                f"run {self.run!r} went back and has ended at step {own.step}, so {self.url} still has the abandoned "
                 f"step {published.step}; to replace it for good, start again with Publish(..., overwrite=True)"
             )
         return None
 
-    def _look(self, delays: Sequence[float]) -> History:
-        if not self._repo.backend.folder:
-            retrying(self._repo.backend.check_writable, delays)
-        self._note = note = retrying(self._place.read_note, delays)
+    def check_access(self, retry_delays: Sequence[float]) -> History:
+        if not self.remote.backend.folder:
+            retrying(self.remote.backend.check_writable, retry_delays)
+        self._note = note = retrying(self._place.read_note, retry_delays)
         try:
             if not note.is_torn:
                 self._place.require_own(_USUAL_WEIGHTS[self._choice.format], note)
         except OccupiedError as error:
             self._foreign_weights = error
-        return History(self._run)
+        return History(self.run)
 
-    def _deliver(self, own: Record, recheck: bool) -> Receipt:
+    def push(self, latest: Record, recheck: bool) -> Receipt:
         receipt, owed = Receipt(), self.backlog.begin()
-        history = History.listed(self.delivery.local, own.run)
+        history = History.listed(self.local, latest.run)
         for checkpoint in map(history.with_id, owed):
             if not checkpoint:
-                raise NotFoundError(f"a step was removed from {self.delivery.local.url} before it was published")
+                raise NotFoundError(f"a step was removed from {self.local.url} before it was published")
             self.backlog.sending = checkpoint
             with ExitStack() as views:
                 if whole := self._on_a_remote(checkpoint, views) if checkpoint.in_parts else checkpoint:
                     receipt.sent |= read_any_copy(whole, partial(self._publish, history, checkpoint))
-            self._may_stop_training = False
+            self.may_stop_training = False
         return receipt
 
     def _on_a_remote(self, checkpoint: Checkpoint, views: ExitStack) -> Checkpoint | None:
@@ -154,7 +141,7 @@ class Publisher(Pusher):
         copies = []
         for store in self._stores:
             store.await_step(checkpoint.id, lambda: False)
-            view = views.enter_context(closing(Repo(open_backend(store.url), self._repo.threads)))
+            view = views.enter_context(closing(Repo(open_backend(store.url), self.remote.threads)))
             there = History.listed(view, checkpoint.run).holding(None).with_id(checkpoint.id)
             copies += there.copies if there else []
         if copies:
@@ -171,13 +158,13 @@ class Publisher(Pusher):
     def _publish(self, history: History, checkpoint: Checkpoint, contents: Contents, reader: Reader) -> bool:
         """Returns whether it changed the place."""
         started = time.monotonic()
-        self.meter.reset()
+        self.remote.meter.reset()
         job = plan_step(contents, reader, self._choice)
         fields = self._describe(checkpoint, job)
         metrics = (f"{name}={value:.5g}" for name, value in checkpoint.metrics.items())
 
         def work() -> bool:
-            self._note = note = self._repo.retrying(self._place.read_note)
+            self._note = note = self.remote.retrying(self._place.read_note)
             is_there = "pending" not in note.fields and fields.items() <= note.fields.items()
             if is_there or (note.published and self._stays(note.published, checkpoint, history)):
                 return False
@@ -186,10 +173,10 @@ class Publisher(Pusher):
                 note = replace(note, unhashed=set(job.result.files))
             self._place.remove_leftovers()
             self._place.replace(job, fields | self._remotes_without_steps(), note)
-            self._repo.announce("pushed", checkpoint.step, job.result.tensor_size, started)
+            self.remote.announce("pushed", checkpoint.step, job.result.tensor_size, started)
             return True
 
-        return self._repo.transact(", ".join([f"Publish step {checkpoint.step}", *metrics]), work)
+        return self.remote.transact(", ".join([f"Publish step {checkpoint.step}", *metrics]), work)
 
     def _stays(self, published: PublishedStep, checkpoint: Checkpoint, history: History) -> bool:
         """Whether the published step stays for now, in place of `checkpoint`. Raises if it does so for good."""

@@ -3,19 +3,23 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 from casckpt._backends.base import refuse_if_public
+from casckpt._backends.retry import retrying
 from casckpt._base.cpus import ranks_on_node
 from casckpt._base.errors import AccessError, CasckptError, DamagedError, NoSpaceError, NotFoundError, warn_from_thread
 from casckpt._base.system import free_memory
 from casckpt._distributed.push import Crew, Sender
 from casckpt._format.record import Record
 from casckpt._run.push.backlog import Backlog
+from casckpt._run.push.destination import Destination, Receipt
+from casckpt._run.push.remote import Remote, keep_of, reduction_of
 from casckpt._store.copy.difference import BasesAtHome
+from casckpt._store.copy.known_remotes import KnownRemote
 from casckpt._store.copy.notes import note_holdings
-from casckpt._store.copy.sync import STEPS_RECHECKED, Reduction, copy_checkpoints
+from casckpt._store.copy.sync import STEPS_RECHECKED, copy_checkpoints
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import prune
 from casckpt._store.gc.room import make_room, retrying_if_full
@@ -31,41 +35,26 @@ _MEMORY_FOR_BASES = 8
 """One in so many free bytes."""
 
 
-@dataclass
-class Receipt:
-    sent: bool = False
-    """Whether the remote lacked anything."""
-    failures: dict[CheckpointId, CasckptError] = field(default_factory=dict)
-    """The steps that could not be read here, which must not hold up the others."""
+class RemoteSync(Destination):
+    """A remote store. A push copies the steps that it is owed, and then applies its policy."""
 
-
-class Delivery:
-    def __init__(
-        self,
-        run: str,
-        local: Repo,
-        remote: Repo,
-        backlog: Backlog,
-        reduction: Reduction,
-        keep: Keep | None,
-        *,
-        public: bool,
-    ) -> None:
-        self._may_write = public
-        self.run, self.local, self.remote, self._backlog = run, local, remote, backlog
-        self.rotation_error: DamagedError | None = None
-        """Why the remote's last rotation freed nothing."""
-        self.loss: CasckptError | None = None
-        """Why the remote lacks steps that it should keep, and that cannot be sent any more."""
-        self.reduction, self._keep = replace(reduction, keep=rules_of(keep)), keep
+    def __init__(self, settings: Remote, run: str, run_keep: Keep | None, own_store: Repo) -> None:
+        self.keep = keep = keep_of(settings, run_keep)
+        super().__init__(settings.url, run, own_store, Backlog(settings.every, keep, run_keep))
+        local, remote, backlog = self.local, self.remote, self.backlog
+        self.reduction = reduction = replace(reduction_of(settings), keep=rules_of(keep))
+        self.known = KnownRemote(self.url, reduction, settings.public)
+        self._may_write = settings.public
         # The local store has the remote's bases too, unless the remote skips steps or rounds them.
         needs_memory = (backlog.has_cadence or reduction.precision) and not remote.backend.cheap_reads
-        self._at_home = BasesAtHome(local, free_memory() // _MEMORY_FOR_BASES // ranks_on_node() if needs_memory else 0)
-        self.crew = Crew(Sender(local, remote, keep is None, self._at_home), takes_whole_steps=not reduction.only)
+        self._local_bases = BasesAtHome(
+            local, free_memory() // _MEMORY_FOR_BASES // ranks_on_node() if needs_memory else 0
+        )
+        self.crew = Crew(Sender(local, remote, keep is None, self._local_bases), takes_whole_steps=not reduction.only)
         self.rounds = bool(reduction.precision)
-        self.inherited: set[CheckpointId] = set()
+        self._inherited: set[CheckpointId] = set()
         """The steps that earlier jobs saved."""
-        self._bases = Bases(keeps_everything=keep is None, source=self._at_home)
+        self._bases = Bases(keeps_everything=keep is None, source=self._local_bases)
         self._collector = Collector(remote)
         self._has_leftovers = False
         """Whether the remote may have packs of a step that will never be whole."""
@@ -73,19 +62,28 @@ class Delivery:
         self._expected: dict[CheckpointId, Checkpoint] = {}
         """What the remote had or was sent, less what we rotated out. If one of these is missing, it was lost."""
 
-    def look(self) -> History:
+    def check_access(self, retry_delays: Sequence[float]) -> History:
         self._there = History.listed(self.remote, self.run)
         self._expected = {checkpoint.id: checkpoint for checkpoint in self._there.checkpoints}
-        self._backlog.held = list(self._expected)
+        self.backlog.held = list(self._expected)
+        retrying(self.remote.backend.check_writable, retry_delays)
+        retrying(partial(self._require_private, self.remote), retry_delays)
+        _ = self._there.heads  # Read here, so that the first save need not.
         return self._there
 
-    def require_private(self, view: Repo) -> None:
+    def go_on_from(self, start: Record | None, known: History, *, is_resume: bool) -> None:
+        self._inherited = {checkpoint.id for checkpoint in known.checkpoints}
+        if is_resume:
+            held = History.of(self.run, (copy for copy in known.copies if copy.repo.url == self.url))
+            self.backlog.resumed(start.step if start else 0, self._delivered(held))
+
+    def _require_private(self, view: Repo) -> None:
         """Refuses a public remote, unless the user has allowed it. Once it has passed, it asks no more."""
         if not self._may_write:
             refuse_if_public(view.backend)
             self._may_write = True
 
-    def delivered(self, held: History) -> list[Checkpoint]:
+    def _delivered(self, held: History) -> list[Checkpoint]:
         """Of the steps that the remote lists, those that need no push."""
         # A writer that died after its lease was revoked may have left the last manifest without its packs.
         last = max((copy.name.id for copy in held.copies), default=None)
@@ -95,17 +93,16 @@ class Delivery:
             if (self.reduction.only or not checkpoint.partial) and all(c.name.id != last for c in checkpoint.copies)
         ]
 
-    def push(self, own: Record, recheck: bool) -> Receipt:
-        """With `recheck`, it also makes sure that the newest steps that were pushed before are still whole there."""
+    def push(self, latest: Record, recheck: bool) -> Receipt:
         remote, collector = self.remote, self._collector
-        remote.retrying(partial(self.require_private, remote))
-        steps = sorted(checkpoint.step for checkpoint in self._backlog.owed.values())
-        message = f"Push step {', '.join(map(str, steps[-10:] or [own.step]))}"
+        remote.retrying(partial(self._require_private, remote))
+        steps = sorted(checkpoint.step for checkpoint in self.backlog.owed.values())
+        message = f"Push step {', '.join(map(str, steps[-10:] or [latest.step]))}"
         expected = dict(self._expected)
         try:
             receipt = retrying_if_full(
-                partial(remote.transact, message, partial(self._send_and_prune, own, recheck)),
-                partial(make_room, collector, self.run, self._policy(own), partial(self._take_stock, own)),
+                partial(remote.transact, message, partial(self._send_and_prune, latest, recheck)),
+                partial(make_room, collector, self.run, self._policy(latest), partial(self._reconcile_remote, latest)),
             )
         except BaseException:
             collector.expects_garbage = True
@@ -113,11 +110,11 @@ class Delivery:
                 self._expected = expected
             raise
         claimed = {checkpoint.id for checkpoint in being_evaluated(self._there)}
-        with self._backlog.changed:
-            self._backlog.held = [checkpoint.id for checkpoint in self._there.checkpoints]
-            self._backlog.claimed = claimed
+        with self.backlog.changed:
+            self.backlog.held = [checkpoint.id for checkpoint in self._there.checkpoints]
+            self.backlog.claimed = claimed
         note_holdings(self.local, remote, self.run)
-        warn_if_diverged(self._there, self._backlog.own or own, remote.url)
+        warn_if_diverged(self._there, self.backlog.own or latest, remote.url)
         return receipt
 
     def push_through(self, view: Repo, checkpoint: Checkpoint) -> None:
@@ -128,7 +125,7 @@ class Delivery:
             return copy_checkpoints([checkpoint], view, self.reduction, senders=self.crew)[1]
 
         started = time.monotonic()
-        view.retrying(partial(self.require_private, view))
+        view.retrying(partial(self._require_private, view))
         try:
             size = view.transact(f"Push step {checkpoint.step}", work)
         except CasckptError:
@@ -136,14 +133,14 @@ class Delivery:
             raise
         self.remote.events.emit("pushed", checkpoint.step, view.url, size, started)
 
-    def _send_and_prune(self, own: Record, recheck: bool) -> Receipt:
-        remote, backlog, receipt = self.remote, self._backlog, Receipt()
+    def _send_and_prune(self, latest: Record, recheck: bool) -> Receipt:
+        remote, backlog, receipt = self.remote, self.backlog, Receipt()
         remote.refresh(packs=False)
-        self._take_stock(own, self._there.updated(remote))
+        self._reconcile_remote(latest, self._there.updated(remote))
         with backlog.changed:  # A save may have come since the push was decided on.
             if backlog.arrears:  # No resume may have told the backlog what earlier jobs pushed.
-                backlog.note_held(c for c in self.delivered(self._there) if c.id in backlog.arrears)
-            owed, own, arrears = set(backlog.begin()), backlog.own or own, set(backlog.arrears)
+                backlog.note_held(c for c in self._delivered(self._there) if c.id in backlog.arrears)
+            owed, latest, arrears = set(backlog.begin()), backlog.own or latest, set(backlog.arrears)
         if recheck:
             owed.update(sorted(self._expected.keys() & backlog.wanted.keys())[-STEPS_RECHECKED:])
         self._here = self._listed_here()
@@ -154,10 +151,14 @@ class Delivery:
             warn_from_thread(f"step {steps} was removed from {self.local.url} before it reached {remote.url}")
         catch_up_until = time.monotonic() + remote.backend.push_interval
         has_caught_up = False
-        for checkpoint in sorted(self._worth_sending(going, self._there, own), key=lambda c: c.id in arrears):
+        for checkpoint in sorted(self._worth_sending(going, self._there, latest), key=lambda c: c.id in arrears):
             if checkpoint.id in arrears:
                 # A newer save goes first. But each push takes some older steps along, or they might never arrive.
-                if backlog.own is not own and has_caught_up and (backlog.is_final or time.monotonic() > catch_up_until):
+                if (
+                    backlog.own is not latest
+                    and has_caught_up
+                    and (backlog.is_final or time.monotonic() > catch_up_until)
+                ):
                     backlog.postpone(checkpoint.id)
                     continue
                 has_caught_up = True
@@ -170,11 +171,11 @@ class Delivery:
                 if copied:
                     receipt.sent = True
                     remote.announce("pushed", checkpoint.step, size, started)
-                self._at_home.keep_only(self._bases)
+                self._local_bases.keep_only(self._bases)
                 self._expected.setdefault(checkpoint.id, checkpoint)
             except (DamagedError, NotFoundError) as error:
                 # Nothing can bring back a node that an earlier job had, so that must not fail this one.
-                if isinstance(error, LostPartError) and checkpoint.id in self.inherited:
+                if isinstance(error, LostPartError) and checkpoint.id in self._inherited:
                     warn_from_thread(f"an earlier job's step cannot be pushed: {error}")
                 else:
                     receipt.failures[checkpoint.id] = error
@@ -184,50 +185,57 @@ class Delivery:
         # Resuming alone must not delete anything.
         if receipt.sent or self._collector.expects_garbage:
             try:
-                prune(self._collector, self._there, self._policy(own), report=partial(self._take_stock, own))
+                prune(
+                    self._collector, self._there, self._policy(latest), report=partial(self._reconcile_remote, latest)
+                )
                 self.rotation_error = None
             except DamagedError as error:
                 warn_from_thread(str(error))
                 self.rotation_error = error
-        self._take_stock(own, self._there.updated(remote))
+        self._reconcile_remote(latest, self._there.updated(remote))
         # Last, so that the local rotation goes by every score that the remote's did.
         with suppress(NoSpaceError, AccessError):  # A full or read-only disk must not fail a push.
             copy_scores(remote, self.local, self.run)
         return receipt
 
-    def _policy(self, own: Record) -> Policy:
+    def _policy(self, latest: Record) -> Policy:
         """A step that a follower of the local store is evaluating stays on the remote too."""
-        return Policy(self._keep, own, {checkpoint.id for checkpoint in being_evaluated(self._here)}, spares="all")
+        return Policy(self.keep, latest, {checkpoint.id for checkpoint in being_evaluated(self._here)}, spares="all")
 
     def _listed_here(self) -> History:
         self.local.refresh(packs=False, run=self.run)
         return self._here.updated(self.local)
 
-    def _take_stock(self, own: Record, there: History, going: Sequence[Checkpoint] = ()) -> None:
-        """After each listing, since the remote can be emptied in the middle of a push too. We remove `going` next."""
+    def _reconcile_remote(self, latest: Record, there: History, going: Sequence[Checkpoint] = ()) -> None:
+        """Owes again what has gone from the remote, other than `going`, which is about to be rotated out.
+
+        It runs after each listing, since the remote can be emptied in the middle of a push too.
+        """
         listed = {checkpoint.id: checkpoint for checkpoint in there.checkpoints}
         if missing := self._expected.keys() - listed.keys():
-            self._backlog.owe_again(missing, was_emptied=self.run not in self.remote.headers)
+            self.backlog.owe_again(missing, was_emptied=self.run not in self.remote.headers)
             if self.run not in self.remote.headers:
-                self._note_loss([self._expected[key] for key in sorted(missing)], own)
+                self._note_loss([self._expected[key] for key in sorted(missing)], latest)
         for checkpoint in going:
             del listed[checkpoint.id]
         self._there, self._expected = there, listed
 
-    def _worth_sending(self, going: list[Checkpoint], there: History, own: Record) -> list[Checkpoint]:
+    def _worth_sending(self, going: list[Checkpoint], there: History, latest: Record) -> list[Checkpoint]:
         """Without those that the remote would rotate out at once, as when it has a better step than our best."""
-        if not self._keep or all(checkpoint.id == (own.sequence, own.author) for checkpoint in going):
+        if not self.keep or all(checkpoint.id == (latest.sequence, latest.author) for checkpoint in going):
             return going
         both = History.of(self.run, [*there.copies, *History(self.run, going).copies])
         # A step that is there already has to hear that it lost its tag, or it would stay.
-        wanted = {checkpoint.id for checkpoint in (*retained(both, Policy(self._keep, own)), *there.checkpoints)}
+        wanted = {checkpoint.id for checkpoint in (*retained(both, Policy(self.keep, latest)), *there.checkpoints)}
         return [checkpoint for checkpoint in going if checkpoint.id in wanted]
 
-    def _note_loss(self, missing: list[Checkpoint], own: Record) -> None:
+    def _note_loss(self, missing: list[Checkpoint], latest: Record) -> None:
         """The remote was emptied. Steps that only it had matter if they were kept for more than being recent."""
-        keep, here = self._keep, self._listed_here()
+        keep, here = self.keep, self._listed_here()
         gone = [checkpoint for checkpoint in missing if not here.with_id(checkpoint.id)]
-        lasting = keep and Policy(Keep(1, keep.best, keep.best_mode, keep.top, keep.every, healthy=keep.healthy), own)
+        lasting = keep and Policy(
+            Keep(1, keep.best, keep.best_mode, keep.top, keep.every, healthy=keep.healthy), latest
+        )
         kept = retained(History(self.run, gone + here.checkpoints), lasting) if lasting else gone
         if lost := [c.step for c in gone if c in kept or (keep and keep.best and not c.record)]:
             self.loss = DamagedError(
@@ -237,10 +245,10 @@ class Delivery:
             warn_from_thread(str(self.loss))
 
 
-def warn_if_diverged(history: History, own: Record, url: str) -> None:
-    foreign = unseen(history.checkpoints, own)
+def warn_if_diverged(history: History, latest: Record, url: str) -> None:
+    foreign = unseen(history.checkpoints, latest)
     if foreign:
         warn_from_thread(
             f"another writer ({foreign[-1].author[:6]}) is also continuing run {history.run!r} in {url}; both "
-            "histories are kept, and `resume` will ask which to take. Give each its own run name"
+            "histories are kept, and `resume` will ask which to take. Give each its latest run name"
         )

@@ -1,0 +1,78 @@
+"""The refusals of a save that come only once its step is stored, so that they do not cost it."""
+
+from collections.abc import Collection, Sequence
+
+from casckpt._base.errors import UsageError
+from casckpt._format.selection import Selection
+from casckpt._run.best_metric import BestMetricWatch
+from casckpt._run.push.uploads import Uploads
+from casckpt._run.save_thread import SaveThread
+from casckpt._run.snapshot import Snapshot
+from casckpt._store.history.commit import Draft
+from casckpt._store.history.retention import Keep
+from casckpt._store.repo.repo import Repo
+
+MAY_REFUSE = "may refuse"
+"""The flag by which a rank asks all to hear `SaveChecks.refuse`."""
+
+
+class SaveChecks:
+    """Checks each save against the run's rules and remotes. The first rank decides, and the others raise flags."""
+
+    def __init__(self, run: str, keep: Keep | None, local: Repo, uploads: Uploads, *, is_leader: bool) -> None:
+        self._uploads, self._is_leader = uploads, is_leader
+        syncs = [store.destination for store in uploads.stores]
+        rules = {each.best: each for each in (keep, *(sync.keep for sync in syncs)) if each and each.best}
+        views = [local, *(sync.remote for sync in syncs)]
+        self._watches = [BestMetricWatch(each, run, views) for each in rules.values()]
+        self._unmatched = [str(path) for sync in syncs if sync.reduction.only for path in sync.reduction.only.patterns]
+        """What the remotes' `only` names, until a save has shown that it is there."""
+
+    @property
+    def best_metrics(self) -> list[str]:
+        return [watch.metric for watch in self._watches]
+
+    def flags(self, snapshot: Snapshot) -> dict[str, bool]:
+        """What this rank can tell before the step is stored."""
+        draft = snapshot.draft
+        reasons = [
+            snapshot.refuse_once_stored,
+            self._unmatched,
+            *(watch.look_alike(draft.metrics) for watch in self._watches),
+            *(uploader.may_object for uploader in self._uploads.active),
+        ]
+        matches = {f"has {pattern}": Selection(pattern).matches_in(draft.contents) for pattern in self._unmatched}
+        return {MAY_REFUSE: any(reasons), **matches}
+
+    def refuse(self, snapshot: Snapshot, flags: Collection[str], thread: SaveThread, *, is_offline: bool) -> None:
+        """Raises the first reason not to train on. `flags` are those of all ranks."""
+        draft = snapshot.draft
+        unmatched, self._unmatched = self._unmatched, []
+        if snapshot.refuse_once_stored:
+            thread.await_write()
+            snapshot.refuse_once_stored()
+        for watch in self._own_watches():
+            watch.refuse_look_alike(draft.step, draft.metrics)
+        for uploader in self._uploads.active:
+            if uploader.was_never_writable and not is_offline:
+                thread.drain()  # A push of this step is going to decide.
+            if failure := uploader.objection_to_save(is_offline=is_offline):
+                raise type(failure)(
+                    f"step {draft.step} is saved locally, but a push to {uploader.url} failed: {failure}"
+                )
+        if missing := [pattern for pattern in unmatched if f"has {pattern}" not in flags]:
+            raise UsageError(
+                f"step {draft.step} is saved locally, but a remote's only={missing[0]!r} matches nothing in it, so "
+                "nothing can be pushed there; name an entry of the state, such as 'model'"
+            )
+
+    def saved(self, draft: Draft) -> None:
+        for watch in self._own_watches():
+            watch.saved(draft.metrics)
+
+    def conclude(self) -> None:
+        for watch in self._own_watches():
+            watch.conclude()
+
+    def _own_watches(self) -> Sequence[BestMetricWatch]:
+        return self._watches if self._is_leader else ()

@@ -1,0 +1,70 @@
+"""What an uploader needs of the place that it delivers to: a remote store, or the place of a `Publish`."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from casckpt._backends.urls import open_backend
+from casckpt._base.errors import CasckptError
+from casckpt._format.record import Record
+from casckpt._run.push.backlog import Backlog
+from casckpt._store.history.checkpoints import CheckpointId, History
+from casckpt._store.repo.repo import Repo
+
+
+@dataclass
+class Receipt:
+    """The outcome of one push."""
+
+    sent: bool = False
+    """Whether the destination lacked anything."""
+    failures: dict[CheckpointId, CasckptError] = field(default_factory=dict)
+    """The steps that could not be read here, which must not hold up the others."""
+
+
+class Destination(ABC):
+    """One place, and how a step gets there. Its two repositories belong to the uploader's thread."""
+
+    def __init__(self, url: str | os.PathLike[str], run: str, local: Repo, backlog: Backlog) -> None:
+        self.run, self.backlog = run, backlog
+        self.remote = Repo(open_backend(url), local.threads)
+        self.remote.events = local.events
+        self.url = self.remote.url
+        self.local = Repo(open_backend(local.url), local.threads, meter=self.remote.meter)
+        self.loss: CasckptError | None = None
+        """Why it lacks steps that it should keep, and that cannot be sent any more."""
+        self.rotation_error: CasckptError | None = None
+        """Why its last rotation freed nothing."""
+        self.may_stop_training = True
+        """Whether a save may raise for it. If not, what goes wrong waits for `wait` or `close`."""
+        self._exists = False
+
+    def create(self, view: Repo) -> None:
+        """Makes the place, but only at first. One that has gone since lies on a drive that was unmounted."""
+        if not self._exists:
+            view.backend.create()
+            self._exists = True
+
+    @abstractmethod
+    def check_access(self, retry_delays: Sequence[float]) -> History:
+        """Raises unless steps may be sent there. Returns those of the run that it holds."""
+
+    @abstractmethod
+    def go_on_from(self, start: Record | None, known: History, *, is_resume: bool) -> None:
+        """Hears which step the run goes on from, and of all that earlier jobs saved. At a resume it may refuse."""
+
+    @abstractmethod
+    def push(self, latest: Record, recheck: bool) -> Receipt:
+        """Delivers what the backlog owes. With `recheck`, it makes sure that the newest steps there are whole."""
+
+    def objection(self) -> CasckptError | None:
+        """Why it will take no step of this run, as far as is known without waiting."""
+        return None
+
+    def has_objected(self) -> None:  # noqa: B027
+        """Hears that a save has raised for it."""
+
+    def objection_to_end(self) -> CasckptError | None:
+        """Once training is over and all is delivered: what will now never reach it."""
+        return None

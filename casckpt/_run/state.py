@@ -1,0 +1,154 @@
+"""A training loop's state, going out as a snapshot and coming in as the target of a resume."""
+
+from collections.abc import Iterable, Mapping, MutableMapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from casckpt._base.errors import UsageError
+from casckpt._base.units import parse_count
+from casckpt._files import Scan, scan
+from casckpt._files.states import holds_only_files, state_in_files
+from casckpt._format.contents import Blob, Contents, Fetcher
+from casckpt._format.selection import Selection
+from casckpt._run.checkpointer import Checkpointer
+from casckpt._run.config import require_same_config
+from casckpt._run.push.remote import Location
+from casckpt._run.resume import ResumeRequest
+from casckpt._run.snapshot import Snapshot
+from casckpt._state import PerRank, Plan, StateGuard, capture, measure, plan_restore
+from casckpt._state.built import Built
+from casckpt._state.hyperparameters import Intent
+from casckpt._store.history.checkpoints import Copy
+from casckpt._store.history.commit import Draft, clean_metrics
+from casckpt._store.history.resolver import clean_tags
+from casckpt._store.repo.nearest import NearestFirst
+from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.repo import Repo
+
+# Files beyond this are not copied into memory; the save then streams, and returns when it is done.
+_FILES_IN_MEMORY = 64 << 20
+
+Files = Mapping[str, Location | PerRank[Location]]
+
+
+class TrainingState:
+    """Turns the arguments of `Run.save` and `Run.resume` into what a `Checkpointer` takes."""
+
+    def __init__(self, checkpointer: Checkpointer, precision: dict[str, str], *, background: bool) -> None:
+        self.checkpointer, self._precision, self._background = checkpointer, precision, background
+        self.guard, self.built = StateGuard(), Built()
+        self.has_saved = False
+
+    def snapshot(
+        self, step: int, state: Any, metrics: Mapping[str, Any] | None, tags: str | Iterable[str], files: Files | None
+    ) -> Snapshot:
+        """A first save refuses what would not come back. A later one stores the rest, and refuses then."""
+        team, guard = self.checkpointer.team, self.guard
+        step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
+        if not isinstance(files, Mapping | None):
+            raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
+        is_first, replicas = not self.has_saved, team.seat.keeps_replicas
+        live = capture(state, team.rank, team.size, replicas, check=is_first, fresh_classes=guard.fresh_classes)
+        self.built.record(live.tree)
+        scanned = self._scan(files) if files else None
+        contents = Contents(live.tree, scanned.files if scanned else [], live.rng)
+        is_lacking = live.withheld or (scanned and (scanned.suspect or scanned.secret))
+        return Snapshot(
+            Draft(step, contents, metrics, tags, scanned, self._precision, team.size),
+            live,
+            may_detach=self._background and (not scanned or scanned.detach(_FILES_IN_MEMORY)),
+            has_shards=live.sharded and team.rank > 0,
+            has_partitions=live.partitioned or any(isinstance(path, PerRank) for path in (files or {}).values()),
+            flags=guard.flags(live),
+            check_flags=guard.before_storing,
+            refuse_once_stored=partial(_refuse_lack, step, live.withheld, scanned) if is_lacking else None,
+        )
+
+    def _scan(self, files: Files) -> Scan:
+        paths = {name: path.value if isinstance(path, PerRank) else path for name, path in files.items()}
+        checkpointer = self.checkpointer
+        is_part = checkpointer.team.size > 1
+        return scan(paths, skip=checkpointer.folders, is_part=is_part, leave_out_secrets=self.has_saved)
+
+    def target(
+        self, state: object, request: ResumeRequest, allowed: Selection | None, keep_hyperparameters: bool | None
+    ) -> "StateTarget":
+        if not isinstance(state, MutableMapping):
+            raise UsageError(f"resume restores into a dict, such as {{'model': model}}, not a {type(state).__name__}")
+        self.built.note(state, keep_hyperparameters)
+        self.guard.before_resume(state)
+        return StateTarget(self, state, request, allowed, keep_hyperparameters)
+
+    def prepare(self, state: object) -> None:
+        """Has the memory for the first snapshot made ready."""
+        if self._background:
+            team = self.checkpointer.team
+            self.checkpointer.prepare(*measure(state, team.rank, team.size, team.seat.keeps_replicas))
+
+
+def _refuse_lack(step: int, withheld: str, scanned: Scan | None) -> None:
+    if withheld:
+        raise UsageError(f"step {step} is saved, but without {withheld}")
+    if scanned:
+        scanned.require_whole(step)
+
+
+class StateTarget:
+    """Restores one rank's part of a step into the script's dict."""
+
+    def __init__(
+        self,
+        owner: TrainingState,
+        state: MutableMapping[Any, Any],
+        request: ResumeRequest,
+        allowed: Selection | None,
+        keep_hyperparameters: bool | None,
+    ) -> None:
+        """`allowed` names the fields of the config that may differ."""
+        self.request = request
+        self.restored: Contents | None = None
+        self._owner, self._state, self._allowed = owner, state, allowed
+        self._is_fork = request.run != owner.checkpointer.run
+        self._keep_hyperparameters = keep_hyperparameters
+        self._plan: Plan
+
+    def plan(self, contents: Contents) -> None:
+        require_same_config(contents.config, self._owner.checkpointer.config, self._allowed)
+        self._contents = replace(contents, tree={}) if holds_only_files(contents) else contents
+        # The state inside files has to be read first, so `fetch` plans for that.
+        self._is_in_files = holds_only_files(contents) and bool(self._state)
+        if not self._is_in_files:
+            self._make_plan()
+
+    def _make_plan(self) -> None:
+        only, team = self.request.only, self._owner.checkpointer.team
+        may_differ = self._is_fork or bool(self._allowed)
+        tree = self._owner.built.settle(self._contents.tree, only, Intent(self._keep_hyperparameters, may_differ))
+        self._plan = plan_restore(
+            self._state,
+            replace(self._contents, tree=tree),
+            only=only.patterns if only else None,
+            rank=team.rank,
+            ranks=team.size,
+            keep_hyperparameters=self._keep_hyperparameters,
+            may_differ=may_differ,
+        )
+
+    def needed_blobs(self) -> list[Blob]:
+        return [] if self._is_in_files else self._plan.needed_blobs()
+
+    def fetch(self, copy: Copy, disk: Repo | None = None) -> None:
+        reader = Reader(*copy)
+        fetcher: Fetcher = NearestFirst(disk, reader) if disk else reader
+        if self._is_in_files:
+            self._contents, fetcher = state_in_files(self._contents, reader, self._state)
+            self._make_plan()
+        self._plan.fetch(fetcher)
+
+    def apply(self) -> None:
+        self._plan.apply()
+        is_whole = not self._is_fork and not self.request.only
+        self._owner.guard.after_resume(self._state, self._plan.saved_names if is_whole else [])
+        self._owner.built.restored()
+        self.restored = self._contents
