@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import msgpack
 import numpy as np
+import xxhash
 import zstandard
 from blake3 import blake3
 
@@ -93,8 +94,11 @@ class SecondReader:
         for path in (path for store in (folder, *other_nodes) for path in store.glob("packs/*/*.bin")):
             data, offset = path.read_bytes(), 0
             start = int.from_bytes(data[-8:], "little")
-            pack_id, rows = unframe(data[start:-8], b"i")
+            has_checksums = data[start + 7 : start + 8] == b"I"
+            pack_id, rows = unframe(data[start:-8], b"I" if has_checksums else b"i")
             for chunk_id, size, length, *delta in rows:
+                if has_checksums:
+                    assert delta.pop(0) == xxhash.xxh3_64_intdigest(data[offset : offset + length])
                 self.chunks[chunk_id] = data[offset : offset + length], size, delta[0] if delta else None
                 offset += length
             assert path.stem == f"{pack_id}-{offset}-{len(data)}"

@@ -12,6 +12,7 @@ import pytest
 from casckpt import CasckptError, DamagedError, Run, Store
 from casckpt._format.body import check_body, parse_body
 from casckpt._format.names import PackName
+from casckpt._format.pack import checksum
 from tests import forgery
 from tests.forgery import BYSTANDER, FORGED_ID, seal
 from tests.stores import assert_exact, save_steps, sizes_in, sound_steps, state_of
@@ -220,11 +221,14 @@ def test_a_pack_whose_name_lies_is_ignored_and_collected(store, sizes):
 
 
 INDEXES = {
-    "too many chunks": lambda rows: [[bytes(32), 1, 1]] * (2**16 + 1),
-    "a chunk too large": lambda rows: [[rows[0][0], 2 * MIB + 1, 100]],
-    "an encoding too long": lambda rows: [[rows[0][0], 1, MIB]],
+    "too many chunks": lambda rows: [[bytes(32), 1, 1, 0]] * (2**16 + 1),
+    "a chunk too large": lambda rows: [[rows[0][0], 2 * MIB + 1, 100, 0]],
+    "an encoding too long": lambda rows: [[rows[0][0], 1, MIB, 0]],
     "honest ids with other bytes": lambda rows: rows,
-    "honest ids with other sizes": lambda rows: [[chunk, size + 1, length] for chunk, size, length in rows],
+    "honest ids with other bytes that pass their checksums": lambda rows: [
+        [*row[:3], checksum(bytes(row[2]))] for row in rows
+    ],
+    "honest ids with other sizes": lambda rows: [[chunk, size + 1, *rest] for chunk, size, *rest in rows],
     "a delta on itself": lambda rows: [[*row, row[0], 1, 1] for row in rows],
     "deltas on each other": lambda rows: [[*row, rows[at - 1][0], 1, 1] for at, row in enumerate(rows)],
 }
@@ -234,7 +238,7 @@ INDEXES = {
 def test_a_forged_pack_harms_no_honest_step(tmp_path, case):
     save_steps(tmp_path, [1, 2])
     rows = INDEXES[case](forgery.read_packs(tmp_path)[0][2][1])
-    forgery.add_pack(tmp_path, bytes(sum(row[2] for row in rows)), seal(b"i", msgpack.packb([FORGED_ID, rows])))
+    forgery.add_pack(tmp_path, bytes(sum(row[2] for row in rows)), seal(b"I", msgpack.packb([FORGED_ID, rows])))
     assert sound_steps(tmp_path) == [1, 2]
     Store(tmp_path).gc()
     save_steps(tmp_path, [3])
@@ -242,7 +246,7 @@ def test_a_forged_pack_harms_no_honest_step(tmp_path, case):
 
 
 def test_a_wrong_size_for_an_honest_chunk_damages_only_the_manifest_that_gives_it(store):
-    chunk, size, _ = forgery.read_packs(store)[0][2][1][0]
+    chunk, size, *_ = forgery.read_packs(store)[0][2][1][0]
     forge(store, body=one_tensor("uint8", [size + 1], ["a", "uint8", chunk]))
     assert [damage.run for damage in Store(store).verify().damaged] == ["main"]
     with pytest.raises(DamagedError):

@@ -12,6 +12,7 @@ import shutil
 import sys
 import tempfile
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import atheris
@@ -73,7 +74,9 @@ class Target:
         first, rest = split(data)
         try:
             if self.kind == "pack":
-                forge, parts = forgery.add_pack, (rest, forgery.seal(b"i", first))
+                with suppress(DamagedError):  # The rows of formats 1 and 2 have a parser of their own.
+                    parse_index(PackName.make(forgery.FORGED_ID, len(rest), len(data)), forgery.seal(b"i", first))
+                forge, parts = forgery.add_pack, (rest, forgery.seal(b"I", first))
                 parse_index(PackName.make(forgery.FORGED_ID, len(rest), len(data)), parts[1])
             else:
                 letter = b"B" if b"layouts" in rest else b"M"
