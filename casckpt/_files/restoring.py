@@ -1,19 +1,18 @@
 """Stored `File`s back onto a disk: byte for byte, unless their moments were rounded."""
 
 import os
-import stat
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from casckpt._backends.modes import withheld_by
 from casckpt._base import system
 from casckpt._files.formats.archives import mend_checksums
 from casckpt._files.formats.layout import Extent, gaps
-from casckpt._files.output import staged
-from casckpt._files.paths import PathLike
+from casckpt._files.output import staged, writing
+from casckpt._files.paths import PathLike, absolute
 from casckpt._files.values import cast
 from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, File
 from casckpt._format.dtypes import numpy_dtype
@@ -42,8 +41,7 @@ def _widened(file: File, chunks: Iterator[Buffer]) -> Iterator[Buffer]:
 
 
 def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
-    mode = (0o777 if file.mode & stat.S_IXUSR else 0o666) & ~withheld_by(file.mode)
-    with open(path, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as output:
+    with open(path, "x+b", opener=lambda name, flags: os.open(name, flags, file.mode)) as output:
         pending = memoryview(b"")
         for offset, size in _extents(file):
             output.seek(offset)
@@ -59,15 +57,33 @@ def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
 
 
 def write_files(files: Sequence[File], fetcher: Fetcher, folder: Path) -> None:
-    """The caller has checked the paths, made the parent folders, and left out the entries for empty folders."""
+    """Writes regular files, with their modes under the umask. The caller has checked the paths and made the folders."""
     chunks = fetcher.stream([blob for file in files for blob in _blobs(file)])
     for file in files:
         _write(folder / file.path, file, _widened(file, chunks))
 
 
+def _set_mtimes(files: Sequence[File], folder: Path) -> None:
+    for file in files:
+        if file.mtime is None:
+            continue
+        times = (time.time_ns(), file.mtime)
+        if file.link is None:
+            os.utime(folder / file.path, ns=times)
+        elif os.utime in os.supports_follow_symlinks:
+            os.utime(folder / file.path, ns=times, follow_symlinks=False)
+
+
 def restore(files: Sequence[File], fetcher: Fetcher, out: PathLike, *, overwrite: bool = False) -> None:
-    """Writes the files into the folder `out`. Whatever else is there stays."""
-    plain = [file for file in files if file.rest]
-    folders = [file.path for file in files if not file.rest]
-    with staged(out, [file.path for file in plain], folders, overwrite=overwrite) as staging:
-        write_files(plain, fetcher, staging)
+    """Writes the files, folders and links into the folder `out`. Whatever else is there stays.
+
+    Only an image has mtimes. Other files get the present time, so that a trainer takes them for its latest.
+    """
+    regular = [file for file in files if file.rest]
+    links = [file for file in files if file.link is not None]
+    folders = [file for file in files if not file.rest and file.link is None]
+    with staged(out, [file.path for file in regular], overwrite=overwrite, folders=folders, links=links) as staging:
+        write_files(regular, fetcher, staging)
+        _set_mtimes(regular, staging)
+    with writing(out):  # Only now, since a folder's mtime changes with each file that it gains.
+        _set_mtimes([*links, *folders], Path(absolute(out)))

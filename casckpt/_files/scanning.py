@@ -1,6 +1,5 @@
 """Files on disk as `File`s whose blobs read from them."""
 
-import bisect
 import io
 import itertools
 import os
@@ -9,16 +8,18 @@ import stat
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import IO
 
 from casckpt._base.errors import CasckptError, DamagedError, UsageError
 from casckpt._base.tokens import holds_token
+from casckpt._codec.cutting import first_cut
 from casckpt._files.credentials import holds_credentials
 from casckpt._files.formats import Folder
-from casckpt._files.formats.layout import Extent, gaps
+from casckpt._files.formats.layout import Extent, Segments, gaps, joined, shifted
 from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
 from casckpt._files.walk import Walk, reading
-from casckpt._format.contents import CHUNK_SIZE, File, LiveBlob, Span, Tensor
+from casckpt._format.contents import CHUNK_SIZE, File, LiveBlob, Read, Span, Tensor
 
 _LONGEST_TOKEN = 8192
 _NUMBER = re.compile(r"[0-9]+")
@@ -37,7 +38,7 @@ def _version(status: os.stat_result) -> tuple[int, ...]:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-class _Source:
+class _FileOnDisk:
     """One file. It is opened anew for each read, so that a large folder cannot use up the descriptors."""
 
     def __init__(self, path: str, status: os.stat_result) -> None:
@@ -62,59 +63,88 @@ class _Source:
             yield file
 
 
-class _Joined:
-    """Some extents of a file, read as one."""
+def _reader(source: _FileOnDisk, extents: list[Extent]) -> Read:
+    """Reads some extents of a file as one."""
+    segments = Segments(extent.size for extent in extents)
 
-    def __init__(self, source: _Source, extents: list[Extent]) -> None:
-        self._source, self._extents = source, extents
-        self._starts = [0, *itertools.accumulate(extent.size for extent in extents)]
-        self.size = self._starts[-1]
-
-    def read(self, offset: int, size: int) -> bytes:
-        parts, end = [], min(offset + size, self.size)
-        with self._source.open() as file:
-            while offset < end:
-                index = bisect.bisect_right(self._starts, offset) - 1
-                wanted = min(end, self._starts[index + 1]) - offset
-                file.seek(self._extents[index].offset + offset - self._starts[index])
+    def read(offset: int, size: int) -> bytes:
+        parts = []
+        with source.open() as file:
+            for number, start, wanted in segments.covering(offset, size):
+                file.seek(extents[number].offset + start)
                 parts.append(file.read(wanted))
                 if len(parts[-1]) < wanted:
-                    raise _changed(self._source.path)
-                offset += wanted
+                    raise _changed(source.path)
         return b"".join(parts)
 
+    return read
 
-def _refuse_secrets(path: str, rest: _Joined) -> None:
-    """`rest` is what lies outside the file's tensors."""
+
+def _refuse_credentials(path: str) -> None:
     with reading(path):
         if holds_credentials(path):
             raise _SecretError(
                 f"{path!r} may hold a password or a private key, which anyone who reads the store would get; "
                 f"{_HOW_TO_LEAVE_OUT}"
             )
-    for offset in range(0, rest.size, CHUNK_SIZE):
-        if holds_token(rest.read(offset, CHUNK_SIZE + _LONGEST_TOKEN)):
+
+
+def _cut_and_search(path: str, read: Read, size: int) -> list[int]:
+    """The sizes of the blobs for a file's plain bytes. One pass over them also searches for tokens, and raises."""
+    sizes: list[int] = []
+    start = 0
+    while start < size or not sizes:
+        data = memoryview(read(start, CHUNK_SIZE + _LONGEST_TOKEN))
+        sizes.append(first_cut(data[:CHUNK_SIZE]) if len(data) > CHUNK_SIZE else len(data))
+        if holds_token(data[: sizes[-1] + _LONGEST_TOKEN]):
             raise _SecretError(
                 f"{path!r} holds an access token, which anyone who reads the store would get; write it without "
                 f"the token (for Trainer, set HF_TOKEN in place of hub_token), or {_HOW_TO_LEAVE_OUT}"
             )
+        start += sizes[-1]
+    return sizes
 
 
-def _describe(name: str, label: str, source: _Source, mode: int, folder: Folder) -> File[LiveBlob]:
+def _plain_blobs(label: str, read: Read, sizes: list[int]) -> tuple[LiveBlob, ...]:
+    starts = itertools.accumulate(sizes, initial=0)
+    return tuple(LiveBlob(label, "uint8", size, shifted(read, at)) for size, at in zip(sizes, starts, strict=False))
+
+
+def cut_like(file: File[LiveBlob], stored: File) -> File[LiveBlob]:
+    """The file with its plain bytes cut as those of `stored` are, so that the two can be compared blob by blob."""
+    sizes = [blob.size for blob in stored.rest]
+    if sum(sizes) != sum(blob.size for blob in file.rest):
+        return file
+    read = joined([(blob.size, blob.read) for blob in file.rest])
+    return replace(file, rest=_plain_blobs(file.rest[0].name, read, sizes))
+
+
+def _describe(name: str, label: str, source: _FileOnDisk, folder: Folder) -> File[LiveBlob]:
+    """A regular file's tensors and plain bytes."""
     found = folder.parse(name).found
     with source.open() as file:
         file.seek(source.size)
         if file.read(1):
             raise _changed(source.path)
-    rest = _Joined(source, gaps([Extent(tensor.offset, tensor.size) for tensor in found], source.size))
-    _refuse_secrets(source.path, rest)
+    _refuse_credentials(source.path)
     spans = []
     for tensor in found:
-        data = _Joined(source, [Extent(tensor.offset, tensor.size)])
-        blob = LiveBlob(f"{label}:{tensor.name}", tensor.dtype, data.size, data.read)
+        read = _reader(source, [Extent(tensor.offset, tensor.size)])
+        blob = LiveBlob(f"{label}:{tensor.name}", tensor.dtype, tensor.size, read)
         spans.append(Span(tensor.offset, tensor.name, Tensor.whole("file", tensor.shape, blob)))
         spans[-1].tensor.meta.update(tensor.meta)
-    return File(name, (LiveBlob(label, "uint8", rest.size, rest.read),), spans, mode & 0o777)
+    around = gaps([Extent(tensor.offset, tensor.size) for tensor in found], source.size)
+    read = _reader(source, around)
+    sizes = _cut_and_search(source.path, read, sum(extent.size for extent in around))
+    return File(name, _plain_blobs(label, read, sizes), spans)
+
+
+def _with_status(file: File[LiveBlob], status: os.stat_result, as_image: bool) -> File[LiveBlob]:
+    mode = status.st_mode & 0o777
+    if as_image:
+        return replace(file, mode=file.mode if file.link else mode, mtime=status.st_mtime_ns)
+    # A copy is its owner's to change, even if it was made from a read-only cache.
+    return replace(file, mode=mode | stat.S_IRUSR | stat.S_IWUSR) if file.rest else file
 
 
 def labels(paths: Iterable[str]) -> dict[str, str]:
@@ -133,6 +163,8 @@ def labels(paths: Iterable[str]) -> dict[str, str]:
 
 
 class Scan:
+    """The files that a walk found, ready to be stored, and the checks that go with storing them."""
+
     files: list[File[LiveBlob]]
     suspect: str | None
     """Why the files are not a whole checkpoint, if that shows."""
@@ -143,20 +175,21 @@ class Scan:
         """With `is_part`, other ranks add their files to the step, and may have those that are missing here."""
         self._walk = walk
         self._detached = False
-        sources = {name: _Source(*entry) for name, entry in walk.entries.items() if stat.S_ISREG(entry[1].st_mode)}
+        sources = {name: _FileOnDisk(*entry) for name, entry in walk.entries.items() if stat.S_ISREG(entry[1].st_mode)}
         self._sources = list(sources.values())
         folder = Folder({name: source.size for name, source in sources.items()}, lambda name: sources[name].open())
         label_of = labels(walk.entries)
         self.files, self.secret = [], None
         for name, (_, status) in walk.entries.items():
-            if name not in sources:
-                self.files.append(File(name))
-                continue
             try:
-                self.files.append(_describe(name, label_of[name], sources[name], status.st_mode, folder))
+                if name in sources:
+                    file = _describe(name, label_of[name], sources[name], folder)
+                else:
+                    file = File(name, link=walk.links.get(name))
+                self.files.append(_with_status(file, status, walk.as_image))
             except _SecretError as error:
                 self.secret = self.secret or str(error)
-        self.suspect = folder.suspicion()
+        self.suspect = folder.suspicion(walk.links)
         self._incomplete = folder if is_part and self.suspect and not folder.cut_short else None
         self._lack = None if self._incomplete else self.suspect
 
@@ -171,7 +204,7 @@ class Scan:
             raise UsageError(self.secret)
 
     def require_whole(self, step: int) -> None:
-        """Call it once the step is committed. Raises if a file was left out, is cut short or is missing."""
+        """Raises if a file was left out, is cut short or is missing. Call it once the step is committed."""
         if self.secret:
             raise UsageError(f"step {step} is saved, but without a file: {self.secret}")
         if self._lack:
@@ -188,6 +221,10 @@ class Scan:
             source.check_unchanged()
         for (name, path), children in self._walk.listings.items():
             if not os.path.isdir(path) or self._walk.children(name, path) != children:
+                raise _changed(path)
+        for name, target in self._walk.links.items():
+            path, _ = self._walk.entries[name]
+            if not os.path.islink(path) or os.readlink(path) != target:
                 raise _changed(path)
 
     def detach(self, budget: int) -> bool:
@@ -214,13 +251,15 @@ def scan(
     skip: Iterable[PathLike] = (),
     is_part: bool = False,
     leave_out_secrets: bool = False,
+    as_image: bool = False,
 ) -> Scan:
     """Describes files and folders by name, or one folder's contents, or one file under its base name.
 
     `exclude` has globs, tried on each relative path and on its last part. `skip` has the stores' folders.
     A file with a secret is refused, or with `leave_out_secrets` left for `Scan.require_whole` to report.
+    Links are followed, unless `as_image` is set. An image has links as links, every folder, and all their mtimes.
     """
-    walk = Walk(exclude, skip)
+    walk = Walk(exclude, skip, as_image)
     if not isinstance(sources, Mapping):
         path = absolute(sources)
         sources = {} if os.path.isdir(path) else {os.path.basename(path.rstrip(os.sep)): path}

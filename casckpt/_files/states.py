@@ -10,7 +10,19 @@ from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
 from casckpt._files import naming, peft
 from casckpt._files.formats import dcp
 from casckpt._files.stored import RandomFetcher, StoredFiles
-from casckpt._format.contents import CODE, Contents, File, Path, Tensor, Tree, Typed, bare, map_tensors, path_text
+from casckpt._format.contents import (
+    CODE,
+    Contents,
+    File,
+    Path,
+    Tensor,
+    Tree,
+    Typed,
+    bare,
+    entries_of,
+    map_tensors,
+    path_text,
+)
 
 _NO_STATE = ("training_args.bin",)
 _WRAPPERS = re.compile(r"\.(module|_orig_mod)(?=\.)")
@@ -38,8 +50,6 @@ def state_in_files(
     files = [file for file in naming.checkpoint_among(contents.files) if file.rest]
     stored = StoredFiles(files, fetcher)
     trees, unread = _trees(files, stored)
-    if suspicion := stored.folder.suspicion():
-        raise DamagedError(f"the step is not whole: {suspicion}")
     if not trees:
         raise NotFoundError("the step holds no state that casckpt can read; restore its files, and load those")
     if unread:
@@ -55,8 +65,9 @@ def state_in_files(
 
 
 def _trees(files: list[File], stored: StoredFiles) -> tuple[dict[str, Tree], list[str]]:
-    """By path, with the shards of one state joined; and the files that may hold state, but cannot be read."""
+    """Each file's tree by its path, with the shards of one state joined; and the files that cannot be read."""
     trees: dict[str, Tree] = {}
+    shards: dict[str, dict[Any, Tree]] = {}
     unread: list[str] = []
     wanted = (file.path for file in files if file.spans or naming.may_hold_tensors(file.path))
     # Where weights come in both formats, safetensors gets the name.
@@ -66,14 +77,18 @@ def _trees(files: list[File], stored: StoredFiles) -> tuple[dict[str, Tree], lis
         if (tree := stored.tree(path)) is None:
             unread.append(path)
         elif naming.is_shard(path) and isinstance(shard := bare(tree), dict):
-            earlier = bare(trees.get(joined := naming.group(path) + posixpath.splitext(path)[1]))
-            trees[joined] = (earlier if isinstance(earlier, dict) else {}) | shard
+            joined = naming.group(path) + posixpath.splitext(path)[1]
+            if joined not in shards:
+                trees[joined] = shards[joined] = dict(entries_of(trees.get(joined)))
+            shards[joined].update(shard)
         else:
             trees[path] = tree
+    if suspicion := stored.folder.suspicion():
+        raise DamagedError(f"the step is not whole: {suspicion}")
     for path in unread:
-        if (naming.is_shard(path) or path.endswith(dcp.SUFFIX)) and not stored.folder.suspicion():
+        if naming.is_shard(path) or path.endswith(dcp.SUFFIX):
             raise UsageError(f"casckpt cannot read the tensors in {path!r}; restore the files instead")
-    for folder, metadata in stored.folder.dcp.items() if not stored.folder.suspicion() else ():
+    for folder, metadata in stored.folder.dcp.items():
         try:
             values = {file: trees.pop(posixpath.join(folder, file)) for file in metadata.items}
             trees[posixpath.join(folder, "state.distcp")] = metadata.join(values)

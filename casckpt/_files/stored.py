@@ -1,17 +1,16 @@
 """Reads the files of a stored step in place, as the trees that their own loaders would give."""
 
-import bisect
 import io
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Protocol
 
 import numpy as np
 
 from casckpt._files.formats import Folder
-from casckpt._files.formats.layout import Extent, Place, View, Window, gaps
+from casckpt._files.formats.layout import Place, View, Window, joined, shifted
 from casckpt._files.values import cast, viewed
 from casckpt._format.contents import (
     CHUNK_SIZE,
@@ -37,22 +36,23 @@ class RandomFetcher(Fetcher, Protocol):
 
 
 class StoredFiles:
-    """Also the `Fetcher` for its trees, some of whose blobs are computed: those of views, and of pickled arrays."""
+    """Reads stored files as trees, and is the `Fetcher` for those. It computes views and pickled arrays itself."""
 
     def __init__(self, files: Sequence[File], fetcher: RandomFetcher) -> None:
         self._files = {file.path: file for file in files if file.rest}
         self._fetcher = fetcher
         self._located: set[Blob] = set()
         self._chunk = lru_cache(4)(self._fetch_chunk)
+        self._reader = cache(self._new_reader)
         self._view = lru_cache(1)(self._lay_out)
         self.classes: set[str] = set()
         """Those whose objects the trees have as plain values."""
         self.folder = Folder({path: file.size for path, file in self._files.items()}, self._open)
 
     def tree(self, path: str) -> Tree:
-        """None for a file that is not understood."""
+        """What the file's own loader would give, or None if it is not understood."""
         parsed, spans = self.folder.parse(path), {span.offset: span.tensor for span in self._files[path].spans}
-        made: dict[object, Tensor] = {}
+        made: dict[str, Tensor] = {}
         self.classes |= parsed.classes
 
         def attach(_: Path, tensor: Tensor) -> Tensor:
@@ -64,7 +64,8 @@ class StoredFiles:
             else:
                 blob = LiveBlob("", tensor.dtype, tensor.nbytes, partial(self._read_view, path, tensor, place))
             whole = replace(Tensor.whole(tensor.kind, tensor.shape, blob), dtype=tensor.dtype)
-            return made.setdefault((place, tensor.dtype, tensor.shape), whole)
+            # By text, since a file can choose numbers that hash alike.
+            return made.setdefault(f"{place} {tensor.dtype} {tensor.shape}", whole)
 
         return map_tensors(parsed.tree, attach)
 
@@ -94,28 +95,23 @@ class StoredFiles:
     def _open(self, path: str) -> io.BytesIO:
         return Window(self._reader(path), self._files[path].size)
 
-    def _reader(self, path: str) -> Callable[[int, int], Buffer]:
+    def _new_reader(self, path: str) -> Read:
         file = self._files[path]
-        (rest,) = file.rest
-        # Each stretch of the file, with the blob that has its bytes, their type in the file, and their offset there.
-        parts = [(Extent(s.offset, s.tensor.nbytes), s.tensor.pieces[0].blob, s.tensor.dtype, 0) for s in file.spans]
-        position = 0
-        for extent in gaps([extent for extent, *_ in parts], file.size):
-            parts.append((extent, rest, "uint8", position))
-            position += extent.size
-        parts.sort(key=lambda part: part[0])
-        starts = [extent.offset for extent, *_ in parts]
+        rest = joined([(blob.size, partial(self._read_blob, blob, blob.dtype)) for blob in file.rest])
+        segments: list[tuple[int, Read]] = []
+        end = end_in_rest = 0
+        for span in file.spans:
+            tensor, gap = span.tensor, span.offset - end
+            segments.append((gap, shifted(rest, end_in_rest)))
+            segments.append((tensor.nbytes, partial(self._read_blob, tensor.pieces[0].blob, tensor.dtype)))
+            end, end_in_rest = span.offset + tensor.nbytes, end_in_rest + gap
+        return joined([*segments, (file.size - end, shifted(rest, end_in_rest))])
 
-        def read(offset: int, size: int) -> Buffer:
-            data = bytearray()
-            while len(data) < size:
-                extent, blob, dtype, start = parts[bisect.bisect_right(starts, offset + len(data)) - 1]
-                into = offset + len(data) - extent.offset
-                index, skipped = divmod(start + into, CHUNK_SIZE // ITEM_SIZES[blob.dtype] * ITEM_SIZES[dtype])
-                data += self._chunk(blob, dtype, index)[skipped:][: min(size - len(data), extent.size - into)]
-            return data
-
-        return read
+    def _read_blob(self, blob: Blob, dtype: str, offset: int, size: int) -> bytes:
+        """Reads a blob as it was in its file, where its type was `dtype`."""
+        step = CHUNK_SIZE // ITEM_SIZES[blob.dtype] * ITEM_SIZES[dtype]
+        starts = range(offset - offset % step, offset + size, step)
+        return b"".join(self._chunk(blob, dtype, at // step)[max(0, offset - at) : offset + size - at] for at in starts)
 
     def _fetch_chunk(self, blob: Blob, dtype: str, index: int) -> memoryview:
         if blob not in self._located:

@@ -1,4 +1,4 @@
-"""Lists the files and empty folders below some paths, following links."""
+"""Lists the files and folders below some paths."""
 
 import fnmatch
 import os
@@ -33,14 +33,20 @@ def _composed(text: str) -> str:
 
 
 class Walk:
-    """Collects `entries`: for each name, its path and status. Of the folders, only empty ones are entries."""
+    """Collects `entries`: for each name, its path and status.
 
-    def __init__(self, exclude: str | Iterable[str], skip: Iterable[PathLike]) -> None:
+    It follows links, and of the folders only empty ones are entries. With `as_image`, all folders and links are.
+    """
+
+    def __init__(self, exclude: str | Iterable[str], skip: Iterable[PathLike], as_image: bool = False) -> None:
+        self.as_image = as_image
         patterns = [exclude] if isinstance(exclude, str) else exclude
         self._patterns = [_composed(pattern).removeprefix("./").rstrip("/") for pattern in patterns]
         self._skip = {os.path.realpath(absolute(folder)) for folder in skip}
         self.entries: dict[str, tuple[str, os.stat_result]] = {}
         self.listings: dict[tuple[str, str], list[str]] = {}
+        self.links: dict[str, str] = {}
+        """The target of each entry that is a link."""
 
     def is_excluded(self, name: str) -> bool:
         texts = (_composed(name), _composed(name.rpartition("/")[2]))
@@ -61,17 +67,20 @@ class Walk:
         return os.path.isdir(path) and os.path.realpath(path) in self._skip
 
     def add(self, name: str, path: str, above: tuple[str, ...] = ()) -> None:
-        """`name` is empty for a folder whose children are to be named without it."""
+        """Adds a file, or a folder's tree. `name` is empty for a folder whose children are named without it."""
         try:
             name.encode()
         except UnicodeEncodeError:
             raise UsageError(f"the name of {path!r} is not UTF-8; rename or exclude it") from None
         with reading(path):
-            status = os.stat(path)
+            status = os.lstat(path) if self.as_image and name else os.stat(path)
+            if stat.S_ISLNK(status.st_mode):
+                self.links[name] = os.readlink(path)
         if stat.S_ISDIR(status.st_mode):
-            if self._add_children(name, path, above) or not name:
+            has_children = self._add_children(name, path, above)
+            if not name or (has_children and not self.as_image):
                 return
-        elif not stat.S_ISREG(status.st_mode):
+        elif not stat.S_ISREG(status.st_mode) and name not in self.links:
             raise UsageError(f"{path!r} is a pipe, socket or device, not a file; remove or exclude it")
         if name in self.entries:
             raise UsageError(f"{self.entries[name][0]!r} and {path!r} would both be saved as {name!r}")

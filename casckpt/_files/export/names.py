@@ -94,7 +94,7 @@ def _refuse_unread_shards(contents: Contents, entries: list[Entry]) -> None:
 def unread_files(contents: Contents) -> list[str]:
     """Those that may hold weights in a format that casckpt does not read."""
     folders = {posixpath.dirname(file.path) for file in contents.files if file.path.endswith((".ocdbt", ".zarray"))}
-    unread = (file for file in contents.files if not file.spans and may_hold_tensors(file.path))
+    unread = (file for file in contents.files if file.rest and not file.spans and may_hold_tensors(file.path))
     # A small pickle with no tensors, such as a scheduler's state, is no loss.
     small = (".pt", ".pth", ".bin", ".pkl")
     paths = [file.path for file in unread if file.size > _LARGEST_SETTINGS or not file.path.endswith(small)]

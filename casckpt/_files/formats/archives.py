@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from casckpt._files.formats.layout import CutShortError, Extent, Window
+from casckpt._files.formats.layout import CutShortError, Extent, Window, reader
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"
@@ -67,11 +67,7 @@ def mend_checksums(file: IO[bytes], size: int, changed: Collection[int]) -> None
 
     DCP writes several archives in a row. They are mended from the last to the first.
     """
-
-    def read_at(offset: int, count: int) -> bytes:
-        file.seek(offset)
-        return file.read(count)
-
+    read_at = reader(file)
     _local_header(file, 0)
     while size:
         members, entry = _directory(Window(read_at, size))

@@ -10,7 +10,17 @@ from collections import defaultdict
 from typing import IO, Any, NamedTuple
 
 from casckpt._files.formats import torch
-from casckpt._files.formats.layout import LONGEST_NAME, CutShortError, Extent, Parsed, Window, gaps, is_shape
+from casckpt._files.formats.layout import (
+    LONGEST_NAME,
+    CutShortError,
+    Extent,
+    Parsed,
+    Window,
+    gaps,
+    is_shape,
+    reader,
+    shifted,
+)
 from casckpt._files.formats.pickles import Node, outline
 from casckpt._format.contents import MAX_DEPTH, Path, Piece, Tensor, Tree
 from casckpt._format.moments import MOMENT, torch_moments
@@ -69,13 +79,8 @@ class Metadata:
             raise CutShortError
         gaps(sorted(Extent(item.offset, item.size) for item in self.items[name]), size)  # So each byte is read once.
         for item in self.items[name]:
-
-            def read_at(offset: int, size: int, start: int = item.offset) -> bytes:
-                file.seek(start + offset)
-                return file.read(size)
-
             label = f"{item.name}{list(item.start)}" if any(item.start) else item.name
-            part = torch.parse_zip(Window(read_at, item.size), item.size, label, item.offset)
+            part = torch.parse_zip(Window(shifted(reader(file), item.offset), item.size), item.size, label, item.offset)
             values.append(part.tree)
             if item.name in self._moments and type(part.tree) is Tensor and len(part.found) == 1:
                 part.found[0].meta[MOMENT] = True

@@ -1,12 +1,14 @@
 """Where a file's tensors and its other bytes lie."""
 
+import bisect
 import io
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from casckpt._format.contents import MAX_DIMENSIONS, Buffer, Tensor, Tree
+from casckpt._format.contents import MAX_DIMENSIONS, Read, Tensor, Tree
 from casckpt._format.dtypes import ITEM_SIZES
 
 MAX_HEADER = 32 << 20
@@ -91,10 +93,46 @@ class Parsed:
         return tensor
 
 
+class Segments:
+    """Finds a range of bytes among segments that follow each other."""
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self._starts = [0, *itertools.accumulate(sizes)]
+        self.size = self._starts[-1]
+
+    def covering(self, offset: int, size: int) -> Iterator[tuple[int, int, int]]:
+        """For each segment that the range touches: its number, and the offset and size of the range within it."""
+        end = min(offset + size, self.size)
+        while offset < end:
+            number = bisect.bisect_right(self._starts, offset) - 1
+            taken = min(end, self._starts[number + 1]) - offset
+            yield number, offset - self._starts[number], taken
+            offset += taken
+
+
+def reader(file: IO[bytes]) -> Read:
+    def read(offset: int, size: int) -> bytes:
+        file.seek(offset)
+        return file.read(size)
+
+    return read
+
+
+def joined(segments: list[tuple[int, Read]]) -> Read:
+    """Reads several runs of bytes as one. Each is given as its size and its reader."""
+    layout = Segments(size for size, _ in segments)
+    return lambda offset, size: b"".join(segments[n][1](at, count) for n, at, count in layout.covering(offset, size))
+
+
+def shifted(read: Read, start: int) -> Read:
+    """Reads from `start` on."""
+    return lambda offset, size: read(start + offset, size)
+
+
 class Window(io.BytesIO):
     """A read-only file of `size` bytes, which `read_at(offset, size)` supplies."""
 
-    def __init__(self, read_at: Callable[[int, int], Buffer], size: int) -> None:
+    def __init__(self, read_at: Read, size: int) -> None:
         self._read_at, self._size, self._position = read_at, size, 0
 
     def tell(self) -> int:
