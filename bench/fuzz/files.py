@@ -16,7 +16,7 @@ import atheris
 
 with atheris.instrument_imports(include=["casckpt._files", "pickletools"]):
     from casckpt._files.formats import PARSERS, parse
-    from casckpt._files.formats.layout import CutShortError, Extent, View, gaps
+    from casckpt._files.formats.layout import CutShortError, Extent, StridedView, gaps
 
 SEEDS = Path(__file__).parents[2] / "tests" / "data" / "files"
 
@@ -33,7 +33,7 @@ def check(parser: str, data: bytes) -> None:
     assert sum(size for _, size in extents) == len(data)
     assert b"".join(data[offset : offset + size] for offset, size in extents) == data
     for tensor in found:
-        assert all(View(*view).fits(math.prod(tensor.shape)) for view in tensor.meta.get("views", ()))
+        assert all(StridedView(*view).fits(math.prod(tensor.shape)) for view in tensor.meta.get("views", ()))
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from casckpt._base.errors import DamagedError
-from casckpt._files.formats.layout import View
+from casckpt._files.formats.layout import StridedView
 from casckpt._format.contents import Contents, File, Span, Tensor, leaves, path_text
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.precision import kept_bits
@@ -18,7 +18,7 @@ class Entry:
     """Its path in the tree, or its name in its file."""
     tensor: Tensor
     file: str = ""
-    view: View | None = None
+    view: StridedView | None = None
     """If set, `tensor` is a flat buffer, and the view says which of its elements make up this entry."""
     top: str = ""
     """The top-level key of the tree that it lies below."""
@@ -50,7 +50,7 @@ def _in_span(file: File, span: Span) -> Iterator[Entry]:
         raise DamagedError(f"the record of {file.path!r} is malformed")
     for fields in views:
         match fields:
-            case (str(), _, _, _) if (view := View._make(fields)).fits(math.prod(tensor.shape)):
+            case (str(), _, _, _) if (view := StridedView._make(fields)).fits(math.prod(tensor.shape)):
                 yield Entry(view.name, tensor, file.path, view)
             case _:
                 raise DamagedError(f"the record of {file.path!r} has a tensor outside its buffer")

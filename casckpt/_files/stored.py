@@ -1,4 +1,4 @@
-"""Reads the files of a stored step in place, as the trees that their own loaders would give."""
+"""Reads the files of a stored step in address, as the trees that their own loaders would give."""
 
 import io
 import math
@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from casckpt._files.formats import Folder
-from casckpt._files.formats.layout import Place, View, Window, joined, shifted
+from casckpt._files.formats.layout import Address, StridedView, Window, joined, shifted
 from casckpt._files.values import cast, viewed
 from casckpt._format.contents import (
     CHUNK_SIZE,
@@ -56,16 +56,16 @@ class StoredFiles:
         self.classes |= parsed.classes
 
         def attach(_: Path, tensor: Tensor) -> Tensor:
-            if (place := parsed.places.get(tensor)) is None:
+            if (address := parsed.addresses.get(tensor)) is None:
                 return tensor
-            span, is_packed = spans.get(place.offset), View("", 0, tensor.shape, place.strides).is_contiguous
+            span, is_packed = spans.get(address.offset), StridedView("", 0, tensor.shape, address.strides).is_contiguous
             if span and is_packed and (span.dtype, span.nbytes) == (tensor.dtype, tensor.nbytes):
                 blob: AnyBlob = span.pieces[0].blob
             else:
-                blob = LiveBlob("", tensor.dtype, tensor.nbytes, partial(self._read_view, path, tensor, place))
+                blob = LiveBlob("", tensor.dtype, tensor.nbytes, partial(self._read_view, path, tensor, address))
             whole = replace(Tensor.whole(tensor.kind, tensor.shape, blob), dtype=tensor.dtype)
             # By text, since a file can choose numbers that hash alike.
-            return made.setdefault(f"{place} {tensor.dtype} {tensor.shape}", whole)
+            return made.setdefault(f"{address} {tensor.dtype} {tensor.shape}", whole)
 
         return map_tensors(parsed.tree, attach)
 
@@ -82,14 +82,14 @@ class StoredFiles:
                 size = min(CHUNK_SIZE, blob.size - offset)
                 yield blob.read(offset, size) if isinstance(blob, LiveBlob) else next(stored)
 
-    def _read_view(self, path: str, tensor: Tensor, place: Place, offset: int, size: int) -> Buffer:
-        return self._view(path, tensor, place)[offset : offset + size]
+    def _read_view(self, path: str, tensor: Tensor, address: Address, offset: int, size: int) -> Buffer:
+        return self._view(path, tensor, address)[offset : offset + size]
 
-    def _lay_out(self, path: str, tensor: Tensor, place: Place) -> memoryview:
-        reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, place.strides, strict=True))
-        data = self._reader(path)(place.offset, reach * ITEM_SIZES[tensor.dtype])
+    def _lay_out(self, path: str, tensor: Tensor, address: Address) -> memoryview:
+        reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, address.strides, strict=True))
+        data = self._reader(path)(address.offset, reach * ITEM_SIZES[tensor.dtype])
         buffer = np.frombuffer(data, numpy_dtype(tensor.dtype))
-        flat = viewed(buffer, View("", 0, tensor.shape, place.strides))[: math.prod(tensor.shape)]
+        flat = viewed(buffer, StridedView("", 0, tensor.shape, address.strides))[: math.prod(tensor.shape)]
         return np.ascontiguousarray(flat).view(np.uint8).data
 
     def _open(self, path: str) -> io.BytesIO:

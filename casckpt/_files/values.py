@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from casckpt._files.catalog import Entry
-from casckpt._files.formats.layout import View
+from casckpt._files.formats.layout import StridedView
 from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, Piece, Tensor
 from casckpt._format.dtypes import numpy_dtype
 
@@ -41,7 +41,7 @@ def _assembled(tensor: Tensor, chunks: Iterator[Buffer]) -> Array:
     return whole.reshape(-1)
 
 
-def viewed(buffer: Array, view: View) -> Any:
+def viewed(buffer: Array, view: StridedView) -> Any:
     """The view's elements in C order, as opaque bytes, for slicing."""
     strides = [
         stride * buffer.itemsize if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)

@@ -85,7 +85,7 @@ class Metadata:
             if item.name in self._moments and type(part.tree) is Tensor and len(part.found) == 1:
                 part.found[0].meta[MOMENT] = True
             parsed.found += part.found
-            parsed.places |= part.places
+            parsed.addresses |= part.addresses
             parsed.classes |= part.classes
         return parsed
 

@@ -26,7 +26,7 @@ class Extent(NamedTuple):
     size: int
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     """A tensor laid over a flat buffer. `start` and `strides` count elements."""
 
     name: str
@@ -53,7 +53,7 @@ class Found:
     """Elements of one type, in C order, at a byte offset.
 
     `meta["tied"]` lists further names for the same tensor. `meta["views"]` says that this is only a buffer,
-    and lists the tensors laid over it, each as the fields of a `View`.
+    and lists the tensors laid over it, each as the fields of a `StridedView`.
     """
 
     offset: int
@@ -67,7 +67,7 @@ class Found:
         return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
 
-class Place(NamedTuple):
+class Address(NamedTuple):
     """Where a tensor's first element lies, in bytes, and its strides, in elements."""
 
     offset: int
@@ -78,18 +78,18 @@ class Place(NamedTuple):
 class Parsed:
     found: list[Found] = field(default_factory=list)
     tree: Tree = None
-    """What the file's own loader would give. The tensors in `places` have no pieces."""
-    places: dict[Tensor, Place] = field(default_factory=dict)
+    """What the file's own loader would give. The tensors in `addresses` have no pieces."""
+    addresses: dict[Tensor, Address] = field(default_factory=dict)
     classes: set[str] = field(default_factory=set)
     """Those whose objects the tree has as plain values."""
 
     def add(self, found: Found, kind: str) -> Tensor:
         """For a format where no two tensors share their bytes."""
-        packed = View(found.name, 0, found.shape, contiguous_strides(found.shape))
-        view = View(*found.meta["views"][0]) if "views" in found.meta else packed
+        packed = StridedView(found.name, 0, found.shape, contiguous_strides(found.shape))
+        view = StridedView(*found.meta["views"][0]) if "views" in found.meta else packed
         tensor = Tensor(found.dtype, view.shape, kind, [])
         self.found.append(found)
-        self.places[tensor] = Place(found.offset, view.strides)
+        self.addresses[tensor] = Address(found.offset, view.strides)
         return tensor
 
 

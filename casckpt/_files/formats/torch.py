@@ -8,7 +8,7 @@ from functools import partial
 from typing import IO, Any
 
 from casckpt._files.formats.archives import stored_members
-from casckpt._files.formats.layout import MAX_HEADER, CutShortError, Found, Parsed, Place, View
+from casckpt._files.formats.layout import MAX_HEADER, Address, CutShortError, Found, Parsed, StridedView
 from casckpt._files.formats.pickled_values import Interpreter
 from casckpt._files.formats.pickles import Global, Node, Persistent, outline
 from casckpt._format.contents import Tensor
@@ -33,7 +33,7 @@ _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _LEGACY_COUNT_SIZE = 8
 
 
-def _box(view: View) -> tuple[int, int, tuple[int, ...]]:
+def _box(view: StridedView) -> tuple[int, int, tuple[int, ...]]:
     return view.start, math.prod(view.shape), view.shape
 
 
@@ -42,7 +42,7 @@ class _SavedStorage:
     key: str
     dtype: str
     size: int
-    views: dict[Tensor, View] = field(default_factory=dict)
+    views: dict[Tensor, StridedView] = field(default_factory=dict)
 
     def found(self, offset: int) -> list[Found]:
         """One result per tensor if the tensors cover the storage exactly. Otherwise one buffer, with views over it."""
@@ -63,7 +63,7 @@ class _SavedStorage:
             raise ValueError("a storage belongs to nothing that is understood")
         parsed.found += self.found(offset)
         for tensor, view in self.views.items():
-            parsed.places[tensor] = Place(offset + view.start * ITEM_SIZES[self.dtype], view.strides)
+            parsed.addresses[tensor] = Address(offset + view.start * ITEM_SIZES[self.dtype], view.strides)
 
 
 def _storage(saved: Any) -> _SavedStorage:
@@ -95,7 +95,7 @@ def _tensor(storages: dict[str, _SavedStorage], name: str, call: Node) -> Tensor
     match saved.id:  # Before torch 0.4, a storage could be a part of another.
         case (_, _, _, _, _, (_, int(first), _)) if type(start) is int:
             start += first
-    view = View(name or "tensor", start, shape, strides)
+    view = StridedView(name or "tensor", start, shape, strides)
     if dtype not in ITEM_SIZES or (storage.views and storage.dtype != dtype):
         raise ValueError("a tensor has an unknown type, or another than its storage")
     elements, left_over = divmod(storage.size, ITEM_SIZES[dtype])
