@@ -15,8 +15,8 @@ from casckpt._store.history.checkpoints import Copy, History
 from casckpt._store.repo import chunks, leases, writer
 from casckpt._store.repo.index import Index
 from casckpt._store.repo.leases import Lease
-from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.source import StoreSource
 from casckpt._store.repo.writer import Writer
 from tests.interleaving import schedules as s
 
@@ -287,7 +287,9 @@ RULES = {
         s.rotation_beside_a_torn_step, "failed", (Liveness, "update", _stopping_at_lost_chunks)
     ),
     "a reader looks again": _rule(
-        s.repack_beside_a_reader, "unreadable", (Reader, "_read_one", _without(lambda one: one.repo, "refresh"))
+        s.repack_beside_a_reader,
+        "unreadable",
+        (StoreSource, "read_any_copy", _without(lambda one: one.repo, "refresh")),
     ),
     "a reader may read tombstoned packs": _rule(
         s.reading_from_a_tombstoned_pack,

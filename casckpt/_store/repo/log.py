@@ -43,15 +43,11 @@ class Append(NamedTuple):
 
 def plan_append(repo: Repo, run: str, rows: Rows, object_id: str) -> Append | None:
     """None if the log, as last listed, has all these rows."""
-    if not rows:
-        return None
-    first, last, segments = min(rows)[0], max(rows)[0], _segments(repo, run)
-    logged = _read(repo, [name for name in segments if name.first <= last and first <= name.last]).values()
-    merged = {key: row for key, row in rows.items() if not any(key in segment for segment in logged)}
+    merged = _unlogged(repo, run, rows)
     if not merged:
         return None
     small, count = [], len(merged)
-    for name in sorted(segments, key=attrgetter("rows")):
+    for name in sorted(_segments(repo, run), key=attrgetter("rows")):
         if name.rows > count or count + name.rows > _MOST_ROWS:
             break
         small.append(name)
@@ -76,17 +72,21 @@ def ensure_logged(repo: Repo, run: str, records: Iterable[Record]) -> None:
                 repo.delete(append.replaces)
 
 
-def stored_rows(repo: Repo, run: str) -> Rows:
-    """The rows in the segments, as last listed."""
+def rows_to_copy(source: Repo, target: Repo, run: str) -> Rows:
+    """The rows that the source's log has and the target's lacks, as each was last listed."""
     rows: Rows = {}
-    for segment in _read(repo, _segments(repo, run)).values():
-        rows |= segment
+    absorbed = target.cache.absorbed
+    for name, segment in _read(source, [name for name in _segments(source, run) if name.path not in absorbed]).items():
+        if lacking := _unlogged(target, run, segment):
+            rows |= lacking
+        else:
+            absorbed.add(name.path)
     return rows
 
 
 def read_log(repo: Repo, run: str) -> list[Row]:
     """Every save of the run, oldest first, as last listed. A step that has no row yet gets one from its record."""
-    rows = stored_rows(repo, run)
+    rows = {key: row for segment in _read(repo, _segments(repo, run)).values() for key, row in segment.items()}
     kept = (name for name in repo.manifests.values() if name.run == run)
     unlogged = [name for name in kept if (name.sequence, name.author) not in rows]
     rows |= rows_of(summary.read_records(repo, unlogged))
@@ -95,8 +95,17 @@ def read_log(repo: Repo, run: str) -> list[Row]:
 
 def delete_log(repo: Repo, run: str) -> None:
     paths = [name.path for name in _segments(repo, run)]
+    repo.cache.absorbed.clear()
     repo.delete(paths)
     repo.note_objects(went=paths)
+
+
+def _unlogged(repo: Repo, run: str, rows: Rows) -> Rows:
+    if not rows:
+        return {}
+    first, last = min(rows)[0], max(rows)[0]
+    logged = _read(repo, [name for name in _segments(repo, run) if name.first <= last and first <= name.last]).values()
+    return {key: row for key, row in rows.items() if not any(key in segment for segment in logged)}
 
 
 def _segments(repo: Repo, run: str) -> list[SegmentName]:

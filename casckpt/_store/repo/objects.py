@@ -18,6 +18,8 @@ class ObjectCache:
     scores: dict[str, dict[str, float] | None] = field(default_factory=dict)
     marks: dict[str, tuple[str, TagMark] | None] = field(default_factory=dict)
     segments: dict[str, Rows | None] = field(default_factory=dict)
+    absorbed: set[str] = field(default_factory=set)
+    """Other stores' segments, all of whose rows this store's logs have."""
     summary: Summary | None = None
     unconfirmed: dict[str, Record] = field(default_factory=dict)
     """The records that came from the summary."""

@@ -258,6 +258,8 @@ class Repo:
         self._unsynced.update(changed)
         self.cache.evict({*changed, *(before.segments.keys() - after.segments.keys())} - listed)
         self.temporary_files.update(path for path in listed - after.manifests.keys() if path.endswith(TEMPORARY_SUFFIX))
+        if before.segments.keys() - after.segments.keys():
+            self.cache.absorbed.clear()
         if before.headers - after.headers:
             self.format, self.cache.summary, self.watch = 0, None, None  # The store may have been emptied.
         self.listing = after

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from casckpt._base.errors import CasckptError, DamagedError, TransientError, UsageError
 from casckpt._format import names
-from casckpt._format.body import parse_body, seal_body
+from casckpt._format.body import check_body, seal_body
 from casckpt._format.contents import Contents
 from casckpt._format.log import Rows, rows_of
 from casckpt._format.names import ManifestName, PackName
@@ -141,7 +141,7 @@ class Writer:
         repo.sync()
         body = seal_body(contents)
         with _as_a_reader():
-            parse_body(body)
+            check_body(body)
         record = replace(record, packs=[] if record.in_parts else self._packs_holding(contents))
         if recount:
             added = self.added - self._added_before + len(body)
