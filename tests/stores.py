@@ -56,6 +56,7 @@ def assert_collects_debris(path, size=1500):
     assert [(info.step, info.tags) for info in store.ls()] == before
     files = sizes_in(path)
     lasting = r"format/casckpt-[123]|summary/\w+\.bin|steps/[^/]+/header|remotes/\w+\.note|(packs|steps)/.*\.bin"
+    lasting += r"|steps/.*\.(tag|log)"
     debris = [name for name in files if not re.fullmatch(lasting, name)]
     assert not debris, debris
     assert sum(name.startswith("steps/") and name.endswith(".bin") for name in files) == len(before)

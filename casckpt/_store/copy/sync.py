@@ -20,7 +20,7 @@ from casckpt._store.history.checkpoints import Checkpoint, Copy, History, merged
 from casckpt._store.history.commit import last_contents
 from casckpt._store.history.loading import open_step
 from casckpt._store.history.tags import drop_superseded, retag
-from casckpt._store.repo import summary
+from casckpt._store.repo import log, summary
 from casckpt._store.repo.bases import Bases, stored_places
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.reader import ChunkReader
@@ -117,6 +117,7 @@ def copy_checkpoints(
 
     def work(writer: Writer) -> int:
         last = None
+        writer.extend_log(checkpoints[0].run, log.rows_to_copy(source, writer.repo, checkpoints[0].run))
         if not bases.previous and not pulling:
             bases.follow(last_contents(History(checkpoints[0].run, there.values())))
         for checkpoint, present in list(owed.items()):
