@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from casckpt._files import Scan
+from casckpt._files.scanning import cut_like
 from casckpt._files.trainers import TRAINER_STATE
 from casckpt._files.values import cast
 from casckpt._format.contents import Blob, Buffer, Contents, File, LiveBlob
@@ -63,7 +64,7 @@ class Stored(NamedTuple):
 def _is_same(scanned: File[LiveBlob], stored: File) -> bool:
     if [span.offset for span in scanned.spans] != [span.offset for span in stored.spans] or scanned.size != stored.size:
         return False
-    new, old = (Contents(files=[file]) for file in (scanned, stored))
+    new, old = (Contents(files=[file]) for file in (cut_like(scanned, stored), stored))
     if not compact_blobs(old):
         return all(map(_is_same_blob, new.blobs(), old.blobs()))
     # Either it is the original, which rounds to what is stored, or it was restored. Then its moments are rounded

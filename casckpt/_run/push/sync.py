@@ -250,5 +250,5 @@ def warn_if_diverged(history: History, latest: Record, url: str) -> None:
     if foreign:
         warn_from_thread(
             f"another writer ({foreign[-1].author[:6]}) is also continuing run {history.run!r} in {url}; both "
-            "histories are kept, and `resume` will ask which to take. Give each its latest run name"
+            "histories are kept, and `resume` will ask which to take. Give each its own run name"
         )
