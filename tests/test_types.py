@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 # A file of casckpt/_state, a correct piece of it, the mistake, and what mypy has to say.
 MISTAKES = [
-    ("hyperparameters.py", "in saved.pieces]", "in saved.peices]", '"Tensor" has no attribute "peices"'),
+    ("hyperparameters.py", "in value.pieces]", "in value.peices]", 'has no attribute "peices"'),
     ("restore/differences.py", "saved = bare(saved)", "saved = bare(saved).vaule", 'has no attribute "vaule"'),
     ("frameworks/torch/tensors.py", "torch.empty(", "torch.emtpy(", 'Module has no attribute "emtpy"'),
     ("frameworks/torch/devices.py", "local.is_inference()", "local.is_infrence()", 'no attribute "is_infrence"'),

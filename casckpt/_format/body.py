@@ -79,7 +79,7 @@ class _TensorLayout:
 
 
 def seal_body(contents: Contents) -> bytes:
-    """All its blobs must be stored."""
+    """Returns the body's frame. All the blobs must be stored."""
     with cycle_collector_paused():
         tensors = contents.tensors()
         numbers = {tensor: number for number, tensor in enumerate(tensors)}
@@ -101,7 +101,7 @@ def seal_body(contents: Contents) -> bytes:
 
 
 def parse_body(data: bytes, *, one_rank: bool = False) -> Contents:
-    """With `one_rank`, tensors may lack the pieces that other ranks hold."""
+    """Reads a body of any format. With `one_rank`, tensors may lack the pieces that other ranks hold."""
 
     def parse(value: object) -> Contents:
         body = typed(value, dict)
@@ -136,7 +136,7 @@ def _collide(keys: Collection[Tree]) -> bool:
 
 
 def _flatten(tree: Tree, numbers: dict[Tensor, int] | None, depth: int = 0) -> object:
-    """`numbers` is None where only plain values may stand: in keys, sets, `meta` and the config."""
+    """Encodes a tree for msgpack. `numbers` is None where no tensor may stand: in keys, sets, `meta` and the config."""
     if depth > _MAX_STORED_DEPTH:
         raise UsageError(f"the state is nested more than {MAX_DEPTH} deep; flatten it")
     if type(tree) is int and not -(2**63) <= tree < 2**64:

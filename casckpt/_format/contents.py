@@ -164,7 +164,7 @@ class Span(Generic[B]):
     tensor: Tensor[B]
 
 
-class _Rest(tuple):  # type: ignore[type-arg]
+class _Rest(tuple):
     """Until every caller takes `File.rest` for several blobs."""
 
     def __getattr__(self, name: str) -> Any:
@@ -232,7 +232,7 @@ class Contents:
         return list(dict.fromkeys(found + [blob for file in self.files for blob in file.rest]))
 
     def live_blobs(self) -> list[LiveBlob]:
-        return [blob for blob in self.blobs() if isinstance(blob, LiveBlob)]
+        return [blob for blob in self.blobs() if blob.read]
 
     def with_blobs(self, new: Mapping[Any, AnyBlob]) -> "Contents":
         """A copy in which those blobs are replaced."""
@@ -293,7 +293,7 @@ def entries_of(tree: Tree) -> dict[Any, Tree]:
 
 
 def items_of(tree: Tree) -> Sequence[Tree]:
-    """The same for a list or tuple."""
+    """The list or tuple inside any `Typed` nodes, or an empty one if something else is there."""
     tree = bare(tree)
     return tree if isinstance(tree, list | tuple) else ()
 

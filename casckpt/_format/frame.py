@@ -41,7 +41,7 @@ class Frame:
             raise DamagedError(f"its {self.what} has {size} bytes, outside the limits of the format")
 
     def open(self, data: bytes, parse: Callable[[object], T]) -> T:
-        """`parse` may fail on a wrong shape with any of the usual built-in errors."""
+        """Checks a frame, and parses its value. `parse` may fail on a wrong shape with any usual built-in error."""
         self.check_size(len(data))
         head = memoryview(data)[:-_HASH_SIZE]
         if head[:_MAGIC_SIZE] not in (self.magic, self._older_magic) or blake3(head).digest() != data[-_HASH_SIZE:]:
@@ -53,7 +53,7 @@ class Frame:
             return parse(unpack(zstandard.decompress(compressed)))
 
     def open_packed(self, packed: bytes, parse: Callable[[object], T]) -> T:
-        """For what `pack` made of this frame's value."""
+        """Parses what `pack` made of this frame's value."""
         with self._parsing():
             return parse(unpack(packed))
 
@@ -67,7 +67,7 @@ class Frame:
 
 
 def pack(value: object, convert: Callable[..., object] | None = None) -> bytes:
-    """`convert` is given each part of `value` that msgpack does not know, and returns what stands for it."""
+    """Encodes a value as msgpack. `convert` returns what stands for each part that msgpack does not know."""
     return msgpack.packb(value, default=convert, unicode_errors="surrogatepass")
 
 

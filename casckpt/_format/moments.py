@@ -61,7 +61,7 @@ def torch_moments(names: Collection[str]) -> set[str]:
 
 
 def find_moments(contents: Contents) -> list[Tensor]:
-    """Those of the state and of the files. One that is tied to anything else is left out."""
+    """Finds the moments in the state and in the files. One that is tied to anything else is left out."""
     named = [(path_text(path), leaf) for path, leaf in leaves(contents.tree)]
     in_torch, in_optax = torch_moments([name for name, _ in named]), set(_optax_fields(contents.tree))
     verdicts: dict[Tensor, bool] = {}
@@ -72,7 +72,7 @@ def find_moments(contents: Contents) -> list[Tensor]:
 
 
 def has_unstepped_optimizer(tree: Tree) -> bool:
-    """A torch optimizer makes its moments only in its first step."""
+    """Whether the tree has a torch optimizer that has not taken the first step, in which it makes its moments."""
     return any(type(node) is dict and "param_groups" in node and node.get("state") == {} for _, node in _nodes(tree))
 
 

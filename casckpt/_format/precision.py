@@ -56,7 +56,7 @@ def parse_precision(given: Precision) -> dict[str, str]:
 
 
 def parse_compact(given: str | None) -> dict[str, str]:
-    """For a writer that has no state whose paths a rule could name, such as one of files."""
+    """Like `parse_precision`, for a writer of files, which has no state whose paths a rule could name."""
     if given is not None and str(given).strip().lower() != COMPACT:
         raise UsageError(f"precision can only be 'compact' here, not {given!r}; leave it out to save exactly")
     return {} if given is None else dict(_COMPACT_RULES)
@@ -77,7 +77,7 @@ def compact_blobs(contents: Contents) -> set[AnyBlob]:
 
 
 def rules_in_effect(rules: dict[str, str], contents: Contents) -> dict[str, str]:
-    """For the record of the stored `contents`: a step without moments is exact, though it was to be compact."""
+    """The rules to record for the stored `contents`. A step without moments is exact, though it was to be compact."""
     if COMPACT not in rules.values() or compact_blobs(contents):
         return rules
     return {path: dtype for path, dtype in rules.items() if dtype != COMPACT}
@@ -94,7 +94,7 @@ def rounded(
     *,
     is_part: bool = False,
 ) -> Contents:
-    """`contents` with new blobs that round as they are read. The last rule that matches a path wins.
+    """Returns `contents` with new blobs that round as they are read. The last rule that matches a path wins.
 
     Single numbers stay exact, as does a tensor that is past the new type's range, or tied to one outside the rules.
     If it `is_part` of a step, a rule that matches nothing may be meant for another part, and gets no warning.
@@ -139,7 +139,7 @@ def with_exact_shards(contents: Contents) -> list[str]:
 
 
 def with_exact(original: Contents, result: Contents, paths: Iterable[str]) -> Contents:
-    """`result`, which is `original` rounded, with the sharded tensors at those paths as they were."""
+    """Undoes the rounding of the sharded tensors at those paths. `result` is what `rounded` made of `original`."""
     wanted = set(paths)
     if not wanted:
         return result

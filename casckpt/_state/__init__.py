@@ -4,15 +4,18 @@ from casckpt._state.containers import PerRank
 from casckpt._state.guard import StateGuard
 from casckpt._state.ranks import merge_ranks
 from casckpt._state.restore.build import build
-from casckpt._state.restore.plan import Plan, plan_restore
+from casckpt._state.restore.plan import RestorePlan, plan_restore
 from casckpt._state.save.capture import Capture, capture, measure
 from casckpt._state.save.config import plain_config
 from casckpt._state.save.stage import Stager
+
+Plan = RestorePlan
 
 __all__ = [
     "Capture",
     "PerRank",
     "Plan",
+    "RestorePlan",
     "Stager",
     "StateGuard",
     "build",

@@ -7,8 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from casckpt._format.contents import Buffer, Path, Tensor, Tree
+from casckpt._format.contents import Buffer, LiveBlob, Path, Tensor, Tree
 from casckpt._state.boxes import Shape
+from casckpt._state.hyperparameters import Intent
 from casckpt._state.tensor_reader import TensorReader
 
 Later = Callable[[], Any]
@@ -31,7 +32,7 @@ class Unsupported(Exception):
 
 
 def saved_strides(saved: Tensor) -> Shape | None:
-    """None for C order. They are only a hint, so any that do not fit the tensor are ignored."""
+    """The tensor's strides, or None for C order. They are only a hint, so any that do not fit it are ignored."""
     strides = saved.meta.get(STRIDES)
     if not isinstance(strides, tuple):
         return None
@@ -39,7 +40,7 @@ def saved_strides(saved: Tensor) -> Shape | None:
     return numbers if len(numbers) == len(saved.shape) else None
 
 
-class Source:
+class LiveSource:
     """A live array as a `LiveBlob.read`: its bytes in C order, whatever its layout and device."""
 
     __slots__ = ()
@@ -61,7 +62,7 @@ class Source:
         """Waits for the copies from `device`."""
 
     def pin(self, memory: np.ndarray) -> Callable[[], None] | None:
-        """If `wants_pinned`: page-locks `memory` where the driver allows, and returns what undoes that."""
+        """Page-locks `memory` where the driver allows, and returns what undoes that. Called only if `wants_pinned`."""
         return None
 
 
@@ -118,15 +119,13 @@ class Planning(Protocol):
     """Runs after all entries are restored."""
     checks: list[Later]
     """Runs once the tensors are fetched, before anything changes. Each may call `differ`."""
-    keep_hyperparameters: bool | None
-    may_differ: bool
-    """Whether the user may have changed hyperparameters on purpose, as in a fork."""
+    intent: Intent
 
     def plan(self, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
         """Makes a value like `template` from `saved`."""
 
     def plan_for_loader(self, template: object, saved: Tree, path: Path) -> Later:
-        """The same, but shapes may differ, since the value goes to code that has the last word on them."""
+        """Like `plan`, but shapes may differ, since the value goes to code that has the last word on them."""
 
     def build(self, saved: Tree, near: object = None) -> Later:
         """Makes a value without a template. What was saved from a device goes to that of the array `near`."""
@@ -137,7 +136,7 @@ class Planning(Protocol):
         """Whether `saved` fits `template`, which is `written` in place or else replaced."""
 
     def name_of(self, parameter: object) -> str | None:
-        """Its path, if it belongs to a module in the state."""
+        """The parameter's path, if it belongs to a module in the state."""
 
     def wants_all(self, path: Path) -> bool:
         """Whether `only=` takes in everything below `path`."""
@@ -189,10 +188,10 @@ class Arrays(Protocol):
         """Whether it is one grid of numbers. If not, it is for `open`."""
 
     def identity(self, array: Any, /) -> Hashable:
-        """Equal for tied arrays, as long as both exist."""
+        """A key that is equal for tied arrays, as long as both exist."""
 
-    def describe(self, array: Any, name: str, alone: bool, /) -> Tensor:
-        """The pieces that this process writes, with `Source`s. It is `alone` if no other rank writes."""
+    def describe(self, array: Any, name: str, alone: bool, /) -> Tensor[LiveBlob]:
+        """The pieces that this process writes, with `LiveSource`s. It is `alone` if no other rank writes."""
 
     def signature(self, array: Any, /) -> tuple[str, Shape] | None:
         """The dtype and shape that `describe` would give; None if they are not known yet."""
@@ -204,13 +203,13 @@ class Arrays(Protocol):
         """Gives a revived array its saved layout and, with `to_device`, the kind of device it was saved from."""
 
     def placement(self, template: Any) -> Hashable:
-        """Equal for templates that one restored array can stand in for."""
+        """A key that is equal for templates that one restored array can stand in for."""
 
     def like(self, template: Any, saved: Tensor, reader: TensorReader) -> Later:
         """A new array with the template's placement."""
 
     def overwrite(self, template: Any, saved: Tensor, reader: TensorReader) -> Later:
-        """As `like`, but free to use the template's memory."""
+        """Makes an array as `like` does, but is free to use the template's memory."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from casckpt._state import hyperparameters
 from casckpt._state.collections import SCALARS
 from casckpt._state.containers import as_live, open_value
 from casckpt._state.frameworks.registry import Frameworks
-from casckpt._state.hyperparameters import RECORD, Asked, Settings, plain_settings
+from casckpt._state.hyperparameters import RECORD, Intent, Settings, plain_settings
 
 _MOST_SEARCHED, _DEEPEST_SEARCHED = 1000, 16
 _INJECTED = "hyperparams"
@@ -30,7 +30,7 @@ class Built:
         self._chosen: dict[Path, Settings] = {}
 
     def note(self, state: object, keep_hyperparameters: bool | None) -> None:
-        """Called as each resume begins, also that of an empty run."""
+        """Notes the settings in a state. Called as each resume begins, also that of an empty run."""
         frameworks, is_rollback = Frameworks(), self._has_step and not keep_hyperparameters
         self._now = {}
         for path, value in _parts(state, (), frameworks):
@@ -54,7 +54,7 @@ class Built:
         elif not is_rollback:
             self._built[path] = hyperparameters.unmoved(self._built.get(path, {}), now)
 
-    def settle(self, saved: Tree, only: Selection | None, asked: Asked) -> Tree:
+    def settle(self, saved: Tree, only: Selection | None, intent: Intent) -> Tree:
         """The stored tree without the settings of optax that the script's replace."""
         self._chosen = {}
         for path, now in self._now.items():
@@ -63,7 +63,7 @@ class Built:
             stored = plain_settings(entries_of(_at(saved, (*path, _INJECTED))))
             record = plain_settings(entries_of(_records(saved, path).get(path_text(path))))
             choice = hyperparameters.choose(
-                asked, now=now, built=self._built.get(path, {}), saved=stored, saved_built=record
+                intent, now=now, built=self._built.get(path, {}), saved=stored, saved_built=record
             )
             if problem := hyperparameters.refusal([choice]):
                 raise UsageError(f"nothing was restored, as {path_text(path)} {problem}")
@@ -73,7 +73,7 @@ class Built:
         return saved
 
     def restored(self) -> None:
-        """Called once what `settle` gave is in the state."""
+        """Adopts the settings that `settle` chose, once its result is in the state."""
         self._built |= self._chosen
         self._has_step = True
 
@@ -130,7 +130,7 @@ def _is_deleted(value: Any) -> bool:
 
 
 def _at(tree: Tree, path: Path) -> Tree:
-    """None if there is nothing at `path`."""
+    """The node at `path`, or None if there is none."""
     for key in path:
         inner = bare(tree)
         tree = (dict(enumerate(inner)) if isinstance(inner, list | tuple) else entries_of(inner)).get(key)

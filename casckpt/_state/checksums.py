@@ -17,7 +17,7 @@ _WORTH_A_KERNEL = 256 << 10
 
 
 def checksum(blob: LiveBlob, live: object = None) -> str:
-    """`live` is the blob's source on a device, which is asked for the sums if it can make them."""
+    """Returns the blob's checksum. `live` is its source on a device, which makes the sums itself if it can."""
     end = blob.size - blob.size % ROW_SIZE
     if blob.size >= _WORTH_A_KERNEL and (column_sums := getattr(live, "column_sums", None)):
         return blake3(column_sums()).hexdigest(16)

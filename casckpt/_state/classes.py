@@ -63,7 +63,7 @@ def fields_of(value: object) -> dict[str, object]:
 
 
 def with_fields(made: object, fields: Mapping[str, object]) -> object:
-    """Sets them without going through a property or `__setattr__`."""
+    """Sets the fields without going through a property or `__setattr__`."""
     slots = _slots(type(made))
     for name, value in fields.items():
         if name in slots:
@@ -147,12 +147,12 @@ _STANDARD_NAMES: dict[type, str] = {
 
 
 def standard_name(value: object) -> str | None:
-    """Its `meta` for `STANDARD`. A subclass has none."""
+    """The value's `meta` for `STANDARD`. A subclass has none."""
     return _STANDARD_NAMES.get(type(value))
 
 
 def open_instance(value: object) -> Opened | None:
-    """Any instance of an ordinary Python class. None if it has state that is not in its fields."""
+    """Opens an instance of an ordinary Python class. None if it has state that is not in its fields."""
     kind: Any = type(value)
     if kind is object or (kind.__reduce_ex__, kind.__reduce__) != (object.__reduce_ex__, object.__reduce__):
         return None
@@ -182,7 +182,7 @@ def _with_state(kind: Any, state: object) -> object:
 
 
 def subclasses_of(kind: type) -> Iterator[type]:
-    """Those that are loaded, at any depth."""
+    """The subclasses that are loaded, at any depth."""
     subclasses: list[type] = type.__subclasses__(kind)
     for subclass in subclasses:
         yield subclass
@@ -217,7 +217,7 @@ class KnownClasses:
         self._packages = {_package(base.__module__) for base in bases} - _NOT_OWN_PACKAGES
 
     def add(self, kind: type) -> None:
-        """For a class that the template has an instance of."""
+        """Admits a class that the template has an instance of."""
         self._seen[class_name(kind)] = kind
 
     def find(self, name: str, recipe: Recipe) -> type | None:

@@ -115,7 +115,7 @@ def _copied(template: Any, items: Any) -> Any:
 
 
 def _edited(made: Any, before: Any, after: Any) -> object:
-    """Leaves unchanged items alone: in a config, they may be unset or refer to others."""
+    """Changes the items of `made`. Unchanged ones are left alone: in a config, they may be unset or refer to others."""
     if not isinstance(after, dict):
         if len(after) != len(before):
             while made:

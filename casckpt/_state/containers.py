@@ -83,14 +83,14 @@ def parameter_names(value: object, frameworks: Frameworks, path: Path = ()) -> d
 
 
 def known_classes(value: object, live: Live) -> KnownClasses:
-    """Those of a live object's own package, of the stateful objects that it wraps, and of its parameters."""
+    """The classes of a live object's own package, of the stateful objects that it wraps, and of its parameters."""
     owner = value if live.owner is None else live.owner
     wrapped = (field for field in fields_of(owner).values() if hasattr(type(field), "load_state_dict"))
     return KnownClasses(map(type, [owner, *wrapped, *live.parameters]))
 
 
 def library_classes(frameworks: Frameworks) -> KnownClasses:
-    """For an optimizer's state or a tensor subclass outside any live object, as in Lightning's checkpoints."""
+    """The classes allowed in an optimizer's state or a tensor subclass outside any live object, as in Lightning."""
     return KnownClasses(kind for adapter in frameworks.adapters if adapter.extensions for kind in adapter.extensions())
 
 
@@ -100,7 +100,7 @@ def as_live(value: Any, frameworks: Frameworks) -> Live | None:
             return live
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return Live("random.Random", value.getstate, value.setstate)
-    # Asked of the class first: attribute dictionaries answer to any name, or raise KeyError.
+    # Intent of the class first: attribute dictionaries answer to any name, or raise KeyError.
     owner = type(value) if isinstance(value, Mapping | type) else value
     if callable(getattr(owner, "state_dict", None)) and callable(getattr(owner, "load_state_dict", None)):
         return Live("object", value.state_dict, value.load_state_dict)

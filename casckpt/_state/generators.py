@@ -29,7 +29,7 @@ def global_states() -> dict[str, Any]:
 
 
 def set_global_states(states: dict[str, Any]) -> None:
-    """Those that `states` lacks stay as they are."""
+    """Restores the global generators. Those that `states` lacks stay as they are."""
     # First, since making it draws from Python's.
     if "keras" in states and (keras := sys.modules.get("keras.src.random.seed_generator")):
         keras.global_seed_generator().state.assign(states["keras"])
@@ -45,7 +45,7 @@ def set_global_states(states: dict[str, Any]) -> None:
 
 
 def _device_states(torch: Any) -> dict[str, Any]:
-    """Only of the backends that are already running: starting one takes seconds, and forbids it to forked children."""
+    """The states of the backends that are running. Starting one takes seconds, and forbids it to forked children."""
     states: dict[str, Any] = {}
     for name in _LAZY_BACKENDS:
         if (backend := getattr(torch, name, None)) and backend.is_initialized():

@@ -7,7 +7,7 @@ and each step records that beside the state.
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -29,26 +29,17 @@ built_with: "WeakKeyDictionary[object, list[Settings]]" = WeakKeyDictionary()
 """For each optimizer and scheduler that casckpt has seen in this process: the settings of each of its groups."""
 
 
-class Asked(Protocol):
-    """What the caller of `resume` said."""
-
-    @property
-    def keep_hyperparameters(self) -> bool | None: ...
-
-    @property
-    def may_differ(self) -> bool: ...
-
-
 @dataclass(frozen=True)
 class Intent:
-    """An `Asked`, where there is no planner."""
+    """What the caller of `resume` said about hyperparameters."""
 
     keep_hyperparameters: bool | None = None
     may_differ: bool = False
+    """Whether the user may have changed them on purpose, as in a fork."""
 
 
 @dataclass
-class Choice:
+class SettingsChoice:
     applied: Settings = field(default_factory=dict)
     """The script's values that replace the checkpoint's."""
     built: Settings = field(default_factory=dict)
@@ -57,24 +48,24 @@ class Choice:
     """In words, the changes of which nobody has said whether they are meant."""
 
 
-def edits_apply(asked: Asked) -> bool:
-    return asked.may_differ if asked.keep_hyperparameters is None else asked.keep_hyperparameters
+def edits_apply(intent: Intent) -> bool:
+    return intent.may_differ if intent.keep_hyperparameters is None else intent.keep_hyperparameters
 
 
-def choose(asked: Asked, *, now: Settings, built: Settings, saved: Settings, saved_built: Settings) -> Choice:
+def choose(intent: Intent, *, now: Settings, built: Settings, saved: Settings, saved_built: Settings) -> SettingsChoice:
     """Compares the script's settings, as they are `now` and as it `built` them, with the same two of a checkpoint."""
-    choice, overruled = Choice(), set(saved_built.get(_OVERRULED, ()))
+    choice, overruled = SettingsChoice(), set(saved_built.get(_OVERRULED, ()))
     for name in now:
         own = built.get(name, now[name])
         is_known = name in built and name in saved_built
         is_in_use = not differs(own, saved.get(name, own))
         is_changed = differs(own, saved_built[name]) if is_known else not is_in_use
-        if edits_apply(asked):
-            if is_changed or (asked.keep_hyperparameters and name in overruled):
+        if edits_apply(intent):
+            if is_changed or (intent.keep_hyperparameters and name in overruled):
                 choice.applied[name] = own
                 overruled.discard(name)
         elif is_changed and not is_in_use:
-            if asked.keep_hyperparameters is not None:
+            if intent.keep_hyperparameters is not None:
                 overruled.add(name)
             elif is_known:
                 choice.edits.append(f"{name}={own!r:.80} ({saved_built[name]!r:.80} in the checkpoint)")
@@ -87,7 +78,7 @@ def choose(asked: Asked, *, now: Settings, built: Settings, saved: Settings, sav
     return choice
 
 
-def refusal(choices: list[Choice]) -> str | None:
+def refusal(choices: list[SettingsChoice]) -> str | None:
     """What to say of an object whose groups these are, if it cannot be resumed without a word from the user."""
     edits = list(dict.fromkeys(edit for choice in choices for edit in choice.edits))
     if not edits:
@@ -130,7 +121,7 @@ def plain_settings(values: Mapping[Any, object]) -> Settings:
 
 
 def record_in(saved: Tree) -> Tree:
-    """What a stored node was built with. None in the steps of casckpt 0.1."""
+    """What a stored node was built with. None if it does not say."""
     return entries_of(saved.meta).get(RECORD) if isinstance(saved, Typed) else None
 
 

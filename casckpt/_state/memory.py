@@ -14,6 +14,11 @@ def fits(nbytes: int) -> bool:
     return nbytes <= 0.9 * free_memory()
 
 
+def flat_bytes(array: np.ndarray) -> np.ndarray:
+    """A view of a C-contiguous array's memory."""
+    return array.reshape(-1).view(np.uint8)
+
+
 def aligned_bytes(size: int) -> np.ndarray:
     """Memory for a loaded tensor. numpy asks for huge pages, so it faults in far sooner than torch's."""
     if size < _SMALL:

@@ -14,16 +14,11 @@ from casckpt._base.errors import DamagedError, UsageError
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Fetcher, LiveBlob, Piece, Tensor
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._state.boxes import Box, Shape
-from casckpt._state.memory import aligned_bytes, fits
+from casckpt._state.memory import aligned_bytes, fits, flat_bytes
 
 _SLAB_SIZE = 16 * CHUNK_SIZE
 _dtype = functools.cache(numpy_dtype)
 _whole = functools.lru_cache(256)(Box.whole)
-
-
-def flat_bytes(array: np.ndarray) -> np.ndarray:
-    """A view of a C-contiguous array's memory."""
-    return array.reshape(-1).view(np.uint8)
 
 
 @dataclass(eq=False, slots=True)
@@ -57,13 +52,13 @@ class TensorReader:
         """Whether `fetch` only checked the parts, and each is read again when it is taken."""
 
     def want(self, tensor: Tensor, box: Box | None = None) -> Callable[[], np.ndarray]:
-        """Those who want the same part get the same memory, unless memory is tight."""
+        """Asks for a part. Those who want the same part get the same memory, unless memory is tight."""
         request = self._request(tensor, box)
         request.needed_whole = True
         return functools.partial(self._take, request)
 
     def want_slabs(self, tensor: Tensor, box: Box | None = None) -> Callable[[], Iterable[tuple[Box, np.ndarray]]]:
-        """For copying into an array that exists. The part comes whole or, if memory is tight, a little at a time.
+        """Asks for a part to copy into an array. It comes whole or, if memory is tight, a little at a time.
 
         Each slab's box counts from the start of the part.
         """

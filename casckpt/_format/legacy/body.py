@@ -1,4 +1,4 @@
-"""The bodies of formats 1 and 2, which have a row for each tensor, and one blob for the plain bytes of a file."""
+"""The bodies of formats 1 and 2: a row for each tensor, one blob for a file's plain bytes, and masked strings."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -49,3 +49,16 @@ def _file_row(row: object, withheld: int) -> list[object]:
     mode = (0o777 if typed(executable, bool) or rest is None else 0o666) & ~(withheld & 0o077)
     name, blobs = ("", []) if rest is None else (rest[0], [rest[1:3]])
     return [path, mode, None, None, name, blobs, spans]
+
+
+def is_masked(saved: str, own: str) -> bool:
+    """Whether `saved` is `own` with `<token>` for parts of it, as format 1 stored a string with an access token."""
+    first, *others = saved.split("<token>")
+    if not others or not own.startswith(first) or not own.endswith(others[-1]):
+        return False
+    rest = own[len(first) :]
+    for part in filter(None, others):
+        _, found, rest = rest.partition(part)
+        if not found:
+            return False
+    return len(own) >= len(saved)

@@ -147,7 +147,7 @@ def _plan_accelerator(accelerator: Any, planner: Planning, saved: Tree, path: Pa
 
 
 def _note_built(value: Any, is_rollback: bool) -> None:
-    """Also has loaders count their batches, since a resume is the last that casckpt sees of them before they run."""
+    """Notes optimizers' settings, and has loaders count their batches, as casckpt next sees them only once they run."""
     if isinstance(value, Accelerator):
         if value._save_model_state_pre_hook:
             raise UsageError(f"this accelerator could not be saved: {_HOOKS}")

@@ -43,7 +43,7 @@ def live(loader: Any) -> Live:
 
 
 def count_batches(loader: Any) -> None:
-    """From its next pass on."""
+    """Has the loader count its batches, from its next pass on."""
     if not _knows_position(loader) and not _is_counting(loader):
         kind: type = type(loader)
         # Accelerate hides the real class behind a property.
@@ -104,7 +104,7 @@ def _shuffling_generator(loader: Any) -> torch.Generator | None:
 
 
 def _generators(loader: Any) -> list[torch.Generator | None]:
-    """All that its order and its workers' seeds may come from."""
+    """The generators that the loader's order and its workers' seeds may come from."""
     return [torch.default_generator, _shuffling_generator(loader), loader.generator]
 
 

@@ -104,11 +104,11 @@ def _set_counters(engine: object, state: dict[str, object]) -> None:
 
 def _plan_engine(engine: Any, planner: Planning, saved: Tree, path: Path) -> Later | None:
     if "global_steps" not in entries_of(saved) and planner.wants_all(path):
-        # From a module's state, which is also how casckpt 0.1 stored an engine.
+        # The checkpoint has only a module's state.
         plan = modules.live(engine).plan
         return plan and plan(planner, saved, path)
     parts, entries = _parts(engine), entries_of(saved)
-    if "frozen" not in entries:  # casckpt 0.1 left them to the script.
+    if "frozen" not in entries:  # They are then left to the script.
         parts.pop("frozen", None)
     make = planner.plan(parts, entries, path, Mode.IN_PLACE)
     if inner := _wrapped_optimizer(engine):

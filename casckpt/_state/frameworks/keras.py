@@ -28,7 +28,7 @@ _TRACKED = ("_layers", "_seed_generators", "_trainable_variables", "_non_trainab
 _PLAIN_LOADERS = ("keras.src.layers.layer", "keras.src.layers.core.", "keras.src.layers.convolutional.")
 
 
-class _Contents:
+class _LayerParts:
     """What a layer holds, at any depth, by names that are the same each time the model is built.
 
     Keras's own names are not: the second `Dense` of a process is `dense_1`, in whichever model. As in Keras's files, a
@@ -111,7 +111,7 @@ def _numbered(owner: Any) -> Variables:
 
 
 def _rate_variable(optimizer: Any) -> Any:
-    """None under a schedule. An optimizer's other options are no part of its state, and so always the script's."""
+    """The learning rate, or None under a schedule. Other options are not in the state, so they stay the script's."""
     rate = getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
     return rate if isinstance(rate, keras.Variable) else None
 
@@ -129,7 +129,7 @@ def _note_built(value: object, is_rollback: bool) -> None:
     """Notes the rate of an optimizer, or those of a model's optimizers, as a resume begins."""
     if not isinstance(value, keras.Layer | keras.Optimizer):
         return
-    for optimizer in _Contents(value).optimizers.values():
+    for optimizer in _LayerParts(value).optimizers.values():
         # Its first variable counts its steps. If that cannot be read, the planner says so.
         with suppress(Unsupported):
             now, is_fresh = _settings(optimizer), int(_value(optimizer.variables[0])) == 0
@@ -142,7 +142,7 @@ def _plan_optimizer_variables(
     variables, entries = _numbered(optimizer), dict(entries_of(saved))
     number = next((name for name, each in variables.items() if each is _rate_variable(optimizer)), None)
     choice = hyperparameters.choose(
-        planner,
+        planner.intent,
         now=_settings(optimizer),
         built=_built(optimizer),
         saved=plain_settings({"learning_rate": entries[number]} if number in entries else {}),
@@ -178,7 +178,7 @@ def _plan_variables(variables: Variables, planner: Planning, saved: Tree, path: 
     return restore
 
 
-def _trained_names(optimizer: Any, contents: _Contents) -> list[str | None]:
+def _trained_names(optimizer: Any, contents: _LayerParts) -> list[str | None]:
     names = {id(variable): name for name, variable in contents.variables.items()}
     return [names.get(id(variable)) for variable in optimizer._trainable_variables]
 
@@ -211,7 +211,7 @@ def _layer_state(layer: Any) -> dict[str, Any]:
     # During fit, the JAX backend keeps the values outside the model.
     if sync := getattr(layer, "state_sync", None) or getattr(layer, "jax_state_sync", None):
         sync()
-    contents = _Contents(layer)
+    contents = _LayerParts(layer)
     weights = _values(contents.variables)
     for name, part in contents.with_own_loader.items():
         store: dict[str, Any] = {}
@@ -228,7 +228,7 @@ def _layer_state(layer: Any) -> dict[str, Any]:
 
 
 def _plan_layer(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later:
-    contents, entries = _Contents(layer), entries_of(saved)
+    contents, entries = _LayerParts(layer), entries_of(saved)
     if "weights" not in entries and planner.wants_all(path) and keras.backend.backend() == "torch":
         return _plan_as_torch_module(layer, planner, saved, path)
     place, weights = (*path, "weights"), dict(entries_of(entries.get("weights")))
@@ -260,7 +260,7 @@ def _plan_layer(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later
 
 
 def _plan_as_torch_module(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later:
-    """From a `state_dict()`, which is also how casckpt 0.1 stored a model."""
+    """Plans the restore of a model from a torch `state_dict()`."""
     recognise = adapter("torch").live
     live = recognise and recognise(layer)
     make = live.plan(planner, saved, path) if live and live.plan else None
@@ -268,7 +268,7 @@ def _plan_as_torch_module(layer: Any, planner: Planning, saved: Tree, path: Path
 
 
 def _plan_optimizer(
-    optimizer: Any, model: Any, contents: _Contents, planner: Planning, saved: dict[str, Tree], path: Path
+    optimizer: Any, model: Any, contents: _LayerParts, planner: Planning, saved: dict[str, Tree], path: Path
 ) -> Later:
     if saved["class"] != _class_names(optimizer):
         return planner.differ(path, f"is {_class_names(optimizer)}, but another kind was saved ({saved['class']!s})")

@@ -9,7 +9,7 @@ _saved_before: "WeakSet[object]" = WeakSet()
 
 
 def require_whole(owner: object, problem: str | None) -> None:
-    """Called at each save of `owner`. The first is refused for a `problem`; a later one may be a run's last."""
+    """Refuses the first save of `owner` if there is a `problem`. A later one may be a run's last, so it only warns."""
     if problem and owner not in _saved_before:
         raise Unsupported(problem)
     if problem:

@@ -72,7 +72,7 @@ class Fidelity:
     """Whether a helper of an unknown class is an error. If not, it comes as its fields."""
 
     def with_helpers(self) -> "Fidelity":
-        """For an optimizer's state or a tensor subclass, which may lie outside any live object."""
+        """Allows helpers in an optimizer's state or a tensor subclass, which may lie outside any live object."""
         return self if self.helpers is not None else replace(self, classes=library_classes(Frameworks()), helpers={})
 
     def shared(self, saved: Tree, plan: Callable[[], Later]) -> Later:
@@ -85,7 +85,7 @@ class Fidelity:
 
 
 def build(tree: Tree, fetcher: Fetcher, *, rank: int | None = None) -> Any:
-    """Where the ranks differ it gives the value of `rank`, or a list of them all."""
+    """Makes the objects of a stored tree. Where the ranks differ, it gives the value of `rank`, or a list of all."""
     reader = TensorReader()
     with malformed_is_damage():
         make = Builder(reader).plan(tree if rank is None else for_rank(tree, rank), Fidelity())
@@ -96,7 +96,7 @@ def build(tree: Tree, fetcher: Fetcher, *, rank: int | None = None) -> Any:
 
 @contextlib.contextmanager
 def malformed_is_damage() -> Iterator[None]:
-    """Only for code that reads a stored tree and calls nothing of the user's."""
+    """Reports errors as damage. Only for code that reads a stored tree and calls nothing of the user's."""
     try:
         yield
     except CasckptError:

@@ -6,7 +6,7 @@ from casckpt._format.contents import Path, Tensor, Tree, Typed, bare, path_text
 from casckpt._state.adapter import Later, Opened
 
 
-class Difference(NamedTuple):
+class Mismatch(NamedTuple):
     path: Path
     problem: str
     unless_doubted: str | None = None
@@ -59,21 +59,8 @@ def unlike(signature: tuple[object, ...], saved: Tensor) -> list[str]:
     return [f"has {name} {own}, but {stored} in the checkpoint" for name, own, stored in pairs if own != stored]
 
 
-def is_masked(saved: str, own: str) -> bool:
-    """Whether `saved` is `own` with `<token>` for parts of it, as version 0.1 stored a string with an access token."""
-    first, *others = saved.split("<token>")
-    if not others or not own.startswith(first) or not own.endswith(others[-1]):
-        return False
-    rest = own[len(first) :]
-    for part in filter(None, others):
-        _, found, rest = rest.partition(part)
-        if not found:
-            return False
-    return len(own) >= len(saved)
-
-
 def is_same_class(opened: Opened, template: object, saved: Tree) -> bool:
-    """Only a helper's class has to be the one saved. It may have moved to another module."""
+    """Whether the template's class will do. Only a helper's has to be the one saved, though in any module."""
     if not opened.recipe or not opened.recipe.needs_class:
         return True
     name = saved.meta.get("class") if isinstance(saved, Typed) and isinstance(saved.meta, dict) else None

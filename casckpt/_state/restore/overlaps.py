@@ -11,7 +11,7 @@ from casckpt._state.adapter import Planning
 from casckpt._state.frameworks.numpy.arrays import repeats_elements
 
 
-class View(NamedTuple):
+class KeptArray(NamedTuple):
     """An array that stays in the state. One that is not written has to get its values from those that are."""
 
     array: np.ndarray
@@ -38,9 +38,9 @@ def _bounds(array: np.ndarray) -> tuple[int, int]:
     return start, start + sum(map(abs, reaches)) + array.itemsize
 
 
-def check_overlaps(views: list[View], planner: Planning) -> None:
+def check_overlaps(views: list[KeptArray], planner: Planning) -> None:
     """Has the planner check, once the tensors are fetched, that each array would end up with its saved values."""
-    groups: list[list[View]] = []
+    groups: list[list[KeptArray]] = []
     end = 0
     for view in sorted((view for view in views if view.array.size), key=lambda view: _bounds(view.array)):
         start, stop = _bounds(view.array)
@@ -54,7 +54,7 @@ def check_overlaps(views: list[View], planner: Planning) -> None:
             planner.checks.append(functools.partial(_rehearse, group, takes, planner))
 
 
-def _rehearse(group: list[View], takes: list[Callable[[], np.ndarray]], planner: Planning) -> None:
+def _rehearse(group: list[KeptArray], takes: list[Callable[[], np.ndarray]], planner: Planning) -> None:
     """Restores the group into spare memory that is laid out like its own."""
     start, end = _bounds(group[0].array)[0], max(_bounds(view.array)[1] for view in group)
     memory = np.empty(end - start, np.uint8)

@@ -25,15 +25,18 @@ from casckpt._state.adapter import Later, Mode, RolledBack, Unsupported
 from casckpt._state.boxes import Box, Shape
 from casckpt._state.containers import plain_key
 from casckpt._state.generators import set_global_states
+from casckpt._state.hyperparameters import Intent
 from casckpt._state.ranks import ABSENT, choose, generators_for
-from casckpt._state.restore.differences import Difference, FailedAt
+from casckpt._state.restore.differences import FailedAt, Mismatch
 from casckpt._state.restore.planner import Planner
 
 _MOST_LISTED = 40
 _MOST_FOR_ONE_ENTRY = 10
 
 
-class Plan:
+class RestorePlan:
+    """A checkpoint that has been matched with a live state: `fetch` reads what it needs, and `apply` restores it."""
+
     def __init__(
         self,
         state: MutableMapping[Any, Any],
@@ -121,8 +124,8 @@ def plan_restore(
     keep_hyperparameters: bool | None = False,
     may_differ: bool = False,
     is_resume: bool = True,
-) -> Plan:
-    """Raises one `UsageError` with every difference. Reads no tensor and changes nothing.
+) -> RestorePlan:
+    """Plans a restore, or raises one `UsageError` with every difference. Reads no tensor and changes nothing.
 
     `may_differ` says that hyperparameters may have been changed on purpose, as in a fork.
     Unless it `is_resume`, the global random number generators stay, and the state may leave entries out.
@@ -141,7 +144,7 @@ def plan_restore(
         keys = {plain_key(key, MAX_DEPTH): key for key in state}
     except Unsupported as reason:
         raise UsageError(f"cannot resume into this state: {reason}") from None
-    planner = Planner(state, selection, keep_hyperparameters, may_differ)
+    planner = Planner(state, selection, Intent(keep_hyperparameters, may_differ))
     if not keys and saved and not is_resume:
         raise UsageError("the state is empty, so there is nothing to load into. Fill it first, or use load()")
     # Among ranks, another may have the entry.
@@ -162,7 +165,7 @@ def plan_restore(
     rng = _plan_generators(planner, contents.rng, rank) if is_resume else None
     if differences := planner.differences():
         raise _mismatch(_listed(differences))
-    return Plan(state, planner, entries, rng, list(saved))
+    return RestorePlan(state, planner, entries, rng, list(saved))
 
 
 def _is_named(name: Tree, selection: Selection) -> bool:
@@ -171,7 +174,7 @@ def _is_named(name: Tree, selection: Selection) -> bool:
     return any(f"{pattern}.".replace("/", ".").startswith(start) for pattern in selection.patterns)
 
 
-def _listed(differences: list[Difference]) -> list[str]:
+def _listed(differences: list[Mismatch]) -> list[str]:
     """A few for each entry, so that one wrong model does not hide the rest."""
     lines: list[str] = []
     counts: Counter[Path] = Counter()

@@ -11,6 +11,7 @@ import numpy as np
 
 from casckpt._base.errors import CasckptError
 from casckpt._format.contents import CODE, MAX_DEPTH, PACKED, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
+from casckpt._format.legacy.body import is_masked
 from casckpt._format.selection import Selection
 from casckpt._state import hyperparameters
 from casckpt._state.adapter import Arrays, Later, Live, Mode, Opened, Unsupported
@@ -32,7 +33,7 @@ from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.keys import key_nodes
 from casckpt._state.ranks import misplaced, same
 from casckpt._state.restore.build import Builder, Fidelity, malformed_is_damage, once, with_metadata
-from casckpt._state.restore.differences import Difference, alike, described, is_masked, is_same_class, naming, unlike
+from casckpt._state.restore.differences import Mismatch, alike, described, is_same_class, naming, unlike
 from casckpt._state.restore.refilling import Refiller, holds_jax
 from casckpt._state.tensor_reader import TensorReader
 
@@ -46,20 +47,18 @@ def _constant(value: object) -> Later:
 
 
 class Planner:
-    """See `adapter.Planning`."""
+    """Walks a template and a stored tree side by side. `adapter.Planning` describes what adapters may ask of it."""
 
-    def __init__(
-        self, state: object, selection: Selection | None, keep_hyperparameters: bool | None, may_differ: bool
-    ) -> None:
+    def __init__(self, state: object, selection: Selection | None, intent: hyperparameters.Intent) -> None:
         self.frameworks = Frameworks()
         self.reader = TensorReader()
-        self.keep_hyperparameters, self.may_differ = keep_hyperparameters, may_differ
+        self.intent = intent
         self.last: list[Later] = []
         self.checks: list[Later] = []
         self.refiller = Refiller(self)
-        self.doubts: list[Difference] = []
+        self.doubts: list[Mismatch] = []
         self.doubtful_modules: set[Path] = set()
-        self._differences: list[Difference] = []
+        self._differences: list[Mismatch] = []
         self._state, self._selection = state, selection
         self._builder = Builder(self.reader)
         self._written: dict[Hashable, tuple[object, Tensor, Path]] = {}
@@ -75,16 +74,16 @@ class Planner:
         """Whether containers and numpy arrays here are the script's own, and not part of some object's state."""
         return not self._fidelity.in_object and not self._in_immutable
 
-    def differences(self) -> list[Difference]:
+    def differences(self) -> list[Mismatch]:
         doubted = {path_text(doubt.path) for doubt in self.doubts}
         return [each for each in self._differences if each.unless_doubted not in doubted]
 
     def differ(self, path: Path, problem: str, *, unless_doubted: str | None = None) -> Later:
-        self._differences.append(Difference(path, problem, unless_doubted))
+        self._differences.append(Mismatch(path, problem, unless_doubted))
         return _nothing
 
     def doubt(self, path: Path, problem: str) -> None:
-        self.doubts.append(Difference(path, problem))
+        self.doubts.append(Mismatch(path, problem))
 
     def build(self, saved: Tree, near: object = None) -> Later:
         return self._build(saved, self._fidelity if near is None else replace(self._fidelity, near=near))
@@ -233,7 +232,7 @@ class Planner:
         return self._made[key]
 
     def _packed(self, template: Any, saved: Typed, path: Path) -> Later:
-        """Its items are not compared with the template's, the first of which may supply classes."""
+        """Plans a packed container. Its items are not compared with the template's, whose first may supply classes."""
         first = list(itertools.islice(template.values() if isinstance(template, dict) else template, 1))
         if not alike(template, saved) or self._holds_state(first, arrays=False):
             return self._replace(template, saved, path)
@@ -276,7 +275,7 @@ class Planner:
         return lambda: {new_keys[key]() if key in new_keys else key: parts[key]() for key in order}
 
     def _optimizer_state(self, template: dict[Any, Any], saved: Tree, path: Path, mode: Mode) -> Later:
-        """One that the user took with `state_dict()`, so that there is no optimizer to supply classes."""
+        """Plans a state that the user took with `state_dict()`, so that no optimizer is there to supply classes."""
         outer = self._classes, self._fidelity
         self._classes = library_classes(self.frameworks)
         self._fidelity = replace(self._fidelity, classes=self._classes, helpers={})
@@ -372,7 +371,7 @@ class Planner:
         # A module says for each entry whether its loader can adapt, and nnx has no loader of its own.
         self._loader_decides = live.kind not in ("module", "nnx")
         # For the schedulers of other libraries. torch's own have an adapter, which sees to their rates.
-        self._keeps_base_rates = live.kind == "object" and hyperparameters.edits_apply(self)
+        self._keeps_base_rates = live.kind == "object" and hyperparameters.edits_apply(self.intent)
         try:
             make = self._live_state(live, template, saved, path)
         finally:

@@ -15,13 +15,13 @@ from casckpt._state.classes import fields_of, is_mutable_record, with_fields
 from casckpt._state.collections import SCALARS, refill
 from casckpt._state.frameworks.numpy import arrays
 from casckpt._state.ranks import same
-from casckpt._state.restore.overlaps import View, check_overlaps, is_view_of_writable
+from casckpt._state.restore.overlaps import KeptArray, check_overlaps, is_view_of_writable
 
 Close = Callable[[Any], object]
 
 
 @dataclass(eq=False)
-class Place:
+class Occurrence:
     """Where the state has a container or an array. It may have the same one in several places."""
 
     saved: Tree
@@ -38,7 +38,7 @@ class Place:
 @dataclass
 class _Held:
     template: Any
-    places: list[Place] = field(default_factory=list)
+    places: list[Occurrence] = field(default_factory=list)
 
 
 def holds_jax(saved: Tree) -> bool:
@@ -51,16 +51,16 @@ class Refiller:
     def __init__(self, planner: Planning) -> None:
         self._planner = planner
         self._held: dict[int, _Held] = {}
-        self._arrays: dict[Place, Later] = {}
+        self._arrays: dict[Occurrence, Later] = {}
         self._new_arrays: dict[Tensor, Later] = {}
 
-    def _place(self, template: object, saved: Tree, path: Path) -> Place:
-        place = Place(saved, path)
+    def _place(self, template: object, saved: Tree, path: Path) -> Occurrence:
+        place = Occurrence(saved, path)
         self._held.setdefault(id(template), _Held(template)).places.append(place)
         return place
 
     def container(self, template: Any, make: Later, saved: Tree, path: Path) -> Later:
-        """For a list, dict or set. `make` gives another, or a value of some other type to replace it."""
+        """Plans a list, dict or set. `make` gives another, or a value of some other type to replace it."""
         if type(saved) in SCALARS:
             return make
         place = self._place(template, saved, path)
@@ -72,12 +72,12 @@ class Refiller:
         return restore
 
     def closer(self, template: object, in_place: Close, anew: Close, saved: Tree, path: Path) -> Close:
-        """For any other container, given both ways to put its items together."""
+        """Plans any other container, given both ways to put its items together."""
         place = self._place(template, saved, path)
         return lambda inner: in_place(inner) if place.is_refilled else anew(inner)
 
     def array(self, template: np.ndarray, saved: Tensor, path: Path) -> Later:
-        """For one that has the saved shape and dtype."""
+        """Plans an array that has the saved shape and dtype."""
         place = self._place(template, saved, path)
         return lambda: self._arrays[place]()
 
@@ -102,16 +102,16 @@ class Refiller:
             problem = f"is the same {type(held.template).__name__} as {path_text(first.path)}"
             self._planner.differ(rivals[0].path, f"{problem}, but they differ in the checkpoint. Give each its own")
 
-    def _plan_array(self, template: np.ndarray, places: list[Place]) -> list[View]:
-        """Returns the template as a `View` if it stays in the state."""
+    def _plan_array(self, template: np.ndarray, places: list[Occurrence]) -> list[KeptArray]:
+        """Returns the template as a `KeptArray` if it stays in the state."""
         reader, is_written = self._planner.reader, arrays.is_writable(template)
-        views: list[View] = []
+        views: list[KeptArray] = []
         own: Later = lambda: template  # noqa: E731
         for place in places:
             assert isinstance(place.saved, Tensor)
             if place.is_refilled and (is_written or (not place.is_item and is_view_of_writable(template))):
                 self._arrays[place] = arrays.overwrite(template, place.saved, reader) if is_written else own
-                views = [View(template, place.saved, place.path, is_written)]
+                views = [KeptArray(template, place.saved, place.path, is_written)]
             else:
                 if place.saved not in self._new_arrays:
                     self._new_arrays[place.saved] = functools.cache(arrays.like(template, place.saved, reader))
@@ -154,7 +154,7 @@ def _uses(container: object) -> Counter[int]:
 
 
 def _with_items(own: Any, made: Any, is_free: Callable[[object], bool]) -> Any:
-    """`made`, with the items of `own` in the same positions refilled and put in place of its own."""
+    """Returns `made`, with the items of `own` in the same positions refilled and put in place of its own."""
     if type(own) is dict and type(made) is dict:
         return made | {key: _merged(own[key], made[key], is_free) for key in own.keys() & made.keys()}
     if isinstance(own, list | tuple) and isinstance(made, list | tuple):

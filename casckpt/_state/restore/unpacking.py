@@ -16,7 +16,7 @@ _CONTAINERS: dict[Tree, Callable[[Any], object]] = {kind.__name__: kind for kind
 
 
 class Unpacker:
-    """`maker` is given the kind and `meta` of a record, and returns what makes one from its fields, if anything."""
+    """Plans packed containers. `maker` takes a record's kind and `meta`, and may give what makes one from fields."""
 
     def __init__(self, reader: TensorReader, maker: Callable[[str, Tree], Maker | None]) -> None:
         self._reader, self._maker = reader, maker

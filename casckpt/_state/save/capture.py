@@ -5,16 +5,19 @@ from dataclasses import dataclass
 
 from casckpt._base.errors import UsageError
 from casckpt._format.contents import LiveBlob, Path, Tree, tensors_in
-from casckpt._state.adapter import SHARDED, Arrays, Live, Source
+from casckpt._state.adapter import SHARDED, Arrays, Live, LiveSource
 from casckpt._state.generators import global_states
 from casckpt._state.replicas import Replica, Replicas
-from casckpt._state.save.walker import REPLICATED, Walker
+from casckpt._state.save.replica_search import REPLICATED, ReplicaSearch
+from casckpt._state.save.walker import Walker
 
 _SMALLEST_MEASURED = 1024
 
 
 @dataclass(slots=True)
 class Capture:
+    """What one rank saves of a live state. Its blobs read from the tensors themselves, until it is staged."""
+
     tree: Tree
     rng: Tree
     blobs: list[LiveBlob]
@@ -46,8 +49,8 @@ def capture(
     `fresh_classes`. Without, it withholds a string that it would refuse.
     With `keeps_replicas`, it includes this rank's share of what another rank saves.
     """
-    walker = Walker(rank, ranks, check, keeps_replicas)
-    walker.may_withhold, walker.fresh_classes = not check, fresh_classes
+    search = ReplicaSearch(rank, ranks, keeps_replicas) if ranks > 1 else None
+    walker = Walker(search, check=check, fresh_classes=fresh_classes, may_withhold=not check)
     tree = walker.root(state)
     # After the tree: taking a loader's state may draw a seed.
     rng = Walker().walk(global_states(), ("<rng>",), 1)
@@ -56,7 +59,7 @@ def capture(
 
 def measure(state: object, rank: int = 0, ranks: int = 1, keeps_replicas: bool = False) -> tuple[int, bool, int]:
     """The arguments for `Stager.prepare`. Unlike `capture`, it has no side effects and refuses nothing."""
-    measurer = _Measurer(rank, ranks, keeps_replicas=keeps_replicas)
+    measurer = _Measurer(ReplicaSearch(rank, ranks, keeps_replicas) if ranks > 1 else None)
     try:
         found = _summary(measurer.root(state), None, measurer)
     except UsageError:
@@ -65,24 +68,28 @@ def measure(state: object, rank: int = 0, ranks: int = 1, keeps_replicas: bool =
 
 
 def _summary(tree: Tree, rng: Tree, walker: Walker) -> Capture:
-    replicas = walker.replicas()  # First, as it may take them out of the tree.
+    # First, as it may take the replicas out of the tree.
+    replicas = walker.ranks.finish(walker.tensor_of) if walker.ranks else Replicas([], 0, 1, None)
     tensors = dict.fromkeys(tensors_in(tree) + tensors_in(rng))
     blobs = [piece.blob for tensor in tensors for piece in tensor.pieces]
-    pinned = any(isinstance(blob.read, Source) and blob.read.wants_pinned for blob in blobs)
+    pinned = any(isinstance(blob.read, LiveSource) and blob.read.wants_pinned for blob in blobs)
     shards = (piece for tensor in tensors if SHARDED in tensor.meta for piece in tensor.pieces)
     sharded = any(not isinstance(piece, Replica) for piece in shards)
     size = sum(blob.size for blob in blobs)
-    return Capture(tree, rng, blobs, size, pinned, sharded, walker.has_partitions, replicas, walker.withheld)
+    partitioned = walker.has_partitions or bool(walker.ranks and walker.ranks.has_partitions)
+    return Capture(tree, rng, blobs, size, pinned, sharded, partitioned, replicas, walker.withheld)
 
 
 class _Measurer(Walker):
+    """Walks only what takes much memory, and has no side effects."""
+
     def live(self, value: object, live: Live, path: Path, depth: int) -> Tree:
         # Other objects hold little, and may have no state yet or draw random numbers when asked for it.
         return super().live(value, live, path, depth) if live.kind in (*REPLICATED, "nnx") else None
 
     def array(self, adapter: Arrays, array: object, path: Path, depth: int) -> Tree:
         # Tiny arrays take most of the time and little of the memory. With ranks, they also tell what is a replica.
-        is_negligible = self._alone and getattr(array, "nbytes", 0) < _SMALLEST_MEASURED
+        is_negligible = not self.ranks and getattr(array, "nbytes", 0) < _SMALLEST_MEASURED
         return None if is_negligible else super().array(adapter, array, path, depth)
 
     def pack(self, container: Collection[object], path: Path) -> Tree:

@@ -13,7 +13,7 @@ import numpy as np
 from casckpt._base.cpus import ranks_on_node
 from casckpt._base.pool import Pool
 from casckpt._format.contents import Buffer
-from casckpt._state.adapter import Source
+from casckpt._state.adapter import LiveSource
 from casckpt._state.memory import ALIGNMENT, fits, snapshot_bytes
 from casckpt._state.save.capture import Capture
 
@@ -22,7 +22,7 @@ _WORTH_A_THREAD = 256 << 10
 _MOST_SPARE = 64 << 20
 _ITEM_ALIGNMENT = 16
 
-_Task = tuple[Source, int, np.ndarray]
+_Task = tuple[LiveSource, int, np.ndarray]
 """Fills the array from the source's bytes at that offset."""
 
 # Pinning and unpinning wait for the whole GPU, and break a CUDA graph that another thread is capturing. Memory that
@@ -64,7 +64,7 @@ class Stager:
             end += -end % (ALIGNMENT if blob.size >= _WORTH_A_THREAD else _ITEM_ALIGNMENT)
             starts.append(end)
             end += blob.size
-        sources = [blob.read for blob in capture.blobs if isinstance(blob.read, Source)]
+        sources = [blob.read for blob in capture.blobs if isinstance(blob.read, LiveSource)]
         with self._lock:
             self._training_thread = threading.current_thread()
             _unpin_queued()
@@ -101,7 +101,7 @@ class Stager:
                 return False
         return True
 
-    def _pin(self, sources: list[Source]) -> None:
+    def _pin(self, sources: list[LiveSource]) -> None:
         if self._tried_pinning or not (source := next((each for each in sources if each.wants_pinned), None)):
             return
         self._tried_pinning = True
@@ -109,7 +109,7 @@ class Stager:
             # `unpin` holds on to the memory, which must stay mapped for as long as the driver knows it.
             self._queue_unpinning = weakref.finalize(self, _to_unpin.append, (os.getpid(), unpin))
 
-    def _copy(self, sources: list[Source], starts: list[int], sizes: list[int]) -> None:
+    def _copy(self, sources: list[LiveSource], starts: list[int], sizes: list[int]) -> None:
         memory = self._memory
         shared: deque[_Task] = deque()
         own: deque[_Task] = deque()

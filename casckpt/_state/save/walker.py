@@ -9,20 +9,18 @@ import numpy as np
 
 from casckpt._base.allocation import MANY, cycle_collector_paused
 from casckpt._base.errors import CasckptError, CasckptWarning, UsageError
-from casckpt._base.tokens import holds_token
 from casckpt._format.contents import (
     CODE,
     MAX_DEPTH,
     LiveBlob,
     Path,
-    Piece,
     Tensor,
     Tree,
     Typed,
     path_text,
     tensors_in,
 )
-from casckpt._state.adapter import SHARD, SHARDED, SUBCLASS, Arrays, Live, Opened, Unsupported
+from casckpt._state.adapter import SHARD, SUBCLASS, Arrays, Live, Opened, Unsupported
 from casckpt._state.classes import KnownClasses, class_name, classes_within, is_namedtuple, is_plain, open_instance
 from casckpt._state.collections import SCALARS, Unreadable
 from casckpt._state.containers import (
@@ -39,16 +37,15 @@ from casckpt._state.containers import (
 from casckpt._state.frameworks.numpy.arrays import ArraySource
 from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.keys import key_note, with_key_note
-from casckpt._state.replicas import Replica, Replicas, Turns
 from casckpt._state.save import packing
-from casckpt._state.save.texts import Texts, without
+from casckpt._state.save.replica_search import ReplicaSearch
+from casckpt._state.save.secrets import HOLDS_A_TOKEN, TokenSearch, is_secret, without
 
-REPLICATED = ("module", "optimizer")
 _LONGEST_INLINE_BYTES = 4096
+_MOST_KEYS_SHOWN = 12
 _PLAIN_KEYS = frozenset({str, int})
 # The kinds of node that say nothing of their class. None is for subclasses of the built-in types.
 _NEED_A_TEMPLATE = (None, "fields", "pytree", "path")
-_HAS_TOKEN = "it holds an access token. Keep that out of the state, as in an environment variable"
 
 
 @dataclass(frozen=True)
@@ -70,72 +67,66 @@ class _Surroundings:
 
 
 class Walker:
-    """`depth` counts the tree's nodes from 1 at its root."""
+    """Turns a live value into a tree whose blobs read from it. `depth` counts the tree's nodes from 1 at its root.
+
+    With `check`, it refuses whatever could not be resumed into a state that starts with `fresh_classes`, if those are
+    known. With `may_withhold`, a single value that cannot be stored is left out, so that it does not cost the step.
+    """
 
     subject = "state"
     packs = True
 
-    def __init__(self, rank: int = 0, ranks: int = 1, check: bool = False, keeps_replicas: bool = False) -> None:
+    def __init__(
+        self,
+        ranks: ReplicaSearch | None = None,
+        *,
+        check: bool = False,
+        fresh_classes: set[type] | None = None,
+        may_withhold: bool = False,
+    ) -> None:
         self.frameworks = Frameworks()
-        self._turns = Turns() if keeps_replicas else None
-        self._rank, self._ranks, self._alone, self._check = rank, ranks, ranks == 1, check
+        self.ranks = ranks
+        """None for a process that saves alone."""
+        self.withheld = ""
+        """The place of a value that was left out, and why."""
+        self.has_partitions = False
+        """Whether some object says that each rank holds another slice of its state."""
+        self._check, self._fresh_classes, self._may_withhold = check, fresh_classes, may_withhold
         # Merging the ranks may add a level.
-        self._deepest = MAX_DEPTH - (ranks > 1)
+        self._deepest = MAX_DEPTH - 1 if ranks else MAX_DEPTH
         self._root: object = None
+        self._around = _Surroundings()
         # Holding each array keeps its identity from passing to another.
-        self._seen: dict[Hashable, tuple[Tensor, object]] = {}
+        self._seen: dict[Hashable, tuple[Tensor[LiveBlob], object]] = {}
         self._open: set[int] = set()
         self._helpers: dict[int, tuple[int, object]] = {}
         """For each helper object, by its `id`: its number, and itself to keep that `id` taken."""
-        self._texts = Texts()
-        self._labels = Texts()
+        self._texts = TokenSearch()
+        self._labels = TokenSearch()
         """Keys and the text in `meta`, which cannot be left out."""
-        self.may_withhold = False
-        """Whether a single value that cannot be stored is left out, so that it does not cost the whole step."""
-        self.withheld = ""
-        """The place of such a value, and why."""
-        self._around = _Surroundings()
-        self._shards = 0
-        self._optimizers: list[tuple[Path, Typed, Live]] = []
         self._tried_closing: set[type] = set()
-        self.fresh_classes: set[type] | None = None
-        """Those in the state as the script builds it, if that is known."""
         self._classes_within: dict[int, set[type]] = {}
-        self._in_replicas: set[Tensor] = set()
-        self._per_rank: set[Tensor] = set()
-        self._replicated: list[tuple[Path, Typed, Live]] = []
-        self._held: dict[Tensor, list[Piece]] = {}
-        """All that this rank holds of each sharded tensor, replicas included."""
-        self.has_partitions = False
-        """Whether some optimizer holds this rank's slice of a state that no rank has whole."""
 
     def root(self, value: object) -> Tree:
         self._root = value
-        tree = self._without_tokens(self.walk(value, (), 1))
-        # Only now, as an optimizer may come before its module.
-        for path, node, live in self._optimizers:
-            if all(self._is_in(self._in_replicas, each) for each in live.parameters):
-                self._replicated.append((path, node, live))
-            elif self._in_replicas:  # As under FSDP1, whose module gives whole tensors and whose optimizer has slices.
-                self.has_partitions |= not any(self._is_in(self._per_rank, each) for each in live.parameters)
-        return tree
-
-    def _without_tokens(self, tree: Tree) -> Tree:
-        if labels := self._labels.with_tokens():
-            raise UsageError(f"cannot save {self._place(min(labels.values(), key=len))}: {_HAS_TOKEN}")
-        texts = self._texts.with_tokens()
+        tree = self.walk(value, (), 1)
+        if labels := self._labels.found():
+            raise UsageError(f"cannot save {self._place(min(labels.values(), key=len))}: {HOLDS_A_TOKEN}")
+        texts = self._texts.found()
         for path in texts.values():
-            self._withhold(path, _HAS_TOKEN)
+            self._withhold(path, HOLDS_A_TOKEN)
         return without(tree, texts) if texts else tree
 
+    def tensor_of(self, parameter: Any) -> Tensor[LiveBlob] | None:
+        """Looks up a parameter among the tensors that have been met. A slice of one is not found."""
+        arrays = self.frameworks.of_array(parameter)
+        seen = self._seen.get(arrays.identity(parameter.detach())) if arrays else None
+        return seen[0] if seen else None
+
     def _withhold(self, path: Path, reason: str) -> None:
-        if not self.may_withhold:
+        if not self._may_withhold:
             raise UsageError(f"cannot save {self._place(path)}: {reason}")
         self.withheld = self.withheld or f"{self._place(path)}: {reason}"
-
-    def replicas(self) -> Replicas:
-        """The modules and optimizers that `root` met, and that rank 0 can save for all if they are the same."""
-        return Replicas(self._replicated, self._rank, self._ranks, self._turns, self._held)
 
     def walk(self, value: Any, path: Path, depth: int) -> Tree:
         kind = type(value)
@@ -178,7 +169,8 @@ class Walker:
             )
 
     def _place(self, path: Path) -> str:
-        return self.subject + "".join(f"[{key!r}]" for key in path[:12]) + "..." * (len(path) > 12)
+        place = self.subject + "".join(f"[{key!r}]" for key in path[:_MOST_KEYS_SHOWN])
+        return f"{place}..." if len(path) > _MOST_KEYS_SHOWN else place
 
     def _walk_in(self, around: _Surroundings, value: object, path: Path, depth: int) -> Tree:
         outer, self._around = self._around, around
@@ -231,7 +223,7 @@ class Walker:
         return self.packs and len(path) > self._around.packs_below and depth + packing.ADDED_DEPTH <= self._deepest
 
     def pack(self, container: Collection[object], path: Path) -> Tree:
-        """None if it cannot be packed."""
+        """Stores a large container as columns. None if it cannot be."""
         return packing.pack(container, path_text(path), self._as_record)
 
     def _as_record(self, value: object) -> dict[str, Tree] | None:
@@ -260,12 +252,12 @@ class Walker:
             return type(key)(self._key(part, path, depth) for part in key)
         return key
 
-    def text(self, text: str, path: Path, among: Texts) -> str:
+    def text(self, text: str, path: Path, among: TokenSearch) -> str:
         among.add(text, path)
         return text
 
     def bytes(self, data: bytes, path: Path) -> Tree:
-        if holds_token(data):
+        if is_secret(data):
             raise Unsupported("these bytes hold an access token. Remove it")
         if len(data) <= _LONGEST_INLINE_BYTES:
             return data
@@ -276,18 +268,10 @@ class Walker:
         identity = adapter.identity(array)
         seen = self._seen.get(identity)
         if seen is None:
-            seen = self._seen[identity] = adapter.describe(array, path_text(path), self._alone), array
-            if SHARDED in seen[0].meta:
-                self._held[seen[0]] = seen[0].pieces
-                seen[0].pieces = self._own_pieces(seen[0])
-        self._shards += SHARDED in seen[0].meta
+            seen = self._seen[identity] = adapter.describe(array, path_text(path), not self.ranks), array
+        if self.ranks:
+            self.ranks.note_tensor(seen[0])
         return seen[0]
-
-    def _own_pieces(self, tensor: Tensor) -> list[Piece]:
-        """Those that this rank saves, and the replicas for which it is this rank's turn."""
-        count = max((piece.count for piece in tensor.pieces if isinstance(piece, Replica)), default=0)
-        turn = self._turns.take(tensor, count) if self._turns and count else None
-        return [piece for piece in tensor.pieces if not isinstance(piece, Replica) or turn in piece.numbers]
 
     def other(self, value: Any, path: Path, depth: int) -> Tree:
         around = self._around
@@ -323,7 +307,8 @@ class Walker:
 
     def _opened(self, value: object, opened: Opened, path: Path, depth: int) -> Tree:
         around, meta = self._owned_by(SUBCLASS) if opened.kind == SUBCLASS else self._around, opened.meta
-        self._shards += opened.kind == SHARD
+        if self.ranks and opened.kind == SHARD:
+            self.ranks.shards_met += 1
         if opened.recipe:
             self._check_class(value, opened, around)
             meta = {"class": class_name(type(value)), **(meta if isinstance(meta, dict) else {})}
@@ -367,7 +352,7 @@ class Walker:
 
     def _appeared_in(self, around: _Surroundings, kind: type) -> bool:
         """Whether an object has come to hold a helper of this class since the script built it."""
-        if not self._check or self.fresh_classes is None or kind in self.fresh_classes:
+        if not self._check or self._fresh_classes is None or kind in self._fresh_classes:
             return False
         if around.owner_kind != "object" or around.has_static_leaves:
             return False
@@ -386,32 +371,21 @@ class Walker:
             per_rank=self._around.per_rank,
             packs_below=len(path) if live.packs else MAX_DEPTH,
         )
-        shards, meta = self._shards, live.meta
+        shards_before, meta = self.ranks.shards_met if self.ranks else 0, live.meta
         # On every rank, as `state_dict` may be collective.
         tree = self._walk_in(inside, live.get(), path, depth + 1)
         if live.parameters and isinstance(meta, dict):
             meta = meta | {"names": [self._names.get(id(parameter)) for parameter in live.parameters]}
         node = Typed(live.kind, tree, self._meta(meta, path, depth))
-        if not self._alone and live.kind in REPLICATED and not inside.per_rank and shards == self._shards:
-            if live.parameters:
-                self._optimizers.append((path, node, live))
-            else:
-                self._in_replicas.update(tensors_in(tree))
-                self._replicated.append((path, node, live))
-        elif inside.per_rank:
-            self._per_rank.update(tensors_in(tree))
+        if self.ranks:
+            has_shards = self.ranks.shards_met > shards_before
+            self.ranks.note_object(path, node, live, is_per_rank=inside.per_rank, has_shards=has_shards)
         self.has_partitions |= live.is_partitioned
         return node
 
     @functools.cached_property
     def _names(self) -> dict[int, str]:
         return parameter_names(self._root, self.frameworks)
-
-    def _is_in(self, modules: set[Tensor], parameter: Any) -> bool:
-        """A shard fails this: a sharded module's state has whole tensors, and its optimizer has slices of them."""
-        arrays = self.frameworks.of_array(parameter)
-        seen = self._seen.get(arrays.identity(parameter.detach())) if arrays else None
-        return seen is not None and seen[0] in modules
 
     def _meta(self, meta: object, path: Path, depth: int) -> Tree:
         if meta is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Buffer, Contents
+from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, AnyBlob, Blob, Buffer, Contents, LiveBlob
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.pack import Encoded, Entry
 from casckpt._format.precision import compact_blobs
@@ -17,7 +17,7 @@ Slot = tuple[str, str, int]
 class Place(NamedTuple):
     """Where a chunk stands in its step."""
 
-    blob: Blob
+    blob: AnyBlob
     slot: Slot
     offset: int
     size: int
@@ -90,5 +90,5 @@ def places(contents: Contents) -> list[Place]:
 
 
 def stored_places(contents: Contents) -> dict[bytes, Place]:
-    """By chunk id, for the blobs that have been stored."""
-    return {place.id_in(place.blob.stored): place for place in places(contents) if place.blob.stored}
+    """The places of the stored blobs' chunks, by chunk id."""
+    return {place.id_in(place.blob.stored): place for place in places(contents) if not isinstance(place.blob, LiveBlob)}

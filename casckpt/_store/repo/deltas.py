@@ -31,7 +31,7 @@ _MOST_RESTART_BYTES = 0.45
 
 
 class Encoder:
-    """For one step, under one lease. Any thread may encode."""
+    """Encodes the new chunks of one step, under one lease. Any thread may use it."""
 
     def __init__(self, repo: Repo, bases: Bases, places: Iterable[Place]) -> None:
         self._repo, self._bases = repo, bases
@@ -50,7 +50,7 @@ class Encoder:
         self._small_misses = 0
 
     def _would_outgrow_plain(self) -> bool:
-        """Where earlier steps may go, one step with its chains must not outgrow a plain file.
+        """Whether another link would make one step with its chains larger than a plain file.
 
         All its chains start over together, so that each pack of links dies as a whole and is never rewritten.
         """
@@ -72,7 +72,7 @@ class Encoder:
         return self._room_for_link(place, route[:-1]) >= route[-1].length
 
     def encode(self, place: Place, chunk_id: bytes, plain: Buffer, other_base: Route = ()) -> Encoded:
-        """`other_base` is tried where the chunk before cannot be read."""
+        """Encodes a chunk in the way that pays best. `other_base` is tried where the chunk before cannot be read."""
         from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
         if place.size < _SMALLEST_DELTA:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 
 from casckpt._base.errors import DamagedError
-from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer, Contents, LiveBlob
+from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, AnyBlob, Blob, Buffer, Contents, LiveBlob
 from casckpt._format.pack import Encoded
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, Place, places
@@ -28,8 +28,8 @@ def store_blobs(
     repo.backend.restrict(contents.withheld)
     if not (live := contents.live_blobs()):
         return contents
-    inlined = {blob: _inlined(blob) for blob in live if blob.size <= INLINE_SIZE}
-    unstored = [place for place in places(contents) if isinstance(place.blob, LiveBlob)]
+    inlined: dict[AnyBlob, Blob] = {blob: _inlined(blob) for blob in live if blob.size <= INLINE_SIZE}
+    unstored = [place for place in places(contents) if place.blob.read]
     for _ in range(_MOST_PASSES):
         alarm = repo.findings.last_alarm
         stored, reused = _store_chunks(writer, unstored, bases, is_snapshot, reads_devices)
@@ -52,7 +52,7 @@ def _inlined(blob: LiveBlob) -> Blob:
 
 def _store_chunks(
     writer: Writer, unstored: list[Place], bases: Bases, is_snapshot: bool, reads_devices: bool
-) -> tuple[dict[LiveBlob, Blob], list[bytes]]:
+) -> tuple[dict[AnyBlob, Blob], list[bytes]]:
     """Returns each blob as stored, and the chunks that the store already had."""
     from casckpt._codec.finiteness import flaws_in
 
@@ -60,7 +60,7 @@ def _store_chunks(
     repo.meter.expect(sum(place.size for place in unstored))
     ids = {place.blob: bytearray() for place in unstored}
     claims: dict[bytes, Place] = {}
-    flawed: list[tuple[Blob, int]] = []
+    flawed: list[tuple[AnyBlob, int]] = []
 
     def work(batch: Iterable[tuple[Place, Buffer]]) -> list[tuple[Place, bytes, Encoded | None]]:
         results = []
@@ -90,7 +90,7 @@ def _store_chunks(
                     reused.append(chunk_id)
             repo.meter.advance(sum(place.size for place, _, _ in batch))
             writer.lease.renew()
-    flaws_of: defaultdict[LiveBlob, int] = defaultdict(int)
+    flaws_of: defaultdict[AnyBlob, int] = defaultdict(int)
     for blob, flaws in flawed:
         flaws_of[blob] |= flaws
     return {
@@ -100,7 +100,7 @@ def _store_chunks(
 
 
 def _read(unstored: list[Place]) -> Iterator[tuple[Place, Buffer]]:
-    """Lazy, so that the thread that goes through it does the reading."""
+    """Reads the chunks lazily, so that the thread that goes through them does the reading."""
     for place in unstored:
         assert place.blob.read
         yield place, place.blob.read(place.offset, place.size)

@@ -32,7 +32,7 @@ def identity(array: Array) -> Hashable:
     return id(array)
 
 
-def describe(array: Array, name: str, alone: bool) -> Tensor:
+def describe(array: Array, name: str, alone: bool) -> Tensor[LiveBlob]:
     if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer):
         raise Unsupported("an abstract array has no values. Save real arrays, outside jit")
     if array.is_deleted():
@@ -57,7 +57,7 @@ def describe(array: Array, name: str, alone: bool) -> Tensor:
             replicas[box].add(each.replica_id)
     if alone and sum(box.size for box in shards) != array.size:
         raise Unsupported("other processes hold parts of this array. Save it on all, without group=None")
-    pieces: list[Piece] = []
+    pieces: list[Piece[LiveBlob]] = []
     for box, shard in shards.items():
         blob = LiveBlob(
             name if box.shape == shape else f"{name}@{box.start}", dtype, shard.nbytes, devices.source(shard)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from casckpt._format.contents import CHUNK_SIZE, Buffer, Tensor
-from casckpt._state.adapter import Later, Source
+from casckpt._state.adapter import Later, LiveSource
 from casckpt._state.boxes import Box, Shape
 from casckpt._state.frameworks.numpy.arrays import ArraySource
 from casckpt._state.tensor_reader import TensorReader
@@ -26,7 +26,7 @@ def _outside_training() -> Iterator[None]:
         yield
 
 
-class _HostSource(Source):
+class _HostSource(LiveSource):
     """A shard on the CPU, which numpy sees without a copy once it has been computed."""
 
     __slots__ = ("_shard",)
@@ -41,7 +41,7 @@ class _HostSource(Source):
         ArraySource(np.asarray(self._shard)).copy(offset, out)
 
 
-class _DeviceSource(Source):
+class _DeviceSource(LiveSource):
     """A shard on an accelerator, for any thread. A large one is read through a window, which bounds the memory used.
 
     The window has one shape and its position is an argument, so one compiled program serves all of the shard.
@@ -74,7 +74,7 @@ class _DeviceSource(Source):
                 offset, out = offset + count, out[count:]
 
 
-class _OffloadedSource(Source):
+class _OffloadedSource(LiveSource):
     """A shard that an accelerator keeps in host memory. Slicing would move it to the device, so it is read whole."""
 
     __slots__ = ("_fetched", "_shard", "device")
@@ -110,7 +110,7 @@ def _alias(shard: Any) -> Any:
     return jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
 
 
-def source(shard: Any) -> Source:
+def source(shard: Any) -> LiveSource:
     (device,) = shard.devices()
     if device.platform in _HOST_PLATFORMS:
         return _HostSource(shard)
@@ -149,7 +149,7 @@ def on_cpu(saved: Tensor, values: np.ndarray) -> Any:
 
 
 def _sharding_of(template: Any) -> Any:
-    """None if the template is not bound to any devices."""
+    """The template's sharding, or None if it is not bound to any devices."""
     sharding = template.sharding
     mesh = getattr(sharding, "mesh", None)
     if isinstance(mesh, jax.sharding.AbstractMesh):

@@ -8,9 +8,10 @@ import numpy as np
 
 from casckpt._format.contents import Buffer, LiveBlob, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._state.adapter import STRIDES, Later, Source, Unsupported, saved_strides
+from casckpt._state.adapter import STRIDES, Later, LiveSource, Unsupported, saved_strides
 from casckpt._state.boxes import Box, Shape, outermost_first
-from casckpt._state.tensor_reader import TensorReader, flat_bytes
+from casckpt._state.memory import flat_bytes
+from casckpt._state.tensor_reader import TensorReader
 
 Array = np.ndarray | np.generic
 
@@ -18,7 +19,7 @@ TYPES: tuple[type, ...] = (np.ndarray, np.generic)
 OVERWRITES = False
 
 
-class ArraySource(Source):
+class ArraySource(LiveSource):
     __slots__ = ("_array",)
 
     def __init__(self, array: np.ndarray) -> None:
@@ -64,7 +65,7 @@ def identity(array: Array) -> Hashable:
     return id(array)
 
 
-def describe(array: Array, name: str, alone: bool) -> Tensor:
+def describe(array: Array, name: str, alone: bool) -> Tensor[LiveBlob]:
     if type(array) is not np.ndarray and hasattr(array, "mask"):
         raise Unsupported("a masked array would lose its mask. Save its .data and .mask")
     blob = LiveBlob(name, dtype_name(array.dtype), array.nbytes, ArraySource(np.asarray(array)))
@@ -109,7 +110,7 @@ def is_writable(array: np.ndarray) -> bool:
 
 
 def overwrite(template: np.ndarray, saved: Tensor, reader: TensorReader) -> Later:
-    """For a template that `is_writable`."""
+    """Writes the saved values into a template that `is_writable`."""
     take = reader.want_slabs(saved)
 
     def make() -> object:

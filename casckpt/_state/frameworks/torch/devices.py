@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from casckpt._format.contents import Buffer
-from casckpt._state.adapter import Source
+from casckpt._state.adapter import LiveSource
 from casckpt._state.boxes import Box
 from casckpt._state.checksums import COLUMNS, ROW_SIZE
 from casckpt._state.frameworks.torch.dtensors import is_distributed, local_part
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
 
 
-class _FlatSource(Source):
-    """Read by address: `Tensor.numpy()` would forbid resizing the tensor's storage for good."""
+class _FlatSource(LiveSource):
+    """A contiguous host tensor. It is read by address, as `Tensor.numpy()` would forbid resizing it for good."""
 
     __slots__ = ("_tensor",)
 
@@ -44,7 +44,7 @@ class _FlatSource(Source):
         out[:] = np.asarray(self)[offset : offset + len(out)]
 
 
-class _CopiedSource(Source):
+class _CopiedSource(LiveSource):
     """A tensor on a device, or one whose memory does not hold its values in order."""
 
     __slots__ = ("_tensor", "device")
@@ -58,7 +58,7 @@ class _CopiedSource(Source):
 
 
 class _CudaSource(_CopiedSource):
-    """Its copies queue on the device's current stream, behind the training step."""
+    """A tensor on a GPU. Its copies queue on the device's current stream, behind the training step."""
 
     __slots__ = ()
     wants_pinned = True
@@ -70,7 +70,7 @@ class _CudaSource(_CopiedSource):
         torch.cuda.current_stream(self.device).synchronize()
 
     def column_sums(self) -> bytes:
-        """For `checksum`: the sums of the whole rows, and then the bytes that are left. Only these leave the GPU."""
+        """Gives `checksum` the sums of the whole rows, and then the bytes that are left. Only these leave the GPU."""
         data = self._tensor.resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
         if data.storage_offset() % torch.int64.itemsize:
             data = data.clone()
@@ -97,7 +97,7 @@ class _CudaSource(_CopiedSource):
 
 
 class _CompiledSource(_CopiedSource):
-    """Fetched whole and kept until its end has been read: XLA would compile a program for each slice."""
+    """An XLA tensor. It is fetched whole and kept until it has been read, as each slice would compile a program."""
 
     __slots__ = ("_fetched",)
 
@@ -125,7 +125,7 @@ def _gather(tensor: torch.Tensor, offset: int, out: np.ndarray, non_blocking: bo
 _SOURCES = {"cuda": _CudaSource, "xla": _CompiledSource, "lazy": _CompiledSource}
 
 
-def source(tensor: torch.Tensor) -> Source:
+def source(tensor: torch.Tensor) -> LiveSource:
     if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
         return _FlatSource(tensor)
     return _SOURCES.get(tensor.device.type, _CopiedSource)(tensor)

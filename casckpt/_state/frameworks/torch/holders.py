@@ -14,7 +14,7 @@ _MOST_SEARCHED, _DEEPEST_SEARCHED = 100, 3
 
 
 def held_optimizers(value: object) -> list[Optimizer]:
-    """Those among the attributes of an object that has a state, or in a short list or dict there."""
+    """The optimizers among the attributes of an object that has a state, or in a short list or dict there."""
     if not all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict")):
         return []
     found: list[object] = []
@@ -27,7 +27,7 @@ def held_optimizers(value: object) -> list[Optimizer]:
 
 
 def live(value: Any) -> Live | None:
-    """None unless it holds an optimizer. Its own loader restores it, and the script's edits are applied afterwards."""
+    """Recognises an object that holds an optimizer. Its own loader restores it, and then the script's edits apply."""
     optimizers = held_optimizers(value)
 
     def plan(planner: Planning, saved: Tree, path: Path) -> None:
@@ -41,7 +41,7 @@ def meta(optimizers: Sequence[Optimizer]) -> Tree:
 
 
 def plan_edits(optimizers: Sequence[Optimizer], planner: Planning, saved: Tree, path: Path) -> None:
-    """Does nothing for an object that only refers to its optimizers, and does not save them."""
+    """Plans the script's edits to the optimizers, unless their holder only refers to them and does not save them."""
     states, records = list(_saved_groups(saved)), dict(enumerate(items_of(record_in(saved))))
     if list(map(len, states)) != [len(optimizer.param_groups) for optimizer in optimizers]:
         return
@@ -53,7 +53,7 @@ def plan_edits(optimizers: Sequence[Optimizer], planner: Planning, saved: Tree, 
             groups = [entries_of(group) for group in items_of(entries_of(record).get("groups"))]
         if len(groups) != len(optimizer.param_groups):
             continue
-        if problem := edits.choose(planner, groups, record):
+        if problem := edits.choose(planner.intent, groups, record):
             planner.differ(path, f"holds an optimizer that {problem}")
         planner.last.insert(0, edits.apply)  # Before any scheduler follows it.
 

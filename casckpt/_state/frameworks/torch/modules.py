@@ -42,13 +42,15 @@ def live(module: torch.nn.Module) -> Live:
 
 
 def _adapter_configs(module: torch.nn.Module) -> Tree:
-    """As JSON, by adapter. An export for PEFT needs them, and they cannot be told from the tensors."""
+    """The configs of PEFT adapters, as JSON. An export needs them, and they cannot be told from the tensors."""
 
     def plain(value: object) -> object:
         return sorted(value) if isinstance(value, set) else str(value)
 
+    if "peft" not in sys.modules:
+        return None
     # It may lie inside the wrappers of DDP and torch.compile.
-    for inner in itertools.islice(module.modules(), 3) if "peft" in sys.modules else ():
+    for inner in itertools.islice(module.modules(), 3):
         if isinstance(configs := getattr(inner, "peft_config", None), dict):
             return {"peft": {name: json.dumps(each.to_dict(), default=plain) for name, each in configs.items()}}
     return None
@@ -145,7 +147,7 @@ class _ModulePlan:
         return {unwrap(name): name for name in self._submodules}
 
     def _computed_keys(self, own: Mapping[str, object]) -> set[str]:
-        """Those of tensors that the module makes anew for each `state_dict`, and cannot load."""
+        """The keys of tensors that the module makes anew for each `state_dict`, and cannot load."""
         registered = _registered(self._module)
         unloaded = {
             key: value
@@ -165,7 +167,7 @@ class _ModulePlan:
         return _QUANT_STATE not in key and (key.endswith("_extra_state") or self._has_own_loader(key))
 
     def _computed_entry(self, key: str, place: Path, target: object, saved: Tree) -> Later:
-        """It has to be the checkpoint's already."""
+        """Plans a check that an entry which cannot be loaded is the checkpoint's already."""
         make = self._planner.build(saved)
 
         def check() -> None:

@@ -49,7 +49,7 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
 
 
 def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: Path) -> Later | None:
-    """None if the saved state is not laid out as torch's own optimizers do it."""
+    """Plans an optimizer's restore. None if the saved state is not laid out as torch's own optimizers do it."""
     entries = entries_of(saved)
     listed, states = bare(entries.get("param_groups")), bare(entries.get("state"))
     if not isinstance(listed, list) or not isinstance(states, dict):
@@ -88,7 +88,7 @@ def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: 
             moments[numbers[index]] = planning.plan(state, (*path, "state", number))
     make_groups = _plan_groups(planner, optimizer, [groups[at] for at in sources], numbers, path)
     edits = options.Edits(optimizer)
-    if refusal := edits.choose(planner, groups, hyperparameters.record_in(saved), sources):
+    if refusal := edits.choose(planner.intent, groups, hyperparameters.record_in(saved), sources):
         planner.differ(path, refusal)
     rest = {key: value for key, value in entries.items() if key not in ("state", "param_groups")}
     own_rest = {key: value for key, value in optimizer.state_dict().items() if key in rest} if rest else {}
@@ -106,7 +106,7 @@ def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: 
 
 
 def _positions(planner: Planning, optimizer: Optimizer, groups: list[Group], paths: Tree, path: Path) -> list[int]:
-    """Goes by the names that the optimizer was given, else by the parameters' paths in the state, else by position."""
+    """Finds each parameter among the saved: by its name in the optimizer, else its path in the state, else in order."""
     parameters = _parameters(optimizer)
     candidates: list[tuple[Sequence[Tree], Sequence[Tree]]] = [
         (_given_names(optimizer.param_groups), _given_names(groups)),
@@ -130,7 +130,7 @@ def _given_names(groups: Sequence[dict[str, Any]]) -> list[str | None]:
 
 
 def _group_positions(positions: list[int], own_sizes: list[int], sizes: list[int]) -> list[int] | None:
-    """None unless each group has the parameters of one saved group."""
+    """Finds each group among the saved ones. None unless each has the parameters of one saved group."""
 
     def cut(items: Sequence[int], lengths: list[int]) -> list[frozenset[int]]:
         remaining = iter(items)
@@ -225,7 +225,7 @@ class _Moments:
 
 
 def _uncast(loaded: object, saved: object) -> Any:
-    """`load_state_dict` casts all state to the parameter's dtype, and garbles strings."""
+    """Undoes what `load_state_dict` does to state: it casts all to the parameter's dtype, and garbles strings."""
     if isinstance(loaded, torch.Tensor) and isinstance(saved, torch.Tensor):
         return loaded if loaded.dtype == saved.dtype else saved.to(loaded.device)
     if isinstance(loaded, dict) and isinstance(saved, dict):

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from casckpt._format.contents import Tree, entries_of, items_of
 from casckpt._state import hyperparameters
-from casckpt._state.hyperparameters import Asked, Settings, built_with, differs, plain_settings
+from casckpt._state.hyperparameters import Intent, Settings, built_with, differs, plain_settings
 
 _ALWAYS_CHOSEN = frozenset({"lr", "betas", "eps", "weight_decay", "momentum"})
 _NEVER_CHOSEN = frozenset({"params", "param_names", "step", "initial_lr"})
@@ -65,7 +65,7 @@ def _recorded(values: Settings) -> Settings:
 
 
 def _still_as_built(optimizer: Optimizer) -> list[Settings]:
-    """Of an optimizer that may have trained: the options that training cannot have moved."""
+    """The options that training cannot have moved, for an optimizer that may have trained."""
     given, known = defaults(optimizer), []
     for group in optimizer.param_groups:
         now = settings(optimizer, group)
@@ -101,12 +101,12 @@ class Edits:
         self._now = [settings(optimizer, group) for group in optimizer.param_groups] if built is None else built
         # None for a group without a scheduler.
         self._first_rates = [float(group["lr"]) if "initial_lr" in group else None for group in optimizer.param_groups]
-        self._choices: list[hyperparameters.Choice] = []
+        self._choices: list[hyperparameters.SettingsChoice] = []
 
     def choose(
-        self, asked: Asked, groups: Sequence[Mapping[str, Any]], saved_record: Tree, sources: Sequence[int] = ()
+        self, intent: Intent, groups: Sequence[Mapping[str, Any]], saved_record: Tree, sources: Sequence[int] = ()
     ) -> str | None:
-        """Returns the reason to refuse, if any. `sources` has each group's position among the saved `groups`."""
+        """Decides which options hold, or returns why it cannot. `sources` has each group's position among `groups`."""
         optimizer, saved = self._optimizer, entries_of(saved_record)
         self._choices, records = [], dict(enumerate(items_of(saved.get("groups"))))
         own_defaults, saved_defaults = defaults(optimizer), plain_settings(entries_of(saved.get("defaults")))
@@ -118,7 +118,7 @@ class Edits:
             saved_built |= plain_settings(entries_of(records.get(at)))
             in_use = settings(optimizer, groups[at])
             self._choices.append(
-                hyperparameters.choose(asked, now=self._now[index], built=built, saved=in_use, saved_built=saved_built)
+                hyperparameters.choose(intent, now=self._now[index], built=built, saved=in_use, saved_built=saved_built)
             )
         return hyperparameters.refusal(self._choices)
 

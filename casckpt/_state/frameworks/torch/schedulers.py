@@ -12,7 +12,7 @@ from casckpt._format.contents import Path, Tree, entries_of, items_of
 from casckpt._state import hyperparameters
 from casckpt._state.adapter import Live, Planning
 from casckpt._state.frameworks.torch import options
-from casckpt._state.hyperparameters import BASE_RATES, RECORD, Asked, Settings, built_with, differs, plain_settings
+from casckpt._state.hyperparameters import BASE_RATES, RECORD, Intent, Settings, built_with, differs, plain_settings
 
 _DERIVED = frozenset({"_milestones", "_schedule_phases", "_anneal_func_type", "total_size", "step_ratio", "min_lrs"})
 """Where torch's schedulers keep arguments under other names."""
@@ -22,7 +22,7 @@ _NO_SETTINGS = frozenset({"optimizer", "last_epoch", "verbose"})
 def live(scheduler: LRScheduler) -> Live:
     def plan(planner: Planning, saved: Tree, path: Path) -> None:
         edits = Edits(scheduler)
-        if problem := edits.choose(planner, entries_of(saved), hyperparameters.record_in(saved)):
+        if problem := edits.choose(planner.intent, entries_of(saved), hyperparameters.record_in(saved)):
             planner.differ(path, problem)
         planner.last.append(edits.apply)
 
@@ -44,13 +44,13 @@ def _saved_parts(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 
 
 def _settings(part: Any, state: Mapping[str, Any]) -> Settings:
-    """Its rates and its shape, as opposed to its position."""
+    """A scheduler's rates and its shape, as opposed to its position."""
     names = (BASE_RATES | _DERIVED | options.arguments_of(part)) - _NO_SETTINGS
     return plain_settings({name: value for name, value in state.items() if name in names})
 
 
 def _is_torchs(part: object) -> bool:
-    """Another class may change its own arguments as it runs."""
+    """Whether the scheduler is torch's own. Another class may change its own arguments as it runs."""
     return type(part).__module__.startswith("torch.")
 
 
@@ -75,10 +75,10 @@ class Edits:
         self._now = [_settings(part, vars(part)) for part in self._parts]
         pairs = zip(self._parts, self._now, strict=True)
         self._own = [{name: copy.deepcopy(vars(part)[name]) for name in now} for part, now in pairs]
-        self._choices: list[hyperparameters.Choice] = []
+        self._choices: list[hyperparameters.SettingsChoice] = []
 
-    def choose(self, asked: Asked, state: Mapping[str, Any], saved_record: Tree) -> str | None:
-        """Returns the reason to refuse, if any."""
+    def choose(self, intent: Intent, state: Mapping[str, Any], saved_record: Tree) -> str | None:
+        """Decides which arguments hold, or returns why it cannot."""
         self._choices = []
         states, records = dict(enumerate(_saved_parts(state))), dict(enumerate(items_of(saved_record)))
         for index, (part, built) in enumerate(zip(self._parts, record(self._scheduler), strict=True)):
@@ -87,7 +87,7 @@ class Edits:
             if not _is_torchs(part):
                 saved = {name: value for name, value in saved.items() if name in BASE_RATES or name in saved_built}
             self._choices.append(
-                hyperparameters.choose(asked, now=self._now[index], built=built, saved=saved, saved_built=saved_built)
+                hyperparameters.choose(intent, now=self._now[index], built=built, saved=saved, saved_built=saved_built)
             )
         return hyperparameters.refusal(self._choices)
 

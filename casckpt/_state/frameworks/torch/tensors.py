@@ -13,8 +13,9 @@ from casckpt._state.adapter import DEVICE, SHARDED, STRIDES, Later, Unsupported,
 from casckpt._state.boxes import Box, Shape, outermost_first
 from casckpt._state.frameworks.torch import devices
 from casckpt._state.frameworks.torch.dtensors import ORDINARY, Tile, is_distributed, local_part, tiles
+from casckpt._state.memory import flat_bytes
 from casckpt._state.replicas import Original, Replica
-from casckpt._state.tensor_reader import TensorReader, flat_bytes
+from casckpt._state.tensor_reader import TensorReader
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -72,7 +73,7 @@ def identity(tensor: torch.Tensor) -> Hashable:
     return (address, local.device, local.dtype, local.shape, local.stride(), *flags)
 
 
-def describe(tensor: torch.Tensor, name: str, alone: bool) -> Tensor:
+def describe(tensor: torch.Tensor, name: str, alone: bool) -> Tensor[LiveBlob]:
     if is_distributed(tensor):
         described = _describe_shard(tensor, name, alone)
     else:
@@ -89,7 +90,7 @@ def describe(tensor: torch.Tensor, name: str, alone: bool) -> Tensor:
     return described
 
 
-def _describe_shard(tensor: "DTensor", name: str, alone: bool) -> Tensor:
+def _describe_shard(tensor: "DTensor", name: str, alone: bool) -> Tensor[LiveBlob]:
     held, local = tiles(tensor), local_part(tensor)
     if alone and sum(tile.box.size for tile in held) != tensor.numel():
         raise Unsupported("other ranks hold parts of this DTensor. Save it on all, without group=None")
@@ -98,7 +99,7 @@ def _describe_shard(tensor: "DTensor", name: str, alone: bool) -> Tensor:
     for index, size, placement in zip(place, tensor.device_mesh.shape, tensor.placements, strict=False):
         if placement.is_replicate():
             number, count = number * size + index, count * size
-    pieces: list[Piece] = []
+    pieces: list[Piece[LiveBlob]] = []
     for box, within in held:
         blob = _blob(local if len(held) == 1 else local[within.slices()], f"{name}@{box.start}")
         if alone or count == 1:
@@ -156,7 +157,7 @@ def arrange(array: object, saved: Tensor, to_device: bool, near: object) -> obje
 
 
 def _laid_out(tensor: torch.Tensor, saved: Tensor) -> torch.Tensor:
-    """Kernels are chosen by strides, so another layout would change the last bits of later results."""
+    """Gives a tensor its saved strides. They choose the kernels, and so the last bits of later results."""
     strides = saved_strides(saved)
     if not strides or not tensor.numel():
         return tensor
@@ -203,7 +204,7 @@ def like(template: torch.Tensor, saved: Tensor, reader: TensorReader) -> Later:
 
 
 def laid_out_like(template: torch.Tensor, saved: Tensor, reader: TensorReader, outgoing: object = None) -> Later:
-    """With the template's strides too. If memory is tight, it reuses the tensor `outgoing` that it is to replace."""
+    """Plans a tensor with the template's placement and strides. Short of memory, it reuses the tensor `outgoing`."""
     if type(outgoing) is torch.Tensor and type(template) in ORDINARY and not outgoing.is_meta:
         is_alike = signature(outgoing) == (saved.dtype, saved.shape) and outgoing.stride() == template.stride()
         if is_alike and not outgoing.is_set_to(template):

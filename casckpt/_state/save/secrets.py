@@ -1,13 +1,15 @@
-"""The strings of a state, which are searched for access tokens."""
+"""Keeps access tokens out of what is stored of a state."""
 
 from collections.abc import Collection
 
 from casckpt._base.tokens import holds_token
 from casckpt._format.contents import CODE, Path, Tree, Typed
 
+HOLDS_A_TOKEN = "it holds an access token. Keep that out of the state, as in an environment variable"
 
-class Texts:
-    """Collects them for one search of all, since a token is rare and a search has a high fixed cost."""
+
+class TokenSearch:
+    """Collects strings for one search of all, since a token is rare and a search has a high fixed cost."""
 
     def __init__(self) -> None:
         self._texts: list[str] = []
@@ -17,14 +19,15 @@ class Texts:
         self._texts.append(text)
         self._paths.append(path)
 
-    def with_tokens(self) -> dict[str, Path]:
-        if not _holds_token("\n".join(self._texts)):
+    def found(self) -> dict[str, Path]:
+        """The strings that hold a token, each with its place."""
+        if not is_secret("\n".join(self._texts)):
             return {}
-        return {text: path for text, path in zip(self._texts, self._paths, strict=True) if _holds_token(text)}
+        return {text: path for text, path in zip(self._texts, self._paths, strict=True) if is_secret(text)}
 
 
-def _holds_token(text: str) -> bool:
-    return holds_token(text.encode(errors="replace"))
+def is_secret(value: str | bytes) -> bool:
+    return holds_token(value.encode(errors="replace") if isinstance(value, str) else value)
 
 
 def without(tree: Tree, texts: Collection[str]) -> Tree:
