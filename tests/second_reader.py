@@ -31,13 +31,13 @@ def unframe(data, letters):
 
 
 def read_manifest(path):
-    sequence, step, author, variant, tags, own_id, record_size, size = path.stem.split("-")
+    sequence, step, author, variant, *tag_hash, own_id, record_size, size = path.stem.split("-")
     data = path.read_bytes()
     record = unframe(data[: int(record_size)], b"r")
     named = [int(sequence), int(step), author, variant, own_id]
     assert len(data) == int(size) and named == [record[key] for key in ("sequence", "step", "author", "variant", "id")]
-    marks = sorted((tag, *mark) for tag, mark in record["tags"].items())
-    assert tags == (hashlib.sha256(ascii(marks).encode()).hexdigest()[:8] if marks else "0")
+    marks = sorted((tag, *mark) for tag, mark in record.setdefault("tags", {}).items())
+    assert (tag_hash or ["0"]) == [hashlib.sha256(ascii(marks).encode()).hexdigest()[:8] if marks else "0"]
     body = unframe(data[int(record_size) :], b"BMm")
     return Manifest(record, in_rows(body) if "layouts" in body else body)
 
@@ -113,11 +113,26 @@ class SecondReader:
             said_id, metrics = unframe(path.read_bytes(), b"c")
             assert said_id == own_id
             scores.setdefault((run, int(step), int(sequence), author), {}).update(metrics)
+        for path in self.folder.glob(f"steps/{escaped}/*/*.tag"):
+            sequence, _, author, digest, own_id = path.stem.split("-")
+            said_id, tag, *mark = unframe(path.read_bytes(), b"g")
+            assert (said_id, digest) == (own_id, hashlib.sha256(ascii((tag, *mark)).encode()).hexdigest()[:16])
+            for record in (r for r, _ in found if (r["sequence"], r["author"]) == (int(sequence), author)):
+                record["tags"][tag] = max(mark, record["tags"].get(tag, mark))
         for record, _ in found:
             own, parent = (run, record["step"], record["sequence"], record["author"]), tuple(record["parent"] or ())
             inherited = scores.get(parent, {}) if parent[:2] == own[:2] else {}
             record["metrics"] = inherited | record["metrics"] | scores.get(own, {})
         return sorted(found, key=lambda manifest: manifest.record["sequence"])
+
+    def log(self, run):
+        """For a run whose name needs no escapes."""
+        rows = {}
+        for path in self.folder.glob(f"steps/{run}/*.log"):
+            own_id, listed = unframe(path.read_bytes(), b"l")
+            assert path.stem == f"{listed[0]['sequence']}-{listed[-1]['sequence']}-{len(listed)}-{own_id}"
+            rows |= {(row["sequence"], row["author"]): row for row in listed}
+        return [rows[key] for key in sorted(rows)]
 
     def summary(self):
         """The records by their manifests' names, with None for those left out, and the packs."""
