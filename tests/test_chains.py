@@ -125,13 +125,13 @@ def test_rotten_links_are_found_named_and_mended(tmp_path, source_has_the_links)
 
 def test_no_later_step_relies_on_a_rotten_link(tmp_path):
     with heard() as said, Run(tmp_path, keep=Keep(last=2)) as run:
-        for step, state in training(6):
+        for step, state in training(7):
             run.save(step, state)
             run.wait()
             if step == 5:
                 rot_link(tmp_path, 2)
     assert "damaged" in said()
-    assert flat(Store(tmp_path).load(6)) == flat(state)
+    assert flat(Store(tmp_path).load(7)) == flat(state) and Store(tmp_path).verify().damaged == ()
 
 
 def test_a_pull_fetches_only_the_new_links_and_says_so(tmp_path, s3_proxy):

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from concurrent.futures import wait as wait_for
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
+from casckpt._backends.time_limit import TimeLimit, no_answer
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import AccessError, CasckptError, NotFoundError, UnreachableError, warn
 from casckpt._base.pool import Pool
@@ -16,9 +17,12 @@ from casckpt._run.push.remote import Remote
 from casckpt._run.push.sync import RemoteSync
 from casckpt._run.push.uploader import Uploader
 from casckpt._store.copy.notes import note_holdings
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.resolver import lost_steps, settled_history
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.reader import ChunkReader
+from casckpt._store.repo.repo import SILENCE, Repo
+
+T = TypeVar("T")
 
 
 class RemoteSource(NamedTuple):
@@ -46,7 +50,9 @@ class Finder:
         self.local, self.sources, self._limit, self.other_places = local, sources, limit, list(other_places)
         self.is_offline = False
         """Whether the user has chosen to go without the remotes that do not answer."""
-        self._unheard: list[CasckptError] = []
+        self._time_limit = TimeLimit(self._deadline())
+        self._unheard: dict[RemoteSource, CasckptError] = {}
+        """The remotes that a resume goes without, and why."""
         self.views: dict[RemoteSource, Repo] = {}
         """Of the remotes that answered last time. The uploaders' own views are busy in their own threads."""
 
@@ -56,16 +62,56 @@ class Finder:
 
     def view(self, source: RemoteSource) -> Repo:
         if source not in self.views:
-            self.views[source] = Repo(open_backend(source.url), self.local.threads, meter=self.local.meter)
+            backend = self._time_limit.wrap(open_backend(source.url))
+            self.views[source] = Repo(backend, self.local.threads, meter=self.local.meter)
         return self.views[source]
 
     def view_of(self, url: str) -> Repo | None:
+        self._time_limit.deadline = self._deadline()
         return next((self.view(source) for source in self.sources if source.url == url), None)
 
+    def views_until(self, deadline: float) -> list[Repo]:
+        """Returns a view of each remote. Its reads end at the deadline, or with the job."""
+        self._time_limit.deadline = min(deadline, self._deadline())
+        return [self.view(source) for source in self.sources]
+
+    def reader(self, copy: Copy, disk: Repo | None = None) -> ChunkReader:
+        """Returns a reader that tries `disk`, then `copy`, and after a remote's copy the other remotes.
+
+        Damage in the local store is not hidden by the remotes, since it has to be repaired.
+        """
+        others = [self.view(source) for source in self.sources if source not in self._unheard]
+        reader = ChunkReader([copy] if copy.repo is self.local else [copy, *((view, copy.name) for view in others)])
+        if disk:
+            disk.refresh(manifests=False)
+            reader.prefer(disk)
+        return reader
+
+    def passing_over_silence(self, read: Callable[[], T]) -> T:
+        """Calls `read`, and lets a remote that falls silent fail, so that another is tried.
+
+        The remote may only have been slow. So if no other could stand in for it, `read` is called again, and waits.
+        """
+        limit = self._time_limit
+        if len(self.views) > 1:
+            limit.silence = SILENCE
+            try:
+                return read()
+            except UnreachableError:
+                if not limit.silent:
+                    raise
+            finally:
+                limit.silence, limit.silent = math.inf, set()
+        return read()
+
+    def _deadline(self) -> float:
+        """Returns when the job ends. One that has outlived its limit was not bound by it."""
+        return self._limit if self._limit > time.monotonic() else math.inf
+
     def history_for_resuming(self, run: str, *, offline: bool) -> History:
-        """Every remote has to answer, unless it is not required or the caller is `offline`."""
+        """Lists the run everywhere. Each remote has to answer, unless it is not required or the caller is `offline`."""
         copies = settled_history(self.local, run).copies
-        self.is_offline, self._unheard = offline, []
+        self.is_offline, self._unheard = offline, {}
         needed = [source for source in self.sources if source.required and not offline]
         answers = self._ask(lambda source, view: self._look_for_resuming(source, view, run, source in needed), needed)
         for source, answer in answers.items():
@@ -75,7 +121,7 @@ class Finder:
             elif source in needed:
                 raise answer
             else:
-                self._unheard.append(answer)
+                self._unheard[source] = answer
                 warn(f"resuming without {source.url}, which may hold later steps: {answer}")
         if not copies:
             for repo in (repo for repo in (self.local, *self.views.values()) if run in repo.headers):
@@ -101,7 +147,7 @@ class Finder:
         return history
 
     def _require_use(self, view: Repo) -> None:
-        """A read-only remote with steps, such as an earlier job's output, is there to be resumed from."""
+        """Raises for a remote that cannot be written, unless it has steps to resume from, as an earlier job's may."""
         try:
             view.retrying(view.backend.check_writable)
         except AccessError:
@@ -136,6 +182,7 @@ class Finder:
         self, look: Callable[[RemoteSource, Repo], History], awaited: Sequence[RemoteSource]
     ) -> dict[RemoteSource, History | CasckptError]:
         """Asks all remotes at once. Those `awaited` have until the job ends, and the others until they fall silent."""
+        self._time_limit.deadline = limit = self._deadline()
         asked: dict[RemoteSource, tuple[Repo, Future[History]]] = {}
         for source in self.sources:
             # Taken out, since its thread may outlast this call. It is put back if it answers.
@@ -144,7 +191,6 @@ class Finder:
             view.expect_answer()
             asked[source] = view, thread.submit(look, source, view)
             thread.close()
-        limit = self._limit if self._limit > time.monotonic() else math.inf
         answers: dict[RemoteSource, History | CasckptError] = {}
         for source, (view, future) in asked.items():
             while (left := min(limit, math.inf if source in awaited else view.answer_due) - time.monotonic()) > 0:
@@ -152,18 +198,19 @@ class Finder:
                     break
             try:
                 if not future.done():
-                    raise UnreachableError(f"{source.url} gave no answer in time; check the network and the endpoint")
+                    raise no_answer(source.url)
                 answers[source], self.views[source] = future.result(), view
             except CasckptError as error:
                 answers[source] = error
         return answers
 
     def require_fresh_start(self) -> None:
-        """Before a start from step 0: refuses it if an earlier run may lie in a place that was not understood."""
+        """Refuses a start from step 0 if an earlier run may lie in a place that was not understood."""
         if self._unheard and not self.is_offline:
-            raise type(self._unheard[0])(
+            outage = next(iter(self._unheard.values()))
+            raise type(outage)(
                 "starting from step 0 is refused, as a remote that did not answer may hold steps "
-                f"(offline=True goes without it): {self._unheard[0]}"
+                f"(offline=True goes without it): {outage}"
             )
         known_urls = [self.local.url, *(source.url for source in self.sources), *self.other_places]
         for repo in (self.local, *self.views.values()):

@@ -28,7 +28,7 @@ def verify(collector: Collector, run: str | None, open_source: Callable[[], Repo
 
     def work() -> None:
         for checkpoint in found:
-            repair(repo, checkpoint, source)
+            repair(repo, checkpoint, [source])
         for damage in lost:
             steps = theirs.get(damage.run, histories[damage.run]).checkpoints
             copy_checkpoints(steps, repo, pulling=True, on_unreadable=lambda error: None)

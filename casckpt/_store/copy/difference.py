@@ -1,6 +1,6 @@
 """What has to cross the wire for a chunk, given what the other store holds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from casckpt._base.errors import DamagedError
 from casckpt._format.contents import ID_SIZE, Buffer
@@ -89,9 +89,13 @@ def _split(target: Repo, chain: Route) -> tuple[Route, Route]:
             return (), chain
 
 
+def chunk_ids_of(bases: Bases) -> Iterator[bytes]:
+    """Yields the chunks of the step that `bases` follows."""
+    return (ids[at : at + ID_SIZE] for ids in bases.previous.values() for at in range(0, len(ids), ID_SIZE))
+
+
 class BasesAtHome:
-    """The bases that a store in the cloud holds, as far as this machine has them too. Fetching one would cost more
-    than the delta saves.
+    """Gives the bases that a bucket holds without fetching them, which would cost more than the delta saves.
 
     They come from the local store, or from up to `room` bytes in memory of what was last sent.
     """
@@ -126,9 +130,9 @@ class BasesAtHome:
 
     def keep_only(self, bases: Bases) -> None:
         """Forgets all but the chains of the step that was sent last."""
-        wanted = (ids[at : at + ID_SIZE] for ids in bases.previous.values() for at in range(0, len(ids), ID_SIZE))
-        self._sent = {link.id: link for chunk in (wanted if self._sent else ()) for link in self._chain(chunk)}
-        self._used = sum(len(link.data) for link in self._sent.values())
+        if self._sent:
+            self._sent = {link.id: link for chunk in chunk_ids_of(bases) for link in self._chain(chunk)}
+            self._used = sum(len(link.data) for link in self._sent.values())
 
     def _local_chain(self, base: Entry) -> Route | None:
         return self._local.index.route(base.id) if self._local.backend.cheap_reads else None

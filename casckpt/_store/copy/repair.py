@@ -7,7 +7,7 @@ from functools import partial
 from casckpt._base.errors import DamagedError, NotFoundError, UnreachableError
 from casckpt._format.contents import Contents, Tensor, leaves, path_text, tensors_in
 from casckpt._store.copy.difference import send
-from casckpt._store.copy.sync import AS_SAVED, copy_one
+from casckpt._store.copy.sync import AS_SAVED, Reduction, copy_one
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.tags import drop_superseded
 from casckpt._store.repo.bases import Bases, Place, stored_places
@@ -68,31 +68,41 @@ def _owners(contents: Contents, lost: set[bytes]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(owners))
 
 
-def repair(repo: Repo, checkpoint: Checkpoint, *sources: Repo) -> None:
-    """Gets the chunks, or the manifest, that this checkpoint lacks in `repo`, from whichever source has them.
+def repair(repo: Repo, checkpoint: Checkpoint, sources: Sequence[Repo], reduction: Reduction = AS_SAVED) -> bool:
+    """Gets the chunks, or the manifest, that a checkpoint lacks in `repo`. Returns whether it is whole now.
 
-    `repo` itself comes first: a pack whose index has rotted still serves a process that read the index before.
+    `repo` itself is the first source: a pack whose index has rotted still serves a process that read it before.
+    It raises if something is still missing and a source did not answer. `reduction` is what `repo` takes of a step.
     """
-    for variant in map(Checkpoint, checkpoint.variants):
-        # What no source can give stays damaged, and must not hold up the other repairs.
-        with suppress(DamagedError, NotFoundError):
-            _repair_variant(repo, variant, sources)
-
-
-def _repair_variant(repo: Repo, checkpoint: Checkpoint, sources: Sequence[Repo]) -> None:
     twins, outages = _twins(checkpoint, sources)
-    try:
-        contents = checkpoint.open()[1]
-    except DamagedError:
-        if twins:
-            write(repo, partial(_copy_afresh, Checkpoint(twins)))
-            drop_superseded(repo, [checkpoint])
-        elif outages:
-            raise next(iter(outages.values())) from None
-        return
     reader = ChunkReader([repo, *twins, *(source for source in sources if source not in outages)])
-    if write(repo, partial(_fetch, reader, stored_places(contents))) and outages:
+    mended = [_repair_variant(repo, Checkpoint(copies), reader, twins, reduction) for copies in checkpoint.variants]
+    if outages and not all(mended):
         raise next(iter(outages.values()))
+    return all(mended)
+
+
+def _repair_variant(
+    repo: Repo, checkpoint: Checkpoint, reader: ChunkReader, twins: list[Copy], reduction: Reduction
+) -> bool:
+    try:
+        copy, contents = checkpoint.open()
+        if copy.in_parts or not write(repo, partial(_fetch, reader, stored_places(contents))):
+            return True
+        if not reduction.precision:  # Only rounded chunks can be made anew.
+            return False
+    except NotFoundError:
+        return True  # Another process has removed it.
+    except DamagedError:
+        pass
+    variant = checkpoint.copies[0].name.variant
+    # What no source can give stays damaged, and must not hold up the other repairs.
+    with suppress(DamagedError, NotFoundError):
+        if originals := [twin for twin in twins if reduction.variant(twin.name.variant) == variant]:
+            write(repo, partial(_copy_afresh, Checkpoint(originals), reduction))
+            drop_superseded(repo, [checkpoint])
+            return True
+    return False
 
 
 def _twins(checkpoint: Checkpoint, sources: Sequence[Repo]) -> tuple[list[Copy], dict[Repo, UnreachableError]]:
@@ -108,9 +118,9 @@ def _twins(checkpoint: Checkpoint, sources: Sequence[Repo]) -> tuple[list[Copy],
     return twins, outages
 
 
-def _copy_afresh(twin: Checkpoint, writer: Writer) -> None:
+def _copy_afresh(twin: Checkpoint, reduction: Reduction, writer: Writer) -> None:
     writer.repo.read_indexes()
-    copy_one(twin, writer, AS_SAVED, Bases(keeps_everything=True), pulling=True)
+    copy_one(twin, writer, reduction, Bases(keeps_everything=True), pulling=True)
 
 
 def _fetch(reader: ChunkReader, wanted: dict[bytes, Place], writer: Writer) -> list[bytes]:

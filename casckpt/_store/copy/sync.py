@@ -105,7 +105,7 @@ def copy_checkpoints(
         """In the cloud each look at a step costs requests, so only the store's newest are really read."""
         if target.backend.cheap_reads or copy.name.id in newest:
             return copy.is_held() and not copy.in_parts
-        return not is_recent or _has_its_packs(copy) or copy.is_held()
+        return not is_recent or has_its_packs(copy) or copy.is_held()
 
     for number, checkpoint in enumerate(checkpoints):
         check = partial(is_whole, number >= len(checkpoints) - STEPS_RECHECKED)
@@ -147,7 +147,8 @@ def copy_checkpoints(
     return [c for c in checkpoints if c in owed or c.step in scored], received if pulling else added
 
 
-def _has_its_packs(copy: Copy) -> bool:
+def has_its_packs(copy: Copy) -> bool:
+    """Whether the packs that the manifest was written with are all listed, and none is about to go."""
     index, record = copy.repo.index, copy.record
     return record is not None and all(pack in index.packs and pack not in index.tombstoned for pack in record.packs)
 

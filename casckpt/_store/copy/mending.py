@@ -1,0 +1,157 @@
+"""Keeps a run's steps readable in a store that it writes to, and tells which of them could not be kept so."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from casckpt._base.errors import DamagedError, NoSpaceError, NotFoundError, UnreachableError
+from casckpt._format.contents import Contents
+from casckpt._format.record import Record
+from casckpt._store.copy.difference import chunk_ids_of
+from casckpt._store.copy.repair import repair
+from casckpt._store.copy.sync import AS_SAVED, STEPS_RECHECKED, Reduction, has_its_packs
+from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.commit import Draft
+from casckpt._store.history.resolver import some
+from casckpt._store.history.retention import Keep
+from casckpt._store.history.tags import drop_superseded
+from casckpt._store.repo import chunks
+from casckpt._store.repo.bases import Bases
+from casckpt._store.repo.encoding import store_blobs
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.writer import Writer, write
+
+
+class StepInMemory(NamedTuple):
+    """What a process still has of the step that it saved last."""
+
+    tensors: Contents
+    """Its share of the state, in the snapshot's memory. Empty if the save took no snapshot."""
+    manifest: tuple[Record, Contents] | None
+    """None unless this process stored all of the step."""
+
+    @classmethod
+    def of(cls, draft: Draft, stored: Contents | None, record: Record | None) -> "StepInMemory":
+        tensors = replace(draft.rounded, files=[]) if draft.is_snapshot else Contents()
+        return cls(tensors, (record, stored) if record and stored else None)
+
+    def store_again(self, repo: Repo) -> None:
+        """Stores the chunks that the store can no longer rely on, and the manifest if that has rotted."""
+
+        def store_chunks(writer: Writer) -> None:
+            repo.read_indexes()
+            store_blobs(writer, self.tensors, Bases(keeps_everything=True), is_snapshot=True)
+
+        def commit(record: Record, stored: Contents, writer: Writer) -> None:
+            store_chunks(writer)
+            writer.commit(record, stored, recount=False)
+
+        record = self.manifest[0] if self.manifest else None
+        there = record and History.listed(repo, record.run).with_id((record.sequence, record.author))
+        with suppress(DamagedError):  # What is not in memory is left to `Mender.mend`.
+            if self.manifest and there and not any(copy.is_intact() for copy in there.copies):
+                write(repo, partial(commit, *self.manifest))
+                drop_superseded(repo, [there])
+            else:
+                write(repo, store_chunks)
+
+
+class Mender:
+    """Looks after one run in one store. It reads nothing until the store's findings raise the alarm.
+
+    A write stores again what it finds rotten, so the new step is whole. The earlier steps are what is left to mend.
+    """
+
+    def __init__(self, repo: Repo, run: str, reduction: Reduction = AS_SAVED) -> None:
+        """`reduction` is what the store takes of each step, if it is a remote."""
+        self._repo, self._run, self._reduction = repo, run, reduction
+        self._alarm_heard = repo.findings.last_alarm
+        self._damaged: list[Checkpoint] = []
+
+    def check(self, bases: Bases, deadline: float = math.inf, *, is_leader: bool = True) -> bool:
+        """Checks every stored byte of the chunks that this process wrote or reused last, which `bases` follows.
+
+        The leader also checks that the newest steps have their manifests and packs. It returns whether no damage was
+        met. A bucket is not checked.
+        """
+        repo, alarm = self._repo, self._repo.findings.last_alarm
+        if not repo.backend.cheap_reads:
+            return True
+        newest = self._listed().line[-STEPS_RECHECKED:] if is_leader else []
+        repo.index.checked_packs.clear()
+        chunks.check(repo, filter(None, map(repo.index.route, dict.fromkeys(chunk_ids_of(bases)))), deadline)
+        if not all(_has_its_objects(checkpoint) or self._is_readable(checkpoint) for checkpoint in newest):
+            repo.findings.raise_alarm()
+        return repo.findings.last_alarm == alarm
+
+    def mend(self, sources: Sequence[Repo] = (), *, again: bool = False) -> None:
+        """Repairs the steps that newly found damage has hit, from the store itself or from `sources`.
+
+        With `again`, it also makes another attempt at those that it could not repair before.
+        """
+        if self._repo.findings.last_alarm == self._alarm_heard and not (again and self._damaged):
+            return
+        line, damaged = self._listed().line, []
+        # The newest first: it matters most, and what mends it may mend the others.
+        for checkpoint in reversed(line):
+            if not self._is_readable(checkpoint) and not self._repair(checkpoint, sources):
+                damaged.insert(0, checkpoint)
+        self._damaged, self._alarm_heard = damaged, self._repo.findings.last_alarm
+
+    def loss(self, keep: Keep | None, *, is_final: bool) -> DamagedError | None:
+        """Returns the error for the steps that are still damaged, and still kept.
+
+        Before the end, those that `keep.last` is going to rotate out are left out: training need not stop for them.
+        """
+        if not self._damaged:
+            return None
+        line, url = self._listed().line, self._repo.url
+        suspects = {checkpoint.id for checkpoint in self._damaged}
+        self._damaged = [c for c in line if c.id in suspects and not self._is_readable(c)]
+        lost = self._damaged
+        if keep and keep.last and not is_final:
+            # Rotation counts only whole steps, so a damaged one stays until that many have followed it.
+            whole = [checkpoint.id for checkpoint in line if checkpoint not in lost][-keep.last :]
+            lost = [checkpoint for checkpoint in lost if len(whole) == keep.last and checkpoint.id < whole[0]]
+        if not (steps := [checkpoint.step for checkpoint in lost]):
+            return None
+        latest = "" if line[-1] in self._damaged else f" (the latest, step {line[-1].step}, is not affected)"
+        return DamagedError(
+            f"step {some(steps)} of run {self._run!r} in {url} is damaged, and no intact copy was found{latest}; "
+            "check the disk, and then mend it with `casckpt verify --repair-from URL`, or `casckpt rm` it"
+        )
+
+    def _listed(self) -> History:
+        history = History.listed(self._repo, self._run)
+        self._repo.refresh(manifests=False)
+        return history
+
+    def _is_readable(self, checkpoint: Checkpoint) -> bool:
+        """Whether a manifest of it can be read now, and each of its chunks has a copy that is not known to be bad."""
+        repo = self._repo
+        for variant in map(Checkpoint, checkpoint.variants):
+            try:
+                name = variant.open()[0].name
+                repo.read_indexes(repo.record(name).packs)
+                if missing := [chunk for chunk in repo.chunk_ids(name) if not repo.index.route(chunk)]:
+                    repo.read_indexes()
+                    if not all(map(repo.index.route, missing)):
+                        return False
+            except NotFoundError:
+                pass  # Another process has removed it.
+            except DamagedError:
+                return False
+        return True
+
+    def _repair(self, checkpoint: Checkpoint, sources: Sequence[Repo]) -> bool:
+        with suppress(UnreachableError, NoSpaceError):
+            return repair(self._repo, checkpoint, sources, self._reduction)
+        return False
+
+
+def _has_its_objects(checkpoint: Checkpoint) -> bool:
+    """Whether a manifest of it can be read, and the packs that it was written with are there. It reads no index."""
+    return any(copy.is_intact() and has_its_packs(copy) for copy in checkpoint.variants[0])
