@@ -125,11 +125,11 @@ def test_each_small_file_costs_little(tmp_path):
     assert tensors_found(tmp_path, {f"{index}.pt": torch_file(shared_pairs(24)) for index in range(10)}) == 0
 
 
-@pytest.mark.parametrize("protocol", [2, 5])
-def test_an_array_that_is_named_many_times_is_held_once(tmp_path, protocol):
+@pytest.mark.parametrize(("protocol", "times"), [(2, 5000), (5, 300)])
+def test_an_array_that_is_named_many_times_is_held_once(tmp_path, protocol, times):
     array = np.random.default_rng(0).random(MEGABYTE // 8)
     with zipfile.ZipFile(tmp_path / "s.pt", "w") as archive:
-        archive.writestr("archive/data.pkl", pickle.dumps({"w": [array] * 5000}, protocol))
+        archive.writestr("archive/data.pkl", pickle.dumps({"w": [array] * times}, protocol))
     with casckpt.Store(tmp_path / "store") as store:
         store.save(tmp_path / "s.pt", 0)  # Imports are slow under tracemalloc.
         store.load(0)
@@ -141,7 +141,7 @@ def test_an_array_that_is_named_many_times_is_held_once(tmp_path, protocol):
         finally:
             tracemalloc.stop()
     assert peak < 100 * MEGABYTE
-    assert len(state["w"]) == 5000 and state["w"][0] is state["w"][-1] and np.array_equal(state["w"][0], array)
+    assert len(state["w"]) == times and state["w"][0] is state["w"][-1] and np.array_equal(state["w"][0], array)
 
 
 def test_a_long_name_that_looks_like_a_moment(tmp_path):

@@ -174,7 +174,7 @@ def encode_sparse(plain: Buffer, base: Buffer, dtype: str, thorough: bool = Fals
 
 
 def is_sparse(plain: Buffer, base: Buffer, dtype: str) -> bool:
-    """For samples: whether `encode_sparse` is likely to take the chunks that they come from."""
+    """Whether `encode_sparse` is likely to take the chunks that these samples come from."""
     unsigned = f"<u{_LAYOUTS[dtype][0]}"
     changed = np.frombuffer(plain, unsigned) != np.frombuffer(base, unsigned)
     return bool(np.count_nonzero(changed) * _SPARSENESS <= 1.5 * len(changed))

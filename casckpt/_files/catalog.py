@@ -59,7 +59,7 @@ def _in_span(file: File, span: Span) -> Iterator[Entry]:
 
 
 def catalog(contents: Contents) -> list[Entry]:
-    """Tied tensors have an entry for each name. Where names repeat, as across ranks, `#1`, `#2` is added."""
+    """Lists the tensors, a tied one under each name. Where names repeat, as across ranks, `#1`, `#2` is added."""
     found = [
         Entry(path_text(path) or "tensor", leaf, top=str(path[0]) if len(path) > 1 else "")
         for path, leaf in leaves(contents.tree)

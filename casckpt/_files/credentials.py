@@ -18,7 +18,7 @@ _LARGEST_KEY_FILE = 64 << 10
 
 
 def holds_credentials(path: str) -> bool:
-    """By its name or that of a link's target, or because it has a private key in it. Raises `OSError`."""
+    """Whether a file or its link's target is named like one with secrets, or has a private key. Raises `OSError`."""
     if any(_NAMES.search(name.replace(os.sep, "/")) for name in (os.path.abspath(path), os.path.realpath(path))):
         return True
     if os.path.getsize(path) > _LARGEST_KEY_FILE:

@@ -13,40 +13,27 @@ from casckpt._files.formats.archives import mend_checksums
 from casckpt._files.formats.layout import Extent, gaps
 from casckpt._files.output import staged, writing
 from casckpt._files.paths import PathLike, absolute
-from casckpt._files.values import cast
-from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, File
-from casckpt._format.dtypes import numpy_dtype
+from casckpt._files.values import arrays_of
+from casckpt._format.contents import Blob, Buffer, Fetcher, File
 from casckpt._format.precision import kept_bits
 
 
-def _blobs(file: File) -> list[Blob]:
-    return [*file.rest, *(piece.blob for span in file.spans for piece in span.tensor.pieces)]
-
-
-def _extents(file: File) -> list[Extent]:
-    """Where the bytes of `_blobs(file)` go, in the order that they come."""
-    spans = [Extent(span.offset, span.tensor.nbytes) for span in file.spans]
-    return gaps(spans, file.size) + spans
-
-
-def _widened(file: File, chunks: Iterator[Buffer]) -> Iterator[Buffer]:
-    """The chunks of `_blobs(file)`, each in the type that it had in the file."""
-    dtypes = [*(blob.dtype for blob in file.rest), *(span.tensor.dtype for span in file.spans)]
-    for blob, dtype in zip(_blobs(file), dtypes, strict=True):
-        for _ in range(0, blob.size, CHUNK_SIZE):
-            chunk = next(chunks)
-            if blob.dtype != dtype:
-                chunk = cast(np.frombuffer(chunk, numpy_dtype(blob.dtype)), dtype).view(np.uint8).data
-            yield chunk
+def _blobs(file: File) -> list[tuple[Blob, str]]:
+    """The file's blobs, each with the type that it had in the file: the plain bytes, and then the tensors."""
+    tensors = [(piece.blob, span.tensor.dtype) for span in file.spans for piece in span.tensor.pieces]
+    return [(blob, blob.dtype) for blob in file.rest] + tensors
 
 
 def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
+    """Writes a file from the next `chunks`, which are those of `_blobs(file)`."""
+    arrays = (array for blob, dtype in _blobs(file) for array in arrays_of(blob, dtype, chunks))
+    tensors = [Extent(span.offset, span.tensor.nbytes) for span in file.spans]
     with open(path, "x+b", opener=lambda name, flags: os.open(name, flags, file.mode)) as output:
         pending = memoryview(b"")
-        for offset, size in _extents(file):
+        for offset, size in gaps(tensors, file.size) + tensors:
             output.seek(offset)
             while size:
-                pending = pending or memoryview(next(chunks))
+                pending = pending or next(arrays).view(np.uint8).data
                 written = output.write(pending[:size])
                 pending, size = pending[written:], size - written
         if rounded := {span.offset for span in file.spans if kept_bits(span.tensor) is not None}:
@@ -58,9 +45,9 @@ def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
 
 def write_files(files: Sequence[File], fetcher: Fetcher, folder: Path) -> None:
     """Writes regular files, with their modes under the umask. The caller has checked the paths and made the folders."""
-    chunks = fetcher.stream([blob for file in files for blob in _blobs(file)])
+    chunks = fetcher.stream([blob for file in files for blob, _ in _blobs(file)])
     for file in files:
-        _write(folder / file.path, file, _widened(file, chunks))
+        _write(folder / file.path, file, chunks)
 
 
 def _set_mtimes(files: Sequence[File], folder: Path) -> None:

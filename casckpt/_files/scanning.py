@@ -172,7 +172,7 @@ class Scan:
     """Why a file was left out, if one was."""
 
     def __init__(self, walk: Walk, is_part: bool = False) -> None:
-        """With `is_part`, other ranks add their files to the step, and may have those that are missing here."""
+        """Reads the files. With `is_part`, other ranks add theirs to the step, and may have those missing here."""
         self._walk = walk
         self._detached = False
         sources = {name: _FileOnDisk(*entry) for name, entry in walk.entries.items() if stat.S_ISREG(entry[1].st_mode)}
@@ -194,7 +194,7 @@ class Scan:
         self._lack = None if self._incomplete else self.suspect
 
     def suspect_in(self, step: Iterable[File]) -> str | None:
-        """As `suspect`, once the files of all ranks are known."""
+        """Why the step is not whole, given the files of all ranks."""
         if self._incomplete:
             self._lack = self._incomplete.suspicion({file.path for file in step})
         return self._lack

@@ -33,7 +33,7 @@ class Part(NamedTuple):
 
     @property
     def chunk_id(self) -> bytes:
-        """Empty for a blob that is in the manifest."""
+        """The id of its chunk. It is empty for a blob that is in the manifest."""
         stored = self.blob.stored if self.blob.size > INLINE_SIZE else None
         return (stored or b"")[self.number * ID_SIZE : (self.number + 1) * ID_SIZE]
 
@@ -72,7 +72,7 @@ def _is_several(item: object) -> bool:
 
 
 def _view(array: Array, slices: Sequence[slice]) -> Array:
-    """The dots make it a view even of an array without axes."""
+    """A view of those slices. The dots make it one even of an array without axes."""
     index: tuple[slice | EllipsisType, ...] = (*slices, ...)
     return array[index]
 

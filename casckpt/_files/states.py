@@ -98,7 +98,7 @@ def _trees(files: list[File], stored: StoredFiles) -> tuple[dict[str, Tree], lis
 
 
 def _by_name(trees: dict[str, Tree]) -> dict[str, Tree]:
-    """A folder with one state in it stands for that state."""
+    """Nests the trees under the names that `load` gives them. A folder with one state in it stands for that state."""
     named: dict[str, Tree] = {}
     folders: dict[str, dict[str, Tree]] = {}
     for path, tree in trees.items():
@@ -128,7 +128,7 @@ def _fitted(tree: Tree, template: Mapping[Any, object]) -> Tree:
 
 
 def _weights_for(module: _Module, tree: Tree) -> Tree:
-    """A weights file has a tied tensor under one name only, and an adapter's file lacks the frozen model."""
+    """Fits a weights file to a module: adds the other names of tied tensors, or an adapter's frozen model."""
     saved, own = bare(tree), list(module.state_dict())
     if not isinstance(saved, dict) or saved.keys() >= set(own):
         return tree
@@ -147,7 +147,7 @@ def _weights_for(module: _Module, tree: Tree) -> Tree:
 
 
 def _with_blobs_named(tree: Tree) -> Tree:
-    """As a save of the live state will name them, so that it finds them as its bases."""
+    """Names the blobs as a save of the live state will, so that it finds them as its bases."""
     done: dict[Tensor, Tensor] = {}
 
     def rename(path: Path, tensor: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class StoredFiles:
         self._reader = cache(self._new_reader)
         self._view = lru_cache(1)(self._lay_out)
         self.classes: set[str] = set()
-        """Those whose objects the trees have as plain values."""
+        """The classes whose objects the trees have as plain values."""
         self.folder = Folder({path: file.size for path, file in self._files.items()}, self._open)
 
     def tree(self, path: str) -> Tree:

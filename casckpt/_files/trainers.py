@@ -29,7 +29,7 @@ class Facts:
 
 
 def facts_of(path: str) -> Facts:
-    """Raises `OSError`."""
+    """Reads a checkpoint's step and metrics from its name and its contents. Raises `OSError`."""
     name = os.path.basename(path.rstrip(os.sep))
     if os.path.isdir(path):
         state = os.path.join(path, TRAINER_STATE)

@@ -24,7 +24,8 @@ def cast(array: Array, dtype: str) -> Array:
         return (array.astype(np.float32) if array.itemsize < 4 else array).astype(target)
 
 
-def _arrays(blob: Blob, dtype: str, chunks: Iterator[Buffer]) -> Iterator[Array]:
+def arrays_of(blob: Blob, dtype: str, chunks: Iterator[Buffer]) -> Iterator[Array]:
+    """Takes a blob's chunks from `chunks`, and gives each as an array of `dtype`."""
     for _ in range(0, blob.size, CHUNK_SIZE):
         yield cast(np.frombuffer(next(chunks), numpy_dtype(blob.dtype)), dtype)
 
@@ -35,7 +36,7 @@ def _assembled(tensor: Tensor, chunks: Iterator[Buffer]) -> Array:
         edges = zip(piece.start, piece.shape, strict=True)
         box, position = whole[(*(slice(start, start + size) for start, size in edges), ...)], 0
         flat = box.reshape(-1) if box.flags.c_contiguous else box.flat
-        for array in _arrays(piece.blob, tensor.dtype, chunks):
+        for array in arrays_of(piece.blob, tensor.dtype, chunks):
             flat[position : position + array.size] = array
             position += array.size
     return whole.reshape(-1)
@@ -59,7 +60,7 @@ def _slices(entry: Entry, buffer: Array) -> Iterator[Array]:
 
 
 def _is_streamed(entry: Entry) -> bool:
-    """Shards that were cut along the first dimension alone, as FSDP cuts them, follow each other in C order."""
+    """Whether its pieces follow each other in C order, as shards do that were cut along the first dimension alone."""
     tensor = entry.tensor
     return entry.view is None and all(piece.shape[1:] == tensor.shape[1:] for piece in tensor.pieces)
 
@@ -85,7 +86,7 @@ def values(entries: Sequence[Entry], fetcher: Fetcher) -> Iterator[Iterator[Arra
     chunks = fetcher.stream([blob for entry in fetched for blob in _blobs(entry)])
     for entry, shares in zip(entries, shares_buffer, strict=True):
         if _is_streamed(entry):
-            yield chain.from_iterable([_arrays(blob, entry.tensor.dtype, chunks) for blob in _blobs(entry)])
+            yield chain.from_iterable([arrays_of(blob, entry.tensor.dtype, chunks) for blob in _blobs(entry)])
             continue
         if not shares:
             buffer = _assembled(entry.tensor, chunks)

@@ -7,6 +7,7 @@ from typing import Any
 from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._files import peft
 from casckpt._files.catalog import Entry
+from casckpt._files.formats.json import parse_object
 from casckpt._format.contents import Contents, Tree, Typed
 
 CONFIG = "adapter_config.json"
@@ -14,7 +15,7 @@ _PREFIX = "base_model.model."
 
 
 def the_adapter(names: Collection[str]) -> str | None:
-    """Its name, or None if PEFT has named the tensors for a file already."""
+    """The name of the one adapter that these tensors have, or None if PEFT has named them for a file already."""
     found = list(peft.adapters(names))
     if len(found) > 1:
         raise UsageError(f"the model has the adapters {', '.join(map(repr, found))}; pick one: --only '*.{found[0]}'")
@@ -45,16 +46,16 @@ def _from_prefix(name: str) -> str:
 
 def parse_config(data: bytes | str) -> dict[str, Any]:
     try:
-        return dict(json.loads(data))
-    except (ValueError, TypeError, RecursionError):
+        return parse_object(data)
+    except ValueError:
         raise UsageError(f"the step's {CONFIG} is not valid JSON; export as safetensors instead") from None
 
 
 def saved_config(contents: Contents, adapter: str | None) -> dict[str, Any]:
-    """The one that was saved with the model, or else one in the run's config."""
+    """The adapter's config: the one that was saved with the model, or else one in the run's config."""
     found = [parse_config(str(config[adapter])) for config in _with_models(contents.tree) if adapter in config]
     for config in found or _configs_in(contents.config):
-        return dict(json.loads(json.dumps(config, default=_as_json))) | {"inference_mode": True}
+        return parse_object(json.dumps(config, default=_as_json)) | {"inference_mode": True}
     raise UsageError(
         f"the step has no {CONFIG}, and an adapter's scale cannot be told from its tensors; "
         "save the PEFT model itself, not its state dict, or pass Run(config=lora_config)"

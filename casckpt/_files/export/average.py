@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,15 +10,13 @@ import numpy as np
 
 from casckpt._base.errors import UsageError
 from casckpt._files.catalog import Entry
+from casckpt._files.export.casting import narrow
 from casckpt._files.export.low_rank import require_one_start
 from casckpt._files.values import Array, cast, values
 from casckpt._format.contents import CHUNK_SIZE, AnyBlob, Blob, Buffer, Fetcher, LiveBlob, Piece, Tensor
 from casckpt._format.dtypes import FLOAT8, FLOATS, ITEM_SIZES
 
 _COMPLEX = ("complex64", "complex128")
-
-Cast = Callable[[str, Array, str], Array]
-"""Takes a tensor's name, some of its values, and the type that they are to have."""
 
 
 class Term(NamedTuple):
@@ -32,15 +30,15 @@ class Term(NamedTuple):
 class Average:
     """A `Fetcher` for the tensors that `mean` makes, and for all else of the first step."""
 
-    def __init__(self, terms: Sequence[Term], narrow: Cast) -> None:
-        self._terms, self._narrow = terms, narrow
+    def __init__(self, terms: Sequence[Term]) -> None:
+        self._terms = terms
         self._means: set[Blob] = set()
         first = terms[0]
         for other in terms[1:]:
             _require_same_tensors(first, other)
         differing = [name for name in first.entries if not _are_identical([term.entries[name] for term in terms])]
         self.names = [name for name in differing if _can_be_averaged(name, terms)]
-        """Of the tensors to average. One that is the same in all steps is read only once."""
+        """The tensors to average. One that is the same in all steps is left out, and so is read only once."""
         # A single integer is a counter, such as BatchNorm's, which is expected to differ.
         codes = [n for n in differing if not _can_be_averaged(n, terms) and math.prod(first.entries[n].shape) > 1]
         _require_same_values(codes, terms)
@@ -78,7 +76,7 @@ class Average:
                 for cursor in cursors:
                     cursor.add_to(total)
                 total /= len(cursors)
-            yield self._narrow(blob.name, total, blob.dtype).view(np.uint8).data
+            yield narrow(blob.name, total, blob.dtype).view(np.uint8).data
 
 
 class _Cursor:
@@ -103,7 +101,7 @@ def _can_be_averaged(name: str, terms: Sequence[Term]) -> bool:
 
 
 def _require_same_values(names: list[str], terms: Sequence[Term]) -> None:
-    """The values decide, as equal tensors may be stored in different ways."""
+    """Raises unless those tensors are equal in all steps. It reads them, as they may be stored in different ways."""
     streams = [values([term.entries[name] for name in names], term.fetcher) for term in terms]
     for name in names:
         first, *others = (_digest(next(stream)) for stream in streams)

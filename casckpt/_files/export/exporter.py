@@ -15,7 +15,7 @@ from casckpt._files.paths import PathLike
 
 
 def _upload(job: Export, backend: Backend) -> None:
-    """Each file passes through the temporary folder, one at a time."""
+    """Uploads the files. Each passes through the temporary folder, one at a time."""
     with tempfile.TemporaryDirectory(prefix="casckpt-") as scratch, writing(scratch):
         for name in job.write(Path(scratch)):
             retry.retrying(partial(backend.upload_file, name, Path(scratch, name)), backend.retry_delays)
@@ -53,7 +53,7 @@ def _export_to_url(job: Export, backend: Backend, overwrite: bool) -> None:
 def export(
     sources: Sequence[Source], *, out: Backend, choice: Choice, save: SaveWithTorch, overwrite: bool
 ) -> Exported:
-    """With several sources, the floats are their means, and all else is the first one's."""
+    """Writes an export to `out`. With several sources, the floats are their means, and all else is the first one's."""
     folder, name = out.folder, ""
     if folder and choice.format == "torch" and folder.endswith(torch_file.SUFFIXES) and not os.path.isdir(folder):
         folder, name = os.path.split(folder)

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from casckpt._base import system
@@ -20,14 +19,16 @@ from casckpt._files import naming
 from casckpt._files.catalog import Entry, catalog
 from casckpt._files.export import adapters, modules, torch_file
 from casckpt._files.export.average import Average, Term
+from casckpt._files.export.casting import may_overflow, narrow, require_in_range
 from casckpt._files.export.names import choose, companions, is_mixed, unread_files, weights_name
 from casckpt._files.formats import dcp, safetensors
+from casckpt._files.formats.json import parse_object
 from casckpt._files.restoring import write_files
 from casckpt._files.states import holds_only_files, state_in_files
 from casckpt._files.stored import RandomFetcher, StoredFiles
-from casckpt._files.values import Array, cast, values
+from casckpt._files.values import values
 from casckpt._format.contents import Contents, Fetcher, File, Tree, map_tensors
-from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype, parse_float_dtype
+from casckpt._format.dtypes import FLOATS, ITEM_SIZES, parse_float_dtype
 from casckpt._format.selection import Patterns, Selection
 
 FORMATS = ("safetensors", "peft", "torch")
@@ -67,6 +68,8 @@ class Choice:
 
 
 class Export(ABC):
+    """The plan of an export in one format, which can then write its files."""
+
     result: Exported
     rival: str
     """An earlier export of another form may have left this file, which a loader could prefer."""
@@ -88,12 +91,12 @@ class Export(ABC):
     def _take_means(self, average: Average) -> None: ...
 
     def average_with(self, others: Sequence["Export"], labels: Sequence[str]) -> None:
-        """From now on its floats are the means over it and `others`, which were planned alike."""
+        """Replaces its floats by the means over it and `others`, which were planned alike."""
         if copied := next((file.path for file in self._beside if file.spans), None):
             raise UsageError(f"cannot average {copied!r}, which is copied as it is; save and export as safetensors")
         jobs = zip(labels, [self, *others], strict=True)
         terms = [Term(label, job._tensors(), job._fetcher) for label, job in jobs]
-        self._fetcher, self._terms = Average(terms, _cast), [dict(term.entries) for term in terms]
+        self._fetcher, self._terms = Average(terms), [dict(term.entries) for term in terms]
         self._take_means(self._fetcher)
 
     def write(self, folder: Path) -> Iterator[str]:
@@ -121,37 +124,6 @@ class Export(ABC):
             )
 
 
-def _cast(name: str, array: Array, dtype: str) -> Array:
-    """Raises rather than make a finite value infinite."""
-    converted = cast(array, dtype)
-    if converted is array or not (lost := _overflowed(array, converted)).any():
-        return converted
-    # A mask filled with the lowest float32 misses bfloat16's range only by rounding, and gets the nearest value.
-    if dtype == "bfloat16" and np.abs(array[lost]).max() <= _largest("float32"):
-        return cast(np.where(lost, np.sign(array) * _largest(dtype), array), dtype)
-    raise _out_of_range(name, array[lost], dtype)
-
-
-def _overflowed(array: Array, converted: Array) -> Array:
-    with np.errstate(all="ignore"):
-        return np.logical_and(np.isfinite(array), ~np.isfinite(converted))
-
-
-def _out_of_range(name: str, lost: Array, dtype: str) -> UsageError:
-    return UsageError(
-        f"{name!r} holds {lost[0]:.5g}, which is past the range of {dtype}, so nothing was written; "
-        "choose a wider type (--dtype), or leave it out (--only)"
-    )
-
-
-def _largest(dtype: str) -> float:
-    return float(ml_dtypes.finfo(numpy_dtype(dtype)).max)
-
-
-def _may_overflow(source: str, target: str) -> bool:
-    return source in FLOATS and (source, target) != ("float32", "bfloat16") and _largest(source) > _largest(target)
-
-
 def _write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
     _sync(path)
@@ -163,7 +135,7 @@ def _sync(path: Path) -> None:
 
 
 def _set_dtype(config: Path, dtype: str) -> None:
-    """Transformers loads a model in the type that its config names, and each part in that of the part's config."""
+    """Writes the type into a config and into those of its parts, since Transformers loads each in the type named."""
 
     def updated(fields: dict[str, object]) -> dict[str, object]:
         return fields | {key: dtype for key in ("dtype", "torch_dtype") if str(fields.get(key)) in FLOATS}
@@ -171,16 +143,24 @@ def _set_dtype(config: Path, dtype: str) -> None:
     # It cannot build a model in an 8-bit type, so there the config stays.
     if ITEM_SIZES[dtype] > 1:
         with suppress(ValueError, RecursionError):
-            _write_json(config, json.loads(config.read_bytes(), object_hook=updated))
+            _write_json(config, parse_object(config.read_bytes(), updated))
 
 
 class _TorchExport(Export):
+    """Writes one `torch.save` file."""
+
     def __init__(
-        self, contents: Contents, fetcher: Fetcher, choice: Choice, parts: list[File], name: str, save: SaveWithTorch
+        self,
+        contents: Contents,
+        fetcher: Fetcher,
+        choice: Choice,
+        in_modules: list[File],
+        name: str,
+        save: SaveWithTorch,
     ) -> None:
         tree = torch_file.chosen(contents, choice.only)
         is_model = not name and torch_file.is_state_dict(tree)
-        super().__init__(fetcher, choice, companions(contents, []) + parts if is_model else [])
+        super().__init__(fetcher, choice, companions(contents, []) + in_modules if is_model else [])
         self._tree, self._save = torch_file.for_torch(tree, choice.dtype), save
         self._entries = list(zip(catalog(Contents(tree)), catalog(Contents(self._tree)), strict=True))
         self.rival = "model.safetensors" if is_model else ""
@@ -201,8 +181,7 @@ class _TorchExport(Export):
         changed = {entry: new.tensor.dtype for entry, new in self._entries if new.tensor.dtype != entry.tensor.dtype}
         for (entry, dtype), arrays in zip(changed.items(), values(list(changed), self._fetcher), strict=True):
             for array in arrays:
-                if (lost := _overflowed(array, cast(array, dtype))).any():
-                    raise _out_of_range(entry.name, array[lost], dtype)
+                require_in_range(entry.name, array, dtype)
         with np.errstate(all="ignore"):
             self._save(self._tree, self._fetcher, folder / self.result.files[0])
         _sync(folder / self.result.files[0])
@@ -210,14 +189,13 @@ class _TorchExport(Export):
 
 
 class _SafetensorsExport(Export):
-    """A tied tensor is written under each of its names, so that a loader need not know of the tie."""
+    """Writes safetensors files. A tied tensor goes under each of its names, so a loader need not know of the tie."""
 
     def __init__(
-        self, contents: Contents, fetcher: Fetcher, choice: Choice, parts: list[File], only: list[str] | None
+        self, contents: Contents, fetcher: Fetcher, choice: Choice, in_modules: list[File], only: list[str] | None
     ) -> None:
-        """`parts` are the files of modules that have folders of their own."""
-        is_all_in_parts = any(file.spans for file in parts) and not catalog(contents)
-        self._entries = {} if is_all_in_parts else choose(contents, only)
+        has_only_modules = any(file.spans for file in in_modules) and not catalog(contents)
+        self._entries = {} if has_only_modules else choose(contents, only)
         super().__init__(fetcher, choice, companions(contents, list(self._entries.values())))
         if choice.format == "peft":
             self._take_adapter(contents)
@@ -232,7 +210,7 @@ class _SafetensorsExport(Export):
         self.rival = ""
         if self._entries:
             self._plan_shards(choice)
-        self._take_parts(parts)
+        self._take_modules(in_modules)
         for name, entry in self._entries.items():
             if self._dtype(entry) not in safetensors.CODES:
                 raise UsageError(
@@ -255,9 +233,9 @@ class _SafetensorsExport(Export):
             weight_map = {name: shard for shard, names in self._shards.items() for name in names}
             self._written[index] = {"metadata": {"total_size": sum(map(self._size, entries))}, "weight_map": weight_map}
 
-    def _take_parts(self, parts: list[File]) -> None:
-        """Their safetensors files are written anew, to be cast and averaged with the rest. The others are copied."""
-        for file in parts:
+    def _take_modules(self, in_modules: list[File]) -> None:
+        """Adds the modules' files. Safetensors are written anew, to be cast and averaged too; others are copied."""
+        for file in in_modules:
             if file.spans and file.path.endswith(".safetensors"):
                 entries = catalog(Contents(files=[file]))
                 self._shards[file.path] = {entry.name: entry.path for entry in entries}
@@ -272,11 +250,11 @@ class _SafetensorsExport(Export):
         at_risk = {
             name: entry
             for name, entry in self._entries.items()
-            if any(_may_overflow(term[name].tensor.dtype, self._dtype(entry)) for term in terms)
+            if any(may_overflow(term[name].tensor.dtype, self._dtype(entry)) for term in terms)
         }
         for (name, entry), arrays in zip(at_risk.items(), values([*at_risk.values()], self._fetcher), strict=True):
             for array in arrays:
-                _cast(name, array, self._dtype(entry))
+                narrow(name, array, self._dtype(entry))
 
     def _take_adapter(self, contents: Contents) -> None:
         adapter = adapters.the_adapter(self._entries)
@@ -325,7 +303,7 @@ class _SafetensorsExport(Export):
             file.write(header)
             for name, dtype, arrays in zip(names, dtypes, values(entries, self._fetcher), strict=True):
                 for array in arrays:
-                    file.write(_cast(keys[name], array, dtype).view(np.uint8).data)
+                    file.write(narrow(keys[name], array, dtype).view(np.uint8).data)
             file.flush()
             system.sync_file(file.fileno())
 
@@ -338,9 +316,9 @@ class _SafetensorsExport(Export):
 def plan_export(
     source: Source, choice: Choice, save: SaveWithTorch, file_name: str = "", *, for_average: bool = False
 ) -> Export:
-    """`file_name` is for the torch format, where the user has named the file itself."""
+    """Chooses an export's tensors and files. `file_name` is for the torch format, if the user named the file."""
     contents, only, is_torch = source.contents, choice.only, choice.format == "torch"
-    is_files, parts = holds_only_files(contents), list[File]()
+    is_files, in_modules = holds_only_files(contents), list[File]()
     fetcher = StoredFiles([], source.reader)
     if source.unpacked and (for_average or not is_torch):  # A torch file takes containers as they are.
         contents = source.unpacked(only)
@@ -351,7 +329,7 @@ def plan_export(
     if only is None and is_trainers and not is_torch:
         only = ["model"]
     if not is_torch or (only and not file_name):
-        files, parts = modules.split_off_modules(contents.files, only)
+        files, in_modules = modules.split_off_modules(contents.files, only)
         contents = replace(contents, files=files)
     if only is None and (unread := unread_files(contents)) and catalog(contents) and (is_files or not is_torch):
         raise UsageError(
@@ -362,5 +340,5 @@ def plan_export(
         state, fetcher = state_in_files(contents, source.reader)
         contents = replace(state, files=[file for file in contents.files if naming.is_companion(file.path)])
     if is_torch:
-        return _TorchExport(contents, fetcher, choice, parts, file_name, save)
-    return _SafetensorsExport(contents, fetcher, choice, parts, only)
+        return _TorchExport(contents, fetcher, choice, in_modules, file_name, save)
+    return _SafetensorsExport(contents, fetcher, choice, in_modules, only)

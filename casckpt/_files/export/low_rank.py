@@ -39,7 +39,7 @@ def require_one_start(steps: Sequence[tuple[Mapping[str, Entry], Fetcher]], diff
 
 
 def _pairs(entries: Mapping[str, Entry], differing: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """If one factor is the same in all steps, the mean is exact."""
+    """The pairs of factors that both differ. If one is the same in all steps, the mean is exact."""
     known = set(differing)
     for name in differing:
         other = _FIRST_FACTOR.sub(lambda match: match[1] + _SECOND_FACTORS[match[2]], name)
@@ -59,13 +59,13 @@ def _matrices(entries: list[Entry], fetcher: Fetcher) -> Iterator[Array]:
 
 
 def _oriented(first: Array, second: Array) -> tuple[Array, Array]:
-    """In the order in which they are multiplied, which differs between libraries. The rank is the smaller size."""
+    """Puts two factors in the order of their product, which differs between libraries. The rank is the lesser size."""
     orders = [(left, right) for left, right in ((second, first), (first, second)) if left.shape[1] == len(right)]
     return min(orders, key=lambda order: len(order[1]))
 
 
 def _squared_norm(lefts: Array, rights: Array) -> float:
-    """Of the sum of the steps' products, without making a matrix of that size."""
+    """The squared norm of the sum of the steps' products, without making a matrix of that size."""
     left, right = np.concatenate(lefts, axis=1), np.concatenate(rights, axis=0)
     with np.errstate(all="ignore"):
         return float(np.sum((left.T @ left) * (right @ right.T)))

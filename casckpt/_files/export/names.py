@@ -92,7 +92,7 @@ def _refuse_unread_shards(contents: Contents, entries: list[Entry]) -> None:
 
 
 def unread_files(contents: Contents) -> list[str]:
-    """Those that may hold weights in a format that casckpt does not read."""
+    """The files that may hold weights in a format that casckpt does not read."""
     folders = {posixpath.dirname(file.path) for file in contents.files if file.path.endswith((".ocdbt", ".zarray"))}
     unread = (file for file in contents.files if file.rest and not file.spans and may_hold_tensors(file.path))
     # A small pickle with no tensors, such as a scheduler's state, is no loss.
@@ -102,7 +102,7 @@ def unread_files(contents: Contents) -> list[str]:
 
 
 def is_mixed(entries: list[Entry]) -> bool:
-    """Whether they come from several files or top-level keys, as a model and its optimizer would."""
+    """Whether the tensors come from several files or top-level keys, as a model and its optimizer would."""
     return len({group(entry.file) or entry.top for entry in entries}) > 1
 
 

@@ -11,7 +11,7 @@ SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
 
 def chosen(contents: Contents, only: list[str] | None) -> Tree:
-    """With one plain path, the value there. Otherwise all that matches, in its place."""
+    """The tree to export: for one plain path the value there, and otherwise all that matches, in its place."""
     top = bare(contents.tree)
     if only is None:
         # This is how `CasckptIO` wraps Lightning's checkpoint.
@@ -30,7 +30,7 @@ def is_state_dict(tree: Tree) -> bool:
 
 
 def for_torch(tree: Tree, dtype: str | None) -> Tree:
-    """With JAX's arrays as torch's, and floats cast as they are read. Single numbers, such as a step, stay exact."""
+    """Turns JAX's arrays into torch's, and has floats cast as they are read. Single numbers stay exact."""
     done: dict[Tensor, Tensor] = {}
 
     def change(path: Path, tensor: Tensor) -> Tensor:

@@ -1,13 +1,12 @@
 """Finds the tensors in files by their contents, and tells a file that is cut short from one of an unknown format."""
 
-import json
 import posixpath
 import re
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, suppress
 from typing import IO
 
-from casckpt._files.formats import dcp, numpy, safetensors, torch
+from casckpt._files.formats import dcp, json, numpy, safetensors, torch
 from casckpt._files.formats.layout import LONGEST_NAME, MAX_HEADER, CutShortError, Extent, Found, Parsed, gaps
 from casckpt._format.contents import leaves, path_text
 from casckpt._format.moments import MOMENT, torch_moments
@@ -65,15 +64,9 @@ def parse(file: IO[bytes], size: int) -> Parsed | None:
 def _ends_early(name: str, file: IO[bytes], size: int) -> bool:
     """Whether a file that no parser knows is cut short. One that is merely malformed does not count."""
     file.seek(0)
-    head = file.read(_LARGEST_JSON if name.endswith(".json") else _SHORTEST_MAGIC)
-    if name.endswith(".json") and size <= _LARGEST_JSON:
-        try:
-            json.loads(head.decode(errors="replace"))
-        except json.JSONDecodeError as error:
-            is_at_end = re.fullmatch(r"[-+.\w\s]*", error.doc[error.pos :]) and head.lstrip()[:1] in b"{["
-            return bool(is_at_end) or error.msg.startswith("Unterminated")
-        except (ValueError, RecursionError):
-            return False
+    if name.endswith(".json"):
+        return size <= _LARGEST_JSON and json.ends_early(file.read(size))
+    head = file.read(_SHORTEST_MAGIC)
     if name.endswith((".pkl", ".pickle", dcp.METADATA)) and head[:1] in b"\x80":
         file.seek(max(0, size - 1))
         return file.read(1) != b"."
@@ -103,10 +96,9 @@ class Folder:
     def json(self, name: str) -> dict[str, object]:
         """The object in a JSON file. It is empty if the file is missing, or holds anything else."""
         try:
-            value = json.loads(self._small(name))
-        except (ValueError, RecursionError):
+            return json.parse_object(self._small(name))
+        except ValueError:
             return {}
-        return value if isinstance(value, dict) else {}
 
     def parse(self, name: str) -> Parsed:
         """Finds a file's tensors and its tree. Both are empty unless it is understood wholly."""

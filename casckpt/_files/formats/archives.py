@@ -96,7 +96,7 @@ def _crc(file: IO[bytes], data: Extent) -> int:
 
 
 def _own_crc_offset(file: IO[bytes], member: zipfile.ZipInfo, end: int) -> int:
-    """Beside the directory's, a member has a checksum in its header, or in a descriptor at its data's `end`."""
+    """Where a member's own checksum lies: in its header, or in a descriptor at its data's `end`."""
     if not member.flag_bits & _HAS_DESCRIPTOR:
         return member.header_offset + _CRC_IN_HEADER
     file.seek(end)

@@ -40,9 +40,9 @@ class _Item(NamedTuple):
 
 class Metadata:
     def __init__(self, data: bytes) -> None:
-        """Raises `ValueError` unless it is DCP's."""
+        """Reads a `.metadata` file. Raises `ValueError` unless it is DCP's."""
         self.items: dict[str, list[_Item]] = defaultdict(list)
-        """By file."""
+        """The values in each `.distcp` file."""
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._paths: dict[str, Path] = {}
         try:
@@ -72,7 +72,7 @@ class Metadata:
             self.items[where["relative_path"]].append(item)
 
     def parse(self, name: str, file: IO[bytes], size: int) -> Parsed:
-        """The tree of the `.distcp` file with that name is a list of its items' values."""
+        """Finds the tensors in the `.distcp` file of that name. Its tree is a list of its items' values."""
         values: list[Tree] = []
         parsed = Parsed(tree=values)
         if any(item.offset + item.size > size for item in self.items[name]):

@@ -81,10 +81,10 @@ class Parsed:
     """What the file's own loader would give. The tensors in `addresses` have no pieces."""
     addresses: dict[Tensor, Address] = field(default_factory=dict)
     classes: set[str] = field(default_factory=set)
-    """Those whose objects the tree has as plain values."""
+    """The classes whose objects the tree has as plain values."""
 
     def add(self, found: Found, kind: str) -> Tensor:
-        """For a format where no two tensors share their bytes."""
+        """Notes a tensor, and gives its node for the tree. For a format where no two tensors share their bytes."""
         packed = StridedView(found.name, 0, found.shape, contiguous_strides(found.shape))
         view = StridedView(*found.meta["views"][0]) if "views" in found.meta else packed
         tensor = Tensor(found.dtype, view.shape, kind, [])

@@ -15,7 +15,7 @@ from casckpt._format.contents import CODE, MAX_DEPTH, LiveBlob, Tensor, Tree, Ty
 from casckpt._format.dtypes import ITEM_SIZES
 
 # Shared values are walked once for each path to them, so the walk is paid for in steps, which the file's size limits.
-_STEPS_PER_BYTE, _STEPS_PER_TENSOR, _CHARACTERS_PER_STEP = 128, 16, 32
+_STEPS_PER_BYTE, _STEPS_PER_TENSOR, _CHARACTERS_PER_STEP = 32, 16, 32
 _LONGEST_PATH = 4096
 # Keys that hash alike take quadratic time to put in a dict.
 _MAX_EQUAL_HASHES = 64
@@ -76,7 +76,7 @@ class Interpreter:
         self._encode = cache(str.encode)  # Up to protocol 2, bytes are pickled as text.
 
     def tree(self, root: object, name: str = "") -> Tree:
-        """Raises `ValueError` for a pickle that no library would write."""
+        """The tree for an outline. Raises `ValueError` for a pickle that no library would write."""
         try:
             return self._value(root, name)
         except (TypeError, LookupError, AttributeError, RecursionError) as error:

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable
 from typing import IO
 
+from casckpt._files.formats.json import parse_object
 from casckpt._files.formats.layout import MAX_HEADER, CutShortError, Found, Parsed, is_shape
 from casckpt._format.dtypes import ITEM_SIZES
 
@@ -36,10 +37,7 @@ def parse(file: IO[bytes], size: int) -> Parsed:
         raise ValueError("no header")
     if length > size - 8:
         raise CutShortError
-    try:
-        entries = json.loads((b"{" + file.read(length - 1)).decode())
-    except RecursionError as error:
-        raise ValueError("the header is nested too deeply") from error
+    entries = parse_object((b"{" + file.read(length - 1)).decode())
     entries.pop(METADATA, None)
     found = []
     for name, entry in entries.items():

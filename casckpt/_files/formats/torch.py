@@ -123,7 +123,7 @@ def _interpret(
 
 
 def parse_zip(file: IO[bytes], size: int, name: str = "", start: int = 0) -> Parsed:
-    """For an archive inside another file, `name` is that of its value, and `start` is its offset."""
+    """Parses the zip format. For an archive inside another file, `name` names its value and `start` is its offset."""
     members = stored_members(file, size, b"/data.pkl")
     members = {path.partition("/")[2]: extent for path, extent in members.items()}
 
@@ -148,7 +148,7 @@ def parse_zip(file: IO[bytes], size: int, name: str = "", start: int = 0) -> Par
 
 
 def parse_legacy(file: IO[bytes], size: int) -> Parsed:
-    """Five pickles (magic, version, system, value, storage keys), then each storage after its length."""
+    """Parses the old format: five pickles (magic, version, system, value, keys), then each storage after its length."""
     if _LEGACY_MAGIC not in file.read(32):
         raise ValueError("no magic number")
     file.seek(0)
