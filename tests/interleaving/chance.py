@@ -15,10 +15,12 @@ def scene_for(seed):
     scene = Scene(seed, _STARTS[seed % len(_STARTS)], last=2 if seed % 7 == 0 else 1)
     world, random = scene.world, scene.world.random
     world.one_host, world.cheap_reads = random.random() < 0.3, random.random() < 0.3
+    world.watches = random.random() < 0.3
     second_run = random.choice(("main", "other", "pushed", "pushed"))
 
     def save(run):
-        return "save", f"{random.choice(_FIRST)} {random.choice(_SECOND)} {random.choice(_CHAINED)}", run
+        state = f"{random.choice(_FIRST)} {random.choice(_SECOND)} {random.choice(_CHAINED)}"
+        return "save", state, run, "keep" if random.random() < 0.15 else None
 
     def tag():
         return "tag", random.randrange(3), random.choice(("keep", "keep", "also"))

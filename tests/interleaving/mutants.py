@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -10,9 +11,9 @@ from casckpt._format import names
 from casckpt._store.gc import collector, prune, safety
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.liveness import Liveness
-from casckpt._store.history import resolver
+from casckpt._store.history import resolver, tags
 from casckpt._store.history.checkpoints import Copy, History
-from casckpt._store.repo import chunks, leases, writer
+from casckpt._store.repo import chunks, leases, log, scores, watch, writer
 from casckpt._store.repo.index import Index
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repo
@@ -160,6 +161,21 @@ def _readable_manifests_only(original, repo):
     return (repo.chunk_ids(name) for name in repo.manifests.values() if Copy(repo, name).is_intact())
 
 
+def _marks_last(original, one, record, contents, **options):
+    name = original(one, replace(record, tags={}), contents, **options)
+    one.put_marks(record)
+    return name
+
+
+def _only_the_mark(original, one, checkpoint, marks):
+    one.put_marks(replace(checkpoint.record, tags=marks))
+
+
+def _unheeded_watches(original, repo, listed):
+    original(repo, listed)
+    return False
+
+
 _NO_CHECK_OF_THE_LEASE = (Lease, "stands", _giving(True))
 _PRIVATE_TOMBSTONES = (Repo, "_list_tombstones", _only_own_tombstones)
 _ANY_MANIFEST_IS_HELD = (Copy, "is_held", _giving(True))
@@ -251,6 +267,32 @@ RULES = {
     "a spare manifest goes only for a held one": _rule(
         s.retagging_within_a_sweeps_listing, "lost", _ANY_MANIFEST_IS_HELD
     ),
+    "a step's tags are put before its manifest": _rule(
+        s.writer_killed_between_a_step_and_its_tag, "lost", (Writer, "commit", _marks_last)
+    ),
+    "a live writer's tags are no orphans": _rule(
+        s.rotation_between_a_tag_and_its_manifest, "lost", (scores, "live_writers", _giving(set()))
+    ),
+    "a step goes only after a second listing": _rule(
+        s.tagged_save_within_a_rotations_listing, "lost", (prune, "_known_before", lambda original, going, known: going)
+    ),
+    "a step that gains a tag gets a second name": _rule(
+        s.tagging_a_step_that_is_being_rotated, "lost", (tags, "retag", _only_the_mark)
+    ),
+    "segments go only once their merger is stored": _rule(
+        s.log_that_cannot_be_written, "lost", (log.Append, "put", lambda original, *both: original(*both) or True)
+    ),
+    "a step is logged before it goes": _rule(
+        s.writer_killed_before_its_row_in_the_log, "lost", (log, "ensure_logged", _NOTHING)
+    ),
+    "a collector deletes the watches": _rule(
+        s.watcher_outlasts_a_collection, "torn", (leases, "break_watches", _giving(False))
+    ),
+    "it lists the writers again after that": _rule(
+        s.watcher_starts_just_before_its_watch_is_deleted, "torn", (leases, "break_watches", _unheeded_watches)
+    ),
+    "a writer deletes the watches": _rule(s.save_beside_a_watch, "misled", (leases, "break_watches", _giving(False))),
+    "a removal deletes the watches": _rule(s.removal_beside_a_watch, "misled", (watch, "tell_watchers", _NOTHING)),
     "a header precedes the first rotation": _rule(
         s.rotations_within_resumes_listings, "empty", (Repo, "ensure_header", _NOTHING)
     ),

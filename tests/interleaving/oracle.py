@@ -4,6 +4,7 @@ from collections import Counter
 from functools import lru_cache
 
 from casckpt._format.body import parse_body
+from casckpt._format.log import SegmentName, parse_segment
 from casckpt._format.names import LeaseName, ManifestName, PackName, packs_of_tombstone, writer_of
 from casckpt._format.pack import index_range, parse_index
 from casckpt._format.record import parse_record
@@ -48,6 +49,8 @@ class Oracle:
         """`last` is how many steps the rotations keep. The steps already there count as acknowledged."""
         self._world, self._last = world, last
         self.packs, self.manifests, self.records, self.marks = {}, {}, {}, {}
+        self.segments, self.logged = {}, set()
+        """The saves in each segment of a log, and those that have ever been in one."""
         self.whole = set()
         """The checkpoints that can be decoded now."""
         self.acknowledged, self.tags = set(), {}
@@ -64,6 +67,11 @@ class Oracle:
         world.watch = self._watch
 
     def _note(self, path, data):
+        if segment := SegmentName.parse(path):
+            rows = parse_segment(segment, data) if data else {}
+            self.segments[path] = {(segment.run, *key, row["step"]) for key, row in rows.items()}
+            self.logged |= self.segments[path]
+            require(self.logged <= set().union(*self.segments.values()), "lost: a row of the log")
         if data is None:
             return self.packs.pop(path, None) or self.manifests.pop(path, None) or self.marks.pop(path, None)
         if path.startswith("packs/"):

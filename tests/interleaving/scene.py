@@ -16,7 +16,7 @@ from casckpt._store.history import resolver, tags
 from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage, last_contents
 from casckpt._store.history.retention import Keep, Policy
-from casckpt._store.repo import repo, scores
+from casckpt._store.repo import repo, scores, watch
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import Reader
 from tests.interleaving.oracle import Oracle, key_of, require
@@ -108,6 +108,19 @@ class Process:
         finally:
             del self.collector.collect
 
+    def remove(self, number):
+        """As `rm` does, up to the collection."""
+        stored = History.listed(self.repo, "main")
+        checkpoint = stored.checkpoints[number]
+        self.oracle.acknowledged.discard(key_of(checkpoint))
+        with mock.patch.object(self.collector, "collect"):
+            prune(self.collector, stored, remove=[checkpoint.id])
+        require(key_of(checkpoint) in self.oracle.logged, "lost: a step, without a row in the log")
+
+    def require_current_view(self):
+        if watch.is_up_to_date(self.repo):
+            require(self.repo.manifests.keys() == self.oracle.manifests.keys(), "misled: by a watch that still stands")
+
     def collect(self):
         self.collector.survey()
         self.collector.collect(THOROUGH_WASTE)
@@ -152,10 +165,11 @@ class Scene:
 
     current = None
 
-    def __init__(self, seed=0, saved=(), last=1):
+    def __init__(self, seed=0, saved=(), last=1, watches=False):
         self.source = _prepared("pushed", PUSHED)
         start = _prepared("main", tuple(saved))
         self.world, self.last = World(seed, start.objects, start.now + 1), last
+        self.world.watches = watches
         self.oracle = Oracle(self.world, last)
         self.states = {("main", step): state for step, state in enumerate(saved)}
         self.states |= {("pushed", step): state for step, state in enumerate(PUSHED)}

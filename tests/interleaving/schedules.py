@@ -21,7 +21,7 @@ SAVE_THE_FIRST_AGAIN = ("save", "a0 b0")
 
 def _blind(scene):
     """Listings miss whatever comes or goes while they run."""
-    scene.world.glimpse = lambda: False
+    scene.world.glimpse = lambda name: False
     return scene
 
 
@@ -208,6 +208,95 @@ def two_tags_at_once_and_a_put_that_lands_twice():
     tagger = scene.start("tagger 1", ("tag", 0, "keep")).past("put steps/", Fate.LATE).past("put steps/")
     tagger.past("put steps/", Fate.LATE).until("put steps/")
     scene.do(("tag", 0, "also"))
+    return scene
+
+
+def writer_killed_between_a_step_and_its_tag():
+    scene = Scene()
+    scene.start("writer", ("save", "a0 b0", "main", "keep")).past("put steps/").kill()
+    require(len(scene.oracle.manifests) <= len(scene.oracle.marks), "lost: the tag that a step was saved with")
+    return scene
+
+
+def rotation_between_a_tag_and_its_manifest():
+    scene = Scene(saved=("a0 b0",))
+    scene.start("writer", ("save", "c0 d0", "main", "keep")).past("put steps/")
+    scene.do(ROTATE)
+    return scene
+
+
+def tagged_save_within_a_rotations_listing():
+    """The listing shows the manifests that came while it ran, but not the tag that came before them."""
+    scene = Scene(saved=("a0 b0",))
+    rotation = scene.start("rotation", ROTATE).past("list steps/")
+    scene.do(("save", "c0", "main", "keep"), ("save", "d0"))
+    with mock.patch.object(scene.world, "glimpse", lambda name: not name.endswith(".tag")):
+        rotation.past("end of list steps/")
+    return scene
+
+
+def two_writers_merge_one_log():
+    scene = Scene(saved=("a0 b0",))
+    writers = [scene.start("writer", ("save", state)).past("put steps/").until("put steps/") for state in ("c0", "d0")]
+    writers[0].finish()
+    writers[1].step(Fate.REFUSED)
+    return scene
+
+
+def log_that_cannot_be_written():
+    scene = Scene(saved=("a0 b0",))
+    scene.do(("save", "c0"), ROTATE)
+    writer = scene.start("writer", ("save", "d0"), ("save", "e0")).past("delete writers/")
+    writer.past("put steps/").past("put steps/", Fate.REFUSED)
+    return scene
+
+
+def writer_killed_before_its_row_in_the_log():
+    scene = Scene(saved=("a0 b0",))
+    scene.start("writer", ("save", "c0")).past("put steps/").kill()
+    scene.do(("remove", 1))
+    return scene
+
+
+def _watching(scene, *operations):
+    """A writer with a watch, which stops before its next operation."""
+    writer = scene.start("watcher", ("save", "c0 d0"), *operations).past("put writers/watch").past("delete writers/")
+    assert scene.world.under("writers/watch")
+    return writer
+
+
+def watcher_outlasts_a_collection():
+    scene = Scene(saved=DEAD_PACK, watches=True)
+    scene.do(ROTATE)
+    _watching(scene, SAVE_THE_FIRST_AGAIN)
+    scene.do(COLLECT)
+    return scene
+
+
+def watcher_starts_just_before_its_watch_is_deleted():
+    scene = Scene(saved=DEAD_PACK, watches=True)
+    collector = scene.start("collector", GC).until("put doomed/")
+    watcher = _watching(scene, SAVE_THE_FIRST_AGAIN)
+    collector.until("delete writers/watch")
+    watcher.until("put steps/")
+    collector.finish()
+    return scene
+
+
+def save_beside_a_watch():
+    scene = Scene(saved=DEAD_PACK, watches=True)
+    watcher = _watching(scene, ("require_current_view",))
+    scene.do(("save", "e0", "other"))
+    watcher.finish()
+    return scene
+
+
+def removal_beside_a_watch():
+    scene = Scene(saved=DEAD_PACK, watches=True)
+    remover = scene.start("remover", ("remove", 0)).until("delete steps/")
+    watcher = _watching(scene, ("require_current_view",))
+    remover.finish()
+    watcher.finish()
     return scene
 
 

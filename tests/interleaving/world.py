@@ -13,7 +13,7 @@ from casckpt._backends.base import Backend
 from casckpt._base.errors import NoSpaceError, NotFoundError, TransientError
 from casckpt._format import names
 from casckpt._store.history import commit, tags
-from casckpt._store.repo import chunks, leases
+from casckpt._store.repo import chunks, leases, watch
 from casckpt._store.repo.index import Findings
 from casckpt._store.repo.repo import Repo
 
@@ -90,9 +90,11 @@ class World:
         self.scheduler, self.actors, self.late, self.trace = getcurrent(), [], [], []
         self.watch = lambda name, data: None
         """Hears of each put, and of each delete with None for the data."""
-        self.glimpse = lambda: self.random.random() < 0.25
+        self.glimpse = lambda name: self.random.random() < 0.25
         """Whether a listing shows an object that came or went while it ran."""
         self.one_host = self.cheap_reads = False
+        self.watches = False
+        """Whether writers put watches, as they do in a long history."""
         self.capacity = None
 
     def repo(self):
@@ -181,7 +183,8 @@ class Memory(Backend):
         after = world.under(prefix)
         if before == after:
             return after
-        return [name for name in sorted({*before, *after}) if (name in before and name in after) or world.glimpse()]
+        stayed = set(before).intersection(after)
+        return [name for name in sorted({*before, *after}) if name in stayed or world.glimpse(name)]
 
     def _change(self, request, name, data):
         fate = self._world.ask(request)
@@ -221,6 +224,8 @@ def simulated():
         (retry, "time", time),
         # Scratch belongs to a thread, and all the actors run on one.
         (chunks, "scratch", lambda purpose, size: memoryview(bytearray(size))),
+        (watch, "_is_worth_watching", lambda repo, slack=1: World.current.watches),
+        (watch, "_checks_allowed", lambda repo: 8),
         (leases, "os", SimpleNamespace(getpid=pid)),
         (leases, "system", SimpleNamespace(is_process_alive=is_alive)),
         (leases, "this_host", lambda: f"{0 if World.current.one_host else pid():012x}"),

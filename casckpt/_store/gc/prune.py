@@ -16,7 +16,7 @@ from casckpt._store.gc.collector import ROUTINE_WASTE, Collector
 from casckpt._store.gc.liveness import stored_size
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, read_records
 from casckpt._store.history.parts import parts_in
-from casckpt._store.history.retention import Cost, Policy, best_of, best_rule, recorded_best, retained, size_cap
+from casckpt._store.history.retention import Policy, best_of, best_rule, given_up, recorded_best, retained, size_cap
 from casckpt._store.history.tags import drop_spare_copies, remove_tag
 from casckpt._store.repo import chunks, log, scores, summary, watch
 from casckpt._store.repo.repo import Repo
@@ -57,9 +57,9 @@ def prune(
     if policy and is_full:  # A follower must not keep a save from landing.
         policy = policy._replace(heeds_claims=False)
     cap = size_cap(policy and policy.keep)
-    given_up = _given_up(history, policy) if policy else []
-    if collector.has_work or remove or cap or given_up:
-        plan = _plan(collector, history, policy, given_up, remove, is_full)
+    unwanted = given_up(history, policy) if policy else []
+    if collector.has_work or remove or cap or unwanted:
+        plan = _plan(collector, history, policy, unwanted, remove, is_full)
         if report:
             report(plan.history, plan.going)
         size = collector.size() if plan.going and repo.events.are_heard and not quietly else None
@@ -79,28 +79,22 @@ def prune(
     return history.updated(repo)
 
 
-def _given_up(history: History, policy: Policy, cost: Cost | None = None) -> list[Checkpoint]:
-    """What the policy's rules do not keep, oldest first."""
-    kept = retained(history, policy, cost)
-    return list(islice(filterfalse(kept.__contains__, history.checkpoints), len(history.checkpoints) - len(kept)))
-
-
 def _plan(
     collector: Collector,
     history: History,
     policy: Policy | None,
-    given_up: list[Checkpoint],
+    unwanted: list[Checkpoint],
     remove: Collection[CheckpointId],
     is_full: bool,
 ) -> PrunePlan:
-    """Looks at the store again, and decides what goes. `given_up` is what the policy made of `history`."""
+    """Looks at the store again, and decides what goes. `unwanted` is what the policy made of `history`."""
     repo, known = collector.repo, collector.repo.manifests
     if is_surveyed := is_full or not watch.is_up_to_date(repo):
         collector.survey(is_full)
     listed = history.updated(repo)
     if remove:
         return PrunePlan(listed, [c for c in listed.checkpoints if c.id in remove], is_surveyed)
-    going = surplus(collector, listed, policy, given_up if listed is history else None)
+    going = surplus(collector, listed, policy, unwanted if listed is history else None)
     if _known_before(going, known) != going:
         known, is_surveyed = repo.manifests, True
         collector.survey(is_full)
@@ -153,11 +147,11 @@ def _free_space(
 
 
 def surplus(
-    collector: Collector, history: History, policy: Policy | None, given_up: list[Checkpoint] | None = None
+    collector: Collector, history: History, policy: Policy | None, unwanted: list[Checkpoint] | None = None
 ) -> list[Checkpoint]:
     """The checkpoints that can go. The collector's listing has to be up to date.
 
-    Pass `given_up` if it is known what the policy's rules do not keep.
+    Pass `unwanted` if it is known what the policy's rules do not keep.
     """
     if not policy:
         return []
@@ -172,7 +166,7 @@ def surplus(
                 f"the latest, best and tagged steps of run {history.run!r}, with any that an earlier policy keeps, "
                 f"take {format_size(size)} in {collector.repo.url}, more than max_size; they are kept all the same"
             )
-    going = _given_up(history, policy, cost) if cost or given_up is None else given_up
+    going = given_up(history, policy, cost) if cost or unwanted is None else unwanted
     if not going:
         return []
     # A writer whose lease was revoked may have committed a torn checkpoint, which must not push out a whole one.

@@ -289,6 +289,8 @@ class History:
         """For each author, a sequence number that none of its checkpoints is above."""
         self._steps_rise = _steps_rise(self.checkpoints)
         """If true, no step was saved twice."""
+        self._complete = range(0)
+        """Sequence numbers among which no checkpoint is incomplete."""
         self._made_from: Listing | None = None
 
     @classmethod
@@ -316,6 +318,7 @@ class History:
             history = History(self.run)
             history.checkpoints, history.irregular = self.checkpoints.copy(), self.irregular.copy()
             history._highest, history._steps_rise = self._highest.copy(), self._steps_rise
+            history._complete = self._complete
             changed: dict[int, set[str]] = defaultdict(set)
             for name in changes:
                 if name.run == self.run:
@@ -334,6 +337,8 @@ class History:
         self.checkpoints[span] = new.checkpoints
         self.irregular[_span(self.irregular, sequence)] = new.irregular
         self._highest |= {author: max(sequence, self._highest.get(author, 0)) for author in new._highest}
+        if sequence in self._complete and new.checkpoints:
+            self._complete = range(sequence + 1, self._complete.stop)
         neighbours = self.checkpoints[max(0, span.start - 1) : span.start + len(new.checkpoints) + 1]
         self._steps_rise = self._steps_rise and _steps_rise(neighbours)
 
@@ -341,6 +346,18 @@ class History:
     def marked(self) -> list[Checkpoint]:
         """Those with a tag mark."""
         return [checkpoint for checkpoint in self.irregular if checkpoint.mentions_tags]
+
+    def newest_are_complete(self, count: int) -> bool:
+        """Whether none of the last `count` checkpoints is incomplete. It looks only at those that are new to it."""
+        everyone, known = self.checkpoints, self._complete
+        start = max(0, len(everyone) - count)
+        first = everyone[start].sequence
+        unknown = everyone[_span(everyone, known.stop).start if first in known else start :]
+        read_records(unknown)
+        if any(checkpoint.is_incomplete for checkpoint in unknown):
+            return False
+        self._complete = range(first, everyone[-1].sequence + 1)
+        return True
 
     def unseen_by(self, head: Record) -> list[Checkpoint]:
         if all(sequence <= head.highest_seen(author) for author, sequence in self._highest.items()):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from functools import reduce
 from itertools import filterfalse, islice
 from operator import attrgetter
@@ -189,11 +189,42 @@ def milestones(line: Sequence[Checkpoint], keep: Keep | None) -> list[Checkpoint
     return list(first.values())
 
 
+@dataclass
+class _Staying:
+    """What the rules have kept of a history so far."""
+
+    history: History
+    newest: int = 0
+    """So many of its last checkpoints. They are counted and not named, as there may be thousands."""
+    kept: set[Checkpoint] = field(default_factory=set)
+    fixed: set[Checkpoint] = field(default_factory=set)
+    """These stay even over `max_size`."""
+
+    def keep_all(self, view: list[Checkpoint]) -> None:
+        if view is self.history.checkpoints:
+            self.newest = len(view)
+        else:
+            self.kept.update(view)
+
+    def at_risk(self, among: list[Checkpoint]) -> list[Checkpoint]:
+        """Those that nothing keeps yet."""
+        everyone = self.history.checkpoints
+        older = everyone[: len(everyone) - self.newest]
+        if among is not everyone:
+            older = list(filter(set(among).__contains__, older))
+        return list(filterfalse(self.fixed.__contains__, filterfalse(self.kept.__contains__, older)))
+
+
 def retained(history: History, policy: Policy, cost: Cost | None = None) -> set[Checkpoint]:
-    """What stays. Each diverged head, and the policy's own last save, keeps its view of the history."""
+    """What stays."""
+    return set(history.checkpoints).difference(given_up(history, policy, cost))
+
+
+def given_up(history: History, policy: Policy, cost: Cost | None = None) -> list[Checkpoint]:
+    """What may go, oldest first. Each diverged head, and the policy's own last save, keeps its view of the history."""
     keep, own = policy.keep, policy.own
-    fixed = set(history.tags.values())
-    kept: set[Checkpoint] = set()
+    staying = _Staying(history, fixed=set(history.tags.values()))
+    fixed = staying.fixed
     # A partial copy never stands in for a whole one, so each kind rotates by itself.
     for part in _by_kind(history):
         # What no readable head has seen is damaged and newer, or another writer's.
@@ -204,37 +235,43 @@ def retained(history: History, policy: Policy, cost: Cost | None = None) -> set[
         is_head = own is None or any(head.author == own.author and head.sequence <= own.sequence for head in part.heads)
         for head in part.heads if is_head or own is None else [*part.heads, own]:
             view, line = _past_of(part, head)
-            _apply_rules(view, line, policy, head, kept, fixed)
+            _apply_rules(view, line, policy, head, staying)
             if policy.spares == "best":
                 fixed.update(recorded_best(line, keep, head))
             if keep and policy.spares == "all":
                 # Only the records of steps that may go are read for this, unless one of them has another policy.
-                at_risk = set(view).difference(fixed, () if cost else kept)
+                at_risk = [c for c in view if c not in fixed] if cost else staying.at_risk(view)
                 read_records(at_risk)
                 if any(c.record and c.record.keep != rules_of(keep) for c in at_risk):
-                    _apply_earlier_rules(view, line, keep, head, kept, fixed)
-    owed: list[Checkpoint] = []
-    if policy.owed or policy.sending:
-        fixed.update(checkpoint for checkpoint in history.checkpoints if checkpoint.id in policy.sending)
-        owed = [c for c in reversed(history.checkpoints) if c.id in policy.owed and c not in kept]
+                    _apply_earlier_rules(view, line, keep, head, staying.kept, fixed)
+    fixed.update(filter(None, map(history.with_id, policy.sending)))
     awaited = awaiting_scores(history, keep, policy.on_show) + (being_evaluated(history) if policy.heeds_claims else [])
-    owed += [c for c in reversed(awaited) if c not in kept]
-    if not cost or not (cap := size_cap(keep)):
-        return fixed.union(kept, owed)
-    adds = cost()
-    size = sum(map(adds, fixed))
+    owed = [*filter(None, map(history.with_id, sorted(policy.owed, reverse=True))), *reversed(awaited)]
+    if cost and (cap := size_cap(keep)):
+        return _over_the_cap(staying, owed, cap, cost())
+    staying.kept.update(owed)
+    return staying.at_risk(history.checkpoints)
+
+
+def _over_the_cap(
+    staying: _Staying, owed: list[Checkpoint], cap: int, adds: Callable[[Checkpoint], int]
+) -> list[Checkpoint]:
+    """What does not fit. Room goes first to what the rules keep, newest first, and then to what is owed."""
+    history, fitting = staying.history, set(staying.fixed)
+    kept = set(history.checkpoints).difference(staying.at_risk(history.checkpoints))
+    size = sum(map(adds, fitting))
     for checkpoint in [*sorted(kept, key=lambda c: (not history.is_abandoned(c), c.id), reverse=True), *owed]:
-        if checkpoint not in fixed and (size := size + adds(checkpoint)) > cap:
+        if checkpoint not in fitting and (size := size + adds(checkpoint)) > cap:
             break
-        fixed.add(checkpoint)
-    return fixed
+        fitting.add(checkpoint)
+    return [checkpoint for checkpoint in history.checkpoints if checkpoint not in fitting]
 
 
 def _by_kind(history: History) -> list[History]:
     """The whole checkpoints and the partial ones, if it has both."""
     partial = [checkpoint for checkpoint in history.irregular if checkpoint.partial]
     if len(partial) in (0, len(history.checkpoints)):
-        return [history]
+        return [history] if history.checkpoints else []
     return [History(history.run, (c for c in history.checkpoints if not c.partial)), History(history.run, partial)]
 
 
@@ -247,27 +284,26 @@ def _past_of(history: History, head: Record) -> tuple[list[Checkpoint], list[Che
     """Its view, which is the steps that it has seen; and its line, which is those of them that lead to it."""
     standing, foreign = history.standing, set(history.unseen_by(head))
     view = [checkpoint for checkpoint in standing if checkpoint not in foreign] if foreign else standing
-    return view, [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view
+    line = [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view
+    return view, view if len(line) == len(view) else line
 
 
 def _apply_rules(
-    view: list[Checkpoint],
-    line: list[Checkpoint],
-    policy: Policy,
-    head: Record,
-    kept: set[Checkpoint],
-    fixed: set[Checkpoint],
+    view: list[Checkpoint], line: list[Checkpoint], policy: Policy, head: Record, staying: _Staying
 ) -> None:
-    """Adds what the rules keep of one head's past. What goes into `fixed` stays even over `max_size`."""
-    keep = policy.keep
+    """Adds what the rules keep of one head's past."""
+    keep, kept, fixed = policy.keep, staying.kept, staying.fixed
     if not keep or (keep.last, keep.best, keep.every) == (None, None, None):
-        kept.update(view)
+        staying.keep_all(view)
     if not keep:
         return
     healthy = newest_healthy(line) if keep.healthy else None
     fixed.update(view[-1:], _newest_whole(line, 1), [healthy] if healthy else [])
     kept.update(milestones(line, keep))
-    if keep.last:
+    history, ends_well = staying.history, healthy in (None, *line[-1:])
+    if keep.last and line is history.checkpoints and ends_well and history.newest_are_complete(keep.last):
+        staying.newest = max(staying.newest, min(keep.last, len(line)))
+    elif keep.last:
         # Abandoned steps take only the places that the line leaves empty.
         abandoned = [checkpoint for checkpoint in view if not checkpoint.leads_to(head)] if head.abandoned else []
         recent = {*[*abandoned, *line][-keep.last :]}
@@ -277,8 +313,8 @@ def _apply_rules(
                 recent.remove(whole[-1])
         kept.update(recent)
     # Ranking reads every record, and decides nothing while all steps stay anyway.
-    may_lose_best = keep.max_size or not (kept | fixed).issuperset(line)
-    if may_lose_best and (keep.best or (keep.max_size and policy.spares != "nothing")):
+    has_best = keep.best or (keep.max_size and policy.spares != "nothing")
+    if has_best and (keep.max_size or staying.at_risk(line)):
         fixed.update(best_of(line, keep, head))
 
 

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from casckpt._backends import retry
 from casckpt._backends.base import TEMPORARY_SUFFIX, Backend
@@ -248,6 +248,19 @@ class Repo:
         if packs:
             self._list_packs(self._list_tombstones())
 
+    def refresh_at_once(self) -> None:
+        """Lists the format, the manifests, the tombstones and the packs in parallel, and so in no order.
+
+        It is only for a sweep whose writers have ended. Their packs are all there by then, and a sweep reads each
+        copy that it relies on, so it cannot count on a pack that has just gone with its tombstone.
+        """
+        # With no threads they run in the worst order, which is what the interleaving tests should see.
+        requests: list[Callable[[], Any]] = [partial(self.names, "packs/"), self._list_tombstones]
+        requests += [partial(self._list_manifests, None), partial(self.check_format, again=True)]
+        packs, tombstones, *_ = self.workers.map(lambda request: request(), requests)
+        self._take_packs(set(packs), tombstones)
+        self.has_current_packs = False
+
     def _list_manifests(self, run: str | None) -> None:
         self.has_current_packs = self.wrote_alone = False
         prefix = "steps/" if run is None else names.run_prefix(run)
@@ -274,7 +287,9 @@ class Repo:
         return [name for name in self.names("doomed/") if names.packs_of_tombstone(name)]
 
     def _list_packs(self, tombstones: list[str]) -> None:
-        listed = set(self.names("packs/"))
+        self._take_packs(set(self.names("packs/")), tombstones)
+
+    def _take_packs(self, listed: set[str], tombstones: list[str]) -> None:
         listing, new = self.listing.with_packs_listed(listed), listed - self.listing.packs.keys()
         self._unsynced.update(new & listing.packs.keys())
         self.temporary_files.update(path for path in new if path.endswith(TEMPORARY_SUFFIX))

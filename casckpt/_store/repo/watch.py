@@ -6,10 +6,7 @@ deletes the watch. So while it stands, the owner's listing is up to date. A coll
 
 from casckpt._format import names
 from casckpt._store.repo.repo import Repo, Watch
-from casckpt._store.repo.summary import LONG_HISTORY, has_long_history
-
-_MANIFESTS_PER_CHECK = 4
-"""A listing of n manifests is trusted for n / 4 checks. That finds what no writer did, such as a lost file."""
+from casckpt._store.repo.summary import LONG_HISTORY
 
 
 def is_up_to_date(repo: Repo, own_writer: str = "") -> bool:
@@ -29,13 +26,13 @@ def refresh_for_writer(repo: Repo, writer: str) -> None:
     """Brings the tombstones and packs up to date for a writer that has just put its lease."""
     if is_up_to_date(repo, writer):
         return
-    if repo.backend.has_transactions or repo.other_leases or not has_long_history(repo):
+    if repo.backend.has_transactions or repo.other_leases or repo.tombstones or not _is_worth_watching(repo):
         repo.refresh(manifests=False)
         return
     path = names.watch_name(writer)
     repo.put_empty(path)
     repo.refresh()
-    repo.watch = Watch(path, len(repo.manifests) // _MANIFESTS_PER_CHECK)
+    repo.watch = Watch(path, _checks_allowed(repo))
 
 
 def break_watches(repo: Repo, listed: list[str]) -> bool:
@@ -48,7 +45,16 @@ def break_watches(repo: Repo, listed: list[str]) -> bool:
 
 def tell_watchers(repo: Repo) -> None:
     """Call it after a change that was made without a lease."""
-    # Half of the limit, as steps may have gone since another process put its watch.
-    is_too_short = repo.listing.covers_all_runs and len(repo.manifests) < LONG_HISTORY // 2
+    # With slack, as steps may have gone since another process put its watch.
+    is_too_short = repo.listing.covers_all_runs and not _is_worth_watching(repo, slack=2)
     if not repo.backend.has_transactions and not is_too_short:
         break_watches(repo, repo.names("writers/"))
+
+
+def _is_worth_watching(repo: Repo, slack: int = 1) -> bool:
+    return slack * len(repo.manifests) >= LONG_HISTORY
+
+
+def _checks_allowed(repo: Repo) -> int:
+    """A full listing now and then finds what no writer did, such as a lost file. Its cost for each save stays level."""
+    return len(repo.manifests) // 4

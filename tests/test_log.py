@@ -1,0 +1,96 @@
+"""A run's log of saves, and what a long history costs a save and a push."""
+
+import numpy as np
+import pytest
+
+from casckpt import Keep, Remote, Run, Store
+from casckpt._store.repo.log import read_log
+from tests.faults import Fault, injected
+from tests.runs import save_steps, state_at, steps_in
+from tests.second_reader import SecondReader
+
+pytestmark = pytest.mark.usefixtures("without_syncing")
+
+
+def log_of(path):
+    repo = Store(path)._repo
+    repo.refresh(packs=False)
+    return read_log(repo, "main")
+
+
+def logged_steps(path):
+    return [row["step"] for row in log_of(path)]
+
+
+@pytest.mark.filterwarnings("ignore:step 7 is saved")
+def test_rows_outlive_their_steps_in_a_few_small_objects(tmp_path):
+    with Run(tmp_path, keep=Keep(last=1), threads=1) as run:
+        for step in range(1, 32):
+            run.save(step, {"weights": np.full(100, np.nan if step == 7 else step)}, metrics={"loss": 1 / step})
+            run.wait()
+    rows, segments = log_of(tmp_path), list(tmp_path.glob("steps/main/*.log"))
+    assert steps_in(tmp_path) == [31] and rows == SecondReader(tmp_path).log("main")
+    assert [(row["step"], row["metrics"]) for row in rows] == [(step, {"loss": 1 / step}) for step in range(1, 32)]
+    assert [row["step"] for row in rows if "suspect" in row] == [7]
+    assert rows[1]["parent"] == ["main", 1, rows[0]["sequence"], rows[0]["author"]] and rows[1]["plain_size"] >= 800
+    assert len(segments) == 5 and sum(path.stat().st_size for path in segments) < 31 * 100
+
+
+def test_rows_of_steps_that_were_never_sent_travel_with_pushes_and_resumes(tmp_path):
+    options = {"keep": Keep(last=1), "remotes": [Remote(tmp_path / "remote", every=4)]}
+    save_steps(tmp_path / "a", range(1, 7), **options)
+    assert logged_steps(tmp_path / "remote") == list(range(1, 7))
+    with Run(tmp_path / "b", **options) as run:
+        run.save(run.resume(state_at(0)) + 1, state_at(7))
+    Store(tmp_path / "c").pull(tmp_path / "remote")
+    assert logged_steps(tmp_path / "b") == logged_steps(tmp_path / "c") == list(range(1, 8))
+
+
+def test_a_damaged_segment_costs_no_step_and_a_removed_run_leaves_no_log(tmp_path):
+    save_steps(tmp_path, [1, 2], keep=Keep(last=1))
+    (segment,) = tmp_path.glob("steps/main/*.log")
+    segment.write_bytes(segment.read_bytes()[:-1])
+    assert logged_steps(tmp_path) == [2]
+    save_steps(tmp_path, [3, 4], keep=Keep(last=1))
+    assert logged_steps(tmp_path) == [2, 3, 4]
+    Store(tmp_path).rm(4)
+    assert not list(tmp_path.rglob("*.log"))
+
+
+def test_taking_a_tag_away_writes_no_manifest(tmp_path):
+    with Run(tmp_path) as run:
+        run.save(1, state_at(1), tags="good")
+    manifests = set(tmp_path.glob("steps/main/*/*.bin"))
+    Store(tmp_path).tag(1, "good", delete=True)
+    assert set(tmp_path.glob("steps/main/*/*.bin")) == manifests and Store(tmp_path).info().tags == ()
+    assert len(list(tmp_path.rglob("*.tag"))) == 1
+
+
+def test_a_damaged_tag_keeps_its_step(tmp_path):
+    with Run(tmp_path) as run:
+        run.save(1, state_at(1), tags="good")
+        run.save(2, state_at(2))
+    next(tmp_path.rglob("*.tag")).write_bytes(b"rot")
+    Store(tmp_path).gc(Keep(last=1))
+    assert steps_in(tmp_path) == [1, 2]
+
+
+def test_a_long_history_is_seldom_listed_and_yet_others_changes_count_at_once(tmp_path):
+    def save(step):
+        run.save(step, state_at(step, 50))
+        run.wait()
+
+    with injected(fault := Fault()), Run(tmp_path, keep=Keep(last=100, best="loss"), threads=1) as run:
+        for step in range(1, 81):
+            run.save(step, state_at(step, 50), metrics={"loss": 1 / step})
+        run.wait()
+        fault.calls.clear()
+        for step in range(81, 101):
+            save(step)
+        assert 0 < sum(call[0] == "list" and call[1].startswith("steps/") for call in fault.calls) <= 6
+        Store(tmp_path).tag(1, "first")
+        save(101)
+        Store(tmp_path).set_metrics(2, {"loss": 0})
+        save(102)
+        save(103)
+    assert steps_in(tmp_path) == [1, 2, *range(4, 104)]
