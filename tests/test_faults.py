@@ -12,6 +12,7 @@ import pytest
 from casckpt import CasckptError, Keep, Run, Store
 from tests.faults import Fault, injected, is_call, is_change, takes_space
 from tests.stores import assert_collects_debris, assert_exact, save_steps, sound_steps, state_of
+from tests.unrotated import unrotated
 
 pytestmark = [pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning"), pytest.mark.usefixtures("without_syncing")]
 
@@ -54,7 +55,8 @@ OPERATIONS = {
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("original")
-    save_steps(folder / "local", [1, 2, 3])
+    with unrotated():
+        save_steps(folder / "local", [1, 2, 3], keep=Keep(last=1))
     Store(folder / "local").tag(2, "good")
     Store(folder / "local").push(folder / "remote", 1, 2)
     (folder / "new").mkdir()

@@ -3,7 +3,6 @@
 import shutil
 import time
 from contextlib import suppress
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +13,7 @@ from casckpt._store.repo import repo
 from tests.commands import invoke
 from tests.mishaps import around, drive, exact_steps, packs_in, stalled_packs
 from tests.runs import heard, noise, save_steps, size_of, state_at, steps_in
+from tests.unrotated import unrotated
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
 
@@ -36,12 +36,7 @@ def small_disk(tmp_path, checkpoint_size):
 
 
 def save_without_rotating(path, steps, last=2, **options):
-    """What jobs under `Keep(last)` leave if each is killed between its save and its prune."""
-
-    def no_prune(collector, history, *arguments, **options):
-        return history
-
-    with mock.patch("casckpt._run.rotation.prune", no_prune), mock.patch("casckpt._run.push.sync.prune", no_prune):
+    with unrotated():
         save_steps(path, steps, size=SIZE, keep=Keep(last), **options)
 
 

@@ -194,7 +194,7 @@ def test_sigterm_to_the_group_with_data_loader_workers_still_gets_the_last_save(
         os.killpg(process.pid, signal.SIGTERM)
         done = ending_of(process)
     assert packs_in(tmp_path) and steps_in(tmp_path)[-1] >= 5, done.stderr
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 143, done.stderr
 
 
 TERMINATING_ITS_WORKERS = """

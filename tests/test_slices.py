@@ -188,7 +188,7 @@ def test_a_slice_goes_through_the_cache(tmp_path):
 
 def test_an_open_step_outlasts_a_collection_but_not_its_own_removal(tmp_path):
     frozen = noise(0)
-    store = save(tmp_path, {"frozen": frozen, "a": noise(1, 9000), "b": noise(2, 9000)})
+    store = save(tmp_path, {"frozen": frozen, "a": noise(1, 9000), "b": noise(2, 9000)}, keep=Keep(last=1))
     step = store.open()
     step["a"][0]
     save(tmp_path, {"frozen": frozen}, 2, keep=Keep(last=1))

@@ -29,6 +29,7 @@ def test_every_reader_refuses_a_suspect_latest_but_takes_its_number(store, tmp_p
         store.open,
         lambda ref: store.load_into({"model": {"w": np.zeros(30, "f4")}}, ref),
         lambda ref: store.restore(ref, tmp_path / "restored", overwrite=True),
+        lambda ref: Run(tmp_path / "ckpt").restore_files(tmp_path / "restored", ref, overwrite=True),
     ]
     for read in [*readers, lambda ref: store.export(ref, tmp_path / "exported")]:
         with pytest.raises(CasckptError, match=r"step 3, the latest .* 'model.w' holds NaN.*'healthy'.*rewind.*ref 3"):

@@ -9,6 +9,7 @@ from functools import cache, partial
 import numpy as np
 
 from casckpt import Keep, Run, Store
+from tests.unrotated import unrotated
 
 NEW_BYTES = 1 << 15
 """What each step has that no other has, and that does not compress."""
@@ -68,8 +69,8 @@ class Script:
 
 
 def save_steps(path, steps, name="main", version=None):
-    script = Script(path, name, background=False)
-    with script.run:
+    script = Script(path, name, keep=Keep(last=2), background=False)
+    with unrotated(), script.run:
         for step in steps:
             script.save(step, version)
 
@@ -80,8 +81,8 @@ def prepare(folder):
     save_steps(folder / "short", [1])
     for copy in ("remote", "long"):
         Store(folder / "short").push(folder / copy)
-    script = Script(folder / "long")
-    with script.run:
+    script = Script(folder / "long", keep=Keep(last=2))
+    with unrotated(), script.run:
         script.run.resume(script.state)
         script.save(2)
         script.save(3)
