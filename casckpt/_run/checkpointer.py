@@ -87,7 +87,7 @@ class Checkpointer:
         """Whether the last save after SIGTERM, or before the time limit, has been made."""
         self.is_closed = False
 
-        self._pipeline = SavePipeline(repo, self.run, keep, uploads, team, schedule)
+        self._pipeline = SavePipeline(repo, self.run, keep, uploads, team, schedule, self.finder)
         self._checks = SaveChecks(self.run, keep, repo, uploads, is_leader=not team.rank)
         self._pid, self._unfinished = os.getpid(), ""
         team.attach(repo, {store.url: store.destination.crew for store in uploads.stores}, self._pipeline.push_status)
@@ -157,6 +157,7 @@ class Checkpointer:
         draft = snapshot.draft
         self._pipeline.start()
         self._pipeline.thread.await_write()
+        self._pipeline.last_step = None  # Its memory is about to be written over.
         if not self.team.rank and not self._pipeline.has_saved and not self.finder.sources:
             note_remotes(self.repo, self.run, [])  # Those of an earlier job are the run's no longer.
         if not self.team.rank and not self._pipeline.lineage:
@@ -271,7 +272,7 @@ class Checkpointer:
                     local = settled_history(finder.local, run)
                     if (checkpoint := pick(local)).author == self._pipeline.latest.author:
                         return use(local, checkpoint)
-            return use(*finder.find(run, pick, within))
+            return finder.passing_over_silence(partial(use, *finder.find(run, pick, within)))
 
     @contextmanager
     def reading(self) -> Iterator[Finder]:

@@ -16,11 +16,13 @@ from casckpt._base.system import after_fork_in_child
 from casckpt._distributed.team import PushStatus, Team
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
+from casckpt._run.finder import Finder
 from casckpt._run.push.uploads import Uploads
 from casckpt._run.rotation import Rotation
 from casckpt._run.save_thread import SaveThread
 from casckpt._run.schedule import Schedule
 from casckpt._state import Stager
+from casckpt._store.copy.mending import Mender, StepInMemory
 from casckpt._store.history.commit import Draft, Fill, Lineage
 from casckpt._store.history.retention import Keep
 from casckpt._store.repo.bases import Bases
@@ -37,7 +39,7 @@ class SavePipeline:
     """The background work of one run, and the life of its threads. It outlives a run that is dropped unclosed."""
 
     def __init__(
-        self, repo: Repo, run: str, keep: Keep | None, uploads: Uploads, team: Team, schedule: Schedule
+        self, repo: Repo, run: str, keep: Keep | None, uploads: Uploads, team: Team, schedule: Schedule, finder: Finder
     ) -> None:
         self.repo, self.run, self.uploads, self.team, self.schedule = repo, run, uploads, team, schedule
         self.rotation = Rotation(repo, run, keep, uploads, team, self.is_ending)
@@ -46,6 +48,8 @@ class SavePipeline:
         self.bases = Bases(keeps_everything=keep is None)
         self.latest: Record | None = None
         """The newest step that this process answers for."""
+        self.last_step: StepInMemory | None = None
+        self._mender, self._finder = Mender(repo, run), finder
         self.has_saved = self._is_parked = False
         self._durations: deque[float] = deque(maxlen=5)
         self._last_status: PushStatus | None = None
@@ -63,7 +67,10 @@ class SavePipeline:
 
     def _write(self, draft: Draft, sharded: bool, started: float) -> None:
         try:
-            self.bases.follow(self.team.save(draft, self.bases, sharded, partial(self._commit, draft)))
+            stored = self.team.save(draft, self.bases, sharded, partial(self._commit, draft))
+            self.bases.follow(stored)
+            if sharded or not self.team.rank:
+                self.last_step = StepInMemory.of(draft, None if sharded else stored, self.latest)
         except Exception as error:
             if not self.team.rank:
                 self.repo.events.failed(draft.step, self.repo.url, started, "", error)
@@ -92,6 +99,7 @@ class SavePipeline:
                 if self.uploads.offered is not self.latest:
                     self.offer(final=final)
                 if self.latest and self.rotation.is_due:
+                    self._mender.mend()
                     self.rotation.prune(self.latest)
         except Exception as error:  # `wait` and `close` try again, and raise.
             warn_from_thread(f"steps in {self.repo.url} could not be queued for pushing or rotated: {error}")
@@ -127,6 +135,8 @@ class SavePipeline:
         if is_last or self.uploads.offered is not self.latest:
             with _collecting(errors):
                 self.offer(final=is_last)
+        with _collecting(errors):
+            self._mend(deadline, is_closing)
         if not is_closing:  # At the end, the other ranks hear the outcome from the first.
             with _collecting(errors):
                 self.team.await_pushes(deadline)
@@ -137,9 +147,21 @@ class SavePipeline:
             patience = min(_LAST_COLLECTION_PATIENCE, deadline - time.monotonic()) if is_closing else 0
             with _collecting(errors, f"old steps could not be rotated out of {self.repo.url}: "):
                 self.rotation.prune(self.latest, max(0, patience))
+        with _collecting(errors):
+            if loss := self._mender.loss(self.rotation.keep, is_final=is_closing):
+                raise loss
         self.repo.events.flush(min(deadline, self.schedule.deadline))
         if errors:
             raise errors[0] if len(errors) == 1 else type(errors[0])("; ".join(map(str, errors)))
+
+    def _mend(self, deadline: float, is_closing: bool) -> None:
+        """Repairs the local steps from the remotes. At the end, it first checks all of the last step."""
+        if is_closing and self.last_step:
+            in_time = min(deadline, self.schedule.deadline)
+            if not self._mender.check(self.bases, in_time, is_leader=not self.team.rank):
+                self.last_step.store_again(self.repo)
+        if self.has_saved:
+            self._mender.mend(self._finder.views_until(deadline), again=True)
 
     def finish_and_stop(self, deadline: float) -> None:
         try:
@@ -199,6 +221,7 @@ class SavePipeline:
 
     def _release(self) -> None:
         self.uploads.park()
+        self.last_step = None
         self.stager.release()
         self.repo.close()
 

@@ -22,8 +22,6 @@ from casckpt._state.hyperparameters import Intent
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.commit import Draft, clean_metrics
 from casckpt._store.history.resolver import clean_tags
-from casckpt._store.repo.nearest import NearestFirst
-from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Repo
 
 # Files beyond this are not copied into memory; the save then streams, and returns when it is done.
@@ -139,8 +137,8 @@ class StateTarget:
         return [] if self._is_in_files else self._plan.needed_blobs()
 
     def fetch(self, copy: Copy, disk: Repo | None = None) -> None:
-        reader = Reader(*copy)
-        fetcher: Fetcher = NearestFirst(disk, reader) if disk else reader
+        reader = self._owner.checkpointer.finder.reader(copy, disk)
+        fetcher: Fetcher = reader
         if self._is_in_files:
             self._contents, fetcher = state_in_files(self._contents, reader, self._state)
             self._make_plan()

@@ -34,6 +34,8 @@ class Destination(ABC):
         self.local = Repo(open_backend(local.url), local.threads, meter=self.remote.meter)
         self.loss: CasckptError | None = None
         """Why it lacks steps that it should keep, and that cannot be sent any more."""
+        self.damage: CasckptError | None = None
+        """Which of the steps that it keeps have rotted there, and could not be mended."""
         self.rotation_error: CasckptError | None = None
         """Why its last rotation freed nothing."""
         self.may_stop_training = True

@@ -18,18 +18,20 @@ from casckpt._run.push.destination import Destination, Receipt
 from casckpt._run.push.remote import Remote, keep_of, reduction_of
 from casckpt._store.copy.difference import BasesAtHome
 from casckpt._store.copy.known_remotes import KnownRemote
+from casckpt._store.copy.mending import Mender
 from casckpt._store.copy.notes import note_holdings
 from casckpt._store.copy.sync import STEPS_RECHECKED, copy_checkpoints
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import prune
 from casckpt._store.gc.room import make_room, retrying_if_full
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, unseen
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.parts import LostPartError
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep, Policy, being_evaluated, retained, rules_of
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.scores import copy_scores
+from casckpt._store.repo.watch import is_up_to_date
 
 _MEMORY_FOR_BASES = 8
 """One in so many free bytes."""
@@ -55,7 +57,7 @@ class RemoteSync(Destination):
         self._inherited: set[CheckpointId] = set()
         """The steps that earlier jobs saved."""
         self._bases = Bases(keeps_everything=keep is None, source=self._local_bases)
-        self._collector = Collector(remote)
+        self._collector, self._mender = Collector(remote), Mender(remote, run, reduction)
         self._has_leftovers = False
         """Whether the remote may have packs of a step that will never be whole."""
         self._here = self._there = History(run)
@@ -135,7 +137,8 @@ class RemoteSync(Destination):
 
     def _send_and_prune(self, latest: Record, recheck: bool) -> Receipt:
         remote, backlog, receipt = self.remote, self.backlog, Receipt()
-        remote.refresh(packs=False)
+        if recheck or not is_up_to_date(remote):
+            remote.refresh(packs=False)
         self._reconcile_remote(latest, self._there.updated(remote))
         with backlog.changed:  # A save may have come since the push was decided on.
             if backlog.arrears:  # No resume may have told the backlog what earlier jobs pushed.
@@ -180,6 +183,9 @@ class RemoteSync(Destination):
                 else:
                     receipt.failures[checkpoint.id] = error
         backlog.sending = None
+        if recheck:
+            self._mender.check(self._bases)
+        self._mender.mend([self.local], again=recheck)
         if receipt.sent and self._has_leftovers:
             self._collector.expects_garbage, self._has_leftovers = True, False
         # Resuming alone must not delete anything.
@@ -193,6 +199,7 @@ class RemoteSync(Destination):
                 warn_from_thread(str(error))
                 self.rotation_error = error
         self._reconcile_remote(latest, self._there.updated(remote))
+        self.damage = self._mender.loss(self.keep, is_final=recheck)
         # Last, so that the local rotation goes by every score that the remote's did.
         with suppress(NoSpaceError, AccessError):  # A full or read-only disk must not fail a push.
             copy_scores(remote, self.local, self.run)
@@ -246,7 +253,7 @@ class RemoteSync(Destination):
 
 
 def warn_if_diverged(history: History, latest: Record, url: str) -> None:
-    foreign = unseen(history.checkpoints, latest)
+    foreign = history.unseen_by(latest)
     if foreign:
         warn_from_thread(
             f"another writer ({foreign[-1].author[:6]}) is also continuing run {history.run!r} in {url}; both "

@@ -163,7 +163,7 @@ class Uploader(Generic[D]):
             has_failed = self._failed_attempt > ticket
             error = self._error if has_failed else None
             if not is_busy and not error:
-                return self.destination.loss or self.destination.rotation_error
+                return self.destination.loss or self.destination.damage or self.destination.rotation_error
             self._unreported = None
             cause = error or f"no answer in time{f' (before: {self._error})' if self._error else ''}"
             kind = type(error) if error else UnreachableError
