@@ -79,7 +79,7 @@ SLOW_JOB = """
     import sys, time
     from casckpt import Run
     from casckpt._backends.folder import FolderBackend
-    from casckpt._run import progress
+    from casckpt._base import progress
     from tests.runs import state_at
 
     def slowly(call):
@@ -101,6 +101,8 @@ SLOW_JOB = """
 def test_only_a_long_wait_on_a_terminal_draws_a_bar(tmp_path, speed, on_terminal):
     save_steps(tmp_path / "remote", [1])
     ours, theirs = os.openpty() if on_terminal else os.pipe()
+    if on_terminal:
+        subprocess.run(["stty", "rows", "24", "cols", "80"], stdin=theirs, check=True)
     job = command(SLOW_JOB, tmp_path / "local", tmp_path / "remote", speed)
     with subprocess.Popen(job, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
         os.close(theirs)
@@ -111,7 +113,7 @@ def test_only_a_long_wait_on_a_terminal_draws_a_bar(tmp_path, speed, on_terminal
     os.close(ours)
     assert process.returncode == 0
     if speed == "slow" and on_terminal:
-        assert b"Resuming" in shown and b" of 16 kB" in shown and b"Pushing" in shown
-        assert shown.endswith(b"\x1b[2K") and shown.count(b"\x1b[?25l") == shown.count(b"\x1b[?25h")
+        assert b"Resuming" in shown and b"/16." in shown and b"Pushing" in shown
+        assert shown.endswith(b" \r") and b"\n" not in shown
     else:
         assert shown == b""

@@ -22,6 +22,7 @@ from casckpt._base.errors import (
     warn,
 )
 from casckpt._base.events import Events, OnEvent
+from casckpt._base.progress import progress_bar
 from casckpt._distributed.ranks import team_of
 from casckpt._distributed.team import Restorers
 from casckpt._format.contents import Tree
@@ -31,7 +32,6 @@ from casckpt._run.checks import MAY_REFUSE, SaveChecks
 from casckpt._run.config import require_same_run
 from casckpt._run.finder import Finder, sources_of
 from casckpt._run.pipeline import SavePipeline
-from casckpt._run.progress import progress_bar
 from casckpt._run.push.remote import Location, Remotes, as_remotes
 from casckpt._run.push.uploads import Uploads, require_distinct
 from casckpt._run.resume import Resumer, Target

@@ -7,9 +7,9 @@ from concurrent.futures import wait as wait_for
 from typing import Any
 
 from casckpt._base.errors import CasckptError, TransientError, UsageError, warn_from_thread
+from casckpt._base.progress import progress_bar
 from casckpt._distributed.team import PushStatus
 from casckpt._format.record import Record
-from casckpt._run.progress import progress_bar
 from casckpt._run.publish.export import PublishExport
 from casckpt._run.publish.publish import Publish
 from casckpt._run.push.remote import Remote
