@@ -50,20 +50,22 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> None:
     used = [index for index in range(len(columns)) if any(line[index] for line in lines[1:])]
     widths = {index: max(cell_len(line[index]) for line in lines) for index in used}
     segments = []
-    for line in lines if used else ():
+    if not used:
+        return
+    for line in lines:
         filled = [index for index in used if any(line[later] for later in used if later >= index)]
         for index in filled:
             text, column = line[index], columns[index]
             room = " " * (widths[index] - cell_len(text))
             before, after = (room, "  ") if column.numeric else ("", room + "  ")
             style = Style.parse("bold" if line is lines[0] else column.style)
-            segments += [Segment(before), Segment(text, style), Segment(after * (index != filled[-1]))]
+            segments += [Segment(before), Segment(text, style), Segment("" if index == filled[-1] else after)]
         segments.append(Segment.line())
     console().print(Segments(segments))
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def share(part: int, whole: int) -> str:

@@ -197,7 +197,7 @@ def du(store: str, run: str | None, as_json: bool) -> None:
         ),
     )
     against = f", {share(usage.stored_size, usage.plain_size)} of {format_size(usage.plain_size)} as plain files"
-    say(f"The store takes {format_size(usage.stored_size)}{against * bool(usage.plain_size)}.")
+    say(f"The store takes {format_size(usage.stored_size)}{against if usage.plain_size else ''}.")
 
 
 @click.command()

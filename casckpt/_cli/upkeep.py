@@ -228,9 +228,9 @@ def verify(store: str, repair_from: str | None, run: str | None, as_json: bool) 
     else:
         for state, style, found in (("Repaired", "green", done.repaired), ("Damaged", "red", done.damaged)):
             for damage in found:
-                where = f"run {damage.run}" + f", step {damage.step}" * (damage.step is not None)
-                names = ", ".join([*damage.tensors[:_MOST_NAMES], *["..."] * bool(damage.tensors[_MOST_NAMES:])])
-                say(f"{state}: {where}: {damage.problem}" + f" ({names})" * bool(names), style)
+                where = f"run {damage.run}" if damage.step is None else f"run {damage.run}, step {damage.step}"
+                names = ", ".join(damage.tensors[:_MOST_NAMES]) + (", ..." if damage.tensors[_MOST_NAMES:] else "")
+                say(f"{state}: {where}: {damage.problem}" + (f" ({names})" if names else ""), style)
         advice = "mend them with --repair-from URL, or remove them with rm"
         verdict = f"{len(done.damaged)} damaged; {advice}" if done.damaged else "all intact"
         if not done.damaged and opened._has_suspect_latest(run):

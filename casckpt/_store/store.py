@@ -287,7 +287,7 @@ class Store:
         self._transact("Set metrics", work)
 
     def _best_metric(self, run: str) -> str | None:
-        """For `casckpt ls`, which has just listed the store."""
+        """The metric that the run's best step goes by, as of the last listing."""
         return next((head.best.metric for head in History(run).updated(self._repo).heads if head.best), None)
 
     def rm(self, *refs: Ref, run: str | None = None) -> Collected:
@@ -316,7 +316,7 @@ class Store:
     def _gc(
         self, keep: Keep | None, dry_run: bool, squash_history: bool, run: str | None, keep_best: bool
     ) -> Collected:
-        """For `casckpt gc`, which can do without the recorded best steps."""
+        """Does `gc`. Without `keep_best`, the best steps by the recorded rule may go too."""
         repo = self._repo
         policy = Policy(keep, spares="best" if keep_best else "nothing") if checked_keep(keep) else None
         if squash_history and not repo.backend.has_transactions:
@@ -345,18 +345,18 @@ class Store:
         return verify(self._collector, run, None if repair_from is None else lambda: self._other(repair_from)._repo)
 
     def _has_suspect_latest(self, run: str | None) -> bool:
-        """For `casckpt verify`."""
+        """Whether the latest step of the run, or of any run, is suspect."""
         return bool(suspect_heads(resolver.histories(self._repo, run).values()))
 
     def _rewind(self, ref: Ref, run: str | None, local: bool = False) -> StepInfo:
-        """For `casckpt rewind`."""
+        """Makes a stored step the latest again, and describes it."""
         with closing(RunEditor(self._collector, ref, run, local=local)) as editor:
             latest = editor.rewind()
         history = History(latest.run).updated(self._repo)
         return describe(history, [history.with_id(latest.id) or latest], self._repo)[0]
 
     def _remove_run(self, run: str) -> Collected:
-        """For `casckpt rm --all`."""
+        """Removes all the steps of a run, with its header and its log."""
 
         def work() -> Collected:
             (history,) = resolver.histories(self._repo, run).values()
@@ -368,11 +368,11 @@ class Store:
         return self._transact("Remove a run", work)
 
     def _describe_runs(self) -> list[RunInfo]:
-        """For `casckpt runs`."""
+        """One row for each run."""
         return describe_runs(self._repo)
 
     def _divergences(self, run: str | None) -> list[str]:
-        """For `casckpt ls`."""
+        """A message for each run that has diverged."""
         histories = resolver.histories(self._repo, run).values()
         return [resolver.divergence(history) for history in histories if len(history.heads) > 1]
 

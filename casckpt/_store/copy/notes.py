@@ -28,7 +28,7 @@ def read_holdings(repo: Repo) -> dict[tuple[str, int, str], list[str]]:
         return [
             (
                 (typed(run, str), natural(sequence), typed(author, str)),
-                typed(url, str) + " (partial)" * bool(partial),
+                f"{typed(url, str)} (partial)" if partial else typed(url, str),
             )
             for sequence, author, partial in rows
         ]

@@ -97,19 +97,19 @@ class Checkpoint:
 
     @property
     def record(self) -> Record | None:
-        """None if no copy's record can be read."""
+        """The first record that can be read of any copy, or None."""
         self._record = self._record or next(filter(None, (copy.record for copy in self.copies)), None)
         return self._record
 
     @property
     def scores(self) -> list[tuple[Repo, ScoreName]]:
-        """In the stores that hold it, oldest first: those of this save, and of others of the same step."""
+        """The scores of any save of its step, in the stores that hold it, oldest first."""
         found = [(repo, name) for repo, _ in self.copies for name in repo.listing.scores_of(self.run, self.step)]
         return sorted(found, key=lambda score: score[1].version) if found[1:] else found
 
     @property
     def metrics(self) -> dict[str, float]:
-        """As saved, and as set since. A step that was saved again keeps what was measured on the save before."""
+        """Its metrics as saved, and as set since. A step that was saved again inherits those of the save before."""
         record, scores = self.record, self.scores
         if not record or not scores:
             return record.metrics if record else {}
@@ -195,7 +195,7 @@ class Checkpoint:
 
 
 def unseen(checkpoints: Sequence[Checkpoint], head: Record) -> list[Checkpoint]:
-    """Those not `seen_by` it. They have to be in the order of saving."""
+    """The checkpoints that `head` did not know of."""
     highest, floor = head.seen | {head.author: head.sequence}, head.seen_floor
     return [checkpoint for checkpoint in checkpoints if checkpoint.sequence > highest.get(checkpoint.author, floor)]
 
@@ -208,7 +208,7 @@ def merged_marks(all_marks: Iterable[dict[str, TagMark]]) -> dict[str, TagMark]:
 
 
 def read_records(checkpoints: Iterable[Checkpoint]) -> None:
-    """In parallel, ahead of their use."""
+    """Reads their records in parallel, ahead of their use."""
     by_repo = defaultdict(list)
     for checkpoint in checkpoints:
         if not checkpoint._record:
@@ -231,7 +231,7 @@ def read_marks(checkpoints: Sequence[Checkpoint]) -> None:
 
 
 def read_metrics(checkpoints: Sequence[Checkpoint]) -> None:
-    """Their records and their scores, in parallel."""
+    """Reads their records and their scores in parallel, ahead of their use."""
     read_records(checkpoints)
     by_repo = defaultdict(set)
     for checkpoint in checkpoints:
@@ -373,7 +373,7 @@ class History:
         return next((checkpoint for checkpoint in reversed(candidates) if checkpoint.id == wanted), None)
 
     def holding(self, only: Selection | None) -> "History":
-        """Without the partial copies, other than those that hold all of `only`."""
+        """The history without its partial copies, other than those that hold all of `only`."""
 
         def serves(copy: Copy) -> bool:
             if not copy.name.partial:

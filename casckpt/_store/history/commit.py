@@ -20,7 +20,7 @@ from casckpt._format.record import Best, Parent, Record, Rules
 from casckpt._format.score import ScoreName
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.direction import has_doubtful_best, settled
-from casckpt._store.history.health import Verdict, accepted, examine, ways_out
+from casckpt._store.history.health import Diagnosis, accepted, examine, ways_out
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.tags import hold, next_mark
 from casckpt._store.repo.bases import Bases
@@ -61,7 +61,7 @@ class Draft:
     """Set for each attempt to commit it."""
     suspect: str | None = None
     """What its files lack, if the caller knows of anything."""
-    verdict: Verdict | None = None
+    verdict: Diagnosis | None = None
     """On its tensors, where they are not to be examined."""
     keep: Rules | None = None
     """The policy that it is saved under."""
@@ -123,7 +123,7 @@ class Lineage:
 
     @classmethod
     def without_resume(cls, history: History, step: int, best: Best | None, way_out: str) -> "Lineage":
-        """For a writer that did not resume. It may extend the history, but never start it over."""
+        """The lineage of a writer that did not resume. It may extend the history, but never start it over."""
         if not history.checkpoints:
             return cls(history, None, best)
         latest = resolve(history, "latest")
@@ -185,7 +185,7 @@ class Lineage:
             return NoSpaceError(f"{error}. {_EARLIER_POLICY}")
         return error
 
-    def _examine(self, contents: Contents) -> Verdict:
+    def _examine(self, contents: Contents) -> Diagnosis:
         last = self.last
 
         def read_parent() -> Contents | None:
@@ -199,7 +199,7 @@ class Lineage:
         return examine(contents, last, read_parent)
 
     def _warn_if_gone_bad(self, record: Record, url: str) -> None:
-        """Once, until a step is healthy again."""
+        """Warns of a suspect step, and then not again until a step has been healthy."""
         if record.suspect and not record.incomplete and not self._has_warned:
             self._has_warned = True
             warn_from_thread(
@@ -208,7 +208,7 @@ class Lineage:
         self._has_warned &= bool(record.suspect)
 
     def _record(self, draft: Draft) -> Record:
-        """Numbered above all that is stored."""
+        """The draft's record, numbered above all that is stored."""
         stored, last = self._stored, self.last
         sequence = max([self._next.sequence, *(checkpoint.sequence + 1 for checkpoint in stored.checkpoints[-1:])])
         self._next = replace(self._next, sequence=sequence + 1)
@@ -243,14 +243,14 @@ def rewind(repo: Repo, history: History, chosen: Checkpoint, *, accept: bool = F
     tags = [tag for tag, tagged in history.tags.items() if tagged.id == chosen.id]
     draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks, keep=record.keep)
     draft.suspect = record.suspect if record.incomplete and not accept else None
-    draft.verdict = accepted(contents) if accept and record.suspect else Verdict(record.suspect, record.usual_flaws)
+    draft.verdict = accepted(contents) if accept and record.suspect else Diagnosis(record.suspect, record.usual_flaws)
     lineage = Lineage(history, record)
     lineage.commit(repo, draft, lambda writer: hold(writer, chosen)[1])
     return lineage
 
 
 def add_score(repo: Repo, checkpoint: Checkpoint, metrics: dict[str, float]) -> None:
-    """Its version is above each in sight; the clock orders it against those on other machines."""
+    """Puts a score whose version is above each in sight. The clock orders it against those on other machines."""
     earliest = (time_of(name.version) + 0.002 for _, name in checkpoint.scores)
     version = new_writer_id(max([repo.clock(), *earliest]))
     if len(version) > WRITER_SIZE:

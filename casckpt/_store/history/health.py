@@ -35,7 +35,7 @@ _MINUS_INF = {
 }
 
 
-class Verdict(NamedTuple):
+class Diagnosis(NamedTuple):
     problem: str | None
     usual_flaws: dict[str, int] | None
 
@@ -60,7 +60,7 @@ class _Named(NamedTuple):
         return in_model and not _EXTREME.search(self.label.rpartition(".")[2])
 
 
-def examine(contents: Contents, parent: Record | None, read_parent: Callable[[], Contents | None]) -> Verdict:
+def examine(contents: Contents, parent: Record | None, read_parent: Callable[[], Contents | None]) -> Diagnosis:
     """`contents` has been stored. `read_parent` is called only for an inf or an empty tensor that is not usual."""
     usual = parent.usual_flaws if parent else None
 
@@ -82,16 +82,16 @@ def examine(contents: Contents, parent: Record | None, read_parent: Callable[[],
     for named, flaw in _flawed(contents):
         (alarming if is_alarming(named, flaw) else harmless).append((named, flaw))
     if not alarming:
-        return Verdict(None, _by_hash(harmless, {}))
+        return Diagnosis(None, _by_hash(harmless, {}))
     named, flaw = min(alarming, key=lambda pair: not pair[0].is_weight)
     others = len({other.label for other, _ in alarming}) - 1
-    more = f", and {others:,} more {'tensor has' if others == 1 else 'tensors have'} gone bad" * bool(others)
-    return Verdict(f"{named.label[:300]!r} {_SAYING[flaw]}{more}", _by_hash(harmless, usual or {}))
+    more = f", and {others:,} more {'tensor has' if others == 1 else 'tensors have'} gone bad" if others else ""
+    return Diagnosis(f"{named.label[:300]!r} {_SAYING[flaw]}{more}", _by_hash(harmless, usual or {}))
 
 
-def accepted(contents: Contents) -> Verdict:
+def accepted(contents: Contents) -> Diagnosis:
     """Takes whatever flaws it has for usual."""
-    return Verdict(None, _by_hash(list(_flawed(contents)), {}))
+    return Diagnosis(None, _by_hash(list(_flawed(contents)), {}))
 
 
 def suspect_heads(histories: Iterable[History]) -> list[Record]:

@@ -52,7 +52,7 @@ def tag_text(tag: object) -> str:
 
 
 def clean_tags(tags: str | Iterable[str] | None) -> list[str]:
-    """For new tags, which must not read as any other ref."""
+    """Normalises new tags, and refuses those that would read as another kind of ref."""
     if tags is None:
         return []
     cleaned = [tag_text(tag) for tag in (tags if isinstance(tags, Iterable) and not isinstance(tags, str) else [tags])]
@@ -83,7 +83,7 @@ def require_folder(repo: Repo) -> None:
 
 
 def require_store(repo: Repo) -> None:
-    """Call it after a refresh."""
+    """Raises if the last listing showed no store at all."""
     if not repo.format and not repo.manifests and not repo.headers:
         raise NotFoundError(f"there is no store at {repo.url}; check the {'path' if repo.backend.folder else 'URL'}")
 
@@ -96,7 +96,7 @@ def lost_steps(repo: Repo, run: str) -> DamagedError:
 
 
 def histories(repo: Repo, run: str | None) -> dict[str, History]:
-    """Of the run named, or else of all. That of a run which has lost its steps is empty."""
+    """The history of the run named, or else of each run. That of a run which has lost its steps is empty."""
     require_folder(repo)
     repo.refresh(packs=False)
     if not repo.backend.folder:  # An empty folder passes for an empty store.
@@ -131,7 +131,7 @@ def find(repo: Repo, ref: Ref, run: str | None, *, reading: bool = True) -> tupl
 
 
 def find_for_loading(repo: Repo, ref: Ref, run: str | None) -> Checkpoint:
-    """For a reader that makes do with a partial copy."""
+    """Finds the step for a reader that makes do with a partial copy."""
     history, ref = history_of(repo, ref, run)
     return require_healthy(resolve(history, ref), ref)
 
@@ -277,5 +277,5 @@ def _step(history: History, step: int, author: str | None) -> Checkpoint:
 
 
 def some(items: Sequence[object]) -> str:
-    """For a message: all the items, or the first and the last few."""
+    """Lists the items for a message: all of them, or the first and the last few."""
     return ", ".join(map(str, items if len(items) <= 12 else [*items[:3], "...", *items[-8:]]))

@@ -1,4 +1,4 @@
-"""Which checkpoints a policy keeps. Nothing here touches a store."""
+"""Which checkpoints a policy keeps. Nothing here lists or changes a store."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -111,7 +111,7 @@ def size_cap(keep: Keep | None) -> int | None:
 
 
 def best_rule(keep: Keep | None) -> Best | None:
-    """Its direction may be open; see `direction.settled`."""
+    """The policy's rule for the best step. Its direction may be open; see `direction.settled`."""
     return Best(keep.best, keep.best_mode or "") if keep and keep.best else None
 
 
@@ -169,7 +169,7 @@ def being_evaluated(history: History) -> list[Checkpoint]:
 
 
 def awaiting_scores(history: History, keep: Keep | None, among: Collection[CheckpointId]) -> list[Checkpoint]:
-    """Those that lack the metric for `best`, in a run that gets it from an evaluator and not with its saves."""
+    """The steps that lack the metric for `best`, in a run that gets it from an evaluator and not with its saves."""
     if not keep or not (metric := keep.best) or not among:
         return []
     unscored = [c for c in history.checkpoints if c.id in among and metric not in c.metrics]
@@ -281,7 +281,7 @@ def _newest_whole(line: list[Checkpoint], count: int) -> list[Checkpoint]:
 
 
 def _past_of(history: History, head: Record) -> tuple[list[Checkpoint], list[Checkpoint]]:
-    """Its view, which is the steps that it has seen; and its line, which is those of them that lead to it."""
+    """The head's view, which is the steps that it has seen; and its line, which is those that lead to it."""
     standing, foreign = history.standing, set(history.unseen_by(head))
     view = [checkpoint for checkpoint in standing if checkpoint not in foreign] if foreign else standing
     line = [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view

@@ -49,7 +49,7 @@ class Lease:
         return name.writer
 
     def renew(self) -> None:
-        """Call it often while working."""
+        """Puts a heartbeat if one is due. Call it often while working."""
         now = self._repo.clock()
         if now - self._last_beat >= _HEARTBEAT_INTERVAL:
             self._last_beat = now

@@ -56,7 +56,7 @@ class Meter:
 
 
 class Watch(NamedTuple):
-    """See `watch.py`."""
+    """An object of this process that others delete when they change the store. See `watch.py`."""
 
     path: str
     checks_left: int
@@ -162,7 +162,7 @@ class Repo:
         return sum(list(self._received.values()))
 
     def put_empty(self, name: str) -> None:
-        """For permanent objects, the only ones that a retry may put under the same name."""
+        """Puts an empty object that is never needed under a new name, as a retry uses the same one."""
         self.retrying(lambda: self.backend.put(name, []))
 
     def delete(self, paths: Sequence[str]) -> None:
@@ -176,7 +176,7 @@ class Repo:
             self._unsynced.clear()
 
     def announce(self, kind: Kind, step: int, size: int, started: float) -> None:
-        """Of a change to this store. One that is made in a transaction has happened only once that lands."""
+        """Emits the event for a change to this store. In a transaction, it waits until that has landed."""
         emit = partial(self.events.emit, kind, step, self.url, size, started)
         if self.backend.has_transactions:
             self._pending_events.append(emit)
@@ -226,7 +226,7 @@ class Repo:
             self.format = names.FORMAT_VERSION
 
     def ensure_header(self, run: str) -> None:
-        """From now on, a listing that shows no step of the run cannot pass for an empty run."""
+        """Puts the run's header, after which a listing that shows none of its steps cannot pass for an empty run."""
         if run not in self.headers:
             self.put_empty(names.header_name(run))
             self.listing = replace(self.listing, headers=self.headers | {run})
@@ -317,7 +317,7 @@ class Repo:
 
     @property
     def unread_packs(self) -> list[str]:
-        """Their ids, newest first."""
+        """The ids of the packs whose index has not been read, newest first."""
         return sorted(self.index.packs.keys() - self.index.read.keys() - self.unreadable_packs, reverse=True)
 
     def read_indexes(self, only: Iterable[str] | None = None) -> None:
@@ -349,7 +349,7 @@ class Repo:
         return record
 
     def contents(self, name: ManifestName) -> Contents:
-        """A fresh copy, which the caller may change."""
+        """Reads and parses the manifest's body. It is not cached."""
         try:
             RECORD.check_size(name.record_size)
             BODY.check_size(name.size - name.record_size)
@@ -378,7 +378,7 @@ class Repo:
         )
 
     def assume_packs(self, packs: Iterable[PackName]) -> None:
-        """In place of a listing, for a writer under another's lease: the packs which that one has found to be held."""
+        """Takes these packs in place of a listing. A writer under another's lease gets them from the holder."""
         self.pending_packs, self.watch = set(), None
         self.index.update({pack.id: pack for pack in packs})
 

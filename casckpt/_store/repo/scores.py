@@ -11,7 +11,7 @@ from casckpt._store.repo.watch import tell_watchers
 
 
 def read_score(repo: Repo, name: ScoreName) -> dict[str, float] | None:
-    """None if it is damaged, and no metrics if it has gone."""
+    """The score's metrics: None if it is damaged, and none if it has gone."""
     if name.path not in repo.cache.scores:
         try:
             repo.cache.scores[name.path] = parse_score(name, repo.get(name.path, 0, SCORE.limit + 1))
@@ -45,7 +45,7 @@ def put_score(repo: Repo, name: ScoreName, metrics: dict[str, float]) -> None:
 
 
 def copy_scores(source: Repo, target: Repo, run: str, steps: Collection[int] | None = None) -> set[int]:
-    """Those that the target lacks for the steps which it has, or for these alone. Returns the steps that gained one.
+    """Copies the scores that the target lacks for its steps, or for `steps`. Returns the steps that gained one.
 
     It goes by the last listing of each.
     """

@@ -26,7 +26,7 @@ def has_long_history(repo: Repo) -> bool:
 
 
 def summary_of(repo: Repo) -> Summary:
-    """An empty one if there is none that can be read."""
+    """The store's summary, or an empty one if there is none that can be read."""
     if repo.cache.summary is None:
         newest = max(filter(names.is_summary, repo.names("summary/")), default=None)
         try:
@@ -45,7 +45,7 @@ def summarized_record(summary: Summary, name: ManifestName) -> Record | None:
 
 
 def read_records(repo: Repo, wanted: Sequence[ManifestName]) -> list[Record]:
-    """Those that can be read, fetched in parallel. `Repo.record` tells what is wrong with the others."""
+    """Fetches the records in parallel, and returns those that can be read. `Repo.record` explains the others."""
 
     def read(name: ManifestName) -> None:
         with suppress(NotFoundError, DamagedError):
@@ -89,7 +89,7 @@ def stray_packs(repo: Repo) -> list[str]:
 
 
 def extend_summary(repo: Repo, *, at_once: bool = False) -> None:
-    """After steps were added: a new summary, if the last one lacks many, or `at_once` if it lacks any."""
+    """Puts a new summary if the last one lacks many steps, or `at_once`."""
     if not has_long_history(repo):
         return
     with suppress(CasckptError):  # The steps are stored all the same.
@@ -100,7 +100,7 @@ def extend_summary(repo: Repo, *, at_once: bool = False) -> None:
 
 
 def renew_summary(repo: Repo, *, is_thorough: bool) -> None:
-    """After a collection, which has just listed the store."""
+    """Starts the summary over. Call it after a collection, which has just listed the store."""
     if has_long_history(repo):
         _put(repo, Summary(_packed_records(repo), frozenset(stray_packs(repo))))
     elif is_thorough:

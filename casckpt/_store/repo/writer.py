@@ -50,7 +50,7 @@ def _lifetime(chunk: Encoded) -> _Lifetime:
 
 
 class Writer:
-    """Use it through `write`. It may rely only on chunks that `repo.index.held` finds."""
+    """A lease and open packs; get one from `writing`. It may rely only on chunks that `repo.index.held` finds."""
 
     def __init__(self, repo: Repo, lease: Lease, serials: Iterator[int] | None = None) -> None:
         self.repo, self.lease = repo, lease
@@ -181,7 +181,7 @@ class Writer:
         self._added_before, self.added = 0, self.added + elsewhere
 
     def _packs_holding(self, contents: Contents) -> list[str]:
-        """Raises unless every chunk is there. A tombstone that came after the lease is no threat, so it may count."""
+        """The ids of the packs with its chunks. A pack whose tombstone came after the lease is safe, and counts."""
         index, packs = self.repo.index, set[str]()
         for blob in contents.blobs():
             for chunk in blob.ids:
@@ -231,7 +231,7 @@ class Writer:
 
 @contextmanager
 def _as_a_reader() -> Iterator[None]:
-    """For a reader's checks of a manifest that is not stored yet. What they find is no damage to the store."""
+    """Turns what a reader's checks find in a manifest that is not stored yet into a refusal to save it."""
     try:
         yield
     except DamagedError as error:

@@ -13,7 +13,7 @@ from casckpt._format.contents import Contents, LiveBlob
 from casckpt._format.pack import Encoded, Entry
 from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage
-from casckpt._store.history.health import Verdict
+from casckpt._store.history.health import Diagnosis
 from casckpt._store.repo.bases import Bases, Place
 from casckpt._store.repo.repo import Meter, Progress, Repo
 
@@ -78,7 +78,7 @@ def estimate(
     lineage, bases = Lineage(History("main"), None), Bases(keeps_everything=True, source=_BasesInFiles())
     for number, path in enumerate(paths):
         scanned, before = scan(path, exclude=exclude), sum(scales.sizes)
-        draft = Draft(number, Contents(files=scanned.files), files=scanned, verdict=Verdict(None, None))
+        draft = Draft(number, Contents(files=scanned.files), files=scanned, verdict=Diagnosis(None, None))
         bases.follow(contents := lineage.commit(repo, draft, partial(draft.store, bases)))
         estimates.append(Estimate(os.fspath(path), contents.plain_size, sum(scales.sizes) - before))
     return estimates
