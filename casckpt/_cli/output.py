@@ -6,10 +6,12 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
+from casckpt._base.progress import progress_bar
 from casckpt._base.text import inert
 
 if TYPE_CHECKING:
@@ -90,20 +92,8 @@ def print_json(value: Any) -> None:
 
 
 @contextmanager
-def progress(verb: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A callback that draws a bar, if stderr is a terminal."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import progress as bars
-    from rich.console import Console
-
-    columns = (
-        bars.BarColumn(),
-        bars.DownloadColumn(),
-        bars.TransferSpeedColumn(),
-        bars.TimeRemainingColumn(),
-    )
-    with bars.Progress(verb, *columns, console=Console(stderr=True), transient=True) as bar:
-        task = bar.add_task(verb, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
+    """Gives a callback for `Store(progress=...)`, which feeds a bar."""
+    meter = SimpleNamespace(done=0, total=0)
+    with progress_bar(verb, [meter]):
+        yield lambda done, total: vars(meter).update(done=done, total=total)
