@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import casckpt
+from casckpt._files.stored import StoredFiles
 
 COLLIDING = [number * (2**61 - 1) for number in range(1, 100_001)]
 MEGABYTE = 1 << 20
@@ -142,6 +143,22 @@ def test_an_array_that_is_named_many_times_is_held_once(tmp_path, protocol, time
             tracemalloc.stop()
     assert peak < 100 * MEGABYTE
     assert len(state["w"]) == times and state["w"][0] is state["w"][-1] and np.array_equal(state["w"][0], array)
+
+
+def test_columns_of_one_matrix_are_loaded_with_one_read_of_it(tmp_path, monkeypatch):
+    matrix = np.random.default_rng(0).random((25_000, 100), np.float32)
+    saved = storage(count=number(matrix.size))
+    shape, strides = tuple_of(number(len(matrix))), tuple_of(number(100))
+    columns = (call("torch._utils._rebuild_tensor", saved, number(index), shape, strides) for index in range(100))
+    with zipfile.ZipFile(tmp_path / "s.pt", "w") as archive:
+        archive.writestr("archive/data.pkl", dict_of(text("columns"), list_of(*columns)) + b".")
+        archive.writestr("archive/data/0", matrix.tobytes())
+    fetched, fetch = [], StoredFiles._fetch_chunk
+    monkeypatch.setattr(StoredFiles, "_fetch_chunk", lambda *args: fetched.append(args) or fetch(*args))
+    with casckpt.Store(tmp_path / "store") as store:
+        store.save(tmp_path / "s.pt", 1)
+        assert np.array_equal(np.stack(store.load(1)["columns"]), matrix.T)
+    assert len(fetched) < 10
 
 
 def test_a_long_name_that_looks_like_a_moment(tmp_path):

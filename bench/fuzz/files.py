@@ -16,7 +16,7 @@ import atheris
 
 with atheris.instrument_imports(include=["casckpt._files", "pickletools"]):
     from casckpt._files.formats import PARSERS, dcp, parse
-    from casckpt._files.formats.layout import CutShortError, Extent, StridedView, gaps
+    from casckpt._files.formats.layout import CutShortError, StridedView, extents_of, gaps
 
 from tests.test_file_parser_costs import dcp_metadata, torch_file
 
@@ -40,12 +40,12 @@ def check(parser: str, data: bytes) -> None:
     parsed = None
     with contextlib.suppress(CutShortError):
         parsed = parse(io.BytesIO(data), len(data))
-    found = parsed.found if parsed else []
-    tensors = [Extent(tensor.offset, tensor.size) for tensor in found]
+    found = parsed.spans if parsed else []
+    tensors = extents_of(found)
     extents = sorted([*tensors, *gaps(tensors, len(data))])
     assert sum(size for _, size in extents) == len(data)
     assert b"".join(data[offset : offset + size] for offset, size in extents) == data
-    for tensor in found:
+    for tensor in (span.tensor for span in found):
         assert all(StridedView(*view).fits(math.prod(tensor.shape)) for view in tensor.meta.get("views", ()))
 
 

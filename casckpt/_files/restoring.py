@@ -11,7 +11,7 @@ import numpy as np
 from casckpt._base import system
 from casckpt._base.errors import UsageError
 from casckpt._files.formats.archives import mend_checksums
-from casckpt._files.formats.layout import Extent, gaps
+from casckpt._files.formats.layout import extents_of, gaps
 from casckpt._files.output import staged, writing
 from casckpt._files.paths import PathLike, absolute, link_stays_inside
 from casckpt._files.values import arrays_of
@@ -28,7 +28,7 @@ def _blobs(file: File) -> list[tuple[Blob, str]]:
 def _write(path: Path, file: File, chunks: Iterator[Buffer]) -> None:
     """Writes a file from the next `chunks`, which are those of `_blobs(file)`."""
     arrays = (array for blob, dtype in _blobs(file) for array in arrays_of(blob, dtype, chunks))
-    tensors = [Extent(span.offset, span.tensor.nbytes) for span in file.spans]
+    tensors = extents_of(file.spans)
     with open(path, "x+b", opener=lambda name, flags: os.open(name, flags, file.mode)) as output:
         pending = memoryview(b"")
         for offset, size in gaps(tensors, file.size) + tensors:

@@ -16,7 +16,7 @@ from casckpt._base.tokens import holds_token
 from casckpt._codec.cutting import first_cut
 from casckpt._files.credentials import holds_credentials
 from casckpt._files.formats import Folder
-from casckpt._files.formats.layout import Extent, Segments, gaps, joined, shifted
+from casckpt._files.formats.layout import Extent, Segments, extents_of, gaps, joined, shifted
 from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
 from casckpt._files.walk import Walk, reading
 from casckpt._format.contents import CHUNK_SIZE, File, LiveBlob, Read, Span, Tensor
@@ -121,19 +121,18 @@ def cut_like(file: File[LiveBlob], stored: File) -> File[LiveBlob]:
 
 def _describe(name: str, label: str, source: _FileOnDisk, folder: Folder) -> File[LiveBlob]:
     """A regular file's tensors and plain bytes."""
-    found = folder.parse(name).found
+    found = folder.parse(name).spans
     with source.open() as file:
         file.seek(source.size)
         if file.read(1):
             raise _changed(source.path)
     _refuse_credentials(source.path)
     spans = []
-    for tensor in found:
-        read = _reader(source, [Extent(tensor.offset, tensor.size)])
-        blob = LiveBlob(f"{label}:{tensor.name}", tensor.dtype, tensor.size, read)
-        spans.append(Span(tensor.offset, tensor.name, Tensor.whole("file", tensor.shape, blob)))
-        spans[-1].tensor.meta.update(tensor.meta)
-    around = gaps([Extent(tensor.offset, tensor.size) for tensor in found], source.size)
+    for span, extent in zip(found, extents_of(found), strict=True):
+        tensor = span.tensor
+        blob = LiveBlob(f"{label}:{span.name}", tensor.dtype, extent.size, _reader(source, [extent]))
+        spans.append(Span(span.offset, span.name, replace(Tensor.whole("file", tensor.shape, blob), meta=tensor.meta)))
+    around = gaps(extents_of(found), source.size)
     read = _reader(source, around)
     sizes = _cut_and_search(source.path, read, sum(extent.size for extent in around))
     return File(name, _plain_blobs(label, read, sizes), spans)

@@ -1,16 +1,18 @@
 """Reads the files of a stored step in address, as the trees that their own loaders would give."""
 
+import bisect
 import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
+from operator import attrgetter
 from typing import Protocol
 
 import numpy as np
 
 from casckpt._files.formats import Folder
-from casckpt._files.formats.layout import Address, StridedView, Window, joined, shifted
+from casckpt._files.formats.layout import StridedView, Window, joined, shifted
 from casckpt._files.values import cast, viewed
 from casckpt._format.contents import (
     CHUNK_SIZE,
@@ -21,6 +23,7 @@ from casckpt._format.contents import (
     File,
     LiveBlob,
     Path,
+    Span,
     Tensor,
     Tree,
     map_tensors,
@@ -44,6 +47,7 @@ class StoredFiles:
         self._located: set[Blob] = set()
         self._chunk = lru_cache(4)(self._fetch_chunk)
         self._reader = cache(self._new_reader)
+        self._buffer = lru_cache(1)(lambda path, offset, size: self._reader(path)(offset, size))
         self._view = lru_cache(1)(self._lay_out)
         self.classes: set[str] = set()
         """The classes whose objects the trees have as plain values."""
@@ -61,8 +65,13 @@ class StoredFiles:
             span, is_packed = spans.get(address.offset), StridedView("", 0, tensor.shape, address.strides).is_contiguous
             if span and is_packed and (span.dtype, span.nbytes) == (tensor.dtype, tensor.nbytes):
                 blob: AnyBlob = span.pieces[0].blob
+            elif is_packed:
+                blob = LiveBlob("", tensor.dtype, tensor.nbytes, shifted(self._reader(path), address.offset))
             else:
-                blob = LiveBlob("", tensor.dtype, tensor.nbytes, partial(self._read_view, path, tensor, address))
+                buffer = parsed.spans[bisect.bisect_right(parsed.spans, address.offset, key=attrgetter("offset")) - 1]
+                start = (address.offset - buffer.offset) // ITEM_SIZES[tensor.dtype]
+                view = StridedView("", start, tensor.shape, address.strides)
+                blob = LiveBlob("", tensor.dtype, tensor.nbytes, partial(self._read_view, path, buffer, view))
             whole = replace(Tensor.whole(tensor.kind, tensor.shape, blob), dtype=tensor.dtype)
             # By text, since a file can choose numbers that hash alike.
             return made.setdefault(f"{address} {tensor.dtype} {tensor.shape}", whole)
@@ -82,15 +91,13 @@ class StoredFiles:
                 size = min(CHUNK_SIZE, blob.size - offset)
                 yield blob.read(offset, size) if isinstance(blob, LiveBlob) else next(stored)
 
-    def _read_view(self, path: str, tensor: Tensor, address: Address, offset: int, size: int) -> Buffer:
-        return self._view(path, tensor, address)[offset : offset + size]
+    def _read_view(self, path: str, buffer: Span, view: StridedView, offset: int, size: int) -> Buffer:
+        return self._view(path, buffer.offset, buffer.tensor, view)[offset : offset + size]
 
-    def _lay_out(self, path: str, tensor: Tensor, address: Address) -> memoryview:
-        reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, address.strides, strict=True))
-        data = self._reader(path)(address.offset, reach * ITEM_SIZES[tensor.dtype])
-        buffer = np.frombuffer(data, numpy_dtype(tensor.dtype))
-        flat = viewed(buffer, StridedView("", 0, tensor.shape, address.strides))[: math.prod(tensor.shape)]
-        return np.ascontiguousarray(flat).view(np.uint8).data
+    def _lay_out(self, path: str, offset: int, buffer: Tensor, view: StridedView) -> memoryview:
+        """The elements of a view with gaps or in another order. Those of one buffer, such as columns, share a read."""
+        elements = np.frombuffer(self._buffer(path, offset, buffer.nbytes), numpy_dtype(buffer.dtype))
+        return np.ascontiguousarray(viewed(elements, view)[: math.prod(view.shape)]).view(np.uint8).data
 
     def _open(self, path: str) -> io.BytesIO:
         return Window(self._reader(path), self._files[path].size)

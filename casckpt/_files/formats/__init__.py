@@ -4,11 +4,11 @@ import posixpath
 import re
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, suppress
-from typing import IO
+from typing import IO, Any
 
 from casckpt._files.formats import dcp, json, numpy, safetensors, torch
-from casckpt._files.formats.layout import LONGEST_NAME, MAX_HEADER, CutShortError, Extent, Found, Parsed, gaps
-from casckpt._format.contents import leaves, path_text
+from casckpt._files.formats.layout import LONGEST_NAME, MAX_HEADER, CutShortError, Parsed, extents_of, gaps
+from casckpt._format.contents import Span, leaves, path_text
 from casckpt._format.moments import MOMENT, torch_moments
 
 PARSERS: dict[str, Callable[[IO[bytes], int], Parsed]] = {
@@ -25,16 +25,17 @@ _SHORTEST_MAGIC = 16
 _LARGEST_JSON = 4 << 20
 
 
-def _names(found: Found) -> list[str]:
-    return [found.name, *found.meta.get("tied", ()), *(view[0] for view in found.meta.get("views", ()))]
+def _names(span: Span) -> list[str]:
+    meta: Any = span.tensor.meta
+    return [span.name, *meta.get("tied", ()), *(view[0] for view in meta.get("views", ()))]
 
 
 def _checked(parsed: Parsed, size: int) -> Parsed:
-    parsed.found.sort(key=lambda tensor: (tensor.offset, tensor.size))
-    gaps([Extent(tensor.offset, tensor.size) for tensor in parsed.found], size)
-    for tensor in parsed.found:
+    parsed.spans.sort(key=lambda span: (span.offset, span.tensor.nbytes))
+    gaps(extents_of(parsed.spans), size)
+    for span in parsed.spans:
         # This raises for a name that is not valid Unicode, which could not be exported later.
-        "".join(_names(tensor)).encode()
+        "".join(_names(span)).encode()
     return parsed
 
 
@@ -42,9 +43,9 @@ def _with_moments_marked(parsed: Parsed) -> Parsed:
     """Marks an optimizer's moments now, since the options that show them to be such will be stored as plain bytes."""
     names = (path_text(path) for path, _ in leaves(parsed.tree))
     moments = torch_moments([name for name in names if len(name) <= LONGEST_NAME])
-    for tensor in parsed.found:
-        if moments.issuperset(_names(tensor)):
-            tensor.meta[MOMENT] = True
+    for span in parsed.spans:
+        if moments.issuperset(_names(span)):
+            span.tensor.meta[MOMENT] = True
     return parsed
 
 

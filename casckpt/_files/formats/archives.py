@@ -54,7 +54,8 @@ def stored_members(file: IO[bytes], size: int, first_ends: bytes) -> dict[str, E
     if min((member.header_offset for member in members), default=0):
         raise ValueError("there is more in the file than one archive")
     found = {}
-    for member in members:
+    # In the file's order, since a stored file is slow to read back and forth.
+    for member in sorted(members, key=lambda member: member.header_offset):
         if member.compress_type == zipfile.ZIP_STORED:
             if not 0 <= member.header_offset <= size - member.file_size:
                 raise ValueError("a member lies outside the archive")

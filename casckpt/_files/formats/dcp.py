@@ -82,9 +82,9 @@ class Metadata:
             label = f"{item.name}{list(item.start)}" if any(item.start) else item.name
             part = torch.parse_zip(Window(shifted(reader(file), item.offset), item.size), item.size, label, item.offset)
             values.append(part.tree)
-            if item.name in self._moments and type(part.tree) is Tensor and len(part.found) == 1:
-                part.found[0].meta[MOMENT] = True
-            parsed.found += part.found
+            if item.name in self._moments and type(part.tree) is Tensor and len(part.spans) == 1:
+                part.spans[0].tensor.meta[MOMENT] = True
+            parsed.spans += part.spans
             parsed.addresses |= part.addresses
             parsed.classes |= part.classes
         return parsed

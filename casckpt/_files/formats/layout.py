@@ -8,8 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any, NamedTuple
 
-from casckpt._format.contents import MAX_DIMENSIONS, Read, Tensor, Tree
-from casckpt._format.dtypes import ITEM_SIZES
+from casckpt._format.contents import MAX_DIMENSIONS, Read, Span, Tensor, Tree
 
 MAX_HEADER = 32 << 20
 """A file whose header or pickle is longer is kept as plain bytes."""
@@ -48,23 +47,17 @@ class StridedView(NamedTuple):
         return 0 in self.shape or self.start + reach < elements
 
 
-@dataclass(slots=True)
-class Found:
-    """Elements of one type, in C order, at a byte offset.
+def span_at(offset: int, name: str, dtype: str, shape: tuple[int, ...], **meta: Any) -> Span:
+    """A tensor that was found in C order at a byte offset. It has no pieces yet.
 
-    `meta["tied"]` lists further names for the same tensor. `meta["views"]` says that this is only a buffer,
-    and lists the tensors laid over it, each as the fields of a `StridedView`.
+    In its `meta`, `tied` lists further names for the same tensor. `views` says that it is only a buffer, and lists
+    the tensors laid over it, each as the fields of a `StridedView`.
     """
+    return Span(offset, name, Tensor(dtype, shape, "file", [], {key: value for key, value in meta.items() if value}))
 
-    offset: int
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    meta: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
+def extents_of(spans: Iterable[Span[Any]]) -> list[Extent]:
+    return [Extent(span.offset, span.tensor.nbytes) for span in spans]
 
 
 class Address(NamedTuple):
@@ -76,20 +69,24 @@ class Address(NamedTuple):
 
 @dataclass
 class Parsed:
-    found: list[Found] = field(default_factory=list)
+    """What a parser found in one file."""
+
+    spans: list[Span] = field(default_factory=list)
     tree: Tree = None
     """What the file's own loader would give. The tensors in `addresses` have no pieces."""
     addresses: dict[Tensor, Address] = field(default_factory=dict)
     classes: set[str] = field(default_factory=set)
     """The classes whose objects the tree has as plain values."""
 
-    def add(self, found: Found, kind: str) -> Tensor:
+    def add(self, span: Span, kind: str) -> Tensor:
         """Notes a tensor, and gives its node for the tree. For a format where no two tensors share their bytes."""
-        packed = StridedView(found.name, 0, found.shape, contiguous_strides(found.shape))
-        view = StridedView(*found.meta["views"][0]) if "views" in found.meta else packed
-        tensor = Tensor(found.dtype, view.shape, kind, [])
-        self.found.append(found)
-        self.addresses[tensor] = Address(found.offset, view.strides)
+        stored = span.tensor
+        packed = (span.name, 0, stored.shape, contiguous_strides(stored.shape))
+        views: Any = stored.meta.get("views", [packed])
+        view = StridedView(*views[0])
+        tensor = Tensor(stored.dtype, view.shape, kind, [])
+        self.spans.append(span)
+        self.addresses[tensor] = Address(span.offset, view.strides)
         return tensor
 
 

@@ -5,8 +5,8 @@ import re
 from typing import IO
 
 from casckpt._files.formats.archives import stored_members
-from casckpt._files.formats.layout import CutShortError, Found, Parsed, contiguous_strides, is_shape
-from casckpt._format.contents import Tree
+from casckpt._files.formats.layout import CutShortError, Parsed, contiguous_strides, is_shape, span_at
+from casckpt._format.contents import Span, Tree
 from casckpt._format.dtypes import ITEM_SIZES
 
 _MAGIC = b"\x93NUMPY"
@@ -22,7 +22,7 @@ def dtype_name(kind: str, item_size: str) -> str:
     return "bool" if kind == "b" else f"{_KINDS[kind]}{int(item_size) * 8}"
 
 
-def _array(file: IO[bytes], offset: int, size: int, name: str) -> Found:
+def _array(file: IO[bytes], offset: int, size: int, name: str) -> Span:
     file.seek(offset)
     head = file.read(min(size, _LONGEST_HEADER))
     if not head.startswith(_MAGIC):
@@ -42,9 +42,9 @@ def _array(file: IO[bytes], offset: int, size: int, name: str) -> Found:
     if end + math.prod(shape) * ITEM_SIZES[dtype] > size:
         raise CutShortError
     if fortran_order == "False" or 0 in shape:
-        return Found(offset + end, name, dtype, shape)
+        return span_at(offset + end, name, dtype, shape)
     view = (name, 0, shape, contiguous_strides(shape[::-1])[::-1])
-    return Found(offset + end, name, dtype, (math.prod(shape),), {"views": [view]})
+    return span_at(offset + end, name, dtype, (math.prod(shape),), views=[view])
 
 
 def parse_npy(file: IO[bytes], size: int) -> Parsed:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import IO
 
 from casckpt._files.formats.json import parse_object
-from casckpt._files.formats.layout import MAX_HEADER, CutShortError, Found, Parsed, is_shape
+from casckpt._files.formats.layout import MAX_HEADER, CutShortError, Parsed, is_shape, span_at
 from casckpt._format.dtypes import ITEM_SIZES
 
 CODES = {
@@ -45,14 +45,14 @@ def parse(file: IO[bytes], size: int) -> Parsed:
             case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
                 code in _DTYPES and is_shape(tuple(shape)) and start >= 0
             ):
-                found.append(Found(8 + length + start, name, _DTYPES[code], tuple(shape)))
-                if found[-1].size == end - start:
+                found.append(span_at(8 + length + start, name, _DTYPES[code], tuple(shape)))
+                if found[-1].tensor.nbytes == end - start:
                     continue
         raise ValueError("a malformed entry")
-    if any(tensor.offset + tensor.size > size for tensor in found):
+    if any(span.offset + span.tensor.nbytes > size for span in found):
         raise CutShortError
     parsed = Parsed()
-    parsed.tree = {tensor.name: parsed.add(tensor, "torch") for tensor in found}
+    parsed.tree = {span.name: parsed.add(span, "torch") for span in found}
     return parsed
 
 

@@ -8,10 +8,10 @@ from functools import partial
 from typing import IO, Any
 
 from casckpt._files.formats.archives import stored_members
-from casckpt._files.formats.layout import MAX_HEADER, Address, CutShortError, Found, Parsed, StridedView
+from casckpt._files.formats.layout import MAX_HEADER, Address, CutShortError, Parsed, StridedView, span_at
 from casckpt._files.formats.pickled_values import Interpreter
 from casckpt._files.formats.pickles import Global, Node, Persistent, outline
-from casckpt._format.contents import Tensor
+from casckpt._format.contents import Span, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
 
 _STORAGE_TYPES = {
@@ -44,24 +44,24 @@ class _SavedStorage:
     size: int
     views: dict[Tensor, StridedView] = field(default_factory=dict)
 
-    def found(self, offset: int) -> list[Found]:
-        """One result per tensor if the tensors cover the storage exactly. Otherwise one buffer, with views over it."""
+    def spans(self, offset: int) -> list[Span]:
+        """One span per tensor if the tensors cover the storage exactly. Otherwise one buffer, with views over it."""
         item_size = ITEM_SIZES[self.dtype]
         ordered = []
         for (start, _, shape), same in itertools.groupby(sorted(self.views.values(), key=_box), _box):
             name, *tied = (view.name for view in same)
-            ordered.append(Found(offset + start * item_size, name, self.dtype, shape, {"tied": tied} if tied else {}))
+            ordered.append(span_at(offset + start * item_size, name, self.dtype, shape, tied=tied))
         starts = [*(tile.offset for tile in ordered), offset + self.size]
-        ends = [offset, *(tile.offset + tile.size for tile in ordered)]
+        ends = [offset, *(tile.offset + tile.tensor.nbytes for tile in ordered)]
         if starts == ends and all(view.is_contiguous for view in self.views.values()):
             return ordered
         views = list(self.views.values())
-        return [Found(offset, views[0].name, self.dtype, (self.size // item_size,), {"views": [*map(tuple, views)]})]
+        return [span_at(offset, views[0].name, self.dtype, (self.size // item_size,), views=[*map(tuple, views)])]
 
     def place(self, offset: int, parsed: Parsed) -> None:
         if not self.views:
             raise ValueError("a storage belongs to nothing that is understood")
-        parsed.found += self.found(offset)
+        parsed.spans += self.spans(offset)
         for tensor, view in self.views.items():
             parsed.addresses[tensor] = Address(offset + view.start * ITEM_SIZES[self.dtype], view.strides)
 
