@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -138,18 +138,21 @@ def test_collection_destroys_nothing_that_putting_the_file_back_would_need(path,
 @pytest.mark.parametrize("process", ["new", "same"])
 @pytest.mark.filterwarnings("ignore:old steps could not be rotated")
 def test_saving_the_same_values_again_mends_the_chunks(tmp_path, kind, how, process):
-    with Run(tmp_path, background=False) as run:
-        for step in STEPS:
-            run.save(step, state_of(step))
-        harm(*place_of(tmp_path, kind), how)
-        if process == "same":
-            assert Store(tmp_path).verify().damaged
-            for step in STEPS:
-                run.save(10 + step, state_of(step))
+    run = Run(tmp_path, background=False)
+    for step in STEPS:
+        run.save(step, state_of(step))
     if process == "new":
-        with Run(tmp_path, background=False) as run:
-            for step in STEPS:
-                run.save(10 + step, state_of(step))
+        run.close()
+    harm(*place_of(tmp_path, kind), how)
+    if process == "same":
+        assert Store(tmp_path).verify().damaged
+    else:
+        run = Run(tmp_path, background=False)
+    for step in STEPS:
+        run.save(10 + step, state_of(step))
+    is_known_to_be_lost = process == "same" and kind in ("record", "body")
+    with pytest.raises(DamagedError, match="step 2 of run") if is_known_to_be_lost else nullcontext():
+        run.close()
     store = Store(tmp_path)
     for step in STEPS:
         assert_exact(store.load(10 + step), step)
