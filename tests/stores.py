@@ -55,7 +55,7 @@ def assert_collects_debris(path, size=1500):
     assert not store.gc().waiting
     assert [(info.step, info.tags) for info in store.ls()] == before
     files = sizes_in(path)
-    lasting = r"format/casckpt-[123]|summary/\w+\.bin|steps/[^/]+/header|remotes/\w+\.note|(packs|steps)/.*\.bin"
+    lasting = r"format/casckpt-[123]|summary/\w+\.bin|steps/[^/]+/header|remotes/\w+\.(note|run)|(packs|steps)/.*\.bin"
     lasting += r"|steps/.*\.(tag|log)"
     debris = [name for name in files if not re.fullmatch(lasting, name)]
     assert not debris, debris

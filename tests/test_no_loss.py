@@ -2,7 +2,7 @@
 
 import re
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -132,7 +132,7 @@ def test_a_streamed_save_of_an_array_that_keeps_changing_loads_or_is_refused(tmp
 @pytest.mark.parametrize("background", [False, True], ids=["streamed", "background"])
 def test_rot_that_a_save_meets_is_reported_and_later_steps_do_not_build_on_it(tmp_path, background):
     size = 30_000
-    with heard() as warnings, Run(tmp_path, background=background, threads=1) as run:
+    with heard() as warnings, loses_step_1(), Run(tmp_path, background=background, threads=1) as run:
         run.save(1, state_of(1, size))
         run.wait()
         # In the frozen tensor, which a save need not read, and in the base that it reads for a delta.
@@ -144,9 +144,13 @@ def test_rot_that_a_save_meets_is_reported_and_later_steps_do_not_build_on_it(tm
     assert re.search("damage|hash", warnings().replace(str(tmp_path), ""))
 
 
+def loses_step_1():
+    return pytest.raises(DamagedError, match=r"^step 1 of run .* is damaged.* is not affected")
+
+
 def test_rot_that_a_load_meets_is_not_built_on(tmp_path):
     size = 30_000
-    with Run(tmp_path, threads=1) as run:
+    with loses_step_1(), Run(tmp_path, threads=1) as run:
         run.save(1, state_of(1, size))
         run.wait()
         rot(*packs_in(tmp_path), 1 / 6, 5 / 6)
@@ -217,9 +221,10 @@ def test_resume_gets_past_an_unreadable_sector_with_a_sound_remote(failing_disk)
     assert exact_steps(local) == [1]
 
 
-def test_saving_goes_on_beside_an_unreadable_sector(failing_disk):
+def test_saving_goes_on_beside_an_unreadable_sector(failing_disk, request):
     local, _ = failing_disk
-    with Run(local, threads=1) as run:
+    is_mended_by_the_save = request.node.callspec.id != "manifest"
+    with nullcontext() if is_mended_by_the_save else loses_step_1(), Run(local, threads=1) as run:
         run.save(2, state_at(1))
     assert flat(Store(local).load(2)) == flat(state_at(1))
 

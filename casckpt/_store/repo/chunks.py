@@ -116,13 +116,16 @@ def decodes(chain: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bo
     return chunk_id(out) == chain[-1].id
 
 
-def read_back(repo: Repo, chain: Route, purpose: str) -> memoryview | None:
+def read_back(
+    repo: Repo, chain: Route, purpose: str, fetched: Mapping[Entry, Buffer] | None = None
+) -> memoryview | None:
     """Decodes a chunk that a writer or collector is about to rely on, into this thread's scratch.
 
-    Returns None if the chain does not give it, or if no other process could find it.
+    Returns None if the chain does not give it, or if no other process could find it. `fetched` may have its bytes.
     """
-    stored, out = fetch(repo, chain), scratch(purpose, chain[-1].size)
-    if len(stored) < len(chain):
+    stored = fetched if fetched and all(entry in fetched for entry in chain) else fetch(repo, chain)
+    out = scratch(purpose, chain[-1].size)
+    if not all(entry in stored for entry in chain):
         return None
     if not decode(repo, chain, stored, out):
         _warn_of_damage(repo)
