@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, MutableMapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UnreachableError, UsageError
 from casckpt._format.contents import Contents, Fetcher, Tree
@@ -21,6 +21,14 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _ATTEMPTS = 5
+
+
+class OpenStep(NamedTuple):
+    """A checkpoint whose manifest has been read."""
+
+    copy: Copy
+    contents: Contents
+    reader: ChunkReader
 
 
 def read_ref(
@@ -43,15 +51,15 @@ def read_ref(
     return read(checkpoint)
 
 
-def open_step(checkpoint: Checkpoint, cache: ChunkCache | None = None) -> tuple[Copy, Contents, ChunkReader]:
-    """Returns the first copy whose manifest can be read, its contents, and a reader that falls back on the others.
+def open_step(checkpoint: Checkpoint, cache: ChunkCache | None = None) -> OpenStep:
+    """Opens the first copy whose manifest can be read, with a reader that falls back on the others.
 
     Only the best variant counts: a rounded copy must not pass for an exact one that is damaged.
     """
     copies, errors = checkpoint.variants[0], list[CasckptError]()
     for at, copy in enumerate(copies):
         try:
-            return copy, copy.repo.contents(copy.name), ChunkReader(copies[at:] + copies[:at], cache)
+            return OpenStep(copy, copy.repo.contents(copy.name), ChunkReader(copies[at:] + copies[:at], cache))
         except UnreachableError as error:
             errors.insert(0, error)  # It comes first, as that store may have the step intact.
         except (DamagedError, NotFoundError) as error:
