@@ -24,7 +24,7 @@ CONFINED = {
     **dict.fromkeys(["transformers", "lightning"], frozenset({"integrations"})),
     **dict.fromkeys(["boto3", "botocore", "google", "huggingface_hub", "hf_xet"], frozenset({"_backends"})),
     "click": frozenset({"_cli"}),
-    "rich": frozenset({"_cli", "_run"}),
+    "rich": frozenset({"_cli"}),
     **dict.fromkeys(["pickle", "dill", "cloudpickle", "marshal"], frozenset()),
 }
 
