@@ -17,7 +17,7 @@ from casckpt import CasckptError, CasckptWarning, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
 from casckpt._distributed import connection
 from casckpt._distributed.shared_lease import Guest, serials_of
-from casckpt._format.contents import CHUNK_SIZE, Blob, Contents, Tensor
+from casckpt._format.contents import CHUNK_SIZE, Contents, LiveBlob, Tensor
 from casckpt._run.pipeline import SavePipeline
 from casckpt._run.push import uploads
 from casckpt._store.repo.bases import Bases
@@ -256,7 +256,7 @@ def test_a_slow_ranks_heartbeats_keep_rank_0s_marker_standing(tmp_path):
         assert live_writers(collector) == {writer.lease.writer}
         return bytes([offset // CHUNK_SIZE]) * size
 
-    blob = Blob("w", "uint8", 4 * CHUNK_SIZE, read_slowly)
+    blob = LiveBlob("w", "uint8", 4 * CHUNK_SIZE, read_slowly)
     with writing(host) as writer:
         contents = Contents(Tensor.whole("numpy", (blob.size,), blob))
         store_blobs(Guest(guest, writer.lease.writer, serials_of(1, 2)).writer, contents, Bases(True))

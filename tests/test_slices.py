@@ -9,7 +9,7 @@ import pytest
 
 from casckpt import DamagedError, Keep, NotFoundError, Run, Store
 from casckpt._backends.urls import open_backend
-from casckpt._format.contents import CHUNK_SIZE, Blob, Contents, Piece, Tensor
+from casckpt._format.contents import CHUNK_SIZE, Contents, LiveBlob, Piece, Tensor
 from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage
 from casckpt._store.repo import chunks, writer
@@ -97,7 +97,9 @@ def save_in_shards(path, array, cuts):
     for rows in zip([0, *cuts[0]], [*cuts[0], array.shape[0]], strict=True):
         for columns in zip([0, *cuts[1]], [*cuts[1], array.shape[1]], strict=True):
             part = array[slice(*rows), slice(*columns)]
-            blob = Blob(f"w{len(pieces)}", "int64", part.nbytes, lambda at, n, part=part: part.tobytes()[at : at + n])
+            blob = LiveBlob(
+                f"w{len(pieces)}", "int64", part.nbytes, lambda at, n, part=part: part.tobytes()[at : at + n]
+            )
             pieces.append(Piece((rows[0], columns[0]), part.shape, blob))
     draft = Draft(1, Contents({"w": Tensor("int64", array.shape, "numpy", pieces)}))
     repo = Repo(open_backend(path), 0)

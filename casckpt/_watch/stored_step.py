@@ -15,7 +15,7 @@ from casckpt._format.precision import COMPACT, compact_blobs, parse_compact, rou
 from casckpt._format.record import Record
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.repo import chunks
-from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._watch.entries import Entry
 
 
@@ -24,12 +24,12 @@ class Stored(NamedTuple):
 
     record: Record
     contents: Contents
-    reader: Reader
+    reader: ChunkReader
     url: str
 
     @classmethod
     def of(cls, copy: Copy) -> "Stored":
-        return cls(copy.repo.record(copy.name), copy.repo.contents(copy.name), Reader(*copy), copy.repo.url)
+        return cls(copy.repo.record(copy.name), copy.repo.contents(copy.name), ChunkReader([copy]), copy.repo.url)
 
     @property
     def files(self) -> list[File]:

@@ -51,7 +51,8 @@ from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage, clean_metrics
 from casckpt._store.history.resolver import Ref, clean_tags, resolve, settled_history, split_ref
 from casckpt._store.history.retention import Keep, best_rule, checked_keep
-from casckpt._store.repo.reader import Reader, batched
+from casckpt._store.repo.chunks import batched
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
 from casckpt.integrations import _dcp_tree
 
@@ -265,7 +266,7 @@ class StoreReader(_Storage, StorageReader):
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        source = Reader(*self._copy)
+        source = ChunkReader([self._copy])
         with closing(self._repo):
             tensors = (item for item in plan.items if item.type != LoadItemType.BYTE_IO)
             for batch in batched(tensors, self._size_of, _READ_AT_A_TIME):
@@ -284,7 +285,7 @@ class StoreReader(_Storage, StorageReader):
     def _size_of(self, item: ReadItem) -> int:
         return int(item.lengths.numel() * ITEM_SIZES[self._tensor(item).dtype])
 
-    def _read_tensors(self, items: list[ReadItem], planner: LoadPlanner, source: Reader) -> None:
+    def _read_tensors(self, items: list[ReadItem], planner: LoadPlanner, source: ChunkReader) -> None:
         reader = TensorReader()
         fills = [self._want(item, planner, reader) for item in items]
         reader.fetch(source)

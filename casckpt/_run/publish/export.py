@@ -5,14 +5,12 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from casckpt._backends.retry import retrying
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import CasckptError, NotFoundError, TransientError, UsageError, warn_from_thread
 from casckpt._files.export.jobs import Choice, Export
-from casckpt._format.contents import Contents
 from casckpt._format.names import short_hash
 from casckpt._format.record import Record
 from casckpt._run.publish.backlog import PublishBacklog
@@ -24,8 +22,7 @@ from casckpt._run.push.sync import RemoteSync
 from casckpt._run.push.uploader import Uploader
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.exporting import plan_step
-from casckpt._store.history.loading import read_any_copy
-from casckpt._store.repo.reader import Reader
+from casckpt._store.history.loading import OpenStep, open_step
 from casckpt._store.repo.repo import Repo
 
 _USUAL_WEIGHTS = {"safetensors": "model.safetensors", "peft": "adapter_model.safetensors", "torch": "pytorch_model.bin"}
@@ -127,7 +124,7 @@ class PublishExport(Destination):
             self.backlog.sending = checkpoint
             with ExitStack() as views:
                 if whole := self._on_a_remote(checkpoint, views) if checkpoint.in_parts else checkpoint:
-                    receipt.sent |= read_any_copy(whole, partial(self._publish, history, checkpoint))
+                    receipt.sent |= self._publish(history, checkpoint, open_step(whole))
             self.may_stop_training = False
         return receipt
 
@@ -155,11 +152,11 @@ class PublishExport(Destination):
             )
         return None
 
-    def _publish(self, history: History, checkpoint: Checkpoint, contents: Contents, reader: Reader) -> bool:
+    def _publish(self, history: History, checkpoint: Checkpoint, step: OpenStep) -> bool:
         """Returns whether it changed the place."""
         started = time.monotonic()
         self.remote.meter.reset()
-        job = plan_step(contents, reader, self._choice)
+        job = plan_step(step.contents, step.reader, self._choice)
         fields = self._describe(checkpoint, job)
         metrics = (f"{name}={value:.5g}" for name, value in checkpoint.metrics.items())
 
