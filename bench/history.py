@@ -24,6 +24,8 @@ TURNS = 10
 LATENCY = 0.05
 POLICIES: dict[str, Callable[[int], casckpt.Keep | None]] = {
     "last=N": lambda length: casckpt.Keep(last=length),
+    "last=N, best": lambda length: casckpt.Keep(last=length, best="loss"),
+    "last=2, every=1": lambda length: casckpt.Keep(last=2, every=1),
     "everything": lambda length: None,
 }
 

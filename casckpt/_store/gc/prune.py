@@ -16,7 +16,16 @@ from casckpt._store.gc.collector import ROUTINE_WASTE, Collector
 from casckpt._store.gc.liveness import stored_size
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, read_records
 from casckpt._store.history.parts import parts_in
-from casckpt._store.history.retention import Policy, best_of, best_rule, given_up, recorded_best, retained, size_cap
+from casckpt._store.history.retention import (
+    Policy,
+    best_in,
+    best_rule,
+    given_up,
+    past_of,
+    recorded_best,
+    retained,
+    size_cap,
+)
 from casckpt._store.history.tags import drop_spare_copies, remove_tag
 from casckpt._store.repo import chunks, log, scores, summary, watch
 from casckpt._store.repo.repo import Repo
@@ -185,7 +194,7 @@ def _deciding(history: History, going: list[Checkpoint], policy: Policy) -> list
     """The steps that stay, and for whose sake the others go: their neighbours, the best, and last the newest."""
     leaving, steps = set(going), {checkpoint.step for checkpoint in going}
     everyone, is_going = history.checkpoints, leaving.__contains__
-    found = set(filter(None, (history.with_id((head.sequence, head.author)) for head in history.heads))) - leaving
+    found = set(filter(None, (history.with_id((head.sequence, head.author)) for head in history.heads)))
     found.update(islice(filterfalse(is_going, reversed(everyone)), _NEWEST_CHECKED))
     if history.standing is not everyone:
         found.update(checkpoint for checkpoint in filterfalse(is_going, everyone) if checkpoint.step in steps)
@@ -193,11 +202,11 @@ def _deciding(history: History, going: list[Checkpoint], policy: Policy) -> list
         found.update(filterfalse(is_going, everyone[max(0, at - 1) : at + 2]))
     for head in history.heads:
         if head.best or best_rule(policy.keep):
-            line = [checkpoint for checkpoint in filterfalse(is_going, everyone) if checkpoint.leads_to(head)]
-            found.update(best_of(line, policy.keep, head))
+            line = past_of(history, head)[1]
+            found.update(best_in(history, line, policy.keep, head))
             if policy.spares == "best":
                 found.update(recorded_best(line, policy.keep, head))
-    return sorted(found, key=attrgetter("id"))
+    return sorted(found - leaving, key=attrgetter("id"))
 
 
 def _manifests(checkpoints: list[Checkpoint]) -> list[ManifestName]:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
@@ -291,6 +291,8 @@ class History:
         """If true, no step was saved twice."""
         self._complete = range(0)
         """Sequence numbers among which no checkpoint is incomplete."""
+        self._winners: dict[Hashable, tuple[int, list[Checkpoint]]] = {}
+        """For each rule, a sequence number, and the winners among the checkpoints below it."""
         self._made_from: Listing | None = None
 
     @classmethod
@@ -319,6 +321,7 @@ class History:
             history.checkpoints, history.irregular = self.checkpoints.copy(), self.irregular.copy()
             history._highest, history._steps_rise = self._highest.copy(), self._steps_rise
             history._complete = self._complete
+            history._winners = {} if listing.side.scores is not before.side.scores else self._winners.copy()
             changed: dict[int, set[str]] = defaultdict(set)
             for name in changes:
                 if name.run == self.run:
@@ -334,6 +337,11 @@ class History:
         paths = changed_paths.union(copy.name.path for old in self.checkpoints[span] for copy in old.copies)
         listed = sorted(repo.manifests[path] for path in paths if path in repo.manifests)
         new = History.of(self.run, (Copy(repo, name) for name in listed))
+        self._winners = {
+            rule: (end, winners)
+            for rule, (end, winners) in self._winners.items()
+            if sequence >= end or not (new.checkpoints or any(old in winners for old in self.checkpoints[span]))
+        }
         self.checkpoints[span] = new.checkpoints
         self.irregular[_span(self.irregular, sequence)] = new.irregular
         self._highest |= {author: max(sequence, self._highest.get(author, 0)) for author in new._highest}
@@ -358,6 +366,14 @@ class History:
             return False
         self._complete = range(first, everyone[-1].sequence + 1)
         return True
+
+    def winners(self, rule: Hashable, choose: Callable[[list[Checkpoint]], list[Checkpoint]]) -> list[Checkpoint]:
+        """What `choose` makes of all its checkpoints, for a rule under which a loser can never win later."""
+        end, earlier = self._winners.get(rule, (0, []))
+        chosen = choose(earlier + self.checkpoints[_span(self.checkpoints, end).start :])
+        if self.checkpoints:
+            self._winners[rule] = self.checkpoints[-1].sequence + 1, sorted(chosen, key=attrgetter("id"))
+        return chosen
 
     def unseen_by(self, head: Record) -> list[Checkpoint]:
         if all(sequence <= head.highest_seen(author) for author, sequence in self._highest.items()):

@@ -141,6 +141,14 @@ def best_of(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list
     return list(dict.fromkeys(found + [checkpoint for checkpoint in line if checkpoint.may_have_lost(best.metric)]))
 
 
+def best_in(history: History, line: list[Checkpoint], keep: Keep | None, head: Record) -> list[Checkpoint]:
+    """Like `best_of`. Where the line is the whole history, it ranks only the last winners and the steps since."""
+    if line is not history.checkpoints:
+        return best_of(line, keep, head)
+    rule = (keep, head.best, head.keep)
+    return history.winners(rule, lambda among: best_of(among, keep, head))
+
+
 def recorded_best(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list[Checkpoint]:
     """The best steps by the rules in the head's record. A rule of `keep` takes the place of one for the same metric."""
     rules = {head.best.metric: Keep(best=head.best.metric)} if head.best else {}
@@ -234,7 +242,7 @@ def given_up(history: History, policy: Policy, cost: Cost | None = None) -> list
         # After a rewind, the step that training went back to lies behind its author's head, and has to stay too.
         is_head = own is None or any(head.author == own.author and head.sequence <= own.sequence for head in part.heads)
         for head in part.heads if is_head or own is None else [*part.heads, own]:
-            view, line = _past_of(part, head)
+            view, line = past_of(part, head)
             _apply_rules(view, line, policy, head, staying)
             if policy.spares == "best":
                 fixed.update(recorded_best(line, keep, head))
@@ -280,7 +288,7 @@ def _newest_whole(line: list[Checkpoint], count: int) -> list[Checkpoint]:
     return list(islice(filterfalse(attrgetter("is_incomplete"), reversed(line)), count))
 
 
-def _past_of(history: History, head: Record) -> tuple[list[Checkpoint], list[Checkpoint]]:
+def past_of(history: History, head: Record) -> tuple[list[Checkpoint], list[Checkpoint]]:
     """The head's view, which is the steps that it has seen; and its line, which is those that lead to it."""
     standing, foreign = history.standing, set(history.unseen_by(head))
     view = [checkpoint for checkpoint in standing if checkpoint not in foreign] if foreign else standing
@@ -315,7 +323,7 @@ def _apply_rules(
     # Ranking reads every record, and decides nothing while all steps stay anyway.
     has_best = keep.best or (keep.max_size and policy.spares != "nothing")
     if has_best and (keep.max_size or staying.at_risk(line)):
-        fixed.update(best_of(line, keep, head))
+        fixed.update(best_in(history, line, keep, head))
 
 
 def _apply_earlier_rules(

@@ -1,0 +1,43 @@
+"""A history that is carried from save to save has to decide as one that is built afresh does."""
+
+import random
+
+import numpy as np
+import pytest
+
+from casckpt import Keep, Run, Store
+from casckpt._store.history.checkpoints import History
+from casckpt._store.history.retention import Policy, given_up
+
+pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore:step .* is suspect")]
+
+POLICIES = [Policy(keep) for keep in (Keep(last=3), Keep(last=2, best="loss", top=2), Keep(best="loss", every=5))]
+
+
+def decisions(history):
+    going = [[checkpoint.id for checkpoint in given_up(history, policy)] for policy in POLICIES]
+    return going, [c.id for c in history.standing], history.heads, {tag: c.id for tag, c in history.tags.items()}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_through_saves_removals_tags_and_scores(tmp_path, seed):
+    chance, store, history, step = random.Random(seed), Store(tmp_path, threads=1), History("main"), 0
+    repo = Store(tmp_path, threads=1)._repo
+    with Run(tmp_path, threads=1, background=False) as run:
+        for _ in range(45):
+            older = [checkpoint.label for checkpoint in history.standing[:-1]]
+            change = chance.choice(["save", "save", "save", "remove", "tag", "score"]) if older else "save"
+            if change == "save":
+                step += 1 if not step or seed or chance.random() < 0.8 else 0
+                weights = np.full(4, np.nan if chance.random() < 0.1 else 1.0)
+                run.save(step, {"weights": weights}, metrics={"loss": chance.randrange(20)})
+                run.wait()
+            elif change == "remove":
+                store.rm(chance.choice(older))
+            elif change == "tag":
+                store.tag(chance.choice(older), chance.choice("ab"))
+            else:
+                store.set_metrics(chance.choice(older), {"loss": chance.randrange(20)})
+            repo.refresh(packs=False)
+            history = history.updated(repo)
+            assert decisions(history) == decisions(History("main").updated(repo))
