@@ -19,7 +19,7 @@ from bench.workloads import CACHE, WORKLOADS
 
 PARTS = (
     *("sizes", "chains", "peers", "loop", "memory", "scale", "remote", "follower", "files", "stall", "containers"),
-    *("sweep", "average", "health", "hosts", "small_tensors"),
+    *("sweep", "average", "health", "hosts", "small_tensors", "history"),
 )
 # These take a long time, and their targets do not depend on the machine.
 PARTS_ON_REQUEST = ("resumes", "ranks")

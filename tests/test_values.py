@@ -346,7 +346,7 @@ OUTSIDE = {"indices": inline([[99]]), "values": inline([1.0]), "shape": (2,)}
         (Typed("OrderedDict", {}, 5), "malformed"),
         (Typed("torch.sparse", OUTSIDE | {"layout": "sparse_coo", "coalesced": False}), "malformed"),
         (Tensor("uint8", (4,), "numpy", []), "cover"),
-        (Tensor.whole("numpy", (2**55,), Blob("", "uint8", 2**55)), "free memory"),
+        (Tensor.whole("numpy", (2**55,), Blob("", "uint8", 2**55, stored=b"")), "free memory"),
     ],
 )
 def test_a_tree_that_no_save_writes_is_an_error(tree, message):

@@ -147,7 +147,7 @@ def _flatten(tree: Tree, numbers: dict[Tensor, int] | None, depth: int = 0) -> o
         return tree
     if isinstance(tree, Tensor):
         assert numbers
-        return [_TENSOR, numbers[tree]]
+        return _TENSOR, numbers[tree]  # Unlike a list, the cycle collector soon stops tracking it.
     if isinstance(tree, complex):
         return [_COMPLEX, tree.real, tree.imag]
     depth += 1

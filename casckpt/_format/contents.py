@@ -155,7 +155,7 @@ Tree: TypeAlias = (
 )
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Span(Generic[B]):
     """A one-piece tensor found inside a file, at byte `offset`."""
 
@@ -164,17 +164,7 @@ class Span(Generic[B]):
     tensor: Tensor[B]
 
 
-class _Rest(tuple):
-    """Until every caller takes `File.rest` for several blobs."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("size", "stored", "ids"):
-            raise AttributeError(name)
-        (blob,) = self
-        return getattr(blob, name)
-
-
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class File(Generic[B]):
     """A regular file, a folder or a link. `path` is relative and `/`-separated."""
 
@@ -191,20 +181,15 @@ class File(Generic[B]):
     link: str | None = None
     """A link's target."""
 
-    def __post_init__(self) -> None:
-        self.rest = _Rest(self.rest)
-
-    @property
-    def executable(self) -> bool:
-        return bool(self.rest and self.mode & 0o100)
-
     @property
     def size(self) -> int:
         return sum(blob.size for blob in self.rest) + sum(span.tensor.nbytes for span in self.spans)
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Contents:
+    """All that a step holds, apart from its record."""
+
     tree: Tree = None
     files: list[File[Any]] = field(default_factory=list)
     rng: Tree = None

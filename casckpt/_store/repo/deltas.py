@@ -5,7 +5,9 @@
 3. Standalone, which makes it a new root.
 """
 
+import threading
 from collections.abc import Iterable, Sequence
+from functools import cache
 
 from casckpt._format.contents import ID_SIZE, Buffer
 from casckpt._format.pack import MAX_CHAIN_DEPTH, Delta, Encoded, Entry, is_link
@@ -48,6 +50,7 @@ class Encoder:
         self._hopeless: set[Place] = set()
         """Where the values change too fast for any delta."""
         self._small_misses = 0
+        self._batch = threading.local()
 
     def _would_outgrow_plain(self) -> bool:
         """Whether another link would make one step with its chains larger than a plain file.
@@ -58,6 +61,12 @@ class Encoder:
         size = sum(link.length for route in routes for link in route)
         growth = sum(route[-1].length for route in routes if route[1:])
         return size + growth * 9 / 8 > sum(place.plain_size for place in self._previous) * 63 / 64
+
+    def expect(self, places: Iterable[Place]) -> None:
+        """Hears which chunks this thread may encode next, so that the small ones' bases are fetched in a few reads."""
+        small = [place for place in places if place.size <= _LARGEST_SMALL] if self._repo.backend.cheap_reads else []
+        entries = (entry for place in small for entry in self.previous(place))
+        self._batch.fetch_bases = cache(lambda: chunks.fetch(self._repo, entries))
 
     def previous(self, place: Place) -> Route:
         return self._previous.get(place, ())
@@ -76,10 +85,10 @@ class Encoder:
         from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
         if place.size < _SMALLEST_DELTA:
-            return Encoded(chunk_id, place.size, codec.encode(plain, place.blob.dtype))
+            return Encoded(chunk_id, place.size, _trimmed(codec.encode(plain, place.blob.dtype)))
         if not (encoded := self.delta(place, chunk_id, plain, other_base)):
-            unlikely_base = place in self._hopeless
-            encoded = Encoded(chunk_id, place.size, codec.encode(plain, place.blob.dtype), None, unlikely_base)
+            data = _trimmed(codec.encode(plain, place.blob.dtype))
+            encoded = Encoded(chunk_id, place.size, data, None, place in self._hopeless)
         self.remember(place, plain, [encoded])
         return encoded
 
@@ -114,7 +123,7 @@ class Encoder:
         def on(base: Entry, data: Buffer | None, most: float) -> Encoded | None:
             if data is None or len(data) + ID_SIZE > most:
                 return None
-            return Encoded(chunk_id, place.size, data, Delta(base.id, line.saves + 1, line.spent + len(data)))
+            return Encoded(chunk_id, place.size, _trimmed(data), Delta(base.id, line.saves + 1, line.spent + len(data)))
 
         room = self._room_for_link(place, route) if is_link(last.delta, last.length, last.size) else 0
         if room > 0 and looks_sparse(last) and (before := self._read(route)) is not None:  # noqa: SIM102
@@ -166,7 +175,15 @@ class Encoder:
         return min(budget, max(average, budget * _MOST_RESTART_BYTES if len(route) > 2 else 0))
 
     def _read(self, route: Route) -> Buffer | None:
-        return self._source.read(route[-1]) if self._source else chunks.read_back(self._repo, route, "previous")
+        if self._source:
+            return self._source.read(route[-1])
+        fetch_bases = getattr(self._batch, "fetch_bases", None) if route[-1].size <= _LARGEST_SMALL else None
+        return chunks.read_back(self._repo, route, "previous", fetch_bases() if fetch_bases else None)
+
+
+def _trimmed(data: Buffer) -> Buffer:
+    """Copies a small encoding out of the codec's buffer, as the objects around that take as much as the bytes."""
+    return bytes(data) if len(data) <= _LARGEST_SMALL else data
 
 
 def _sample(plain: Buffer) -> bytes:

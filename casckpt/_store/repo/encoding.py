@@ -9,8 +9,8 @@ from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, AnyBlob, Blob, Buf
 from casckpt._format.pack import Encoded
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, Place, places
+from casckpt._store.repo.chunks import batched
 from casckpt._store.repo.deltas import Encoder
-from casckpt._store.repo.reader import batched
 from casckpt._store.repo.writer import Writer
 
 _MOST_PASSES = 8
@@ -62,9 +62,10 @@ def _store_chunks(
     claims: dict[bytes, Place] = {}
     flawed: list[tuple[AnyBlob, int]] = []
 
-    def work(batch: Iterable[tuple[Place, Buffer]]) -> list[tuple[Place, bytes, Encoded | None]]:
+    def work(batch: tuple[list[Place], Iterable[Buffer]]) -> list[tuple[Place, bytes, Encoded | None]]:
         results = []
-        for place, plain in batch:
+        encoder.expect(batch[0])
+        for place, plain in zip(*batch, strict=True):
             if not is_snapshot and type(plain) is not bytes:
                 # Another thread may be writing to the array, and what is hashed has to be what is encoded.
                 live, plain = plain, chunks.scratch("input", place.size)
@@ -77,9 +78,7 @@ def _store_chunks(
         return results
 
     groups = batched(unstored, lambda place: place.size, CHUNK_SIZE)
-    batches: Iterator[Iterable[tuple[Place, Buffer]]] = map(_read, groups)
-    if reads_devices:
-        batches = map(list, batches)
+    batches = ((group, list(_read(group)) if reads_devices else _read(group)) for group in groups)
     with closing(repo.workers.map(work, batches, 2 * repo.workers.size + 2)) as results:
         for batch in results:
             for place, chunk_id, encoded in batch:
@@ -99,8 +98,8 @@ def _store_chunks(
     }, reused
 
 
-def _read(unstored: list[Place]) -> Iterator[tuple[Place, Buffer]]:
+def _read(unstored: list[Place]) -> Iterator[Buffer]:
     """Reads the chunks lazily, so that the thread that goes through them does the reading."""
     for place in unstored:
         assert place.blob.read
-        yield place, place.blob.read(place.offset, place.size)
+        yield place.blob.read(place.offset, place.size)
