@@ -31,7 +31,7 @@ from casckpt._store.history.health import suspect_heads
 from casckpt._store.history.resolver import Ref, clean_tags
 from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, rules_of
 from casckpt._store.repo.bases import Bases
-from casckpt._store.repo.cache import ChunkCache, reader_of
+from casckpt._store.repo.cache import ChunkCache
 from casckpt._store.repo.log import delete_log
 from casckpt._store.repo.repo import Meter, Progress, Repo
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
@@ -126,8 +126,8 @@ class Store:
         """How each tensor and file changed from `a` to `b`. Unchanged chunks are not read."""
         from casckpt._store.reports.diff import difference
 
-        (first, old), (second, new) = (resolver.find(self._repo, ref, run)[1].open() for ref in (a, b))
-        return difference(old, new, (reader_of(*first, self._cache), reader_of(*second, self._cache)))
+        old, new = (loading.open_step(resolver.find(self._repo, ref, run)[1], self._cache) for ref in (a, b))
+        return difference(old.contents, new.contents, (old.reader, new.reader))
 
     @staticmethod
     def estimate(
@@ -185,7 +185,8 @@ class Store:
 
         checkpoint = resolver.find_for_loading(self._repo, ref, run)
         label = f"step {checkpoint.step} of run {checkpoint.run!r}"
-        return loading.read_any_copy(checkpoint, partial(LazyStep, label), self._cache)
+        _, contents, reader = loading.open_step(checkpoint, self._cache)
+        return LazyStep(label, contents, reader)
 
     def save(
         self,

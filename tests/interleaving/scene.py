@@ -7,7 +7,7 @@ from functools import cache, lru_cache, partial
 from unittest import mock
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, TransientError
-from casckpt._format.contents import Blob, Contents, Tensor
+from casckpt._format.contents import Contents, LiveBlob, Tensor
 from casckpt._store.copy.repair import find_damage
 from casckpt._store.copy.sync import copy_checkpoints
 from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
@@ -18,7 +18,7 @@ from casckpt._store.history.commit import Draft, Lineage, last_contents
 from casckpt._store.history.retention import Keep, Policy
 from casckpt._store.repo import repo, scores, watch
 from casckpt._store.repo.bases import Bases
-from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.reader import ChunkReader
 from tests.interleaving.oracle import Oracle, key_of, require
 from tests.interleaving.world import Actor, World, simulated
 
@@ -48,7 +48,7 @@ def tensor_bytes(label):
 def _contents(state):
     def tensor(place, label):
         data = tensor_bytes(label)
-        blob = Blob(str(place), "float32", len(data), lambda offset, size: data[offset : offset + size])
+        blob = LiveBlob(str(place), "float32", len(data), lambda offset, size: data[offset : offset + size])
         return Tensor.whole("numpy", (_FLOATS,), blob)
 
     return Contents([tensor(place, label) for place, label in enumerate(state.split())])
@@ -143,7 +143,7 @@ class Process:
     def load(self, checkpoint):
         copy, contents = checkpoint.open()
         outs = [bytearray(blob.size) for blob in contents.blobs()]
-        Reader(*copy).fill(list(zip(contents.blobs(), map(memoryview, outs), strict=True)))
+        ChunkReader([copy]).fill(list(zip(contents.blobs(), map(memoryview, outs), strict=True)))
         state = self.scene.states[copy.name.run, copy.name.step]
         require(outs == list(map(tensor_bytes, state.split())), f"altered: step {copy.name.step}")
         self.oracle.counts["steps read"] += 1

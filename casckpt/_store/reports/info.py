@@ -8,7 +8,7 @@ from casckpt._base.display import Result
 from casckpt._format.record import Record
 from casckpt._store.copy.notes import read_holdings
 from casckpt._store.history.checkpoints import Checkpoint, History, read_metrics
-from casckpt._store.history.loading import read_any_copy
+from casckpt._store.history.loading import open_step
 from casckpt._store.repo.repo import Repo
 
 
@@ -77,5 +77,5 @@ def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repo) ->
 
 
 def describe_with_config(history: History, checkpoint: Checkpoint, home: Repo) -> StepInfo:
-    config = read_any_copy(checkpoint, lambda contents, reader: contents.config)
+    config = open_step(checkpoint).contents.config
     return replace(describe(history, [history.with_id(checkpoint.id) or checkpoint], home)[0], config=config)
