@@ -83,7 +83,9 @@ def test_removing_a_run_spares_its_forks_and_frees_its_name(tmp_path):
     save_steps(tmp_path, [1, 2, 3], name="base")
     Store(tmp_path).tag(1, "release", run="base")
     fork(tmp_path)
-    before = size_of(tmp_path)
+    # The sizes of a log and of tags are in no listing, and so are not counted.
+    small = [path for pattern in ("*.log", "*/*.tag") for path in (tmp_path / "steps/base").glob(pattern)]
+    before = size_of(tmp_path) - sum(path.stat().st_size for path in small)
     done = report("rm", tmp_path, "--run", "base", "--all")
     assert [info["step"] for info in done["removed"]] == [1, 2, 3]
     assert done["freed_size"] == before - size_of(tmp_path) > before / 2

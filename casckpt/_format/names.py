@@ -23,7 +23,7 @@ _RUN = r"((?:[a-z0-9_-]|=[0-9a-f]{2})+)"
 _FORMAT = re.compile(rf"format/casckpt-{COUNT}")
 _PACK = re.compile(rf"packs/[0-9a-f]/({OBJECT_ID})-{COUNT}-{COUNT}\.bin")
 _STEP = re.compile(
-    rf"steps/{_RUN}/[0-9]+/{COUNT}-{COUNT}-([0-9a-f]{{12}})-(w|[rp][0-9a-f]{{8}})"
+    rf"steps/{_RUN}/[0-9]+/{COUNT}-{COUNT}-([0-9a-f]{{12}})-(w|[rp][0-9a-f]{{8}})-0"
     rf"-({OBJECT_ID})-{COUNT}-{COUNT}\.bin"
 )
 _HEADER = re.compile(rf"steps/{_RUN}/header")
@@ -151,7 +151,9 @@ class ManifestName(NamedTuple):
     path: str = ""
 
     def with_path(self) -> "ManifestName":
-        return self._replace(path=f"{step_folder(self.run, self.sequence)}{'-'.join(map(str, self[1:-1]))}.bin")
+        # Without the 0, an older release that is already running would not see the manifest, and so free its packs.
+        parts = (self.sequence, self.step, self.author, self.variant, 0, self.id, self.record_size, self.size)
+        return self._replace(path=f"{step_folder(self.run, self.sequence)}{'-'.join(map(str, parts))}.bin")
 
     @classmethod
     def parse(cls, path: str) -> "ManifestName | None":

@@ -12,7 +12,7 @@ _TAG_HASH = re.compile(r"(steps/[^/]+/[0-9]+/[0-9]+-[0-9]+-[0-9a-f]{12}-[0-9a-z]
 def without_tag_hash(path: str) -> str:
     """The path that the manifest would have today."""
     match = _TAG_HASH.fullmatch(path)
-    return match[1] + match[3] if match else path
+    return f"{match[1]}-0{match[3]}" if match else path
 
 
 def digest_of_marks_in(path: str) -> str | None:

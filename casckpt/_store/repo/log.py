@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
 from casckpt._format.log import LOG, Row, Rows, SegmentName, parse_segment, rows_of, seal_segment
-from casckpt._format.names import new_writer_id
+from casckpt._format.names import FORMAT_VERSION, new_writer_id
 from casckpt._format.record import Record
 from casckpt._store.repo import summary
 from casckpt._store.repo.repo import Repo
@@ -64,12 +64,13 @@ def plan_append(repo: Repo, run: str, rows: Rows, object_id: str) -> Append | No
 
 def ensure_logged(repo: Repo, run: str, records: Iterable[Record]) -> None:
     """Before steps are removed, adds the rows that a killed writer or an older release did not write."""
+    if repo.format < FORMAT_VERSION:  # A removal alone leaves a store to the release that wrote it.
+        return
     with suppress(CasckptError):
-        if append := plan_append(repo, run, rows_of(records), f"{new_writer_id(repo.clock())}.0"):
-            repo.ensure_format()
-            if append.put(repo):
-                append.note(repo)
-                repo.delete(append.replaces)
+        append = plan_append(repo, run, rows_of(records), f"{new_writer_id(repo.clock())}.0")
+        if append and append.put(repo):
+            append.note(repo)
+            repo.delete(append.replaces)
 
 
 def rows_to_copy(source: Repo, target: Repo, run: str) -> Rows:

@@ -394,7 +394,7 @@ class Repo:
         self.findings.commits += 1
 
     def delete_manifests(self, going: Iterable[ManifestName]) -> None:
-        """Deletes them, and then the marks and scores of the steps that have no manifest left."""
+        """Deletes them. A step's scores go with its last manifest, and its tag marks after that."""
         listing, leaving = self.listing, list(going)
         paths, side = [name.path for name in leaving], []
         if self.scores or any(map(listing.marks_of, leaving)):
@@ -402,8 +402,8 @@ class Repo:
         if paths:
             watch, self.watch = self.watch, None  # If a delete fails, it is not known what has gone.
             self.sync()
-            self.delete(paths)
-            self.delete(side)
+            self.delete(paths + [path for path in side if path in self.scores])
+            self.delete([path for path in side if path not in self.scores])
             self.note_objects(went=paths + side)
             self.watch = watch
 
