@@ -110,9 +110,9 @@ class BasesAtHome:
     def read(self, base: Entry) -> Buffer | None:
         from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
-        if chain := self._local_chain(base):  # noqa: SIM102
-            if (plain := chunks.read_back(self._local, chain, "previous")) is not None:
-                return plain
+        stored = self._local_chain(base)
+        if stored and (plain := chunks.read_back(self._local, stored, "previous")) is not None:
+            return plain
         out, chain = chunks.scratch("previous", base.size), self._chain(base.id)
         try:
             for link in chain:

@@ -94,9 +94,9 @@ class Mender:
         """
         if self._repo.findings.last_alarm == self._alarm_heard and not (again and self._damaged):
             return
-        line, damaged = self._listed().line, []
+        damaged: list[Checkpoint] = []
         # The newest first: it matters most, and what mends it may mend the others.
-        for checkpoint in reversed(line):
+        for checkpoint in reversed(self._listed().line):
             if not self._is_readable(checkpoint) and not self._repair(checkpoint, sources):
                 damaged.insert(0, checkpoint)
         self._damaged, self._alarm_heard = damaged, self._repo.findings.last_alarm

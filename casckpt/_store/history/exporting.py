@@ -46,7 +46,7 @@ def export_steps(
             raise CasckptError(
                 f"cannot average: {_label(checkpoint)} is suspect: {problem}; leave it out. {LAST_GOOD_STEP}"
             )
-    sources = []
+    sources: list[Source] = []
     for checkpoint in checkpoints:
         _, contents, reader = open_step(checkpoint, None if sources else cache)
         reader.read_ahead = max(2, reader.read_ahead // len(checkpoints))

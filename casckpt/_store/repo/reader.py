@@ -145,7 +145,7 @@ class ChunkReader:
 
         def work(job: tuple[list[_ChunkPlan], _Fetched]) -> list[tuple[ChunkRequest, T | None]]:
             batch, links = job
-            rest = defaultdict(list)
+            rest: dict[StoreSource, list[Entry]] = defaultdict(list)
             for plan in batch:
                 rest[plan.source] += [entry for entry in plan.chain if entry not in links]
             stored = ChainMap(*(source.fetch(entries) for source, entries in rest.items()), links)
