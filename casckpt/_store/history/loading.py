@@ -67,12 +67,6 @@ def open_step(checkpoint: Checkpoint, cache: ChunkCache | None = None) -> OpenSt
     raise errors[0]
 
 
-def read_any_copy(
-    checkpoint: Checkpoint, use: Callable[[Contents, ChunkReader], T], cache: ChunkCache | None = None
-) -> T:
-    return use(*open_step(checkpoint, cache)[1:])
-
-
 def load(checkpoint: Checkpoint, only: Selection | None, cache: ChunkCache | None = None) -> Any:
     from casckpt._files.states import holds_only_files, state_in_files
     from casckpt._state import build

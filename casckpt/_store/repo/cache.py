@@ -10,7 +10,6 @@ import threading
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from casckpt._backends.urls import open_backend
 from casckpt._base import system
@@ -207,9 +206,3 @@ class CacheSource:
         if not (is_sound := self._cache.read(chunk, out) and chunks.chunk_id(out) == chunk):
             self._cache.remove(chunk)
         return is_sound
-
-
-def reader_of(repo: Any, name: Any, cache: ChunkCache | None) -> Any:
-    from casckpt._store.repo.reader import ChunkReader
-
-    return ChunkReader([(repo, name)], cache)
