@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 
 import numpy as np
@@ -110,17 +110,18 @@ class Stager:
             self._queue_unpinning = weakref.finalize(self, _to_unpin.append, (os.getpid(), unpin))
 
     def _copy(self, sources: list[LiveSource], starts: list[int], sizes: list[int]) -> None:
-        memory = self._memory
-        shared: deque[_Task] = deque()
-        own: deque[_Task] = deque()
-        for source, start, size in zip(sources, starts, sizes, strict=True):
-            tasks = shared if source.device is None and size >= _WORTH_A_THREAD else own
-            for offset in range(0, size, _LARGEST_TASK):
-                tasks.append((source, offset, memory[start + offset : start + min(size, offset + _LARGEST_TASK)]))
+        def tasks(for_any_thread: bool) -> Iterator[_Task]:
+            for source, start, size in zip(sources, starts, sizes, strict=True):
+                if (source.device is None and size >= _WORTH_A_THREAD) == for_any_thread:
+                    for offset in range(0, size, _LARGEST_TASK):
+                        yield source, offset, self._memory[start + offset : start + min(size, offset + _LARGEST_TASK)]
+
+        shared = deque(tasks(for_any_thread=True))
         one_for_each_device = {source.device: source for source in sources if source.device is not None}
         helpers = [self._pool.submit(_drain, shared) for _ in range(min(self._pool.size, len(shared)) - 1)]
         try:
-            _drain(own)
+            for source, offset, out in tasks(for_any_thread=False):
+                source.copy(offset, out)
             # This thread works too, so a pool that is busy with a push delays nothing.
             _drain(shared)
         finally:

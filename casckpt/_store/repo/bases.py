@@ -1,7 +1,7 @@
 """Which chunk of the step before stood where each new chunk stands, and so may serve as its base."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -55,7 +55,8 @@ class Bases:
     """A little of each likely base, by its id, to tell without reading it back that a delta would be too large."""
 
     def follow(self, contents: Contents) -> None:
-        slotted = list(slots(contents))
+        """Takes these stored contents as the step before."""
+        slotted = slots(contents)
         self.previous = {slot: blob.stored for slot, blob in slotted if blob.stored}
         self.finite = {slot: blob.stored for slot, blob in slotted if blob.stored and blob.flaws == 0}
 
@@ -66,12 +67,18 @@ class Bases:
         return place.id_in(self.previous.get(place.slot, b""))
 
 
-def slots(contents: Contents) -> Iterator[tuple[Slot, Blob]]:
-    counts: Counter[tuple[str, str]] = Counter()
+def slots(contents: Contents) -> Iterable[tuple[Slot, Blob]]:
+    """Each blob that has chunks, with its slot."""
+    found: dict[Slot, Blob] = {}
+    repeats: Counter[Slot] = Counter()
     for blob in contents.blobs():
         if blob.size > INLINE_SIZE:
-            counts[blob.name, blob.dtype] += 1
-            yield (blob.name, blob.dtype, counts[blob.name, blob.dtype]), blob
+            slot = (blob.name, blob.dtype, 0)
+            if slot in found:
+                repeats[slot] += 1
+                slot = (blob.name, blob.dtype, repeats[slot])
+            found[slot] = blob
+    return found.items()
 
 
 def places(contents: Contents) -> list[Place]:
