@@ -1,6 +1,7 @@
 """Opening, reading, writing, syncing, replacing and deleting files."""
 
 import errno
+import itertools
 import os
 import sys
 import time
@@ -57,19 +58,21 @@ def read_at(descriptor: int, offset: int, size: int) -> bytes:
 
 def write_all(descriptor: int, parts: Iterable[bytes | bytearray | memoryview]) -> None:
     """Writes the parts one after another, without joining them in memory."""
-    views = [view for part in parts if (view := memoryview(part).cast("B"))]
-    at = 0
-    while at < len(views):
-        batch = views[at : at + _MOST_BUFFERS_PER_CALL]
+    # A few at a time: a view for each of a pack's small chunks would set off the cycle collector.
+    remaining = (view for part in parts if (view := memoryview(part).cast("B")))
+    batch: list[memoryview] = []
+    while batch := [*batch, *itertools.islice(remaining, _MOST_BUFFERS_PER_CALL - len(batch))]:
         if hasattr(os, "writev") and sum(map(len, batch)) <= _MOST_BYTES_PER_CALL:
             written = os.writev(descriptor, batch)
         else:
             written = os.write(descriptor, batch[0][:_MOST_BYTES_PER_CALL])
-        while at < len(views) and written >= len(views[at]):
-            written -= len(views[at])
-            at += 1
+        done = 0
+        while done < len(batch) and written >= len(batch[done]):
+            written -= len(batch[done])
+            done += 1
+        del batch[:done]
         if written:
-            views[at] = views[at][written:]
+            batch[0] = batch[0][written:]
 
 
 def bypass_page_cache(descriptor: int) -> bool:
