@@ -69,7 +69,8 @@ def checksum(stored: Buffer) -> int:
 
 
 def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[Buffer], list[Entry]]:
-    rows = [[chunk.id, chunk.size, len(chunk.data), checksum(chunk.data), *(chunk.delta or ())] for chunk in chunks]
+    # Tuples, which the cycle collector soon stops tracking.
+    rows = [(chunk.id, chunk.size, len(chunk.data), checksum(chunk.data), *(chunk.delta or ())) for chunk in chunks]
     # The id makes the content unique, which matters where files are purged by their hash.
     index = _INDEX.seal([pack_id, rows])
     index_offset = sum(len(chunk.data) for chunk in chunks)
@@ -110,7 +111,7 @@ def entries_from(name: PackName, rows: Any) -> list[Entry]:
     require(len(typed(rows, list)) <= MAX_CHUNKS_PER_PACK, "it lists too many chunks")
     entries, offset = [], 0
     for row in rows:
-        chunk_id, size, length, stored_sum, *rest = typed(row, list)
+        chunk_id, size, length, stored_sum, *rest = row if type(row) is tuple else typed(row, list)
         require(0 < natural(size) <= CHUNK_SIZE, "a chunk's size is past the limit")
         require(0 < natural(length) <= 2 * size + _MAX_ENCODING_OVERHEAD, "a chunk's encoding is too long for it")
         require(stored_sum is None or typed(stored_sum, int) >= 0, "a chunk's checksum")

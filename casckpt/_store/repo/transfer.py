@@ -13,6 +13,7 @@ from casckpt._store.repo.writer import Writer
 Recode = Callable[[Chunk], list[Encoded]]
 """What to store of a chunk that has been read and checked."""
 
+_SMALLEST_VIEW = 4096
 _CHECKS_AT_A_TIME = 8 << 20
 
 
@@ -51,8 +52,9 @@ def transfer(reader: ChunkReader, writer: Writer, wanted: Mapping[bytes, Place |
 
 def as_stored(chunk: Chunk, entry: Entry) -> Encoded:
     data = chunk.stored[entry]
-    # A view would keep its whole range read in memory.
-    return Encoded(entry.id, entry.size, bytes(data) if len(chunk.chain) > 1 or entry.delta else data, entry.delta)
+    # A view would keep its whole range read in memory, and a small one costs more than a copy.
+    is_copied = len(chunk.chain) > 1 or entry.delta or entry.length < _SMALLEST_VIEW
+    return Encoded(entry.id, entry.size, bytes(data) if is_copied else data, entry.delta)
 
 
 def rescue(reader: ChunkReader, writer: Writer, wanted: Mapping[bytes, Place | Entry]) -> list[bytes]:
