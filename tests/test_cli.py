@@ -1,11 +1,14 @@
 """The command line: its reports, exit codes and manners."""
 
+import fcntl
 import os
 import pty
 import re
 import shlex
+import struct
 import subprocess
 import sys
+import termios
 from contextlib import suppress
 
 import numpy as np
@@ -70,7 +73,9 @@ def test_show_says_what_was_rounded_and_prints_any_config(tmp_path):
 
 def test_du_tells_what_rm_frees(store):
     usage, before = report("du", store), size_of(store)
-    assert usage["stored_size"] == before
+    # The sizes of the log and of tags are in no listing, and so are not counted.
+    uncounted = sum(path.stat().st_size for path in store.rglob("*") if path.suffix in (".log", ".tag"))
+    assert usage["stored_size"] == before - uncounted
     assert [row["needed_size"] > 3 * row["freed_size"] for row in usage["steps"]] == [True] * 3
     assert "as plain files" in invoke("du", store).stdout
     freed = report("rm", store, 1)["freed_size"]
@@ -267,7 +272,10 @@ def test_each_help_has_an_example_that_parses(name):
 
 def on_a_terminal(*args):
     reading, writing = pty.openpty()
-    command = [sys.executable, "-m", "casckpt", *map(str, args)]
+    fcntl.ioctl(writing, termios.TIOCSWINSZ, struct.pack("4H", 24, 200, 0, 0))
+    # The bar comes at once, and not only after a long wait.
+    script = "import tqdm, casckpt._cli, casckpt._base.progress as bar; bar.QUIET_SECONDS = 0; casckpt._cli.main()"
+    command = [sys.executable, "-c", script, *map(str, args)]
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "200"}
     with subprocess.Popen(command, stdout=writing, stderr=writing, env=environment):
         os.close(writing)

@@ -124,9 +124,9 @@ def test_a_transaction_is_one_commit_of_its_net_change(hub, url):
         assert backend.list("steps/") == names(1)[1:] and len(backend.get(names(1)[1], 10, 20)) == 20
         assert steps(url) == []
     assert set(hub[url].files) == {".gitattributes", *names(1)}
-    backend.put("format/casckpt-2", [])
+    backend.put("format/casckpt-3", [])
     with backend.transaction("Nothing"):
-        backend.put("format/casckpt-2", [])
+        backend.put("format/casckpt-3", [])
         backend.put("writers/w", [])
         backend.delete(["writers/w"])
     assert hub[url].commits == 2
@@ -230,7 +230,7 @@ def test_the_format_object_is_there_when_another_commit_beats_the_first(hub, url
 
     hub.intercept(beat_it, match=COMMIT, times=1)
     save_steps(tmp_path, [1], remotes=[url])
-    assert {"notes.txt", "format/casckpt-2", "steps/main/header"} <= hub[url].files.keys()
+    assert {"notes.txt", "format/casckpt-3", "steps/main/header"} <= hub[url].files.keys()
     assert flat(Store(url).load()) == flat(state_at(1))
 
 

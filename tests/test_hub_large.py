@@ -127,7 +127,10 @@ def test_a_push_that_ran_out_of_commits_goes_on_from_those_that_landed(hub, url,
     assert flat(Store(url).load()) == flat(state_at(1))
 
 
-def test_a_step_counts_as_pushed_though_the_old_packs_could_not_be_deleted(hub, url, tmp_path):
+def test_a_step_counts_as_pushed_though_the_old_packs_could_not_be_deleted(hub, url, tmp_path, monkeypatch):
+    # Room in one commit for the two manifests, the two segments of the log, the lease and the note of deleted files.
+    monkeypatch.setattr(chain, "FILES_PER_COMMIT", 6)
+    hub.files_per_commit = 6
     save(tmp_path, 1, url)
     hub.intercept(lambda r: hub.answer(r) if b'"lfsFile"' in r.body else Reply(412), match=COMMIT)
     with pytest.warns(CasckptWarning, match="quota"):
