@@ -1,22 +1,33 @@
 """Stand-ins for all the ranks but the first, with the shards of a 70B model and its AdamW moments.
 
-They answer rank 0 as real ones do, with made-up chunk ids. Their packs are sparse files that hold only an index.
+They answer rank 0 as real ones do, with made-up chunk ids. Their packs are sparse files of the right sizes, which would
+not pass for packs if rank 0 read them. Only rank 1's table, which rank 0 does need, is real.
 """
 
+import functools
 import hashlib
 import itertools
-from collections import defaultdict, deque
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
 import msgpack
+from blake3 import blake3
 
-from casckpt._distributed.indexes import split_ids
-from casckpt._format.body import parse_body, seal_body
+from casckpt import _codec as codec
+from casckpt._distributed.outline import MODULUS, box_hash, outline_of, path_hash
+from casckpt._format.body import seal_body
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Contents, Piece, Tensor
 from casckpt._format.names import PackName
-from casckpt._format.pack import PACK_SIZE, Encoded, build_pack, index_range, index_rows, parse_index
+from casckpt._format.pack import PACK_SIZE, Encoded, build_pack
+from casckpt._format.tables import Extent, Table, parse_table_row, table_row
 
+Script = Generator[None, Any, None]
+"""What one rank does on one channel. Each `yield` receives a message from rank 0."""
+
+_VALUE, _END = 0, 2
 RANKS_PER_NODE = 8
 _STORED_SHARE = 0.83
 _WIDTH, _KEY_WIDTH, _INNER_WIDTH, _VOCABULARY = 8192, 1024, 28672, 128256
@@ -27,9 +38,9 @@ _LAYER = {
     "mlp.down_proj": (_WIDTH, _INNER_WIDTH),
     **{name: (_WIDTH,) for name in ("input_layernorm", "post_attention_layernorm")},
 }
-_ZEROS = memoryview(bytes(CHUNK_SIZE))
 
 
+@functools.cache
 def shapes(layers: int) -> dict[str, tuple[int, ...]]:
     """With 80 layers, those of Llama 3 70B."""
     weights = {f"layers.{layer}.{name}.weight": shape for layer in range(layers) for name, shape in _LAYER.items()}
@@ -39,16 +50,21 @@ def shapes(layers: int) -> dict[str, tuple[int, ...]]:
     return {form.format(name): shape for form in forms for name, shape in weights.items()}
 
 
-def shard(layers: int, rank: int, ranks: int, step: int) -> Contents:
+def _extent(whole: tuple[int, ...], rank: int, ranks: int) -> Extent:
     """Rank 0 has no rows, so that all its work is for the others."""
+    first, end = (whole[0] * max(0, bound) // (ranks - 1) for bound in (rank - 1, rank))
+    return Extent(whole, (first, *[0] * len(whole[1:])), (end - first, *whole[1:]))
+
+
+def shard(layers: int, rank: int, ranks: int, step: int) -> Contents:
     tensors = {}
-    for name, (rows, *rest) in shapes(layers).items():
-        first, end = (rows * max(0, bound) // (ranks - 1) for bound in (rank - 1, rank))
-        start, size = (first, *[0] * len(rest)), 4 * (end - first) * (rest[0] if rest else 1)
+    for name, whole in shapes(layers).items():
+        _, start, shape = _extent(whole, rank, ranks)
+        size = 4 * math.prod(shape)
         length = size if size <= INLINE_SIZE else -(-size // CHUNK_SIZE) * ID_SIZE
         stored = hashlib.shake_128(f"{name} {rank} {step}".encode()).digest(length)
-        piece = Piece(start, (end - first, *rest), Blob(f"{name}@{start}", "float32", size, stored=stored))
-        tensors[name] = Tensor("float32", (rows, *rest), "torch", [piece] * bool(size), {"sharded": True})
+        pieces = [Piece(start, shape, Blob(f"{name}@{start}", "float32", size, stored=stored))] if size else []
+        tensors[name] = Tensor("float32", whole, "torch", pieces, {"sharded": True})
     return Contents(dict(tensors))
 
 
@@ -56,69 +72,101 @@ class OtherRanks:
     def __init__(self, layers: int, ranks: int, remote: str) -> None:
         self._layers, self._ranks, self._remote = layers, ranks, remote
         self._mail: defaultdict[tuple[str, int], deque[bytes]] = defaultdict(deque)
-        self._ids: dict[int, bytes] = {}
+        self._scripts: dict[tuple[str, int], Script] = {}
         self._serials = itertools.count(1_000_000)
+        self._tables: dict[int, Table] = {}
+        self._sample = shard(layers, 1, ranks, 0)
+        self._structure, self._table_size = outline_of(self._sample).structure, len(seal_body(self._sample))
+        # Tensors of one shape have the same boxes, so each rank's sums take a few terms.
+        self._counts, self._weights = Counter(shapes(layers).values()), Counter[tuple[int, ...]]()
+        for name, whole in shapes(layers).items():
+            self._weights[whole] += path_hash((name,))
 
     def tell(self, channel: str, rank: int, message: bytes) -> None:
-        question, arguments = msgpack.unpackb(message)
-        if question:
-            answer = getattr(self, f"_{question}", lambda *_: None)(rank, *arguments)
-            self._mail[channel, rank].append(msgpack.packb([answer]))
+        self._script(channel, rank).send(msgpack.unpackb(message))
 
-    def hear(self, channel: str, rank: int) -> bytes | None:
-        return self._mail[channel, rank].popleft() if self._mail[channel, rank] else None
+    def hear(self, channel: str, rank: int) -> bytes:
+        self._script(channel, rank)
+        return self._mail[channel, rank].popleft()
 
-    def _mark(self, rank: int, survey: str) -> list[str]:
-        return [self._remote]
+    def _script(self, channel: str, rank: int) -> Script:
+        if (channel, rank) not in self._scripts:
+            script = {"calls": self._calls, "saves": self._saves}.get(channel, self._answers)
+            self._scripts[channel, rank] = script(
+                rank, lambda *sent: self._mail[channel, rank].append(msgpack.packb(sent))
+            )
+            next(self._scripts[channel, rank])
+        return self._scripts[channel, rank]
 
-    def _look(self, rank: int, survey: str) -> int:
-        return rank - (rank - 1) % RANKS_PER_NODE
+    def _calls(self, rank: int, send: Any) -> Script:
+        """Each job finds out its topology, and then resumes."""
+        while True:
+            yield
+            send(_VALUE, [self._remote])
+            yield
+            send(_VALUE, rank - (rank - 1) % RANKS_PER_NODE)
+            yield
+            for vote in None, ["resume(main:latest)", [], None]:
+                send(_END, [vote])
+                yield
+            while (question := (yield)[0]) is not None:
+                send({"locate": 0, "pull": True}.get(question))
 
-    def _store_part(self, rank: int, sequence: int, author: str) -> tuple[bytes, int]:
-        part = shard(self._layers, rank, self._ranks, sequence)
-        self._ids[rank] = b"".join(chunk for blob in part.blobs() for chunk in blob.ids)
-        return seal_body(part), round(sum(blob.size for blob in part.blobs()) * _STORED_SHARE)
+    def _saves(self, rank: int, send: Any) -> Script:
+        extents = [_extent(whole, rank, self._ranks) for whole in self._counts]
+        held = [extent for extent in extents if extent.shape[0]]
+        sizes = [(4 * math.prod(extent.shape), self._counts[extent.whole]) for extent in held]
+        plain_size, shards = sum(size * count for size, count in sizes), sum(count for _, count in sizes)
+        chunks = sum(-(-size // CHUNK_SIZE) * count for size, count in sizes)
+        coverage = sum(self._weights[extent.whole] * box_hash(extent.start, extent.shape) for extent in held) % MODULUS
+        while True:
+            send(_VALUE, [f"{rank:020x}", shards, chunks, []])
+            _, (_, has_tables, lease) = yield
+            assert has_tables
+            stored = round(plain_size * _STORED_SHARE)
+            packs = [self._name(lease, min(PACK_SIZE, stored - at)) for at in range(0, stored, PACK_SIZE)]
+            table = Table(rank, self._name(lease, self._table_size), (bytes(ID_SIZE),), tuple(packs), tuple(held))
+            self._tables[rank] = table
+            send(_VALUE, [table_row(table), [self._structure, coverage], stored, plain_size])
+            while (is_wanted := (yield)[1]) is not None:
+                send(_VALUE, seal_body(shard(self._layers, rank, self._ranks, 0)) if is_wanted else None)
+            yield
+            send(_VALUE, None)
+            send(_END, [None])
+            yield
 
-    def _held(self, rank: int, *step: Any) -> bytes:
-        return b"".join(self._ids.get(neighbour, b"") for neighbour in range(rank, rank + RANKS_PER_NODE))
+    def _answers(self, rank: int, send: Any) -> Script:
+        """For the pushes and the rotation."""
+        while True:
+            question, arguments = yield
+            if question == "tables":
+                send([table_row(self._tables[each]) for each in range(rank, min(rank + RANKS_PER_NODE, self._ranks))])
+            else:
+                send(self._send_table(*arguments) if question == "send_tables" else None)
 
-    def _send(self, rank: int, leader: str, packs: list[str], body: bytes, *rest: Any) -> Any:
-        blobs, indexes, chunks, size = parse_body(body).blobs(), [], [], 0
-        for blob in blobs:
-            for chunk, _, plain in blob.chunks():
-                chunks.append(Encoded(chunk, plain, _ZEROS[: round(plain * _STORED_SHARE)]))
-                if (size := size + len(chunks[-1].data)) >= PACK_SIZE:
-                    indexes.append(self._put_pack(leader, chunks))
-                    chunks, size = [], 0
-        indexes += [self._put_pack(leader, chunks)] if chunks else []
-        return [indexes, []], [[(blob.dtype, blob.size, blob.stored, None) for blob in blobs]]
+    def _send_table(self, lease: str, relied_on: list[str], jobs: list[Any], precision: Any) -> Any:
+        ((row, _),) = jobs
+        table = parse_table_row(row)
+        packs = [self._put_sparse(self._name(lease, pack.index_offset)) for pack in table.packs]
+        if table.rank == 1:
+            body = seal_body(self._sample)
+            chunk = Encoded(blake3(body).digest(), len(body), codec.encode(body, "uint8"))
+            own, parts, _ = build_pack(f"{lease}.{next(self._serials)}", [chunk])
+            self._path(own).write_bytes(b"".join(parts))
+            table = table._replace(chunks=(chunk.id,))
+        else:
+            own = self._put_sparse(self._name(lease, self._table_size))
+        sent = table._replace(pack=own, packs=tuple(packs))
+        return [pack.path for pack in (own, *packs)], [], [[[table_row(sent), {}]]]
 
-    def _put_pack(self, leader: str, chunks: list[Encoded]) -> Any:
-        name, parts, entries = build_pack(f"{leader}.{next(self._serials)}", chunks)
-        (path := Path(self._remote, name.path)).parent.mkdir(parents=True, exist_ok=True)
-        with path.open("wb") as file:
-            file.seek(name.index_offset)
-            file.writelines(parts[-2:])
-        return name.path, index_rows(entries)
+    def _name(self, lease: str, size: int) -> PackName:
+        return PackName.make(f"{lease}.{next(self._serials)}", size, size + 2000)
 
-    def _locate(self, rank: int, places: list[Any]) -> int:
-        return 0
+    def _path(self, pack: PackName) -> Path:
+        (path := Path(self._remote, pack.path)).parent.mkdir(parents=True, exist_ok=True)
+        return path
 
-    def _read_indexes(self, rank: int, paths: list[str]) -> Any:
-        def rows(pack: PackName) -> Any:
-            offset, size = index_range(pack)
-            with Path(self._remote, pack.path).open("rb") as file:
-                file.seek(offset)
-                return index_rows(parse_index(pack, file.read(size)))
-
-        return [(path, rows(PackName.parse(path))) for path in paths]
-
-    def _needs(self, rank: int) -> bytes:
-        return self._ids[rank]
-
-    def _use(self, rank: int, indexes: list[Any]) -> None:
-        if not {row[0] for _, rows in indexes for row in rows}.issuperset(split_ids(self._ids[rank])):
-            raise ValueError(f"rank {rank} was not told where all its chunks are")
-
-    def _pull(self, rank: int, is_first_round: bool) -> bool:
-        return True
+    def _put_sparse(self, pack: PackName) -> PackName:
+        with self._path(pack).open("wb") as file:
+            file.truncate(pack.size)
+        return pack

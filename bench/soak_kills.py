@@ -25,16 +25,17 @@ import numpy.random  # noqa: F401  These two here, so that no child has to impor
 
 import casckpt._codec  # noqa: F401
 from casckpt import CasckptWarning, Keep, Run
-from casckpt._run.push.delivery import Delivery
-from casckpt._run.saver import Saver
+from casckpt._run.pipeline import SavePipeline
+from casckpt._run.push.sync import RemoteSync
+from casckpt._run.rotation import Rotation
 from tests.stores import assert_collects_debris, assert_exact, sound_steps, state_of
 
 SIZE = 50_000
 PHASES = {
     "resume": (Run, "resume"),
-    "save": (Saver, "_write"),
-    "rotation": (Saver, "_prune"),
-    "push": (Delivery, "push"),
+    "save": (SavePipeline, "_write"),
+    "rotation": (Rotation, "prune"),
+    "push": (RemoteSync, "push"),
 }
 FIELDS = [*PHASES, "saved", "pushed", "rounds"]
 

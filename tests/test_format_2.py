@@ -261,7 +261,13 @@ def test_its_step_in_parts_is_pushed_and_resumed(nodes, tmp_path, order):
     launch(2, resume_on_a_node, nodes[::order], tmp_path / "remote")
     remote = Store(tmp_path / "remote")
     assert steps_in(tmp_path / "remote") == [2, 3] and remote.verify().damaged == ()
-    assert all(set(steps_in(node, "main.parts")) - {2} == {3} for node in nodes)
+    for node in nodes:
+        assert {(run, info.step) for run in Store(node).runs() for info in Store(node).ls(run=run)} <= {
+            ("main", 2),
+            ("main.parts", 2),
+            ("main", 3),
+        }
+        assert steps_in(node, "main")[-1] == 3
     for step in 2, 3:
         assert exact(remote.load(step, only="weight")["weight"].data) == exact(values.sharded(step))
     remote.restore(2, tmp_path / "out")

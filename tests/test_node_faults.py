@@ -53,7 +53,7 @@ def test_a_node_that_is_lost_in_a_push_costs_only_that_step(tmp_path, victim, la
 
 
 def crash_before_a_push(rank, folder):
-    run = Run(folder / f"node{rank}", remotes=[Remote(folder / "remote", every=100)])
+    run = Run(folder / f"node{rank}", remotes=[Remote(folder / "remote", every=100)], keep=Keep(last=1))
     run.save(1, sharded(noisy(1)))
     run.wait()
     dist.barrier()

@@ -53,7 +53,7 @@ def test_each_rank_stores_and_pushes_its_own_shards_as_deltas(saved):
     assert remote.runs() == ["main"] and not remote.verify().damaged
     assert remote.info().added_size < SIZE / 20 and Store(saved / "node0").info().added_size < SIZE / 20
     for node in (saved / f"node{rank}" for rank in range(3)):
-        assert steps_in(node, "main.parts") == [2, 4, 5]
+        assert steps_in(node) == [2, 4, 5]
         assert size_of(node) < SIZE / 2 and not Store(node).verify().damaged
 
 
@@ -64,7 +64,7 @@ def test_one_nodes_store_says_where_the_step_is_whole_and_can_be_completed(folde
     with pytest.raises(CasckptError, match="spread over several nodes"):
         node.push(folder / "elsewhere", run="main")
     node.rm(4)
-    assert steps_in(folder / "node0", "main.parts") == [2, 5]
+    assert steps_in(folder / "node0", "main") == [2, 5]
     node.pull(folder / "remote", "latest")
     node.gc()
     assert_same(node.load(), whole(5))
@@ -90,9 +90,14 @@ def resume_apart(rank, folder, disks, most_fetched):
 def test_ranks_read_their_own_parts_from_their_disks_or_else_the_remote(folder, disks, most_fetched):
     launch(len(disks), resume_apart, folder, disks, most_fetched)
     assert_same(Store(folder / "remote").load(), whole(6))
+    # The first rank's store spares what the policy of the earlier job keeps.
+    kept = {"node0": {2, 5, 6}, "node2": {2, 6}, "empty": {6}}[disks[0]]
     for node in (folder / disk for disk in disks):
-        assert {info.step for run in Store(node).runs() for info in Store(node).ls(run=run)} == {6}
-        assert size_of(node) < SIZE / len(disks) * 1.1
+        held = {info.step for run in Store(node).runs() for info in Store(node).ls(run=run)}
+        assert held == (kept - {2} if node.name == "empty" else kept)
+        # After resharding, a node also has chunks of step 2 that were other ranks', and keeps them with it.
+        earlier = 0 if held == {6} else SIZE * 0.9 if len(disks) == 2 else SIZE / 3 * 0.2
+        assert size_of(node) < SIZE / len(disks) * 1.1 + earlier
     if len(disks) != 2:  # The shards are what they were.
         assert Store(folder / "remote").info().added_size < SIZE / (20 if disks[1:] else 1)
 

@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from casckpt import CasckptError, CasckptWarning, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
 from casckpt._distributed import connection
-from casckpt._distributed.shared_lease import Guest, serials_of
+from casckpt._distributed.shared_lease import guest_writer, serials_of
 from casckpt._format.contents import CHUNK_SIZE, Contents, LiveBlob, Tensor
 from casckpt._run.pipeline import SavePipeline
 from casckpt._run.push import uploads
@@ -259,5 +259,6 @@ def test_a_slow_ranks_heartbeats_keep_rank_0s_marker_standing(tmp_path):
     blob = LiveBlob("w", "uint8", 4 * CHUNK_SIZE, read_slowly)
     with writing(host) as writer:
         contents = Contents(Tensor.whole("numpy", (blob.size,), blob))
-        store_blobs(Guest(guest, writer.lease.writer, serials_of(1, 2)).writer, contents, Bases(True))
+        with guest_writer(guest, writer.lease.writer, serials_of(1, 2)) as other:
+            store_blobs(other, contents, Bases(True))
         assert writer.lease.stands()

@@ -6,9 +6,9 @@ A disagreement never costs the step. It is stored with all that each rank gave, 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from casckpt._distributed.channel import Channel, Handlers
+from casckpt._distributed.group import Group
 from casckpt._state.replicas import Replicas
 from casckpt._store.history.resolver import some
 
@@ -53,59 +53,45 @@ def _is_close(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=_TOLERANCE) or (math.isnan(a) and math.isnan(b))
 
 
-class Comparison:
-    """One rank's side of comparing a step's replicas. Those that differ are then saved by every rank."""
+class Comparison(NamedTuple):
+    """What came of comparing a step's replicas. It is the same on all ranks."""
 
-    def __init__(self, step: int, replicas: Replicas) -> None:
-        self._step, self._replicas = step, replicas
-        self.unlike: list[str] = []
-        self.refusal = ""
-        """Both are set on every rank, if some differ."""
-        self._is_done = False
+    unlike: list[str]
+    refusal: str
 
-    def lead(self, channel: Channel) -> None:
-        """On rank 0, while the others answer with `handlers`. It does nothing when a write is tried again."""
-        if self._is_done:
-            return
-        summaries: list[tuple[dict[str, str], str]] = []
-        summaries += channel.ask("summarize", meanwhile=lambda: summaries.append(self._summarize()))
-        own, *theirs = (digests for digests, _ in summaries)
-        # What only rank 0 has, such as an average of the weights, is no disagreement.
-        unlike = [
-            (name, rank) for rank, digests in enumerate(theirs, 1) for name in digests if digests[name] != own.get(name)
-        ]
-        names = list(dict.fromkeys(name for name, _ in unlike))
-        if unlike:
-            name, rank = unlike[0]
-            more = f" (and so do the {some(names[1:])})" if names[1:] else ""
-            self.refusal = (
-                f"step {self._step} is saved with each rank's own values, but the {name} differ between ranks 0 and "
-                f"{rank}{more}. If they should be replicas, the ranks have drifted apart: check their seeds, and that "
-                "all make the same updates. If each rank has its own, wrap it in casckpt.PerRank"
-            )
-        if sum(int(total) for _, total in summaries):
-            names += self._unlike_dtensors(channel)
-        self._keep_only(names, self.refusal)
-        channel.ask("keep_only", names, self.refusal)
-        self._is_done = True
 
-    def _unlike_dtensors(self, channel: Channel) -> list[str]:
-        """These need no refusal: like any tensor outside a replicated module, they resume as each rank had them."""
-        totals = Counter[str]()
-        for balances in [self._balances(), *channel.ask("balances")]:
-            totals.update({name: int(balance) for name, balance in balances.items()})
-        return [name for name, total in totals.items() if total]
+def compare_replicas(group: Group, step: int, replicas: Replicas) -> Comparison:
+    """Collective. Has every rank save the replicas that differ, and leave the others to their first rank."""
+    with group.barrier():
+        # Sums travel as text, since a message holds no integer of their size.
+        summaries = group.gather([replicas.digests(), str(sum(replicas.balances.values()))])
+        unlike, refusal = _compare_digests(step, [digests for digests, _ in summaries]) if summaries else ([], "")
+        if group.broadcast(bool(sum(int(total) for _, total in summaries))):
+            unlike += _unlike_dtensors(group.gather({name: str(total) for name, total in replicas.balances.items()}))
+        comparison = Comparison(*group.broadcast([unlike, refusal]))
+        replicas.keep_only(comparison.unlike)
+    return comparison
 
-    def _summarize(self) -> tuple[dict[str, str], str]:
-        return self._replicas.digests(), str(sum(self._replicas.balances.values()))
 
-    def _balances(self) -> dict[str, str]:
-        """As text, since a message holds no integer of that size."""
-        return {name: str(balance) for name, balance in self._replicas.balances.items()}
+def _compare_digests(step: int, by_rank: list[dict[str, str]]) -> Comparison:
+    own, *theirs = by_rank
+    # What only rank 0 has, such as an average of the weights, is no disagreement.
+    unlike = [(name, rank) for rank, found in enumerate(theirs, 1) for name in found if found[name] != own.get(name)]
+    if not unlike:
+        return Comparison([], "")
+    names = list(dict.fromkeys(name for name, _ in unlike))
+    more = f" (and so do the {some(names[1:])})" if names[1:] else ""
+    return Comparison(
+        names,
+        f"step {step} is saved with each rank's own values, but the {names[0]} differ between ranks 0 and "
+        f"{unlike[0][1]}{more}. If they should be replicas, the ranks have drifted apart: check their seeds, and that "
+        "all make the same updates. If each rank has its own, wrap it in casckpt.PerRank",
+    )
 
-    def _keep_only(self, names: list[str], refusal: str) -> None:
-        self._replicas.keep_only(names)
-        self.unlike, self.refusal = names, refusal
 
-    def handlers(self) -> Handlers:
-        return {"summarize": self._summarize, "balances": self._balances, "keep_only": self._keep_only}
+def _unlike_dtensors(balances: list[Any]) -> list[str]:
+    """These need no refusal: like any tensor outside a replicated module, they resume as each rank had them."""
+    totals = Counter[str]()
+    for own in balances:
+        totals.update({name: int(balance) for name, balance in own.items()})
+    return [name for name, total in totals.items() if total]

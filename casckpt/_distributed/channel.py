@@ -7,13 +7,15 @@ from typing import Any, NamedTuple, TypeVar
 from casckpt._base import errors
 from casckpt._base.errors import CasckptError
 from casckpt._distributed.connection import Connection, LostRankError
+from casckpt._store.history.parts import LostPartError
+from casckpt._store.repo.writer import LeaseRevokedError
 
 T = TypeVar("T")
 Handlers = Mapping[str, Callable[..., Any]]
 
 _KINDS = {
     kind.__name__: kind for kind in vars(errors).values() if type(kind) is type and issubclass(kind, CasckptError)
-}
+} | {kind.__name__: kind for kind in (LeaseRevokedError, LostPartError)}
 
 
 class Outcome(NamedTuple):

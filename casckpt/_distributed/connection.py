@@ -19,7 +19,7 @@ import msgpack
 from casckpt._base.errors import CasckptError, warn_from_thread
 from casckpt._base.interpreter import call_at_exit, cancel_at_exit
 from casckpt._base.system import is_process_alive
-from casckpt._distributed.rendezvous import Group, KeyValueStore
+from casckpt._distributed.rendezvous import KeyValueStore, Rendezvous
 from casckpt._format.names import short_hash
 from casckpt._store.repo.leases import this_host
 
@@ -63,7 +63,7 @@ def _has_gone(heartbeat: bytes) -> bool:
 class Connection:
     """Rank 0 talks to each other rank. Messages on one `channel` keep their order; channels are independent."""
 
-    def __init__(self, group: Group, name: str, is_terminating: Callable[[], bool]) -> None:
+    def __init__(self, group: Rendezvous, name: str, is_terminating: Callable[[], bool]) -> None:
         self._is_terminating = is_terminating
         self.rank, self.size = group.rank, len(group.members)
         self.peers = [0] if self.rank else list(range(1, self.size))

@@ -1,165 +1,124 @@
-"""One push by several ranks. Rank 0 holds the lease, shares out what the remote lacks, and commits the manifest.
+"""One push by several ranks, as rank 0 leads it: it holds the lease, shares out the work, and commits the manifest.
 
-The other ranks list nothing. Rank 0 names the packs that they may rely on, and they hand back the indexes of theirs.
+A step with one body is shared out blob by blob, and one with tables table by table. What a rank fails to send is shared
+out again among the others that have it.
 """
 
 import threading
-import time
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from casckpt._base.errors import AccessError, CasckptError, DamagedError, warn_from_thread
-from casckpt._distributed.channel import Channel, Handlers, Outcome
-from casckpt._distributed.connection import LostRankError
-from casckpt._distributed.indexes import parsed_packs, split_ids
-from casckpt._distributed.nodes import Seat, first_ranks
-from casckpt._distributed.shared_lease import Guest, Handover, adopt, sees_lease, serials_of
-from casckpt._distributed.shares import Task, shard_positions, share_out
+from casckpt._base.errors import CasckptError, DamagedError, UsageError
+from casckpt._distributed.channel import Channel, Outcome
+from casckpt._distributed.indexes import parsed_packs, split_ids, take_indexes
+from casckpt._distributed.push_ranks import Failures, PushRanks
+from casckpt._distributed.sender import Sender
+from casckpt._distributed.shares import Task, as_flat_arrays, owners_in, shard_positions, share_out
+from casckpt._distributed.topology import RankTopology
 from casckpt._format.body import parse_body, seal_body
-from casckpt._format.contents import INLINE_SIZE, Blob, Contents, Tensor
+from casckpt._format.contents import INLINE_SIZE, AnyBlob, Blob, Contents, LiveBlob
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._format.precision import keep_exact, round_blob, rounded, rounded_type, with_exact_shards
-from casckpt._store.copy.difference import BasesAtHome
-from casckpt._store.copy.sync import send_contents
+from casckpt._format.merge import merge_ranks
+from casckpt._format.names import PackName
+from casckpt._format.precision import round_blob, rounded, rounded_type, with_exact, with_exact_shards
+from casckpt._format.tables import Root, Table, parse_table_row, table_row
+from casckpt._store.copy.tables import CopiedTable, last_tables
 from casckpt._store.history.checkpoints import Copy
-from casckpt._store.history.parts import LostPartError, as_part, chunks_held, owners_in
+from casckpt._store.history.parts import LostPartError, chunks_held
 from casckpt._store.repo.bases import Bases, slots
 from casckpt._store.repo.chunks import can_rely_on
-from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.index import tick
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.tables import read_tables
 from casckpt._store.repo.writer import SLOWEST_UPLOAD, Writer
 
 _WORTH_SHARING = 1 << 20
-_REST_SECONDS = 600.0
-"""How long a rank that failed to push is spared the work that another can do."""
+
+_Holders = Callable[[Blob], list[int]]
+"""Gives the nodes that have all of a blob."""
 
 
-class Sender:
-    """One rank's share of each push to one remote."""
-
-    def __init__(self, local: Repo, remote: Repo, keeps_everything: bool, at_home: BasesAtHome) -> None:
-        self.local, self.remote, self._at_home = local, remote, at_home
-        self._bases = Bases(keeps_everything, at_home)
-        self._serials: dict[str, Iterator[int]] = {}
-
-    def handlers(self, rank: int, ranks: int) -> Handlers:
-        """For a rank other than 0."""
-        self.local.start()
-        self.remote.start()
-
-        def held(run: str, sequence: int, author: str) -> bytes:
-            return b"".join(chunks_held(self.local, run, (sequence, author)))
-
-        return {"held": held, "send": partial(self._send_as_guest, rank, ranks)}
-
-    def send(self, local: Repo, writer: Writer, body: bytes, roundings: list[str], previous: list[bytes]) -> list[Any]:
-        """Returns the type, size, chunks and flaws of each blob as the remote now has it."""
-        local.refresh(manifests=False)
-        local.read_indexes()
-        reader, part = Reader(local), parse_body(body)
-        for tensor, rounding in zip(part.tensors(), roundings, strict=True):
-            if rounding:
-                (piece,) = tensor.pieces
-                piece.blob = round_blob(piece.blob, rounding, reader.random_access(piece.blob))
-        before = dict(zip(part.blobs(), previous, strict=True))
-        self._bases.previous = {slot: before[blob] for slot, blob in slots(part)}
-        send_contents(reader, writer, part, self._bases, pulling=False)
-        writer.flush()
-        self._bases.follow(part)
-        return [(blob.dtype, blob.size, blob.stored, blob.flaws) for blob in part.blobs()]
-
-    def _send_as_guest(self, rank: int, ranks: int, leader: str, packs: list[str], *share: Any) -> list[Any]:
-        remote = self.remote
-        # A lease in a transaction is in sight of nobody else.
-        if not remote.backend.has_transactions and not sees_lease(remote, leader):
-            raise AccessError(f"{remote.url} here is not the place that the first rank pushes to; give all the same")
-        remote.assume_packs(parsed_packs(packs))
-        remote.read_indexes()
-        self._serials = {leader: self._serials.get(leader) or serials_of(rank, ranks)}
-        guest = Guest(remote, leader, self._serials[leader])
-        with remote.backend.uploading_for_another() as uploads:
-            try:
-                outcome = Outcome(self.send(self.local, guest.writer, *share))
-                self._at_home.keep_only(self._bases)
-            except CasckptError as error:
-                outcome = Outcome.of_error(error, rank)
-            return [guest.hand_over(uploads), outcome]
-
-
-class Crew:
-    """The ranks that push to one remote, as rank 0 sees them. Until others are enlisted it is alone."""
+class PushCoordinator:
+    """For one remote. Until other ranks are connected, rank 0 is alone."""
 
     def __init__(self, sender: Sender, takes_whole_steps: bool) -> None:
         self.sender, self.takes_whole_steps = sender, takes_whole_steps
-        self._channel: Channel | None = None
-        self._seats: Sequence[Seat] = [Seat()]
-        self._ranks = [0]
-        self._resting: dict[int, float] = {}
+        self._ranks = PushRanks(sender.remote.url)
+        self._uncommitted: defaultdict[int, set[PackName]] = defaultdict(set)
+        """The packs that each rank has put for tables, since the last push that sent them all."""
         self._turn = threading.Lock()  # `resume` may push too.
 
-    def enlist(self, channel: Channel, seats: Sequence[Seat]) -> None:
-        self._channel, self._seats = channel, seats
-        self._ranks = [rank for rank, seat in enumerate(seats) if self.sender.remote.url in seat.remotes] or [0]
+    def connect(self, channel: Channel, topologies: Sequence[RankTopology]) -> None:
+        self._ranks = PushRanks(self.sender.remote.url, channel, topologies)
 
     def is_needed(self, copy: Copy, contents: Contents) -> bool:
-        return copy.repo.record(copy.name).in_parts or (len(self._ranks) > 1 and contents.plain_size >= _WORTH_SHARING)
+        return copy.in_parts or (len(self._ranks.ranks) > 1 and contents.plain_size >= _WORTH_SHARING)
 
     def send(self, copy: Copy, contents: Contents, precision: dict[str, str], writer: Writer, bases: Bases) -> Contents:
         """Gets all the chunks into the writer's store, and returns the contents as rounded."""
         sources: dict[Blob, tuple[Blob, str]] = {}
 
-        def round_later(blob: Blob, rounding: str) -> Blob:
+        def round_later(blob: Blob, rounding: str) -> AnyBlob:
             if blob.size <= INLINE_SIZE:
-                small = round_blob(blob, rounding, lambda offset, size: (blob.stored or b"")[offset:][:size])
-                small.stored = bytes(small.read(0, small.size)) if small.read and small.size else small.stored or b""
-                return small
+                return _rounded_inline(blob, rounding)
             dtype = rounded_type(rounding)
-            later = Blob(blob.name, dtype, blob.size // ITEM_SIZES[blob.dtype] * ITEM_SIZES[dtype])
+            later = Blob(blob.name, dtype, blob.size // ITEM_SIZES[blob.dtype] * ITEM_SIZES[dtype], stored=b"")
             sources[later] = blob, rounding
             return later
 
-        original, contents = contents, rounded(contents, precision, round_later)
-        previous = {blob: bases.previous.get(slot, b"") for slot, blob in slots(contents)}
-        positions = shard_positions(contents)
+        planned = rounded(contents, precision, round_later)
+        previous = {blob: bases.previous.get(slot, b"") for slot, blob in slots(planned)}
+        positions = shard_positions(planned)
         tasks = [
             Task(blob, previous.get(blob, b""), positions.get(blob), *sources.get(blob, (blob, "")))
-            for blob in contents.blobs()
+            for blob in planned.blobs()
         ]
         with self._turn:
-            self._finish(copy, tasks, owners_in(contents), writer)
+            sent = self._send_blobs(copy, planned, tasks, writer)
+            if not sources:
+                return sent
             # Only its sender can tell that a shard is past the narrower type's range. Then all of it stays exact.
-            if sources and (exact := keep_exact(original, contents, with_exact_shards(contents))):
-                self._finish(copy, [Task(blob, b"", None, blob, "") for blob in exact], owners_in(contents), writer)
-        return contents
+            final, known = with_exact(contents, sent, with_exact_shards(sent)), set(sent.blobs())
+            tasks = [Task(blob, b"", None, blob, "") for blob in final.blobs() if blob not in known]
+            return self._send_blobs(copy, final, tasks, writer)
 
-    def _finish(self, copy: Copy, tasks: list[Task], owners: dict[Blob, Tensor], writer: Writer) -> None:
-        """What one rank fails to send is shared out again among the others that have it."""
-        failures: dict[int, CasckptError] = {}
-        holders: Callable[[Blob], list[int]] | None = None
-        while tasks := _unsent(writer.repo, tasks):
+    def _send_blobs(self, copy: Copy, contents: Contents, tasks: list[Task], writer: Writer) -> Contents:
+        remote, owners = writer.repo, owners_in(contents)
+        failures: Failures = {}
+        holders: _Holders | None = None
+        sent: dict[Blob, Blob] = {}
+
+        def described(share: list[Task]) -> tuple[Any, ...]:
+            sources = {task.source: owners[task.blob] for task in share if task.blob in owners}
+            body = seal_body(as_flat_arrays([task.source for task in share], sources))
+            return _packs_for(remote, share), body, [task.rounding for task in share], [task.previous for task in share]
+
+        def adopt(rank: int, indexes: Any) -> None:
+            now = tick()
+            for pack in take_indexes(remote, indexes):
+                writer.added += pack.size
+                for entry in remote.index.read[pack.id].entries:
+                    entry.verified_at = now  # Or rotation would read every rank's share back, in this one process.
+
+        # A blob that was left for an equal one is there once that has been sent.
+        while tasks := _unsent(remote, [task for task in tasks if task.blob not in sent]):
             holders = holders or self._holders(copy, failures)
             shares = self._share_out(copy, tasks, holders, failures)
-            self._send_shares(copy, shares, owners, writer, failures)
-            if failures:
-                writer.require_lease()  # If it was revoked, that is why, and all start again.
-            # Those that were sent need no second look, and an equal blob may have been left for them.
-            sent = {task.blob for rank, share in shares.items() if rank not in failures for task in share}
-            tasks = [task for task in tasks if task.blob not in sent]
-        for rank, error in failures.items():
-            if rank not in self._resting and not isinstance(error, LostRankError):
-                warn_from_thread(f"other ranks had to push in place of rank {rank}, which is slower: {error}")
-            self._resting[rank] = time.monotonic() + _REST_SECONDS
+            size = max(sum(task.blob.size for task in share) for share in shares.values())
+            work = {rank: described(share) for rank, share in shares.items()}
+            for rank, results in self._have_sent("send_blobs", work, size, copy, writer, adopt, failures).items():
+                for task, (dtype, size, stored, flaws) in zip(shares[rank], results, strict=True):
+                    sent[task.blob] = Blob(task.blob.name, dtype, size, stored=stored, flaws=flaws)
+        self._ranks.note_failures(failures)
+        return contents.with_blobs(sent)
 
-    def _holders(self, copy: Copy, failures: dict[int, CasckptError]) -> Callable[[Blob], list[int]]:
-        """A function that gives the nodes which have all of a blob."""
-        name, in_parts = copy.name, copy.repo.record(copy.name).in_parts
+    def _holders(self, copy: Copy, failures: Failures) -> _Holders:
+        name, in_parts = copy.name, copy.in_parts
         held = {0: chunks_held(copy.repo, name.run, (name.sequence, name.author))} if in_parts else {}
-        question = (name.run, name.sequence, name.author)
-        speakers = [rank for rank in first_ranks(self._seats) if rank in self._ranks]
-        for rank, ids in self._ask("held", dict.fromkeys(speakers, question), failures).items():
-            held[self._seats[rank].node] = set(split_ids(ids))
+        answers = self._ranks.ask_other_nodes("held", (name.run, name.sequence, name.author), failures)
+        held |= {node: set(split_ids(ids)) for node, ids in sorted(answers.items())}
         nodes_of = defaultdict(list)
         for node, chunks in held.items():
             for chunk in chunks:
@@ -167,102 +126,150 @@ class Crew:
 
         def holders(blob: Blob) -> list[int]:
             ids = blob.ids
-            return [0] * (not in_parts) + [node for node in nodes_of.get(ids[0], ()) if held[node].issuperset(ids)]
+            found = [node for node in nodes_of.get(ids[0], ()) if held[node].issuperset(ids)]
+            return found if in_parts else [0, *found]
 
         return holders
 
-    def _share_out(
-        self, copy: Copy, tasks: list[Task], holders: Callable[[Blob], list[int]], failures: dict[int, CasckptError]
-    ) -> dict[int, list[Task]]:
-        now, able, rested = time.monotonic(), defaultdict(list), defaultdict[int, list[int]](list)
-        for rank in (rank for rank in self._ranks if rank not in failures):
-            able[self._seats[rank].node].append(rank)
-            rested[self._seats[rank].node] += [rank] * (self._resting.get(rank, 0) <= now)
+    def _share_out(self, copy: Copy, tasks: list[Task], holders: _Holders, failures: Failures) -> dict[int, list[Task]]:
+        ranks_on, avoided = self._ranks.by_node(failures)
         distinct = {task.blob.stored or task.blob: task for task in tasks}.values()
-        nodes_of = {task: [node for node in holders(task.source) if node in able] for task in distinct}
-        for task in (task for task, nodes in nodes_of.items() if not nodes):
-            raise next(iter(failures.values()), None) or LostPartError(
-                f"step {copy.name.step} was saved in parts, and {task.source.name!r} is neither on a node that "
-                f"can push it nor in {self.sender.remote.url}"
-            )
-        ranks_on = {node: rested[node] or ranks for node, ranks in able.items()}
-        return share_out(nodes_of, ranks_on, {node for node in able if not rested[node]})
+        nodes_of = {task: [node for node in holders(task.source) if node in ranks_on] for task in distinct}
+        if lost := next((task for task, nodes in nodes_of.items() if not nodes), None):
+            raise self._loss(copy, repr(lost.source.name), failures)
+        return share_out(nodes_of, ranks_on, avoided)
 
-    def _send_shares(
+    def send_tables(self, copy: Copy, root: Root, precision: dict[str, str], writer: Writer) -> list[CopiedTable]:
+        """Gets all the tables into the writer's store, with their chunks. Each is sent from the node that has it."""
+        index, previous = writer.repo.index, last_tables(writer.repo, copy.name.run)
+        failures: Failures = {}
+        copied: dict[int, CopiedTable] = {}
+
+        def described(rank: int, tables: list[Table]) -> tuple[Any, ...]:
+            before = [previous.get(table.rank) for table in tables]
+            packs = {pack for pack in self._uncommitted[rank] if pack.id in index.packs}
+            packs.update(pack for table in filter(None, before) for pack in table.packs)
+            jobs = [[table_row(table), last and table_row(last)] for table, last in zip(tables, before, strict=True)]
+            return [pack.path for pack in packs if pack.id not in index.tombstoned], jobs, precision
+
+        def adopt(rank: int, paths: list[str]) -> None:
+            self._uncommitted[rank].update(packs := parsed_packs(paths))
+            writer.added += sum(pack.size for pack in packs)
+
+        with self._turn:
+            located = self._locate_tables(copy, root, failures)
+            while unsent := [(node, table) for rank, (node, table) in located.items() if rank not in copied]:
+                shares = self._share_out_tables(copy, unsent, failures)
+                size = max(sum(pack.size for table in share for pack in table.packs) for share in shares.values())
+                work = {rank: described(rank, share) for rank, share in shares.items()}
+                for results in self._have_sent("send_tables", work, size, copy, writer, adopt, failures).values():
+                    for row, rules in results:
+                        table = parse_table_row(row)
+                        copied[table.rank] = CopiedTable(table, rules)
+            self._ranks.note_failures(failures)
+            self._uncommitted.clear()
+        return list(copied.values())
+
+    def merge_tables(self, copy: Copy, root: Root) -> Contents:
+        """Fetches the tables of a step from all the nodes, and returns its contents."""
+        failures: Failures = {}
+        found = dict(zip((table.rank for table in root.tables), read_tables(*copy, root.tables), strict=True))
+        with self._turn:
+            located = self._locate_tables(copy, root, failures)
+            shares = self._share_out_tables(copy, [each for each in located.values() if each[0]], failures)
+            asked = {rank: (list(map(table_row, tables)),) for rank, tables in shares.items()}
+            for rank, bodies in self._ranks.ask("table_bodies", asked, failures).items():
+                found |= {t.rank: parse_body(body, one_rank=True) for t, body in zip(shares[rank], bodies, strict=True)}
+        if len(found) < root.ranks:
+            raise self._loss(copy, "a table", failures)
+        try:
+            return merge_ranks([found[rank] for rank in range(root.ranks)])
+        except UsageError as error:
+            raise copy.repo.explain(copy.name, DamagedError(str(error))) from None
+
+    def _locate_tables(self, copy: Copy, root: Root, failures: Failures) -> dict[int, tuple[int, Table]]:
+        """Returns each rank's table, with the node that has it."""
+        name, located = copy.name, {table.rank: (0, table) for table in root.tables}
+        if len(located) < root.ranks:
+            answers = self._ranks.ask_other_nodes("tables", (name.run, name.sequence, name.author), failures)
+            for node, rows in answers.items():
+                located |= {table.rank: (node, table) for table in map(parse_table_row, rows)}
+        if len(located) < root.ranks:
+            missing = next(rank for rank in range(root.ranks) if rank not in located)
+            raise self._loss(copy, f"the table of rank {missing}", failures)
+        return located
+
+    def _share_out_tables(
+        self, copy: Copy, located: list[tuple[int, Table]], failures: Failures
+    ) -> dict[int, list[Table]]:
+        """A table goes to its own rank if that is on its node, and otherwise to the node's ranks in turn."""
+        (ranks_on, _), shares = self._ranks.by_node(failures), defaultdict(list)
+        for node, table in located:
+            if not (ranks := ranks_on.get(node)):
+                raise self._loss(copy, f"the table of rank {table.rank}", failures)
+            at = bisect_left(ranks, table.rank)
+            shares[table.rank if ranks[at : at + 1] == [table.rank] else ranks[table.rank % len(ranks)]].append(table)
+        return shares
+
+    def _have_sent(
         self,
+        question: str,
+        work: dict[int, tuple[Any, ...]],
+        largest: int,
         copy: Copy,
-        shares: dict[int, list[Task]],
-        owners: dict[Blob, Tensor],
         writer: Writer,
-        failures: dict[int, CasckptError],
-    ) -> None:
-        remote = writer.repo
-
-        def described(share: list[Task]) -> tuple[bytes, list[str], list[bytes]]:
-            sources = {task.source: owners[task.blob] for task in share if task.blob in owners}
-            body = seal_body(as_part([task.source for task in share], sources))
-            return body, [task.rounding for task in share], [task.previous for task in share]
-
-        def take(rank: int, results: list[Any]) -> None:
-            self._resting.pop(rank, None)
-            for task, result in zip(shares[rank], results, strict=True):
-                task.blob.dtype, task.blob.size, task.blob.stored, task.blob.flaws = result
+        adopt: Callable[[int, Any], None],
+        failures: Failures,
+    ) -> dict[int, Any]:
+        """Has each rank do its work, which starts with the packs that it may rely on. Returns the results by rank."""
+        remote, results = writer.repo, {}
 
         def send_own() -> None:
             try:
-                if 0 in shares:
-                    take(0, self.sender.send(copy.repo, writer, *described(shares[0])))
+                if 0 in work:
+                    remote.read_indexes(pack.id for pack in parsed_packs(work[0][0]))
+                    results[0] = getattr(self.sender, question)(copy.repo, writer, *work[0][1:])
             except CasckptError as error:
                 failures[0] = error
-            largest = max(sum(task.blob.size for task in share) for share in shares.values())
             remote.expect_answer(largest / SLOWEST_UPLOAD)
 
-        questions = {
-            rank: (writer.lease.writer, _packs_for(remote, share), *described(share))
-            for rank, share in shares.items()
-            if rank
-        }
-        for rank, (handover, outcome) in self._ask("send", questions, failures, send_own).items():
-            adopt(writer, Handover(*handover))
+        asked = {rank: (writer.lease.writer, *given) for rank, given in work.items() if rank}
+        for rank, (packs, uploads, outcome) in self._ranks.ask(question, asked, failures, send_own).items():
+            remote.backend.adopt_uploads(uploads)
+            adopt(rank, packs)
             try:
-                take(rank, Outcome(*outcome).result())
+                results[rank] = Outcome(*outcome).result()
             except CasckptError as error:
                 failures[rank] = error
         # The commit is rank 0's, so nothing is gained if it cannot write there.
         if 0 in failures and not isinstance(failures[0], DamagedError):
             raise failures[0]
+        if failures:
+            writer.require_lease()  # If it was revoked, that is why, and all start again.
+        for rank in results:
+            self._ranks.note_success(rank)
+        return results
 
-    def _ask(
-        self,
-        question: str,
-        arguments: dict[int, tuple[Any, ...]],
-        failures: dict[int, CasckptError],
-        meanwhile: Callable[[], None] = lambda: None,
-    ) -> dict[int, Any]:
-        """The answers of the ranks that did not fail."""
-        answers = {}
-        if not self._channel or not arguments:
-            meanwhile()
-            return {}
-        try:
-            for rank, outcome in self._channel.outcomes(question, arguments, meanwhile).items():
-                try:
-                    answers[rank] = outcome.result()
-                except CasckptError as error:
-                    failures[rank] = error
-        except LostRankError as error:
-            failures |= dict.fromkeys(self._ranks[1:], error)
-            if question == "send":
-                meanwhile()  # It may not have had its turn.
-        return answers
+    def _loss(self, copy: Copy, what: str, failures: Failures) -> CasckptError:
+        return next(iter(failures.values()), None) or LostPartError(
+            f"step {copy.name.step} was saved in parts, and {what} is neither on a node that can push it nor in "
+            f"{self.sender.remote.url}"
+        )
+
+
+def _rounded_inline(blob: Blob, rounding: str) -> Blob:
+    small = round_blob(blob, rounding, lambda offset, size: blob.stored[offset:][:size])
+    if not isinstance(small, LiveBlob):
+        return small
+    return Blob(small.name, small.dtype, small.size, stored=bytes(small.read(0, small.size)) if small.size else b"")
 
 
 def _unsent(remote: Repo, tasks: list[Task]) -> list[Task]:
     """A blob that has yet to be rounded has no name, so only the rank that rounds it can tell."""
-    return [t for t in tasks if t.blob.stored is None or not all(can_rely_on(remote, chunk) for chunk in t.blob.ids)]
+    return [task for task in tasks if task.rounding or not all(can_rely_on(remote, chunk) for chunk in task.blob.ids)]
 
 
 def _packs_for(remote: Repo, share: list[Task]) -> list[str]:
-    """Those with the share's bases, and with what the remote already has of it."""
-    routes = map(remote.index.held, split_ids(b"".join(task.previous + (task.blob.stored or b"") for task in share)))
+    """Returns the packs with the share's bases, and with what the remote already has of it."""
+    routes = map(remote.index.held, split_ids(b"".join(task.previous + task.blob.stored for task in share)))
     return sorted({entry.pack.path for route in routes for entry in route or ()})

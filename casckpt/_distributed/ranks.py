@@ -2,26 +2,27 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
-from casckpt._base.errors import UsageError
+from casckpt._base.errors import CasckptError, UsageError
 from casckpt._distributed import resume
-from casckpt._distributed.agreement import Claim, Comparison, joined
-from casckpt._distributed.channel import Channel, Outcome
-from casckpt._distributed.connection import Connection, LostRankError
-from casckpt._distributed.duties import Duties
-from casckpt._distributed.nodes import Seat, follow_survey, lead_survey
-from casckpt._distributed.push import Crew
-from casckpt._distributed.rendezvous import Group, find_group
-from casckpt._distributed.save import Save
+from casckpt._distributed.agreement import Claim, compare_replicas, joined
+from casckpt._distributed.background import BackgroundService
+from casckpt._distributed.channel import Channel
+from casckpt._distributed.connection import Connection
+from casckpt._distributed.gathered_save import GatheredSave
+from casckpt._distributed.group import RankGroup
+from casckpt._distributed.push import PushCoordinator
+from casckpt._distributed.rendezvous import Rendezvous, find_group
+from casckpt._distributed.save import SaveLayout
+from casckpt._distributed.sharded_save import ShardedSave
 from casckpt._distributed.shared_lease import require_shared
 from casckpt._distributed.team import Barrier, PushStatus, Restorer, Restorers, Team, Views
-from casckpt._format.contents import Contents
-from casckpt._state import merge_ranks
+from casckpt._distributed.topology import RankTopology, survey
 from casckpt._state.replicas import Replicas
-from casckpt._store.history.checkpoints import CheckpointId
-from casckpt._store.history.commit import Draft, Fill
+from casckpt._store.history.checkpoints import CheckpointId, History
+from casckpt._store.history.commit import Draft, last_contents
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repo
@@ -32,60 +33,43 @@ _LONGEST_STRIDE = 16
 
 
 class RankTeam(Team):
-    def __init__(self, group: Group, run: str, is_terminating: Callable[[], bool]) -> None:
-        self._run, self.merge, self._is_terminating = run, merge_ranks, is_terminating
-        self.connection = Connection(group, run, is_terminating)
+    def __init__(self, rendezvous: Rendezvous, run: str, is_terminating: Callable[[], bool]) -> None:
+        super().__init__(rendezvous)
+        self._run, self._is_terminating = run, is_terminating
+        self.connection = Connection(rendezvous, run, is_terminating)
         self.rank, self.size = self.connection.rank, self.connection.size
-        self.calls = Channel(self.connection, "calls")
-        self._saves = Channel(self.connection, "saves")  # Used in the background, beside the training thread's calls.
+        self._channel = Channel(self.connection, "calls")
+        self._calls = RankGroup(self._channel)
+        self._saves = RankGroup(Channel(self.connection, "saves"), in_background=True)
         self._is_shared = self._has_saved = False
-        self._replicas = Replicas([], self.rank, self.size, None)
-        """Those of the save that has been proposed."""
-        self._comparison: Comparison | None = None
-        """What the next save has to do before it writes."""
+        self._replicas: Replicas | None = None
+        """Those of the save that has been proposed, until they are compared."""
         self._late_refusal = ""
-        self._seats: list[Seat] = []
+        self._topologies: list[RankTopology] = []
         """Rank 0 knows all, and the others their own."""
         self._stride, self._calls_left, self._asked_at = 1, 0, 0.0
 
-    def attach(self, repo: Repo, crews: Mapping[str, Crew], status: Callable[[], PushStatus]) -> None:
-        self._repo, self._crews = repo, crews
-        self._duties = Duties(self.connection, repo, self._run, crews, status)
+    def attach(self, repo: Repo, coordinators: Mapping[str, PushCoordinator], status: Callable[[], PushStatus]) -> None:
+        self._repo, self._coordinators = repo, coordinators
+        self._service = BackgroundService(self.connection, repo, self._run, coordinators, status)
 
     def _join(self) -> None:
-        self.connection.join()
-        if self.rank:
-            self._seats = [follow_survey(self.calls, self._repo, list(self._crews))]
-        else:
-            remotes = {url: crew.takes_whole_steps for url, crew in self._crews.items()}
-            self._seats = lead_survey(self.calls, self._repo, remotes)
-        self.seat = self._seats[0]
-        self._duties.start(self._seats)
+        with self._channel.in_step():
+            self.connection.join()
+        remotes = {url: coordinator.takes_whole_steps for url, coordinator in self._coordinators.items()}
+        self._topologies = survey(self._calls, self._repo, remotes)
+        self.topology = self._topologies[0]
+        self._service.start(self._topologies)
 
     @contextmanager
     def barrier(self, call: str) -> Iterator[Barrier]:
-        barrier = Barrier(call)
-        with self.calls.in_step():
-            if not self._seats:
-                self._join()
-            try:
-                yield barrier
-            except Exception as error:
-                self._settle(Outcome.of_error(error, self.rank))
-                raise
-            flags, claim = self._settle(Outcome([barrier.call, sorted(barrier.flags), barrier.claim])).result()
-            barrier.flags, barrier.claim = set(flags), Claim(*claim) if claim else None
-
-    def _settle(self, own: Outcome) -> Outcome:
-        connection, channel = self.connection, self.calls.name
-        if self.rank:
-            connection.send(channel, 0, own)
-            return Outcome(*connection.receive(channel, 0)[1])
-        verdict = _verdict(
-            [own, *(Outcome(*connection.receive(channel, rank, remind=True)) for rank in connection.peers)]
-        )
-        self.calls.tell(None, verdict)
-        return verdict
+        if not self._topologies:
+            self._join()
+        with self._calls.barrier(_join_barriers) as vote:
+            yield (barrier := Barrier(call))
+            vote.value = [barrier.call, sorted(barrier.flags), barrier.claim]
+        flags, claim = vote.value
+        barrier.flags, barrier.claim = set(flags), Claim(*claim) if claim else None
 
     def anyone(self, flag: bool) -> bool:
         # Quick steps do not each pay for a barrier: all ranks count off the same number of calls between two.
@@ -102,13 +86,13 @@ class RankTeam(Team):
     @contextmanager
     def closing(self, collective: bool) -> Iterator[None]:
         # A Run that was only read from has nobody to wait for.
-        collective &= bool(self._seats)
+        collective &= bool(self._topologies)
         try:
             yield
-        except Exception as error:
+        except Exception:
             if collective:
-                with suppress(LostRankError), self.calls.in_step():
-                    self._settle(Outcome.of_error(error, self.rank))
+                with suppress(Exception), self._calls.barrier():  # This only tells the others.
+                    raise
             raise
         else:
             if collective:
@@ -117,7 +101,7 @@ class RankTeam(Team):
                 self.closed_after_sigterm = "terminated" in barrier.flags
         finally:
             if collective:
-                self._duties.last_part = 0  # Rank 0 has finished, or has given up.
+                self._service.last_part = 0  # Rank 0 has finished, or has given up.
             self.connection.leave()
 
     def propose(self, barrier: Barrier, draft: Draft, best: list[str], replicas: Replicas | None = None) -> None:
@@ -129,18 +113,13 @@ class RankTeam(Team):
     def agree(self, barrier: Barrier, draft: Draft) -> str:
         assert barrier.claim
         draft.tags, draft.metrics = barrier.claim.tags, barrier.claim.metrics
-        comparison = Comparison(draft.step, self._replicas)
-        self._replicas = Replicas([], self.rank, self.size, None)
-        self._comparison, self._late_refusal, self._has_saved = None, "", True
-        if "replicas" not in barrier.flags:
+        replicas, self._late_refusal, self._has_saved = self._replicas, "", True
+        if "replicas" in barrier.flags and "compare_now" not in barrier.flags and not barrier.claim.refusal:
+            return ""  # They are compared in the background.
+        self._replicas = None
+        if "replicas" not in barrier.flags or replicas is None:
             return barrier.claim.refusal
-        if "compare_now" not in barrier.flags and not barrier.claim.refusal:
-            self._comparison = comparison
-            return ""
-        if self.rank:
-            self.calls.follow(comparison.handlers())
-        else:
-            self.calls.lead(partial(comparison.lead, self.calls))
+        comparison = compare_replicas(self._calls, draft.step, replicas)
         if comparison.unlike:
             draft.is_snapshot = False  # What this rank now has to save may have been left out of it.
         return comparison.refusal or barrier.claim.refusal
@@ -151,64 +130,56 @@ class RankTeam(Team):
             raise UsageError(refusal)
 
     def arrange(self, draft: Draft, has_shards: bool, has_partitions: bool) -> bool:
-        draft.in_parts = self.seat.can_spread and (has_shards or has_partitions)
+        draft.in_parts = self.topology.can_spread and (has_shards or has_partitions)
         if has_shards and not draft.in_parts:
             self._require_shared_store()
         return has_shards or draft.in_parts
 
     def _require_shared_store(self) -> None:
-        repo = self._repo
-
-        def show_lease() -> None:
-            lease = Lease(repo)
-            try:
-                self.calls.ask("look", lease.writer)
-            finally:
-                lease.release()
-
         if self._is_shared:
             return
-        if self.rank:
-            self.calls.follow({"look": lambda writer: require_shared(repo, writer)})
-        else:
-            self.calls.lead(show_lease)
+        with ExitStack() as leases, self._calls.barrier():
+            if self.rank:
+                require_shared(self._repo, self._calls.broadcast(None))
+            else:
+                leases.callback((lease := Lease(self._repo)).release)
+                self._calls.broadcast(lease.writer)
         self._is_shared = True
 
-    def save(self, draft: Draft, bases: Bases, sharded: bool, commit: Callable[[Fill], Contents]) -> Contents:
-        comparison, self._comparison = self._comparison, None
-        save = Save(self._saves, self._repo, self._run, draft, bases, comparison)
-        if self.rank:
-            contents = save.follow()
-            self._duties.last_part = max(self._duties.last_part, save.sequence)
-        else:
-            contents = save.lead(sharded, self.merge, commit)
-        if comparison:
-            self._late_refusal = comparison.refusal
-        return contents
+    @contextmanager
+    def saving(self, repo: Repo, draft: Draft, bases: Bases, *, sharded: bool) -> Iterator[SaveLayout]:
+        replicas, self._replicas = self._replicas, None
+        refusal = "" if replicas is None else compare_replicas(self._saves, draft.step, replicas).refusal
+        draft.is_part = bool(self.rank)
+        if self.rank and not bases.previous:  # This is a first save that did not follow a resume.
+            with suppress(CasckptError):
+                bases.follow(last_contents(History.listed(repo, self._run), self.rank))
+        arguments = (self._saves, repo, draft, bases, self.merge, self._topologies)
+        yield (layout := ShardedSave(*arguments, self._run) if sharded else GatheredSave(*arguments))
+        self._service.last_part = max(self._service.last_part, layout.sequence)
+        self._late_refusal = refusal
 
     def await_pushes(self, deadline: float) -> None:
-        self._duties.await_pushes(deadline)
+        self._service.await_pushes(deadline)
 
     def prune_parts(self, wanted: Callable[[], Collection[CheckpointId]]) -> None:
-        self._duties.prune_parts(wanted)
+        self._service.prune_parts(wanted)
 
     def resume(self, own: Restorer, views: Views, choose: Callable[[Restorers], int]) -> int:
         if self.rank:
-            return resume.follow(self.calls, own, self._repo, self._run, self.seat, views)
-        return resume.lead(self.calls, own, self._repo, self._run, self._seats, choose)
+            return resume.follow(self._channel, own, self._repo, self._run, self.topology, views)
+        return resume.lead(self._channel, own, self._repo, self._run, self._topologies, choose)
 
 
-def _verdict(outcomes: list[Outcome]) -> Outcome:
-    if failure := next((outcome for outcome in outcomes if outcome.kind), None):
-        return failure
-    calls = [outcome.value[0] for outcome in outcomes]
+def _join_barriers(votes: list[Any]) -> list[Any]:
+    calls, flags, claims = zip(*votes, strict=True)
     for rank, call in enumerate(calls):
         if call != calls[0]:
-            problem = f"{calls[0]} on rank 0 met {call} on rank {rank}; every rank must make the same calls in turn"
-            return Outcome.of_error(UsageError(problem), 0)
-    flags = sorted({flag for outcome in outcomes for flag in outcome.value[1]})
-    claims = [Claim(*outcome.value[2]) for outcome in outcomes if outcome.value[2]]
-    return Outcome([flags, joined(claims) if claims else None])
+            raise UsageError(
+                f"{calls[0]} on rank 0 met {call} on rank {rank}; every rank must make the same calls in turn"
+            )
+    given = [Claim(*claim) for claim in claims if claim]
+    return [sorted(set().union(*flags)), joined(given) if given else None]
 
 
 def team_of(group: object, run: str, is_terminating: Callable[[], bool]) -> Team:

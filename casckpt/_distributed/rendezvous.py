@@ -21,7 +21,9 @@ class KeyValueStore(Protocol):
 
 
 @dataclass(frozen=True)
-class Group:
+class Rendezvous:
+    """Some ranks, and the way to their key-value store."""
+
     rank: int
     members: list[int]
     """Their ranks in the world."""
@@ -66,9 +68,9 @@ class _JaxStore:
         self._client.key_value_delete(key)
 
 
-def find_group(given: Any) -> Group | None:
+def find_group(given: Any) -> Rendezvous | None:
     """None for a process that works alone. Neither framework is imported here: one in use already is."""
-    if given is None or isinstance(given, Group):
+    if given is None or isinstance(given, Rendezvous):
         return given
     if isinstance(given, str) and given.strip().lower() == WORLD:
         return _torch_group(None) or _jax_group()
@@ -79,26 +81,26 @@ def find_group(given: Any) -> Group | None:
     return _torch_group(given)
 
 
-def _torch_group(group: Any) -> Group | None:
+def _torch_group(group: Any) -> Rendezvous | None:
     dist = sys.modules.get("torch.distributed")
     if not dist or not dist.is_available() or not dist.is_initialized() or dist.get_world_size(group) < 2:
         return None
     store = dist.distributed_c10d._get_default_store()
     members = dist.get_process_group_ranks(dist.group.WORLD if group is None else group)
-    return Group(dist.get_rank(group), members, lambda: _TorchStore(store))
+    return Rendezvous(dist.get_rank(group), members, lambda: _TorchStore(store))
 
 
-def some_torch_ranks(rank: int, ranks: int, label: str) -> Group | None:
+def some_torch_ranks(rank: int, ranks: int, label: str) -> Rendezvous | None:
     """For ranks that another party has numbered and given a common `label`."""
     if ranks < 2:
         return None
     store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
-    return Group(rank, list(range(ranks)), lambda: _TorchStore(store), label)
+    return Rendezvous(rank, list(range(ranks)), lambda: _TorchStore(store), label)
 
 
-def _jax_group() -> Group | None:
+def _jax_group() -> Rendezvous | None:
     state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
     if not state or state.client is None or state.num_processes < 2:
         return None
     client = state.client
-    return Group(sys.modules["jax"].process_index(), list(range(state.num_processes)), lambda: _JaxStore(client))
+    return Rendezvous(sys.modules["jax"].process_index(), list(range(state.num_processes)), lambda: _JaxStore(client))

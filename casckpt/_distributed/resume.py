@@ -5,46 +5,68 @@ Each rank reads for itself: from its node's disk, and else from a remote. Only o
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from casckpt._base.errors import CasckptError
 from casckpt._distributed.channel import Channel
-from casckpt._distributed.connection import LostRankError
+from casckpt._distributed.connection import Connection, LostRankError
 from casckpt._distributed.indexes import Indexes, indexes_of, parsed_packs, split_ids, take_indexes
-from casckpt._distributed.nodes import Seat, first_ranks
 from casckpt._distributed.relay import RelayedBackend, relaying
+from casckpt._distributed.shares import as_flat_arrays
+from casckpt._distributed.table_view import TableView
 from casckpt._distributed.team import Restorer, Restorers, Views
-from casckpt._format.body import parse_body
-from casckpt._format.contents import INLINE_SIZE, Blob
+from casckpt._distributed.topology import RankTopology, first_ranks
+from casckpt._format.body import parse_body, seal_body
+from casckpt._format.contents import INLINE_SIZE, Blob, Contents
 from casckpt._format.names import ManifestName
-from casckpt._format.record import parse_record
-from casckpt._store.copy.sync import send_contents
+from casckpt._format.tables import Root, is_root, parse_root, seal_root
+from casckpt._store.copy.difference import send_contents
 from casckpt._store.history.checkpoints import Copy, History
-from casckpt._store.history.parts import as_part, commit_in_parts, commit_part
+from casckpt._store.history.parts import commit_in_parts, parse_record_row, record_row
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.index import Findings
-from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.writer import Writer, write
 
 FEW_PACKS = 64
 """Up to here, each rank reads all of a step's indexes."""
 
-_Place = tuple[str | None, str]
+_ManifestAddress = tuple[str | None, str]
 """A remote's URL, or None for a rank's own store, and the path of a manifest there."""
 
 
 class _Rank:
     """What each rank does for itself, rank 0 included."""
 
-    def __init__(self, own: Restorer, local: Repo, run: str, seat: Seat) -> None:
-        self._own, self.local, self._run, self._seat = own, local, run, seat
+    def __init__(self, own: Restorer, local: Repo, run: str, topology: RankTopology, connection: Connection) -> None:
+        self._own, self.local, self._run, self._topology = own, local, run, topology
+        self._rank, self._ranks = connection.rank, connection.size
         self.copy: Copy
+        self._contents = Contents()
+        self._tables: TableView | None = None
         self._knows_its_packs = False
 
-    def plan(self) -> None:
-        self._knows_its_packs = False
-        self._own.plan(self.copy.repo.contents(self.copy.name))
+    def plan(self) -> bool:
+        """Returns whether it has to plan again, with more tables."""
+        root, self._knows_its_packs = self.copy.repo.root(self.copy.name), False
+        # On another number of ranks, only all the tables can tell what differed between the ranks.
+        self._tables = (
+            TableView(self.copy, root, self.local, self._rank) if root and root.ranks == self._ranks else None
+        )
+        self._contents = self._tables.contents() if self._tables else self.copy.repo.contents(self.copy.name)
+        self._own.plan(self._contents)
+        return bool(self._tables and self._tables.include(self._own.missing_extents()))
+
+    @property
+    def has_tables(self) -> bool:
+        return self._tables is not None
+
+    def plan_again(self) -> None:
+        assert self._tables
+        self._own.plan(self._tables.contents())
 
     def read_indexes(self, paths: list[str]) -> Indexes:
         source = self.copy.repo
@@ -69,27 +91,32 @@ class _Rank:
 
         In the first round the node's ranks take turns by hash, so a chunk that all of them need is fetched once.
         """
-        (source, name), seat = self.copy, self._seat
+        (source, name), topology = self.copy, self._topology
         blobs = self._own.needed_blobs()
+        if self._tables:
+            self._tables.read_indexes(blobs)
         if is_first_round:
             blobs = [
                 Blob(blob.name, blob.dtype, size, stored=chunk)
-                for blob in (blobs if seat.neighbours > 1 else ())
+                for blob in (blobs if topology.ranks_on_node > 1 else ())
                 for chunk, _, size in blob.chunks()
-                if size > INLINE_SIZE and int.from_bytes(chunk[:4], "little") % seat.neighbours == seat.number
+                if size > INLINE_SIZE
+                and int.from_bytes(chunk[:4], "little") % topology.ranks_on_node == topology.local_rank
             ]
-        if source is self.local or isinstance(source.backend, RelayedBackend) or not blobs:
+        if source is self.local or isinstance(source.backend, RelayedBackend):
             return True
-        part = as_part(blobs, {})
+        keeps_the_step = is_first_round and topology.leads_another_node and name.run == self._run and not name.partial
 
         def work(writer: Writer) -> None:
             self.local.read_indexes()
-            reader = Reader(source, None if self._knows_its_packs else name)
-            send_contents(reader, writer, part, Bases(keeps_everything=True), pulling=True)
-            commit_part(writer, self._run, name.step, (name.sequence, name.author), part)
+            reader = ChunkReader([source if self._knows_its_packs or self._tables else self.copy])
+            send_contents(reader, writer, as_flat_arrays(blobs, {}), Bases(keeps_everything=True), pulling=True)
 
         try:
-            write(self.local, work)
+            if keeps_the_step and not source.root(name):
+                commit_in_parts(self.local, source.record(name), self._contents)
+            if blobs:
+                write(self.local, work)
         except CasckptError:  # `fetch` reads the rest straight from the remote, and reports what is wrong there.
             return False
         return True
@@ -101,32 +128,45 @@ class _Rank:
 class _EveryRank(Restorers):
     """On rank 0. All ranks do each thing at the same time, as `state_dict` may be collective."""
 
-    def __init__(self, calls: Channel, own: Restorer, rank: _Rank, seats: Sequence[Seat], relay: ExitStack) -> None:
+    def __init__(
+        self, calls: Channel, own: Restorer, rank: _Rank, topologies: Sequence[RankTopology], relay: ExitStack
+    ) -> None:
         super().__init__(own)
-        self._calls, self._rank, self._seats, self._relay = calls, rank, seats, relay
+        self._calls, self._rank, self._topologies, self._relay = calls, rank, topologies, relay
         self._uses_twins = False
         self._readers: list[int] = []
         """The other ranks that read the same copy as this one."""
-        self.nodes = seats[0].nodes
+        self.nodes = topologies[0].nodes
 
     def fetch_newer_step(self, known: History) -> bool:
+        local = self._rank.local
         after = max((checkpoint.sequence for checkpoint in known.checkpoints), default=0)
-        answers = self._calls.ask_each("newest", dict.fromkeys(first_ranks(self._seats), (known.run, after)))
-        found = [(name, data) for path, data in filter(None, answers) if (name := ManifestName.parse(path))]
-        if found:
-            name, data = max(found)
-            record, contents = parse_record(name, data[: name.record_size]), parse_body(data[name.record_size :])
-            commit_in_parts(self._rank.local, record, contents)
-        return bool(found)
+        # A store that has steps of an author was that one's first, and lacks a later one only if it was removed.
+        authors = sorted({copy.name.author for copy in known.copies if copy.repo is local})
+        question = dict.fromkeys(first_ranks(self._topologies), (known.run, after, authors))
+        if not (
+            found := {
+                rank: key for rank, key in zip(question, self._calls.ask_each("newest", question), strict=True) if key
+            }
+        ):
+            return False
+        rank = max(found, key=found.__getitem__)
+        ((row, body),) = self._calls.ask_each("manifest", {rank: (known.run, *found[rank])})
+        commit_in_parts(local, parse_record_row(row), parse_root(body) if is_root(body) else parse_body(body))
+        return True
 
     def plan(self, copy: Copy, twins: Sequence[Copy]) -> None:
         self._locate(copy, twins)
-        self._calls.ask("plan", meanwhile=self._rank.plan)
+        lacking: list[bool] = []
+        lacking.extend(self._calls.ask("plan", meanwhile=lambda: lacking.append(self._rank.plan())))
+        if any(lacking):
+            self._calls.ask("plan_again", meanwhile=self._rank.plan_again)
 
     def pull(self) -> bool:
-        if self._rank.copy.repo is self._rank.local and not self._uses_twins:
+        source, name = self._rank.copy
+        if source is self._rank.local and not self._uses_twins and not source.root(name):
             return True
-        if self._rank.copy.repo is not self._rank.local:
+        if source is not self._rank.local and not self._rank.has_tables:
             self._share_indexes()
         fitted: list[bool] = []
         for is_first_round in (True, False):
@@ -181,16 +221,26 @@ class _EveryRank(Restorers):
 
 
 def lead(
-    calls: Channel, own: Restorer, local: Repo, run: str, seats: Sequence[Seat], choose: Callable[[Restorers], int]
+    calls: Channel,
+    own: Restorer,
+    local: Repo,
+    run: str,
+    topologies: Sequence[RankTopology],
+    choose: Callable[[Restorers], int],
 ) -> int:
     with ExitStack() as relay:
-        return calls.lead(partial(choose, _EveryRank(calls, own, _Rank(own, local, run, seats[0]), seats, relay)))
+        return calls.lead(
+            partial(
+                choose,
+                _EveryRank(calls, own, _Rank(own, local, run, topologies[0], calls.connection), topologies, relay),
+            )
+        )
 
 
-def follow(calls: Channel, own: Restorer, local: Repo, run: str, seat: Seat, views: Views) -> int:
-    rank = _Rank(own, local, run, seat)
+def follow(calls: Channel, own: Restorer, local: Repo, run: str, topology: RankTopology, views: Views) -> int:
+    rank = _Rank(own, local, run, topology, calls.connection)
 
-    def locate(places: list[_Place]) -> int | None:
+    def locate(places: list[_ManifestAddress]) -> int | None:
         """The number of the first place where this rank can read the manifest by itself."""
         for number, (url, path) in enumerate(places):
             with suppress(CasckptError):
@@ -202,18 +252,26 @@ def follow(calls: Channel, own: Restorer, local: Repo, run: str, seat: Seat, vie
         rank.copy = Copy(views_made.enter_context(closing(relayed)), _parsed(path))
         return None
 
-    def newest(of_run: str, after: int) -> tuple[str, bytes] | None:
-        """A step that a former rank 0 committed on this node."""
+    def newest(of_run: str, after: int, authors: list[str]) -> tuple[int, str] | None:
+        """Returns the id of a step that this node has a part of, and that rank 0 does not know."""
         with suppress(CasckptError):
             for checkpoint in History.listed(local, of_run).checkpoints[-1:]:
-                if checkpoint.sequence > after and checkpoint.in_parts:
-                    path = checkpoint.open()[0].name.path
-                    return path, local.get(path)
+                if checkpoint.sequence > after and checkpoint.author not in authors and checkpoint.in_parts:
+                    return checkpoint.id
         return None
 
-    steps = (newest, locate, rank.plan, rank.read_indexes, rank.needs, rank.use, rank.pull, rank.fetch, own.apply)
+    def manifest(of_run: str, sequence: int, author: str) -> list[Any]:
+        """Returns that step's record and body. Its tables stay here."""
+        checkpoint = History(of_run).updated(local).with_id((sequence, author))
+        assert checkpoint
+        record, body = local.record(name := checkpoint.copies[0].name), local.body(name)
+        sealed = seal_root(replace(body, tables=())) if isinstance(body, Root) else seal_body(body)
+        return [record_row(replace(record, tags=checkpoint.tag_marks)), sealed]
+
+    steps = (newest, manifest, locate, rank.plan, rank.plan_again, rank.read_indexes, rank.needs, rank.use)
+    handlers = {step.__name__: step for step in (*steps, rank.pull, rank.fetch, own.apply)}
     with ExitStack() as views_made:
-        return int(calls.follow({step.__name__: step for step in steps}))
+        return int(calls.follow(handlers))
 
 
 def _parsed(path: str) -> ManifestName:

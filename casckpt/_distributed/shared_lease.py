@@ -5,26 +5,15 @@ To a collector they are all one writer, so the leader's check of its lease after
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from contextlib import contextmanager
 
-from casckpt._backends.base import Uploads
 from casckpt._base.errors import UsageError
-from casckpt._distributed.indexes import Indexes, indexes_of, take_indexes
-from casckpt._format.names import LeaseName, writer_of
-from casckpt._store.repo.index import tick
+from casckpt._format.names import LeaseName
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.writer import Writer
 
 _LEADERS_SERIALS = 1_000_000
-
-
-class Handover(NamedTuple):
-    """The packs that a guest has put."""
-
-    packs: Indexes
-    uploads: Uploads
-    """What the leader's backend needs to commit them, where it has commits."""
 
 
 def sees_lease(repo: Repo, leader: str) -> bool:
@@ -44,26 +33,11 @@ def serials_of(rank: int, ranks: int) -> Iterator[int]:
     return itertools.count(_LEADERS_SERIALS + rank, ranks)
 
 
-class Guest:
-    """A writer under another's lease. Make it only after that lease was put."""
-
-    def __init__(self, repo: Repo, leader: str, serials: Iterator[int]) -> None:
-        self.writer = Writer(repo, Lease(repo, leader), serials)
-        self._before = set(repo.index.packs)
-
-    def hand_over(self, uploads: Uploads) -> Handover:
-        """Also after a failure: the packs that did arrive are worth keeping."""
-        self.writer.abandon()
-        repo, leader = self.writer.repo, self.writer.lease.writer
-        new = (pack_id for pack_id in repo.index.read.keys() - self._before if writer_of(pack_id) == leader)
-        return Handover(indexes_of(repo, new), uploads)
-
-
-def adopt(leader: Writer, handover: Handover) -> None:
-    """Takes in a guest's packs, as if the leader had put them."""
-    repo, now = leader.repo, tick()
-    repo.backend.adopt_uploads(handover.uploads)
-    for pack in take_indexes(repo, handover.packs):
-        for entry in repo.index.read[pack.id].entries:
-            entry.verified_at = now  # Or rotation would read every rank's shards back, in this one process.
-        leader.added += pack.size
+@contextmanager
+def guest_writer(repo: Repo, leader: str, serials: Iterator[int]) -> Iterator[Writer]:
+    """A writer under the lease of the writer `leader`. The packs have to be listed after that lease was put."""
+    writer = Writer(repo, Lease(repo, leader), serials)
+    try:
+        yield writer
+    finally:
+        writer.abandon()

@@ -2,16 +2,19 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from casckpt._format.contents import Blob, Contents
+from casckpt._format.contents import INLINE_SIZE, Blob, Contents, Piece, Tensor, Tree
+from casckpt._format.dtypes import ITEM_SIZES
+from casckpt._format.precision import compact_meta
 
 
 class Task(NamedTuple):
     """One blob of the remote's copy."""
 
     blob: Blob
+    """If it is yet to be rounded, its `stored` is empty."""
     previous: bytes
     """The chunks that stood in its place in the last push."""
     position: float | None
@@ -19,6 +22,21 @@ class Task(NamedTuple):
     source: Blob
     """The blob as it is stored here, before the `rounding`, if there is one."""
     rounding: str
+
+
+def owners_in(contents: Contents) -> dict[Blob, Tensor]:
+    return {piece.blob: tensor for tensor in contents.tensors() for piece in tensor.pieces}
+
+
+def as_flat_arrays(blobs: Iterable[Blob], owners: Mapping[Blob, Tensor]) -> Contents:
+    """Returns the blobs that have chunks as a list of arrays. Each says how its owner was rounded, for the encoder."""
+    arrays: list[Tree] = []
+    for blob in blobs:
+        if blob.size > INLINE_SIZE:
+            owner, shape = owners.get(blob), (blob.size // ITEM_SIZES[blob.dtype],)
+            dtype, meta = (owner.dtype, compact_meta(owner)) if owner else (blob.dtype, {})
+            arrays.append(Tensor(dtype, shape, "numpy", [Piece((0,), shape, blob)], meta))
+    return Contents(arrays)
 
 
 def shard_positions(contents: Contents) -> dict[Blob, float]:
@@ -29,7 +47,7 @@ def shard_positions(contents: Contents) -> dict[Blob, float]:
 def share_out(
     holders: Mapping[Task, Sequence[int]], ranks_on: Mapping[int, Sequence[int]], avoided: Collection[int]
 ) -> dict[int, list[Task]]:
-    """By rank. `holders` gives each task's nodes, of which those in `avoided` get only what no other has."""
+    """Returns each rank's tasks. `holders` gives each task's nodes; those `avoided` get only what no other has."""
     loads, node_of = dict.fromkeys(ranks_on, 0.0), {}
     # Those that few nodes have go first, and then the largest.
     for task in sorted(holders, key=lambda task: (len(holders[task]), -task.blob.size)):

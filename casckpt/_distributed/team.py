@@ -7,14 +7,16 @@ from typing import NamedTuple, Protocol
 
 from casckpt._base.errors import UsageError
 from casckpt._distributed.agreement import Claim
-from casckpt._distributed.nodes import Seat
-from casckpt._distributed.push import Crew
+from casckpt._distributed.group import Group
+from casckpt._distributed.push import PushCoordinator
 from casckpt._distributed.rendezvous import find_group
-from casckpt._distributed.save import Merge
+from casckpt._distributed.save import Merge, SaveLayout
+from casckpt._distributed.topology import RankTopology
 from casckpt._format.contents import Blob, Contents
+from casckpt._format.tables import Extent
 from casckpt._state.replicas import Replicas
 from casckpt._store.history.checkpoints import CheckpointId, Copy, History
-from casckpt._store.history.commit import Draft, Fill
+from casckpt._store.history.commit import Draft
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
 
@@ -29,7 +31,10 @@ class Restorer(Protocol):
         """Raises if they do not fit it."""
 
     def needed_blobs(self) -> list[Blob]:
-        """What the last plan is going to read."""
+        """Returns what the last plan is going to read."""
+
+    def missing_extents(self) -> list[Extent]:
+        """Returns the boxes that the last plan needs, and for which its contents had no pieces."""
 
     def fetch(self, copy: Copy, disk: Repo | None = None) -> None:
         """Reads and checks that. What the store `disk` has is taken from there."""
@@ -91,16 +96,17 @@ class Barrier:
 
 class Team:
     rank, size = 0, 1
-    seat = Seat()
+    topology = RankTopology()
     """Known after the first barrier."""
     closed_after_sigterm = False
     """Whether any rank had had SIGTERM by the end of a collective `closing`."""
 
     def __init__(self, group: object) -> None:
         self._group = group
-        self.merge: Merge = lambda parts: parts[0]
+        self.merge: Merge | None = None
+        """Joins the ranks' contents, if the format's own rules do not."""
 
-    def attach(self, repo: Repo, crews: Mapping[str, Crew], status: Callable[[], PushStatus]) -> None:
+    def attach(self, repo: Repo, coordinators: Mapping[str, PushCoordinator], status: Callable[[], PushStatus]) -> None:
         """Gives it this rank's store and its remotes by URL, before any other call."""
 
     @contextmanager
@@ -138,9 +144,10 @@ class Team:
         """
         return False
 
-    def save(self, draft: Draft, bases: Bases, sharded: bool, commit: Callable[[Fill], Contents]) -> Contents:
-        """Collective. The first rank calls `commit`. Returns what this rank's next save can build on."""
-        return commit(lambda writer: self.merge([draft.store(bases, writer)]))
+    @contextmanager
+    def saving(self, repo: Repo, draft: Draft, bases: Bases, *, sharded: bool) -> Iterator[SaveLayout]:
+        """Collective. Gives the layout for `save_step`, for all attempts at this draft."""
+        yield SaveLayout(Group(), repo, draft, bases, self.merge)
 
     def await_pushes(self, deadline: float) -> None:
         """On a rank other than the first: until the steps that it has a part of are pushed."""

@@ -4,7 +4,6 @@ import hashlib
 import re
 import secrets
 import unicodedata
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from casckpt._base.errors import UsageError
@@ -12,7 +11,6 @@ from casckpt._format.legacy.tags import without_tag_hash
 
 FORMAT_VERSION = 3
 FORMAT_NAME = f"format/casckpt-{FORMAT_VERSION}"
-PACKS_PER_TOMBSTONE = 6
 MAX_RUN_NAME_BYTES = 80
 WRITER_SIZE = 20
 
@@ -30,7 +28,6 @@ _HEADER = re.compile(rf"steps/{_RUN}/header")
 _LEASE = re.compile(rf"writers/({_WRITER})-([0-9a-f]{{12}})-([1-9][0-9]{{0,8}})")
 _HEARTBEAT = re.compile(rf"writers/({_WRITER})-beat-{COUNT}")
 _WATCH = re.compile(rf"writers/watch-{_WRITER}")
-_TOMBSTONE = re.compile(rf"doomed/[0-9a-f]{{12}}((?:-{OBJECT_ID})+)")
 _SUMMARY = re.compile(rf"summary/{_WRITER}\.bin")
 _TEMPORARY = re.compile(rf"(?:packs|steps)/.*[/-]({_WRITER})\.[0-9]+(?:-[0-9]+-[0-9]+\.bin|\.tag|\.log)\.tmp")
 
@@ -203,13 +200,3 @@ class HeartbeatName(NamedTuple):
     def parse(cls, path: str) -> "HeartbeatName | None":
         match = _HEARTBEAT.fullmatch(path)
         return cls(match[1], int(match[2])) if match else None
-
-
-def new_tombstone(pack_ids: Iterable[str]) -> str:
-    """It names the packs that are about to be deleted. All is in the name, so it fits on a full disk."""
-    return "-".join([f"doomed/{secrets.token_hex(6)}", *pack_ids])
-
-
-def packs_of_tombstone(name: str) -> list[str]:
-    match = _TOMBSTONE.fullmatch(name)
-    return match[1][1:].split("-") if match else []

@@ -38,7 +38,7 @@ class Parent(NamedTuple):
     author: str
 
 
-@dataclass
+@dataclass(frozen=True)
 class Record:
     run: str
     step: int
@@ -74,7 +74,7 @@ class Record:
     usual_flaws: dict[str, int] | None = None
     """The flaws that are no alarm in the next step, by the hash of a tensor's name. None if nobody has looked."""
     in_parts: bool = False
-    """Whether its chunks are spread over several nodes' stores, where other manifests hold on to them."""
+    """Whether its chunks are spread over several nodes' stores, each of which holds on to those that it has."""
     keep: Rules | None = None
     """The policy under which it came into this store. None if that is not known."""
 

@@ -43,7 +43,6 @@ class Table(NamedTuple):
     packs: tuple[PackName, ...]
     """Where the chunks that it names were when it was written, with their delta chains."""
     extents: tuple[Extent, ...]
-    plain_size: int
 
 
 @dataclass(frozen=True)
@@ -53,15 +52,13 @@ class Root:
     """In the order of the ranks. A node's own store has only those of its ranks."""
     samples: tuple[int, ...]
     """Ranks whose tables, between them, show the structure of every rank's."""
+    plain_size: int
+    """Of the whole step."""
 
     @cached_property
     def pack_ids(self) -> frozenset[str]:
         """All the packs that the tables and their chunks were in."""
         return frozenset(pack.id for table in self.tables for pack in (table.pack, *table.packs))
-
-    @property
-    def plain_size(self) -> int:
-        return sum(table.plain_size for table in self.tables)
 
     def table_of(self, rank: int) -> Table | None:
         return next((table for table in self.tables if table.rank == rank), None)
@@ -74,9 +71,8 @@ class Root:
 
 def extents_of(contents: Contents) -> tuple[Extent, ...]:
     sharded = filter(is_sharded, contents.tensors())
-    return tuple(
-        {Extent(tensor.shape, piece.start, piece.shape): None for tensor in sharded for piece in tensor.pieces}
-    )
+    extents = (Extent(tensor.shape, piece.start, piece.shape) for tensor in sharded for piece in tensor.pieces)
+    return tuple(dict.fromkeys(extents))
 
 
 def plain_size_of(contents: Contents) -> int:
@@ -92,7 +88,8 @@ def is_root(body: bytes) -> bool:
 
 
 def seal_root(root: Root) -> bytes:
-    return ROOT.seal({"ranks": root.ranks, "tables": list(map(table_row, root.tables)), "samples": root.samples})
+    tables = list(map(table_row, root.tables))
+    return ROOT.seal({"ranks": root.ranks, "tables": tables, "samples": root.samples, "plain_size": root.plain_size})
 
 
 def parse_root(body: bytes) -> Root:
@@ -101,12 +98,12 @@ def parse_root(body: bytes) -> Root:
 
 def table_row(table: Table) -> list[object]:
     """The table's entry as plain values, for a root or for a message between ranks."""
-    packs = [pack.path for pack in table.packs]
-    return [table.rank, table.pack.path, b"".join(table.chunks), packs, table.extents, table.plain_size]
+    packs, extents = [pack.path for pack in table.packs], [list(map(list, extent)) for extent in table.extents]
+    return [table.rank, table.pack.path, b"".join(table.chunks), packs, extents]
 
 
 def parse_table_row(row: object) -> Table:
-    rank, pack, ids, packs, extents, plain_size = typed(row, list)
+    rank, pack, ids, packs, extents = typed(row, list)
     require(typed(ids, bytes) and len(ids) % ID_SIZE == 0, "a table's chunks")
     return Table(
         natural(rank),
@@ -114,7 +111,6 @@ def parse_table_row(row: object) -> Table:
         tuple(ids[at : at + ID_SIZE] for at in range(0, len(ids), ID_SIZE)),
         tuple(map(_pack, typed(packs, list))),
         tuple(map(_extent, typed(extents, list))),
-        natural(plain_size),
     )
 
 
@@ -125,7 +121,7 @@ def _root(value: dict[str, Any]) -> Root:
     require(ranks and numbers == sorted(set(numbers)) and max([0, *numbers, *samples]) < ranks, "its ranks")
     # Or a small root could have a reader parse one large table again and again.
     require(len({table.pack.id for table in tables}) == len(tables), "two tables share a pack")
-    return Root(ranks, tables, samples)
+    return Root(ranks, tables, samples, natural(value["plain_size"]))
 
 
 def _pack(path: object) -> PackName:

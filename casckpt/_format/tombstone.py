@@ -11,15 +11,15 @@ from typing import NamedTuple
 
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.frame import Frame, require, typed
+from casckpt._format.names import OBJECT_ID
 
 PACKS_IN_A_NAME = 6
 MOST_PACKS = 250_000
 """In one tombstone, so that it stays below the frame's limit."""
 
 _FRAME = Frame("tombstone", b"CASCKPTd", 16 << 20)
-_PACK_ID = r"[0-9a-f]{20}\.[0-9]{1,9}"
-_EMPTY = re.compile(rf"doomed/[0-9a-f]{{12}}((?:-{_PACK_ID})+)")
-_WITH_CONTENT = re.compile(rf"doomed/[0-9a-f]{{12}}-({_PACK_ID})-({_PACK_ID})\.bin")
+_EMPTY = re.compile(rf"doomed/[0-9a-f]{{12}}((?:-{OBJECT_ID})+)")
+_WITH_CONTENT = re.compile(rf"doomed/[0-9a-f]{{12}}-({OBJECT_ID})-({OBJECT_ID})\.bin")
 
 
 class Tombstone(NamedTuple):

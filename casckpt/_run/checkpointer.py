@@ -90,7 +90,9 @@ class Checkpointer:
         self._pipeline = SavePipeline(repo, self.run, keep, uploads, team, schedule, self.finder)
         self._checks = SaveChecks(self.run, keep, repo, uploads, is_leader=not team.rank)
         self._pid, self._unfinished = os.getpid(), ""
-        team.attach(repo, {store.url: store.destination.crew for store in uploads.stores}, self._pipeline.push_status)
+        team.attach(
+            repo, {store.url: store.destination.coordinator for store in uploads.stores}, self._pipeline.push_status
+        )
         self._why_read_only = _open_own_store(repo, writes=not team.rank)
         self._pipeline.start()
         try:

@@ -14,7 +14,7 @@ from casckpt._store.copy.repair import repair
 from casckpt._store.copy.sync import Reduction, copy_checkpoints
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.loading import open_step
-from casckpt._store.history.parts import LostPartError, commit_in_parts, is_mostly_held
+from casckpt._store.history.parts import LostPartError, commit_in_parts, is_mostly_held, open_root
 from casckpt._store.history.retention import rules_of
 
 
@@ -67,7 +67,7 @@ class StepFetcher:
     def _fetch_copies(self, copies: list[Copy], pull: bool = False, twins: Sequence[Copy] = ()) -> Record:
         """Has the ranks read from these copies of one variant. The `twins` are for a rank that cannot reach those."""
         local, before = self._finder.local, {copy.repo: copy.repo.received for copy in copies}
-        copy = open_step(Checkpoint(copies))[0] if copies[1:] else copies[0]
+        copy = (open_root(Checkpoint(copies)) or open_step(Checkpoint(copies)))[0] if copies[1:] else copies[0]
         others = [other for other in copies if other != copy and other.repo is not local]
         self._restorers.plan(copy, [*others, *twins])
         record, obstacle = copy.repo.record(copy.name), None
@@ -89,12 +89,13 @@ class StepFetcher:
     def _pull(self, copy: Copy, others: list[Copy]) -> Copy:
         """Completes the step in the local store, unless it is spread over the nodes. Returns the copy to read."""
         local, keep = self._finder.local, rules_of(self._rotation.keep)
+        if self._restorers.nodes > 1 and copy.repo.root(copy.name):
+            return copy  # The chunks that the ranks have pulled serve the next save, and need no manifest.
         if self._restorers.nodes > 1 and not is_mostly_held(local, contents := copy.repo.contents(copy.name)):
             commit_in_parts(local, replace(copy.repo.record(copy.name), keep=keep), contents)
             return copy
         local.refresh(packs=False)
         copy_checkpoints([Checkpoint([copy, *others])], local, Reduction(keep=keep), pulling=True)
-        self._rotation.prune_parts(everywhere=False)
         return self._local_twins(copy)[0]
 
     def _pushed(self, checkpoint: Checkpoint, errors: list[CasckptError]) -> Checkpoint:
@@ -103,7 +104,9 @@ class StepFetcher:
         Returns it with its new copy. If that fails, the parts serve as far as the ranks are where they were.
         """
         views = {source.uploader.destination: view for source, view in self._finder.views.items() if source.uploader}
-        for sync in sorted((sync for sync in views if sync.crew.takes_whole_steps), key=lambda sync: sync.rounds):
+        for sync in sorted(
+            (sync for sync in views if sync.coordinator.takes_whole_steps), key=lambda sync: sync.rounds
+        ):
             try:
                 sync.push_through(views[sync], Checkpoint(checkpoint.variants[0]))
                 there = History.listed(views[sync], checkpoint.run).with_id(checkpoint.id)

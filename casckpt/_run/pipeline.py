@@ -13,6 +13,8 @@ from casckpt._base.errors import (
 )
 from casckpt._base.interpreter import call_at_exit, cancel_at_exit, prompt_gil
 from casckpt._base.system import after_fork_in_child
+from casckpt._distributed.connection import LostRankError
+from casckpt._distributed.save import save_step
 from casckpt._distributed.team import PushStatus, Team
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
@@ -23,7 +25,7 @@ from casckpt._run.save_thread import SaveThread
 from casckpt._run.schedule import Schedule
 from casckpt._state import Stager
 from casckpt._store.copy.mending import Mender, StepInMemory
-from casckpt._store.history.commit import Draft, Fill, Lineage
+from casckpt._store.history.commit import Draft, Lineage
 from casckpt._store.history.retention import Keep
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repo
@@ -67,7 +69,7 @@ class SavePipeline:
 
     def _write(self, draft: Draft, sharded: bool, started: float) -> None:
         try:
-            stored = self.team.save(draft, self.bases, sharded, partial(self._commit, draft))
+            stored = self._save(draft, sharded)
             self.bases.follow(stored)
             if sharded or not self.team.rank:
                 self.last_step = StepInMemory.of(draft, None if sharded else stored, self.latest)
@@ -82,16 +84,19 @@ class SavePipeline:
         if self.latest and not self.team.rank:
             self.repo.announce("saved", draft.step, self.latest.added_size, started)
 
-    def _commit(self, draft: Draft, fill: Fill) -> Contents:
+    def _save(self, draft: Draft, sharded: bool) -> Contents:
+        """Collective. Returns what this rank's next save can build on."""
         lineage = self.lineage
-        assert lineage
-        previous = lineage.last if lineage.last and lineage.last.run == self.run else None
+        previous = lineage.last if lineage and lineage.last and lineage.last.run == self.run else None
         try:
-            contents = self.rotation.with_room(partial(lineage.commit, self.repo, draft, fill), previous)
+            with self.team.saving(self.repo, draft, self.bases, sharded=sharded) as layout:
+                stored = self.rotation.with_room(partial(save_step, layout, lineage), previous, layout.group)
         except CasckptError as error:
-            raise type(error)(f"step {draft.step} was not saved, and earlier steps are intact: {error}") from error
-        self.latest, self.has_saved = lineage.last, True
-        return contents
+            fate = "confirmed" if isinstance(error, LostRankError) else "saved"
+            raise type(error)(f"step {draft.step} was not {fate}, and earlier steps are intact: {error}") from error
+        if lineage:
+            self.latest, self.has_saved = lineage.last, True
+        return stored
 
     def _push_and_rotate(self, *, final: bool) -> None:
         try:

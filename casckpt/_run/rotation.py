@@ -3,19 +3,20 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 from casckpt._base.errors import CasckptError, NoSpaceError
+from casckpt._distributed.group import Group
 from casckpt._distributed.team import Team
 from casckpt._format.record import Record
 from casckpt._run.push.sync import warn_if_diverged
 from casckpt._run.push.uploads import Uploads
 from casckpt._store.gc.collector import Collector
-from casckpt._store.gc.parts import prune_parts
+from casckpt._store.gc.parts import prune_companion_run
 from casckpt._store.gc.prune import prune
 from casckpt._store.gc.room import make_room
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
-from casckpt._store.history.parts import parts_in
 from casckpt._store.history.retention import Keep, Policy, awaiting_scores, being_evaluated, retained
 from casckpt._store.repo.repo import Repo
 
@@ -53,12 +54,14 @@ class Rotation:
         self.is_due = bool(policy.owed or is_awaited or self._collector.is_waiting)
         warn_if_diverged(self._history, latest, self._repo.url)
 
-    def with_room(self, write: Callable[[], T], latest: Record | None) -> T:
-        """Does `write`, making room as needed. If it fails all the same, what it has put is freed."""
+    def with_room(self, write: Callable[[], T], latest: Record | None, group: Group) -> T:
+        """Collective. Does `write`, while rank 0 makes room as needed. If it fails, what it has put is freed."""
+        if group.rank:
+            return self._write_until_it_fits(write, latest, group)
         collector = self._collector
         had_garbage, collector.expects_garbage = collector.expects_garbage, True
         try:
-            result = self._write_until_it_fits(write, latest)
+            result = self._write_until_it_fits(write, latest, group)
         except CasckptError:
             with suppress(CasckptError):  # The write's own error is the one to report.
                 prune(collector, self._history)
@@ -67,18 +70,23 @@ class Rotation:
         collector.expects_garbage, self.is_due = had_garbage, True
         return result
 
-    def _write_until_it_fits(self, write: Callable[[], T], latest: Record | None) -> T:
+    def _write_until_it_fits(self, write: Callable[[], T], latest: Record | None, group: Group) -> T:
         """On a full disk, what the policy has given up goes first, and then, one by one, what only a remote wants."""
-        released: set[CheckpointId] | None = None
+        released: set[CheckpointId] = set()
+
+        def free_more(is_first: bool) -> bool:
+            if is_worth_trying := is_first or bool(latest and self._release_oldest(latest, released)):
+                self.make_room(latest)
+            return is_worth_trying
+
+        is_first = True
         while True:
             try:
                 return write()
             except NoSpaceError:
-                if released is None:
-                    released = set()
-                elif not latest or not self._release_oldest(latest, released):
+                if not group.decide(partial(free_more, is_first)):
                     raise
-            self.make_room(latest)
+            is_first = False
 
     def make_room(self, latest: Record | None = None) -> None:
         """Frees what it can. Without `latest`, the step that training goes on from, no step is removed."""
@@ -86,21 +94,16 @@ class Rotation:
         with suppress(CasckptError):  # The write's own error is the one to report.
             self.prune_parts()
 
-    def prune_parts(self, *, everywhere: bool = True) -> None:
-        """Removes the parts that are of no more use. Of a whole step, they only help to push it."""
-        run = self._history.run
+    def prune_parts(self) -> None:
+        """Has the other nodes remove their parts of the steps that have gone. Of a whole step, they help to push it."""
 
-        def in_parts() -> set[CheckpointId]:
-            return {checkpoint.id for checkpoint in self.history().checkpoints if checkpoint.in_parts}
+        def wanted() -> set[CheckpointId]:
+            checkpoints = self.history().checkpoints
+            kept = {c.id for c in checkpoints if c.in_parts or c is checkpoints[-1]}
+            return kept.union(*(uploader.backlog.owed for uploader in self._uploads.active))
 
-        def wanted_elsewhere() -> set[CheckpointId]:
-            newest = {checkpoint.id for checkpoint in self.history().checkpoints[-1:]}
-            return in_parts().union(newest, *(uploader.backlog.owed for uploader in self._uploads.active))
-
-        if (here := {c.id for c in parts_in(self._repo, run).checkpoints}) and not here <= (wanted := in_parts()):
-            prune_parts(self._collector, run, wanted)
-        if everywhere:
-            self._team.prune_parts(wanted_elsewhere)
+        prune_companion_run(self._collector, self._history.run)
+        self._team.prune_parts(wanted)
 
     def _release_oldest(self, latest: Record, released: set[CheckpointId]) -> bool:
         """Lets go of the oldest step that only a remote wants. Returns whether there was one.

@@ -11,6 +11,7 @@ from casckpt._files import Scan, scan
 from casckpt._files.states import holds_only_files, state_in_files
 from casckpt._format.contents import Blob, Contents, Fetcher
 from casckpt._format.selection import Selection
+from casckpt._format.tables import Extent
 from casckpt._run.checkpointer import Checkpointer
 from casckpt._run.config import require_same_config
 from casckpt._run.push.remote import Location
@@ -46,7 +47,7 @@ class TrainingState:
         step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
         if not isinstance(files, Mapping | None):
             raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
-        is_first, replicas = not self.has_saved, team.seat.keeps_replicas
+        is_first, replicas = not self.has_saved, team.topology.keeps_replicas
         live = capture(state, team.rank, team.size, replicas, check=is_first, fresh_classes=guard.fresh_classes)
         self.built.record(live.tree)
         scanned = self._scan(files) if files else None
@@ -82,7 +83,7 @@ class TrainingState:
         """Has the memory for the first snapshot made ready."""
         if self._background:
             team = self.checkpointer.team
-            self.checkpointer.prepare(*measure(state, team.rank, team.size, team.seat.keeps_replicas))
+            self.checkpointer.prepare(*measure(state, team.rank, team.size, team.topology.keeps_replicas))
 
 
 def _refuse_lack(step: int, withheld: str, scanned: Scan | None) -> None:
@@ -135,6 +136,9 @@ class StateTarget:
 
     def needed_blobs(self) -> list[Blob]:
         return [] if self._is_in_files else self._plan.needed_blobs()
+
+    def missing_extents(self) -> list[Extent]:
+        return [] if self._is_in_files else [Extent(whole, *box) for whole, box in self._plan.missing_boxes()]
 
     def fetch(self, copy: Copy, disk: Repo | None = None) -> None:
         reader = self._owner.checkpointer.finder.reader(copy, disk)

@@ -12,7 +12,18 @@ from dataclasses import dataclass, replace
 
 from blake3 import blake3
 
-from casckpt._format.contents import Blob, Contents, Path, Piece, Tensor, Tree, Typed, leaves, map_tensors, tensors_in
+from casckpt._format.contents import (
+    Contents,
+    LiveBlob,
+    Path,
+    Piece,
+    Tensor,
+    Tree,
+    Typed,
+    leaves,
+    map_tensors,
+    tensors_in,
+)
 from casckpt._format.merge import ON_RANK_0
 from casckpt._state.adapter import Live
 from casckpt._state.checksums import checksum
@@ -23,7 +34,7 @@ _WRAPPER_NAME = re.compile(r"\b_\w+_wrapped_module\.")
 
 
 @dataclass(eq=False, slots=True)
-class Replica(Piece):
+class Replica(Piece[LiveBlob]):
     """A piece that another rank saves. This rank has these `numbers` of its `count` replicas."""
 
     numbers: Collection[int]
@@ -31,7 +42,7 @@ class Replica(Piece):
 
 
 @dataclass(eq=False, slots=True)
-class Original(Piece):
+class Original(Piece[LiveBlob]):
     """A piece of a DTensor that this rank saves, as the first of `count` replicas."""
 
     count: int
@@ -43,7 +54,7 @@ class Turns:
     def __init__(self) -> None:
         self._loads: defaultdict[int, list[int]] = defaultdict(list)
 
-    def take(self, tensor: Tensor, count: int) -> int:
+    def take(self, tensor: Tensor[LiveBlob], count: int) -> int:
         """The number of the replica whose turn it is."""
         loads = self._loads[count] = self._loads[count] or [0] * count
         number = loads.index(min(loads))
@@ -57,7 +68,7 @@ def _has_room_for(nbytes: int) -> bool:
     return fits(nbytes)
 
 
-def _is_on_a_device(blob: Blob) -> bool:
+def _is_on_a_device(blob: LiveBlob) -> bool:
     return getattr(blob.read, "device", None) is not None
 
 
@@ -75,7 +86,7 @@ class _Copy:
 class _Mirror:
     """This rank's pieces of a DTensor, which its placements say that other ranks hold too."""
 
-    def __init__(self, tensor: Tensor, held: list[Piece]) -> None:
+    def __init__(self, tensor: Tensor[LiveBlob], held: list[Piece[LiveBlob]]) -> None:
         self.name = held[0].blob.name.rpartition("@")[0]
         self.tensor, self.held, self.share = tensor, held, tensor.pieces
 
@@ -94,7 +105,7 @@ class Replicas:
         rank: int,
         ranks: int,
         turns: Turns | None,
-        shards: Mapping[Tensor, list[Piece]] | None = None,
+        shards: Mapping[Tensor[LiveBlob], list[Piece[LiveBlob]]] | None = None,
     ) -> None:
         """`shards` has all that this rank holds of each sharded tensor, whose own `pieces` are those that it stores."""
         self._rank, self._ranks, self._turns = rank, ranks, turns
@@ -119,7 +130,7 @@ class Replicas:
         """Whether only the first rank takes a snapshot of them, so they must be compared before training goes on."""
         self.unshared_bytes = nbytes if self.are_live and not rank else 0
         """What this rank's snapshot holds, and those of the other ranks do not."""
-        self._on_devices: dict[Blob, object] = {}
+        self._on_devices: dict[LiveBlob, object] = {}
         if self.are_live:
             blobs = whole + [piece.blob for mirror in self._mirrors for piece in mirror.held]
             self._on_devices = {blob: blob.read for blob in blobs if _is_on_a_device(blob)}
@@ -180,16 +191,12 @@ class Replicas:
         """The same tree, so that it is rounded as rank 0's is, with pieces only where it is this rank's turn."""
         if not self._turns:
             return None
-        shares: dict[Tensor, Tree] = {}
+        shares: dict[Tensor[LiveBlob], Tree] = {}
         for tensor in sorted(dict.fromkeys(tensors_in(replica)), key=lambda tensor: -tensor.nbytes):
             is_mine = self._turns.take(tensor, self._ranks) == self._rank
             pieces = [Replica(p.start, p.shape, p.blob, [self._rank], self._ranks) for p in tensor.pieces if is_mine]
             shares[tensor] = replace(tensor, pieces=[*pieces])
         return map_tensors(replica, lambda _, tensor: shares[tensor])
-
-
-def replica_blobs(contents: Contents) -> list[Blob]:
-    return [piece.blob for tensor in contents.tensors() for piece in tensor.pieces if isinstance(piece, Replica)]
 
 
 def without_replicas(contents: Contents) -> Contents:

@@ -8,6 +8,7 @@ from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._files import Scan
 from casckpt._format.contents import Blob, Contents
 from casckpt._format.record import Record
+from casckpt._format.tables import Extent
 from casckpt._run.best_metric import MisnamedMetricError
 from casckpt._run.checkpointer import Checkpointer
 from casckpt._run.resume import ResumeRequest
@@ -29,6 +30,9 @@ class _FolderTarget:
 
     def plan(self, contents: Contents) -> None:
         self._files = Contents({}, contents.files)
+
+    def missing_extents(self) -> list[Extent]:
+        return []
 
     def needed_blobs(self) -> list[Blob]:
         return []

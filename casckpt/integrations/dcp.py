@@ -29,7 +29,7 @@ from casckpt._base.cpus import thread_count
 from casckpt._base.errors import CasckptError, UsageError, warn_from_thread
 from casckpt._base.units import parse_count
 from casckpt._distributed.connection import Connection
-from casckpt._distributed.rendezvous import Group, some_torch_ranks
+from casckpt._distributed.rendezvous import Rendezvous, some_torch_ranks
 from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import Contents, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
@@ -182,7 +182,7 @@ class StoreWriter(_Storage, StorageWriter):
             raise refusal
         return _done([])
 
-    def _checkpointer(self, group: Group | None) -> Checkpointer:
+    def _checkpointer(self, group: Rendezvous | None) -> Checkpointer:
         try:
             return Checkpointer(
                 self._path, self._run, keep=self._keep, remotes=self._remotes, threads=self._threads, group=group

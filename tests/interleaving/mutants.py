@@ -1,12 +1,12 @@
 """The protocol's rules, each with a patch that removes it and a schedule that then goes wrong."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
-from casckpt._base.errors import DamagedError
+from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format import names
 from casckpt._store.gc import collector, prune, safety
 from casckpt._store.gc.collector import Collector
@@ -98,7 +98,7 @@ def _packs_before_manifests(original, repo, *, packs=True, manifests=True, run=N
 
 
 def _only_own_tombstones(original, repo):
-    return [name for name in original(repo) if name in repo.tombstones]
+    return {path: tombstone for path, tombstone in original(repo).items() if path in repo.tombstones}
 
 
 def _writers_as_first_listed(original, repo, *arguments):
@@ -108,7 +108,7 @@ def _writers_as_first_listed(original, repo, *arguments):
 
 
 def _sweep_with_known_tombstones(original, one, tombstones):
-    with mock.patch.object(one.repo, "_list_tombstones", _giving(list(one.repo.tombstones))):
+    with mock.patch.object(one.repo, "_list_tombstones", _giving(dict(one.repo.tombstones))):
         return original(one, tombstones)
 
 
@@ -119,7 +119,7 @@ def _write_unannounced(original, repo, work):
 
 
 def _tombstones_first(original, repo, pack_ids):
-    repo.delete(repo.tombstones)
+    repo.delete(list(repo.tombstones))
     original(repo, pack_ids)
 
 
@@ -151,14 +151,10 @@ def _forgetting_bases(original, index, pack, entries):
     index.read[pack.id] = index.read[pack.id]._replace(dependencies=frozenset())
 
 
-def _stopping_at_lost_chunks(original, liveness):
-    original(liveness)
+def _stopping_at_lost_chunks(original, liveness, **options):
+    original(liveness, **options)
     if liveness.unheld - liveness._repo.index.copies.keys():
         raise DamagedError("a chunk is in no pack")
-
-
-def _readable_manifests_only(original, repo):
-    return (repo.chunk_ids(name) for name in repo.manifests.values() if Copy(repo, name).is_intact())
 
 
 def _marks_last(original, one, record, contents, **options):
@@ -205,10 +201,10 @@ RULES = {
         s.save_and_collect,
         "torn",
         (Writer, "commit", _without(_itself, "flush")),
-        (Writer, "_packs_holding", _giving([])),
+        (Writer, "packs_holding", _giving([])),
     ),
     "a manifest with a chunk in no pack is refused": _rule(
-        s.save_that_skips_its_chunks, "torn", (Writer, "_packs_holding", _giving([]))
+        s.save_that_skips_its_chunks, "torn", (Writer, "packs_holding", _giving([]))
     ),
     "a writer checks its lease": _rule(s.collection_while_a_writer_sleeps_for_hours, "lost", _NO_CHECK_OF_THE_LEASE),
     "a writer releases its lease": _rule(s.save_and_collect, "leak", (Lease, "release", _NOTHING)),
@@ -221,7 +217,7 @@ RULES = {
     "a collector waits for the writers": _rule(
         s.collection_between_finding_a_chunk_and_the_commit,
         "torn",
-        (Collector, "_finish", lambda original, one, patience: one._sweep(one.repo.tombstones)),
+        (Collector, "_finish", lambda original, one, patience: one._sweep(list(one.repo.tombstones))),
     ),
     "the writers are listed after the tombstone": _rule(
         s.writer_starts_just_before_the_tombstone, "torn", (collector, "live_writers", _writers_as_first_listed)
@@ -323,7 +319,7 @@ RULES = {
         s.collection_beside_an_unreadable_manifest,
         "lost",
         (Collector, "require_readable_manifests", _NOTHING),
-        (safety, "_chunks_of_each_manifest", _readable_manifests_only),
+        (safety, "_reading_a_manifest", lambda original: suppress(DamagedError, NotFoundError)),
     ),
     "a chunk that is in no pack does not": _rule(
         s.rotation_beside_a_torn_step, "failed", (Liveness, "update", _stopping_at_lost_chunks)

@@ -5,10 +5,11 @@ from functools import lru_cache
 
 from casckpt._format.body import parse_body
 from casckpt._format.log import SegmentName, parse_segment
-from casckpt._format.names import LeaseName, ManifestName, PackName, packs_of_tombstone, writer_of
+from casckpt._format.names import LeaseName, ManifestName, PackName, writer_of
 from casckpt._format.pack import index_range, parse_index
 from casckpt._format.record import parse_record
 from casckpt._format.tag import MarkName, parse_mark
+from casckpt._format.tombstone import read_tombstones
 
 
 class ViolationError(AssertionError):
@@ -152,8 +153,9 @@ class Oracle:
         require(max(stored.values(), default=1) == 1, "leak: a chunk is stored twice")
         require(not self._world.under("writers/"), "leak: a lease or a heartbeat")
         spared_ids = {PackName.parse(path).id for path in spared}
-        for path in self._world.under("doomed/"):
-            require(spared_ids.intersection(packs_of_tombstone(path)), "leak: a tombstone")
+        listed = self._world.under("doomed/")
+        for tombstone in read_tombstones(listed, {}, lambda path, *_: self._world.objects[path]).values():
+            require(tombstone.among(spared_ids), "leak: a tombstone")
         twins = Counter(name[:5] for name, _, _ in self.manifests.values() if key_of(name) in self.whole)
         require(max(twins.values(), default=1) == 1, "leak: a manifest is stored twice")
         stored = {key_of(name) for name, _, _ in self.manifests.values()}

@@ -11,7 +11,7 @@ from greenlet import getcurrent, greenlet
 from casckpt._backends import retry
 from casckpt._backends.base import Backend
 from casckpt._base.errors import NoSpaceError, NotFoundError, TransientError
-from casckpt._format import names
+from casckpt._format import names, tombstone
 from casckpt._store.history import commit, tags
 from casckpt._store.repo import chunks, leases, watch
 from casckpt._store.repo.index import Findings
@@ -218,6 +218,7 @@ def simulated():
     )
     replacements = [
         (names, "secrets", secrets),
+        (tombstone, "secrets", secrets),
         (commit, "secrets", secrets),
         (commit, "time", time),
         (tags, "time", time),

@@ -37,7 +37,7 @@ class PublishExport(Destination):
         # One file, however large, is replaced at once. Of several shards, a reader could get old and new ones.
         self._choice = Choice(publish.only, publish.dtype, publish.format, shard_size=math.inf)
         self._overwrite, self._place = publish.overwrite, PublishPlace(self.remote)
-        self._stores = [store for store in stores if store.destination.crew.takes_whole_steps]
+        self._stores = [store for store in stores if store.destination.coordinator.takes_whole_steps]
         self._note = Note()
         """As it was last read."""
         self._start: Record | None = None

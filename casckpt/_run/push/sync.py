@@ -11,7 +11,8 @@ from casckpt._backends.retry import retrying
 from casckpt._base.cpus import ranks_on_node
 from casckpt._base.errors import AccessError, CasckptError, DamagedError, NoSpaceError, NotFoundError, warn_from_thread
 from casckpt._base.system import free_memory
-from casckpt._distributed.push import Crew, Sender
+from casckpt._distributed.push import PushCoordinator
+from casckpt._distributed.sender import Sender
 from casckpt._format.record import Record
 from casckpt._run.push.backlog import Backlog
 from casckpt._run.push.destination import Destination, Receipt
@@ -52,7 +53,9 @@ class RemoteSync(Destination):
         self._local_bases = BasesAtHome(
             local, free_memory() // _MEMORY_FOR_BASES // ranks_on_node() if needs_memory else 0
         )
-        self.crew = Crew(Sender(local, remote, keep is None, self._local_bases), takes_whole_steps=not reduction.only)
+        self.coordinator = PushCoordinator(
+            Sender(local, remote, keep is None, self._local_bases), takes_whole_steps=not reduction.only
+        )
         self.rounds = bool(reduction.precision)
         self._inherited: set[CheckpointId] = set()
         """The steps that earlier jobs saved."""
@@ -124,7 +127,7 @@ class RemoteSync(Destination):
 
         def work() -> int:
             view.refresh(packs=False)
-            return copy_checkpoints([checkpoint], view, self.reduction, senders=self.crew)[1]
+            return copy_checkpoints([checkpoint], view, self.reduction, senders=self.coordinator)[1]
 
         started = time.monotonic()
         view.retrying(partial(self._require_private, view))
@@ -169,7 +172,7 @@ class RemoteSync(Destination):
             remote.meter.reset()
             try:
                 copied, size = copy_checkpoints(
-                    [checkpoint], remote, self.reduction, bases=self._bases, senders=self.crew
+                    [checkpoint], remote, self.reduction, bases=self._bases, senders=self.coordinator
                 )
                 if copied:
                     receipt.sent = True

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from casckpt._base.errors import DamagedError
-from casckpt._format.contents import ID_SIZE, Buffer
+from casckpt._format.contents import ID_SIZE, Buffer, Contents, LiveBlob
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.pack import MAX_CHAIN_DEPTH, Encoded, Entry
 from casckpt._store.repo import chunks
-from casckpt._store.repo.bases import Bases, Place
+from casckpt._store.repo.bases import Bases, Place, stored_places
 from casckpt._store.repo.chunks import Chunk
 from casckpt._store.repo.deltas import Encoder
+from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.index import Route
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
@@ -31,6 +32,13 @@ def send(
         # Damage was met in a base, so the chunks that passed on trust have to be checked too.
         writer.flush()
     raise DamagedError(f"{writer.repo.url} keeps giving back other bytes than were written; check the disk")
+
+
+def send_contents(reader: ChunkReader, writer: Writer, contents: Contents, bases: Bases, *, pulling: bool) -> Contents:
+    """Copies the blobs that are stored, and stores those that are rounded on the way. Returns them all as stored."""
+    if unreadable := send(reader, writer, stored_places(contents), bases, pulling=pulling):
+        raise reader.failure(unreadable[0], [blob for blob in contents.blobs() if not isinstance(blob, LiveBlob)])
+    return store_blobs(writer, contents, bases, is_snapshot=True)
 
 
 def _send_missing(

@@ -133,6 +133,8 @@ class Mender:
         """Whether a manifest of it can be read now, and each of its chunks has a copy that is not known to be bad."""
         repo = self._repo
         for variant in map(Checkpoint, checkpoint.variants):
+            if variant.in_parts:  # No one store can tell. A push or a resume finds out.
+                continue
             try:
                 name = variant.open()[0].name
                 repo.read_indexes(repo.record(name).packs)

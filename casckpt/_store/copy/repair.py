@@ -9,6 +9,7 @@ from casckpt._format.contents import Contents, Tensor, leaves, path_text, tensor
 from casckpt._store.copy.difference import send
 from casckpt._store.copy.sync import AS_SAVED, Reduction, copy_one
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History
+from casckpt._store.history.parts import contents_here
 from casckpt._store.history.tags import drop_superseded
 from casckpt._store.repo.bases import Bases, Place, stored_places
 from casckpt._store.repo.reader import ChunkReader, ChunkRequest
@@ -41,13 +42,14 @@ def _inspect(
 ) -> tuple[str, tuple[str, ...]]:
     for variant in map(Checkpoint, checkpoint.variants):
         try:
-            contents = variant.open()[1]
+            contents = contents_here(variant) if variant.in_parts else variant.open()[1]
         except NotFoundError:
             continue
         except DamagedError:
             return "its manifest cannot be read", ()
-        blobs = [] if variant.in_parts else contents.blobs()  # The parts are steps of their own.
-        needed = dict.fromkeys(ChunkRequest(chunk, size) for blob in blobs for chunk, _, size in blob.chunks())
+        named = (ChunkRequest(chunk, size) for blob in contents.blobs() for chunk, _, size in blob.chunks())
+        # Of a step in parts, the other chunks are on other nodes.
+        needed = dict.fromkeys(r for r in named if not variant.in_parts or r.id in reader.repo.index.copies)
         fresh = [request for request in needed if request not in intact]
         reader.locate_chunks({request.id: request.size for request in fresh})
         intact.update({request: bool(result) for request, result in reader.read(fresh, lambda chunk: True)})
@@ -86,8 +88,13 @@ def _repair_variant(
     repo: Repo, checkpoint: Checkpoint, reader: ChunkReader, twins: list[Copy], reduction: Reduction
 ) -> bool:
     try:
+        if checkpoint.in_parts:
+            return True
         copy, contents = checkpoint.open()
-        if copy.in_parts or not write(repo, partial(_fetch, reader, stored_places(contents))):
+        if not write(repo, partial(_fetch, reader, stored_places(contents))):
+            if repo.root(copy.name):  # It holds on to its chunks by their packs, so it has to name the new ones.
+                write(repo, partial(_copy_afresh, Checkpoint([copy]), AS_SAVED))
+                drop_superseded(repo, [checkpoint])
             return True
         if not reduction.precision:  # Only rounded chunks can be made anew.
             return False

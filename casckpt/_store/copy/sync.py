@@ -10,19 +10,21 @@ from typing import Protocol
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
 from casckpt._format import names
-from casckpt._format.contents import AnyBlob, Blob, Contents, LiveBlob
+from casckpt._format.contents import AnyBlob, Blob, Contents
 from casckpt._format.names import ManifestName
 from casckpt._format.precision import round_blob, rounded, rules_in_effect
 from casckpt._format.record import Rules
 from casckpt._format.selection import Selection
-from casckpt._store.copy.difference import BasesAtHome, send
+from casckpt._format.tables import Root
+from casckpt._store.copy.difference import BasesAtHome, send_contents
+from casckpt._store.copy.tables import CopiedTable, copy_tables, root_of
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History, merged_marks
 from casckpt._store.history.commit import last_contents
 from casckpt._store.history.loading import open_step
+from casckpt._store.history.parts import open_root
 from casckpt._store.history.tags import drop_superseded, retag
 from casckpt._store.repo import log, summary
-from casckpt._store.repo.bases import Bases, stored_places
-from casckpt._store.repo.encoding import store_blobs
+from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.scores import copy_scores
@@ -57,6 +59,12 @@ class Senders(Protocol):
 
     def send(self, copy: Copy, contents: Contents, precision: dict[str, str], writer: Writer, bases: Bases) -> Contents:
         """Gets all the chunks into the writer's store, and returns the contents as rounded."""
+
+    def send_tables(self, copy: Copy, root: Root, precision: dict[str, str], writer: Writer) -> list[CopiedTable]:
+        """Gets all the tables into the writer's store, with their chunks."""
+
+    def merge_tables(self, copy: Copy, root: Root) -> Contents:
+        """Returns the contents of a step whose tables may be on other nodes."""
 
 
 def survey_target(target: Repo, copies: Iterable[Sequence[Checkpoint]]) -> None:
@@ -125,7 +133,9 @@ def copy_checkpoints(
                 retag(writer, present, merged_marks([checkpoint.tag_marks, present.tag_marks]))
                 continue
             parent = checkpoint.record.parent if checkpoint.record else None
-            if not parent or (parent.sequence, parent.author) != last:
+            if (not parent or (parent.sequence, parent.author) != last) and (
+                reduction.only or not open_root(checkpoint)
+            ):
                 writer.read_indexes_for(parent)
             try:
                 copy_one(checkpoint, writer, reduction, bases, pulling=pulling, senders=senders)
@@ -172,13 +182,6 @@ def _adds_tags(source: Checkpoint, present: Checkpoint) -> bool:
     return merged_marks([source.tag_marks, present.tag_marks]) != present.tag_marks
 
 
-def send_contents(reader: ChunkReader, writer: Writer, contents: Contents, bases: Bases, *, pulling: bool) -> Contents:
-    """Copies the blobs that are stored, and stores those that are rounded on the way. Returns them all as stored."""
-    if unreadable := send(reader, writer, stored_places(contents), bases, pulling=pulling):
-        raise reader.failure(unreadable[0], [blob for blob in contents.blobs() if not isinstance(blob, LiveBlob)])
-    return store_blobs(writer, contents, bases, is_snapshot=True)
-
-
 def copy_one(
     checkpoint: Checkpoint,
     writer: Writer,
@@ -189,8 +192,46 @@ def copy_one(
     senders: Senders | None = None,
 ) -> None:
     """Sends one step's chunks and commits its manifest."""
-    copy, contents, reader = open_step(checkpoint)
-    name, record = copy.name, copy.repo.record(copy.name)
+    body: Contents | Root
+    if (opened := open_root(checkpoint)) and not reduction.only:
+        copy, root = opened
+        if senders:
+            copied = senders.send_tables(copy, root, reduction.precision, writer)
+        else:
+            copied = copy_tables(copy, root, writer, reduction.precision, bases, pulling=pulling)
+        body, rules = root_of(root, copied)
+        precision = copy.repo.record(copy.name).precision | rules
+    else:
+        if opened and senders:
+            copy, contents, reader = opened[0], senders.merge_tables(*opened), ChunkReader([opened[0]])
+        else:
+            copy, contents, reader = open_step(checkpoint)
+        body = _send_reduced(copy, contents, reader, writer, reduction, bases, pulling, senders)
+        precision = rules_in_effect(copy.repo.record(copy.name).precision | reduction.precision, body)
+    record = copy.repo.record(copy.name)
+    record = replace(
+        record,
+        in_parts=False,
+        keep=reduction.keep or record.keep,
+        tags=checkpoint.tag_marks,
+        variant=reduction.variant(copy.name.variant),
+        only=list(map(str, reduction.only.patterns)) if reduction.only else record.only,
+        precision=precision,
+    )
+    writer.commit(record, body)
+
+
+def _send_reduced(
+    copy: Copy,
+    contents: Contents,
+    reader: ChunkReader,
+    writer: Writer,
+    reduction: Reduction,
+    bases: Bases,
+    pulling: bool,
+    senders: Senders | None,
+) -> Contents:
+    """Sends what the target takes of the contents, and returns that as stored."""
 
     def round_stored(blob: Blob, rounding: str) -> AnyBlob:
         return round_blob(blob, rounding, reader.random_access(blob))
@@ -206,14 +247,5 @@ def copy_one(
             reader.locate_chunks({chunk: 0 for blob in contents.blobs() for chunk in blob.ids})
             contents = rounded(contents, reduction.precision, round_stored)
         contents = send_contents(reader, writer, contents, bases, pulling=pulling)
-    record = replace(
-        record,
-        in_parts=False,
-        keep=reduction.keep or record.keep,
-        tags=checkpoint.tag_marks,
-        variant=reduction.variant(name.variant),
-        only=list(map(str, reduction.only.patterns)) if reduction.only else record.only,
-        precision=rules_in_effect(record.precision | reduction.precision, contents),
-    )
-    writer.commit(record, contents)
     bases.follow(contents)
+    return contents

@@ -1,7 +1,7 @@
 """Frees the packs that no checkpoint needs, without locks, beside any number of writers and readers."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from operator import attrgetter
@@ -11,6 +11,7 @@ from casckpt._base.errors import NoSpaceError
 from casckpt._format import names
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import is_link
+from casckpt._format.tombstone import MOST_PACKS, PACKS_IN_A_NAME, Tombstone, seal_tombstone
 from casckpt._store.gc import safety
 from casckpt._store.gc.deferral import Deferral
 from casckpt._store.gc.liveness import Liveness
@@ -38,6 +39,7 @@ class Collector:
         self.removed_steps = 0
         """How many have been removed since then."""
         self.deferral = Deferral(repo)
+        self._is_thorough = False
         self._writers: set[str] = set()
         self._older_packs: Collection[str] = ()
         """The packs that were known before the writers were last listed."""
@@ -75,41 +77,45 @@ class Collector:
         self._older_packs = older_packs
 
     def look(self) -> None:
-        """Brings `liveness` up to date, and changes nothing in the store."""
+        """Brings `liveness` up to date chunk by chunk, and changes nothing in the store."""
         self.repo.refresh()
-        self.liveness.update()
+        self.liveness.update(by_chunks=True)
+
+    def _update_liveness(self) -> None:
+        self.liveness.update(by_chunks=self._is_thorough)
 
     def collect(self, waste: float = ROUTINE_WASTE, cap: int | None = None, patience: float = 0) -> None:
         """Call `survey` shortly before. It waits up to `patience` seconds for other writers."""
-        self.expects_garbage = True
-        self.liveness.update()
+        self.expects_garbage, self._is_thorough = True, waste < ROUTINE_WASTE
+        self._update_liveness()
         self.require_readable_manifests()
         self._remove_temporary_files()
+        self._replace_damaged_tombstones()
         with suppress(NoSpaceError):  # What is tombstoned below may make the room for its copies.
             self._finish(patience)
         for _ in range(_MOST_ROUNDS):
-            self.liveness.update()
+            self._update_liveness()
             picked = self.pick(self._writers, waste, cap)
             if any(pack.id not in self._older_packs for pack in picked):
                 # Their writer may have begun after the writers were listed, and be about to commit.
                 self.survey()
-                self.liveness.update()
+                self._update_liveness()
                 picked = [pack for pack in self.pick(self._writers, waste, cap) if pack.id in self._older_packs]
             self.require_readable_manifests()
             if picked:
-                self._tombstone(picked)
+                self._tombstone([pack.id for pack in picked])
                 if not self._finish(patience):
                     break
             elif not reencode(self.repo, self.liveness, self._costly_deltas()):
                 break
         if not self.repo.tombstones:
-            summary.renew_summary(self.repo, is_thorough=waste < ROUTINE_WASTE)
-        self.expects_garbage, self.removed_steps = False, 0
+            summary.renew_summary(self.repo, is_thorough=self._is_thorough)
+        self.expects_garbage, self.removed_steps, self._is_thorough = False, 0, False
 
     def would_free(self, going: Collection[ManifestName]) -> int:
         """What removing these manifests would free in the first round. Re-encoding may free more."""
         liveness, index = self.liveness, self.repo.index
-        liveness.update(without={name.path for name in going})
+        liveness.update(without={name.path for name in going}, by_chunks=True)
         picked = self.pick((), THOROUGH_WASTE, None) + [index.packs[pack_id] for pack_id in index.tombstoned]
         return sum(name.size for name in going) + sum(pack.size - liveness.live_bytes[pack.id] for pack in picked)
 
@@ -123,7 +129,10 @@ class Collector:
             live = liveness.live_bytes.get(pack.id, 0)
             if live == pack.index_offset or pack.id in index.tombstoned or names.writer_of(pack.id) in writers:
                 continue
-            if not live and (pack.id in index.read or (pack.id in repo.unreadable_packs and not liveness.unheld)):
+            if pack.id in liveness.pinned:
+                continue
+            is_known = pack.id in index.read or (pack.id in repo.unreadable_packs and not liveness.unheld)
+            if not live and (is_known or not liveness.needs_indexes):
                 dead.append(pack)
             elif live and pack.id not in unmovable:
                 wasteful.append((live / pack.index_offset, live, pack))
@@ -159,22 +168,34 @@ class Collector:
     def _costly_deltas(self) -> set[bytes]:
         return costly_deltas(self.repo, self.liveness) if self.size() > self.liveness.plain_size else set()
 
-    def _tombstone(self, packs: list[PackName]) -> None:
+    def _tombstone(self, pack_ids: list[str]) -> None:
+        for group in batched(pack_ids, lambda pack_id: 1, MOST_PACKS):
+            try:
+                self._put_tombstones([group])
+            except NoSpaceError:  # An empty object can still be made.
+                self._put_tombstones(batched(group, lambda pack_id: 1, PACKS_IN_A_NAME))
+
+    def _put_tombstones(self, groups: Iterable[list[str]]) -> None:
         repo = self.repo
 
-        def put(group: list[PackName]) -> str:
-            name = names.new_tombstone(pack.id for pack in group)
-            repo.backend.put(name, [])
-            return name
+        def put(pack_ids: list[str]) -> Tombstone:
+            tombstone, content = seal_tombstone(pack_ids)
+            repo.backend.put(tombstone.path, content)
+            return tombstone
 
-        # Several at a time, as a large step has thousands of packs.
-        groups = batched(packs, lambda pack: 1, names.PACKS_PER_TOMBSTONE)
-        for name in repo.workers.map(lambda group: repo.retrying(partial(put, group)), groups):
-            repo.tombstones.append(name)
+        for tombstone in repo.workers.map(lambda group: repo.retrying(partial(put, group)), groups):
+            repo.tombstones[tombstone.path] = tombstone
+
+    def _replace_damaged_tombstones(self) -> None:
+        """Puts a new tombstone for all that a damaged one may have named. Its collector may yet delete any of it."""
+        for tombstone in [each for each in self.repo.tombstones.values() if each.packs is None]:
+            self._tombstone(sorted(tombstone.among(self.repo.index.packs)))
+            self._delete_tombstones([tombstone.path])
 
     def _finish(self, patience: float) -> bool:
         """Carries out each tombstone, anyone's, whose writers have ended. Returns whether none is left."""
-        deadline, tombstones = time.monotonic() + patience, list(self.repo.tombstones)
+        deadline = time.monotonic() + patience
+        tombstones = [path for path, tombstone in self.repo.tombstones.items() if tombstone.packs is not None]
         self._awaited = {name: self._awaited[name] for name in tombstones if name in self._awaited}
         while tombstones:
             self._list_writers()
@@ -191,11 +212,17 @@ class Collector:
     def _sweep(self, tombstones: list[str]) -> bool:
         """Returns whether all the packs of these tombstones are gone."""
         repo = self.repo
-        repo.check_format(again=True)
-        self.look()
+        if not self.liveness.pinned:
+            repo.refresh_at_once()
+        # A root's packs are relied on unread, which takes a listing in the right order.
+        if self.liveness.pinned or safety.has_roots(repo):
+            repo.check_format(again=True)
+            repo.refresh()
+        self._update_liveness()
         # Another collector may have finished a tombstone, or the commit that held it may have failed.
         tombstones = [name for name in tombstones if name in repo.tombstones]
-        going = {pack_id for name in tombstones for pack_id in names.packs_of_tombstone(name)}
+        packs_of = {name: repo.tombstones[name].packs or frozenset() for name in tombstones}
+        going = set[str]().union(*packs_of.values())
         at_stake = safety.at_stake(repo, going)
         # The packs that nothing needs go first, which makes room for the copies.
         repo.delete_packs(going - safety.packs_to_spare(repo, at_stake))
@@ -203,7 +230,7 @@ class Collector:
             lost = write(repo, partial(self._rescue, at_stake))
             repo.delete_packs(going - safety.packs_to_spare(repo, lost))
         # Only after its packs: without it, a writer would take them for packs that stay.
-        done = [name for name in tombstones if repo.index.packs.keys().isdisjoint(names.packs_of_tombstone(name))]
+        done = [name for name in tombstones if repo.index.packs.keys().isdisjoint(packs_of[name])]
         self._delete_tombstones(done)
         return done == tombstones
 
@@ -218,11 +245,11 @@ class Collector:
 
     def _delete_tombstones(self, tombstones: list[str]) -> None:
         self.repo.delete(tombstones)
-        self.repo.tombstones = [name for name in self.repo.tombstones if name not in tombstones]
+        self.repo.tombstones = {path: each for path, each in self.repo.tombstones.items() if path not in tombstones}
 
     def require_readable_manifests(self) -> None:
-        for error in self.liveness.unreadable.values():
-            raise safety.nothing_freed(error)
+        if errors := list(self.liveness.unreadable.values()):
+            raise safety.nothing_freed(errors[0])
 
     def _remove_temporary_files(self) -> None:
         repo = self.repo
@@ -233,4 +260,5 @@ class Collector:
             repo.delete([path for path in suspects if owners[path] not in writers])
         repo.temporary_files.clear()
         if repo.backend.folder:
-            repo.delete([path for path in repo.names("remotes/") if path.endswith(TEMPORARY_SUFFIX)])
+            listed = repo.names("remotes/") + repo.names("doomed/")
+            repo.delete([path for path in listed if path.endswith(TEMPORARY_SUFFIX)])

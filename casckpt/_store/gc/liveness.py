@@ -1,22 +1,29 @@
 """Which stored chunks are live, kept up to date change by change, so that a long history costs little per save.
 
+A step with tables goes by packs: it pins all that its root names, and nobody reads their indexes. That holds until one
+of them is missing or has a tombstone. Then, as in a thorough collection, its chunks are counted like any other's.
+
 This only proposes what to free. `safety` checks each delete against the manifests and indexes themselves.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Set
+from contextlib import suppress
 from typing import NamedTuple
 
 from casckpt._base.errors import DamagedError, NotFoundError
-from casckpt._format.names import ManifestName
+from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import Entry
+from casckpt._format.tables import Root
 from casckpt._store.repo.index import Route
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.tables import pins_its_packs
 
 
 class _Counted(NamedTuple):
     chunks: tuple[bytes, ...]
     plain_size: int
+    in_parts: bool
 
 
 class Liveness:
@@ -34,8 +41,11 @@ class Liveness:
         self.unheld: set[bytes] = set()
         self.live_bytes: Counter[str] = Counter()
         """By pack id."""
-        self.plain_size = 0
-        """What the checkpoints would take as plain files."""
+        self._counted_size = 0
+        self.pinned: set[str] = set()
+        """The ids of the packs that have to stay as they are."""
+        self._roots: dict[str, Root] = {}
+        self._pinning: set[str] = set()
         self._counted: dict[str, _Counted] = {}
         self._routes: dict[bytes, Route] = {}
         self._users: Counter[Entry] = Counter()
@@ -45,7 +55,7 @@ class Liveness:
         self._judged_by: set[bytes] = set()
         """What `unheld` was when `_is_whole` was filled in. Its answers stand whenever that is the same again."""
 
-    def update(self, without: Collection[str] = ()) -> None:
+    def update(self, without: Collection[str] = (), *, by_chunks: bool = False) -> None:
         """Follows the last refresh, and reads what is new. Manifests whose paths are in `without` do not count."""
         # An exception can strike anywhere below. The flag then stays up, and the next call starts from nothing.
         was_half_updated, self._is_half_updated = self._is_half_updated, True
@@ -55,6 +65,8 @@ class Liveness:
         listed = repo.manifests.keys() - without if without else repo.manifests.keys()
         recounted: set[bytes] = set()
         self.unreadable = {}
+        self._update_pins(listed, by_chunks)
+        listed = listed - self._pinning if self._pinning else listed
         came = sorted(repo.manifests[path] for path in listed - self._counted.keys())
         for name, counted in zip(came, repo.workers.map(self._read, came), strict=True):
             if isinstance(counted, DamagedError):
@@ -65,23 +77,52 @@ class Liveness:
         for path in self._counted.keys() - listed:
             self._count(self._counted.pop(path), -1, recounted)
             self._is_whole.pop(path, None)
-        repo.read_indexes()
+        if self.needs_indexes:
+            repo.read_indexes()
         moved, damage = repo.index.take_changes(), (repo.findings.last_alarm, len(repo.findings.damaged))
         if moved is None or damage != self._damage:
             moved, self._damage = set(self.reference_counts), damage
         self._reroute(repo.index.with_dependents(moved | recounted))
         self._is_half_updated = False
 
+    @property
+    def plain_size(self) -> int:
+        """What the checkpoints would take as plain files."""
+        return self._counted_size + sum(self._roots[path].plain_size for path in self._pinning)
+
+    @property
+    def needs_indexes(self) -> bool:
+        """Whether some manifest goes by chunks. If none does, a pack that is not pinned is dead, whatever it holds."""
+        return bool(self._counted or self.unreadable)
+
+    def _update_pins(self, listed: Set[str], by_chunks: bool) -> None:
+        repo = self._repo
+
+        def read_root(name: ManifestName) -> Root | None:
+            with suppress(NotFoundError, DamagedError):  # `_read` meets it again.
+                return repo.root(name)
+            return None
+
+        came = sorted(repo.manifests[path] for path in listed - self._counted.keys() - self._roots.keys())
+        found = zip(came, repo.workers.map(read_root, came), strict=True)
+        roots = {path: root for path, root in self._roots.items() if path in listed}
+        self._roots = roots = roots | {name.path: root for name, root in found if root}
+        self._pinning = {path for path, root in roots.items() if not by_chunks and pins_its_packs(repo, root)}
+        # A table is found by the name of its pack, so it never moves.
+        self.pinned = {table.pack.id for root in roots.values() for table in root.tables}
+        self.pinned.update(*(roots[path].pack_ids for path in self._pinning))
+
     def _read(self, name: ManifestName) -> _Counted | DamagedError | None:
         try:
-            return _Counted(self._repo.chunk_ids(name), self._repo.record(name).plain_size)
+            chunks, record = self._repo.chunk_ids(name), self._repo.record(name)
+            return _Counted(chunks, record.plain_size, record.in_parts)
         except NotFoundError:
             return None
         except DamagedError as error:
             return error
 
     def _count(self, manifest: _Counted, change: int, came_or_went: set[bytes]) -> None:
-        self.plain_size += change * manifest.plain_size
+        self._counted_size += change * manifest.plain_size
         counts = self.reference_counts
         for chunk in manifest.chunks:
             count = counts[chunk] = counts.get(chunk, 0) + change
@@ -122,18 +163,23 @@ class Liveness:
         return self._counted[name.path].chunks if name.path in self._counted else ()
 
     def entries_of(self, manifests: Iterable[ManifestName]) -> set[Entry]:
-        """The live entries that they need, with all that those depend on."""
+        """Returns the live entries that they need, with all that those depend on."""
         return {entry for name in manifests for chunk in self.chunks_of(name) for entry in self._routes.get(chunk, ())}
 
+    def packs_pinned_by(self, manifests: Iterable[ManifestName]) -> set[PackName]:
+        roots = (self._roots[name.path] for name in manifests if name.path in self._pinning)
+        return {pack for root in roots for table in root.tables for pack in (table.pack, *table.packs)}
+
     def whole_manifests(self) -> Collection[str]:
-        """The paths of those whose chunks are all held."""
+        """Returns the paths of those whose chunks are all held. Of a step in parts, no store can tell."""
         if not self.unheld:
-            return self._counted.keys()
+            return self._counted.keys() | self._pinning if self._pinning else self._counted.keys()
         if self.unheld != self._judged_by:
             self._is_whole, self._judged_by = {}, set(self.unheld)
         for path in self._counted.keys() - self._is_whole.keys():
-            self._is_whole[path] = self.unheld.isdisjoint(self._counted[path].chunks)
-        return {path for path, is_whole in self._is_whole.items() if is_whole}
+            counted = self._counted[path]
+            self._is_whole[path] = counted.in_parts or self.unheld.isdisjoint(counted.chunks)
+        return {path for path, is_whole in self._is_whole.items() if is_whole} | self._pinning
 
     def chains_on_lone_bases(self) -> list[list[Route]]:
         """The live routes that pass through a chunk which no manifest needs for itself, grouped by their root."""
@@ -144,5 +190,5 @@ class Liveness:
 
 
 def stored_size(entries: Iterable[Entry]) -> int:
-    """With each entry's share of its pack's index."""
+    """Returns their bytes, with each entry's share of its pack's index."""
     return round(sum(entry.length * entry.pack.size / entry.pack.index_offset for entry in entries))

@@ -1,27 +1,30 @@
-"""Parts have no policy of their own. They stay for as long as the first rank wants their step."""
+"""A node's share of a step has no policy of its own. It stays for as long as the first rank wants the step."""
 
 from collections.abc import Collection
 
+from casckpt._format.legacy.parts import companion_run, is_part
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import prune
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
-from casckpt._store.history.parts import parts_run
+from casckpt._store.history.checkpoints import CheckpointId, History
 
 
 def prune_parts(collector: Collector, run: str, wanted: Collection[CheckpointId]) -> None:
-    """Also frees what failed saves left, and removes the manifests that a former first rank had committed here."""
+    """On a node other than rank 0's: removes the steps in parts that are not wanted, and what failed saves left."""
     repo = collector.repo
     repo.refresh()
-    own = History(run).updated(repo)
-    if stale := [c.id for c in own.checkpoints if c.id not in wanted and c.in_parts]:
-        prune(collector, own, remove=stale, quietly=True)
     if repo.index.packs or repo.manifests:
-        parts = History(parts_run(run)).updated(repo)
-        collector.expects_garbage = True
-        going = {c.id for c in parts.checkpoints if c.id not in wanted and _is_part(c)}
-        prune(collector, parts, remove=going, quietly=True)
+        prune_companion_run(collector, run, wanted)
+        history, collector.expects_garbage = History(run).updated(repo), True
+        going = {checkpoint.id for checkpoint in history.checkpoints if checkpoint.in_parts}.difference(wanted)
+        prune(collector, history, remove=going, quietly=True)
 
 
-def _is_part(checkpoint: Checkpoint) -> bool:
-    """A user's own run may have the same name as the parts."""
-    return checkpoint.partial and (not checkpoint.record or checkpoint.record.only == ["*"])
+def prune_companion_run(collector: Collector, run: str, wanted: Collection[CheckpointId] | None = None) -> None:
+    """Removes what an older release kept of the steps that are not wanted: by default, all but the run's own."""
+    repo = collector.repo
+    if companion_run(run) in repo.headers:
+        if wanted is None:
+            wanted = {checkpoint.id for checkpoint in History(run).updated(repo).checkpoints if checkpoint.in_parts}
+        history = History(companion_run(run)).updated(repo)
+        if going := {c.id for c in history.checkpoints if is_part(c.copies[0].name, c.record)}.difference(wanted):
+            prune(collector, history, remove=going, quietly=True)

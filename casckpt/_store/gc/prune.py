@@ -10,12 +10,11 @@ from operator import attrgetter
 
 from casckpt._base.errors import DamagedError, NoSpaceError, warn_from_thread
 from casckpt._base.units import format_size
-from casckpt._format.names import ManifestName
+from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import Entry
 from casckpt._store.gc.collector import ROUTINE_WASTE, Collector
 from casckpt._store.gc.liveness import stored_size
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, read_records
-from casckpt._store.history.parts import parts_in
 from casckpt._store.history.retention import (
     Policy,
     best_in,
@@ -167,7 +166,7 @@ def surplus(
     cap, cost = size_cap(policy.keep), None
     if cap and collector.size() > cap:
         collector.liveness.update()
-        cost = partial(_cost, collector, parts_in(collector.repo, history.run))
+        cost = partial(_cost, collector)
         if (
             size := sum(map(cost(), retained(history, Policy(policy.keep, policy.own, spares=policy.spares), cost)))
         ) > cap:
@@ -217,7 +216,8 @@ def _are_whole(repo: Repo, checkpoints: list[Checkpoint]) -> bool:
     if not checkpoints or not all(checkpoint.copies[0].is_held() for checkpoint in checkpoints):
         return False
     index, alarm = repo.index, repo.findings.last_alarm
-    newest = repo.chunk_ids(checkpoints[-1].copies[0].name) if repo.backend.cheap_reads else ()
+    name = checkpoints[-1].copies[0].name
+    newest = repo.chunk_ids(name) if repo.backend.cheap_reads and not repo.root(name) else ()
     return all((route := index.held(chunk)) and route[-1].verified_at > alarm for chunk in newest)
 
 
@@ -236,9 +236,6 @@ def _remove(repo: Repo, history: History, going: list[Checkpoint]) -> None:
         log.delete_log(repo, history.run)
     repo.delete_manifests(_manifests(going))
     watch.tell_watchers(repo)
-    parts, ids = parts_in(repo, history.run), {checkpoint.id for checkpoint in going}
-    if theirs := [checkpoint for checkpoint in parts.checkpoints if checkpoint.id in ids]:
-        _remove(repo, parts, theirs)
 
 
 def _whole(collector: Collector, checkpoints: list[Checkpoint]) -> set[Checkpoint]:
@@ -266,14 +263,14 @@ def _verify_newest(collector: Collector, history: History) -> None:
             return
 
 
-def _cost(collector: Collector, parts: History) -> Callable[[Checkpoint], int]:
-    counted: set[Entry] = set()
+def _cost(collector: Collector) -> Callable[[Checkpoint], int]:
+    counted: set[Entry | PackName] = set()
 
     def adds(checkpoint: Checkpoint) -> int:
-        part = parts.with_id(checkpoint.id)
-        manifests = _manifests([checkpoint, part] if part else [checkpoint])
+        manifests = _manifests([checkpoint])
         entries = collector.liveness.entries_of(manifests) - counted
-        counted.update(entries)
-        return stored_size(entries) + sum(name.size for name in manifests)
+        packs = collector.liveness.packs_pinned_by(manifests) - counted
+        counted.update(entries, packs)
+        return stored_size(entries) + sum(pack.size for pack in packs) + sum(name.size for name in manifests)
 
     return adds

@@ -1,18 +1,24 @@
 """The last check before packs are deleted. It goes by the manifests and indexes themselves, and by no count.
 
-Those objects never change, so what was read of them once is still true. Refresh the view and read its indexes first.
+Those objects never change, so what was read of them once is still true. Refresh the view first.
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from casckpt._base.errors import DamagedError, NotFoundError
+from casckpt._format.names import ManifestName
+from casckpt._format.tables import Root
 from casckpt._store.repo import chunks
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.tables import pins_its_packs
 
 
 def at_stake(repo: Repo, pack_ids: Collection[str]) -> list[bytes]:
-    """The chunks that a manifest needs, and that would be lost with these tombstoned packs."""
+    """Returns the chunks that a manifest needs, and that would be lost with these tombstoned packs."""
+    if not (manifests := _going_by_chunks(repo)):
+        return []
+    repo.read_indexes()
     read = repo.index.read
     touched = {chunk for pack_id in pack_ids if pack_id in read for chunk in read[pack_id].ids}
     while dependents := {
@@ -24,19 +30,19 @@ def at_stake(repo: Repo, pack_ids: Collection[str]) -> list[bytes]:
     }:
         touched |= dependents
     needed: set[bytes] = set()
-    for named in _chunks_of_each_manifest(repo):
+    for named in _chunks_of_each(repo, manifests):
         needed |= touched.intersection(named)
     return unsound(repo, sorted(needed))
 
 
 def unsound(repo: Repo, wanted: list[bytes]) -> list[bytes]:
-    """Those of which no copy outside the tombstoned packs really decodes."""
+    """Returns those of which no copy outside the tombstoned packs really decodes."""
     sound = repo.workers.map(lambda chunk: chunks.is_sound(repo, chunk, recheck=True), wanted)
     return [chunk for chunk, is_sound in zip(wanted, sound, strict=True) if not is_sound]
 
 
 def packs_to_spare(repo: Repo, lost: Iterable[bytes]) -> set[str]:
-    """The packs with any part of these chunks, and, while any chunk is missing, those whose index cannot be read."""
+    """Returns the packs with a table or any part of these chunks, and the unreadable ones while a chunk is missing."""
     parts, spared = set(lost), set()
     while holding := [(key, pack) for key, pack in repo.index.read.items() if parts and not parts.isdisjoint(pack.ids)]:
         spared = {key for key, _ in holding}
@@ -44,18 +50,40 @@ def packs_to_spare(repo: Repo, lost: Iterable[bytes]) -> set[str]:
         if more <= parts:
             break
         parts |= more
-    if repo.unreadable_packs and not all(all(map(repo.index.held, named)) for named in _chunks_of_each_manifest(repo)):
+    needed = _chunks_of_each(repo, _going_by_chunks(repo)) if repo.unreadable_packs else ()
+    if not all(all(map(repo.index.held, named)) for named in needed):
         spared |= repo.unreadable_packs
-    return spared
+    return spared | {table.pack.id for _, root in _roots(repo) if root for table in root.tables}
 
 
-def _chunks_of_each_manifest(repo: Repo) -> Iterator[tuple[bytes, ...]]:
-    for name in repo.manifests.values():
-        try:
-            with suppress(NotFoundError):  # It was removed after the listing.
-                yield repo.chunk_ids(name)
-        except DamagedError as error:
-            raise nothing_freed(error) from None
+def has_roots(repo: Repo) -> bool:
+    return any(root for _, root in _roots(repo))
+
+
+def _going_by_chunks(repo: Repo) -> list[ManifestName]:
+    """Returns all the manifests but those with a root whose packs are there, and have no tombstone."""
+    return [name for name, root in _roots(repo) if not root or not pins_its_packs(repo, root)]
+
+
+def _roots(repo: Repo) -> Iterator[tuple[ManifestName, Root | None]]:
+    for name in sorted(repo.manifests.values()):
+        with _reading_a_manifest():
+            yield name, repo.root(name)
+
+
+def _chunks_of_each(repo: Repo, manifests: list[ManifestName]) -> Iterator[tuple[bytes, ...]]:
+    for name in manifests:
+        with _reading_a_manifest():
+            yield repo.chunk_ids(name)
+
+
+@contextmanager
+def _reading_a_manifest() -> Iterator[None]:
+    try:
+        with suppress(NotFoundError):  # It was removed after the listing.
+            yield
+    except DamagedError as error:
+        raise nothing_freed(error) from None
 
 
 def nothing_freed(unreadable: DamagedError) -> DamagedError:

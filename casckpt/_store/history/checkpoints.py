@@ -18,12 +18,14 @@ from casckpt._format.names import ManifestName
 from casckpt._format.record import Best, Parent, Record
 from casckpt._format.score import ScoreName
 from casckpt._format.selection import Selection
+from casckpt._format.tables import Root
 from casckpt._format.tag import TagMark
 from casckpt._store.repo import summary
 from casckpt._store.repo.listing import Listing
 from casckpt._store.repo.marks import read_mark
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.scores import read_score, read_scores
+from casckpt._store.repo.tables import pins_its_packs, read_table_body
 
 CheckpointId = tuple[int, str]
 """Its sequence number and its author."""
@@ -52,7 +54,9 @@ class Copy(NamedTuple):
     def is_intact(self) -> bool:
         """Whether the whole manifest can be read now. It says nothing of the chunks."""
         try:
-            self.repo.contents(self.name)
+            if isinstance(body := self.repo.body(self.name), Root):
+                for table in body.tables:
+                    read_table_body(self.repo, table)
         except (DamagedError, NotFoundError):
             return False
         return True
@@ -64,6 +68,9 @@ class Copy(NamedTuple):
         """
         repo, name = self
         try:
+            root = repo.root(name)
+            if self.in_parts or (root and pins_its_packs(repo, root)):
+                return True
             needed, hints = repo.chunk_ids(name), repo.record(name).packs
         except (DamagedError, NotFoundError):
             return False

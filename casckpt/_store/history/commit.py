@@ -18,22 +18,25 @@ from casckpt._format.names import WRITER_SIZE, new_writer_id, time_of
 from casckpt._format.precision import rounded, rules_in_effect
 from casckpt._format.record import Best, Parent, Record, Rules
 from casckpt._format.score import ScoreName
+from casckpt._format.tables import Root
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.direction import has_doubtful_best, settled
 from casckpt._store.history.health import Diagnosis, accepted, examine, ways_out
+from casckpt._store.history.parts import open_root
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.tags import hold, next_mark
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.scores import put_score
+from casckpt._store.repo.tables import read_tables
 from casckpt._store.repo.watch import is_up_to_date
 from casckpt._store.repo.writer import Writer, write
 
 if TYPE_CHECKING:
     from casckpt._files import Scan
 
-Fill = Callable[[Writer], Contents]
+Fill = Callable[[Writer], Contents | Root]
 """Puts a step's chunks, and returns what its manifest is to hold. It may be called again under a new writer."""
 
 _MOST_AUTHORS = 256
@@ -139,8 +142,9 @@ class Lineage:
 
         def work(writer: Writer) -> tuple[Record, Contents]:
             writer.read_indexes_for(record.parent)
-            contents = fill(writer)
-            return self.commit_record(writer, self.examined(record, draft, contents), contents), contents
+            body = fill(writer)
+            contents = draft.contents if isinstance(body, Root) else body
+            return self.commit_record(writer, self.examined(record, draft, contents), body), contents
 
         message = f"Save step {draft.step}"
         try:
@@ -168,7 +172,7 @@ class Lineage:
         judged = replace(record, suspect=lack or problem, incomplete=bool(lack), usual_flaws=usual_flaws)
         return replace(judged, precision=rules_in_effect(draft.precision, contents))
 
-    def commit_record(self, writer: Writer, record: Record, contents: Contents) -> Record:
+    def commit_record(self, writer: Writer, record: Record, contents: Contents | Root) -> Record:
         """Puts the manifest, and returns its record as stored."""
         if self.last and self.last.run == record.run:  # Its writer may have been killed before it was logged.
             writer.extend_log(record.run, rows_of([self.last]))
@@ -236,10 +240,10 @@ def rewind(repo: Repo, history: History, chosen: Checkpoint, *, accept: bool = F
 
     With `accept`, it is suspect no longer, and the flaws of its tensors count as usual from now on.
     """
+    if chosen.in_parts:
+        raise UsageError(f"step {chosen.step} is spread over several nodes, and {repo.url} is one; rewind the remote")
     copy, contents = chosen.open()
     record = repo.record(copy.name)
-    if record.in_parts:
-        raise UsageError(f"step {record.step} is spread over several nodes, and {repo.url} is one; rewind the remote")
     tags = [tag for tag, tagged in history.tags.items() if tagged.id == chosen.id]
     draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks, keep=record.keep)
     draft.suspect = record.suspect if record.incomplete and not accept else None
@@ -259,9 +263,13 @@ def add_score(repo: Repo, checkpoint: Checkpoint, metrics: dict[str, float]) -> 
     put_score(repo, name, metrics)
 
 
-def last_contents(history: History) -> Contents:
-    """What the next step can build on: the newest one's contents, or nothing if they cannot be read."""
+def last_contents(history: History, rank: int = 0) -> Contents:
+    """What the next step can build on: the newest one's contents or this rank's table, or nothing if unreadable."""
     with suppress(DamagedError, NotFoundError):
+        if history.checkpoints and (opened := open_root(history.checkpoints[-1])):
+            copy, root = opened
+            table = root.table_of(rank) or next(iter(root.tables), None)
+            return read_tables(*copy, [table])[0] if table else Contents()
         if history.checkpoints:
             return history.checkpoints[-1].open()[1]
     return Contents()

@@ -1,22 +1,23 @@
 """Steps that are spread over nodes which share no disk.
 
-Each rank commits its chunks on its own node, as a step of a companion run. The first rank then commits the whole
-manifest, marked `in_parts`, which holds on to no chunk. A remote only ever gets whole steps.
+Each node commits the step in its own store, marked `in_parts`. Such a manifest holds on to those of its chunks that are
+there. A remote only ever gets whole steps.
 """
 
-import time
-from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from casckpt._base.errors import DamagedError, NotFoundError
-from casckpt._format.contents import INLINE_SIZE, Blob, Contents, Piece, Tensor, Tree
-from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._format.names import MAX_RUN_NAME_BYTES, short_hash
-from casckpt._format.precision import compact_meta
-from casckpt._format.record import Record
-from casckpt._store.history.checkpoints import CheckpointId, History
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
+from casckpt._format.contents import Contents, Ranks
+from casckpt._format.legacy.parts import companion_run
+from casckpt._format.names import ManifestName
+from casckpt._format.record import Record, pack_record, unpack_record
+from casckpt._format.tables import Root
+from casckpt._format.tag import TagMark
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, Copy, History
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.tables import read_tables
 from casckpt._store.repo.writer import Writer, write
 
 
@@ -24,47 +25,26 @@ class LostPartError(DamagedError):
     """A step has chunks that are on none of the nodes, and not on the remote."""
 
 
-def parts_run(run: str) -> str:
-    name = f"{run}.parts"
-    return name if len(name.encode(errors="surrogatepass")) <= MAX_RUN_NAME_BYTES else f"{short_hash(run, 16)}.parts"
+def open_root(checkpoint: Checkpoint) -> tuple[Copy, Root] | None:
+    """Returns a copy of the step with its root, a whole one if there is one. None if the step has no tables."""
+    copies = checkpoint.variants[0]
+    for copy in sorted(copies, key=lambda copy: copy.in_parts) if copies[1:] else copies:
+        with suppress(CasckptError):  # Whoever opens the step in the ordinary way meets the error again.
+            root = copy.repo.root(copy.name)
+            return (copy, root) if root else None
+    return None
 
 
-def parts_in(repo: Repo, run: str) -> History:
-    """As the last listing of the whole store showed them."""
-    parts = History(parts_run(run))
-    return parts.updated(repo) if parts.run in repo.headers else parts
+def commit_in_parts(repo: Repo, record: Record, body: Contents | Root) -> None:
+    """Commits a step that was saved elsewhere, so that this node keeps what it has of it. It may be here already."""
 
+    def work(writer: Writer) -> None:
+        repo.read_indexes()
+        writer.commit(replace(record, in_parts=True), body, recount=False)
 
-def owners_in(contents: Contents) -> dict[Blob, Tensor]:
-    return {piece.blob: tensor for tensor in contents.tensors() for piece in tensor.pieces}
-
-
-def as_part(blobs: Iterable[Blob], owners: Mapping[Blob, Tensor]) -> Contents:
-    """A list of flat arrays. Each says as much of its owner as the encoder goes by: how it was rounded."""
-    arrays: list[Tree] = []
-    for blob in blobs:
-        if blob.size > INLINE_SIZE:
-            owner, shape = owners.get(blob), (blob.size // ITEM_SIZES[blob.dtype],)
-            dtype, meta = (owner.dtype, compact_meta(owner)) if owner else (blob.dtype, {})
-            arrays.append(Tensor(dtype, shape, "numpy", [Piece((0,), shape, blob)], meta))
-    return Contents(arrays)
-
-
-def commit_part(writer: Writer, run: str, step: int, whole: CheckpointId, part: Contents) -> None:
-    """`whole` is the step of `run` that it belongs to. A node holds one part for each of its ranks."""
-    if blobs := part.blobs():
-        sequence, author = whole
-        variant = "p" + short_hash([blob.stored for blob in blobs])
-        record = Record(parts_run(run), step, sequence, author, time.time(), seen_floor=sequence, variant=variant)
-        record.only = ["*"]
-        writer.commit(record, part)
-
-
-def commit_in_parts(repo: Repo, record: Record, contents: Contents) -> None:
-    """For a step that was saved elsewhere, and whose parts are on the nodes. It does nothing if the step is here."""
     here = History.listed(repo, record.run).with_id((record.sequence, record.author))
     if not here or all(copy.name.variant != record.variant for copy in here.copies):
-        write(repo, lambda writer: writer.commit(replace(record, in_parts=True), contents, recount=False))
+        write(repo, work)
 
 
 def is_mostly_held(repo: Repo, contents: Contents) -> bool:
@@ -75,11 +55,41 @@ def is_mostly_held(repo: Repo, contents: Contents) -> bool:
     return sum(size for chunk, size in sizes.items() if not repo.index.held(chunk)) <= sum(sizes.values()) / 16
 
 
-def chunks_held(repo: Repo, run: str, whole: CheckpointId) -> set[bytes]:
-    """Those of one step's chunks that the parts in this store name."""
-    held: set[bytes] = set()
-    checkpoint = History.listed(repo, parts_run(run)).with_id(whole)
-    for copy in checkpoint.copies if checkpoint else []:
-        with suppress(NotFoundError, DamagedError):
-            held.update(repo.chunk_ids(copy.name))
-    return held
+def chunks_held(repo: Repo, run: str, step: CheckpointId) -> set[bytes]:
+    """Lists this node's store, and returns the chunks that it has of a step."""
+    named: set[bytes] = set()
+    repo.refresh()
+    repo.read_indexes()
+    for name in repo.manifests.values():
+        if name.run in (run, companion_run(run)) and (name.sequence, name.author) == step:
+            with suppress(NotFoundError, DamagedError):
+                named.update(repo.chunk_ids(name))
+    return set(filter(repo.index.route, named))
+
+
+def contents_here(checkpoint: Checkpoint) -> Contents:
+    """Returns as much of a step in parts as this node can tell: all of its contents, or its own tables side by side."""
+    if opened := open_root(checkpoint):
+        tables = read_tables(*opened[0], opened[1].tables)
+        files = [file for table in tables for file in table.files]
+        return Contents(Ranks([table.tree for table in tables]), files, Ranks([table.rng for table in tables]))
+    return checkpoint.open()[1]
+
+
+def root_here(repo: Repo, run: str, step: CheckpointId) -> Root | None:
+    """Lists the run, and returns the root with the tables that this node has of a step."""
+    checkpoint = History.listed(repo, run).with_id(step)
+    opened = open_root(checkpoint) if checkpoint else None
+    return opened[1] if opened else None
+
+
+def record_row(record: Record) -> list[Any]:
+    """Returns the record as plain values, for a message to another node."""
+    identity = [record.run, record.sequence, record.step, record.author, record.variant]
+    return [identity, pack_record(record, ""), record.tags]
+
+
+def parse_record_row(row: list[Any]) -> Record:
+    (run, sequence, step, author, variant), packed, marks = row
+    record = unpack_record(ManifestName(run, sequence, step, author, variant, "", 0, 0), packed)
+    return replace(record, tags={tag: TagMark(*mark) for tag, mark in marks.items()})

@@ -6,12 +6,15 @@ from dataclasses import replace
 
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
+from casckpt._format.tables import Root
 from casckpt._format.tag import TagMark
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History
+from casckpt._store.history.parts import open_root
 from casckpt._store.repo.bases import stored_places
 from casckpt._store.repo.marks import read_mark
 from casckpt._store.repo.reader import Reader
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.tables import pins_its_packs
 from casckpt._store.repo.transfer import rescue
 from casckpt._store.repo.writer import Writer, write
 
@@ -54,8 +57,10 @@ def retag(writer: Writer, checkpoint: Checkpoint, marks: dict[str, TagMark]) -> 
         writer.put_marks(Record(checkpoint.run, checkpoint.step, *checkpoint.id, tags=new))
 
 
-def hold(writer: Writer, checkpoint: Checkpoint) -> tuple[Copy, Contents]:
+def hold(writer: Writer, checkpoint: Checkpoint) -> tuple[Copy, Contents | Root]:
     """Opens a checkpoint of the writer's store, and copies those of its chunks that a collector is about to take."""
+    if (opened := open_root(checkpoint)) and (opened[0].in_parts or pins_its_packs(writer.repo, opened[1])):
+        return opened
     copy, contents = checkpoint.open()
     if copy.in_parts:
         return copy, contents
@@ -89,7 +94,7 @@ def _spare_copies(repo: Repo, copies: list[Copy]) -> list[Copy]:
     intact = [copy for copy in copies if copy.is_intact()] if copies[1:] else []
     if not intact:
         return []
-    chosen = max(intact, key=lambda copy: (repo.record(copy.name).revision, copy.name.id))
+    chosen = max(intact, key=lambda copy: (not copy.in_parts, repo.record(copy.name).revision, copy.name.id))
     # A sweep's listing can miss both the copy that comes and the one that goes, and so free their chunks.
     repo.refresh(manifests=False)
     if not chosen.is_held():

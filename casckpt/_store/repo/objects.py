@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from casckpt._format.log import Rows
 from casckpt._format.record import Record
 from casckpt._format.summary import Summary
+from casckpt._format.tables import Root
 from casckpt._format.tag import TagMark
 
 
@@ -15,6 +16,7 @@ class ObjectCache:
 
     records: dict[str, Record] = field(default_factory=dict)
     chunk_ids: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
+    roots: dict[str, Root] = field(default_factory=dict)
     scores: dict[str, dict[str, float] | None] = field(default_factory=dict)
     marks: dict[str, tuple[str, TagMark] | None] = field(default_factory=dict)
     segments: dict[str, Rows | None] = field(default_factory=dict)
@@ -26,8 +28,9 @@ class ObjectCache:
     _last_ids: dict[bytes, bytes] = field(default_factory=dict)
 
     def evict(self, paths: Iterable[str]) -> None:
+        caches = (self.records, self.chunk_ids, self.roots, self.scores, self.marks, self.segments, self.unconfirmed)
         for path in paths:
-            for cache in (self.records, self.chunk_ids, self.scores, self.marks, self.segments, self.unconfirmed):
+            for cache in caches:
                 cache.pop(path, None)
 
     def interned(self, ids: Iterable[bytes]) -> tuple[bytes, ...]:

@@ -21,6 +21,9 @@ from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import Entry, index_range, parse_index
 from casckpt._format.record import RECORD, Record, parse_record
 from casckpt._format.score import ScoreName
+from casckpt._format.tables import Root, is_root, parse_root
+from casckpt._format.tombstone import Tombstone, read_tombstones
+from casckpt._store.repo import tables
 from casckpt._store.repo.index import Findings, Index
 from casckpt._store.repo.listing import Listing, StepObject
 from casckpt._store.repo.objects import ObjectCache
@@ -84,7 +87,7 @@ class Repo:
         """The store's version, or 0 if it has to be looked up, or has none."""
         self.listing, self.cache = Listing(), ObjectCache()
         self.watch: Watch | None = None
-        self.tombstones: list[str] = []
+        self.tombstones: dict[str, Tombstone] = {}
         self.index = Index(self.findings)
         self.unreadable_packs: set[str] = set()
         self.pending_packs: set[str] = set()
@@ -283,18 +286,18 @@ class Repo:
             self.listing = self.listing.with_objects(came, went)
             self.cache.evict(went)
 
-    def _list_tombstones(self) -> list[str]:
-        return [name for name in self.names("doomed/") if names.packs_of_tombstone(name)]
+    def _list_tombstones(self) -> dict[str, Tombstone]:
+        return read_tombstones(self.names("doomed/"), self.tombstones, self.get)
 
-    def _list_packs(self, tombstones: list[str]) -> None:
+    def _list_packs(self, tombstones: dict[str, Tombstone]) -> None:
         self._take_packs(set(self.names("packs/")), tombstones)
 
-    def _take_packs(self, listed: set[str], tombstones: list[str]) -> None:
+    def _take_packs(self, listed: set[str], tombstones: dict[str, Tombstone]) -> None:
         listing, new = self.listing.with_packs_listed(listed), listed - self.listing.packs.keys()
         self._unsynced.update(new & listing.packs.keys())
         self.temporary_files.update(path for path in new if path.endswith(TEMPORARY_SUFFIX))
-        tombstoned = (pack_id for name in tombstones for pack_id in names.packs_of_tombstone(name))
-        self.index.update({pack.id: pack for pack in listing.packs.values()}, tombstoned)
+        packs = {pack.id: pack for pack in listing.packs.values()}
+        self.index.update(packs, (pack_id for tombstone in tombstones.values() for pack_id in tombstone.among(packs)))
         self.listing, self.tombstones, self.unreadable_packs = listing, tombstones, set()
         self.has_current_packs, self.wrote_alone = True, False
         if self._alarm_heard != (alarm := self.findings.last_alarm):
@@ -348,26 +351,43 @@ class Repo:
                 raise self.explain(name, error) from None
         return record
 
-    def contents(self, name: ManifestName) -> Contents:
-        """Reads and parses the manifest's body. It is not cached."""
+    def body(self, name: ManifestName) -> Contents | Root:
+        """Reads the manifest, and returns what follows its record."""
         try:
             RECORD.check_size(name.record_size)
             BODY.check_size(name.size - name.record_size)
             data = self.get(name.path, 0, name.size)
             self.records[name.path] = parse_record(name, data[: name.record_size])
-            return parse_body(data[name.record_size :])
+            return parse_root(body) if is_root(body := data[name.record_size :]) else parse_body(body)
         except (NotFoundError, DamagedError) as error:
             raise self.explain(name, error) from None
 
-    def chunk_ids(self, name: ManifestName) -> tuple[bytes, ...]:
-        """The chunks that the manifest holds on to, each once. That of a step in parts leaves this to the parts."""
-        if (known := self.cache.chunk_ids.get(name.path)) is None:
-            contents = self.contents(name)
-            known = self.cache.chunk_ids[name.path] = () if self.record(name).in_parts else self._shared_ids(contents)
-        return known
+    def contents(self, name: ManifestName) -> Contents:
+        """Reads the whole step's contents, from its tables if it has them."""
+        body = self.body(name)
+        return tables.merge_tables(self, name, body) if isinstance(body, Root) else body
 
-    def _shared_ids(self, contents: Contents) -> tuple[bytes, ...]:
-        return self.cache.interned(chunk for blob in contents.blobs() for chunk in blob.ids)
+    def root(self, name: ManifestName) -> Root | None:
+        """Returns the manifest's root, or None if the step has no tables."""
+        cache, record = self.cache, self.records.get(name.path)
+        if name.path not in cache.roots and name.path not in cache.chunk_ids and (not record or record.ranks > 1):
+            self._note_body(name, self.body(name))
+        return cache.roots.get(name.path)
+
+    def chunk_ids(self, name: ManifestName) -> tuple[bytes, ...]:
+        """Returns the chunks that the manifest holds on to, each once. A step in parts has some on other nodes."""
+        cache = self.cache
+        if name.path not in cache.roots and name.path not in cache.chunk_ids:
+            self._note_body(name, self.body(name))
+        if name.path not in cache.chunk_ids:
+            cache.chunk_ids[name.path] = cache.interned(tables.chunks_of_tables(self, name, cache.roots[name.path]))
+        return cache.chunk_ids[name.path]
+
+    def _note_body(self, name: ManifestName, body: Contents | Root) -> None:
+        if isinstance(body, Root):
+            self.cache.roots[name.path] = body
+        else:
+            self.cache.chunk_ids[name.path] = self.cache.interned(chunk for blob in body.blobs() for chunk in blob.ids)
 
     def explain(self, name: ManifestName, error: CasckptError) -> CasckptError:
         what = f"step {name.step} of run {name.run!r} in {self.url}"
@@ -387,9 +407,9 @@ class Repo:
             self.pending_packs.add(pack.id)
         self.index.add(pack, entries)
 
-    def note_manifest(self, name: ManifestName, record: Record, contents: Contents) -> None:
+    def note_manifest(self, name: ManifestName, record: Record, body: Contents | Root) -> None:
         self.records[name.path] = record
-        self.cache.chunk_ids[name.path] = () if record.in_parts else self._shared_ids(contents)
+        self._note_body(name, body)
         self.note_objects([name])
         self.findings.commits += 1
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,11 +12,12 @@ from typing import TypeVar
 from casckpt._base.errors import CasckptError, DamagedError, TransientError, UsageError
 from casckpt._format import names
 from casckpt._format.body import check_body, seal_body
-from casckpt._format.contents import Contents
+from casckpt._format.contents import Buffer, Contents
 from casckpt._format.log import Rows, rows_of
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import MAX_CHUNKS_PER_PACK, PACK_SIZE, Encoded, Entry, build_pack, is_link
 from casckpt._format.record import Parent, Record, parse_record, seal_record
+from casckpt._format.tables import Root, parse_root, seal_root
 from casckpt._store.repo import log, summary, watch
 from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
@@ -134,15 +135,15 @@ class Writer:
         while self._uploads:
             self._await_oldest()
 
-    def commit(self, record: Record, contents: Contents, *, recount: bool = True) -> ManifestName:
+    def commit(self, record: Record, contents: Contents | Root, *, recount: bool = True) -> ManifestName:
         """Puts the manifest, after all that it needs, if a reader would take it. `recount` sets the record's sizes."""
         repo = self.repo
         self.flush()
-        repo.sync()
-        body = seal_body(contents)
+        body = seal_root(contents) if isinstance(contents, Root) else seal_body(contents)
         with _as_a_reader():
-            check_body(body)
-        record = replace(record, packs=[] if record.in_parts else self._packs_holding(contents))
+            (parse_root if isinstance(contents, Root) else check_body)(body)
+        record = replace(record, packs=self.packs_holding(contents, in_parts=record.in_parts))
+        repo.sync()
         if recount:
             added = self.added - self._added_before + len(body)
             record = replace(record, plain_size=contents.plain_size, added_size=added)
@@ -176,30 +177,50 @@ class Writer:
         self._unlogged[record.run] = rows_of([record]) | self._unlogged[record.run]
         return name
 
-    def count_parts(self, elsewhere: int) -> None:
-        """The next manifest is credited with the parts that this writer has committed, and those of other ranks."""
-        self._added_before, self.added = 0, self.added + elsewhere
+    def packs_holding(self, contents: Contents | Root, *, in_parts: bool = False) -> list[str]:
+        """Returns the packs with the contents' chunks. It raises if one is missing, unless the step is `in_parts`.
 
-    def _packs_holding(self, contents: Contents) -> list[str]:
-        """The ids of the packs with its chunks. A pack whose tombstone came after the lease is safe, and counts."""
+        A tombstone that came after the lease is no threat, so such a pack may count.
+        """
+        if isinstance(contents, Root):
+            return self._packs_of_root(contents)
         index, packs = self.repo.index, set[str]()
         for blob in contents.blobs():
             for chunk in blob.ids:
-                if not (route := index.held(chunk) or index.route(chunk)):
+                if route := index.held(chunk) or index.route(chunk):
+                    packs.update(entry.pack.id for entry in route)
+                elif not in_parts:
                     self.require_lease()
                     raise DamagedError(f"a chunk of {blob.name!r} is in no pack of {self.repo.url}; save it again")
-                packs.update(entry.pack.id for entry in route)
         return sorted(packs)
+
+    def _packs_of_root(self, root: Root) -> list[str]:
+        """Lists the store, as other ranks have put most of the root's packs, and raises if one is missing."""
+        self.repo.refresh(manifests=False)
+        if not self.repo.index.packs.keys() >= root.pack_ids:
+            self.require_lease()
+            raise DamagedError(f"a pack that another rank has put is not in {self.repo.url}; save the step again")
+        return sorted(root.pack_ids)
+
+    def put_pack(self, chunks: list[Encoded]) -> PackName:
+        """Puts these chunks in a pack of their own, and waits for it."""
+        self._upload(chunks, self.repo.backend.put)
+        name, _ = self._uploads[-1].result()
+        self.flush()
+        return name
 
     def _new_id(self) -> str:
         # Also for each retry: a collector's late delete of the first name must not hit the second put.
         return f"{self.lease.writer}.{next(self._serials)}"
 
     def _send(self, lifetime: _Lifetime) -> None:
-        repo, chunks, size = self.repo, self._open[lifetime], self._open_size[lifetime]
+        repo, chunks = self.repo, self._open[lifetime]
         self._open[lifetime], self._open_size[lifetime] = [], 0
         is_read_soon = lifetime is not _Lifetime.ONE_STEP or not repo.bypasses_page_cache
-        put = repo.backend.put if is_read_soon else repo.backend.put_uncached
+        self._upload(chunks, repo.backend.put if is_read_soon else repo.backend.put_uncached)
+
+    def _upload(self, chunks: list[Encoded], put: Callable[[str, Sequence[Buffer]], None]) -> None:
+        repo = self.repo
 
         def attempt() -> tuple[PackName, list[Entry]]:
             name, parts, entries = build_pack(self._new_id(), chunks)
@@ -208,7 +229,7 @@ class Writer:
 
         while len(self._uploads) >= max(1, repo.uploads.size):
             self._await_oldest()
-        repo.expect_answer(size / SLOWEST_UPLOAD)
+        repo.expect_answer(sum(len(chunk.data) for chunk in chunks) / SLOWEST_UPLOAD)
         self._uploads.append(repo.uploads.submit(repo.retrying, attempt))
 
     def _await_oldest(self) -> None:

@@ -15,9 +15,9 @@ from casckpt._base.errors import CasckptError, UnreachableError
 from casckpt._base.interpreter import prompt_gil
 from casckpt._distributed.channel import Channel, Handlers
 from casckpt._distributed.connection import Connection, LostRankError
-from casckpt._distributed.nodes import Seat, first_ranks
-from casckpt._distributed.push import Crew
+from casckpt._distributed.push import PushCoordinator
 from casckpt._distributed.team import PushStatus
+from casckpt._distributed.topology import RankTopology, first_ranks
 from casckpt._format.names import short_hash
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.parts import prune_parts
@@ -30,34 +30,45 @@ _GRACE = 3.0
 """Seconds that a rank which ends by itself gives rank 0 to begin its last push."""
 
 
-class Duties:
+class BackgroundService:
     def __init__(
-        self, connection: Connection, repo: Repo, run: str, crews: Mapping[str, Crew], status: Callable[[], PushStatus]
+        self,
+        connection: Connection,
+        repo: Repo,
+        run: str,
+        coordinators: Mapping[str, PushCoordinator],
+        status: Callable[[], PushStatus],
     ) -> None:
-        self._connection, self._repo, self._run, self._crews, self._status = connection, repo, run, crews, status
+        self._connection, self._repo, self._run, self._coordinators, self._status = (
+            connection,
+            repo,
+            run,
+            coordinators,
+            status,
+        )
         self._interval = _LOOKING_INTERVAL + _INTERVAL_PER_RANK * connection.size
         self._rotation = Channel(connection, "rotation")
-        self._speakers: list[int] = []
+        self._first_ranks: list[int] = []
         self._posted = PushStatus()
         self.last_part = 0
         """The sequence number of the newest step that cannot be pushed without this rank."""
 
-    def start(self, seats: Sequence[Seat]) -> None:
-        connection, seat = self._connection, seats[0]
-        for url in seat.remotes:
-            channel, crew = Channel(connection, f"push-{short_hash(url)}"), self._crews[url]
+    def start(self, topologies: Sequence[RankTopology]) -> None:
+        connection, topology = self._connection, topologies[0]
+        for url in topology.remotes:
+            channel, coordinator = Channel(connection, f"push-{short_hash(url)}"), self._coordinators[url]
             if connection.rank:
-                self._serve(channel, crew.sender.handlers(connection.rank, connection.size))
+                self._serve(channel, coordinator.sender.handlers(connection.rank, connection.size))
             else:
-                crew.enlist(channel, seats)
+                coordinator.connect(channel, topologies)
         if not connection.rank:
-            self._speakers = first_ranks(seats)
-            if seat.can_spread:
+            self._first_ranks = first_ranks(topologies)
+            if topology.can_spread:
                 connection.repeat(self._post_status, self._interval)
-        elif seat.node and not seat.number:
+        elif topology.leads_another_node:
             view = Repo(open_backend(self._repo.url), 0)
             self._serve(self._rotation, {"prune": partial(self._prune, Collector(view))})
-        if seat.can_spread:
+        if topology.can_spread:
             connection.before_leaving = self._stay_for_pushes if connection.rank else self._post_last_status
 
     def _serve(self, channel: Channel, handlers: Handlers) -> None:
@@ -69,9 +80,9 @@ class Duties:
         self._connection.repeat(answer, self._interval)
 
     def prune_parts(self, wanted: Callable[[], Collection[CheckpointId]]) -> None:
-        if self._speakers:
+        if self._first_ranks:
             with suppress(LostRankError):  # The training thread hears of it, and the next job prunes.
-                self._rotation.ask_each("prune", dict.fromkeys(self._speakers, (list(wanted()),)))
+                self._rotation.ask_each("prune", dict.fromkeys(self._first_ranks, (list(wanted()),)))
 
     def _prune(self, collector: Collector, wanted: list[tuple[int, str]]) -> None:
         prune_parts(collector, self._run, {(sequence, author) for sequence, author in wanted})
@@ -86,7 +97,7 @@ class Duties:
             self._post_status()
 
     def await_pushes(self, deadline: float) -> None:
-        """A failure from before the call does not count, as rank 0 is going to try again."""
+        """Waits until this rank's parts are pushed. An earlier failure does not count, as rank 0 tries again."""
         seen: list[PushStatus] = []
 
         def is_over(notice: Any) -> bool:
@@ -102,7 +113,7 @@ class Duties:
                 raise UnreachableError(f"the last step is on the nodes' disks, but has not been pushed: {cause}")
 
     def _stay_for_pushes(self) -> None:
-        """For a rank that ends without the others, by an exception or at exit. Its part is nowhere else."""
+        """Keeps a rank that ends by an exception or at exit until its part is pushed, as that is nowhere else."""
         with suppress(CasckptError):
             if self.last_part:
                 self.await_pushes(math.inf)

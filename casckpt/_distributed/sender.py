@@ -1,0 +1,104 @@
+"""One rank's side of a push. Under rank 0's lease it sends a share of a step's blobs, or some of its tables.
+
+A rank other than 0 lists no packs on the remote. Rank 0 names those that it may rely on.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from casckpt._base.errors import AccessError, CasckptError
+from casckpt._distributed.channel import Handlers, Outcome
+from casckpt._distributed.indexes import indexes_of, parsed_packs
+from casckpt._distributed.shared_lease import guest_writer, sees_lease, serials_of
+from casckpt._format.body import parse_body
+from casckpt._format.names import writer_of
+from casckpt._format.precision import round_blob
+from casckpt._format.tables import parse_table_row, table_row
+from casckpt._store.copy.difference import BasesAtHome, send_contents
+from casckpt._store.copy.tables import build_on, copy_table
+from casckpt._store.history.parts import chunks_held, root_here
+from casckpt._store.repo.bases import Bases, slots
+from casckpt._store.repo.reader import ChunkReader
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.tables import read_table, read_table_body
+from casckpt._store.repo.writer import Writer
+
+
+class Sender:
+    def __init__(self, local: Repo, remote: Repo, keeps_everything: bool, local_bases: BasesAtHome) -> None:
+        self.local, self.remote, self._local_bases = local, remote, local_bases
+        self._bases = Bases(keeps_everything, local_bases)
+        self._serials: dict[str, Iterator[int]] = {}
+
+    def handlers(self, rank: int, ranks: int) -> Handlers:
+        """Starts the threads of a rank other than 0, and returns its answers to rank 0's questions."""
+        self.local.start()
+        self.remote.start()
+
+        def held(run: str, sequence: int, author: str) -> bytes:
+            return b"".join(chunks_held(self.local, run, (sequence, author)))
+
+        def tables(run: str, sequence: int, author: str) -> list[Any]:
+            root = root_here(self.local, run, (sequence, author))
+            return list(map(table_row, root.tables)) if root else []
+
+        def table_bodies(rows: list[Any]) -> list[bytes]:
+            return [read_table_body(self.local, parse_table_row(row)) for row in rows]
+
+        return {
+            "held": held,
+            "tables": tables,
+            "table_bodies": table_bodies,
+            "send_blobs": partial(self._as_guest, self.send_blobs, rank, ranks),
+            "send_tables": partial(self._as_guest, self.send_tables, rank, ranks),
+        }
+
+    def send_blobs(
+        self, local: Repo, writer: Writer, body: bytes, roundings: list[str], previous: list[bytes]
+    ) -> list[Any]:
+        """Returns the type, size, chunks and flaws of each blob as the remote now has it."""
+        local.refresh(manifests=False)
+        local.read_indexes()
+        reader, share = ChunkReader([local]), parse_body(body)
+        to_round = ((blob, rounding) for blob, rounding in zip(share.blobs(), roundings, strict=True) if rounding)
+        share = share.with_blobs({blob: round_blob(blob, to, reader.random_access(blob)) for blob, to in to_round})
+        before = dict(zip(share.blobs(), previous, strict=True))
+        self._bases.previous = {slot: before[blob] for slot, blob in slots(share)}
+        share = send_contents(reader, writer, share, self._bases, pulling=False)
+        writer.flush()
+        self._bases.follow(share)
+        return [(blob.dtype, blob.size, blob.stored, blob.flaws) for blob in share.blobs()]
+
+    def send_tables(self, local: Repo, writer: Writer, jobs: list[Any], precision: dict[str, str]) -> list[Any]:
+        """Each job is a table here, and the remote's last of the same rank. Returns the tables as they are there."""
+        local.refresh(manifests=False)
+        copied = []
+        for row, previous in jobs:
+            table = parse_table_row(row)
+            build_on(self._bases, writer.repo, previous and parse_table_row(previous))
+            copied.append(copy_table(local, table, read_table(local, table), writer, precision, self._bases))
+        return [[table_row(table), rules] for table, rules in copied]
+
+    def _as_guest(
+        self, send: Callable[..., Any], rank: int, ranks: int, leader: str, packs: list[str], *share: Any
+    ) -> list[Any]:
+        """Returns the packs that it has put, what the leader's backend needs to commit them, and the outcome."""
+        remote = self.remote
+        # A lease in a transaction is in sight of nobody else.
+        if not remote.backend.has_transactions and not sees_lease(remote, leader):
+            raise AccessError(f"{remote.url} here is not the place that the first rank pushes to; give all the same")
+        remote.assume_packs(parsed_packs(packs))
+        remote.read_indexes()
+        self._serials, before = {leader: self._serials.get(leader) or serials_of(rank, ranks)}, set(remote.index.packs)
+        with remote.backend.uploading_for_another() as uploads:
+            try:
+                with guest_writer(remote, leader, self._serials[leader]) as writer:
+                    outcome = Outcome(send(self.local, writer, *share))
+                self._local_bases.keep_only(self._bases)
+            except CasckptError as error:
+                outcome = Outcome.of_error(error, rank)
+        # Also after a failure: the packs that did arrive are worth keeping.
+        new = [pack_id for pack_id in remote.index.read.keys() - before if writer_of(pack_id) == leader]
+        put = indexes_of(remote, new) if send == self.send_blobs else [remote.index.packs[key].path for key in new]
+        return [put, uploads, outcome]

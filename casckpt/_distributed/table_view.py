@@ -1,0 +1,68 @@
+"""What one rank reads of a step with tables, when as many ranks resume as saved it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from casckpt._base.errors import DamagedError, UsageError
+from casckpt._format.contents import Blob, Contents, Ranks
+from casckpt._format.merge import merge_ranks
+from casckpt._format.tables import Extent, Root
+from casckpt._state.ranks import for_rank
+from casckpt._store.history.checkpoints import Copy, History
+from casckpt._store.history.parts import LostPartError, open_root
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.tables import read_tables
+
+
+class TableView:
+    """It starts with the rank's own table and the samples, which include rank 0's with all that is replicated."""
+
+    def __init__(self, copy: Copy, root: Root, local: Repo, rank: int) -> None:
+        self._copy, self._root, self._local, self._rank = copy, root, local, rank
+        self._tables = {table.rank: (copy, table) for table in root.tables}
+        name = copy.name
+        here = History.listed(local, name.run).with_id((name.sequence, name.author)) if copy.repo is not local else None
+        if len(root.tables) < root.ranks and here and (opened := open_root(here)):  # Those of this rank's own node.
+            self._tables |= {table.rank: (opened[0], table) for table in opened[1].tables}
+        if not self._tables.keys() >= {0, rank}:
+            raise LostPartError(f"step {name.step} was saved in parts, and rank {rank} is not on the node that it was")
+        self._read: dict[int, Contents] = {}
+        self._add({0, rank, *root.samples})
+
+    def contents(self) -> Contents:
+        """Returns the step as this rank has to restore it. A sharded tensor has only the pieces of the tables read."""
+        ranks = sorted(self._read)
+        try:
+            merged = merge_ranks([self._read[rank] for rank in ranks], are_all=False)
+        except UsageError as error:
+            raise self._copy.repo.explain(self._copy.name, DamagedError(str(error))) from None
+        at = ranks.index(self._rank)
+        rng = merged.rng.values[at] if isinstance(merged.rng, Ranks) else merged.rng
+        return replace(merged, tree=for_rank(merged.tree, at), rng=rng)
+
+    def include(self, wanted: list[Extent]) -> bool:
+        """Also reads the tables that may have pieces of these boxes. Returns whether there were any more."""
+        tables = tuple(table for _, table in self._tables.values())
+        return bool(wanted) and self._add(replace(self._root, tables=tables).ranks_holding(wanted))
+
+    def read_indexes(self, needed: list[Blob]) -> None:
+        """Reads the indexes of the packs that these blobs were in, which spares reading all of the step's."""
+        source, chunks = self._copy.repo, {chunk for blob in needed for chunk in blob.ids}
+        packs = [
+            pack
+            for rank, contents in self._read.items()
+            if any(not chunks.isdisjoint(blob.ids) for blob in contents.blobs())
+            for pack in self._tables[rank][1].packs
+        ]
+        if source is self._local:
+            source.refresh(manifests=False)
+        else:
+            source.assume_packs(packs)
+        source.read_indexes(pack.id for pack in packs)
+
+    def _add(self, ranks: Iterable[int]) -> bool:
+        new = (self._tables.keys() & ranks) - self._read.keys()
+        for rank in new:
+            copy, table = self._tables[rank]
+            (self._read[rank],) = read_tables(*copy, [table])
+        return bool(new)

@@ -1,0 +1,14 @@
+"""Format 2 kept a node's chunks alive with steps of a companion run, one for each rank."""
+
+from casckpt._format.names import MAX_RUN_NAME_BYTES, ManifestName, short_hash
+from casckpt._format.record import Record
+
+
+def companion_run(run: str) -> str:
+    name = f"{run}.parts"
+    return name if len(name.encode(errors="surrogatepass")) <= MAX_RUN_NAME_BYTES else f"{short_hash(run, 16)}.parts"
+
+
+def is_part(name: ManifestName, record: Record | None) -> bool:
+    """Whether a step of the companion run is one of those. A user's own run may have the same name."""
+    return name.partial and (not record or record.only == ["*"])

@@ -1,0 +1,96 @@
+"""Copies a step that has tables, one table at a time."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from casckpt._base.errors import DamagedError, NotFoundError
+from casckpt._format.contents import AnyBlob, Blob, Contents
+from casckpt._format.names import PackName
+from casckpt._format.precision import round_blob, rounded, rules_in_effect
+from casckpt._format.tables import Root, Table
+from casckpt._store.copy.difference import send_contents
+from casckpt._store.history.checkpoints import Copy
+from casckpt._store.history.parts import LostPartError
+from casckpt._store.repo.bases import Bases
+from casckpt._store.repo.reader import ChunkReader
+from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.tables import newest_root, put_table, read_table, read_tables
+from casckpt._store.repo.writer import Writer
+
+
+class CopiedTable(NamedTuple):
+    table: Table
+    precision: dict[str, str]
+    """Those of the rules that have rounded something in it."""
+
+
+def copy_table(
+    source: Repo,
+    table: Table,
+    contents: Contents,
+    writer: Writer,
+    precision: dict[str, str],
+    bases: Bases,
+    *,
+    pulling: bool = False,
+) -> CopiedTable:
+    """Sends the chunks of one table, whose `contents` have been read, and then writes it as the target has it.
+
+    The caller has listed the source's packs.
+    """
+    source.read_indexes(pack.id for pack in table.packs)
+    reader = ChunkReader([source])
+
+    def round_stored(blob: Blob, rounding: str) -> AnyBlob:
+        return round_blob(blob, rounding, reader.random_access(blob))
+
+    writer.repo.backend.restrict(contents.withheld)
+    contents = rounded(contents, precision, round_stored, is_part=True)
+    contents = send_contents(reader, writer, contents, bases, pulling=pulling)
+    bases.follow(contents)
+    return CopiedTable(put_table(writer, table.rank, contents), rules_in_effect(precision, contents))
+
+
+def last_tables(target: Repo, run: str) -> dict[int, Table]:
+    """Returns by rank the tables of the run's newest step in the target, each with only its packs that are held."""
+    root, index = newest_root(target, run), target.index
+
+    def is_held(pack: PackName) -> bool:
+        return pack.id in index.packs and pack.id not in index.tombstoned
+
+    return {t.rank: t._replace(packs=tuple(filter(is_held, t.packs))) for t in root.tables} if root else {}
+
+
+def build_on(bases: Bases, target: Repo, previous: Table | None) -> None:
+    """Makes the table that the target has of the step before the base of the next deltas."""
+    bases.follow(Contents())
+    if previous:
+        target.read_indexes(pack.id for pack in previous.packs)
+        with suppress(DamagedError, NotFoundError):
+            bases.follow(read_table(target, previous))
+
+
+def copy_tables(
+    copy: Copy, root: Root, writer: Writer, precision: dict[str, str], bases: Bases, *, pulling: bool
+) -> list[CopiedTable]:
+    """Copies all the tables in this one process."""
+    if len(root.tables) < root.ranks:
+        raise LostPartError(
+            f"step {copy.name.step} of run {copy.name.run!r} is spread over several nodes, and {copy.repo.url} has "
+            "only a part of it; copy it from the run's remote, once it has been pushed"
+        )
+    copy.repo.refresh(manifests=False)
+    writer.repo.read_indexes()
+    previous, copied = {} if pulling else last_tables(writer.repo, copy.name.run), []
+    for table in root.tables:
+        (contents,) = read_tables(*copy, [table])
+        build_on(bases, writer.repo, previous.get(table.rank))
+        copied.append(copy_table(copy.repo, table, contents, writer, precision, bases, pulling=pulling))
+    return copied
+
+
+def root_of(original: Root, copied: list[CopiedTable]) -> tuple[Root, dict[str, str]]:
+    """Returns the root of the copy, and the rules that have rounded it."""
+    rules = {pattern: dtype for each in copied for pattern, dtype in each.precision.items()}
+    return replace(original, tables=tuple(sorted(each.table for each in copied))), rules
