@@ -33,7 +33,8 @@ from casckpt._store.history.retention import Keep, Policy, best_rule, checked_ke
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.cache import ChunkCache
 from casckpt._store.repo.log import delete_log
-from casckpt._store.repo.repo import Meter, Progress, Repo
+from casckpt._store.repo.meter import Meter, Progress
+from casckpt._store.repo.repo import Repo
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
 from casckpt._store.reports.runs import RunInfo, describe_runs
 from casckpt._store.results import Collected, Copied, Verified

@@ -32,13 +32,13 @@ class Deferral:
 
     def allows(self, removed: Sequence[Checkpoint], in_all: int, size: Callable[[], int], cap: int | None) -> bool:
         """`removed` have just gone, and `in_all` steps since the last collection. `size` gives that of the store."""
-        repo = self._repo
-        if not summary.has_long_history(repo) or repo.tombstones or repo.temporary_files:
+        repo, watch = self._repo, self._repo.listing.watch
+        if not summary.has_long_history(repo) or repo.tombstones or repo.listing.temporary_files:
             return False
         freed = sum(checkpoint.record.added_size for checkpoint in removed if checkpoint.record)
         self._allowance = _Allowance(self._allowance.steps - len(removed), self._allowance.size - freed)
-        if cap or not repo.watch or repo.watch.path != self._watch or not self._allowance.is_left:
-            self._allowance, self._watch = self._estimate(in_all, size(), cap), repo.watch and repo.watch.path
+        if cap or not watch or watch.path != self._watch or not self._allowance.is_left:
+            self._allowance, self._watch = self._estimate(in_all, size(), cap), watch and watch.path
         return self._allowance.is_left
 
     def _estimate(self, removed_steps: int, size: int, cap: int | None) -> _Allowance:

@@ -78,7 +78,7 @@ def prune(
             if size is not None:
                 _announce(repo, plan.going, max(0, size - collector.size()), started)
         history = plan.history
-    if not repo.watch:
+    if not repo.listing.watch:
         scores.drop_orphans(repo)
     summary.extend_summary(repo)
     # Only now: a spare manifest stays while its twin's chunks are in tombstoned packs.

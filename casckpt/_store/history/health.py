@@ -117,7 +117,7 @@ def _by_hash(flawed: list[tuple[_Named, int]], start: dict[str, int]) -> dict[st
 
 def _flawed(contents: Contents) -> Iterator[tuple[_Named, int]]:
     # Names cost time, and most steps need none.
-    if flaws := {tensor: flaw for tensor in contents.tensors() if (flaw := _flaw_of(tensor))}:
+    if flaws := {tensor: flaw for tensor in contents.tensors() if (flaw := flaw_of(tensor))}:
         for named in _named_tensors(contents):
             flaw = flaws.get(named.tensor, 0)
             if flaw == IS_EMPTY and not named.is_weight:
@@ -128,7 +128,8 @@ def _flawed(contents: Contents) -> Iterator[tuple[_Named, int]]:
                 yield named, flaw
 
 
-def _flaw_of(tensor: Tensor) -> int:
+def flaw_of(tensor: Tensor) -> int:
+    """What may be wrong with a stored tensor, as bits; 0 if nothing is."""
     if 0 in tensor.shape:
         return IS_EMPTY if tensor.dtype in FLOATS else 0
     flaw = 0
@@ -163,3 +164,6 @@ def _in_tree(tree: Tree, prefix: str, in_module: bool) -> Iterator[_Named]:
     elif isinstance(tree, (dict, list, tuple)):
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from _in_tree(child, f"{prefix}{key}.", in_module)
+
+
+_flaw_of = flaw_of

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from weakref import WeakValueDictionary
 
@@ -60,9 +61,8 @@ class Lease:
         """Whether no collector has revoked it. Call it after the last put, as it also tells the watchers of that."""
         listed = self._repo.names("writers/")
         break_watches(self._repo, listed)
-        others = (path for path in listed if not names.is_sign_of(self.writer, path))
-        self._repo.other_leases = [path for path in others if not names.is_watch(path)]
-        self._repo.wrote_alone = not self._repo.other_leases
+        others = [path for path in listed if not names.is_sign_of(self.writer, path) and not names.is_watch(path)]
+        self._repo.listing = replace(self._repo.listing, other_leases=others, wrote_alone=not others)
         return self._objects[0] in listed
 
     def release(self, garbage: Sequence[str] = ()) -> None:
@@ -77,7 +77,7 @@ class Lease:
 
 def live_writers(repo: Repo, revoke: Collection[str] = ()) -> set[str]:
     """The writers at work. The others' leases are deleted, which tells any that is still alive to start again."""
-    repo.watch = None
+    repo.drop_watch()
     listed = repo.names("writers/")
     if break_watches(repo, listed):
         # A writer that still found its watch has listed no tombstones. Its lease is there by now.
@@ -96,7 +96,7 @@ def live_writers(repo: Repo, revoke: Collection[str] = ()) -> set[str]:
     signs: list[LeaseName | HeartbeatName] = [*leases, *beats]
     probes = [path for path in listed if path.endswith(TEMPORARY_SUFFIX)]
     repo.delete([sign.path for sign in signs if sign.writer not in live] + probes)
-    repo.other_leases = [sign.path for sign in signs if sign.writer in live]
+    repo.listing = replace(repo.listing, other_leases=[sign.path for sign in signs if sign.writer in live])
     return live
 
 
@@ -117,12 +117,12 @@ def left_behind(repo: Repo, is_full: bool) -> set[str]:
     writer then starts again under a new lease, which this process leaves alone unless the store is full.
     """
     findings = repo.findings
-    leases = (LeaseName.parse(path) for path in repo.other_leases)
+    leases = (LeaseName.parse(path) for path in repo.listing.other_leases)
     foreign = {lease.writer for lease in leases if lease and lease.host != this_host()}
     before = findings.inherited_leases
     inherited = {}
     for writer in foreign if before is None else foreign & before.keys():
-        work = frozenset(name for name in (*repo.other_leases, *repo.index.packs) if writer in name)
+        work = frozenset(name for name in (*repo.listing.other_leases, *repo.index.packs) if writer in name)
         inherited[writer] = before[writer] if before and before[writer][1] == work else (findings.commits, work)
     findings.inherited_leases = inherited
     return foreign if is_full else {writer for writer, (commits, _) in inherited.items() if commits < findings.commits}

@@ -3,20 +3,29 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+from casckpt._backends.base import TEMPORARY_SUFFIX
 from casckpt._base.caching import cached_property
 from casckpt._format import names
 from casckpt._format.log import SegmentName
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.score import ScoreName
 from casckpt._format.tag import MarkName
+from casckpt._format.tombstone import Tombstone
 
 StepObject = ManifestName | MarkName | ScoreName
 """An object that belongs to one checkpoint."""
 N = TypeVar("N", ManifestName, MarkName, ScoreName, SegmentName, PackName)
 
 _CHANGES_REMEMBERED = 16
+
+
+class Watch(NamedTuple):
+    """An object of this process that others delete when they change the store. See `watch.py`."""
+
+    path: str
+    checks_left: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +64,17 @@ class Listing:
     covers_all_runs: bool = False
     """Whether the last listing of steps was of the whole store."""
     packs: dict[str, PackName] = field(default_factory=dict)
+    has_current_packs: bool = False
+    """Whether the packs have been listed since the manifests were."""
+    tombstones: dict[str, Tombstone] = field(default_factory=dict)
+    temporary_files: set[str] = field(default_factory=set)
+    """The puts that had not finished when they were listed."""
+    other_leases: Sequence[str] = ()
+    """The leases and heartbeats of other writers."""
+    wrote_alone: bool = False
+    """Whether the last thing that happened was a write, whose listings showed no other writer."""
+    watch: Watch | None = None
+    """While it stands, the listing is up to date."""
     version: object = field(default_factory=object)
     """Another object whenever a manifest or a side object has come or gone."""
     recent_changes: tuple[tuple[object, Sequence[StepObject]], ...] = ()
@@ -103,7 +123,12 @@ class Listing:
         headers = {run for run in self.headers if not names.header_name(run).startswith(prefix)}
         headers.update(filter(None, map(names.run_of_header, new)))
         came = [name for path in new if (name := _parse(path))]
-        return replace(self.with_objects(came, went), headers=frozenset(headers), covers_all_runs=prefix == "steps/")
+        return replace(
+            self.with_objects(came, went),
+            headers=frozenset(headers),
+            covers_all_runs=prefix == "steps/",
+            temporary_files=self.temporary_files.union(filter(_is_temporary, new)),
+        )
 
     def with_objects(self, came: Sequence[StepObject | SegmentName] = (), went: Collection[str] = ()) -> "Listing":
         """After objects under `steps/` were put, or the ones at these paths deleted."""
@@ -123,9 +148,21 @@ class Listing:
             recent_changes=((self.version, changes), *self.recent_changes[: _CHANGES_REMEMBERED - 1]),
         )
 
-    def with_packs_listed(self, listed: set[str]) -> "Listing":
-        came = [pack for path in sorted(listed - self.packs.keys()) if (pack := PackName.parse(path))]
-        return replace(self, packs=_changed(self.packs, PackName, came, self.packs.keys() - listed))
+    def with_packs_listed(self, listed: set[str], tombstones: dict[str, Tombstone]) -> "Listing":
+        """After a listing of the tombstones, and then one of `packs/`."""
+        new = sorted(listed - self.packs.keys())
+        return replace(
+            self,
+            packs=_changed(self.packs, PackName, map(PackName.parse, new), self.packs.keys() - listed),
+            tombstones=tombstones,
+            temporary_files=self.temporary_files.union(filter(_is_temporary, new)),
+            has_current_packs=True,
+            wrote_alone=False,
+        )
+
+
+def _is_temporary(path: str) -> bool:
+    return path.endswith(TEMPORARY_SUFFIX)
 
 
 def _parse(path: str) -> StepObject | SegmentName | None:

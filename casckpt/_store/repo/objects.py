@@ -25,6 +25,8 @@ class ObjectCache:
     summary: Summary | None = None
     unconfirmed: dict[str, Record] = field(default_factory=dict)
     """The records that came from the summary."""
+    alarm_heard: int = 0
+    """The last alarm after which the cached indexes were checked again."""
     _last_ids: dict[bytes, bytes] = field(default_factory=dict)
 
     def evict(self, paths: Iterable[str]) -> None:

@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from casckpt._backends import retry
-from casckpt._backends.base import TEMPORARY_SUFFIX, Backend
+from casckpt._backends.base import Backend
 from casckpt._base.errors import CasckptError, ConflictError, DamagedError, NotFoundError, UnreadableError
 from casckpt._base.events import Events, Kind
 from casckpt._base.pool import Pool
@@ -26,10 +26,10 @@ from casckpt._format.tombstone import Tombstone, read_tombstones
 from casckpt._store.repo import tables
 from casckpt._store.repo.index import Findings, Index
 from casckpt._store.repo.listing import Listing, StepObject
+from casckpt._store.repo.meter import Meter
 from casckpt._store.repo.objects import ObjectCache
 
 T = TypeVar("T")
-Progress = Callable[[int, int], None]
 
 SILENCE = 10.0
 """Seconds without an answer after which a store that the caller can do without is given up."""
@@ -38,40 +38,13 @@ _COMMIT_ATTEMPTS, _COMMIT_SECONDS = 8, 60.0
 _findings: defaultdict[str, Findings] = defaultdict(Findings)
 
 
-class Meter:
-    """Reports plain bytes done and expected."""
-
-    def __init__(self, report: Progress | None = None) -> None:
-        self._report, self.done, self.total = report, 0, 0
-
-    def reset(self) -> None:
-        self.done = self.total = 0
-
-    def expect(self, size: int) -> None:
-        if self.done >= self.total:
-            self.reset()
-        self.total += size
-
-    def advance(self, size: int) -> None:
-        self.done += size
-        if self._report:
-            self._report(self.done, max(self.done, self.total))
-
-
-class Watch(NamedTuple):
-    """An object of this process that others delete when they change the store. See `watch.py`."""
-
-    path: str
-    checks_left: int
-
-
 class Repo:
     """A backend, its latest listing, and caches. It is for one thread at a time; `threads=0` starts no others."""
 
     def __init__(
         self, backend: Backend, threads: int, *, meter: Meter | None = None, findings: Findings | None = None
     ) -> None:
-        self.backend, self.url, self.threads = backend, backend.url, threads
+        self.backend, self.threads = backend, threads
         self.workers = Pool(threads and (backend.read_threads or threads))
         self.uploads = Pool(threads and backend.put_threads)
         self.meter = meter or Meter()
@@ -85,25 +58,19 @@ class Repo:
 
         self.format = 0
         """The store's version, or 0 if it has to be looked up, or has none."""
-        self.listing, self.cache = Listing(), ObjectCache()
-        self.watch: Watch | None = None
-        self.tombstones: dict[str, Tombstone] = {}
+        self.listing, self.cache = Listing(), ObjectCache(alarm_heard=self.findings.last_alarm)
         self.index = Index(self.findings)
         self.unreadable_packs: set[str] = set()
         self.pending_packs: set[str] = set()
         """Put in a transaction that has not landed. Their bytes may be unreadable until it does."""
-        self.temporary_files: set[str] = set()
-        self.other_leases: list[str] = []
-        """The leases and heartbeats of other writers, as last listed."""
-        self.wrote_alone = False
-        """Whether the last thing that happened was a write, whose listings showed no other writer."""
-        self.has_current_packs = False
-        """Whether the packs have been listed since the manifests were."""
 
         self._unsynced: set[str] = set()
         self._pending_events: list[Callable[[], None]] = []
         self._received: Counter[int] = Counter()
-        self._alarm_heard = self.findings.last_alarm
+
+    @property
+    def url(self) -> str:
+        return self.backend.url
 
     @property
     def manifests(self) -> dict[str, ManifestName]:
@@ -124,6 +91,30 @@ class Repo:
     @property
     def score_metrics(self) -> dict[str, dict[str, float] | None]:
         return self.cache.scores
+
+    @property
+    def temporary_files(self) -> set[str]:
+        return self.listing.temporary_files
+
+    @property
+    def other_leases(self) -> Sequence[str]:
+        return self.listing.other_leases
+
+    @property
+    def wrote_alone(self) -> bool:
+        return self.listing.wrote_alone
+
+    @property
+    def has_current_packs(self) -> bool:
+        return self.listing.has_current_packs
+
+    @property
+    def tombstones(self) -> dict[str, Tombstone]:
+        return self.listing.tombstones
+
+    @tombstones.setter
+    def tombstones(self, tombstones: dict[str, Tombstone]) -> None:
+        self.listing = replace(self.listing, tombstones=tombstones)
 
     def start(self) -> None:
         self.workers.start()
@@ -235,7 +226,7 @@ class Repo:
             self.listing = replace(self.listing, headers=self.headers | {run})
 
     def delete_header(self, run: str) -> None:
-        self.watch = None
+        self.drop_watch()
         self.delete([names.header_name(run)])
         self.listing = replace(self.listing, headers=self.headers - {run})
 
@@ -262,10 +253,10 @@ class Repo:
         requests += [partial(self._list_manifests, None), partial(self.check_format, again=True)]
         packs, tombstones, *_ = self.workers.map(lambda request: request(), requests)
         self._take_packs(set(packs), tombstones)
-        self.has_current_packs = False
+        self.listing = replace(self.listing, has_current_packs=False)
 
     def _list_manifests(self, run: str | None) -> None:
-        self.has_current_packs = self.wrote_alone = False
+        self.listing = replace(self.listing, has_current_packs=False, wrote_alone=False)
         prefix = "steps/" if run is None else names.run_prefix(run)
         listed, before = set(self.names(prefix)), self.listing
         after = before.with_steps_listed(prefix, listed)
@@ -273,12 +264,16 @@ class Repo:
         # Removals count too: a manifest that came back after a power loss would lack its packs.
         self._unsynced.update(changed)
         self.cache.evict({*changed, *(before.segments.keys() - after.segments.keys())} - listed)
-        self.temporary_files.update(path for path in listed - after.manifests.keys() if path.endswith(TEMPORARY_SUFFIX))
         if before.segments.keys() - after.segments.keys():
             self.cache.absorbed.clear()
         if before.headers - after.headers:
-            self.format, self.cache.summary, self.watch = 0, None, None  # The store may have been emptied.
+            self.format, self.cache.summary = 0, None  # The store may have been emptied.
+            after = replace(after, watch=None)
         self.listing = after
+
+    def drop_watch(self) -> None:
+        """Has the store listed again before the next write or prune."""
+        self.listing = replace(self.listing, watch=None)
 
     def note_objects(self, came: Sequence[StepObject | SegmentName] = (), went: Collection[str] = ()) -> None:
         """Takes into the listing what this process has put under `steps/`, and the paths that it has deleted."""
@@ -293,16 +288,14 @@ class Repo:
         self._take_packs(set(self.names("packs/")), tombstones)
 
     def _take_packs(self, listed: set[str], tombstones: dict[str, Tombstone]) -> None:
-        listing, new = self.listing.with_packs_listed(listed), listed - self.listing.packs.keys()
-        self._unsynced.update(new & listing.packs.keys())
-        self.temporary_files.update(path for path in new if path.endswith(TEMPORARY_SUFFIX))
+        listing = self.listing.with_packs_listed(listed, tombstones)
+        self._unsynced.update(listing.packs.keys() - self.listing.packs.keys())
         packs = {pack.id: pack for pack in listing.packs.values()}
         self.index.update(packs, (pack_id for tombstone in tombstones.values() for pack_id in tombstone.among(packs)))
-        self.listing, self.tombstones, self.unreadable_packs = listing, tombstones, set()
-        self.has_current_packs, self.wrote_alone = True, False
-        if self._alarm_heard != (alarm := self.findings.last_alarm):
+        self.listing, self.unreadable_packs = listing, set()
+        if self.cache.alarm_heard != (alarm := self.findings.last_alarm):
             self._recheck_indexes()
-            self._alarm_heard = alarm
+            self.cache.alarm_heard = alarm
 
     def _recheck_indexes(self) -> None:
         """A cached index may have rotted on the disk, and no other process could then find the pack's chunks."""
@@ -399,7 +392,8 @@ class Repo:
 
     def assume_packs(self, packs: Iterable[PackName]) -> None:
         """Takes these packs in place of a listing. A writer under another's lease gets them from the holder."""
-        self.pending_packs, self.watch = set(), None
+        self.pending_packs = set()
+        self.drop_watch()
         self.index.update({pack.id: pack for pack in packs})
 
     def note_pack(self, pack: PackName, entries: list[Entry]) -> None:
@@ -420,12 +414,12 @@ class Repo:
         if self.scores or any(map(listing.marks_of, leaving)):
             side = sorted(listing.orphans(without=set(paths)) - listing.orphans())
         if paths:
-            watch, self.watch = self.watch, None  # If a delete fails, it is not known what has gone.
+            self.drop_watch()  # If a delete fails, it is not known what has gone.
             self.sync()
             self.delete(paths + [path for path in side if path in self.scores])
             self.delete([path for path in side if path not in self.scores])
             self.note_objects(went=paths + side)
-            self.watch = watch
+            self.listing = replace(self.listing, watch=listing.watch)
 
     def delete_packs(self, pack_ids: set[str]) -> None:
         packs = self.index.packs

@@ -4,21 +4,27 @@ A watch is an empty object beside the leases. Its owner puts it and then lists t
 deletes the watch. So while it stands, the owner's listing is up to date. A collector never relies on one.
 """
 
+from dataclasses import replace
+
 from casckpt._format import names
-from casckpt._store.repo.repo import Repo, Watch
+from casckpt._store.repo.listing import Watch
+from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.summary import LONG_HISTORY
 
 
 def is_up_to_date(repo: Repo, own_writer: str = "") -> bool:
     """Whether nobody else has changed the store since it was listed, or is at work in it. One small listing tells."""
-    watch, repo.watch = repo.watch, None
-    if not watch or not watch.checks_left or repo.tombstones:
+    if not (watch := repo.listing.watch):
+        return False
+    repo.drop_watch()
+    # Where something has rotted, more may be missing.
+    if not watch.checks_left or repo.tombstones or repo.cache.alarm_heard != repo.findings.last_alarm:
         return False
     listed = repo.names("writers/")
     others = [path for path in listed if not names.is_watch(path) and not names.is_sign_of(own_writer, path)]
     if others or watch.path not in listed:
         return False
-    repo.watch, repo.has_current_packs = Watch(watch.path, watch.checks_left - 1), True
+    repo.listing = replace(repo.listing, watch=Watch(watch.path, watch.checks_left - 1), has_current_packs=True)
     return True
 
 
@@ -26,18 +32,18 @@ def refresh_for_writer(repo: Repo, writer: str) -> None:
     """Brings the tombstones and packs up to date for a writer that has just put its lease."""
     if is_up_to_date(repo, writer):
         return
-    if repo.backend.has_transactions or repo.other_leases or repo.tombstones or not _is_worth_watching(repo):
+    if repo.backend.has_transactions or repo.listing.other_leases or repo.tombstones or not _is_worth_watching(repo):
         repo.refresh(manifests=False)
         return
     path = names.watch_name(writer)
     repo.put_empty(path)
     repo.refresh()
-    repo.watch = Watch(path, _checks_allowed(repo))
+    repo.listing = replace(repo.listing, watch=Watch(path, _checks_allowed(repo)))
 
 
 def break_watches(repo: Repo, listed: list[str]) -> bool:
     """Deletes the other processes' watches in a listing of `writers/`. Returns whether there were any."""
-    own = repo.watch and repo.watch.path
+    own = repo.listing.watch and repo.listing.watch.path
     watches = [path for path in listed if names.is_watch(path) and path != own]
     repo.delete(watches)
     return bool(watches)

@@ -277,7 +277,7 @@ def writing(repo: Repo) -> Iterator[Writer]:
         finally:
             writer.abandon()
     except BaseException:
-        repo.watch = None  # A put that failed may have landed.
+        repo.drop_watch()  # A put that failed may have landed.
         raise
     finally:
         lease.release(garbage)

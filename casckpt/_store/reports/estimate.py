@@ -15,7 +15,8 @@ from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage
 from casckpt._store.history.health import Diagnosis
 from casckpt._store.repo.bases import Bases, Place
-from casckpt._store.repo.repo import Meter, Progress, Repo
+from casckpt._store.repo.meter import Meter, Progress
+from casckpt._store.repo.repo import Repo
 
 
 @dataclass(frozen=True, repr=False)
