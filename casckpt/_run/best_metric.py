@@ -61,7 +61,7 @@ class BestMetricWatch:
     def _is_scored(self) -> bool:
         """Whether an evaluator may have sent the metric. A score that has not been read yet may hold it."""
         for view in self._views:
-            read = (view.score_metrics.get(path) for path, name in view.scores.items() if name.run == self._run)
+            read = (view.cache.scores.get(path) for path, name in view.scores.items() if name.run == self._run)
             if any(metrics is None or self.metric in metrics for metrics in read):
                 return True
         return False
