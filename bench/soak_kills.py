@@ -2,7 +2,7 @@
 
 The loop resumes, saves, rotates and pushes to a folder until it gets SIGKILL. After each kill, both stores must hold
 what the loop was told they held, each step must load exactly, and `verify` must find nothing. Now and then the debris
-is collected, or the local store is wiped, as on a new machine.
+is collected, or the local store is wiped, as on a new machine. With `--ranks`, see soak_ranks.py.
 """
 
 import argparse
@@ -149,11 +149,17 @@ def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--count", type=int, default=1000)
     options.add_argument("--seed", type=int, default=0)
+    options.add_argument("--ranks", type=int, default=1)
     args = options.parse_args()
     for phase, (owner, method) in PHASES.items():
         watch_phase(phase, owner, method)
     folder = Path(tempfile.mkdtemp(prefix="casckpt-kills-"))
-    soak(folder, args.count, args.seed)
+    if args.ranks > 1:
+        from bench import soak_ranks  # Here, as it needs torch.
+
+        soak_ranks.soak(folder, args.count, args.seed, args.ranks)
+    else:
+        soak(folder, args.count, args.seed)
     shutil.rmtree(folder)
 
 
