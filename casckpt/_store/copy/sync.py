@@ -104,7 +104,7 @@ def copy_checkpoints(
     if not checkpoints:
         return [], 0
     there = {checkpoint.id: checkpoint for checkpoint in History(checkpoints[0].run).updated(target).checkpoints}
-    if any(checkpoint.id in there for checkpoint in checkpoints) and not target.has_current_packs:
+    if any(checkpoint.id in there for checkpoint in checkpoints) and not target.listing.has_current_packs:
         target.refresh(manifests=False)
     owed: dict[Checkpoint, Checkpoint | None] = {}
     newest = set(nlargest(STEPS_RECHECKED, (name.id for name in target.manifests.values()))) if there else set()
