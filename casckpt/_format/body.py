@@ -226,7 +226,7 @@ def _tensors(body: dict[str, Any], layouts: list[_TensorLayout]) -> list[Tensor]
         pieces = []
         for start, shape, dtype, size, _ in layout.pieces:
             name, stored, flaws = next(blobs)
-            pieces.append(Piece(start, shape, Blob(name, dtype, size, stored=stored, flaws=flaws)))
+            pieces.append(Piece(start, shape, Blob(name, dtype, size, stored, flaws)))
         tensors.append(Tensor(layout.dtype, layout.shape, layout.kind, pieces, _meta(meta)))
     return tensors
 

@@ -33,7 +33,7 @@ PACKED = "packed"
 """The kind of `Typed` node that holds a large container column by column. Its items have no paths of their own."""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Blob:
     """A stored run of `size` bytes of `dtype` elements, cut into chunks of `CHUNK_SIZE`."""
 
@@ -41,20 +41,14 @@ class Blob:
     """Pairs it with its predecessor in the step before, for deltas. Need not be unique."""
     dtype: str
     size: int
-    read: Any = None
-    stored: bytes = None  # type: ignore[assignment]
+    stored: bytes
     """The bytes themselves up to `INLINE_SIZE`, else the chunk ids, joined."""
     flaws: int | None = None
-    """`HAS_NAN`, `HAS_INF` or 0, once its bytes have been looked at. A manifest leaves out the 0."""
-
-    def __post_init__(self) -> None:
-        if self.read:  # Until every caller makes a `LiveBlob` itself.
-            self.__class__ = LiveBlob
+    """`HAS_NAN`, `HAS_INF` or 0. None if it is not known whether its bytes were searched."""
 
     @property
     def ids(self) -> list[bytes]:
         stored = self.stored
-        assert stored is not None
         if self.size <= INLINE_SIZE:
             return []
         return [stored[start : start + ID_SIZE] for start in range(0, len(stored), ID_SIZE)]
@@ -66,14 +60,18 @@ class Blob:
             yield chunk_id, offset, min(CHUNK_SIZE, self.size - offset)
 
 
-class LiveBlob(Blob):
+@dataclass(eq=False, slots=True)
+class LiveBlob:
     """Bytes that are not stored yet, such as those of a tensor in use, of a snapshot, or of a file."""
 
-    __slots__ = ()
+    name: str
+    dtype: str
+    size: int
     read: Read
     """Both arguments are multiples of the item size, and the result may be a view of the owner's memory.
 
     It may be asked for the same bytes again. Any thread may call it, unless it has a `device`.
+    Staging points it at the snapshot.
     """
 
 
@@ -86,7 +84,7 @@ else:
     B = TypeVar("B")
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Piece(Generic[B]):
     """A box of a tensor, in C order. The blob's dtype is narrower than the tensor's if it was rounded."""
 
@@ -101,6 +99,8 @@ class Piece(Generic[B]):
 
 @dataclass(eq=False, slots=True)
 class Tensor(Generic[B]):
+    """An array, as its pieces. Only a live one is ever changed, as the ranks decide who saves which piece."""
+
     dtype: str
     shape: tuple[int, ...]
     kind: str
@@ -217,7 +217,7 @@ class Contents:
         return list(dict.fromkeys(found + [blob for file in self.files for blob in file.rest]))
 
     def live_blobs(self) -> list[LiveBlob]:
-        return [blob for blob in self.blobs() if blob.read]
+        return [blob for blob in self.blobs() if isinstance(blob, LiveBlob)]
 
     def with_blobs(self, new: Mapping[Any, AnyBlob]) -> "Contents":
         """A copy in which those blobs are replaced."""

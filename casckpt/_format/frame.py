@@ -15,19 +15,19 @@ from casckpt._base.units import format_size
 T = TypeVar("T")
 
 _HASH_SIZE = 32
-_MAGIC_SIZE = 8
+MAGIC_SIZE = 8
 # Decoded bytes for each stored one, so that a small object cannot claim much memory. Ids hardly compress.
 MAX_EXPANSION = 32
 
 
 class Frame:
-    """One kind of frame. `limit` bounds it both as stored and as decoded. `older_magic` is read, and not written."""
+    """One kind of frame. `limit` bounds it both as stored and as decoded."""
 
-    def __init__(self, what: str, magic: bytes, limit: int, older_magic: bytes | None = None) -> None:
-        self.what, self.magic, self.limit, self._older_magic = what, magic, limit, older_magic
+    def __init__(self, what: str, magic: bytes, limit: int) -> None:
+        self.what, self.magic, self.limit = what, magic, limit
 
-    def seal(self, value: object, convert: Callable[..., object] | None = None) -> bytes:
-        packed = pack(value, convert)
+    def seal(self, value: object) -> bytes:
+        packed = pack(value)
         head = self.magic + zstandard.compress(packed, 3).ljust(len(packed) // MAX_EXPANSION, b"\0")
         if max(len(packed), len(head) + _HASH_SIZE) > self.limit:
             raise UsageError(
@@ -37,17 +37,17 @@ class Frame:
         return head + blake3(head).digest()
 
     def check_size(self, size: int) -> None:
-        if not _MAGIC_SIZE + _HASH_SIZE < size <= self.limit:
+        if not MAGIC_SIZE + _HASH_SIZE < size <= self.limit:
             raise DamagedError(f"its {self.what} has {size} bytes, outside the limits of the format")
 
     def open(self, data: bytes, parse: Callable[[object], T]) -> T:
         """Checks a frame, and parses its value. `parse` may fail on a wrong shape with any usual built-in error."""
         self.check_size(len(data))
         head = memoryview(data)[:-_HASH_SIZE]
-        if head[:_MAGIC_SIZE] not in (self.magic, self._older_magic) or blake3(head).digest() != data[-_HASH_SIZE:]:
+        if head[:MAGIC_SIZE] != self.magic or blake3(head).digest() != data[-_HASH_SIZE:]:
             raise DamagedError(f"its {self.what} fails its hash")
         with self._parsing():
-            compressed = head[_MAGIC_SIZE:]
+            compressed = head[MAGIC_SIZE:]
             limit = min(self.limit, MAX_EXPANSION * len(data))
             require(0 < zstandard.frame_content_size(compressed) <= limit, "its decoded size is past the limit")
             return parse(unpack(zstandard.decompress(compressed)))
@@ -66,9 +66,9 @@ class Frame:
             raise DamagedError(f"its {self.what} is malformed: {reason}") from None
 
 
-def pack(value: object, convert: Callable[..., object] | None = None) -> bytes:
-    """Encodes a value as msgpack. `convert` returns what stands for each part that msgpack does not know."""
-    return msgpack.packb(value, default=convert, unicode_errors="surrogatepass")
+def pack(value: object) -> bytes:
+    """Encodes a value as msgpack, in which text may have lone surrogates."""
+    return msgpack.packb(value, unicode_errors="surrogatepass")
 
 
 def unpack(packed: bytes) -> object:

@@ -147,17 +147,6 @@ def with_exact(original: Contents, result: Contents, paths: Iterable[str]) -> Co
     return result.with_tensors({after: before for (path, before), (_, after) in pairs if path in wanted})
 
 
-def keep_exact(original: Contents, result: Contents, paths: Iterable[str]) -> list[AnyBlob]:
-    """Undoes in `result` the rounding of the sharded tensors at those paths. Returns the blobs that it has put back."""
-    wanted, restored = set(paths), []
-    for (path, before), (_, after) in zip(_sharded(original), _sharded(result), strict=True):
-        for old, new in zip(before.pieces, after.pieces, strict=True):
-            if path in wanted and new.blob.dtype != old.blob.dtype:
-                new.blob = old.blob
-                restored.append(old.blob)
-    return restored
-
-
 def _sharded(contents: Contents) -> Iterator[tuple[str, Tensor]]:
     for path, leaf in leaves(contents.tree):
         if type(leaf) is Tensor and any(piece.shape != leaf.shape for piece in leaf.pieces):

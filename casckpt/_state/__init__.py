@@ -2,7 +2,6 @@
 
 from casckpt._state.containers import PerRank
 from casckpt._state.guard import StateGuard
-from casckpt._state.ranks import merge_ranks
 from casckpt._state.restore.build import build
 from casckpt._state.restore.plan import RestorePlan, plan_restore
 from casckpt._state.save.capture import Capture, capture, measure
@@ -21,7 +20,6 @@ __all__ = [
     "build",
     "capture",
     "measure",
-    "merge_ranks",
     "plain_config",
     "plan_restore",
 ]

@@ -15,8 +15,6 @@ from casckpt._state.tensor_reader import TensorReader
 Later = Callable[[], Any]
 """Makes a value, once the tensors that it needs have been fetched."""
 
-SHARDED = "sharded"
-"""In a tensor's `meta`: its pieces come from several ranks."""
 STRIDES = "strides"
 """In a tensor's `meta`: its strides in elements, if it was not in C order."""
 DEVICE = "device"

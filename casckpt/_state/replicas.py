@@ -33,7 +33,7 @@ from casckpt._state.memory import fits
 _WRAPPER_NAME = re.compile(r"\b_\w+_wrapped_module\.")
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Replica(Piece[LiveBlob]):
     """A piece that another rank saves. This rank has these `numbers` of its `count` replicas."""
 
@@ -41,7 +41,7 @@ class Replica(Piece[LiveBlob]):
     count: int
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Original(Piece[LiveBlob]):
     """A piece of a DTensor that this rank saves, as the first of `count` replicas."""
 

@@ -3,21 +3,20 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from casckpt._format.frame import Frame, natural, pack, typed
+from casckpt._format.frame import MAGIC_SIZE, Frame, natural, pack, typed
 
 T = TypeVar("T")
 
-_FORMAT_1, _FORMAT_2 = b"CASCKPTm", b"CASCKPTM"
-_BODY = Frame("manifest", _FORMAT_2, 256 << 20, older_magic=_FORMAT_1)
+_FRAMES = {magic: Frame("manifest", magic, 256 << 20) for magic in (b"CASCKPTm", b"CASCKPTM")}
 
 
 def is_older_body(data: bytes) -> bool:
-    return data[: len(_FORMAT_1)] in (_FORMAT_1, _FORMAT_2)
+    return bytes(data[:MAGIC_SIZE]) in _FRAMES
 
 
 def open_older_body(data: bytes, parse: Callable[[object], T]) -> T:
     """Gives `parse` the body as today's format would have it. Checking the values is left to `parse`."""
-    return _BODY.open(data, lambda body: parse(_as_columns(typed(body, dict))))
+    return _FRAMES[bytes(data[:MAGIC_SIZE])].open(data, lambda body: parse(_as_columns(typed(body, dict))))
 
 
 def _as_columns(body: dict[str, Any]) -> dict[str, Any]:

@@ -12,13 +12,14 @@ from casckpt._base.errors import CasckptError, DamagedError, warn
 from casckpt._format.contents import CODE, PACKED, Fetcher, Ranks, Tensor, Tree, Typed
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._format.frame import typed
+from casckpt._format.merge import ABSENT
 from casckpt._state.adapter import DEVICE, STRIDES, SUBCLASS, Adapter, Later, Unsupported
 from casckpt._state.classes import RECIPES, STANDARD, KnownClasses
 from casckpt._state.collections import FACTORIES
 from casckpt._state.containers import GENERATORS, is_optimizer_state, library_classes
 from casckpt._state.frameworks.registry import Frameworks, adapter
 from casckpt._state.keys import key_nodes
-from casckpt._state.ranks import ABSENT, for_rank
+from casckpt._state.ranks import for_rank
 from casckpt._state.restore.unpacking import Unpacker
 from casckpt._state.tensor_reader import TensorReader
 

@@ -20,13 +20,14 @@ from casckpt._format.contents import (
     path_text,
     tensors_in,
 )
+from casckpt._format.merge import ABSENT
 from casckpt._format.selection import Patterns, Selection
 from casckpt._state.adapter import Later, Mode, RolledBack, Unsupported
 from casckpt._state.boxes import Box, Shape
 from casckpt._state.containers import plain_key
 from casckpt._state.generators import set_global_states
 from casckpt._state.hyperparameters import Intent
-from casckpt._state.ranks import ABSENT, choose, generators_for
+from casckpt._state.ranks import choose, generators_for
 from casckpt._state.restore.differences import FailedAt, Mismatch
 from casckpt._state.restore.planner import Planner
 

@@ -12,6 +12,7 @@ import numpy as np
 from casckpt._base.errors import CasckptError
 from casckpt._format.contents import CODE, MAX_DEPTH, PACKED, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
 from casckpt._format.legacy.body import is_masked
+from casckpt._format.merge import same
 from casckpt._format.selection import Selection
 from casckpt._state import hyperparameters
 from casckpt._state.adapter import Arrays, Later, Live, Mode, Opened, Unsupported
@@ -31,7 +32,7 @@ from casckpt._state.containers import (
 )
 from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.keys import key_nodes
-from casckpt._state.ranks import misplaced, same
+from casckpt._state.ranks import misplaced
 from casckpt._state.restore.build import Builder, Fidelity, malformed_is_damage, once, with_metadata
 from casckpt._state.restore.differences import Mismatch, alike, described, is_same_class, naming, unlike
 from casckpt._state.restore.refilling import Refiller, holds_jax

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from casckpt._format.contents import Path, Tensor, Tree, path_text, tensors_in
+from casckpt._format.merge import same
 from casckpt._state.adapter import Later, Planning
 from casckpt._state.classes import fields_of, is_mutable_record, with_fields
 from casckpt._state.collections import SCALARS, refill
 from casckpt._state.frameworks.numpy import arrays
-from casckpt._state.ranks import same
 from casckpt._state.restore.overlaps import KeptArray, check_overlaps, is_view_of_writable
 
 Close = Callable[[Any], object]

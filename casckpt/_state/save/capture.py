@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from casckpt._base.errors import UsageError
 from casckpt._format.contents import LiveBlob, Path, Tree, tensors_in
-from casckpt._state.adapter import SHARDED, Arrays, Live, LiveSource
+from casckpt._format.merge import SHARDED
+from casckpt._state.adapter import Arrays, Live, LiveSource
 from casckpt._state.generators import global_states
 from casckpt._state.replicas import Replica, Replicas
 from casckpt._state.save.replica_search import REPLICATED, ReplicaSearch

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from casckpt._format.contents import LiveBlob, Path, Piece, Tensor, Typed, tensors_in
-from casckpt._state.adapter import SHARDED, Live
+from casckpt._format.merge import SHARDED
+from casckpt._state.adapter import Live
 from casckpt._state.replicas import Replica, Replicas, Turns
 
 REPLICATED = ("module", "optimizer")

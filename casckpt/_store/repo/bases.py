@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, AnyBlob, Blob, Buffer, Contents, LiveBlob
 from casckpt._format.dtypes import ITEM_SIZES
@@ -57,8 +57,8 @@ class Bases:
     def follow(self, contents: Contents) -> None:
         """Takes these stored contents as the step before."""
         slotted = slots(contents)
-        self.previous = {slot: blob.stored for slot, blob in slotted if blob.stored}
-        self.finite = {slot: blob.stored for slot, blob in slotted if blob.stored and blob.flaws == 0}
+        self.previous = {slot: blob.stored for slot, blob in slotted}
+        self.finite = {slot: blob.stored for slot, blob in slotted if blob.flaws == 0}
 
     def is_finite(self, place: Place, chunk: bytes) -> bool:
         return place.id_in(self.finite.get(place.slot, b"")) == chunk
@@ -67,7 +67,7 @@ class Bases:
         return place.id_in(self.previous.get(place.slot, b""))
 
 
-def slots(contents: Contents) -> Iterable[tuple[Slot, Blob]]:
+def slots(contents: Contents) -> Iterable[tuple[Slot, Any]]:
     """Each blob that has chunks, with its slot."""
     found: dict[Slot, Blob] = {}
     repeats: Counter[Slot] = Counter()

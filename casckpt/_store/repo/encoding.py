@@ -29,14 +29,12 @@ def store_blobs(
     if not (live := contents.live_blobs()):
         return contents
     inlined: dict[AnyBlob, Blob] = {blob: _inlined(blob) for blob in live if blob.size <= INLINE_SIZE}
-    unstored = [place for place in places(contents) if place.blob.read]
+    unstored = [place for place in places(contents) if isinstance(place.blob, LiveBlob)]
     for _ in range(_MOST_PASSES):
         alarm = repo.findings.last_alarm
         stored, reused = _store_chunks(writer, unstored, bases, is_snapshot, reads_devices)
         chunks.scrub(repo, reused)
         if repo.findings.last_alarm == alarm:
-            for old, blob in (inlined | stored).items():  # Until every caller takes the result.
-                old.stored, old.flaws = blob.stored, blob.flaws
             return contents.with_blobs(inlined | stored)
         # Damage was met, so the chunks that were reused on trust have to be checked too, and stored again if need be.
         writer.flush()
@@ -101,5 +99,5 @@ def _store_chunks(
 def _read(unstored: list[Place]) -> Iterator[Buffer]:
     """Reads the chunks lazily, so that the thread that goes through them does the reading."""
     for place in unstored:
-        assert place.blob.read
+        assert isinstance(place.blob, LiveBlob)
         yield place.blob.read(place.offset, place.size)

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from casckpt._format.contents import LiveBlob, Piece, Tensor, Tree
-from casckpt._state.adapter import SHARDED, Later, Unsupported
+from casckpt._format.merge import SHARDED
+from casckpt._state.adapter import Later, Unsupported
 from casckpt._state.boxes import Box, Shape
 from casckpt._state.frameworks.jax import devices
 from casckpt._state.frameworks.numpy.arrays import dtype_name

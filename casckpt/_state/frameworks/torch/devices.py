@@ -6,6 +6,7 @@ touched by the thread that saves it, and every call names that tensor's device.
 """
 
 import contextlib
+import ctypes
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 _FOR_ALL_DEVICES = 1  # cudaHostRegisterPortable
+# Up to this size, a copy by way of `bytes` is faster than making an array.
+_LARGEST_COPIED_TWICE = 8 << 10
 
 
 class _FlatSource(LiveSource):
@@ -41,7 +44,10 @@ class _FlatSource(LiveSource):
         return np.asarray(self)[offset : offset + size].data if size else b""
 
     def copy(self, offset: int, out: np.ndarray) -> None:
-        out[:] = np.asarray(self)[offset : offset + len(out)]
+        if len(out) <= _LARGEST_COPIED_TWICE:
+            out.data[:] = ctypes.string_at(self._tensor.data_ptr() + offset, len(out))
+        else:
+            out[:] = np.asarray(self)[offset : offset + len(out)]
 
 
 class _CopiedSource(LiveSource):

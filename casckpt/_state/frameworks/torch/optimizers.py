@@ -8,8 +8,9 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from casckpt._format.contents import Path, Tensor, Tree, Typed, bare, entries_of, items_of
+from casckpt._format.merge import SHARDED
 from casckpt._state import hyperparameters
-from casckpt._state.adapter import SHARD, SHARDED, STRIDES, Later, Live, Mode, Planning
+from casckpt._state.adapter import SHARD, STRIDES, Later, Live, Mode, Planning
 from casckpt._state.frameworks.torch import devices, options, tensors
 from casckpt._state.frameworks.torch.dtensors import is_distributed, place_of
 from casckpt._state.frameworks.torch.modules import without_wrapper_names

@@ -9,7 +9,8 @@ import torch
 
 from casckpt._format.contents import LiveBlob, Piece, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._state.adapter import DEVICE, SHARDED, STRIDES, Later, Unsupported, saved_strides
+from casckpt._format.merge import SHARDED
+from casckpt._state.adapter import DEVICE, STRIDES, Later, Unsupported, saved_strides
 from casckpt._state.boxes import Box, Shape, outermost_first
 from casckpt._state.frameworks.torch import devices
 from casckpt._state.frameworks.torch.dtensors import ORDINARY, Tile, is_distributed, local_part, tiles
