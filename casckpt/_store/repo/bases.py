@@ -58,7 +58,8 @@ class Bases:
         """Takes these stored contents as the step before."""
         slotted = slots(contents)
         self.previous = {slot: blob.stored for slot, blob in slotted}
-        self.finite = {slot: blob.stored for slot, blob in slotted if blob.flaws == 0}
+        are_all_finite = all(blob.flaws == 0 for _, blob in slotted)
+        self.finite = self.previous if are_all_finite else {s: blob.stored for s, blob in slotted if blob.flaws == 0}
 
     def is_finite(self, place: Place, chunk: bytes) -> bool:
         return place.id_in(self.finite.get(place.slot, b"")) == chunk
