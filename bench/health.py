@@ -35,9 +35,9 @@ def _save(run: casckpt.Run, step: int, state: State, looks: bool) -> dict[str, f
     """Until it is durable."""
     spent: list[float] = []
     search = _timed(finiteness.flaws_in, spent) if looks else lambda *args: 0
-    examine = _timed(health.examine, spent) if looks else lambda *args: health.Verdict(None, {})
+    examine = _timed(health.diagnose, spent) if looks else lambda *args: health.Diagnosis(None, {})
     os.sync()
-    with patch.object(finiteness, "flaws_in", search), patch.object(commit, "examine", examine):
+    with patch.object(finiteness, "flaws_in", search), patch.object(commit, "diagnose", examine):
         start, cpu = time.perf_counter(), time.process_time()
         run.save(step, state)
         run.wait()

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from casckpt import Keep, Remote, Run, Store
+from casckpt import DamagedError, Keep, Remote, Run, Store
 from casckpt._store.repo.log import read_log
 from tests.faults import Fault, injected
 from tests.runs import save_steps, state_at, steps_in
@@ -66,13 +66,23 @@ def test_taking_a_tag_away_writes_no_manifest(tmp_path):
     assert len(list(tmp_path.rglob("*.tag"))) == 1
 
 
-def test_a_damaged_tag_keeps_its_step(tmp_path):
-    with Run(tmp_path) as run:
-        run.save(1, state_at(1), tags="good")
-        run.save(2, state_at(2))
-    next(tmp_path.rglob("*.tag")).write_bytes(b"rot")
-    Store(tmp_path).gc(Keep(last=1))
-    assert steps_in(tmp_path) == [1, 2]
+@pytest.fixture
+def moved_tag_is_damaged(tmp_path):
+    with Run(tmp_path / "store", remotes=[tmp_path / "remote"]) as run:
+        for step in (1, 2, 3):
+            run.save(step, state_at(step), tags=["good"] if step < 3 else [])
+    next(tmp_path.glob("store/steps/main/0/2-*.tag")).write_bytes(b"rot")
+    return Store(tmp_path / "store")
+
+
+def test_a_damaged_tag_keeps_its_step_and_names_no_other_until_it_is_set_again(tmp_path, moved_tag_is_damaged):
+    store = moved_tag_is_damaged
+    store.gc(Keep(last=1))
+    assert 2 in steps_in(tmp_path / "store")
+    with pytest.raises(DamagedError, match="tag of step 2 is damaged"):
+        store.load("good")
+    store.tag(2, "good", local=True)
+    assert store.info("good").step == 2 and store.verify().damaged == ()
 
 
 def test_a_long_history_is_seldom_listed_and_yet_others_changes_count_at_once(tmp_path):

@@ -19,7 +19,7 @@ from casckpt._format.record import Best, Parent, Record
 from casckpt._format.score import ScoreName
 from casckpt._format.selection import Selection
 from casckpt._format.tables import Root
-from casckpt._format.tag import TagMark
+from casckpt._format.tag import MarkName, TagMark
 from casckpt._store.repo import summary
 from casckpt._store.repo.listing import Listing
 from casckpt._store.repo.marks import read_mark
@@ -159,7 +159,14 @@ class Checkpoint:
     @property
     def tag_hashes(self) -> set[str]:
         """Tells, without a read, that one set of copies has all the tags of another."""
-        return {"0", *self._marked_copies.values(), *(name.digest for _, name in self.marks)}
+        not_damaged = (name for repo, name in self.marks if repo.cache.marks.get(name.path, True))
+        return {"0", *self._marked_copies.values(), *(name.digest for name in not_damaged)}
+
+    @property
+    def damaged_marks(self) -> list[MarkName]:
+        """Those of which no copy can be read."""
+        unreadable = [name for repo, name in self.marks if not read_mark(repo, name) and name.path in repo.cache.marks]
+        return [name for name in unreadable if name.digest not in self.tag_hashes]
 
     @property
     def tag_marks(self) -> dict[str, TagMark]:

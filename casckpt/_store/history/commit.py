@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from casckpt._base.errors import DamagedError, NoSpaceError, NotFoundError, UsageError, warn_from_thread
+from casckpt._base.errors import DamagedError, NoSpaceError, NotFoundError, UsageError
 from casckpt._base.tokens import redact
 from casckpt._format.contents import Contents
 from casckpt._format.log import rows_of
@@ -21,7 +21,7 @@ from casckpt._format.score import ScoreName
 from casckpt._format.tables import Root
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
 from casckpt._store.history.direction import has_doubtful_best, settled
-from casckpt._store.history.health import Diagnosis, accepted, examine, ways_out
+from casckpt._store.history.health import Alarm, Diagnosis, accepted, diagnose, with_health
 from casckpt._store.history.parts import open_root
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.tags import hold, next_mark
@@ -36,7 +36,7 @@ from casckpt._store.repo.writer import Writer, write
 if TYPE_CHECKING:
     from casckpt._files import Scan
 
-Fill = Callable[[Writer], Contents | Root]
+Fill = Callable[[Writer], Contents]
 """Puts a step's chunks, and returns what its manifest is to hold. It may be called again under a new writer."""
 
 _MOST_AUTHORS = 256
@@ -111,7 +111,7 @@ class Lineage:
         ]
         inherited = ancestor.best if ancestor and not has_doubtful_best(ancestor) else None
         self.last = start
-        self._has_warned = False
+        self._alarm = Alarm()
         self._stored = History(history.run)
         self._next = Record(
             run=history.run,
@@ -136,19 +136,17 @@ class Lineage:
             )
         return cls(history, next(iter(history.heads), None), best)
 
-    def commit(self, repo: Repo, draft: Draft, fill: Fill, writer: Writer | None = None) -> Contents:
-        """Stores the draft as the next step, which `last` then is. Given a `writer`, it makes only one attempt."""
+    def commit(self, repo: Repo, draft: Draft, fill: Fill) -> Contents:
+        """Stores the draft as the next step, which `last` then is."""
         record = self.next_record(repo, draft)
 
         def work(writer: Writer) -> tuple[Record, Contents]:
             writer.read_indexes_for(record.parent)
-            body = fill(writer)
-            contents = draft.contents if isinstance(body, Root) else body
-            return self.commit_record(writer, self.examined(record, draft, contents), body), contents
+            contents = fill(writer)
+            return self.commit_record(writer, self.examined(record, draft, contents), contents), contents
 
-        message = f"Save step {draft.step}"
         try:
-            stored, contents = writer.run(work) if writer else repo.transact(message, lambda: write(repo, work))
+            stored, contents = repo.transact(f"Save step {draft.step}", lambda: write(repo, work))
         except NoSpaceError as error:
             raise self.explain_lack_of_space(error, draft) from None
         self.advance(stored, draft, repo.url)
@@ -166,10 +164,8 @@ class Lineage:
     def examined(self, record: Record, draft: Draft, contents: Contents) -> Record:
         """The record with what the stored contents show: their precision and their health."""
         lack = draft.suspect or (draft.files.suspect_in(contents.files) if draft.files else None)
-        problem, usual_flaws = draft.verdict or self._examine(contents)
-        if lack:  # It may lack the very tensors whose flaws are usual.
-            usual_flaws = self.last.usual_flaws if self.last else None
-        judged = replace(record, suspect=lack or problem, incomplete=bool(lack), usual_flaws=usual_flaws)
+        diagnosis = draft.verdict or diagnose(contents, self.last, self._stored)
+        judged = with_health(record, diagnosis, lack, self.last)
         return replace(judged, precision=rules_in_effect(draft.precision, contents))
 
     def commit_record(self, writer: Writer, record: Record, contents: Contents | Root) -> Record:
@@ -182,34 +178,12 @@ class Lineage:
         """Goes on from a step that has been committed under a lease that stood."""
         self.last = stored
         if not draft.verdict:
-            self._warn_if_gone_bad(stored, url)
+            self._alarm.note(stored, url)
 
     def explain_lack_of_space(self, error: NoSpaceError, draft: Draft) -> NoSpaceError:
         if draft.keep and any(c.record and c.record.keep != draft.keep for c in self._stored.checkpoints):
             return NoSpaceError(f"{error}. {_EARLIER_POLICY}")
         return error
-
-    def _examine(self, contents: Contents) -> Diagnosis:
-        last = self.last
-
-        def read_parent() -> Contents | None:
-            if last and last.run != self._stored.run:
-                return Contents()  # A fork may differ in any way.
-            with suppress(DamagedError, NotFoundError):
-                if parent := last and self._stored.with_id((last.sequence, last.author)):
-                    return parent.open()[1]
-            return None
-
-        return examine(contents, last, read_parent)
-
-    def _warn_if_gone_bad(self, record: Record, url: str) -> None:
-        """Warns of a suspect step, and then not again until a step has been healthy."""
-        if record.suspect and not record.incomplete and not self._has_warned:
-            self._has_warned = True
-            warn_from_thread(
-                f"step {record.step} is saved, but is suspect: {record.suspect}. {ways_out(url, record.run)}"
-            )
-        self._has_warned &= bool(record.suspect)
 
     def _record(self, draft: Draft) -> Record:
         """The draft's record, numbered above all that is stored."""

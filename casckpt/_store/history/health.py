@@ -8,10 +8,13 @@ import math
 import re
 import shlex
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from casckpt._base.errors import DamagedError, NotFoundError, warn_from_thread
 from casckpt._base.flaws import HAS_INF, HAS_NAN, IS_EMPTY
 from casckpt._format.contents import Contents, Ranks, Tensor, Tree, Typed
 from casckpt._format.dtypes import FLOATS
@@ -60,13 +63,44 @@ class _Named(NamedTuple):
         return in_model and not _EXTREME.search(self.label.rpartition(".")[2])
 
 
-def examine(contents: Contents, parent: Record | None, read_parent: Callable[[], Contents | None]) -> Diagnosis:
-    """`contents` has been stored. `read_parent` is called only for an inf or an empty tensor that is not usual."""
+class Alarm:
+    """Warns of a suspect step, and then not again until a step has been healthy."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def note(self, record: Record, url: str) -> None:
+        if record.suspect and not record.incomplete and not self._has_warned:
+            self._has_warned = True
+            warn_from_thread(
+                f"step {record.step} is saved, but is suspect: {record.suspect}. {ways_out(url, record.run)}"
+            )
+        self._has_warned &= bool(record.suspect)
+
+
+def with_health(record: Record, diagnosis: Diagnosis, lack: str | None, parent: Record | None) -> Record:
+    """The record with the diagnosis of its tensors, or with what its files `lack`, which goes first."""
+    if lack:  # It may lack the very tensors whose flaws are usual.
+        return replace(record, suspect=lack, incomplete=True, usual_flaws=parent.usual_flaws if parent else None)
+    return replace(record, suspect=diagnosis.problem, incomplete=False, usual_flaws=diagnosis.usual_flaws)
+
+
+def _contents_of(parent: Record | None, history: History) -> Contents | None:
+    if parent and parent.run != history.run:
+        return Contents()  # A fork may differ in any way.
+    with suppress(DamagedError, NotFoundError):
+        if checkpoint := parent and history.with_id((parent.sequence, parent.author)):
+            return checkpoint.open()[1]
+    return None
+
+
+def diagnose(contents: Contents, parent: Record | None, history: History) -> Diagnosis:
+    """Judges stored contents. The parent's are read only for an inf or an empty tensor that is not usual."""
     usual = parent.usual_flaws if parent else None
 
     @cache
     def earlier_names() -> set[str] | None:
-        earlier = read_parent()
+        earlier = _contents_of(parent, history)
         return {named.name for named in _named_tensors(earlier)} if earlier else None
 
     def is_alarming(named: _Named, flaw: int) -> bool:

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from casckpt._backends import retry
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError
 from casckpt._base.units import parse_count
-from casckpt._format.names import clean_run_name
+from casckpt._format.names import clean_run_name, time_of
 from casckpt._format.record import Best
 from casckpt._format.selection import Selection
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History, healthy_first, newest_healthy, ranked
@@ -164,6 +164,7 @@ def resolve(history: History, ref: str, best: Best | None = None) -> Checkpoint:
         return _healthy(history)
     if match := _BEFORE_LATEST.fullmatch(ref):
         return _before_latest(history, int(match[1] or 1))
+    _require_sound_marks(history, ref)
     if ref in history.tags:
         return history.tags[ref]
     known = f"its tags are {some(list(map(repr, history.tags)))}" if history.tags else "it has no tags"
@@ -217,6 +218,18 @@ def divergence(history: History) -> str:
         f"kept, so name the step that you want, or choose one for good: {''.join(pulls)}"
         f"`casckpt rewind {store} REF{run}`"
     )
+
+
+def _require_sound_marks(history: History, tag: str) -> None:
+    """Raises if a damaged mark was put since the tag was last set, as it may have moved the tag."""
+    tagged = history.tags.get(tag)
+    set_at = tagged.tag_marks[tag].version / 1e6 if tagged else 0
+    # Ids have whole milliseconds.
+    if steps := [c.step for c in history.marked if any(time_of(name.id) + 0.001 > set_at for name in c.damaged_marks)]:
+        raise DamagedError(
+            f"it is not known which step of run {history.run!r} has the tag {tag!r:.200}, as a tag of step "
+            f"{some(steps)} is damaged; set it again with `casckpt tag`, or `casckpt verify --repair-from URL`"
+        )
 
 
 def _recorded_best(history: History) -> Best | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._format.tables import Root
-from casckpt._format.tag import TagMark
+from casckpt._format.tag import TagMark, mark_digest
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.parts import open_root
 from casckpt._store.repo.bases import stored_places
@@ -36,7 +36,10 @@ def remove_tag(
 
 
 def set_mark(repo: Repo, checkpoint: Checkpoint, tag: str, mark: TagMark) -> None:
+    """Puts the mark. Giving a step a tag also replaces those of its marks that are damaged."""
     write(repo, lambda writer: retag(writer, checkpoint, {tag: mark}))
+    if mark.present:
+        _delete_marks(repo, [name.path for name in checkpoint.damaged_marks])
     drop_superseded(repo, [checkpoint])
 
 
@@ -106,6 +109,12 @@ def _spare_copies(repo: Repo, copies: list[Copy]) -> list[Copy]:
 def _drop_overridden_marks(repo: Repo, checkpoint: Checkpoint) -> None:
     readable = sorted((found, name.path) for _, name in checkpoint.marks if (found := read_mark(repo, name)))
     highest = {tag: path for (tag, _), path in readable}
-    paths = [path for (tag, _), path in readable if path != highest[tag]]
+    overridden = [path for (tag, _), path in readable if path != highest[tag]]
+    digests = {mark_digest(*found) for found, _ in readable}
+    mended = [name.path for _, name in checkpoint.marks if name.digest in digests and not read_mark(repo, name)]
+    _delete_marks(repo, overridden + mended)
+
+
+def _delete_marks(repo: Repo, paths: list[str]) -> None:
     repo.delete(paths)
     repo.note_objects(went=paths)
