@@ -211,12 +211,18 @@ def divergence(history: History) -> str:
     named = " and ".join(f"'{head.label}' (in {', '.join(urls)})" for head, urls in zip(heads, places, strict=True))
     run = "" if history.run == "main" else f" --run {shlex.quote(history.run)}"
     with_all = [url for url in places[0] if all(url in urls for urls in places)]
-    store = shlex.quote((with_all or places[0])[0])
-    pulls = [f"`casckpt pull {store} {shlex.quote(urls[0])}{run}`, then " for urls in places[1:] if not with_all]
+    # A step in parts cannot be copied out of its node's store, so the others have to come to it.
+    in_parts = [head for head in heads if head.in_parts]
+    store = in_parts[0].copies[0].repo.url if in_parts else (with_all or places[0])[0]
+    sources = dict.fromkeys(shlex.quote(urls[0]) for urls in places if store not in urls)
+    pulls = "".join(f"`casckpt pull {shlex.quote(store)} {source}{run}`, then " for source in sources)
+    spread = "".join(
+        f". '{head.label}' is spread over the nodes: to choose that one, pass it to `resume` once" for head in in_parts
+    )
     return (
         f"run {history.run!r} has diverged: several writers continued it, up to steps {named}. Every history is "
-        f"kept, so name the step that you want, or choose one for good: {''.join(pulls)}"
-        f"`casckpt rewind {store} REF{run}`"
+        f"kept, so name the step that you want, or choose one for good: {pulls}"
+        f"`casckpt rewind {shlex.quote(store)} REF{run}`{spread}"
     )
 
 
