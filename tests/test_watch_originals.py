@@ -1,11 +1,12 @@
 """`--delete-originals`: which of a trainer's own files go, and when."""
 
 import os
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
-from casckpt import Keep, Store
+from casckpt import DamagedError, Keep, Store
 from casckpt._watch import originals, watcher
 from casckpt._watch.wholeness import State
 from tests.runs import flip_a_bit, steps_in
@@ -54,8 +55,10 @@ def flip_every_pack():
     ],
     ids=["damaged", "removed", "rewritten", "added to"],
 )
-def test_an_original_stays_unless_the_store_has_just_that(mishap):
-    with watching(Keep(last=5), deletes=True) as look:
+def test_an_original_stays_unless_the_store_has_just_that(mishap, request):
+    is_damaged = request.node.callspec.id == "damaged"
+    ending = pytest.raises(DamagedError, match=r"step 2 of run .* is damaged") if is_damaged else nullcontext()
+    with ending, watching(Keep(last=5), deletes=True) as look:
         write_trainer(1)
         look()
         write_trainer(2, until="trainer_state.json")

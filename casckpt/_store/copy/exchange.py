@@ -8,11 +8,12 @@ from casckpt._backends.base import refuse_if_public
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError, warn
 from casckpt._format.selection import Selection
 from casckpt._store.copy.notes import note_holdings
-from casckpt._store.copy.sync import Reduction, copy_checkpoints, survey_target
+from casckpt._store.copy.reduction import Reduction, copies_holding
+from casckpt._store.copy.sync import copy_checkpoints, survey_target
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import History
 from casckpt._store.history.resolver import Ref
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.summary import extend_summary
@@ -39,7 +40,7 @@ def copy_steps(
     if run is not None and all(history.run != resolver.run_name(run) for history in selected):
         named = ", ".join(repr(history.run) for history in selected)
         raise UsageError(f"the refs name run {named}, not {run!r}; a step keeps its run's name when it is copied")
-    sending = {history: _holding(history, steps, only) if only else steps for history, steps in selected.items()}
+    sending = {history: copies_holding(history, steps, only) if only else steps for history, steps in selected.items()}
     repo.retrying(partial(repo.backend.create, own=pulling))
     if not public:
         repo.retrying(partial(refuse_if_public, repo.backend))
@@ -85,19 +86,3 @@ def _left_out(errors: list[CasckptError], result: Copied) -> CasckptError:
         return errors[0]
     kind = DamagedError if any(isinstance(error, DamagedError) for error in errors) else NotFoundError
     return kind(f"{len(errors)} of the steps could not be read, and the others were copied: {named}")
-
-
-def _holding(history: History, checkpoints: list[Checkpoint], only: Selection) -> list[Checkpoint]:
-    """Returns them with only their copies that hold all of `only`.
-
-    One made from any other would claim more than it has.
-    """
-    usable = {checkpoint.id: checkpoint for checkpoint in history.holding(only).checkpoints}
-    for checkpoint in checkpoints:
-        if checkpoint.id not in usable:
-            held = checkpoint.record.only if checkpoint.record else None
-            raise NotFoundError(
-                f"step {checkpoint.step} of run {history.run!r} is a partial copy that holds only {held!r}; "
-                "ask for no more than that"
-            )
-    return [usable[checkpoint.id] for checkpoint in checkpoints]

@@ -4,17 +4,19 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from casckpt._base.errors import DamagedError, NoSpaceError, NotFoundError, UnreachableError
 from casckpt._format.contents import Contents
+from casckpt._format.names import ManifestName
 from casckpt._format.record import Record
 from casckpt._store.copy.difference import chunk_ids_of
+from casckpt._store.copy.reduction import AS_SAVED, Reduction
 from casckpt._store.copy.repair import repair
-from casckpt._store.copy.sync import AS_SAVED, STEPS_RECHECKED, Reduction, has_its_packs
+from casckpt._store.copy.sync import STEPS_RECHECKED, copy_one, has_its_packs
 from casckpt._store.history.checkpoints import Checkpoint, History
 from casckpt._store.history.commit import Draft
+from casckpt._store.history.parts import open_root
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep
 from casckpt._store.history.tags import drop_superseded
@@ -22,6 +24,7 @@ from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.tables import pins_its_packs
 from casckpt._store.repo.writer import Writer, write
 
 
@@ -38,25 +41,28 @@ class StepInMemory(NamedTuple):
         tensors = replace(draft.rounded, files=[]) if draft.is_snapshot else Contents()
         return cls(tensors, (record, stored) if record and stored else None)
 
-    def store_again(self, repo: Repo) -> None:
-        """Stores the chunks that the store can no longer rely on, and the manifest if that has rotted."""
+    def store_again(self, repo: Repo, run: str = "main") -> None:
+        """Stores the chunks that the store can no longer rely on, and a new manifest if the step needs one."""
+        run = self.manifest[0].run if self.manifest else run
+        if not (checkpoints := History.listed(repo, run).checkpoints):
+            return
+        newest = checkpoints[-1]
 
-        def store_chunks(writer: Writer) -> None:
+        def work(writer: Writer) -> None:
             repo.read_indexes()
             store_blobs(writer, self.tensors, Bases(keeps_everything=True), is_snapshot=True)
+            writer.flush()
+            if self.manifest:
+                record, stored = self.manifest
+                if newest.id == (record.sequence, record.author) and not any(c.is_intact() for c in newest.copies):
+                    writer.commit(record, stored, recount=False)
+            elif not newest.in_parts and open_root(newest):
+                # A root has to name the new packs before this lease ends, or the last rotation would free them.
+                copy_one(newest, writer, AS_SAVED, Bases(keeps_everything=True), pulling=True)
 
-        def commit(record: Record, stored: Contents, writer: Writer) -> None:
-            store_chunks(writer)
-            writer.commit(record, stored, recount=False)
-
-        record = self.manifest[0] if self.manifest else None
-        there = record and History.listed(repo, record.run).with_id((record.sequence, record.author))
-        with suppress(DamagedError):  # What is not in memory is left to `Mender.mend`.
-            if self.manifest and there and not any(copy.is_intact() for copy in there.copies):
-                write(repo, partial(commit, *self.manifest))
-                drop_superseded(repo, [there])
-            else:
-                write(repo, store_chunks)
+        with suppress(DamagedError, NotFoundError):  # What is not in memory is left to `Mender.mend`.
+            write(repo, work)
+            drop_superseded(repo, [newest])
 
 
 class Mender:
@@ -131,22 +137,30 @@ class Mender:
 
     def _is_readable(self, checkpoint: Checkpoint) -> bool:
         """Whether a manifest of it can be read now, and each of its chunks has a copy that is not known to be bad."""
-        repo = self._repo
         for variant in map(Checkpoint, checkpoint.variants):
             if variant.in_parts:  # No one store can tell. A push or a resume finds out.
                 continue
             try:
-                name = variant.open()[0].name
-                repo.read_indexes(repo.record(name).packs)
-                if missing := [chunk for chunk in repo.chunk_ids(name) if not repo.index.route(chunk)]:
-                    repo.read_indexes()
-                    if not all(map(repo.index.route, missing)):
-                        return False
+                if not self._has_its_chunks(variant.open()[0].name):
+                    return False
             except NotFoundError:
                 pass  # Another process has removed it.
             except DamagedError:
                 return False
         return True
+
+    def _has_its_chunks(self, name: ManifestName) -> bool:
+        repo = self._repo
+        needed = repo.chunk_ids(name)
+        if (root := repo.root(name)) and pins_its_packs(repo, root):
+            # A copy in a pack that the root does not name may be freed at any time.
+            repo.read_indexes(root.pack_ids)
+            others = repo.index.packs.keys() - root.pack_ids
+            return all(repo.index.route(chunk, others) for chunk in needed)
+        repo.read_indexes(repo.record(name).packs)
+        if missing := [chunk for chunk in needed if not repo.index.route(chunk)]:
+            repo.read_indexes()
+        return all(map(repo.index.route, missing))
 
     def _repair(self, checkpoint: Checkpoint, sources: Sequence[Repo]) -> bool:
         with suppress(UnreachableError, NoSpaceError):

@@ -7,7 +7,8 @@ from functools import partial
 from casckpt._base.errors import DamagedError, NotFoundError, UnreachableError
 from casckpt._format.contents import Contents, Tensor, leaves, path_text, tensors_in
 from casckpt._store.copy.difference import send
-from casckpt._store.copy.sync import AS_SAVED, Reduction, copy_one
+from casckpt._store.copy.reduction import AS_SAVED, Reduction
+from casckpt._store.copy.sync import copy_one
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.parts import contents_here
 from casckpt._store.history.tags import drop_superseded
@@ -102,10 +103,9 @@ def _repair_variant(
         return True  # Another process has removed it.
     except DamagedError:
         pass
-    variant = checkpoint.copies[0].name.variant
     # What no source can give stays damaged, and must not hold up the other repairs.
     with suppress(DamagedError, NotFoundError):
-        if originals := [twin for twin in twins if reduction.variant(twin.name.variant) == variant]:
+        if originals := reduction.originals(checkpoint.copies[0], twins):
             write(repo, partial(_copy_afresh, Checkpoint(originals), reduction))
             drop_superseded(repo, [checkpoint])
             return True

@@ -2,21 +2,19 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from heapq import nlargest
 from operator import attrgetter
 from typing import Protocol
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
-from casckpt._format import names
 from casckpt._format.contents import AnyBlob, Blob, Contents
 from casckpt._format.names import ManifestName
 from casckpt._format.precision import round_blob, rounded, rules_in_effect
-from casckpt._format.record import Rules
-from casckpt._format.selection import Selection
 from casckpt._format.tables import Root
 from casckpt._store.copy.difference import BasesAtHome, send_contents
+from casckpt._store.copy.reduction import AS_SAVED, Reduction
 from casckpt._store.copy.tables import CopiedTable, copy_tables, root_of
 from casckpt._store.history.checkpoints import Checkpoint, Copy, History, merged_marks
 from casckpt._store.history.commit import last_contents
@@ -31,25 +29,6 @@ from casckpt._store.repo.scores import copy_scores
 from casckpt._store.repo.writer import Writer, write
 
 STEPS_RECHECKED = 4
-
-
-@dataclass(frozen=True)
-class Reduction:
-    """What a remote takes of each checkpoint."""
-
-    only: Selection | None = None
-    precision: dict[str, str] = field(default_factory=dict)
-    keep: Rules | None = None
-    """The policy that its copies are kept under. By default, that of the originals."""
-
-    def variant(self, source: str) -> str:
-        if not self.only and not self.precision:
-            return source
-        kind = "p" if self.only or source[0] == "p" else "r"
-        return kind + names.short_hash((source, self.only and self.only.patterns, self.precision))
-
-
-AS_SAVED = Reduction()
 
 
 class Senders(Protocol):
@@ -68,7 +47,7 @@ class Senders(Protocol):
 
 
 def survey_target(target: Repo, copies: Iterable[Sequence[Checkpoint]]) -> None:
-    """Before several calls of `copy_checkpoints`: lists the target, and reads at once what each would read in turn."""
+    """Lists the target, and reads at once what several calls of `copy_checkpoints` would read in turn."""
 
     def read_manifest(name: ManifestName) -> None:
         with suppress(DamagedError, NotFoundError):
@@ -110,14 +89,14 @@ def copy_checkpoints(
     newest = set(nlargest(STEPS_RECHECKED, (name.id for name in target.manifests.values()))) if there else set()
 
     def is_whole(is_recent: bool, copy: Copy) -> bool:
-        """In the cloud each look at a step costs requests, so only the store's newest are really read."""
+        """Whether the copy has its chunks. In the cloud that costs requests, so only the newest are really read."""
         if target.backend.cheap_reads or copy.name.id in newest:
             return copy.is_held() and not copy.in_parts
         return not is_recent or has_its_packs(copy) or copy.is_held()
 
     for number, checkpoint in enumerate(checkpoints):
         check = partial(is_whole, number >= len(checkpoints) - STEPS_RECHECKED)
-        present = _serving(checkpoint, there.get(checkpoint.id), reduction, check)
+        present = reduction.serving(checkpoint, there.get(checkpoint.id), check)
         if not present or _adds_tags(checkpoint, present):
             owed[checkpoint] = present
     source = checkpoints[0].copies[0].repo
@@ -163,19 +142,6 @@ def has_its_packs(copy: Copy) -> bool:
     return record is not None and all(pack in index.packs and pack not in index.tombstoned for pack in record.packs)
 
 
-def _serving(
-    source: Checkpoint, there: Checkpoint | None, reduction: Reduction, is_whole: Callable[[Copy], bool]
-) -> Checkpoint | None:
-    """The target's copies that make sending this step needless. A writer whose lease was revoked may have torn one."""
-    variant = source.copies[0].name.variant
-    # A reduced copy adds nothing beside a whole one, or beside its own source, other than its tags.
-    for wanted in dict.fromkeys([reduction.variant(variant), *(() if reduction.only else ("w", variant))]):
-        copies = [copy for copy in there.copies if copy.name.variant == wanted] if there else []
-        if any(map(is_whole, copies)):
-            return Checkpoint(copies)
-    return None
-
-
 def _adds_tags(source: Checkpoint, present: Checkpoint) -> bool:
     if source.tag_hashes <= present.tag_hashes:
         return False
@@ -208,17 +174,8 @@ def copy_one(
             copy, contents, reader = open_step(checkpoint)
         body = _send_reduced(copy, contents, reader, writer, reduction, bases, pulling, senders)
         precision = rules_in_effect(copy.repo.record(copy.name).precision | reduction.precision, body)
-    record = copy.repo.record(copy.name)
-    record = replace(
-        record,
-        in_parts=False,
-        keep=reduction.keep or record.keep,
-        tags=checkpoint.tag_marks,
-        variant=reduction.variant(copy.name.variant),
-        only=list(map(str, reduction.only.patterns)) if reduction.only else record.only,
-        precision=precision,
-    )
-    writer.commit(record, body)
+    record = reduction.applied_to(copy.repo.record(copy.name))
+    writer.commit(replace(record, in_parts=False, tags=checkpoint.tag_marks, precision=precision), body)
 
 
 def _send_reduced(
