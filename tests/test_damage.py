@@ -287,3 +287,13 @@ def test_no_step_depends_on_a_header_the_format_object_or_a_note(path, remote, p
     assert file.exists()
     assert sound_steps(path) == [*STEPS, 4]
     assert Store(path).info().remotes == (str(remote),)
+
+
+def test_verify_finds_a_damaged_tag_and_mends_it_from_a_copy(tmp_path):
+    save_steps(tmp_path / "store", [1, 2])
+    store = Store(tmp_path / "store")
+    store.tag(1, "good")
+    store.push(tmp_path / "copy")
+    next((tmp_path / "store").rglob("*.tag")).write_bytes(b"rot")
+    assert [damage.step for damage in store.verify().damaged] == [1]
+    assert store.verify(repair_from=tmp_path / "copy").damaged == () and store.info("good").step == 1

@@ -6,6 +6,7 @@ from functools import partial
 
 from casckpt._base.errors import DamagedError, NotFoundError, UnreachableError
 from casckpt._format.contents import Contents, Tensor, leaves, path_text, tensors_in
+from casckpt._format.record import Record
 from casckpt._store.copy.difference import send
 from casckpt._store.copy.reduction import AS_SAVED, Reduction
 from casckpt._store.copy.sync import copy_one
@@ -56,7 +57,7 @@ def _inspect(
         intact.update({request: bool(result) for request, result in reader.read(fresh, lambda chunk: True)})
         if lost := {request.id for request in needed if not intact[request]}:
             return f"{len(lost)} of its {len(needed)} chunks are missing or fail their hash", _owners(contents, lost)
-    return "", ()
+    return "one of its tags cannot be read" if checkpoint.damaged_marks else "", ()
 
 
 def _owners(contents: Contents, lost: set[bytes]) -> tuple[str, ...]:
@@ -79,6 +80,9 @@ def repair(repo: Repo, checkpoint: Checkpoint, sources: Sequence[Repo], reductio
     """
     twins, outages = _twins(checkpoint, sources)
     reader = ChunkReader([repo, *twins, *(source for source in sources if source not in outages)])
+    if checkpoint.damaged_marks and twins:
+        write(repo, lambda writer: writer.put_marks(_with_marks_of(twins)))
+        drop_superseded(repo, [checkpoint])
     mended = [_repair_variant(repo, Checkpoint(copies), reader, twins, reduction) for copies in checkpoint.variants]
     if outages and not all(mended):
         raise next(iter(outages.values()))
@@ -110,6 +114,11 @@ def _repair_variant(
             drop_superseded(repo, [checkpoint])
             return True
     return False
+
+
+def _with_marks_of(twins: list[Copy]) -> Record:
+    twin = Checkpoint(twins)
+    return Record(twin.run, twin.step, *twin.id, tags=twin.tag_marks)
 
 
 def _twins(checkpoint: Checkpoint, sources: Sequence[Repo]) -> tuple[list[Copy], dict[Repo, UnreachableError]]:
