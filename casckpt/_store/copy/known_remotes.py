@@ -18,7 +18,7 @@ from casckpt._format.frame import Frame, typed
 from casckpt._format.names import short_hash
 from casckpt._format.record import parse_rules, rules_as_map
 from casckpt._format.selection import Selection
-from casckpt._store.copy.sync import Reduction
+from casckpt._store.copy.reduction import Reduction
 from casckpt._store.repo.repo import Repo
 
 _NOTE = Frame("note", b"CASCKPTn", 16 << 20)

@@ -12,7 +12,7 @@ from casckpt._store.history.checkpoints import Checkpoint, Copy, History
 from casckpt._store.history.parts import open_root
 from casckpt._store.repo.bases import stored_places
 from casckpt._store.repo.marks import read_mark
-from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.tables import pins_its_packs
 from casckpt._store.repo.transfer import rescue
@@ -67,7 +67,7 @@ def hold(writer: Writer, checkpoint: Checkpoint) -> tuple[Copy, Contents | Root]
     copy, contents = checkpoint.open()
     if copy.in_parts:
         return copy, contents
-    reader = Reader(*copy)
+    reader = ChunkReader([copy])
     reader.locate(contents.blobs())
     wanted = {chunk: place for chunk, place in stored_places(contents).items() if not writer.repo.index.held(chunk)}
     if unreadable := rescue(reader, writer, wanted):
