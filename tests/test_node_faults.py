@@ -1,6 +1,8 @@
 """Nodes that share nothing but a remote are lost, change places, fill up and lose their link."""
 
 import errno
+import re
+import shlex
 import shutil
 import time
 
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from casckpt import CasckptError, Keep, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
 from casckpt._run.push import uploads
+from tests.commands import invoke
 from tests.launching import KILLED, assert_same, launch
 from tests.mishaps import drive
 from tests.nodes import SIZE, before_each_put, gathered, noisy, replica, sharded
@@ -193,3 +196,46 @@ def test_max_size_counts_the_parts_on_a_node(tmp_path):
     launch(2, fill_a_disk, tmp_path, Keep(max_size=int(SIZE / 2 * 0.85 * 3.5)))
     kept = steps_in(tmp_path / "node0/store", "main")
     assert len(kept) <= 3 and {1, 6} <= set(kept) and steps_in(tmp_path / "node1/store") == kept
+
+
+def stop_pushing_and_crash(rank, folder):
+    run = Run(folder / f"node{rank}", remotes=[Remote(folder / "remote", every=2)], keep=Keep(last=2))
+    for step in 2, 3:
+        run.save(step, sharded(noisy(step)))
+        run.wait()
+    dist.barrier()
+    die()
+
+
+def be_refused(rank, folder):
+    with pytest.raises(CasckptError) as refusal, Run(folder / f"node{rank}", remotes=[folder / "remote"]) as run:
+        run.resume(sharded(noisy(0)))
+    (folder / f"advice{rank}").write_text(str(refusal.value))
+
+
+def choose(rank, folder, ref):
+    with heard(), Run(folder / f"node{rank}", remotes=[folder / "remote"]) as run:
+        assert run.resume(state := sharded(noisy(0)), ref) == 3
+        assert_same(gathered(state), noisy(3))
+        run.save(4, sharded(noisy(4)))
+    go_on(rank, folder, ["other0", "other1"], 4)
+
+
+def test_the_advice_works_for_ranks_that_went_on_elsewhere_and_then_return_to_their_unpushed_steps(tmp_path):
+    folder = tmp_path / "job"
+    folder.mkdir()
+    launch(2, stop_pushing_and_crash, folder, exits=[KILLED] * 2)
+    launch(2, go_on, folder, ["other0", "other1"], 2)
+    launch(2, be_refused, folder)
+    advice = (folder / "advice0").read_text()
+    shutil.copytree(folder, tmp_path / "before")
+
+    for command in re.findall(r"`casckpt (.*?)`", advice):
+        with heard():
+            invoke(*shlex.split(command.replace("REF", "10")))
+    launch(2, go_on, folder, ["node0", "node1"], 10)
+    assert steps_in(folder / "remote")[-1] == 10
+
+    shutil.rmtree(folder)
+    (tmp_path / "before").rename(folder)
+    launch(2, choose, folder, re.search(r"'(3@\w+)' is spread over the nodes", advice)[1])
