@@ -14,7 +14,7 @@ from blake3 import blake3
 from casckpt._format.contents import Contents, Path, Tensor, Tree, Typed, leaves
 from casckpt._format.merge import is_sharded
 from casckpt._format.tables import Shape
-from casckpt._store.history.health import _flaw_of as flaw_of
+from casckpt._store.history.health import flaw_of
 
 MODULUS = 2**61 - 1
 

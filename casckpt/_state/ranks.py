@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from casckpt._base.errors import NotFoundError
 from casckpt._format.contents import Path, Ranks, Tensor, Tree, Typed, entries_of, path_text
-from casckpt._format.merge import ABSENT, is_kind, merge_ranks, same  # noqa: F401
+from casckpt._format.merge import ABSENT, is_kind, same
 from casckpt._state.adapter import SHARD
 
 

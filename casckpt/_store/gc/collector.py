@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
@@ -49,7 +50,7 @@ class Collector:
     @property
     def has_work(self) -> bool:
         """As far as the last listings tell. Another writer may turn out to be dead, and to have left packs."""
-        return self.expects_garbage or bool(self.repo.tombstones or self.repo.other_leases)
+        return self.expects_garbage or bool(self.repo.tombstones or self.repo.listing.other_leases)
 
     @property
     def is_waiting(self) -> bool:
@@ -60,7 +61,7 @@ class Collector:
         """Lists the writers, and then the store. A writer that ended before has committed, so its packs are live."""
         repo, manifests = self.repo, self.repo.manifests
         # After a write that met nobody, its own listings do, unless another's step has come or gone.
-        if repo.wrote_alone and not repo.tombstones and not is_full:
+        if repo.listing.wrote_alone and not repo.tombstones and not is_full:
             left_behind(repo, is_full)
             repo.refresh(packs=False)
             if repo.manifests is manifests:
@@ -184,7 +185,7 @@ class Collector:
             return tombstone
 
         for tombstone in repo.workers.map(lambda group: repo.retrying(partial(put, group)), groups):
-            repo.tombstones[tombstone.path] = tombstone
+            repo.listing = replace(repo.listing, tombstones=repo.tombstones | {tombstone.path: tombstone})
 
     def _replace_damaged_tombstones(self) -> None:
         """Puts a new tombstone for all that a damaged one may have named. Its collector may yet delete any of it."""
@@ -245,7 +246,8 @@ class Collector:
 
     def _delete_tombstones(self, tombstones: list[str]) -> None:
         self.repo.delete(tombstones)
-        self.repo.tombstones = {path: each for path, each in self.repo.tombstones.items() if path not in tombstones}
+        left = {path: each for path, each in self.repo.tombstones.items() if path not in tombstones}
+        self.repo.listing = replace(self.repo.listing, tombstones=left)
 
     def require_readable_manifests(self) -> None:
         if errors := list(self.liveness.unreadable.values()):
@@ -253,12 +255,12 @@ class Collector:
 
     def _remove_temporary_files(self) -> None:
         repo = self.repo
-        owners = {path: names.writer_of_temporary(path) for path in repo.temporary_files}
+        owners = {path: names.writer_of_temporary(path) for path in repo.listing.temporary_files}
         if suspects := [path for path, writer in owners.items() if writer and writer not in self._writers]:
             # Their writer may have begun after the writers were listed.
             writers = live_writers(repo)
             repo.delete([path for path in suspects if owners[path] not in writers])
-        repo.temporary_files.clear()
+        repo.listing = replace(repo.listing, temporary_files=set())
         if repo.backend.folder:
             listed = repo.names("remotes/") + repo.names("doomed/")
             repo.delete([path for path in listed if path.endswith(TEMPORARY_SUFFIX)])
