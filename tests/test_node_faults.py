@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
+from casckpt._distributed import sender
 from casckpt._run.push import uploads
 from tests.commands import invoke
 from tests.launching import KILLED, assert_same, launch
@@ -165,6 +166,26 @@ def lose_the_lease(rank, folder):
 
 def test_a_push_whose_lease_is_revoked_starts_again_on_all_ranks(tmp_path):
     launch(2, lose_the_lease, tmp_path)
+    assert_same(Store(tmp_path / "remote").load(), noisy(1))
+
+
+def miss_the_packs_once(rank, folder):
+    listing, held = FolderBackend.list, sender.chunks_held
+
+    def miss(self, prefix):
+        if prefix == "packs/" and self.url.endswith("node1"):
+            FolderBackend.list = listing
+            return []
+        return listing(self, prefix)
+
+    sender.chunks_held = lambda *given: setattr(FolderBackend, "list", miss) or held(*given)
+    with Run(folder / f"node{rank}", remotes=[folder / "remote"]) as run:
+        run.save(1, sharded(noisy(1)))
+        run.wait()
+
+
+def test_a_listing_that_misses_packs_which_are_being_rewritten_is_no_loss(tmp_path):
+    launch(2, miss_the_packs_once, tmp_path)
     assert_same(Store(tmp_path / "remote").load(), noisy(1))
 
 
