@@ -84,7 +84,7 @@ class _Merger:
 
     def merge(self, values: list[Tree], path: Path) -> Tree:
         present = [value for value in values if not is_kind(value, ABSENT)]
-        first = present[0]
+        first = present[0] if present else values[0]
         everywhere = len(present) == len(values)
         alike = all(type(value) is type(first) for value in present)
         shared = any(map(_needs_others, present))
@@ -140,7 +140,11 @@ def _whole_tensors(shards: list[Tensor], path: Path, are_all: bool) -> Tree:
         groups[number].update(zip(starts, shard.pieces, strict=True))
         group_of.append(number)
     agreed = all((shard.dtype, shard.shape) == (first.dtype, first.shape) for shard in shards)
-    if not agreed or (are_all and not all(covers(list(group.values()), first.shape) for group in groups)):
+    try:
+        fits = agreed and (not are_all or all(covers(list(group.values()), first.shape) for group in groups))
+    except ValueError as error:
+        raise UsageError(f"the shards of {path_text(path)} could never be read back, as {error}") from None
+    if not fits:
         raise UsageError(
             f"the ranks' shards of {path_text(path)} do not make up one tensor. All ranks that hold "
             "it must save it, and different tensors need different keys in the state"

@@ -75,7 +75,7 @@ def merge_tables(repo: "Repo", name: ManifestName, root: Root) -> Contents:
     tables = read_tables(repo, name, root.tables)
     try:
         return merge_ranks(tables)
-    except (UsageError, ValueError) as error:
+    except UsageError as error:
         raise repo.explain(name, DamagedError(f"its tables do not fit together: {error}")) from None
 
 
