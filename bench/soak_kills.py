@@ -155,6 +155,7 @@ def main() -> None:
         watch_phase(phase, owner, method)
     folder = Path(tempfile.mkdtemp(prefix="casckpt-kills-"))
     if args.ranks > 1:
+        os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # Or each lost rank fills the screen.
         from bench import soak_ranks  # Here, as it needs torch.
 
         soak_ranks.soak(folder, args.count, args.seed, args.ranks)

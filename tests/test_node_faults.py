@@ -236,7 +236,8 @@ def be_refused(rank, folder):
 
 def choose(rank, folder, ref):
     with heard(), Run(folder / f"node{rank}", remotes=[folder / "remote"]) as run:
-        assert run.resume(state := sharded(noisy(0)), ref) == 3
+        state = sharded(noisy(0))
+        assert run.resume(state, ref) == 3
         assert_same(gathered(state), noisy(3))
         run.save(4, sharded(noisy(4)))
     go_on(rank, folder, ["other0", "other1"], 4)

@@ -1,4 +1,4 @@
-"""One tombstone names any number of packs, and collection does not depend on being able to write or read its content."""
+"""One tombstone names any number of packs, and collection goes on if its content cannot be written or read."""
 
 import numpy as np
 import pytest

@@ -18,8 +18,9 @@ from casckpt._store.gc.deferral import Deferral
 from casckpt._store.gc.liveness import Liveness
 from casckpt._store.gc.reencoding import SPARE_ROOM, costly_deltas, reencode
 from casckpt._store.repo import summary
+from casckpt._store.repo.chunks import batched
 from casckpt._store.repo.leases import left_behind, live_writers
-from casckpt._store.repo.reader import Reader, batched
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.transfer import rescue
 from casckpt._store.repo.writer import Writer, write
@@ -242,7 +243,7 @@ class Collector:
         copies = [index.copies[chunk][0] for chunk in safety.unsound(repo, at_stake) if chunk in index.copies]
         # In stored order, so that the reads merge now and later.
         copies.sort(key=lambda entry: (entry.pack.id, entry.offset))
-        return rescue(Reader(repo), writer, {entry.id: entry for entry in copies})
+        return rescue(ChunkReader([repo]), writer, {entry.id: entry for entry in copies})
 
     def _delete_tombstones(self, tombstones: list[str]) -> None:
         self.repo.delete(tombstones)

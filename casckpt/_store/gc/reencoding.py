@@ -5,7 +5,7 @@ from contextlib import suppress
 from casckpt._base.errors import NoSpaceError, NotFoundError
 from casckpt._store.gc.liveness import Liveness
 from casckpt._store.repo.bases import Place, stored_places
-from casckpt._store.repo.reader import Reader
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repo
 from casckpt._store.repo.transfer import make_standalone
 from casckpt._store.repo.writer import write
@@ -43,5 +43,5 @@ def reencode(repo: Repo, liveness: Liveness, deltas: set[bytes]) -> bool:
         wanted = {chunk: need for chunk, need in wanted.items() if (room := room - need.size) > 0}
     with suppress(NoSpaceError):  # What did fit is put to use by the next collection.
         if wanted:
-            return len(write(repo, lambda writer: make_standalone(Reader(repo), writer, wanted))) < len(wanted)
+            return len(write(repo, lambda writer: make_standalone(ChunkReader([repo]), writer, wanted))) < len(wanted)
     return False
