@@ -36,7 +36,7 @@ from casckpt._store.repo.writer import Writer, write
 if TYPE_CHECKING:
     from casckpt._files import Scan
 
-Fill = Callable[[Writer], Contents]
+Fill = Callable[[Writer], Contents | Root]
 """Puts a step's chunks, and returns what its manifest is to hold. It may be called again under a new writer."""
 
 _MOST_AUTHORS = 256
@@ -142,8 +142,9 @@ class Lineage:
 
         def work(writer: Writer) -> tuple[Record, Contents]:
             writer.read_indexes_for(record.parent)
-            contents = fill(writer)
-            return self.commit_record(writer, self.examined(record, draft, contents), contents), contents
+            body = fill(writer)
+            contents = draft.contents if isinstance(body, Root) else body
+            return self.commit_record(writer, self.examined(record, draft, contents), body), contents
 
         try:
             stored, contents = repo.transact(f"Save step {draft.step}", lambda: write(repo, work))

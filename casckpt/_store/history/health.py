@@ -198,6 +198,3 @@ def _in_tree(tree: Tree, prefix: str, in_module: bool) -> Iterator[_Named]:
     elif isinstance(tree, (dict, list, tuple)):
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from _in_tree(child, f"{prefix}{key}.", in_module)
-
-
-_flaw_of = flaw_of

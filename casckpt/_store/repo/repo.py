@@ -89,32 +89,8 @@ class Repo:
         return self.cache.records
 
     @property
-    def score_metrics(self) -> dict[str, dict[str, float] | None]:
-        return self.cache.scores
-
-    @property
-    def temporary_files(self) -> set[str]:
-        return self.listing.temporary_files
-
-    @property
-    def other_leases(self) -> Sequence[str]:
-        return self.listing.other_leases
-
-    @property
-    def wrote_alone(self) -> bool:
-        return self.listing.wrote_alone
-
-    @property
-    def has_current_packs(self) -> bool:
-        return self.listing.has_current_packs
-
-    @property
     def tombstones(self) -> dict[str, Tombstone]:
         return self.listing.tombstones
-
-    @tombstones.setter
-    def tombstones(self, tombstones: dict[str, Tombstone]) -> None:
-        self.listing = replace(self.listing, tombstones=tombstones)
 
     def start(self) -> None:
         self.workers.start()
