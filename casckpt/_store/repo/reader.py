@@ -232,10 +232,3 @@ class ChunkReader:
 
 def _buffer_for(request: ChunkRequest) -> memoryview:
     return chunks.scratch("plain", request.size) if request.out is None else request.out
-
-
-class Reader(ChunkReader):
-    """A reader of one store."""
-
-    def __init__(self, repo: Repo, name: ManifestName | None = None) -> None:
-        super().__init__([(repo, name) if name else repo])
