@@ -164,8 +164,8 @@ class SavePipeline:
         if is_closing and self.last_step:
             in_time = min(deadline, self.schedule.deadline)
             if not self._mender.check(self.bases, in_time, is_leader=not self.team.rank):
-                self.last_step.store_again(self.repo)
-        if self.has_saved:
+                self.last_step.store_again(self.repo, self.run)
+        if self.has_saved or self.last_step:  # Only the rank that saved a shard finds rot in it.
             self._mender.mend(self._finder.views_until(deadline), again=True)
 
     def finish_and_stop(self, deadline: float) -> None:

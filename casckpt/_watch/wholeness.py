@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from casckpt._files import Scan
 from casckpt._files.trainers import TRAINER_ARGUMENTS, TRAINER_STATE
-from casckpt._format.contents import File
+from casckpt._format.contents import AnyBlob, File
 from casckpt._watch.entries import Entry, holds_state
 
 _VARYING = re.compile(r"[0-9a-f]{8,}|[0-9]+")
@@ -47,7 +47,7 @@ class Shape(NamedTuple):
     """Of the files in which a cut would not show."""
 
     @classmethod
-    def of(cls, files: Iterable[File]) -> "Shape":
+    def of(cls, files: Iterable[File[AnyBlob]]) -> "Shape":
         plain = [file for file in files if file.rest and ("/" in file.path or holds_state(file.path))]
         names = Counter(_VARYING.sub("#", file.path) for file in plain)
         return cls(names, sum(file.size for file in plain), sum(file.size for file in plain if not file.spans))

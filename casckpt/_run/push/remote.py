@@ -12,7 +12,7 @@ from casckpt._format.precision import Precision, parse_precision
 from casckpt._format.selection import Patterns, Selection
 from casckpt._run.cadence import Cadence, Every
 from casckpt._run.publish.publish import Publish
-from casckpt._store.copy.sync import Reduction
+from casckpt._store.copy.reduction import Reduction
 from casckpt._store.history.retention import Keep, checked_keep
 
 Location = str | os.PathLike[str]
