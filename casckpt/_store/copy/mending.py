@@ -41,9 +41,8 @@ class StepInMemory(NamedTuple):
         tensors = replace(draft.rounded, files=[]) if draft.is_snapshot else Contents()
         return cls(tensors, (record, stored) if record and stored else None)
 
-    def store_again(self, repo: Repo, run: str = "main") -> None:
+    def store_again(self, repo: Repo, run: str) -> None:
         """Stores the chunks that the store can no longer rely on, and a new manifest if the step needs one."""
-        run = self.manifest[0].run if self.manifest else run
         if not (checkpoints := History.listed(repo, run).checkpoints):
             return
         newest = checkpoints[-1]

@@ -1,0 +1,32 @@
+"""Rot in the shard of a rank other than the first, whose step holds on to its chunks by their packs."""
+
+import pytest
+import torch.distributed as dist
+
+from casckpt import Keep, Run, Store
+from tests.launching import assert_same, launch
+from tests.test_rank_faults import sharded, whole
+from tests.test_rot import rot
+from tests.test_tables import has_roots, with_tables
+
+
+def train(rank, store, later_steps):
+    with Run(store, keep=Keep(last=1)) as run:
+        run.save(1, sharded(0), tags="first")
+        run.wait()
+        dist.barrier()
+        if rank == 1:
+            rot(store, whole(0)[3:].numpy())
+        dist.barrier()
+        for step in later_steps:
+            run.save(step, sharded(0))
+
+
+@pytest.mark.parametrize("later_steps", [[], [2, 3]])
+def test_a_shard_that_is_stored_again_stays_for_every_step_that_needs_it(tmp_path, later_steps):
+    launch(2, with_tables, train, tmp_path, later_steps)
+    assert has_roots(tmp_path)
+    with Run(tmp_path, keep=Keep(last=1)) as run:  # Its rotation frees the packs that no root names.
+        run.save(9, {"other": 1})
+    assert_same(Store(tmp_path).load("first"), {"w": whole(0)})
+    assert Store(tmp_path).verify().damaged == ()
