@@ -20,7 +20,7 @@ from bench.tables import Target, megabytes, number, spread, table, targets_table
 from bench.workloads import WEIGHTS_BF16, State, Workload, flatten, plain_bytes, unflatten
 from casckpt._backends.urls import open_backend
 from casckpt._format.contents import CHUNK_SIZE
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from tests import hosts
 from tests.servers.buckets import BUCKET, S3Server
 from tests.servers.loopback import Proxy
@@ -116,12 +116,12 @@ def _capped_times(workload: Workload) -> Results:
 
 def _slice(proxy: Proxy, url: str, tensor: torch.Tensor, index: object) -> Results:
     """In a new `Store`. What it needs is worked out from the tensor itself, and from the packs' own indexes."""
-    bits, repo = raw(tensor).view("u2").reshape(tensor.shape), Repo(open_backend(url), 0)
+    bits, repo = raw(tensor).view("u2").reshape(tensor.shape), Repository(open_backend(url), 0)
     repo.refresh()
     repo.read_indexes()
     numbers = np.unique(np.arange(bits.size, dtype="u4").reshape(bits.shape)[index] // (CHUNK_SIZE // 2))
     ids = (blake3(raw(tensor)[start : start + CHUNK_SIZE].data).digest() for start in numbers * CHUNK_SIZE)
-    needed = sum(entry.length for entry in {entry for chunk in ids for entry in repo.index.route(chunk)})
+    needed = sum(entry.length for entry in {entry for chunk in ids for entry in repo.index.delta_chain(chunk)})
     with casckpt.Store(url) as store:
         proxy.reset_counts()
         lazy = store.open()[f"model.{EMBEDDING}"]

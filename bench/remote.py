@@ -33,7 +33,7 @@ from bench.tables import Target, megabytes, ratio, spread, table, targets_table
 from bench.workloads import ADAMW_FP32, State, flatten, unflatten
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE
 from casckpt._format.names import PackName
-from casckpt._format.pack import Entry, index_range, parse_index
+from casckpt._format.pack import PackedChunk, index_range, parse_index
 from tests.servers.buckets import BUCKET, S3Server, find_minio
 from tests.servers.loopback import Proxy, Reply, Request
 
@@ -50,7 +50,7 @@ def pointed_at(server: S3Server | Proxy) -> AbstractContextManager[object]:
 
 def _bytes_needed(store: Path, state: State) -> int:
     """The stored size of the state's chunks and of their bases, from the packs' own indexes."""
-    stored: dict[bytes, Entry] = {}
+    stored: dict[bytes, PackedChunk] = {}
     for path in files_in(store):
         if pack := PackName.parse(path.relative_to(store).as_posix()):
             offset, size = index_range(pack)

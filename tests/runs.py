@@ -16,7 +16,7 @@ import numpy as np
 from casckpt import CasckptWarning, Run, Store
 from casckpt._backends.folder import FolderBackend
 from casckpt._backends.urls import open_backend
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 PATIENCE = 60
 
@@ -67,14 +67,14 @@ def size_of(folder):
 
 
 def index_of(url):
-    repo = Repo(open_backend(url), 0)
+    repo = Repository(open_backend(url), 0)
     repo.refresh()
     repo.read_indexes()
     return repo.index
 
 
 def manifests_of(url):
-    repo = Repo(open_backend(url), 0)
+    repo = Repository(open_backend(url), 0)
     repo.refresh(packs=False)
     return list(repo.manifests)
 

@@ -6,7 +6,7 @@ import pytest
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
 from casckpt._store.history.direction import mode_by_name
-from casckpt._store.repo.writer import Writer
+from casckpt._store.repo.writer import WriteSession
 from tests.commands import invoke, report
 from tests.runs import flat, state_at, steps_in
 
@@ -68,9 +68,9 @@ def test_the_recorded_direction_is_enough(tmp_path):
 
 
 def test_a_name_that_contradicts_the_record_needs_the_mode(tmp_path, monkeypatch):
-    commit = Writer.commit
+    commit = WriteSession.commit
     with monkeypatch.context() as patch:  # As release 0.1 wrote `Keep(best="val_acc")`.
-        patch.setattr(Writer, "commit", lambda one, record, *rest: commit(one, replace(record, keep=None), *rest))
+        patch.setattr(WriteSession, "commit", lambda one, record, *rest: commit(one, replace(record, keep=None), *rest))
         train(tmp_path, "val_acc", keep=Keep(last=5, best="val_acc", best_mode="min"))
     state = state_at(0)
     with Run(tmp_path, keep=Keep(best="val_acc")) as run, pytest.raises(ValueError, match=r"recorded .* as 'min'"):

@@ -36,7 +36,7 @@ def saved(folder, steps, **options):
 
 def depths(url):
     index = index_of(url)
-    return {len(index.route(chunk)) - 1 for chunk in index.copies}
+    return {len(index.delta_chain(chunk)) - 1 for chunk in index.copies}
 
 
 def test_each_later_save_costs_only_its_own_changes_and_chains_are_bounded(tmp_path, each_version):
@@ -99,7 +99,7 @@ def test_du_counts_the_links_that_a_step_needs(tmp_path):
 def rot_link(folder, depth):
     index = index_of(folder)
     link = min(
-        (route[-1] for route in map(index.route, index.copies) if len(route) == depth + 1), key=lambda e: e.offset
+        (chain[-1] for chain in map(index.delta_chain, index.copies) if len(chain) == depth + 1), key=lambda e: e.offset
     )
     data = bytearray((path := folder / link.pack.path).read_bytes())
     data[link.offset + link.length // 2] ^= 16

@@ -6,7 +6,7 @@ import pytest
 
 from casckpt import Keep, NoSpaceError, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
-from casckpt._store.repo.writer import Writer
+from casckpt._store.repo.writer import WriteSession
 from tests.runs import save_steps, state_at, steps_in
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -68,9 +68,9 @@ def test_each_store_goes_by_its_own_policy(tmp_path):
 )
 def test_steps_without_a_recorded_policy_go_only_if_they_were_just_recent(tmp_path, monkeypatch, before, after, kept):
     save_steps(tmp_path / "new", range(1, 8), losses=LOSSES, keep=before)
-    commit = Writer.commit
+    commit = WriteSession.commit
     with monkeypatch.context() as patch:
-        patch.setattr(Writer, "commit", lambda one, record, *rest: commit(one, replace(record, keep=None), *rest))
+        patch.setattr(WriteSession, "commit", lambda one, record, *rest: commit(one, replace(record, keep=None), *rest))
         Store(tmp_path / "new").push(tmp_path / "old")
     save_steps(tmp_path / "old", [8, 9, 10], keep=after)
     assert steps_in(tmp_path / "old") == kept

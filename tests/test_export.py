@@ -144,7 +144,7 @@ def test_rounded_tensors_export_in_their_own_dtype(store, out):
 
 def test_sharded_tensors_are_joined(out):
     from casckpt._backends.urls import open_backend
-    from casckpt._files.export import Choice, Source, export
+    from casckpt._files.export import ExportOptions, ExportSource, export
     from casckpt._format.contents import Blob, Contents, Piece, Tensor
 
     whole = torch.randn(6, 4)
@@ -159,8 +159,8 @@ def test_sharded_tensors_are_joined(out):
             return (blob.stored for blob in blobs)
 
     contents = Contents({"w": Tensor("float32", (6, 4), "torch", pieces)})
-    sources = [Source("a step", contents, Inline())]
-    export(sources, out=open_backend(out), choice=Choice(None, None, "safetensors"), save=None, overwrite=False)
+    sources = [ExportSource("a step", contents, Inline())]
+    export(sources, out=open_backend(out), choice=ExportOptions(None, None, "safetensors"), save=None, overwrite=False)
     assert_same(load_file(out / "model.safetensors"), {"w": whole})
 
 

@@ -52,7 +52,7 @@ def test_a_chain_that_starts_over_does_not_cost_its_root_again(tmp_path):
             continue
         costs.append(cost_of(store, step))
         index = index_of(tmp_path / "run")
-        depths.append(max(len(index.route(chunk)) for chunk in index.copies))
+        depths.append(max(len(index.delta_chain(chunk)) for chunk in index.copies))
     assert min(depths[1:]) < depths[0] < max(depths), f"no chain started over: {depths}"
     assert costs[0] > 0.7 and max(costs[1:]) < 0.05
 

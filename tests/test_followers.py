@@ -21,7 +21,7 @@ from casckpt import (
 from casckpt._backends.base import Backend
 from casckpt._store import following
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from tests.commands import invoke
 from tests.following import PLAIN, SIZE, blank, cost_of, train, weights_at
 from tests.runs import (
@@ -102,7 +102,7 @@ def test_a_load_into_that_fails_changes_nothing(tmp_path, s3_proxy, hurried):
     assert cost_of(store, 2) < 0.03
 
 
-@pytest.mark.parametrize("method", [(Repo, "contents"), (ChunkReader, "fill")])
+@pytest.mark.parametrize("method", [(Repository, "contents"), (ChunkReader, "fill")])
 def test_a_step_that_is_rotated_away_while_it_is_read(tmp_path, monkeypatch, method):
     def rotate(step):
         with Run(tmp_path, keep=Keep(last=1)) as run:
@@ -120,7 +120,7 @@ def test_a_step_that_is_rotated_away_while_it_is_read(tmp_path, monkeypatch, met
 
 
 def test_short_of_memory_the_step_is_staged_in_the_cache(tmp_path, monkeypatch):
-    from casckpt._state import Plan, memory
+    from casckpt._state import RestorePlan, memory
 
     list(train(tmp_path / "run", [1]))
     monkeypatch.setattr(memory, "free_memory", lambda: PLAIN * 0.7)
@@ -131,8 +131,8 @@ def test_short_of_memory_the_step_is_staged_in_the_cache(tmp_path, monkeypatch):
     with pytest.warns(CasckptWarning, match="cannot keep"), pytest.raises(ValueError, match="nor in the cache"):
         Store(tmp_path / "run", cache=tmp_path / "file").load_into(state)
     assert flat(state) == flat(blank())
-    apply = Plan.apply
-    monkeypatch.setattr(Plan, "apply", lambda plan: (shutil.rmtree(tmp_path / "run"), apply(plan)))
+    apply = RestorePlan.apply
+    monkeypatch.setattr(RestorePlan, "apply", lambda plan: (shutil.rmtree(tmp_path / "run"), apply(plan)))
     Store(tmp_path / "run", cache=tmp_path / "cache").load_into(state)
     assert flat(state) == flat(weights_at(1))
 

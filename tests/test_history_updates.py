@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from casckpt import Keep, Run, Store
-from casckpt._store.history.checkpoints import History
+from casckpt._store.history.history import History
 from casckpt._store.history.retention import Policy, given_up
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore:step .* is suspect")]

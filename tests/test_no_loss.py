@@ -9,8 +9,8 @@ import pytest
 
 from casckpt import CasckptError, DamagedError, Keep, Remote, Run, Store
 from casckpt._backends.urls import open_backend
-from casckpt._store.history.checkpoints import History
-from casckpt._store.repo.repo import Repo
+from casckpt._store.history.history import History
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.writer import write
 from tests.commands import invoke
 from tests.mishaps import (
@@ -47,7 +47,7 @@ def test_a_read_error_in_one_gc_does_not_make_the_next_delete_live_data(tmp_path
 def test_a_manifest_whose_chunk_is_in_no_pack_is_refused(tmp_path):
     save_steps(tmp_path / "source", [1])
     (tmp_path / "target").mkdir()
-    source, target = (Repo(open_backend(tmp_path / name), 0) for name in ("source", "target"))
+    source, target = (Repository(open_backend(tmp_path / name), 0) for name in ("source", "target"))
     copy, contents = History.listed(source, "main").checkpoints[0].open()
     with pytest.raises(DamagedError, match="no pack"):
         write(target, lambda writer: writer.commit(source.record(copy.name), contents))

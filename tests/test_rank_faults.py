@@ -23,8 +23,8 @@ from casckpt._run.push import uploads
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.leases import EXPIRY, live_writers
-from casckpt._store.repo.repo import Repo
-from casckpt._store.repo.writer import writing
+from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.writer import write_session
 from tests.launching import KILLED, assert_same, launch
 from tests.runs import before_put, die, flip_a_bit, steps_in
 
@@ -247,7 +247,7 @@ def test_a_collector_spares_all_ranks_packs_or_else_all_start_again(tmp_path, la
 
 
 def test_a_slow_ranks_heartbeats_keep_rank_0s_marker_standing(tmp_path):
-    host, guest, collector = (Repo(FolderBackend(tmp_path), 0) for _ in range(3))
+    host, guest, collector = (Repository(FolderBackend(tmp_path), 0) for _ in range(3))
     now = [time.time()]
     guest.clock = collector.clock = lambda: now[0]
 
@@ -257,7 +257,7 @@ def test_a_slow_ranks_heartbeats_keep_rank_0s_marker_standing(tmp_path):
         return bytes([offset // CHUNK_SIZE]) * size
 
     blob = LiveBlob("w", "uint8", 4 * CHUNK_SIZE, read_slowly)
-    with writing(host) as writer:
+    with write_session(host) as writer:
         contents = Contents(Tensor.whole("numpy", (blob.size,), blob))
         with guest_writer(guest, writer.lease.writer, serials_of(1, 2)) as other:
             store_blobs(other, contents, Bases(True))

@@ -21,7 +21,7 @@ pytestmark = [
 
 def rot(folder, array, kind="chunk"):
     """Harms the root of the array's first chunk, or the pack that has it."""
-    root = index_of(folder).route(chunks.chunk_id(array.tobytes()[:CHUNK_SIZE]))[0]
+    root = index_of(folder).delta_chain(chunks.chunk_id(array.tobytes()[:CHUNK_SIZE]))[0]
     path = folder / root.pack.path
     if kind == "pack":
         return path.unlink()
@@ -167,4 +167,4 @@ def test_a_pack_of_format_2_is_checked_without_being_rewritten(tmp_path, harm):
         data[root.offset + root.length // 2] ^= 16
         (store / root.pack.path).write_bytes(data)
     for _ in range(2):  # By decoding, and then by the checksum which that has yielded.
-        assert chunks.is_intact(repo, [repo.index.route(root.id, even_damaged=True)]) != harm
+        assert chunks.is_intact(repo, [repo.index.delta_chain(root.id, even_damaged=True)]) != harm

@@ -10,11 +10,11 @@ import pytest
 from casckpt import DamagedError, Keep, NotFoundError, Run, Store
 from casckpt._backends.urls import open_backend
 from casckpt._format.contents import CHUNK_SIZE, Contents, LiveBlob, Piece, Tensor
-from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage
+from casckpt._store.history.history import History
 from casckpt._store.repo import chunks, writer
 from casckpt._store.repo.bases import Bases
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from tests.runs import flip_a_bit, index_of, noise
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -102,14 +102,14 @@ def save_in_shards(path, array, cuts):
             )
             pieces.append(Piece((rows[0], columns[0]), part.shape, blob))
     draft = Draft(1, Contents({"w": Tensor("int64", array.shape, "numpy", pieces)}))
-    repo = Repo(open_backend(path), 0)
+    repo = Repository(open_backend(path), 0)
     Lineage(History("main"), None).commit(repo, draft, lambda writer: draft.store(Bases(True), writer))
 
 
 def chunks_read(monkeypatch):
     """A list that gains the id of each chunk that is decoded."""
     ids, decodes = [], chunks.decodes
-    monkeypatch.setattr(chunks, "decodes", lambda route, *rest: ids.append(route[-1].id) or decodes(route, *rest))
+    monkeypatch.setattr(chunks, "decodes", lambda chain, *rest: ids.append(chain[-1].id) or decodes(chain, *rest))
     return ids
 
 
@@ -150,14 +150,14 @@ def test_a_slice_from_a_bucket_costs_its_chunks_and_their_links(tmp_path, s3_pro
             run.save(number, {"weights": weights})
             run.wait()
     index = index_of(tmp_path)
-    routes = [index.route(chunks.chunk_id(part.tobytes())) for part in np.split(weights, 4)]
-    assert [len(route) for route in routes] == [3] * 4
+    chains = [index.delta_chain(chunks.chunk_id(part.tobytes())) for part in np.split(weights, 4)]
+    assert [len(chain) for chain in chains] == [3] * 4
     for taken, touched in [(np.s_[5], [0]), (np.s_[1023:1025, :3], [0, 1]), (np.s_[::3072], [0, 3]), (np.s_[9:9], [])]:
         s3_proxy.reset_counts()
         lazy = Store(url).open()["weights"]
         assert s3_proxy.count("packs") == 0
         assert_same(lazy[taken], weights[taken])
-        needed = sum(link.length for number in touched for link in routes[number])
+        needed = sum(link.length for number in touched for link in chains[number])
         assert needed <= s3_proxy.bytes_down < needed + 20_000
         s3_proxy.reset_counts()
         lazy[taken]

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 from casckpt import Store
 from casckpt._run.checkpointer import Checkpointer
-from casckpt._store.history.checkpoints import History
+from casckpt._store.history.history import History
 from casckpt._watch import session, watcher
 from casckpt._watch.folder_run import FolderRun
 from casckpt._watch.watcher import Trainer

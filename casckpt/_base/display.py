@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, TypeVar
 
-from casckpt._base.text import inert
+from casckpt._base.text import escape_unprintable
 from casckpt._base.tokens import redact
 from casckpt._base.units import format_size
 
@@ -131,4 +131,4 @@ def _row(tag: str, texts: Iterable[str]) -> str:
 
 def _escaped(text: str) -> str:
     # Jupyter would typeset what lies between two dollar signs, but only within one element.
-    return html.escape(inert(redact(text))).replace("$", "<span>$</span>")
+    return html.escape(escape_unprintable(redact(text))).replace("$", "<span>$</span>")

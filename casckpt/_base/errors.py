@@ -3,7 +3,7 @@
 import sys
 import warnings
 
-from casckpt._base.text import inert
+from casckpt._base.text import escape_unprintable
 from casckpt._base.tokens import redact
 
 
@@ -11,7 +11,7 @@ class CasckptError(Exception):
     """Base of every error raised on purpose."""
 
     def __init__(self, message: str) -> None:
-        super().__init__("\n".join(map(inert, redact(message).split("\n"))))
+        super().__init__("\n".join(map(escape_unprintable, redact(message).split("\n"))))
 
 
 class UsageError(CasckptError, ValueError):
@@ -66,7 +66,7 @@ class CasckptWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(inert(redact(message)), CasckptWarning, stacklevel=2)
+    warnings.warn(escape_unprintable(redact(message)), CasckptWarning, stacklevel=2)
 
 
 def warn_from_thread(message: str) -> None:

@@ -13,7 +13,7 @@ from typing import Literal
 
 from casckpt._base.errors import UsageError, as_casckpt_error, warn_from_thread
 from casckpt._base.pool import Pool
-from casckpt._base.text import inert
+from casckpt._base.text import escape_unprintable
 from casckpt._base.tokens import redact
 from casckpt._base.units import format_size
 
@@ -48,7 +48,7 @@ class Event:
     def __str__(self) -> str:
         size, seconds = format_size(self.size), f"{self.seconds:.2f} s"
         line = _LINES[self.kind].format(step=self.step, url=self.url, size=size, seconds=seconds, cause=self._cause)
-        return inert(line)
+        return escape_unprintable(line)
 
 
 OnEvent = Callable[[Event], object]

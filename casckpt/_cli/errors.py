@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from casckpt._base import errors
-from casckpt._base.text import inert
+from casckpt._base.text import escape_unprintable
 from casckpt._base.tokens import redact
 from casckpt._cli.output import note
 
@@ -36,7 +36,7 @@ class CommandGroup(click.Group):
                 warnings.showwarning = lambda message, *_, **__: note(f"Warning: {message}")
                 return super().invoke(ctx)
         except click.UsageError as error:
-            raise click.UsageError(inert(redact(error.format_message())), error.ctx) from None
+            raise click.UsageError(escape_unprintable(redact(error.format_message())), error.ctx) from None
         except errors.CasckptError as error:
             note(f"Error: {error}")
             ctx.exit(next((code for kind, code in _EXIT_CODES.items() if isinstance(error, kind)), 1))

@@ -1,4 +1,4 @@
-"""Tables, JSON and progress bars. Whatever a user or a store supplied is printed as inert text."""
+"""Tables, JSON and progress bars. Text from a user or a store is printed with control characters escaped."""
 
 import dataclasses
 import json
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from casckpt._base.progress import progress_bar
-from casckpt._base.text import inert
+from casckpt._base.text import escape_unprintable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -25,7 +25,7 @@ class Column(NamedTuple):
 
 
 def note(text: str) -> None:
-    click.echo(inert(text), err=True)
+    click.echo(escape_unprintable(text), err=True)
 
 
 def console() -> "Console":
@@ -36,7 +36,7 @@ def console() -> "Console":
 
 
 def say(text: str, style: str = "") -> None:
-    console().print(inert(text), style=style)
+    console().print(escape_unprintable(text), style=style)
 
 
 def table(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> None:
@@ -48,7 +48,7 @@ def table(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> None:
     from rich.segment import Segment, Segments
     from rich.style import Style
 
-    lines = [list(map(inert, row)) for row in ([column.title for column in columns], *rows)]
+    lines = [list(map(escape_unprintable, row)) for row in ([column.title for column in columns], *rows)]
     used = [index for index in range(len(columns)) if any(line[index] for line in lines[1:])]
     widths = {index: max(cell_len(line[index]) for line in lines) for index in used}
     segments = []

@@ -15,14 +15,14 @@ from casckpt._base.errors import CasckptError, UnreachableError
 from casckpt._base.interpreter import prompt_gil
 from casckpt._distributed.channel import Channel, Handlers
 from casckpt._distributed.connection import Connection, LostRankError
+from casckpt._distributed.coordinator import PushStatus
 from casckpt._distributed.push import PushCoordinator
-from casckpt._distributed.team import PushStatus
 from casckpt._distributed.topology import RankTopology, first_ranks
 from casckpt._format.names import short_hash
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.parts import prune_parts
 from casckpt._store.history.checkpoints import CheckpointId
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 # One key-value store answers all ranks, so with many of them each looks less often.
 _LOOKING_INTERVAL, _INTERVAL_PER_RANK = 0.02, 0.001
@@ -34,7 +34,7 @@ class BackgroundService:
     def __init__(
         self,
         connection: Connection,
-        repo: Repo,
+        repo: Repository,
         run: str,
         coordinators: Mapping[str, PushCoordinator],
         status: Callable[[], PushStatus],
@@ -66,7 +66,7 @@ class BackgroundService:
             if topology.can_spread:
                 connection.repeat(self._post_status, self._interval)
         elif topology.leads_another_node:
-            view = Repo(open_backend(self._repo.url), 0)
+            view = Repository(open_backend(self._repo.url), 0)
             self._serve(self._rotation, {"prune": partial(self._prune, Collector(view))})
         if topology.can_spread:
             connection.before_leaving = self._stay_for_pushes if connection.rank else self._post_last_status

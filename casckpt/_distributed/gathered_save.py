@@ -22,8 +22,8 @@ from casckpt._store.history.parts import commit_in_parts, parse_record_row, reco
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
-from casckpt._store.repo.repo import Repo
-from casckpt._store.repo.writer import Writer, write
+from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.writer import WriteSession, write
 
 _SENT_AT_A_TIME = 128 << 20
 
@@ -32,7 +32,7 @@ class GatheredSave(SaveLayout):
     def __init__(
         self,
         group: Group,
-        repo: Repo,
+        repo: Repository,
         draft: Draft,
         bases: Bases,
         merge: Merge | None,
@@ -42,7 +42,7 @@ class GatheredSave(SaveLayout):
         self._topologies = topologies
         self._helping_nodes: set[int] = set()
 
-    def store(self, writer: Writer) -> StoredStep:
+    def store(self, writer: WriteSession) -> StoredStep:
         writer.repo.read_indexes()
         own = self.draft.store(self.bases, writer)
         _, *answers = self.group.gather(None)
@@ -76,7 +76,7 @@ class GatheredSave(SaveLayout):
     def _store_share(self, contents: Contents) -> Contents | None:
         """Stores the blobs that are still live, which are this rank's share of the replicas."""
 
-        def work(writer: Writer) -> Contents:
+        def work(writer: WriteSession) -> Contents:
             writer.repo.read_indexes()
             options = {"is_snapshot": self.draft.is_snapshot, "reads_devices": self.draft.reads_devices}
             return store_blobs(writer, contents, self.bases, **options)
@@ -86,7 +86,7 @@ class GatheredSave(SaveLayout):
                 return write(self.repo, work)
         return None
 
-    def _fetch_lacking(self, writer: Writer, merged: Contents, theirs: list[Contents]) -> Contents:
+    def _fetch_lacking(self, writer: WriteSession, merged: Contents, theirs: list[Contents]) -> Contents:
         """Stores the other ranks' blobs that `merged` needs and the store lacks."""
         owners = {blob: (rank, at) for rank, one in enumerate(theirs, 1) for at, blob in enumerate(one.blobs())}
         writer.flush()

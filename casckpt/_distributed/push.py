@@ -30,9 +30,9 @@ from casckpt._store.history.parts import LostPartError, chunks_held
 from casckpt._store.repo.bases import Bases, slots
 from casckpt._store.repo.chunks import can_rely_on
 from casckpt._store.repo.index import tick
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import read_tables
-from casckpt._store.repo.writer import SLOWEST_UPLOAD, Writer
+from casckpt._store.repo.writer import SLOWEST_UPLOAD, WriteSession
 
 _WORTH_SHARING = 1 << 20
 
@@ -56,7 +56,9 @@ class PushCoordinator:
     def is_needed(self, copy: Copy, contents: Contents) -> bool:
         return copy.in_parts or (len(self._ranks.ranks) > 1 and contents.plain_size >= _WORTH_SHARING)
 
-    def send(self, copy: Copy, contents: Contents, precision: dict[str, str], writer: Writer, bases: Bases) -> Contents:
+    def send(
+        self, copy: Copy, contents: Contents, precision: dict[str, str], writer: WriteSession, bases: Bases
+    ) -> Contents:
         """Gets all the chunks into the writer's store, and returns the contents as rounded."""
         sources: dict[Blob, tuple[Blob, str]] = {}
 
@@ -84,7 +86,7 @@ class PushCoordinator:
             tasks = [Task(blob, b"", None, blob, "") for blob in final.blobs() if blob not in known]
             return self._send_blobs(copy, final, tasks, writer)
 
-    def _send_blobs(self, copy: Copy, contents: Contents, tasks: list[Task], writer: Writer) -> Contents:
+    def _send_blobs(self, copy: Copy, contents: Contents, tasks: list[Task], writer: WriteSession) -> Contents:
         remote, owners = writer.repo, owners_in(contents)
         failures: Failures = {}
         holders: _Holders | None = None
@@ -139,7 +141,7 @@ class PushCoordinator:
             raise self._loss(copy, repr(lost.source.name), failures)
         return share_out(nodes_of, ranks_on, avoided)
 
-    def send_tables(self, copy: Copy, root: Root, precision: dict[str, str], writer: Writer) -> list[CopiedTable]:
+    def send_tables(self, copy: Copy, root: Root, precision: dict[str, str], writer: WriteSession) -> list[CopiedTable]:
         """Gets all the tables into the writer's store, with their chunks. Each is sent from the node that has it."""
         index, previous = writer.repo.index, last_tables(writer.repo, copy.name.run)
         failures: Failures = {}
@@ -217,7 +219,7 @@ class PushCoordinator:
         work: dict[int, tuple[Any, ...]],
         largest: int,
         copy: Copy,
-        writer: Writer,
+        writer: WriteSession,
         adopt: Callable[[int, Any], None],
         failures: Failures,
     ) -> dict[int, Any]:
@@ -264,12 +266,12 @@ def _rounded_inline(blob: Blob, rounding: str) -> Blob:
     return Blob(small.name, small.dtype, small.size, stored=bytes(small.read(0, small.size)) if small.size else b"")
 
 
-def _unsent(remote: Repo, tasks: list[Task]) -> list[Task]:
+def _unsent(remote: Repository, tasks: list[Task]) -> list[Task]:
     """A blob that has yet to be rounded has no name, so only the rank that rounds it can tell."""
     return [task for task in tasks if task.rounding or not all(can_rely_on(remote, chunk) for chunk in task.blob.ids)]
 
 
-def _packs_for(remote: Repo, share: list[Task]) -> list[str]:
+def _packs_for(remote: Repository, share: list[Task]) -> list[str]:
     """Returns the packs with the share's bases, and with what the remote already has of it."""
-    routes = map(remote.index.held, split_ids(b"".join(task.previous + task.blob.stored for task in share)))
-    return sorted({entry.pack.path for route in routes for entry in route or ()})
+    chains = map(remote.index.held, split_ids(b"".join(task.previous + task.blob.stored for task in share)))
+    return sorted({entry.pack.path for chain in chains for entry in chain or ()})

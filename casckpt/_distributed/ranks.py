@@ -1,4 +1,4 @@
-"""Several ranks as one team. Rank 0 leads: it alone commits, and decides what is rotated, pushed and resumed."""
+"""Coordinates several ranks. Rank 0 leads: it alone commits, and decides what is rotated, pushed and resumed."""
 
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -11,28 +11,29 @@ from casckpt._distributed.agreement import Claim, compare_replicas, joined
 from casckpt._distributed.background import BackgroundService
 from casckpt._distributed.channel import Channel
 from casckpt._distributed.connection import Connection
+from casckpt._distributed.coordinator import Barrier, Coordinator, PushStatus, Restorer, Restorers, Views
 from casckpt._distributed.gathered_save import GatheredSave
 from casckpt._distributed.group import RankGroup
 from casckpt._distributed.push import PushCoordinator
-from casckpt._distributed.rendezvous import Rendezvous, find_group
+from casckpt._distributed.rendezvous import Rendezvous, find_rendezvous
 from casckpt._distributed.save import SaveLayout
 from casckpt._distributed.sharded_save import ShardedSave
 from casckpt._distributed.shared_lease import require_shared
-from casckpt._distributed.team import Barrier, PushStatus, Restorer, Restorers, Team, Views
 from casckpt._distributed.topology import RankTopology, survey
 from casckpt._state.replicas import Replicas
-from casckpt._store.history.checkpoints import CheckpointId, History
+from casckpt._store.history.checkpoints import CheckpointId
 from casckpt._store.history.commit import Draft, last_contents
+from casckpt._store.history.history import History
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.leases import Lease
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 # `anyone` asks about this often: seconds, and more for each rank, as rank 0 hears them one by one.
 _ASKING_INTERVAL, _INTERVAL_PER_RANK = 0.2, 0.01
 _LONGEST_STRIDE = 16
 
 
-class RankTeam(Team):
+class RankCoordinator(Coordinator):
     def __init__(self, rendezvous: Rendezvous, run: str, is_terminating: Callable[[], bool]) -> None:
         super().__init__(rendezvous)
         self._run, self._is_terminating = run, is_terminating
@@ -49,7 +50,9 @@ class RankTeam(Team):
         """Rank 0 knows all, and the others their own."""
         self._stride, self._calls_left, self._asked_at = 1, 0, 0.0
 
-    def attach(self, repo: Repo, coordinators: Mapping[str, PushCoordinator], status: Callable[[], PushStatus]) -> None:
+    def attach(
+        self, repo: Repository, coordinators: Mapping[str, PushCoordinator], status: Callable[[], PushStatus]
+    ) -> None:
         self._repo, self._coordinators = repo, coordinators
         self._service = BackgroundService(self.connection, repo, self._run, coordinators, status)
 
@@ -147,7 +150,7 @@ class RankTeam(Team):
         self._is_shared = True
 
     @contextmanager
-    def saving(self, repo: Repo, draft: Draft, bases: Bases, *, sharded: bool) -> Iterator[SaveLayout]:
+    def saving(self, repo: Repository, draft: Draft, bases: Bases, *, sharded: bool) -> Iterator[SaveLayout]:
         replicas, self._replicas = self._replicas, None
         refusal = "" if replicas is None else compare_replicas(self._saves, draft.step, replicas).refusal
         draft.is_part = bool(self.rank)
@@ -182,6 +185,6 @@ def _join_barriers(votes: list[Any]) -> list[Any]:
     return [sorted(set().union(*flags)), joined(given) if given else None]
 
 
-def team_of(group: object, run: str, is_terminating: Callable[[], bool]) -> Team:
-    found = find_group(group)
-    return RankTeam(found, run, is_terminating) if found else Team(group)
+def coordinator_of(group: object, run: str, is_terminating: Callable[[], bool]) -> Coordinator:
+    found = find_rendezvous(group)
+    return RankCoordinator(found, run, is_terminating) if found else Coordinator(group)

@@ -68,7 +68,7 @@ class _JaxStore:
         self._client.key_value_delete(key)
 
 
-def find_group(given: Any) -> Rendezvous | None:
+def find_rendezvous(given: Any) -> Rendezvous | None:
     """None for a process that works alone. Neither framework is imported here: one in use already is."""
     if given is None or isinstance(given, Rendezvous):
         return given

@@ -12,24 +12,25 @@ from typing import Any
 from casckpt._base.errors import CasckptError
 from casckpt._distributed.channel import Channel
 from casckpt._distributed.connection import Connection, LostRankError
+from casckpt._distributed.coordinator import Restorer, Restorers, Views
 from casckpt._distributed.indexes import Indexes, indexes_of, parsed_packs, split_ids, take_indexes
 from casckpt._distributed.relay import RelayedBackend, relaying
 from casckpt._distributed.shares import as_flat_arrays
 from casckpt._distributed.table_view import TableView
-from casckpt._distributed.team import Restorer, Restorers, Views
 from casckpt._distributed.topology import RankTopology, first_ranks
 from casckpt._format.body import parse_body, seal_body
 from casckpt._format.contents import INLINE_SIZE, Blob, Contents
 from casckpt._format.names import ManifestName
 from casckpt._format.tables import Root, is_root, parse_root, seal_root
 from casckpt._store.copy.difference import send_contents
-from casckpt._store.history.checkpoints import Copy, History
+from casckpt._store.history.checkpoints import Copy
+from casckpt._store.history.history import History
 from casckpt._store.history.parts import commit_in_parts, parse_record_row, record_row
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.index import Findings
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
-from casckpt._store.repo.writer import Writer, write
+from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.writer import WriteSession, write
 
 FEW_PACKS = 64
 """Up to here, each rank reads all of a step's indexes."""
@@ -41,7 +42,9 @@ _ManifestAddress = tuple[str | None, str]
 class _Rank:
     """What each rank does for itself, rank 0 included."""
 
-    def __init__(self, own: Restorer, local: Repo, run: str, topology: RankTopology, connection: Connection) -> None:
+    def __init__(
+        self, own: Restorer, local: Repository, run: str, topology: RankTopology, connection: Connection
+    ) -> None:
         self._own, self.local, self._run, self._topology = own, local, run, topology
         self._rank, self._ranks = connection.rank, connection.size
         self.copy: Copy
@@ -107,7 +110,7 @@ class _Rank:
             return True
         keeps_the_step = is_first_round and topology.leads_another_node and name.run == self._run and not name.partial
 
-        def work(writer: Writer) -> None:
+        def work(writer: WriteSession) -> None:
             self.local.read_indexes()
             reader = ChunkReader([source if self._knows_its_packs or self._tables else self.copy])
             send_contents(reader, writer, as_flat_arrays(blobs, {}), Bases(keeps_everything=True), pulling=True)
@@ -203,9 +206,9 @@ class _EveryRank(Restorers):
             take_indexes(source, indexes)
         given = {}
         for rank, needs in zip(ranks, self._calls.ask_each("needs", dict.fromkeys(ranks, ())), strict=True):
-            routes = list(map(source.index.route, split_ids(needs or b"")))
-            if routes and all(routes):
-                given[rank] = (indexes_of(source, {entry.pack.id for route in routes for entry in route or ()}),)
+            chains = list(map(source.index.delta_chain, split_ids(needs or b"")))
+            if chains and all(chains):
+                given[rank] = (indexes_of(source, {entry.pack.id for chain in chains for entry in chain or ()}),)
         self._calls.ask_each("use", given)
 
     def _locate(self, copy: Copy, twins: Sequence[Copy]) -> None:
@@ -223,7 +226,7 @@ class _EveryRank(Restorers):
 def lead(
     calls: Channel,
     own: Restorer,
-    local: Repo,
+    local: Repository,
     run: str,
     topologies: Sequence[RankTopology],
     choose: Callable[[Restorers], int],
@@ -237,7 +240,7 @@ def lead(
         )
 
 
-def follow(calls: Channel, own: Restorer, local: Repo, run: str, topology: RankTopology, views: Views) -> int:
+def follow(calls: Channel, own: Restorer, local: Repository, run: str, topology: RankTopology, views: Views) -> int:
     rank = _Rank(own, local, run, topology, calls.connection)
 
     def locate(places: list[_ManifestAddress]) -> int | None:
@@ -248,7 +251,7 @@ def follow(calls: Channel, own: Restorer, local: Repo, run: str, topology: RankT
                     rank.copy = Copy(repo, _parsed(path))
                     return number
         url, path = places[0]
-        relayed = Repo(RelayedBackend(calls.connection, url or local.url), local.threads, findings=Findings())
+        relayed = Repository(RelayedBackend(calls.connection, url or local.url), local.threads, findings=Findings())
         rank.copy = Copy(views_made.enter_context(closing(relayed)), _parsed(path))
         return None
 

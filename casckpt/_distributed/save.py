@@ -10,8 +10,8 @@ from casckpt._format.record import Record
 from casckpt._format.tables import Root
 from casckpt._store.history.commit import Draft, Lineage
 from casckpt._store.repo.bases import Bases
-from casckpt._store.repo.repo import Repo
-from casckpt._store.repo.writer import WRITE_ATTEMPTS, LeaseRevokedError, Writer, writing
+from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.writer import WRITE_ATTEMPTS, LeaseRevokedError, WriteSession, write_session
 
 Merge = Callable[[list[Contents]], Contents]
 """Joins what the ranks have stored, in their order."""
@@ -31,12 +31,12 @@ class StoredStep(NamedTuple):
 class SaveLayout:
     """This one is for a process that works alone. `gathered_save.py` and `sharded_save.py` have those for ranks."""
 
-    def __init__(self, group: Group, repo: Repo, draft: Draft, bases: Bases, merge: Merge | None) -> None:
+    def __init__(self, group: Group, repo: Repository, draft: Draft, bases: Bases, merge: Merge | None) -> None:
         self.group, self.repo, self.draft, self.bases, self.merge = group, repo, draft, bases, merge
         self.sequence = 0
         """That of the step, if this rank has a part of it that is nowhere else."""
 
-    def store(self, writer: Writer) -> StoredStep:
+    def store(self, writer: WriteSession) -> StoredStep:
         """On rank 0: stores its own chunks, and learns what the other ranks have stored."""
         writer.repo.read_indexes()
         contents = self.draft.store(self.bases, writer)
@@ -71,7 +71,7 @@ def save_step(layout: SaveLayout, lineage: Lineage | None) -> Contents:
 def _lead(layout: SaveLayout, lineage: Lineage) -> Contents:
     repo, draft = layout.repo, layout.draft
     record = lineage.next_record(repo, draft)
-    with writing(repo) as writer:
+    with write_session(repo) as writer:
         stored = layout.store(writer)
         record = lineage.examined(record, draft, stored.contents)
         layout.commit_on_other_nodes(record, stored)

@@ -15,18 +15,20 @@ from casckpt._format.body import parse_body
 from casckpt._format.names import writer_of
 from casckpt._format.precision import round_blob
 from casckpt._format.tables import parse_table_row, table_row
-from casckpt._store.copy.difference import BasesAtHome, send_contents
+from casckpt._store.copy.difference import LocalBaseCache, send_contents
 from casckpt._store.copy.tables import build_on, copy_table
 from casckpt._store.history.parts import chunks_held, root_here
 from casckpt._store.repo.bases import Bases, slots
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import read_table, read_table_body
-from casckpt._store.repo.writer import Writer
+from casckpt._store.repo.writer import WriteSession
 
 
 class Sender:
-    def __init__(self, local: Repo, remote: Repo, keeps_everything: bool, local_bases: BasesAtHome) -> None:
+    def __init__(
+        self, local: Repository, remote: Repository, keeps_everything: bool, local_bases: LocalBaseCache
+    ) -> None:
         self.local, self.remote, self._local_bases = local, remote, local_bases
         self._bases = Bases(keeps_everything, local_bases)
         self._serials: dict[str, Iterator[int]] = {}
@@ -55,7 +57,7 @@ class Sender:
         }
 
     def send_blobs(
-        self, local: Repo, writer: Writer, body: bytes, roundings: list[str], previous: list[bytes]
+        self, local: Repository, writer: WriteSession, body: bytes, roundings: list[str], previous: list[bytes]
     ) -> list[Any]:
         """Returns the type, size, chunks and flaws of each blob as the remote now has it."""
         local.refresh(manifests=False)
@@ -70,7 +72,9 @@ class Sender:
         self._bases.follow(share)
         return [(blob.dtype, blob.size, blob.stored, blob.flaws) for blob in share.blobs()]
 
-    def send_tables(self, local: Repo, writer: Writer, jobs: list[Any], precision: dict[str, str]) -> list[Any]:
+    def send_tables(
+        self, local: Repository, writer: WriteSession, jobs: list[Any], precision: dict[str, str]
+    ) -> list[Any]:
         """Each job is a table here, and the remote's last of the same rank. Returns the tables as they are there."""
         local.refresh(manifests=False)
         copied = []

@@ -28,9 +28,9 @@ from casckpt._store.history.parts import parse_record_row, record_row
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.index import tick
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import newest_root, put_table
-from casckpt._store.repo.writer import Writer, writing
+from casckpt._store.repo.writer import WriteSession, write_session
 
 MOST_MERGED_SHARDS = 50_000
 _MOST_MERGED_CHUNKS = 4_000_000
@@ -41,7 +41,7 @@ class ShardedSave(SaveLayout):
     def __init__(
         self,
         group: Group,
-        repo: Repo,
+        repo: Repository,
         draft: Draft,
         bases: Bases,
         merge: Merge | None,
@@ -57,7 +57,7 @@ class ShardedSave(SaveLayout):
         self._roots: dict[int, Root] = {}
         """By node, if the step has tables."""
 
-    def store(self, writer: Writer) -> StoredStep:
+    def store(self, writer: WriteSession) -> StoredStep:
         live, has_tables, _ = self._agree(writer)
         own = self._store_own(writer, live, has_tables)
         if has_tables:
@@ -81,7 +81,7 @@ class ShardedSave(SaveLayout):
         self.group.gather(None)
 
     def contribute(self) -> Contents:
-        with writing(self.repo) if self._is_committer else nullcontext() as committer:
+        with write_session(self.repo) if self._is_committer else nullcontext() as committer:
             live, has_tables, lease = self._agree(committer)
             with nullcontext(committer) if committer else self._as_guest(lease) as writer:
                 own = self._store_own(writer, live, has_tables)
@@ -96,7 +96,7 @@ class ShardedSave(SaveLayout):
         self.sequence = sequence if self.draft.in_parts else 0
         return own
 
-    def _agree(self, committer: Writer | None) -> tuple[Contents, bool, str]:
+    def _agree(self, committer: WriteSession | None) -> tuple[Contents, bool, str]:
         """Returns this rank's contents as they are to be stored, whether there are tables, and its node's lease."""
         draft, group = self.draft, self.group
         blobs = without_replicas(draft.rounded).blobs()
@@ -116,12 +116,12 @@ class ShardedSave(SaveLayout):
         return [[paths, is_large and not self.merge, leases[first_ranks[node]]] for node in self._nodes]
 
     @contextmanager
-    def _as_guest(self, lease: str) -> Iterator[Writer]:
+    def _as_guest(self, lease: str) -> Iterator[WriteSession]:
         self.repo.refresh(run=self._run)
         with guest_writer(self.repo, lease, serials_of(self.group.rank, self.group.size)) as writer:
             yield writer
 
-    def _store_own(self, writer: Writer, live: Contents, has_tables: bool) -> Contents:
+    def _store_own(self, writer: WriteSession, live: Contents, has_tables: bool) -> Contents:
         # On a disk that thousands of ranks share, each reads only the indexes of its own last packs.
         root = newest_root(self.repo, self._run) if has_tables else None
         last = root and root.table_of(self.group.rank)
@@ -132,13 +132,13 @@ class ShardedSave(SaveLayout):
         writer.flush()
         return own
 
-    def _offer_table(self, writer: Writer, own: Contents) -> None:
+    def _offer_table(self, writer: WriteSession, own: Contents) -> None:
         table = put_table(writer, self.group.rank, own)
         self.group.gather([table_row(table), outline_of(own), writer.added, plain_size_of(own)])
         while (is_wanted := self.group.scatter([])) is not None:
             self.group.gather(seal_body(own) if is_wanted else None)
 
-    def _gather_tables(self, writer: Writer, own: Contents) -> tuple[Contents, Root]:
+    def _gather_tables(self, writer: WriteSession, own: Contents) -> tuple[Contents, Root]:
         """Returns the merge of the samples, and the root. It raises unless a reader could merge all the tables."""
         table, ranks = put_table(writer, 0, own), self.group.size
         answers = self.group.gather([table_row(table), outline_of(own), 0, plain_size_of(own)])
@@ -170,14 +170,14 @@ class ShardedSave(SaveLayout):
         return {node: replace(root, tables=tuple(tables)) for node, tables in by_node.items()}
 
 
-def _commit_on_this_node(writer: Writer, row: list[Any], body: bytes) -> None:
+def _commit_on_this_node(writer: WriteSession, row: list[Any], body: bytes) -> None:
     if not is_root(body):
         _trust_guests(writer)
     writer.commit(parse_record_row(row), parse_root(body) if is_root(body) else parse_body(body))
     writer.finish()
 
 
-def _trust_guests(writer: Writer) -> None:
+def _trust_guests(writer: WriteSession) -> None:
     """Takes in the packs that other ranks have put under this lease, or rely on, as if this writer had put them."""
     repo, now = writer.repo, tick()
     repo.refresh(manifests=False)

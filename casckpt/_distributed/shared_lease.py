@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from casckpt._base.errors import UsageError
 from casckpt._format.names import LeaseName
 from casckpt._store.repo.leases import Lease
-from casckpt._store.repo.repo import Repo
-from casckpt._store.repo.writer import Writer
+from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.writer import WriteSession
 
 _LEADERS_SERIALS = 1_000_000
 
 
-def sees_lease(repo: Repo, leader: str) -> bool:
+def sees_lease(repo: Repository, leader: str) -> bool:
     return any((lease := LeaseName.parse(path)) and lease.writer == leader for path in repo.names("writers/"))
 
 
-def require_shared(repo: Repo, leader: str) -> None:
+def require_shared(repo: Repository, leader: str) -> None:
     """Raises unless this process sees the lease that the writer `leader` has just put."""
     if not sees_lease(repo, leader):
         raise UsageError(
@@ -34,9 +34,9 @@ def serials_of(rank: int, ranks: int) -> Iterator[int]:
 
 
 @contextmanager
-def guest_writer(repo: Repo, leader: str, serials: Iterator[int]) -> Iterator[Writer]:
+def guest_writer(repo: Repository, leader: str, serials: Iterator[int]) -> Iterator[WriteSession]:
     """A writer under the lease of the writer `leader`. The packs have to be listed after that lease was put."""
-    writer = Writer(repo, Lease(repo, leader), serials)
+    writer = WriteSession(repo, Lease(repo, leader), serials)
     try:
         yield writer
     finally:

@@ -8,16 +8,17 @@ from casckpt._format.contents import Blob, Contents, Ranks
 from casckpt._format.merge import merge_ranks
 from casckpt._format.tables import Extent, Root
 from casckpt._state.ranks import for_rank
-from casckpt._store.history.checkpoints import Copy, History
+from casckpt._store.history.checkpoints import Copy
+from casckpt._store.history.history import History
 from casckpt._store.history.parts import LostPartError, open_root
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import read_tables
 
 
 class TableView:
     """It starts with the rank's own table and the samples, which include rank 0's with all that is replicated."""
 
-    def __init__(self, copy: Copy, root: Root, local: Repo, rank: int) -> None:
+    def __init__(self, copy: Copy, root: Root, local: Repository, rank: int) -> None:
         self._copy, self._root, self._local, self._rank = copy, root, local, rank
         self._tables = {table.rank: (copy, table) for table in root.tables}
         name = copy.name

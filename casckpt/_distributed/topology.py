@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from casckpt._base.errors import CasckptError
 from casckpt._distributed.group import Group
 from casckpt._format.names import LeaseName, new_writer_id
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 
 class RankTopology(NamedTuple):
@@ -37,7 +37,7 @@ class RankTopology(NamedTuple):
         return bool(self.node) and not self.local_rank
 
 
-def survey(group: Group, repo: Repo, remotes: dict[str, bool]) -> list[RankTopology]:
+def survey(group: Group, repo: Repository, remotes: dict[str, bool]) -> list[RankTopology]:
     """Collective. Returns every rank's topology on rank 0, and elsewhere only the rank's own.
 
     `remotes` says for each URL whether it takes whole steps. Each rank leaves a marker in its store, and sees whose
@@ -61,7 +61,7 @@ def survey(group: Group, repo: Repo, remotes: dict[str, bool]) -> list[RankTopol
             repo.delete(markers)
 
 
-def _lowest_rank(repo: Repo, survey_id: str, rank: int) -> int:
+def _lowest_rank(repo: Repository, survey_id: str, rank: int) -> int:
     with suppress(CasckptError):
         leases = filter(None, map(LeaseName.parse, repo.names("writers/")))
         return min([rank, *(lease.pid - 1 for lease in leases if lease.host == survey_id)])

@@ -13,7 +13,7 @@ from casckpt._format.precision import kept_bits
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class NamedTensor:
     name: str
     """Its path in the tree, or its name in its file."""
     tensor: Tensor
@@ -43,7 +43,7 @@ class Entry:
         return next((dtype for dtype in dtypes if dtype != self.tensor.dtype), None)
 
 
-def _in_span(file: File, span: Span) -> Iterator[Entry]:
+def _in_span(file: File, span: Span) -> Iterator[NamedTensor]:
     tensor = span.tensor
     views, tied = tensor.meta.get("views", []), tensor.meta.get("tied", [])
     if type(views) is not list or type(tied) is not list or any(type(name) is not str for name in tied):
@@ -51,17 +51,17 @@ def _in_span(file: File, span: Span) -> Iterator[Entry]:
     for fields in views:
         match fields:
             case (str(), _, _, _) if (view := StridedView._make(fields)).fits(math.prod(tensor.shape)):
-                yield Entry(view.name, tensor, file.path, view)
+                yield NamedTensor(view.name, tensor, file.path, view)
             case _:
                 raise DamagedError(f"the record of {file.path!r} has a tensor outside its buffer")
     if not views:
-        yield from (Entry(str(name), tensor, file.path) for name in (span.name, *tied))
+        yield from (NamedTensor(str(name), tensor, file.path) for name in (span.name, *tied))
 
 
-def catalog(contents: Contents) -> list[Entry]:
+def catalog(contents: Contents) -> list[NamedTensor]:
     """Lists the tensors, a tied one under each name. Where names repeat, as across ranks, `#1`, `#2` is added."""
     found = [
-        Entry(path_text(path) or "tensor", leaf, top=str(path[0]) if len(path) > 1 else "")
+        NamedTensor(path_text(path) or "tensor", leaf, top=str(path[0]) if len(path) > 1 else "")
         for path, leaf in leaves(contents.tree)
         if type(leaf) is Tensor
     ]

@@ -16,7 +16,7 @@ from casckpt._base.tokens import holds_token
 from casckpt._codec.cutting import first_cut
 from casckpt._files.credentials import holds_credentials
 from casckpt._files.formats import Folder
-from casckpt._files.formats.layout import Extent, Segments, extents_of, gaps, joined, shifted
+from casckpt._files.formats.layout import ByteRange, Segments, extents_of, gaps, joined, shifted
 from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
 from casckpt._files.walk import Walk, reading
 from casckpt._format.contents import CHUNK_SIZE, File, LiveBlob, Read, Span, Tensor
@@ -63,7 +63,7 @@ class _FileOnDisk:
             yield file
 
 
-def _reader(source: _FileOnDisk, extents: list[Extent]) -> Read:
+def _reader(source: _FileOnDisk, extents: list[ByteRange]) -> Read:
     """Reads some extents of a file as one."""
     segments = Segments(extent.size for extent in extents)
 

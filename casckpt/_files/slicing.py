@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from casckpt._base.errors import UsageError
-from casckpt._files.catalog import Entry
+from casckpt._files.catalog import NamedTensor
 from casckpt._files.formats.layout import contiguous_strides
 from casckpt._files.values import Array, cast
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Buffer
@@ -21,7 +21,7 @@ class OutOfRangeError(UsageError, IndexError):
     pass
 
 
-class Part(NamedTuple):
+class ChunkSlice(NamedTuple):
     """Some of a slice's elements, which all lie in chunk `number` of `blob`."""
 
     out: Array
@@ -49,7 +49,7 @@ class Part(NamedTuple):
         self.out[...] = cast(taken.view(numpy_dtype(self.blob.dtype)), self.out.dtype.name)
 
 
-def select(entry: Entry, index: object) -> tuple[Array, list[Part]]:
+def select(entry: NamedTensor, index: object) -> tuple[Array, list[ChunkSlice]]:
     """An unfilled array for `entry[index]`, and the parts that fill it."""
     items: Sequence[object] = index if isinstance(index, tuple) else (index,)
     dtype = numpy_dtype(entry.tensor.dtype)
@@ -61,7 +61,7 @@ def select(entry: Entry, index: object) -> tuple[Array, list[Part]]:
     if rows.size and rows.dtype.kind not in "iu":
         raise _unsupported(items[0])
     values = np.empty((rows.size, *_ranges((slice(0), *items[1:]), entry)[1][1:]), dtype)
-    parts: list[Part] = []
+    parts: list[ChunkSlice] = []
     for at, row in enumerate(rows.flat):
         parts += _parts(entry, _ranges((row, *items[1:]), entry)[0], values[at, ...])
     return values.reshape(rows.shape + values.shape[1:]), parts
@@ -84,7 +84,7 @@ def _unsupported(item: object) -> UsageError:
     )
 
 
-def _ranges(items: Sequence[object], entry: Entry) -> tuple[list[range], list[int]]:
+def _ranges(items: Sequence[object], entry: NamedTensor) -> tuple[list[range], list[int]]:
     """The positions taken along each axis, and the shape of the result."""
     spare = len(entry.shape) - sum(item is not None and item is not ... for item in items)
     dots = [at for at, item in enumerate(items) if item is ...] or [len(items)]
@@ -109,7 +109,7 @@ def _ranges(items: Sequence[object], entry: Entry) -> tuple[list[range], list[in
     return ranges, shape
 
 
-def _parts(entry: Entry, ranges: list[range], values: Array) -> Iterator[Part]:
+def _parts(entry: NamedTensor, ranges: list[range], values: Array) -> Iterator[ChunkSlice]:
     # A backward slice is read forward, into a mirrored view.
     mirror = [slice(None, None, -1 if taken.step < 0 else 1) for taken in ranges]
     out = _view(values.reshape([len(taken) for taken in ranges]), mirror)
@@ -128,7 +128,7 @@ def _parts(entry: Entry, ranges: list[range], values: Array) -> Iterator[Part]:
             yield from _by_chunk(place, piece.blob, start, tuple(steps))
 
 
-def _by_chunk(whole: Array, blob: Blob, first: int, strides: tuple[int, ...]) -> Iterator[Part]:
+def _by_chunk(whole: Array, blob: Blob, first: int, strides: tuple[int, ...]) -> Iterator[ChunkSlice]:
     """Cuts a strided box at the ends of chunks, always across the axis with the widest stride."""
     per_chunk = CHUNK_SIZE // ITEM_SIZES[blob.dtype]
     boxes = [(whole, first)]
@@ -137,7 +137,7 @@ def _by_chunk(whole: Array, blob: Blob, first: int, strides: tuple[int, ...]) ->
         number, within = divmod(start, per_chunk)
         reach = sum((size - 1) * stride for size, stride in zip(out.shape, strides, strict=True))
         if (excess := within + reach + 1 - per_chunk) <= 0:
-            yield Part(out, blob, number, within, strides)
+            yield ChunkSlice(out, blob, number, within, strides)
             continue
         stride, axis = max((stride, axis) for axis, stride in enumerate(strides) if out.shape[axis] > 1)
         fitting = max(1, out.shape[axis] + -excess // stride)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from casckpt._files.catalog import Entry
+from casckpt._files.catalog import NamedTensor
 from casckpt._files.formats.layout import StridedView
 from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, Piece, Tensor
 from casckpt._format.dtypes import numpy_dtype
@@ -52,20 +52,20 @@ def viewed(buffer: Array, view: StridedView) -> Any:
     return laid.reshape(-1) if view.is_contiguous else laid.flat
 
 
-def _slices(entry: Entry, buffer: Array) -> Iterator[Array]:
+def _slices(entry: NamedTensor, buffer: Array) -> Iterator[Array]:
     flat = viewed(buffer, entry.view) if entry.view else buffer
     step = CHUNK_SIZE // buffer.itemsize
     for start in range(0, len(flat), step):
         yield flat[start : start + step].view(buffer.dtype)
 
 
-def _is_streamed(entry: Entry) -> bool:
+def _is_streamed(entry: NamedTensor) -> bool:
     """Whether its pieces follow each other in C order, as shards do that were cut along the first dimension alone."""
     tensor = entry.tensor
     return entry.view is None and all(piece.shape[1:] == tensor.shape[1:] for piece in tensor.pieces)
 
 
-def _blobs(entry: Entry) -> list[Blob]:
+def _blobs(entry: NamedTensor) -> list[Blob]:
     return [piece.blob for piece in _in_order(entry.tensor)]
 
 
@@ -73,7 +73,7 @@ def _in_order(tensor: Tensor) -> list[Piece]:
     return sorted(tensor.pieces, key=lambda piece: piece.start)
 
 
-def values(entries: Sequence[Entry], fetcher: Fetcher) -> Iterator[Iterator[Array]]:
+def values(entries: Sequence[NamedTensor], fetcher: Fetcher) -> Iterator[Iterator[Array]]:
     """For each entry, its elements in C order. Finish one entry's arrays before taking the next.
 
     Memory is bounded, except that a tensor sharded by columns, or the buffer under a view, is held whole.

@@ -43,7 +43,7 @@ class Encoded(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
+class PackedChunk:
     """One stored copy of a chunk."""
 
     id: bytes
@@ -68,7 +68,7 @@ def checksum(stored: Buffer) -> int:
     return xxh3_64_intdigest(stored)
 
 
-def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[Buffer], list[Entry]]:
+def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[Buffer], list[PackedChunk]]:
     # Tuples, which the cycle collector soon stops tracking.
     rows = [(chunk.id, chunk.size, len(chunk.data), checksum(chunk.data), *(chunk.delta or ())) for chunk in chunks]
     # The id makes the content unique, which matters where files are purged by their hash.
@@ -79,7 +79,7 @@ def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[
     return name, parts, entries_from(name, rows)
 
 
-def index_rows(entries: Sequence[Entry]) -> list[list[object]]:
+def index_rows(entries: Sequence[PackedChunk]) -> list[list[object]]:
     return [[entry.id, entry.size, entry.length, entry.checksum, *(entry.delta or ())] for entry in entries]
 
 
@@ -89,7 +89,7 @@ def index_range(name: PackName) -> tuple[int, int]:
     return name.index_offset, size
 
 
-def parse_index(name: PackName, data: bytes) -> list[Entry]:
+def parse_index(name: PackName, data: bytes) -> list[PackedChunk]:
     if data.startswith(legacy.INDEX.magic):
         return legacy.INDEX.open(data, lambda value: _entries(name, legacy.upgrade_index(value)))
     return _INDEX.open(data, lambda value: _entries(name, value))
@@ -101,13 +101,13 @@ def check_index(data: bytes) -> None:
     frame.open(data, lambda value: None)
 
 
-def _entries(name: PackName, value: Any) -> list[Entry]:
+def _entries(name: PackName, value: Any) -> list[PackedChunk]:
     pack_id, rows = typed(value, list)
     require(pack_id == name.id, "it belongs to another pack")
     return entries_from(name, rows)
 
 
-def entries_from(name: PackName, rows: Any) -> list[Entry]:
+def entries_from(name: PackName, rows: Any) -> list[PackedChunk]:
     require(len(typed(rows, list)) <= MAX_CHUNKS_PER_PACK, "it lists too many chunks")
     entries, offset = [], 0
     for row in rows:
@@ -120,7 +120,7 @@ def entries_from(name: PackName, rows: Any) -> list[Entry]:
             base, saves, spent = rest
             require(natural(saves) and base != chunk_id, "a delta's base")
             delta = Delta(_chunk_id(base), saves, natural(spent))
-        entries.append(Entry(_chunk_id(chunk_id), size, delta, name, offset, length, stored_sum))
+        entries.append(PackedChunk(_chunk_id(chunk_id), size, delta, name, offset, length, stored_sum))
         offset += length
     require(offset == name.index_offset, "its chunks do not add up to the pack")
     return entries

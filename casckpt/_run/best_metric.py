@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 
 from casckpt._base.errors import UsageError, warn
 from casckpt._store.history.retention import Keep
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 _SAVES_TO_SPARE = 2
 _SYNONYMS = {
@@ -23,7 +23,7 @@ class MisnamedMetricError(UsageError):
 class BestMetricWatch:
     """Watches the saves for the metric of one `Keep(best=...)`."""
 
-    def __init__(self, keep: Keep, run: str, views: Sequence[Repo]) -> None:
+    def __init__(self, keep: Keep, run: str, views: Sequence[Repository]) -> None:
         """The `views` belong to other threads. Only what those have read already is looked at."""
         self.metric, self._run, self._views = str(keep.best), run, views
         self._saves, self._has_come, self._has_warned = 0, False, False

@@ -23,8 +23,8 @@ from casckpt._base.errors import (
 )
 from casckpt._base.events import Events, OnEvent
 from casckpt._base.progress import progress_bar
-from casckpt._distributed.ranks import team_of
-from casckpt._distributed.team import Restorers
+from casckpt._distributed.coordinator import Restorers
+from casckpt._distributed.ranks import coordinator_of
 from casckpt._format.contents import Tree
 from casckpt._format.names import clean_run_name
 from casckpt._format.record import Best, Record
@@ -38,12 +38,13 @@ from casckpt._run.resume import Resumer, Target
 from casckpt._run.schedule import Schedule
 from casckpt._run.snapshot import Snapshot
 from casckpt._store.copy.known_remotes import note_remotes
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.commit import Draft, Lineage, last_contents
 from casckpt._store.history.direction import settled
+from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref, resolve, settled_history, split_ref
 from casckpt._store.history.retention import Keep, best_rule, checked_keep, rules_of
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 T = TypeVar("T")
 GoOn = Callable[[History, int], Lineage]
@@ -71,13 +72,13 @@ class Checkpointer:
         self.run, self.keep, self.config = clean_run_name(run), checked_keep(keep), config
         self.schedule = schedule = schedule or Schedule(None, None)
         """Its deadline bounds only the waits for remotes: giving up a local save would help nobody."""
-        self.team = team = team_of(group, self.run, lambda: schedule.signal.received)
-        self.repo = repo = Repo(open_backend(path), thread_count(threads))
+        self.coordinator = coordinator = coordinator_of(group, self.run, lambda: schedule.signal.received)
+        self.repo = repo = Repository(open_backend(path), thread_count(threads))
         if not repo.backend.folder:
             raise UsageError(f"a run's own store is a folder; write Run('ckpt', remotes=[{repo.url!r}])")
         remotes = as_remotes(remotes)
         repo.events, repo.bypasses_page_cache = Events(on_event), not remotes
-        self.uploads = uploads = Uploads(remotes, self.run, keep, repo, is_leader=not team.rank)
+        self.uploads = uploads = Uploads(remotes, self.run, keep, repo, is_leader=not coordinator.rank)
         sources, exports = sources_of(remotes, uploads.stores), [export.url for export in uploads.exports]
         require_distinct(repo.url, urls := [source.url for source in sources] + exports)
         self.folders = [url for url in (repo.url, *urls) if not is_url(url)]
@@ -87,13 +88,13 @@ class Checkpointer:
         """Whether the last save after SIGTERM, or before the time limit, has been made."""
         self.is_closed = False
 
-        self._pipeline = SavePipeline(repo, self.run, keep, uploads, team, schedule, self.finder)
-        self._checks = SaveChecks(self.run, keep, repo, uploads, is_leader=not team.rank)
+        self._pipeline = SavePipeline(repo, self.run, keep, uploads, coordinator, schedule, self.finder)
+        self._checks = SaveChecks(self.run, keep, repo, uploads, is_leader=not coordinator.rank)
         self._pid, self._unfinished = os.getpid(), ""
-        team.attach(
+        coordinator.attach(
             repo, {store.url: store.destination.coordinator for store in uploads.stores}, self._pipeline.push_status
         )
-        self._why_read_only = _open_own_store(repo, writes=not team.rank)
+        self._why_read_only = _open_own_store(repo, writes=not coordinator.rank)
         self._pipeline.start()
         try:
             uploads.check_access(min(_ACCESS_PATIENCE, (schedule.deadline - time.monotonic()) / 4))
@@ -101,7 +102,7 @@ class Checkpointer:
             self._pipeline.stop()
             self._pipeline.forget()
             raise
-        if sources and not team.rank:
+        if sources and not coordinator.rank:
             note_remotes(repo, self.run, [store.destination.known for store in uploads.stores])
 
     def __enter__(self) -> "Checkpointer":
@@ -135,19 +136,21 @@ class Checkpointer:
         the reason not to train on, if there is one, for the caller to raise: the step is stored all the same.
         """
         self.require_open()
-        team = self.team
-        with team.barrier("save") as barrier:
+        coordinator = self.coordinator
+        with coordinator.barrier("save") as barrier:
             self._require_writable_store()
             snapshot = take()
             draft = self._detach(snapshot, go_on or self._extend)
             barrier.call = f"save({draft.step})"
-            team.propose(barrier, draft, self._checks.best_metrics, snapshot.live.replicas if snapshot.live else None)
+            coordinator.propose(
+                barrier, draft, self._checks.best_metrics, snapshot.live.replicas if snapshot.live else None
+            )
             barrier.raise_flags(**self._flags(snapshot), **self._checks.flags(snapshot), **snapshot.flags)
         flags = barrier.flags
         if snapshot.check_flags:
             snapshot.check_flags(flags)
-        disagreement = team.agree(barrier, draft)
-        sharded = team.arrange(draft, "sharded" in flags, "partitioned" in flags)
+        disagreement = coordinator.agree(barrier, draft)
+        sharded = coordinator.arrange(draft, "sharded" in flags, "partitioned" in flags)
         self._pipeline.submit(draft, sharded=sharded, final="final" in flags)
         self.is_stopping = "final" in flags
         self.schedule.signal.reached_a_rank |= "terminated" in flags
@@ -160,9 +163,9 @@ class Checkpointer:
         self._pipeline.start()
         self._pipeline.thread.await_write()
         self._pipeline.last_step = None  # Its memory is about to be written over.
-        if not self.team.rank and not self._pipeline.has_saved and not self.finder.sources:
+        if not self.coordinator.rank and not self._pipeline.has_saved and not self.finder.sources:
             note_remotes(self.repo, self.run, [])  # Those of an earlier job are the run's no longer.
-        if not self.team.rank and not self._pipeline.lineage:
+        if not self.coordinator.rank and not self._pipeline.lineage:
             self._begin_without_resume(lambda history: go_on(history, draft.step))
         draft.contents, draft.keep = replace(draft.contents, config=self.config), rules_of(self.keep)
         draft.is_snapshot = bool(snapshot.may_detach and snapshot.live and self._pipeline.stager.stage(snapshot.live))
@@ -182,7 +185,7 @@ class Checkpointer:
                 self._pipeline.thread.await_write()
                 return UsageError(disagreement)
             if MAY_REFUSE in flags:
-                with self.team.barrier("the end of save"):
+                with self.coordinator.barrier("the end of save"):
                     self._checks.refuse(snapshot, flags, self._pipeline.thread, is_offline=self.finder.is_offline)
         except CasckptError as refusal:
             return refusal
@@ -207,7 +210,7 @@ class Checkpointer:
     def resume(self, make_target: Callable[[], Target]) -> int:
         """Restores a step into a target, on all ranks together. Returns its number, or 0 for an empty run."""
         self.require_open()
-        with self.team.barrier("resume") as barrier:
+        with self.coordinator.barrier("resume") as barrier:
             target = make_target()
             barrier.call = f"resume({target.request.run}:{target.request.ref})"
             self._pipeline.start()
@@ -224,7 +227,7 @@ class Checkpointer:
                 self._pipeline.offer(final=True)
             return start.step if start else 0
 
-        step = self.team.resume(target, self.finder.view_of, lead)
+        step = self.coordinator.resume(target, self.finder.view_of, lead)
         self.finder.close()
         if target.restored:
             self._pipeline.bases.follow(target.restored)
@@ -285,10 +288,10 @@ class Checkpointer:
             self._pipeline.thread.drain()
         else:
             # The fork may have come in the middle of a save, whose threads and half-made changes stayed behind.
-            finder = Finder(Repo(open_backend(self.repo.url), self.repo.threads), finder.sources, math.inf)
+            finder = Finder(Repository(open_backend(self.repo.url), self.repo.threads), finder.sources, math.inf)
         finder.local.meter.reset()
         try:
-            with progress_bar("Reading", [] if self.team.rank else [finder.local.meter]):
+            with progress_bar("Reading", [] if self.coordinator.rank else [finder.local.meter]):
                 yield finder
         finally:
             finder.close()
@@ -310,7 +313,7 @@ class Checkpointer:
             self.require_open()
             self._pipeline.start()
             self._pipeline.finish(deadline, is_closing=False)
-            self.team.raise_late_refusal()
+            self.coordinator.raise_late_refusal()
 
     def close(self, deadline: float = math.inf) -> None:
         """Like `wait`, and pushes the latest step whatever the cadence. After SIGTERM it ends the program."""
@@ -336,7 +339,7 @@ class Checkpointer:
             f"a remote lacks from {self.repo.url}"
         )
         try:
-            with self.team.closing(collective):
+            with self.coordinator.closing(collective):
                 self._pipeline.finish_and_stop(deadline)
             self._unfinished = ""
             # Only now: after Ctrl-C or a timeout a write may go on, and the next run has to wait for it.
@@ -344,14 +347,14 @@ class Checkpointer:
         finally:
             self.finder.close()
             signal.stop_watching()
-        self.team.raise_late_refusal()
+        self.coordinator.raise_late_refusal()
         self._checks.conclude()
-        signal.reached_a_rank |= self.team.closed_after_sigterm
+        signal.reached_a_rank |= self.coordinator.closed_after_sigterm
         if not has_failed:  # The error on its way says more than an exit code would.
             signal.finish()
 
 
-def _open_own_store(repo: Repo, writes: bool) -> AccessError | None:
+def _open_own_store(repo: Repository, writes: bool) -> AccessError | None:
     """Makes the store if it is missing. Returns why it cannot be written, if so."""
     repo.retrying(partial(repo.backend.create, own=True))
     repo.check_format()

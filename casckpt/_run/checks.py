@@ -10,7 +10,7 @@ from casckpt._run.save_thread import SaveThread
 from casckpt._run.snapshot import Snapshot
 from casckpt._store.history.commit import Draft
 from casckpt._store.history.retention import Keep
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 MAY_REFUSE = "may refuse"
 """The flag by which a rank asks all to hear `SaveChecks.refuse`."""
@@ -19,7 +19,7 @@ MAY_REFUSE = "may refuse"
 class SaveChecks:
     """Checks each save against the run's rules and remotes. The first rank decides, and the others raise flags."""
 
-    def __init__(self, run: str, keep: Keep | None, local: Repo, uploads: Uploads, *, is_leader: bool) -> None:
+    def __init__(self, run: str, keep: Keep | None, local: Repository, uploads: Uploads, *, is_leader: bool) -> None:
         self._uploads, self._is_leader = uploads, is_leader
         syncs = [store.destination for store in uploads.stores]
         rules = {each.best: each for each in (keep, *(sync.keep for sync in syncs)) if each and each.best}

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from casckpt._base.errors import DamagedError, UsageError
 from casckpt._format.names import HeartbeatName, LeaseName, writer_of
 from casckpt._store.history.resolver import some
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 _CHECKPOINT_NAME = re.compile(
     r"(?i)(.*/)??((checkpoint|ckpt|iter|step|epoch|global_step)[-_=]?[0-9]+[^/]*/|[^/]+\.(pt|pth|ckpt|safetensors)$)"
@@ -15,7 +15,7 @@ _CHECKPOINT_NAME = re.compile(
 _INNER_STORE = re.compile(r"(.+)/format/(casckpt-.*)?")
 
 
-def refuse_earlier_work(repo: Repo, known_urls: Collection[str]) -> None:
+def refuse_earlier_work(repo: Repository, known_urls: Collection[str]) -> None:
     """Raises if the store has no steps, and yet does not look new. The run's other places may lie inside it."""
     repo.refresh(packs=False)
     if repo.manifests:  # Another run has started here, so this is the store that the user means.
@@ -38,7 +38,7 @@ def refuse_earlier_work(repo: Repo, known_urls: Collection[str]) -> None:
         )
 
 
-def _refuse_packs_without_steps(repo: Repo) -> None:
+def _refuse_packs_without_steps(repo: Repository) -> None:
     """A first save or push that was cut off leaves its lease or a heartbeat beside its packs. A copy does not."""
     repo.refresh(manifests=False)
     if not (packs := repo.index.packs.keys() - repo.index.tombstoned):

@@ -6,14 +6,15 @@ from functools import partial
 from operator import itemgetter
 
 from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, warn
-from casckpt._distributed.team import Restorers
+from casckpt._distributed.coordinator import Restorers
 from casckpt._format.record import Record
 from casckpt._run.finder import Finder
 from casckpt._run.rotation import Rotation
 from casckpt._store.copy.reduction import Reduction
 from casckpt._store.copy.repair import repair
 from casckpt._store.copy.sync import copy_checkpoints
-from casckpt._store.history.checkpoints import Checkpoint, Copy, History
+from casckpt._store.history.checkpoints import Checkpoint, Copy
+from casckpt._store.history.history import History
 from casckpt._store.history.loading import open_step
 from casckpt._store.history.parts import LostPartError, commit_in_parts, is_mostly_held, open_root
 from casckpt._store.history.retention import rules_of

@@ -17,10 +17,11 @@ from casckpt._run.push.remote import Remote
 from casckpt._run.push.sync import RemoteSync
 from casckpt._run.push.uploader import Uploader
 from casckpt._store.copy.notes import note_holdings
-from casckpt._store.history.checkpoints import Checkpoint, Copy, History
+from casckpt._store.history.checkpoints import Checkpoint, Copy
+from casckpt._store.history.history import History
 from casckpt._store.history.resolver import lost_steps, settled_history
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import SILENCE, Repo
+from casckpt._store.repo.repo import SILENCE, Repository
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ class Finder:
     """Finds a run's steps, with a view of each remote that is its own."""
 
     def __init__(
-        self, local: Repo, sources: Sequence[RemoteSource], limit: float, other_places: Sequence[str] = ()
+        self, local: Repository, sources: Sequence[RemoteSource], limit: float, other_places: Sequence[str] = ()
     ) -> None:
         """`limit` is when the job ends, by the monotonic clock. `other_places` are written to, but hold no steps."""
         self.local, self.sources, self._limit, self.other_places = local, sources, limit, list(other_places)
@@ -53,29 +54,29 @@ class Finder:
         self._time_limit = TimeLimit(self._deadline())
         self._unheard: dict[RemoteSource, CasckptError] = {}
         """The remotes that a resume goes without, and why."""
-        self.views: dict[RemoteSource, Repo] = {}
+        self.views: dict[RemoteSource, Repository] = {}
         """Of the remotes that answered last time. The uploaders' own views are busy in their own threads."""
 
     def close(self) -> None:
         for repo in self.views.values():
             repo.close()
 
-    def view(self, source: RemoteSource) -> Repo:
+    def view(self, source: RemoteSource) -> Repository:
         if source not in self.views:
             backend = self._time_limit.wrap(open_backend(source.url))
-            self.views[source] = Repo(backend, self.local.threads, meter=self.local.meter)
+            self.views[source] = Repository(backend, self.local.threads, meter=self.local.meter)
         return self.views[source]
 
-    def view_of(self, url: str) -> Repo | None:
+    def view_of(self, url: str) -> Repository | None:
         self._time_limit.deadline = self._deadline()
         return next((self.view(source) for source in self.sources if source.url == url), None)
 
-    def views_until(self, deadline: float) -> list[Repo]:
+    def views_until(self, deadline: float) -> list[Repository]:
         """Returns a view of each remote. Its reads end at the deadline, or with the job."""
         self._time_limit.deadline = min(deadline, self._deadline())
         return [self.view(source) for source in self.sources]
 
-    def reader(self, copy: Copy, disk: Repo | None = None) -> ChunkReader:
+    def reader(self, copy: Copy, disk: Repository | None = None) -> ChunkReader:
         """Returns a reader that tries `disk`, then `copy`, and after a remote's copy the other remotes.
 
         Damage in the local store is not hidden by the remotes, since it has to be repaired.
@@ -129,7 +130,7 @@ class Finder:
                     raise lost_steps(repo, run)
         return History.of(run, copies)
 
-    def _look_for_resuming(self, source: RemoteSource, view: Repo, run: str, is_needed: bool) -> History:
+    def _look_for_resuming(self, source: RemoteSource, view: Repository, run: str, is_needed: bool) -> History:
         uploader = source.uploader
         may_be_closed = uploader and not (uploader.probe.done() and not uploader.probe.exception())
         reason = "a remote may hold later steps (offline=True goes without it)"
@@ -146,7 +147,7 @@ class Finder:
             raise
         return history
 
-    def _require_use(self, view: Repo) -> None:
+    def _require_use(self, view: Repository) -> None:
         """Raises for a remote that cannot be written, unless it has steps to resume from, as an earlier job's may."""
         try:
             view.retrying(view.backend.check_writable)
@@ -179,11 +180,11 @@ class Finder:
         return history, checkpoint
 
     def _ask(
-        self, look: Callable[[RemoteSource, Repo], History], awaited: Sequence[RemoteSource]
+        self, look: Callable[[RemoteSource, Repository], History], awaited: Sequence[RemoteSource]
     ) -> dict[RemoteSource, History | CasckptError]:
         """Asks all remotes at once. Those `awaited` have until the job ends, and the others until they fall silent."""
         self._time_limit.deadline = limit = self._deadline()
-        asked: dict[RemoteSource, tuple[Repo, Future[History]]] = {}
+        asked: dict[RemoteSource, tuple[Repository, Future[History]]] = {}
         for source in self.sources:
             # Taken out, since its thread may outlast this call. It is put back if it answers.
             view, thread = self.view(source), Pool(1)

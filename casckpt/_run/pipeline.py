@@ -14,8 +14,8 @@ from casckpt._base.errors import (
 from casckpt._base.interpreter import call_at_exit, cancel_at_exit, prompt_gil
 from casckpt._base.system import after_fork_in_child
 from casckpt._distributed.connection import LostRankError
+from casckpt._distributed.coordinator import Coordinator, PushStatus
 from casckpt._distributed.save import save_step
-from casckpt._distributed.team import PushStatus, Team
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._run.finder import Finder
@@ -28,7 +28,7 @@ from casckpt._store.copy.mending import Mender, StepInMemory
 from casckpt._store.history.commit import Draft, Lineage
 from casckpt._store.history.retention import Keep
 from casckpt._store.repo.bases import Bases
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 _LAST_COLLECTION_PATIENCE = 2.0
 
@@ -41,10 +41,17 @@ class SavePipeline:
     """The background work of one run, and the life of its threads. It outlives a run that is dropped unclosed."""
 
     def __init__(
-        self, repo: Repo, run: str, keep: Keep | None, uploads: Uploads, team: Team, schedule: Schedule, finder: Finder
+        self,
+        repo: Repository,
+        run: str,
+        keep: Keep | None,
+        uploads: Uploads,
+        coordinator: Coordinator,
+        schedule: Schedule,
+        finder: Finder,
     ) -> None:
-        self.repo, self.run, self.uploads, self.team, self.schedule = repo, run, uploads, team, schedule
-        self.rotation = Rotation(repo, run, keep, uploads, team, self.is_ending)
+        self.repo, self.run, self.uploads, self.coordinator, self.schedule = repo, run, uploads, coordinator, schedule
+        self.rotation = Rotation(repo, run, keep, uploads, coordinator, self.is_ending)
         self.thread, self.stager = SaveThread(repo.url), Stager(repo.workers)
         self.lineage: Lineage | None = None
         self.bases = Bases(keeps_everything=keep is None)
@@ -71,17 +78,17 @@ class SavePipeline:
         try:
             stored = self._save(draft, sharded)
             self.bases.follow(stored)
-            if sharded or not self.team.rank:
+            if sharded or not self.coordinator.rank:
                 self.last_step = StepInMemory.of(draft, None if sharded else stored, self.latest)
         except Exception as error:
-            if not self.team.rank:
+            if not self.coordinator.rank:
                 self.repo.events.failed(draft.step, self.repo.url, started, "", error)
             raise
         finally:
             if draft.files:
                 draft.files.close()
         self._durations.append(time.monotonic() - started)
-        if self.latest and not self.team.rank:
+        if self.latest and not self.coordinator.rank:
             self.repo.announce("saved", draft.step, self.latest.added_size, started)
 
     def _save(self, draft: Draft, sharded: bool) -> Contents:
@@ -89,7 +96,7 @@ class SavePipeline:
         lineage = self.lineage
         previous = lineage.last if lineage and lineage.last and lineage.last.run == self.run else None
         try:
-            with self.team.saving(self.repo, draft, self.bases, sharded=sharded) as layout:
+            with self.coordinator.saving(self.repo, draft, self.bases, sharded=sharded) as layout:
                 stored = self.rotation.with_room(partial(save_step, layout, lineage), previous, layout.group)
         except CasckptError as error:
             fate = "confirmed" if isinstance(error, LostRankError) else "saved"
@@ -144,7 +151,7 @@ class SavePipeline:
             self._mend(deadline, is_closing)
         if not is_closing:  # At the end, the other ranks hear the outcome from the first.
             with _collecting(errors):
-                self.team.await_pushes(deadline)
+                self.coordinator.await_pushes(deadline)
         limit = self.schedule.deadline if is_closing else None
         errors += self.uploads.wait(deadline, limit=limit, is_last=is_last, is_done=is_last and not self.is_ending())
         # A step that could not be offered is not owed to a remote yet, and must not be rotated away.
@@ -163,7 +170,7 @@ class SavePipeline:
         """Repairs the local steps from the remotes. At the end, it first checks all of the last step."""
         if is_closing and self.last_step:
             in_time = min(deadline, self.schedule.deadline)
-            if not self._mender.check(self.bases, in_time, is_leader=not self.team.rank):
+            if not self._mender.check(self.bases, in_time, is_leader=not self.coordinator.rank):
                 self.last_step.store_again(self.repo, self.run)
         if self.has_saved or self.last_step:  # Only the rank that saved a shard finds rot in it.
             self._mender.mend(self._finder.views_until(deadline), again=True)

@@ -8,14 +8,14 @@ from typing import Protocol
 
 from casckpt._base.errors import DamagedError, UsageError, warn
 from casckpt._base.progress import progress_bar
-from casckpt._distributed.team import Restorer, Restorers
+from casckpt._distributed.coordinator import Restorer, Restorers
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._format.selection import Selection
 from casckpt._run.fetching import StepFetcher
 from casckpt._run.finder import Finder
 from casckpt._run.rotation import Rotation
-from casckpt._store.history.checkpoints import History
+from casckpt._store.history.history import History
 from casckpt._store.history.parts import LostPartError
 from casckpt._store.history.resolver import require_healthy, resolve_for_loading, resolve_whole
 from casckpt._store.history.retention import best_rule

@@ -7,8 +7,8 @@ from functools import partial
 from typing import TypeVar
 
 from casckpt._base.errors import CasckptError, NoSpaceError
+from casckpt._distributed.coordinator import Coordinator
 from casckpt._distributed.group import Group
-from casckpt._distributed.team import Team
 from casckpt._format.record import Record
 from casckpt._run.push.sync import warn_if_diverged
 from casckpt._run.push.uploads import Uploads
@@ -16,9 +16,10 @@ from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.parts import prune_companion_run
 from casckpt._store.gc.prune import prune
 from casckpt._store.gc.room import make_room
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId
+from casckpt._store.history.history import History
 from casckpt._store.history.retention import Keep, Policy, awaiting_scores, being_evaluated, retained
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 T = TypeVar("T")
 
@@ -27,13 +28,19 @@ class Rotation:
     """Applies a run's policy after each save, and makes room when the disk is full."""
 
     def __init__(
-        self, repo: Repo, run: str, keep: Keep | None, uploads: Uploads, team: Team, is_ending: Callable[[], bool]
+        self,
+        repo: Repository,
+        run: str,
+        keep: Keep | None,
+        uploads: Uploads,
+        coordinator: Coordinator,
+        is_ending: Callable[[], bool],
     ) -> None:
         """Once the job `is_ending`, no step waits for a slow remote."""
         self.keep = keep
         self.is_due = False
         """Whether a step was saved since the last prune, or one was spared for now."""
-        self._repo, self._uploads, self._team, self._is_ending = repo, uploads, team, is_ending
+        self._repo, self._uploads, self._coordinator, self._is_ending = repo, uploads, coordinator, is_ending
         self._collector, self._history = Collector(repo), History(run)
         self._collector.expects_garbage = True  # A killed process may have left some.
 
@@ -50,7 +57,7 @@ class Rotation:
         except Exception as error:
             self._repo.events.failed(None, self._repo.url, started, "old steps were not rotated out: ", error)
             raise
-        is_awaited = awaiting_scores(self._history, self.keep, policy.on_show) or being_evaluated(self._history)
+        is_awaited = awaiting_scores(self._history, self.keep, policy.awaiting_eval) or being_evaluated(self._history)
         self.is_due = bool(policy.owed or is_awaited or self._collector.is_waiting)
         warn_if_diverged(self._history, latest, self._repo.url)
 
@@ -103,7 +110,7 @@ class Rotation:
             return kept.union(*(uploader.backlog.owed for uploader in self._uploads.active))
 
         prune_companion_run(self._collector, self._history.run)
-        self._team.prune_parts(wanted)
+        self._coordinator.prune_parts(wanted)
 
     def _release_oldest(self, latest: Record, released: set[CheckpointId]) -> bool:
         """Lets go of the oldest step that only a remote wants. Returns whether there was one.
@@ -127,9 +134,9 @@ class Rotation:
         owed = {key for backlog in backlogs for key in backlog.owed}
         # After `owed`: a push notes what the remote holds before it strikes off what it sent.
         places = (self.keep and self.keep.last) or 1
-        on_show = {key for backlog in backlogs for key in backlog.held[-places:]}
+        awaiting_eval = {key for backlog in backlogs for key in backlog.held[-places:]}
         claimed = {key for backlog in backlogs for key in backlog.claimed}
-        return Policy(self.keep, latest, owed | claimed, sending & owed, on_show, spares="all")
+        return Policy(self.keep, latest, owed | claimed, sending & owed, awaiting_eval, spares="all")
 
     def _give_up(self, history: History, going: list[Checkpoint]) -> None:
         """Tells the uploaders of steps that are about to go. A slow remote first gets those that it is to keep."""

@@ -24,7 +24,8 @@ from casckpt._run.schedule import Schedule
 from casckpt._run.state import StateTarget, TrainingState
 from casckpt._state import PerRank, plain_config
 from casckpt._store.history import loading
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import Checkpoint
+from casckpt._store.history.history import History
 from casckpt._store.history.resolver import (
     Ref,
     require_healthy,
@@ -93,7 +94,7 @@ class Run:
         weakref.finalize(self, self._checkpointer.let_go).atexit = False
 
     def __repr__(self) -> str:
-        checkpointer, team = self._checkpointer, self._checkpointer.team
+        checkpointer, coordinator = self._checkpointer, self._checkpointer.coordinator
         facts = [f"{checkpointer.run!r} in {checkpointer.repo.url!r}"]
         if checkpointer.latest:
             facts.append(f"at step {checkpointer.latest.step}")
@@ -101,8 +102,8 @@ class Run:
             facts.append(f"keep={checkpointer.keep!r}")
         if remotes := [uploader.url for uploader in checkpointer.uploads.active]:
             facts.append(f"remotes={remotes!r}")
-        if team.size > 1:
-            facts.append(f"rank {team.rank} of {team.size}")
+        if coordinator.size > 1:
+            facts.append(f"rank {coordinator.rank} of {coordinator.size}")
         if checkpointer.is_closed:
             facts.append("closed")
         return redact(f"<Run {', '.join(facts)}>")
@@ -176,7 +177,7 @@ class Run:
 
     def restore_files(self, out: Location, ref: Ref = "latest", *, overwrite: bool = False) -> None:
         """Writes the `files` of a step into the folder `out`. Where the ranks' differed, this rank gets its own."""
-        rank, ranks = self._checkpointer.team.rank, self._checkpointer.team.size
+        rank, ranks = self._checkpointer.coordinator.rank, self._checkpointer.coordinator.size
         self._checkpointer.read(
             ref, lambda _, found: loading.restore_files(found, out, overwrite, rank=rank, ranks=ranks), _loadable
         )
@@ -196,7 +197,7 @@ class Run:
         # Ranks count the same steps, but each has its own clock and signals.
         if by_cadence and schedule.counts_steps:
             return True
-        return checkpointer.team.anyone(by_cadence or ending)
+        return checkpointer.coordinator.anyone(by_cadence or ending)
 
     @property
     def should_stop(self) -> bool:

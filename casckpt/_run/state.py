@@ -17,13 +17,13 @@ from casckpt._run.config import require_same_config
 from casckpt._run.push.remote import Location
 from casckpt._run.resume import ResumeRequest
 from casckpt._run.snapshot import Snapshot
-from casckpt._state import PerRank, Plan, StateGuard, capture, measure, plan_restore
+from casckpt._state import PerRank, RestorePlan, StateGuard, capture, measure, plan_restore
 from casckpt._state.built import Built
 from casckpt._state.hyperparameters import Intent
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.commit import Draft, clean_metrics
 from casckpt._store.history.resolver import clean_tags
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 # Files beyond this are not copied into memory; the save then streams, and returns when it is done.
 _FILES_IN_MEMORY = 64 << 20
@@ -43,21 +43,23 @@ class TrainingState:
         self, step: int, state: Any, metrics: Mapping[str, Any] | None, tags: str | Iterable[str], files: Files | None
     ) -> Snapshot:
         """A first save refuses what would not come back. A later one stores the rest, and refuses then."""
-        team, guard = self.checkpointer.team, self.guard
+        coordinator, guard = self.checkpointer.coordinator, self.guard
         step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
         if not isinstance(files, Mapping | None):
             raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
-        is_first, replicas = not self.has_saved, team.topology.keeps_replicas
-        live = capture(state, team.rank, team.size, replicas, check=is_first, fresh_classes=guard.fresh_classes)
+        is_first, replicas = not self.has_saved, coordinator.topology.keeps_replicas
+        live = capture(
+            state, coordinator.rank, coordinator.size, replicas, check=is_first, fresh_classes=guard.fresh_classes
+        )
         self.built.record(live.tree)
         scanned = self._scan(files) if files else None
         contents = Contents(live.tree, scanned.files if scanned else [], live.rng)
         is_lacking = live.withheld or (scanned and (scanned.suspect or scanned.secret))
         return Snapshot(
-            Draft(step, contents, metrics, tags, scanned, self._precision, team.size),
+            Draft(step, contents, metrics, tags, scanned, self._precision, coordinator.size),
             live,
             may_detach=self._background and (not scanned or scanned.detach(_FILES_IN_MEMORY)),
-            has_shards=live.sharded and team.rank > 0,
+            has_shards=live.sharded and coordinator.rank > 0,
             has_partitions=live.partitioned or any(isinstance(path, PerRank) for path in (files or {}).values()),
             flags=guard.flags(live),
             check_flags=guard.before_storing,
@@ -67,7 +69,7 @@ class TrainingState:
     def _scan(self, files: Files) -> Scan:
         paths = {name: path.value if isinstance(path, PerRank) else path for name, path in files.items()}
         checkpointer = self.checkpointer
-        is_part = checkpointer.team.size > 1
+        is_part = checkpointer.coordinator.size > 1
         return scan(paths, skip=checkpointer.folders, is_part=is_part, leave_out_secrets=self.has_saved)
 
     def target(
@@ -82,8 +84,10 @@ class TrainingState:
     def prepare(self, state: object) -> None:
         """Has the memory for the first snapshot made ready."""
         if self._background:
-            team = self.checkpointer.team
-            self.checkpointer.prepare(*measure(state, team.rank, team.size, team.topology.keeps_replicas))
+            coordinator = self.checkpointer.coordinator
+            self.checkpointer.prepare(
+                *measure(state, coordinator.rank, coordinator.size, coordinator.topology.keeps_replicas)
+            )
 
 
 def _refuse_lack(step: int, withheld: str, scanned: Scan | None) -> None:
@@ -110,7 +114,7 @@ class StateTarget:
         self._owner, self._state, self._allowed = owner, state, allowed
         self._is_fork = request.run != owner.checkpointer.run
         self._keep_hyperparameters = keep_hyperparameters
-        self._plan: Plan
+        self._plan: RestorePlan
 
     def plan(self, contents: Contents) -> None:
         require_same_config(contents.config, self._owner.checkpointer.config, self._allowed)
@@ -121,15 +125,15 @@ class StateTarget:
             self._make_plan()
 
     def _make_plan(self) -> None:
-        only, team = self.request.only, self._owner.checkpointer.team
+        only, coordinator = self.request.only, self._owner.checkpointer.coordinator
         may_differ = self._is_fork or bool(self._allowed)
         tree = self._owner.built.settle(self._contents.tree, only, Intent(self._keep_hyperparameters, may_differ))
         self._plan = plan_restore(
             self._state,
             replace(self._contents, tree=tree),
             only=only.patterns if only else None,
-            rank=team.rank,
-            ranks=team.size,
+            rank=coordinator.rank,
+            ranks=coordinator.size,
             keep_hyperparameters=self._keep_hyperparameters,
             may_differ=may_differ,
         )
@@ -140,7 +144,7 @@ class StateTarget:
     def missing_extents(self) -> list[Extent]:
         return [] if self._is_in_files else [Extent(whole, *box) for whole, box in self._plan.missing_boxes()]
 
-    def fetch(self, copy: Copy, disk: Repo | None = None) -> None:
+    def fetch(self, copy: Copy, disk: Repository | None = None) -> None:
         reader = self._owner.checkpointer.finder.reader(copy, disk)
         fetcher: Fetcher = reader
         if self._is_in_files:

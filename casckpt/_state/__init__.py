@@ -8,12 +8,9 @@ from casckpt._state.save.capture import Capture, capture, measure
 from casckpt._state.save.config import plain_config
 from casckpt._state.save.stage import Stager
 
-Plan = RestorePlan
-
 __all__ = [
     "Capture",
     "PerRank",
-    "Plan",
     "RestorePlan",
     "Stager",
     "StateGuard",

@@ -13,11 +13,12 @@ from casckpt._store.copy.sync import copy_checkpoints
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.requested import remove
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.commit import rewind
+from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref
 from casckpt._store.history.tags import next_mark, remove_tag, set_mark
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 
 class RunEditor:
@@ -27,7 +28,7 @@ class RunEditor:
         self._collector, self._repo, self._given = collector, collector.repo, (ref, run)
         resolver.require_folder(self._repo)
         self._run, self._ref = resolver.split_ref(ref, resolver.run_name(run))
-        self._remotes: dict[Repo, KnownRemote] = {}
+        self._remotes: dict[Repository, KnownRemote] = {}
         """Those that answered."""
         self._failures: list[CasckptError] = []
         for remote in [] if local else noted_remotes(self._repo, self._run):
@@ -41,7 +42,7 @@ class RunEditor:
     def tag(self, tag: str, *, delete: bool) -> None:
         """A remote that fails keeps the tag from neither this store nor the other remotes."""
 
-        def work() -> Callable[[Repo], None]:
+        def work() -> Callable[[Repository], None]:
             history = self._history()
             try:  # A remote may be ahead, and `latest` means what `ls` shows.
                 named = resolver.resolve(self._listed(self._repo), self._ref)
@@ -57,7 +58,7 @@ class RunEditor:
                 return lambda view: remove_tag(view, self._listed(view), tag, mark=mark)
             set_mark(self._repo, self._fetch(checkpoint), tag, mark)
 
-            def tag_remote(view: Repo) -> None:
+            def tag_remote(view: Repository) -> None:
                 if there := self._listed(view).with_id(checkpoint.id):
                     set_mark(view, there, tag, mark)
                 else:
@@ -81,7 +82,7 @@ class RunEditor:
 
         chosen, latest = self._repo.transact("Rewind a run", work)
 
-        def rewind_remote(view: Repo) -> None:
+        def rewind_remote(view: Repository) -> None:
             self._send(latest, view)
             history = self._listed(view)
             # A partial copy takes the place of no whole one.
@@ -92,17 +93,17 @@ class RunEditor:
         self._raise_failures(f"run {self._run!r} is rewound in {self._repo.url}, but not in every remote")
         return latest
 
-    def _open(self, remote: KnownRemote) -> Repo:
+    def _open(self, remote: KnownRemote) -> Repository:
         if not remote.is_trusted:
             raise UsageError("it is not contacted, as the note that names it is not signed with this user's key")
-        with closing(Repo(open_backend(remote.url), self._repo.threads, meter=self._repo.meter)) as view:
+        with closing(Repository(open_backend(remote.url), self._repo.threads, meter=self._repo.meter)) as view:
             resolver.require_folder(view)
             self._listed(view)
             if view.backend.folder:  # It may be the mount point of a drive that is not there.
                 resolver.require_store(view)
             return view
 
-    def _listed(self, repo: Repo) -> History:
+    def _listed(self, repo: Repository) -> History:
         return resolver.settled_history(repo, self._run)
 
     def _each(self) -> list[History]:
@@ -126,14 +127,14 @@ class RunEditor:
             raise NotFoundError(f"step {checkpoint.step} has just been removed from {self._repo.url}")
         return here
 
-    def _send(self, checkpoint: Checkpoint, view: Repo) -> None:
+    def _send(self, checkpoint: Checkpoint, view: Repository) -> None:
         remote, here = self._remotes[view], self._here(checkpoint)
         if not remote.public:
             view.retrying(partial(refuse_if_public, view.backend))
         view.refresh(packs=False)
         copy_checkpoints([here], view, remote.reduction)
 
-    def _change_remotes(self, message: str, change: Callable[[Repo], None]) -> None:
+    def _change_remotes(self, message: str, change: Callable[[Repository], None]) -> None:
         for view in self._remotes:
             with self._noting_failure(view.url):
                 view.transact(message, partial(change, view))

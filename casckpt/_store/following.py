@@ -10,9 +10,10 @@ from casckpt._backends import retry
 from casckpt._base.errors import AccessError, CasckptError, NotFoundError, UnreachableError, warn
 from casckpt._base.pool import Pool
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, newest_healthy
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, newest_healthy
+from casckpt._store.history.history import History
 from casckpt._store.repo.claims import put_claim
-from casckpt._store.repo.repo import SILENCE, Repo
+from casckpt._store.repo.repo import SILENCE, Repository
 from casckpt._store.reports.info import StepInfo, describe_with_config
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
@@ -25,8 +26,8 @@ _QUIET_WAIT = 60.0
 class Follower:
     """It has a view and a thread of its own, so that a request which hangs can be left behind."""
 
-    def __init__(self, repo: Repo, run: str | None, timeout: float) -> None:
-        self._repo, self._run, self._timeout = Repo(repo.backend, 0), run, timeout
+    def __init__(self, repo: Repository, run: str | None, timeout: float) -> None:
+        self._repo, self._run, self._timeout = Repository(repo.backend, 0), run, timeout
         self._thread = Pool(1, "casckpt-follow")
         self._known: set[CheckpointId] = set()
         """The saves that were there with the last one yielded. None of them is news if it becomes the latest."""

@@ -8,8 +8,8 @@ from itertools import accumulate
 import numpy as np
 
 from casckpt._base.errors import NotFoundError
-from casckpt._files.catalog import Entry, catalog
-from casckpt._files.slicing import Part, select
+from casckpt._files.catalog import NamedTensor, catalog
+from casckpt._files.slicing import ChunkSlice, select
 from casckpt._files.values import Array
 from casckpt._format.contents import CHUNK_SIZE, Contents
 from casckpt._format.dtypes import numpy_dtype
@@ -30,8 +30,8 @@ class _SliceReader:
         self._starts = dict(zip(blobs, starts, strict=True))
         self._recent: OrderedDict[bytes, bytes] = OrderedDict()
 
-    def fill(self, parts: Sequence[Part]) -> None:
-        waiting: dict[bytes, list[Part]] = defaultdict(list)
+    def fill(self, parts: Sequence[ChunkSlice]) -> None:
+        waiting: dict[bytes, list[ChunkSlice]] = defaultdict(list)
         for part in parts:
             if not (chunk := part.chunk_id):
                 part.fill(part.blob.stored or b"")
@@ -62,7 +62,7 @@ class LazyTensor:
 
     __slots__ = ("_entry", "_reader")
 
-    def __init__(self, entry: Entry, reader: _SliceReader) -> None:
+    def __init__(self, entry: NamedTensor, reader: _SliceReader) -> None:
         self._entry, self._reader = entry, reader
 
     @property

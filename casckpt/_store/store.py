@@ -25,16 +25,17 @@ from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.requested import collect, remove, stored_size
 from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import loading, resolver
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.commit import Draft, Lineage, add_score, clean_metrics, last_contents
 from casckpt._store.history.health import suspect_heads
+from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref, clean_tags
 from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, rules_of
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.cache import ChunkCache
 from casckpt._store.repo.log import delete_log
 from casckpt._store.repo.meter import Meter, Progress
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
 from casckpt._store.reports.runs import RunInfo, describe_runs
 from casckpt._store.results import Collected, Copied, Verified
@@ -72,7 +73,7 @@ class Store:
         progress: Progress | None = None,
         cache: Location | None = None,
     ) -> None:
-        self._repo = Repo(open_backend(path_or_url), thread_count(threads), meter=Meter(progress))
+        self._repo = Repository(open_backend(path_or_url), thread_count(threads), meter=Meter(progress))
         self._collector = Collector(self._repo)
         self._cache = None if cache is None else ChunkCache(cache)
 
@@ -259,10 +260,10 @@ class Store:
         `format` is "safetensors", "peft" for an adapter, or "torch" for what `torch.save` writes. `average` names
         further steps: the floats are then the means over all, and the rest comes from `ref`.
         """
-        from casckpt._files.export import Choice, export
+        from casckpt._files.export import ExportOptions, export
         from casckpt._store.history.exporting import export_steps, steps_to_export
 
-        choice = Choice(only, dtype, format, parse_size(max_shard_size, "max_shard_size"))
+        choice = ExportOptions(only, dtype, format, parse_size(max_shard_size, "max_shard_size"))
         selection = _selection(choice.only)
         write = partial(export, out=open_backend(out), choice=choice, save=loading.save_with_torch, overwrite=overwrite)
         return export_steps(steps_to_export(self._repo, ref, average, run, selection), write, self._cache)

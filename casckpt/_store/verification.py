@@ -8,11 +8,11 @@ from casckpt._store.copy.sync import copy_checkpoints
 from casckpt._store.gc import requested
 from casckpt._store.gc.collector import Collector
 from casckpt._store.history import resolver
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.results import Damage, Verified
 
 
-def verify(collector: Collector, run: str | None, open_source: Callable[[], Repo] | None = None) -> Verified:
+def verify(collector: Collector, run: str | None, open_source: Callable[[], Repository] | None = None) -> Verified:
     """Checks the steps of `run`, or all. It opens the source, and mends from it, only if it finds damage."""
     repo = collector.repo
     histories = resolver.histories(repo, run)

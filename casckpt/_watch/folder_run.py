@@ -14,10 +14,11 @@ from casckpt._run.checkpointer import Checkpointer
 from casckpt._run.resume import ResumeRequest
 from casckpt._run.snapshot import Snapshot
 from casckpt._store.copy.sync import copy_checkpoints
-from casckpt._store.history.checkpoints import Checkpoint, Copy, History
+from casckpt._store.history.checkpoints import Checkpoint, Copy
 from casckpt._store.history.commit import Draft, clean_metrics
+from casckpt._store.history.history import History
 from casckpt._store.history.resolver import resolve
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._watch.stored_step import Stored
 
 
@@ -37,7 +38,7 @@ class _FolderTarget:
     def needed_blobs(self) -> list[Blob]:
         return []
 
-    def fetch(self, copy: Copy, disk: Repo | None = None) -> None:
+    def fetch(self, copy: Copy, disk: Repository | None = None) -> None:
         self._take(Stored.of(copy))
 
     def apply(self) -> None:

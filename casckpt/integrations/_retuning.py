@@ -48,8 +48,8 @@ class Retuning:
     def __init__(self, tuned: Tuned, built: list[Settings] | None = None) -> None:
         """If it is too late for that, `built` says what the one optimizer's groups held, and schedulers follow it."""
         self._tuned = tuned
-        self._optimizers = [options.Edits(optimizer, built) for optimizer in tuned.optimizers]
-        self._schedulers = list(map(schedulers.Edits, tuned.schedulers)) if built is None else []
+        self._optimizers = [options.OptimizerEdits(optimizer, built) for optimizer in tuned.optimizers]
+        self._schedulers = list(map(schedulers.SchedulerEdits, tuned.schedulers)) if built is None else []
 
     def finish(self, intent: Intent, saved: Record) -> None:
         problems = []

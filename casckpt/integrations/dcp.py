@@ -47,13 +47,13 @@ from casckpt._state.frameworks.torch.dtensors import Tile
 from casckpt._state.frameworks.torch.tensors import from_numpy
 from casckpt._state.tensor_reader import TensorReader
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage, clean_metrics
+from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref, clean_tags, resolve, settled_history, split_ref
 from casckpt._store.history.retention import Keep, best_rule, checked_keep
 from casckpt._store.repo.chunks import batched
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt.integrations import _dcp_tree
 
 __all__ = ["StoreReader", "StoreWriter"]
@@ -170,7 +170,7 @@ class StoreWriter(_Storage, StorageWriter):
             return Snapshot(draft, has_shards=ranks > 1, is_last=True)
 
         with self._checkpointer(some_torch_ranks(rank, ranks, label)) as checkpointer:
-            checkpointer.team.merge = partial(self._joined, layout)
+            checkpointer.coordinator.merge = partial(self._joined, layout)
             refusal = checkpointer.save(take, partial(self._lineage, checkpointer))
             try:
                 checkpointer.close()
@@ -230,7 +230,7 @@ class StoreReader(_Storage, StorageReader):
         allow_pickle: bool = False,
         threads: int | None = None,
     ) -> None:
-        repo = self._repo = Repo(open_backend(path_or_url), thread_count(threads))
+        repo = self._repo = Repository(open_backend(path_or_url), thread_count(threads))
         resolver.require_folder(repo)
         run, within = split_ref(ref, clean_run_name(run))
         history = settled_history(repo, run)

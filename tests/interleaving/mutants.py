@@ -12,13 +12,14 @@ from casckpt._store.gc import collector, prune, safety
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.liveness import Liveness
 from casckpt._store.history import resolver, tags
-from casckpt._store.history.checkpoints import Copy, History
+from casckpt._store.history.checkpoints import Copy
+from casckpt._store.history.history import History
 from casckpt._store.repo import chunks, leases, log, scores, watch, writer
 from casckpt._store.repo.index import Index
 from casckpt._store.repo.leases import Lease
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.source import StoreSource
-from casckpt._store.repo.writer import Writer
+from casckpt._store.repo.writer import WriteSession
 from tests.interleaving import schedules as s
 
 
@@ -115,7 +116,7 @@ def _sweep_with_known_tombstones(original, one, tombstones):
 def _write_unannounced(original, repo, work):
     lease = mock.Mock(writer=names.new_writer_id(repo.clock()))
     repo.refresh(manifests=False)
-    return Writer(repo, lease).run(work)
+    return WriteSession(repo, lease).run(work)
 
 
 def _tombstones_first(original, repo, pack_ids):
@@ -142,8 +143,8 @@ def _sparing_every_copy(original, one, *arguments):
 def _deltas_first(original, index, chunk, *arguments, **options):
     deltas = tuple(copy for copy in index.copies.get(chunk, ()) if copy.delta)
     with mock.patch.dict(index.copies, {chunk: deltas}):
-        route = original(index, chunk, *arguments, **options)
-    return route or original(index, chunk, *arguments, **options)
+        chain = original(index, chunk, *arguments, **options)
+    return chain or original(index, chunk, *arguments, **options)
 
 
 def _forgetting_bases(original, index, pack, entries):
@@ -173,7 +174,7 @@ def _unheeded_watches(original, repo, listed):
 
 
 _NO_CHECK_OF_THE_LEASE = (Lease, "stands", _giving(True))
-_PRIVATE_TOMBSTONES = (Repo, "_list_tombstones", _only_own_tombstones)
+_PRIVATE_TOMBSTONES = (Repository, "_list_tombstones", _only_own_tombstones)
 _ANY_MANIFEST_IS_HELD = (Copy, "is_held", _giving(True))
 
 RULES = {
@@ -187,24 +188,24 @@ RULES = {
         s.collection_while_a_writer_sleeps_for_hours, "torn", (Lease, "renew", _lease_as_heartbeat)
     ),
     "a writer lists after its lease": _rule(
-        s.collection_just_before_the_lease, "torn", (writer, "writing", _listing_before_the_lease)
+        s.collection_just_before_the_lease, "torn", (writer, "write_session", _listing_before_the_lease)
     ),
     "tombstones are listed before packs": _rule(
-        s.sweep_ends_within_a_writers_listings, "torn", (Repo, "refresh", _packs_before_tombstones)
+        s.sweep_ends_within_a_writers_listings, "torn", (Repository, "refresh", _packs_before_tombstones)
     ),
     "a writer relies only on held chunks": _rule(
         s.collector_suspended_for_hours,
         "lost",
-        (chunks, "can_rely_on", lambda original, repo, chunk: repo.index.route(chunk) is not None),
+        (chunks, "can_rely_on", lambda original, repo, chunk: repo.index.delta_chain(chunk) is not None),
     ),
     "packs go before the manifest": _rule(
         s.save_and_collect,
         "torn",
-        (Writer, "commit", _without(_itself, "flush")),
-        (Writer, "packs_holding", _giving([])),
+        (WriteSession, "commit", _without(_itself, "flush")),
+        (WriteSession, "packs_holding", _giving([])),
     ),
     "a manifest with a chunk in no pack is refused": _rule(
-        s.save_that_skips_its_chunks, "torn", (Writer, "packs_holding", _giving([]))
+        s.save_that_skips_its_chunks, "torn", (WriteSession, "packs_holding", _giving([]))
     ),
     "a writer checks its lease": _rule(s.collection_while_a_writer_sleeps_for_hours, "lost", _NO_CHECK_OF_THE_LEASE),
     "a writer releases its lease": _rule(s.save_and_collect, "leak", (Lease, "release", _NOTHING)),
@@ -234,7 +235,7 @@ RULES = {
         s.two_collectors_tombstone_a_copy_each, "lost", (Collector, "_sweep", _sweep_with_known_tombstones)
     ),
     "packs are listed after the manifests": _rule(
-        s.rotation_beside_a_torn_step, "lost", (Repo, "refresh", _packs_before_manifests)
+        s.rotation_beside_a_torn_step, "lost", (Repository, "refresh", _packs_before_manifests)
     ),
     "a sweep copies out what is needed": _rule(s.repack_beside_a_reader, "lost", (Collector, "_rescue", _giving([]))),
     "a delete is checked against the manifests": _rule(
@@ -244,17 +245,17 @@ RULES = {
         s.delta_moves_while_its_base_is_swept, "lost", (collector, "write", _write_unannounced)
     ),
     "packs are deleted before their tombstone": _rule(
-        s.collector_suspended_for_hours, "lost", (Repo, "delete_packs", _tombstones_first)
+        s.collector_suspended_for_hours, "lost", (Repository, "delete_packs", _tombstones_first)
     ),
     "the tombstone is deleted": _rule(s.save_and_collect, "leak", (Collector, "_delete_tombstones", _NOTHING)),
     "anyone finishes a dead collector's tombstone": _rule(
         s.collector_killed_after_its_tombstone, "leak", _PRIVATE_TOMBSTONES
     ),
     "a pack's name is never reused": _rule(
-        s.late_delete_of_a_pack_that_was_put_again, "lost", (Writer, "_send", _one_name_for_all_attempts)
+        s.late_delete_of_a_pack_that_was_put_again, "lost", (WriteSession, "_send", _one_name_for_all_attempts)
     ),
     "a manifest's name is never reused": _rule(
-        s.late_delete_of_a_step_that_was_pushed_again, "lost", (Writer, "commit", _named_by_checkpoint)
+        s.late_delete_of_a_step_that_was_pushed_again, "lost", (WriteSession, "commit", _named_by_checkpoint)
     ),
     "rotation counts only held steps": _rule(
         s.rotation_beside_a_torn_step, "lost", (prune, "_whole", lambda original, one, all_of_them: set(all_of_them))
@@ -264,7 +265,7 @@ RULES = {
         s.retagging_within_a_sweeps_listing, "lost", _ANY_MANIFEST_IS_HELD
     ),
     "a step's tags are put before its manifest": _rule(
-        s.writer_killed_between_a_step_and_its_tag, "lost", (Writer, "commit", _marks_last)
+        s.writer_killed_between_a_step_and_its_tag, "lost", (WriteSession, "commit", _marks_last)
     ),
     "a live writer's tags are no orphans": _rule(
         s.rotation_between_a_tag_and_its_manifest, "lost", (scores, "live_writers", _giving(set()))
@@ -273,7 +274,7 @@ RULES = {
         s.tagged_save_within_a_rotations_listing, "lost", (prune, "_known_before", lambda original, going, known: going)
     ),
     "a step that gains a tag gets a second name": _rule(
-        s.tagging_a_step_that_is_being_rotated, "lost", (tags, "retag", _only_the_mark)
+        s.tagging_a_step_that_is_being_rotated, "lost", (tags, "add_marks", _only_the_mark)
     ),
     "segments go only once their merger is stored": _rule(
         s.log_that_cannot_be_written, "lost", (log.Append, "put", lambda original, *both: original(*both) or True)
@@ -290,7 +291,7 @@ RULES = {
     "a writer deletes the watches": _rule(s.save_beside_a_watch, "misled", (leases, "break_watches", _giving(False))),
     "a removal deletes the watches": _rule(s.removal_beside_a_watch, "misled", (watch, "tell_watchers", _NOTHING)),
     "a header precedes the first rotation": _rule(
-        s.rotations_within_resumes_listings, "empty", (Repo, "ensure_header", _NOTHING)
+        s.rotations_within_resumes_listings, "empty", (Repository, "ensure_header", _NOTHING)
     ),
     "an empty listing is retried": _rule(
         s.rotations_within_resumes_listings,
@@ -301,7 +302,7 @@ RULES = {
         s.two_writers_store_the_same, "leak", (Collector, "pick", _sparing_every_copy)
     ),
     "the standalone copy is preferred": _rule(
-        s.costly_delta_outlives_the_step_of_its_base, "leak", (Index, "route", _deltas_first)
+        s.costly_delta_outlives_the_step_of_its_base, "leak", (Index, "delta_chain", _deltas_first)
     ),
     "a delta keeps its base live": _rule(
         s.delta_outlives_the_step_of_its_base,
@@ -334,7 +335,7 @@ RULES = {
         "unreadable",
         (
             Index,
-            "route",
+            "delta_chain",
             lambda original, index, chunk, avoid=(), **_: original(index, chunk, {*avoid, *index.tombstoned}),
         ),
     ),

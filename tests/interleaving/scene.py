@@ -13,8 +13,8 @@ from casckpt._store.copy.sync import copy_checkpoints
 from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
 from casckpt._store.gc.prune import prune
 from casckpt._store.history import resolver, tags
-from casckpt._store.history.checkpoints import History
 from casckpt._store.history.commit import Draft, Lineage, last_contents
+from casckpt._store.history.history import History
 from casckpt._store.history.retention import Keep, Policy
 from casckpt._store.repo import repo, scores, watch
 from casckpt._store.repo.bases import Bases

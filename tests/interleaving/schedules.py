@@ -7,7 +7,7 @@ from contextlib import suppress
 from unittest import mock
 
 from casckpt._base.errors import DamagedError
-from casckpt._store.repo.writer import Writer
+from casckpt._store.repo.writer import WriteSession
 from tests.interleaving.oracle import require
 from tests.interleaving.scene import Process, Scene
 from tests.interleaving.world import Fate
@@ -389,7 +389,7 @@ def collector_that_has_miscounted():
 
 def save_that_skips_its_chunks():
     scene = Scene(saved=DEAD_PACK)
-    with mock.patch.object(Writer, "add"), suppress(DamagedError):
+    with mock.patch.object(WriteSession, "add"), suppress(DamagedError):
         Process(scene).save("e0 f0")
     return scene
 

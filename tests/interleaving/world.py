@@ -15,7 +15,7 @@ from casckpt._format import names, tombstone
 from casckpt._store.history import commit, tags
 from casckpt._store.repo import chunks, leases, watch
 from casckpt._store.repo.index import Findings
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 EPOCH = 1.7e9
 
@@ -98,7 +98,7 @@ class World:
         self.capacity = None
 
     def repo(self):
-        repo = Repo(Memory(self), threads=0, findings=Findings())
+        repo = Repository(Memory(self), threads=0, findings=Findings())
         repo.clock = self.clock
         return repo
 

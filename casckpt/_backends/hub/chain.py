@@ -14,24 +14,24 @@ FILES_PER_COMMIT = 100
 _LONGEST_CHAIN = 50
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     key: str
     adds: bool
 
 
 def split(
     root: str, added: Collection[str], deleted: Collection[str], leases: Iterable[str]
-) -> tuple[list[list[Change]], list[list[Change]]]:
+) -> tuple[list[list[FileChange]], list[list[FileChange]]]:
     """The commits that have to land, and those after them that only delete garbage."""
-    changes = [*(Change(key, True) for key in added), *(Change(key, False) for key in deleted)]
+    changes = [*(FileChange(key, True) for key in added), *(FileChange(key, False) for key in deleted)]
     if len(changes) <= FILES_PER_COMMIT:
         return [changes], []
     size = max(FILES_PER_COMMIT, math.ceil(len(changes) / _LONGEST_CHAIN))
 
-    def select(adds: bool, *folders: str) -> list[Change]:
+    def select(adds: bool, *folders: str) -> list[FileChange]:
         return [c for folder in folders for c in changes if c.adds == adds and c.key.startswith(f"{root}{folder}/")]
 
-    def commits(part: list[Change]) -> list[list[Change]]:
+    def commits(part: list[FileChange]) -> list[list[FileChange]]:
         return [part[start : start + size] for start in range(0, len(part), size)]
 
     ahead, garbage = select(True, "format", "packs"), select(False, "packs", "doomed")
@@ -39,8 +39,8 @@ def split(
     # The names of a lease and of a pack both start with their writer's id.
     writers = {change.key.rpartition("/")[2].partition(".")[0] for change in ahead}
     needed = [key for key in leases if key.rpartition("/")[2].partition("-")[0] in writers]
-    middle = [change for change in changes if change not in elsewhere] + [Change(key, False) for key in needed]
-    first, rest = commits([Change(key, True) for key in needed] + ahead), commits(middle + garbage)
+    middle = [change for change in changes if change not in elsewhere] + [FileChange(key, False) for key in needed]
+    first, rest = commits([FileChange(key, True) for key in needed] + ahead), commits(middle + garbage)
     # Once manifests have come or gone the work is done, and doing it again could only go wrong.
     decisive = len(commits(middle)) if select(True, "steps") or select(False, "steps") else len(rest)
     return first + rest[:decisive], rest[decisive:]

@@ -255,7 +255,7 @@ class HubRepoBackend(cloud.CloudBackend):
         with failure_as_warning():
             self._purges.purge(owed)
 
-    def _send(self, draft: _Draft, message: str, changes: Sequence[chain.Change], added: dict[str, _File]) -> None:
+    def _send(self, draft: _Draft, message: str, changes: Sequence[chain.FileChange], added: dict[str, _File]) -> None:
         """Makes one commit, and moves the draft's revision on to it."""
         new = {key: added.get(key, _File(0)) for key, adds in changes if adds}  # Leases are empty.
         gone = {key for key, adds in changes if not adds}

@@ -6,7 +6,7 @@ from typing import Any
 
 from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._files import peft
-from casckpt._files.catalog import Entry
+from casckpt._files.catalog import NamedTensor
 from casckpt._files.formats.json import parse_object
 from casckpt._format.contents import Contents, Tree, Typed
 
@@ -24,7 +24,9 @@ def the_adapter(names: Collection[str]) -> str | None:
     return found[0] if found else None
 
 
-def adapter_entries(entries: dict[str, Entry], adapter: str | None, config: dict[str, Any]) -> dict[str, Entry]:
+def adapter_entries(
+    entries: dict[str, NamedTensor], adapter: str | None, config: dict[str, Any]
+) -> dict[str, NamedTensor]:
     """Of a whole state's tensors, the adapter's, under their names in a file."""
     if adapter is None:
         return {_from_prefix(key): entry for key, entry in entries.items() if _PREFIX in key or "." not in key}

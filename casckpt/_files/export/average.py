@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from casckpt._base.errors import UsageError
-from casckpt._files.catalog import Entry
+from casckpt._files.catalog import NamedTensor
 from casckpt._files.export.casting import narrow
 from casckpt._files.export.low_rank import require_one_start
 from casckpt._files.values import Array, cast, values
@@ -23,7 +23,7 @@ class Term(NamedTuple):
     """What an export would take from one of the steps."""
 
     label: str
-    entries: Mapping[str, Entry]
+    entries: Mapping[str, NamedTensor]
     fetcher: Fetcher
 
 
@@ -120,8 +120,8 @@ def _digest(arrays: Iterator[Array]) -> bytes:
     return digest.digest()
 
 
-def _are_identical(entries: list[Entry]) -> bool:
-    def identity(entry: Entry) -> object:
+def _are_identical(entries: list[NamedTensor]) -> bool:
+    def identity(entry: NamedTensor) -> object:
         pieces: list[Piece[AnyBlob]] = [piece for piece in entry.tensor.pieces if piece.blob.size]
         # A blob that is computed from a file has no ids, and so equals only itself.
         values = [p.blob if isinstance(p.blob, LiveBlob) else p.blob.stored for p in pieces]
@@ -131,7 +131,7 @@ def _are_identical(entries: list[Entry]) -> bool:
 
 
 def _require_same_tensors(first: Term, other: Term) -> None:
-    def form(entry: Entry | None) -> str:
+    def form(entry: NamedTensor | None) -> str:
         if not entry:
             return "missing"
         return f"{'float' if entry.tensor.dtype in FLOATS else entry.tensor.dtype} {list(entry.shape)}"

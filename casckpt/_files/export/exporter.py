@@ -9,7 +9,7 @@ from pathlib import Path
 from casckpt._backends import retry
 from casckpt._backends.base import Backend
 from casckpt._files.export import torch_file
-from casckpt._files.export.jobs import Choice, Export, Exported, SaveWithTorch, Source, plan_export
+from casckpt._files.export.jobs import Export, Exported, ExportOptions, ExportSource, SaveWithTorch, plan_export
 from casckpt._files.output import already_there, check_names, staged, writing
 from casckpt._files.paths import PathLike
 
@@ -51,7 +51,7 @@ def _export_to_url(job: Export, backend: Backend, overwrite: bool) -> None:
 
 
 def export(
-    sources: Sequence[Source], *, out: Backend, choice: Choice, save: SaveWithTorch, overwrite: bool
+    sources: Sequence[ExportSource], *, out: Backend, choice: ExportOptions, save: SaveWithTorch, overwrite: bool
 ) -> Exported:
     """Writes an export to `out`. With several sources, the floats are their means, and all else is the first one's."""
     folder, name = out.folder, ""

@@ -16,7 +16,7 @@ from casckpt._base import system
 from casckpt._base.display import Result
 from casckpt._base.errors import UsageError
 from casckpt._files import naming
-from casckpt._files.catalog import Entry, catalog
+from casckpt._files.catalog import NamedTensor, catalog
 from casckpt._files.export import adapters, modules, torch_file
 from casckpt._files.export.average import Average, Term
 from casckpt._files.export.casting import may_overflow, narrow, require_in_range
@@ -39,7 +39,7 @@ _LARGEST_HEADER = 100_000_000
 SaveWithTorch = Callable[[Tree, Fetcher, Path], None]
 
 
-class Source(NamedTuple):
+class ExportSource(NamedTuple):
     """A step to export, and what messages call it."""
 
     label: str
@@ -56,7 +56,7 @@ class Exported(Result):
     tensor_size: int
 
 
-class Choice:
+class ExportOptions:
     """What to export, checked before any store is asked."""
 
     def __init__(self, only: Patterns | None, dtype: object, format: str, shard_size: float = math.inf) -> None:
@@ -74,18 +74,18 @@ class Export(ABC):
     rival: str
     """An earlier export of another form may have left this file, which a loader could prefer."""
 
-    def __init__(self, fetcher: Fetcher, choice: Choice, beside: list[File]) -> None:
+    def __init__(self, fetcher: Fetcher, choice: ExportOptions, beside: list[File]) -> None:
         self._fetcher, self._float, self._beside = fetcher, choice.dtype, beside
         self._written: dict[str, object] = {}
         """JSON files that are made here."""
-        self._terms: list[dict[str, Entry]] = []
+        self._terms: list[dict[str, NamedTensor]] = []
         """If it is an average, the tensors of each step."""
 
     @abstractmethod
     def _write_weights(self, folder: Path) -> Iterator[str]: ...
 
     @abstractmethod
-    def _tensors(self) -> dict[str, Entry]: ...
+    def _tensors(self) -> dict[str, NamedTensor]: ...
 
     @abstractmethod
     def _take_means(self, average: Average) -> None: ...
@@ -153,7 +153,7 @@ class _TorchExport(Export):
         self,
         contents: Contents,
         fetcher: Fetcher,
-        choice: Choice,
+        choice: ExportOptions,
         in_modules: list[File],
         name: str,
         save: SaveWithTorch,
@@ -168,7 +168,7 @@ class _TorchExport(Export):
         size = sum(entry.nbytes for _, entry in self._entries)
         self.result = Exported([name, *(file.path for file in self._beside)], len(self._entries), size)
 
-    def _tensors(self) -> dict[str, Entry]:
+    def _tensors(self) -> dict[str, NamedTensor]:
         return {entry.name: entry for entry, _ in self._entries if not entry.tensor.is_column}
 
     def _take_means(self, average: Average) -> None:
@@ -192,7 +192,12 @@ class _SafetensorsExport(Export):
     """Writes safetensors files. A tied tensor goes under each of its names, so a loader need not know of the tie."""
 
     def __init__(
-        self, contents: Contents, fetcher: Fetcher, choice: Choice, in_modules: list[File], only: list[str] | None
+        self,
+        contents: Contents,
+        fetcher: Fetcher,
+        choice: ExportOptions,
+        in_modules: list[File],
+        only: list[str] | None,
     ) -> None:
         has_only_modules = any(file.spans for file in in_modules) and not catalog(contents)
         self._entries = {} if has_only_modules else choose(contents, only)
@@ -220,7 +225,7 @@ class _SafetensorsExport(Export):
         files = [*self._shards, *self._written, *(file.path for file in self._beside)]
         self.result = Exported(files, len(self._entries), sum(map(self._size, self._entries.values())))
 
-    def _plan_shards(self, choice: Choice) -> None:
+    def _plan_shards(self, choice: ExportOptions) -> None:
         entries, is_adapter = list(self._entries.values()), choice.format == "peft"
         base = "adapter_model" if is_adapter else weights_name(entries)
         single, index = f"{base}.safetensors", f"{base}.safetensors.index.json"
@@ -267,17 +272,17 @@ class _SafetensorsExport(Export):
         # Beside a config.json, Transformers would take the folder for a whole model.
         self._beside = [file for file in self._beside if file.path != "config.json"]
 
-    def _tensors(self) -> dict[str, Entry]:
+    def _tensors(self) -> dict[str, NamedTensor]:
         return dict(self._entries)
 
     def _take_means(self, average: Average) -> None:
         for name in average.names:
-            self._entries[name] = Entry(name, average.mean(name, self._dtype(self._entries[name])))
+            self._entries[name] = NamedTensor(name, average.mean(name, self._dtype(self._entries[name])))
 
-    def _dtype(self, entry: Entry) -> str:
+    def _dtype(self, entry: NamedTensor) -> str:
         return self._float if self._float and entry.tensor.dtype in FLOATS else entry.tensor.dtype
 
-    def _size(self, entry: Entry) -> int:
+    def _size(self, entry: NamedTensor) -> int:
         return math.prod(entry.shape) * ITEM_SIZES[self._dtype(entry)]
 
     def _cut(self, shard_size: float) -> list[list[str]]:
@@ -314,7 +319,7 @@ class _SafetensorsExport(Export):
 
 
 def plan_export(
-    source: Source, choice: Choice, save: SaveWithTorch, file_name: str = "", *, for_average: bool = False
+    source: ExportSource, choice: ExportOptions, save: SaveWithTorch, file_name: str = "", *, for_average: bool = False
 ) -> Export:
     """Chooses an export's tensors and files. `file_name` is for the torch format, if the user named the file."""
     contents, only, is_torch = source.contents, choice.only, choice.format == "torch"

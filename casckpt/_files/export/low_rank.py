@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from casckpt._base.errors import UsageError
-from casckpt._files.catalog import Entry
+from casckpt._files.catalog import NamedTensor
 from casckpt._files.values import Array, cast, values
 from casckpt._format.contents import Fetcher
 
@@ -17,7 +17,7 @@ _LARGEST_ERROR = 0.2
 """Two adapters with unrelated factors are off by about 0.7."""
 
 
-def require_one_start(steps: Sequence[tuple[Mapping[str, Entry], Fetcher]], differing: Sequence[str]) -> None:
+def require_one_start(steps: Sequence[tuple[Mapping[str, NamedTensor], Fetcher]], differing: Sequence[str]) -> None:
     """Raises if the products of the mean factors are far from the means of the products."""
     names = [name for pair in _pairs(steps[0][0], differing) for name in pair]
     if not names:
@@ -38,7 +38,7 @@ def require_one_start(steps: Sequence[tuple[Mapping[str, Entry], Fetcher]], diff
         )
 
 
-def _pairs(entries: Mapping[str, Entry], differing: Sequence[str]) -> Iterator[tuple[str, str]]:
+def _pairs(entries: Mapping[str, NamedTensor], differing: Sequence[str]) -> Iterator[tuple[str, str]]:
     """The pairs of factors that both differ. If one is the same in all steps, the mean is exact."""
     known = set(differing)
     for name in differing:
@@ -49,11 +49,11 @@ def _pairs(entries: Mapping[str, Entry], differing: Sequence[str]) -> Iterator[t
                 yield name, other
 
 
-def _flat_shape(entry: Entry) -> tuple[int, int]:
+def _flat_shape(entry: NamedTensor) -> tuple[int, int]:
     return entry.shape[0], math.prod(entry.shape[1:])
 
 
-def _matrices(entries: list[Entry], fetcher: Fetcher) -> Iterator[Array]:
+def _matrices(entries: list[NamedTensor], fetcher: Fetcher) -> Iterator[Array]:
     for entry, arrays in zip(entries, values(entries, fetcher), strict=True):
         yield np.concatenate([cast(array, "float64") for array in arrays]).reshape(_flat_shape(entry))
 

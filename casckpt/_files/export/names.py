@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 
 from casckpt._base.errors import NotFoundError, UsageError
-from casckpt._files.catalog import Entry, catalog
+from casckpt._files.catalog import NamedTensor, catalog
 from casckpt._files.formats.safetensors import METADATA
 from casckpt._files.naming import group, is_companion, is_shard, is_weight_file, may_hold_tensors, stem
 from casckpt._format.contents import Contents, File
@@ -23,7 +23,7 @@ def _names_file(selection: Selection, file: str) -> bool:
     return bool(file) and any(map(selection.matches, (file, group(file), alias)))
 
 
-def _matching(entries: list[Entry], pattern: str) -> tuple[list[Entry], bool]:
+def _matching(entries: list[NamedTensor], pattern: str) -> tuple[list[NamedTensor], bool]:
     """The entries that a pattern picks, and whether it picked whole files by their names."""
     selection = Selection(pattern)
     files = {file for file in {entry.file for entry in entries} if _names_file(selection, file)}
@@ -45,7 +45,7 @@ def path_parts(text: str) -> list[str]:
     return re.split(r"[./]", unicodedata.normalize("NFC", text))
 
 
-def _below(entry: Entry, pattern: str) -> str | None:
+def _below(entry: NamedTensor, pattern: str) -> str | None:
     """The entry's name relative to a plain path above it."""
     wanted = path_parts(pattern.strip().strip("./"))
     for text in (entry.name, entry.path):
@@ -54,7 +54,7 @@ def _below(entry: Entry, pattern: str) -> str | None:
     return None
 
 
-def choose(contents: Contents, only: Patterns | None) -> dict[str, Entry]:
+def choose(contents: Contents, only: Patterns | None) -> dict[str, NamedTensor]:
     """The tensors to export, under the names that they get.
 
     With one plain path, such as `model`, names are relative to it, as in that object's state dict. Otherwise they
@@ -84,7 +84,7 @@ def choose(contents: Contents, only: Patterns | None) -> dict[str, Entry]:
     return dict(zip(names, entries, strict=True))
 
 
-def _refuse_unread_shards(contents: Contents, entries: list[Entry]) -> None:
+def _refuse_unread_shards(contents: Contents, entries: list[NamedTensor]) -> None:
     groups = {group(file) for file in {entry.file for entry in entries}}
     for file in contents.files:
         if not file.spans and is_shard(file.path) and group(file.path) in groups:
@@ -101,17 +101,17 @@ def unread_files(contents: Contents) -> list[str]:
     return [*(f"{folder}/" for folder in sorted(folders) if folder), *paths]
 
 
-def is_mixed(entries: list[Entry]) -> bool:
+def is_mixed(entries: list[NamedTensor]) -> bool:
     """Whether the tensors come from several files or top-level keys, as a model and its optimizer would."""
     return len({group(entry.file) or entry.top for entry in entries}) > 1
 
 
-def weights_name(entries: list[Entry]) -> str:
+def weights_name(entries: list[NamedTensor]) -> str:
     is_adapter = any(posixpath.basename(group(entry.file)) == "adapter_model" for entry in entries)
     return "adapter_model" if is_adapter else "model"
 
 
-def companions(contents: Contents, entries: list[Entry]) -> list[File]:
+def companions(contents: Contents, entries: list[NamedTensor]) -> list[File]:
     """Config and tokenizer files under their base names. Of two with one name, the nearer to the weights."""
     homes = {posixpath.dirname(entry.file) for entry in entries}
     found: dict[str, File] = {}

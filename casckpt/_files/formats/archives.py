@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from casckpt._files.formats.layout import CutShortError, Extent, Window, reader
+from casckpt._files.formats.layout import ByteRange, CutShortError, Window, reader
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"
@@ -41,7 +41,7 @@ def _directory(file: IO[bytes]) -> tuple[list[zipfile.ZipInfo], int]:
         return archive.infolist(), archive.start_dir
 
 
-def stored_members(file: IO[bytes], size: int, first_ends: bytes) -> dict[str, Extent]:
+def stored_members(file: IO[bytes], size: int, first_ends: bytes) -> dict[str, ByteRange]:
     """The uncompressed members by name. Raises `ValueError` unless the first member's name ends with `first_ends`."""
     with _malformed_as_value_error():
         if file.read(len(_SIGNATURE)) == _SIGNATURE and not zipfile.is_zipfile(file):
@@ -59,7 +59,7 @@ def stored_members(file: IO[bytes], size: int, first_ends: bytes) -> dict[str, E
         if member.compress_type == zipfile.ZIP_STORED:
             if not 0 <= member.header_offset <= size - member.file_size:
                 raise ValueError("a member lies outside the archive")
-            found[member.filename] = Extent(_local_header(file, member.header_offset)[1], member.file_size)
+            found[member.filename] = ByteRange(_local_header(file, member.header_offset)[1], member.file_size)
     return found
 
 
@@ -76,7 +76,7 @@ def mend_checksums(file: IO[bytes], size: int, changed: Collection[int]) -> None
         for member in members:
             if not end_of_data <= member.header_offset < entry <= size - _DIRECTORY_ENTRY.size:
                 raise ValueError("the members are out of order, or lie outside the archive")
-            data = Extent(_local_header(file, member.header_offset)[1], member.compress_size)
+            data = ByteRange(_local_header(file, member.header_offset)[1], member.compress_size)
             if (end_of_data := data.offset + data.size) > entry:
                 raise ValueError("a member overlaps the directory")
             if data.offset in changed:
@@ -88,7 +88,7 @@ def mend_checksums(file: IO[bytes], size: int, changed: Collection[int]) -> None
         size = start_of_archive
 
 
-def _crc(file: IO[bytes], data: Extent) -> int:
+def _crc(file: IO[bytes], data: ByteRange) -> int:
     file.seek(data.offset)
     crc = 0
     for done in range(0, data.size, _READ_AT_A_TIME):

@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple
 from casckpt._files.formats import torch
 from casckpt._files.formats.layout import (
     LONGEST_NAME,
+    ByteRange,
     CutShortError,
-    Extent,
     Parsed,
     Window,
     gaps,
@@ -77,7 +77,7 @@ class Metadata:
         parsed = Parsed(tree=values)
         if any(item.offset + item.size > size for item in self.items[name]):
             raise CutShortError
-        gaps(sorted(Extent(item.offset, item.size) for item in self.items[name]), size)  # So each byte is read once.
+        gaps(sorted(ByteRange(item.offset, item.size) for item in self.items[name]), size)  # So each byte is read once.
         for item in self.items[name]:
             label = f"{item.name}{list(item.start)}" if any(item.start) else item.name
             part = torch.parse_zip(Window(shifted(reader(file), item.offset), item.size), item.size, label, item.offset)

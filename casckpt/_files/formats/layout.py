@@ -20,7 +20,7 @@ class CutShortError(ValueError):
     """The file begins as one of a known format, and ends too soon."""
 
 
-class Extent(NamedTuple):
+class ByteRange(NamedTuple):
     offset: int
     size: int
 
@@ -56,8 +56,8 @@ def span_at(offset: int, name: str, dtype: str, shape: tuple[int, ...], **meta: 
     return Span(offset, name, Tensor(dtype, shape, "file", [], {key: value for key, value in meta.items() if value}))
 
 
-def extents_of(spans: Iterable[Span[Any]]) -> list[Extent]:
-    return [Extent(span.offset, span.tensor.nbytes) for span in spans]
+def extents_of(spans: Iterable[Span[Any]]) -> list[ByteRange]:
+    return [ByteRange(span.offset, span.tensor.nbytes) for span in spans]
 
 
 class Address(NamedTuple):
@@ -163,13 +163,13 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def gaps(extents: Iterable[Extent], size: int) -> list[Extent]:
+def gaps(extents: Iterable[ByteRange], size: int) -> list[ByteRange]:
     """The parts of `size` bytes that no extent covers. Raises `ValueError` if extents overlap, or are out of order."""
     found, position = [], 0
-    for offset, length in (*extents, Extent(size, 0)):
+    for offset, length in (*extents, ByteRange(size, 0)):
         if offset < position:
             raise ValueError("tensors overlap, or lie outside the file")
         if offset > position:
-            found.append(Extent(position, offset - position))
+            found.append(ByteRange(position, offset - position))
         position = offset + length
     return found

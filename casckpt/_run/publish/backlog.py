@@ -7,7 +7,8 @@ from casckpt._base.errors import NotFoundError
 from casckpt._format.record import Record
 from casckpt._run.publish.publish import BEST, Publish
 from casckpt._run.push.backlog import Backlog
-from casckpt._store.history.checkpoints import CheckpointId, History, newest_healthy
+from casckpt._store.history.checkpoints import CheckpointId, newest_healthy
+from casckpt._store.history.history import History
 from casckpt._store.history.resolver import resolve
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from casckpt._backends.retry import retrying
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import CasckptError, NotFoundError, TransientError, UsageError, warn_from_thread
-from casckpt._files.export.jobs import Choice, Export
+from casckpt._files.export.jobs import Export, ExportOptions
 from casckpt._format.names import short_hash
 from casckpt._format.record import Record
 from casckpt._run.publish.backlog import PublishBacklog
@@ -20,10 +20,11 @@ from casckpt._run.publish.publish import Publish
 from casckpt._run.push.destination import Destination, Receipt
 from casckpt._run.push.sync import RemoteSync
 from casckpt._run.push.uploader import Uploader
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.exporting import plan_step
+from casckpt._store.history.history import History
 from casckpt._store.history.loading import OpenStep, open_step
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 _USUAL_WEIGHTS = {"safetensors": "model.safetensors", "peft": "adapter_model.safetensors", "torch": "pytorch_model.bin"}
 
@@ -31,11 +32,11 @@ _USUAL_WEIGHTS = {"safetensors": "model.safetensors", "peft": "adapter_model.saf
 class PublishExport(Destination):
     """A place for plain files, which is no store and which nothing resumes from. A push is an export."""
 
-    def __init__(self, publish: Publish, run: str, local: Repo, stores: Sequence[Uploader[RemoteSync]]) -> None:
+    def __init__(self, publish: Publish, run: str, local: Repository, stores: Sequence[Uploader[RemoteSync]]) -> None:
         self._due = PublishBacklog(publish)
         super().__init__(publish.url_or_folder, run, local, self._due)
         # One file, however large, is replaced at once. Of several shards, a reader could get old and new ones.
-        self._choice = Choice(publish.only, publish.dtype, publish.format, shard_size=math.inf)
+        self._choice = ExportOptions(publish.only, publish.dtype, publish.format, shard_size=math.inf)
         self._overwrite, self._place = publish.overwrite, PublishPlace(self.remote)
         self._stores = [store for store in stores if store.destination.coordinator.takes_whole_steps]
         self._note = Note()
@@ -138,7 +139,7 @@ class PublishExport(Destination):
         copies = []
         for store in self._stores:
             store.await_step(checkpoint.id, lambda: False)
-            view = views.enter_context(closing(Repo(open_backend(store.url), self.remote.threads)))
+            view = views.enter_context(closing(Repository(open_backend(store.url), self.remote.threads)))
             there = History.listed(view, checkpoint.run).holding(None).with_id(checkpoint.id)
             copies += there.copies if there else []
         if copies:

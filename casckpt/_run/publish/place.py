@@ -16,7 +16,7 @@ from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._files.export.jobs import Export
 from casckpt._files.output import check_names, remove_leftovers, staged, writing
 from casckpt._run.publish.note import NOTE, Hashes, Note, parse_note
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 _READ_SIZE = 32 << 20
 
@@ -26,7 +26,7 @@ class OccupiedError(UsageError):
 
 
 class PublishPlace:
-    def __init__(self, repo: Repo) -> None:
+    def __init__(self, repo: Repository) -> None:
         self._repo, self._backend, self._folder = repo, repo.backend, repo.backend.folder
         self._last_note: Note | None = None
         self._downloaded: dict[tuple[str, str], str] = {}

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from casckpt._backends.urls import open_backend
 from casckpt._base.display import as_constructed
-from casckpt._files.export.jobs import Choice
+from casckpt._files.export.jobs import ExportOptions
 from casckpt._format.selection import Patterns
 from casckpt._run.cadence import Cadence, Every
 from casckpt._store.history.resolver import clean_tags
@@ -49,7 +49,7 @@ class Publish:
         object.__setattr__(self, "tags", _clean_patterns(self.tags))
         if isinstance(self.only, Iterator):  # It can be read only once.
             object.__setattr__(self, "only", list(self.only))
-        Choice(self.only, self.dtype, self.format)
+        ExportOptions(self.only, self.dtype, self.format)
 
 
 def _clean_patterns(tags: str | Iterable[str] | None) -> tuple[str, ...]:

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 
 from casckpt._format.record import Record
 from casckpt._run.cadence import Cadence, Every
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, newest_healthy
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, newest_healthy
+from casckpt._store.history.history import History
 from casckpt._store.history.retention import Keep, Policy, best_of, milestones, retained
 
 
@@ -49,7 +50,7 @@ class Backlog:
 
     def note_held(self, held: Iterable[Checkpoint]) -> None:
         with self.changed:
-            self._pushed |= {checkpoint.id: checkpoint.tag_hashes for checkpoint in held}
+            self._pushed |= {checkpoint.id: checkpoint.mark_digests for checkpoint in held}
 
     def offer(self, history: History, own: Record, *, final: bool) -> None:
         """Updates what is owed, after each save: every step that the remote's policy keeps.
@@ -114,7 +115,7 @@ class Backlog:
     def owed(self) -> dict[CheckpointId, Checkpoint]:
         """With those of the push that is under way."""
         with self.changed:
-            unsent = {key: c for key, c in self.wanted.items() if not c.tag_hashes <= self._pushed.get(key, set())}
+            unsent = {key: c for key, c in self.wanted.items() if not c.mark_digests <= self._pushed.get(key, set())}
             return self._batch | unsent
 
     @property
@@ -149,7 +150,7 @@ class Backlog:
         """With None, the whole push failed."""
         with self.changed:
             if failed is not None:
-                self._pushed |= {key: c.tag_hashes for key, c in self._batch.items() if key not in failed}
+                self._pushed |= {key: c.mark_digests for key, c in self._batch.items() if key not in failed}
             self._batch, self.sending = {}, None
 
     def give_up(self, ids: Iterable[CheckpointId] | None = None) -> list[Checkpoint]:

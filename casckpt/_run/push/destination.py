@@ -9,8 +9,9 @@ from casckpt._backends.urls import open_backend
 from casckpt._base.errors import CasckptError
 from casckpt._format.record import Record
 from casckpt._run.push.backlog import Backlog
-from casckpt._store.history.checkpoints import CheckpointId, History
-from casckpt._store.repo.repo import Repo
+from casckpt._store.history.checkpoints import CheckpointId
+from casckpt._store.history.history import History
+from casckpt._store.repo.repo import Repository
 
 
 @dataclass
@@ -26,12 +27,12 @@ class Receipt:
 class Destination(ABC):
     """One place, and how a step gets there. Its two repositories belong to the uploader's thread."""
 
-    def __init__(self, url: str | os.PathLike[str], run: str, local: Repo, backlog: Backlog) -> None:
+    def __init__(self, url: str | os.PathLike[str], run: str, local: Repository, backlog: Backlog) -> None:
         self.run, self.backlog = run, backlog
-        self.remote = Repo(open_backend(url), local.threads)
+        self.remote = Repository(open_backend(url), local.threads)
         self.remote.events = local.events
         self.url = self.remote.url
-        self.local = Repo(open_backend(local.url), local.threads, meter=self.remote.meter)
+        self.local = Repository(open_backend(local.url), local.threads, meter=self.remote.meter)
         self.loss: CasckptError | None = None
         """Why it lacks steps that it should keep, and that cannot be sent any more."""
         self.damage: CasckptError | None = None
@@ -42,7 +43,7 @@ class Destination(ABC):
         """Whether a save may raise for it. If not, what goes wrong waits for `wait` or `close`."""
         self._exists = False
 
-    def create(self, view: Repo) -> None:
+    def create(self, view: Repository) -> None:
         """Makes the place, but only at first. One that has gone since lies on a drive that was unmounted."""
         if not self._exists:
             view.backend.create()

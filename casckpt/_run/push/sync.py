@@ -17,7 +17,7 @@ from casckpt._format.record import Record
 from casckpt._run.push.backlog import Backlog
 from casckpt._run.push.destination import Destination, Receipt
 from casckpt._run.push.remote import Remote, keep_of, reduction_of
-from casckpt._store.copy.difference import BasesAtHome
+from casckpt._store.copy.difference import LocalBaseCache
 from casckpt._store.copy.known_remotes import KnownRemote
 from casckpt._store.copy.mending import Mender
 from casckpt._store.copy.notes import note_holdings
@@ -25,12 +25,13 @@ from casckpt._store.copy.sync import STEPS_RECHECKED, copy_checkpoints
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import prune
 from casckpt._store.gc.room import make_room, retrying_if_full
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId
+from casckpt._store.history.history import History
 from casckpt._store.history.parts import LostPartError
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep, Policy, being_evaluated, retained, rules_of
 from casckpt._store.repo.bases import Bases
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.scores import copy_scores
 from casckpt._store.repo.watch import is_up_to_date
 
@@ -41,7 +42,7 @@ _MEMORY_FOR_BASES = 8
 class RemoteSync(Destination):
     """A remote store. A push copies the steps that it is owed, and then applies its policy."""
 
-    def __init__(self, settings: Remote, run: str, run_keep: Keep | None, own_store: Repo) -> None:
+    def __init__(self, settings: Remote, run: str, run_keep: Keep | None, own_store: Repository) -> None:
         self.keep = keep = keep_of(settings, run_keep)
         super().__init__(settings.url, run, own_store, Backlog(settings.every, keep, run_keep))
         local, remote, backlog = self.local, self.remote, self.backlog
@@ -50,7 +51,7 @@ class RemoteSync(Destination):
         self._may_write = settings.public
         # The local store has the remote's bases too, unless the remote skips steps or rounds them.
         needs_memory = (backlog.has_cadence or reduction.precision) and not remote.backend.cheap_reads
-        self._local_bases = BasesAtHome(
+        self._local_bases = LocalBaseCache(
             local, free_memory() // _MEMORY_FOR_BASES // ranks_on_node() if needs_memory else 0
         )
         self.coordinator = PushCoordinator(
@@ -82,7 +83,7 @@ class RemoteSync(Destination):
             held = History.of(self.run, (copy for copy in known.copies if copy.repo.url == self.url))
             self.backlog.resumed(start.step if start else 0, self._delivered(held))
 
-    def _require_private(self, view: Repo) -> None:
+    def _require_private(self, view: Repository) -> None:
         """Refuses a public remote, unless the user has allowed it. Once it has passed, it asks no more."""
         if not self._may_write:
             refuse_if_public(view.backend)
@@ -122,7 +123,7 @@ class RemoteSync(Destination):
         warn_if_diverged(self._there, self.backlog.own or latest, remote.url)
         return receipt
 
-    def push_through(self, view: Repo, checkpoint: Checkpoint) -> None:
+    def push_through(self, view: Repository, checkpoint: Checkpoint) -> None:
         """One step at once, with no rotation, for another thread and its own `view` of the remote."""
 
         def work() -> int:

@@ -22,7 +22,8 @@ from casckpt._base.errors import (
 from casckpt._base.interpreter import prompt_gil
 from casckpt._format.record import Record
 from casckpt._run.push.destination import Destination
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId
+from casckpt._store.history.history import History
 from casckpt._store.history.resolver import some
 
 D = TypeVar("D", bound=Destination)

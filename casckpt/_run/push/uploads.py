@@ -8,16 +8,16 @@ from typing import Any
 
 from casckpt._base.errors import CasckptError, TransientError, UsageError, warn_from_thread
 from casckpt._base.progress import progress_bar
-from casckpt._distributed.team import PushStatus
+from casckpt._distributed.coordinator import PushStatus
 from casckpt._format.record import Record
 from casckpt._run.publish.export import PublishExport
 from casckpt._run.publish.publish import Publish
 from casckpt._run.push.remote import Remote
 from casckpt._run.push.sync import RemoteSync
 from casckpt._run.push.uploader import Uploader
-from casckpt._store.history.checkpoints import History
+from casckpt._store.history.history import History
 from casckpt._store.history.retention import Keep
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 LAST_PUSH_PATIENCE = 20.0
 """Seconds in which `close` starts another attempt at a remote that may come back."""
@@ -27,7 +27,7 @@ class Uploads:
     """The uploaders for a run's `remotes`. Only the first rank's run; the others help through their senders."""
 
     def __init__(
-        self, remotes: Sequence[Remote | Publish], run: str, keep: Keep | None, local: Repo, *, is_leader: bool
+        self, remotes: Sequence[Remote | Publish], run: str, keep: Keep | None, local: Repository, *, is_leader: bool
     ) -> None:
         self.stores = [
             Uploader(RemoteSync(remote, run, keep, local), required=remote.required, strict=remote.strict)

@@ -5,23 +5,23 @@ from collections.abc import Iterator, Sequence
 from casckpt._base.errors import DamagedError
 from casckpt._format.contents import ID_SIZE, Buffer, Contents, LiveBlob
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._format.pack import MAX_CHAIN_DEPTH, Encoded, Entry
+from casckpt._format.pack import MAX_CHAIN_DEPTH, Encoded, PackedChunk
 from casckpt._store.repo import chunks
-from casckpt._store.repo.bases import Bases, Place, stored_places
+from casckpt._store.repo.bases import Bases, ChunkPosition, stored_places
 from casckpt._store.repo.chunks import Chunk
 from casckpt._store.repo.deltas import Encoder
 from casckpt._store.repo.encoding import store_blobs
-from casckpt._store.repo.index import Route
+from casckpt._store.repo.index import DeltaChain
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.transfer import as_stored, lacking, transfer
-from casckpt._store.repo.writer import Writer
+from casckpt._store.repo.writer import WriteSession
 
 _MOST_PASSES = 8
 
 
 def send(
-    reader: ChunkReader, writer: Writer, wanted: dict[bytes, Place], bases: Bases, *, pulling: bool
+    reader: ChunkReader, writer: WriteSession, wanted: dict[bytes, ChunkPosition], bases: Bases, *, pulling: bool
 ) -> list[bytes]:
     """Copies the chunks that the writer's store lacks, and returns those that could not be read."""
     findings = writer.repo.findings
@@ -34,7 +34,9 @@ def send(
     raise DamagedError(f"{writer.repo.url} keeps giving back other bytes than were written; check the disk")
 
 
-def send_contents(reader: ChunkReader, writer: Writer, contents: Contents, bases: Bases, *, pulling: bool) -> Contents:
+def send_contents(
+    reader: ChunkReader, writer: WriteSession, contents: Contents, bases: Bases, *, pulling: bool
+) -> Contents:
     """Copies the blobs that are stored, and stores those that are rounded on the way. Returns them all as stored."""
     if unreadable := send(reader, writer, stored_places(contents), bases, pulling=pulling):
         raise reader.failure(unreadable[0], [blob for blob in contents.blobs() if not isinstance(blob, LiveBlob)])
@@ -43,9 +45,9 @@ def send_contents(reader: ChunkReader, writer: Writer, contents: Contents, bases
 
 def _send_missing(
     reader: ChunkReader,
-    writer: Writer,
-    wanted: dict[bytes, Place],
-    missing: dict[bytes, Place],
+    writer: WriteSession,
+    wanted: dict[bytes, ChunkPosition],
+    missing: dict[bytes, ChunkPosition],
     bases: Bases,
     pulling: bool,
 ) -> list[bytes]:
@@ -87,7 +89,7 @@ def _send_missing(
     return transfer(reader, writer, missing, recode)
 
 
-def _split(target: Repo, chain: Route) -> tuple[Route, Route]:
+def _split(target: Repository, chain: DeltaChain) -> tuple[DeltaChain, DeltaChain]:
     """Like `Index.split`, but a base counts only if the target can rely on it."""
     while True:
         held, _ = target.index.split(chain)
@@ -102,20 +104,20 @@ def chunk_ids_of(bases: Bases) -> Iterator[bytes]:
     return (ids[at : at + ID_SIZE] for ids in bases.previous.values() for at in range(0, len(ids), ID_SIZE))
 
 
-class BasesAtHome:
+class LocalBaseCache:
     """Gives the bases that a bucket holds without fetching them, which would cost more than the delta saves.
 
     They come from the local store, or from up to `room` bytes in memory of what was last sent.
     """
 
-    def __init__(self, local: Repo, room: int = 0) -> None:
+    def __init__(self, local: Repository, room: int = 0) -> None:
         self._local, self._room, self._used = local, room, 0
         self._sent: dict[bytes, Encoded] = {}
 
-    def has(self, base: Entry) -> bool:
+    def has(self, base: PackedChunk) -> bool:
         return bool(self._chain(base.id) or self._local_chain(base))
 
-    def read(self, base: Entry) -> Buffer | None:
+    def read(self, base: PackedChunk) -> Buffer | None:
         from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
         stored = self._local_chain(base)
@@ -129,7 +131,7 @@ class BasesAtHome:
             return None
         return out if chain and chunks.chunk_id(out) == base.id else None
 
-    def remember(self, place: Place, stored: Sequence[Encoded]) -> None:
+    def remember(self, place: ChunkPosition, stored: Sequence[Encoded]) -> None:
         # Wider floats change too much for a delta to fit beside its root.
         for part in stored if ITEM_SIZES[place.blob.dtype] <= 2 else ():
             if not part.unlikely_base and self._used + len(part.data) <= self._room:
@@ -142,8 +144,8 @@ class BasesAtHome:
             self._sent = {link.id: link for chunk in chunk_ids_of(bases) for link in self._chain(chunk)}
             self._used = sum(len(link.data) for link in self._sent.values())
 
-    def _local_chain(self, base: Entry) -> Route | None:
-        return self._local.index.route(base.id) if self._local.backend.cheap_reads else None
+    def _local_chain(self, base: PackedChunk) -> DeltaChain | None:
+        return self._local.index.delta_chain(base.id) if self._local.backend.cheap_reads else None
 
     def _chain(self, chunk: bytes) -> list[Encoded]:
         chain: list[Encoded] = []

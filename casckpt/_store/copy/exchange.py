@@ -13,9 +13,9 @@ from casckpt._store.copy.sync import copy_checkpoints, survey_target
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import History
+from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.summary import extend_summary
 from casckpt._store.reports.info import StepInfo, describe
 from casckpt._store.results import Copied
@@ -24,7 +24,7 @@ _MOST_NAMED = 3
 
 
 def copy_steps(
-    source: Repo,
+    source: Repository,
     target: Collector,
     refs: Sequence[Ref],
     run: str | None,

@@ -19,7 +19,7 @@ from casckpt._format.names import short_hash
 from casckpt._format.record import parse_rules, rules_as_map
 from casckpt._format.selection import Selection
 from casckpt._store.copy.reduction import Reduction
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 _NOTE = Frame("note", b"CASCKPTn", 16 << 20)
 
@@ -32,7 +32,7 @@ class KnownRemote(NamedTuple):
     """Whether this user noted it. Otherwise it may be named, but not contacted."""
 
 
-def note_remotes(local: Repo, run: str, remotes: Sequence[KnownRemote]) -> None:
+def note_remotes(local: Repository, run: str, remotes: Sequence[KnownRemote]) -> None:
     """Replaces what was noted before. Pass only those that the run writes to."""
     with suppress(CasckptError, OSError):  # A full or read-only disk must not keep a run from resuming.
         if not remotes:
@@ -42,7 +42,7 @@ def note_remotes(local: Repo, run: str, remotes: Sequence[KnownRemote]) -> None:
         local.backend.put(_note_name(run), [_NOTE.seal([facts, _signature(key, facts) if key else ""])])
 
 
-def noted_remotes(local: Repo, run: str) -> list[KnownRemote]:
+def noted_remotes(local: Repository, run: str) -> list[KnownRemote]:
     """A copy of a store has none, and neither has a store in the cloud."""
 
     def parse(value: Any) -> list[KnownRemote]:
@@ -76,7 +76,7 @@ def _note_name(run: str) -> str:
     return f"remotes/{short_hash(run, 16)}.run"
 
 
-def _place(local: Repo) -> tuple[str, str]:
+def _place(local: Repository) -> tuple[str, str]:
     folder = str(local.backend.folder)
     return os.path.realpath(folder), str(os.stat(folder).st_ino)
 

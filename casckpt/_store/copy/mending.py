@@ -14,8 +14,9 @@ from casckpt._store.copy.difference import chunk_ids_of
 from casckpt._store.copy.reduction import AS_SAVED, Reduction
 from casckpt._store.copy.repair import repair
 from casckpt._store.copy.sync import STEPS_RECHECKED, copy_one, has_its_packs
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.commit import Draft
+from casckpt._store.history.history import History
 from casckpt._store.history.parts import open_root
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep
@@ -23,9 +24,9 @@ from casckpt._store.history.tags import drop_superseded
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import pins_its_packs
-from casckpt._store.repo.writer import Writer, write
+from casckpt._store.repo.writer import WriteSession, write
 
 
 class StepInMemory(NamedTuple):
@@ -41,13 +42,13 @@ class StepInMemory(NamedTuple):
         tensors = replace(draft.rounded, files=[]) if draft.is_snapshot else Contents()
         return cls(tensors, (record, stored) if record and stored else None)
 
-    def store_again(self, repo: Repo, run: str) -> None:
+    def store_again(self, repo: Repository, run: str) -> None:
         """Stores the chunks that the store can no longer rely on, and a new manifest if the step needs one."""
         if not (checkpoints := History.listed(repo, run).checkpoints):
             return
         newest = checkpoints[-1]
 
-        def work(writer: Writer) -> None:
+        def work(writer: WriteSession) -> None:
             repo.read_indexes()
             store_blobs(writer, self.tensors, Bases(keeps_everything=True), is_snapshot=True)
             writer.flush()
@@ -70,7 +71,7 @@ class Mender:
     A write stores again what it finds rotten, so the new step is whole. The earlier steps are what is left to mend.
     """
 
-    def __init__(self, repo: Repo, run: str, reduction: Reduction = AS_SAVED) -> None:
+    def __init__(self, repo: Repository, run: str, reduction: Reduction = AS_SAVED) -> None:
         """`reduction` is what the store takes of each step, if it is a remote."""
         self._repo, self._run, self._reduction = repo, run, reduction
         self._alarm_heard = repo.findings.last_alarm
@@ -87,12 +88,12 @@ class Mender:
             return True
         newest = self._listed().line[-STEPS_RECHECKED:] if is_leader else []
         repo.index.checked_packs.clear()
-        chunks.check(repo, filter(None, map(repo.index.route, dict.fromkeys(chunk_ids_of(bases)))), deadline)
+        chunks.check(repo, filter(None, map(repo.index.delta_chain, dict.fromkeys(chunk_ids_of(bases)))), deadline)
         if not all(_has_its_objects(checkpoint) or self._is_readable(checkpoint) for checkpoint in newest):
             repo.findings.raise_alarm()
         return repo.findings.last_alarm == alarm
 
-    def mend(self, sources: Sequence[Repo] = (), *, again: bool = False) -> None:
+    def mend(self, sources: Sequence[Repository] = (), *, again: bool = False) -> None:
         """Repairs the steps that newly found damage has hit, from the store itself or from `sources`.
 
         With `again`, it also makes another attempt at those that it could not repair before.
@@ -155,13 +156,13 @@ class Mender:
             # A copy in a pack that the root does not name may be freed at any time.
             repo.read_indexes(root.pack_ids)
             others = repo.index.packs.keys() - root.pack_ids
-            return all(repo.index.route(chunk, others) for chunk in needed)
+            return all(repo.index.delta_chain(chunk, others) for chunk in needed)
         repo.read_indexes(repo.record(name).packs)
-        if missing := [chunk for chunk in needed if not repo.index.route(chunk)]:
+        if missing := [chunk for chunk in needed if not repo.index.delta_chain(chunk)]:
             repo.read_indexes()
-        return all(map(repo.index.route, missing))
+        return all(map(repo.index.delta_chain, missing))
 
-    def _repair(self, checkpoint: Checkpoint, sources: Sequence[Repo]) -> bool:
+    def _repair(self, checkpoint: Checkpoint, sources: Sequence[Repository]) -> bool:
         with suppress(UnreachableError, NoSpaceError):
             return repair(self._repo, checkpoint, sources, self._reduction)
         return False

@@ -6,12 +6,12 @@ from typing import Any
 from casckpt._base.errors import CasckptError
 from casckpt._format.frame import Frame, natural, typed
 from casckpt._format.names import short_hash
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 _NOTE = Frame("note", b"CASCKPTn", 16 << 20)
 
 
-def note_holdings(local: Repo, remote: Repo, run: str) -> None:
+def note_holdings(local: Repository, remote: Repository, run: str) -> None:
     """Notes the steps of the run that the remote's view last listed."""
     rows = sorted({(name.sequence, name.author, name.partial) for name in remote.manifests.values() if name.run == run})
     if local.backend.folder:
@@ -20,7 +20,7 @@ def note_holdings(local: Repo, remote: Repo, run: str) -> None:
             local.backend.put(name, [_NOTE.seal([remote.url, run, rows])])
 
 
-def read_holdings(repo: Repo) -> dict[tuple[str, int, str], list[str]]:
+def read_holdings(repo: Repository) -> dict[tuple[str, int, str], list[str]]:
     """By run, sequence number and author: the remotes' URLs."""
 
     def parse(value: Any) -> list[tuple[tuple[str, int, str], str]]:

@@ -7,7 +7,8 @@ from casckpt._base.errors import NotFoundError
 from casckpt._format import names
 from casckpt._format.record import Record, Rules
 from casckpt._format.selection import Selection
-from casckpt._store.history.checkpoints import Checkpoint, Copy, History
+from casckpt._store.history.checkpoints import Checkpoint, Copy
+from casckpt._store.history.history import History
 
 
 @dataclass(frozen=True)

@@ -10,18 +10,19 @@ from casckpt._format.record import Record
 from casckpt._store.copy.difference import send
 from casckpt._store.copy.reduction import AS_SAVED, Reduction
 from casckpt._store.copy.sync import copy_one
-from casckpt._store.history.checkpoints import Checkpoint, Copy, History
+from casckpt._store.history.checkpoints import Checkpoint, Copy
+from casckpt._store.history.history import History
 from casckpt._store.history.parts import contents_here
 from casckpt._store.history.tags import drop_superseded
-from casckpt._store.repo.bases import Bases, Place, stored_places
+from casckpt._store.repo.bases import Bases, ChunkPosition, stored_places
 from casckpt._store.repo.reader import ChunkReader, ChunkRequest
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.transfer import lacking, make_standalone
-from casckpt._store.repo.writer import Writer, write
+from casckpt._store.repo.writer import WriteSession, write
 from casckpt._store.results import Damage
 
 
-def find_damage(repo: Repo, histories: Iterable[History]) -> dict[Checkpoint, Damage]:
+def find_damage(repo: Repository, histories: Iterable[History]) -> dict[Checkpoint, Damage]:
     """Decodes every chunk that the checkpoints need, once."""
     repo.forget()
     repo.refresh(manifests=False)
@@ -72,7 +73,9 @@ def _owners(contents: Contents, lost: set[bytes]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(owners))
 
 
-def repair(repo: Repo, checkpoint: Checkpoint, sources: Sequence[Repo], reduction: Reduction = AS_SAVED) -> bool:
+def repair(
+    repo: Repository, checkpoint: Checkpoint, sources: Sequence[Repository], reduction: Reduction = AS_SAVED
+) -> bool:
     """Gets the chunks, or the manifest, that a checkpoint lacks in `repo`. Returns whether it is whole now.
 
     `repo` itself is the first source: a pack whose index has rotted still serves a process that read it before.
@@ -90,7 +93,7 @@ def repair(repo: Repo, checkpoint: Checkpoint, sources: Sequence[Repo], reductio
 
 
 def _repair_variant(
-    repo: Repo, checkpoint: Checkpoint, reader: ChunkReader, twins: list[Copy], reduction: Reduction
+    repo: Repository, checkpoint: Checkpoint, reader: ChunkReader, twins: list[Copy], reduction: Reduction
 ) -> bool:
     try:
         if checkpoint.in_parts:
@@ -121,7 +124,9 @@ def _with_marks_of(twins: list[Copy]) -> Record:
     return Record(twin.run, twin.step, *twin.id, tags=twin.tag_marks)
 
 
-def _twins(checkpoint: Checkpoint, sources: Sequence[Repo]) -> tuple[list[Copy], dict[Repo, UnreachableError]]:
+def _twins(
+    checkpoint: Checkpoint, sources: Sequence[Repository]
+) -> tuple[list[Copy], dict[Repository, UnreachableError]]:
     """Lists the sources. Returns their copies of the checkpoint, and the errors of those that did not answer."""
     twins, outages = [], {}
     for source in sources:
@@ -134,12 +139,12 @@ def _twins(checkpoint: Checkpoint, sources: Sequence[Repo]) -> tuple[list[Copy],
     return twins, outages
 
 
-def _copy_afresh(twin: Checkpoint, reduction: Reduction, writer: Writer) -> None:
+def _copy_afresh(twin: Checkpoint, reduction: Reduction, writer: WriteSession) -> None:
     writer.repo.read_indexes()
     copy_one(twin, writer, reduction, Bases(keeps_everything=True), pulling=True)
 
 
-def _fetch(reader: ChunkReader, wanted: dict[bytes, Place], writer: Writer) -> list[bytes]:
+def _fetch(reader: ChunkReader, wanted: dict[bytes, ChunkPosition], writer: WriteSession) -> list[bytes]:
     """Stores the chunks that the writer's store lacks, and returns those that could not be read."""
     index, tried = writer.repo.index, set[bytes]()
     writer.repo.read_indexes()

@@ -13,20 +13,21 @@ from casckpt._format.contents import AnyBlob, Blob, Contents
 from casckpt._format.names import ManifestName
 from casckpt._format.precision import round_blob, rounded, rules_in_effect
 from casckpt._format.tables import Root
-from casckpt._store.copy.difference import BasesAtHome, send_contents
+from casckpt._store.copy.difference import LocalBaseCache, send_contents
 from casckpt._store.copy.reduction import AS_SAVED, Reduction
 from casckpt._store.copy.tables import CopiedTable, copy_tables, root_of
-from casckpt._store.history.checkpoints import Checkpoint, Copy, History, merged_marks
+from casckpt._store.history.checkpoints import Checkpoint, Copy, merged_marks
 from casckpt._store.history.commit import last_contents
+from casckpt._store.history.history import History
 from casckpt._store.history.loading import open_step
 from casckpt._store.history.parts import open_root
-from casckpt._store.history.tags import drop_superseded, retag
+from casckpt._store.history.tags import add_marks, drop_superseded
 from casckpt._store.repo import log, summary
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.scores import copy_scores
-from casckpt._store.repo.writer import Writer, write
+from casckpt._store.repo.writer import WriteSession, write
 
 STEPS_RECHECKED = 4
 
@@ -36,17 +37,19 @@ class Senders(Protocol):
 
     def is_needed(self, copy: Copy, contents: Contents) -> bool: ...
 
-    def send(self, copy: Copy, contents: Contents, precision: dict[str, str], writer: Writer, bases: Bases) -> Contents:
+    def send(
+        self, copy: Copy, contents: Contents, precision: dict[str, str], writer: WriteSession, bases: Bases
+    ) -> Contents:
         """Gets all the chunks into the writer's store, and returns the contents as rounded."""
 
-    def send_tables(self, copy: Copy, root: Root, precision: dict[str, str], writer: Writer) -> list[CopiedTable]:
+    def send_tables(self, copy: Copy, root: Root, precision: dict[str, str], writer: WriteSession) -> list[CopiedTable]:
         """Gets all the tables into the writer's store, with their chunks."""
 
     def merge_tables(self, copy: Copy, root: Root) -> Contents:
         """Returns the contents of a step whose tables may be on other nodes."""
 
 
-def survey_target(target: Repo, copies: Iterable[Sequence[Checkpoint]]) -> None:
+def survey_target(target: Repository, copies: Iterable[Sequence[Checkpoint]]) -> None:
     """Lists the target, and reads at once what several calls of `copy_checkpoints` would read in turn."""
 
     def read_manifest(name: ManifestName) -> None:
@@ -66,7 +69,7 @@ def survey_target(target: Repo, copies: Iterable[Sequence[Checkpoint]]) -> None:
 
 def copy_checkpoints(
     checkpoints: Sequence[Checkpoint],
-    target: Repo,
+    target: Repository,
     reduction: Reduction = AS_SAVED,
     *,
     bases: Bases | None = None,
@@ -100,16 +103,16 @@ def copy_checkpoints(
         if not present or _adds_tags(checkpoint, present):
             owed[checkpoint] = present
     source = checkpoints[0].copies[0].repo
-    bases = bases or Bases(keeps_everything=True, source=BasesAtHome(source))
+    bases = bases or Bases(keeps_everything=True, source=LocalBaseCache(source))
 
-    def work(writer: Writer) -> int:
+    def work(writer: WriteSession) -> int:
         last = None
         writer.extend_log(checkpoints[0].run, log.rows_to_copy(source, writer.repo, checkpoints[0].run))
         if not bases.previous and not pulling:
             bases.follow(last_contents(History(checkpoints[0].run, there.values())))
         for checkpoint, present in list(owed.items()):
             if present:
-                retag(writer, present, merged_marks([checkpoint.tag_marks, present.tag_marks]))
+                add_marks(writer, present, merged_marks([checkpoint.tag_marks, present.tag_marks]))
                 continue
             parent = checkpoint.record.parent if checkpoint.record else None
             if (not parent or (parent.sequence, parent.author) != last) and (
@@ -143,14 +146,14 @@ def has_its_packs(copy: Copy) -> bool:
 
 
 def _adds_tags(source: Checkpoint, present: Checkpoint) -> bool:
-    if source.tag_hashes <= present.tag_hashes:
+    if source.mark_digests <= present.mark_digests:
         return False
     return merged_marks([source.tag_marks, present.tag_marks]) != present.tag_marks
 
 
 def copy_one(
     checkpoint: Checkpoint,
-    writer: Writer,
+    writer: WriteSession,
     reduction: Reduction,
     bases: Bases,
     *,
@@ -182,7 +185,7 @@ def _send_reduced(
     copy: Copy,
     contents: Contents,
     reader: ChunkReader,
-    writer: Writer,
+    writer: WriteSession,
     reduction: Reduction,
     bases: Bases,
     pulling: bool,

@@ -14,9 +14,9 @@ from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.parts import LostPartError
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import newest_root, put_table, read_table, read_tables
-from casckpt._store.repo.writer import Writer
+from casckpt._store.repo.writer import WriteSession
 
 
 class CopiedTable(NamedTuple):
@@ -26,10 +26,10 @@ class CopiedTable(NamedTuple):
 
 
 def copy_table(
-    source: Repo,
+    source: Repository,
     table: Table,
     contents: Contents,
-    writer: Writer,
+    writer: WriteSession,
     precision: dict[str, str],
     bases: Bases,
     *,
@@ -52,7 +52,7 @@ def copy_table(
     return CopiedTable(put_table(writer, table.rank, contents), rules_in_effect(precision, contents))
 
 
-def last_tables(target: Repo, run: str) -> dict[int, Table]:
+def last_tables(target: Repository, run: str) -> dict[int, Table]:
     """Returns by rank the tables of the run's newest step in the target, each with only its packs that are held."""
     root, index = newest_root(target, run), target.index
 
@@ -62,7 +62,7 @@ def last_tables(target: Repo, run: str) -> dict[int, Table]:
     return {t.rank: t._replace(packs=tuple(filter(is_held, t.packs))) for t in root.tables} if root else {}
 
 
-def build_on(bases: Bases, target: Repo, previous: Table | None) -> None:
+def build_on(bases: Bases, target: Repository, previous: Table | None) -> None:
     """Makes the table that the target has of the step before the base of the next deltas."""
     bases.follow(Contents())
     if previous:
@@ -72,7 +72,7 @@ def build_on(bases: Bases, target: Repo, previous: Table | None) -> None:
 
 
 def copy_tables(
-    copy: Copy, root: Root, writer: Writer, precision: dict[str, str], bases: Bases, *, pulling: bool
+    copy: Copy, root: Root, writer: WriteSession, precision: dict[str, str], bases: Bases, *, pulling: bool
 ) -> list[CopiedTable]:
     """Copies all the tables in this one process."""
     if len(root.tables) < root.ranks:

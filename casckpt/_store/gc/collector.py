@@ -21,9 +21,9 @@ from casckpt._store.repo import summary
 from casckpt._store.repo.chunks import batched
 from casckpt._store.repo.leases import left_behind, live_writers
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.transfer import rescue
-from casckpt._store.repo.writer import Writer, write
+from casckpt._store.repo.writer import WriteSession, write
 
 ROUTINE_WASTE = 0.2
 """The share of dead bytes above which a pack is rewritten after a save."""
@@ -34,7 +34,7 @@ _MOST_ROUNDS = 64
 
 
 class Collector:
-    def __init__(self, repo: Repo) -> None:
+    def __init__(self, repo: Repository) -> None:
         self.repo, self.liveness = repo, Liveness(repo)
         self.expects_garbage = False
         """Set it after anything that may have left some. A collection that ends clears it."""
@@ -236,7 +236,7 @@ class Collector:
         self._delete_tombstones(done)
         return done == tombstones
 
-    def _rescue(self, at_stake: list[bytes], writer: Writer) -> list[bytes]:
+    def _rescue(self, at_stake: list[bytes], writer: WriteSession) -> list[bytes]:
         """Copies the chunks into new packs, and returns those that it could not read."""
         repo, index = self.repo, self.repo.index
         repo.read_indexes()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from casckpt._format.names import ManifestName
 from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.repo import summary
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 _WAITING_SHARE = 0.02
 """Of the steps, and of the bytes."""
@@ -26,7 +26,7 @@ class _Allowance(NamedTuple):
 class Deferral:
     """It only estimates. While one watch stands, it counts down from its last estimate, and makes no new one."""
 
-    def __init__(self, repo: Repo) -> None:
+    def __init__(self, repo: Repository) -> None:
         self._repo, self._allowance = repo, _Allowance()
         self._watch: str | None = None
 

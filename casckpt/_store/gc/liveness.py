@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.names import ManifestName, PackName
-from casckpt._format.pack import Entry
+from casckpt._format.pack import PackedChunk
 from casckpt._format.tables import Root
-from casckpt._store.repo.index import Route
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.index import DeltaChain
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import pins_its_packs
 
 
@@ -27,9 +27,9 @@ class _Counted(NamedTuple):
 
 
 class Liveness:
-    """At most one for each `Repo`, whose index it follows."""
+    """At most one for each `Repository`, whose index it follows."""
 
-    def __init__(self, repo: Repo) -> None:
+    def __init__(self, repo: Repository) -> None:
         self._repo = repo
         self._is_half_updated = False
         self._reset()
@@ -47,8 +47,8 @@ class Liveness:
         self._roots: dict[str, Root] = {}
         self._pinning: set[str] = set()
         self._counted: dict[str, _Counted] = {}
-        self._routes: dict[bytes, Route] = {}
-        self._users: Counter[Entry] = Counter()
+        self._chains: dict[bytes, DeltaChain] = {}
+        self._users: Counter[PackedChunk] = Counter()
         self._on_lone_bases: set[bytes] = set()
         self._damage = (0, 0)
         self._is_whole: dict[str, bool] = {}
@@ -134,22 +134,22 @@ class Liveness:
     def _reroute(self, chunks: Iterable[bytes]) -> None:
         index = self._repo.index
         for chunk in chunks:
-            self._use(self._routes.pop(chunk, ()), -1)
+            self._use(self._chains.pop(chunk, ()), -1)
             self.unheld.discard(chunk)
             self._on_lone_bases.discard(chunk)
             if chunk not in self.reference_counts:
                 continue
-            if route := index.held(chunk):
-                self._routes[chunk] = route
-                if any(link.id not in self.reference_counts for link in route):
+            if chain := index.held(chunk):
+                self._chains[chunk] = chain
+                if any(link.id not in self.reference_counts for link in chain):
                     self._on_lone_bases.add(chunk)
             else:
                 # Whatever is left of it stays: a repair may need only the other half.
                 self.unheld.add(chunk)
-                self._routes[chunk] = index.remains(chunk)
-            self._use(self._routes[chunk], 1)
+                self._chains[chunk] = index.remains(chunk)
+            self._use(self._chains[chunk], 1)
 
-    def _use(self, entries: Route, change: int) -> None:
+    def _use(self, entries: DeltaChain, change: int) -> None:
         for entry in entries:
             count = self._users[entry] = self._users.get(entry, 0) + change
             if not count:
@@ -162,9 +162,9 @@ class Liveness:
     def chunks_of(self, name: ManifestName) -> tuple[bytes, ...]:
         return self._counted[name.path].chunks if name.path in self._counted else ()
 
-    def entries_of(self, manifests: Iterable[ManifestName]) -> set[Entry]:
+    def entries_of(self, manifests: Iterable[ManifestName]) -> set[PackedChunk]:
         """Returns the live entries that they need, with all that those depend on."""
-        return {entry for name in manifests for chunk in self.chunks_of(name) for entry in self._routes.get(chunk, ())}
+        return {entry for name in manifests for chunk in self.chunks_of(name) for entry in self._chains.get(chunk, ())}
 
     def packs_pinned_by(self, manifests: Iterable[ManifestName]) -> set[PackName]:
         roots = (self._roots[name.path] for name in manifests if name.path in self._pinning)
@@ -181,14 +181,14 @@ class Liveness:
             self._is_whole[path] = counted.in_parts or self.unheld.isdisjoint(counted.chunks)
         return {path for path, is_whole in self._is_whole.items() if is_whole} | self._pinning
 
-    def chains_on_lone_bases(self) -> list[list[Route]]:
-        """The live routes that pass through a chunk which no manifest needs for itself, grouped by their root."""
-        found: dict[Entry, list[Route]] = {}
-        for route in map(self._routes.__getitem__, self._on_lone_bases):
-            found.setdefault(route[0], []).append(route)
+    def chains_on_lone_bases(self) -> list[list[DeltaChain]]:
+        """The live chains that pass through a chunk which no manifest needs for itself, grouped by their root."""
+        found: dict[PackedChunk, list[DeltaChain]] = {}
+        for chain in map(self._chains.__getitem__, self._on_lone_bases):
+            found.setdefault(chain[0], []).append(chain)
         return list(found.values())
 
 
-def stored_size(entries: Iterable[Entry]) -> int:
+def stored_size(entries: Iterable[PackedChunk]) -> int:
     """Returns their bytes, with each entry's share of its pack's index."""
     return round(sum(entry.length * entry.pack.size / entry.pack.index_offset for entry in entries))

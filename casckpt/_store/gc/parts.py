@@ -5,7 +5,8 @@ from collections.abc import Collection
 from casckpt._format.legacy.parts import companion_run, is_part
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import prune
-from casckpt._store.history.checkpoints import CheckpointId, History
+from casckpt._store.history.checkpoints import CheckpointId
+from casckpt._store.history.history import History
 
 
 def prune_parts(collector: Collector, run: str, wanted: Collection[CheckpointId]) -> None:

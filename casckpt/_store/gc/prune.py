@@ -11,10 +11,11 @@ from operator import attrgetter
 from casckpt._base.errors import DamagedError, NoSpaceError, warn_from_thread
 from casckpt._base.units import format_size
 from casckpt._format.names import ManifestName, PackName
-from casckpt._format.pack import Entry
+from casckpt._format.pack import PackedChunk
 from casckpt._store.gc.collector import ROUTINE_WASTE, Collector
 from casckpt._store.gc.liveness import stored_size
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History, read_records
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, read_records
+from casckpt._store.history.history import History
 from casckpt._store.history.retention import (
     Policy,
     best_in,
@@ -27,7 +28,7 @@ from casckpt._store.history.retention import (
 )
 from casckpt._store.history.tags import drop_spare_copies, remove_tag
 from casckpt._store.repo import chunks, log, scores, summary, watch
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 Report = Callable[[History, list[Checkpoint]], object]
 
@@ -125,7 +126,7 @@ def _remove_steps(collector: Collector, plan: PrunePlan) -> None:
         _remove(collector.repo, plan.history, plan.going)
 
 
-def _announce(repo: Repo, removed: list[Checkpoint], freed: int, started: float) -> None:
+def _announce(repo: Repository, removed: list[Checkpoint], freed: int, started: float) -> None:
     """Steps share chunks, so the last one is credited with all that was freed."""
     for checkpoint in removed:
         repo.announce("removed", checkpoint.step, freed if checkpoint is removed[-1] else 0, started)
@@ -212,16 +213,16 @@ def _manifests(checkpoints: list[Checkpoint]) -> list[ManifestName]:
     return [copy.name for checkpoint in checkpoints for copy in checkpoint.copies]
 
 
-def _are_whole(repo: Repo, checkpoints: list[Checkpoint]) -> bool:
+def _are_whole(repo: Repository, checkpoints: list[Checkpoint]) -> bool:
     if not checkpoints or not all(checkpoint.copies[0].is_held() for checkpoint in checkpoints):
         return False
     index, alarm = repo.index, repo.findings.last_alarm
     name = checkpoints[-1].copies[0].name
     newest = repo.chunk_ids(name) if repo.backend.cheap_reads and not repo.root(name) else ()
-    return all((route := index.held(chunk)) and route[-1].verified_at > alarm for chunk in newest)
+    return all((chain := index.held(chunk)) and chain[-1].verified_at > alarm for chunk in newest)
 
 
-def _remove(repo: Repo, history: History, going: list[Checkpoint]) -> None:
+def _remove(repo: Repository, history: History, going: list[Checkpoint]) -> None:
     leaving = set(going)
     for tag, checkpoint in history.tags.items():
         if checkpoint in leaving:
@@ -254,9 +255,9 @@ def _verify_newest(collector: Collector, history: History) -> None:
     if not repo.backend.cheap_reads:
         return
     for checkpoint in reversed(history.checkpoints):
-        routes = {chunk: repo.index.held(chunk) for chunk in liveness.chunks_of(checkpoint.copies[0].name)}
+        chains = {chunk: repo.index.held(chunk) for chunk in liveness.chunks_of(checkpoint.copies[0].name)}
         alarm = repo.findings.last_alarm
-        unverified = [chunk for chunk, route in routes.items() if route and route[-1].verified_at <= alarm]
+        unverified = [chunk for chunk, chain in chains.items() if chain and chain[-1].verified_at <= alarm]
         if not all(list(repo.workers.map(partial(chunks.is_sound, repo), unverified))):
             liveness.update()
         if _whole(collector, [checkpoint]):
@@ -264,7 +265,7 @@ def _verify_newest(collector: Collector, history: History) -> None:
 
 
 def _cost(collector: Collector) -> Callable[[Checkpoint], int]:
-    counted: set[Entry | PackName] = set()
+    counted: set[PackedChunk | PackName] = set()
 
     def adds(checkpoint: Checkpoint) -> int:
         manifests = _manifests([checkpoint])

@@ -4,9 +4,9 @@ from contextlib import suppress
 
 from casckpt._base.errors import NoSpaceError, NotFoundError
 from casckpt._store.gc.liveness import Liveness
-from casckpt._store.repo.bases import Place, stored_places
+from casckpt._store.repo.bases import ChunkPosition, stored_places
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.transfer import make_standalone
 from casckpt._store.repo.writer import write
 
@@ -14,24 +14,24 @@ SPARE_ROOM = 1 << 20
 """Bytes that rewriting leaves free on a disk."""
 
 
-def costly_deltas(repo: Repo, liveness: Liveness) -> set[bytes]:
+def costly_deltas(repo: Repository, liveness: Liveness) -> set[bytes]:
     """The chunks that, with the bases that nothing else needs, outweigh their plain bytes."""
     costly = set()
-    for routes in liveness.chains_on_lone_bases():
-        ends = {route[-1] for route in routes}
-        bases = {link for route in routes for link in route if link.id not in liveness.reference_counts}
+    for chains in liveness.chains_on_lone_bases():
+        ends = {chain[-1] for chain in chains}
+        bases = {link for chain in chains for link in chain if link.id not in liveness.reference_counts}
         if sum(link.length for link in ends | bases) > sum(end.size for end in ends):
-            readable = [route for route in routes if not any(link.pack.id in repo.pending_packs for link in route)]
+            readable = [chain for chain in chains if not any(link.pack.id in repo.pending_packs for link in chain)]
             # The others may go through these, and cost little from then on.
-            costly |= {route[-1].id for route in readable if ends.isdisjoint(route[:-1])}
+            costly |= {chain[-1].id for chain in readable if ends.isdisjoint(chain[:-1])}
     return costly
 
 
-def reencode(repo: Repo, liveness: Liveness, deltas: set[bytes]) -> bool:
+def reencode(repo: Repository, liveness: Liveness, deltas: set[bytes]) -> bool:
     """Stores them standalone, which leaves them and their bases dead. Returns whether it stored any."""
     if not deltas:
         return False
-    wanted: dict[bytes, Place] = {}
+    wanted: dict[bytes, ChunkPosition] = {}
     # Newest first, and only until each is found: a manifest is read just for the dtypes.
     for name in sorted(repo.manifests.values(), reverse=True):
         if len(wanted) < len(deltas) and any(c in deltas and c not in wanted for c in liveness.chunks_of(name)):

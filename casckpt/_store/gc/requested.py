@@ -4,11 +4,12 @@ from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
 from casckpt._store.gc.prune import prune, surplus
 from casckpt._store.gc.reencoding import SPARE_ROOM
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.direction import settled
+from casckpt._store.history.history import History
 from casckpt._store.history.retention import Policy, best_rule, require_metric
 from casckpt._store.history.tags import drop_spare_copies
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.reports.info import describe
 from casckpt._store.results import Collected
 
@@ -16,7 +17,7 @@ _PATIENCE = 2.0
 """Seconds that it waits for other writers."""
 
 
-def stored_size(repo: Repo) -> int:
+def stored_size(repo: Repository) -> int:
     return sum(pack.size for pack in repo.index.packs.values()) + sum(name.size for name in repo.manifests.values())
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from casckpt._base.errors import CasckptError, NoSpaceError
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import Report, prune
-from casckpt._store.history.checkpoints import History
+from casckpt._store.history.history import History
 from casckpt._store.history.retention import Policy
 
 T = TypeVar("T")

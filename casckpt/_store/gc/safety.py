@@ -10,11 +10,11 @@ from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.names import ManifestName
 from casckpt._format.tables import Root
 from casckpt._store.repo import chunks
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import pins_its_packs
 
 
-def at_stake(repo: Repo, pack_ids: Collection[str]) -> list[bytes]:
+def at_stake(repo: Repository, pack_ids: Collection[str]) -> list[bytes]:
     """Returns the chunks that a manifest needs, and that would be lost with these tombstoned packs."""
     if not (manifests := _going_by_chunks(repo)):
         return []
@@ -35,13 +35,13 @@ def at_stake(repo: Repo, pack_ids: Collection[str]) -> list[bytes]:
     return unsound(repo, sorted(needed))
 
 
-def unsound(repo: Repo, wanted: list[bytes]) -> list[bytes]:
+def unsound(repo: Repository, wanted: list[bytes]) -> list[bytes]:
     """Returns those of which no copy outside the tombstoned packs really decodes."""
     sound = repo.workers.map(lambda chunk: chunks.is_sound(repo, chunk, recheck=True), wanted)
     return [chunk for chunk, is_sound in zip(wanted, sound, strict=True) if not is_sound]
 
 
-def packs_to_spare(repo: Repo, lost: Iterable[bytes]) -> set[str]:
+def packs_to_spare(repo: Repository, lost: Iterable[bytes]) -> set[str]:
     """Returns the packs with a table or any part of these chunks, and the unreadable ones while a chunk is missing."""
     parts, spared = set(lost), set()
     while holding := [(key, pack) for key, pack in repo.index.read.items() if parts and not parts.isdisjoint(pack.ids)]:
@@ -56,22 +56,22 @@ def packs_to_spare(repo: Repo, lost: Iterable[bytes]) -> set[str]:
     return spared | {table.pack.id for _, root in _roots(repo) if root for table in root.tables}
 
 
-def has_roots(repo: Repo) -> bool:
+def has_roots(repo: Repository) -> bool:
     return any(root for _, root in _roots(repo))
 
 
-def _going_by_chunks(repo: Repo) -> list[ManifestName]:
+def _going_by_chunks(repo: Repository) -> list[ManifestName]:
     """Returns all the manifests but those with a root whose packs are there, and have no tombstone."""
     return [name for name, root in _roots(repo) if not root or not pins_its_packs(repo, root)]
 
 
-def _roots(repo: Repo) -> Iterator[tuple[ManifestName, Root | None]]:
+def _roots(repo: Repository) -> Iterator[tuple[ManifestName, Root | None]]:
     for name in sorted(repo.manifests.values()):
         with _reading_a_manifest():
             yield name, repo.root(name)
 
 
-def _chunks_of_each(repo: Repo, manifests: list[ManifestName]) -> Iterator[tuple[bytes, ...]]:
+def _chunks_of_each(repo: Repository, manifests: list[ManifestName]) -> Iterator[tuple[bytes, ...]]:
     for name in manifests:
         with _reading_a_manifest():
             yield repo.chunk_ids(name)

@@ -19,24 +19,25 @@ from casckpt._format.precision import rounded, rules_in_effect
 from casckpt._format.record import Best, Parent, Record, Rules
 from casckpt._format.score import ScoreName
 from casckpt._format.tables import Root
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, History
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId
 from casckpt._store.history.direction import has_doubtful_best, settled
 from casckpt._store.history.health import Alarm, Diagnosis, accepted, diagnose, with_health
+from casckpt._store.history.history import History
 from casckpt._store.history.parts import open_root
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.tags import hold, next_mark
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.scores import put_score
 from casckpt._store.repo.tables import read_tables
 from casckpt._store.repo.watch import is_up_to_date
-from casckpt._store.repo.writer import Writer, write
+from casckpt._store.repo.writer import WriteSession, write
 
 if TYPE_CHECKING:
     from casckpt._files import Scan
 
-Fill = Callable[[Writer], Contents | Root]
+Fill = Callable[[WriteSession], Contents | Root]
 """Puts a step's chunks, and returns what its manifest is to hold. It may be called again under a new writer."""
 
 _MOST_AUTHORS = 256
@@ -78,7 +79,7 @@ class Draft:
         """Whether it has live tensors on a device, which only the thread that saves may touch."""
         return any(getattr(blob.read, "device", None) is not None for blob in self.contents.live_blobs())
 
-    def store(self, bases: Bases, writer: Writer) -> Contents:
+    def store(self, bases: Bases, writer: WriteSession) -> Contents:
         stored = store_blobs(
             writer, self.rounded, bases, is_snapshot=self.is_snapshot, reads_devices=self.reads_devices
         )
@@ -136,11 +137,11 @@ class Lineage:
             )
         return cls(history, next(iter(history.heads), None), best)
 
-    def commit(self, repo: Repo, draft: Draft, fill: Fill) -> Contents:
+    def commit(self, repo: Repository, draft: Draft, fill: Fill) -> Contents:
         """Stores the draft as the next step, which `last` then is."""
         record = self.next_record(repo, draft)
 
-        def work(writer: Writer) -> tuple[Record, Contents]:
+        def work(writer: WriteSession) -> tuple[Record, Contents]:
             writer.read_indexes_for(record.parent)
             body = fill(writer)
             contents = draft.contents if isinstance(body, Root) else body
@@ -153,7 +154,7 @@ class Lineage:
         self.advance(stored, draft, repo.url)
         return contents
 
-    def next_record(self, repo: Repo, draft: Draft) -> Record:
+    def next_record(self, repo: Repository, draft: Draft) -> Record:
         """Lists the run, and numbers the draft above all that is stored."""
         if not is_up_to_date(repo):
             repo.refresh(packs=False, run=self._next.run)
@@ -169,7 +170,7 @@ class Lineage:
         judged = with_health(record, diagnosis, lack, self.last)
         return replace(judged, precision=rules_in_effect(draft.precision, contents))
 
-    def commit_record(self, writer: Writer, record: Record, contents: Contents | Root) -> Record:
+    def commit_record(self, writer: WriteSession, record: Record, contents: Contents | Root) -> Record:
         """Puts the manifest, and returns its record as stored."""
         if self.last and self.last.run == record.run:  # Its writer may have been killed before it was logged.
             writer.extend_log(record.run, rows_of([self.last]))
@@ -210,7 +211,7 @@ class Lineage:
         )
 
 
-def rewind(repo: Repo, history: History, chosen: Checkpoint, *, accept: bool = False) -> Lineage:
+def rewind(repo: Repository, history: History, chosen: Checkpoint, *, accept: bool = False) -> Lineage:
     """Saves a stored step again as the latest. That abandons every step that does not lead to it.
 
     With `accept`, it is suspect no longer, and the flaws of its tensors count as usual from now on.
@@ -228,7 +229,7 @@ def rewind(repo: Repo, history: History, chosen: Checkpoint, *, accept: bool = F
     return lineage
 
 
-def add_score(repo: Repo, checkpoint: Checkpoint, metrics: dict[str, float]) -> None:
+def add_score(repo: Repository, checkpoint: Checkpoint, metrics: dict[str, float]) -> None:
     """Puts a score whose version is above each in sight. The clock orders it against those on other machines."""
     earliest = (time_of(name.version) + 0.002 for _, name in checkpoint.scores)
     version = new_writer_id(max([repo.clock(), *earliest]))

@@ -4,23 +4,24 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from casckpt._base.errors import CasckptError
-from casckpt._files.export import Choice, Exported, Source
+from casckpt._files.export import Exported, ExportOptions, ExportSource
 from casckpt._files.export.jobs import Export, plan_export
 from casckpt._format.contents import Contents
 from casckpt._format.selection import Selection
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import Checkpoint, History
+from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.health import LAST_GOOD_STEP
+from casckpt._store.history.history import History
 from casckpt._store.history.loading import open_step, save_with_torch
 from casckpt._store.history.packed_arrays import with_arrays_unpacked
 from casckpt._store.history.resolver import Ref
 from casckpt._store.repo.cache import ChunkCache
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 
 def steps_to_export(
-    repo: Repo, ref: Ref, average: Ref | Iterable[Ref] | None, run: str | None, only: Selection | None
+    repo: Repository, ref: Ref, average: Ref | Iterable[Ref] | None, run: str | None, only: Selection | None
 ) -> list[Checkpoint]:
     """Resolves `ref` and the refs to average it with. A step counts once, however many refs name it."""
     average = () if average is None else average
@@ -38,7 +39,7 @@ def steps_to_export(
 
 
 def export_steps(
-    checkpoints: Sequence[Checkpoint], write: Callable[[list[Source]], Exported], cache: ChunkCache | None
+    checkpoints: Sequence[Checkpoint], write: Callable[[list[ExportSource]], Exported], cache: ChunkCache | None
 ) -> Exported:
     """Opens the steps for `write`. Only the first goes through the cache, in which they would displace each other."""
     for checkpoint in checkpoints:
@@ -46,7 +47,7 @@ def export_steps(
             raise CasckptError(
                 f"cannot average: {_label(checkpoint)} is suspect: {problem}; leave it out. {LAST_GOOD_STEP}"
             )
-    sources: list[Source] = []
+    sources: list[ExportSource] = []
     for checkpoint in checkpoints:
         _, contents, reader = open_step(checkpoint, None if sources else cache)
         reader.read_ahead = max(2, reader.read_ahead // len(checkpoints))
@@ -54,13 +55,13 @@ def export_steps(
     return write(sources)
 
 
-def plan_step(contents: Contents, reader: ChunkReader, choice: Choice) -> Export:
+def plan_step(contents: Contents, reader: ChunkReader, choice: ExportOptions) -> Export:
     """Plans the export of one step, for a caller that writes the files itself."""
     return plan_export(_source("the step", contents, reader), choice, save_with_torch)
 
 
-def _source(label: str, contents: Contents, reader: ChunkReader) -> Source:
-    return Source(label, contents, reader, partial(with_arrays_unpacked, contents, reader))
+def _source(label: str, contents: Contents, reader: ChunkReader) -> ExportSource:
+    return ExportSource(label, contents, reader, partial(with_arrays_unpacked, contents, reader))
 
 
 def _label(checkpoint: Checkpoint) -> str:

@@ -20,7 +20,7 @@ from casckpt._format.contents import Contents, Ranks, Tensor, Tree, Typed
 from casckpt._format.dtypes import FLOATS
 from casckpt._format.names import short_hash
 from casckpt._format.record import Record
-from casckpt._store.history.checkpoints import History
+from casckpt._store.history.history import History
 
 LAST_GOOD_STEP = "The ref 'healthy' names the last good step"
 

@@ -13,10 +13,10 @@ from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint, Copy
 from casckpt._store.repo.cache import ChunkCache
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 if TYPE_CHECKING:
-    from casckpt._state import Plan
+    from casckpt._state import RestorePlan
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class OpenStep(NamedTuple):
 
 
 def read_ref(
-    repo: Repo, ref: resolver.Ref, run: str | None, only: Selection | None, read: Callable[[Checkpoint], T]
+    repo: Repository, ref: resolver.Ref, run: str | None, only: Selection | None, read: Callable[[Checkpoint], T]
 ) -> T:
     """Reads the step that `ref` names. If that one is rotated away meanwhile, it resolves `ref` again."""
     history, ref = resolver.history_of(repo, ref, run)
@@ -81,7 +81,7 @@ def load(checkpoint: Checkpoint, only: Selection | None, cache: ChunkCache | Non
 
 def fetch_for(
     state: MutableMapping[Any, Any], checkpoint: Checkpoint, only: Selection | None, cache: ChunkCache | None
-) -> "Plan":
+) -> "RestorePlan":
     """Reads the step, and returns a plan that can be applied to `state` even if the store then goes away."""
     from casckpt._files.states import holds_only_files, state_in_files
     from casckpt._state import plan_restore

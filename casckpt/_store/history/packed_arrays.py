@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from casckpt._base.errors import DamagedError
-from casckpt._files.catalog import Entry
+from casckpt._files.catalog import NamedTensor
 from casckpt._files.export.names import path_parts
 from casckpt._files.values import Array, values
 from casckpt._format.contents import (
@@ -81,7 +81,7 @@ class _Rows:
         return whole if column.kind == "scalars" else partial(_rows, column, whole)
 
     def _read(self, column: Tensor) -> Array:
-        arrays = next(values([Entry("", column)], self._fetcher))
+        arrays = next(values([NamedTensor("", column)], self._fetcher))
         return np.frombuffer(b"".join(array.view(np.uint8).data for array in arrays), np.uint8)
 
 

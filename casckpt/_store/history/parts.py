@@ -15,10 +15,11 @@ from casckpt._format.names import ManifestName
 from casckpt._format.record import Record, pack_record, unpack_record
 from casckpt._format.tables import Root
 from casckpt._format.tag import TagMark
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, Copy, History
-from casckpt._store.repo.repo import Repo
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, Copy
+from casckpt._store.history.history import History
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import read_tables
-from casckpt._store.repo.writer import Writer, write
+from casckpt._store.repo.writer import WriteSession, write
 
 _MOST_LISTINGS = 10
 
@@ -37,10 +38,10 @@ def open_root(checkpoint: Checkpoint) -> tuple[Copy, Root] | None:
     return None
 
 
-def commit_in_parts(repo: Repo, record: Record, body: Contents | Root) -> None:
+def commit_in_parts(repo: Repository, record: Record, body: Contents | Root) -> None:
     """Commits a step that was saved elsewhere, so that this node keeps what it has of it. It may be here already."""
 
-    def work(writer: Writer) -> None:
+    def work(writer: WriteSession) -> None:
         repo.read_indexes()
         writer.commit(replace(record, in_parts=True), body, recount=False)
 
@@ -49,7 +50,7 @@ def commit_in_parts(repo: Repo, record: Record, body: Contents | Root) -> None:
         write(repo, work)
 
 
-def is_mostly_held(repo: Repo, contents: Contents) -> bool:
+def is_mostly_held(repo: Repository, contents: Contents) -> bool:
     """Whether so little is missing that the store may as well have the step whole."""
     repo.refresh(manifests=False)
     repo.read_indexes()
@@ -57,7 +58,7 @@ def is_mostly_held(repo: Repo, contents: Contents) -> bool:
     return sum(size for chunk, size in sizes.items() if not repo.index.held(chunk)) <= sum(sizes.values()) / 16
 
 
-def chunks_held(repo: Repo, run: str, step: CheckpointId) -> set[bytes]:
+def chunks_held(repo: Repository, run: str, step: CheckpointId) -> set[bytes]:
     """Lists this node's store, and returns the chunks that it has of a step."""
     named: set[bytes] = set()
     # Rotation may be rewriting packs, and one listing can miss both the pack that goes and the one that comes.
@@ -71,7 +72,7 @@ def chunks_held(repo: Repo, run: str, step: CheckpointId) -> set[bytes]:
         if name.run in (run, companion_run(run)) and (name.sequence, name.author) == step:
             with suppress(NotFoundError, DamagedError):
                 named.update(repo.chunk_ids(name))
-    return set(filter(repo.index.route, named))
+    return set(filter(repo.index.delta_chain, named))
 
 
 def contents_here(checkpoint: Checkpoint) -> Contents:
@@ -83,7 +84,7 @@ def contents_here(checkpoint: Checkpoint) -> Contents:
     return checkpoint.open()[1]
 
 
-def root_here(repo: Repo, run: str, step: CheckpointId) -> Root | None:
+def root_here(repo: Repository, run: str, step: CheckpointId) -> Root | None:
     """Lists the run, and returns the root with the tables that this node has of a step."""
     checkpoint = History.listed(repo, run).with_id(step)
     opened = open_root(checkpoint) if checkpoint else None

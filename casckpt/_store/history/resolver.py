@@ -15,10 +15,11 @@ from casckpt._base.units import parse_count
 from casckpt._format.names import clean_run_name, time_of
 from casckpt._format.record import Best
 from casckpt._format.selection import Selection
-from casckpt._store.history.checkpoints import Checkpoint, Copy, History, healthy_first, newest_healthy, ranked
+from casckpt._store.history.checkpoints import Checkpoint, Copy, healthy_first, newest_healthy, ranked
 from casckpt._store.history.direction import has_doubtful_best, settled
 from casckpt._store.history.health import LAST_GOOD_STEP, ways_out
-from casckpt._store.repo.repo import Repo
+from casckpt._store.history.history import History
+from casckpt._store.repo.repo import Repository
 
 Ref = int | str
 
@@ -64,7 +65,7 @@ def clean_tags(tags: str | Iterable[str] | None) -> list[str]:
     return cleaned
 
 
-def settled_history(repo: Repo, run: str) -> History:
+def settled_history(repo: Repository, run: str) -> History:
     """Lists the run until two listings agree: beside a rotation, one listing can miss every step."""
     history = History.listed(repo, run)
     for number in range(_LISTINGS):
@@ -77,25 +78,25 @@ def settled_history(repo: Repo, run: str) -> History:
     return history
 
 
-def require_folder(repo: Repo) -> None:
+def require_folder(repo: Repository) -> None:
     if repo.backend.folder and not os.path.isdir(repo.backend.folder):
         raise NotFoundError(f"there is no store at {repo.url}; check the path")
 
 
-def require_store(repo: Repo) -> None:
+def require_store(repo: Repository) -> None:
     """Raises if the last listing showed no store at all."""
     if not repo.format and not repo.manifests and not repo.headers:
         raise NotFoundError(f"there is no store at {repo.url}; check the {'path' if repo.backend.folder else 'URL'}")
 
 
-def lost_steps(repo: Repo, run: str) -> DamagedError:
+def lost_steps(repo: Repository, run: str) -> DamagedError:
     return DamagedError(
         f"run {run!r} has had steps in {repo.url}, but none is there now; "
         "pull them from a copy, or start afresh under another run name"
     )
 
 
-def histories(repo: Repo, run: str | None) -> dict[str, History]:
+def histories(repo: Repository, run: str | None) -> dict[str, History]:
     """The history of the run named, or else of each run. That of a run which has lost its steps is empty."""
     require_folder(repo)
     repo.refresh(packs=False)
@@ -111,7 +112,7 @@ def histories(repo: Repo, run: str | None) -> dict[str, History]:
     return {name: History.of(name, by_run[name]) for name in sorted(by_run) if run in (None, name)}
 
 
-def history_of(repo: Repo, ref: Ref, run: str | None, *, reading: bool = True) -> tuple[History, str]:
+def history_of(repo: Repository, ref: Ref, run: str | None, *, reading: bool = True) -> tuple[History, str]:
     """The history of the run that `ref` or `run` names, which has steps, and the ref within it."""
     require_folder(repo)
     name, within = split_ref(ref, run_name(run))
@@ -125,18 +126,18 @@ def history_of(repo: Repo, ref: Ref, run: str | None, *, reading: bool = True) -
     return history, within
 
 
-def find(repo: Repo, ref: Ref, run: str | None, *, reading: bool = True) -> tuple[History, Checkpoint]:
+def find(repo: Repository, ref: Ref, run: str | None, *, reading: bool = True) -> tuple[History, Checkpoint]:
     history, ref = history_of(repo, ref, run, reading=reading)
     return history, resolve(history, ref)
 
 
-def find_for_loading(repo: Repo, ref: Ref, run: str | None) -> Checkpoint:
+def find_for_loading(repo: Repository, ref: Ref, run: str | None) -> Checkpoint:
     """Finds the step for a reader that makes do with a partial copy."""
     history, ref = history_of(repo, ref, run)
     return require_healthy(resolve(history, ref), ref)
 
 
-def select(repo: Repo, refs: Sequence[Ref], run: str | None, *, reading: bool) -> dict[History, list[Checkpoint]]:
+def select(repo: Repository, refs: Sequence[Ref], run: str | None, *, reading: bool) -> dict[History, list[Checkpoint]]:
     """The steps named, or else all, by run and in the order of saving."""
     if not refs:
         return {history: history.checkpoints for history in histories(repo, run).values()}

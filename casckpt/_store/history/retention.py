@@ -15,7 +15,6 @@ from casckpt._format.record import Best, Record, Rules
 from casckpt._store.history.checkpoints import (
     Checkpoint,
     CheckpointId,
-    History,
     healthy_first,
     newest_healthy,
     ranked,
@@ -24,6 +23,7 @@ from casckpt._store.history.checkpoints import (
     unseen,
 )
 from casckpt._store.history.direction import possible_modes
+from casckpt._store.history.history import History
 from casckpt._store.repo.claims import claimed_steps
 
 Cost = Callable[[], Callable[[Checkpoint], int]]
@@ -91,7 +91,7 @@ class Policy(NamedTuple):
     """Steps that a remote is waiting for. They stay as far as `max_size` has room for them."""
     sending: Collection[CheckpointId] = ()
     """Steps that are on their way to a remote. They stay, or a slow remote might never get one."""
-    on_show: Collection[CheckpointId] = ()
+    awaiting_eval: Collection[CheckpointId] = ()
     """The newest steps on the remotes, where an evaluator may score them. Until it has, they stay as if owed."""
     spares: Literal["nothing", "best", "all"] = "nothing"
     """What stays beside what `keep` keeps: the best steps by the run's recorded rules, or also each step that the
@@ -253,7 +253,9 @@ def given_up(history: History, policy: Policy, cost: Cost | None = None) -> list
                 if any(c.record and c.record.keep != rules_of(keep) for c in at_risk):
                     _apply_earlier_rules(view, line, keep, head, staying.kept, fixed)
     fixed.update(filter(None, map(history.with_id, policy.sending)))
-    awaited = awaiting_scores(history, keep, policy.on_show) + (being_evaluated(history) if policy.heeds_claims else [])
+    awaited = awaiting_scores(history, keep, policy.awaiting_eval) + (
+        being_evaluated(history) if policy.heeds_claims else []
+    )
     owed = [*filter(None, map(history.with_id, sorted(policy.owed, reverse=True))), *reversed(awaited)]
     if cost and (cap := size_cap(keep)):
         return _over_the_cap(staying, owed, cap, cost())

@@ -8,15 +8,16 @@ from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._format.tables import Root
 from casckpt._format.tag import TagMark, mark_digest
-from casckpt._store.history.checkpoints import Checkpoint, Copy, History
+from casckpt._store.history.checkpoints import Checkpoint, Copy
+from casckpt._store.history.history import History
 from casckpt._store.history.parts import open_root
 from casckpt._store.repo.bases import stored_places
 from casckpt._store.repo.marks import read_mark
 from casckpt._store.repo.reader import ChunkReader
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import pins_its_packs
 from casckpt._store.repo.transfer import rescue
-from casckpt._store.repo.writer import Writer, write
+from casckpt._store.repo.writer import WriteSession, write
 
 
 def next_mark(history: History, tag: str, *, present: bool) -> TagMark:
@@ -26,7 +27,7 @@ def next_mark(history: History, tag: str, *, present: bool) -> TagMark:
 
 
 def remove_tag(
-    repo: Repo, history: History, tag: str, leaving: Collection[Checkpoint] = (), mark: TagMark | None = None
+    repo: Repository, history: History, tag: str, leaving: Collection[Checkpoint] = (), mark: TagMark | None = None
 ) -> None:
     """Takes the tag from every step that ever had it, or it would return to one. Steps in `leaving` are skipped."""
     mark = mark or next_mark(history, tag, present=False)
@@ -35,15 +36,15 @@ def remove_tag(
             set_mark(repo, checkpoint, tag, mark)
 
 
-def set_mark(repo: Repo, checkpoint: Checkpoint, tag: str, mark: TagMark) -> None:
+def set_mark(repo: Repository, checkpoint: Checkpoint, tag: str, mark: TagMark) -> None:
     """Puts the mark. Giving a step a tag also replaces those of its marks that are damaged."""
-    write(repo, lambda writer: retag(writer, checkpoint, {tag: mark}))
+    write(repo, lambda writer: add_marks(writer, checkpoint, {tag: mark}))
     if mark.present:
         _delete_marks(repo, [name.path for name in checkpoint.damaged_marks])
     drop_superseded(repo, [checkpoint])
 
 
-def retag(writer: Writer, checkpoint: Checkpoint, marks: dict[str, TagMark]) -> None:
+def add_marks(writer: WriteSession, checkpoint: Checkpoint, marks: dict[str, TagMark]) -> None:
     """Puts those of the marks that a checkpoint in the writer's store lacks.
 
     A step that gains a tag also gets a second name. A rotation that listed the store before the mark came may be about
@@ -60,7 +61,7 @@ def retag(writer: Writer, checkpoint: Checkpoint, marks: dict[str, TagMark]) -> 
         writer.put_marks(Record(checkpoint.run, checkpoint.step, *checkpoint.id, tags=new))
 
 
-def hold(writer: Writer, checkpoint: Checkpoint) -> tuple[Copy, Contents | Root]:
+def hold(writer: WriteSession, checkpoint: Checkpoint) -> tuple[Copy, Contents | Root]:
     """Opens a checkpoint of the writer's store, and copies those of its chunks that a collector is about to take."""
     if (opened := open_root(checkpoint)) and (opened[0].in_parts or pins_its_packs(writer.repo, opened[1])):
         return opened
@@ -75,14 +76,14 @@ def hold(writer: Writer, checkpoint: Checkpoint) -> tuple[Copy, Contents | Root]
     return copy, contents
 
 
-def drop_superseded(repo: Repo, checkpoints: Sequence[Checkpoint]) -> None:
+def drop_superseded(repo: Repository, checkpoints: Sequence[Checkpoint]) -> None:
     """Lists the run of these checkpoints, and drops their spare copies."""
     if ids := {checkpoint.id for checkpoint in checkpoints}:
         listed = History.listed(repo, checkpoints[0].run).irregular
         drop_spare_copies(repo, [checkpoint for checkpoint in listed if checkpoint.id in ids])
 
 
-def drop_spare_copies(repo: Repo, checkpoints: Sequence[Checkpoint]) -> None:
+def drop_spare_copies(repo: Repository, checkpoints: Sequence[Checkpoint]) -> None:
     """Leaves each checkpoint one manifest for each variant, and one mark for each tag."""
     for checkpoint in checkpoints:
         if len(checkpoint.copies) > 1:
@@ -92,7 +93,7 @@ def drop_spare_copies(repo: Repo, checkpoints: Sequence[Checkpoint]) -> None:
             _drop_overridden_marks(repo, checkpoint)
 
 
-def _spare_copies(repo: Repo, copies: list[Copy]) -> list[Copy]:
+def _spare_copies(repo: Repository, copies: list[Copy]) -> list[Copy]:
     """All but the latest revision. Every process ranks copies alike, so that no two delete each other's choice."""
     intact = [copy for copy in copies if copy.is_intact()] if copies[1:] else []
     if not intact:
@@ -106,7 +107,7 @@ def _spare_copies(repo: Repo, copies: list[Copy]) -> list[Copy]:
     return [copy for copy in copies if copy is not chosen and staying.has_marks_of(Checkpoint([copy]))]
 
 
-def _drop_overridden_marks(repo: Repo, checkpoint: Checkpoint) -> None:
+def _drop_overridden_marks(repo: Repository, checkpoint: Checkpoint) -> None:
     readable = sorted((found, name.path) for _, name in checkpoint.marks if (found := read_mark(repo, name)))
     highest = {tag: path for (tag, _), path in readable}
     overridden = [path for (tag, _), path in readable if path != highest[tag]]
@@ -115,6 +116,6 @@ def _drop_overridden_marks(repo: Repo, checkpoint: Checkpoint) -> None:
     _delete_marks(repo, overridden + mended)
 
 
-def _delete_marks(repo: Repo, paths: list[str]) -> None:
+def _delete_marks(repo: Repository, paths: list[str]) -> None:
     repo.delete(paths)
     repo.note_objects(went=paths)

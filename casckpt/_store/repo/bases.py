@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, Protocol
 
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, AnyBlob, Blob, Buffer, Contents, LiveBlob
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._format.pack import Encoded, Entry
+from casckpt._format.pack import Encoded, PackedChunk
 from casckpt._format.precision import compact_blobs
 
 # The same blob from one step to the next: its name, its type, and which of that name it is.
 Slot = tuple[str, str, int]
 
 
-class Place(NamedTuple):
+class ChunkPosition(NamedTuple):
     """Where a chunk stands in its step."""
 
     blob: AnyBlob
@@ -33,11 +33,11 @@ class Place(NamedTuple):
 class BaseSource(Protocol):
     """Gives the plain bytes of a base, where the store itself is too far away to be asked."""
 
-    def has(self, base: Entry) -> bool: ...
+    def has(self, base: PackedChunk) -> bool: ...
 
-    def read(self, base: Entry) -> Buffer | None: ...
+    def read(self, base: PackedChunk) -> Buffer | None: ...
 
-    def remember(self, place: Place, stored: Sequence[Encoded]) -> None:
+    def remember(self, place: ChunkPosition, stored: Sequence[Encoded]) -> None:
         """Hears of all that is stored."""
 
 
@@ -61,10 +61,10 @@ class Bases:
         are_all_finite = all(blob.flaws == 0 for _, blob in slotted)
         self.finite = self.previous if are_all_finite else {s: blob.stored for s, blob in slotted if blob.flaws == 0}
 
-    def is_finite(self, place: Place, chunk: bytes) -> bool:
+    def is_finite(self, place: ChunkPosition, chunk: bytes) -> bool:
         return place.id_in(self.finite.get(place.slot, b"")) == chunk
 
-    def previous_id(self, place: Place) -> bytes:
+    def previous_id(self, place: ChunkPosition) -> bytes:
         return place.id_in(self.previous.get(place.slot, b""))
 
 
@@ -82,7 +82,7 @@ def slots(contents: Contents) -> Iterable[tuple[Slot, Any]]:
     return found.items()
 
 
-def places(contents: Contents) -> list[Place]:
+def places(contents: Contents) -> list[ChunkPosition]:
     widenings = {
         piece.blob: ITEM_SIZES[tensor.dtype] // ITEM_SIZES[piece.blob.dtype]
         for tensor in contents.tensors()
@@ -91,12 +91,14 @@ def places(contents: Contents) -> list[Place]:
     }
     compact = compact_blobs(contents)
     return [
-        Place(blob, slot, at, size := min(CHUNK_SIZE, blob.size - at), size * widenings.get(blob, 1), blob in compact)
+        ChunkPosition(
+            blob, slot, at, size := min(CHUNK_SIZE, blob.size - at), size * widenings.get(blob, 1), blob in compact
+        )
         for slot, blob in slots(contents)
         for at in range(0, blob.size, CHUNK_SIZE)
     ]
 
 
-def stored_places(contents: Contents) -> dict[bytes, Place]:
+def stored_places(contents: Contents) -> dict[bytes, ChunkPosition]:
     """The places of the stored blobs' chunks, by chunk id."""
     return {place.id_in(place.blob.stored): place for place in places(contents) if not isinstance(place.blob, LiveBlob)}

@@ -15,10 +15,10 @@ from casckpt._backends.urls import open_backend
 from casckpt._base import system
 from casckpt._base.errors import UsageError, warn_from_thread
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, Buffer
-from casckpt._format.pack import Entry
+from casckpt._format.pack import PackedChunk
 from casckpt._store.repo import chunks
 from casckpt._store.repo.chunks import Chunk
-from casckpt._store.repo.index import Route
+from casckpt._store.repo.index import DeltaChain
 
 _STEPS_HELD = 4
 """A follower needs two: the step that it has, and the roots that its chains start over from."""
@@ -163,12 +163,12 @@ class CacheSource:
         """Whether the cache has every chunk that was read so far."""
         return all(map(self._cache.has, self._asked))
 
-    def split(self, chain: Route) -> tuple[Route, Route]:
+    def split(self, chain: DeltaChain) -> tuple[DeltaChain, DeltaChain]:
         """Cuts a chain after the last chunk on it that is cached."""
         cached = next((end for end in range(len(chain), 0, -1) if self._cache.has(chain[end - 1].id)), 0)
         return chain[:cached], chain[cached:]
 
-    def read(self, chunk: bytes, base: Route, out: memoryview) -> bool:
+    def read(self, chunk: bytes, base: DeltaChain, out: memoryview) -> bool:
         """Returns whether the chunk is cached, and is now in `out`. It then counts as used, and so does its root."""
         self._asked.add(chunk)
         if not self._read_checked(chunk, out):
@@ -177,7 +177,7 @@ class CacheSource:
             self._cache.touch(used)
         return True
 
-    def apply(self, base: Route, links: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
+    def apply(self, base: DeltaChain, links: DeltaChain, stored: Mapping[PackedChunk, Buffer], out: memoryview) -> bool:
         """Decodes a store's links onto a cached base, and caches the result."""
         cache = self._cache
         if not (cache.read(base[-1].id, out) and chunks.decodes(links, stored, out)):

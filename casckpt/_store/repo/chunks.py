@@ -12,9 +12,9 @@ from blake3 import blake3
 
 from casckpt._base.errors import DamagedError, NotFoundError, warn_from_thread
 from casckpt._format.contents import CHUNK_SIZE, Buffer
-from casckpt._format.pack import Entry, check_index, checksum, index_range
-from casckpt._store.repo.index import Route, tick
-from casckpt._store.repo.repo import Repo
+from casckpt._format.pack import PackedChunk, check_index, checksum, index_range
+from casckpt._store.repo.index import DeltaChain, tick
+from casckpt._store.repo.repo import Repository
 
 T = TypeVar("T")
 
@@ -31,9 +31,9 @@ _scratch = threading.local()
 class Chunk(NamedTuple):
     """A chunk that has passed its hash."""
 
-    chain: Route
+    chain: DeltaChain
     """The entries that were fetched for it. It starts with a delta if the base came from a nearer source."""
-    stored: Mapping[Entry, Buffer]
+    stored: Mapping[PackedChunk, Buffer]
     plain: memoryview
     """It may be scratch, and then is valid only until this thread reads another chunk."""
 
@@ -63,9 +63,9 @@ def scratch(purpose: str, size: int) -> memoryview:
     return buffers[purpose][:size]
 
 
-def fetch(repo: Repo, entries: Iterable[Entry]) -> dict[Entry, memoryview]:
+def fetch(repo: Repository, entries: Iterable[PackedChunk]) -> dict[PackedChunk, memoryview]:
     """Reads the entries' stored bytes, by merged range reads. An entry whose pack has gone is left out."""
-    ranges: list[list[Entry]] = []
+    ranges: list[list[PackedChunk]] = []
     for entry in sorted(set(entries), key=lambda entry: (entry.pack.id, entry.offset)):
         last = ranges[-1][-1] if ranges else None
         gap = min(_MERGE_GAP, entry.length // 16)
@@ -91,7 +91,7 @@ def fetch(repo: Repo, entries: Iterable[Entry]) -> dict[Entry, memoryview]:
     return found
 
 
-def decode(repo: Repo, chain: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
+def decode(repo: Repository, chain: DeltaChain, stored: Mapping[PackedChunk, Buffer], out: memoryview) -> bool:
     """Decodes a chunk into `out`, and returns whether it has the right hash. If not, it marks the entry at fault."""
     started = tick()
     if decodes(chain, stored, out):
@@ -104,7 +104,7 @@ def decode(repo: Repo, chain: Route, stored: Mapping[Entry, Buffer], out: memory
     return False
 
 
-def decodes(chain: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
+def decodes(chain: DeltaChain, stored: Mapping[PackedChunk, Buffer], out: memoryview) -> bool:
     """Like `decode`, but blames nothing. If the chain starts with a delta, `out` has to hold its base."""
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
@@ -117,7 +117,7 @@ def decodes(chain: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bo
 
 
 def read_back(
-    repo: Repo, chain: Route, purpose: str, fetched: Mapping[Entry, Buffer] | None = None
+    repo: Repository, chain: DeltaChain, purpose: str, fetched: Mapping[PackedChunk, Buffer] | None = None
 ) -> memoryview | None:
     """Decodes a chunk that a writer or collector is about to rely on, into this thread's scratch.
 
@@ -136,7 +136,7 @@ def read_back(
     return out if _have_intact_indexes(repo, chain) else None
 
 
-def is_sound(repo: Repo, chunk: bytes, *, recheck: bool = False) -> bool:
+def is_sound(repo: Repository, chunk: bytes, *, recheck: bool = False) -> bool:
     """Whether the chunk is held, by a copy that this process wrote or has decoded since it last met damage."""
     tried = set()
     while (chain := repo.index.held(chunk)) and chain not in tried:
@@ -148,7 +148,7 @@ def is_sound(repo: Repo, chunk: bytes, *, recheck: bool = False) -> bool:
     return False
 
 
-def can_rely_on(repo: Repo, chunk: bytes) -> bool:
+def can_rely_on(repo: Repository, chunk: bytes) -> bool:
     """Whether a new step may name the chunk without storing it.
 
     A bucket is trusted, since a check there would cost as much as sending the chunk.
@@ -158,7 +158,7 @@ def can_rely_on(repo: Repo, chunk: bytes) -> bool:
     return is_sound(repo, chunk) if repo.backend.cheap_reads else repo.index.held(chunk) is not None
 
 
-def is_intact(repo: Repo, chains: Sequence[Route]) -> bool:
+def is_intact(repo: Repository, chains: Sequence[DeltaChain]) -> bool:
     """Whether these chains' stored bytes pass their checksums now, and their packs' indexes can still be read.
 
     A chain that lacks a checksum is decoded instead. What has rotted is marked as damaged.
@@ -180,7 +180,7 @@ def is_intact(repo: Repo, chains: Sequence[Route]) -> bool:
     return True
 
 
-def check(repo: Repo, chains: Iterable[Route], deadline: float = math.inf) -> None:
+def check(repo: Repository, chains: Iterable[DeltaChain], deadline: float = math.inf) -> None:
     """Checks any number of chains as `is_intact` does, in parallel, until the deadline on the monotonic clock."""
     batches = batched(chains, _stored_size, _CHECKED_AT_A_TIME)
     in_time = takewhile(lambda batch: time.monotonic() < deadline, batches)
@@ -188,7 +188,7 @@ def check(repo: Repo, chains: Iterable[Route], deadline: float = math.inf) -> No
         pass
 
 
-def scrub(repo: Repo, reused: Iterable[bytes]) -> None:
+def scrub(repo: Repository, reused: Iterable[bytes]) -> None:
     """Looks for rot in what a write reuses: in the index of each pack, and in the chunks that have waited longest.
 
     Damage raises the alarm, which the caller has to look for.
@@ -202,11 +202,11 @@ def scrub(repo: Repo, reused: Iterable[bytes]) -> None:
     repo.index.checked_packs.clear()
 
 
-def _stored_size(chain: Route) -> int:
+def _stored_size(chain: DeltaChain) -> int:
     return sum(entry.length for entry in chain)
 
 
-def _have_intact_indexes(repo: Repo, entries: Iterable[Entry]) -> bool:
+def _have_intact_indexes(repo: Repository, entries: Iterable[PackedChunk]) -> bool:
     """Reads their packs' indexes again. If one has rotted, no other process can find any chunk of that pack."""
     if not repo.backend.cheap_reads:
         return True
@@ -225,7 +225,7 @@ def _have_intact_indexes(repo: Repo, entries: Iterable[Entry]) -> bool:
     return are_intact
 
 
-def _warn_of_damage(repo: Repo) -> None:
+def _warn_of_damage(repo: Repository) -> None:
     warn_from_thread(
         f"some stored bytes in {repo.url} are damaged. New steps do not rely on them, but earlier ones may: "
         "check the disk, and run `casckpt verify`"

@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from casckpt._format.names import new_writer_id, time_of
 from casckpt._format.score import ScoreName
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.watch import tell_watchers
 
 EXPIRY = 6 * 3600.0
@@ -16,7 +16,7 @@ _MOST_CLAIMS = 8
 """Of one run, the newest. A follower that keeps crashing leaves one behind each time."""
 
 
-def put_claim(repo: Repo, run: str, sequence: int, step: int, author: str) -> str:
+def put_claim(repo: Repository, run: str, sequence: int, step: int, author: str) -> str:
     """Returns its path."""
     version = new_writer_id(repo.clock())
     path = ScoreName(run, sequence, step, author, version, version).claim_path
@@ -25,7 +25,7 @@ def put_claim(repo: Repo, run: str, sequence: int, step: int, author: str) -> st
     return path
 
 
-def claimed_steps(repo: Repo, run: str) -> set[tuple[int, str]]:
+def claimed_steps(repo: Repository, run: str) -> set[tuple[int, str]]:
     """The sequence number and author of each save that has a claim, as of the last listing."""
     now = repo.clock()
     claims = [name for name in repo.scores.values() if name.is_claim and name.run == run]

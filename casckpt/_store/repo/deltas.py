@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from casckpt._format.contents import ID_SIZE, Buffer
-from casckpt._format.pack import MAX_CHAIN_DEPTH, Delta, Encoded, Entry, is_link
+from casckpt._format.pack import MAX_CHAIN_DEPTH, Delta, Encoded, PackedChunk, is_link
 from casckpt._store.repo import chunks
-from casckpt._store.repo.bases import Bases, Place
-from casckpt._store.repo.index import Route
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.bases import Bases, ChunkPosition
+from casckpt._store.repo.index import DeltaChain
+from casckpt._store.repo.repo import Repository
 
 # Below this, a delta's base id and its second read outweigh what it could save.
 _SMALLEST_DELTA = 1024
@@ -35,19 +35,19 @@ _MOST_RESTART_BYTES = 0.45
 class Encoder:
     """Encodes the new chunks of one step, under one lease. Any thread may use it."""
 
-    def __init__(self, repo: Repo, bases: Bases, places: Iterable[Place]) -> None:
+    def __init__(self, repo: Repository, bases: Bases, places: Iterable[ChunkPosition]) -> None:
         self._repo, self._bases = repo, bases
         # Reading a base back from the store itself, where that is cheap, also shows that the new delta will decode.
         self._source = None if repo.backend.cheap_reads else bases.source
         self._previous = {
-            place: route
+            place: chain
             for place in (places if bases.previous else ())
             if place.size >= _SMALLEST_DELTA
-            and (route := repo.index.held(bases.previous_id(place)))
-            and route[0].size == place.size
+            and (chain := repo.index.held(bases.previous_id(place)))
+            and chain[0].size == place.size
         }
         self._must_restart = not bases.keeps_everything and self._would_outgrow_plain()
-        self._hopeless: set[Place] = set()
+        self._hopeless: set[ChunkPosition] = set()
         """Where the values change too fast for any delta."""
         self._small_misses = 0
         self._batch = threading.local()
@@ -57,30 +57,30 @@ class Encoder:
 
         All its chains start over together, so that each pack of links dies as a whole and is never rewritten.
         """
-        routes = self._previous.values()
-        size = sum(link.length for route in routes for link in route)
-        growth = sum(route[-1].length for route in routes if route[1:])
+        chains = self._previous.values()
+        size = sum(link.length for chain in chains for link in chain)
+        growth = sum(chain[-1].length for chain in chains if chain[1:])
         return size + growth * 9 / 8 > sum(place.plain_size for place in self._previous) * 63 / 64
 
-    def expect(self, places: Iterable[Place]) -> None:
+    def expect(self, places: Iterable[ChunkPosition]) -> None:
         """Hears which chunks this thread may encode next, so that the small ones' bases are fetched in a few reads."""
         small = [place for place in places if place.size <= _LARGEST_SMALL] if self._repo.backend.cheap_reads else []
         entries = (entry for place in small for entry in self.previous(place))
         self._batch.fetch_bases = cache(lambda: chunks.fetch(self._repo, entries))
 
-    def previous(self, place: Place) -> Route:
+    def previous(self, place: ChunkPosition) -> DeltaChain:
         return self._previous.get(place, ())
 
-    def can_read(self, base: Entry) -> bool:
+    def can_read(self, base: PackedChunk) -> bool:
         return not self._source or self._source.has(base)
 
-    def allows(self, place: Place, route: Route) -> bool:
+    def allows(self, place: ChunkPosition, chain: DeltaChain) -> bool:
         """Whether a chunk may be stored as the end of this chain."""
-        if len(route) <= 2:
-            return self._bases.keeps_everything or sum(link.length for link in route) <= place.plain_size + 1
-        return self._room_for_link(place, route[:-1]) >= route[-1].length
+        if len(chain) <= 2:
+            return self._bases.keeps_everything or sum(link.length for link in chain) <= place.plain_size + 1
+        return self._room_for_link(place, chain[:-1]) >= chain[-1].length
 
-    def encode(self, place: Place, chunk_id: bytes, plain: Buffer, other_base: Route = ()) -> Encoded:
+    def encode(self, place: ChunkPosition, chunk_id: bytes, plain: Buffer, other_base: DeltaChain = ()) -> Encoded:
         """Encodes a chunk in the way that pays best. `other_base` is tried where the chunk before cannot be read."""
         from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
@@ -92,7 +92,9 @@ class Encoder:
         self.remember(place, plain, [encoded])
         return encoded
 
-    def delta(self, place: Place, chunk_id: bytes, plain: Buffer, other_base: Route = ()) -> Encoded | None:
+    def delta(
+        self, place: ChunkPosition, chunk_id: bytes, plain: Buffer, other_base: DeltaChain = ()
+    ) -> Encoded | None:
         """Encodes the chunk as a delta. Returns None if none pays, or is likely to."""
         if place.size > _LARGEST_SMALL or not (other_base or place in self._previous):
             return self._try_delta(place, chunk_id, plain, other_base)
@@ -102,46 +104,48 @@ class Encoder:
         self._small_misses = 0 if encoded else self._small_misses + 1
         return encoded
 
-    def _try_delta(self, place: Place, chunk_id: bytes, plain: Buffer, other_base: Route) -> Encoded | None:
+    def _try_delta(
+        self, place: ChunkPosition, chunk_id: bytes, plain: Buffer, other_base: DeltaChain
+    ) -> Encoded | None:
         from casckpt import _codec as codec
 
         if place.is_compact and not self._may_pay_when_compact(plain):
             self._hopeless.add(place)
             return None
-        route, dtype = self.previous(place), place.blob.dtype
-        if other_base and not (route and self.can_read(route[-1])):
-            route = other_base
-        if not route or not codec.has_delta(dtype) or any(link.id == chunk_id for link in route):
+        chain, dtype = self.previous(place), place.blob.dtype
+        if other_base and not (chain and self.can_read(chain[-1])):
+            chain = other_base
+        if not chain or not codec.has_delta(dtype) or any(link.id == chunk_id for link in chain):
             return None
-        root, last = route[0], route[-1]
+        root, last = chain[0], chain[-1]
         line = last.delta or Delta(root.id, 1, root.length)
         sample, samples = _sample(plain), self._bases.samples.get((place.slot, place.offset), {})
 
-        def looks_sparse(base: Entry) -> bool:
+        def looks_sparse(base: PackedChunk) -> bool:
             return base.id not in samples or codec.is_sparse(sample, samples[base.id], dtype)
 
-        def on(base: Entry, data: Buffer | None, most: float) -> Encoded | None:
+        def on(base: PackedChunk, data: Buffer | None, most: float) -> Encoded | None:
             if data is None or len(data) + ID_SIZE > most:
                 return None
             return Encoded(chunk_id, place.size, _trimmed(data), Delta(base.id, line.saves + 1, line.spent + len(data)))
 
-        room = self._room_for_link(place, route) if is_link(last.delta, last.length, last.size) else 0
-        if room > 0 and looks_sparse(last) and (before := self._read(route)) is not None:  # noqa: SIM102
+        room = self._room_for_link(place, chain) if is_link(last.delta, last.length, last.size) else 0
+        if room > 0 and looks_sparse(last) and (before := self._read(chain)) is not None:  # noqa: SIM102
             if link := on(last, codec.encode_sparse(plain, before, dtype), room):
                 return link
-        most = self._most_on_root(place, route, line)
+        most = self._most_on_root(place, chain, line)
         if root.id in samples:
             likely = len(codec.encode_delta(sample, samples[root.id], dtype)) - _SAMPLE_OVERHEAD
             if likely / len(sample) > _SAMPLE_DOUBT * most / place.size:
                 self._hopeless.add(place)
                 return None
-        if most <= ID_SIZE or (before := self._read(route[:1])) is None:
+        if most <= ID_SIZE or (before := self._read(chain[:1])) is None:
             return None
         # A chain has only one delta on its root, so that one may be slower to decode.
         sparse = codec.encode_sparse(plain, before, dtype, thorough=True) if looks_sparse(root) else None
         return on(root, sparse, most) or on(root, codec.encode_delta(plain, before, dtype), most)
 
-    def remember(self, place: Place, plain: Buffer, stored: Sequence[Encoded]) -> None:
+    def remember(self, place: ChunkPosition, plain: Buffer, stored: Sequence[Encoded]) -> None:
         """Notes what the next step needs to know of a chunk, which is the last of `stored`."""
         if place.size >= _SMALLEST_SAMPLED:
             key, root = (place.slot, place.offset), self.previous(place)[:1] if stored[-1].delta else ()
@@ -160,25 +164,25 @@ class Encoder:
         has_negatives = not bytes(plain[1:_SMALLEST_DELTA:2]).isascii() or not _sample(plain)[1::2].isascii()
         return not has_negatives and (self._bases.keeps_everything or self._bases.source is not None)
 
-    def _room_for_link(self, place: Place, route: Route) -> float:
-        if self._must_restart or len(route) > MAX_CHAIN_DEPTH:
+    def _room_for_link(self, place: ChunkPosition, chain: DeltaChain) -> float:
+        if self._must_restart or len(chain) > MAX_CHAIN_DEPTH:
             return 0
-        return place.size * _MOST_LINK_BYTES - sum(link.length for link in route[1:])
+        return place.size * _MOST_LINK_BYTES - sum(link.length for link in chain[1:])
 
-    def _most_on_root(self, place: Place, route: Route, line: Delta) -> float:
-        root = route[0]
+    def _most_on_root(self, place: ChunkPosition, chain: DeltaChain, line: Delta) -> float:
+        root = chain[0]
         # Where the root's own step may go, root and delta together must not outgrow a plain file.
         budget = root.length if self._bases.keeps_everything else min(root.length, place.plain_size - root.length)
         # Once a delta costs more than the average save since its root, a new root is cheaper in the long run. But the
         # run may end before that pays back, so deltas go on until they cost an eighth more.
         average = line.spent / line.saves * 9 / 8
-        return min(budget, max(average, budget * _MOST_RESTART_BYTES if len(route) > 2 else 0))
+        return min(budget, max(average, budget * _MOST_RESTART_BYTES if len(chain) > 2 else 0))
 
-    def _read(self, route: Route) -> Buffer | None:
+    def _read(self, chain: DeltaChain) -> Buffer | None:
         if self._source:
-            return self._source.read(route[-1])
-        fetch_bases = getattr(self._batch, "fetch_bases", None) if route[-1].size <= _LARGEST_SMALL else None
-        return chunks.read_back(self._repo, route, "previous", fetch_bases() if fetch_bases else None)
+            return self._source.read(chain[-1])
+        fetch_bases = getattr(self._batch, "fetch_bases", None) if chain[-1].size <= _LARGEST_SMALL else None
+        return chunks.read_back(self._repo, chain, "previous", fetch_bases() if fetch_bases else None)
 
 
 def _trimmed(data: Buffer) -> Buffer:

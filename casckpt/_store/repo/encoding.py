@@ -8,16 +8,16 @@ from casckpt._base.errors import DamagedError
 from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, AnyBlob, Blob, Buffer, Contents, LiveBlob
 from casckpt._format.pack import Encoded
 from casckpt._store.repo import chunks
-from casckpt._store.repo.bases import Bases, Place, places
+from casckpt._store.repo.bases import Bases, ChunkPosition, places
 from casckpt._store.repo.chunks import batched
 from casckpt._store.repo.deltas import Encoder
-from casckpt._store.repo.writer import Writer
+from casckpt._store.repo.writer import WriteSession
 
 _MOST_PASSES = 8
 
 
 def store_blobs(
-    writer: Writer, contents: Contents, bases: Bases, *, is_snapshot: bool = False, reads_devices: bool = False
+    writer: WriteSession, contents: Contents, bases: Bases, *, is_snapshot: bool = False, reads_devices: bool = False
 ) -> Contents:
     """Stores the live blobs, and returns the contents with a stored blob in place of each.
 
@@ -49,7 +49,7 @@ def _inlined(blob: LiveBlob) -> Blob:
 
 
 def _store_chunks(
-    writer: Writer, unstored: list[Place], bases: Bases, is_snapshot: bool, reads_devices: bool
+    writer: WriteSession, unstored: list[ChunkPosition], bases: Bases, is_snapshot: bool, reads_devices: bool
 ) -> tuple[dict[AnyBlob, Blob], list[bytes]]:
     """Returns each blob as stored, and the chunks that the store already had."""
     from casckpt._codec.finiteness import flaws_in
@@ -57,10 +57,10 @@ def _store_chunks(
     repo, encoder, reused = writer.repo, Encoder(writer.repo, bases, unstored), []
     repo.meter.expect(sum(place.size for place in unstored))
     ids = {place.blob: bytearray() for place in unstored}
-    claims: dict[bytes, Place] = {}
+    claims: dict[bytes, ChunkPosition] = {}
     flawed: list[tuple[AnyBlob, int]] = []
 
-    def work(batch: tuple[list[Place], Iterable[Buffer]]) -> list[tuple[Place, bytes, Encoded | None]]:
+    def work(batch: tuple[list[ChunkPosition], Iterable[Buffer]]) -> list[tuple[ChunkPosition, bytes, Encoded | None]]:
         results = []
         encoder.expect(batch[0])
         for place, plain in zip(*batch, strict=True):
@@ -96,7 +96,7 @@ def _store_chunks(
     }, reused
 
 
-def _read(unstored: list[Place]) -> Iterator[Buffer]:
+def _read(unstored: list[ChunkPosition]) -> Iterator[Buffer]:
     """Reads the chunks lazily, so that the thread that goes through them does the reading."""
     for place in unstored:
         assert isinstance(place.blob, LiveBlob)

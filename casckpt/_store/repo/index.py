@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from casckpt._format.names import PackName
-from casckpt._format.pack import MAX_CHAIN_DEPTH, Entry
+from casckpt._format.pack import MAX_CHAIN_DEPTH, PackedChunk
 
-Route = tuple[Entry, ...]
+DeltaChain = tuple[PackedChunk, ...]
 """All that it takes to decode a chunk: a standalone entry first, then each delta in turn. The last is the chunk."""
 
 tick = itertools.count(1).__next__
@@ -18,12 +18,12 @@ tick = itertools.count(1).__next__
 class PackIndex(NamedTuple):
     """What one pack says of itself. It never changes."""
 
-    entries: list[Entry]
+    entries: list[PackedChunk]
     ids: frozenset[bytes]
     dependencies: frozenset[bytes]
 
     @classmethod
-    def of(cls, entries: list[Entry]) -> "PackIndex":
+    def of(cls, entries: list[PackedChunk]) -> "PackIndex":
         dependencies = frozenset(chunk for entry in entries for chunk in entry.dependencies)
         return cls(entries, frozenset(entry.id for entry in entries), dependencies)
 
@@ -43,7 +43,7 @@ class Findings:
     def raise_alarm(self) -> None:
         self.last_alarm = tick()
 
-    def note_damage(self, entries: Iterable[Entry]) -> None:
+    def note_damage(self, entries: Iterable[PackedChunk]) -> None:
         """Marks them as damaged, and raises the alarm if that is news."""
         if new := {(entry.pack.id, entry.id) for entry in entries} - self.damaged:
             self.damaged |= new
@@ -62,9 +62,9 @@ class Index:
         self.checked_packs: set[str] = set()
         """Those whose index was found intact on the disk since the last scrub."""
         # The rest is derived from the above, and made again if an exception left it half updated.
-        self.copies: dict[bytes, tuple[Entry, ...]] = {}
+        self.copies: dict[bytes, tuple[PackedChunk, ...]] = {}
         """Best first: standalone, then newest, so that a copy written as a repair takes over."""
-        self.dependents: dict[bytes, set[Entry]] = {}
+        self.dependents: dict[bytes, set[PackedChunk]] = {}
         self._changed: set[bytes] | None = None
         self._is_half_updated = False
 
@@ -80,7 +80,7 @@ class Index:
         self.packs, self.tombstoned = packs, tombstoned
         self._is_half_updated = False
 
-    def add(self, pack: PackName, entries: list[Entry]) -> None:
+    def add(self, pack: PackName, entries: list[PackedChunk]) -> None:
         self._begin_update()
         if pack.id not in self.read:
             self.packs[pack.id] = pack
@@ -128,11 +128,13 @@ class Index:
                 if not self.dependents[chunk]:
                     del self.dependents[chunk]
 
-    def held(self, chunk: bytes) -> Route | None:
-        """A route that no tombstone threatens: the only kind that a writer may rely on."""
-        return self.route(chunk, self.tombstoned)
+    def held(self, chunk: bytes) -> DeltaChain | None:
+        """A chain that no tombstone threatens: the only kind that a writer may rely on."""
+        return self.delta_chain(chunk, self.tombstoned)
 
-    def route(self, chunk: bytes, avoid: Collection[str] = (), *, even_damaged: bool = False) -> Route | None:
+    def delta_chain(
+        self, chunk: bytes, avoid: Collection[str] = (), *, even_damaged: bool = False
+    ) -> DeltaChain | None:
         """The chunk with all that it depends on, outside the packs in `avoid`. Of several, the shortest."""
         damaged = () if even_damaged else self._findings.damaged
         if not (copies := self.copies.get(chunk)):
@@ -140,7 +142,7 @@ class Index:
         if not copies[0].delta and not damaged and copies[0].pack.id not in avoid:
             return copies[:1]
         # Breadth first, since a store can hold several copies of each link, and even a circle of them.
-        tails: list[tuple[bytes, Route]] = [(chunk, ())]
+        tails: list[tuple[bytes, DeltaChain]] = [(chunk, ())]
         seen = set()
         for wanted, tail in tails:
             for entry in self.copies.get(wanted, ()):
@@ -160,22 +162,22 @@ class Index:
         packs = (entry.pack.id for entry in self.copies.get(chunk, ()))
         return any(pack not in self.tombstoned and (pack, chunk) not in self._findings.damaged for pack in packs)
 
-    def split(self, foreign: Route) -> tuple[Route, Route]:
-        """For another store's route: ours to the last base on it that is held here, and the links after that."""
+    def split(self, foreign: DeltaChain) -> tuple[DeltaChain, DeltaChain]:
+        """For another store's chain: ours to the last base on it that is held here, and the links after that."""
         for at, link in reversed(list(enumerate(foreign))):
             if link.delta and (held := self.held(link.delta.base)) and held[0].size == link.size:
                 return held, foreign[at:]
         return (), foreign
 
     def with_dependents(self, chunks: Iterable[bytes]) -> set[bytes]:
-        """The chunks, and every chunk that some route through one of them leads to."""
+        """The chunks, and every chunk that some chain through one of them leads to."""
         found = fresh = set(chunks)
         while fresh := {entry.id for chunk in fresh for entry in self.dependents.get(chunk, ())} - found:
             found = found | fresh
         return found
 
-    def remains(self, chunk: bytes) -> Route:
-        """Every copy of the chunk and of what it depends on, whether or not they make up a route."""
+    def remains(self, chunk: bytes) -> DeltaChain:
+        """Every copy of the chunk and of what it depends on, whether or not they make up a chain."""
         found = fresh = {chunk}
         while (
             fresh := {needed for link in fresh for e in self.copies.get(link, ()) for needed in e.dependencies} - found

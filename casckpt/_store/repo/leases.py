@@ -12,14 +12,14 @@ from casckpt._base import system
 from casckpt._base.errors import CasckptError
 from casckpt._format import names
 from casckpt._format.names import HeartbeatName, LeaseName
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.watch import break_watches
 
 EXPIRY = 900.0
 """Seconds of silence after which a lease is revoked. A wrong verdict only makes its writer start again."""
 _HEARTBEAT_INTERVAL = 120.0
 
-_holders: WeakValueDictionary[str, Repo] = WeakValueDictionary()
+_holders: WeakValueDictionary[str, Repository] = WeakValueDictionary()
 """This process's writers, each with the view that it works through."""
 
 
@@ -31,7 +31,7 @@ def this_host() -> str:
 class Lease:
     """While it stands, no collector deletes a pack that its writer has put or may be relying on."""
 
-    def __init__(self, repo: Repo, shared: str | None = None) -> None:
+    def __init__(self, repo: Repository, shared: str | None = None) -> None:
         """Puts a new lease, or joins the one that the writer `shared` holds in another process."""
         self._repo, self._last_beat = repo, repo.clock()
         self._objects: list[str] = []
@@ -75,7 +75,7 @@ class Lease:
             self._repo.backend.delete([*self._objects, *garbage])
 
 
-def live_writers(repo: Repo, revoke: Collection[str] = ()) -> set[str]:
+def live_writers(repo: Repository, revoke: Collection[str] = ()) -> set[str]:
     """The writers at work. The others' leases are deleted, which tells any that is still alive to start again."""
     repo.drop_watch()
     listed = repo.names("writers/")
@@ -100,7 +100,7 @@ def live_writers(repo: Repo, revoke: Collection[str] = ()) -> set[str]:
     return live
 
 
-def _has_ended(lease: LeaseName, collecting: Repo) -> bool:
+def _has_ended(lease: LeaseName, collecting: Repository) -> bool:
     if lease.host != this_host():
         return False
     if lease.pid != os.getpid():
@@ -109,7 +109,7 @@ def _has_ended(lease: LeaseName, collecting: Repo) -> bool:
     return _holders.get(lease.writer, collecting) is collecting
 
 
-def left_behind(repo: Repo, is_full: bool) -> set[str]:
+def left_behind(repo: Repository, is_full: bool) -> set[str]:
     """The writers to give up before their leases expire. Call it after `live_writers`.
 
     A job that is restarted on another machine, or in a new container, cannot ask whether its former self has died.

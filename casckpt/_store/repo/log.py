@@ -15,7 +15,7 @@ from casckpt._format.log import LOG, Row, Rows, SegmentName, parse_segment, rows
 from casckpt._format.names import FORMAT_VERSION, new_writer_id
 from casckpt._format.record import Record
 from casckpt._store.repo import summary
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 _MOST_ROWS = 4096
 _LARGEST_MERGED = LOG.limit // 4
@@ -29,19 +29,19 @@ class Append(NamedTuple):
     rows: Rows
     replaces: list[str]
 
-    def put(self, repo: Repo) -> bool:
+    def put(self, repo: Repository) -> bool:
         """Returns whether it is stored. A step must not fail for the sake of its row. Any thread may call it."""
         with suppress(CasckptError):
             repo.backend.put(self.name.path, [seal_segment(self.name, self.rows)])
             return True
         return False
 
-    def note(self, repo: Repo) -> None:
+    def note(self, repo: Repository) -> None:
         repo.cache.segments[self.name.path] = self.rows
         repo.note_objects([self.name], self.replaces)
 
 
-def plan_append(repo: Repo, run: str, rows: Rows, object_id: str) -> Append | None:
+def plan_append(repo: Repository, run: str, rows: Rows, object_id: str) -> Append | None:
     """None if the log, as last listed, has all these rows."""
     merged = _unlogged(repo, run, rows)
     if not merged:
@@ -62,7 +62,7 @@ def plan_append(repo: Repo, run: str, rows: Rows, object_id: str) -> Append | No
     return Append(SegmentName.of(run, merged, object_id), merged, replaced)
 
 
-def ensure_logged(repo: Repo, run: str, records: Iterable[Record]) -> None:
+def ensure_logged(repo: Repository, run: str, records: Iterable[Record]) -> None:
     """Before steps are removed, adds the rows that a killed writer or an older release did not write."""
     if repo.format < FORMAT_VERSION:  # A removal alone leaves a store to the release that wrote it.
         return
@@ -73,7 +73,7 @@ def ensure_logged(repo: Repo, run: str, records: Iterable[Record]) -> None:
             repo.delete(append.replaces)
 
 
-def rows_to_copy(source: Repo, target: Repo, run: str) -> Rows:
+def rows_to_copy(source: Repository, target: Repository, run: str) -> Rows:
     """The rows that the source's log has and the target's lacks, as each was last listed."""
     rows: Rows = {}
     absorbed = target.cache.absorbed
@@ -85,7 +85,7 @@ def rows_to_copy(source: Repo, target: Repo, run: str) -> Rows:
     return rows
 
 
-def read_log(repo: Repo, run: str) -> list[Row]:
+def read_log(repo: Repository, run: str) -> list[Row]:
     """Every save of the run, oldest first, as last listed. A step that has no row yet gets one from its record."""
     rows = {key: row for segment in _read(repo, _segments(repo, run)).values() for key, row in segment.items()}
     kept = (name for name in repo.manifests.values() if name.run == run)
@@ -94,14 +94,14 @@ def read_log(repo: Repo, run: str) -> list[Row]:
     return [rows[key] for key in sorted(rows)]
 
 
-def delete_log(repo: Repo, run: str) -> None:
+def delete_log(repo: Repository, run: str) -> None:
     paths = [name.path for name in _segments(repo, run)]
     repo.cache.absorbed.clear()
     repo.delete(paths)
     repo.note_objects(went=paths)
 
 
-def _unlogged(repo: Repo, run: str, rows: Rows) -> Rows:
+def _unlogged(repo: Repository, run: str, rows: Rows) -> Rows:
     if not rows:
         return {}
     first, last = min(rows)[0], max(rows)[0]
@@ -109,11 +109,11 @@ def _unlogged(repo: Repo, run: str, rows: Rows) -> Rows:
     return {key: row for key, row in rows.items() if not any(key in segment for segment in logged)}
 
 
-def _segments(repo: Repo, run: str) -> list[SegmentName]:
+def _segments(repo: Repository, run: str) -> list[SegmentName]:
     return sorted(name for name in repo.listing.segments.values() if name.run == run)
 
 
-def _read(repo: Repo, wanted: list[SegmentName]) -> dict[SegmentName, Rows]:
+def _read(repo: Repository, wanted: list[SegmentName]) -> dict[SegmentName, Rows]:
     """Those that can be read, fetched in parallel. A damaged one costs only its own rows."""
     cache = repo.cache.segments
 

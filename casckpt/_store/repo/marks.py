@@ -5,10 +5,10 @@ from collections.abc import Callable
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.record import Record
 from casckpt._format.tag import MARK, MarkName, TagMark, mark_digest, parse_mark, seal_mark
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 
-def read_mark(repo: Repo, name: MarkName) -> tuple[str, TagMark] | None:
+def read_mark(repo: Repository, name: MarkName) -> tuple[str, TagMark] | None:
     """Its tag and its mark. None if it is damaged, or has gone."""
     cache = repo.cache.marks
     if name.path not in cache:
@@ -21,7 +21,7 @@ def read_mark(repo: Repo, name: MarkName) -> tuple[str, TagMark] | None:
     return cache[name.path]
 
 
-def put_mark(repo: Repo, record: Record, tag: str, mark: TagMark, new_id: Callable[[], str]) -> None:
+def put_mark(repo: Repository, record: Record, tag: str, mark: TagMark, new_id: Callable[[], str]) -> None:
     """Marks the checkpoint that `record` describes. The caller holds the lease that `new_id` names."""
 
     def attempt() -> MarkName:

@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeVar
 from casckpt._base.errors import CasckptError
 from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer
 from casckpt._format.names import ManifestName
-from casckpt._format.pack import Entry, is_link
+from casckpt._format.pack import PackedChunk, is_link
 from casckpt._format.precision import Read
 from casckpt._store.repo import chunks
 from casckpt._store.repo.cache import CacheSource, ChunkCache
 from casckpt._store.repo.chunks import Chunk, batched
-from casckpt._store.repo.index import Route
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.index import DeltaChain
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.source import StoreSource
 
 T = TypeVar("T")
@@ -34,14 +34,14 @@ class _ChunkPlan(NamedTuple):
 
     request: ChunkRequest
     source: StoreSource
-    chain: Route
+    chain: DeltaChain
     """What has to be fetched from `source`."""
     base_source: StoreSource | CacheSource | None = None
     """A nearer source that has the start of the chain."""
-    base: Route = ()
+    base: DeltaChain = ()
 
 
-_Fetched = dict[Entry, memoryview]
+_Fetched = dict[PackedChunk, memoryview]
 
 
 class ChunkReader:
@@ -52,8 +52,10 @@ class ChunkReader:
     does not answer is passed over, and is an error only if no other has the chunk.
     """
 
-    def __init__(self, stores: Iterable[tuple[Repo, ManifestName] | Repo], cache: ChunkCache | None = None) -> None:
-        sources: dict[Repo, StoreSource] = {}
+    def __init__(
+        self, stores: Iterable[tuple[Repository, ManifestName] | Repository], cache: ChunkCache | None = None
+    ) -> None:
+        sources: dict[Repository, StoreSource] = {}
         for store in stores:
             source = StoreSource(*store) if isinstance(store, tuple) else StoreSource(store)
             sources.setdefault(source.repo, source)
@@ -68,7 +70,7 @@ class ChunkReader:
         """How many batches of chunks may be in memory at once."""
         self._has_failed = False
 
-    def prefer(self, disk: Repo) -> None:
+    def prefer(self, disk: Repository) -> None:
         """Puts a store first among the sources, unless it is one already. The caller has listed its packs."""
         if all(source.repo is not disk for source in self._sources):
             self._sources.insert(0, StoreSource(disk))
@@ -133,7 +135,7 @@ class ChunkReader:
             wanted = source.locate(wanted, position)
         self._has_failed = False
 
-    def delta_chain(self, chunk: bytes) -> Route:
+    def delta_chain(self, chunk: bytes) -> DeltaChain:
         """Returns the chunk's chain in the first store that is known to have it, or nothing."""
         return next(filter(None, (source.delta_chain(chunk) for source in self._sources)), ())
 
@@ -145,7 +147,7 @@ class ChunkReader:
 
         def work(job: tuple[list[_ChunkPlan], _Fetched]) -> list[tuple[ChunkRequest, T | None]]:
             batch, links = job
-            rest: dict[StoreSource, list[Entry]] = defaultdict(list)
+            rest: dict[StoreSource, list[PackedChunk]] = defaultdict(list)
             for plan in batch:
                 rest[plan.source] += [entry for entry in plan.chain if entry not in links]
             stored = ChainMap(*(source.fetch(entries) for source, entries in rest.items()), links)
@@ -185,7 +187,7 @@ class ChunkReader:
     def _with_links(self, batches: Iterable[list[_ChunkPlan]]) -> Iterator[tuple[list[_ChunkPlan], _Fetched]]:
         """Fetches the small links for many batches at once. Each link of a chain lies in another pack."""
 
-        def links_of(batch: list[_ChunkPlan]) -> list[tuple[StoreSource, Entry]]:
+        def links_of(batch: list[_ChunkPlan]) -> list[tuple[StoreSource, PackedChunk]]:
             return [(p.source, link) for p in batch for link in p.chain if is_link(link.delta, link.length, link.size)]
 
         limit = _BATCHES_OF_LINKS * self.repo.backend.read_batch
@@ -199,7 +201,7 @@ class ChunkReader:
             for batch in group:
                 yield batch, links
 
-    def _decode(self, plan: _ChunkPlan, stored: Mapping[Entry, Buffer]) -> Chunk | None:
+    def _decode(self, plan: _ChunkPlan, stored: Mapping[PackedChunk, Buffer]) -> Chunk | None:
         request, source, chain, base_source, base = plan
         out = _buffer_for(request)
         # Even where links were fetched for it: another process may have cached it since.

@@ -18,7 +18,7 @@ from casckpt._format.body import BODY, parse_body
 from casckpt._format.contents import Contents
 from casckpt._format.log import SegmentName
 from casckpt._format.names import ManifestName, PackName
-from casckpt._format.pack import Entry, index_range, parse_index
+from casckpt._format.pack import PackedChunk, index_range, parse_index
 from casckpt._format.record import RECORD, Record, parse_record
 from casckpt._format.score import ScoreName
 from casckpt._format.tables import Root, is_root, parse_root
@@ -38,7 +38,7 @@ _COMMIT_ATTEMPTS, _COMMIT_SECONDS = 8, 60.0
 _findings: defaultdict[str, Findings] = defaultdict(Findings)
 
 
-class Repo:
+class Repository:
     """A backend, its latest listing, and caches. It is for one thread at a time; `threads=0` starts no others."""
 
     def __init__(
@@ -305,7 +305,7 @@ class Repo:
             elif isinstance(entries, DamagedError):
                 self.unreadable_packs.add(pack.id)
 
-    def _read_index(self, pack: PackName) -> tuple[PackName, list[Entry] | CasckptError]:
+    def _read_index(self, pack: PackName) -> tuple[PackName, list[PackedChunk] | CasckptError]:
         try:
             return pack, parse_index(pack, self.get(pack.path, *index_range(pack)))
         except (NotFoundError, DamagedError) as error:
@@ -372,7 +372,7 @@ class Repo:
         self.drop_watch()
         self.index.update({pack.id: pack for pack in packs})
 
-    def note_pack(self, pack: PackName, entries: list[Entry]) -> None:
+    def note_pack(self, pack: PackName, entries: list[PackedChunk]) -> None:
         if self.backend.has_transactions:
             self.pending_packs.add(pack.id)
         self.index.add(pack, entries)

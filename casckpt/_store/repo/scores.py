@@ -6,11 +6,11 @@ from casckpt._base.errors import DamagedError, NotFoundError, warn_from_thread
 from casckpt._format.names import new_writer_id, writer_of
 from casckpt._format.score import SCORE, ScoreName, parse_score, seal_score
 from casckpt._store.repo.leases import live_writers
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.watch import tell_watchers
 
 
-def read_score(repo: Repo, name: ScoreName) -> dict[str, float] | None:
+def read_score(repo: Repository, name: ScoreName) -> dict[str, float] | None:
     """The score's metrics: None if it is damaged, and none if it has gone."""
     if name.path not in repo.cache.scores:
         try:
@@ -26,12 +26,12 @@ def read_score(repo: Repo, name: ScoreName) -> dict[str, float] | None:
     return repo.cache.scores[name.path]
 
 
-def read_scores(repo: Repo, wanted: Iterable[ScoreName]) -> None:
+def read_scores(repo: Repository, wanted: Iterable[ScoreName]) -> None:
     """Reads them in parallel, ahead of their use."""
     repo.read_each(lambda name: read_score(repo, name), [name for name in wanted if name.path not in repo.cache.scores])
 
 
-def put_score(repo: Repo, name: ScoreName, metrics: dict[str, float]) -> None:
+def put_score(repo: Repository, name: ScoreName, metrics: dict[str, float]) -> None:
     def attempt() -> ScoreName:
         fresh = name._replace(id=new_writer_id(repo.clock())).with_path()
         repo.backend.put(fresh.path, [seal_score(fresh, metrics)])
@@ -44,7 +44,7 @@ def put_score(repo: Repo, name: ScoreName, metrics: dict[str, float]) -> None:
     tell_watchers(repo)
 
 
-def copy_scores(source: Repo, target: Repo, run: str, steps: Collection[int] | None = None) -> set[int]:
+def copy_scores(source: Repository, target: Repository, run: str, steps: Collection[int] | None = None) -> set[int]:
     """Copies the scores that the target lacks for its steps, or for `steps`. Returns the steps that gained one.
 
     It goes by the last listing of each.
@@ -67,7 +67,7 @@ def copy_scores(source: Repo, target: Repo, run: str, steps: Collection[int] | N
     return gained
 
 
-def drop_orphans(repo: Repo) -> None:
+def drop_orphans(repo: Repository) -> None:
     """Deletes the scores and marks whose step has gone, or never came."""
     if orphans := repo.listing.orphans():
         # A writer puts a step's marks before its manifest. One that has ended by now shows in the listing below.

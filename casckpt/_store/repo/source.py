@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UnreachableError
 from casckpt._format.contents import Buffer
 from casckpt._format.names import WRITER_SIZE, ManifestName, PackName
-from casckpt._format.pack import Entry
+from casckpt._format.pack import PackedChunk
 from casckpt._store.repo import chunks
 from casckpt._store.repo.chunks import Chunk, batched
-from casckpt._store.repo.index import Route
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.index import DeltaChain
+from casckpt._store.repo.repo import Repository
 
 _FIRST_INDEXES, _INDEXES_AT_A_TIME = 8, 64
 _MOST_LISTINGS = 10
@@ -21,7 +21,7 @@ _MOST_LISTINGS = 10
 class StoreSource:
     """`name` is the manifest whose chunks are wanted. Without one, the caller has listed the store's packs."""
 
-    def __init__(self, repo: Repo, name: ManifestName | None = None) -> None:
+    def __init__(self, repo: Repository, name: ManifestName | None = None) -> None:
         self.repo, self.name = repo, name
         self.outage: UnreachableError | None = None
         """Why the store failed to answer. While this is set, it is asked nothing."""
@@ -40,29 +40,29 @@ class StoreSource:
                     self.repo.read_indexes(packs)
         return [chunk for chunk in wanted if not self.delta_chain(chunk)]
 
-    def delta_chain(self, chunk: bytes) -> Route:
+    def delta_chain(self, chunk: bytes) -> DeltaChain:
         """Returns the best known way to decode the chunk from this store, or nothing."""
-        return () if self.outage else self.repo.index.route(chunk, self._gone) or ()
+        return () if self.outage else self.repo.index.delta_chain(chunk, self._gone) or ()
 
-    def fetch(self, entries: Iterable[Entry]) -> dict[Entry, memoryview]:
+    def fetch(self, entries: Iterable[PackedChunk]) -> dict[PackedChunk, memoryview]:
         """Reads the entries' stored bytes, as far as they can be had."""
         if not self.outage:
             with self._noting_outage():
                 return chunks.fetch(self.repo, entries)
         return {}
 
-    def decode(self, chain: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
+    def decode(self, chain: DeltaChain, stored: Mapping[PackedChunk, Buffer], out: memoryview) -> bool:
         """Returns whether the chain gives its chunk, which is then in `out`. Damage is noted for the store."""
         is_complete = bool(chain) and chain[-1].size == len(out) and all(entry in stored for entry in chain)
         return is_complete and chunks.decode(self.repo, chain, stored, out)
 
-    def split(self, chain: Route) -> tuple[Route, Route]:
+    def split(self, chain: DeltaChain) -> tuple[DeltaChain, DeltaChain]:
         """Cuts another store's chain at the last base that is held here. Returns the chain to that, and the rest."""
         return self.repo.index.split(chain)
 
-    def apply(self, base: Route, links: Route, stored: Mapping[Entry, Buffer], out: memoryview) -> bool:
+    def apply(self, base: DeltaChain, links: DeltaChain, stored: Mapping[PackedChunk, Buffer], out: memoryview) -> bool:
         """Decodes another store's links onto a base from here. Neither store is blamed for a failure."""
-        both: dict[Entry, Buffer] = {**self.fetch(base), **{link: stored[link] for link in links}}
+        both: dict[PackedChunk, Buffer] = {**self.fetch(base), **{link: stored[link] for link in links}}
         return all(entry in both for entry in base) and chunks.decodes(base + links, both, out)
 
     def read_any_copy(self, chunk: bytes, out: memoryview) -> Chunk | None:
@@ -76,7 +76,7 @@ class StoreSource:
     def _read_any_copy(self, chunk: bytes, out: memoryview) -> Chunk | None:
         repo = self.repo
         while True:
-            while chain := repo.index.route(chunk, self._gone):
+            while chain := repo.index.delta_chain(chunk, self._gone):
                 stored = chunks.fetch(repo, chain)
                 if self.decode(chain, stored, out):
                     return Chunk(chain, stored, out)
@@ -87,11 +87,11 @@ class StoreSource:
                     self._gone |= gone
                     self._looked_everywhere = False
             with self._lock:
-                if self._looked_everywhere and not repo.index.route(chunk, self._gone):
+                if self._looked_everywhere and not repo.index.delta_chain(chunk, self._gone):
                     break
                 self._look_everywhere()
         # A read error may have passed, someone may have put the file back, or only its index may have rotted.
-        chain = repo.index.route(chunk, self._gone, even_damaged=True) or ()
+        chain = repo.index.delta_chain(chunk, self._gone, even_damaged=True) or ()
         stored = chunks.fetch(repo, chain)
         return Chunk(chain, stored, out) if self.decode(chain, stored, out) else None
 

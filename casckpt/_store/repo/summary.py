@@ -13,7 +13,7 @@ from casckpt._format.legacy.tags import digest_of_marks_in
 from casckpt._format.names import ManifestName
 from casckpt._format.record import Record, pack_record, unpack_record
 from casckpt._format.summary import SUMMARY, Summary, parse_summary, seal_summary
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 LONG_HISTORY = 64
 """The manifests from which on a store has a summary."""
@@ -21,11 +21,11 @@ _WORTH_A_SUMMARY = 24
 """Reads or manifests."""
 
 
-def has_long_history(repo: Repo) -> bool:
+def has_long_history(repo: Repository) -> bool:
     return len(repo.manifests) >= LONG_HISTORY
 
 
-def summary_of(repo: Repo) -> Summary:
+def summary_of(repo: Repository) -> Summary:
     """The store's summary, or an empty one if there is none that can be read."""
     if repo.cache.summary is None:
         newest = max(filter(names.is_summary, repo.names("summary/")), default=None)
@@ -44,8 +44,8 @@ def summarized_record(summary: Summary, name: ManifestName) -> Record | None:
     return None
 
 
-def read_records(repo: Repo, wanted: Sequence[ManifestName]) -> list[Record]:
-    """Fetches the records in parallel, and returns those that can be read. `Repo.record` explains the others."""
+def read_records(repo: Repository, wanted: Sequence[ManifestName]) -> list[Record]:
+    """Fetches the records in parallel, and returns those that can be read. `Repository.record` explains the others."""
 
     def read(name: ManifestName) -> None:
         with suppress(NotFoundError, DamagedError):
@@ -62,7 +62,7 @@ def read_records(repo: Repo, wanted: Sequence[ManifestName]) -> list[Record]:
     return [record for name in wanted if (record := repo.records.get(name.path))]
 
 
-def confirm_records(repo: Repo, wanted: Iterable[ManifestName]) -> bool:
+def confirm_records(repo: Repository, wanted: Iterable[ManifestName]) -> bool:
     """Whether the manifests bear out what the summary said of them. If not, all that it said is forgotten."""
 
     def is_true(name: ManifestName) -> bool:
@@ -82,13 +82,13 @@ def confirm_records(repo: Repo, wanted: Iterable[ManifestName]) -> bool:
     return is_sound
 
 
-def stray_packs(repo: Repo) -> list[str]:
+def stray_packs(repo: Repository) -> list[str]:
     """The packs whose writer has no manifest: it failed, or its step has been removed."""
     committed = {name.id[: names.WRITER_SIZE] for name in repo.manifests.values()}
     return [pack_id for pack_id in repo.index.packs if pack_id[: names.WRITER_SIZE] not in committed]
 
 
-def extend_summary(repo: Repo, *, at_once: bool = False) -> None:
+def extend_summary(repo: Repository, *, at_once: bool = False) -> None:
     """Puts a new summary if the last one lacks many steps, or `at_once`."""
     if not has_long_history(repo):
         return
@@ -99,7 +99,7 @@ def extend_summary(repo: Repo, *, at_once: bool = False) -> None:
             _put(repo, Summary(before.records | _packed_records(repo), before.lone_packs))
 
 
-def renew_summary(repo: Repo, *, is_thorough: bool) -> None:
+def renew_summary(repo: Repository, *, is_thorough: bool) -> None:
     """Starts the summary over. Call it after a collection, which has just listed the store."""
     if has_long_history(repo):
         _put(repo, Summary(_packed_records(repo), frozenset(stray_packs(repo))))
@@ -107,7 +107,7 @@ def renew_summary(repo: Repo, *, is_thorough: bool) -> None:
         repo.delete(repo.names("summary/"))
 
 
-def _packed_records(repo: Repo) -> dict[str, bytes]:
+def _packed_records(repo: Repository) -> dict[str, bytes]:
     before, most = repo.cache.summary.records if repo.cache.summary else {}, SUMMARY.limit // 2 // len(repo.manifests)
 
     def packed(name: ManifestName) -> bytes:
@@ -118,7 +118,7 @@ def _packed_records(repo: Repo) -> dict[str, bytes]:
     return {path: packed(name) for path, name in repo.manifests.items()}
 
 
-def _put(repo: Repo, summary: Summary) -> None:
+def _put(repo: Repository, summary: Summary) -> None:
     def attempt() -> None:
         object_id = names.new_writer_id(repo.clock())
         repo.backend.put(names.summary_name(object_id), [seal_summary(summary, object_id)])

@@ -16,11 +16,11 @@ from casckpt._format.pack import Encoded, index_range, parse_index
 from casckpt._format.tables import Root, Table, extents_of
 
 if TYPE_CHECKING:
-    from casckpt._store.repo.repo import Repo
-    from casckpt._store.repo.writer import Writer
+    from casckpt._store.repo.repo import Repository
+    from casckpt._store.repo.writer import WriteSession
 
 
-def put_table(writer: "Writer", rank: int, contents: Contents) -> Table:
+def put_table(writer: "WriteSession", rank: int, contents: Contents) -> Table:
     """Stores one rank's contents as its table, if a reader would take them. Their chunks have to be in the store."""
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
@@ -37,11 +37,11 @@ def put_table(writer: "Writer", rank: int, contents: Contents) -> Table:
     return Table(rank, writer.put_pack(chunks), ids, packs, extents_of(contents))
 
 
-def read_table(repo: "Repo", table: Table) -> Contents:
+def read_table(repo: "Repository", table: Table) -> Contents:
     return parse_body(read_table_body(repo, table), one_rank=True)
 
 
-def read_table_body(repo: "Repo", table: Table) -> bytes:
+def read_table_body(repo: "Repository", table: Table) -> bytes:
     from casckpt import _codec as codec
 
     offset, size = index_range(table.pack)
@@ -57,7 +57,7 @@ def read_table_body(repo: "Repo", table: Table) -> bytes:
     return b"".join(slices)
 
 
-def newest_root(repo: "Repo", run: str) -> Root | None:
+def newest_root(repo: "Repository", run: str) -> Root | None:
     """Returns the root of the run's newest listed step, if that has tables and can be read."""
     with suppress(DamagedError, NotFoundError):
         if names := [name for name in repo.manifests.values() if name.run == run]:
@@ -65,7 +65,7 @@ def newest_root(repo: "Repo", run: str) -> Root | None:
     return None
 
 
-def merge_tables(repo: "Repo", name: ManifestName, root: Root) -> Contents:
+def merge_tables(repo: "Repository", name: ManifestName, root: Root) -> Contents:
     """Reads all the tables of a manifest, and returns the step's contents."""
     if len(root.tables) < root.ranks:
         raise DamagedError(
@@ -79,7 +79,7 @@ def merge_tables(repo: "Repo", name: ManifestName, root: Root) -> Contents:
         raise repo.explain(name, DamagedError(f"its tables do not fit together: {error}")) from None
 
 
-def read_tables(repo: "Repo", name: ManifestName, tables: Sequence[Table]) -> list[Contents]:
+def read_tables(repo: "Repository", name: ManifestName, tables: Sequence[Table]) -> list[Contents]:
     """Reads some of the tables of a manifest."""
     found = list(_read_each(repo, name, tables))
     if missing := [table.rank for table, contents in zip(tables, found, strict=True) if not contents]:
@@ -88,19 +88,19 @@ def read_tables(repo: "Repo", name: ManifestName, tables: Sequence[Table]) -> li
     return list(filter(None, found))
 
 
-def chunks_of_tables(repo: "Repo", name: ManifestName, root: Root) -> Iterator[bytes]:
+def chunks_of_tables(repo: "Repository", name: ManifestName, root: Root) -> Iterator[bytes]:
     """Yields the tables' own chunks and those that they name. A missing table shows as a missing chunk."""
     yield from (chunk for table in root.tables for chunk in table.chunks)
     for contents in filter(None, _read_each(repo, name, root.tables)):
         yield from (chunk for blob in contents.blobs() for chunk in blob.ids)
 
 
-def pins_its_packs(repo: "Repo", root: Root) -> bool:
+def pins_its_packs(repo: "Repository", root: Root) -> bool:
     """Whether all the packs that the root names are listed and have no tombstone, so that its chunks are held."""
     return repo.index.packs.keys() >= root.pack_ids and root.pack_ids.isdisjoint(repo.index.tombstoned)
 
 
-def _read_each(repo: "Repo", name: ManifestName, tables: Sequence[Table]) -> Iterator[Contents | None]:
+def _read_each(repo: "Repository", name: ManifestName, tables: Sequence[Table]) -> Iterator[Contents | None]:
     """Yields each table's contents, or None if its pack is missing."""
 
     def read(table: Table) -> bytes | None:

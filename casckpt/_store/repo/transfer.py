@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from contextlib import closing
 
-from casckpt._format.pack import Encoded, Entry
+from casckpt._format.pack import Encoded, PackedChunk
 from casckpt._store.repo import chunks
-from casckpt._store.repo.bases import Place
+from casckpt._store.repo.bases import ChunkPosition
 from casckpt._store.repo.chunks import Chunk, batched
 from casckpt._store.repo.reader import ChunkReader, ChunkRequest
-from casckpt._store.repo.writer import Writer
+from casckpt._store.repo.writer import WriteSession
 
 Recode = Callable[[Chunk], list[Encoded]]
 """What to store of a chunk that has been read and checked."""
@@ -17,7 +17,7 @@ _SMALLEST_VIEW = 4096
 _CHECKS_AT_A_TIME = 8 << 20
 
 
-def lacking(writer: Writer, wanted: dict[bytes, Place]) -> dict[bytes, Place]:
+def lacking(writer: WriteSession, wanted: dict[bytes, ChunkPosition]) -> dict[bytes, ChunkPosition]:
     """Returns those of the chunks that the writer's store cannot rely on."""
     repo = writer.repo
 
@@ -35,7 +35,9 @@ def lacking(writer: Writer, wanted: dict[bytes, Place]) -> dict[bytes, Place]:
             return found
 
 
-def transfer(reader: ChunkReader, writer: Writer, wanted: Mapping[bytes, Place | Entry], recode: Recode) -> list[bytes]:
+def transfer(
+    reader: ChunkReader, writer: WriteSession, wanted: Mapping[bytes, ChunkPosition | PackedChunk], recode: Recode
+) -> list[bytes]:
     """Copies the chunks, each checked against its hash, and returns those that could not be read."""
     failed, sent = [], set()
     with closing(reader.read((ChunkRequest(chunk, need.size) for chunk, need in wanted.items()), recode)) as results:
@@ -50,25 +52,27 @@ def transfer(reader: ChunkReader, writer: Writer, wanted: Mapping[bytes, Place |
     return failed
 
 
-def as_stored(chunk: Chunk, entry: Entry) -> Encoded:
+def as_stored(chunk: Chunk, entry: PackedChunk) -> Encoded:
     data = chunk.stored[entry]
     # A view would keep its whole range read in memory, and a small one costs more than a copy.
     is_copied = len(chunk.chain) > 1 or entry.delta or entry.length < _SMALLEST_VIEW
     return Encoded(entry.id, entry.size, bytes(data) if is_copied else data, entry.delta)
 
 
-def rescue(reader: ChunkReader, writer: Writer, wanted: Mapping[bytes, Place | Entry]) -> list[bytes]:
+def rescue(
+    reader: ChunkReader, writer: WriteSession, wanted: Mapping[bytes, ChunkPosition | PackedChunk]
+) -> list[bytes]:
     """Copies, within one store, each link of these chunks' chains that a collector is about to take."""
     index = writer.repo.index
 
-    def stays(entry: Entry) -> bool:
+    def stays(entry: PackedChunk) -> bool:
         # Asked in this order, because a pack that has gone meanwhile no longer counts as tombstoned.
         return entry.pack.id not in index.tombstoned and entry.pack.id in index.packs
 
     return transfer(reader, writer, wanted, lambda chunk: [as_stored(chunk, e) for e in chunk.chain if not stays(e)])
 
 
-def make_standalone(reader: ChunkReader, writer: Writer, wanted: dict[bytes, Place]) -> list[bytes]:
+def make_standalone(reader: ChunkReader, writer: WriteSession, wanted: dict[bytes, ChunkPosition]) -> list[bytes]:
     """Stores the chunks again without a base, and returns those that could not be read."""
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 

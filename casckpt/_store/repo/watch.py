@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from casckpt._format import names
 from casckpt._store.repo.listing import Watch
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.summary import LONG_HISTORY
 
 
-def is_up_to_date(repo: Repo, own_writer: str = "") -> bool:
+def is_up_to_date(repo: Repository, own_writer: str = "") -> bool:
     """Whether nobody else has changed the store since it was listed, or is at work in it. One small listing tells."""
     if not (watch := repo.listing.watch):
         return False
@@ -28,7 +28,7 @@ def is_up_to_date(repo: Repo, own_writer: str = "") -> bool:
     return True
 
 
-def refresh_for_writer(repo: Repo, writer: str) -> None:
+def refresh_for_writer(repo: Repository, writer: str) -> None:
     """Brings the tombstones and packs up to date for a writer that has just put its lease."""
     if is_up_to_date(repo, writer):
         return
@@ -41,7 +41,7 @@ def refresh_for_writer(repo: Repo, writer: str) -> None:
     repo.listing = replace(repo.listing, watch=Watch(path, _checks_allowed(repo)))
 
 
-def break_watches(repo: Repo, listed: list[str]) -> bool:
+def break_watches(repo: Repository, listed: list[str]) -> bool:
     """Deletes the other processes' watches in a listing of `writers/`. Returns whether there were any."""
     own = repo.listing.watch and repo.listing.watch.path
     watches = [path for path in listed if names.is_watch(path) and path != own]
@@ -49,7 +49,7 @@ def break_watches(repo: Repo, listed: list[str]) -> bool:
     return bool(watches)
 
 
-def tell_watchers(repo: Repo) -> None:
+def tell_watchers(repo: Repository) -> None:
     """Call it after a change that was made without a lease."""
     # With slack, as steps may have gone since another process put its watch.
     is_too_short = repo.listing.covers_all_runs and not _is_worth_watching(repo, slack=2)
@@ -57,10 +57,10 @@ def tell_watchers(repo: Repo) -> None:
         break_watches(repo, repo.names("writers/"))
 
 
-def _is_worth_watching(repo: Repo, slack: int = 1) -> bool:
+def _is_worth_watching(repo: Repository, slack: int = 1) -> bool:
     return slack * len(repo.manifests) >= LONG_HISTORY
 
 
-def _checks_allowed(repo: Repo) -> int:
+def _checks_allowed(repo: Repository) -> int:
     """A full listing now and then finds what no writer did, such as a lost file. Its cost for each save stays level."""
     return len(repo.manifests) // 4

@@ -15,14 +15,14 @@ from casckpt._format.body import check_body, seal_body
 from casckpt._format.contents import Buffer, Contents
 from casckpt._format.log import Rows, rows_of
 from casckpt._format.names import ManifestName, PackName
-from casckpt._format.pack import MAX_CHUNKS_PER_PACK, PACK_SIZE, Encoded, Entry, build_pack, is_link
+from casckpt._format.pack import MAX_CHUNKS_PER_PACK, PACK_SIZE, Encoded, PackedChunk, build_pack, is_link
 from casckpt._format.record import Parent, Record, parse_record, seal_record
 from casckpt._format.tables import Root, parse_root, seal_root
 from casckpt._store.repo import log, summary, watch
 from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.marks import put_mark
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 T = TypeVar("T")
 
@@ -50,10 +50,10 @@ def _lifetime(chunk: Encoded) -> _Lifetime:
     return _Lifetime.ONE_STEP if chunk.delta or chunk.unlikely_base else _Lifetime.ROOT
 
 
-class Writer:
-    """A lease and open packs; get one from `writing`. It may rely only on chunks that `repo.index.held` finds."""
+class WriteSession:
+    """A lease and open packs; get one from `write_session`. It may rely only on chunks that `repo.index.held` finds."""
 
-    def __init__(self, repo: Repo, lease: Lease, serials: Iterator[int] | None = None) -> None:
+    def __init__(self, repo: Repository, lease: Lease, serials: Iterator[int] | None = None) -> None:
         self.repo, self.lease = repo, lease
         self.added = 0
         """Bytes put so far."""
@@ -62,12 +62,12 @@ class Writer:
         self._serials = serials or itertools.count()
         self._open: dict[_Lifetime, list[Encoded]] = {lifetime: [] for lifetime in _Lifetime}
         self._open_size = dict.fromkeys(_Lifetime, 0)
-        self._uploads: deque[Future[tuple[PackName, list[Entry]]]] = deque()
+        self._uploads: deque[Future[tuple[PackName, list[PackedChunk]]]] = deque()
         self._unlogged: defaultdict[str, Rows] = defaultdict(dict)
         self.merged_segments: list[str] = []
         """The segments of logs that its own have replaced. They are deleted with the lease."""
 
-    def run(self, work: Callable[["Writer"], T]) -> T:
+    def run(self, work: Callable[["WriteSession"], T]) -> T:
         """Does `work`, and finishes."""
         result = work(self)
         self.finish()
@@ -187,8 +187,8 @@ class Writer:
         index, packs = self.repo.index, set[str]()
         for blob in contents.blobs():
             for chunk in blob.ids:
-                if route := index.held(chunk) or index.route(chunk):
-                    packs.update(entry.pack.id for entry in route)
+                if chain := index.held(chunk) or index.delta_chain(chunk):
+                    packs.update(entry.pack.id for entry in chain)
                 elif not in_parts:
                     self.require_lease()
                     raise DamagedError(f"a chunk of {blob.name!r} is in no pack of {self.repo.url}; save it again")
@@ -222,7 +222,7 @@ class Writer:
     def _upload(self, chunks: list[Encoded], put: Callable[[str, Sequence[Buffer]], None]) -> None:
         repo = self.repo
 
-        def attempt() -> tuple[PackName, list[Entry]]:
+        def attempt() -> tuple[PackName, list[PackedChunk]]:
             name, parts, entries = build_pack(self._new_id(), chunks)
             put(name.path, parts)
             return name, entries
@@ -262,13 +262,13 @@ def _as_a_reader() -> Iterator[None]:
 
 
 @contextmanager
-def writing(repo: Repo) -> Iterator[Writer]:
+def write_session(repo: Repository) -> Iterator[WriteSession]:
     """A writer under a new lease. It lists the packs only then, so a collector either waits for it or is seen by it."""
     repo.check_format()
     lease = Lease(repo)
     garbage: list[str] = []
     try:
-        writer = Writer(repo, lease)
+        writer = WriteSession(repo, lease)
         repo.ensure_format()
         watch.refresh_for_writer(repo, lease.writer)
         try:
@@ -283,13 +283,13 @@ def writing(repo: Repo) -> Iterator[Writer]:
         lease.release(garbage)
 
 
-def write(repo: Repo, work: Callable[[Writer], T]) -> T:
+def write(repo: Repository, work: Callable[[WriteSession], T]) -> T:
     """Does `work` under a lease, and again if a collector revoked that meanwhile."""
     for _ in range(WRITE_ATTEMPTS - 1):
         try:
-            with writing(repo) as writer:
+            with write_session(repo) as writer:
                 return writer.run(work)
         except LeaseRevokedError:
             continue
-    with writing(repo) as writer:
+    with write_session(repo) as writer:
         return writer.run(work)

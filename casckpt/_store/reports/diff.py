@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from casckpt._base.display import Result
-from casckpt._files.catalog import Entry, catalog
+from casckpt._files.catalog import NamedTensor, catalog
 from casckpt._files.scanning import labels
 from casckpt._files.values import Array, cast, values
 from casckpt._format.contents import INLINE_SIZE, Blob, Contents, Fetcher, File, Tensor
@@ -36,7 +36,7 @@ class Difference(Result):
     files: list[Change]
 
 
-def _layout(entry: Entry) -> object:
+def _layout(entry: NamedTensor) -> object:
     pieces = [(piece.start, piece.shape, piece.blob.dtype) for piece in entry.tensor.pieces]
     return entry.tensor.dtype, entry.tensor.shape, pieces, entry.view and entry.view[1:]
 
@@ -54,15 +54,15 @@ def _some_chunks(blob: Blob, numbers: list[int]) -> Blob:
     return Blob(blob.name, blob.dtype, size, stored=b"".join(chunks[number][0] for number in numbers))
 
 
-def _differing(old: Entry, new: Entry) -> list[tuple[Entry, Entry]]:
+def _differing(old: NamedTensor, new: NamedTensor) -> list[tuple[NamedTensor, NamedTensor]]:
     """Pairs of parts, element for element, that hold all of the difference."""
     if _layout(old) != _layout(new) or new.view:
         return [(old, new)]
 
-    def part(blob: Blob, numbers: list[int]) -> Entry:
+    def part(blob: Blob, numbers: list[int]) -> NamedTensor:
         blob = _some_chunks(blob, numbers)
         flat = Tensor.whole("", (blob.size // ITEM_SIZES[blob.dtype],), blob)
-        return Entry(new.name, dataclasses.replace(flat, dtype=new.tensor.dtype))
+        return NamedTensor(new.name, dataclasses.replace(flat, dtype=new.tensor.dtype))
 
     pairs = []
     for first, second in zip(old.tensor.pieces, new.tensor.pieces, strict=True):
@@ -114,14 +114,16 @@ class _Tally:
         return ratio if math.isfinite(ratio) else None
 
 
-def _kind(entry: Entry) -> str:
+def _kind(entry: NamedTensor) -> str:
     return f"{entry.tensor.dtype}{list(entry.shape)}"
 
 
-def _tensor_changes(old: dict[str, Entry], new: list[Entry], fetchers: tuple[Fetcher, Fetcher]) -> list[Change]:
+def _tensor_changes(
+    old: dict[str, NamedTensor], new: list[NamedTensor], fetchers: tuple[Fetcher, Fetcher]
+) -> list[Change]:
     changes = []
-    compared: list[tuple[Change, list[tuple[Entry, Entry]]]] = []
-    counted: list[tuple[Change, Entry]] = []
+    compared: list[tuple[Change, list[tuple[NamedTensor, NamedTensor]]]] = []
+    counted: list[tuple[Change, NamedTensor]] = []
     for entry in new:
         before = old.pop(entry.path, None)
         changes.append(change := Change(entry.path, "changed" if before else "added"))

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from casckpt._base.display import Result
 from casckpt._files.catalog import catalog
 from casckpt._format.contents import Contents
-from casckpt._format.pack import Entry
+from casckpt._format.pack import PackedChunk
 from casckpt._store.gc.liveness import Liveness, stored_size
-from casckpt._store.history.checkpoints import History
-from casckpt._store.repo.repo import Repo
+from casckpt._store.history.history import History
+from casckpt._store.repo.repo import Repository
 from casckpt._store.reports.info import StepInfo, describe
 
 
@@ -64,12 +64,12 @@ def shown(info: StepInfo, contents: Contents) -> Shown:
 
 
 def step_usages(
-    repo: Repo, liveness: Liveness, everything: Iterable[History], runs: Iterable[str]
+    repo: Repository, liveness: Liveness, everything: Iterable[History], runs: Iterable[str]
 ) -> tuple[StepUsage, ...]:
     """Of the steps in `runs`. `liveness` is up to date."""
     histories = {history.run: history for history in everything}
 
-    def needs(history: History) -> Iterable[set[Entry]]:
+    def needs(history: History) -> Iterable[set[PackedChunk]]:
         for checkpoint in history.checkpoints:
             yield liveness.entries_of(copy.name for copy in checkpoint.copies)
 

@@ -10,13 +10,13 @@ from casckpt._base.display import Result
 from casckpt._base.errors import NotFoundError
 from casckpt._files import scan
 from casckpt._format.contents import Contents, LiveBlob
-from casckpt._format.pack import Encoded, Entry
-from casckpt._store.history.checkpoints import History
+from casckpt._format.pack import Encoded, PackedChunk
 from casckpt._store.history.commit import Draft, Lineage
 from casckpt._store.history.health import Diagnosis
-from casckpt._store.repo.bases import Bases, Place
+from casckpt._store.history.history import History
+from casckpt._store.repo.bases import Bases, ChunkPosition
 from casckpt._store.repo.meter import Meter, Progress
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,16 +54,16 @@ class _BasesInFiles:
     """Reads each base again from the file that it came from."""
 
     def __init__(self) -> None:
-        self._places: dict[bytes, Place] = {}
+        self._places: dict[bytes, ChunkPosition] = {}
 
-    def has(self, base: Entry) -> bool:
+    def has(self, base: PackedChunk) -> bool:
         return base.id in self._places
 
-    def read(self, base: Entry) -> Buffer | None:
+    def read(self, base: PackedChunk) -> Buffer | None:
         place = self._places[base.id]
         return place.blob.read(place.offset, place.size) if isinstance(place.blob, LiveBlob) else None
 
-    def remember(self, place: Place, stored: Sequence[Encoded]) -> None:
+    def remember(self, place: ChunkPosition, stored: Sequence[Encoded]) -> None:
         self._places[stored[-1].id] = place
 
 
@@ -75,7 +75,7 @@ def estimate(
 ) -> list[Estimate]:
     exclude = exclude if isinstance(exclude, str) else tuple(exclude)
     scales, estimates = _Scales(), []
-    repo = Repo(scales, threads, meter=Meter(progress))
+    repo = Repository(scales, threads, meter=Meter(progress))
     lineage, bases = Lineage(History("main"), None), Bases(keeps_everything=True, source=_BasesInFiles())
     for number, path in enumerate(paths):
         scanned, before = scan(path, exclude=exclude), sum(scales.sizes)

@@ -7,9 +7,10 @@ from typing import Any
 from casckpt._base.display import Result
 from casckpt._format.record import Record
 from casckpt._store.copy.notes import read_holdings
-from casckpt._store.history.checkpoints import Checkpoint, History, read_metrics
+from casckpt._store.history.checkpoints import Checkpoint, read_metrics
+from casckpt._store.history.history import History
 from casckpt._store.history.loading import open_step
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +45,7 @@ class StepInfo(Result):
     """Filled in by `info`, but not by `ls`."""
 
 
-def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repo) -> list[StepInfo]:
+def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repository) -> list[StepInfo]:
     read_metrics(checkpoints)
     holdings = read_holdings(home)
     tags: dict[Checkpoint, list[str]] = {}
@@ -76,6 +77,6 @@ def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repo) ->
     return described
 
 
-def describe_with_config(history: History, checkpoint: Checkpoint, home: Repo) -> StepInfo:
+def describe_with_config(history: History, checkpoint: Checkpoint, home: Repository) -> StepInfo:
     config = open_step(checkpoint).contents.config
     return replace(describe(history, [history.with_id(checkpoint.id) or checkpoint], home)[0], config=config)

@@ -9,8 +9,9 @@ from operator import attrgetter
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError
 from casckpt._format.names import ManifestName
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import History, read_metrics
-from casckpt._store.repo.repo import Repo
+from casckpt._store.history.checkpoints import read_metrics
+from casckpt._store.history.history import History
+from casckpt._store.repo.repo import Repository
 from casckpt._store.reports.info import StepInfo, describe
 
 
@@ -29,14 +30,14 @@ class RunInfo:
     diverged: bool
 
 
-def describe_runs(repo: Repo) -> list[RunInfo]:
+def describe_runs(repo: Repository) -> list[RunInfo]:
     histories = resolver.histories(repo, None).values()
     read_metrics([checkpoint for history in histories for checkpoint in history.checkpoints])
     sizes = _stored_sizes(repo)
     return [_describe_run(repo, history, sizes[history.run]) for history in histories]
 
 
-def _describe_run(repo: Repo, history: History, size: int) -> RunInfo:
+def _describe_run(repo: Repository, history: History, size: int) -> RunInfo:
     infos = dict(zip(history.checkpoints, describe(history, history.checkpoints, repo), strict=True))
     line = [infos[checkpoint] for checkpoint in history.standing if not infos[checkpoint].abandoned]
     best = None
@@ -49,7 +50,7 @@ def _describe_run(repo: Repo, history: History, size: int) -> RunInfo:
     return RunInfo(history.run, len(infos), latest, best, metric, curve, size, len(history.heads) > 1)
 
 
-def _stored_sizes(repo: Repo) -> Counter[str]:
+def _stored_sizes(repo: Repository) -> Counter[str]:
     """Each pack counts once, for the run with the oldest step that uses it."""
     manifests = list(repo.manifests.values())
     repo.refresh(manifests=False)
@@ -64,7 +65,7 @@ def _stored_sizes(repo: Repo) -> Counter[str]:
     return sizes
 
 
-def _after_repacking(repo: Repo, packs: dict[ManifestName, list[str]]) -> dict[ManifestName, list[str]]:
+def _after_repacking(repo: Repository, packs: dict[ManifestName, list[str]]) -> dict[ManifestName, list[str]]:
     """A record names the packs that its step had at first. Only where one has gone is more than the record read."""
 
     def chunks_of(name: ManifestName) -> Iterable[bytes]:
@@ -77,6 +78,6 @@ def _after_repacking(repo: Repo, packs: dict[ManifestName, list[str]]) -> dict[M
         repo.read_indexes()
     found = {}
     for name, chunks in zip(moved, repo.workers.map(chunks_of, moved), strict=True):
-        entries = (entry for chunk in chunks for entry in repo.index.route(chunk) or ())
+        entries = (entry for chunk in chunks for entry in repo.index.delta_chain(chunk) or ())
         found[name] = sorted(set(map(attrgetter("pack.id"), entries)))
     return found

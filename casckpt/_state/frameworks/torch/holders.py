@@ -46,7 +46,7 @@ def plan_edits(optimizers: Sequence[Optimizer], planner: Planning, saved: Tree, 
     if list(map(len, states)) != [len(optimizer.param_groups) for optimizer in optimizers]:
         return
     for number, (optimizer, groups) in enumerate(zip(optimizers, states, strict=True)):
-        edits = options.Edits(optimizer)
+        edits = options.OptimizerEdits(optimizer)
         # Several may be saved in another order than that of the attributes, so the record's values stand in for them.
         record = records.get(number)
         if len(optimizers) > 1:

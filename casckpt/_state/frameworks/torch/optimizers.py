@@ -88,7 +88,7 @@ def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: 
             planning = _Moments(planner, optimizer, parameters[index], strides, shapes_checked=bool(meta))
             moments[numbers[index]] = planning.plan(state, (*path, "state", number))
     make_groups = _plan_groups(planner, optimizer, [groups[at] for at in sources], numbers, path)
-    edits = options.Edits(optimizer)
+    edits = options.OptimizerEdits(optimizer)
     if refusal := edits.choose(planner.intent, groups, hyperparameters.record_in(saved), sources):
         planner.differ(path, refusal)
     rest = {key: value for key, value in entries.items() if key not in ("state", "param_groups")}

@@ -91,7 +91,7 @@ def record(optimizer: Optimizer) -> dict[str, Any]:
     return {"groups": built_with[optimizer], "defaults": defaults(optimizer)}
 
 
-class Edits:
+class OptimizerEdits:
     """The options that the script changed. It looks at the optimizer before a checkpoint is loaded into it."""
 
     def __init__(self, optimizer: Optimizer, built: list[Settings] | None = None) -> None:

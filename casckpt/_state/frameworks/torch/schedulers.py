@@ -21,7 +21,7 @@ _NO_SETTINGS = frozenset({"optimizer", "last_epoch", "verbose"})
 
 def live(scheduler: LRScheduler) -> Live:
     def plan(planner: Planning, saved: Tree, path: Path) -> None:
-        edits = Edits(scheduler)
+        edits = SchedulerEdits(scheduler)
         if problem := edits.choose(planner.intent, entries_of(saved), hyperparameters.record_in(saved)):
             planner.differ(path, problem)
         planner.last.append(edits.apply)
@@ -67,7 +67,7 @@ def record(scheduler: LRScheduler) -> list[Any]:
     return built_with[scheduler]
 
 
-class Edits:
+class SchedulerEdits:
     """The arguments that the script changed. It looks at the scheduler before a checkpoint is loaded into it."""
 
     def __init__(self, scheduler: LRScheduler) -> None:

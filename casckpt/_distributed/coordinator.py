@@ -1,4 +1,4 @@
-"""What a run needs from the ranks that share it. This class is the team of one process; `RankTeam` has several."""
+"""What a run needs from the ranks that share it. This class serves one process, and `RankCoordinator` several."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,18 +9,19 @@ from casckpt._base.errors import UsageError
 from casckpt._distributed.agreement import Claim
 from casckpt._distributed.group import Group
 from casckpt._distributed.push import PushCoordinator
-from casckpt._distributed.rendezvous import find_group
+from casckpt._distributed.rendezvous import find_rendezvous
 from casckpt._distributed.save import Merge, SaveLayout
 from casckpt._distributed.topology import RankTopology
 from casckpt._format.contents import Blob, Contents
 from casckpt._format.tables import Extent
 from casckpt._state.replicas import Replicas
-from casckpt._store.history.checkpoints import CheckpointId, Copy, History
+from casckpt._store.history.checkpoints import CheckpointId, Copy
 from casckpt._store.history.commit import Draft
+from casckpt._store.history.history import History
 from casckpt._store.repo.bases import Bases
-from casckpt._store.repo.repo import Repo
+from casckpt._store.repo.repo import Repository
 
-Views = Callable[[str], Repo | None]
+Views = Callable[[str], Repository | None]
 """This rank's view of the remote with that URL, if it has such a remote."""
 
 
@@ -36,7 +37,7 @@ class Restorer(Protocol):
     def missing_extents(self) -> list[Extent]:
         """Returns the boxes that the last plan needs, and for which its contents had no pieces."""
 
-    def fetch(self, copy: Copy, disk: Repo | None = None) -> None:
+    def fetch(self, copy: Copy, disk: Repository | None = None) -> None:
         """Reads and checks that. What the store `disk` has is taken from there."""
 
     def apply(self) -> None:
@@ -94,7 +95,7 @@ class Barrier:
         self.flags |= {name for name, raised in flags.items() if raised}
 
 
-class Team:
+class Coordinator:
     rank, size = 0, 1
     topology = RankTopology()
     """Known after the first barrier."""
@@ -106,13 +107,15 @@ class Team:
         self.merge: Merge | None = None
         """Joins the ranks' contents, if the format's own rules do not."""
 
-    def attach(self, repo: Repo, coordinators: Mapping[str, PushCoordinator], status: Callable[[], PushStatus]) -> None:
+    def attach(
+        self, repo: Repository, coordinators: Mapping[str, PushCoordinator], status: Callable[[], PushStatus]
+    ) -> None:
         """Gives it this rank's store and its remotes by URL, before any other call."""
 
     @contextmanager
     def barrier(self, call: str) -> Iterator[Barrier]:
         """Ends once every rank has done the block. If it raised on any, it raises on all."""
-        if find_group(self._group):
+        if find_rendezvous(self._group):
             raise UsageError(
                 "this Run was made before the ranks were initialised; make it afterwards, or pass group=None"
             )
@@ -145,7 +148,7 @@ class Team:
         return False
 
     @contextmanager
-    def saving(self, repo: Repo, draft: Draft, bases: Bases, *, sharded: bool) -> Iterator[SaveLayout]:
+    def saving(self, repo: Repository, draft: Draft, bases: Bases, *, sharded: bool) -> Iterator[SaveLayout]:
         """Collective. Gives the layout for `save_step`, for all attempts at this draft."""
         yield SaveLayout(Group(), repo, draft, bases, self.merge)
 
