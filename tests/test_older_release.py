@@ -1,4 +1,4 @@
-"""The code that wrote format 1, taken from the git history, beside today's."""
+"""The code that wrote each older format, taken from the git history, beside today's."""
 
 import subprocess
 import sys
@@ -7,10 +7,11 @@ from pathlib import Path
 import pytest
 
 from casckpt import Keep, Run, Store
+from casckpt._store.gc.collector import Collector
 from tests.runs import files_in, flat
 from tests.test_chains import depths, training
 
-FORMAT_1 = "1c96951"
+RELEASES = {"format 1": "1c96951", "format 2": "2e3026c"}
 SERVER = """
 import sys, warnings, numpy, casckpt
 warnings.simplefilter("ignore")
@@ -24,11 +25,11 @@ for line in sys.stdin:
 """
 
 
-@pytest.fixture
-def older(tmp_path):
+@pytest.fixture(params=RELEASES)
+def older(tmp_path, request):
     """Runs a line in one long-lived process of the older release, and returns its error or "done"."""
     archive = subprocess.run(
-        ["git", "archive", FORMAT_1, "casckpt"], cwd=Path(__file__).parents[1], capture_output=True
+        ["git", "archive", RELEASES[request.param], "casckpt"], cwd=Path(__file__).parents[1], capture_output=True
     )
     if archive.returncode:
         pytest.skip("this checkout has no history")
@@ -56,6 +57,22 @@ def test_reading_and_collecting_leave_a_store_to_the_older_release(tmp_path, old
     assert store.load()["w"][0] == 2
     assert store.verify().damaged == () and store.gc(Keep(last=1), run="old").freed_size
     assert older("assert casckpt.Store('store').load()['w'][0] == 2") == "done"
+
+
+def test_the_older_release_heeds_the_tombstones_in_its_store(tmp_path, older, monkeypatch):
+    steps = range(1, 10)
+    assert older("run, state = casckpt.Run('store'), lambda step: {f'w{step}': numpy.full(999, step)}") == "done"
+    assert older(f"[run.save(step, state(step)) for step in {steps}], run.close()") == "done"
+    monkeypatch.setattr(Collector, "_finish", lambda self, patience: False)
+    Store(tmp_path / "store").rm(*steps[:-1])
+    # The first pack also has the generators' state, which the last step shares.
+    doomed = sorted(tmp_path.glob("store/packs/*/*"), key=lambda pack: pack.name)[1:-1]
+    assert len(doomed) == 7
+    # It saves what only a doomed pack holds, and then the collector wakes up.
+    assert older("run = casckpt.Run('store', 'again'); run.save(5, state(5)); run.close()") == "done"
+    for pack in doomed:
+        pack.unlink(missing_ok=True)
+    assert Store(tmp_path / "store").load(run="again")["w5"][0] == 5
 
 
 def test_the_older_release_refuses_a_newer_store_and_frees_nothing_though_it_was_running(tmp_path, older):

@@ -171,7 +171,9 @@ class Collector:
         return costly_deltas(self.repo, self.liveness) if self.size() > self.liveness.plain_size else set()
 
     def _tombstone(self, pack_ids: list[str]) -> None:
-        for group in batched(pack_ids, lambda pack_id: 1, MOST_PACKS):
+        # An older release may still be writing to a store of its format, and sees only the empty tombstones.
+        most = MOST_PACKS if self.repo.format == names.FORMAT_VERSION else PACKS_IN_A_NAME
+        for group in batched(pack_ids, lambda pack_id: 1, most):
             try:
                 self._put_tombstones([group])
             except NoSpaceError:  # An empty object can still be made.
