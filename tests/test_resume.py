@@ -173,10 +173,10 @@ def test_files_are_kept_as_they_were_at_the_save(tmp_path, folder_url):
 def test_a_newer_format_is_refused_and_left_alone(tmp_path, folder_url):
     save_steps(tmp_path / "a", [1], remotes=[folder_url])
     for store in ("a", "remote"):
-        (tmp_path / store / "format" / "casckpt-3").touch()
+        (tmp_path / store / "format" / "casckpt-99").touch()
     before = files_in(folder_url)
     for attempt in (lambda: Run(tmp_path / "a"), Store(folder_url).ls, Store(folder_url).gc):
-        with pytest.raises(CasckptError, match=r"format 3.*upgrade"):
+        with pytest.raises(CasckptError, match=r"format 99.*upgrade"):
             attempt()
     with pytest.warns(CasckptWarning, match="upgrade"), pytest.raises(CasckptError, match="upgrade"):
         resumed(tmp_path / "b", remotes=[folder_url])
