@@ -224,6 +224,6 @@ def report(results: Results) -> Iterator[str]:
         Target("Cold resume, against the bytes needed", traffic["fetched"] / traffic["needed"], 1.1, "x"),
         Target("Push time, against upload_file", ratio(*times.values()), 1, "x"),
         *(Target(f"Requests for {what}, {long} steps against {short}", many[what] / few[what], 2, "x") for what in few),
-        *(Target(f"Requests in series for {what}", counts["in series"], 12) for what, counts in trips.items()),
+        *(Target(f"Requests in series for {what}", counts["in series"], 10) for what, counts in trips.items()),
     ]
     yield targets_table("Remote targets", targets)
