@@ -68,8 +68,9 @@ def test_its_files(folder, tmp_path):
 
 def test_its_runs_go_on_and_its_collection_is_finished(folder, tmp_path):
     packs = set(folder.glob("packs/*/*"))
+    state = shared.chains(0)
     with Run(folder) as run:
-        assert run.resume(state := shared.chains(0)) == 6 and exact(state) == exact(shared.chains(6))
+        assert run.resume(state) == 6 and exact(state) == exact(shared.chains(6))
         state["sparse"]["float32"].view("u4")[::50] += 1
         run.save(7, state)
     with Run(folder, "logged", keep=Keep(last=2)) as run:
