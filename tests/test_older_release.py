@@ -94,3 +94,15 @@ def test_the_older_release_refuses_a_newer_store_and_frees_nothing_though_it_was
     }
     assert not list(folder.glob("doomed/*"))
     assert flat(Store(folder).load(5)) == flat(state) and Store(folder).verify().damaged == ()
+
+
+def test_a_repair_replaces_an_older_manifest_whose_tags_have_rotted(tmp_path, older):
+    assert older("run, state = casckpt.Run('store'), lambda step: {'w': numpy.full(999, step)}") == "done"
+    assert older("run.save(1, state(1), tags=['a', 'b']), run.save(2, state(2)), run.close()") == "done"
+    assert older("casckpt.Store('store').push('copy')") == "done"
+    (manifest,) = tmp_path.glob("store/steps/main/0/1-1-*")
+    manifest.write_bytes(bytes(manifest.stat().st_size))
+    store = Store(tmp_path / "store")
+    assert store.verify(repair_from=tmp_path / "copy").damaged == ()
+    assert store.load("a")["w"][0] == store.load("b")["w"][0] == 1
+    assert store.gc().removed == () and not manifest.exists()

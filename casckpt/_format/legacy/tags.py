@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from casckpt._format.frame import natural, require, typed
@@ -21,10 +22,15 @@ def digest_of_marks_in(path: str) -> str | None:
     return match[2] if match and match[2] != "0" else None
 
 
+def digest_of_marks(marks: Iterable[tuple[str, int, bool]]) -> str | None:
+    """What the name of a manifest would say whose record had just these marks."""
+    ordered = sorted(marks)
+    return hashlib.sha256(ascii(ordered).encode()).hexdigest()[:8] if ordered else None
+
+
 def marks_in_record(path: str, record: dict[str, Any]) -> list[tuple[str, int, bool]]:
     """Each mark's tag, its version, and whether the tag is present."""
     listed = typed(record.get("tags", {}), dict)
     marks = sorted((typed(tag, str), natural(mark[0]), typed(mark[1], bool)) for tag, mark in listed.items())
-    digest = hashlib.sha256(ascii(marks).encode()).hexdigest()[:8] if marks else None
-    require(digest == digest_of_marks_in(path), "it belongs under another name")
+    require(digest_of_marks(marks) == digest_of_marks_in(path), "it belongs under another name")
     return marks

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from casckpt._base.caching import cached_property
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.contents import Contents
-from casckpt._format.legacy.tags import digest_of_marks_in
+from casckpt._format.legacy.tags import digest_of_marks, digest_of_marks_in
 from casckpt._format.names import ManifestName
 from casckpt._format.record import Best, Parent, Record
 from casckpt._format.score import ScoreName
@@ -178,7 +178,11 @@ class Checkpoint:
     def has_marks_of(self, other: "Checkpoint") -> bool:
         if other.mark_digests <= self.mark_digests:
             return True
-        return not other.may_have_lost_a_tag and merged_marks([other.tag_marks, self.tag_marks]) == self.tag_marks
+        marks = self.tag_marks
+        # The name of an older manifest tells its marks, even if its record has rotted.
+        if other.mark_digests - self.mark_digests == {digest_of_marks((tag, *mark) for tag, mark in marks.items())}:
+            return True
+        return not other.may_have_lost_a_tag and merged_marks([other.tag_marks, marks]) == marks
 
     @property
     def variants(self) -> list[list[Copy]]:
