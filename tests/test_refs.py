@@ -109,3 +109,18 @@ def test_an_unknown_ref_is_an_error_and_never_a_fresh_start(tmp_path, ref, messa
         resumed(tmp_path, ref)
     with pytest.raises(NotFoundError):
         resumed(tmp_path, ref, name="empty")
+
+
+@pytest.mark.parametrize("pulling", [False, True])
+def test_a_deleted_tag_does_not_return_to_a_step_that_was_in_another_store(tmp_path, pulling):
+    with Run(tmp_path / "here") as run:
+        for step in (1, 2, 3):
+            run.save(step, {"step": step}, tags=["good"] if step < 3 else [])
+    here, there = Store(tmp_path / "here"), Store(tmp_path / "there")
+    here.push(tmp_path / "there")
+    here.rm(1)
+    here.tag(2, "good", delete=True)
+    (here.pull if pulling else here.push)(tmp_path / "there")
+    merged = here if pulling else there
+    merged.rm(2)
+    assert {info.step: info.tags for info in merged.ls()} == {1: (), 3: ()}

@@ -21,7 +21,7 @@ from casckpt._store.history.commit import last_contents
 from casckpt._store.history.history import History
 from casckpt._store.history.loading import open_step
 from casckpt._store.history.parts import open_root
-from casckpt._store.history.tags import add_marks, drop_superseded
+from casckpt._store.history.tags import add_marks, drop_superseded, spread_removals
 from casckpt._store.repo import log, summary
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import ChunkReader
@@ -134,6 +134,8 @@ def copy_checkpoints(
     received = -sum(repo.received for repo in sources)
     added = write(target, work) if owed else 0
     drop_superseded(target, [checkpoint for checkpoint in owed if checkpoint.id in there])
+    if any(checkpoint.mentions_tags for checkpoint in owed):
+        spread_removals(target, History(checkpoints[0].run).updated(target))
     scored = copy_scores(source, target, checkpoints[0].run, {checkpoint.step for checkpoint in checkpoints})
     received += sum(repo.received for repo in sources)
     return [c for c in checkpoints if c in owed or c.step in scored], received if pulling else added

@@ -8,7 +8,7 @@ from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._format.tables import Root
 from casckpt._format.tag import TagMark, mark_digest
-from casckpt._store.history.checkpoints import Checkpoint, Copy
+from casckpt._store.history.checkpoints import Checkpoint, Copy, merged_marks, read_marks
 from casckpt._store.history.history import History
 from casckpt._store.history.parts import open_root
 from casckpt._store.repo.bases import stored_places
@@ -34,6 +34,17 @@ def remove_tag(
     for checkpoint in history.marked:
         if checkpoint not in leaving and checkpoint.tag_marks.get(tag, mark).present:
             set_mark(repo, checkpoint, tag, mark)
+
+
+def spread_removals(repo: Repository, history: History) -> None:
+    """After a copy, takes each deleted tag from the steps that were in another store when it was deleted.
+
+    It would otherwise return to one of them, once the step with the highest mark has gone.
+    """
+    read_marks(history.marked)
+    for tag, mark in merged_marks(checkpoint.tag_marks for checkpoint in history.marked).items():
+        if not mark.present:
+            remove_tag(repo, history, tag, mark=mark)
 
 
 def set_mark(repo: Repository, checkpoint: Checkpoint, tag: str, mark: TagMark) -> None:
