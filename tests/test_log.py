@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from casckpt import DamagedError, Keep, Remote, Run, Store
+from casckpt import CasckptWarning, DamagedError, Keep, Remote, Run, Store
 from casckpt._store.repo.log import read_log
 from tests.faults import Fault, injected
 from tests.runs import save_steps, state_at, steps_in
@@ -83,6 +83,12 @@ def test_a_damaged_tag_keeps_its_step_and_names_no_other_until_it_is_set_again(t
         store.load("good")
     store.tag(2, "good", local=True)
     assert store.info("good").step == 2 and store.verify().damaged == ()
+
+
+def test_a_push_says_that_it_leaves_a_damaged_tag_behind(tmp_path, moved_tag_is_damaged):
+    with pytest.warns(CasckptWarning, match="step 2 .* without one of its tags"):
+        moved_tag_is_damaged.push(tmp_path / "copy")
+    assert steps_in(tmp_path / "copy") == [1, 2, 3]
 
 
 def test_a_long_history_is_seldom_listed_and_yet_others_changes_count_at_once(tmp_path):

@@ -8,7 +8,7 @@ from heapq import nlargest
 from operator import attrgetter
 from typing import Protocol
 
-from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, warn_from_thread
 from casckpt._format.contents import AnyBlob, Blob, Contents
 from casckpt._format.names import ManifestName
 from casckpt._format.precision import round_blob, rounded, rules_in_effect
@@ -136,6 +136,11 @@ def copy_checkpoints(
     drop_superseded(target, [checkpoint for checkpoint in owed if checkpoint.id in there])
     if any(checkpoint.mentions_tags for checkpoint in owed):
         spread_removals(target, History(checkpoints[0].run).updated(target))
+    for checkpoint in filter(attrgetter("damaged_marks"), owed):
+        warn_from_thread(
+            f"step {checkpoint.step} of run {checkpoint.run!r} is in {target.url} without one of its tags, which is "
+            f"damaged in {source.url}, so that tag may name an earlier step there; set it again with `casckpt tag`"
+        )
     scored = copy_scores(source, target, checkpoints[0].run, {checkpoint.step for checkpoint in checkpoints})
     received += sum(repo.received for repo in sources)
     return [c for c in checkpoints if c in owed or c.step in scored], received if pulling else added
