@@ -37,7 +37,8 @@ def read_manifest(path):
     named = [int(sequence), int(step), author, variant, own_id]
     assert len(data) == int(size) and named == [record[key] for key in ("sequence", "step", "author", "variant", "id")]
     marks = sorted((tag, *mark) for tag, mark in record.setdefault("tags", {}).items())
-    assert (tag_hash or ["0"]) == [hashlib.sha256(ascii(marks).encode()).hexdigest()[:8] if marks else "0"]
+    allowed = [hashlib.sha256(ascii(marks).encode()).hexdigest()[:8]] if marks else ["0", "00000000"]
+    assert (tag_hash or ["0"])[0] in allowed
     body = unframe(data[int(record_size) :], b"BMm")
     return Manifest(record, in_rows(body) if "layouts" in body else body)
 

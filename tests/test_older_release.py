@@ -106,3 +106,10 @@ def test_a_repair_replaces_an_older_manifest_whose_tags_have_rotted(tmp_path, ol
     assert store.verify(repair_from=tmp_path / "copy").damaged == ()
     assert store.load("a")["w"][0] == store.load("b")["w"][0] == 1
     assert store.gc().removed == () and not manifest.exists()
+
+
+def test_a_step_that_is_tagged_outlasts_the_rotation_of_an_older_job(tmp_path, older):
+    save_old_steps(older)
+    Store(tmp_path / "store").tag(1, "good", run="old")
+    older("save(3), save(4), save(5), run.close()")
+    assert Store(tmp_path / "store").load("good", run="old")["w"][0] == 1

@@ -7,7 +7,7 @@ import unicodedata
 from typing import NamedTuple
 
 from casckpt._base.errors import UsageError
-from casckpt._format.legacy.tags import without_tag_hash
+from casckpt._format.legacy.tags import MARKS_BESIDE, without_tag_hash
 
 FORMAT_VERSION = 3
 FORMAT_NAME = f"format/casckpt-{FORMAT_VERSION}"
@@ -147,9 +147,10 @@ class ManifestName(NamedTuple):
     size: int
     path: str = ""
 
-    def with_path(self) -> "ManifestName":
-        # Without the 0, an older release that is already running would not see the manifest, and so free its packs.
-        parts = (self.sequence, self.step, self.author, self.variant, 0, self.id, self.record_size, self.size)
+    def with_path(self, *, has_marks: bool = False) -> "ManifestName":
+        # Without this field, an older release that is already running would not see the manifest, and free its packs.
+        tags = MARKS_BESIDE if has_marks else 0
+        parts = (self.sequence, self.step, self.author, self.variant, tags, self.id, self.record_size, self.size)
         return self._replace(path=f"{step_folder(self.run, self.sequence)}{'-'.join(map(str, parts))}.bin")
 
     @classmethod

@@ -7,6 +7,9 @@ from typing import Any
 
 from casckpt._format.frame import natural, require, typed
 
+MARKS_BESIDE = "00000000"
+"""In place of a hash. An older job that is still running takes it for tags that it cannot read, and keeps the step."""
+
 _TAG_HASH = re.compile(r"(steps/[^/]+/[0-9]+/[0-9]+-[0-9]+-[0-9a-f]{12}-[0-9a-z]+)-(0|[0-9a-f]{8})(-[^/]+)")
 
 
@@ -19,7 +22,7 @@ def without_tag_hash(path: str) -> str:
 def digest_of_marks_in(path: str) -> str | None:
     """Stands for the marks in the record of the manifest at `path`. None if it has none."""
     match = _TAG_HASH.fullmatch(path)
-    return match[2] if match and match[2] != "0" else None
+    return match[2] if match and match[2] not in ("0", MARKS_BESIDE) else None
 
 
 def digest_of_marks(marks: Iterable[tuple[str, int, bool]]) -> str | None:

@@ -150,13 +150,14 @@ class WriteSession:
 
         # A mark means nothing without a manifest, so the step and its tags appear at once.
         self.put_marks(record)
+        has_marks = bool(record.tags or record.revision)
         record = replace(record, tags={})
 
         def attempt() -> ManifestName:
             object_id = self._new_id()
             head = seal_record(record, object_id)
             identity = (record.run, record.sequence, record.step, record.author, record.variant)
-            name = ManifestName(*identity, object_id, len(head), len(head) + len(body)).with_path()
+            name = ManifestName(*identity, object_id, len(head), len(head) + len(body)).with_path(has_marks=has_marks)
             with _as_a_reader():
                 if ManifestName.parse(name.path) != name:
                     raise DamagedError(f"{name.path} is no name for a manifest")
