@@ -147,3 +147,17 @@ def test_tables_that_are_only_on_the_disks_resume_in_place_or_elsewhere(tmp_path
     launch(2, with_tables, faults.resume_offline, tmp_path)
     launch(3, with_tables, faults.go_on, tmp_path, ["empty", "node1", "node0"], 1)
     assert_same(Store(tmp_path / "remote").load(), noisy(10))
+
+
+def save_replicas_that_differ_between_the_samples(rank, folder):
+    mesh = dist.init_device_mesh("cpu", (2, 2))
+    with heard(), Run(folder / "store") as run:
+        state = sharded({"w0": whole(1)["w0"]}, mesh, [Shard(0), Replicate()])
+        state["w0"].to_local().add_(rank % 2)
+        run.save(1, state)
+        run.resume(again := {"w0": whole(0)["w0"]})
+    assert_same(again["w0"], whole(1)["w0"] + rank % 2)
+
+
+def test_a_rank_gets_no_shards_of_a_replica_that_differed_from_its_own(tmp_path):
+    launch(4, with_tables, save_replicas_that_differ_between_the_samples, tmp_path)

@@ -46,7 +46,8 @@ def samples_among(outlines: list[Outline]) -> list[int]:
 
 def is_tiled(outlines: list[Outline], samples: Contents) -> bool:
     """Whether the ranks' shards cover each sharded tensor exactly once. `samples` is the merge of the samples."""
-    wholes = sum(path_hash(path) * box_hash((0,) * len(t.shape), t.shape) for path, t in _sharded(samples))
+    shapes = {path: tensor.shape for path, tensor in _sharded(samples)}  # Once, even if the samples differ there.
+    wholes = sum(path_hash(path) * box_hash((0,) * len(shape), shape) for path, shape in shapes.items())
     return (sum(outline.coverage for outline in outlines) - wholes) % MODULUS == 0
 
 
