@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from casckpt import CasckptError, Keep, PerRank, Remote, Run, Store
+from casckpt import CasckptError, DamagedError, Keep, PerRank, Remote, Run, Store
 from casckpt._distributed import sharded_save, table_view
 from casckpt._format.tables import is_root
 from tests import test_node_faults as faults
@@ -161,3 +161,14 @@ def save_replicas_that_differ_between_the_samples(rank, folder):
 
 def test_a_rank_gets_no_shards_of_a_replica_that_differed_from_its_own(tmp_path):
     launch(4, with_tables, save_replicas_that_differ_between_the_samples, tmp_path)
+
+
+def resume_offline_on_the_other_node(rank, folder):
+    remote = Remote(folder / "gone" / "remote", required=False)
+    with heard(), Run(folder / f"node{1 - rank}", remotes=[remote]) as run, pytest.raises(DamagedError):
+        run.resume(sharded(noisy(0)))
+
+
+def test_ranks_that_have_swapped_nodes_do_not_start_over_for_lack_of_the_remote(tmp_path):
+    launch(2, with_tables, faults.crash_before_a_push, tmp_path, exits=[KILLED] * 2)
+    launch(2, with_tables, resume_offline_on_the_other_node, tmp_path)

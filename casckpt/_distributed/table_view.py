@@ -10,7 +10,7 @@ from casckpt._format.tables import Extent, Root
 from casckpt._state.ranks import for_rank
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.history import History
-from casckpt._store.history.parts import LostPartError, open_root
+from casckpt._store.history.parts import open_root
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import read_tables
 
@@ -26,7 +26,8 @@ class TableView:
         if len(root.tables) < root.ranks and here and (opened := open_root(here)):  # Those of this rank's own node.
             self._tables |= {table.rank: (opened[0], table) for table in opened[1].tables}
         if not self._tables.keys() >= {0, rank}:
-            raise LostPartError(f"step {name.step} was saved in parts, and rank {rank} is not on the node that it was")
+            # No `LostPartError`: another node may have it, so the run must not start over.
+            raise DamagedError(f"step {name.step} was saved in parts, and rank {rank} is not on the node that it was")
         self._read: dict[int, Contents] = {}
         self._add({0, rank, *root.samples})
 
