@@ -172,3 +172,26 @@ def resume_offline_on_the_other_node(rank, folder):
 def test_ranks_that_have_swapped_nodes_do_not_start_over_for_lack_of_the_remote(tmp_path):
     launch(2, with_tables, faults.crash_before_a_push, tmp_path, exits=[KILLED] * 2)
     launch(2, with_tables, resume_offline_on_the_other_node, tmp_path)
+
+
+def resume_from_a_body_and_a_root(rank, folder):
+    with Run(folder / f"old{rank}", remotes=[folder / "remote"]) as run:
+        run.save(1, sharded(noisy(1)))
+        run.save(2, sharded(noisy(1) | {"w0": noisy(2)["w0"]}))
+        run.wait()
+    if not rank:  # A step whose packs were rewritten gets one body when it is tagged.
+        Store(folder / "remote").push(folder / "node0", 1, 2)
+        store = Store(folder / "node0")
+        store.rm(1)
+        store.gc()
+        store.tag(2, "good")
+        assert has_roots(folder / "remote") and not has_roots(folder / "node0")
+    dist.barrier()
+    state = noisy(0)
+    with Run(folder / f"node{rank}", remotes=[Remote(folder / "remote", read_only=True)]) as run:
+        assert run.resume(state) == 2
+    assert_same(state, noisy(1) | {"w0": noisy(2)["w0"]})
+
+
+def test_ranks_resume_together_from_copies_with_and_without_tables(tmp_path):
+    launch(3, with_tables, resume_from_a_body_and_a_root, tmp_path)

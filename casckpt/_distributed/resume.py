@@ -68,8 +68,8 @@ class _Rank:
         return self._tables is not None
 
     def plan_again(self) -> None:
-        assert self._tables
-        self._own.plan(self._tables.contents())
+        # Its copy may have no tables, though another rank's has.
+        self._own.plan(self._tables.contents() if self._tables else self._contents)
 
     def read_indexes(self, paths: list[str]) -> Indexes:
         source = self.copy.repo
