@@ -1,10 +1,12 @@
 """Steps with a table for each rank. Only very large ones have them, so the ranks here lower that threshold."""
 
+import json
 import shutil
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 
 from casckpt import CasckptError, DamagedError, Keep, PerRank, Remote, Run, Store
 from casckpt._distributed import sharded_save, table_view
@@ -195,3 +197,27 @@ def resume_from_a_body_and_a_root(rank, folder):
 
 def test_ranks_resume_together_from_copies_with_and_without_tables(tmp_path):
     launch(3, with_tables, resume_from_a_body_and_a_root, tmp_path)
+
+
+def save_a_file_on_each_rank(rank, folder):
+    names = {f"w{number}": f"model-0000{number + 1}-of-00004.safetensors" for number in range(4)}
+    own, index = names[f"w{rank}"], "model.safetensors.index.json"
+    save_file({f"w{rank}": noisy(1)[f"w{rank}"].clone()}, folder / own)
+    files = {own: PerRank(folder / own)}
+    if not rank:
+        (folder / index).write_text(json.dumps({"weight_map": names}))
+        files[index] = folder / index
+    with Run(folder / f"node{rank}", remotes=[folder / "remote"]) as run:
+        run.save(1, {}, files=files)
+
+
+def resume_from_the_files(rank, folder):
+    with Run(folder / f"node{rank}", remotes=[folder / "remote"]) as run:
+        run.resume(state := {"model": noisy(0)})
+    assert_same(state["model"], noisy(1))
+
+
+def test_files_that_are_spread_over_the_tables_make_a_whole_step(tmp_path):
+    launch(4, with_tables, save_a_file_on_each_rank, tmp_path)
+    assert has_roots(tmp_path / "remote") and not Store(tmp_path / "remote").info().suspect
+    launch(4, with_tables, resume_from_the_files, tmp_path)

@@ -16,7 +16,7 @@ from casckpt._distributed.save import Merge, SaveLayout, StoredStep
 from casckpt._distributed.shared_lease import guest_writer, serials_of
 from casckpt._distributed.topology import RankTopology
 from casckpt._format.body import parse_body, seal_body
-from casckpt._format.contents import CHUNK_SIZE, Contents
+from casckpt._format.contents import CHUNK_SIZE, Contents, File
 from casckpt._format.merge import merge_ranks
 from casckpt._format.names import writer_of
 from casckpt._format.precision import may_keep_shards_exact, with_exact, with_exact_shards
@@ -134,15 +134,16 @@ class ShardedSave(SaveLayout):
 
     def _offer_table(self, writer: WriteSession, own: Contents) -> None:
         table = put_table(writer, self.group.rank, own)
-        self.group.gather([table_row(table), outline_of(own), writer.added, plain_size_of(own)])
+        paths = [file.path for file in own.files]
+        self.group.gather([table_row(table), outline_of(own), writer.added, paths, plain_size_of(own)])
         while (is_wanted := self.group.scatter([])) is not None:
             self.group.gather(seal_body(own) if is_wanted else None)
 
     def _gather_tables(self, writer: WriteSession, own: Contents) -> tuple[Contents, Root]:
         """Returns the merge of the samples, and the root. It raises unless a reader could merge all the tables."""
         table, ranks = put_table(writer, 0, own), self.group.size
-        answers = self.group.gather([table_row(table), outline_of(own), 0, plain_size_of(own)])
-        writer.added += sum(added for _, _, added, _ in answers)
+        answers = self.group.gather([table_row(table), outline_of(own), 0, [], plain_size_of(own)])
+        writer.added += sum(added for _, _, added, *_ in answers)
         outlines = [Outline(*outline) for _, outline, *_ in answers]
         samples = samples_among(outlines)
         contents = merge_ranks([own, *self._contents_of(samples[1:])], are_all=False)
@@ -151,6 +152,9 @@ class ShardedSave(SaveLayout):
             samples = list(range(ranks))
             contents = merge_ranks([own, *self._contents_of(samples[1:])])
         self.group.broadcast(None)
+        # The names of the other ranks' files show whether one is missing from the step.
+        unread = {path for *_, paths, _ in answers for path in paths} - {file.path for file in contents.files}
+        contents = replace(contents, files=[*contents.files, *map(File, sorted(unread))])
         tables = tuple(parse_table_row(row) for row, *_ in answers)
         return contents, Root(ranks, tables, tuple(samples), sum(size for *_, size in answers))
 

@@ -30,6 +30,8 @@ class TableView:
             raise DamagedError(f"step {name.step} was saved in parts, and rank {rank} is not on the node that it was")
         self._read: dict[int, Contents] = {}
         self._add({0, rank, *root.samples})
+        if self._read[0].tree in (None, {}):  # Then the state is inside the files, which any rank may have saved.
+            self._add(self._tables)
 
     def contents(self) -> Contents:
         """Returns the step as this rank has to restore it. A sharded tensor has only the pieces of the tables read."""
