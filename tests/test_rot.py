@@ -1,6 +1,7 @@
 """Rot while a run trains: it is found, does not spread to later steps, and is mended or raised."""
 
 import shutil
+import threading
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 
 from casckpt import DamagedError, Keep, Remote, Run, Store
 from casckpt._format.contents import CHUNK_SIZE
+from casckpt._run.push.uploader import Uploader
+from casckpt._store.copy.mending import Mender
 from casckpt._store.repo import chunks
 from tests.runs import flat, flip_a_bit, index_of, noise, steps_in
 from tests.test_chains import training
@@ -168,3 +171,35 @@ def test_a_pack_of_format_2_is_checked_without_being_rewritten(tmp_path, harm):
         (store / root.pack.path).write_bytes(data)
     for _ in range(2):  # By decoding, and then by the checksum which that has yielded.
         assert chunks.is_intact(repo, [repo.index.delta_chain(root.id, even_damaged=True)]) != harm
+
+
+def test_a_check_that_outlasts_the_timeout_does_not_make_a_pushed_step_an_error(tmp_path, monkeypatch):
+    remote, closing, closed = tmp_path / "remote", threading.Event(), threading.Event()
+    push, hurry, check = Uploader._push, Uploader.hurry, Mender.check
+
+    def push_once_closing(self, own):
+        closing.wait(60)
+        push(self, own)
+
+    def hurry_and_tell(self, recheck=False):
+        ticket = hurry(self, recheck)
+        if recheck:
+            closing.set()
+        return ticket
+
+    def check_slowly(self, *args, **options):
+        if threading.current_thread().name == "casckpt-push":
+            closed.wait(60)
+        return check(self, *args, **options)
+
+    monkeypatch.setattr(Uploader, "_push", push_once_closing)
+    monkeypatch.setattr(Uploader, "hurry", hurry_and_tell)
+    monkeypatch.setattr(Mender, "check", check_slowly)
+    run = Run(tmp_path / "local", remotes=[remote], background=False)
+    run.save(1, {"w": noise(0)})
+    try:
+        with pytest.warns(UserWarning, match="all was pushed"):
+            run.close(timeout=3)
+    finally:
+        closed.set()
+    assert steps_in(remote) == [1]

@@ -234,7 +234,9 @@ class Uploader(Generic[D]):
     def _push(self, own: Record) -> None:
         started = self._attempted_at = time.monotonic()
         with self._changed:
-            recheck, self._needs_recheck = self._needs_recheck, False
+            # Checking a folder takes long, so it gets a turn of its own, once the steps count as pushed.
+            recheck = self._needs_recheck and not (self._repo.backend.cheap_reads and self.backlog.owed)
+            self._needs_recheck &= not recheck
         with prompt_gil():
             self._repo.retrying(lambda: self.destination.create(self._repo))
             receipt = self.destination.push(own, recheck)
