@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from casckpt import DamagedError, Keep, Remote, Run, Store
 from casckpt._format.contents import CHUNK_SIZE
 from casckpt._run.push.uploader import Uploader
+from casckpt._run.schedule import Schedule
 from casckpt._store.copy.mending import Mender
 from casckpt._store.repo import chunks
 from tests.runs import flat, flip_a_bit, index_of, noise, steps_in
@@ -203,3 +205,23 @@ def test_a_check_that_outlasts_the_timeout_does_not_make_a_pushed_step_an_error(
     finally:
         closed.set()
     assert steps_in(remote) == [1]
+
+
+@pytest.mark.filterwarnings("ignore:all was pushed")
+def test_a_check_that_lasts_until_the_time_limit_does_not_lift_it(tmp_path, monkeypatch):
+    closed, was_awaited, check = threading.Event(), [], Mender.check
+
+    def check_slowly(self, *args, **options):
+        if threading.current_thread().name == "casckpt-push":
+            was_awaited.append(not closed.wait(5))
+        else:
+            monkeypatch.setattr(Schedule, "deadline", time.monotonic())
+        return check(self, *args, **options)
+
+    monkeypatch.setattr(Mender, "check", check_slowly)
+    run = Run(tmp_path / "local", remotes=[tmp_path / "remote"], time_limit="1h")
+    run.save(1, {"w": noise(0)})
+    run.wait()
+    run.close()
+    closed.set()
+    assert not any(was_awaited)

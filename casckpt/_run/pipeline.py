@@ -147,13 +147,15 @@ class SavePipeline:
         if is_last or self.uploads.offered is not self.latest:
             with _collecting(errors):
                 self.offer(final=is_last)
+        is_late = is_closing and self.schedule.deadline <= time.monotonic()  # Before the check uses up the time.
         with _collecting(errors):
             self._mend(deadline, is_closing)
         if not is_closing:  # At the end, the other ranks hear the outcome from the first.
             with _collecting(errors):
                 self.coordinator.await_pushes(deadline)
         limit = self.schedule.deadline if is_closing else None
-        errors += self.uploads.wait(deadline, limit=limit, is_last=is_last, is_done=is_last and not self.is_ending())
+        is_done = is_last and not self.is_ending()
+        errors += self.uploads.wait(deadline, limit=limit, is_late=is_late, is_last=is_last, is_done=is_done)
         # A step that could not be offered is not owed to a remote yet, and must not be rotated away.
         if self.latest and self.rotation.is_due and self.uploads.offered is self.latest and not self._is_parked:
             patience = min(_LAST_COLLECTION_PATIENCE, deadline - time.monotonic()) if is_closing else 0

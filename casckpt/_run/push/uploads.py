@@ -82,15 +82,16 @@ class Uploads:
         timings = [list(uploader.durations) for uploader in self.active if uploader.backlog.takes_last_save]
         return max(map(max, timings), default=0) if all(timings) else None
 
-    def wait(self, deadline: float, *, limit: float | None, is_last: bool, is_done: bool) -> list[CasckptError]:
+    def wait(
+        self, deadline: float, *, limit: float | None, is_late: bool, is_last: bool, is_done: bool
+    ) -> list[CasckptError]:
         """Waits until all that is owed has been delivered, and returns the failures of the required destinations.
 
-        `limit` is the end of the job, if it is closing. `is_last` says that it has saved, and `is_done` that
-        training has run to its end.
+        `limit` is the end of the job, if it is closing, and `is_late` says that it began to close after that.
+        `is_last` says that it has saved, and `is_done` that training has run to its end.
         """
         now, errors = time.monotonic(), []
         # A job that has outlived its limit was not bound by it, so there only silence ends the wait.
-        is_late = limit is not None and limit <= now
         if not is_late:
             deadline = min(deadline, math.inf if limit is None else limit)
         tickets = [uploader.hurry(recheck=is_last) for uploader in self.active]
