@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from casckpt import DamagedError, Keep, Remote, Run, Store
+from casckpt import DamagedError, Keep, Remote, Run, Store, UnreachableError
+from casckpt._backends.folder import FolderBackend
 from casckpt._format.contents import CHUNK_SIZE
 from casckpt._run.push.uploader import Uploader
 from casckpt._run.schedule import Schedule
@@ -225,3 +226,26 @@ def test_a_check_that_lasts_until_the_time_limit_does_not_lift_it(tmp_path, monk
     run.close()
     closed.set()
     assert not any(was_awaited)
+
+
+@pytest.mark.filterwarnings("ignore:.*no route")
+def test_a_remote_that_is_down_is_asked_once_for_all_the_damaged_steps(tmp_path, monkeypatch):
+    states, local, down = dict(training(6)), tmp_path / "local", tmp_path / "down"
+    down.mkdir()
+    run, listing, asked = Run(local, remotes=[Remote(down, read_only=True)]), FolderBackend.list, []
+
+    def list_unless_down(self, prefix):
+        if self.url == str(down):
+            asked.append(prefix)
+            raise UnreachableError("no route")
+        return listing(self, prefix)
+
+    for step in range(1, 6):
+        run.save(step, states[step])
+    run.wait()
+    rot(local, states[5]["model"]["a"])
+    monkeypatch.setattr(FolderBackend, "list", list_unless_down)
+    run.save(6, states[6])
+    with pytest.raises(DamagedError, match="step 6, is not affected"):
+        run.close()
+    assert len(asked) == 1

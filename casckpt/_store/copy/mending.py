@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from casckpt._base.errors import DamagedError, NoSpaceError, NotFoundError, UnreachableError
@@ -101,9 +102,11 @@ class Mender:
         if self._repo.findings.last_alarm == self._alarm_heard and not (again and self._damaged):
             return
         damaged: list[Checkpoint] = []
+        # Asked once, or each step would wait out the same outage.
+        answering = cache(lambda: list(filter(self._answers, sources)))
         # The newest first: it matters most, and what mends it may mend the others.
         for checkpoint in reversed(self._listed().line):
-            if not self._is_readable(checkpoint) and not self._repair(checkpoint, sources):
+            if not self._is_readable(checkpoint) and not self._repair(checkpoint, answering()):
                 damaged.insert(0, checkpoint)
         self._damaged, self._alarm_heard = damaged, self._repo.findings.last_alarm
 
@@ -161,6 +164,12 @@ class Mender:
         if missing := [chunk for chunk in needed if not repo.index.delta_chain(chunk)]:
             repo.read_indexes()
         return all(map(repo.index.delta_chain, missing))
+
+    def _answers(self, source: Repository) -> bool:
+        with suppress(UnreachableError):
+            source.refresh(packs=False, run=self._run)
+            return True
+        return False
 
     def _repair(self, checkpoint: Checkpoint, sources: Sequence[Repository]) -> bool:
         with suppress(UnreachableError, NoSpaceError):
