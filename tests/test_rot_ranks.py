@@ -5,6 +5,7 @@ import torch.distributed as dist
 
 from casckpt import Keep, Run, Store
 from tests.launching import assert_same, launch
+from tests.runs import heard
 from tests.test_rank_faults import sharded, whole
 from tests.test_rot import rot
 from tests.test_tables import has_roots, with_tables
@@ -30,3 +31,23 @@ def test_a_shard_that_is_stored_again_stays_for_every_step_that_needs_it(tmp_pat
         run.save(9, {"other": 1})
     assert_same(Store(tmp_path).load("first"), {"w": whole(0)})
     assert Store(tmp_path).verify().damaged == ()
+
+
+def test_verify_sees_rot_under_a_root_though_another_step_has_that_chunk_for_now(tmp_path):
+    store, sound = tmp_path / "store", tmp_path / "sound"
+    launch(2, with_tables, save_a_tagged_step, sound)
+    Store(sound).push(store)
+    rot(store, whole(0)[3:].numpy())
+    with heard(), Run(store, "other", keep=Keep(last=1)) as run:
+        run.save(1, {"half": whole(0)[3:].clone()})
+    assert_same(Store(store).load("first", run="main"), {"w": whole(0)})
+    repaired = Store(store).verify(repair_from=sound).repaired
+    with heard(), Run(store, "other", keep=Keep(last=1)) as run:
+        run.save(2, {"other": 1})
+    assert_same(Store(store).load("first", run="main"), {"w": whole(0)})
+    assert [damage.run for damage in repaired] == ["main"] and not Store(store).verify().damaged
+
+
+def save_a_tagged_step(rank, store):
+    with Run(store) as run:
+        run.save(1, sharded(0), tags="first")

@@ -12,11 +12,13 @@ from casckpt._store.copy.reduction import AS_SAVED, Reduction
 from casckpt._store.copy.sync import copy_one
 from casckpt._store.history.checkpoints import Checkpoint, Copy
 from casckpt._store.history.history import History
-from casckpt._store.history.parts import contents_here
+from casckpt._store.history.parts import contents_here, open_root
 from casckpt._store.history.tags import drop_superseded
+from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, ChunkPosition, stored_places
 from casckpt._store.repo.reader import ChunkReader, ChunkRequest
 from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.tables import pins_its_packs
 from casckpt._store.repo.transfer import lacking, make_standalone
 from casckpt._store.repo.writer import WriteSession, write
 from casckpt._store.results import Damage
@@ -58,7 +60,22 @@ def _inspect(
         intact.update({request: bool(result) for request, result in reader.read(fresh, lambda chunk: True)})
         if lost := {request.id for request in needed if not intact[request]}:
             return f"{len(lost)} of its {len(needed)} chunks are missing or fail their hash", _owners(contents, lost)
+        if lost := _not_pinned(reader.repo, variant, {request.id for request in needed}):
+            return f"{len(lost)} of its chunks are intact only in packs that it does not keep", _owners(contents, lost)
     return "one of its tags cannot be read" if checkpoint.damaged_marks else "", ()
+
+
+def _not_pinned(repo: Repository, checkpoint: Checkpoint, needed: set[bytes]) -> set[bytes]:
+    """Returns those of these readable chunks that have rotted in the packs which its root pins.
+
+    The copy that serves now goes with the steps that stored it again.
+    """
+    if not (opened := open_root(checkpoint)) or not pins_its_packs(repo, opened[1]):
+        return set()
+    index, others = repo.index, repo.index.packs.keys() - opened[1].pack_ids
+    unchecked = {chunk for chunk in needed if index.delta_chain(chunk, others) != index.delta_chain(chunk)}
+    chunks.check(repo, filter(None, (index.delta_chain(chunk, others) for chunk in unchecked)))
+    return {chunk for chunk in unchecked if not index.delta_chain(chunk, others)}
 
 
 def _owners(contents: Contents, lost: set[bytes]) -> tuple[str, ...]:
