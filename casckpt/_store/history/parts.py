@@ -84,6 +84,17 @@ def contents_here(checkpoint: Checkpoint) -> Contents:
     return checkpoint.open()[1]
 
 
+def with_present_packs(writer: WriteSession, copy: Copy, root: Root) -> Root:
+    """Returns the root of a step in parts with the packs that its chunks are in now. The tables stay as they are."""
+    repo, tables = writer.repo, []
+    repo.refresh(manifests=False)
+    repo.read_indexes()
+    for table, contents in zip(root.tables, read_tables(*copy, root.tables), strict=True):
+        packs = writer.packs_holding(contents, in_parts=True)
+        tables.append(table._replace(packs=tuple(repo.index.packs[pack_id] for pack_id in packs)))
+    return replace(root, tables=tuple(tables))
+
+
 def root_here(repo: Repository, run: str, step: CheckpointId) -> Root | None:
     """Lists the run, and returns the root with the tables that this node has of a step."""
     checkpoint = History.listed(repo, run).with_id(step)

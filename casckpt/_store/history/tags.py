@@ -10,7 +10,7 @@ from casckpt._format.tables import Root
 from casckpt._format.tag import TagMark, mark_digest
 from casckpt._store.history.checkpoints import Checkpoint, Copy, merged_marks, read_marks
 from casckpt._store.history.history import History
-from casckpt._store.history.parts import open_root
+from casckpt._store.history.parts import open_root, with_present_packs
 from casckpt._store.repo.bases import stored_places
 from casckpt._store.repo.marks import read_mark
 from casckpt._store.repo.reader import ChunkReader
@@ -74,8 +74,10 @@ def add_marks(writer: WriteSession, checkpoint: Checkpoint, marks: dict[str, Tag
 
 def hold(writer: WriteSession, checkpoint: Checkpoint) -> tuple[Copy, Contents | Root]:
     """Opens a checkpoint of the writer's store, and copies those of its chunks that a collector is about to take."""
-    if (opened := open_root(checkpoint)) and (opened[0].in_parts or pins_its_packs(writer.repo, opened[1])):
+    if (opened := open_root(checkpoint)) and pins_its_packs(writer.repo, opened[1]):
         return opened
+    if opened and opened[0].in_parts:
+        return opened[0], with_present_packs(writer, *opened)
     copy, contents = checkpoint.open()
     if copy.in_parts:
         return copy, contents
