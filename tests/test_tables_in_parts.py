@@ -1,8 +1,14 @@
 """Steps with tables on nodes that share no disk, where each node's root lists only its own tables."""
 
-from casckpt import Run, Store
+from contextlib import suppress
+
+from casckpt import CasckptError, Keep, Remote, Run, Store
+from casckpt._run.push import uploads
+from tests import test_node_faults as faults
 from tests.launching import launch
-from tests.nodes import noisy, sharded
+from tests.nodes import before_each_put, noisy, sharded
+from tests.runs import heard, steps_in
+from tests.test_rot import rot
 from tests.test_tables import has_roots, with_tables
 
 
@@ -21,3 +27,27 @@ def test_a_part_whose_packs_were_rewritten_can_be_tagged(tmp_path):
     store.gc()
     assert [(info.step, list(info.tags)) for info in store.ls()] == [(2, ["good"])]
     assert has_roots(tmp_path / "node0") and not store.verify().damaged
+
+
+def rot_before_a_push_that_fails(rank, folder):
+    uploads.LAST_PUSH_PATIENCE = 0
+    before_each_put(folder / "remote", faults.refuse)
+    with heard():
+        run = Run(folder / f"node{rank}", remotes=[Remote(folder / "remote", every=100)], keep=Keep(last=1))
+        run.save(1, sharded(noisy(1)), tags="first")
+        with suppress(CasckptError):
+            run.wait()
+        rot(folder / f"node{rank}", noisy(1)["w0"].chunk(2)[rank].numpy())
+        with suppress(CasckptError):
+            run.close()
+
+
+def test_a_shard_that_is_stored_again_stays_on_its_node(tmp_path):
+    launch(2, with_tables, rot_before_a_push_that_fails, tmp_path)
+    assert not steps_in(tmp_path / "remote")
+    for node in tmp_path / "node0", tmp_path / "node1":
+        with Run(node, "other", keep=Keep(last=1)) as run:  # Its rotation frees the packs that no root names.
+            for step in 1, 2:
+                run.save(step, {"x": step})
+        assert has_roots(node) and not Store(node).verify().damaged
+        assert [list(info.tags) for info in Store(node).ls(run="main")] == [["first"]]

@@ -18,7 +18,7 @@ from casckpt._store.copy.sync import STEPS_RECHECKED, copy_one, has_its_packs
 from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.commit import Draft
 from casckpt._store.history.history import History
-from casckpt._store.history.parts import open_root
+from casckpt._store.history.parts import open_root, with_present_packs
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep
 from casckpt._store.history.tags import drop_superseded
@@ -60,6 +60,9 @@ class StepInMemory(NamedTuple):
             elif not newest.in_parts and open_root(newest):
                 # A root has to name the new packs before this lease ends, or the last rotation would free them.
                 copy_one(newest, writer, AS_SAVED, Bases(keeps_everything=True), pulling=True)
+            elif opened := open_root(newest):  # So does one in parts, which no one node can copy.
+                record = replace(repo.record(opened[0].name), tags=newest.tag_marks)
+                writer.commit(record, with_present_packs(writer, *opened), recount=False)
 
         with suppress(DamagedError, NotFoundError):  # What is not in memory is left to `Mender.mend`.
             write(repo, work)
