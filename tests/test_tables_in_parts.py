@@ -3,11 +3,12 @@
 from contextlib import suppress
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
+from casckpt._distributed import sharded_save
 from casckpt._run.push import uploads
 from tests import test_node_faults as faults
-from tests.launching import launch
+from tests.launching import KILLED, launch
 from tests.nodes import before_each_put, noisy, sharded
-from tests.runs import heard, steps_in
+from tests.runs import die, heard, steps_in
 from tests.test_rot import rot
 from tests.test_tables import has_roots, with_tables
 
@@ -51,3 +52,21 @@ def test_a_shard_that_is_stored_again_stays_on_its_node(tmp_path):
                 run.save(step, {"x": step})
         assert has_roots(node) and not Store(node).verify().damaged
         assert [list(info.tags) for info in Store(node).ls(run="main")] == [["first"]]
+
+
+def crash_before_rank_0_commits(rank, folder):
+    run = Run(folder / f"node{rank}", remotes=[Remote(folder / "remote", every=100)])
+    run.save(1, sharded(noisy(1)))
+    run.wait()
+    commit = sharded_save.ShardedSave.commit_on_other_nodes
+    sharded_save.ShardedSave.commit_on_other_nodes = lambda *given: commit(*given) or die()
+    with suppress(CasckptError):
+        run.save(2, sharded(noisy(2)))
+        run.wait()
+    die()
+
+
+def test_a_failed_save_on_one_node_does_not_hide_the_step_before_from_a_new_rank_0(tmp_path):
+    launch(2, with_tables, crash_before_rank_0_commits, tmp_path, exits=[KILLED] * 2)
+    assert [steps_in(tmp_path / place) for place in ("node0", "node1", "remote")] == [[1], [1, 2], []]
+    launch(3, with_tables, faults.go_on, tmp_path, ["empty", "node1", "node0"], 1)

@@ -149,13 +149,21 @@ class _EveryRank(Restorers):
         question = dict.fromkeys(first_ranks(self._topologies), (known.run, after, authors))
         if not (
             found := {
-                rank: key for rank, key in zip(question, self._calls.ask_each("newest", question), strict=True) if key
+                tuple(key): rank
+                for rank, key in zip(question, self._calls.ask_each("newest", question), strict=True)
+                if key
             }
         ):
             return False
-        rank = max(found, key=found.__getitem__)
-        ((row, body),) = self._calls.ask_each("manifest", {rank: (known.run, *found[rank])})
-        commit_in_parts(local, parse_record_row(row), parse_root(body) if is_root(body) else parse_body(body))
+        # The newest may be a failed save. The node that was first then offers the step before, as it commits last.
+        newest = None
+        for sequence, author in sorted(found, reverse=True):
+            if newest and sequence > newest.highest_seen(author):
+                continue
+            ((row, body),) = self._calls.ask_each("manifest", {found[sequence, author]: (known.run, sequence, author)})
+            record = parse_record_row(row)
+            commit_in_parts(local, record, parse_root(body) if is_root(body) else parse_body(body))
+            newest = newest or record
         return True
 
     def plan(self, copy: Copy, twins: Sequence[Copy]) -> None:
