@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+import torch
+
 from casckpt import CasckptError, Keep, Remote, Run, Store
 from casckpt._distributed import sharded_save
 from casckpt._run.push import uploads
@@ -70,3 +72,18 @@ def test_a_failed_save_on_one_node_does_not_hide_the_step_before_from_a_new_rank
     launch(2, with_tables, crash_before_rank_0_commits, tmp_path, exits=[KILLED] * 2)
     assert [steps_in(tmp_path / place) for place in ("node0", "node1", "remote")] == [[1], [1, 2], []]
     launch(3, with_tables, faults.go_on, tmp_path, ["empty", "node1", "node0"], 1)
+
+
+def gain_a_tensor_with_inf(rank, folder):
+    first = sharded(noisy(1))
+    bias = sharded({"bias": torch.full((12, 1000), float("inf"))})
+    with heard(), Run(folder / f"node{rank // 2}", remotes=[folder / "remote"]) as run:
+        for step, state in enumerate([first, first | bias, first | bias | {"w0": bias["bias"]}], 1):
+            run.save(step, state)
+            run.wait()
+
+
+def test_inf_is_suspect_only_in_a_tensor_that_the_step_before_had(tmp_path):
+    launch(3, with_tables, gain_a_tensor_with_inf, tmp_path)
+    store = Store(tmp_path / "remote")
+    assert not store.info(2).suspect and store.info(3).suspect == "'w0' holds inf"

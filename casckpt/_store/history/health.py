@@ -21,6 +21,7 @@ from casckpt._format.dtypes import FLOATS
 from casckpt._format.names import short_hash
 from casckpt._format.record import Record
 from casckpt._store.history.history import History
+from casckpt._store.history.parts import contents_here, open_root
 
 LAST_GOOD_STEP = "The ref 'healthy' names the last good step"
 
@@ -90,6 +91,10 @@ def _contents_of(parent: Record | None, history: History) -> Contents | None:
         return Contents()  # A fork may differ in any way.
     with suppress(DamagedError, NotFoundError):
         if checkpoint := parent and history.with_id((parent.sequence, parent.author)):
+            # This node's tables have every tensor's name only if the samples are among them.
+            opened = open_root(checkpoint) if checkpoint.in_parts else None
+            if opened and all(map(opened[1].table_of, opened[1].samples)):
+                return contents_here(checkpoint)
             return checkpoint.open()[1]
     return None
 
