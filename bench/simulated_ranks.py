@@ -127,7 +127,7 @@ class OtherRanks:
             packs = [self._name(lease, min(PACK_SIZE, stored - at)) for at in range(0, stored, PACK_SIZE)]
             table = Table(rank, self._name(lease, self._table_size), (bytes(ID_SIZE),), tuple(packs), tuple(held))
             self._tables[rank] = table
-            send(_VALUE, [table_row(table), [self._structure, coverage], stored, plain_size])
+            send(_VALUE, [table_row(table), [self._structure, coverage], stored, [], plain_size])
             while (is_wanted := (yield)[1]) is not None:
                 send(_VALUE, seal_body(shard(self._layers, rank, self._ranks, 0)) if is_wanted else None)
             yield
