@@ -154,7 +154,7 @@ class ShardedSave(SaveLayout):
         self.group.broadcast(None)
         # The names of the other ranks' files show whether one is missing from the step.
         unread = {path for *_, paths, _ in answers for path in paths} - {file.path for file in contents.files}
-        contents = replace(contents, files=[*contents.files, *map(File, sorted(unread))])
+        contents = replace(contents, files=[*contents.files, *(File(path) for path in sorted(unread))])
         tables = tuple(parse_table_row(row) for row, *_ in answers)
         return contents, Root(ranks, tables, tuple(samples), sum(size for *_, size in answers))
 
