@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from casckpt import CasckptWarning, DamagedError, Keep, Remote, Run, Store
+from casckpt import DamagedError, Keep, Remote, Run, Store
 from casckpt._store.repo.log import read_log
 from tests.faults import Fault, injected
 from tests.runs import save_steps, state_at, steps_in
@@ -86,7 +86,7 @@ def test_a_damaged_tag_keeps_its_step_and_names_no_other_until_it_is_set_again(t
 
 
 def test_a_push_says_that_it_leaves_a_damaged_tag_behind(tmp_path, moved_tag_is_damaged):
-    with pytest.warns(CasckptWarning, match="step 2 .* without one of its tags"):
+    with pytest.raises(DamagedError, match=r"step 2 .* without one of its tags"):
         moved_tag_is_damaged.push(tmp_path / "copy")
     assert steps_in(tmp_path / "copy") == [1, 2, 3]
 

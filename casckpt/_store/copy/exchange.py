@@ -85,4 +85,4 @@ def _left_out(errors: list[CasckptError], result: Copied) -> CasckptError:
     if not result.steps and len(errors) == 1:
         return errors[0]
     kind = DamagedError if any(isinstance(error, DamagedError) for error in errors) else NotFoundError
-    return kind(f"{len(errors)} of the steps could not be read, and the others were copied: {named}")
+    return kind(f"{len(errors)} of the steps could not be read in full, and the others were copied: {named}")

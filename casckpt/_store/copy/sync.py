@@ -137,10 +137,14 @@ def copy_checkpoints(
     if any(checkpoint.mentions_tags for checkpoint in owed):
         spread_removals(target, History(checkpoints[0].run).updated(target))
     for checkpoint in filter(attrgetter("damaged_marks"), owed):
-        warn_from_thread(
+        lack = DamagedError(
             f"step {checkpoint.step} of run {checkpoint.run!r} is in {target.url} without one of its tags, which is "
             f"damaged in {source.url}, so that tag may name an earlier step there; set it again with `casckpt tag`"
         )
+        if on_unreadable:
+            on_unreadable(lack)
+        else:  # A run's pushes have to go on.
+            warn_from_thread(str(lack))
     scored = copy_scores(source, target, checkpoints[0].run, {checkpoint.step for checkpoint in checkpoints})
     received += sum(repo.received for repo in sources)
     return [c for c in checkpoints if c in owed or c.step in scored], received if pulling else added
