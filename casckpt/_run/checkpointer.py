@@ -1,28 +1,26 @@
-"""`Checkpointer`: saves, restores and rotates one run. `Run`, `watch` and the DCP writer each hold one."""
+"""`Checkpointer`: saves, restores and rotates one run. `Run`, `watch` and the integrations each hold one."""
 
 import math
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any
 
 from casckpt._backends.urls import is_url, open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.errors import (
     AccessError,
     CasckptError,
-    DamagedError,
     NoSpaceError,
-    NotFoundError,
     UsageError,
     warn,
 )
 from casckpt._base.events import Events, OnEvent
-from casckpt._base.progress import progress_bar
+from casckpt._base.units import parse_count
 from casckpt._distributed.coordinator import Restorers
 from casckpt._distributed.ranks import coordinator_of
 from casckpt._format.contents import Tree
@@ -34,19 +32,18 @@ from casckpt._run.finder import Finder, sources_of
 from casckpt._run.pipeline import SavePipeline
 from casckpt._run.push.remote import Location, Remotes, as_remotes
 from casckpt._run.push.uploads import Uploads, require_distinct
+from casckpt._run.reading import RunReader
 from casckpt._run.resume import Resumer, Target
 from casckpt._run.schedule import Schedule
 from casckpt._run.snapshot import Snapshot
 from casckpt._store.copy.known_remotes import note_remotes
-from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.commit import Draft, Lineage, last_contents
 from casckpt._store.history.direction import settled
 from casckpt._store.history.history import History
-from casckpt._store.history.resolver import Ref, resolve, settled_history, split_ref
+from casckpt._store.history.resolver import settled_history
 from casckpt._store.history.retention import Keep, best_rule, checked_keep, rules_of
 from casckpt._store.repo.repo import Repository
 
-T = TypeVar("T")
 GoOn = Callable[[History, int], Lineage]
 """Gives the lineage for a first save of that step, in a run with that history."""
 
@@ -89,6 +86,7 @@ class Checkpointer:
         self.is_closed = False
 
         self._pipeline = SavePipeline(repo, self.run, keep, uploads, coordinator, schedule, self.finder)
+        self.reader = RunReader(self._pipeline, self.finder)
         self._checks = SaveChecks(self.run, keep, repo, uploads, is_leader=not coordinator.rank)
         self._pid, self._unfinished = os.getpid(), ""
         coordinator.attach(
@@ -104,6 +102,11 @@ class Checkpointer:
             raise
         if sources and not coordinator.rank:
             note_remotes(repo, self.run, [store.destination.known for store in uploads.stores])
+        if schedule.is_set:
+            schedule.signal.watch()
+        # A notebook may drop a run without closing it.
+        self._when_dropped = weakref.finalize(self, self._pipeline.let_go)
+        self._when_dropped.atexit = False
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -125,9 +128,16 @@ class Checkpointer:
         """The newest step that this process answers for."""
         return self._pipeline.latest
 
-    def is_ending(self) -> bool:
-        """Whether the next save is the last, after SIGTERM or before the time limit."""
-        return self._pipeline.is_ending()
+    def is_due(self, step: int) -> bool:
+        """Whether to save now: by the cadence, on SIGTERM, or near the time limit. It is the same on all ranks."""
+        self.require_open()
+        self.schedule.signal.watch()
+        by_cadence = self.schedule.is_due(parse_count(step, "the step", least=0))
+        ending = self._pipeline.is_ending() and not self.is_stopping
+        # Ranks count the same steps, but each has its own clock and signals.
+        if by_cadence and self.schedule.counts_steps:
+            return True
+        return self.coordinator.anyone(by_cadence or ending)
 
     def save(self, take: Callable[[], Snapshot], go_on: GoOn | None = None) -> CasckptError | None:
         """Stores what `take` gives as the next step, on all ranks together, and has it pushed and rotated.
@@ -266,38 +276,6 @@ class Checkpointer:
             if keep and keep.best:
                 settled(Best(keep.best, keep.best_mode or ""), heads)
 
-    def read(self, ref: Ref, use: Callable[[History, Checkpoint], T], choose: Callable[..., Checkpoint] = resolve) -> T:
-        """Finds a step in the local store or a remote, and returns what `use` makes of it."""
-        run, within = split_ref(ref, self.run)
-        pick = partial(choose, ref=within, best=best_rule(self.keep) if run == self.run else None)
-        with self.reading() as finder:
-            # A step that this process saved needs no word from the remotes, which may be slow.
-            if self._pipeline.latest and within != "best":
-                with suppress(NotFoundError, DamagedError):
-                    local = settled_history(finder.local, run)
-                    if (checkpoint := pick(local)).author == self._pipeline.latest.author:
-                        return use(local, checkpoint)
-            return finder.passing_over_silence(partial(use, *finder.find(run, pick, within)))
-
-    @contextmanager
-    def reading(self) -> Iterator[Finder]:
-        """Lends the stores to the caller. That also works once it is closed, and in a forked child."""
-        self.repo.events.refuse_reentry()
-        finder = self.finder
-        if self._pid == os.getpid():
-            self._pipeline.thread.drain()
-        else:
-            # The fork may have come in the middle of a save, whose threads and half-made changes stayed behind.
-            finder = Finder(Repository(open_backend(self.repo.url), self.repo.threads), finder.sources, math.inf)
-        finder.local.meter.reset()
-        try:
-            with progress_bar("Reading", [] if self.coordinator.rank else [finder.local.meter]):
-                yield finder
-        finally:
-            finder.close()
-            if self.is_closed or finder is not self.finder:
-                finder.local.close()
-
     def require_open(self) -> None:
         self.repo.events.refuse_reentry()
         if self.is_closed or os.getpid() != self._pid:
@@ -322,18 +300,13 @@ class Checkpointer:
             warn(self._unfinished)
         self._close(deadline, collective=True)
 
-    def let_go(self) -> None:
-        """Ends the threads of a run that the program has dropped without closing it, once their work is done."""
-        if not self.is_closed and os.getpid() == self._pid:
-            self._pipeline.let_go()
-            self.finder.close()
-
     def _close(self, deadline: float = math.inf, *, collective: bool, has_failed: bool = False) -> None:
         if self.is_closed or os.getpid() != self._pid:
             return
         signal = self.schedule.signal
         self._pipeline.start()
         self.is_closed = True
+        self._when_dropped.detach()
         self._unfinished = (
             f"this Run was closed before all was saved and pushed; see `casckpt ls`, and `casckpt push` what "
             f"a remote lacks from {self.repo.url}"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from casckpt._base.errors import UsageError
 from casckpt._base.tokens import differ_only_in_secrets
 from casckpt._format.contents import Path, Tree, bare, leaves, path_text
-from casckpt._format.selection import Selection
+from casckpt._format.selection import Patterns, Selection
 
 _MOST_LISTED = 50
 
@@ -29,6 +29,12 @@ def _empty_containers(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, objec
             yield path, {} if isinstance(tree, dict) else []
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from _empty_containers(child, (*path, key))
+
+
+def allowed_changes(patterns: Patterns) -> Selection | None:
+    """Returns the fields that `allow_changes` names, or None if it is empty."""
+    patterns = list(patterns) if isinstance(patterns, Iterator) else patterns
+    return Selection(patterns) if patterns else None
 
 
 def require_same_config(saved: Tree, current: Tree, allowed: Selection | None) -> None:

@@ -7,10 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from casckpt._base.errors import (
-    CasckptError,
-    warn_from_thread,
-)
+from casckpt._base.errors import CasckptError, warn_from_thread
 from casckpt._base.interpreter import call_at_exit, cancel_at_exit, prompt_gil
 from casckpt._base.system import after_fork_in_child
 from casckpt._distributed.connection import LostRankError
@@ -59,7 +56,7 @@ class SavePipeline:
         """The newest step that this process answers for."""
         self.last_step: StepInMemory | None = None
         self._mender, self._finder = Mender(repo, run), finder
-        self.has_saved = self._is_parked = False
+        self.has_saved = self.is_parked = False
         self._durations: deque[float] = deque(maxlen=5)
         self._last_status: PushStatus | None = None
 
@@ -141,7 +138,7 @@ class SavePipeline:
         """Awaits the write, the pushes and the rotation. Each is tried even if one before failed; all are named."""
         self.thread.drain(deadline)
         errors: list[CasckptError] = []
-        is_last = is_closing and self.has_saved and not self._is_parked
+        is_last = is_closing and self.has_saved and not self.is_parked
         with _collecting(errors):
             self.thread.await_write()
         if is_last or self.uploads.offered is not self.latest:
@@ -157,7 +154,7 @@ class SavePipeline:
         is_done = is_last and not self.is_ending()
         errors += self.uploads.wait(deadline, limit=limit, is_late=is_late, is_last=is_last, is_done=is_done)
         # A step that could not be offered is not owed to a remote yet, and must not be rotated away.
-        if self.latest and self.rotation.is_due and self.uploads.offered is self.latest and not self._is_parked:
+        if self.latest and self.rotation.is_due and self.uploads.offered is self.latest and not self.is_parked:
             patience = min(_LAST_COLLECTION_PATIENCE, deadline - time.monotonic()) if is_closing else 0
             with _collecting(errors, f"old steps could not be rotated out of {self.repo.url}: "):
                 self.rotation.prune(self.latest, max(0, patience))
@@ -190,7 +187,7 @@ class SavePipeline:
     def start(self) -> None:
         """Starts the threads. It may be called again, also after another run has taken over."""
         _unclosed.add(self)
-        if self._is_parked:
+        if self.is_parked:
             self.thread.drain()
             self.uploads.offered = None if self.has_saved else self.latest
         self._last_status = None
@@ -199,7 +196,7 @@ class SavePipeline:
         self.thread.start()
         self.uploads.start()
         call_at_exit(self._close_at_exit)
-        self._is_parked = False
+        self.is_parked = False
 
     def park(self) -> None:
         """Lets the saves and pushes end by themselves, and then the threads."""
@@ -212,8 +209,8 @@ class SavePipeline:
                 self._release()
 
         self.schedule.signal.stop_watching()
-        if not self._is_parked:
-            self._is_parked = True
+        if not self.is_parked:
+            self.is_parked = True
             self.thread.submit(wind_down)
             self.thread.close()
 
@@ -222,8 +219,8 @@ class SavePipeline:
         cancel_at_exit(self._close_at_exit)
         self._last_status = self.push_status()._replace(is_final=True)
         self.has_saved = False
-        if not self._is_parked:
-            self._is_parked = True
+        if not self.is_parked:
+            self.is_parked = True
             if self.thread.becomes_idle(0.1):
                 self._release()
             else:
@@ -267,8 +264,9 @@ class SavePipeline:
 
     def let_go(self) -> None:
         """For a run that the program has dropped without closing it. Its saves still land, at the latest on exit."""
-        if self in _unclosed:
+        if self in _unclosed:  # Not in a forked child.
             self.park()
+            self._finder.close()
 
 
 @contextmanager

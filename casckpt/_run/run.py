@@ -2,40 +2,26 @@
 
 import math
 import time
-import weakref
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from datetime import timedelta
-from functools import partial
 from types import TracebackType
 from typing import Any
 
 from casckpt._base.events import OnEvent
 from casckpt._base.tokens import redact
-from casckpt._base.units import parse_count, parse_duration
+from casckpt._base.units import parse_duration
 from casckpt._distributed.rendezvous import WORLD
 from casckpt._format.precision import Precision, parse_precision
-from casckpt._format.record import Best
-from casckpt._format.selection import Patterns, Selection
+from casckpt._format.selection import Patterns
 from casckpt._run.cadence import Every
 from casckpt._run.checkpointer import Checkpointer
 from casckpt._run.push.remote import Location, Remotes
-from casckpt._run.resume import ResumeRequest
 from casckpt._run.schedule import Schedule
-from casckpt._run.state import StateTarget, TrainingState
+from casckpt._run.state import TrainingState
 from casckpt._state import PerRank, plain_config
-from casckpt._store.history import loading
-from casckpt._store.history.checkpoints import Checkpoint
-from casckpt._store.history.history import History
-from casckpt._store.history.resolver import (
-    Ref,
-    require_healthy,
-    resolve,
-    resolve_for_loading,
-    settled_history,
-    split_ref,
-)
+from casckpt._store.history.resolver import Ref
 from casckpt._store.history.retention import Keep
-from casckpt._store.reports.info import StepInfo, describe_with_config
+from casckpt._store.reports.info import StepInfo
 
 
 class Run:
@@ -75,23 +61,19 @@ class Run:
         group: Any = WORLD,
         on_event: OnEvent | None = None,
     ) -> None:
-        self._schedule, rounding = Schedule(every, time_limit), parse_precision(precision)
+        schedule, rounding = Schedule(every, time_limit), parse_precision(precision)
         self._checkpointer = Checkpointer(
             path,
             name,
             keep=keep,
             remotes=remotes,
-            schedule=self._schedule,
+            schedule=schedule,
             config=plain_config(config),
             threads=threads,
             group=group,
             on_event=on_event,
         )
         self._state = TrainingState(self._checkpointer, rounding, background=background)
-        if self._schedule.is_set:
-            self._schedule.signal.watch()
-        # A notebook may drop a run without closing it.
-        weakref.finalize(self, self._checkpointer.let_go).atexit = False
 
     def __repr__(self) -> str:
         checkpointer, coordinator = self._checkpointer, self._checkpointer.coordinator
@@ -130,11 +112,7 @@ class Run:
         `files` maps names to files or folders to keep with the step. If the save before this one failed in the
         background, its error is raised, and this one is not made.
         """
-        take = partial(self._state.snapshot, step, state, metrics, tags, files)
-        refusal = self._checkpointer.save(take)
-        self._state.has_saved = True
-        if refusal:
-            raise refusal
+        self._state.save(step, state, metrics, tags, files)
 
     def resume(
         self,
@@ -154,50 +132,27 @@ class Run:
         with False the saved ones. By default, those that the script changed apply in a fork or with `allow_changes`,
         and are refused otherwise.
         """
-
-        def make_target() -> StateTarget:
-            request = ResumeRequest(*split_ref(ref, self._checkpointer.run), _selection(only), offline)
-            allowed = list(allow_changes) if isinstance(allow_changes, Iterator) else allow_changes
-            return self._state.target(state, request, _selection(allowed or None), keep_hyperparameters)
-
-        step = self._checkpointer.resume(make_target)
-        self._state.prepare(state)
-        return step
+        return self._state.resume(state, ref, only, allow_changes, offline, keep_hyperparameters)
 
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None) -> Any:
         """Returns the saved tree in built-in containers. Nothing else is touched."""
-        selection = _selection(only)
-        choose = partial(resolve_for_loading, only=selection)
-        return self._checkpointer.read(ref, lambda _, found: loading.load(found, selection), choose)
+        return self._checkpointer.reader.load(ref, only)
 
     def info(self, ref: Ref = "latest") -> StepInfo:
         """Returns a step's metrics, tags, config and sizes."""
-        local = self._checkpointer.repo
-        return self._checkpointer.read(ref, lambda history, found: describe_with_config(history, found, local))
+        return self._checkpointer.reader.info(ref)
 
     def restore_files(self, out: Location, ref: Ref = "latest", *, overwrite: bool = False) -> None:
         """Writes the `files` of a step into the folder `out`. Where the ranks' differed, this rank gets its own."""
-        rank, ranks = self._checkpointer.coordinator.rank, self._checkpointer.coordinator.size
-        self._checkpointer.read(
-            ref, lambda _, found: loading.restore_files(found, out, overwrite, rank=rank, ranks=ranks), _loadable
-        )
+        self._checkpointer.reader.restore_files(out, ref, overwrite=overwrite)
 
     def steps(self) -> list[int]:
         """Returns the steps in the local store, oldest save first."""
-        with self._checkpointer.reading() as finder:
-            return [checkpoint.step for checkpoint in settled_history(finder.local, self._checkpointer.run).standing]
+        return self._checkpointer.reader.steps()
 
     def due(self, step: int) -> bool:
         """Whether to save now: by `every`, on SIGTERM, or near `time_limit`."""
-        checkpointer, schedule = self._checkpointer, self._schedule
-        checkpointer.require_open()
-        schedule.signal.watch()
-        by_cadence = schedule.is_due(parse_count(step, "the step", least=0))
-        ending = checkpointer.is_ending() and not checkpointer.is_stopping
-        # Ranks count the same steps, but each has its own clock and signals.
-        if by_cadence and schedule.counts_steps:
-            return True
-        return checkpointer.coordinator.anyone(by_cadence or ending)
+        return self._checkpointer.is_due(step)
 
     @property
     def should_stop(self) -> bool:
@@ -215,14 +170,6 @@ class Run:
         ends the program with `SystemExit(143)`, unless that has a handler of its own.
         """
         self._checkpointer.close(_deadline(timeout))
-
-
-def _loadable(history: History, ref: str, best: Best | None) -> Checkpoint:
-    return require_healthy(resolve(history, ref, best), ref)
-
-
-def _selection(patterns: Patterns | None) -> Selection | None:
-    return None if patterns is None else Selection(patterns)
 
 
 def _deadline(timeout: float | str | timedelta | None) -> float:

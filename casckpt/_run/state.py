@@ -10,10 +10,10 @@ from casckpt._base.units import parse_count
 from casckpt._files import Scan, scan
 from casckpt._files.states import holds_only_files, state_in_files
 from casckpt._format.contents import Blob, Contents, Fetcher
-from casckpt._format.selection import Selection
+from casckpt._format.selection import Patterns, Selection
 from casckpt._format.tables import Extent
 from casckpt._run.checkpointer import Checkpointer
-from casckpt._run.config import require_same_config
+from casckpt._run.config import allowed_changes, require_same_config
 from casckpt._run.push.remote import Location
 from casckpt._run.resume import ResumeRequest
 from casckpt._run.snapshot import Snapshot
@@ -22,7 +22,7 @@ from casckpt._state.built import Built
 from casckpt._state.hyperparameters import Intent
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.commit import Draft, clean_metrics
-from casckpt._store.history.resolver import clean_tags
+from casckpt._store.history.resolver import Ref, clean_tags, split_ref
 from casckpt._store.repo.repo import Repository
 
 # Files beyond this are not copied into memory; the save then streams, and returns when it is done.
@@ -32,14 +32,27 @@ Files = Mapping[str, Location | PerRank[Location]]
 
 
 class TrainingState:
-    """Turns the arguments of `Run.save` and `Run.resume` into what a `Checkpointer` takes."""
+    """Saves and resumes a script's state through a `Checkpointer`. The arguments are those of `Run`'s methods."""
 
     def __init__(self, checkpointer: Checkpointer, precision: dict[str, str], *, background: bool) -> None:
         self.checkpointer, self._precision, self._background = checkpointer, precision, background
         self.guard, self.built = StateGuard(), Built()
-        self.has_saved = False
+        self._has_saved = False
 
-    def snapshot(
+    def save(
+        self,
+        step: int,
+        state: Any,
+        metrics: Mapping[str, Any] | None = None,
+        tags: str | Iterable[str] = (),
+        files: Files | None = None,
+    ) -> None:
+        refusal = self.checkpointer.save(partial(self._snapshot, step, state, metrics, tags, files))
+        self._has_saved = True
+        if refusal:
+            raise refusal
+
+    def _snapshot(
         self, step: int, state: Any, metrics: Mapping[str, Any] | None, tags: str | Iterable[str], files: Files | None
     ) -> Snapshot:
         """A first save refuses what would not come back. A later one stores the rest, and refuses then."""
@@ -47,7 +60,7 @@ class TrainingState:
         step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
         if not isinstance(files, Mapping | None):
             raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
-        is_first, replicas = not self.has_saved, coordinator.topology.keeps_replicas
+        is_first, replicas = not self._has_saved, coordinator.topology.keeps_replicas
         live = capture(
             state, coordinator.rank, coordinator.size, replicas, check=is_first, fresh_classes=guard.fresh_classes
         )
@@ -70,24 +83,35 @@ class TrainingState:
         paths = {name: path.value if isinstance(path, PerRank) else path for name, path in files.items()}
         checkpointer = self.checkpointer
         is_part = checkpointer.coordinator.size > 1
-        return scan(paths, skip=checkpointer.folders, is_part=is_part, leave_out_secrets=self.has_saved)
+        return scan(paths, skip=checkpointer.folders, is_part=is_part, leave_out_secrets=self._has_saved)
 
-    def target(
-        self, state: object, request: ResumeRequest, allowed: Selection | None, keep_hyperparameters: bool | None
-    ) -> "StateTarget":
-        if not isinstance(state, MutableMapping):
-            raise UsageError(f"resume restores into a dict, such as {{'model': model}}, not a {type(state).__name__}")
-        self.built.note(state, keep_hyperparameters)
-        self.guard.before_resume(state)
-        return StateTarget(self, state, request, allowed, keep_hyperparameters)
+    def resume(
+        self,
+        state: MutableMapping[Any, Any],
+        ref: Ref = "latest",
+        only: Patterns | None = None,
+        allow_changes: Patterns = (),
+        offline: bool = False,
+        keep_hyperparameters: bool | None = None,
+    ) -> int:
+        checkpointer, coordinator = self.checkpointer, self.checkpointer.coordinator
 
-    def prepare(self, state: object) -> None:
-        """Has the memory for the first snapshot made ready."""
+        def make_target() -> StateTarget:
+            selection = None if only is None else Selection(only)
+            request = ResumeRequest(*split_ref(ref, checkpointer.run), selection, offline)
+            if not isinstance(state, MutableMapping):
+                kind = type(state).__name__
+                raise UsageError(f"resume restores into a dict, such as {{'model': model}}, not a {kind}")
+            allowed = allowed_changes(allow_changes)
+            self.built.note(state, keep_hyperparameters)
+            self.guard.before_resume(state)
+            return StateTarget(self, state, request, allowed, keep_hyperparameters)
+
+        step = checkpointer.resume(make_target)
         if self._background:
-            coordinator = self.checkpointer.coordinator
-            self.checkpointer.prepare(
-                *measure(state, coordinator.rank, coordinator.size, coordinator.topology.keeps_replicas)
-            )
+            keeps_replicas = coordinator.topology.keeps_replicas
+            checkpointer.prepare(*measure(state, coordinator.rank, coordinator.size, keeps_replicas))
+        return step
 
 
 def _refuse_lack(step: int, withheld: str, scanned: Scan | None) -> None:

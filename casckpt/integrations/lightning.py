@@ -23,8 +23,10 @@ from casckpt._files.output import staged
 from casckpt._files.paths import absolute
 from casckpt._files.walk import reading
 from casckpt._format.precision import Precision, parse_precision
-from casckpt._run.push.remote import Remote, Remotes, as_remotes, keep_of
-from casckpt._run.run import Location, Run
+from casckpt._run.checkpointer import Checkpointer
+from casckpt._run.push.remote import Location, Remote, Remotes, as_remotes, keep_of
+from casckpt._run.reading import RunReader
+from casckpt._run.state import TrainingState
 from casckpt._state.hyperparameters import Intent
 from casckpt._store.history.health import ways_out
 from casckpt._store.history.retention import Keep
@@ -81,10 +83,9 @@ class CasckptIO(CheckpointIO):
         strategy: "ParallelStrategy | None" = None,
         on_event: OnEvent | None = None,
     ) -> None:
-        parse_precision(precision)
-        self._path, self._name, self._precision = path, name, precision
+        self._path, self._name, self._precision = path, name, parse_precision(precision)
         self._remotes, self._on_event = as_remotes(remotes), checked_callback(on_event)
-        self._runs: dict[int, Run] = {}
+        self._runs: dict[int, TrainingState] = {}
         """By process, as Lightning may fork."""
         self._pointers: dict[str, _Pointer] | None = None
         """By path, oldest save first. None until the open run has been resumed."""
@@ -163,7 +164,7 @@ class CasckptIO(CheckpointIO):
         index["built"] = record_of(calling_trainer())
         # If this raises for an earlier save, what was removed in that save's favour has to stay.
         self._pointers, self._steps_at_resume, self._has_removals = None, None, False
-        self._run().save(step, state | {"index": index}, tags=free, files=files)
+        self._state().save(step, state | {"index": index}, tags=free, files=files)
         self._pointers, self._tags, self._step = pointers, tags, step
         _write_pointer(Path(path), pointer)
 
@@ -191,17 +192,17 @@ class CasckptIO(CheckpointIO):
 
     def _load(self, path: Location) -> tuple[str, dict[str, Any]]:
         pointer = _read_pointer(absolute(path))
-        run, ref, latest = self._run(), f"{pointer['run']}:{pointer['tag']}", f"{pointer['run']}:latest"
+        reader, ref, latest = self._reader(), f"{pointer['run']}:{pointer['tag']}", f"{pointer['run']}:latest"
         # After a rewind to the last healthy step, its tag is still with a later one.
-        if run.info(ref).abandoned and run.load(latest, only="index")["index"]["owner"] == pointer["owner"]:
+        if reader.info(ref).abandoned and reader.load(latest, only="index")["index"]["owner"] == pointer["owner"]:
             ref = latest
         # A pointer such as `last.ckpt` stands for whichever step came last, and not for one that the user picked.
-        if is_fitting(calling_trainer()) and (info := run.info(ref)).suspect:
+        if is_fitting(calling_trainer()) and (info := reader.info(ref)).suspect:
             raise CasckptError(
                 f"{os.fspath(path)!r} points to step {info.step}, which is suspect: {info.suspect}. "
                 f"{ways_out(os.fspath(self._path), pointer['run'])}"
             )
-        saved = run.load(ref)
+        saved = reader.load(ref)
         if saved["index"]["owner"] != pointer["owner"]:
             raise NotFoundError(
                 f"the checkpoint that {os.fspath(path)!r} points to was removed, or its save never finished; "
@@ -223,25 +224,26 @@ class CasckptIO(CheckpointIO):
     def teardown(self) -> None:
         """Waits until saves are on disk and pushed. Lightning calls it whenever `fit` or another stage ends."""
         exit_as_terminated(calling_trainer(), sys.exc_info()[1])
-        run = self._runs.pop(os.getpid(), None)
+        state = self._runs.pop(os.getpid(), None)
         pointers, has_removals = self._pointers or {}, self._has_removals
         self._pointers, self._has_removals = None, False
-        if not run:
+        if not state:
             return
+        checkpointer = state.checkpointer
         if self._nodes.group:
-            return self._close_with_nodes(run, _unowned(self._tags, pointers) if has_removals else [])
-        with run:
-            run.wait()
-            freed = _unowned(self._tags, pointers) if has_removals and run.steps() else []
+            return self._close_with_nodes(checkpointer, _unowned(self._tags, pointers) if has_removals else [])
+        with checkpointer:
+            checkpointer.wait()
+            freed = _unowned(self._tags, pointers) if has_removals and checkpointer.reader.steps() else []
             for tag in freed:
                 Store(self._path).tag("latest", tag, local=True, run=self._name)
         if freed:
             with Store(self._path) as store:
                 self._prune(store, _KEEP)
 
-    def _close_with_nodes(self, run: Run, freed: list[str]) -> None:
+    def _close_with_nodes(self, checkpointer: Checkpointer, freed: list[str]) -> None:
         # Lightning also tears down after an error, when the other nodes must not be waited for.
-        run.__exit__(*sys.exc_info())
+        checkpointer.__exit__(*sys.exc_info())
         if sys.exc_info()[0]:
             return
         # Each node's own store may hold only its share, so the tags are moved where the steps are whole.
@@ -303,7 +305,7 @@ class CasckptIO(CheckpointIO):
                 self._known_pointers()
                 # A node may need files that another has not pushed yet.
                 with nodes.together():
-                    self._run().wait()
+                    self._state().checkpointer.wait()
             with nodes.together():
                 if nodes.is_first:
                     ref, saved = self._load(checkpoint_path)
@@ -311,7 +313,7 @@ class CasckptIO(CheckpointIO):
             ref, self._step = nodes.first((ref, self._step))
         self._prepare_to_fit(shards.strategy.broadcast(built))
         self._provisional, parent = None, Path(_location(checkpoint_path)).parent
-        return shards.read(lambda folder: self._run().restore_files(folder, ref), parent, **options)
+        return shards.read(lambda folder: self._reader().restore_files(folder, ref), parent, **options)
 
     def _remove_shards(self, shards: Shards, filepath: Location) -> None:
         if shards.is_leader:
@@ -323,36 +325,35 @@ class CasckptIO(CheckpointIO):
         finally:
             self.teardown()
 
-    def _run(self) -> Run:
+    def _state(self) -> TrainingState:
+        """Opens the run, once in each process."""
         if os.getpid() not in self._runs:
-            group = self._nodes.group
-            self._runs[os.getpid()] = Run(
-                self._path,
-                self._name,
-                keep=_KEEP,
-                remotes=self._remotes,
-                precision=self._precision,
-                group=group,
-                on_event=self._on_event,
+            group, on_event = self._nodes.group, self._on_event
+            checkpointer = Checkpointer(
+                self._path, self._name, keep=_KEEP, remotes=self._remotes, group=group, on_event=on_event
             )
+            self._runs[os.getpid()] = TrainingState(checkpointer, self._precision, background=True)
             self._pointers = None
         return self._runs[os.getpid()]
 
+    def _reader(self) -> RunReader:
+        return self._state().checkpointer.reader
+
     def _known_pointers(self, takes_suspect: bool = True) -> dict[str, _Pointer]:
-        run = self._run()
-        if self._pointers is None or (self._steps_at_resume is not None and self._steps_at_resume != run.steps()):
+        saved, reader = self._state(), self._reader()
+        if self._pointers is None or (self._steps_at_resume is not None and self._steps_at_resume != reader.steps()):
             state: dict[str, Any] = {"index": None}
             try:
-                run.resume(state, only="index")
+                saved.resume(state, only="index")
             except CasckptError:
                 # Training that goes on from an earlier pointer needs the latest index, whatever that step's weights.
-                if not takes_suspect or (step := self._nodes.first(_suspect_latest(run))) is None:
+                if not takes_suspect or (step := self._nodes.first(_suspect_latest(reader))) is None:
                     raise
-                run.resume(state, step, only="index")
+                saved.resume(state, step, only="index")
             index = state["index"] or {"pointers": {}, "tags": []}
             # A path that was removed after the latest save has lost its tag to that save.
-            moved = run.info().tags if state["index"] else ()
-            self._tags, self._steps_at_resume = index["tags"], None if self._nodes.group else run.steps()
+            moved = reader.info().tags if state["index"] else ()
+            self._tags, self._steps_at_resume = index["tags"], None if self._nodes.group else reader.steps()
             pointers = {
                 _location(path): pointer
                 for path, pointer in index["pointers"].items()
@@ -362,9 +363,9 @@ class CasckptIO(CheckpointIO):
         return self._pointers
 
 
-def _suspect_latest(run: Run) -> int | None:
+def _suspect_latest(reader: RunReader) -> int | None:
     with suppress(CasckptError):
-        if (latest := run.info()).suspect:
+        if (latest := reader.info()).suspect:
             return latest.step
     return None
 

@@ -19,15 +19,21 @@ from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
 from casckpt._base.events import OnEvent, checked_callback
 from casckpt._base.tokens import holds_token
 from casckpt._base.units import parse_duration
-from casckpt._format.precision import parse_compact
-from casckpt._format.selection import Patterns
+from casckpt._format.precision import parse_compact, parse_precision
+from casckpt._format.selection import Patterns, Selection
 from casckpt._run.cadence import Every
-from casckpt._run.push.remote import Remotes, as_remotes
-from casckpt._run.run import Location, Run
+from casckpt._run.checkpointer import Checkpointer
+from casckpt._run.config import allowed_changes
+from casckpt._run.push.remote import Location, Remotes, as_remotes
+from casckpt._run.resume import ResumeRequest
+from casckpt._run.schedule import Schedule
 from casckpt._run.signals import Termination
+from casckpt._run.state import TrainingState
+from casckpt._state import plain_config
 from casckpt._state.hyperparameters import Intent
 from casckpt._store.history.resolver import TRAINERS_BEST, Ref, some, split_ref
 from casckpt._store.history.retention import Keep
+from casckpt.integrations._folder_target import FolderTarget
 from casckpt.integrations._nodes import Files, Nodes
 from casckpt.integrations._retuning import Record
 from casckpt.integrations._trainer_settings import TrainerSettings
@@ -82,24 +88,20 @@ class CasckptCallback(TrainerCallback):
         remotes = as_remotes(remotes)
         parse_compact(precision)
         self._args = args
-        # A folder is deleted once it is stored, so its save must have landed by then.
+        self._every, self._config, self._precision = every, config, parse_precision(precision)
         self._open = partial(
-            Run,
+            Checkpointer,
             path,
             name,
             keep=keep,
             remotes=remotes,
-            every=every,
-            config=config,
-            precision=precision,
             on_event=checked_callback(on_event),
-            background=False,
         )
         self._deadline = None if time_limit is None else time.monotonic() + parse_duration(time_limit, "time_limit")
         on_each_node = args.save_on_each_node and args.world_size > 1 and torch.distributed.is_initialized()
         self._is_leader = (args.local_process_index if on_each_node else args.process_index) == 0
         self._nodes = Nodes.find(self._is_leader) if on_each_node else Nodes()
-        self._open_run: Run | None = None
+        self._open_state: TrainingState | None = None
         self._signal = Termination()
         self._resumed_step: int | None = None
         self._stored_step = 0
@@ -112,7 +114,7 @@ class CasckptCallback(TrainerCallback):
         """The step that `resume` wrote, and whose hyperparameters it is to have."""
         self._inherited: _Inherited | None = None
         if self._is_leader:
-            self._run()
+            self._checkpointer()
 
     def resume(
         self,
@@ -127,12 +129,12 @@ class CasckptCallback(TrainerCallback):
         Returns the value for `trainer.train(resume_from_checkpoint=...)`: the folder, or None for an empty run.
         The arguments are those of `Run.resume`. An edited hyperparameter is applied, or refused, as training begins.
         """
-        allow_changes = allow_changes if isinstance(allow_changes, str) else list(allow_changes)
-        found = [self._resume(ref, allow_changes, offline) if self._is_leader else (None, False)]
+        allowed = allowed_changes(allow_changes)
+        found = [self._resume(ref, allowed, offline) if self._is_leader else (None, False)]
         if self._args.world_size > 1:
             broadcast_object_list(found)
         step, is_fork = found[0]
-        self._asked = step, Intent(keep_hyperparameters, is_fork or bool(allow_changes))
+        self._asked = step, Intent(keep_hyperparameters, is_fork or bool(allowed))
         return None if step is None else str(self._folder(step))
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **more: Any) -> None:
@@ -150,7 +152,7 @@ class CasckptCallback(TrainerCallback):
             elif not state.global_step:
                 with self._nodes.together():
                     self._refuse_other_checkpoints()
-            self._run().due(state.global_step)
+            self._checkpointer().is_due(state.global_step)
         self._settings.begin(more.get("optimizer"), more.get("lr_scheduler"), self._resumed_with(state.global_step))
         if self._is_leader:
             self._output_dir.mkdir(parents=True, exist_ok=True)
@@ -166,7 +168,7 @@ class CasckptCallback(TrainerCallback):
         # A stored folder stays until now, because other callbacks read it in `on_save`, and other ranks resume from it.
         self._remove_stored_folders(state)
         is_last = control.should_training_stop and args.save_strategy == "no"
-        is_due = self._is_leader and self._run().due(state.global_step)
+        is_due = self._is_leader and self._checkpointer().is_due(state.global_step)
         if self._on_any_rank(is_due or self._signal.received) or is_last:
             control.should_save = True
 
@@ -182,7 +184,7 @@ class CasckptCallback(TrainerCallback):
             self._store(state.global_step, state)
         if not self._has_seen_ranks:
             self._require_all_ranks(self._folder(state.global_step))
-        if self._on_any_rank(terminated or (self._is_leader and self._run().should_stop)):
+        if self._on_any_rank(terminated or (self._is_leader and self._checkpointer().is_stopping)):
             self._stopping = control.should_training_stop = True
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -200,7 +202,7 @@ class CasckptCallback(TrainerCallback):
                     self._store(step, state)
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        run, self._open_run, self._resumed_step = self._open_run, None, None
+        opened, self._open_state, self._resumed_step = self._open_state, None, None
         self._remove_stored_folders(state)
         if self._is_leader:
             (self._output_dir / _IN_USE_FILE).unlink(missing_ok=True)
@@ -208,8 +210,8 @@ class CasckptCallback(TrainerCallback):
         if not is_terminated:
             self._signal.stop_watching()
         try:
-            if run:
-                run.close()
+            if opened:
+                opened.checkpointer.close()
         finally:
             if is_terminated:
                 # A launcher ends all ranks once one has exited, so they wait for the last push.
@@ -218,12 +220,18 @@ class CasckptCallback(TrainerCallback):
                 _remove_trainers_handler()
         self._signal.finish()
 
-    def _run(self) -> Run:
-        """Opened again for each `train`, with the time that is left."""
-        if not self._open_run:
+    def _state(self) -> TrainingState:
+        """Opens the run, for each `train` anew, with the time that is left."""
+        if not self._open_state:
             left = None if self._deadline is None else max(self._deadline - time.monotonic(), 0.001)
-            self._open_run = self._open(time_limit=left, group=self._nodes.group)
-        return self._open_run
+            schedule, config = Schedule(self._every, left), plain_config(self._config)
+            checkpointer = self._open(schedule=schedule, config=config, group=self._nodes.group)
+            # A folder is deleted once it is stored, so its save must have landed by then.
+            self._open_state = TrainingState(checkpointer, self._precision, background=False)
+        return self._open_state
+
+    def _checkpointer(self) -> Checkpointer:
+        return self._state().checkpointer
 
     @property
     def _output_dir(self) -> Path:
@@ -241,7 +249,7 @@ class CasckptCallback(TrainerCallback):
 
     def _require_no_later_step(self, step: int) -> None:
         with suppress(NotFoundError):
-            if (latest := self._run().info()).step > step:
+            if (latest := self._checkpointer().reader.info()).step > step:
                 raise UsageError(
                     f"run {latest.run!r} is already at step {latest.step}, and training from step {step} would "
                     "start it over; call trainer.train(resume_from_checkpoint=callback.resume()), "
@@ -284,18 +292,20 @@ class CasckptCallback(TrainerCallback):
         return is_whole and file.stat().st_mtime_ns != self._older_files.get(file)
 
     def _store(self, step: int, state: TrainerState) -> None:
-        run, folder, best = self._run(), self._folder(step), _best_folder(state)
+        saved, folder, best = self._state(), self._folder(step), _best_folder(state)
         inherited, self._inherited = self._inherited, None
         if inherited and self._folder(inherited.step) == best:
             # The fork gets its own copy, which costs no chunk, since its parent may rotate that step away.
             notes = _notes(best) | {"origin": inherited.origin}
-            run.save(inherited.step, {}, metrics=inherited.metrics, tags=TRAINERS_BEST, files=self._files(best, notes))
+            saved.save(
+                inherited.step, {}, metrics=inherited.metrics, tags=TRAINERS_BEST, files=self._files(best, notes)
+            )
         files = self._files(folder, {"built": self._settings.record()})
         evaluated_step, metrics = self._metrics
-        # `due` times the gaps between its calls, so this makes the time limit allow for evaluating and writing too.
-        run.due(step)
+        # `is_due` times the gaps between its calls, so this makes the time limit allow for evaluating and writing too.
+        saved.checkpointer.is_due(step)
         tags = [TRAINERS_BEST] if folder == best else []
-        run.save(step, {}, metrics=metrics if evaluated_step == step else None, tags=tags, files=files)
+        saved.save(step, {}, metrics=metrics if evaluated_step == step else None, tags=tags, files=files)
         self._stored_step, self._resumed_step = step, None
         self._stored_folders.add(folder)
 
@@ -322,66 +332,53 @@ class CasckptCallback(TrainerCallback):
             shutil.rmtree(folder, ignore_errors=True)
             self._stored_folders.remove(folder)
 
-    def _resume(self, ref: Ref, allow_changes: Patterns, offline: bool) -> tuple[int | None, bool]:
+    def _resume(self, ref: Ref, allowed: Selection | None, offline: bool) -> tuple[int | None, bool]:
         """Returns the step, and whether it is another run's."""
-        run = self._run()
-        step = run.resume({}, ref, allow_changes=allow_changes, offline=offline)
+        checkpointer, (source, within) = self._checkpointer(), split_ref(ref, self._name)
+        request = ResumeRequest(source, within, offline=offline)
+        target = FolderTarget(checkpointer, request, allowed, self._folder_to_restore)
+        step = checkpointer.resume(lambda: target)
         self._inherited = None
         if not step:
             self._resumed_step = 0
             return None, False
+        self._stored_folders.add(self._folder(step))
         if self._nodes.group and not offline:
-            # A node may need files that another has not pushed yet.
+            # A node may need files of the best step that another has not pushed yet.
             with self._nodes.together():
-                run.wait()
-        source, within = split_ref(ref, self._name)
-        origin: Ref | None = ref
-        if source == self._name and within in ("latest", "healthy"):
-            step = self._write_newest_intact(step, allow_changes, offline)
-            # This is set if a fork has only its inherited best, as its first save was cut off.
-            origin = _notes(self._folder(step)).get("origin")
-        if origin is not None:
-            info = run.info(origin)
-            step, source, origin = info.step, info.run, f"{info.run}:{info.ref}"
+                checkpointer.wait()
+        origin = None
+        if source != self._name:
+            origin = target.ref
+        elif within in ("latest", "healthy") and (origin := _notes(self._folder(step)).get("origin")):
+            # The fork has only its inherited best, as its first save was cut off.
+            parent = checkpointer.reader.info(origin)
+            step, source = parent.step, parent.run
             self._write_folder(step, origin)
         best = self._write_best(self._folder(step), source)
         if best is not None and source != self._name:
             self._inherited = _Inherited(best, self._metrics_of(f"{source}:{best}"), str(origin))
         # A killed process may have left the folders of steps that it had stored.
-        stored = self._nodes.first(run.steps())
+        stored = self._nodes.first(checkpointer.reader.steps())
         self._stored_folders.update(self._folder(older) for older in stored if older < step)
         self._resumed_step = step
         return step, source != self._name
 
     def _metrics_of(self, ref: str) -> dict[str, Any]:
         with suppress(NotFoundError):
-            return dict(self._run().info(ref).metrics)
+            return dict(self._checkpointer().reader.info(ref).metrics)
         return {}
 
-    def _write_folder(self, step: int, ref: Ref) -> None:
-        if self._nodes.is_first:  # One that is left from another run must not pass for this step's.
-            (self._folder(step) / _NOTES_FILE).unlink(missing_ok=True)
-        with self._nodes.together():
-            self._run().restore_files(self._folder(step), ref, overwrite=True)
-        self._stored_folders.add(self._folder(step))
+    def _folder_to_restore(self, step: int) -> Path:
+        """Returns where a stored step is to be written."""
+        # One that is left from another run must not pass for this step's.
+        (self._folder(step) / _NOTES_FILE).unlink(missing_ok=True)
+        return self._folder(step)
 
-    def _write_newest_intact(self, latest: int, allow_changes: Patterns, offline: bool) -> int:
-        """`Run.resume` checks a step's state, but its files are first read here."""
-        run, damage = self._run(), []
-        older = [step for step in reversed(self._nodes.first(run.steps())) if step < latest]
-        for step in (latest, *older):
-            if step != latest and self._nodes.first(self._nodes.is_first and run.info(step).suspect):
-                continue
-            try:
-                self._write_folder(step, step)
-            except DamagedError as error:
-                damage.append(error)
-                continue
-            if damage:
-                run.resume({}, step, allow_changes=allow_changes, offline=offline)
-                warn(f"RESUMING FROM THE OLDER STEP {step}, the newest that is intact: {damage[0]}")
-            return step
-        raise damage[0]
+    def _write_folder(self, step: int, ref: Ref) -> None:
+        with self._nodes.together():
+            self._checkpointer().reader.restore_files(self._folder_to_restore(step), ref, overwrite=True)
+        self._stored_folders.add(self._folder(step))
 
     def _write_best(self, resumed: Path, source: str) -> int | None:
         """Returns Trainer's best step so far, if it has one."""
