@@ -10,13 +10,13 @@ from casckpt._distributed.agreement import Claim
 from casckpt._distributed.group import Group
 from casckpt._distributed.push import PushCoordinator
 from casckpt._distributed.rendezvous import find_rendezvous
-from casckpt._distributed.save import Merge, SaveLayout
+from casckpt._distributed.save import Merge, SaveLayout, save_step
 from casckpt._distributed.topology import RankTopology
 from casckpt._format.contents import Blob, Contents
 from casckpt._format.tables import Extent
 from casckpt._state.replicas import Replicas
 from casckpt._store.history.checkpoints import CheckpointId, Copy
-from casckpt._store.history.commit import Draft
+from casckpt._store.history.commit import Draft, Lineage
 from casckpt._store.history.history import History
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repository
@@ -151,6 +151,17 @@ class Coordinator:
     def saving(self, repo: Repository, draft: Draft, bases: Bases, *, sharded: bool) -> Iterator[SaveLayout]:
         """Collective. Gives the layout for `save_step`, for all attempts at this draft."""
         yield SaveLayout(Group(), repo, draft, bases, self.merge)
+
+    def save_step(
+        self, repo: Repository, draft: Draft, bases: Bases, lineage: Lineage | None, sharded: bool
+    ) -> Contents:
+        """Collective. Stores the draft as the next step, and returns what this rank's next save can build on."""
+        with self.saving(repo, draft, bases, sharded=sharded) as layout:
+            return save_step(layout, lineage)
+
+    def decide(self, question: Callable[[], bool]) -> bool:
+        """Collective, between two attempts at a save. Returns the first rank's answer on all."""
+        return question()
 
     def await_pushes(self, deadline: float) -> None:
         """On a rank other than the first: until the steps that it has a part of are pushed."""

@@ -45,7 +45,7 @@ class RankCoordinator(Coordinator):
         self._is_shared = self._has_saved = False
         self._replicas: Replicas | None = None
         """Those of the save that has been proposed, until they are compared."""
-        self._late_refusal = ""
+        self._refusal = self._late_refusal = ""
         self._topologies: list[RankTopology] = []
         """Rank 0 knows all, and the others their own."""
         self._stride, self._calls_left, self._asked_at = 1, 0, 0.0
@@ -115,6 +115,7 @@ class RankCoordinator(Coordinator):
 
     def agree(self, barrier: Barrier, draft: Draft) -> str:
         assert barrier.claim
+        self._refusal = ""
         draft.tags, draft.metrics = barrier.claim.tags, barrier.claim.metrics
         replicas, self._late_refusal, self._has_saved = self._replicas, "", True
         if "replicas" in barrier.flags and "compare_now" not in barrier.flags and not barrier.claim.refusal:
@@ -152,7 +153,8 @@ class RankCoordinator(Coordinator):
     @contextmanager
     def saving(self, repo: Repository, draft: Draft, bases: Bases, *, sharded: bool) -> Iterator[SaveLayout]:
         replicas, self._replicas = self._replicas, None
-        refusal = "" if replicas is None else compare_replicas(self._saves, draft.step, replicas).refusal
+        if replicas is not None:
+            self._refusal = compare_replicas(self._saves, draft.step, replicas).refusal
         draft.is_part = bool(self.rank)
         if self.rank and not bases.previous:  # This is a first save that did not follow a resume.
             with suppress(CasckptError):
@@ -160,7 +162,10 @@ class RankCoordinator(Coordinator):
         arguments = (self._saves, repo, draft, bases, self.merge, self._topologies)
         yield (layout := ShardedSave(*arguments, self._run) if sharded else GatheredSave(*arguments))
         self._service.last_part = max(self._service.last_part, layout.sequence)
-        self._late_refusal = refusal
+        self._late_refusal = self._refusal
+
+    def decide(self, question: Callable[[], bool]) -> bool:
+        return self._saves.decide(question)
 
     def await_pushes(self, deadline: float) -> None:
         self._service.await_pushes(deadline)

@@ -77,12 +77,13 @@ class Built:
         self._built |= self._chosen
         self._has_step = True
 
-    def record(self, tree: Tree) -> None:
-        """Adds the notes on optax's states to a tree that is about to be saved."""
+    def record(self, tree: Tree) -> Tree:
+        """Returns a tree that is about to be saved, with the notes on optax's states."""
         self._has_step = True
         for path, built in self._built.items():
             if holder := _holder(tree, path):
                 holder.meta = entries_of(holder.meta) | {RECORD: _records(tree, path) | {path_text(path): built}}
+        return tree
 
 
 def _parts(
