@@ -12,7 +12,6 @@ from casckpt._base.interpreter import call_at_exit, cancel_at_exit, prompt_gil
 from casckpt._base.system import after_fork_in_child
 from casckpt._distributed.connection import LostRankError
 from casckpt._distributed.coordinator import Coordinator, PushStatus
-from casckpt._distributed.save import save_step
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._run.finder import Finder
@@ -93,8 +92,8 @@ class SavePipeline:
         lineage = self.lineage
         previous = lineage.last if lineage and lineage.last and lineage.last.run == self.run else None
         try:
-            with self.coordinator.saving(self.repo, draft, self.bases, sharded=sharded) as layout:
-                stored = self.rotation.with_room(partial(save_step, layout, lineage), previous, layout.group)
+            save = partial(self.coordinator.save_step, self.repo, draft, self.bases, lineage, sharded)
+            stored = self.rotation.with_room(save, previous)
         except CasckptError as error:
             fate = "confirmed" if isinstance(error, LostRankError) else "saved"
             raise type(error)(f"step {draft.step} was not {fate}, and earlier steps are intact: {error}") from error

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from casckpt._base.errors import CasckptError, NoSpaceError
 from casckpt._distributed.coordinator import Coordinator
-from casckpt._distributed.group import Group
 from casckpt._format.record import Record
 from casckpt._run.push.sync import warn_if_diverged
 from casckpt._run.push.uploads import Uploads
@@ -61,14 +60,14 @@ class Rotation:
         self.is_due = bool(policy.owed or is_awaited or self._collector.is_waiting)
         warn_if_diverged(self._history, latest, self._repo.url)
 
-    def with_room(self, write: Callable[[], T], latest: Record | None, group: Group) -> T:
+    def with_room(self, write: Callable[[], T], latest: Record | None) -> T:
         """Collective. Does `write`, while rank 0 makes room as needed. If it fails, what it has put is freed."""
-        if group.rank:
-            return self._write_until_it_fits(write, latest, group)
+        if self._coordinator.rank:
+            return self._write_until_it_fits(write, latest)
         collector = self._collector
         had_garbage, collector.expects_garbage = collector.expects_garbage, True
         try:
-            result = self._write_until_it_fits(write, latest, group)
+            result = self._write_until_it_fits(write, latest)
         except CasckptError:
             with suppress(CasckptError):  # The write's own error is the one to report.
                 prune(collector, self._history)
@@ -77,7 +76,7 @@ class Rotation:
         collector.expects_garbage, self.is_due = had_garbage, True
         return result
 
-    def _write_until_it_fits(self, write: Callable[[], T], latest: Record | None, group: Group) -> T:
+    def _write_until_it_fits(self, write: Callable[[], T], latest: Record | None) -> T:
         """On a full disk, what the policy has given up goes first, and then, one by one, what only a remote wants."""
         released: set[CheckpointId] = set()
 
@@ -91,7 +90,7 @@ class Rotation:
             try:
                 return write()
             except NoSpaceError:
-                if not group.decide(partial(free_more, is_first)):
+                if not self._coordinator.decide(partial(free_more, is_first)):
                     raise
             is_first = False
 

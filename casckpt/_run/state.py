@@ -64,9 +64,9 @@ class TrainingState:
         live = capture(
             state, coordinator.rank, coordinator.size, replicas, check=is_first, fresh_classes=guard.fresh_classes
         )
-        self.built.record(live.tree)
+        tree = self.built.record(live.tree)
         scanned = self._scan(files) if files else None
-        contents = Contents(live.tree, scanned.files if scanned else [], live.rng)
+        contents = Contents(tree, scanned.files if scanned else [], live.rng)
         is_lacking = live.withheld or (scanned and (scanned.suspect or scanned.secret))
         return Snapshot(
             Draft(step, contents, metrics, tags, scanned, self._precision, coordinator.size),

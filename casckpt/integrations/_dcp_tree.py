@@ -1,8 +1,9 @@
 """Between torch.distributed.checkpoint's flat items and a checkpoint's tree."""
 
 import io
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ def describe(item: WriteItem, planner: SavePlanner) -> Tree:
             blob.name = f"{name}@{box.start}"
         if blob.size or box.shape == shape:
             pieces.append(Piece(*box, blob))
-    return Tensor(local.dtype, shape, local.kind, pieces)
+    return Tensor(local.dtype, shape, local.kind, tuple(pieces))
 
 
 def shard_of(planner: object, name: str) -> tuple[torch.Tensor, tuple[Tile, ...]] | None:
@@ -92,11 +93,15 @@ def as_dcp_bytes(value: Any) -> io.BytesIO:
 def joined(parts: Iterable[Tree], order: Mapping[str, Any], paths: Any) -> Tree:
     """Each rank's list of names and values as one tree, nested as the planner's `paths` say if it has them."""
     flat: dict[str, Tree] = {}
+    further: defaultdict[str, list[Piece]] = defaultdict(list)
     for given, value in (items_of(item) for part in parts for item in items_of(part)):
         if (name := str(given)) in flat:
-            typed(flat[name], Tensor).pieces += typed(value, Tensor).pieces
+            further[name] += typed(value, Tensor).pieces
         else:
             flat[name] = value
+    for name, pieces in further.items():
+        first = typed(flat[name], Tensor)
+        flat[name] = replace(first, pieces=(*first.pieces, *pieces))
     paths = paths if isinstance(paths, Mapping) else {}
     root: dict[Any, Any] = {}
     for name in dict.fromkeys([*paths, *order]):

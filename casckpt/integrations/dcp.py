@@ -30,8 +30,7 @@ from casckpt._base.errors import CasckptError, UsageError, warn_from_thread
 from casckpt._base.units import parse_count
 from casckpt._distributed.connection import Connection
 from casckpt._distributed.rendezvous import Rendezvous, some_torch_ranks
-from casckpt._format.body import parse_body, seal_body
-from casckpt._format.contents import Contents, Tensor
+from casckpt._format.contents import Contents, Tensor, Tree
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.frame import typed
 from casckpt._format.moments import MOMENT, torch_moments
@@ -161,11 +160,13 @@ class StoreWriter(_Storage, StorageWriter):
         label, rank, ranks, moments, layout = plan.storage_data
 
         def take() -> Snapshot:
-            items = [(item.index.fqn, _dcp_tree.describe(item, planner)) for item in plan.items]
-            for name, value in items:
+            items: list[Tree] = []
+            for item in plan.items:
+                name, value = item.index.fqn, _dcp_tree.describe(item, planner)
                 if name in moments and type(value) is Tensor:
-                    value.meta[MOMENT] = True
-            contents = Contents(list(items))
+                    value = replace(value, meta={**value.meta, MOMENT: True})
+                items.append((name, value))
+            contents = Contents(items)
             draft = Draft(self._step, contents, self._metrics, self._tags, None, self._precision, ranks, is_part=True)
             return Snapshot(draft, has_shards=ranks > 1, is_last=True)
 
@@ -209,9 +210,7 @@ class StoreWriter(_Storage, StorageWriter):
             typed(metadata.state_dict_metadata[name], meta.TensorStorageMetadata).size = shape
 
     def _joined(self, layout: _Layout, parts: list[Contents]) -> Contents:
-        # A copy of the first, whose pieces the joining adds to.
-        trees = [parse_body(seal_body(parts[0]), one_rank=True).tree, *(part.tree for part in parts[1:])]
-        return Contents(_dcp_tree.joined(trees, layout.order, layout.paths))
+        return Contents(_dcp_tree.joined((part.tree for part in parts), layout.order, layout.paths))
 
 
 class StoreReader(_Storage, StorageReader):

@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 
 from casckpt import DamagedError, Keep, Remote, Run, Store, _files
-from casckpt._distributed import sharded_save
+from casckpt._distributed import save as rank_save
 from casckpt._store.gc.collector import Collector
 from tests.data import format_2_values as shared
 from tests.data import format_3_values as values
@@ -56,7 +56,7 @@ def leave_a_tombstone(out):
 
 def save_on_a_rank(rank, out, scratch, name):
     if "tables" in name:
-        sharded_save.MOST_MERGED_SHARDS = 0
+        rank_save.MOST_MERGED_SHARDS = 0
     place = f"{name}/node{rank}" if "parts" in name else name
     with Run(scratch / place, remotes=Remote(scratch / f"{name}-remote", every=1000), background=False) as run:
         for step in 1, 2:
