@@ -61,8 +61,10 @@ class Backend(ABC):
     read_threads: int | None = 8
     """None where the CPUs set the pace, and not the waiting."""
     put_threads = 4
+    most_reads = 8
+    """The batches of chunks that may be on their way at once, if the link keeps up."""
     read_batch = 8 << 20
-    """The plain bytes that one thread reads at a time."""
+    """The plain bytes of one such batch."""
 
     @abstractmethod
     def put(self, name: str, parts: Sequence[Buffer]) -> None:

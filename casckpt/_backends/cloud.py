@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 TIMEOUT = 60.0
 """Seconds of silence after which a request is given up. A transfer that moves may take any time."""
+MOST_REQUESTS, READ_BATCH = 48, 4 << 20
+"""For a bucket, whose requests are not rationed, and whose connections each give far less than a fast link."""
 
 _FULL = re.compile(r"(?i)storage.?(limit|quota|full)|quota.?exceeded|(exceed|bucket).*quota|cap exceeded")
 

@@ -38,7 +38,8 @@ class NotMountedError(UsageError, AccessError):
 class FolderBackend(Backend):
     cheap_reads = True
     retry_delays = (0.02, 0.1)
-    read_threads, put_threads, read_batch = None, 2, 2 << 20
+    read_threads, put_threads = None, 2
+    most_reads, read_batch = 16, 2 << 20
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.url = self.folder = os.path.abspath(os.path.expanduser(path))

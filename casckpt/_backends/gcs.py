@@ -18,10 +18,12 @@ _FILE_PIECE = 32 << 20
 
 
 class GcsBackend(cloud.CloudBackend):
+    most_reads, read_batch = cloud.MOST_REQUESTS, cloud.READ_BATCH
+
     def __init__(self, url: str, bucket: str, root: str) -> None:
         super().__init__(url, root)
-        self._bucket = cloud.PerProcess(lambda: self._sign_in().bucket(bucket))
-        self._anonymous = cloud.PerProcess(lambda: Client.create_anonymous_client().bucket(bucket))
+        self._bucket = cloud.PerProcess(lambda: _with_connections(self._sign_in()).bucket(bucket))
+        self._anonymous = cloud.PerProcess(lambda: _with_connections(Client.create_anonymous_client()).bucket(bucket))
         self._fallback = cloud.AnonymousFallback(self._bucket, self._anonymous)
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
@@ -120,6 +122,13 @@ class GcsBackend(cloud.CloudBackend):
                 detail = cloud.one_line(error)
                 raise AccessError(f"{self.url}: the credentials failed ({detail}); {_LOG_IN}") from error
             raise cloud.no_answer(self.url, error) from error
+
+
+def _with_connections(client: Client) -> Client:
+    """Lets it keep a connection for each request in flight. By default it keeps ten, and makes the others anew."""
+    for adapter in client._http.adapters.values():
+        adapter.poolmanager.connection_pool_kw["maxsize"] = cloud.MOST_REQUESTS
+    return client
 
 
 def _once() -> dict[str, float | None]:

@@ -1,14 +1,11 @@
 """Amazon S3 and the services that speak its protocol."""
 
-import base64
-import hashlib
 import os
-import zlib
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
 
 import boto3
 from boto3.s3.transfer import TransferConfig
@@ -18,15 +15,17 @@ from botocore.loaders import create_loader
 from botocore.session import get_session
 from urllib3.exceptions import HTTPError
 
-from casckpt._backends import cloud
-from casckpt._backends.base import MOST_PEEKED, Buffer
+from casckpt._backends import cloud, s3_upload
+from casckpt._backends.base import MOST_PEEKED, TEMPORARY_SUFFIX, Buffer
 from casckpt._base.errors import AccessError, CasckptError, NotFoundError, TransientError
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
-    from types_boto3_s3.type_defs import DeleteTypeDef, GetObjectRequestTypeDef, PutObjectRequestTypeDef
+    from types_boto3_s3.type_defs import DeleteTypeDef, GetObjectRequestTypeDef
 
 _KEYS_PER_DELETE = 1000
+_FAST_UPLOAD = 12e6
+"""Bytes a second for one put. Below it the link is likely to be full, and more connections would gain nothing."""
 _CUT_SHORT = {"BadDigest", "IncompleteBody", "OperationAborted", "RequestTimeout"}
 _NETWORK_ERRORS = (
     exceptions.ConnectionError,
@@ -40,6 +39,9 @@ _loader = cache(create_loader)
 
 
 class S3Backend(cloud.CloudBackend):
+    most_reads, read_batch = cloud.MOST_REQUESTS, cloud.READ_BATCH
+    put_threads = 5
+
     def __init__(self, url: str, bucket: str, root: str) -> None:
         super().__init__(url, root)
         self._bucket = bucket
@@ -48,15 +50,33 @@ class S3Backend(cloud.CloudBackend):
         self._file_client = cloud.PerProcess(lambda: self._connect(attempts=3, sign_payload=True))
         self._anonymous = cloud.PerProcess(lambda: self._connect(attempts=1, sign_payload=False, anonymous=True))
         self._fallback = cloud.AnonymousFallback(self._client, self._anonymous)
+        self._is_link_fast = False
+        self._can_put_in_parts: bool | None = None
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
-        key = self._key(name)
-        with self._session() as client, cloud.PartsReader(parts) as body:
-            request: PutObjectRequestTypeDef = {"Bucket": self._bucket, "Key": key}
-            if body.size:  # With a body boto3 asks for "100 Continue", which servers mishandle when it is empty.
-                request["Body"] = body
-                _add_checksum(request, client.meta.endpoint_url, parts)
-            client.put_object(**request)
+        key, size, began = self._key(name), sum(map(len, parts)), time.monotonic()
+        is_large_pack = name.startswith("packs/") and size >= 2 * s3_upload.PART_SIZE
+        with self._session() as client:
+            if is_large_pack and self._is_link_fast and self._can_put_in_parts is None:
+                self._can_put_in_parts = s3_upload.can_abort_uploads(client, self._bucket, key)
+            if is_large_pack and self._is_link_fast and self._can_put_in_parts:
+                self._put_in_parts(key, parts)
+            else:
+                s3_upload.put_whole(client, self._bucket, key, parts)
+        if is_large_pack:
+            self._is_link_fast = size > _FAST_UPLOAD * (time.monotonic() - began)
+
+    def _put_in_parts(self, key: str, parts: Sequence[Buffer]) -> None:
+        """After any failure, the caller's next attempt goes in one request, which every service understands."""
+        try:
+            with self._session() as client:
+                s3_upload.put_in_parts(client, self._bucket, key, parts)
+        except (AccessError, NotFoundError) as error:
+            self._can_put_in_parts = False
+            raise TransientError(str(error)) from error
+        except TransientError:
+            self._is_link_fast = False
+            raise
 
     def upload_file(self, name: str, path: str | os.PathLike[str]) -> None:
         key = self._file_key(name)
@@ -108,6 +128,10 @@ class S3Backend(cloud.CloudBackend):
 
     def delete(self, names: Sequence[str]) -> None:
         keys = [self._key(name) for name in names]
+        for name in names:
+            if name.startswith("packs/") and name.endswith(TEMPORARY_SUFFIX):
+                with suppress(AccessError), self._session() as client:  # Lacking this right must not stop a collector.
+                    s3_upload.abort_uploads(client, self._bucket, self._key(name.removesuffix(TEMPORARY_SUFFIX)))
         for start in range(0, len(keys), _KEYS_PER_DELETE):
             batch = keys[start : start + _KEYS_PER_DELETE]
             for key in self._delete_together(batch) if len(batch) > 1 else batch:
@@ -140,7 +164,7 @@ class S3Backend(cloud.CloudBackend):
             connect_timeout=cloud.TIMEOUT,  # Also governs sending.
             read_timeout=cloud.TIMEOUT,
             retries={"mode": "standard", "total_max_attempts": attempts},
-            max_pool_connections=32,
+            max_pool_connections=cloud.MOST_REQUESTS,
             signature_version=UNSIGNED if anonymous else None,
             # boto3's own checksums travel in trailers, which not every service understands.
             request_checksum_calculation="when_required",
@@ -189,18 +213,3 @@ class S3Backend(cloud.CloudBackend):
 
 def _status(error: exceptions.ClientError) -> int:
     return error.response["ResponseMetadata"]["HTTPStatusCode"]
-
-
-def _add_checksum(request: "PutObjectRequestTypeDef", endpoint: str, parts: Sequence[Buffer]) -> None:
-    """CRC32 is several times faster, but only MD5 is understood by every hosted service."""
-    address = urlsplit(endpoint)
-    if address.scheme == "http" or (address.hostname or "").endswith(".amazonaws.com"):
-        crc = 0
-        for part in parts:
-            crc = zlib.crc32(part, crc)
-        request["ChecksumCRC32"] = base64.b64encode(crc.to_bytes(4, "big")).decode()
-    else:
-        md5 = hashlib.md5(usedforsecurity=False)
-        for part in parts:
-            md5.update(part)
-        request["ContentMD5"] = base64.b64encode(md5.digest()).decode()

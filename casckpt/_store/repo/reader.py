@@ -1,14 +1,15 @@
 """The one way that chunks are read: in parallel, each from the first source that has it intact."""
 
-from collections import ChainMap, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
+from casckpt._backends.window import RequestWindow, at_once
 from casckpt._base.errors import CasckptError
 from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer
 from casckpt._format.names import ManifestName
-from casckpt._format.pack import PackedChunk, is_link
+from casckpt._format.pack import Encoded, PackedChunk, is_link
 from casckpt._format.precision import Read
 from casckpt._store.repo import chunks
 from casckpt._store.repo.cache import CacheSource, ChunkCache
@@ -19,7 +20,8 @@ from casckpt._store.repo.source import StoreSource
 
 T = TypeVar("T")
 
-_BATCHES_OF_LINKS = 8
+_FIRST_REQUESTS = 8
+_LINKS_AT_A_TIME = 32 << 20
 
 
 class ChunkRequest(NamedTuple):
@@ -42,6 +44,18 @@ class _ChunkPlan(NamedTuple):
 
 
 _Fetched = dict[PackedChunk, memoryview]
+_Batch = tuple[list[_ChunkPlan], _Fetched]
+"""With the stored bytes that have been fetched for it so far."""
+
+
+class Keeper(Protocol):
+    """Stores the chunks that a reader has read for another purpose."""
+
+    def recode(self, chunk: Chunk) -> list[Encoded]:
+        """On a worker: returns what to store of it."""
+
+    def add(self, parts: list[Encoded]) -> None:
+        """In the reading thread: stores that."""
 
 
 class ChunkReader:
@@ -66,7 +80,8 @@ class ChunkReader:
         self.cache = None
         if cache and self._main.name:
             self.cache = CacheSource(cache, self.repo.record(self._main.name).plain_size)
-        self.read_ahead = self.repo.workers.size + 2
+        self.keeper: Keeper | None = None
+        self.read_ahead = self.repo.workers.size + 2 + self.repo.backend.most_reads
         """How many batches of chunks may be in memory at once."""
         self._has_failed = False
 
@@ -76,17 +91,23 @@ class ChunkReader:
             self._sources.insert(0, StoreSource(disk))
 
     def fill(self, jobs: Sequence[tuple[Blob, memoryview]]) -> None:
-        requests = []
+        requests: dict[tuple[bytes, int], ChunkRequest] = {}
+        repeats: defaultdict[tuple[bytes, int], list[memoryview]] = defaultdict(list)
         for blob, out in jobs:
-            if blob.size > INLINE_SIZE:
-                requests += [ChunkRequest(chunk, size, out[at : at + size]) for chunk, at, size in blob.chunks()]
-            elif blob.size:
+            if 0 < blob.size <= INLINE_SIZE:
                 out[:] = blob.stored or b""
-        self.locate([blob for blob, _ in jobs])
-        with closing(self.read(requests, lambda chunk: True)) as results:
-            for request, found in results:
-                if not found:
+            for chunk, at, size in blob.chunks():
+                if (chunk, size) in requests:
+                    repeats[chunk, size].append(out[at : at + size])
+                else:
+                    requests[chunk, size] = ChunkRequest(chunk, size, out[at : at + size])
+        self.locate_chunks({chunk: size for chunk, size in requests})  # noqa: C416
+        with closing(self.read(requests.values(), lambda chunk: chunk.plain)) as results:
+            for request, plain in results:
+                if plain is None:
                     raise self.failure(request.id, [blob for blob, _ in jobs])
+                for out in repeats.get((request.id, request.size), ()):
+                    out[:] = plain
 
     def stream(self, blobs: Sequence[Blob]) -> Iterator[Buffer]:
         self.locate(blobs)
@@ -143,23 +164,30 @@ class ChunkReader:
         self, requests: Iterable[ChunkRequest], use: Callable[[Chunk], T]
     ) -> Generator[tuple[ChunkRequest, T | None], None, None]:
         """Yields each request in order, with what `use` made of it on a worker, or None if no copy is intact."""
-        repo = self.repo
+        repo, keeper = self.repo, self.keeper
 
-        def work(job: tuple[list[_ChunkPlan], _Fetched]) -> list[tuple[ChunkRequest, T | None]]:
-            batch, links = job
-            rest: dict[StoreSource, list[PackedChunk]] = defaultdict(list)
-            for plan in batch:
-                rest[plan.source] += [entry for entry in plan.chain if entry not in links]
-            stored = ChainMap(*(source.fetch(entries) for source, entries in rest.items()), links)
-            return [(plan.request, use(chunk) if (chunk := self._decode(plan, stored)) else None) for plan in batch]
+        def used(chunk: Chunk | None) -> tuple[T | None, list[Encoded]]:
+            return (use(chunk), keeper.recode(chunk) if keeper else []) if chunk else (None, [])
 
+        def decode(fetched: Callable[[], _Batch]) -> list[tuple[ChunkRequest, T | None, list[Encoded]]]:
+            plans, stored = fetched()
+            return [(plan.request, *used(self._decode(plan, stored))) for plan in plans]
+
+        being_decoded = min(self.read_ahead, repo.workers.size + 2)
+        most_requests = max(self.read_ahead - being_decoded, 2) if repo.threads else 0
+        window = RequestWindow(_fetch_rest, 0 if repo.backend.cheap_reads else _FIRST_REQUESTS, most_requests)
         batches = batched(map(self._plan, requests), lambda plan: plan.request.size, repo.backend.read_batch)
         try:
-            with closing(repo.workers.map(work, self._with_links(batches), self.read_ahead)) as results:
+            with (
+                closing(window.map(self._with_links(batches), _size_of_rest)) as fetched,
+                closing(repo.workers.map(decode, fetched, being_decoded)) as results,
+            ):
                 for batch in results:
-                    for request, result in batch:
-                        if result is None and (chunk := self._read_any_copy(request)):
-                            result = use(chunk)
+                    for request, result, to_keep in batch:
+                        if result is None:
+                            result, to_keep = used(self._read_any_copy(request))
+                        if keeper:
+                            keeper.add(to_keep)
                         repo.meter.advance(request.size)
                         yield request, result
         finally:
@@ -174,7 +202,7 @@ class ChunkReader:
         """Takes the first store that has the chunk, and the start of its chain from a nearer source if one has it."""
         nearer: list[StoreSource | CacheSource] = [self.cache] if self.cache else []
         for source in self._sources:
-            if chain := source.delta_chain(request.id):
+            if chain := source.take_chain(request.id):
                 for base_source in nearer:
                     base, links = base_source.split(chain)
                     if base:
@@ -184,22 +212,21 @@ class ChunkReader:
                 nearer.append(source)
         return _ChunkPlan(request, self._main, ())
 
-    def _with_links(self, batches: Iterable[list[_ChunkPlan]]) -> Iterator[tuple[list[_ChunkPlan], _Fetched]]:
+    def _with_links(self, batches: Iterable[list[_ChunkPlan]]) -> Iterator[_Batch]:
         """Fetches the small links for many batches at once. Each link of a chain lies in another pack."""
-
-        def links_of(batch: list[_ChunkPlan]) -> list[tuple[StoreSource, PackedChunk]]:
-            return [(p.source, link) for p in batch for link in p.chain if is_link(link.delta, link.length, link.size)]
-
-        limit = _BATCHES_OF_LINKS * self.repo.backend.read_batch
-        for group in batched(batches, lambda batch: sum(link.length for _, link in links_of(batch)), limit):
+        backend = self.repo.backend
+        most_requests = backend.most_reads if self.repo.threads and not backend.cheap_reads else 0
+        with_entries = ((batch, _links_of(batch)) for batch in batches)
+        for group in batched(with_entries, lambda each: sum(link.length for _, link in each[1]), _LINKS_AT_A_TIME):
             by_pack = defaultdict(list)
-            for source, link in (found for batch in group for found in links_of(batch)):
-                by_pack[source, link.pack.id].append(link)
-            links: _Fetched = {}
-            for fetched in self.repo.workers.map(lambda job: job[0][0].fetch(job[1]), by_pack.items()):
-                links |= fetched
-            for batch in group:
-                yield batch, links
+            for _, links in group:
+                for source, link in links:
+                    by_pack[source, link.pack.id].append(link)
+            stored: _Fetched = {}
+            for fetched in at_once(lambda job: job[0][0].fetch(job[1]), by_pack.items(), most_requests):
+                stored |= fetched
+            for batch, links in group:
+                yield batch, {link: stored[link] for _, link in links if link in stored}
 
     def _decode(self, plan: _ChunkPlan, stored: Mapping[PackedChunk, Buffer]) -> Chunk | None:
         request, source, chain, base_source, base = plan
@@ -230,6 +257,25 @@ class ChunkReader:
         if self.cache:
             self.cache.keep(chunk)
         return chunk
+
+
+def _links_of(plans: list[_ChunkPlan]) -> list[tuple[StoreSource, PackedChunk]]:
+    return [(p.source, link) for p in plans for link in p.chain if is_link(link.delta, link.length, link.size)]
+
+
+def _size_of_rest(batch: _Batch) -> int:
+    plans, stored = batch
+    return sum(entry.length for plan in plans for entry in plan.chain if entry not in stored)
+
+
+def _fetch_rest(batch: _Batch) -> _Batch:
+    plans, stored = batch
+    rest: dict[StoreSource, list[PackedChunk]] = defaultdict(list)
+    for plan in plans:
+        rest[plan.source] += [entry for entry in plan.chain if entry not in stored]
+    for source, entries in rest.items():
+        stored = stored | source.fetch(entries)
+    return plans, stored
 
 
 def _buffer_for(request: ChunkRequest) -> memoryview:

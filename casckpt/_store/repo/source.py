@@ -28,6 +28,7 @@ class StoreSource:
         self._lock = threading.Lock()
         self._gone: set[str] = set()
         self._looked_everywhere = False
+        self._located: dict[bytes, DeltaChain] = {}
         self._hints: list[str] | None = None if name else []
 
     def locate(self, wanted: list[bytes], position: float | None = None) -> list[bytes]:
@@ -35,10 +36,20 @@ class StoreSource:
         if wanted and not self.outage:
             with self._noting_outage():
                 for packs in self._unread_packs(position):
-                    if not (wanted := [chunk for chunk in wanted if not self.delta_chain(chunk)]):
+                    if not (wanted := self._not_found(wanted)):
                         break
                     self.repo.read_indexes(packs)
-        return [chunk for chunk in wanted if not self.delta_chain(chunk)]
+        return self._not_found(wanted)
+
+    def _not_found(self, wanted: list[bytes]) -> list[bytes]:
+        found = {chunk: chain for chunk in wanted if (chain := self.delta_chain(chunk))}
+        self._located.update(found)
+        return [chunk for chunk in wanted if chunk not in found]
+
+    def take_chain(self, chunk: bytes) -> DeltaChain:
+        """Like `delta_chain`, for a first attempt: it saves a second search by taking the one that `locate` found."""
+        chain = self._located.pop(chunk, None)
+        return chain if chain and not self.outage else self.delta_chain(chunk)
 
     def delta_chain(self, chunk: bytes) -> DeltaChain:
         """Returns the best known way to decode the chunk from this store, or nothing."""
