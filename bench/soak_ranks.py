@@ -24,7 +24,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from bench.soak_kills import fork
 from casckpt import CasckptError, Keep, Run, Store
-from casckpt._distributed import sharded_save
+from casckpt._distributed import save as rank_save
 from tests.launching import LOOPBACK, free_port
 from tests.stores import assert_exact, state_of
 
@@ -42,7 +42,7 @@ def train(rank: int, disks: list[Path], remote: Path, port: int, background: boo
     dist.init_process_group("gloo")
     mesh = dist.init_device_mesh("cpu", (len(disks),))
     if has_tables:
-        sharded_save.MOST_MERGED_SHARDS = 0
+        rank_save.MOST_MERGED_SHARDS = 0
 
     def sharded(step: int) -> dict[str, torch.Tensor]:
         arrays = state_of(step, SIZE).items()
