@@ -81,8 +81,8 @@ class ChunkReader:
         if cache and self._main.name:
             self.cache = CacheSource(cache, self.repo.record(self._main.name).plain_size)
         self.keeper: Keeper | None = None
-        self.read_ahead = self.repo.workers.size + 2 + self.repo.backend.most_reads
-        """How many batches of chunks may be in memory at once."""
+        self.read_ahead = self.repo.workers.size + 2
+        """How many batches of chunks may be with the decoders. Lowering it lowers the requests in flight too."""
         self._has_failed = False
 
     def prefer(self, disk: Repository) -> None:
@@ -101,7 +101,7 @@ class ChunkReader:
                     repeats[chunk, size].append(out[at : at + size])
                 else:
                     requests[chunk, size] = ChunkRequest(chunk, size, out[at : at + size])
-        self.locate_chunks({chunk: size for chunk, size in requests})  # noqa: C416
+        self.locate_chunks({request.id: request.size for request in requests.values()})
         with closing(self.read(requests.values(), lambda chunk: chunk.plain)) as results:
             for request, plain in results:
                 if plain is None:
@@ -173,14 +173,13 @@ class ChunkReader:
             plans, stored = fetched()
             return [(plan.request, *used(self._decode(plan, stored))) for plan in plans]
 
-        being_decoded = min(self.read_ahead, repo.workers.size + 2)
-        most_requests = max(self.read_ahead - being_decoded, 2) if repo.threads else 0
+        most_requests = repo.threads and max(2, repo.backend.most_reads * self.read_ahead // (repo.workers.size + 2))
         window = RequestWindow(_fetch_rest, 0 if repo.backend.cheap_reads else _FIRST_REQUESTS, most_requests)
         batches = batched(map(self._plan, requests), lambda plan: plan.request.size, repo.backend.read_batch)
         try:
             with (
                 closing(window.map(self._with_links(batches), _size_of_rest)) as fetched,
-                closing(repo.workers.map(decode, fetched, being_decoded)) as results,
+                closing(repo.workers.map(decode, fetched, self.read_ahead)) as results,
             ):
                 for batch in results:
                     for request, result, to_keep in batch:
