@@ -17,6 +17,8 @@ from casckpt import (
     Store,
 )
 from casckpt._base import system
+from casckpt._store.repo import chunks
+from casckpt._store.repo.cache import ChunkCache
 from tests.following import PLAIN, SIZE, blank, cached, cost_of, train, weights_at
 from tests.runs import (
     PATIENCE,
@@ -198,3 +200,44 @@ def test_files_are_restored_and_exported_through_the_cache(tmp_path):
     store.restore(1, tmp_path / "second")
     assert (tmp_path / "second/w.npy").read_bytes() == (tmp_path / "w.npy").read_bytes()
     assert store.export(1, tmp_path / "exported").tensors == 1
+
+
+def test_a_follower_reads_and_hashes_only_what_changed(tmp_path, monkeypatch):
+    def frozen_a(step):
+        return {"model": weights_at(step)["model"] | {"a": weights_at(0)["model"]["a"]}}
+
+    store, state, work = Store(tmp_path / "run", cache=tmp_path / "cache"), blank(), []
+    read, chunk_id, decodes = ChunkCache.read, chunks.chunk_id, chunks.decodes
+    for step in train(tmp_path / "run", range(1, 5), frozen_a):
+        with monkeypatch.context() as patch:
+            patch.setattr(ChunkCache, "read", lambda *args: work.append("read") or read(*args))
+            patch.setattr(chunks, "chunk_id", lambda plain: work.append("hash") or chunk_id(plain))
+            patch.setattr(chunks, "decodes", lambda chain, *rest: work.append(len(chain)) or decodes(chain, *rest))
+            work.clear()
+            store.load_into(state)
+        assert flat(state) == flat(frozen_a(step))
+        assert work in ([1], [1, "hash"]) or step == 1
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_loader_may_change_or_keep_the_values_that_it_is_given(tmp_path, keeps):
+    class Careless:
+        def __init__(self, step):
+            self.values, self.kept = weights_at(step)["model"], []
+
+        def state_dict(self):
+            return self.values
+
+        def load_state_dict(self, values):
+            self.values = {name: array.copy() for name, array in values.items()}
+            self.kept += [array[1:] for array in values.values() if keeps]
+            for array in values.values():
+                array[:] = 7
+
+    store, follower = Store(tmp_path / "run", cache=tmp_path / "cache"), Careless(0)
+    for step in train(tmp_path / "run", range(1, 4), lambda step: {"model": Careless(step)}):
+        for _ in range(2):
+            kept = [array.fill(9) or array for array in follower.kept]
+            store.load_into({"model": follower})
+            assert flat(follower.values) == flat(weights_at(step)["model"])
+            assert all((array == 9).all() for array in kept)

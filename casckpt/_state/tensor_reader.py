@@ -15,6 +15,7 @@ from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Fet
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._state.boxes import Box, Shape
 from casckpt._state.memory import aligned_bytes, fits, flat_bytes
+from casckpt._state.reused_memory import ReusedMemory
 
 _SLAB_SIZE = 16 * CHUNK_SIZE
 _dtype = functools.cache(numpy_dtype)
@@ -77,15 +78,19 @@ class TensorReader:
     def needed_blobs(self) -> list[Blob]:
         return [blob for blob, _ in map(_needed_run, *_overlaps(self._requests.values()))]
 
-    def fetch(self, fetcher: Fetcher, *, may_defer: bool = False) -> None:
+    def fetch(self, fetcher: Fetcher, *, may_defer: bool = False, reused: ReusedMemory | None = None) -> None:
         if missing := self.missing_boxes():
             raise DamagedError(f"the stored pieces of a tensor of shape {missing[0][0]} do not cover it")
         requests = self._requests.values()
         total = sum(request.nbytes for request in requests)
         self._fetcher = fetcher
+        # It stays taken between loads, so it must leave as much again for the program.
+        if reused and not fits(2 * total - reused.reclaim()):
+            reused.free_spare()
+            reused = None
         if fits(total):
             with cycle_collector_paused() if len(requests) >= MANY and total <= _SLAB_SIZE else nullcontext():
-                _read(fetcher, requests)
+                _read(fetcher, requests, reused)
         elif may_defer and fits(max((request.nbytes for request in requests if request.needed_whole), default=0)):
             self.is_tight = True
             for _ in fetcher.stream(self.needed_blobs()):
@@ -128,25 +133,28 @@ def _overlaps(requests: Iterable[_Request]) -> tuple[list[Piece], list[list[_Req
     return list(found), list(found.values())
 
 
-def _allocate(request: _Request) -> np.ndarray:
+def _allocate(request: _Request, reused: ReusedMemory | None) -> np.ndarray:
     """Gives the request its memory, and returns that as bytes."""
+    pieces, size = request.tensor.pieces, request.nbytes
     try:
-        memory = aligned_bytes(request.nbytes)
+        memory = reused.lend((pieces[0].blob.name, request.box), size) if reused and pieces else aligned_bytes(size)
         request.values = np.ndarray(request.box.shape, _dtype(request.tensor.dtype), memory)
     except (MemoryError, ValueError) as error:
         raise UsageError(f"cannot make a tensor of shape {request.box.shape}: {error}") from None
     return memory
 
 
-def _read(fetcher: Fetcher, requests: Iterable[_Request]) -> None:
+def _read(fetcher: Fetcher, requests: Iterable[_Request], reused: ReusedMemory | None = None) -> None:
     direct, scattered, in_parts = [], [], []
     for request in requests:
-        memory, pieces = _allocate(request), request.tensor.pieces
+        memory, pieces = _allocate(request, reused), request.tensor.pieces
         blob = pieces[0].blob if len(pieces) == 1 else None
         if blob and blob.dtype == request.tensor.dtype and request.box.shape == request.tensor.shape:
             direct.append((blob, memory.data))
         else:
             in_parts.append(request)
+    if reused:
+        reused.free_spare()
     for piece, wanting in zip(*_overlaps(in_parts), strict=True):
         place = _place(piece, wanting[0]) if len(wanting) == 1 else None
         if place is None:

@@ -30,6 +30,7 @@ from casckpt._state.hyperparameters import Intent
 from casckpt._state.ranks import choose, generators_for
 from casckpt._state.restore.differences import FailedAt, Mismatch
 from casckpt._state.restore.planner import Planner
+from casckpt._state.reused_memory import ReusedMemory
 
 _MOST_LISTED = 40
 _MOST_FOR_ONE_ENTRY = 10
@@ -57,9 +58,9 @@ class RestorePlan:
         """The parts wanted that the pieces at hand do not cover, each with the shape of its tensor."""
         return self._planner.reader.missing_boxes()
 
-    def fetch(self, fetcher: Fetcher, *, may_defer: bool = True) -> None:
+    def fetch(self, fetcher: Fetcher, *, may_defer: bool = True, reused: ReusedMemory | None = None) -> None:
         """Reads and checks all that is needed. Short of memory, `apply` reads from `fetcher` again, if it may."""
-        self._planner.reader.fetch(fetcher, may_defer=may_defer)
+        self._planner.reader.fetch(fetcher, may_defer=may_defer, reused=reused)
 
     @property
     def reads_again(self) -> bool:

@@ -92,7 +92,7 @@ def fetch_for(
         contents, fetcher = state_in_files(contents, reader, state)
     plan = plan_restore(state, contents, only=only.patterns if only else None, is_resume=False)
     try:
-        plan.fetch(fetcher, may_defer=cache is not None)
+        plan.fetch(fetcher, may_defer=cache is not None, reused=cache.memory if cache else None)
     except UsageError as error:
         raise UsageError(f"{error}{'' if cache else ', or stage it on a disk with Store(cache=FOLDER)'}") from None
     if plan.reads_again and not (reader.cache and reader.cache.can_read_again()):

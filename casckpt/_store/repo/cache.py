@@ -2,14 +2,21 @@
 
 A file is named by its chunk's id, and whatever is made from it is hashed before use. So a file that is torn, damaged
 or removed by another process is only a miss, and nothing needs a lock or a sync.
+
+`load_into` also reuses its memory, where the chunks of the step before still lie. One that has not changed is then
+neither read nor decoded, and a link is applied in place.
 """
 
+import ctypes
 import os
 import re
 import threading
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
+
+from xxhash import xxh3_128_intdigest
 
 from casckpt._backends.urls import open_backend
 from casckpt._base import system
@@ -25,10 +32,20 @@ _STEPS_HELD = 4
 _FILE_NAME = re.compile(r"[0-9a-f]{64}\.chunk")
 
 
+class _LeftInMemory(NamedTuple):
+    """A chunk that passed its hash at some address."""
+
+    id: bytes
+    checksum: int
+    """Tells whether it is still there, several times faster than the hash."""
+
+
 class ChunkCache:
     """A folder of plain chunks. Any thread may use it, and it touches no file that it would not have made."""
 
     def __init__(self, location: str | os.PathLike[str]) -> None:
+        from casckpt._state.reused_memory import ReusedMemory  # Here, so that listing a store does not wait for numpy.
+
         backend = open_backend(location)
         if not backend.folder:
             raise UsageError(f"cache is a folder on this machine, not {backend.url}")
@@ -38,6 +55,12 @@ class ChunkCache:
         self._disk_room = self._limit = 0.0
         self._has_warned = False
         self._retired: deque[bytes] = deque()
+        self.memory = ReusedMemory()
+        self.left_in_memory: dict[int, _LeftInMemory] = {}
+        """By address, from the last read of a step."""
+
+    def free_memory(self) -> None:
+        self.memory, self.left_in_memory = type(self.memory)(), {}
 
     def prepare(self, step_size: int) -> None:
         """Makes room for reading a step of this plain size."""
@@ -157,6 +180,7 @@ class CacheSource:
     def __init__(self, cache: ChunkCache, step_size: int) -> None:
         self._cache = cache
         self._asked: set[bytes] = set()
+        self._left_before, cache.left_in_memory = cache.left_in_memory, {}
         cache.prepare(step_size)
 
     def can_read_again(self) -> bool:
@@ -171,7 +195,12 @@ class CacheSource:
     def read(self, chunk: bytes, base: DeltaChain, out: memoryview) -> bool:
         """Returns whether the chunk is cached, and is now in `out`. It then counts as used, and so does its root."""
         self._asked.add(chunk)
-        if not self._read_checked(chunk, out):
+        left = self._left_in(out, chunk)
+        if left and self._cache.has(chunk) and xxh3_128_intdigest(out) == left.checksum:
+            self._cache.left_in_memory[_address(out)] = left
+        elif self._read_checked(chunk, out):
+            self._note_in_memory(chunk, out)
+        else:
             return False
         for used in (chunk, *(root.id for root in base[:1])):
             self._cache.touch(used)
@@ -180,9 +209,11 @@ class CacheSource:
     def apply(self, base: DeltaChain, links: DeltaChain, stored: Mapping[PackedChunk, Buffer], out: memoryview) -> bool:
         """Decodes a store's links onto a cached base, and caches the result."""
         cache = self._cache
-        if not (cache.read(base[-1].id, out) and chunks.decodes(links, stored, out)):
+        is_done = self._left_in(out, base[-1].id) and chunks.decodes(links, stored, out)
+        if not (is_done or (cache.read(base[-1].id, out) and chunks.decodes(links, stored, out))):
             self._read_checked(base[-1].id, out)  # This removes the base if it is at fault.
             return False
+        self._note_in_memory(links[-1].id, out)
         # The chunk takes its base's place. But the root stays, as the chain will start over from it.
         if cache.put(links[-1].id, out) and base[1:]:
             cache.retire(base[-1].id, len(out))
@@ -192,6 +223,7 @@ class CacheSource:
     def keep(self, chunk: Chunk) -> None:
         """Caches a chunk that was decoded from its whole chain, and that chain's root."""
         chain, stored, plain = chunk
+        self._note_in_memory(chain[-1].id, plain)
         if self._cache.put(chain[-1].id, plain) and chain[1:]:
             root = chunks.scratch("root", len(plain))
             if chunks.decodes(chain[:1], stored, root):
@@ -200,9 +232,21 @@ class CacheSource:
     def trim(self) -> None:
         self._cache.trim()
 
+    def _left_in(self, out: memoryview, chunk: bytes) -> _LeftInMemory | None:
+        """Returns the note that the last read left this chunk in `out`, where anything may have happened since."""
+        left = self._left_before.get(_address(out))
+        return left if left and left.id == chunk else None
+
+    def _note_in_memory(self, chunk: bytes, out: memoryview) -> None:
+        self._cache.left_in_memory[_address(out)] = _LeftInMemory(chunk, xxh3_128_intdigest(out))
+
     def _read_checked(self, chunk: bytes, out: memoryview) -> bool:
         if not self._cache.has(chunk):
             return False
         if not (is_sound := self._cache.read(chunk, out) and chunks.chunk_id(out) == chunk):
             self._cache.remove(chunk)
         return is_sound
+
+
+def _address(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
