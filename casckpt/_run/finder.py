@@ -20,7 +20,7 @@ from casckpt._store.copy.notes import note_holdings
 from casckpt._store.history.checkpoints import Checkpoint, Copy
 from casckpt._store.history.history import History
 from casckpt._store.history.resolver import lost_steps, settled_history
-from casckpt._store.repo.reader import ChunkReader
+from casckpt._store.repo.reader import ChunkReader, Keeper
 from casckpt._store.repo.repo import SILENCE, Repository
 
 T = TypeVar("T")
@@ -56,6 +56,8 @@ class Finder:
         """The remotes that a resume goes without, and why."""
         self.views: dict[RemoteSource, Repository] = {}
         """Of the remotes that answered last time. The uploaders' own views are busy in their own threads."""
+        self.keeper: Keeper | None = None
+        """Set while what a resume reads is also to go into the local store."""
 
     def close(self) -> None:
         for repo in self.views.values():
@@ -86,6 +88,9 @@ class Finder:
         if disk:
             disk.refresh(manifests=False)
             reader.prefer(disk)
+        if self.keeper:
+            reader.keeper = self.keeper
+            reader.prefer(self.local)
         return reader
 
     def passing_over_silence(self, read: Callable[[], T]) -> T:
