@@ -5,7 +5,7 @@ import pytest
 from casckpt import Keep, NoSpaceError, Run, Store
 from casckpt._backends.folder import FolderBackend
 from casckpt._base.errors import AccessError
-from casckpt._store.repo import claims
+from casckpt._store.history import retention
 from tests.runs import files_in, state_at, steps_in
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore:no step so far")]
@@ -54,7 +54,7 @@ def test_the_wait_ends_with_a_worse_score_with_the_next_step_or_in_time(tmp_path
         assert next(steps).step == 6
         save(run, 7, 8)
         assert steps_in(tmp_path) == [1, 6, 7, 8]
-        monkeypatch.setattr(claims, "EXPIRY", 0)
+        monkeypatch.setattr(retention, "CLAIM_EXPIRY", 0)
         save(run, 9)
     assert steps_in(tmp_path) == [1, 8, 9] and not list(tmp_path.rglob("*.claim"))
 

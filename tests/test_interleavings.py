@@ -16,6 +16,8 @@ from tests.interleaving.mutants import RULES
 from tests.interleaving.oracle import ViolationError
 from tests.interleaving.scene import Process, Scene, staged
 
+pytestmark = pytest.mark.filterwarnings("ignore:some stored bytes in memory://store are damaged")
+
 SCHEDULES = {
     name: function
     for name, function in inspect.getmembers(schedules, inspect.isfunction)

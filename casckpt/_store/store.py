@@ -91,7 +91,7 @@ class Store:
         return redact(f"Store({self._repo.url!r})")
 
     def runs(self) -> list[str]:
-        return list(resolver.histories(self._repo, None))
+        return list(resolver.copies_by_run(self._repo))
 
     def ls(self, *, run: str | None = None) -> list[StepInfo]:
         """Each run's steps, oldest save first."""

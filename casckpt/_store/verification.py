@@ -15,6 +15,7 @@ from casckpt._store.results import Damage, Verified
 def verify(collector: Collector, run: str | None, open_source: Callable[[], Repository] | None = None) -> Verified:
     """Checks the steps of `run`, or all. It opens the source, and mends from it, only if it finds damage."""
     repo = collector.repo
+    repo.forget()
     histories = resolver.histories(repo, run)
     resolver.require_store(repo)
     found = find_damage(repo, histories.values())

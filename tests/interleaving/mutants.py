@@ -8,13 +8,13 @@ from unittest import mock
 
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format import names
-from casckpt._store.gc import collector, prune, safety
+from casckpt._store.gc import collector, liveness, prune, safety
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.liveness import Liveness
 from casckpt._store.history import resolver, tags
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.history import History
-from casckpt._store.repo import chunks, leases, log, scores, watch, writer
+from casckpt._store.repo import chunks, leases, log, side, watch, writer
 from casckpt._store.repo.index import Index
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repository
@@ -87,9 +87,7 @@ def _listing_before_the_lease(original, repo):
 def _packs_before_tombstones(original, repo, *, packs=True, **options):
     original(repo, packs=False, **options)
     if packs:
-        listings = {prefix: repo.names(prefix) for prefix in ("packs/", "doomed/")}
-        with mock.patch.object(repo, "names", listings.get):
-            repo._list_packs(repo._list_tombstones())
+        repo._take_packs(set(repo.names("packs/")), repo._list_tombstones())
 
 
 def _packs_before_manifests(original, repo, *, packs=True, manifests=True, run=None):
@@ -156,6 +154,11 @@ def _stopping_at_lost_chunks(original, liveness, **options):
     original(liveness, **options)
     if liveness.unheld - liveness._repo.index.copies.keys():
         raise DamagedError("a chunk is in no pack")
+
+
+def _pinning_only_tables(original, one, listed, by_chunks):
+    original(one, listed, by_chunks)
+    one.pinned = {table.pack.id for root in one._roots.values() for table in root.tables}
 
 
 def _marks_last(original, one, record, contents, **options):
@@ -247,7 +250,7 @@ RULES = {
     "packs are deleted before their tombstone": _rule(
         s.collector_suspended_for_hours, "lost", (Repository, "delete_packs", _tombstones_first)
     ),
-    "the tombstone is deleted": _rule(s.save_and_collect, "leak", (Collector, "_delete_tombstones", _NOTHING)),
+    "the tombstone is deleted": _rule(s.save_and_collect, "leak", (collector, "delete_tombstones", _NOTHING)),
     "anyone finishes a dead collector's tombstone": _rule(
         s.collector_killed_after_its_tombstone, "leak", _PRIVATE_TOMBSTONES
     ),
@@ -268,7 +271,7 @@ RULES = {
         s.writer_killed_between_a_step_and_its_tag, "lost", (WriteSession, "commit", _marks_last)
     ),
     "a live writer's tags are no orphans": _rule(
-        s.rotation_between_a_tag_and_its_manifest, "lost", (scores, "live_writers", _giving(set()))
+        s.rotation_between_a_tag_and_its_manifest, "lost", (side, "live_writers", _giving(set()))
     ),
     "a step goes only after a second listing": _rule(
         s.tagged_save_within_a_rotations_listing, "lost", (prune, "_known_before", lambda original, going, known: going)
@@ -320,10 +323,19 @@ RULES = {
         s.collection_beside_an_unreadable_manifest,
         "lost",
         (Collector, "require_readable_manifests", _NOTHING),
-        (safety, "_reading_a_manifest", lambda original: suppress(DamagedError, NotFoundError)),
+        (safety, "_reading_a_manifest", lambda original, repo, name: suppress(DamagedError, NotFoundError)),
     ),
     "a chunk that is in no pack does not": _rule(
         s.rotation_beside_a_torn_step, "failed", (Liveness, "update", _stopping_at_lost_chunks)
+    ),
+    "a root keeps the packs that it names": _rule(
+        s.root_outlives_the_step_that_stored_its_chunk, "wasted", (Liveness, "_update_pins", _pinning_only_tables)
+    ),
+    "a root pins no pack that has a tombstone": _rule(
+        s.collection_between_finding_a_chunk_and_a_root,
+        "lost",
+        (liveness, "pins_its_packs", _giving(True)),
+        (safety, "pins_its_packs", _giving(True)),
     ),
     "a reader looks again": _rule(
         s.repack_beside_a_reader,

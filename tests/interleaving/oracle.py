@@ -3,11 +3,13 @@
 from collections import Counter
 from functools import lru_cache
 
+from casckpt import _codec
 from casckpt._format.body import parse_body
 from casckpt._format.log import SegmentName, parse_segment
 from casckpt._format.names import LeaseName, ManifestName, PackName, writer_of
 from casckpt._format.pack import index_range, parse_index
 from casckpt._format.record import parse_record
+from casckpt._format.tables import is_root, parse_root
 from casckpt._format.tag import MarkName, parse_mark
 from casckpt._format.tombstone import read_tombstones
 
@@ -39,10 +41,28 @@ def _needs(body):
     return frozenset(chunk for blob in parse_body(body).blobs() for chunk in blob.ids)
 
 
+def _table_needs(table, pack):
+    if pack is None:
+        return frozenset(table.chunks)
+    start, size = index_range(table.pack)
+    (entry,) = parse_index(table.pack, pack[start : start + size])
+    _codec.decode(memoryview(pack)[: entry.length], memoryview(body := bytearray(entry.size)), None)
+    return _needs(bytes(body)).union(table.chunks)
+
+
 @lru_cache(256)
-def _manifest(path, data):
-    name = ManifestName.parse(path)
-    return name and (name, parse_record(name, data[: name.record_size]), _needs(data[name.record_size :]))
+def _record(name, data):
+    return parse_record(name, data[: name.record_size])
+
+
+def _manifest(path, objects):
+    if not (name := ManifestName.parse(path)):
+        return None
+    record, body = _record(name, objects[path]), objects[path][name.record_size :]
+    if not is_root(body):
+        return name, record, _needs(body)
+    (table,) = parse_root(body).tables
+    return name, record, _table_needs(table, objects.get(table.pack.path))
 
 
 class Oracle:
@@ -79,7 +99,7 @@ class Oracle:
             self.packs[path] = _rows(path, data)
         elif name := MarkName.parse(path):
             self.marks[path] = key_of(name), *parse_mark(name, data)
-        elif path.startswith("steps/") and (found := _manifest(path, data)):
+        elif path.startswith("steps/") and (found := _manifest(path, self._world.objects)):
             self.manifests[path], self.records[key_of(found[0])] = found, found[1]
         return path in self.packs or path in self.manifests
 
@@ -113,6 +133,15 @@ class Oracle:
         while more := {base for chunk, base in rows if base and chunk in chunks} - chunks:
             chunks = chunks | more
         return chunks
+
+    def rot(self, path):
+        """Flips a bit in the pack's first chunk. The steps that this spoils are acknowledged no longer."""
+        data = self._world.objects[path]
+        self._world.objects[path] = data[:50] + bytes([data[50] ^ 1]) + data[51:]
+        self.packs[path] = self.packs[path][1:]
+        acknowledged, self.acknowledged = self.acknowledged, set()
+        self.check()
+        self.acknowledged = acknowledged & self.whole
 
     def acknowledge(self, key):
         self.acknowledged.add(key)

@@ -8,17 +8,20 @@ from unittest import mock
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, TransientError
 from casckpt._format.contents import Contents, LiveBlob, Tensor
+from casckpt._format.tables import Root
 from casckpt._store.copy.repair import find_damage
 from casckpt._store.copy.sync import copy_checkpoints
-from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
+from casckpt._store.gc.collector import ROUTINE_WASTE, THOROUGH_WASTE, Collector
 from casckpt._store.gc.prune import prune
 from casckpt._store.history import resolver, tags
 from casckpt._store.history.commit import Draft, Lineage, last_contents
+from casckpt._store.history.health import Diagnosis
 from casckpt._store.history.history import History
 from casckpt._store.history.retention import Keep, Policy
-from casckpt._store.repo import repo, scores, watch
+from casckpt._store.repo import repo, side, watch
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import ChunkReader
+from casckpt._store.repo.tables import put_table
 from tests.interleaving.oracle import Oracle, key_of, require
 from tests.interleaving.world import Actor, World, simulated
 
@@ -54,6 +57,11 @@ def _contents(state):
     return Contents([tensor(place, label) for place, label in enumerate(state.split())])
 
 
+def _store_with_table(draft, bases, writer):
+    contents = draft.store(bases, writer)
+    return Root(1, (put_table(writer, 0, contents),), (0,), contents.plain_size)
+
+
 class Process:
     """Its view of the store lasts from one operation to the next, as a `Run`'s does."""
 
@@ -61,7 +69,7 @@ class Process:
         self.scene, self.oracle, self.repo = scene, scene.oracle, scene.world.repo()
         self.collector, self._lines = Collector(self.repo), {}
 
-    def save(self, state, run="main", tag=None):
+    def save(self, state, run="main", tag=None, has_table=False):
         if run not in self._lines:
             stored = History.listed(self.repo, run)
             self._lines[run] = Lineage(stored, next(iter(stored.heads), None)), Bases(keeps_everything=True)
@@ -69,10 +77,17 @@ class Process:
         lineage, bases = self._lines[run]
         draft = Draft(self.scene.new_step(run, state), _contents(state), tags=[tag] if tag else [])
         version = int(self.scene.world.now * 1e6)
-        bases.follow(lineage.commit(self.repo, draft, partial(draft.store, bases)))
+        if has_table:
+            draft.ranks, draft.verdict = 2, Diagnosis(None, {})
+            lineage.commit(self.repo, draft, partial(_store_with_table, draft, bases))
+        else:
+            bases.follow(lineage.commit(self.repo, draft, partial(draft.store, bases)))
         self.oracle.acknowledge(key_of(lineage.last))
         if tag:
             self.oracle.acknowledge_tag(run, tag, version)
+
+    def save_root(self, state, run="main"):
+        self.save(state, run, has_table=True)
 
     def push(self, number):
         checkpoint = History.listed(self.scene.source.repo(), "pushed").checkpoints[number]
@@ -91,11 +106,15 @@ class Process:
             tags.set_mark(self.repo, checkpoint, tag, tags.next_mark(stored, tag, present=True))
             self.oracle.acknowledge_tag(run, tag, version)
 
-    def gc(self, run="main", last=None):
+    def gc(self, run="main", last=None, waste=THOROUGH_WASTE):
         own = self._lines[run][0].last if run in self._lines else None
         self.collector.expects_garbage = True
         policy = Policy(Keep(last=last or self.scene.last), own)
-        prune(self.collector, History(run), policy, report=self._note_rotation, waste=THOROUGH_WASTE)
+        prune(self.collector, History(run), policy, report=self._note_rotation, waste=waste)
+
+    def gc_routinely(self, run="main"):
+        """As after a save, when a root pins its packs unread."""
+        self.gc(run, waste=ROUTINE_WASTE)
 
     def _note_rotation(self, history, going):
         self.oracle.rotated.update(map(key_of, going))
@@ -206,7 +225,7 @@ class Scene:
         process = Process(self)
         with _expecting_success("the last collection"):
             process.collect()
-            scores.drop_orphans(process.repo)
+            side.drop_orphans(process.repo)
         histories = [History.listed(process.repo, run) for run in sorted({key[0] for key in oracle.records})]
         for checkpoint in (checkpoint for one in histories for checkpoint in one.checkpoints):
             tags.drop_spare_copies(process.repo, [checkpoint])

@@ -416,3 +416,19 @@ def writer_dies_on_this_host():
     scene.do(COLLECT)
     scene.oracle.check_no_debris()
     return scene
+
+
+def root_outlives_the_step_that_stored_its_chunk():
+    scene = Scene(saved=("a0 b0",))
+    scene.do(("save_root", "a0 b0"), ("gc_routinely",))
+    require(not scene.oracle.counts["packs deleted"], "wasted: a root's pack was taken for dead, and had to be copied")
+    return scene
+
+
+def collection_between_finding_a_chunk_and_a_root():
+    scene = Scene(saved=DEAD_PACK)
+    writer = scene.start("writer", ("save_root", "a0 b0")).until("put steps/")
+    scene.do(("gc_routinely",))
+    writer.finish()
+    scene.do(("gc_routinely",))
+    return scene

@@ -1,7 +1,7 @@
 """Frees the packs that no checkpoint needs, without locks, beside any number of writers and readers."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,16 +12,14 @@ from casckpt._base.errors import NoSpaceError
 from casckpt._format import names
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import is_link
-from casckpt._format.tombstone import MOST_PACKS, PACKS_IN_A_NAME, Tombstone, seal_tombstone
 from casckpt._store.gc import safety
-from casckpt._store.gc.deferral import Deferral
 from casckpt._store.gc.liveness import Liveness
 from casckpt._store.gc.reencoding import SPARE_ROOM, costly_deltas, reencode
 from casckpt._store.repo import summary
-from casckpt._store.repo.chunks import batched
 from casckpt._store.repo.leases import left_behind, live_writers
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.tombstones import delete_tombstones, put_tombstones
 from casckpt._store.repo.transfer import rescue
 from casckpt._store.repo.writer import WriteSession, write
 
@@ -31,6 +29,8 @@ THOROUGH_WASTE = 0.02
 
 _LINKS_WORTH_MOVING = 0.1
 _MOST_ROUNDS = 64
+_WAITING_SHARE = 0.02
+"""Of the steps, and of the bytes."""
 
 
 class Collector:
@@ -40,7 +40,8 @@ class Collector:
         """Set it after anything that may have left some. A collection that ends clears it."""
         self.removed_steps = 0
         """How many have been removed since then."""
-        self.deferral = Deferral(repo)
+        self._allowance: tuple[str | None, float, float] = (None, 0, 0)
+        """A watch, and how many more steps and bytes may become garbage while it stands."""
         self._is_thorough = False
         self._writers: set[str] = set()
         self._older_packs: Collection[str] = ()
@@ -57,6 +58,26 @@ class Collector:
     def is_waiting(self) -> bool:
         """Whether some tombstoned packs are left for later, as writers may still rely on them."""
         return any(self._awaited.values())
+
+    def can_wait(self, removed_sizes: Sequence[int], cap: int | None) -> bool:
+        """Whether a routine collection can be put off. In a long history it is, until the garbage is worth it.
+
+        It only estimates. While one watch stands, it counts down by what the steps that have just gone had added.
+        """
+        repo, watch = self.repo, self.repo.listing.watch
+        if not summary.has_long_history(repo) or repo.tombstones or repo.listing.temporary_files:
+            return False
+        if cap and self.size() > cap:
+            return False
+        watched, steps, size = self._allowance
+        steps, size = steps - len(removed_sizes), size - sum(removed_sizes)
+        if not watch or watch.path != watched or min(steps, size) <= 0:
+            if not (garbage := summary.estimate_garbage(repo)):
+                return False
+            steps = _WAITING_SHARE * len(repo.manifests) - max(garbage[0], self.removed_steps)
+            size = _WAITING_SHARE * self.size() - garbage[1]
+        self._allowance = watch and watch.path, steps, size
+        return min(steps, size) > 0
 
     def survey(self, is_full: bool = False) -> None:
         """Lists the writers, and then the store. A writer that ended before has committed, so its packs are live."""
@@ -105,7 +126,7 @@ class Collector:
                 picked = [pack for pack in self.pick(self._writers, waste, cap) if pack.id in self._older_packs]
             self.require_readable_manifests()
             if picked:
-                self._tombstone([pack.id for pack in picked])
+                put_tombstones(self.repo, [pack.id for pack in picked])
                 if not self._finish(patience):
                     break
             elif not reencode(self.repo, self.liveness, self._costly_deltas()):
@@ -170,31 +191,11 @@ class Collector:
     def _costly_deltas(self) -> set[bytes]:
         return costly_deltas(self.repo, self.liveness) if self.size() > self.liveness.plain_size else set()
 
-    def _tombstone(self, pack_ids: list[str]) -> None:
-        # An older release may still be writing to a store of its format, and sees only the empty tombstones.
-        most = MOST_PACKS if self.repo.format == names.FORMAT_VERSION else PACKS_IN_A_NAME
-        for group in batched(pack_ids, lambda pack_id: 1, most):
-            try:
-                self._put_tombstones([group])
-            except NoSpaceError:  # An empty object can still be made.
-                self._put_tombstones(batched(group, lambda pack_id: 1, PACKS_IN_A_NAME))
-
-    def _put_tombstones(self, groups: Iterable[list[str]]) -> None:
-        repo = self.repo
-
-        def put(pack_ids: list[str]) -> Tombstone:
-            tombstone, content = seal_tombstone(pack_ids)
-            repo.backend.put(tombstone.path, content)
-            return tombstone
-
-        for tombstone in repo.workers.map(lambda group: repo.retrying(partial(put, group)), groups):
-            repo.listing = replace(repo.listing, tombstones=repo.tombstones | {tombstone.path: tombstone})
-
     def _replace_damaged_tombstones(self) -> None:
         """Puts a new tombstone for all that a damaged one may have named. Its collector may yet delete any of it."""
         for tombstone in [each for each in self.repo.tombstones.values() if each.packs is None]:
-            self._tombstone(sorted(tombstone.among(self.repo.index.packs)))
-            self._delete_tombstones([tombstone.path])
+            put_tombstones(self.repo, sorted(tombstone.among(self.repo.index.packs)))
+            delete_tombstones(self.repo, [tombstone.path])
 
     def _finish(self, patience: float) -> bool:
         """Carries out each tombstone, anyone's, whose writers have ended. Returns whether none is left."""
@@ -235,7 +236,7 @@ class Collector:
             repo.delete_packs(going - safety.packs_to_spare(repo, lost))
         # Only after its packs: without it, a writer would take them for packs that stay.
         done = [name for name in tombstones if repo.index.packs.keys().isdisjoint(packs_of[name])]
-        self._delete_tombstones(done)
+        delete_tombstones(self.repo, done)
         return done == tombstones
 
     def _rescue(self, at_stake: list[bytes], writer: WriteSession) -> list[bytes]:
@@ -246,11 +247,6 @@ class Collector:
         # In stored order, so that the reads merge now and later.
         copies.sort(key=lambda entry: (entry.pack.id, entry.offset))
         return rescue(ChunkReader([repo]), writer, {entry.id: entry for entry in copies})
-
-    def _delete_tombstones(self, tombstones: list[str]) -> None:
-        self.repo.delete(tombstones)
-        left = {path: each for path, each in self.repo.tombstones.items() if path not in tombstones}
-        self.repo.listing = replace(self.repo.listing, tombstones=left)
 
     def require_readable_manifests(self) -> None:
         if errors := list(self.liveness.unreadable.values()):

@@ -15,6 +15,7 @@ from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import PackedChunk
 from casckpt._format.tables import Root
+from casckpt._store.gc.safety import has_readable_twin
 from casckpt._store.repo.index import DeltaChain
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import pins_its_packs
@@ -119,7 +120,7 @@ class Liveness:
         except NotFoundError:
             return None
         except DamagedError as error:
-            return error
+            return None if has_readable_twin(self._repo, name) else error
 
     def _count(self, manifest: _Counted, change: int, came_or_went: set[bytes]) -> None:
         self._counted_size += change * manifest.plain_size

@@ -14,20 +14,19 @@ from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import PackedChunk
 from casckpt._store.gc.collector import ROUTINE_WASTE, Collector
 from casckpt._store.gc.liveness import stored_size
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, read_records
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId
 from casckpt._store.history.history import History
 from casckpt._store.history.retention import (
     Policy,
     best_in,
     best_rule,
     given_up,
-    past_of,
     recorded_best,
     retained,
     size_cap,
 )
 from casckpt._store.history.tags import drop_spare_copies, remove_tag
-from casckpt._store.repo import chunks, log, scores, summary, watch
+from casckpt._store.repo import chunks, log, side, summary, watch
 from casckpt._store.repo.repo import Repository
 
 Report = Callable[[History, list[Checkpoint]], object]
@@ -37,12 +36,50 @@ _NEWEST_CHECKED = 4
 
 @dataclass(frozen=True)
 class PrunePlan:
-    """The steps that are to leave one run."""
+    """The steps that are to leave one run. Making it changes no step, and `execute` decides nothing."""
 
+    collector: Collector
     history: History
     going: list[Checkpoint]
+    policy: Policy | None
     is_surveyed: bool
     """Whether the collector has just listed the store. Otherwise a watch has shown that it is unchanged."""
+
+    def execute(self, waste: float, patience: float, *, may_wait: bool, started: float | None) -> None:
+        """Removes the steps, and frees their space. If it has `started`, it announces them."""
+        collector, repo, going = self.collector, self.collector.repo, self.going
+        size = collector.size() if going and started and repo.events.are_heard else 0
+        if going:
+            collector.expects_garbage = True
+            collector.removed_steps += len(going)
+            _remove(repo, self.history, going)
+        try:
+            if collector.has_work:
+                self._free_space(waste, patience, may_wait)
+        finally:
+            if size and started:  # Steps share chunks, so the last one is credited with all that was freed.
+                freed = max(0, size - collector.size())
+                for checkpoint in going:
+                    repo.announce("removed", checkpoint.step, freed if checkpoint is going[-1] else 0, started)
+
+    def _free_space(self, waste: float, patience: float, may_wait: bool) -> None:
+        collector, keep = self.collector, self.policy and self.policy.keep
+        sizes = [checkpoint.record.added_size if checkpoint.record else 0 for checkpoint in self.going]
+        if may_wait and collector.can_wait(sizes, size_cap(keep)):
+            collector.expects_garbage = False
+            return
+        if not self.is_surveyed:
+            collector.survey()
+        try:
+            collector.collect(waste, size_cap(keep), patience)
+        except NoSpaceError as error:
+            warn_from_thread(f"some packs could not be rewritten without their unused chunks: {error}")
+        except DamagedError as error:
+            # A removal or a repair has done its job all the same. A rotation that frees nothing has not.
+            if keep and collector.removed_steps:
+                raise
+            if self.policy:
+                warn_from_thread(str(error))
 
 
 def prune(
@@ -71,16 +108,11 @@ def prune(
         plan = _plan(collector, history, policy, unwanted, remove, is_full)
         if report:
             report(plan.history, plan.going)
-        size = collector.size() if plan.going and repo.events.are_heard and not quietly else None
-        _remove_steps(collector, plan)
-        try:
-            _free_space(collector, plan, policy, waste, patience, is_full)
-        finally:
-            if size is not None:
-                _announce(repo, plan.going, max(0, size - collector.size()), started)
+        may_wait = waste == ROUTINE_WASTE and not is_full
+        plan.execute(waste, patience, may_wait=may_wait, started=None if quietly else started)
         history = plan.history
     if not repo.listing.watch:
-        scores.drop_orphans(repo)
+        side.drop_orphans(repo)
     summary.extend_summary(repo)
     # Only now: a spare manifest stays while its twin's chunks are in tombstoned packs.
     history = history.updated(repo)
@@ -102,57 +134,21 @@ def _plan(
         collector.survey(is_full)
     listed = history.updated(repo)
     if remove:
-        return PrunePlan(listed, [c for c in listed.checkpoints if c.id in remove], is_surveyed)
+        return PrunePlan(collector, listed, [c for c in listed.checkpoints if c.id in remove], policy, is_surveyed)
     going = surplus(collector, listed, policy, unwanted if listed is history else None)
     if _known_before(going, known) != going:
         known, is_surveyed = repo.manifests, True
         collector.survey(is_full)
         going = surplus(collector, listed := listed.updated(repo), policy)
     grounds = going + _deciding(listed, going, policy) if policy and going and repo.cache.unconfirmed else []
-    if not summary.confirm_records(repo, _manifests(grounds)):
+    if not summary.confirm(repo, [*_manifests(grounds), *(name for c in grounds for name, _ in c.scores)]):
         going = surplus(collector, listed := History(history.run).updated(repo), policy)
-    return PrunePlan(listed, _known_before(going, known), is_surveyed)
+    return PrunePlan(collector, listed, _known_before(going, known), policy, is_surveyed)
 
 
 def _known_before(going: list[Checkpoint], known: Collection[str]) -> list[Checkpoint]:
     """Those that an earlier listing showed too. The first to show a manifest may miss the tag that came before it."""
     return [checkpoint for checkpoint in going if all(name.path in known for _, name in checkpoint.copies)]
-
-
-def _remove_steps(collector: Collector, plan: PrunePlan) -> None:
-    if plan.going:
-        collector.expects_garbage = True
-        collector.removed_steps += len(plan.going)
-        _remove(collector.repo, plan.history, plan.going)
-
-
-def _announce(repo: Repository, removed: list[Checkpoint], freed: int, started: float) -> None:
-    """Steps share chunks, so the last one is credited with all that was freed."""
-    for checkpoint in removed:
-        repo.announce("removed", checkpoint.step, freed if checkpoint is removed[-1] else 0, started)
-
-
-def _free_space(
-    collector: Collector, plan: PrunePlan, policy: Policy | None, waste: float, patience: float, is_full: bool
-) -> None:
-    if not collector.has_work:
-        return
-    cap, is_routine = size_cap(policy and policy.keep), not is_full and waste == ROUTINE_WASTE
-    if is_routine and collector.deferral.allows(plan.going, collector.removed_steps, collector.size, cap):
-        collector.expects_garbage = False
-        return
-    if not plan.is_surveyed:
-        collector.survey()
-    try:
-        collector.collect(waste, cap, patience)
-    except NoSpaceError as error:
-        warn_from_thread(f"some packs could not be rewritten without their unused chunks: {error}")
-    except DamagedError as error:
-        # A removal or a repair has done its job all the same. A rotation that frees nothing has not.
-        if policy and policy.keep and collector.removed_steps:
-            raise
-        if policy:
-            warn_from_thread(str(error))
 
 
 def surplus(
@@ -192,20 +188,19 @@ def surplus(
 
 def _deciding(history: History, going: list[Checkpoint], policy: Policy) -> list[Checkpoint]:
     """The steps that stay, and for whose sake the others go: their neighbours, the best, and last the newest."""
-    leaving, steps = set(going), {checkpoint.step for checkpoint in going}
+    leaving = set(going)
     everyone, is_going = history.checkpoints, leaving.__contains__
     found = set(filter(None, (history.with_id((head.sequence, head.author)) for head in history.heads)))
     found.update(islice(filterfalse(is_going, reversed(everyone)), _NEWEST_CHECKED))
-    if history.standing is not everyone:
-        found.update(checkpoint for checkpoint in filterfalse(is_going, everyone) if checkpoint.step in steps)
+    found.update(rival for checkpoint in going for rival in history.saves_of(checkpoint.step))
     for at in (bisect_left(everyone, checkpoint.id, key=attrgetter("id")) for checkpoint in going):
         found.update(filterfalse(is_going, everyone[max(0, at - 1) : at + 2]))
     for head in history.heads:
         if head.best or best_rule(policy.keep):
-            line = past_of(history, head)[1]
-            found.update(best_in(history, line, policy.keep, head))
+            past = history.past_of(head)
+            found.update(best_in(history, past, policy.keep))
             if policy.spares == "best":
-                found.update(recorded_best(line, policy.keep, head))
+                found.update(recorded_best(past.line, policy.keep, head))
     return sorted(found - leaving, key=attrgetter("id"))
 
 
@@ -229,7 +224,6 @@ def _remove(repo: Repository, history: History, going: list[Checkpoint]) -> None
             remove_tag(repo, history, tag, leaving)
     if len(going) < len(history.checkpoints):
         repo.ensure_header(history.run)
-        read_records(going)
         log.ensure_logged(repo, history.run, filter(None, (checkpoint.record for checkpoint in going)))
     else:
         # The header goes first: alone, it would say that the steps were lost.

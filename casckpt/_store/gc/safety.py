@@ -67,23 +67,34 @@ def _going_by_chunks(repo: Repository) -> list[ManifestName]:
 
 def _roots(repo: Repository) -> Iterator[tuple[ManifestName, Root | None]]:
     for name in sorted(repo.manifests.values()):
-        with _reading_a_manifest():
+        with _reading_a_manifest(repo, name):
             yield name, repo.root(name)
 
 
 def _chunks_of_each(repo: Repository, manifests: list[ManifestName]) -> Iterator[tuple[bytes, ...]]:
     for name in manifests:
-        with _reading_a_manifest():
+        with _reading_a_manifest(repo, name):
             yield repo.chunk_ids(name)
 
 
 @contextmanager
-def _reading_a_manifest() -> Iterator[None]:
+def _reading_a_manifest(repo: Repository, name: ManifestName) -> Iterator[None]:
     try:
         with suppress(NotFoundError):  # It was removed after the listing.
             yield
     except DamagedError as error:
-        raise nothing_freed(error) from None
+        if not has_readable_twin(repo, name):
+            raise nothing_freed(error) from None
+
+
+def has_readable_twin(repo: Repository, name: ManifestName) -> bool:
+    """Whether another manifest tells which chunks this one needs."""
+    for twin in filter(name.is_twin_of, repo.manifests.values()):
+        with suppress(DamagedError, NotFoundError):
+            if twin != name:
+                repo.body(twin)
+                return True
+    return False
 
 
 def nothing_freed(unreadable: DamagedError) -> DamagedError:

@@ -4,11 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from casckpt._base.caching import cached_property
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format.contents import Contents
 from casckpt._format.legacy.tags import digest_of_marks, digest_of_marks_in
@@ -17,18 +15,19 @@ from casckpt._format.record import Best, Parent, Record
 from casckpt._format.score import ScoreName
 from casckpt._format.tables import Root
 from casckpt._format.tag import MarkName, TagMark
-from casckpt._store.repo import summary
-from casckpt._store.repo.marks import read_mark
+from casckpt._store.repo.listing import StepObject
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.scores import read_score, read_scores
+from casckpt._store.repo.summary import read_all
 from casckpt._store.repo.tables import pins_its_packs, read_table_body
 
 CheckpointId = tuple[int, str]
 """Its sequence number and its author."""
 
+_GONE = object()
+
 
 class Copy(NamedTuple):
-    """One manifest of a checkpoint, in one store."""
+    """One manifest of a checkpoint, in one store. Unlike the checkpoint, it reads that store when it is asked."""
 
     repo: Repository
     name: ManifestName
@@ -75,21 +74,57 @@ class Copy(NamedTuple):
         return False
 
 
-class Checkpoint:
-    """One save. It has several manifests where it was copied, or put twice."""
+class Mark(NamedTuple):
+    """What one object says of a checkpoint's tags. It lies beside the manifest, or is an older format's manifest."""
 
-    def __init__(self, copies: list[Copy]) -> None:
+    name: MarkName | ManifestName
+    digest: str
+    tags: dict[str, TagMark]
+    """Empty if the object is damaged, or has gone."""
+    is_damaged: bool
+
+
+class Checkpoint:
+    """One save. It has several manifests where it was copied, or put twice.
+
+    It is a value: it holds all that its record and its side objects said when it was made. Only `open` reads the store.
+    """
+
+    def __init__(self, copies: list[Copy], found: dict[Repository, dict[Any, Any]] | None = None) -> None:
+        """`found` is what `read_objects` gave for these copies, or for more."""
+        found = found or read_objects(copies)
         # As saved, then rounded, then partial; within each, the first store first.
         self.copies = sorted(copies, key=lambda copy: "wrp".index(copy.name.variant[0])) if copies[1:] else copies
-        name = copies[0].name
+        name = self.copies[0].name
         self.run, self.sequence, self.author, self.step = name.run, name.sequence, name.author, name.step
-        self.id = (name.sequence, name.author)
-        self.partial = self.copies[0].name.partial
-        repos = dict.fromkeys(copy.repo for copy in copies)
-        self.marks = [(repo, mark) for repo in repos for mark in repo.listing.marks_of(name)]
-        self._marked_copies = {copy: digest for copy in copies if (digest := digest_of_marks_in(copy.name.path))}
-        self.mentions_tags = bool(self.marks or self._marked_copies)
-        self._record: Record | None = None
+        self.id, self.partial = (name.sequence, name.author), name.partial
+        records: list[Record | None] = [found[repo].get(name) for repo, name in self.copies]
+        self.record = record = next(filter(None, records), None)
+        """The first that could be read."""
+        self.is_suspect, self.is_incomplete = bool(record and record.suspect), bool(record and record.incomplete)
+        self.in_parts = all(
+            each and each.in_parts and repo.backend.folder for (repo, _), each in zip(self.copies, records, strict=True)
+        )
+        self.marks: list[Mark] = []
+        self.scores: list[tuple[ScoreName, dict[str, float] | None]] = []
+        """Those of any save of its step, oldest first. A damaged one has None for its metrics."""
+        self.claims: list[ScoreName] = []
+        for repo, name in copies:
+            if digest := digest_of_marks_in(name.path):
+                value = found[repo].get(name, _GONE)
+                self.marks.append(Mark(name, digest, value.tags if isinstance(value, Record) else {}, value is None))
+        for repo in dict.fromkeys(copy.repo for copy in copies):
+            for side in repo.listing.beside(name):
+                self._take(side, found[repo].get(side, _GONE))
+        self.scores.sort(key=lambda score: score[0].version)
+
+    def _take(self, name: MarkName | ScoreName, value: Any) -> None:
+        if isinstance(name, MarkName):
+            self.marks.append(Mark(name, name.digest, dict([value]) if isinstance(value, tuple) else {}, value is None))
+        elif name.is_claim and (name.sequence, name.author) == self.id:
+            self.claims.append(name)
+        elif value is not _GONE:
+            self.scores.append((name, value))
 
     @property
     def label(self) -> str:
@@ -97,38 +132,24 @@ class Checkpoint:
         return f"{self.step}@{self.author[:6]}"
 
     @property
-    def record(self) -> Record | None:
-        """The first record that can be read of any copy, or None."""
-        self._record = self._record or next(filter(None, (copy.record for copy in self.copies)), None)
-        return self._record
-
-    @property
-    def scores(self) -> list[tuple[Repository, ScoreName]]:
-        """The scores of any save of its step, in the stores that hold it, oldest first."""
-        found = [(repo, name) for repo, _ in self.copies for name in repo.listing.scores_of(self.run, self.step)]
-        return sorted(found, key=lambda score: score[1].version) if found[1:] else found
-
-    @property
     def metrics(self) -> dict[str, float]:
         """Its metrics as saved, and as set since. A step that was saved again inherits those of the save before."""
-        record, scores = self.record, self.scores
-        if not record or not scores:
+        if not (record := self.record) or not self.scores:
             return record.metrics if record else {}
         inherited: dict[str, float] = {}
         own: dict[str, float] = {}
-        for repo, name in scores:
+        for name, metrics in self.scores:
             if (name.sequence, name.author) == self.id:
-                own |= read_score(repo, name) or {}
+                own |= metrics or {}
             elif Parent(name.run, name.step, name.sequence, name.author) == record.parent:
-                inherited |= read_score(repo, name) or {}
+                inherited |= metrics or {}
         return inherited | record.metrics | own
 
     def may_have_lost(self, metric: str) -> bool:
         """Whether a score that cannot be read may have had the latest value of the metric."""
-        scores = [(name.version, read_score(repo, name)) for repo, name in self.scores]
-        readable = {version for version, metrics in scores if metrics is not None}
-        last_set = max((version for version, metrics in scores if metrics and metric in metrics), default="")
-        return any(version > last_set and version not in readable for version, _ in scores)
+        readable = {name.version for name, metrics in self.scores if metrics is not None}
+        last_set = max((name.version for name, metrics in self.scores if metrics and metric in metrics), default="")
+        return any(name.version > last_set and name.version not in readable for name, _ in self.scores)
 
     @property
     def lacks_best_metric(self) -> bool:
@@ -138,51 +159,31 @@ class Checkpoint:
         wanted = (record.best and record.best.metric, record.keep and record.keep.best)
         return any(metric not in self.metrics for metric in wanted if metric)
 
-    @cached_property
-    def is_suspect(self) -> bool:
-        return bool(self.record and self.record.suspect)
-
     @property
-    def is_incomplete(self) -> bool:
-        return bool(self.record and self.record.incomplete)
-
-    @property
-    def in_parts(self) -> bool:
-        return all(copy.in_parts for copy in self.copies)
-
-    @property
-    def mark_digests(self) -> set[str]:
-        """Tells, without a read, that one set of copies has all the tags of another."""
-        not_damaged = (name for repo, name in self.marks if repo.cache.marks.get(name.path, True))
-        return {"0", *self._marked_copies.values(), *(name.digest for name in not_damaged)}
-
-    @property
-    def damaged_marks(self) -> list[MarkName]:
-        """Those of which no copy can be read."""
-        unreadable = [name for repo, name in self.marks if not read_mark(repo, name) and name.path in repo.cache.marks]
-        return [name for name in unreadable if name.digest not in self.mark_digests]
+    def mentions_tags(self) -> bool:
+        return bool(self.marks)
 
     @property
     def tag_marks(self) -> dict[str, TagMark]:
         """The highest of its marks for each tag."""
-        in_records = [record.tags for copy in self._marked_copies if (record := copy.record)]
-        beside = [dict([found]) for repo, name in self.marks if (found := read_mark(repo, name))]
-        return merged_marks(in_records + beside)
+        return merged_marks(mark.tags for mark in self.marks)
 
     @property
-    def may_have_lost_a_tag(self) -> bool:
-        """Whether one of its marks cannot be read."""
-        in_records = all(copy.record for copy in self._marked_copies)
-        return not in_records or not all(read_mark(repo, name) for repo, name in self.marks)
+    def mark_digests(self) -> set[str]:
+        """Stands for the marks that could be read. "0" stands for the step itself."""
+        return {"0", *(mark.digest for mark in self.marks if mark.tags)}
 
-    def has_marks_of(self, other: "Checkpoint") -> bool:
-        if other.mark_digests <= self.mark_digests:
-            return True
-        marks = self.tag_marks
-        # The name of an older manifest tells its marks, even if its record has rotted.
-        if other.mark_digests - self.mark_digests == {digest_of_marks((tag, *mark) for tag, mark in marks.items())}:
-            return True
-        return not other.may_have_lost_a_tag and merged_marks([other.tag_marks, marks]) == marks
+    def has_mark(self, mark: Mark) -> bool:
+        """Whether it knows all that the mark says. If the mark is damaged, its digest may tell."""
+        own = self.tag_marks
+        if mark.tags:
+            return merged_marks([mark.tags, own]) == own
+        return mark.digest in {*self.mark_digests, digest_of_marks((tag, *each) for tag, each in own.items())}
+
+    @property
+    def damaged_marks(self) -> list[Mark]:
+        """Those for which nothing stands in."""
+        return [mark for mark in self.marks if mark.is_damaged and not self.has_mark(mark)]
 
     @property
     def variants(self) -> list[list[Copy]]:
@@ -191,7 +192,7 @@ class Checkpoint:
         return [[copy for copy in self.copies if copy.name.variant == variant] for variant in variants]
 
     def open(self) -> tuple[Copy, Contents]:
-        """The first readable manifest of its best variant."""
+        """Reads the first readable manifest of its best variant."""
         *others, last = self.variants[0]
         for copy in others:
             with suppress(DamagedError, NotFoundError):
@@ -206,10 +207,24 @@ class Checkpoint:
         return self.seen_by(head) and self.sequence < head.abandoned.get(self.author, math.inf)
 
 
-def unseen(checkpoints: Sequence[Checkpoint], head: Record) -> list[Checkpoint]:
-    """The checkpoints that `head` did not know of."""
-    highest, floor = head.seen | {head.author: head.sequence}, head.seen_floor
-    return [checkpoint for checkpoint in checkpoints if checkpoint.sequence > highest.get(checkpoint.author, floor)]
+def read_objects(copies: Iterable[Copy]) -> dict[Repository, dict[StepObject, Any]]:
+    """Reads the copies' records, marks and scores in parallel, unless they are cached."""
+    wanted: dict[Repository, dict[StepObject, None]] = defaultdict(dict)
+    for repo, name in copies:
+        wanted[repo][name] = None
+        for side in repo.listing.beside(name):
+            if isinstance(side, MarkName) or side.is_finished:
+                wanted[repo][side] = None
+    return {repo: read_all(repo, names) for repo, names in wanted.items()}
+
+
+def read_checkpoints(copies: Iterable[Copy]) -> list[Checkpoint]:
+    """Groups the copies by the save that they are of."""
+    groups = defaultdict(list)
+    for copy in copies:
+        groups[copy.name.sequence, copy.name.author, copy.name.step].append(copy)
+    found = read_objects(copy for group in groups.values() for copy in group)
+    return [Checkpoint(group, found) for group in groups.values()]
 
 
 def merged_marks(all_marks: Iterable[dict[str, TagMark]]) -> dict[str, TagMark]:
@@ -219,43 +234,8 @@ def merged_marks(all_marks: Iterable[dict[str, TagMark]]) -> dict[str, TagMark]:
     return merged
 
 
-def read_records(checkpoints: Iterable[Checkpoint]) -> None:
-    """Reads their records in parallel, ahead of their use."""
-    by_repo = defaultdict(list)
-    for checkpoint in checkpoints:
-        if not checkpoint._record:
-            for repo, name in checkpoint.copies:
-                by_repo[repo].append(name)
-    for repo, wanted in by_repo.items():
-        summary.read_records(repo, wanted)
-
-
-def read_marks(checkpoints: Sequence[Checkpoint]) -> None:
-    """Reads their tag marks in parallel, ahead of their use."""
-    read_records(checkpoint for checkpoint in checkpoints if checkpoint._marked_copies)
-    by_repo = defaultdict(list)
-    for checkpoint in checkpoints:
-        for repo, name in checkpoint.marks:
-            if name.path not in repo.cache.marks:
-                by_repo[repo].append(name)
-    for repo, wanted in by_repo.items():
-        repo.read_each(partial(read_mark, repo), wanted)
-
-
-def read_metrics(checkpoints: Sequence[Checkpoint]) -> None:
-    """Reads their records and their scores in parallel, ahead of their use."""
-    read_records(checkpoints)
-    by_repo = defaultdict(set)
-    for checkpoint in checkpoints:
-        for repo, name in checkpoint.scores:
-            by_repo[repo].add(name)
-    for repo, wanted in by_repo.items():
-        read_scores(repo, wanted)
-
-
 def ranked(checkpoints: Sequence[Checkpoint], best: Best) -> list[Checkpoint]:
     """Those with a value for the metric, best first; of equals, the earliest. Suspect ones too, if they are whole."""
-    read_metrics(checkpoints)
     values = {c: c.metrics.get(best.metric, math.nan) for c in checkpoints if not c.is_incomplete}
     rated = [checkpoint for checkpoint, value in values.items() if not math.isnan(value)]
     return sorted(rated, key=values.__getitem__, reverse=best.mode == "max")
@@ -266,6 +246,4 @@ def healthy_first(ranking: list[Checkpoint]) -> list[Checkpoint]:
 
 
 def newest_healthy(line: Sequence[Checkpoint]) -> Checkpoint | None:
-    if line and line[-1].is_suspect:
-        read_records(line)
     return next((checkpoint for checkpoint in reversed(line) if checkpoint.record and not checkpoint.is_suspect), None)

@@ -21,16 +21,15 @@ from casckpt._format.score import ScoreName
 from casckpt._format.tables import Root
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId
 from casckpt._store.history.direction import has_doubtful_best, settled
-from casckpt._store.history.health import Alarm, Diagnosis, accepted, diagnose, with_health
+from casckpt._store.history.health import Diagnosis, accepted, diagnose, warn_if_suspect, with_health
 from casckpt._store.history.history import History
-from casckpt._store.history.parts import open_root
+from casckpt._store.history.parts import one_table
 from casckpt._store.history.resolver import resolve
 from casckpt._store.history.tags import hold, next_mark
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.scores import put_score
-from casckpt._store.repo.tables import read_tables
+from casckpt._store.repo.side import put_score
 from casckpt._store.repo.watch import is_up_to_date
 from casckpt._store.repo.writer import WriteSession, write
 
@@ -112,7 +111,7 @@ class Lineage:
         ]
         inherited = ancestor.best if ancestor and not has_doubtful_best(ancestor) else None
         self.last = start
-        self._alarm = Alarm()
+        self._has_warned = False
         self._stored = History(history.run)
         self._next = Record(
             run=history.run,
@@ -166,7 +165,7 @@ class Lineage:
     def examined(self, record: Record, draft: Draft, contents: Contents) -> Record:
         """The record with what the stored contents show: their precision and their health."""
         lack = draft.suspect or (draft.files.suspect_in(contents.files) if draft.files else None)
-        diagnosis = draft.verdict or diagnose(contents, self.last, self._stored)
+        diagnosis = draft.verdict or diagnose(contents, self.last, self._stored, draft.in_parts)
         judged = with_health(record, diagnosis, lack, self.last)
         return replace(judged, precision=rules_in_effect(draft.precision, contents))
 
@@ -180,7 +179,7 @@ class Lineage:
         """Goes on from a step that has been committed under a lease that stood."""
         self.last = stored
         if not draft.verdict:
-            self._alarm.note(stored, url)
+            self._has_warned = warn_if_suspect(stored, url, self._has_warned)
 
     def explain_lack_of_space(self, error: NoSpaceError, draft: Draft) -> NoSpaceError:
         if draft.keep and any(c.record and c.record.keep != draft.keep for c in self._stored.checkpoints):
@@ -231,7 +230,7 @@ def rewind(repo: Repository, history: History, chosen: Checkpoint, *, accept: bo
 
 def add_score(repo: Repository, checkpoint: Checkpoint, metrics: dict[str, float]) -> None:
     """Puts a score whose version is above each in sight. The clock orders it against those on other machines."""
-    earliest = (time_of(name.version) + 0.002 for _, name in checkpoint.scores)
+    earliest = (time_of(name.version) + 0.002 for name, _ in checkpoint.scores)
     version = new_writer_id(max([repo.clock(), *earliest]))
     if len(version) > WRITER_SIZE:
         raise DamagedError(f"step {checkpoint.step} has a score with an impossible version, which none can follow")
@@ -242,12 +241,8 @@ def add_score(repo: Repository, checkpoint: Checkpoint, metrics: dict[str, float
 def last_contents(history: History, rank: int = 0) -> Contents:
     """What the next step can build on: the newest one's contents or this rank's table, or nothing if unreadable."""
     with suppress(DamagedError, NotFoundError):
-        if history.checkpoints and (opened := open_root(history.checkpoints[-1])):
-            copy, root = opened
-            table = root.table_of(rank) or next(iter(root.tables), None)
-            return read_tables(*copy, [table])[0] if table else Contents()
         if history.checkpoints:
-            return history.checkpoints[-1].open()[1]
+            return one_table(history.checkpoints[-1], rank) or history.checkpoints[-1].open()[1]
     return Contents()
 
 

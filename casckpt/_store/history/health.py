@@ -2,13 +2,15 @@
 
 Each record lists the flaws that are usual in its run, such as the inf in a table of position biases. A healthy step
 lists its own, and a suspect one hands on its parent's. So the verdict needs no step but the one before.
+
+A step in parts lists its flawless tensors too, as no one node may be able to read all their names from its tables.
 """
 
 import math
 import re
 import shlex
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -21,7 +23,6 @@ from casckpt._format.dtypes import FLOATS
 from casckpt._format.names import short_hash
 from casckpt._format.record import Record
 from casckpt._store.history.history import History
-from casckpt._store.history.parts import contents_here, open_root
 
 LAST_GOOD_STEP = "The ref 'healthy' names the last good step"
 
@@ -64,19 +65,12 @@ class _Named(NamedTuple):
         return in_model and not _EXTREME.search(self.label.rpartition(".")[2])
 
 
-class Alarm:
-    """Warns of a suspect step, and then not again until a step has been healthy."""
-
-    def __init__(self) -> None:
-        self._has_warned = False
-
-    def note(self, record: Record, url: str) -> None:
-        if record.suspect and not record.incomplete and not self._has_warned:
-            self._has_warned = True
-            warn_from_thread(
-                f"step {record.step} is saved, but is suspect: {record.suspect}. {ways_out(url, record.run)}"
-            )
-        self._has_warned &= bool(record.suspect)
+def warn_if_suspect(record: Record, url: str, has_warned: bool) -> bool:
+    """Warns of a suspect step, and then not again until a step has been healthy. Returns the next `has_warned`."""
+    if record.suspect and not record.incomplete and not has_warned:
+        warn_from_thread(f"step {record.step} is saved, but is suspect: {record.suspect}. {ways_out(url, record.run)}")
+        return True
+    return has_warned and bool(record.suspect)
 
 
 def with_health(record: Record, diagnosis: Diagnosis, lack: str | None, parent: Record | None) -> Record:
@@ -86,27 +80,22 @@ def with_health(record: Record, diagnosis: Diagnosis, lack: str | None, parent: 
     return replace(record, suspect=diagnosis.problem, incomplete=False, usual_flaws=diagnosis.usual_flaws)
 
 
-def _contents_of(parent: Record | None, history: History) -> Contents | None:
-    if parent and parent.run != history.run:
-        return Contents()  # A fork may differ in any way.
+def _hashes_of_names(parent: Record, history: History) -> Collection[str] | None:
+    """Returns those of the parent's tensors, or None if they are not known."""
+    if parent.run != history.run:
+        return ()  # A fork may differ in any way.
+    if parent.usual_flaws and 0 in parent.usual_flaws.values():
+        return parent.usual_flaws
     with suppress(DamagedError, NotFoundError):
-        if checkpoint := parent and history.with_id((parent.sequence, parent.author)):
-            # This node's tables have every tensor's name only if the samples are among them.
-            opened = open_root(checkpoint) if checkpoint.in_parts else None
-            if opened and all(map(opened[1].table_of, opened[1].samples)):
-                return contents_here(checkpoint)
-            return checkpoint.open()[1]
+        if checkpoint := history.with_id((parent.sequence, parent.author)):
+            return {short_hash(named.name) for named in _named_tensors(checkpoint.open()[1])}
     return None
 
 
-def diagnose(contents: Contents, parent: Record | None, history: History) -> Diagnosis:
+def diagnose(contents: Contents, parent: Record | None, history: History, in_parts: bool) -> Diagnosis:
     """Judges stored contents. The parent's are read only for an inf or an empty tensor that is not usual."""
     usual = parent.usual_flaws if parent else None
-
-    @cache
-    def earlier_names() -> set[str] | None:
-        earlier = _contents_of(parent, history)
-        return {named.name for named in _named_tensors(earlier)} if earlier else None
+    earlier = cache(lambda: _hashes_of_names(parent, history) if parent else None)
 
     def is_alarming(named: _Named, flaw: int) -> bool:
         if usual is None:  # With nothing to compare to, only what no model can work with.
@@ -114,9 +103,9 @@ def diagnose(contents: Contents, parent: Record | None, history: History) -> Dia
         if not flaw & ~usual.get(short_hash(named.name), 0):
             return False
         # An inf that is there from a tensor's first step was put there on purpose.
-        return flaw == HAS_NAN or (names := earlier_names()) is None or named.name in names
+        return flaw == HAS_NAN or (hashes := earlier()) is None or short_hash(named.name) in hashes
 
-    harmless: list[tuple[_Named, int]] = []
+    harmless = [(named, 0) for named in _named_tensors(contents)] if in_parts else []
     alarming: list[tuple[_Named, int]] = []
     for named, flaw in _flawed(contents):
         (alarming if is_alarming(named, flaw) else harmless).append((named, flaw))

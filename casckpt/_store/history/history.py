@@ -1,64 +1,61 @@
 """A run's checkpoints, in one store or across several, and how they follow from each other."""
 
-from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from itertools import pairwise
+from bisect import bisect_left, insort
+from collections.abc import Callable, Collection, Hashable, Iterable
 from operator import attrgetter
+from typing import NamedTuple
 
 from casckpt._base.caching import cached_property
 from casckpt._format.record import Record
 from casckpt._format.selection import Selection
 from casckpt._format.tag import TagMark
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, Copy, read_marks, read_records, unseen
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, Copy, read_checkpoints
 from casckpt._store.repo.listing import Listing
 from casckpt._store.repo.repo import Repository
 
-_FEW_CHANGES = 16
+Winners = dict[int, Checkpoint]
+
+_ID, _SEQUENCE = attrgetter("id"), attrgetter("sequence")
 
 
-def _span(checkpoints: list[Checkpoint], sequence: int) -> slice:
-    """Where those with this sequence number are, or would be."""
-    key = attrgetter("sequence")
-    return slice(bisect_left(checkpoints, sequence, key=key), bisect_right(checkpoints, sequence, key=key))
+class Past(NamedTuple):
+    """A history as one save knew it. Each list is oldest first."""
 
-
-def _is_irregular(checkpoint: Checkpoint) -> bool:
-    return checkpoint.mentions_tags or checkpoint.partial or len(checkpoint.copies) > 1
-
-
-def _steps_rise(checkpoints: Sequence[Checkpoint]) -> bool:
-    return all(earlier.step < later.step for earlier, later in pairwise(checkpoints))
+    head: Record
+    line: list[Checkpoint]
+    """The standing steps that lead to the head."""
+    abandoned: list[Checkpoint]
+    """The other standing steps that it has seen."""
+    out_of_view: list[Checkpoint]
+    """Those that it has not seen, or that were replaced."""
 
 
 class History:
-    """A run's checkpoints. It never changes; `updated` gives the one that follows.
+    """A run's checkpoints, as a value. Only `of`, `listed` and `updated`, which make one, read a store.
 
-    It carries a few facts from one to the next, so that a save does not have to visit each step of a long history.
+    It carries a few indexes from one to the next, so that a save does not have to visit each step of a long history.
     """
 
     def __init__(self, run: str, checkpoints: Iterable[Checkpoint] = ()) -> None:
         self.run = run
-        self.checkpoints = sorted(checkpoints, key=attrgetter("id"))
+        self.checkpoints: list[Checkpoint] = []
         """Oldest save first."""
-        self.irregular = list(filter(_is_irregular, self.checkpoints))
-        """The few that have tag marks or several manifests, or are partial."""
-        self._highest = dict(map(attrgetter("author", "sequence"), self.checkpoints))
+        self.irregular: list[Checkpoint] = []
+        """The few that have marks, claims or several manifests, or are partial, incomplete or unreadable."""
+        self._by_step: dict[int, tuple[Checkpoint, ...]] = {}
+        self._saved_twice: set[int] = set()
+        self._highest: dict[str, int] = {}
         """For each author, a sequence number that none of its checkpoints is above."""
-        self._steps_rise = _steps_rise(self.checkpoints)
-        """If true, no step was saved twice."""
-        self._complete = range(0)
-        """Sequence numbers among which no checkpoint is incomplete."""
-        self._winners: dict[Hashable, tuple[int, list[Checkpoint]]] = {}
-        """For each rule, a sequence number, and the winners among the checkpoints below it."""
-        self._made_from: Listing | None = None
+        self._winners: dict[Hashable, tuple[set[Checkpoint], int, Winners]] = {}
+        """For each rule: what was replaced then, a sequence number, and the winners among the checkpoints below it."""
+        self._listing, self._cached_in = Listing(), object()
+        """What `updated` made it from."""
+        for checkpoint in sorted(checkpoints, key=_ID):
+            self._add(checkpoint)
 
     @classmethod
     def of(cls, run: str, copies: Iterable[Copy]) -> "History":
-        groups = defaultdict(list)
-        for copy in copies:
-            groups[copy.name.sequence, copy.name.author, copy.name.step].append(copy)
-        return cls(run, map(Checkpoint, groups.values()))
+        return cls(run, read_checkpoints(copies))
 
     @classmethod
     def listed(cls, repo: Repository, run: str) -> "History":
@@ -66,88 +63,72 @@ class History:
         return cls(run).updated(repo)
 
     def updated(self, repo: Repository) -> "History":
-        """The run as `repo` now knows it, without a listing. It builds only the checkpoints that have changed."""
-        listing, before = repo.listing, self._made_from
-        if before and before.version is listing.version:
-            return self
-        changes = listing.changes_since(before) if before else []
-        if not before or len(changes) > _FEW_CHANGES + len(self.checkpoints) // 2:
-            own = sorted(name for name in listing.manifests.values() if name.run == self.run)
-            history = History.of(self.run, (Copy(repo, name) for name in own))
-        else:
-            history = History(self.run)
-            history.checkpoints, history.irregular = self.checkpoints.copy(), self.irregular.copy()
-            history._highest, history._steps_rise = self._highest.copy(), self._steps_rise
-            history._complete = self._complete
-            history._winners = {} if listing.side.scores is not before.side.scores else self._winners.copy()
-            changed: dict[int, set[str]] = defaultdict(set)
-            for name in changes:
-                if name.run == self.run:
-                    changed[name.sequence].add(name.path)
-            for sequence, paths in sorted(changed.items()):
-                history._rebuild(repo, sequence, paths)
-        history._made_from = listing
+        """Returns the run as `repo` now knows it, without a listing. It reads only the steps that have changed."""
+        listing, cached = repo.listing, repo.cache.histories
+        known = self if self._cached_in is cached else cached.get(self.run) or History(self.run)
+        if known._listing.version is listing.version:
+            return known
+        changes = [name for name in listing.changes_since(known._listing) if name.run == self.run]
+        steps = {name.step for name in changes} | {c.step for c in known.irregular if not c.record}
+        old = [checkpoint for step in steps for checkpoint in known.saves_of(step)]
+        paths = {name.path for name in changes}.union(name.path for each in old for _, name in each.copies)
+        listed = sorted(listing.manifests[path] for path in paths if path in listing.manifests)
+        history = known._replacing(old, read_checkpoints(Copy(repo, name) for name in listed))
+        history._listing, history._cached_in, cached[self.run] = listing, cached, history
         return history
 
-    def _rebuild(self, repo: Repository, sequence: int, changed_paths: set[str]) -> None:
-        """While `updated` builds it: replaces the checkpoints that have this sequence number."""
-        span = _span(self.checkpoints, sequence)
-        paths = changed_paths.union(copy.name.path for old in self.checkpoints[span] for copy in old.copies)
-        listed = sorted(repo.manifests[path] for path in paths if path in repo.manifests)
-        new = History.of(self.run, (Copy(repo, name) for name in listed))
-        self._winners = {
-            rule: (end, winners)
-            for rule, (end, winners) in self._winners.items()
-            if sequence >= end or not (new.checkpoints or any(old in winners for old in self.checkpoints[span]))
-        }
-        self.checkpoints[span] = new.checkpoints
-        self.irregular[_span(self.irregular, sequence)] = new.irregular
-        self._highest |= {author: max(sequence, self._highest.get(author, 0)) for author in new._highest}
-        if sequence in self._complete and new.checkpoints:
-            self._complete = range(sequence + 1, self._complete.stop)
-        neighbours = self.checkpoints[max(0, span.start - 1) : span.start + len(new.checkpoints) + 1]
-        self._steps_rise = self._steps_rise and _steps_rise(neighbours)
+    def _replacing(self, old: list[Checkpoint], new: list[Checkpoint]) -> "History":
+        """Returns a history in which `new` take the place of `old`, which are all the saves of some steps."""
+        history, steps = History(self.run), {checkpoint.step for checkpoint in old}
+        history.checkpoints = _without(self.checkpoints, old)
+        history.irregular = _without(self.irregular, list(filter(_is_irregular, old)))
+        history._by_step, history._highest = self._by_step.copy(), self._highest.copy()
+        history._saved_twice = self._saved_twice - steps
+        for step in steps:
+            del history._by_step[step]
+        for checkpoint in sorted(new, key=_ID):
+            history._add(checkpoint)
+        for rule, (replaced, end, winners) in self._winners.copy().items():
+            if all(c.sequence >= end for c in new) and not (old and set(old).intersection(winners.values())):
+                history._winners[rule] = replaced, end, winners
+        return history
 
-    @property
-    def marked(self) -> list[Checkpoint]:
-        """Those with a tag mark."""
-        return [checkpoint for checkpoint in self.irregular if checkpoint.mentions_tags]
-
-    def newest_are_complete(self, count: int) -> bool:
-        """Whether none of the last `count` checkpoints is incomplete. It looks only at those that are new to it."""
-        everyone, known = self.checkpoints, self._complete
-        start = max(0, len(everyone) - count)
-        first = everyone[start].sequence
-        unknown = everyone[_span(everyone, known.stop).start if first in known else start :]
-        read_records(unknown)
-        if any(checkpoint.is_incomplete for checkpoint in unknown):
-            return False
-        self._complete = range(first, everyone[-1].sequence + 1)
-        return True
-
-    def winners(self, rule: Hashable, choose: Callable[[list[Checkpoint]], list[Checkpoint]]) -> list[Checkpoint]:
-        """What `choose` makes of all its checkpoints, for a rule under which a loser can never win later."""
-        end, earlier = self._winners.get(rule, (0, []))
-        chosen = choose(earlier + self.checkpoints[_span(self.checkpoints, end).start :])
-        if self.checkpoints:
-            self._winners[rule] = self.checkpoints[-1].sequence + 1, sorted(chosen, key=attrgetter("id"))
-        return chosen
-
-    def unseen_by(self, head: Record) -> list[Checkpoint]:
-        if all(sequence <= head.highest_seen(author) for author, sequence in self._highest.items()):
-            return []
-        return unseen(self.checkpoints, head)
+    def _add(self, checkpoint: Checkpoint) -> None:
+        """Only while it is being made."""
+        insort(self.checkpoints, checkpoint, key=_ID)
+        if _is_irregular(checkpoint):
+            insort(self.irregular, checkpoint, key=_ID)
+        if checkpoint.step in self._by_step:
+            self._saved_twice.add(checkpoint.step)
+        self._by_step[checkpoint.step] = (*self.saves_of(checkpoint.step), checkpoint)
+        self._highest[checkpoint.author] = max(checkpoint.sequence, self._highest.get(checkpoint.author, 0))
 
     @property
     def copies(self) -> list[Copy]:
         return [copy for checkpoint in self.checkpoints for copy in checkpoint.copies]
 
+    @property
+    def marked(self) -> list[Checkpoint]:
+        """Those with a tag mark."""
+        return [checkpoint for checkpoint in self.irregular if checkpoint.marks]
+
+    def saves_of(self, step: int) -> tuple[Checkpoint, ...]:
+        return self._by_step.get(step, ())
+
     def with_id(self, wanted: CheckpointId) -> Checkpoint | None:
-        candidates = self.checkpoints[_span(self.checkpoints, wanted[0])]
-        return next((checkpoint for checkpoint in reversed(candidates) if checkpoint.id == wanted), None)
+        return next((c for c in reversed(self._numbered(wanted[0], wanted[0])) if c.id == wanted), None)
+
+    def _numbered(self, first: int, last: float) -> list[Checkpoint]:
+        """Returns those whose sequence number is in this range."""
+        start, end = (bisect_left(self.checkpoints, sequence, key=_SEQUENCE) for sequence in (first, last + 1))
+        return self.checkpoints[start:end]
+
+    def unseen_by(self, head: Record) -> list[Checkpoint]:
+        behind = [seen for author, last in self._highest.items() if (seen := head.highest_seen(author)) < last]
+        return [c for c in self._numbered(min(behind) + 1, float("inf")) if not c.seen_by(head)] if behind else []
 
     def holding(self, only: Selection | None) -> "History":
-        """The history without its partial copies, other than those that hold all of `only`."""
+        """Returns the history without its partial checkpoints, other than those that hold all of `only`."""
 
         def serves(copy: Copy) -> bool:
             if not copy.name.partial:
@@ -155,45 +136,41 @@ class History:
             record = only and copy.record
             return bool(only and record and all(map(Selection(record.only or []).matches, only.patterns)))
 
-        return History.of(self.run, filter(serves, self.copies))
+        if any(copy.name.partial for checkpoint in self.irregular for copy in checkpoint.copies):
+            return History.of(self.run, filter(serves, self.copies))
+        return self
 
     @cached_property
     def heads(self) -> list[Record]:
         """The saves that no later one knew of, newest first. More than one means that writers diverged."""
-        if self.checkpoints and (latest := self.checkpoints[-1].record) and not self.unseen_by(latest):
-            return [latest]
         heads: list[Record] = []
-        rest = list(self.checkpoints)
-        while rest:
-            if head := rest.pop().record:
-                heads.append(head)
-                rest = unseen(rest, head)
+        rest = self.checkpoints
+        while head := next((checkpoint.record for checkpoint in reversed(rest) if checkpoint.record), None):
+            rest = [c for c in rest if not c.seen_by(head)] if heads else self.unseen_by(head)
+            heads.append(head)
         return heads
 
     @cached_property
     def tags(self) -> dict[str, Checkpoint]:
-        marked = self.marked
-        read_marks(marked)
         winners: dict[str, tuple[TagMark, Checkpoint]] = {}
-        for checkpoint in marked:
+        for checkpoint in self.marked:
             for tag, mark in checkpoint.tag_marks.items():
                 if tag not in winners or mark >= winners[tag][0]:
                     winners[tag] = (mark, checkpoint)
         return {tag: checkpoint for tag, (mark, checkpoint) in winners.items() if mark.present}
 
     @cached_property
-    def standing(self) -> list[Checkpoint]:
-        """All but those that a later save of the same step replaced."""
-        if self._steps_rise or len(set(map(attrgetter("step"), self.checkpoints))) == len(self.checkpoints):
-            return self.checkpoints
-        later: dict[int, list[Checkpoint]] = {}
-        standing = []
-        for checkpoint in reversed(self.checkpoints):
-            rivals = later.setdefault(checkpoint.step, [])
-            if not rivals or not any(self._replaces(rival, checkpoint) for rival in rivals):
-                rivals.append(checkpoint)
-                standing.append(checkpoint)
-        return standing[::-1]
+    def replaced(self) -> set[Checkpoint]:
+        """Those that a later save of the same step took the place of."""
+        replaced = set()
+        for step in self._saved_twice:
+            standing: list[Checkpoint] = []
+            for checkpoint in reversed(self.saves_of(step)):
+                if any(self._replaces(later, checkpoint) for later in standing):
+                    replaced.add(checkpoint)
+                else:
+                    standing.append(checkpoint)
+        return replaced
 
     def _replaces(self, later: Checkpoint, earlier: Checkpoint) -> bool:
         if not later.record or not earlier.seen_by(later.record) or later.partial > earlier.partial:
@@ -203,12 +180,54 @@ class History:
         return self.is_abandoned(earlier) or not self.is_abandoned(later)
 
     @cached_property
+    def standing(self) -> list[Checkpoint]:
+        return _without(self.checkpoints, self.replaced)
+
+    @cached_property
     def line(self) -> list[Checkpoint]:
         """The standing steps that no rewind has left behind."""
-        if not any(head.abandoned for head in self.heads):
-            return self.standing
-        return [checkpoint for checkpoint in self.standing if not self.is_abandoned(checkpoint)]
+        doubtful = {checkpoint for head in self.heads for checkpoint in self.past_of(head).abandoned}
+        return _without(self.standing, list(filter(self.is_abandoned, doubtful)))
 
     def is_abandoned(self, checkpoint: Checkpoint) -> bool:
         heads = [head for head in self.heads if checkpoint.seen_by(head)]
         return bool(heads) and not any(map(checkpoint.leads_to, heads))
+
+    def past_of(self, head: Record) -> Past:
+        out_of_view = self.replaced.union(self.unseen_by(head))
+        abandoned = [
+            checkpoint
+            for author, first in head.abandoned.items()
+            for checkpoint in self._numbered(first, head.highest_seen(author))
+            if checkpoint.author == author and checkpoint not in out_of_view
+        ]
+        line = _without(self.checkpoints, [*abandoned, *out_of_view])
+        return Past(head, line, sorted(abandoned, key=_ID), sorted(out_of_view, key=_ID))
+
+    def winners(self, rule: Hashable, past: Past, extend: Callable[[Winners, list[Checkpoint]], Winners]) -> Winners:
+        """Applies to the line a rule under which a loser can never win later.
+
+        `extend` gets the winners so far, which it must not change, and the steps since.
+        """
+        key, line = (rule, past.head.author), past.line
+        now = line[-1].sequence + 1 if line else 0
+        replaced, end, winners = self._winners.get(key, (self.replaced, 0, {}))
+        if replaced != self.replaced or end > now:
+            end, winners = 0, {}
+        if since := line[bisect_left(line, end, key=_SEQUENCE) :]:
+            winners = extend(winners, since)
+        self._winners[key] = self.replaced, now, winners
+        return winners
+
+
+def _is_irregular(checkpoint: Checkpoint) -> bool:
+    is_odd = checkpoint.partial or checkpoint.is_incomplete or not checkpoint.record
+    return bool(is_odd or checkpoint.marks or checkpoint.claims or checkpoint.copies[1:])
+
+
+def _without(checkpoints: list[Checkpoint], some: Collection[Checkpoint]) -> list[Checkpoint]:
+    """Returns a copy of a sorted list without some of its items. It does not visit the others."""
+    rest = checkpoints.copy()
+    for checkpoint in some:
+        del rest[rest.index(checkpoint, bisect_left(rest, checkpoint.id, key=_ID))]
+    return rest

@@ -38,6 +38,15 @@ def open_root(checkpoint: Checkpoint) -> tuple[Copy, Root] | None:
     return None
 
 
+def one_table(checkpoint: Checkpoint, rank: int = 0) -> Contents | None:
+    """Reads that rank's table, or else the first that is here. None if the step has no tables."""
+    if not (opened := open_root(checkpoint)):
+        return None
+    copy, root = opened
+    table = root.table_of(rank) or next(iter(root.tables), None)
+    return read_tables(*copy, [table])[0] if table else Contents()
+
+
 def commit_in_parts(repo: Repository, record: Record, body: Contents | Root) -> None:
     """Commits a step that was saved elsewhere, so that this node keeps what it has of it. It may be here already."""
 

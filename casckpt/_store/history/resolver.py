@@ -15,7 +15,7 @@ from casckpt._base.units import parse_count
 from casckpt._format.names import clean_run_name, time_of
 from casckpt._format.record import Best
 from casckpt._format.selection import Selection
-from casckpt._store.history.checkpoints import Checkpoint, Copy, healthy_first, newest_healthy, ranked
+from casckpt._store.history.checkpoints import Checkpoint, Copy, healthy_first, newest_healthy, ranked, read_objects
 from casckpt._store.history.direction import has_doubtful_best, settled
 from casckpt._store.history.health import LAST_GOOD_STEP, ways_out
 from casckpt._store.history.history import History
@@ -96,8 +96,8 @@ def lost_steps(repo: Repository, run: str) -> DamagedError:
     )
 
 
-def histories(repo: Repository, run: str | None) -> dict[str, History]:
-    """The history of the run named, or else of each run. That of a run which has lost its steps is empty."""
+def copies_by_run(repo: Repository) -> dict[str, list[Copy]]:
+    """Lists the store. A run that has lost its steps has no copies."""
     require_folder(repo)
     repo.refresh(packs=False)
     if not repo.backend.folder:  # An empty folder passes for an empty store.
@@ -106,10 +106,18 @@ def histories(repo: Repository, run: str | None) -> dict[str, History]:
     for manifest in sorted(repo.manifests.values()):
         by_run.setdefault(manifest.run, []).append(Copy(repo, manifest))
     by_run |= {name: settled_history(repo, name).copies for name in repo.headers - by_run.keys()}
+    return dict(sorted(by_run.items()))
+
+
+def histories(repo: Repository, run: str | None) -> dict[str, History]:
+    """The history of the run named, or else of each run."""
+    by_run = copies_by_run(repo)
     if run is not None and (run := clean_run_name(run)) not in by_run:
-        others = f"; it has {', '.join(map(repr, sorted(by_run)[:20]))}" if by_run else ", nor any other"
+        others = f"; it has {', '.join(map(repr, list(by_run)[:20]))}" if by_run else ", nor any other"
         raise NotFoundError(f"{repo.url} has no run {run!r}{others}")
-    return {name: History.of(name, by_run[name]) for name in sorted(by_run) if run in (None, name)}
+    wanted = {name: copies for name, copies in by_run.items() if run in (None, name)}
+    read_objects(copy for copies in wanted.values() for copy in copies)  # At once, and not run after run.
+    return {name: History.of(name, copies) for name, copies in wanted.items()}
 
 
 def history_of(repo: Repository, ref: Ref, run: str | None, *, reading: bool = True) -> tuple[History, str]:
@@ -118,7 +126,7 @@ def history_of(repo: Repository, ref: Ref, run: str | None, *, reading: bool = T
     name, within = split_ref(ref, run_name(run))
     history = settled_history(repo, name)
     if not history.checkpoints:
-        if reading and run is None and ":" not in str(ref) and len(runs := histories(repo, None)) == 1:
+        if reading and run is None and ":" not in str(ref) and len(runs := copies_by_run(repo)) == 1:
             (name,) = runs
         history = histories(repo, name)[name]
     if not history.checkpoints:
@@ -232,7 +240,7 @@ def _require_sound_marks(history: History, tag: str) -> None:
     tagged = history.tags.get(tag)
     set_at = tagged.tag_marks[tag].version / 1e6 if tagged else 0
     # Ids have whole milliseconds.
-    if steps := [c.step for c in history.marked if any(time_of(name.id) + 0.001 > set_at for name in c.damaged_marks)]:
+    if steps := [c.step for c in history.marked if any(time_of(m.name.id) + 0.001 > set_at for m in c.damaged_marks)]:
         raise DamagedError(
             f"it is not known which step of run {history.run!r} has the tag {tag!r:.200}, as a tag of step "
             f"{some(steps)} is damaged; set it again with `casckpt tag`, or `casckpt verify --repair-from URL`"
@@ -282,8 +290,9 @@ def _before_latest(history: History, count: int) -> Checkpoint:
 
 
 def _step(history: History, step: int, author: str | None) -> Checkpoint:
-    among = history.checkpoints if author else history.standing
-    found = [c for c in among if c.step == step and c.author.startswith(author or "")]
+    found = [
+        c for c in history.saves_of(step) if (c.author.startswith(author) if author else c not in history.replaced)
+    ]
     found = [checkpoint for checkpoint in found if not history.is_abandoned(checkpoint)] or found
     if not found:
         steps = some([checkpoint.step for checkpoint in history.standing])

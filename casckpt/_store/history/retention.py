@@ -1,16 +1,16 @@
-"""Which checkpoints a policy keeps. Nothing here lists or changes a store."""
+"""Which checkpoints a policy keeps. Nothing here reads or changes a store."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import astuple, dataclass, field
-from functools import reduce
-from itertools import filterfalse, islice
+from dataclasses import astuple, dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from casckpt._base.display import as_constructed
 from casckpt._base.errors import UsageError
 from casckpt._base.units import parse_count, parse_size
+from casckpt._format.names import time_of
 from casckpt._format.record import Best, Record, Rules
 from casckpt._store.history.checkpoints import (
     Checkpoint,
@@ -18,13 +18,14 @@ from casckpt._store.history.checkpoints import (
     healthy_first,
     newest_healthy,
     ranked,
-    read_metrics,
-    read_records,
-    unseen,
 )
 from casckpt._store.history.direction import possible_modes
-from casckpt._store.history.history import History
-from casckpt._store.repo.claims import claimed_steps
+from casckpt._store.history.history import History, Past, Winners
+
+CLAIM_EXPIRY = 6 * 3600.0
+"""Seconds after which a claim counts no longer, as its follower may have died."""
+_MOST_CLAIMS = 8
+"""Of one run, the newest. A follower that keeps crashing leaves one behind each time."""
 
 Cost = Callable[[], Callable[[Checkpoint], int]]
 """Gives a function that returns the bytes each further checkpoint adds to those it was given before."""
@@ -141,12 +142,14 @@ def best_of(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list
     return list(dict.fromkeys(found + [checkpoint for checkpoint in line if checkpoint.may_have_lost(best.metric)]))
 
 
-def best_in(history: History, line: list[Checkpoint], keep: Keep | None, head: Record) -> list[Checkpoint]:
-    """Like `best_of`. Where the line is the whole history, it ranks only the last winners and the steps since."""
-    if line is not history.checkpoints:
-        return best_of(line, keep, head)
-    rule = (keep, head.best, head.keep)
-    return history.winners(rule, lambda among: best_of(among, keep, head))
+def best_in(history: History, past: Past, keep: Keep | None) -> Collection[Checkpoint]:
+    """Like `best_of`, but it ranks only the last winners and the steps since."""
+    head = past.head
+
+    def extend(winners: Winners, since: list[Checkpoint]) -> Winners:
+        return dict(enumerate(sorted(best_of([*winners.values(), *since], keep, head), key=attrgetter("id"))))
+
+    return history.winners((keep, head.best, head.keep), past, extend).values()
 
 
 def recorded_best(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list[Checkpoint]:
@@ -160,7 +163,6 @@ def recorded_best(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -
 def require_metric(history: History, keep: Keep | None) -> None:
     """A mistyped name would keep no best step, and so remove the very step that it was meant to save."""
     if keep and keep.best:
-        read_metrics(history.checkpoints)
         known = {metric for checkpoint in history.checkpoints for metric in checkpoint.metrics}
         if keep.best not in known:
             others = ", ".join(map(repr, sorted(known)[:20])) or "none"
@@ -169,11 +171,12 @@ def require_metric(history: History, keep: Keep | None) -> None:
 
 def being_evaluated(history: History) -> list[Checkpoint]:
     """The steps that a follower has claimed, and that still lack its score."""
-    repos = {copy.repo for checkpoint in history.checkpoints[-1:] for copy in checkpoint.copies}
-    claims = {key for repo in repos for key in claimed_steps(repo, history.run)}
-    return [
-        checkpoint for checkpoint in map(history.with_id, sorted(claims)) if checkpoint and checkpoint.lacks_best_metric
-    ]
+    claims = {name.version: checkpoint for checkpoint in history.irregular for name in checkpoint.claims}
+    if not claims:
+        return []
+    now = history.checkpoints[-1].copies[0].repo.clock()
+    recent = sorted(version for version in claims if abs(now - time_of(version)) < CLAIM_EXPIRY)[-_MOST_CLAIMS:]
+    return sorted({claims[version] for version in recent if claims[version].lacks_best_metric}, key=attrgetter("id"))
 
 
 def awaiting_scores(history: History, keep: Keep | None, among: Collection[CheckpointId]) -> list[Checkpoint]:
@@ -187,40 +190,16 @@ def awaiting_scores(history: History, keep: Keep | None, among: Collection[Check
 
 
 def milestones(line: Sequence[Checkpoint], keep: Keep | None) -> list[Checkpoint]:
-    if not keep or not keep.every:
-        return []
-    first: dict[int, Checkpoint] = {}
-    for checkpoint in (checkpoint for checkpoint in line if not 0 < checkpoint.step < keep.every):
-        earlier = first.setdefault(checkpoint.step // keep.every, checkpoint)
-        if earlier is not checkpoint and earlier.is_incomplete:
-            first[checkpoint.step // keep.every] = checkpoint
-    return list(first.values())
+    return list(_with_milestones(keep.every, {}, line).values()) if keep and keep.every else []
 
 
-@dataclass
-class _Staying:
-    """What the rules have kept of a history so far."""
-
-    history: History
-    newest: int = 0
-    """So many of its last checkpoints. They are counted and not named, as there may be thousands."""
-    kept: set[Checkpoint] = field(default_factory=set)
-    fixed: set[Checkpoint] = field(default_factory=set)
-    """These stay even over `max_size`."""
-
-    def keep_all(self, view: list[Checkpoint]) -> None:
-        if view is self.history.checkpoints:
-            self.newest = len(view)
-        else:
-            self.kept.update(view)
-
-    def at_risk(self, among: list[Checkpoint]) -> list[Checkpoint]:
-        """Those that nothing keeps yet."""
-        everyone = self.history.checkpoints
-        older = everyone[: len(everyone) - self.newest]
-        if among is not everyone:
-            older = list(filter(set(among).__contains__, older))
-        return list(filterfalse(self.fixed.__contains__, filterfalse(self.kept.__contains__, older)))
+def _with_milestones(every: int, earlier: Winners, since: Sequence[Checkpoint]) -> Winners:
+    first = earlier.copy()
+    for checkpoint in since:
+        multiple = checkpoint.step // every
+        if not 0 < checkpoint.step < every and (multiple not in first or first[multiple].is_incomplete):
+            first[multiple] = checkpoint
+    return first
 
 
 def retained(history: History, policy: Policy, cost: Cost | None = None) -> set[Checkpoint]:
@@ -231,50 +210,34 @@ def retained(history: History, policy: Policy, cost: Cost | None = None) -> set[
 def given_up(history: History, policy: Policy, cost: Cost | None = None) -> list[Checkpoint]:
     """What may go, oldest first. Each diverged head, and the policy's own last save, keeps its view of the history."""
     keep, own = policy.keep, policy.own
-    staying = _Staying(history, fixed=set(history.tags.values()))
-    fixed = staying.fixed
+    unkept: set[Checkpoint] = set()
+    fixed = set(history.tags.values())  # These stay even over `max_size`.
     # A partial copy never stands in for a whole one, so each kind rotates by itself.
     for part in _by_kind(history):
+        if not (heads := part.heads):
+            continue
         # What no readable head has seen is damaged and newer, or another writer's.
-        fixed.update(reduce(unseen, part.heads[1:], part.unseen_by(part.heads[0])) if part.heads else part.checkpoints)
+        fixed.update(c for c in part.unseen_by(heads[0]) if not any(map(c.seen_by, heads)))
         fixed.update(part.unseen_by(own) if own else ())
-        fixed.update(c for c in part.marked if c.may_have_lost_a_tag or not c.record)
+        fixed.update(c for c in part.marked if not c.record or not all(mark.tags for mark in c.marks))
         # After a rewind, the step that training went back to lies behind its author's head, and has to stay too.
-        is_head = own is None or any(head.author == own.author and head.sequence <= own.sequence for head in part.heads)
-        for head in part.heads if is_head or own is None else [*part.heads, own]:
-            view, line = past_of(part, head)
-            _apply_rules(view, line, policy, head, staying)
-            if policy.spares == "best":
-                fixed.update(recorded_best(line, keep, head))
-            if keep and policy.spares == "all":
-                # Only the records of steps that may go are read for this, unless one of them has another policy.
-                at_risk = [c for c in view if c not in fixed] if cost else staying.at_risk(view)
-                read_records(at_risk)
-                if any(c.record and c.record.keep != rules_of(keep) for c in at_risk):
-                    _apply_earlier_rules(view, line, keep, head, staying.kept, fixed)
+        if own and not any(head.author == own.author and head.sequence <= own.sequence for head in heads):
+            heads = [*heads, own]
+        unkept |= set.intersection(*(_apply_rules(part, part.past_of(head), policy, fixed, cost) for head in heads))
     fixed.update(filter(None, map(history.with_id, policy.sending)))
-    awaited = awaiting_scores(history, keep, policy.awaiting_eval) + (
-        being_evaluated(history) if policy.heeds_claims else []
-    )
+    awaited = awaiting_scores(history, keep, policy.awaiting_eval)
+    awaited += being_evaluated(history) if policy.heeds_claims else []
     owed = [*filter(None, map(history.with_id, sorted(policy.owed, reverse=True))), *reversed(awaited)]
-    if cost and (cap := size_cap(keep)):
-        return _over_the_cap(staying, owed, cap, cost())
-    staying.kept.update(owed)
-    return staying.at_risk(history.checkpoints)
-
-
-def _over_the_cap(
-    staying: _Staying, owed: list[Checkpoint], cap: int, adds: Callable[[Checkpoint], int]
-) -> list[Checkpoint]:
-    """What does not fit. Room goes first to what the rules keep, newest first, and then to what is owed."""
-    history, fitting = staying.history, set(staying.fixed)
-    kept = set(history.checkpoints).difference(staying.at_risk(history.checkpoints))
-    size = sum(map(adds, fitting))
+    if not cost or not (cap := size_cap(keep)):
+        return sorted(unkept.difference(fixed, owed), key=attrgetter("id"))
+    # Room goes first to what the rules keep, newest first, and then to what is owed.
+    adds, kept = cost(), set(history.checkpoints) - unkept
+    size = sum(map(adds, fixed))
     for checkpoint in [*sorted(kept, key=lambda c: (not history.is_abandoned(c), c.id), reverse=True), *owed]:
-        if checkpoint not in fitting and (size := size + adds(checkpoint)) > cap:
+        if checkpoint not in fixed and (size := size + adds(checkpoint)) > cap:
             break
-        fitting.add(checkpoint)
-    return [checkpoint for checkpoint in history.checkpoints if checkpoint not in fitting]
+        fixed.add(checkpoint)
+    return [checkpoint for checkpoint in history.checkpoints if checkpoint not in fixed]
 
 
 def _by_kind(history: History) -> list[History]:
@@ -285,59 +248,56 @@ def _by_kind(history: History) -> list[History]:
     return [History(history.run, (c for c in history.checkpoints if not c.partial)), History(history.run, partial)]
 
 
-def _newest_whole(line: list[Checkpoint], count: int) -> list[Checkpoint]:
-    read_records(line[-count:])
-    return list(islice(filterfalse(attrgetter("is_incomplete"), reversed(line)), count))
-
-
-def past_of(history: History, head: Record) -> tuple[list[Checkpoint], list[Checkpoint]]:
-    """The head's view, which is the steps that it has seen; and its line, which is those that lead to it."""
-    standing, foreign = history.standing, set(history.unseen_by(head))
-    view = [checkpoint for checkpoint in standing if checkpoint not in foreign] if foreign else standing
-    line = [checkpoint for checkpoint in view if checkpoint.leads_to(head)] if head.abandoned else view
-    return view, view if len(line) == len(view) else line
-
-
 def _apply_rules(
-    view: list[Checkpoint], line: list[Checkpoint], policy: Policy, head: Record, staying: _Staying
-) -> None:
-    """Adds what the rules keep of one head's past."""
-    keep, kept, fixed = policy.keep, staying.kept, staying.fixed
-    if not keep or (keep.last, keep.best, keep.every) == (None, None, None):
-        staying.keep_all(view)
+    history: History, past: Past, policy: Policy, fixed: set[Checkpoint], cost: Cost | None
+) -> set[Checkpoint]:
+    """Returns the checkpoints that no rule keeps of one head's past, and adds to `fixed` those that no cap may take."""
+    keep, (head, line, abandoned, out_of_view) = policy.keep, past
+    unkept = set(out_of_view)
     if not keep:
-        return
+        return unkept
     healthy = newest_healthy(line) if keep.healthy else None
-    fixed.update(view[-1:], _newest_whole(line, 1), [healthy] if healthy else [])
-    kept.update(milestones(line, keep))
-    history, ends_well = staying.history, healthy in (None, *line[-1:])
-    if keep.last and line is history.checkpoints and ends_well and history.newest_are_complete(keep.last):
-        staying.newest = max(staying.newest, min(keep.last, len(line)))
-    elif keep.last:
-        # Abandoned steps take only the places that the line leaves empty.
-        abandoned = [checkpoint for checkpoint in view if not checkpoint.leads_to(head)] if head.abandoned else []
-        recent = {*[*abandoned, *line][-keep.last :]}
-        if len(line) > keep.last:
-            recent.update(whole := _newest_whole(line, keep.last))
-            if healthy and healthy not in whole and whole[1:]:
-                recent.remove(whole[-1])
-        kept.update(recent)
-    # Ranking reads every record, and decides nothing while all steps stay anyway.
+    whole = next((checkpoint for checkpoint in reversed(line) if not checkpoint.is_incomplete), None)
+    newest = max(line[-1:] + abandoned[-1:], key=attrgetter("id"), default=None)
+    fixed.update(filter(None, (newest, whole, healthy)))
+    if keep.last or keep.best or keep.every:
+        unkept.update(_not_recent(history, past, keep.last or 0, healthy))
+    if keep.every:
+        unkept.difference_update(history.winners(keep.every, past, partial(_with_milestones, keep.every)).values())
     has_best = keep.best or (keep.max_size and policy.spares != "nothing")
-    if has_best and (keep.max_size or staying.at_risk(line)):
-        fixed.update(best_in(history, line, keep, head))
+    if has_best and (unkept or keep.max_size):
+        fixed.update(best_in(history, past, keep))
+    if policy.spares == "best":
+        fixed.update(recorded_best(line, keep, head))
+    if policy.spares == "all":
+        at_risk, rules = {*line, *abandoned} if cost else unkept.difference(out_of_view), rules_of(keep)
+        if any(c.record and c.record.keep != rules for c in at_risk - fixed):
+            unkept -= _apply_earlier_rules(past, keep, fixed)
+    return unkept
 
 
-def _apply_earlier_rules(
-    view: list[Checkpoint],
-    line: list[Checkpoint],
-    keep: Keep,
-    head: Record,
-    kept: set[Checkpoint],
-    fixed: set[Checkpoint],
-) -> None:
-    """Adds the steps that were saved under another policy than `keep`, as far as that policy keeps them."""
-    read_records(view)
+def _not_recent(history: History, past: Past, last: int, healthy: Checkpoint | None) -> list[Checkpoint]:
+    """Returns the steps in view that get none of the `last` places."""
+    _, line, abandoned, out_of_view = past
+    if not last:
+        return abandoned + line
+    if len(line) <= last:  # Abandoned steps take only the places that the line leaves empty.
+        return abandoned[: max(0, len(abandoned) + len(line) - last)]
+    # An incomplete step stays while it is among the last, but takes no place.
+    incomplete = {c for c in history.irregular if c.is_incomplete}.difference(abandoned, out_of_view)
+    start = len(line) - last
+    for checkpoint in sorted(incomplete, key=attrgetter("id"), reverse=True):
+        if start and checkpoint.id >= line[start].id:
+            start -= 1
+    if healthy and healthy.id < line[start].id and last > 1:
+        start += 1  # The healthy step takes the oldest place.
+    return abandoned + line[:start] + [checkpoint for checkpoint in line[start:-last] if checkpoint.is_incomplete]
+
+
+def _apply_earlier_rules(past: Past, keep: Keep, fixed: set[Checkpoint]) -> set[Checkpoint]:
+    """Returns the steps that were saved under another policy than `keep`, as far as that keeps them, or fixes them."""
+    head, line, kept = past.head, past.line, set[Checkpoint]()
+    view = sorted(line + past.abandoned, key=attrgetter("id"))
     by_rules: dict[Rules | None, list[Checkpoint]] = defaultdict(list)
     for checkpoint in view:
         if checkpoint.record:
@@ -362,6 +322,7 @@ def _apply_earlier_rules(
             # Only steps that were saved under a cap give way to one.
             staying = kept if earlier.max_size else fixed
             staying.update(own.intersection([*recent, *healthy, *milestones(line, earlier)]))
+    return kept
 
 
 def _kept_on_purpose(members: list[Checkpoint], view: list[Checkpoint], keep: Keep) -> list[Checkpoint]:

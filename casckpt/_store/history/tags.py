@@ -7,12 +7,11 @@ from dataclasses import replace
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._format.tables import Root
-from casckpt._format.tag import TagMark, mark_digest
-from casckpt._store.history.checkpoints import Checkpoint, Copy, merged_marks, read_marks
+from casckpt._format.tag import MarkName, TagMark
+from casckpt._store.history.checkpoints import Checkpoint, Copy, merged_marks
 from casckpt._store.history.history import History
 from casckpt._store.history.parts import open_root, with_present_packs
 from casckpt._store.repo.bases import stored_places
-from casckpt._store.repo.marks import read_mark
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import pins_its_packs
@@ -41,7 +40,6 @@ def spread_removals(repo: Repository, history: History) -> None:
 
     It would otherwise return to one of them, once the step with the highest mark has gone.
     """
-    read_marks(history.marked)
     for tag, mark in merged_marks(checkpoint.tag_marks for checkpoint in history.marked).items():
         if not mark.present:
             remove_tag(repo, history, tag, mark=mark)
@@ -51,7 +49,10 @@ def set_mark(repo: Repository, checkpoint: Checkpoint, tag: str, mark: TagMark) 
     """Puts the mark. Giving a step a tag also replaces those of its marks that are damaged."""
     write(repo, lambda writer: add_marks(writer, checkpoint, {tag: mark}))
     if mark.present:
-        _delete_marks(repo, [name.path for name in checkpoint.damaged_marks])
+        # An older format's marks go with their manifest, which has to leave a twin.
+        twins = [copy.name for copy in checkpoint.copies if copy.record]
+        names = [mark.name for mark in checkpoint.damaged_marks]
+        repo.delete_objects([n.path for n in names if isinstance(n, MarkName) or any(map(n.is_twin_of, twins))])
     drop_superseded(repo, [checkpoint])
 
 
@@ -103,7 +104,7 @@ def drop_spare_copies(repo: Repository, checkpoints: Sequence[Checkpoint]) -> No
             for copies in checkpoint.variants:
                 repo.delete_manifests(copy.name for copy in _spare_copies(repo, copies))
         if len(checkpoint.marks) > 1:
-            _drop_overridden_marks(repo, checkpoint)
+            repo.delete_objects(_spare_marks(checkpoint))
 
 
 def _spare_copies(repo: Repository, copies: list[Copy]) -> list[Copy]:
@@ -117,18 +118,14 @@ def _spare_copies(repo: Repository, copies: list[Copy]) -> list[Copy]:
     if not chosen.is_held():
         return []
     staying = Checkpoint([chosen])
-    return [copy for copy in copies if copy is not chosen and staying.has_marks_of(Checkpoint([copy]))]
+    only_in = {m.name for m in Checkpoint(copies).marks if not staying.has_mark(m)}
+    return [copy for copy in copies if copy is not chosen and copy.name not in only_in]
 
 
-def _drop_overridden_marks(repo: Repository, checkpoint: Checkpoint) -> None:
-    readable = sorted((found, name.path) for _, name in checkpoint.marks if (found := read_mark(repo, name)))
-    highest = {tag: path for (tag, _), path in readable}
-    overridden = [path for (tag, _), path in readable if path != highest[tag]]
-    digests = {mark_digest(*found) for found, _ in readable}
-    mended = [name.path for _, name in checkpoint.marks if name.digest in digests and not read_mark(repo, name)]
-    _delete_marks(repo, overridden + mended)
-
-
-def _delete_marks(repo: Repository, paths: list[str]) -> None:
-    repo.delete(paths)
-    repo.note_objects(went=paths)
+def _spare_marks(checkpoint: Checkpoint) -> list[str]:
+    """Returns the paths of the marks beside it that a higher one overrides, or that were damaged and put again."""
+    beside = [mark for mark in checkpoint.marks if isinstance(mark.name, MarkName)]
+    readable = sorted((tag, value, mark.name.path) for mark in beside for tag, value in mark.tags.items())
+    highest = {tag: path for tag, _, path in readable}
+    mended = [mark.name.path for mark in beside if mark.is_damaged and mark.digest in checkpoint.mark_digests]
+    return [path for tag, _, path in readable if path != highest[tag]] + mended

@@ -1,22 +1,22 @@
 """What a store holds, as one ordered listing showed it, with this process's own changes since."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
 
 from casckpt._backends.base import TEMPORARY_SUFFIX
-from casckpt._base.caching import cached_property
 from casckpt._format import names
 from casckpt._format.log import SegmentName
 from casckpt._format.names import ManifestName, PackName
 from casckpt._format.score import ScoreName
+from casckpt._format.side import parse_side_name
 from casckpt._format.tag import MarkName
 from casckpt._format.tombstone import Tombstone
 
 StepObject = ManifestName | MarkName | ScoreName
 """An object that belongs to one checkpoint."""
-N = TypeVar("N", ManifestName, MarkName, ScoreName, SegmentName, PackName)
+N = TypeVar("N")
 
 _CHANGES_REMEMBERED = 16
 
@@ -29,35 +29,13 @@ class Watch(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class SideObjects:
-    """The small objects that lie beside the manifests, by path."""
-
-    marks: dict[str, MarkName] = field(default_factory=dict)
-    scores: dict[str, ScoreName] = field(default_factory=dict)
-    """With the claims, and the scores whose put has not finished."""
-
-    @cached_property
-    def marks_by_checkpoint(self) -> dict[tuple[str, int, str], list[MarkName]]:
-        grouped = defaultdict(list)
-        for name in self.marks.values():
-            grouped[name.run, name.sequence, name.author].append(name)
-        return dict(grouped)
-
-    @cached_property
-    def scores_by_step(self) -> dict[tuple[str, int], list[ScoreName]]:
-        grouped = defaultdict(list)
-        for name in self.scores.values():
-            if name.is_finished:
-                grouped[name.run, name.step].append(name)
-        return dict(grouped)
-
-
-@dataclass(frozen=True, eq=False)
 class Listing:
     """Names by path. Each `with_` method returns another listing, which shares the parts that have not changed."""
 
     manifests: dict[str, ManifestName] = field(default_factory=dict)
-    side: SideObjects = field(default_factory=SideObjects)
+    side: dict[str, MarkName | ScoreName] = field(default_factory=dict)
+    """With the claims, and the scores whose put has not finished."""
+    side_by_step: dict[tuple[str, int], frozenset[MarkName | ScoreName]] = field(default_factory=dict)
     segments: dict[str, SegmentName] = field(default_factory=dict)
     headers: frozenset[str] = frozenset()
     """The runs that have one."""
@@ -80,11 +58,14 @@ class Listing:
     recent_changes: tuple[tuple[object, Sequence[StepObject]], ...] = ()
     """The versions before, newest first, each with the objects that came or went just after it."""
 
-    def marks_of(self, name: StepObject) -> Sequence[MarkName]:
-        return self.side.marks_by_checkpoint.get((name.run, name.sequence, name.author), ())
+    def beside(self, manifest: ManifestName) -> list[MarkName | ScoreName]:
+        """Returns its side objects. A score serves each save of its step, and a mark only its own."""
+        of_step = self.side_by_step.get((manifest.run, manifest.step), ())
+        return sorted((n for n in of_step if isinstance(n, ScoreName) or n[:4] == manifest[:4]), key=attrgetter("path"))
 
-    def scores_of(self, run: str, step: int) -> Sequence[ScoreName]:
-        return self.side.scores_by_step.get((run, step), ())
+    def scores_of(self, run: str, step: int) -> list[ScoreName]:
+        of_step = self.side_by_step.get((run, step), ())
+        return sorted(name for name in of_step if isinstance(name, ScoreName) and name.is_finished)
 
     def changes_since(self, earlier: "Listing") -> list[StepObject]:
         """The objects that are in only one of the two, and perhaps some that came and went in between."""
@@ -95,34 +76,26 @@ class Listing:
             changed += objects
             if version is earlier.version:
                 return changed
-        return [
-            *_in_only_one(earlier.manifests, self.manifests),
-            *_in_only_one(earlier.side.marks, self.side.marks),
-            *_in_only_one(earlier.side.scores, self.side.scores),
-        ]
+        return [*_in_only_one(earlier.manifests, self.manifests), *_in_only_one(earlier.side, self.side)]
 
-    def orphans(self, without: Collection[str] = ()) -> set[str]:
-        """The paths of the side objects that would lack a manifest, if those in `without` were gone.
-
-        A score serves each save of its step, and a mark only its own.
-        """
-        if not self.side.marks and not self.side.scores:
-            return set()
+    def orphans(
+        self, among: Collection[MarkName | ScoreName], without: Collection[str] = ()
+    ) -> list[MarkName | ScoreName]:
+        """Returns those of the side objects that would serve no manifest, if the paths in `without` were gone."""
+        if not among:
+            return []
         staying = [name for path, name in self.manifests.items() if path not in without]
-        steps = {(name.run, name.step) for name in staying}
-        saves = {(name.run, name.sequence, name.author) for name in staying}
-        scores = {path for path, name in self.side.scores.items() if (name.run, name.step) not in steps}
-        marks = (path for path, name in self.side.marks.items() if (name.run, name.sequence, name.author) not in saves)
-        return scores.union(marks)
+        steps, saves = {(name.run, name.step) for name in staying}, {name[:4] for name in staying}
+        return [n for n in among if ((n.run, n.step) not in steps if isinstance(n, ScoreName) else n[:4] not in saves)]
 
     def with_steps_listed(self, prefix: str, listed: set[str]) -> "Listing":
         """After a listing of `steps/`, or of one run's folder."""
-        known = (self.manifests, self.side.marks, self.side.scores, self.segments)
+        known = (self.manifests, self.side, self.segments)
         new = listed.difference(*known)
         went = [path for part in known for path in part.keys() - listed if path.startswith(prefix)]
         headers = {run for run in self.headers if not names.header_name(run).startswith(prefix)}
         headers.update(filter(None, map(names.run_of_header, new)))
-        came = [name for path in new if (name := _parse(path))]
+        came = [name for path in new if (name := ManifestName.parse(path) or parse_side_name(path))]
         return replace(
             self.with_objects(came, went),
             headers=frozenset(headers),
@@ -133,17 +106,22 @@ class Listing:
     def with_objects(self, came: Sequence[StepObject | SegmentName] = (), went: Collection[str] = ()) -> "Listing":
         """After objects under `steps/` were put, or the ones at these paths deleted."""
         listing = replace(self, segments=_changed(self.segments, SegmentName, came, went))
-        parts = (self.manifests, self.side.marks, self.side.scores)
         changes = [name for name in came if not isinstance(name, SegmentName)]
-        changes += [part[path] for part in parts for path in went if path in part]
+        changes += [name for path in went if (name := self.manifests.get(path) or self.side.get(path))]
         if not changes:
             return listing
-        marks = _changed(self.side.marks, MarkName, came, went)
-        scores = _changed(self.side.scores, ScoreName, came, went)
+        side = _changed(self.side, MarkName | ScoreName, came, went)
+        by_step = self.side_by_step if side is self.side else self.side_by_step.copy()
+        for name in changes:
+            if not isinstance(name, ManifestName):
+                others = by_step.pop(key := (name.run, name.step), frozenset()) - {name}
+                if of_step := others | {name} if name.path in side else others:
+                    by_step[key] = of_step
         return replace(
             listing,
             manifests=_changed(self.manifests, ManifestName, came, went),
-            side=self.side if marks is self.side.marks and scores is self.side.scores else SideObjects(marks, scores),
+            side=side,
+            side_by_step=by_step,
             version=object(),
             recent_changes=((self.version, changes), *self.recent_changes[: _CHANGES_REMEMBERED - 1]),
         )
@@ -165,11 +143,7 @@ def _is_temporary(path: str) -> bool:
     return path.endswith(TEMPORARY_SUFFIX)
 
 
-def _parse(path: str) -> StepObject | SegmentName | None:
-    return ManifestName.parse(path) or ScoreName.parse(path) or MarkName.parse(path) or SegmentName.parse(path)
-
-
-def _changed(by_path: dict[str, N], kind: type[N], came: Iterable[object], went: Iterable[str]) -> dict[str, N]:
+def _changed(by_path: dict[str, N], kind: Any, came: Iterable[Any], went: Iterable[str]) -> dict[str, N]:
     """A changed copy, or the same dict if nothing in it changes."""
     added = {name.path: name for name in came if isinstance(name, kind)}
     removed = [path for path in went if path in by_path]

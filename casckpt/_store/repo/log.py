@@ -10,8 +10,8 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import NamedTuple
 
-from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
-from casckpt._format.log import LOG, Row, Rows, SegmentName, parse_segment, rows_of, seal_segment
+from casckpt._base.errors import CasckptError
+from casckpt._format.log import LOG, Row, Rows, SegmentName, rows_of, seal_segment
 from casckpt._format.names import FORMAT_VERSION, new_writer_id
 from casckpt._format.record import Record
 from casckpt._store.repo import summary
@@ -37,7 +37,7 @@ class Append(NamedTuple):
         return False
 
     def note(self, repo: Repository) -> None:
-        repo.cache.segments[self.name.path] = self.rows
+        repo.cache.parsed[self.name.path] = self.rows
         repo.note_objects([self.name], self.replaces)
 
 
@@ -95,10 +95,8 @@ def read_log(repo: Repository, run: str) -> list[Row]:
 
 
 def delete_log(repo: Repository, run: str) -> None:
-    paths = [name.path for name in _segments(repo, run)]
     repo.cache.absorbed.clear()
-    repo.delete(paths)
-    repo.note_objects(went=paths)
+    repo.delete_objects([name.path for name in _segments(repo, run)])
 
 
 def _unlogged(repo: Repository, run: str, rows: Rows) -> Rows:
@@ -115,14 +113,4 @@ def _segments(repo: Repository, run: str) -> list[SegmentName]:
 
 def _read(repo: Repository, wanted: list[SegmentName]) -> dict[SegmentName, Rows]:
     """Those that can be read, fetched in parallel. A damaged one costs only its own rows."""
-    cache = repo.cache.segments
-
-    def read(name: SegmentName) -> None:
-        with suppress(NotFoundError):
-            try:
-                cache[name.path] = parse_segment(name, repo.get(name.path, 0, LOG.limit + 1))
-            except DamagedError:
-                cache[name.path] = None
-
-    repo.read_each(read, [name for name in wanted if name.path not in cache])
-    return {name: rows for name in wanted if (rows := cache.get(name.path))}
+    return {name: rows for name, rows in summary.read_all(repo, wanted).items() if rows}

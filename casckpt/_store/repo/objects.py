@@ -2,37 +2,39 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakValueDictionary
 
-from casckpt._format.log import Rows
-from casckpt._format.record import Record
 from casckpt._format.summary import Summary
 from casckpt._format.tables import Root
-from casckpt._format.tag import TagMark
 
 
 @dataclass
 class ObjectCache:
-    """By path. None stands for an object that is damaged."""
-
-    records: dict[str, Record] = field(default_factory=dict)
+    parsed: dict[str, Any] = field(default_factory=dict)
+    """By path, each manifest's record and each side object's value. None stands for one that is damaged."""
     chunk_ids: dict[str, tuple[bytes, ...]] = field(default_factory=dict)
     roots: dict[str, Root] = field(default_factory=dict)
-    scores: dict[str, dict[str, float] | None] = field(default_factory=dict)
-    marks: dict[str, tuple[str, TagMark] | None] = field(default_factory=dict)
-    segments: dict[str, Rows | None] = field(default_factory=dict)
+    summary: Summary | None = None
+    unconfirmed: dict[str, Any] = field(default_factory=dict)
+    """The values that came from the summary."""
+    histories: WeakValueDictionary[str, Any] = field(default_factory=WeakValueDictionary)
+    """By run, the last `History` that was made from `parsed`. A new dict disowns all that were."""
     absorbed: set[str] = field(default_factory=set)
     """Other stores' segments, all of whose rows this store's logs have."""
-    summary: Summary | None = None
-    unconfirmed: dict[str, Record] = field(default_factory=dict)
-    """The records that came from the summary."""
     alarm_heard: int = 0
     """The last alarm after which the cached indexes were checked again."""
+    rot_reported: set[tuple[str, bytes]] = field(default_factory=set)
+    """The damaged entries whose packs no root pins any longer."""
     _last_ids: dict[bytes, bytes] = field(default_factory=dict)
 
+    @property
+    def scores(self) -> dict[str, Any]:
+        return self.parsed
+
     def evict(self, paths: Iterable[str]) -> None:
-        caches = (self.records, self.chunk_ids, self.roots, self.scores, self.marks, self.segments, self.unconfirmed)
         for path in paths:
-            for cache in caches:
+            for cache in (self.parsed, self.chunk_ids, self.roots, self.unconfirmed):
                 cache.pop(path, None)
 
     def interned(self, ids: Iterable[bytes]) -> tuple[bytes, ...]:

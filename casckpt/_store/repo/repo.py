@@ -10,7 +10,14 @@ from typing import Any, TypeVar
 
 from casckpt._backends import retry
 from casckpt._backends.base import Backend
-from casckpt._base.errors import CasckptError, ConflictError, DamagedError, NotFoundError, UnreadableError
+from casckpt._base.errors import (
+    CasckptError,
+    ConflictError,
+    DamagedError,
+    NotFoundError,
+    UnreadableError,
+    warn_from_thread,
+)
 from casckpt._base.events import Events, Kind
 from casckpt._base.pool import Pool
 from casckpt._format import names
@@ -21,6 +28,8 @@ from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import PackedChunk, index_range, parse_index
 from casckpt._format.record import RECORD, Record, parse_record
 from casckpt._format.score import ScoreName
+from casckpt._format.side import LARGEST, SideName, parse_side
+from casckpt._format.summary import Summary
 from casckpt._format.tables import Root, is_root, parse_root
 from casckpt._format.tombstone import Tombstone, read_tombstones
 from casckpt._store.repo import tables
@@ -78,15 +87,16 @@ class Repository:
 
     @property
     def scores(self) -> dict[str, ScoreName]:
-        return self.listing.side.scores
+        return {path: name for path, name in self.listing.side.items() if isinstance(name, ScoreName)}
 
     @property
     def headers(self) -> frozenset[str]:
         return self.listing.headers
 
     @property
-    def records(self) -> dict[str, Record]:
-        return self.cache.records
+    def records(self) -> dict[str, Record | None]:
+        """Those that have been read, by their manifest's path."""
+        return self.cache.parsed
 
     @property
     def tombstones(self) -> dict[str, Tombstone]:
@@ -119,12 +129,6 @@ class Repository:
             raise DamagedError(str(error)) from error
         self._received[threading.get_ident()] += len(data)
         return data
-
-    def read_each(self, read: Callable[[T], object], items: Sequence[T]) -> None:
-        """Calls `read` for each item, in parallel where a read has to wait for the network."""
-        is_serial = self.backend.cheap_reads or len(items) < 2
-        for _ in map(read, items) if is_serial else self.workers.map(read, items):
-            pass
 
     @property
     def received(self) -> int:
@@ -216,7 +220,8 @@ class Repository:
         if manifests:
             self._list_manifests(run)
         if packs:
-            self._list_packs(self._list_tombstones())
+            tombstones = self._list_tombstones()
+            self._take_packs(set(self.names("packs/")), tombstones)
 
     def refresh_at_once(self) -> None:
         """Lists the format, the manifests, the tombstones and the packs in parallel, and so in no order.
@@ -257,11 +262,13 @@ class Repository:
             self.listing = self.listing.with_objects(came, went)
             self.cache.evict(went)
 
+    def delete_objects(self, paths: Sequence[str]) -> None:
+        """Deletes objects under `steps/`, and takes them out of the listing."""
+        self.delete(paths)
+        self.note_objects(went=paths)
+
     def _list_tombstones(self) -> dict[str, Tombstone]:
         return read_tombstones(self.names("doomed/"), self.tombstones, self.get)
-
-    def _list_packs(self, tombstones: dict[str, Tombstone]) -> None:
-        self._take_packs(set(self.names("packs/")), tombstones)
 
     def _take_packs(self, listed: set[str], tombstones: dict[str, Tombstone]) -> None:
         listing = self.listing.with_packs_listed(listed, tombstones)
@@ -281,10 +288,10 @@ class Repository:
                 self.findings.damaged.update((pack.id, chunk) for chunk in self.index.read[pack.id].ids)
 
     def forget(self) -> None:
-        """Drops all that was read, and all that is known of damage."""
+        """Drops all that was read, and all that is known of damage. From now on it reads each object itself."""
         index = Index(self.findings)
         index.update(dict(self.index.packs), self.index.tombstoned)
-        self.index, self.cache = index, ObjectCache()
+        self.index, self.cache = index, ObjectCache(summary=Summary())
         self.findings.damaged.clear()
 
     @property
@@ -310,6 +317,23 @@ class Repository:
             return pack, parse_index(pack, self.get(pack.path, *index_range(pack)))
         except (NotFoundError, DamagedError) as error:
             return pack, error
+
+    def read(self, name: ManifestName | SideName) -> Any:
+        """Returns a manifest's record or a side object's value, or None if that is damaged. Raises if it has gone."""
+        parsed = self.cache.parsed
+        try:
+            if isinstance(name, ManifestName):
+                return self.record(name)
+            if name.path not in parsed:
+                parsed[name.path] = parse_side(name, self.get(name.path, 0, LARGEST + 1))
+        except DamagedError as error:
+            parsed[name.path] = None
+            if isinstance(name, ScoreName):
+                warn_from_thread(
+                    f"metrics that were set on step {name.step} of run {name.run!r} in {self.url} are lost, "
+                    f"as {error}; set them again"
+                )
+        return parsed[name.path]
 
     def record(self, name: ManifestName) -> Record:
         if not (record := self.records.get(name.path)):
@@ -385,16 +409,13 @@ class Repository:
 
     def delete_manifests(self, going: Iterable[ManifestName]) -> None:
         """Deletes them. A step's scores go with its last manifest, and its tag marks after that."""
-        listing, leaving = self.listing, list(going)
-        paths, side = [name.path for name in leaving], []
-        if self.scores or any(map(listing.marks_of, leaving)):
-            side = sorted(listing.orphans(without=set(paths)) - listing.orphans())
-        if paths:
+        listing, leaving = self.listing, {name.path: name for name in going}
+        side = listing.orphans({each for name in leaving.values() for each in listing.beside(name)}, leaving)
+        if leaving:
             self.drop_watch()  # If a delete fails, it is not known what has gone.
             self.sync()
-            self.delete(paths + [path for path in side if path in self.scores])
-            self.delete([path for path in side if path not in self.scores])
-            self.note_objects(went=paths + side)
+            self.delete_objects([*leaving, *(name.path for name in side if isinstance(name, ScoreName))])
+            self.delete_objects([name.path for name in side if not isinstance(name, ScoreName)])
             self.listing = replace(self.listing, watch=listing.watch)
 
     def delete_packs(self, pack_ids: set[str]) -> None:

@@ -7,9 +7,10 @@ from typing import Any
 from casckpt._base.display import Result
 from casckpt._format.record import Record
 from casckpt._store.copy.notes import read_holdings
-from casckpt._store.history.checkpoints import Checkpoint, read_metrics
+from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.history import History
 from casckpt._store.history.loading import open_step
+from casckpt._store.history.parts import one_table
 from casckpt._store.repo.repo import Repository
 
 
@@ -46,7 +47,6 @@ class StepInfo(Result):
 
 
 def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repository) -> list[StepInfo]:
-    read_metrics(checkpoints)
     holdings = read_holdings(home)
     tags: dict[Checkpoint, list[str]] = {}
     for tag, checkpoint in sorted(history.tags.items(), key=lambda pair: pair[0]):
@@ -78,5 +78,6 @@ def describe(history: History, checkpoints: Sequence[Checkpoint], home: Reposito
 
 
 def describe_with_config(history: History, checkpoint: Checkpoint, home: Repository) -> StepInfo:
-    config = open_step(checkpoint).contents.config
+    # Of a step with tables only the first has the config, and a node's own store may lack the others.
+    config = (one_table(checkpoint) or open_step(checkpoint).contents).config
     return replace(describe(history, [history.with_id(checkpoint.id) or checkpoint], home)[0], config=config)

@@ -9,7 +9,6 @@ from operator import attrgetter
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError
 from casckpt._format.names import ManifestName
 from casckpt._store.history import resolver
-from casckpt._store.history.checkpoints import read_metrics
 from casckpt._store.history.history import History
 from casckpt._store.repo.repo import Repository
 from casckpt._store.reports.info import StepInfo, describe
@@ -32,7 +31,6 @@ class RunInfo:
 
 def describe_runs(repo: Repository) -> list[RunInfo]:
     histories = resolver.histories(repo, None).values()
-    read_metrics([checkpoint for history in histories for checkpoint in history.checkpoints])
     sizes = _stored_sizes(repo)
     return [_describe_run(repo, history, sizes[history.run]) for history in histories]
 
