@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, suppress
 from typing import IO, Any
 
 from casckpt._files.formats import dcp, json, numpy, safetensors, torch
-from casckpt._files.formats.layout import LONGEST_NAME, MAX_HEADER, CutShortError, Parsed, extents_of, gaps
+from casckpt._files.formats.layout import LONGEST_NAME, MAX_HEADER, CutShortError, Parsed, as_moment, extents_of, gaps
 from casckpt._format.contents import Span, leaves, path_text
-from casckpt._format.moments import MOMENT, torch_moments
+from casckpt._format.moments import torch_moments
 
 PARSERS: dict[str, Callable[[IO[bytes], int], Parsed]] = {
     "safetensors": safetensors.parse,
@@ -43,9 +43,7 @@ def _with_moments_marked(parsed: Parsed) -> Parsed:
     """Marks an optimizer's moments now, since the options that show them to be such will be stored as plain bytes."""
     names = (path_text(path) for path, _ in leaves(parsed.tree))
     moments = torch_moments([name for name in names if len(name) <= LONGEST_NAME])
-    for span in parsed.spans:
-        if moments.issuperset(_names(span)):
-            span.tensor.meta[MOMENT] = True
+    parsed.spans = [as_moment(span) if moments.issuperset(_names(span)) else span for span in parsed.spans]
     return parsed
 
 

@@ -7,6 +7,7 @@ Each `.distcp` file is a row of `torch.save` archives, one for each shard of a t
 import io
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import IO, Any, NamedTuple
 
 from casckpt._files.formats import torch
@@ -16,6 +17,7 @@ from casckpt._files.formats.layout import (
     CutShortError,
     Parsed,
     Window,
+    as_moment,
     gaps,
     is_shape,
     reader,
@@ -23,7 +25,7 @@ from casckpt._files.formats.layout import (
 )
 from casckpt._files.formats.pickles import Node, outline
 from casckpt._format.contents import MAX_DEPTH, Path, Piece, Tensor, Tree
-from casckpt._format.moments import MOMENT, torch_moments
+from casckpt._format.moments import torch_moments
 
 METADATA, SUFFIX = ".metadata", ".distcp"
 _MOST_ATTRIBUTES = 64
@@ -83,7 +85,7 @@ class Metadata:
             part = torch.parse_zip(Window(shifted(reader(file), item.offset), item.size), item.size, label, item.offset)
             values.append(part.tree)
             if item.name in self._moments and type(part.tree) is Tensor and len(part.spans) == 1:
-                part.spans[0].tensor.meta[MOMENT] = True
+                part.spans = [as_moment(part.spans[0])]
             parsed.spans += part.spans
             parsed.addresses |= part.addresses
             parsed.classes |= part.classes
@@ -92,22 +94,25 @@ class Metadata:
     def join(self, values: dict[str, Any]) -> Tree:
         """The state dict, from each file's values. Raises `ValueError` if they do not make it up."""
         flat: dict[str, Tree] = {}
+        pieces: defaultdict[str, list[Piece]] = defaultdict(list)
         for file, items in self.items.items():
             for item, value in zip(items, values[file], strict=True):
                 if (shape := self._shapes.get(item.name)) is None:
                     flat[item.name] = value
                     continue
                 _require(type(value) is Tensor and len(value.shape) == len(item.start) == len(shape))
-                whole = flat.setdefault(item.name, Tensor(value.dtype, shape, "torch", []))
+                whole = flat.setdefault(item.name, Tensor(value.dtype, shape, "torch", ()))
                 edges = zip(item.start, value.shape, shape, strict=True)
                 _require(all(start + size <= limit for start, size, limit in edges))
                 assert isinstance(whole, Tensor)
                 _require(value.dtype == whole.dtype)
-                whole.pieces.append(Piece(item.start, value.shape, value.pieces[0].blob))
+                pieces[item.name].append(Piece(item.start, value.shape, value.pieces[0].blob))
         _require(flat.keys() == self._paths.keys())
-        for tensor in (flat[name] for name in self._shapes):
+        for name in self._shapes:
+            tensor = flat[name]
             assert isinstance(tensor, Tensor)
-            _require(math.prod(tensor.shape) == sum(math.prod(piece.shape) for piece in tensor.pieces))
+            _require(math.prod(tensor.shape) == sum(math.prod(piece.shape) for piece in pieces[name]))
+            flat[name] = replace(tensor, pieces=tuple(pieces[name]))
         return _nested([(path, flat[name]) for name, path in self._paths.items()])
 
 

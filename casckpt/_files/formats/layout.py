@@ -5,10 +5,11 @@ import io
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, NamedTuple
 
 from casckpt._format.contents import MAX_DIMENSIONS, Read, Span, Tensor, Tree
+from casckpt._format.moments import MOMENT
 
 MAX_HEADER = 32 << 20
 """A file whose header or pickle is longer is kept as plain bytes."""
@@ -54,6 +55,11 @@ def span_at(offset: int, name: str, dtype: str, shape: tuple[int, ...], **meta: 
     the tensors laid over it, each as the fields of a `StridedView`.
     """
     return Span(offset, name, Tensor(dtype, shape, "file", [], {key: value for key, value in meta.items() if value}))
+
+
+def as_moment(span: Span) -> Span:
+    """Returns the span, marked as one of an optimizer's moments."""
+    return replace(span, tensor=replace(span.tensor, meta={**span.tensor.meta, MOMENT: True}))
 
 
 def extents_of(spans: Iterable[Span[Any]]) -> list[ByteRange]:
