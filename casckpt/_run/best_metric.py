@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 
 from casckpt._base.errors import UsageError, warn
+from casckpt._format.score import ScoreName
 from casckpt._store.history.retention import Keep
 from casckpt._store.repo.repo import Repository
 
@@ -61,7 +62,8 @@ class BestMetricWatch:
     def _is_scored(self) -> bool:
         """Whether an evaluator may have sent the metric. A score that has not been read yet may hold it."""
         for view in self._views:
-            read = (view.cache.scores.get(path) for path, name in view.scores.items() if name.run == self._run)
+            scores = (name for name in view.listing.side.values() if isinstance(name, ScoreName))
+            read = (view.cache.parsed.get(name.path) for name in scores if name.run == self._run)
             if any(metrics is None or self.metric in metrics for metrics in read):
                 return True
         return False

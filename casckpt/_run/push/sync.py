@@ -32,7 +32,7 @@ from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep, Policy, being_evaluated, retained, rules_of
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.scores import copy_scores
+from casckpt._store.repo.side import copy_scores
 from casckpt._store.repo.watch import is_up_to_date
 
 _MEMORY_FOR_BASES = 8
