@@ -109,8 +109,10 @@ class OtherRanks:
             for vote in None, ["resume(main:latest)", [], None]:
                 send(_END, [vote])
                 yield
-            while (question := (yield)[0]) is not None:
-                send({"locate": 0, "pull": True}.get(question))
+            while question := (yield)[1][0]:
+                send(_VALUE, [{"locate": 0, "pull": True}.get(question)])
+            send(_END, [None])
+            yield
 
     def _saves(self, rank: int, send: Any) -> Script:
         extents = [_extent(whole, rank, self._ranks) for whole in self._counts]
@@ -127,22 +129,21 @@ class OtherRanks:
             packs = [self._name(lease, min(PACK_SIZE, stored - at)) for at in range(0, stored, PACK_SIZE)]
             table = Table(rank, self._name(lease, self._table_size), (bytes(ID_SIZE),), tuple(packs), tuple(held))
             self._tables[rank] = table
-            send(_VALUE, [table_row(table), [self._structure, coverage], stored, [], plain_size])
-            while (is_wanted := (yield)[1]) is not None:
-                send(_VALUE, seal_body(shard(self._layers, rank, self._ranks, 0)) if is_wanted else None)
-            yield
-            send(_VALUE, None)
+            send(_VALUE, [stored, table_row(table), [self._structure, coverage], [], plain_size])
+            while question := (yield)[1][0]:
+                send(_VALUE, [seal_body(shard(self._layers, rank, self._ranks, 0)) if question == "body" else None])
             send(_END, [None])
             yield
 
     def _answers(self, rank: int, send: Any) -> Script:
         """For the pushes and the rotation."""
         while True:
-            question, arguments = yield
+            _, (question, arguments) = yield
             if question == "tables":
-                send([table_row(self._tables[each]) for each in range(rank, min(rank + RANKS_PER_NODE, self._ranks))])
+                on_node = range(rank, min(rank + RANKS_PER_NODE, self._ranks))
+                send(_VALUE, [[table_row(self._tables[each]) for each in on_node]])
             else:
-                send(self._send_table(*arguments) if question == "send_tables" else None)
+                send(_VALUE, [self._send_table(*arguments[3:]) if question == "send_as_guest" else None])
 
     def _send_table(self, lease: str, relied_on: list[str], jobs: list[Any], precision: Any) -> Any:
         ((row, _),) = jobs

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from casckpt import CasckptError, DamagedError, Keep, PerRank, Remote, Run, Store
-from casckpt._distributed import sharded_save, table_view
+from casckpt._distributed import save, table_view
 from casckpt._format.tables import is_root
 from tests import test_node_faults as faults
 from tests.commands import invoke
@@ -20,7 +20,7 @@ from tests.runs import flip_a_bit, heard, size_of, steps_in
 
 
 def with_tables(rank, function, *arguments):
-    sharded_save.MOST_MERGED_SHARDS = 0
+    save.MOST_MERGED_SHARDS = 0
     function(rank, *arguments)
 
 

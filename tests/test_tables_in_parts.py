@@ -5,7 +5,7 @@ from contextlib import suppress
 import torch
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
-from casckpt._distributed import sharded_save
+from casckpt._distributed.save import RankSave
 from casckpt._run.push import uploads
 from tests import test_node_faults as faults
 from tests.launching import KILLED, launch
@@ -60,8 +60,8 @@ def crash_before_rank_0_commits(rank, folder):
     run = Run(folder / f"node{rank}", remotes=[Remote(folder / "remote", every=100)])
     run.save(1, sharded(noisy(1)))
     run.wait()
-    commit = sharded_save.ShardedSave.commit_on_other_nodes
-    sharded_save.ShardedSave.commit_on_other_nodes = lambda *given: commit(*given) or die()
+    commit = RankSave._commit_on_other_nodes
+    RankSave._commit_on_other_nodes = lambda *given: commit(*given) or die()
     with suppress(CasckptError):
         run.save(2, sharded(noisy(2)))
         run.wait()

@@ -325,9 +325,7 @@ class InlineOnly:
 
 def inline(values, kind="torch", **meta):
     array = np.array(values)
-    tensor = Tensor.whole(kind, array.shape, Blob("", array.dtype.name, array.nbytes, stored=array.tobytes()))
-    tensor.meta = meta
-    return tensor
+    return Tensor.whole(kind, array.shape, Blob("", array.dtype.name, array.nbytes, stored=array.tobytes()), meta)
 
 
 OUTSIDE = {"indices": inline([[99]]), "values": inline([1.0]), "shape": (2,)}

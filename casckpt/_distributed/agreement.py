@@ -6,10 +6,12 @@ A disagreement never costs the step. It is stored with all that each rank gave, 
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from casckpt._distributed.group import Group
 from casckpt._state.replicas import Replicas
+from casckpt._store.history.commit import Draft
 from casckpt._store.history.resolver import some
 
 # Ranks that each evaluate the same data may add it up in another order.
@@ -60,16 +62,18 @@ class Comparison(NamedTuple):
     refusal: str
 
 
-def compare_replicas(group: Group, step: int, replicas: Replicas) -> Comparison:
-    """Collective. Has every rank save the replicas that differ, and leave the others to their first rank."""
+def compare_replicas(group: Group, draft: Draft, replicas: Replicas | None) -> Comparison:
+    """Collective. Leaves in the draft the replicas that differ, and the others only on their first rank."""
     with group.barrier():
+        balances = replicas.balances() if replicas else {}
         # Sums travel as text, since a message holds no integer of their size.
-        summaries = group.gather([replicas.digests(), str(sum(replicas.balances.values()))])
-        unlike, refusal = _compare_digests(step, [digests for digests, _ in summaries]) if summaries else ([], "")
+        summaries = group.gather([replicas.digests() if replicas else {}, str(sum(balances.values()))])
+        unlike, refusal = _compare_digests(draft.step, [digests for digests, _ in summaries]) if summaries else ([], "")
         if group.broadcast(bool(sum(int(total) for _, total in summaries))):
-            unlike += _unlike_dtensors(group.gather({name: str(total) for name, total in replicas.balances.items()}))
+            unlike += _unlike_dtensors(group.gather({name: str(total) for name, total in balances.items()}))
         comparison = Comparison(*group.broadcast([unlike, refusal]))
-        replicas.keep_only(comparison.unlike)
+        if replicas:
+            draft.contents = replace(draft.contents, tree=replicas.apply(draft.contents.tree, comparison.unlike))
     return comparison
 
 

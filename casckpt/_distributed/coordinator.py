@@ -7,10 +7,8 @@ from typing import NamedTuple, Protocol
 
 from casckpt._base.errors import UsageError
 from casckpt._distributed.agreement import Claim
-from casckpt._distributed.group import Group
 from casckpt._distributed.push import PushCoordinator
 from casckpt._distributed.rendezvous import find_rendezvous
-from casckpt._distributed.save import Merge, SaveLayout, save_step
 from casckpt._distributed.topology import RankTopology
 from casckpt._format.contents import Blob, Contents
 from casckpt._format.tables import Extent
@@ -20,6 +18,7 @@ from casckpt._store.history.commit import Draft, Lineage
 from casckpt._store.history.history import History
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.writer import WriteSession
 
 Views = Callable[[str], Repository | None]
 """This rank's view of the remote with that URL, if it has such a remote."""
@@ -104,7 +103,7 @@ class Coordinator:
 
     def __init__(self, group: object) -> None:
         self._group = group
-        self.merge: Merge | None = None
+        self.merge: Callable[[list[Contents]], Contents] | None = None
         """Joins the ranks' contents, if the format's own rules do not."""
 
     def attach(
@@ -147,17 +146,17 @@ class Coordinator:
         """
         return False
 
-    @contextmanager
-    def saving(self, repo: Repository, draft: Draft, bases: Bases, *, sharded: bool) -> Iterator[SaveLayout]:
-        """Collective. Gives the layout for `save_step`, for all attempts at this draft."""
-        yield SaveLayout(Group(), repo, draft, bases, self.merge)
-
     def save_step(
         self, repo: Repository, draft: Draft, bases: Bases, lineage: Lineage | None, sharded: bool
     ) -> Contents:
         """Collective. Stores the draft as the next step, and returns what this rank's next save can build on."""
-        with self.saving(repo, draft, bases, sharded=sharded) as layout:
-            return save_step(layout, lineage)
+        assert lineage
+
+        def fill(writer: WriteSession) -> Contents:
+            stored = draft.store(bases, writer)
+            return self.merge([stored]) if self.merge else stored
+
+        return lineage.commit(repo, draft, fill)
 
     def decide(self, question: Callable[[], bool]) -> bool:
         """Collective, between two attempts at a save. Returns the first rank's answer on all."""

@@ -1,18 +1,46 @@
-"""`Group`: gather, scatter, broadcast and barrier. Every rank makes the same calls in the same order."""
+"""`Group`: how the ranks talk. They make collective calls, or rank 0 asks and some of the others answer."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from casckpt._base import errors
 from casckpt._base.errors import CasckptError
-from casckpt._distributed.channel import Channel, Outcome
-from casckpt._distributed.connection import LostRankError
+from casckpt._base.interpreter import prompt_gil
+from casckpt._distributed.connection import Connection, LostRankError
+from casckpt._store.history.parts import LostPartError
+from casckpt._store.repo.writer import LeaseRevokedError
 
 T = TypeVar("T")
 Join = Callable[[list[Any]], Any]
+Arguments = Mapping[int, Sequence[Any]]
+"""The ranks that get a question, and what each is given with it."""
 
 _VALUE, _ABORT, _END = range(3)
+_KINDS = {
+    kind.__name__: kind for kind in vars(errors).values() if type(kind) is type and issubclass(kind, CasckptError)
+} | {kind.__name__: kind for kind in (LeaseRevokedError, LostPartError)}
+
+
+class Outcome(NamedTuple):
+    """A value or an error, in a form that can be sent."""
+
+    value: Any = None
+    kind: str | None = None
+    rank: int = 0
+
+    @classmethod
+    def of_error(cls, error: Exception, rank: int) -> "Outcome":
+        kind = type(error).__name__
+        return cls(str(error) if isinstance(error, CasckptError) else f"{kind}: {error}", kind, rank)
+
+    def result(self) -> Any:
+        if self.kind:
+            # An error that rank 0 passes on already says where it arose.
+            where = "" if "on rank " in self.value else f"on rank {self.rank}: "
+            raise _KINDS.get(self.kind, CasckptError)(where + self.value)
+        return self.value
 
 
 @dataclass
@@ -21,63 +49,42 @@ class Vote:
     """What this rank brings to a barrier. Afterwards, what rank 0 has made of all the ranks' values."""
 
 
-def _first(values: list[Any]) -> Any:
-    return values[0]
-
-
-class Group:
-    """The group of one process. `RankGroup` has several, between which values travel as msgpack."""
-
-    rank, size = 0, 1
-
-    @contextmanager
-    def barrier(self, join: Join = _first) -> Iterator[Vote]:
-        """Ends once every rank has done the block. If it raised on any, the same kind of error is raised on all.
-
-        The other calls belong inside such a block, so that a rank which fails leaves nobody waiting.
-        """
-        yield (vote := Vote())
-        vote.value = join([vote.value])
-
-    def gather(self, value: Any) -> list[Any]:
-        """Returns all the ranks' values on rank 0, and nothing elsewhere."""
-        return [value]
-
-    def scatter(self, values: Sequence[Any]) -> Any:
-        """Returns this rank's item of the values that rank 0 gives."""
-        return values[0]
-
-    def broadcast(self, value: Any) -> Any:
-        """Returns the value that rank 0 gives."""
-        return self.scatter([value] * self.size)
-
-    def decide(self, work: Callable[[], T]) -> T:
-        """Does `work` on rank 0 alone, and returns its result on all."""
-        with self.barrier() as vote:
-            vote.value = None if self.rank else work()
-        result: T = vote.value
-        return result
-
-
 class _AbortedError(Exception):
     """Ends this rank's block, as rank 0 has given up on its own."""
 
 
-class RankGroup(Group):
-    """For one thread at a time on each rank. All messages pass through rank 0."""
+class Group:
+    """One conversation, for one thread at a time on each rank. All values pass through rank 0, as msgpack."""
 
-    def __init__(self, channel: Channel, *, in_background: bool = False) -> None:
+    def __init__(self, connection: Connection, name: str, *, in_background: bool = False) -> None:
         """In the background, long waits are usual, and an error says on which rank it arose even on that rank."""
-        self._in_background = in_background
-        self._channel, self._connection = channel, channel.connection
-        self.rank, self.size = channel.connection.rank, channel.connection.size
+        self.connection, self.name, self._in_background = connection, name, in_background
+        self.rank, self.size = connection.rank, connection.size
+        self._is_interrupted = False
         self._ended: dict[int, Outcome] = {}
         """On rank 0: how each rank that has left the current block left it."""
 
     @contextmanager
-    def barrier(self, join: Join = _first) -> Iterator[Vote]:
+    def in_step(self) -> Iterator[None]:
+        """After Ctrl-C in the middle of a conversation, its leftovers must not pass for the next one's messages."""
+        if self._is_interrupted:
+            reason = f"rank {self.rank} was interrupted in a collective call; make a new Run on every rank"
+            self.connection.leave(reason)
+            raise LostRankError(reason)
+        try:
+            yield
+        except BaseException as error:
+            self._is_interrupted = not isinstance(error, Exception)
+            raise
+
+    @contextmanager
+    def barrier(self, join: Join = lambda values: values[0]) -> Iterator[Vote]:
+        """Ends once every rank has done the block. If it raised on any, the same kind of error is raised on all.
+
+        The other collective calls belong inside such a block, so that a rank which fails leaves nobody waiting.
+        """
         vote, self._ended = Vote(), {}
-        with self._channel.in_step():
+        with self.in_step():
             try:
                 yield vote
             except LostRankError:
@@ -93,28 +100,76 @@ class RankGroup(Group):
             vote.value = verdict.result()
 
     def gather(self, value: Any) -> list[Any]:
+        """Collective. Returns all the ranks' values on rank 0, and nothing elsewhere."""
         if self.rank:
             self._send(0, _VALUE, value)
             return []
-        values = [value]
-        for rank in self._connection.peers:
-            kind, given = self._receive(rank)
-            if kind == _END:
-                self._ended[rank] = Outcome(*given)
-                self._ended[rank].result()
-                raise CasckptError(f"rank {rank} is out of step with rank 0; give all ranks the same casckpt")
-            values.append(given)
-        return values
+        return [value, *(self._value_from(rank, remind=True) for rank in self.connection.peers)]
 
     def scatter(self, values: Sequence[Any]) -> Any:
+        """Collective. Returns this rank's item of the values that rank 0 gives."""
         if self.rank:
-            kind, value = self._receive(0)
-            if kind != _VALUE:
-                raise _AbortedError
-            return value
-        for rank in self._connection.peers:
+            return self._value_from(0)
+        for rank in self.connection.peers:
             self._send(rank, _VALUE, values[rank])
         return values[0]
+
+    def broadcast(self, value: Any) -> Any:
+        """Collective. Returns the value that rank 0 gives."""
+        return self.scatter([value] * self.size)
+
+    def lead(self, work: Callable[[], T], answerer: object = None) -> T:
+        """Collective. Does `work` on rank 0 alone, and returns its result on all. The others `answer` meanwhile."""
+        # The last message asks no question, and has the result.
+        message = self.broadcast(None if self.rank else [None, work()])
+        while message[0]:
+            self._reply(0, answerer, *message)
+            message = self._value_from(0)
+        result: T = message[1]
+        return result
+
+    def ask(self, question: str, arguments: Arguments, meanwhile: Callable[[], object] = tuple) -> dict[int, Any]:
+        """Returns each of those ranks' answers. Once all have answered, it raises if any has failed."""
+        return {rank: outcome.result() for rank, outcome in self.outcomes(question, arguments, meanwhile).items()}
+
+    def outcomes(self, question: str, arguments: Arguments, meanwhile: Callable[[], object]) -> dict[int, Outcome]:
+        def answers() -> dict[int, Outcome]:
+            return {rank: Outcome(*self._value_from(rank)) for rank in arguments}
+
+        for rank, given in arguments.items():
+            self._send(rank, _VALUE, [question, given])
+        try:
+            meanwhile()
+        except Exception:
+            answers()
+            raise
+        return answers()
+
+    def answer(self, rank: int, answerer: object) -> bool:
+        """Answers the questions that have come from `rank`, each by the method of that name. False if none had."""
+        had_mail = False
+        while self.connection.has_mail(self.name, rank):
+            with prompt_gil():
+                self._reply(rank, answerer, *self._value_from(rank))
+            had_mail = True
+        return had_mail
+
+    def _reply(self, rank: int, answerer: object, question: str, arguments: list[Any]) -> None:
+        try:
+            outcome = Outcome(getattr(answerer, question)(*arguments))
+        except Exception as error:
+            outcome = Outcome.of_error(error, self.rank)
+        self._send(rank, _VALUE, outcome)
+
+    def _value_from(self, rank: int, *, remind: bool = False) -> Any:
+        kind, value = self._receive(rank, remind)
+        if kind == _VALUE:
+            return value
+        if self.rank:
+            raise _AbortedError
+        self._ended[rank] = Outcome(*value)
+        self._ended[rank].result()
+        raise CasckptError(f"rank {rank} is out of step with rank 0; give all ranks the same casckpt")
 
     def _settle(self, own: Outcome, join: Join) -> Outcome:
         """Returns the verdict on a block, which is the same on all ranks: the first error, or the joined values."""
@@ -123,7 +178,7 @@ class RankGroup(Group):
             return self._await_end(0)
         if own.kind:
             self._send_to_all(_ABORT, None)
-        outcomes = [own, *(self._ended.get(rank) or self._await_end(rank) for rank in self._connection.peers)]
+        outcomes = [own, *(self._ended.get(rank) or self._await_end(rank) for rank in self.connection.peers)]
         try:
             verdict = next((each for each in outcomes if each.kind), None) or Outcome(join([o.value for o in outcomes]))
         except CasckptError as error:
@@ -133,16 +188,16 @@ class RankGroup(Group):
 
     def _await_end(self, rank: int) -> Outcome:
         """Skips what that rank sent for the rest of a block that has failed."""
-        while (message := self._receive(rank))[0] != _END:
+        while (message := self._receive(rank, remind=True))[0] != _END:
             pass
         return Outcome(*message[1])
 
     def _send_to_all(self, kind: int, value: Any) -> None:
-        for rank in self._connection.peers:
+        for rank in self.connection.peers:
             self._send(rank, kind, value)
 
     def _send(self, rank: int, kind: int, value: Any) -> None:
-        self._connection.send(self._channel.name, rank, [kind, value])
+        self.connection.send(self.name, rank, [kind, value])
 
-    def _receive(self, rank: int) -> Any:
-        return self._connection.receive(self._channel.name, rank, remind=not self._in_background and not self.rank)
+    def _receive(self, rank: int, remind: bool) -> Any:
+        return self.connection.receive(self.name, rank, remind=remind and not self._in_background and not self.rank)

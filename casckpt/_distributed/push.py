@@ -11,10 +11,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from casckpt._base.errors import CasckptError, DamagedError, UsageError
-from casckpt._distributed.channel import Channel, Outcome
+from casckpt._distributed.group import Group, Outcome
 from casckpt._distributed.indexes import parsed_packs, split_ids, take_indexes
 from casckpt._distributed.push_ranks import Failures, PushRanks
 from casckpt._distributed.sender import Sender
+from casckpt._distributed.shared_lease import trust
 from casckpt._distributed.shares import Task, as_flat_arrays, owners_in, shard_positions, share_out
 from casckpt._distributed.topology import RankTopology
 from casckpt._format.body import parse_body, seal_body
@@ -29,7 +30,6 @@ from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.parts import LostPartError, chunks_held
 from casckpt._store.repo.bases import Bases, slots
 from casckpt._store.repo.chunks import can_rely_on
-from casckpt._store.repo.index import tick
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import read_tables
 from casckpt._store.repo.writer import SLOWEST_UPLOAD, WriteSession
@@ -50,8 +50,13 @@ class PushCoordinator:
         """The packs that each rank has put for tables, since the last push that sent them all."""
         self._turn = threading.Lock()  # `resume` may push too.
 
-    def connect(self, channel: Channel, topologies: Sequence[RankTopology]) -> None:
-        self._ranks = PushRanks(self.sender.remote.url, channel, topologies)
+    def connect(self, group: Group, topologies: Sequence[RankTopology]) -> None:
+        """Rank 0 takes note of the others. On those, where no uploader runs, it starts the sender's threads."""
+        if group.rank:
+            self.sender.local.start()
+            self.sender.remote.start()
+        else:
+            self._ranks = PushRanks(self.sender.remote.url, group, topologies)
 
     def is_needed(self, copy: Copy, contents: Contents) -> bool:
         return copy.in_parts or (len(self._ranks.ranks) > 1 and contents.plain_size >= _WORTH_SHARING)
@@ -98,11 +103,9 @@ class PushCoordinator:
             return _packs_for(remote, share), body, [task.rounding for task in share], [task.previous for task in share]
 
         def adopt(rank: int, indexes: Any) -> None:
-            now = tick()
-            for pack in take_indexes(remote, indexes):
-                writer.added += pack.size
-                for entry in remote.index.read[pack.id].entries:
-                    entry.verified_at = now  # Or rotation would read every rank's share back, in this one process.
+            packs = take_indexes(remote, indexes)
+            writer.added += sum(pack.size for pack in packs)
+            trust(remote, (pack.id for pack in packs))
 
         # A blob that was left for an equal one is there once that has been sent.
         while tasks := _unsent(remote, [task for task in tasks if task.blob not in sent]):
@@ -224,7 +227,7 @@ class PushCoordinator:
         failures: Failures,
     ) -> dict[int, Any]:
         """Has each rank do its work, which starts with the packs that it may rely on. Returns the results by rank."""
-        remote, results = writer.repo, {}
+        remote, lease, results = writer.repo, writer.lease.writer, {}
 
         def send_own() -> None:
             try:
@@ -235,8 +238,8 @@ class PushCoordinator:
                 failures[0] = error
             remote.expect_answer(largest / SLOWEST_UPLOAD)
 
-        asked = {rank: (writer.lease.writer, *given) for rank, given in work.items() if rank}
-        for rank, (packs, uploads, outcome) in self._ranks.ask(question, asked, failures, send_own).items():
+        asked = {rank: (question, rank, self._ranks.size, lease, *given) for rank, given in work.items() if rank}
+        for rank, (packs, uploads, outcome) in self._ranks.ask("send_as_guest", asked, failures, send_own).items():
             remote.backend.adopt_uploads(uploads)
             adopt(rank, packs)
             try:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from casckpt._base.errors import CasckptError, warn_from_thread
-from casckpt._distributed.channel import Channel
 from casckpt._distributed.connection import LostRankError
+from casckpt._distributed.group import Group
 from casckpt._distributed.topology import RankTopology, first_ranks
 
 Failures = dict[int, CasckptError]
@@ -18,11 +18,12 @@ _REST_SECONDS = 600.0
 
 
 class PushRanks:
-    """Without a `channel` there is only rank 0."""
+    """Without a `group` there is only rank 0."""
 
-    def __init__(self, url: str, channel: Channel | None = None, topologies: Sequence[RankTopology] = ()) -> None:
-        self._channel, self._topologies = channel, topologies or [RankTopology()]
+    def __init__(self, url: str, group: Group | None = None, topologies: Sequence[RankTopology] = ()) -> None:
+        self._group, self._topologies = group, topologies or [RankTopology()]
         self.ranks = [rank for rank, topology in enumerate(topologies) if url in topology.remotes] or [0]
+        self.size = len(self._topologies)
         self._resting: dict[int, float] = {}
 
     def by_node(self, failures: Failures) -> tuple[dict[int, list[int]], set[int]]:
@@ -49,11 +50,11 @@ class PushRanks:
     ) -> dict[int, Any]:
         """Returns the answers of the ranks that did not fail. `meanwhile` is done at least once."""
         answers = {}
-        if not self._channel or not arguments:
+        if not self._group or not arguments:
             meanwhile()
             return {}
         try:
-            for rank, outcome in self._channel.outcomes(question, arguments, meanwhile).items():
+            for rank, outcome in self._group.outcomes(question, arguments, meanwhile).items():
                 try:
                     answers[rank] = outcome.result()
                 except CasckptError as error:

@@ -3,26 +3,30 @@
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+from casckpt._backends.urls import open_backend
 from casckpt._base.errors import CasckptError, UsageError
-from casckpt._distributed import resume
-from casckpt._distributed.agreement import Claim, compare_replicas, joined
-from casckpt._distributed.background import BackgroundService
-from casckpt._distributed.channel import Channel
-from casckpt._distributed.connection import Connection
+from casckpt._distributed.agreement import Claim, Comparison, compare_replicas, joined
+from casckpt._distributed.connection import Connection, LostRankError
 from casckpt._distributed.coordinator import Barrier, Coordinator, PushStatus, Restorer, Restorers, Views
-from casckpt._distributed.gathered_save import GatheredSave
-from casckpt._distributed.group import RankGroup
+from casckpt._distributed.group import Group
 from casckpt._distributed.push import PushCoordinator
+from casckpt._distributed.push_progress import PushProgress
 from casckpt._distributed.rendezvous import Rendezvous, find_rendezvous
-from casckpt._distributed.save import SaveLayout
-from casckpt._distributed.sharded_save import ShardedSave
+from casckpt._distributed.resume import resume_together
+from casckpt._distributed.save import RankSave
 from casckpt._distributed.shared_lease import require_shared
-from casckpt._distributed.topology import RankTopology, survey
+from casckpt._distributed.topology import RankTopology, first_ranks, survey
+from casckpt._format.contents import Contents
+from casckpt._format.names import short_hash
 from casckpt._state.replicas import Replicas
+from casckpt._store.gc.collector import Collector
+from casckpt._store.gc.parts import prune_parts
 from casckpt._store.history.checkpoints import CheckpointId
-from casckpt._store.history.commit import Draft, last_contents
+from casckpt._store.history.commit import Draft, Lineage, last_contents
 from casckpt._store.history.history import History
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.leases import Lease
@@ -31,6 +35,8 @@ from casckpt._store.repo.repo import Repository
 # `anyone` asks about this often: seconds, and more for each rank, as rank 0 hears them one by one.
 _ASKING_INTERVAL, _INTERVAL_PER_RANK = 0.2, 0.01
 _LONGEST_STRIDE = 16
+# One key-value store answers all ranks, so with many of them each looks for questions less often.
+_LOOKING_INTERVAL, _LOOKING_INTERVAL_PER_RANK = 0.02, 0.001
 
 
 class RankCoordinator(Coordinator):
@@ -39,13 +45,14 @@ class RankCoordinator(Coordinator):
         self._run, self._is_terminating = run, is_terminating
         self.connection = Connection(rendezvous, run, is_terminating)
         self.rank, self.size = self.connection.rank, self.connection.size
-        self._channel = Channel(self.connection, "calls")
-        self._calls = RankGroup(self._channel)
-        self._saves = RankGroup(Channel(self.connection, "saves"), in_background=True)
+        self._calls, self._rotation = Group(self.connection, "calls"), Group(self.connection, "rotation")
+        self._saves = Group(self.connection, "saves", in_background=True)
         self._is_shared = self._has_saved = False
         self._replicas: Replicas | None = None
-        """Those of the save that has been proposed, until they are compared."""
+        """Those of the save that has been proposed."""
+        self._compares_later = False
         self._refusal = self._late_refusal = ""
+        """What came of a comparison in the background: before its step is stored, and then until it is raised."""
         self._topologies: list[RankTopology] = []
         """Rank 0 knows all, and the others their own."""
         self._stride, self._calls_left, self._asked_at = 1, 0, 0.0
@@ -54,15 +61,26 @@ class RankCoordinator(Coordinator):
         self, repo: Repository, coordinators: Mapping[str, PushCoordinator], status: Callable[[], PushStatus]
     ) -> None:
         self._repo, self._coordinators = repo, coordinators
-        self._service = BackgroundService(self.connection, repo, self._run, coordinators, status)
+        self._progress = PushProgress(self.connection, status)
 
     def _join(self) -> None:
-        with self._channel.in_step():
-            self.connection.join()
+        """Meets the other ranks. Each of those starts the threads that answer rank 0 as it pushes and rotates."""
+        connection = self.connection
+        with self._calls.in_step():
+            connection.join()
         remotes = {url: coordinator.takes_whole_steps for url, coordinator in self._coordinators.items()}
         self._topologies = survey(self._calls, self._repo, remotes)
-        self.topology = self._topologies[0]
-        self._service.start(self._topologies)
+        self.topology, interval = self._topologies[0], _LOOKING_INTERVAL + _LOOKING_INTERVAL_PER_RANK * self.size
+        for url in self.topology.remotes:
+            pushes, coordinator = Group(connection, f"push-{short_hash(url)}"), self._coordinators[url]
+            coordinator.connect(pushes, self._topologies)
+            if self.rank:
+                connection.repeat(partial(pushes.answer, 0, coordinator.sender), interval)
+        if self.topology.leads_another_node:
+            prune = partial(self._prune_own_parts, Collector(Repository(open_backend(self._repo.url), 0)))
+            connection.repeat(partial(self._rotation.answer, 0, SimpleNamespace(prune=prune)), interval)
+        if self.topology.can_spread:
+            self._progress.start(interval)
 
     @contextmanager
     def barrier(self, call: str) -> Iterator[Barrier]:
@@ -104,29 +122,32 @@ class RankCoordinator(Coordinator):
                 self.closed_after_sigterm = "terminated" in barrier.flags
         finally:
             if collective:
-                self._service.last_part = 0  # Rank 0 has finished, or has given up.
+                self._progress.last_part = 0  # Rank 0 has finished, or has given up.
             self.connection.leave()
 
     def propose(self, barrier: Barrier, draft: Draft, best: list[str], replicas: Replicas | None = None) -> None:
-        self._replicas = replicas or Replicas([], self.rank, self.size, None)
+        self._replicas = replicas
         barrier.claim = Claim(draft.step, draft.tags, draft.metrics, best, self._late_refusal)
         # The first save refuses by itself, so that a wrong state shows at once.
-        barrier.raise_flags(replicas=bool(replicas), compare_now=self._replicas.are_live or not self._has_saved)
+        is_urgent = not self._has_saved or bool(replicas and replicas.are_live)
+        barrier.raise_flags(replicas=bool(replicas), compare_now=is_urgent)
 
     def agree(self, barrier: Barrier, draft: Draft) -> str:
         assert barrier.claim
-        self._refusal = ""
-        draft.tags, draft.metrics = barrier.claim.tags, barrier.claim.metrics
-        replicas, self._late_refusal, self._has_saved = self._replicas, "", True
-        if "replicas" in barrier.flags and "compare_now" not in barrier.flags and not barrier.claim.refusal:
-            return ""  # They are compared in the background.
-        self._replicas = None
-        if "replicas" not in barrier.flags or replicas is None:
-            return barrier.claim.refusal
-        comparison = compare_replicas(self._calls, draft.step, replicas)
+        draft.tags, draft.metrics, refusal = barrier.claim.tags, barrier.claim.metrics, barrier.claim.refusal
+        self._refusal, self._late_refusal, self._has_saved = "", "", True
+        has_replicas = "replicas" in barrier.flags
+        self._compares_later = has_replicas and "compare_now" not in barrier.flags and not refusal
+        if self._compares_later or not has_replicas:
+            return refusal
+        comparison = self._compare_replicas(self._calls, draft)
         if comparison.unlike:
             draft.is_snapshot = False  # What this rank now has to save may have been left out of it.
-        return comparison.refusal or barrier.claim.refusal
+        return comparison.refusal or refusal
+
+    def _compare_replicas(self, group: Group, draft: Draft) -> Comparison:
+        replicas, self._replicas, self._compares_later = self._replicas, None, False
+        return compare_replicas(group, draft, replicas)
 
     def raise_late_refusal(self) -> None:
         refusal, self._late_refusal = self._late_refusal, ""
@@ -150,33 +171,39 @@ class RankCoordinator(Coordinator):
                 self._calls.broadcast(lease.writer)
         self._is_shared = True
 
-    @contextmanager
-    def saving(self, repo: Repository, draft: Draft, bases: Bases, *, sharded: bool) -> Iterator[SaveLayout]:
-        replicas, self._replicas = self._replicas, None
-        if replicas is not None:
-            self._refusal = compare_replicas(self._saves, draft.step, replicas).refusal
+    def save_step(
+        self, repo: Repository, draft: Draft, bases: Bases, lineage: Lineage | None, sharded: bool
+    ) -> Contents:
+        if self._compares_later:
+            self._refusal = self._compare_replicas(self._saves, draft).refusal
         draft.is_part = bool(self.rank)
         if self.rank and not bases.previous:  # This is a first save that did not follow a resume.
             with suppress(CasckptError):
                 bases.follow(last_contents(History.listed(repo, self._run), self.rank))
-        arguments = (self._saves, repo, draft, bases, self.merge, self._topologies)
-        yield (layout := ShardedSave(*arguments, self._run) if sharded else GatheredSave(*arguments))
-        self._service.last_part = max(self._service.last_part, layout.sequence)
+        own = RankSave(self._saves, repo, self._run, draft, bases, self.merge, self._topologies, sharded)
+        sequence = own.save(lineage)
+        if self.rank and draft.in_parts:
+            self._progress.last_part = sequence
         self._late_refusal = self._refusal
+        return own.stored
 
     def decide(self, question: Callable[[], bool]) -> bool:
-        return self._saves.decide(question)
+        with self._saves.barrier():
+            return self._saves.lead(question)
 
     def await_pushes(self, deadline: float) -> None:
-        self._service.await_pushes(deadline)
+        self._progress.await_pushes(deadline)
 
     def prune_parts(self, wanted: Callable[[], Collection[CheckpointId]]) -> None:
-        self._service.prune_parts(wanted)
+        if not self.rank and (ranks := first_ranks(self._topologies)):
+            with suppress(LostRankError):  # The training thread hears of it, and the next job prunes.
+                self._rotation.ask("prune", dict.fromkeys(ranks, (list(wanted()),)))
+
+    def _prune_own_parts(self, collector: Collector, wanted: list[CheckpointId]) -> None:
+        prune_parts(collector, self._run, {(sequence, author) for sequence, author in wanted})
 
     def resume(self, own: Restorer, views: Views, choose: Callable[[Restorers], int]) -> int:
-        if self.rank:
-            return resume.follow(self._channel, own, self._repo, self._run, self.topology, views)
-        return resume.lead(self._channel, own, self._repo, self._run, self._topologies, choose)
+        return resume_together(self._calls, own, self._repo, self._run, self._topologies, views, choose)
 
 
 def _join_barriers(votes: list[Any]) -> list[Any]:

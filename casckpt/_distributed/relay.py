@@ -7,15 +7,15 @@ from typing import Any
 
 from casckpt._backends.base import Backend, Buffer
 from casckpt._base.errors import UsageError
-from casckpt._distributed.channel import Channel
 from casckpt._distributed.connection import Connection, LostRankError, polling
+from casckpt._distributed.group import Group
 
 _CHANNEL = "relay"
 
 
 class RelayedBackend(Backend):
     def __init__(self, connection: Connection, url: str) -> None:
-        self.url, self._channel, self._lock = url, Channel(connection, _CHANNEL), threading.Lock()
+        self.url, self._group, self._lock = url, Group(connection, _CHANNEL), threading.Lock()
 
     def get(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
         return bytes(self._ask("get", name, offset, size))
@@ -31,22 +31,20 @@ class RelayedBackend(Backend):
 
     def _ask(self, question: str, *arguments: Any) -> Any:
         with self._lock:
-            return self._channel.ask(question, *arguments)[0]
+            return self._group.ask(question, {0: arguments})[0]
 
 
 @contextmanager
 def relaying(connection: Connection, backend: Backend, ranks: list[int]) -> Iterator[None]:
     """On rank 0: a thread answers those ranks' reads meanwhile."""
-    channel, done = Channel(connection, _CHANNEL), threading.Event()
+    group, done = Group(connection, _CHANNEL), threading.Event()
 
     def serve() -> None:
         with suppress(LostRankError):  # The training thread finds out for itself.
             while not done.is_set():
-                for _ in polling():
-                    if (asking := [rank for rank in ranks if connection.has_mail(_CHANNEL, rank)]) or done.is_set():
+                for _ in polling():  # The pauses start afresh after each question.
+                    if sum(group.answer(rank, backend) for rank in ranks) or done.is_set():
                         break
-                for rank in asking:
-                    channel.answer(rank, {"get": backend.get, "list": backend.list})
 
     thread = threading.Thread(target=serve, name="casckpt-relay", daemon=True)
     thread.start()

@@ -6,13 +6,12 @@ Each rank reads for itself: from its node's disk, and else from a remote. Only o
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from casckpt._base.errors import CasckptError
-from casckpt._distributed.channel import Channel
-from casckpt._distributed.connection import Connection, LostRankError
+from casckpt._distributed.connection import LostRankError
 from casckpt._distributed.coordinator import Restorer, Restorers, Views
+from casckpt._distributed.group import Group
 from casckpt._distributed.indexes import Indexes, indexes_of, parsed_packs, split_ids, take_indexes
 from casckpt._distributed.relay import RelayedBackend, relaying
 from casckpt._distributed.shares import as_flat_arrays
@@ -39,26 +38,78 @@ _ManifestAddress = tuple[str | None, str]
 """A remote's URL, or None for a rank's own store, and the path of a manifest there."""
 
 
+def resume_together(
+    group: Group,
+    own: Restorer,
+    local: Repository,
+    run: str,
+    topologies: Sequence[RankTopology],
+    views: Views,
+    choose: Callable[[Restorers], int],
+) -> int:
+    """Collective. Rank 0 calls `choose`, and the others do as it asks. Returns what that returns."""
+    with ExitStack() as relay, group.barrier():
+        rank = _Rank(group, own, local, run, topologies[0], views, relay)
+        return group.lead(lambda: choose(_EveryRank(own, rank, topologies)), rank)
+
+
 class _Rank:
     """What each rank does for itself, rank 0 included."""
 
     def __init__(
-        self, own: Restorer, local: Repository, run: str, topology: RankTopology, connection: Connection
+        self,
+        group: Group,
+        own: Restorer,
+        local: Repository,
+        run: str,
+        topology: RankTopology,
+        views: Views,
+        relay: ExitStack,
     ) -> None:
-        self._own, self.local, self._run, self._topology = own, local, run, topology
-        self._rank, self._ranks = connection.rank, connection.size
+        self.group, self.local, self.relay, self.apply = group, local, relay, own.apply
+        self._own, self._run, self._topology, self._views = own, run, topology, views
         self.copy: Copy
         self._contents = Contents()
         self._tables: TableView | None = None
         self._knows_its_packs = False
 
+    def newest(self, run: str, after: int, authors: list[str]) -> tuple[int, str] | None:
+        """Returns the id of a step that this node has a part of, and that rank 0 does not know."""
+        with suppress(CasckptError):
+            for checkpoint in History.listed(self.local, run).checkpoints[-1:]:
+                if checkpoint.sequence > after and checkpoint.author not in authors and checkpoint.in_parts:
+                    return checkpoint.id
+        return None
+
+    def manifest(self, run: str, sequence: int, author: str) -> list[Any]:
+        """Returns that step's record and body. Its tables stay here."""
+        checkpoint = History(run).updated(self.local).with_id((sequence, author))
+        assert checkpoint
+        record, body = self.local.record(name := checkpoint.copies[0].name), self.local.body(name)
+        sealed = seal_root(replace(body, tables=())) if isinstance(body, Root) else seal_body(body)
+        return [record_row(replace(record, tags=checkpoint.tag_marks)), sealed]
+
+    def locate(self, places: list[_ManifestAddress]) -> int | None:
+        """Returns the number of the first place where this rank can read the manifest by itself."""
+        local = self.local
+        for number, (url, path) in enumerate(places):
+            with suppress(CasckptError):
+                repo = self._views(url) if url else local
+                if repo and path in repo.backend.list(path.rpartition("/")[0] + "/"):
+                    self.copy = Copy(repo, _parsed(path))
+                    return number
+        url, path = places[0]
+        backend = RelayedBackend(self.group.connection, url or local.url)
+        relayed = self.relay.enter_context(closing(Repository(backend, local.threads, findings=Findings())))
+        self.copy = Copy(relayed, _parsed(path))
+        return None
+
     def plan(self) -> bool:
         """Returns whether it has to plan again, with more tables."""
         root, self._knows_its_packs = self.copy.repo.root(self.copy.name), False
         # On another number of ranks, only all the tables can tell what differed between the ranks.
-        self._tables = (
-            TableView(self.copy, root, self.local, self._rank) if root and root.ranks == self._ranks else None
-        )
+        is_alike = root and root.ranks == self.group.size
+        self._tables = TableView(self.copy, root, self.local, self.group.rank) if root and is_alike else None
         self._contents = self._tables.contents() if self._tables else self.copy.repo.contents(self.copy.name)
         self._own.plan(self._contents)
         return bool(self._tables and self._tables.include(self._own.missing_extents()))
@@ -131,11 +182,9 @@ class _Rank:
 class _EveryRank(Restorers):
     """On rank 0. All ranks do each thing at the same time, as `state_dict` may be collective."""
 
-    def __init__(
-        self, calls: Channel, own: Restorer, rank: _Rank, topologies: Sequence[RankTopology], relay: ExitStack
-    ) -> None:
+    def __init__(self, own: Restorer, rank: _Rank, topologies: Sequence[RankTopology]) -> None:
         super().__init__(own)
-        self._calls, self._rank, self._topologies, self._relay = calls, rank, topologies, relay
+        self._group, self._rank, self._topologies = rank.group, rank, topologies
         self._uses_twins = False
         self._readers: list[int] = []
         """The other ranks that read the same copy as this one."""
@@ -147,31 +196,23 @@ class _EveryRank(Restorers):
         # A store that has steps of an author was that one's first, and lacks a later one only if it was removed.
         authors = sorted({copy.name.author for copy in known.copies if copy.repo is local})
         question = dict.fromkeys(first_ranks(self._topologies), (known.run, after, authors))
-        if not (
-            found := {
-                tuple(key): rank
-                for rank, key in zip(question, self._calls.ask_each("newest", question), strict=True)
-                if key
-            }
-        ):
-            return False
+        found = {tuple(key): rank for rank, key in self._group.ask("newest", question).items() if key}
         # The newest may be a failed save. The node that was first then offers the step before, as it commits last.
         newest = None
         for sequence, author in sorted(found, reverse=True):
             if newest and sequence > newest.highest_seen(author):
                 continue
-            ((row, body),) = self._calls.ask_each("manifest", {found[sequence, author]: (known.run, sequence, author)})
+            rank = found[sequence, author]
+            row, body = self._group.ask("manifest", {rank: (known.run, sequence, author)})[rank]
             record = parse_record_row(row)
             commit_in_parts(local, record, parse_root(body) if is_root(body) else parse_body(body))
             newest = newest or record
-        return True
+        return bool(found)
 
     def plan(self, copy: Copy, twins: Sequence[Copy]) -> None:
         self._locate(copy, twins)
-        lacking: list[bool] = []
-        lacking.extend(self._calls.ask("plan", meanwhile=lambda: lacking.append(self._rank.plan())))
-        if any(lacking):
-            self._calls.ask("plan_again", meanwhile=self._rank.plan_again)
+        if any(self._on_all("plan")):
+            self._on_all("plan_again")
 
     def pull(self) -> bool:
         source, name = self._rank.copy
@@ -179,17 +220,13 @@ class _EveryRank(Restorers):
             return True
         if source is not self._rank.local and not self._rank.has_tables:
             self._share_indexes()
-        fitted: list[bool] = []
-        for is_first_round in (True, False):
-            own = partial(lambda first: fitted.append(self._rank.pull(first)), is_first_round)
-            fitted.extend(self._calls.ask("pull", is_first_round, meanwhile=own))
-        return all(fitted)
+        return all(self._on_all("pull", True) + self._on_all("pull", False))
 
     def fetch(self, copy: Copy) -> None:
         if copy != self._rank.copy:
             self._locate(copy, [self._rank.copy])
         try:
-            self._calls.ask("fetch", meanwhile=self._rank.fetch)
+            self._on_all("fetch")
         except LostRankError:
             raise
         except CasckptError:
@@ -197,10 +234,17 @@ class _EveryRank(Restorers):
                 raise
             # The remote may have failed a rank, while rank 0's own copy is sound.
             self.plan(copy, [])
-            self._calls.ask("fetch", meanwhile=self._rank.fetch)
+            self._on_all("fetch")
 
     def apply(self) -> None:
-        self._calls.ask("apply", meanwhile=super().apply)
+        self._on_all("apply")
+
+    def _on_all(self, step: str, *arguments: Any) -> list[Any]:
+        """Has every rank do that step of `_Rank`, and returns the results."""
+        own: list[Any] = []
+        others = dict.fromkeys(self._group.connection.peers, arguments)
+        theirs = self._group.ask(step, others, lambda: own.append(getattr(self._rank, step)(*arguments)))
+        return [*own, *theirs.values()]
 
     def _share_indexes(self) -> None:
         """The ranks read the step's indexes between them, and each is then given those that it needs."""
@@ -210,79 +254,25 @@ class _EveryRank(Restorers):
         source.refresh(manifests=False)
         paths = [pack.path for pack in map(source.index.packs.get, hints) if pack]
         shares = {rank: (paths[at :: len(ranks)],) for at, rank in enumerate(ranks)}
-        for indexes in self._calls.ask_each("read_indexes", shares):
+        for indexes in self._group.ask("read_indexes", shares).values():
             take_indexes(source, indexes)
         given = {}
-        for rank, needs in zip(ranks, self._calls.ask_each("needs", dict.fromkeys(ranks, ())), strict=True):
+        for rank, needs in self._group.ask("needs", dict.fromkeys(ranks, ())).items():
             chains = list(map(source.index.delta_chain, split_ids(needs or b"")))
             if chains and all(chains):
                 given[rank] = (indexes_of(source, {entry.pack.id for chain in chains for entry in chain or ()}),)
-        self._calls.ask_each("use", given)
+        self._group.ask("use", given)
 
     def _locate(self, copy: Copy, twins: Sequence[Copy]) -> None:
         self._rank.copy = copy
         places = [(None if repo is self._rank.local else repo.url, name.path) for repo, name in (copy, *twins)]
-        chosen = self._calls.ask("locate", places)
-        self._uses_twins = any(chosen)
-        self._readers = [rank for rank, number in enumerate(chosen, 1) if number == 0]
-        self._relay.close()
+        chosen = self._group.ask("locate", dict.fromkeys(self._group.connection.peers, (places,)))
+        self._uses_twins = any(chosen.values())
+        self._readers = [rank for rank, number in chosen.items() if number == 0]
+        self._rank.relay.close()
         # It stays open: a rank that is short of memory reads again while it restores.
-        if blind := [rank for rank, number in enumerate(chosen, 1) if number is None]:
-            self._relay.enter_context(relaying(self._calls.connection, copy.repo.backend, blind))
-
-
-def lead(
-    calls: Channel,
-    own: Restorer,
-    local: Repository,
-    run: str,
-    topologies: Sequence[RankTopology],
-    choose: Callable[[Restorers], int],
-) -> int:
-    with ExitStack() as relay:
-        return calls.lead(
-            partial(
-                choose,
-                _EveryRank(calls, own, _Rank(own, local, run, topologies[0], calls.connection), topologies, relay),
-            )
-        )
-
-
-def follow(calls: Channel, own: Restorer, local: Repository, run: str, topology: RankTopology, views: Views) -> int:
-    rank = _Rank(own, local, run, topology, calls.connection)
-
-    def locate(places: list[_ManifestAddress]) -> int | None:
-        """The number of the first place where this rank can read the manifest by itself."""
-        for number, (url, path) in enumerate(places):
-            with suppress(CasckptError):
-                if (repo := views(url) if url else local) and path in repo.backend.list(path.rpartition("/")[0] + "/"):
-                    rank.copy = Copy(repo, _parsed(path))
-                    return number
-        url, path = places[0]
-        relayed = Repository(RelayedBackend(calls.connection, url or local.url), local.threads, findings=Findings())
-        rank.copy = Copy(views_made.enter_context(closing(relayed)), _parsed(path))
-        return None
-
-    def newest(of_run: str, after: int, authors: list[str]) -> tuple[int, str] | None:
-        """Returns the id of a step that this node has a part of, and that rank 0 does not know."""
-        with suppress(CasckptError):
-            for checkpoint in History.listed(local, of_run).checkpoints[-1:]:
-                if checkpoint.sequence > after and checkpoint.author not in authors and checkpoint.in_parts:
-                    return checkpoint.id
-        return None
-
-    def manifest(of_run: str, sequence: int, author: str) -> list[Any]:
-        """Returns that step's record and body. Its tables stay here."""
-        checkpoint = History(of_run).updated(local).with_id((sequence, author))
-        assert checkpoint
-        record, body = local.record(name := checkpoint.copies[0].name), local.body(name)
-        sealed = seal_root(replace(body, tables=())) if isinstance(body, Root) else seal_body(body)
-        return [record_row(replace(record, tags=checkpoint.tag_marks)), sealed]
-
-    steps = (newest, manifest, locate, rank.plan, rank.plan_again, rank.read_indexes, rank.needs, rank.use)
-    handlers = {step.__name__: step for step in (*steps, rank.pull, rank.fetch, own.apply)}
-    with ExitStack() as views_made:
-        return int(calls.follow(handlers))
+        if blind := [rank for rank, number in chosen.items() if number is None]:
+            self._rank.relay.enter_context(relaying(self._group.connection, copy.repo.backend, blind))
 
 
 def _parsed(path: str) -> ManifestName:

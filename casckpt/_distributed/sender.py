@@ -3,12 +3,11 @@
 A rank other than 0 lists no packs on the remote. Rank 0 names those that it may rely on.
 """
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 from casckpt._base.errors import AccessError, CasckptError
-from casckpt._distributed.channel import Handlers, Outcome
+from casckpt._distributed.group import Outcome
 from casckpt._distributed.indexes import indexes_of, parsed_packs
 from casckpt._distributed.shared_lease import guest_writer, sees_lease, serials_of
 from casckpt._format.body import parse_body
@@ -16,7 +15,7 @@ from casckpt._format.names import writer_of
 from casckpt._format.precision import round_blob
 from casckpt._format.tables import parse_table_row, table_row
 from casckpt._store.copy.difference import LocalBaseCache, send_contents
-from casckpt._store.copy.tables import build_on, copy_table
+from casckpt._store.copy.tables import copy_table
 from casckpt._store.history.parts import chunks_held, root_here
 from casckpt._store.repo.bases import Bases, slots
 from casckpt._store.repo.reader import ChunkReader
@@ -26,6 +25,8 @@ from casckpt._store.repo.writer import WriteSession
 
 
 class Sender:
+    """Its methods are the answers to rank 0's questions."""
+
     def __init__(
         self, local: Repository, remote: Repository, keeps_everything: bool, local_bases: LocalBaseCache
     ) -> None:
@@ -33,28 +34,15 @@ class Sender:
         self._bases = Bases(keeps_everything, local_bases)
         self._serials: dict[str, Iterator[int]] = {}
 
-    def handlers(self, rank: int, ranks: int) -> Handlers:
-        """Starts the threads of a rank other than 0, and returns its answers to rank 0's questions."""
-        self.local.start()
-        self.remote.start()
+    def held(self, run: str, sequence: int, author: str) -> bytes:
+        return b"".join(chunks_held(self.local, run, (sequence, author)))
 
-        def held(run: str, sequence: int, author: str) -> bytes:
-            return b"".join(chunks_held(self.local, run, (sequence, author)))
+    def tables(self, run: str, sequence: int, author: str) -> list[Any]:
+        root = root_here(self.local, run, (sequence, author))
+        return list(map(table_row, root.tables)) if root else []
 
-        def tables(run: str, sequence: int, author: str) -> list[Any]:
-            root = root_here(self.local, run, (sequence, author))
-            return list(map(table_row, root.tables)) if root else []
-
-        def table_bodies(rows: list[Any]) -> list[bytes]:
-            return [read_table_body(self.local, parse_table_row(row)) for row in rows]
-
-        return {
-            "held": held,
-            "tables": tables,
-            "table_bodies": table_bodies,
-            "send_blobs": partial(self._as_guest, self.send_blobs, rank, ranks),
-            "send_tables": partial(self._as_guest, self.send_tables, rank, ranks),
-        }
+    def table_bodies(self, rows: list[Any]) -> list[bytes]:
+        return [read_table_body(self.local, parse_table_row(row)) for row in rows]
 
     def send_blobs(
         self, local: Repository, writer: WriteSession, body: bytes, roundings: list[str], previous: list[bytes]
@@ -79,14 +67,11 @@ class Sender:
         local.refresh(manifests=False)
         copied = []
         for row, previous in jobs:
-            table = parse_table_row(row)
-            build_on(self._bases, writer.repo, previous and parse_table_row(previous))
-            copied.append(copy_table(local, table, read_table(local, table), writer, precision, self._bases))
+            table, last = parse_table_row(row), previous and parse_table_row(previous)
+            copied.append(copy_table(local, table, read_table(local, table), last, writer, precision, self._bases))
         return [[table_row(table), rules] for table, rules in copied]
 
-    def _as_guest(
-        self, send: Callable[..., Any], rank: int, ranks: int, leader: str, packs: list[str], *share: Any
-    ) -> list[Any]:
+    def send_as_guest(self, kind: str, rank: int, ranks: int, leader: str, packs: list[str], *share: Any) -> list[Any]:
         """Returns the packs that it has put, what the leader's backend needs to commit them, and the outcome."""
         remote = self.remote
         # A lease in a transaction is in sight of nobody else.
@@ -98,11 +83,11 @@ class Sender:
         with remote.backend.uploading_for_another() as uploads:
             try:
                 with guest_writer(remote, leader, self._serials[leader]) as writer:
-                    outcome = Outcome(send(self.local, writer, *share))
+                    outcome = Outcome(getattr(self, kind)(self.local, writer, *share))
                 self._local_bases.keep_only(self._bases)
             except CasckptError as error:
                 outcome = Outcome.of_error(error, rank)
         # Also after a failure: the packs that did arrive are worth keeping.
         new = [pack_id for pack_id in remote.index.read.keys() - before if writer_of(pack_id) == leader]
-        put = indexes_of(remote, new) if send == self.send_blobs else [remote.index.packs[key].path for key in new]
+        put = indexes_of(remote, new) if kind == "send_blobs" else [remote.index.packs[key].path for key in new]
         return [put, uploads, outcome]

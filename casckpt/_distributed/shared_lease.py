@@ -4,11 +4,12 @@ To a collector they are all one writer, so the leader's check of its lease after
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from casckpt._base.errors import UsageError
-from casckpt._format.names import LeaseName
+from casckpt._format.names import LeaseName, writer_of
+from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.writer import WriteSession
@@ -41,3 +42,19 @@ def guest_writer(repo: Repository, leader: str, serials: Iterator[int]) -> Itera
         yield writer
     finally:
         writer.abandon()
+
+
+def trust_guests(writer: WriteSession) -> None:
+    """Takes in the packs that other ranks have put under this lease, or rely on, as if this writer had put them."""
+    repo = writer.repo
+    repo.refresh(manifests=False)
+    repo.read_indexes()
+    trust(repo, [pack_id for pack_id in repo.index.read if writer_of(pack_id) == writer.lease.writer])
+
+
+def trust(repo: Repository, pack_ids: Iterable[str]) -> None:
+    """Counts these packs' chunks as checked. Or rotation would read every rank's share back, in this one process."""
+    now = tick()
+    for pack_id in pack_ids:
+        for entry in repo.index.read[pack_id].entries:
+            entry.verified_at = now

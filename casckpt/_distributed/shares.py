@@ -35,7 +35,7 @@ def as_flat_arrays(blobs: Iterable[Blob], owners: Mapping[Blob, Tensor]) -> Cont
         if blob.size > INLINE_SIZE:
             owner, shape = owners.get(blob), (blob.size // ITEM_SIZES[blob.dtype],)
             dtype, meta = (owner.dtype, compact_meta(owner)) if owner else (blob.dtype, {})
-            arrays.append(Tensor(dtype, shape, "numpy", [Piece((0,), shape, blob)], meta))
+            arrays.append(Tensor(dtype, shape, "numpy", (Piece((0,), shape, blob),), meta))
     return Contents(arrays)
 
 

@@ -7,7 +7,7 @@ tensor, or from piece to piece, is in a column.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from casckpt._format.contents import (
     INLINE_SIZE,
     MAX_DEPTH,
     MAX_DIMENSIONS,
+    NO_META,
     Blob,
     Contents,
     File,
@@ -49,6 +50,7 @@ _MAX_EQUAL_HASHES = 64
 # A tensor or a piece may take only a few bytes in its columns, and takes hundreds once it is parsed.
 _MAX_ROWS = 1 << 22
 _WRONG_LENGTH = "a size and its chunks disagree"
+_TOO_DEEP = f"it is nested more than {MAX_DEPTH} deep"
 
 _Shape = tuple[int, ...]
 
@@ -88,7 +90,7 @@ def seal_body(contents: Contents) -> bytes:
         body = {
             "tensors": [layouts.setdefault(_layout_row(tensor), len(layouts)) for tensor in tensors],
             "layouts": list(layouts),
-            "metas": [_flatten(tensor.meta, None) if tensor.meta else None for tensor in tensors],
+            "metas": [_flatten(dict(tensor.meta), None) if tensor.meta else None for tensor in tensors],
             "names": [blob.name for blob in blobs],
             "stored": [blob.stored for blob in blobs],
             "flaws": [blob.flaws for blob in blobs],
@@ -169,7 +171,7 @@ def _flatten(tree: Tree, numbers: dict[Tensor, int] | None, depth: int = 0) -> o
 def _tree(value: object, tensors: list[Tensor] | None, depth: int = 0) -> Tree:
     if value is None or isinstance(value, (str, int, float, bytes)):
         return value
-    require(depth <= _MAX_STORED_DEPTH, f"it is nested more than {MAX_DEPTH} deep")
+    require(depth <= _MAX_STORED_DEPTH, _TOO_DEEP)
     code, *rest = typed(value, list)
     if natural(code) == _TENSOR:
         return (tensors or [])[natural(*rest)]
@@ -227,12 +229,12 @@ def _tensors(body: dict[str, Any], layouts: list[_TensorLayout]) -> list[Tensor]
         for start, shape, dtype, size, _ in layout.pieces:
             name, stored, flaws = next(blobs)
             pieces.append(Piece(start, shape, Blob(name, dtype, size, stored, flaws)))
-        tensors.append(Tensor(layout.dtype, layout.shape, layout.kind, pieces, _meta(meta)))
+        tensors.append(Tensor(layout.dtype, layout.shape, layout.kind, tuple(pieces), _meta(meta)))
     return tensors
 
 
-def _meta(value: object) -> dict[str, Tree]:
-    return {} if value is None else typed(_tree(value, None), dict)
+def _meta(value: object) -> Mapping[str, Tree]:
+    return NO_META if value is None else typed(_tree(value, None), dict)
 
 
 def _column(body: dict[str, object], key: str, *types: type) -> list[Any]:

@@ -4,13 +4,15 @@ A **tree** is None, a bool, int, float, complex, str or bytes; a list, tuple, se
 (exactly these types; keys and set members are scalars, tuples or frozensets); or a `Tensor`, `Typed` or
 `Ranks`. The same `Tensor` object in two places is a tie, and loads as one.
 
-A tensor's bytes are in `LiveBlob`s until they are stored, and in `Blob`s from then on. Storing changes nothing: it
-returns new contents.
+A tensor's bytes are in `LiveBlob`s until they are stored, and in `Blob`s from then on. All else is frozen, and the
+containers of a tree are never changed either: storing, rounding and merging return new contents.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
 
 from casckpt._backends.modes import withheld_by
@@ -31,6 +33,7 @@ CODE = "code"
 """The kind of node that stands for a function, or for anything else that stays the template's."""
 PACKED = "packed"
 """The kind of `Typed` node that holds a large container column by column. Its items have no paths of their own."""
+NO_META: Mapping[str, Any] = MappingProxyType({})
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -97,22 +100,30 @@ class Piece(Generic[B]):
         return Piece(self.start, self.shape, blob) if type(self) is Piece else replace(whole, blob=blob)
 
 
-@dataclass(eq=False, slots=True)
+@functools.cache
+def _origin(dimensions: int) -> tuple[int, ...]:
+    return (0,) * dimensions
+
+
+@dataclass(frozen=True, eq=False, slots=True)
 class Tensor(Generic[B]):
-    """An array, as its pieces. Only a live one is ever changed, as the ranks decide who saves which piece."""
+    """An array, as its pieces. `Tensor` alone is a stored one, and `LiveTensor` one that is yet to be stored."""
 
     dtype: str
     shape: tuple[int, ...]
     kind: str
     """What it was: "torch", "numpy", "jax", ... `_state` gives it meaning."""
-    pieces: list[Piece[B]]
+    pieces: Sequence[Piece[B]]
     """Disjoint boxes that cover the tensor: one, unless it was sharded."""
-    meta: dict[str, "Tree"] = field(default_factory=dict)
+    meta: Mapping[str, "Tree"] = field(default_factory=lambda: NO_META)
     """Plain values that `_state` needs to rebuild it."""
 
     @staticmethod
-    def whole(kind: str, shape: tuple[int, ...], blob: AnyBlob) -> "Tensor[Any]":
-        return Tensor(blob.dtype, shape, kind, [Piece((0,) * len(shape), shape, blob)])
+    def whole(kind: str, shape: tuple[int, ...], blob: AnyBlob, meta: Mapping[str, Any] = NO_META) -> "Tensor[Any]":
+        return Tensor(blob.dtype, shape, kind, (Piece(_origin(len(shape)), shape, blob),), meta or NO_META)
+
+    def with_pieces(self, pieces: Iterable[Piece[Any]]) -> "Tensor[Any]":
+        return Tensor(self.dtype, self.shape, self.kind, tuple(pieces), self.meta)
 
     @property
     def nbytes(self) -> int:
@@ -124,7 +135,10 @@ class Tensor(Generic[B]):
         return self.kind == "scalars" or "stacked" in self.meta
 
 
-@dataclass(slots=True)
+LiveTensor: TypeAlias = Tensor[LiveBlob]
+
+
+@dataclass(frozen=True, slots=True)
 class Typed:
     """A value with a type that `_state` can rebuild, such as a `Counter`. Paths pass through it."""
 
@@ -132,9 +146,10 @@ class Typed:
     value: "Tree"
     meta: "Tree" = None
     """Plain values, without tensors."""
+    __hash__ = None  # type: ignore[assignment]  # So that a forged body cannot have one for a key.
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Ranks:
     """One value for each rank, where they differ. Paths pass through it."""
 
@@ -196,25 +211,28 @@ class Contents:
     """The global random number generators."""
     config: Tree = None
     """Plain values, without tensors."""
-    _tensors: list[Tensor[Any]] | None = field(default=None, init=False, repr=False, compare=False)
+    _tensors: Sequence[Tensor[Any]] | None = field(default=None, init=False, repr=False, compare=False)
+    _blobs: Sequence[Any] | None = field(default=None, init=False, repr=False, compare=False)
 
-    def knowing(self, tensors: list[Tensor[Any]]) -> "Contents":
-        """Returns itself, with the result of `tensors` noted. For the maker of trees that will never change."""
-        object.__setattr__(self, "_tensors", tensors)
+    def knowing(self, tensors: Iterable[Tensor[Any]]) -> "Contents":
+        """Returns itself, with the result of `tensors` noted, for a maker that has them at hand."""
+        object.__setattr__(self, "_tensors", tuple(tensors))
         return self
 
-    def tensors(self) -> list[Tensor[Any]]:
-        """Each tensor once, in a stable order."""
-        if self._tensors is not None:
-            return self._tensors
-        found = [tensor for tree in (self.tree, self.rng) for tensor in tensors_in(tree)]
-        found += [span.tensor for file in self.files for span in file.spans]
-        return list(dict.fromkeys(found))
+    def tensors(self) -> Sequence[Tensor[Any]]:
+        """Each tensor once, in a stable order. Only the first call walks the tree."""
+        if self._tensors is None:
+            in_files = (span.tensor for file in self.files for span in file.spans)
+            self.knowing(dict.fromkeys([*tensors_in([self.tree, self.rng]), *in_files]))
+        return self._tensors or ()
 
-    def blobs(self) -> list[Any]:
+    def blobs(self) -> Sequence[Any]:
         """Each blob once, live or stored, in a stable order."""
-        found = [piece.blob for tensor in self.tensors() for piece in tensor.pieces]
-        return list(dict.fromkeys(found + [blob for file in self.files for blob in file.rest]))
+        if self._blobs is None:
+            found = [piece.blob for tensor in self.tensors() for piece in tensor.pieces]
+            found += [blob for file in self.files for blob in file.rest]
+            object.__setattr__(self, "_blobs", tuple(dict.fromkeys(found)))
+        return self._blobs or ()
 
     def live_blobs(self) -> list[LiveBlob]:
         return [blob for blob in self.blobs() if isinstance(blob, LiveBlob)]
@@ -222,16 +240,17 @@ class Contents:
     def with_blobs(self, new: Mapping[Any, AnyBlob]) -> "Contents":
         """A copy in which those blobs are replaced."""
 
-        def with_new_blobs(tensor: Tensor[Any]) -> Tensor[Any]:
-            pieces = [piece.with_blob(new[piece.blob]) if piece.blob in new else piece for piece in tensor.pieces]
-            return Tensor(tensor.dtype, tensor.shape, tensor.kind, pieces, tensor.meta)
+        def replaced(piece: Piece[Any]) -> Piece[Any]:
+            return piece.with_blob(new[piece.blob]) if piece.blob in new else piece
 
         files = [replace(file, rest=tuple(new.get(blob, blob) for blob in file.rest)) for file in self.files]
-        tensors = {tensor: with_new_blobs(tensor) for tensor in self.tensors()}
-        return replace(self, files=files).with_tensors(tensors).knowing(list(tensors.values()))
+        tensors = {tensor: tensor.with_pieces(map(replaced, tensor.pieces)) for tensor in self.tensors()}
+        return replace(self, files=files).with_tensors(tensors).knowing(tensors.values())
 
     def with_tensors(self, new: Mapping[Tensor[Any], Tensor[Any]]) -> "Contents":
         """A copy in which those tensors are replaced. Ties stay."""
+        if not new:
+            return self
         tree, rng = (map_tensors(tree, lambda _, tensor: new.get(tensor, tensor)) for tree in (self.tree, self.rng))
         files = [
             replace(file, spans=[replace(span, tensor=new.get(span.tensor, span.tensor)) for span in file.spans])
@@ -304,7 +323,7 @@ def tensors_in(tree: Tree) -> list[Tensor[Any]]:
 
 
 def _collect_tensors(trees: Iterable[Tree], found: list[Tensor[Any]]) -> None:
-    # Each save does this several times, and `leaves` would spend most of that time on paths.
+    # `leaves` would spend most of its time on paths.
     for tree in trees:
         if isinstance(tree, Tensor):
             found.append(tree)
@@ -318,19 +337,22 @@ def _collect_tensors(trees: Iterable[Tree], found: list[Tensor[Any]]) -> None:
             _collect_tensors(tree.values, found)
 
 
+def map_nodes(tree: Tree, change: Callable[[Path, Any], Tree], path: Path = ()) -> Tree:
+    """A copy of the tree with each node replaced, after those below it."""
+    if isinstance(tree, dict):
+        tree = {key: map_nodes(child, change, (*path, key)) for key, child in tree.items()}
+    elif isinstance(tree, (list, tuple)):
+        tree = type(tree)(map_nodes(child, change, (*path, key)) for key, child in enumerate(tree))
+    elif isinstance(tree, Typed):
+        tree = Typed(tree.kind, map_nodes(tree.value, change, path), tree.meta)
+    elif isinstance(tree, Ranks):
+        tree = Ranks([map_nodes(value, change, path) for value in tree.values])
+    return change(path, tree)
+
+
 def map_tensors(tree: Tree, change: Callable[[Path, Tensor[Any]], Tree], path: Path = ()) -> Tree:
     """A copy of the tree with each tensor replaced."""
-    if isinstance(tree, Tensor):
-        return change(path, tree)
-    if isinstance(tree, dict):
-        return {key: map_tensors(child, change, (*path, key)) for key, child in tree.items()}
-    if isinstance(tree, (list, tuple)):
-        return type(tree)(map_tensors(child, change, (*path, key)) for key, child in enumerate(tree))
-    if isinstance(tree, Typed):
-        return Typed(tree.kind, map_tensors(tree.value, change, path), tree.meta)
-    if isinstance(tree, Ranks):
-        return Ranks([map_tensors(value, change, path) for value in tree.values])
-    return tree
+    return map_nodes(tree, lambda at, node: change(at, node) if isinstance(node, Tensor) else node, path)
 
 
 def path_text(path: Path) -> str:

@@ -1,6 +1,5 @@
 """Joins what the ranks of a save have stored into the contents of one step."""
 
-from dataclasses import replace
 from typing import TypeVar
 
 from casckpt._base.errors import UsageError
@@ -149,5 +148,5 @@ def _whole_tensors(shards: list[Tensor], path: Path, are_all: bool) -> Tree:
             f"the ranks' shards of {path_text(path)} do not make up one tensor. All ranks that hold "
             "it must save it, and different tensors need different keys in the state"
         )
-    wholes: list[Tree] = [replace(first, pieces=[group[start] for start in sorted(group)]) for group in groups]
+    wholes: list[Tree] = [first.with_pieces(group[start] for start in sorted(group)) for group in groups]
     return wholes[0] if _all_same(wholes) else Ranks([wholes[number] for number in group_of])

@@ -122,7 +122,7 @@ def rounded(
 
     result = contents.with_tensors(
         {
-            tensor: replace(tensor, pieces=[narrowed(piece, dtype) for piece in tensor.pieces])
+            tensor: tensor.with_pieces(narrowed(piece, dtype) for piece in tensor.pieces)
             for tensor, dtype in targets.items()
         }
     )
@@ -222,8 +222,8 @@ def _compacted(contents: Contents, round_one: Round, is_part: bool) -> Contents:
     done = {
         tensor: replace(
             tensor,
-            pieces=[piece.with_blob(round_one(piece.blob, COMPACT)) for piece in tensor.pieces],
-            meta=tensor.meta | {_BITS: _KEPT_BITS},
+            pieces=tuple(piece.with_blob(round_one(piece.blob, COMPACT)) for piece in tensor.pieces),
+            meta={**tensor.meta, _BITS: _KEPT_BITS},
         )
         for tensor in moments
         if kept_bits(tensor) is None

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from casckpt._format.contents import Buffer, LiveBlob, Path, Tensor, Tree
+from casckpt._format.contents import Buffer, LiveTensor, Path, Tensor, Tree
 from casckpt._state.boxes import Shape
 from casckpt._state.hyperparameters import Intent
 from casckpt._state.tensor_reader import TensorReader
@@ -188,7 +188,7 @@ class Arrays(Protocol):
     def identity(self, array: Any, /) -> Hashable:
         """A key that is equal for tied arrays, as long as both exist."""
 
-    def describe(self, array: Any, name: str, alone: bool, /) -> Tensor[LiveBlob]:
+    def describe(self, array: Any, name: str, alone: bool, /) -> LiveTensor:
         """The pieces that this process writes, with `LiveSource`s. It is `alone` if no other rank writes."""
 
     def signature(self, array: Any, /) -> tuple[str, Shape] | None:

@@ -81,8 +81,10 @@ class Built:
         """Returns a tree that is about to be saved, with the notes on optax's states."""
         self._has_step = True
         for path, built in self._built.items():
-            if holder := _holder(tree, path):
-                holder.meta = entries_of(holder.meta) | {RECORD: _records(tree, path) | {path_text(path): built}}
+            if found := _holder(tree, path):
+                at, holder = found
+                meta = entries_of(holder.meta) | {RECORD: _records(tree, path) | {path_text(path): built}}
+                tree = _replaced(tree, at, replace(holder, meta=meta))
         return tree
 
 
@@ -138,13 +140,15 @@ def _at(tree: Tree, path: Path) -> Tree:
     return tree
 
 
-def _holder(tree: Tree, path: Path) -> Typed | None:
-    nodes = (_at(tree, path[:length]) for length in range(len(path), 0, -1))
-    return next((node for node in nodes if isinstance(node, Typed) and node.kind in _HOLDERS), None)
+def _holder(tree: Tree, path: Path) -> tuple[Path, Typed] | None:
+    """Finds the node that has the record of the optax state at `path`."""
+    nodes = ((path[:length], _at(tree, path[:length])) for length in range(len(path), 0, -1))
+    return next(((at, node) for at, node in nodes if isinstance(node, Typed) and node.kind in _HOLDERS), None)
 
 
 def _records(tree: Tree, path: Path) -> dict[Any, Tree]:
-    return entries_of(hyperparameters.record_in(_holder(tree, path)))
+    found = _holder(tree, path)
+    return entries_of(hyperparameters.record_in(found[1])) if found else {}
 
 
 def _replaced(tree: Any, path: Path, new: Tree) -> Tree:

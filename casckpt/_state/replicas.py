@@ -7,27 +7,34 @@ so a share that differs from the first replica is simply not used.
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from blake3 import blake3
 
 from casckpt._format.contents import (
     Contents,
     LiveBlob,
+    LiveTensor,
     Path,
     Piece,
     Tensor,
     Tree,
     Typed,
+    entries_of,
     leaves,
+    map_nodes,
     map_tensors,
     tensors_in,
 )
-from casckpt._format.merge import ON_RANK_0
+from casckpt._format.merge import ON_RANK_0, SHARDED
 from casckpt._state.adapter import Live
 from casckpt._state.checksums import checksum
 from casckpt._state.memory import fits
+
+REPLICATED = ("module", "optimizer")
+"""The kinds of object that rank 0 may save for all."""
 
 # FSDP1 and activation checkpointing put such a name into a buffer's path, but not into its key in the state.
 _WRAPPER_NAME = re.compile(r"\b_\w+_wrapped_module\.")
@@ -48,18 +55,177 @@ class Original(Piece[LiveBlob]):
     count: int
 
 
-class Turns:
-    """Deals tensors out evenly by size. Every rank meets the same ones in the same order, so all agree."""
+class _Copy(NamedTuple):
+    """This rank's copy of one module or optimizer."""
 
-    def __init__(self) -> None:
-        self._loads: defaultdict[int, list[int]] = defaultdict(list)
+    node: Typed
+    parameters: Sequence[object]
+    buffers: Collection[str] | None
+    """The keys that may differ between the ranks. None if they are not known, so that no values can be compared."""
 
-    def take(self, tensor: Tensor[LiveBlob], count: int) -> int:
-        """The number of the replica whose turn it is."""
-        loads = self._loads[count] = self._loads[count] or [0] * count
+
+class Replicas:
+    """One rank's copies of the modules and optimizers that should be the same on all ranks, and of DTensors' shards.
+
+    The walker notes what it meets, and then calls `finish`. The ranks compare `digests` and `balances`, and each
+    calls `apply` with the result.
+
+    A copy that turns out to differ has to be saved, so its values must last until it has been compared. Those in host
+    memory go into the rank's snapshot, which is taken while rank 0 takes its own, and are compared in the background.
+    Copying from every GPU would slow rank 0's copy and take the host's memory, so those are compared where they are.
+    """
+
+    def __init__(self, rank: int, ranks: int, keeps_share: bool) -> None:
+        self._rank, self._ranks, self._keeps_share = rank, ranks, keeps_share
+        self.has_partitions = False
+        """Whether some optimizer holds this rank's slice of a state that no rank has whole."""
+        self.are_live = False
+        """Whether only the first rank takes a snapshot of them, so they must be compared before training goes on."""
+        self.unshared_bytes = 0
+        """What this rank's snapshot holds, and those of the other ranks do not."""
+        self._copies: dict[Path, _Copy] = {}
+        self._mirrors: list[LiveTensor] = []
+        """The DTensors whose placements say that other ranks hold this rank's pieces too."""
+        self._shares: dict[LiveTensor, LiveTensor] = {}
+        """What this rank stores of each tensor whose replicas agree."""
+        self._per_rank: set[LiveTensor] = set()
+        self._loads: dict[int, list[int]] = {}
+        self._on_devices: dict[LiveBlob, object] = {}
+
+    def note_tensor(self, tensor: LiveTensor) -> LiveTensor:
+        """Hears of each tensor once, and returns what is to stand for it in the tree."""
+        if SHARDED not in tensor.meta or not any(isinstance(piece, Replica | Original) for piece in tensor.pieces):
+            return tensor
+        count = max((piece.count for piece in tensor.pieces if isinstance(piece, Replica)), default=0)
+        turn = self._take_turn(tensor, count) if self._keeps_share and count else None
+        share = tensor.with_pieces(p for p in tensor.pieces if not isinstance(p, Replica) or turn in p.numbers)
+        if tensor.kind != "torch":  # JAX keeps its own replicas equal.
+            return share
+        self._mirrors.append(tensor)
+        self._shares[tensor] = share
+        return tensor
+
+    def note_object(self, path: Path, node: Typed, live: Live, *, is_per_rank: bool, has_shards: bool) -> None:
+        if is_per_rank:
+            self._per_rank.update(tensors_in(node))
+        elif live.kind in REPLICATED and not has_shards:
+            self._copies[path] = _Copy(node, live.parameters, live.unsynchronized() if live.unsynchronized else None)
+
+    def finish(self, tensor_of: Callable[[object], LiveTensor | None]) -> bool:
+        """Ends the search, and returns whether there is anything to compare. `tensor_of` looks up a parameter."""
+        self._drop_other_optimizers(tensor_of)
+        found = self._copies
+        self._copies = {path: found[path] for path in found if not any(path[:n] in found for n in range(len(path)))}
+        tensors = dict.fromkeys(tensors_in([copy.node for copy in self._copies.values()]))
+        whole = [piece.blob for tensor in tensors for piece in tensor.pieces]
+        whole += [tensor.pieces[0].blob for tensor in self._mirrors if tensor.pieces[0].shape == tensor.shape]
+        nbytes = sum(blob.size for blob in whole)
+        # All the ranks may be on this machine, and not every launcher says how many are. The replicas of a shard cost
+        # their node no more than the original costs its own.
+        self.are_live = any(map(_is_on_a_device, whole)) or (nbytes > 0 and not _has_room_for(nbytes * self._ranks))
+        if self.are_live:
+            self.unshared_bytes = 0 if self._rank else nbytes
+            blobs = whole + [piece.blob for tensor in self._mirrors for piece in tensor.pieces]
+            self._on_devices = {blob: blob.read for blob in blobs if _is_on_a_device(blob)}
+        return bool(self._copies or self._mirrors)
+
+    def _drop_other_optimizers(self, tensor_of: Callable[[object], LiveTensor | None]) -> None:
+        """An optimizer is a replica if all its parameters are. It may come before its module in the state."""
+        in_modules = set(tensors_in([copy.node for copy in self._copies.values() if not copy.parameters]))
+        for path, copy in list(self._copies.items()):
+            if not in_modules.issuperset(tensors := list(map(tensor_of, copy.parameters))):
+                del self._copies[path]
+                # As under FSDP1, whose module gives whole tensors and whose optimizer has slices.
+                self.has_partitions |= bool(in_modules) and self._per_rank.isdisjoint(tensors)
+
+    def digests(self) -> dict[str, str]:
+        """For each copy, by a name for messages: a hash of its tensors' names, types, shapes and values."""
+        return {_name(path, copy.node): self._digest(copy) for path, copy in self._copies.items()}
+
+    def _digest(self, copy: _Copy) -> str:
+        buffers = {_WRAPPER_NAME.sub("", key) for key in copy.buffers or ()}
+        # An optimizer has no tensors before its first step, but knows the shapes of its parameters.
+        rows = [repr(entries_of(copy.node.meta).get("shapes"))]
+        for path, leaf in leaves(copy.node):
+            if isinstance(leaf, Tensor):
+                is_compared = copy.buffers is not None and not (path and path[0] in buffers)
+                values = self._checksum(leaf.pieces[0].blob) if is_compared else ""
+                rows.append(repr((path, leaf.dtype, leaf.shape, values)))
+        return blake3("\n".join(sorted(rows)).encode()).hexdigest(16)
+
+    def balances(self) -> dict[str, int]:
+        """For each DTensor, a number. Those of all ranks add up to 0 if every piece is the same as its replicas.
+
+        A replica adds its hash, and the original takes its own away once for each, so no rank need know the others.
+        """
+        balances: defaultdict[str, int] = defaultdict(int)
+        for tensor in self._mirrors:
+            for piece in tensor.pieces:
+                text = repr((piece.blob.name, self._checksum(piece.blob)))
+                weight = 1 - piece.count if isinstance(piece, Original) else 1
+                balances[_shard_name(tensor)] += weight * int(blake3(text.encode()).hexdigest(16), 16)
+        return balances
+
+    def _checksum(self, blob: LiveBlob) -> str:
+        return checksum(blob, self._on_devices.get(blob))
+
+    def apply(self, tree: Tree, unlike: Collection[str]) -> Tree:
+        """Returns what this rank saves of the tree: the copies and DTensors named `unlike`, and shares of the rest."""
+        saved = {
+            tensor: tensor.with_pieces(Piece(piece.start, piece.shape, piece.blob) for piece in tensor.pieces)
+            if _shard_name(tensor) in unlike
+            else self._shares[tensor]
+            for tensor in self._mirrors
+        }
+
+        def change(path: Path, node: Tree) -> Tree:
+            if isinstance(node, Tensor):
+                return saved.get(node, node)
+            if self._rank and isinstance(node, Typed) and path in self._copies:
+                is_agreed = node.kind == self._copies[path].node.kind and _name(path, node) not in unlike
+                return Typed(ON_RANK_0, self._share_of(node.value)) if is_agreed else node
+            return node
+
+        return map_nodes(tree, change) if saved or self._rank else tree
+
+    def _share_of(self, replica: Tree) -> Tree:
+        """The same tree, so that it is rounded as rank 0's is, with pieces only where it is this rank's turn."""
+        if not self._keeps_share:
+            return None
+        rank, ranks = self._rank, self._ranks
+        for tensor in sorted(tensors_in(replica), key=lambda tensor: -tensor.nbytes):
+            if tensor not in self._shares:
+                pieces = tensor.pieces if self._take_turn(tensor, ranks) == rank else ()
+                self._shares[tensor] = tensor.with_pieces(
+                    Replica(p.start, p.shape, p.blob, [rank], ranks) for p in pieces
+                )
+        return map_tensors(replica, lambda _, tensor: self._shares[tensor])
+
+    def _take_turn(self, tensor: LiveTensor, count: int) -> int:
+        """Deals tensors out among `count` replicas, evenly by size. All ranks meet the same ones in the same order."""
+        loads = self._loads[count] = self._loads.get(count) or [0] * count
         number = loads.index(min(loads))
         loads[number] += tensor.nbytes
         return number
+
+
+def without_replicas(contents: Contents) -> Contents:
+    """Returns the contents without the share of the replicas."""
+    return contents.with_tensors(
+        {
+            tensor: tensor.with_pieces(piece for piece in tensor.pieces if not isinstance(piece, Replica))
+            for tensor in contents.tensors()
+            if any(isinstance(piece, Replica) for piece in tensor.pieces)
+        }
+    )
+
+
+def _name(path: Path, node: Typed) -> str:
+    return f"{node.kind}s at state" + "".join(f"[{key!r}]" for key in path)
+
+
+def _shard_name(tensor: LiveTensor) -> str:
+    return tensor.pieces[0].blob.name.rpartition("@")[0]
 
 
 @functools.lru_cache(8)
@@ -70,142 +236,3 @@ def _has_room_for(nbytes: int) -> bool:
 
 def _is_on_a_device(blob: LiveBlob) -> bool:
     return getattr(blob.read, "device", None) is not None
-
-
-class _Copy:
-    """This rank's copy of one module or optimizer."""
-
-    def __init__(self, path: Path, node: Typed, live: Live) -> None:
-        self.name = f"{node.kind}s at state" + "".join(f"[{key!r}]" for key in path)
-        self.node, self.own = node, replace(node)
-        """`node` is in the tree, and may be changed to a mark. `own` stays as it was captured."""
-        self.may_differ = live.unsynchronized() if live.unsynchronized else None
-        """The keys of its buffers. None if they are not known, so that no values can be compared."""
-
-
-class _Mirror:
-    """This rank's pieces of a DTensor, which its placements say that other ranks hold too."""
-
-    def __init__(self, tensor: Tensor[LiveBlob], held: list[Piece[LiveBlob]]) -> None:
-        self.name = held[0].blob.name.rpartition("@")[0]
-        self.tensor, self.held, self.share = tensor, held, tensor.pieces
-
-
-class Replicas:
-    """This rank's copies of the modules and optimizers that should be the same on all ranks, and of DTensors' shards.
-
-    A copy that turns out to differ has to be saved, so its values must last until it has been compared. Those in host
-    memory go into the rank's snapshot, which is taken while rank 0 takes its own, and are compared in the background.
-    Copying from every GPU would slow rank 0's copy and take the host's memory, so those are compared where they are.
-    """
-
-    def __init__(
-        self,
-        found: Sequence[tuple[Path, Typed, Live]],
-        rank: int,
-        ranks: int,
-        turns: Turns | None,
-        shards: Mapping[Tensor[LiveBlob], list[Piece[LiveBlob]]] | None = None,
-    ) -> None:
-        """`shards` has all that this rank holds of each sharded tensor, whose own `pieces` are those that it stores."""
-        self._rank, self._ranks, self._turns = rank, ranks, turns
-        paths = {path for path, _, _ in found}
-        self._copies = [
-            _Copy(path, node, live)
-            for path, node, live in found
-            if not any(path[:length] in paths for length in range(len(path)))
-        ]
-        self._mirrors = [
-            _Mirror(tensor, held)
-            for tensor, held in (shards or {}).items()
-            if tensor.kind == "torch" and held and isinstance(held[0], Replica | Original)
-        ]
-        tensors = dict.fromkeys(tensors_in([copy.own for copy in self._copies]))
-        whole = [piece.blob for tensor in tensors for piece in tensor.pieces]
-        whole += [mirror.held[0].blob for mirror in self._mirrors if mirror.held[0].shape == mirror.tensor.shape]
-        nbytes = sum(blob.size for blob in whole)
-        # All the ranks may be on this machine, and not every launcher says how many are. The replicas of a shard cost
-        # their node no more than the original costs its own.
-        self.are_live = any(map(_is_on_a_device, whole)) or (nbytes > 0 and not _has_room_for(nbytes * ranks))
-        """Whether only the first rank takes a snapshot of them, so they must be compared before training goes on."""
-        self.unshared_bytes = nbytes if self.are_live and not rank else 0
-        """What this rank's snapshot holds, and those of the other ranks do not."""
-        self._on_devices: dict[LiveBlob, object] = {}
-        if self.are_live:
-            blobs = whole + [piece.blob for mirror in self._mirrors for piece in mirror.held]
-            self._on_devices = {blob: blob.read for blob in blobs if _is_on_a_device(blob)}
-            self.keep_only(())
-        else:
-            for mirror in self._mirrors:
-                mirror.tensor.pieces = mirror.held
-
-    def __bool__(self) -> bool:
-        return bool(self._copies or self._mirrors)
-
-    def digests(self) -> dict[str, str]:
-        """For each copy, by a name for messages: a hash of its tensors' names, types, shapes and values."""
-        return {copy.name: self._digest(copy) for copy in self._copies}
-
-    def _digest(self, copy: _Copy) -> str:
-        buffers = {_WRAPPER_NAME.sub("", key) for key in copy.may_differ or ()}
-        meta = copy.own.meta
-        # An optimizer has no tensors before its first step, but knows the shapes of its parameters.
-        rows = [repr(meta.get("shapes"))] if isinstance(meta, dict) and "shapes" in meta else []
-        for path, leaf in leaves(copy.own):
-            if isinstance(leaf, Tensor):
-                is_compared = copy.may_differ is not None and not (path and path[0] in buffers)
-                blob = leaf.pieces[0].blob
-                values = checksum(blob, self._on_devices.get(blob)) if is_compared else ""
-                rows.append(repr((path, leaf.dtype, leaf.shape, values)))
-        return blake3("\n".join(sorted(rows)).encode()).hexdigest(16)
-
-    @functools.cached_property
-    def balances(self) -> dict[str, int]:
-        """For each DTensor, a number. Those of all ranks add up to 0 if every piece is the same as its replicas.
-
-        A replica adds its hash, and the original takes its own away once for each, so no rank need know the others.
-        """
-        balances: defaultdict[str, int] = defaultdict(int)
-        for mirror in self._mirrors:
-            for piece in mirror.held:
-                text = repr((piece.blob.name, checksum(piece.blob, self._on_devices.get(piece.blob))))
-                weight = 1 - piece.count if isinstance(piece, Original) else 1
-                balances[mirror.name] += weight * int(blake3(text.encode()).hexdigest(16), 16)
-        return balances
-
-    def keep_only(self, names: Collection[str]) -> None:
-        """Has this rank save the named copies and DTensors itself, and leave the others to their first rank."""
-        for mirror in self._mirrors:
-            own = [Piece(piece.start, piece.shape, piece.blob) for piece in mirror.held]
-            mirror.tensor.pieces = own if mirror.name in names else mirror.share
-        if not self._rank:
-            return
-        for copy in self._copies:
-            node, whole = copy.node, copy.own
-            if copy.name in names:
-                node.kind, node.value, node.meta = whole.kind, whole.value, whole.meta
-            elif node.kind != ON_RANK_0:
-                node.kind, node.value, node.meta = ON_RANK_0, self._share_of(whole.value), None
-
-    def _share_of(self, replica: Tree) -> Tree:
-        """The same tree, so that it is rounded as rank 0's is, with pieces only where it is this rank's turn."""
-        if not self._turns:
-            return None
-        shares: dict[Tensor[LiveBlob], Tree] = {}
-        for tensor in sorted(dict.fromkeys(tensors_in(replica)), key=lambda tensor: -tensor.nbytes):
-            is_mine = self._turns.take(tensor, self._ranks) == self._rank
-            pieces = [Replica(p.start, p.shape, p.blob, [self._rank], self._ranks) for p in tensor.pieces if is_mine]
-            shares[tensor] = replace(tensor, pieces=[*pieces])
-        return map_tensors(replica, lambda _, tensor: shares[tensor])
-
-
-def without_replicas(contents: Contents) -> Contents:
-    done: dict[Tensor, Tensor] = {}
-
-    def strip(path: Path, tensor: Tensor) -> Tree:
-        if tensor not in done:
-            own = [piece for piece in tensor.pieces if not isinstance(piece, Replica)]
-            done[tensor] = tensor if len(own) == len(tensor.pieces) else replace(tensor, pieces=own)
-        return done[tensor]
-
-    return replace(contents, tree=map_tensors(contents.tree, strip))

@@ -8,8 +8,7 @@ from casckpt._format.contents import LiveBlob, Path, Tree, tensors_in
 from casckpt._format.merge import SHARDED
 from casckpt._state.adapter import Arrays, Live, LiveSource
 from casckpt._state.generators import global_states
-from casckpt._state.replicas import Replica, Replicas
-from casckpt._state.save.replica_search import REPLICATED, ReplicaSearch
+from casckpt._state.replicas import REPLICATED, Replica, Replicas
 from casckpt._state.save.walker import Walker
 
 _SMALLEST_MEASURED = 1024
@@ -20,9 +19,10 @@ class Capture:
     """What one rank saves of a live state. Its blobs read from the tensors themselves, until it is staged."""
 
     tree: Tree
+    """It has all the replicas. Once those have been compared, `Replicas.apply` leaves them to their first rank."""
     rng: Tree
     blobs: list[LiveBlob]
-    """Those of `tree` and `rng`, each once."""
+    """Those that go into the snapshot, each once."""
     nbytes: int
     pinned: bool
     """Whether some tensor would be copied faster into pinned memory."""
@@ -30,9 +30,15 @@ class Capture:
     """Whether this rank has to write pieces of a tensor that is spread over the ranks."""
     partitioned: bool
     """Whether it has a slice of an optimizer's state, of which each rank has another."""
-    replicas: Replicas
+    replicas: Replicas | None
+    """None if this rank has nothing to compare with the others."""
     withheld: str
     """The place of a value that was left out of `tree`, and why; or empty."""
+
+    @property
+    def unshared_bytes(self) -> int:
+        """What this rank's snapshot holds, and those of the other ranks do not."""
+        return self.replicas.unshared_bytes if self.replicas else 0
 
 
 def capture(
@@ -50,8 +56,8 @@ def capture(
     `fresh_classes`. Without, it withholds a string that it would refuse.
     With `keeps_replicas`, it includes this rank's share of what another rank saves.
     """
-    search = ReplicaSearch(rank, ranks, keeps_replicas) if ranks > 1 else None
-    walker = Walker(search, check=check, fresh_classes=fresh_classes, may_withhold=not check)
+    replicas = Replicas(rank, ranks, keeps_replicas) if ranks > 1 else None
+    walker = Walker(replicas, check=check, fresh_classes=fresh_classes, may_withhold=not check)
     tree = walker.root(state)
     # After the tree: taking a loader's state may draw a seed.
     rng = Walker().walk(global_states(), ("<rng>",), 1)
@@ -60,24 +66,23 @@ def capture(
 
 def measure(state: object, rank: int = 0, ranks: int = 1, keeps_replicas: bool = False) -> tuple[int, bool, int]:
     """The arguments for `Stager.prepare`. Unlike `capture`, it has no side effects and refuses nothing."""
-    measurer = _Measurer(ReplicaSearch(rank, ranks, keeps_replicas) if ranks > 1 else None)
+    measurer = _Measurer(Replicas(rank, ranks, keeps_replicas) if ranks > 1 else None)
     try:
         found = _summary(measurer.root(state), None, measurer)
     except UsageError:
         return 0, False, 0
-    return found.nbytes, found.pinned, found.replicas.unshared_bytes
+    return found.nbytes, found.pinned, found.unshared_bytes
 
 
 def _summary(tree: Tree, rng: Tree, walker: Walker) -> Capture:
-    # First, as it may take the replicas out of the tree.
-    replicas = walker.ranks.finish(walker.tensor_of) if walker.ranks else Replicas([], 0, 1, None)
-    tensors = dict.fromkeys(tensors_in(tree) + tensors_in(rng))
+    replicas = walker.replicas if walker.replicas and walker.replicas.finish(walker.tensor_of) else None
+    tensors = dict.fromkeys(tensors_in([replicas.apply(tree, ()) if replicas and replicas.are_live else tree, rng]))
     blobs = [piece.blob for tensor in tensors for piece in tensor.pieces]
     pinned = any(isinstance(blob.read, LiveSource) and blob.read.wants_pinned for blob in blobs)
     shards = (piece for tensor in tensors if SHARDED in tensor.meta for piece in tensor.pieces)
     sharded = any(not isinstance(piece, Replica) for piece in shards)
     size = sum(blob.size for blob in blobs)
-    partitioned = walker.has_partitions or bool(walker.ranks and walker.ranks.has_partitions)
+    partitioned = walker.has_partitions or bool(walker.replicas and walker.replicas.has_partitions)
     return Capture(tree, rng, blobs, size, pinned, sharded, partitioned, replicas, walker.withheld)
 
 
@@ -90,7 +95,7 @@ class _Measurer(Walker):
 
     def array(self, adapter: Arrays, array: object, path: Path, depth: int) -> Tree:
         # Tiny arrays take most of the time and little of the memory. With ranks, they also tell what is a replica.
-        is_negligible = not self.ranks and getattr(array, "nbytes", 0) < _SMALLEST_MEASURED
+        is_negligible = not self.replicas and getattr(array, "nbytes", 0) < _SMALLEST_MEASURED
         return None if is_negligible else super().array(adapter, array, path, depth)
 
     def pack(self, container: Collection[object], path: Path) -> Tree:

@@ -57,8 +57,8 @@ class _Stack:
 
     def __init__(self) -> None:
         self.arrays: dict[int, np.ndarray] = {}
-        self.waiting: list[tuple[Typed, list[int]]] = []
-        """Each column that picks from it, with the `id`s of that column's arrays."""
+        self.waiting: list[tuple[list[Tree], list[int]]] = []
+        """The value of each column that picks from it, which `finish` fills, and the `id`s of its arrays."""
 
 
 class _Packer:
@@ -99,13 +99,12 @@ class _Packer:
     def _numbers(self, numbers: Sequence[int]) -> Tensor:
         return self.scalars(numbers, {int})
 
-    def _tensor(self, kind: str, array: np.ndarray) -> Tensor:
-        return Tensor.whole(kind, array.shape, LiveBlob(self._name, array.dtype.name, array.nbytes, ArraySource(array)))
+    def _tensor(self, kind: str, array: np.ndarray, **meta: Tree) -> Tensor:
+        blob = LiveBlob(self._name, array.dtype.name, array.nbytes, ArraySource(array))
+        return Tensor.whole(kind, array.shape, blob, meta)
 
     def _stacked(self, array: np.ndarray) -> Tensor:
-        tensor = self._tensor("numpy", array)
-        tensor.meta["stacked"] = True
-        return tensor
+        return self._tensor("numpy", array, stacked=True)
 
     def _mixed(self, items: Sequence[object], labels: Sequence[Hashable], depth: int) -> Tree:
         groups = {label: number for number, label in enumerate(dict.fromkeys(labels))}
@@ -164,14 +163,14 @@ class _Packer:
         # Stacking would lose any other order of dimensions.
         if first.ndim > 1 and not all(map(operator.attrgetter("flags.c_contiguous"), arrays)):
             raise _Irregular
-        stack, ids, node = self._stacks.setdefault(forms[0], _Stack()), list(map(id, arrays)), Typed("picked", None)
+        stack, ids, value = self._stacks.setdefault(forms[0], _Stack()), list(map(id, arrays)), list[Tree]()
         stack.arrays.update(zip(ids, arrays, strict=True))
-        stack.waiting.append((node, ids))
-        return node
+        stack.waiting.append((value, ids))
+        return Typed("picked", value)
 
     def finish(self) -> None:
         for (dtype, shape), stack in self._stacks.items():
             tensor = self._stacked(np.concatenate(list(stack.arrays.values()), dtype=dtype).reshape(-1, *shape))
             rows = dict(zip(stack.arrays, itertools.count()))
-            for node, ids in stack.waiting:
-                node.value = [self._numbers(list(map(rows.__getitem__, ids))), tensor]
+            for value, ids in stack.waiting:
+                value += [self._numbers(list(map(rows.__getitem__, ids))), tensor]

@@ -1,9 +1,7 @@
 """Keeps access tokens out of what is stored of a state."""
 
-from collections.abc import Collection
-
 from casckpt._base.tokens import holds_token
-from casckpt._format.contents import CODE, Path, Tree, Typed
+from casckpt._format.contents import Path
 
 HOLDS_A_TOKEN = "it holds an access token. Keep that out of the state, as in an environment variable"
 
@@ -28,16 +26,3 @@ class TokenSearch:
 
 def is_secret(value: str | bytes) -> bool:
     return holds_token(value.encode(errors="replace") if isinstance(value, str) else value)
-
-
-def without(tree: Tree, texts: Collection[str]) -> Tree:
-    """The tree with these strings left out, as code is. Its `Typed` nodes are changed in place."""
-    if isinstance(tree, str):
-        return Typed(CODE, None) if tree in texts else tree
-    if isinstance(tree, Typed):
-        tree.value = without(tree.value, texts)
-    if isinstance(tree, dict):
-        return {key: without(child, texts) for key, child in tree.items()}
-    if isinstance(tree, (list, tuple)):
-        return type(tree)(without(child, texts) for child in tree)
-    return tree

@@ -68,7 +68,7 @@ class Stager:
         with self._lock:
             self._training_thread = threading.current_thread()
             _unpin_queued()
-            if not self._reserve(end, capture.replicas.unshared_bytes):
+            if not self._reserve(end, capture.unshared_bytes):
                 return False
             self._pin(sources)
             self._copy(sources, starts, [blob.size for blob in capture.blobs])

@@ -13,13 +13,16 @@ from casckpt._format.contents import (
     CODE,
     MAX_DEPTH,
     LiveBlob,
+    LiveTensor,
     Path,
     Tensor,
     Tree,
     Typed,
+    map_nodes,
     path_text,
     tensors_in,
 )
+from casckpt._format.merge import SHARDED
 from casckpt._state.adapter import SHARD, SUBCLASS, Arrays, Live, Opened, Unsupported
 from casckpt._state.classes import KnownClasses, class_name, classes_within, is_namedtuple, is_plain, open_instance
 from casckpt._state.collections import SCALARS, Unreadable
@@ -37,9 +40,9 @@ from casckpt._state.containers import (
 from casckpt._state.frameworks.numpy.arrays import ArraySource
 from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.keys import key_note, with_key_note
+from casckpt._state.replicas import Replicas
 from casckpt._state.save import packing
-from casckpt._state.save.replica_search import ReplicaSearch
-from casckpt._state.save.secrets import HOLDS_A_TOKEN, TokenSearch, is_secret, without
+from casckpt._state.save.secrets import HOLDS_A_TOKEN, TokenSearch, is_secret
 
 _LONGEST_INLINE_BYTES = 4096
 _MOST_KEYS_SHOWN = 12
@@ -78,14 +81,14 @@ class Walker:
 
     def __init__(
         self,
-        ranks: ReplicaSearch | None = None,
+        replicas: Replicas | None = None,
         *,
         check: bool = False,
         fresh_classes: set[type] | None = None,
         may_withhold: bool = False,
     ) -> None:
         self.frameworks = Frameworks()
-        self.ranks = ranks
+        self.replicas = replicas
         """None for a process that saves alone."""
         self.withheld = ""
         """The place of a value that was left out, and why."""
@@ -93,12 +96,13 @@ class Walker:
         """Whether some object says that each rank holds another slice of its state."""
         self._check, self._fresh_classes, self._may_withhold = check, fresh_classes, may_withhold
         # Merging the ranks may add a level.
-        self._deepest = MAX_DEPTH - 1 if ranks else MAX_DEPTH
+        self._deepest = MAX_DEPTH - 1 if replicas else MAX_DEPTH
         self._root: object = None
         self._around = _Surroundings()
         # Holding each array keeps its identity from passing to another.
-        self._seen: dict[Hashable, tuple[Tensor[LiveBlob], object]] = {}
+        self._seen: dict[Hashable, tuple[LiveTensor, object]] = {}
         self._open: set[int] = set()
+        self._shards_met = 0
         self._helpers: dict[int, tuple[int, object]] = {}
         """For each helper object, by its `id`: its number, and itself to keep that `id` taken."""
         self._texts = TokenSearch()
@@ -115,9 +119,11 @@ class Walker:
         texts = self._texts.found()
         for path in texts.values():
             self._withhold(path, HOLDS_A_TOKEN)
-        return without(tree, texts) if texts else tree
+        if not texts:
+            return tree
+        return map_nodes(tree, lambda _, node: Typed(CODE, None) if type(node) is str and node in texts else node)
 
-    def tensor_of(self, parameter: Any) -> Tensor[LiveBlob] | None:
+    def tensor_of(self, parameter: Any) -> LiveTensor | None:
         """Looks up a parameter among the tensors that have been met. A slice of one is not found."""
         arrays = self.frameworks.of_array(parameter)
         seen = self._seen.get(arrays.identity(parameter.detach())) if arrays else None
@@ -268,9 +274,9 @@ class Walker:
         identity = adapter.identity(array)
         seen = self._seen.get(identity)
         if seen is None:
-            seen = self._seen[identity] = adapter.describe(array, path_text(path), not self.ranks), array
-        if self.ranks:
-            self.ranks.note_tensor(seen[0])
+            tensor = adapter.describe(array, path_text(path), not self.replicas)
+            seen = self._seen[identity] = self.replicas.note_tensor(tensor) if self.replicas else tensor, array
+        self._shards_met += SHARDED in seen[0].meta
         return seen[0]
 
     def other(self, value: Any, path: Path, depth: int) -> Tree:
@@ -307,8 +313,7 @@ class Walker:
 
     def _opened(self, value: object, opened: Opened, path: Path, depth: int) -> Tree:
         around, meta = self._owned_by(SUBCLASS) if opened.kind == SUBCLASS else self._around, opened.meta
-        if self.ranks and opened.kind == SHARD:
-            self.ranks.shards_met += 1
+        self._shards_met += opened.kind == SHARD
         if opened.recipe:
             self._check_class(value, opened, around)
             meta = {"class": class_name(type(value)), **(meta if isinstance(meta, dict) else {})}
@@ -371,15 +376,15 @@ class Walker:
             per_rank=self._around.per_rank,
             packs_below=len(path) if live.packs else MAX_DEPTH,
         )
-        shards_before, meta = self.ranks.shards_met if self.ranks else 0, live.meta
+        shards_before, meta = self._shards_met, live.meta
         # On every rank, as `state_dict` may be collective.
         tree = self._walk_in(inside, live.get(), path, depth + 1)
         if live.parameters and isinstance(meta, dict):
             meta = meta | {"names": [self._names.get(id(parameter)) for parameter in live.parameters]}
         node = Typed(live.kind, tree, self._meta(meta, path, depth))
-        if self.ranks:
-            has_shards = self.ranks.shards_met > shards_before
-            self.ranks.note_object(path, node, live, is_per_rank=inside.per_rank, has_shards=has_shards)
+        if self.replicas:
+            has_shards = self._shards_met > shards_before
+            self.replicas.note_object(path, node, live, is_per_rank=inside.per_rank, has_shards=has_shards)
         self.has_partitions |= live.is_partitioned
         return node
 

@@ -29,16 +29,22 @@ def copy_table(
     source: Repository,
     table: Table,
     contents: Contents,
+    previous: Table | None,
     writer: WriteSession,
     precision: dict[str, str],
     bases: Bases,
     *,
     pulling: bool = False,
 ) -> CopiedTable:
-    """Sends the chunks of one table, whose `contents` have been read, and then writes it as the target has it.
+    """Sends the chunks of one table, and then writes it as the target has it. The caller has listed the source's packs.
 
-    The caller has listed the source's packs.
+    `previous` is the target's table of the step before, which the deltas build on.
     """
+    bases.follow(Contents())
+    if previous:
+        writer.repo.read_indexes(pack.id for pack in previous.packs)
+        with suppress(DamagedError, NotFoundError):
+            bases.follow(read_table(writer.repo, previous))
     source.read_indexes(pack.id for pack in table.packs)
     reader = ChunkReader([source])
 
@@ -62,15 +68,6 @@ def last_tables(target: Repository, run: str) -> dict[int, Table]:
     return {t.rank: t._replace(packs=tuple(filter(is_held, t.packs))) for t in root.tables} if root else {}
 
 
-def build_on(bases: Bases, target: Repository, previous: Table | None) -> None:
-    """Makes the table that the target has of the step before the base of the next deltas."""
-    bases.follow(Contents())
-    if previous:
-        target.read_indexes(pack.id for pack in previous.packs)
-        with suppress(DamagedError, NotFoundError):
-            bases.follow(read_table(target, previous))
-
-
 def copy_tables(
     copy: Copy, root: Root, writer: WriteSession, precision: dict[str, str], bases: Bases, *, pulling: bool
 ) -> list[CopiedTable]:
@@ -85,8 +82,8 @@ def copy_tables(
     previous, copied = {} if pulling else last_tables(writer.repo, copy.name.run), []
     for table in root.tables:
         (contents,) = read_tables(*copy, [table])
-        build_on(bases, writer.repo, previous.get(table.rank))
-        copied.append(copy_table(copy.repo, table, contents, writer, precision, bases, pulling=pulling))
+        last = previous.get(table.rank)
+        copied.append(copy_table(copy.repo, table, contents, last, writer, precision, bases, pulling=pulling))
     return copied
 
 

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import jax
 import numpy as np
 
-from casckpt._format.contents import LiveBlob, Piece, Tensor, Tree
+from casckpt._format.contents import LiveBlob, LiveTensor, Piece, Tensor, Tree
 from casckpt._format.merge import SHARDED
 from casckpt._state.adapter import Later, Unsupported
 from casckpt._state.boxes import Box, Shape
@@ -33,7 +33,7 @@ def identity(array: Array) -> Hashable:
     return id(array)
 
 
-def describe(array: Array, name: str, alone: bool) -> Tensor[LiveBlob]:
+def describe(array: Array, name: str, alone: bool) -> LiveTensor:
     if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer):
         raise Unsupported("an abstract array has no values. Save real arrays, outside jit")
     if array.is_deleted():
@@ -67,7 +67,7 @@ def describe(array: Array, name: str, alone: bool) -> Tensor[LiveBlob]:
             pieces.append(Piece(*box, blob))
         elif box.size:
             pieces.append(Replica(*box, blob, replicas[box], len(array.sharding.device_set) * box.size // array.size))
-    return Tensor(dtype, shape, kind, pieces, meta)
+    return Tensor(dtype, shape, kind, tuple(pieces), meta)
 
 
 def signature(array: Array) -> tuple[str, Shape] | None:

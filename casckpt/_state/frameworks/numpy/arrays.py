@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from casckpt._format.contents import Buffer, LiveBlob, Tensor
+from casckpt._format.contents import Buffer, LiveBlob, LiveTensor, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._state.adapter import STRIDES, Later, LiveSource, Unsupported, saved_strides
 from casckpt._state.boxes import Box, Shape, outermost_first
@@ -65,14 +65,14 @@ def identity(array: Array) -> Hashable:
     return id(array)
 
 
-def describe(array: Array, name: str, alone: bool) -> Tensor[LiveBlob]:
+def describe(array: Array, name: str, alone: bool) -> LiveTensor:
     if type(array) is not np.ndarray and hasattr(array, "mask"):
         raise Unsupported("a masked array would lose its mask. Save its .data and .mask")
     blob = LiveBlob(name, dtype_name(array.dtype), array.nbytes, ArraySource(np.asarray(array)))
-    described = Tensor.whole("numpy.scalar" if isinstance(array, np.generic) else "numpy", array.shape, blob)
+    meta = {}
     if not array.flags.c_contiguous and 0 not in array.strides:
-        described.meta[STRIDES] = tuple(abs(stride) // array.itemsize for stride in array.strides)
-    return described
+        meta[STRIDES] = tuple(abs(stride) // array.itemsize for stride in array.strides)
+    return Tensor.whole("numpy.scalar" if isinstance(array, np.generic) else "numpy", array.shape, blob, meta)
 
 
 def signature(array: Array) -> tuple[str, Shape] | None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from casckpt._format.contents import LiveBlob, Piece, Tensor
+from casckpt._format.contents import LiveBlob, LiveTensor, Piece, Tensor, Tree
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.merge import SHARDED
 from casckpt._state.adapter import DEVICE, STRIDES, Later, Unsupported, saved_strides
@@ -74,24 +74,24 @@ def identity(tensor: torch.Tensor) -> Hashable:
     return (address, local.device, local.dtype, local.shape, local.stride(), *flags)
 
 
-def describe(tensor: torch.Tensor, name: str, alone: bool) -> Tensor[LiveBlob]:
-    if is_distributed(tensor):
-        described = _describe_shard(tensor, name, alone)
-    else:
-        blob = _blob(tensor, name)
-        described = Tensor.whole("torch", tuple(tensor.shape), blob)
-        if not tensor.is_contiguous() and 0 not in tensor.stride():
-            described.meta[STRIDES] = tensor.stride()
-        if not tensor.is_cpu:
-            described.meta[DEVICE] = tensor.device.type
+def describe(tensor: torch.Tensor, name: str, alone: bool) -> LiveTensor:
+    meta: dict[str, Tree] = {}
     if tensor.requires_grad:
-        described.meta["requires_grad"] = True
+        meta["requires_grad"] = True
     if type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter):
-        described.meta["parameter"] = True
-    return described
+        meta["parameter"] = True
+    if is_distributed(tensor):
+        pieces = _shard_pieces(tensor, name, alone)
+        return Tensor(_dtype_name(tensor), tuple(tensor.shape), "torch", pieces, {SHARDED: True} | meta)
+    blob = _blob(tensor, name)
+    if not tensor.is_contiguous() and 0 not in tensor.stride():
+        meta[STRIDES] = tensor.stride()
+    if not tensor.is_cpu:
+        meta[DEVICE] = tensor.device.type
+    return Tensor.whole("torch", tuple(tensor.shape), blob, meta)
 
 
-def _describe_shard(tensor: "DTensor", name: str, alone: bool) -> Tensor[LiveBlob]:
+def _shard_pieces(tensor: "DTensor", name: str, alone: bool) -> tuple[Piece[LiveBlob], ...]:
     held, local = tiles(tensor), local_part(tensor)
     if alone and sum(tile.box.size for tile in held) != tensor.numel():
         raise Unsupported("other ranks hold parts of this DTensor. Save it on all, without group=None")
@@ -107,7 +107,7 @@ def _describe_shard(tensor: "DTensor", name: str, alone: bool) -> Tensor[LiveBlo
             pieces.append(Piece(*box, blob))
         else:
             pieces.append(Replica(*box, blob, [number], count) if number else Original(*box, blob, count))
-    return Tensor(_dtype_name(tensor), tuple(tensor.shape), "torch", pieces, {SHARDED: True})
+    return tuple(pieces)
 
 
 def signature(tensor: torch.Tensor) -> tuple[str, Shape] | None:
