@@ -6,7 +6,7 @@ from casckpt._base.system import anonymous_memory, free_memory
 
 ALIGNMENT = 64
 """What torch gives its own tensors, and what JAX needs to adopt memory without a copy."""
-_SMALL = 4096
+_SMALL, _HUGE_PAGE = 4096, 2 << 20
 
 
 def fits(nbytes: int) -> bool:
@@ -23,8 +23,10 @@ def aligned_bytes(size: int) -> np.ndarray:
     """Memory for a loaded tensor. numpy asks for huge pages, so it faults in far sooner than torch's."""
     if size < _SMALL:
         return np.empty(size, np.uint8)
-    block = np.empty(size + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
+    # Only whole, aligned huge pages count. The padding is never touched, and so takes no memory.
+    alignment = _HUGE_PAGE if size >= _HUGE_PAGE else ALIGNMENT
+    block = np.empty(size + alignment, np.uint8)
+    start = -block.ctypes.data % alignment
     return block[start : start + size]
 
 

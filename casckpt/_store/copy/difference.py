@@ -14,7 +14,7 @@ from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.index import DeltaChain
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.transfer import as_stored, lacking, transfer
+from casckpt._store.repo.transfer import Recode, as_stored, lacking, transfer
 from casckpt._store.repo.writer import WriteSession
 
 _MOST_PASSES = 8
@@ -57,6 +57,19 @@ def _send_missing(
     reader.locate_chunks({chunk: place.size for chunk, place in missing.items()})
     if not pulling and source.backend.cheap_reads:
         source.read_indexes()  # Any of its packs may have a base.
+    return transfer(reader, writer, missing, recoder(reader, target, wanted, missing, bases, pulling=pulling))
+
+
+def recoder(
+    reader: ChunkReader,
+    target: Repository,
+    wanted: dict[bytes, ChunkPosition],
+    missing: dict[bytes, ChunkPosition],
+    bases: Bases,
+    *,
+    pulling: bool,
+) -> Recode:
+    """Returns the function that decides how the target stores each missing chunk. The reader has located them."""
     splits = [target.index.split(reader.delta_chain(chunk)) for chunk in missing]
     if target.backend.cheap_reads:
         # A link is sent without decoding its base there, and would be lost with it, as would every later link.
@@ -86,7 +99,7 @@ def _send_missing(
         encoder.remember(place, chunk.plain, parts)
         return parts
 
-    return transfer(reader, writer, missing, recode)
+    return recode
 
 
 def _split(target: Repository, chain: DeltaChain) -> tuple[DeltaChain, DeltaChain]:
