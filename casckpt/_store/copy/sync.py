@@ -26,7 +26,7 @@ from casckpt._store.repo import log, summary
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.scores import copy_scores
+from casckpt._store.repo.side import copy_scores
 from casckpt._store.repo.writer import WriteSession, write
 
 STEPS_RECHECKED = 4
