@@ -84,8 +84,10 @@ class Store:
         self.close()
 
     def close(self) -> None:
-        """Ends its threads. A later call starts new ones."""
+        """Ends its threads, and frees its memory. A later call starts anew."""
         self._repo.close()
+        if self._cache:
+            self._cache.free_memory()
 
     def __repr__(self) -> str:
         return redact(f"Store({self._repo.url!r})")

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from casckpt._backends import retry
 from casckpt._backends.base import Backend
+from casckpt._backends.window import at_once
 from casckpt._base.errors import (
     CasckptError,
     ConflictError,
@@ -306,7 +307,8 @@ class Repository:
             return
         wanted = self.unread_packs if only is None else sorted(set(only) - self.unreadable_packs, reverse=True)
         unread = [packs[pack_id] for pack_id in wanted if pack_id in packs and pack_id not in read]
-        for pack, entries in self.workers.map(self._read_index, unread):
+        most_requests = self.backend.most_reads if self.threads and not self.backend.cheap_reads else 0
+        for pack, entries in at_once(self._read_index, unread, most_requests):
             if isinstance(entries, list):
                 self.index.add(pack, entries)
             elif isinstance(entries, DamagedError):
