@@ -21,8 +21,9 @@ from casckpt._format.tables import Root, parse_root, seal_root
 from casckpt._store.repo import log, summary, watch
 from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
-from casckpt._store.repo.marks import put_mark
 from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.side import put_mark
+from casckpt._store.repo.tombstones import unpin_rotten_packs
 
 T = TypeVar("T")
 
@@ -134,6 +135,7 @@ class WriteSession:
                 self._send(lifetime)
         while self._uploads:
             self._await_oldest()
+        unpin_rotten_packs(self.repo)
 
     def commit(self, record: Record, contents: Contents | Root, *, recount: bool = True) -> ManifestName:
         """Puts the manifest, after all that it needs, if a reader would take it. `recount` sets the record's sizes."""
