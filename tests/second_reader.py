@@ -20,6 +20,7 @@ CHUNK = 2 << 20
 class Manifest(NamedTuple):
     record: dict[str, Any]
     body: dict[str, Any]
+    """Or a root, which second_reader_tables.py turns into a body."""
 
 
 def unframe(data, letters):
@@ -39,7 +40,7 @@ def read_manifest(path):
     marks = sorted((tag, *mark) for tag, mark in record.setdefault("tags", {}).items())
     allowed = [hashlib.sha256(ascii(marks).encode()).hexdigest()[:8]] if marks else ["0", "00000000"]
     assert (tag_hash or ["0"])[0] in allowed
-    body = unframe(data[int(record_size) :], b"BMm")
+    body = unframe(data[int(record_size) :], b"BMmR")
     return Manifest(record, in_rows(body) if "layouts" in body else body)
 
 
@@ -88,7 +89,7 @@ def entries(node):
 class SecondReader:
     def __init__(self, folder, *other_nodes):
         assert max(path.name for path in folder.glob("format/*")) in ("casckpt-1", "casckpt-2", "casckpt-3")
-        self.folder, self.chunks = folder, {}
+        self.folder, self.chunks, self.ids_in_pack = folder, {}, {}
         self.codes, self.kinds = set(), set()
         self.metas = set()
         """Each kind that had a `meta`, with one of its keys, or with the value if it is no dict."""
@@ -97,6 +98,7 @@ class SecondReader:
             start = int.from_bytes(data[-8:], "little")
             has_checksums = data[start + 7 : start + 8] == b"I"
             pack_id, rows = unframe(data[start:-8], b"I" if has_checksums else b"i")
+            self.ids_in_pack["/".join(path.parts[-3:])] = [row[0] for row in rows]
             for chunk_id, size, length, *delta in rows:
                 if has_checksums:
                     assert delta.pop(0) == xxhash.xxh3_64_intdigest(data[offset : offset + length])
