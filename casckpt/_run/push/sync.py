@@ -203,11 +203,22 @@ class RemoteSync(Destination):
                 warn_from_thread(str(error))
                 self.rotation_error = error
         self._reconcile_remote(latest, self._there.updated(remote))
-        self.damage = self._mender.loss(self.keep, is_final=recheck)
+        self.damage = self._mender.loss(self.keep, is_final=recheck) or self._lost_tag()
         # Last, so that the local rotation goes by every score that the remote's did.
         with suppress(NoSpaceError, AccessError):  # A full or read-only disk must not fail a push.
             copy_scores(remote, self.local, self.run)
         return receipt
+
+    def _lost_tag(self) -> DamagedError | None:
+        """Returns the error for a tag that rotted here before the remote got it. There it may name an earlier step."""
+        for checkpoint in self._here.marked:
+            there = self._there.with_id(checkpoint.id)
+            if there and not all(map(there.has_mark, checkpoint.damaged_marks)):
+                return DamagedError(
+                    f"a tag of step {checkpoint.step} is damaged in {self.local.url}, and {self.url} lacks it; "
+                    "set it again with `casckpt tag`"
+                )
+        return None
 
     def _policy(self, latest: Record) -> Policy:
         """A step that a follower of the local store is evaluating stays on the remote too."""

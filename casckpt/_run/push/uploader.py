@@ -137,7 +137,9 @@ class Uploader(Generic[D]):
     def hurry(self, recheck: bool = False) -> int:
         """Asks for an attempt now, whatever the cadence and the backoff. Returns the ticket for `await_delivery`."""
         with self._changed:
-            self._needs_recheck |= self._is_running and (recheck or bool(self.destination.rotation_error))
+            # The user may have mended what the last push found.
+            had_trouble = bool(self.destination.rotation_error or self.destination.damage)
+            self._needs_recheck |= self._is_running and (recheck or had_trouble)
             self._is_hurried = bool(self.backlog.owed) or self._needs_recheck
             self._changed.notify_all()
             return self._attempts
