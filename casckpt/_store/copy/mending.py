@@ -9,16 +9,15 @@ from typing import NamedTuple
 
 from casckpt._base.errors import DamagedError, NoSpaceError, NotFoundError, UnreachableError
 from casckpt._format.contents import Contents
-from casckpt._format.names import ManifestName
 from casckpt._format.record import Record
 from casckpt._store.copy.difference import chunk_ids_of
 from casckpt._store.copy.reduction import AS_SAVED, Reduction
-from casckpt._store.copy.repair import repair
-from casckpt._store.copy.sync import STEPS_RECHECKED, copy_one, has_its_packs
-from casckpt._store.history.checkpoints import Checkpoint
+from casckpt._store.copy.repair import belongs_here, pin_new_copies, repair
+from casckpt._store.copy.sync import STEPS_RECHECKED, has_its_packs
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, Copy
 from casckpt._store.history.commit import Draft
 from casckpt._store.history.history import History
-from casckpt._store.history.parts import open_root, with_present_packs
+from casckpt._store.history.parts import open_root
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep
 from casckpt._store.history.tags import drop_superseded
@@ -28,6 +27,8 @@ from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import pins_its_packs
 from casckpt._store.repo.writer import WriteSession, write
+
+_MOST_LOOKS = 4
 
 
 class StepInMemory(NamedTuple):
@@ -57,12 +58,8 @@ class StepInMemory(NamedTuple):
                 record, stored = self.manifest
                 if newest.id == (record.sequence, record.author) and not any(c.is_intact() for c in newest.copies):
                     writer.commit(record, stored, recount=False)
-            elif not newest.in_parts and open_root(newest):
-                # A root has to name the new packs before this lease ends, or the last rotation would free them.
-                copy_one(newest, writer, AS_SAVED, Bases(keeps_everything=True), pulling=True)
-            elif opened := open_root(newest):  # So does one in parts, which no one node can copy.
-                record = replace(repo.record(opened[0].name), tags=newest.tag_marks)
-                writer.commit(record, with_present_packs(writer, *opened), recount=False)
+            else:
+                pin_new_copies(writer, newest)
 
         with suppress(DamagedError, NotFoundError):  # What is not in memory is left to `Mender.mend`.
             write(repo, work)
@@ -104,14 +101,21 @@ class Mender:
         """
         if self._repo.findings.last_alarm == self._alarm_heard and not (again and self._damaged):
             return
-        damaged: list[Checkpoint] = []
+        damaged: dict[CheckpointId, Checkpoint] = {}
+        seen: set[Copy] = set()
         # Asked once, or each step would wait out the same outage.
         answering = cache(lambda: list(filter(self._answers, sources)))
-        # The newest first: it matters most, and what mends it may mend the others.
-        for checkpoint in reversed(self._listed().line):
-            if not self._is_readable(checkpoint) and not self._repair(checkpoint, answering()):
-                damaged.insert(0, checkpoint)
-        self._damaged, self._alarm_heard = damaged, self._repo.findings.last_alarm
+        # Another rank that mends may replace a manifest under this one's hands, so the new ones get a look too.
+        for _ in range(_MOST_LOOKS):
+            if not (fresh := [checkpoint for checkpoint in self._listed().line if not seen >= set(checkpoint.copies)]):
+                break
+            # The newest first: it matters most, and what mends it may mend the others.
+            for checkpoint in reversed(fresh):
+                seen.update(checkpoint.copies)
+                damaged.pop(checkpoint.id, None)
+                if not self._is_readable(checkpoint) and not self._repair(checkpoint, answering()):
+                    damaged[checkpoint.id] = checkpoint
+        self._damaged, self._alarm_heard = [damaged[key] for key in sorted(damaged)], self._repo.findings.last_alarm
 
     def loss(self, keep: Keep | None, *, is_final: bool) -> DamagedError | None:
         """Returns the error for the steps that are still damaged, and still kept.
@@ -123,10 +127,11 @@ class Mender:
         line, url = self._listed().line, self._repo.url
         suspects = {checkpoint.id for checkpoint in self._damaged}
         self._damaged = [c for c in line if c.id in suspects and not self._is_readable(c)]
-        lost = self._damaged
+        # Of a step in parts, another node may have the same bytes. A push or a resume finds out.
+        lost = [checkpoint for checkpoint in self._damaged if not checkpoint.in_parts]
         if keep and keep.last and not is_final:
             # Rotation counts only whole steps, so a damaged one stays until that many have followed it.
-            whole = [checkpoint.id for checkpoint in line if checkpoint not in lost][-keep.last :]
+            whole = [checkpoint.id for checkpoint in line if checkpoint not in self._damaged][-keep.last :]
             lost = [checkpoint for checkpoint in lost if len(whole) == keep.last and checkpoint.id < whole[0]]
         if not (steps := [checkpoint.step for checkpoint in lost]):
             return None
@@ -144,10 +149,8 @@ class Mender:
     def _is_readable(self, checkpoint: Checkpoint) -> bool:
         """Whether a manifest of it can be read now, and each of its chunks has a copy that is not known to be bad."""
         for variant in map(Checkpoint, checkpoint.variants):
-            if variant.in_parts:  # No one store can tell. A push or a resume finds out.
-                continue
             try:
-                if not self._has_its_chunks(variant.open()[0].name):
+                if not self._has_its_chunks(variant):
                     return False
             except NotFoundError:
                 pass  # Another process has removed it.
@@ -155,9 +158,9 @@ class Mender:
                 return False
         return True
 
-    def _has_its_chunks(self, name: ManifestName) -> bool:
-        repo = self._repo
-        needed = repo.chunk_ids(name)
+    def _has_its_chunks(self, variant: Checkpoint) -> bool:
+        repo, name = ((variant.in_parts and open_root(variant)) or variant.open())[0]
+        needed = list(filter(belongs_here(variant), repo.chunk_ids(name)))
         if (root := repo.root(name)) and pins_its_packs(repo, root):
             # A copy in a pack that the root does not name may be freed at any time.
             repo.read_indexes(root.pack_ids)

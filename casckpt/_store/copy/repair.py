@@ -1,7 +1,8 @@
 """Finds the steps that would not load, and repairs them from another store."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from casckpt._base.errors import DamagedError, NotFoundError, UnreachableError
@@ -18,10 +19,12 @@ from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, ChunkPosition, stored_places
 from casckpt._store.repo.reader import ChunkReader, ChunkRequest
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.tables import pins_its_packs
+from casckpt._store.repo.tables import pins_its_packs, read_tables
 from casckpt._store.repo.transfer import lacking, make_standalone
 from casckpt._store.repo.writer import WriteSession, write
 from casckpt._store.results import Damage
+
+_MOST_ROOTS = 20
 
 
 def find_damage(repo: Repository, histories: Iterable[History]) -> dict[Checkpoint, Damage]:
@@ -47,14 +50,14 @@ def _inspect(
 ) -> tuple[str, tuple[str, ...]]:
     for variant in map(Checkpoint, checkpoint.variants):
         try:
-            contents = contents_here(variant) if variant.in_parts else variant.open()[1]
+            contents = _contents(variant)
         except NotFoundError:
             continue
         except DamagedError:
             return "its manifest cannot be read", ()
         named = (ChunkRequest(chunk, size) for blob in contents.blobs() for chunk, _, size in blob.chunks())
-        # Of a step in parts, the other chunks are on other nodes.
-        needed = dict.fromkeys(r for r in named if not variant.in_parts or r.id in reader.repo.index.copies)
+        is_here = belongs_here(variant)
+        needed = dict.fromkeys(request for request in named if is_here(request.id))
         fresh = [request for request in needed if request not in intact]
         reader.locate_chunks({request.id: request.size for request in fresh})
         intact.update({request: bool(result) for request, result in reader.read(fresh, lambda chunk: True)})
@@ -63,6 +66,22 @@ def _inspect(
         if lost := _not_pinned(reader.repo, variant, {request.id for request in needed}):
             return f"{len(lost)} of its chunks are intact only in packs that it does not keep", _owners(contents, lost)
     return "one of its tags cannot be read" if checkpoint.damaged_marks else "", ()
+
+
+def _contents(checkpoint: Checkpoint) -> Contents:
+    return contents_here(checkpoint) if checkpoint.in_parts else checkpoint.open()[1]
+
+
+def belongs_here(checkpoint: Checkpoint) -> Callable[[bytes], bool]:
+    """Returns a test of whether the checkpoint's store should have one of its chunks, and not only another node.
+
+    A root lists only this node's tables. A body in parts names all the nodes' chunks, so there the indexes decide.
+    """
+    if not checkpoint.in_parts or open_root(checkpoint):
+        return lambda chunk: True
+    repo = checkpoint.copies[0].repo
+    repo.read_indexes()
+    return lambda chunk: chunk in repo.index.copies
 
 
 def _not_pinned(repo: Repository, checkpoint: Checkpoint, needed: set[bytes]) -> set[bytes]:
@@ -112,14 +131,15 @@ def repair(
 def _repair_variant(
     repo: Repository, checkpoint: Checkpoint, reader: ChunkReader, twins: list[Copy], reduction: Reduction
 ) -> bool:
+    def fetch(contents: Contents, writer: WriteSession) -> list[bytes]:
+        is_here = belongs_here(checkpoint)
+        failed = _fetch(reader, {key: place for key, place in stored_places(contents).items() if is_here(key)}, writer)
+        pin_new_copies(writer, checkpoint)
+        return failed
+
     try:
-        if checkpoint.in_parts:
-            return True
-        copy, contents = checkpoint.open()
-        if not write(repo, partial(_fetch, reader, stored_places(contents))):
-            if repo.root(copy.name):  # It holds on to its chunks by their packs, so it has to name the new ones.
-                write(repo, partial(_copy_afresh, Checkpoint([copy]), AS_SAVED))
-                drop_superseded(repo, [checkpoint])
+        if not write(repo, partial(fetch, _contents(checkpoint))):
+            drop_superseded(repo, [checkpoint])
             return True
         if not reduction.precision:  # Only rounded chunks can be made anew.
             return False
@@ -129,11 +149,59 @@ def _repair_variant(
         pass
     # What no source can give stays damaged, and must not hold up the other repairs.
     with suppress(DamagedError, NotFoundError):
-        if originals := reduction.originals(checkpoint.copies[0], twins):
+        # A twin of a step in parts has all the nodes' shares, for which this node may have no room.
+        if not checkpoint.in_parts and (originals := reduction.originals(checkpoint.copies[0], twins)):
             write(repo, partial(_copy_afresh, Checkpoint(originals), reduction))
             drop_superseded(repo, [checkpoint])
             return True
     return False
+
+
+def pin_new_copies(writer: WriteSession, checkpoint: Checkpoint) -> None:
+    """Has the checkpoint's root, if it has one, name the packs in which its chunks have been stored again.
+
+    Call it before the lease under which they were put ends, or a rotation may free them. Several ranks may be at it,
+    each knowing only of its own damage. So a new root names every copy of each chunk, and each rank goes on until the
+    root that stays names all that it has seen. The last to commit has seen the packs of all the others.
+    """
+    if checkpoint.record and checkpoint.record.ranks == 1:
+        return
+    writer.flush()
+    for attempts_left in reversed(range(_MOST_ROOTS)):
+        try:
+            if not _commit_wider_root(writer, checkpoint):
+                return
+        except (DamagedError, NotFoundError):  # Another process may have removed a root or a pack meanwhile.
+            if not attempts_left:
+                raise
+    raise DamagedError(f"the packs of step {checkpoint.step} in {writer.repo.url} keep changing; try again")
+
+
+def _commit_wider_root(writer: WriteSession, checkpoint: Checkpoint) -> bool:
+    """Returns whether there was any need."""
+    repo, index, name = writer.repo, writer.repo.index, checkpoint.copies[0].name
+    listed = History.listed(repo, name.run).with_id(checkpoint.id)
+    twins = [copy for copy in listed.copies if copy.name.is_twin_of(name)] if listed else []
+    if not (staying := latest_revision(twins)) or not (root := repo.root(staying.name)):
+        return False
+    repo.refresh(manifests=False)
+    if not pins_its_packs(repo, root):  # Then its chunks are counted, wherever they are.
+        return False
+    repo.read_indexes()
+    tables = []
+    for table, contents in zip(root.tables, read_tables(*staying, root.tables), strict=True):
+        packs = {entry.pack for blob in contents.blobs() for chunk in blob.ids for entry in index.remains(chunk)}
+        tables.append(table._replace(packs=(*table.packs, *sorted(packs.difference(table.packs)))))
+    if (wider := replace(root, tables=tuple(tables))).pack_ids == root.pack_ids:
+        return False
+    record = repo.record(staying.name)
+    writer.commit(replace(record, revision=record.revision + 1), wider, recount=False)
+    return True
+
+
+def latest_revision(copies: list[Copy]) -> Copy | None:
+    intact = [copy for copy in copies if copy.is_intact()]
+    return max(intact, key=lambda c: (not c.in_parts, c.repo.record(c.name).revision, c.name.id), default=None)
 
 
 def _with_marks_of(twins: list[Copy]) -> Record:
