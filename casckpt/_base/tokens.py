@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import re
+from collections.abc import Iterable
 
 # Not the end of a word, as in "rlhf_", and not before a git hash. One letter in front is no word: it may be a length
 # byte in a pickle, or the n of an escaped newline.
@@ -18,9 +19,16 @@ _KEY_NAME, _RANDOM = re.compile(r"(?i)KEY(?![A-Z])"), re.compile(r"[A-Za-z0-9]{1
 _NAMES_A_PLACE = re.compile(r"(?i)_(FILE|PATH|DIR|NAME|URL|URI|ENDPOINT)$")
 _GLOB_SIGNS = re.compile(r"[*?\[]")
 
+_given_secrets: list[str] = []
+
+
+def add_secrets(values: Iterable[str]) -> None:
+    """From now on, treats these values like the secrets in the environment. The path of a key file is none."""
+    _given_secrets.extend({value for value in values if not os.path.exists(value)}.difference(_given_secrets))
+
 
 def _patterns() -> list[str]:
-    values = (os.environ.get(name, "").strip() for name in _SECRET_VARIABLES)
+    values = [*(os.environ.get(name, "").strip() for name in _SECRET_VARIABLES), *_given_secrets]
     return [_HUB_TOKEN, *(re.escape(value) for value in values if len(value) >= _SHORTEST_SECRET)]
 
 
