@@ -12,6 +12,7 @@ from tests.data import format_3_values as values
 from tests.launching import launch
 from tests.runs import steps_in
 from tests.second_reader import SecondReader
+from tests.second_reader_tables import joined_tables
 from tests.test_format_2 import SCORED, exact
 
 ORIGINAL = Path(__file__).parent / "data" / "format-3"
@@ -123,7 +124,6 @@ def test_its_steps_in_parts_are_pushed_and_resumed(tmp_path):
 
 
 def test_the_documented_format_is_enough_to_read_it():
-    """But for roots, which the second reader does not know."""
     reader = SecondReader(ORIGINAL / "store")
     for record, body in reader.manifests("main"):
         assert exact(reader.tree(body), bare=True) == exact(shared.chains(record["step"]), bare=True)
@@ -136,3 +136,13 @@ def test_the_documented_format_is_enough_to_read_it():
     parts = SecondReader(ORIGINAL / "parts" / "node0", ORIGINAL / "parts" / "node1")
     for step, (record, body) in zip((1, 2), parts.manifests("main"), strict=True):
         assert record["in_parts"] and exact(parts.tree(body)["weight"]) == exact(shared.sharded(step).numpy())
+
+
+@pytest.mark.parametrize("stores", [["tables"], ["parts-with-tables/node0", "parts-with-tables/node1"]])
+def test_the_documented_format_is_enough_to_read_its_roots(stores):
+    folders = [ORIGINAL / store for store in stores]
+    reader, by_node = SecondReader(*folders), [SecondReader(folder).manifests("main") for folder in folders]
+    for step, *manifests in zip((1, 2), *by_node, strict=True):
+        state = reader.tree(joined_tables(reader, *(root for _, root in manifests)))
+        expected = {"weight": shared.sharded(step), "replica": values.replica(step), "position": [[0, step], [1, step]]}
+        assert exact(state, bare=True) == exact(expected, bare=True)

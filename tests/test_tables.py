@@ -17,6 +17,9 @@ from tests.dtensors import Replicate, Shard
 from tests.launching import KILLED, assert_same, launch
 from tests.nodes import SIZE, gathered, noisy, replica, sharded, whole
 from tests.runs import flip_a_bit, heard, size_of, steps_in
+from tests.second_reader import SecondReader
+from tests.second_reader_tables import joined_tables
+from tests.test_format_2 import exact
 
 
 def with_tables(rank, function, *arguments):
@@ -31,6 +34,12 @@ def has_roots(store):
 
 def state_at(step, rank):
     return {"weights": sharded(whole(step)), "head": replica(step)[0], "position": PerRank([rank, step])}
+
+
+def assert_readable_by_the_docs(store, step):
+    reader = SecondReader(store)
+    (root,) = (body for record, body in reader.manifests("main") if record["step"] == step)
+    assert exact(reader.tree(joined_tables(reader, root)), bare=True) == exact(Store(store).load(step), bare=True)
 
 
 def assert_whole(loaded, step):
@@ -92,6 +101,10 @@ def test_tables_are_pushed_as_deltas_and_rotated(saved):
     assert_same(dict(Store(saved / "subset").load(only="head")["head"]), dict(replica(3)[0].state_dict()))
 
 
+def test_the_documented_format_is_enough_to_merge_them(folder):
+    assert_readable_by_the_docs(folder / "remote", 3)
+
+
 def test_one_process_copies_tags_rewinds_and_collects_them(folder):
     Store(folder / "remote").push(folder / "second", 2, 3)
     store = Store(folder / "second")
@@ -140,6 +153,7 @@ def test_rank_0_sees_unequal_replicas_flaws_and_gaps_in_tables_that_it_does_not_
     store = Store(tmp_path / "store")
     assert has_roots(tmp_path / "store") and steps_in(tmp_path / "store") == [1, 2]
     assert_same(store.load(1)["w0"], [whole(1)["w0"] + rank // 2 for rank in range(4)])
+    assert_readable_by_the_docs(tmp_path / "store", 1)
     assert "'w2' holds NaN" in store.info(2).suspect
 
 
@@ -220,4 +234,7 @@ def resume_from_the_files(rank, folder):
 def test_files_that_are_spread_over_the_tables_make_a_whole_step(tmp_path):
     launch(4, with_tables, save_a_file_on_each_rank, tmp_path)
     assert has_roots(tmp_path / "remote") and not Store(tmp_path / "remote").info().suspect
+    reader = SecondReader(tmp_path / "remote")
+    files = reader.files(joined_tables(reader, reader.manifests("main")[0].body))
+    assert len(files) == 5 and all(data == (tmp_path / name).read_bytes() for name, data in files.items())
     launch(4, with_tables, resume_from_the_files, tmp_path)
