@@ -26,6 +26,8 @@ POLICIES: dict[str, Callable[[int], casckpt.Keep | None]] = {
     "last=N": lambda length: casckpt.Keep(last=length),
     "last=N, best": lambda length: casckpt.Keep(last=length, best="loss"),
     "last=2, every=1": lambda length: casckpt.Keep(last=2, every=1),
+    "last=N, rewound": lambda length: casckpt.Keep(last=length),
+    "last=N, max_size not reached": lambda length: casckpt.Keep(last=length, max_size="1 GB"),
     "everything": lambda length: None,
 }
 
@@ -36,11 +38,13 @@ class Saves:
     def __init__(self, run: casckpt.Run) -> None:
         self.run, self.step, self._random = run, 0, np.random.default_rng(0)
 
+    def state(self) -> dict[str, Any]:
+        return {"model": {f"layer{i}": self._random.random(256, np.float32) for i in range(4)}}
+
     def add(self, count: int) -> None:
         for _ in range(count):
             self.step += 1
-            state = {"model": {f"layer{i}": self._random.random(256, np.float32) for i in range(4)}}
-            self.run.save(self.step, state, metrics={"loss": 1 / self.step})
+            self.run.save(self.step, self.state(), metrics={"loss": 1 / self.step})
             self.run.wait()
 
 
@@ -90,6 +94,8 @@ def _cpu_per_save(lengths: tuple[int, int], policy: str) -> Results:
             runs[length] = Saves(run)
             # The first collection reads every index, once in a process. It comes within 2% more steps.
             runs[length].add(length + length // 40)
+            if "rewound" in policy:
+                runs[length].step = run.resume(runs[length].state(), runs[length].step - 10)
         for _ in range(TURNS):
             for length, saves in runs.items():
                 start = time.process_time()

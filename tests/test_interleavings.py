@@ -16,7 +16,7 @@ from tests.interleaving.mutants import RULES
 from tests.interleaving.oracle import ViolationError
 from tests.interleaving.scene import Process, Scene, staged
 
-pytestmark = pytest.mark.filterwarnings("ignore:some stored bytes in memory://store are damaged")
+pytestmark = pytest.mark.filterwarnings("ignore:some stored bytes")
 
 SCHEDULES = {
     name: function

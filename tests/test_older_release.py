@@ -108,6 +108,23 @@ def test_a_repair_replaces_an_older_manifest_whose_tags_have_rotted(tmp_path, ol
     assert store.gc().removed == () and not manifest.exists()
 
 
+def test_a_rotted_older_manifest_whose_tags_have_changed_does_not_stop_collection(tmp_path, older):
+    assert older("run, state = casckpt.Run('store'), lambda step: {'w': numpy.arange(9999) ** step}") == "done"
+    assert older("run.save(1, state(1), tags='a'), run.save(2, state(2)), run.save(3, state(3)), run.close()") == "done"
+    assert older("casckpt.Store('store').push('copy'), casckpt.Store('copy').tag(1, 'b')") == "done"
+    (manifest,) = tmp_path.glob("store/steps/main/0/1-1-*")
+    manifest.write_bytes(bytes(manifest.stat().st_size))
+    store = Store(tmp_path / "store")
+    # Nothing tells that the copy has all the tags that the rotted record had.
+    assert [damage.problem for damage in store.verify(repair_from=tmp_path / "copy").damaged] == [
+        "one of its tags cannot be read"
+    ]
+    assert store.gc(Keep(last=1)).freed_size > 5000 and [info.step for info in store.ls()] == [1, 3]
+    store.tag(1, "a")
+    assert not manifest.exists() and store.verify().damaged == ()
+    assert store.load("a")["w"][2] == store.load("b")["w"][2] == 2
+
+
 def test_a_step_that_is_tagged_outlasts_the_rotation_of_an_older_job(tmp_path, older):
     save_old_steps(older)
     Store(tmp_path / "store").tag(1, "good", run="old")

@@ -62,6 +62,21 @@ def test_a_new_process_lists_ranks_and_rotates_without_reading_each_step(tmp_pat
     assert steps_in(bucket) == [1, *range(3, STEPS + 2)]
 
 
+def test_a_new_process_does_not_read_each_score_and_tag(tmp_path, bucket):
+    store = Store(bucket)
+    for step in range(100, 130):
+        store.set_metrics(step, {"loss": -step})
+    store.tag(7, "good")
+    with requests_to(bucket) as calls:
+        go_on(tmp_path / "local", 1, remotes=[bucket])
+        calls.clear()
+        assert [Store(bucket).info(ref).step for ref in ("best", "good")] == [129, 7]
+        assert manifests_read(calls) < 5
+        calls.clear()
+        assert Store(bucket).verify().damaged == ()
+        assert sum("-score-" in call[1] for call in calls if call[0] == "get") >= 30
+
+
 def test_a_new_policy_spares_the_steps_of_the_old_without_reading_each(tmp_path, bucket):
     with requests_to(bucket) as calls:
         go_on(tmp_path / "local", 1, last=1, remotes=[bucket])

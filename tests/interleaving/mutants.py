@@ -14,7 +14,7 @@ from casckpt._store.gc.liveness import Liveness
 from casckpt._store.history import resolver, tags
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.history import History
-from casckpt._store.repo import chunks, leases, log, side, watch, writer
+from casckpt._store.repo import chunks, leases, log, side, tombstones, watch, writer
 from casckpt._store.repo.index import Index
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repository
@@ -336,6 +336,9 @@ RULES = {
         "lost",
         (liveness, "pins_its_packs", _giving(True)),
         (safety, "pins_its_packs", _giving(True)),
+    ),
+    "a rotten pack of a root gets a tombstone": _rule(
+        s.another_run_stores_a_roots_rotten_chunk_again, "lost", (tombstones, "put_tombstones", _NOTHING)
     ),
     "a reader looks again": _rule(
         s.repack_beside_a_reader,

@@ -432,3 +432,15 @@ def collection_between_finding_a_chunk_and_a_root():
     writer.finish()
     scene.do(("gc_routinely",))
     return scene
+
+
+def another_run_stores_a_roots_rotten_chunk_again():
+    scene = Scene()
+    scene.world.cheap_reads = True
+    scene.do(("save_root", "a0"))
+    (step,) = scene.oracle.whole
+    scene.oracle.rot(min(scene.oracle.packs, key=lambda path: path.rpartition("/")[2]))
+    scene.do(("save", "a0", "other"))
+    scene.oracle.acknowledge(step)
+    scene.do(("save", "c0", "other"), ("gc_routinely", "other"))
+    return scene

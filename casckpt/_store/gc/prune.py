@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import filterfalse, islice
 from operator import attrgetter
@@ -111,6 +111,7 @@ def prune(
         may_wait = waste == ROUTINE_WASTE and not is_full
         plan.execute(waste, patience, may_wait=may_wait, started=None if quietly else started)
         history = plan.history
+    repo.listing = replace(repo.listing, wrote_alone=False)  # A later prune must look for itself.
     if not repo.listing.watch:
         side.drop_orphans(repo)
     summary.extend_summary(repo)
@@ -130,7 +131,7 @@ def _plan(
 ) -> PrunePlan:
     """Looks at the store again, and decides what goes. `unwanted` is what the policy made of `history`."""
     repo, known = collector.repo, collector.repo.manifests
-    if is_surveyed := is_full or not watch.is_up_to_date(repo):
+    if is_surveyed := is_full or not watch.is_up_to_date(repo, after_write=True):
         collector.survey(is_full)
     listed = history.updated(repo)
     if remove:

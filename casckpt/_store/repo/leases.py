@@ -62,7 +62,9 @@ class Lease:
         listed = self._repo.names("writers/")
         break_watches(self._repo, listed)
         others = [path for path in listed if not names.is_sign_of(self.writer, path) and not names.is_watch(path)]
-        self._repo.listing = replace(self._repo.listing, other_leases=others, wrote_alone=not others)
+        listing = self._repo.listing
+        watch = listing.watch if listing.watch and listing.watch.path in listed else None
+        self._repo.listing = replace(listing, other_leases=others, wrote_alone=not others, watch=watch)
         return self._objects[0] in listed
 
     def release(self, garbage: Sequence[str] = ()) -> None:

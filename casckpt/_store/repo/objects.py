@@ -28,10 +28,6 @@ class ObjectCache:
     """The damaged entries whose packs no root pins any longer."""
     _last_ids: dict[bytes, bytes] = field(default_factory=dict)
 
-    @property
-    def scores(self) -> dict[str, Any]:
-        return self.parsed
-
     def evict(self, paths: Iterable[str]) -> None:
         for path in paths:
             for cache in (self.parsed, self.chunk_ids, self.roots, self.unconfirmed):

@@ -87,10 +87,6 @@ class Repository:
         return self.listing.manifests
 
     @property
-    def scores(self) -> dict[str, ScoreName]:
-        return {path: name for path, name in self.listing.side.items() if isinstance(name, ScoreName)}
-
-    @property
     def headers(self) -> frozenset[str]:
         return self.listing.headers
 

@@ -12,19 +12,23 @@ from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.summary import LONG_HISTORY
 
 
-def is_up_to_date(repo: Repository, own_writer: str = "") -> bool:
-    """Whether nobody else has changed the store since it was listed, or is at work in it. One small listing tells."""
+def is_up_to_date(repo: Repository, own_writer: str = "", *, after_write: bool = False) -> bool:
+    """Whether nobody else has changed the store since it was listed, or is at work in it. One small listing tells.
+
+    Straight `after_write`, the listing with which that write checked its lease has told.
+    """
     if not (watch := repo.listing.watch):
         return False
     repo.drop_watch()
     # Where something has rotted, more may be missing.
     if not watch.checks_left or repo.tombstones or repo.cache.alarm_heard != repo.findings.last_alarm:
         return False
-    listed = repo.names("writers/")
+    listed = [watch.path] if after_write and repo.listing.wrote_alone else repo.names("writers/")
     others = [path for path in listed if not names.is_watch(path) and not names.is_sign_of(own_writer, path)]
     if others or watch.path not in listed:
         return False
-    repo.listing = replace(repo.listing, watch=Watch(watch.path, watch.checks_left - 1), has_current_packs=True)
+    watch = Watch(watch.path, watch.checks_left - 1)
+    repo.listing = replace(repo.listing, watch=watch, has_current_packs=True, wrote_alone=False)
     return True
 
 

@@ -1,1 +1,0 @@
-from casckpt._store.repo.side import put_mark as put_mark
