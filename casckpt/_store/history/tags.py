@@ -107,12 +107,15 @@ def drop_spare_copies(repo: Repository, checkpoints: Sequence[Checkpoint]) -> No
             repo.delete_objects(_spare_marks(checkpoint))
 
 
+def latest_revision(copies: list[Copy]) -> Copy | None:
+    """The copy that stays. Every process ranks copies alike, so that no two delete each other's choice."""
+    intact = [copy for copy in copies if copy.is_intact()]
+    return max(intact, key=lambda c: (not c.in_parts, c.repo.record(c.name).revision, c.name.id), default=None)
+
+
 def _spare_copies(repo: Repository, copies: list[Copy]) -> list[Copy]:
-    """All but the latest revision. Every process ranks copies alike, so that no two delete each other's choice."""
-    intact = [copy for copy in copies if copy.is_intact()] if copies[1:] else []
-    if not intact:
+    if not copies[1:] or not (chosen := latest_revision(copies)):
         return []
-    chosen = max(intact, key=lambda copy: (not copy.in_parts, repo.record(copy.name).revision, copy.name.id))
     # A sweep's listing can miss both the copy that comes and the one that goes, and so free their chunks.
     repo.refresh(manifests=False)
     if not chosen.is_held():
