@@ -12,8 +12,8 @@ from casckpt._base.pool import Pool
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, newest_healthy
 from casckpt._store.history.history import History
-from casckpt._store.repo.claims import put_claim
 from casckpt._store.repo.repo import SILENCE, Repository
+from casckpt._store.repo.side import put_claim
 from casckpt._store.reports.info import StepInfo, describe_with_config
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
