@@ -1,6 +1,7 @@
 """Gets one step's bytes to the ranks that resume from it, from whichever copy is intact."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from operator import itemgetter
@@ -10,6 +11,7 @@ from casckpt._distributed.coordinator import Restorers
 from casckpt._format.record import Record
 from casckpt._run.finder import Finder
 from casckpt._run.rotation import Rotation
+from casckpt._store.copy.keeping import keeping
 from casckpt._store.copy.reduction import Reduction
 from casckpt._store.copy.repair import repair
 from casckpt._store.copy.sync import copy_checkpoints
@@ -72,33 +74,45 @@ class StepFetcher:
         copy = (open_root(Checkpoint(copies)) or open_step(Checkpoint(copies)))[0] if copies[1:] else copies[0]
         others = [other for other in copies if other != copy and other.repo is not local]
         self._restorers.plan(copy, [*others, *twins])
-        record, obstacle = copy.repo.record(copy.name), None
+        record = copy.repo.record(copy.name)
         if not self._restorers.pull():
             self._rotation.make_room()  # Or the part that did fit would fill the disk until the next save.
         if pull and copy.repo is not local:
-            try:
-                copy = self._pull(copy, others)
-            except (NoSpaceError, DamagedError) as error:
-                obstacle = error  # Damage may lie in a part that the state does not need, such as an attached file.
-                if isinstance(error, NoSpaceError):
-                    self._rotation.make_room()
-        self._restorers.fetch(copy)
-        if obstacle:
-            warn(f"step {record.step} is restored straight from the remote, as it cannot be copied: {obstacle}")
+            self._fetch_and_pull(copy, others)
+        else:
+            self._restorers.fetch(copy)
         self.received, self.source = max(((r.received - size, r) for r, size in before.items()), key=itemgetter(0))
         return record
 
-    def _pull(self, copy: Copy, others: list[Copy]) -> Copy:
-        """Completes the step in the local store, unless it is spread over the nodes. Returns the copy to read."""
+    def _fetch_and_pull(self, copy: Copy, others: list[Copy]) -> None:
+        """Keeps each chunk on the disk as it is read for the state, and then pulls whatever the state did not need."""
+        finder, is_whole_here = self._finder, self._restorers.nodes == 1 and not copy.repo.root(copy.name)
+        try:
+            with keeping(finder.local, copy) if is_whole_here else nullcontext() as keeper:
+                finder.keeper = keeper
+                self._restorers.fetch(copy)
+        finally:
+            finder.keeper = None
+        try:
+            if keeper and isinstance(keeper.error, NoSpaceError):
+                raise keeper.error
+            self._pull(copy, others)
+        except (NoSpaceError, DamagedError) as error:
+            # Damage may lie in a part that the state does not need, such as an attached file.
+            if isinstance(error, NoSpaceError):
+                self._rotation.make_room()
+            warn(f"step {copy.name.step} is restored straight from the remote, as it cannot be copied: {error}")
+
+    def _pull(self, copy: Copy, others: list[Copy]) -> None:
+        """Completes the step in the local store, unless it is spread over the nodes."""
         local, keep = self._finder.local, rules_of(self._rotation.keep)
         if self._restorers.nodes > 1 and copy.repo.root(copy.name):
-            return copy  # The chunks that the ranks have pulled serve the next save, and need no manifest.
+            return  # The chunks that the ranks have pulled serve the next save, and need no manifest.
         if self._restorers.nodes > 1 and not is_mostly_held(local, contents := copy.repo.contents(copy.name)):
             commit_in_parts(local, replace(copy.repo.record(copy.name), keep=keep), contents)
-            return copy
+            return
         local.refresh(packs=False)
         copy_checkpoints([Checkpoint([copy, *others])], local, Reduction(keep=keep), pulling=True)
-        return self._local_twins(copy)[0]
 
     def _pushed(self, checkpoint: Checkpoint, errors: list[CasckptError]) -> Checkpoint:
         """Pushes a step that is only in parts to a remote, since the ranks may now need each other's parts.
