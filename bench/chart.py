@@ -9,9 +9,7 @@ from matplotlib.figure import Figure
 from bench.harness import Results
 from bench.resumes import changes
 from bench.tools import TOOLS, Casckpt, CasckptCompact
-from bench.workloads import ADAMW_FP32, WEIGHTS_BF16
 
-ROWS = ((ADAMW_FP32.name, "last=2"), (ADAMW_FP32.name, "all"), (WEIGHTS_BF16.name, "all"))
 COLUMNS = {
     "blocked": "Training blocked (s)",
     "durable": "Until durable (s)",
@@ -24,19 +22,12 @@ COLORS = {Casckpt.name: OURS, CasckptCompact.name: OURS_COMPACT}
 
 def draw_peers(peers: Results, path: Path) -> None:
     """Medians as bars, with the lowest and highest sample as whiskers."""
-    rows = [(workload, policy) for workload, policy in ROWS if policy in peers["races"].get(workload, {})]
-    if not rows:
-        raise ValueError("the chart needs the results for adamw-fp32 or weights-bf16")
-    figure = Figure(figsize=(11, 3.0 * len(rows)), layout="constrained")
-    panels = figure.subfigures(len(rows), squeeze=False)[:, 0]
-    for panel, (workload, policy) in zip(panels, rows, strict=True):
-        race = peers["races"][workload][policy]
-        names = [name for name in reversed(TOOLS) if "held" in race["tools"].get(name, {})]
-        panel.suptitle(f"{workload}, {race['saves']} saves, keeping {policy} (shorter is better)", weight="bold")
+    figure = Figure(figsize=(11, 2.6 * len(peers)), layout="constrained")
+    for panel, race in zip(figure.subfigures(len(peers), squeeze=False)[:, 0], peers.values(), strict=True):
+        names = list(reversed(race["tools"]))
+        panel.suptitle(f"{race['title']} (shorter is better)", weight="bold")
         for axes, (measure, title) in zip(panel.subplots(1, len(COLUMNS), sharey=True), COLUMNS.items(), strict=True):
             series = [race["tools"][name][measure] for name in names]
-            if measure == "held":
-                series = [[samples[-1] / race["plain"]] for samples in series]
             below = [median(samples) - min(samples) for samples in series]
             above = [max(samples) - median(samples) for samples in series]
             bars = axes.barh(

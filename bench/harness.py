@@ -1,6 +1,7 @@
 """What every part needs: options, scratch folders, clocks, worker processes and comparisons."""
 
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from bench.workloads import CACHE, MOMENTS, State, Workload, flatten
+from bench.workloads import CACHE, MOMENTS, State, Workload, flatten, unflatten
 
 T = TypeVar("T")
 Results = dict[str, Any]
@@ -29,8 +30,6 @@ class Options:
     samples: int = 3
     workloads: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
-    policies: tuple[str, ...] = ()
-    pairs: tuple[str, ...] = ()
 
     def sized(self, workload: Workload) -> Workload:
         return replace(workload, shrink=16) if self.quick else workload
@@ -75,6 +74,13 @@ def warm(folder: Path) -> None:
                 pass
 
 
+def evict(folder: Path) -> None:
+    """Drops every file from the page cache. It has to have been synced."""
+    for path in files_in(folder):
+        with path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def seconds(function: Callable[..., Any], *args: Any) -> float:
     start = time.perf_counter()
     function(*args)
@@ -108,6 +114,11 @@ def require_compact(saved: State, loaded: State) -> None:
         other = loaded[moment][name]
         if other.dtype != tensor.dtype or not torch.allclose(other, tensor, 0.5, torch.finfo(tensor.dtype).tiny):
             raise ValueError(f"{key} loaded too unlike what was saved")
+
+
+def blank(state: State) -> State:
+    """Live tensors of the same shapes, whose memory has been touched."""
+    return unflatten((key, torch.zeros_like(tensor)) for key, tensor in flatten(state))
 
 
 def shared(state: State) -> State:

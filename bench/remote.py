@@ -1,229 +1,151 @@
-"""Bytes, requests and time for pushing to MinIO on loopback and resuming from it.
+"""Resuming from S3 and pushing to it, beside the fastest ways with a plain file. It is MinIO, behind a relay."""
 
-Bytes and requests are counted by a proxy, outside casckpt. Times are taken without the proxy.
-"""
-
+import math
 import os
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from statistics import median
+from typing import Any
 from unittest import mock
 
-from blake3 import blake3
-from safetensors.torch import save_file
+import boto3
+import safetensors.torch
+from boto3.s3.transfer import TransferConfig
+from botocore.config import Config
 
 import casckpt
-from bench.harness import (
-    Options,
-    Results,
-    files_in,
-    folder_bytes,
-    in_turn,
-    log,
-    raw,
-    require_same,
-    scratch,
-    seconds,
-    warm,
-)
-from bench.scale import tiny_state
-from bench.tables import Target, megabytes, ratio, spread, table, targets_table
-from bench.workloads import ADAMW_FP32, State, flatten, unflatten
-from casckpt._format.contents import CHUNK_SIZE, ID_SIZE
-from casckpt._format.names import PackName
-from casckpt._format.pack import PackedChunk, index_range, parse_index
+from bench.harness import Options, Results, blank, in_turn, log, require_same, scratch, seconds, warm
+from bench.link import far_away
+from bench.tables import Target, ratio, spread, table, targets_table
+from bench.tools.loaders import RUNAI, Loader, described, grid, runai_stream
+from bench.workloads import ADAMW_FP32, State, flatten
 from tests.servers.buckets import BUCKET, S3Server, find_minio
-from tests.servers.loopback import Proxy, Reply, Request
 
-PUSHED_STEPS = 3
-LATENCY = 0.1
+DELAY, CONNECTION_RATE = 0.03, 40e6
+UNLIMITED = "No limit on the link"
+LINKS = {UNLIMITED: math.inf, "2 Gbit/s": 250e6}
+KEY, URL = "plain/state.safetensors", f"s3://{BUCKET}/store"
 
 
-def pointed_at(server: S3Server | Proxy) -> AbstractContextManager[object]:
+def pointed_at(server: Any) -> AbstractContextManager[object]:
     """None of the user's own AWS settings remain, so no request can reach a real bucket."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     no_files = {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
     return mock.patch.dict(os.environ, environment | no_files | server.environment, clear=True)
 
 
-def _bytes_needed(store: Path, state: State) -> int:
-    """The stored size of the state's chunks and of their bases, from the packs' own indexes."""
-    stored: dict[bytes, PackedChunk] = {}
-    for path in files_in(store):
-        if pack := PackName.parse(path.relative_to(store).as_posix()):
-            offset, size = index_range(pack)
-            with path.open("rb") as file:
-                file.seek(offset)
-                stored |= {entry.id: entry for entry in parse_index(pack, file.read(size))}
-    ids = {
-        blake3(raw(tensor)[offset : offset + CHUNK_SIZE].data).digest(ID_SIZE)
-        for _, tensor in flatten(state)
-        for offset in range(0, tensor.nbytes, CHUNK_SIZE)
+def _resume(live: State, folder: Path) -> casckpt.Run:
+    """Returns the run, which a script would close only after training."""
+    run = casckpt.Run(folder, remotes=[URL])
+    run.resume(live)
+    return run
+
+
+def _load_into(live: State, folder: Path) -> None:
+    with casckpt.Store(URL) as store:
+        store.load_into(live)
+
+
+def _stream(live: State, folder: Path, **settings: Any) -> None:
+    targets = dict(flatten(live))
+    for key, tensor in runai_stream(f"s3://{BUCKET}/{KEY}", owned=False, s3_use_virtual_addressing=0, **settings):
+        targets[key].copy_(tensor)
+
+
+def _transfer(method: str, *arguments: str, max_concurrency: int = 48) -> None:
+    client = boto3.Session().client("s3", config=Config(max_pool_connections=max_concurrency))
+    config = TransferConfig(max_concurrency=max_concurrency, io_chunksize=1 << 20, preferred_transfer_client="classic")
+    getattr(client, method)(*arguments, Config=config)
+
+
+def _download(live: State, folder: Path, **settings: Any) -> None:
+    _transfer("download_file", BUCKET, KEY, str(folder / "state"), **settings)
+    loaded = safetensors.torch.load_file(folder / "state")
+    for key, tensor in flatten(live):
+        tensor.copy_(loaded[key])
+
+
+RESUME = Loader("casckpt: resume, which leaves the step on the disk", _resume)
+OURS = (RESUME, Loader("casckpt: load_into", _load_into))
+PEERS = (
+    Loader(RUNAI, _stream, grid(obj_concurrency=(8, 32), chunk_bytesize=(8 << 20, 16 << 20))),
+    Loader("boto3's download_file, and safetensors", _download, grid(max_concurrency=(24, 48))),
+)
+PUSH, UPLOAD = "casckpt: push", "boto3's upload_file, on 48 connections"
+
+
+def _time(way: Loader, settings: dict[str, Any], state: State) -> tuple[float, float]:
+    """The seconds that it takes, and those of this process's CPU."""
+    live = blank(state)
+    with scratch() as folder:
+        start, cpu = time.perf_counter(), time.process_time()
+        run = way.load(live, folder, **settings)
+        spent = time.perf_counter() - start, time.process_time() - cpu
+        if run:
+            run.close()
+    require_same(state, live)
+    return spent
+
+
+def _pushes(folder: Path, samples: int) -> Results:
+    senders = {
+        PUSH: lambda turn: casckpt.Store(folder / "store").push(f"{URL}-{turn}"),
+        UPLOAD: lambda turn: _transfer("upload_file", str(folder / "plain"), BUCKET, f"{KEY}-{turn}"),
     }
-    ids &= stored.keys()  # The smallest tensors are in the manifest instead.
-    while bases := {base for chunk_id in ids for base in stored[chunk_id].dependencies} - ids:
-        ids |= bases
-    return sum(stored[chunk_id].length for chunk_id in ids)
-
-
-def _resume_cold(proxy: Proxy, url: str, folder: Path, saved: State) -> None:
-    """Leaves the proxy holding the counts of a resume on an empty disk."""
-    state = unflatten((key, tensor.new_zeros(tensor.shape)) for key, tensor in flatten(saved))
-    proxy.reset_counts()
-    with casckpt.Run(folder, remotes=[url]) as run:
-        run.resume(state)
-    require_same(saved, state)
-
-
-def _traffic(proxy: Proxy, options: Options) -> Results:
-    log("remote: bytes sent and fetched")
-    workload, url = options.sized(ADAMW_FP32), proxy.new_url()
-    state = workload.load(workload.steps[0])
-    with scratch() as folder:
-        local = folder / "local"
-        proxy.reset_counts()
-        with casckpt.Run(local, remotes=[url]) as run:
-            for step in workload.steps[:PUSHED_STEPS]:
-                run.save(step, workload.advance(state, step))
-                run.wait()
-        results = {
-            "added": folder_bytes(local),
-            "sent": proxy.bytes_up,
-            "needed": _bytes_needed(local, state),
-        }
-        proxy.reset_counts()
-        casckpt.Store(local).push(url)
-        results["sent_again"] = proxy.bytes_up
-        _resume_cold(proxy, url, folder / "cold", state)
-        return results | {"fetched": proxy.bytes_down}
-
-
-def _requests(proxy: Proxy, history: int) -> dict[str, int]:
-    log(f"remote: requests after {history} steps")
-    url = proxy.new_url()
-    with scratch() as folder:
-        local = folder / "local"
-        with casckpt.Run(local) as run:
-            for step in range(1, history + 1):
-                run.save(step, tiny_state(step))
-            run.wait()
-            casckpt.Store(local).push(url)
-            run.save(history + 1, tiny_state(history + 1))
-        proxy.reset_counts()
-        casckpt.Store(local).push(url)
-        counts = {"one push": proxy.count()}
-        _resume_cold(proxy, url, folder / "cold", tiny_state(history + 1))
-        counts["one cold resume"] = proxy.count()
-        if (found := len(casckpt.Store(url).ls())) != history + 1:
-            raise ValueError(f"the remote holds {found} steps, not {history + 1}")
-        with casckpt.Run(folder / "cold", keep=casckpt.Keep(last=history), remotes=[url]) as run:
-            step = run.resume(tiny_state(0))
-            for what in ("the first rotating push of a process", "a later rotating push"):
-                step += 1
-                proxy.reset_counts()
-                run.save(step, tiny_state(step))
-                run.wait()
-                counts[what] = proxy.count()
-        return counts
-
-
-def _in_series(proxy: Proxy, work: Callable[[], object]) -> dict[str, int]:
-    """The longest series of requests in which each began after the one before had its reply, which is held back."""
-    longest, lock = 0, threading.Lock()
-
-    def answer_slowly(request: Request) -> Reply:
-        nonlocal longest
-        position = longest + 1
-        time.sleep(LATENCY)
-        reply = proxy.answer(request)
-        with lock:
-            longest = max(longest, position)
-        return reply
-
-    proxy.reset_counts()
-    proxy.intercept(answer_slowly)
-    try:
-        work()
-    finally:
-        proxy.recover()
-    return {"in series": longest, "in all": proxy.count()}
-
-
-def _round_trips(proxy: Proxy, runs: int) -> Results:
-    log("remote: requests in series")
-    with scratch() as folder:
-        with casckpt.Run(folder / "one", keep=casckpt.Keep(last=2), remotes=[proxy.new_url()]) as run:
-            for step in range(1, 5):
-                rotating = _in_series(proxy, lambda step=step: (run.save(step, tiny_state(step)), run.wait()))
-        for number in range(runs):
-            with casckpt.Run(folder / "many", f"run {number}") as run:
-                run.save(1, tiny_state(number))
-        casckpt.Store(folder / "many").push(url := proxy.new_url())
-        idle = _in_series(proxy, lambda: casckpt.Store(folder / "many").push(url))
-    return {"a rotating push that frees a pack": rotating, f"a push of {runs} runs with nothing new": idle}
-
-
-def _push_times(server: S3Server, options: Options) -> Results:
-    """A first push, with nothing to skip and no delta: the most that a push has to send."""
-    log("remote: push against upload_file")
-    workload = options.sized(ADAMW_FP32)
-    state = workload.load(workload.steps[0])
-    with scratch() as folder:
-        local, plain = folder / "local", folder / "plain.safetensors"
-        save_file(dict(flatten(state)), plain)
-        with casckpt.Run(local) as run:
-            run.save(1, state)
-        # Each makes its own client, inside the time.
-        senders = {
-            "casckpt push": lambda turn: casckpt.Store(local).push(server.new_url()),
-            "boto3 upload_file": lambda turn: server.client().upload_file(str(plain), BUCKET, f"plain-{turn}"),
-        }
-        times: Results = {name: [] for name in senders}
-        for turn in range(options.samples):
-            for name in in_turn([*senders], turn):
-                warm(folder)
-                os.sync()
-                times[name].append(seconds(senders[name], turn))
+    times: Results = {label: [] for label in senders}
+    for turn in range(samples):
+        for label in in_turn([*senders], turn):
+            warm(folder)
+            times[label].append(seconds(senders[label], turn))
     return times
 
 
 def measure(options: Options) -> Results:
     if not find_minio():
         raise FileNotFoundError("this part needs `minio` on the PATH or in .venv/minio/bin")
-    with S3Server("minio") as server:
-        with pointed_at(server):
-            times = _push_times(server, options)
-        with Proxy(server) as proxy, pointed_at(proxy):
-            histories = (10, 100 if options.quick else 1000)
-            requests = {f"{history:,}": _requests(proxy, history) for history in histories}
-            trips = _round_trips(proxy, 100)
-            return {"times": times, "traffic": _traffic(proxy, options), "requests": requests, "round trips": trips}
+    workload = options.sized(ADAMW_FP32)
+    state = workload.load(workload.steps[0])
+    times: Results = {link: {} for link in LINKS}
+    cpu: Results = {}
+    best = {way.label: way.settings[0] for way in (*OURS, *PEERS)}
+    with S3Server("minio") as server, scratch() as folder:
+        with pointed_at(server), casckpt.Run(folder / "store", remotes=[URL]) as run:
+            run.save(1, state)
+            safetensors.torch.save_file(dict(flatten(state)), folder / "plain")
+            _transfer("upload_file", str(folder / "plain"), BUCKET, KEY)
+        for link, rate in LINKS.items():
+            log(f"remote: {link}")
+            ways = [*OURS, *PEERS]
+            with far_away(server, DELAY, CONNECTION_RATE, rate) as relay, pointed_at(relay):
+                if link == UNLIMITED:
+                    for way in PEERS:
+                        _time(way, way.settings[0], state)  # For its imports.
+                        best[way.label] = min(way.settings, key=lambda settings: _time(way, settings, state))
+                else:
+                    ways = [RESUME, min(PEERS, key=lambda way: median(times[UNLIMITED][way.label]))]
+                for turn in range(options.samples):
+                    for way in in_turn(ways, turn):
+                        elapsed, spent = _time(way, best[way.label], state)
+                        times[link].setdefault(way.label, []).append(elapsed)
+                        cpu.setdefault(way.label, []).append(spent)
+                if link == UNLIMITED:
+                    times[link] |= _pushes(folder, min(options.samples, 2))
+    return {"times": times, "cpu": cpu, "settings": best}
 
 
 def report(results: Results) -> Iterator[str]:
-    traffic, times, trips = results["traffic"], results["times"], results["round trips"]
-    (short, few), (long, many) = results["requests"].items()
-    rows = [
-        [f"Added to the local store by {PUSHED_STEPS} saves", megabytes(traffic["added"])],
-        ["Sent, pushing each", megabytes(traffic["sent"])],
-        ["Needed by the last step: its chunks and their bases", megabytes(traffic["needed"])],
-        ["Fetched by a cold resume", megabytes(traffic["fetched"])],
-        *([f"{name}, one whole checkpoint (s)", spread(samples)] for name, samples in times.items()),
-        *(
-            [f"Requests for {what}, after {short} and {long} tiny steps", f"{few[what]} and {many[what]}"]
-            for what in few
-        ),
-        *([f"Requests for {what}", f"{n['in all']}, {n['in series']} in series"] for what, n in trips.items()),
-    ]
-    yield table("MinIO on loopback, adamw-fp32, keeping everything", ["Measure", "Figure"], rows)
-    targets = [
-        Target("Bytes sent, against bytes added", traffic["sent"] / traffic["added"], 1.02, "x"),
-        Target("Sent by a repeated push", traffic["sent_again"], 0, " bytes"),
-        Target("Cold resume, against the bytes needed", traffic["fetched"] / traffic["needed"], 1.1, "x"),
-        Target("Push time, against upload_file", ratio(*times.values()), 1, "x"),
-        *(Target(f"Requests for {what}, {long} steps against {short}", many[what] / few[what], 2, "x") for what in few),
-        *(Target(f"Requests in series for {what}", counts["in series"], 10) for what, counts in trips.items()),
-    ]
-    yield targets_table("Remote targets", targets)
+    times, targets = results["times"], []
+    columns = times | {"The client's CPU": results["cpu"]}
+    rows = ([way, *(spread(own[way]) if way in own else "" for own in columns.values())] for way in times[UNLIMITED])
+    settings = "; ".join(f"{way.label}: {described(results['settings'][way.label])}" for way in PEERS)
+    title = (
+        f"Seconds for adamw-fp32, with {DELAY * 1000:.0f} ms of delay and {CONNECTION_RATE / 1e6:.0f} MB/s a connection"
+    )
+    yield table(title, ["Way", *columns], rows, f"The best settings: {settings}.")
+    for link, own in times.items():
+        fastest = min((way.label for way in PEERS if way.label in own), key=lambda label: median(own[label]))
+        figure = ratio(own[RESUME.label], own[fastest])
+        targets.append(Target(f"{link}: resume, over the fastest peer ({fastest})", figure, 0.9, "x"))
+    yield targets_table("Bucket targets", targets)

@@ -73,12 +73,8 @@ class Experiment:
         return {"model": training.model, "optimizer": training.optimizer, "sampler": training.sampler}
 
     def _restart(self, seed: int) -> None:
-        training, recorded = self._training, self._setup.workload.load(self._setup.start)
-        training.reset_optimizer(fused=True)
-        for name, weight in training.model.named_parameters():
-            weight.detach().copy_(recorded["model"][name])
-            moments = {moment: recorded[moment][name] for moment in MOMENTS}
-            training.optimizer.state[weight] = {"step": torch.tensor(float(self._setup.start)), **moments}
+        training, setup = self._training, self._setup
+        training.go_on_from(setup.workload.load(setup.start), setup.start, fused=True)
         torch.manual_seed(seed)
         training.sampler.manual_seed(seed)
 

@@ -1,16 +1,13 @@
 """Bytes that a save adds to a store that keeps everything: the growth of the files in its folder."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import casckpt
 from bench.harness import Options, Results, chosen, folder_bytes, log, require_compact, require_same, scratch
-from bench.tables import Target, number, table, targets_table
+from bench.tables import table
 from bench.workloads import (
-    ADAMW_BF16,
     ADAMW_FP32,
     LORA_FP32,
-    MOMENTS,
     WEIGHTS_BF16,
     Workload,
     plain_bytes,
@@ -18,19 +15,15 @@ from bench.workloads import (
     without_optimizer,
 )
 
-FIRST_STEP = 60
-ROUNDED, COMPACT = "adamw-fp32, moments as bf16", "adamw-fp32, compact"
-PRECISIONS = {ROUNDED: dict.fromkeys(MOMENTS, "bf16"), COMPACT: "compact"}
-# By the steps since the only other save; 0 is the first save.
-LIMITS = {
-    ADAMW_FP32.name: {0: 0.845, 100: 0.735, 10: 0.67, 1: 0.605},
-    WEIGHTS_BF16.name: {0: 0.68, 100: 0.175, 10: 0.07, 1: 0.025},
-    ROUNDED: {0: 0.52, 100: 0.41},
-    COMPACT: {0: 0.38, 100: 0.30, 10: 0.25},
+FIRST_STEP, GAPS = 60, (100, 10, 1)
+ROWS = {
+    ADAMW_FP32.name: (ADAMW_FP32, None),
+    f"{ADAMW_FP32.name}, compact": (ADAMW_FP32, "compact"),
+    WEIGHTS_BF16.name: (WEIGHTS_BF16, None),
 }
 
 
-def _shares_added(workload: Workload, recorded: Sequence[int], precision: Any = None) -> list[float]:
+def _shares_added(workload: Workload, recorded: Sequence[int], precision: str | None = None) -> list[float]:
     """Saves the states of the `recorded` steps in a new store, and checks that the last one loads."""
     log(f"sizes: {workload.name}, steps {list(recorded)}")
     state = workload.load(recorded[0])
@@ -46,64 +39,25 @@ def _shares_added(workload: Workload, recorded: Sequence[int], precision: Any = 
             before = size
         if is_compact:
             require_compact(state, without_optimizer(run.load()))
-            return shares
-        for part in precision or ():
-            for tensor in state[part].values():
-                tensor.copy_(tensor.bfloat16())
-        require_same(state, run.load())
+        else:
+            require_same(state, run.load())
     return shares
 
 
 def measure(options: Options) -> Results:
-    results: Results = {"shares": {}}
-    for row, workload in (
-        (ADAMW_FP32.name, ADAMW_FP32),
-        (WEIGHTS_BF16.name, WEIGHTS_BF16),
-        (ROUNDED, ADAMW_FP32),
-        (COMPACT, ADAMW_FP32),
-    ):
+    """For each row, the first save, and then the one after each gap."""
+    results = {}
+    for row, (workload, precision) in ROWS.items():
         if chosen(workload.name, options.workloads):
-            shares = results["shares"][row] = {}
-            for gap in filter(None, LIMITS[row]):
-                steps = [FIRST_STEP, FIRST_STEP + gap]
-                shares["0"], shares[str(gap)] = _shares_added(options.sized(workload), steps, PRECISIONS.get(row))
-    if chosen(ADAMW_FP32.name, options.workloads):
-        results["unchanged"] = _shares_added(options.sized(ADAMW_FP32), [FIRST_STEP, FIRST_STEP])[1]
-    if chosen(WEIGHTS_BF16.name, options.workloads):
-        results["series"] = _shares_added(options.sized(WEIGHTS_BF16), WEIGHTS_BF16.steps)
-    if chosen(ADAMW_BF16.name, options.workloads):
-        pure = options.sized(ADAMW_BF16)
-        results["pure bf16"] = {
-            label: _shares_added(pure, pure.steps[-2:], precision)
-            for label, precision in (("exact", None), ("compact", "compact"))
-        }
+            pairs = [_shares_added(options.sized(workload), [FIRST_STEP, FIRST_STEP + gap], precision) for gap in GAPS]
+            results[row] = [pairs[0][0], *(later for _, later in pairs)]
     if chosen(LORA_FP32.name, options.workloads):
-        lora = options.sized(LORA_FP32)
-        state = lora.load(lora.steps[0])
-        trained = {part: {name: state[part][name] for name in state["exp_avg"]} for part in state}
-        results["lora"] = {
-            "added": _shares_added(lora, lora.steps[:2])[1],
-            "trained": plain_bytes(trained) / plain_bytes(state),
-        }
+        first, later = _shares_added(options.sized(LORA_FP32), LORA_FP32.steps)
+        results[LORA_FP32.name] = [first, *(later if gap == 10 else None for gap in GAPS)]
     return results
 
 
-def _targets(results: Results) -> Iterator[Target]:
-    for row, shares in results["shares"].items():
-        for gap, limit in LIMITS[row].items():
-            when = {0: "first save", 1: "1 step later"}.get(gap, f"{gap} steps later")
-            yield Target(f"{row}: {when}", shares[str(gap)], limit)
-    if "unchanged" in results:
-        yield Target("adamw-fp32: unchanged", results["unchanged"] * 100, 0.1, "%", "under")
-    if series := results.get("series"):
-        yield Target(f"weights-bf16: all {len(series)} saves, 10 steps apart", sum(series) / len(series), 0.18)
-    if lora := results.get("lora"):
-        measure = "lora: saved whole again; the target is its adapters and their moments"
-        yield Target(measure, lora["added"] * 100, lora["trained"] * 100, "%")
-
-
 def report(results: Results) -> Iterator[str]:
-    yield targets_table("Bytes added, as a share of plain bytes, keeping everything", _targets(results))
-    if pure := results.get("pure bf16"):
-        rows = ([label, *map(number, shares)] for label, shares in pure.items())
-        yield table(f"The same for {ADAMW_BF16.name}", ["Precision", "First save", "10 steps later"], rows)
+    header = ["State", "First save", *(f"{gap} step{'s' if gap > 1 else ''} later" for gap in GAPS)]
+    rows = ([row, *("" if share is None else f"{share:.3f}" for share in shares)] for row, shares in results.items())
+    yield table("What a save adds, as a share of its plain bytes", header, rows)

@@ -45,6 +45,13 @@ class Training:
         trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, lr=self._lr, weight_decay=0.01, fused=fused)
 
+    def go_on_from(self, recorded: State, step: int, fused: bool | None = None) -> None:
+        self.reset_optimizer(fused)
+        for name, weight in self.model.named_parameters():
+            weight.detach().copy_(recorded["model"][name])
+            moments = {moment: recorded[moment][name] for moment in MOMENTS}
+            self.optimizer.state[weight] = {"step": torch.tensor(float(step)), **moments}
+
     def held_out_batch(self, rows: int, length: int) -> torch.Tensor:
         """Evenly spaced passages of the source that training never sees."""
         text = _standard_library_source()[CORPUS_CHARACTERS:]
@@ -72,22 +79,17 @@ class Training:
         return state
 
 
-def _pretrained(dtype: torch.dtype = torch.float32) -> tuple[torch.nn.Module, Tokenize]:
+def _pretrained() -> tuple[torch.nn.Module, Tokenize]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(PRETRAINED)
-    model = AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=dtype)
+    model = AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
     return model, lambda text: tokenizer(text, verbose=False).input_ids
 
 
 def start_reference() -> Training:
     return Training(*_pretrained(), lr=2e-5)
-
-
-def start_bf16() -> Training:
-    """The reference run with no fp32 copy of anything, so that small updates of weights and moments get lost."""
-    return Training(*_pretrained(torch.bfloat16), lr=2e-5)
 
 
 def start_lora() -> Training:
@@ -143,10 +145,9 @@ class Recording:
 
 
 REFERENCE = Recording("reference", start_reference, (60, 61, *range(70, 161, 10)), tuple(range(62, 80)))
-LORA = Recording("lora", start_lora, tuple(range(10, 61, 10)))
-SCRATCH = Recording("scratch", start_scratch, tuple(range(110, 161, 10)))
-BF16 = Recording("bf16", start_bf16, tuple(range(10, 61, 10)))
-RECORDINGS = {recording.name: recording for recording in (REFERENCE, LORA, SCRATCH, BF16)}
+LORA = Recording("lora", start_lora, (10, 20))
+SCRATCH = Recording("scratch", start_scratch, (110,))
+RECORDINGS = {recording.name: recording for recording in (REFERENCE, LORA, SCRATCH)}
 
 
 @dataclass(frozen=True)
@@ -190,10 +191,9 @@ class Workload:
 
 ADAMW_FP32 = Workload("adamw-fp32", REFERENCE)
 WEIGHTS_BF16 = Workload("weights-bf16", REFERENCE, ("model",), torch.bfloat16)
-ADAMW_BF16 = Workload("adamw-bf16", BF16, dtype=torch.bfloat16)
 LORA_FP32 = Workload("lora", LORA)
 SCRATCH_FP32 = Workload("scratch", SCRATCH)
-WORKLOADS = {workload.name: workload for workload in (ADAMW_FP32, ADAMW_BF16, WEIGHTS_BF16, LORA_FP32, SCRATCH_FP32)}
+WORKLOADS = {workload.name: workload for workload in (ADAMW_FP32, WEIGHTS_BF16, LORA_FP32, SCRATCH_FP32)}
 
 
 def flatten(state: State) -> Iterator[tuple[str, torch.Tensor]]:

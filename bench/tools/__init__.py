@@ -4,12 +4,11 @@ Peers are imported where they are used, so that one that is missing fails alone.
 """
 
 from bench.tools.base import THREADS, Tool
-from bench.tools.checkpointers import Dcp, DcpStaged, Orbax, Safetensors, TorchCheckpointing, TorchSave
-from bench.tools.compressors import Fireworks, Moonclip, MoonclipDelta, Zipnn, ZipnnDelta
+from bench.tools.checkpointers import Dcp, DcpStaged, Orbax, Safetensors, TorchSave
+from bench.tools.compressors import Fireworks, Moonclip, Zipnn, ZipnnDelta
 from bench.tools.ours import Casckpt, CasckptCompact
 
 __all__ = [
-    "POLICIES",
     "THREADS",
     "TOOLS",
     "Casckpt",
@@ -22,9 +21,7 @@ __all__ = [
 ]
 
 PEERS = (
-    *(TorchSave, Safetensors, Dcp, DcpStaged, TorchCheckpointing, Orbax),
-    *(Moonclip, MoonclipDelta, Zipnn, ZipnnDelta, Fireworks),
+    *(TorchSave, Safetensors, Dcp, DcpStaged, Orbax),
+    *(Moonclip, Zipnn, ZipnnDelta, Fireworks),
 )
 TOOLS: dict[str, type[Tool]] = {tool.name: tool for tool in (Casckpt, CasckptCompact, *PEERS)}
-# How many of the newest steps each policy keeps.
-POLICIES = {"last=2": 2, "all": None}

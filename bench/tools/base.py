@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from bench.harness import files_in, folder_bytes, warm
+from bench.harness import files_in, warm
 from bench.workloads import State
 
 THREADS = len(os.sched_getaffinity(0))
@@ -54,10 +54,6 @@ class Tool(ABC):
     def warm(self, step: int) -> None:
         warm(self.folder)
 
-    def bytes_if_all_kept(self) -> int | None:
-        """Known only where each checkpoint stands alone."""
-        return None
-
     def close(self) -> None:
         self.wait()
 
@@ -81,7 +77,6 @@ class FolderPerStep(Tool):
     def __init__(self, folder: Path, last: int | None, template: State) -> None:
         self._background = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
-        self._written = 0
         super().__init__(folder, last, template)
 
     @abstractmethod
@@ -94,12 +89,11 @@ class FolderPerStep(Tool):
     def save(self, step: int, state: State) -> None:
         self.wait()
         folder = self.folder / str(step)
-        self._pending = self._background.submit(self._finish, folder, self.write(folder, state))
+        self._pending = self._background.submit(self._finish, self.write(folder, state))
 
-    def _finish(self, folder: Path, rest: Callable[[], Any] | None) -> None:
+    def _finish(self, rest: Callable[[], Any] | None) -> None:
         if rest:
             rest()
-        self._written += folder_bytes(folder)
         for step in self.expired():
             shutil.rmtree(self.folder / str(step))
 
@@ -118,6 +112,3 @@ class FolderPerStep(Tool):
 
     def warm(self, step: int) -> None:
         warm(self.folder / str(step))
-
-    def bytes_if_all_kept(self) -> int | None:
-        return self._written

@@ -77,37 +77,6 @@ class DcpStaged(Dcp):
         )
 
 
-class TorchCheckpointing(FolderPerStep):
-    name = label = "torch_checkpointing"
-    settings = "asynchronous, through shared memory; without direct I/O or the zip's CRC-32; fsync added"
-
-    def open(self) -> None:
-        from torch_checkpointing import AsyncCheckpointSaverConfig, CheckpointManager, CheckpointStagerConfig
-        from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
-
-        # The state may change once `save` returns, so there is nothing for staging to overlap with.
-        staging = CheckpointStagerConfig(use_pinned_memory=False, use_async_staging=False, use_non_blocking_copy=False)
-        self._manager = CheckpointManager.Config(
-            save=AsyncCheckpointSaverConfig(staging_config=staging),
-            # With direct I/O, its default, the writes are unaligned, which ext4 refuses.
-            storage_config=LocalFileSystemStorageConfig(use_direct_io=False),
-            subprocess_init_fn=torch.serialization.set_crc32_options,
-            subprocess_init_args=(False,),
-        ).build()
-
-    def write(self, folder: Path, state: State) -> Callable[[], Any]:
-        written = self._manager.save(str(folder), state)
-        return lambda: (written.result(), fsync_step(folder))
-
-    def read(self, folder: Path) -> State:
-        state = unflatten((key, torch.empty_like(tensor)) for key, tensor in flatten(self.template))
-        return dict(self._manager.load(folder, into=state))
-
-    def close(self) -> None:
-        super().close()
-        self._manager.close()
-
-
 class Orbax(FolderPerStep):
     name, label = "orbax", "Orbax"
     settings = "`AsyncCheckpointer` on numpy views, OCDBT and zstd; fsyncs its data"

@@ -92,9 +92,6 @@ class ZipnnDelta(Zipnn):
     def warm(self, step: int) -> None:
         warm(self.folder)
 
-    def bytes_if_all_kept(self) -> None:
-        return None
-
 
 class Fireworks(Safetensors):
     """A delta needs every one before it, so nothing can be rotated out."""
@@ -141,23 +138,22 @@ class Fireworks(Safetensors):
     def warm(self, step: int) -> None:
         warm(self.folder)
 
-    def bytes_if_all_kept(self) -> None:
-        return None
-
 
 class Moonclip(Tool):
-    name = label = "moonclip"
-    settings = "full snapshots only; zstd level 1; fsyncs"
-
-    def retention(self) -> dict[str, Any]:
-        return {"max_full_snapshots": self.last or 1000, "max_deltas_per_full": 0}
+    name, label = "moonclip", "moonclip, delta"
+    settings = "deltas against the first step, which stays in memory; zstd level 1; fsyncs"
 
     def open(self) -> None:
         import moonclip
 
         self._moonclip = moonclip
+        most = self.last + 1 if self.last else 1000  # Its cap counts the base as one of the kept steps.
         self._manager = moonclip.MoonclipManager(
-            str(self.folder), compression_level=1, max_rollback_snapshots=0, **self.retention()
+            str(self.folder),
+            compression_level=1,
+            max_rollback_snapshots=0,
+            max_total_snapshots=most,
+            max_deltas_per_full=1000,
         )
 
     def save(self, step: int, state: State) -> None:
@@ -175,12 +171,3 @@ class Moonclip(Tool):
 
     def steps(self) -> list[int]:
         return sorted(self._snapshots())
-
-
-class MoonclipDelta(Moonclip):
-    name, label = "moonclip-delta", "moonclip, delta"
-    settings = "deltas against the first step, which stays in memory; zstd level 1; fsyncs"
-
-    def retention(self) -> dict[str, Any]:
-        # Its cap counts the base as one of the kept steps.
-        return {"max_total_snapshots": self.last + 1 if self.last else 1000, "max_deltas_per_full": 1000}
