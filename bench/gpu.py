@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import casckpt
 from bench.harness import MIB, Options, Results, log, scratch, seconds, warm
@@ -74,6 +73,8 @@ class Measurement:
         )
 
     def dcp(self, folder: Path) -> None:
+        from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions  # Older torch lacks them.
+
         is_cuda, futures = self._device.type == "cuda", []
         # Like casckpt's, its `save` returns once the state may change.
         options = StagingOptions(
