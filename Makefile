@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
 BUILT_FROM := pyproject.toml $(wildcard casckpt/_codec/*.[ch])
 
-.PHONY: demo test test-slow test-deepspeed lint bench minio
+.PHONY: demo test test-slow test-deepspeed lint bench gpu minio
 
 demo: .venv/demo.done
 	$(BIN)/python docs/examples/demo.py
@@ -33,6 +33,10 @@ lint: .venv/dev.done
 
 bench: .venv/bench.done minio
 	$(BIN)/python -m bench $(PARTS)
+
+# It installs nothing, so that it needs no network and keeps your CUDA build of torch.
+gpu:
+	$(PYTHON) -m bench.gpu
 
 # With it, the S3 tests run on MinIO in place of moto.
 minio: .venv/minio/bin/minio
