@@ -41,7 +41,7 @@ class SaveChecks:
             *(watch.look_alike(draft.metrics) for watch in self._watches),
             *(uploader.may_object for uploader in self._uploads.active),
         ]
-        matches = {f"has {pattern}": Selection(pattern).matches_in(draft.contents) for pattern in self._unmatched}
+        matches = {f"has {path}": Selection(path.lstrip("! ")).matches_in(draft.contents) for path in self._unmatched}
         return {MAY_REFUSE: any(reasons), **matches}
 
     def refuse(self, snapshot: Snapshot, flags: Collection[str], thread: SaveThread, *, is_offline: bool) -> None:
