@@ -1,5 +1,7 @@
 """What a run tells `on_event` and the log, and that neither can harm it."""
 
+import copy
+import json
 import logging
 import threading
 
@@ -37,6 +39,14 @@ def test_each_save_push_removal_and_resume_is_told_once_with_its_bytes(tmp_path,
     assert sorted(caplog.messages) == sorted(map(str, seen))
     assert {record.event for record in caplog.records} == set(seen)
     assert caplog.messages[0].startswith(f"saved step 1 to {local}: ")
+
+
+def test_a_log_record_can_be_written_as_json_and_copied(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "casckpt")
+    save_steps(tmp_path, [1])
+    (record,) = caplog.records
+    assert json.loads(json.dumps(vars(record)))["event"] == record.getMessage()
+    assert copy.deepcopy(record.event) == record.event and record.event.step == 1
 
 
 def resumed_from_remote(path, remote, seen):

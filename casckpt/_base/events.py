@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Literal
 
 from casckpt._base.errors import UsageError, as_casckpt_error, warn_from_thread
@@ -33,8 +33,11 @@ _LINES = {
 
 
 @dataclass(frozen=True)
-class Event:
-    """As text, it is the line that is logged, which for a failure gives the cause."""
+class Event(str):
+    """As text, it is the line that is logged, which for a failure gives the cause.
+
+    It is a `str`, so that a log formatter that writes all of a record as JSON, as Ray's does, can take it.
+    """
 
     kind: Kind
     step: int | None
@@ -45,10 +48,12 @@ class Event:
     seconds: float
     _cause: str = field(default="", repr=False)
 
-    def __str__(self) -> str:
-        size, seconds = format_size(self.size), f"{self.seconds:.2f} s"
-        line = _LINES[self.kind].format(step=self.step, url=self.url, size=size, seconds=seconds, cause=self._cause)
-        return escape_unprintable(line)
+    def __new__(cls, kind: Kind, step: int | None, url: str, size: int, seconds: float, _cause: str = "") -> "Event":
+        line = _LINES[kind].format(step=step, url=url, size=format_size(size), seconds=f"{seconds:.2f} s", cause=_cause)
+        return super().__new__(cls, escape_unprintable(line))
+
+    def __reduce__(self) -> tuple[type["Event"], tuple[object, ...]]:
+        return Event, astuple(self)
 
 
 OnEvent = Callable[[Event], object]

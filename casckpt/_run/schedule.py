@@ -1,4 +1,4 @@
-"""When to save, and when to save one last time: by cadence, on SIGTERM, or before a time limit."""
+"""When to save, and when to save one last time: by cadence, on a signal or a notice, or before a time limit."""
 
 import math
 import time
@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from casckpt._base.units import parse_duration
 from casckpt._run.cadence import Cadence, Every
+from casckpt._run.launchers import ray_notice
 from casckpt._run.signals import Termination
 
 # Shares of the time limit, each with its most in seconds: for leaving the script, and for a save not yet timed.
@@ -23,6 +24,7 @@ class Schedule:
         self._last_asked: tuple[int, float] | None = None
         self._longest_gap = 0.0
         self._ending = False
+        self._answered_notice: object = None
         self.signal = Termination()
 
     @property
@@ -44,6 +46,19 @@ class Schedule:
             self._cadence.last_step = self._last_asked[0]
         self._arrive(step)
         return self._cadence.is_due(step)
+
+    @property
+    def has_notice(self) -> bool:
+        """Whether Ray has announced a pre-emption that no save has answered yet.
+
+        Training goes on after that save, since Ray takes a function that returns for a finished one.
+        """
+        return ray_notice() not in (None, self._answered_notice)
+
+    def answer_notice(self) -> bool:
+        """For a save that is being made. Returns whether there was a notice to answer."""
+        earlier, self._answered_notice = self._answered_notice, ray_notice()
+        return self._answered_notice not in (None, earlier)
 
     def is_ending(self, save_seconds: Callable[[], float | None]) -> bool:
         """Whether the next save is the last. `save_seconds` measures one with its pushes, once there was one."""

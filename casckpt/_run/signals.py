@@ -1,59 +1,77 @@
-"""SIGTERM as a request for one last save, which DataLoader workers have to survive too."""
+"""Takes SIGTERM, and the warnings SIGUSR1 and SIGUSR2, as a request for one last save."""
 
-import mmap
 import os
 import signal
-import sys
+import socket
 import threading
-import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 
 from casckpt._base.system import after_fork_in_child
+from casckpt._run import loader_workers
+from casckpt._run.loader_workers import SIGNALS, Phase
 
-# Launchers pass on a signal that the whole process group has just had, and that echo is no second request.
+Handler = Callable[[int, FrameType | None], object] | int | None
+
 _ECHO_SECONDS = 1.0
-_WORKER_GRACE_SECONDS = 60.0
 _TERMINATED = 128 + signal.SIGTERM
-_IDLE, _WATCHING, _TERMINATING = range(3)
-_LOADER_SIGNALS = "torch.utils.data._utils.signal_handling"
-
-_watching: "weakref.WeakSet[Termination]" = weakref.WeakSet()
 
 
 class Termination:
-    """Turns SIGTERM into a flag. A handler that was there before still runs at once. A second ends the process."""
+    """One run's view of the signals. While any run watches, a signal only raises a flag in each."""
 
     def __init__(self) -> None:
-        self.deferred: BaseException | None = None
-        """What that handler raised, such as `SystemExit`; it has to wait for the last save."""
         self.reached_a_rank = False
-        """Whether some rank has had the signal, so that this one has to end too."""
-        self._received_at: float | None = None
-        self._previous: Callable[[int, FrameType | None], object] | int = signal.SIG_DFL
-        self._pid: int | None = None
-        self._phase = mmap.mmap(-1, 1)  # Shared with forked children.
+        """Whether some rank has had a signal, so that this one has to end too."""
+        self.numbers: set[int] = set()
+        """The signals that it has had."""
+        loader_workers.shield_new_workers()
 
     @property
     def received(self) -> bool:
-        return self._received_at is not None
+        return bool(self.numbers)
+
+    @property
+    def holds_a_handler(self) -> bool:
+        """Whether a handler of the program's is waiting for the last push."""
+        return bool(_process.held)
 
     def watch(self) -> None:
-        if self._pid is None and threading.current_thread() is threading.main_thread():
-            self._pid = os.getpid()
-            self._previous = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
-        if self._pid == os.getpid() and self._phase[0] == _IDLE:
-            self._phase[0] = _WATCHING
-            _watching.add(self)
+        """Puts casckpt's handlers on top of the program's, once. Python allows that only in the main thread."""
+        if self in _process.watching or not _in_main_thread():
+            return
+        if not _process.watching:
+            _start_afresh()
+            loader_workers.enter(Phase.WATCHING)
+        self.numbers.update(*(other.numbers for other in _process.watching))
+        _process.watching.add(self)
+        for number in SIGNALS:
+            earlier = signal.getsignal(number)
+            if not isinstance(earlier, _Flagger) and (number == signal.SIGTERM or earlier != signal.SIG_IGN):
+                signal.signal(number, _Flagger(earlier or signal.SIG_DFL))
 
     def stop_watching(self) -> None:
-        if self._pid != os.getpid():
+        """The last run to stop gives the program its handlers back, and runs those that were held."""
+        if self not in _process.watching:
             return
-        self._phase[0] = _IDLE
-        if signal.getsignal(signal.SIGTERM) == self._handle and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, self._previous)
-            self._pid = None
+        _process.watching.remove(self)
+        if _process.watching:
+            return
+        loader_workers.enter(Phase.IDLE)
+        if _in_main_thread():
+            _stop_listening_for_echoes()
+            for number in SIGNALS:
+                if isinstance(handler := signal.getsignal(number), _Flagger):
+                    signal.signal(number, handler.earlier)
+        _deferring_errors(self.run_held_handlers)
+
+    def run_held_handlers(self) -> None:
+        while _process.held:
+            _process.held.popitem()[1]()
 
     def finish(self) -> None:
         """Stops watching, and lets a signal that was held back for the last save take its course.
@@ -61,86 +79,137 @@ class Termination:
         Without a handler of the program's own, that ends it with 143, so that a scheduler starts it again.
         """
         self.stop_watching()
-        deferred, self.deferred = self.deferred, None
-        is_terminated = self.received or self.reached_a_rank
+        if _process.watching or not (self.received or self.reached_a_rank):
+            return  # A run that is still watching has its last save to come, and will end the program.
+        deferred, _process.deferred = _process.deferred, None
         if deferred:
             raise deferred
-        # While another run is still watching, its last save is yet to come, and it will end the program.
-        if is_terminated and _only_idle_handlers():
+        if not all(map(_has_own_handler, self.numbers or [signal.SIGTERM])):
             raise SystemExit(_TERMINATED)
 
-    @property
-    def _is_live(self) -> bool:
-        return self._phase[0] != _IDLE and os.getpid() == self._pid
 
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        # A forked child inherits the handler, and a later handler may keep calling it.
-        if not self._is_live:
-            if callable(self._previous):
-                self._previous(number, frame)
-            elif self._previous == signal.SIG_DFL and _only_idle_handlers():
-                _end_now()
+class _Echoes:
+    """Tells a second SIGTERM from a launcher's echo of the first, by when it arrived.
+
+    The clock in a handler cannot: Python runs that only once the C call under way has returned. But each signal
+    writes its number to the wakeup socket at once.
+    """
+
+    def __init__(self) -> None:
+        self._arrivals, self._wakeup = socket.socketpair()
+        self._arrivals.setblocking(False)
+        self._wakeup.setblocking(False)
+        self._earlier_wakeup = signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
+        self._are_over = False
+        timer = threading.Timer(_ECHO_SECONDS, self._discard)
+        timer.daemon = True
+        with suppress(RuntimeError):  # An interpreter that is exiting starts no thread.
+            timer.start()
+
+    def _arrived(self) -> bytes:
+        with suppress(OSError):
+            return self._arrivals.recv(1 << 16)
+        return b""
+
+    def _discard(self) -> None:
+        self._arrived()
+        self._are_over = True
+
+    def is_second_request(self) -> bool:
+        return self._are_over and signal.SIGTERM in self._arrived()
+
+    def close(self) -> None:
+        signal.set_wakeup_fd(-1)
+        with suppress(OSError, ValueError):  # Its event loop may have closed it.
+            signal.set_wakeup_fd(self._earlier_wakeup)
+        self._arrivals.close()
+        self._wakeup.close()
+
+
+@dataclass
+class _Process:
+    """What the runs of this process share, from the first that watches to the last."""
+
+    watching: "weakref.WeakSet[Termination]" = field(default_factory=weakref.WeakSet)
+    held: dict[int, Callable[[], object]] = field(default_factory=dict)
+    """The program's handlers of warnings. They requeue the job or exit, so they wait for the last push."""
+    deferred: BaseException | None = None
+    """What a handler of the program's raised, such as `SystemExit`."""
+    echoes: _Echoes | None = None
+
+
+_process = _Process()
+
+
+@dataclass(eq=False)
+class _Flagger:
+    """casckpt's handler of one signal, on top of the `earlier` one."""
+
+    earlier: Handler
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        # A forked child inherits it, and a later handler may keep calling it.
+        if not _process.watching:
+            if callable(self.earlier):
+                self.earlier(number, frame)
+            elif _programs_handler(number) == signal.SIG_DFL:
+                _end_now(number)
             return
-        if self._received_at is None:
-            self._received_at, self._phase[0] = time.monotonic(), _TERMINATING
-            _overlook_dead_workers()
-        elif time.monotonic() - self._received_at >= _ECHO_SECONDS:
-            _end_now()
-        try:
-            if callable(self._previous):
-                self._previous(number, frame)
-        except BaseException as error:
-            self.deferred = error
+        for termination in _process.watching:
+            termination.numbers.add(number)
+        loader_workers.enter(Phase.TERMINATING)
+        if number != signal.SIGTERM:
+            if callable(self.earlier):
+                _process.held[number] = partial(self.earlier, number, frame)
+            return
+        if not _process.echoes:
+            _process.echoes = _Echoes()
+        elif _process.echoes.is_second_request():
+            _end_now(number)
+        if callable(self.earlier):
+            _deferring_errors(partial(self.earlier, number, frame))
 
 
-def _end_now() -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.raise_signal(signal.SIGTERM)
-    os._exit(_TERMINATED)  # A container's first process is deaf to signals that it does not handle.
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
-def _only_idle_handlers() -> bool:
-    """Whether the whole chain of handlers belongs to runs that have closed, or to a parent process."""
-    handler: object = signal.getsignal(signal.SIGTERM)
-    while isinstance(owner := getattr(handler, "__self__", None), Termination) and not owner._is_live:
-        handler = owner._previous
-    return handler == signal.SIG_DFL
+def _deferring_errors(handler: Callable[[], object]) -> None:
+    try:
+        handler()
+    except BaseException as error:
+        _process.deferred = error
 
 
-def _overlook_dead_workers() -> None:
-    """Workers that we could not shield have died of the same signal, and torch would raise wherever training is."""
-    if (number := getattr(signal, "SIGCHLD", None)) and (
-        getattr(signal.getsignal(number), "__module__", None) == _LOADER_SIGNALS
-    ):
-        signal.signal(number, signal.SIG_DFL)
+def _programs_handler(number: int) -> Handler:
+    handler = signal.getsignal(number)
+    while isinstance(handler, _Flagger):
+        handler = handler.earlier
+    return handler
 
 
-def _shield_if_loader_worker() -> None:
-    """In each forked child. A DataLoader worker begins by setting torch's handlers, so ours is set right after."""
-    phases = [termination._phase for termination in _watching if termination._phase[0] != _IDLE]
-    if not phases or not (module := sys.modules.get(_LOADER_SIGNALS)):
-        return
-    set_handlers = module._set_worker_signal_handlers
-
-    def outlast_the_last_save(signals: int) -> None:
-        while os.read(signals, 1)[0] != signal.SIGTERM:
-            pass
-        # If the parent was not told too, the signal was meant for this worker alone.
-        deadline = time.monotonic() + _WORKER_GRACE_SECONDS
-        while (phase := max(phase[0] for phase in phases)) == _TERMINATING or (phase and time.monotonic() < deadline):
-            time.sleep(0.05)
-        os._exit(0)
-
-    def set_handlers_and_shield() -> None:
-        set_handlers()
-        # A thread hears of the signal, since a worker that is stuck in a read would never run a Python handler.
-        signals, wakeup = os.pipe()
-        os.set_blocking(wakeup, False)
-        signal.signal(signal.SIGTERM, lambda number, frame: None)
-        signal.set_wakeup_fd(wakeup)
-        threading.Thread(target=outlast_the_last_save, args=(signals,), name="casckpt-shield", daemon=True).start()
-
-    vars(module)["_set_worker_signal_handlers"] = set_handlers_and_shield
+def _has_own_handler(number: int) -> bool:
+    """Whether the program decides for itself how it ends. submitit would report a function that returns as done."""
+    handler = _programs_handler(number)
+    return handler != signal.SIG_DFL and not str(getattr(handler, "__module__", "")).startswith("submitit.")
 
 
-after_fork_in_child(_shield_if_loader_worker)
+def _end_now(number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+    os._exit(128 + number)  # A container's first process is deaf to signals that it does not handle.
+
+
+def _stop_listening_for_echoes() -> None:
+    echoes, _process.echoes = _process.echoes, None
+    if echoes:
+        echoes.close()
+
+
+def _start_afresh() -> None:
+    global _process
+    _stop_listening_for_echoes()
+    _process = _Process()
+
+
+after_fork_in_child(_start_afresh)
