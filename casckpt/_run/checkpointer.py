@@ -129,15 +129,18 @@ class Checkpointer:
         return self._pipeline.latest
 
     def is_due(self, step: int) -> bool:
-        """Whether to save now: by the cadence, on SIGTERM, or near the time limit. It is the same on all ranks."""
+        """Whether to save now: by the cadence, a signal, a notice or the time limit. It is the same on all ranks."""
         self.require_open()
         self.schedule.signal.watch()
+        if self.is_stopping and self.schedule.signal.holds_a_handler:  # The loop leaves it to that handler to stop.
+            self.wait()
+            self.schedule.signal.run_held_handlers()
         by_cadence = self.schedule.is_due(parse_count(step, "the step", least=0))
         ending = self._pipeline.is_ending() and not self.is_stopping
         # Ranks count the same steps, but each has its own clock and signals.
         if by_cadence and self.schedule.counts_steps:
             return True
-        return self.coordinator.anyone(by_cadence or ending)
+        return self.coordinator.anyone(by_cadence or ending or self.schedule.has_notice)
 
     def save(self, take: Callable[[], Snapshot], go_on: GoOn | None = None) -> CasckptError | None:
         """Stores what `take` gives as the next step, on all ranks together, and has it pushed and rotated.
@@ -161,7 +164,7 @@ class Checkpointer:
             snapshot.check_flags(flags)
         disagreement = coordinator.agree(barrier, draft)
         sharded = coordinator.arrange(draft, "sharded" in flags, "partitioned" in flags)
-        self._pipeline.submit(draft, sharded=sharded, final="final" in flags)
+        self._pipeline.submit(draft, sharded=sharded, final="final" in flags or "notice" in flags)
         self.is_stopping = "final" in flags
         self.schedule.signal.reached_a_rank |= "terminated" in flags
         self.schedule.restart(draft.step)
@@ -184,6 +187,7 @@ class Checkpointer:
     def _flags(self, snapshot: Snapshot) -> dict[str, bool]:
         return {
             "final": snapshot.is_last or self._pipeline.is_ending(),
+            "notice": self.schedule.answer_notice(),
             "terminated": self.schedule.signal.received,
             "sharded": snapshot.has_shards,
             "partitioned": snapshot.has_partitions,

@@ -15,6 +15,7 @@ from casckpt._distributed.coordinator import Coordinator, PushStatus
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._run.finder import Finder
+from casckpt._run.launchers import timed_against_grace
 from casckpt._run.push.uploads import Uploads
 from casckpt._run.rotation import Rotation
 from casckpt._run.save_thread import SaveThread
@@ -72,7 +73,8 @@ class SavePipeline:
 
     def _write(self, draft: Draft, sharded: bool, started: float) -> None:
         try:
-            stored = self._save(draft, sharded)
+            with timed_against_grace(self.repo.url):
+                stored = self._save(draft, sharded)
             self.bases.follow(stored)
             if sharded or not self.coordinator.rank:
                 self.last_step = StepInMemory.of(draft, None if sharded else stored, self.latest)

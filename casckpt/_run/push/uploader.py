@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Generic, TypeVar
 
 from casckpt._backends.retry import retrying
@@ -21,6 +22,7 @@ from casckpt._base.errors import (
 )
 from casckpt._base.interpreter import prompt_gil
 from casckpt._format.record import Record
+from casckpt._run.launchers import timed_against_grace
 from casckpt._run.push.destination import Destination
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId
 from casckpt._store.history.history import History
@@ -239,7 +241,7 @@ class Uploader(Generic[D]):
             # Checking a folder takes long, so it gets a turn of its own, once the steps count as pushed.
             recheck = self._needs_recheck and not (self._repo.backend.cheap_reads and self.backlog.owed)
             self._needs_recheck &= not recheck
-        with prompt_gil():
+        with prompt_gil(), timed_against_grace(self.url) if self.backlog.owed else nullcontext():
             self._repo.retrying(lambda: self.destination.create(self._repo))
             receipt = self.destination.push(own, recheck)
         if receipt.sent:
