@@ -3,6 +3,8 @@
 import threading
 from collections import Counter
 from functools import partial
+from itertools import count
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -40,7 +42,7 @@ def sizes_of_window(monkeypatch, seconds, *, item_size=0):
         in_flight.append(len(started) - len(in_flight))
         return take_first(self, pending)
 
-    monkeypatch.setattr(window, "time", type("time", (), {"monotonic": lambda: getattr(clock, "now", 0)}))
+    monkeypatch.setattr(window, "time", SimpleNamespace(monotonic=lambda: getattr(clock, "now", 0)))
     monkeypatch.setattr(RequestWindow, "_take_first", awaiting)
     items = (started.append(number) or number for number in range(200))
     assert [answer() for answer in RequestWindow(request, 8, 48).map(items, lambda _: item_size)] == list(range(200))
@@ -50,6 +52,14 @@ def sizes_of_window(monkeypatch, seconds, *, item_size=0):
 @pytest.mark.parametrize(("seconds", "item_size", "most"), [(0.1, 0, 48), (5, 0, 8), (0.1, 8 << 20, 20)])
 def test_the_window_grows_while_the_link_and_the_memory_allow(monkeypatch, seconds, item_size, most):
     assert max(sizes_of_window(monkeypatch, seconds, item_size=item_size)) == most
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_folder_is_read_ahead_only_if_reads_wait_for_the_disk(monkeypatch, waits):
+    clock = SimpleNamespace(monotonic=count(step=0.01 if waits else 0).__next__, thread_time=lambda: 0)
+    monkeypatch.setattr(window, "time", clock)
+    threads = [answer() for answer in RequestWindow(lambda _: threading.get_ident(), 0, 16).map(range(20))]
+    assert threads[0] == threading.get_ident() and (threads[-1] != threads[0]) == waits
 
 
 def test_requests_are_made_where_no_thread_can_start(monkeypatch):

@@ -21,7 +21,8 @@ from casckpt._store.repo.source import StoreSource
 T = TypeVar("T")
 
 _FIRST_REQUESTS = 8
-_LINKS_AT_A_TIME = 32 << 20
+_LINKS_FROM_A_DISK, _LINKS_FROM_AFAR = 4 << 20, 48 << 20
+"""The bytes of links that are fetched together. No decoder can start until the first have come."""
 
 
 class ChunkRequest(NamedTuple):
@@ -215,8 +216,9 @@ class ChunkReader:
         """Fetches the small links for many batches at once. Each link of a chain lies in another pack."""
         backend = self.repo.backend
         most_requests = backend.most_reads if self.repo.threads and not backend.cheap_reads else 0
+        limit = _LINKS_FROM_A_DISK if backend.cheap_reads else _LINKS_FROM_AFAR
         with_entries = ((batch, _links_of(batch)) for batch in batches)
-        for group in batched(with_entries, lambda each: sum(link.length for _, link in each[1]), _LINKS_AT_A_TIME):
+        for group in batched(with_entries, lambda each: sum(link.length for _, link in each[1]), limit):
             by_pack = defaultdict(list)
             for _, links in group:
                 for source, link in links:
