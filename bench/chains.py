@@ -1,4 +1,4 @@
-"""Frequent saves of weights-bf16: the bytes of each, the time until it is durable, and the slowest load."""
+"""What a save costs in CPU, and for frequent saves of weights-bf16 the bytes, the time until durable and the loads."""
 
 import os
 import time
@@ -6,18 +6,32 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from statistics import mean, median
 
-import casckpt
-from bench.harness import Options, Results, folder_bytes, in_turn, log, require_same, scratch, seconds
-from bench.remote import pointed_at
-from bench.tables import Target, number, spread, table, targets_table
-from bench.tools import TOOLS, Casckpt, Fireworks, Safetensors, Tool, TorchSave
-from bench.workloads import WEIGHTS_BF16, State, Workload, plain_bytes
-from tests.servers.buckets import S3Server
-from tests.servers.loopback import Proxy
+from blake3 import blake3
+
+from bench.harness import Options, Results, folder_bytes, in_turn, log, raw, require_same, scratch, seconds
+from bench.tables import Target, number, ratio, spread, table, targets_table
+from bench.tools import TOOLS, Casckpt, Fireworks, Safetensors, Tool
+from bench.workloads import ADAMW_FP32, WEIGHTS_BF16, State, Workload, flatten, plain_bytes
 
 # The steps, and the most that a later save may add on average.
-SERIES = {"every step, 60 to 80": (range(60, 81), 0.022), "every ten, 60 to 160": (range(60, 161, 10), 0.078)}
-TIMED = (Casckpt.name, TorchSave.name, Safetensors.name)
+SERIES = {"every step, 60 to 80": (range(60, 81), 0.020), "every ten, 60 to 160": (range(60, 161, 10), 0.075)}
+LOADED_DEPTHS = 5
+
+
+def _pass_seconds(state: State) -> float:
+    """The CPU time of BLAKE3 over the state. It also gives torch's threads time to stop spinning."""
+    start = time.thread_time()
+    for _, tensor in flatten(state):
+        blake3(raw(tensor).data).digest()
+    return time.thread_time() - start
+
+
+def _timed_save(tool: Tool, step: int, state: State) -> tuple[float, float]:
+    """Returns the seconds until the step is durable, and the CPU time of all threads in passes."""
+    os.sync()
+    one_pass, start = _pass_seconds(state), time.process_time()
+    durable = seconds(tool.save, step, state) + seconds(tool.wait)
+    return durable, (time.process_time() - start) / one_pass
 
 
 def _load_seconds(tool: Tool, step: int, state: State) -> float:
@@ -30,10 +44,10 @@ def _load_seconds(tool: Tool, step: int, state: State) -> float:
 
 
 def _series(workload: Workload, steps: Sequence[int], options: Options) -> Results:
-    """Keeping everything. Each step's load is the median of the samples."""
+    """Keeping everything. Fireworks takes seconds for a step, so it runs only where it is asked for."""
     state = workload.load(steps[0])
-    names = options.tools or (*TIMED, Fireworks.name)
-    results: Results = {name: {"added": [], "durable": [], "load": []} for name in names}
+    names = [Casckpt.name, Safetensors.name, *(name for name in options.tools if name == Fireworks.name)]
+    results: Results = {name: {"added": [], "durable": [], "passes": []} for name in names}
     with scratch() as folder, ExitStack() as stack:
         tools = {name: TOOLS[name](folder / name, None, state) for name in names}
         for tool in tools.values():
@@ -43,59 +57,62 @@ def _series(workload: Workload, steps: Sequence[int], options: Options) -> Resul
             for name in in_turn(names, turn):
                 tool, figures = tools[name], results[name]
                 before = folder_bytes(tool.folder)
-                os.sync()
-                figures["durable"].append(seconds(tool.save, step, state) + seconds(tool.wait))
+                durable, passes = _timed_save(tool, step, state)
+                figures["durable"].append(durable)
+                figures["passes"].append(passes)
                 figures["added"].append((folder_bytes(tool.folder) - before) / plain_bytes(state))
-                if name in TIMED or step == steps[-1]:
-                    samples = options.samples if name in TIMED else 1
-                    figures["load"].append(median(_load_seconds(tool, step, state) for _ in range(samples)))
-    return results
+        # In turn, so that a change in the machine's speed hits all depths alike.
+        states = {step: workload.load(step) for step in steps[:: (len(steps) - 1) // LOADED_DEPTHS]}
+        loads: dict[int, list[float]] = {step: [] for step in states}
+        for turn in range(options.samples):
+            for step in in_turn(list(states), turn):
+                loads[step].append(_load_seconds(tools[Casckpt.name], step, states[step]))
+    return {"tools": results, "loads": [median(samples) for samples in loads.values()]}
 
 
-def _pushed(workload: Workload, steps: Sequence[int]) -> Results:
-    """Under `Keep(last=2)`, counted by a proxy in front of MinIO."""
-    state, shares = workload.load(steps[0]), []
-    with S3Server("minio") as server, Proxy(server) as proxy, pointed_at(proxy), scratch() as folder:
-        url = proxy.new_url()
-        with casckpt.Run(folder, keep=casckpt.Keep(last=2), remotes=[url]) as run:
-            for step in steps:
-                proxy.reset_counts()
-                run.save(step, workload.advance(state, step))
-                run.wait()
-                shares.append((proxy.bytes_up + proxy.bytes_down) / plain_bytes(state))
-        require_same(state, casckpt.Store(url).load())
-        return {"shares": shares, "held": folder_bytes(folder) / plain_bytes(state)}
+def _rotating(workload: Workload, options: Options) -> list[float]:
+    """The passes of each save under `Keep(last=2)`, from the first that rotates a step out."""
+    steps = workload.steps[: 2 + options.samples]
+    state = workload.load(steps[0])
+    with scratch() as folder:
+        tool = Casckpt(folder, 2, state)
+        passes = [_timed_save(tool, step, workload.advance(state, step))[1] for step in steps]
+        require_same(state, tool.load(steps[-1]))
+        tool.close()
+    return passes[2:]
 
 
 def measure(options: Options) -> Results:
-    workload, results = options.sized(WEIGHTS_BF16), {}
+    results = {}
     for name, (steps, _) in SERIES.items():
         log(f"chains: {name}")
-        results[name] = _series(workload, steps, options)
-    log("chains: pushes")
-    return {"series": results, "pushed": _pushed(workload, next(iter(SERIES.values()))[0])}
+        results[name] = _series(options.sized(WEIGHTS_BF16), steps, options)
+    log("chains: adamw-fp32")
+    return {"series": results, "adamw": _rotating(options.sized(ADAMW_FP32), options)}
 
 
 def report(results: Results) -> Iterator[str]:
-    rows, targets = [], []
-    for series, tools in results["series"].items():
+    rows, targets = [], [Target("CPU to save adamw-fp32 under last=2", median(results["adamw"]), 5, " passes")]
+    for series, measured in results["series"].items():
+        tools, loads = measured["tools"], measured["loads"]
         for name, figures in tools.items():
-            later = number(mean(figures["added"][1:]))
-            rows.append([series, name, later, spread(figures["durable"][1:]), spread(figures["load"])])
+            later = {figure: values[1:] for figure, values in figures.items()}
+            cells = number(mean(later["added"])), spread(later["durable"]), spread(later["passes"])
+            rows.append([series, name, *cells, ", ".join(map(number, loads)) if name == Casckpt.name else ""])
         own = tools[Casckpt.name]
         added = mean(own["added"][1:])
-        targets.append(Target(f"{series}: a later save", added, SERIES[series][1]))
+        targets.append(Target(f"{series}: a later save adds", added, SERIES[series][1]))
         if peer := tools.get(Fireworks.name):
             targets.append(Target(f"{series}: against fireworks", added, mean(peer["added"][1:]), "", "under"))
-        if peer := tools.get(TorchSave.name):
-            targets.append(
-                Target(f"{series}: slowest load, over torch.load", max(own["load"]) / median(peer["load"]), 4, "x")
-            )
-        if peer := tools.get(Safetensors.name):
-            slowdown = median(own["durable"][1:]) / median(peer["durable"][1:])
-            targets.append(Target(f"{series}: until durable, over safetensors plus fsync", slowdown, 1, "x"))
-    pushed = results["pushed"]
-    targets.append(Target("every step, last=2: bytes on the wire a step", mean(pushed["shares"][1:]), 0.033))
-    targets.append(Target("every step, last=2: bytes held at the end", pushed["held"], 2))
-    yield table("weights-bf16, keeping everything", ["Saves", "Tool", "A later save", "Durable (s)", "Load (s)"], rows)
-    yield targets_table("Chain targets", targets, "Bytes are shares of one step's plain bytes.")
+        slowdown = ratio(own["durable"][1:], tools[Safetensors.name]["durable"][1:])
+        targets.append(Target(f"{series}: until durable, over safetensors plus fsync", slowdown, 0.5, "x"))
+        targets.append(Target(f"{series}: slowest load, over a standalone one", max(loads) / loads[0], 1.7, "x"))
+    passes = next(iter(results["series"].values()))["tools"][Casckpt.name]["passes"]
+    for depths, samples in {"1": passes[1:2], "2 to 6": passes[2:7], "16 to 20": passes[16:]}.items():
+        targets.append(
+            Target(f"CPU to save weights-bf16 at every step, at depth {depths}", median(samples), 3, " passes")
+        )
+    header = ["Saves", "Tool", "A later save adds", "Durable (s)", "CPU (passes)", "Load, by rising depth (s)"]
+    yield table("weights-bf16, keeping everything", header, rows)
+    note = "Bytes are shares of one step's plain bytes. A pass is the CPU time of BLAKE3 over the same bytes."
+    yield targets_table("Saves and chains", targets, note)

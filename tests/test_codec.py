@@ -1,5 +1,4 @@
 import importlib.util
-import itertools
 import os
 import shutil
 import struct
@@ -12,13 +11,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import xxhash
 import zstandard
 
 from casckpt import _codec
 from casckpt._base.errors import DamagedError
-from casckpt._codec import decode, encode, encode_delta, has_delta, transforms
+from casckpt._codec import decode, encode, encode_delta, encode_sparse, has_delta, transforms
 from casckpt._format.contents import CHUNK_SIZE
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype
+from tests.encodings import are_alike, unframed
 
 LAYOUT_DTYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 needs_kernels = pytest.mark.skipif(not _codec.NATIVE, reason="the C kernels are not in use")
@@ -119,14 +120,20 @@ def test_sizes_are_near_the_entropy():
 
 
 def assert_matches_numpy(kernels, dtype, monkeypatch):
-    for count in (65, 1024, 3001, 70_001):
-        for plain, base in pairs(dtype, count):
-            results = []
-            for version in (kernels, transforms):
-                monkeypatch.setattr(_codec, "_transforms", version)
-                results.append([bytes(encode(plain, dtype)), bytes(encode_delta(plain, base, dtype))])
-                assert all(decoded(stored, len(plain), base) == plain for stored in results[0])
-            assert results[0] == results[1]
+    """Their frames differ, but not what is in them, and each version decodes the other's."""
+    for plain, base in [
+        *(pair for count in (65, 1024, 3001, 70_001) for pair in pairs(dtype, count)),
+        *sparse_pairs(dtype),
+    ]:
+        results = []
+        for version in (kernels, transforms):
+            monkeypatch.setattr(_codec, "_transforms", version)
+            encodings = [encode(plain, dtype), encode_delta(plain, base, dtype), encode_sparse(plain, base, dtype)]
+            results.append([bytes(stored) for stored in encodings if stored])
+        assert all(map(are_alike, *results))
+        for version in (kernels, transforms):
+            monkeypatch.setattr(_codec, "_transforms", version)
+            assert all(decoded(stored, len(plain), base) == plain for stored in {*results[0], *results[1]})
 
 
 @needs_kernels
@@ -193,14 +200,18 @@ def stored_samples():
         for plain, base in list(pairs(dtype, 203))[:3]:
             yield bytes(encode(plain, dtype)), plain, base
             yield bytes(encode_delta(plain, base, dtype)), plain, base
+    plain, base = next(pairs("bfloat16", 3000))
+    yield bytes(encode(plain, "bfloat16")), plain, base
+    yield bytes(encode_sparse(plain, base, "bfloat16")), plain, base
 
 
 def test_wrong_lengths_are_damage(each_version):
     for stored, plain, base in stored_samples():
-        for broken in (b"", stored[:1], stored[:9], stored[:-1], stored + b"\0", b"\4" + stored[1:]):
+        for broken in (b"", stored[:1], stored[:9], stored[:-1], stored + b"\0", b"\6" + stored[1:]):
             with pytest.raises(DamagedError):
                 decoded(broken, len(plain), base)
-        for size in (0, len(plain) // 2, 2 * len(plain)):
+        # Steps do not tell how many unchanged elements follow the last.
+        for size in (0, len(plain) // 2, len(plain) + 1 if stored[0] == 5 else 2 * len(plain)):
             with pytest.raises(DamagedError):
                 decoded(stored, size, (base * 2)[:size])
 
@@ -255,23 +266,63 @@ def sparse_pairs(dtype):
 
 
 @pytest.mark.parametrize("dtype", LAYOUT_DTYPES)
-def test_a_sparse_delta_has_the_same_bytes_in_both_versions_and_applies_in_place(monkeypatch, dtype):
-    for (plain, base), thorough in itertools.product(sparse_pairs(dtype), (False, True)):
-        written = set()
-        for version in {transforms, _codec._transforms}:
-            with monkeypatch.context() as patch:
-                patch.setattr(_codec, "_transforms", version)
-                written.add(stored := _codec.encode_sparse(plain, base, dtype, thorough))
-                for delta in (stored, encode_delta(plain, base, dtype)):
-                    decode(delta, out := memoryview(bytearray(base)), out)
-                    assert out == plain == decoded(delta, len(plain), base)
-                with pytest.raises(DamagedError):
-                    decoded(stored, len(plain) - ITEM_SIZES[dtype], base[: -ITEM_SIZES[dtype]])
-        assert len(written) == 1
+def test_a_sparse_delta_applies_in_place(each_version, dtype):
+    for plain, base in sparse_pairs(dtype):
+        stored = encode_sparse(plain, base, dtype)
+        for delta in (stored, encode_delta(plain, base, dtype)):
+            decode(delta, out := memoryview(bytearray(base)), out)
+            assert out == plain == decoded(delta, len(plain), base)
+        with pytest.raises(DamagedError):
+            decoded(stored, len(plain) - ITEM_SIZES[dtype], base[: -ITEM_SIZES[dtype]])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e5m2"])
+def test_a_chain_of_every_kind_of_link_decodes_in_one_go(each_version, dtype):
+    rng = np.random.default_rng(0)
+    versions = [floats(rng.normal(0, 0.1, 150_001), dtype)]
+    chain = [encode(versions[0], dtype)]
+    # The dense links together are more than the scratch holds.
+    for share, most in [(0.03, 2), (0.001, 135), (0.2, 30_000), (0.9, 3), *[(0.48, 1)] * 9, (0.03, 133)]:
+        words = np.frombuffer(versions[-1], f"<u{ITEM_SIZES[dtype]}")
+        moves = (
+            rng.integers(1, most + 1, len(words)) * rng.choice([-1, 1], len(words)) * (rng.random(len(words)) < share)
+        )
+        versions.append((words + moves).astype(words.dtype).tobytes())
+        chain.append(encode_sparse(*versions[:-3:-1], dtype) or encode_delta(*versions[:-3:-1], dtype))
+    assert {stored[0] for stored in chain[1:]} == ({3, 4, 5} if dtype == "bfloat16" else {3, 5})
+    outs = [memoryview(bytearray(len(versions[0]))) for _ in chain]
+    _codec.decode_chains([(chain[: depth + 1], out) for depth, out in enumerate(outs)])
+    assert list(map(bytes, outs)) == versions
+
+
+@needs_kernels
+@pytest.mark.parametrize("count", [300, 1023, 1024, 16_383, 16_384, 65_791, 65_792, 300_000])
+def test_the_kernels_read_their_own_frames_and_so_does_zstd(count):
+    rng = np.random.default_rng(count)
+    skewed = [rng.geometric(chance, count) for chance in (0.02, 0.5, 0.99, 0.9999)]
+    drifting = rng.geometric(0.3, count) + np.arange(count) // 100_000 * 50
+    for changes in (*skewed, drifting, rng.integers(1, 256, count), rng.choice([1, 255], count)):
+        plain = np.zeros((count, 3), np.uint8)
+        plain[:, 0] = np.clip(changes, 1, 255)
+        stored, out = bytes(encode_sparse(plain.tobytes(), bytes(3 * count), "float8_e5m2")), bytearray(3 * count)
+        assert unframed(stored) == stored[:6] + b"\0".ljust(count, b"\2") + plain[:, 0].tobytes()
+        job = ((memoryview(stored),), memoryview(out))
+        assert _codec._kernels.decode_chains((job,), _codec._tools.links(len(out))) == [1] and out == plain.tobytes()
+
+
+def test_checksums_are_xxh3(each_version):
+    data = np.random.default_rng(0).bytes(CHUNK_SIZE)
+    parts = [data[:size] for size in (0, 240, *range(16_383, 17_500, 31), 20_480, 20_481, CHUNK_SIZE)]
+    assert _codec.checksums(parts) == list(map(xxhash.xxh3_64_intdigest, parts))
+
+
+def test_the_documented_steps(each_version):
+    stored = struct.pack("<BBI", 5, 2, 2) + bytes.fromhex("0080") + zstandard.compress(bytes.fromhex("01 00 01 80"))
+    assert decoded(stored, 8, floats([1, 1, 1, 1], "bfloat16")) == floats([1, 1.0078125, -1, 1], "bfloat16")
 
 
 def test_a_sparse_delta_is_refused_where_most_elements_changed(each_version):
-    assert _codec.encode_sparse(floats(np.arange(999) % 2, "float16"), bytes(2 * 999), "float16") is None
+    assert encode_sparse(floats(np.arange(999) % 2, "float16"), bytes(2 * 999), "float16") is None
 
 
 def test_the_documented_sparse_delta(each_version):

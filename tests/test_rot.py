@@ -173,7 +173,7 @@ def test_a_pack_of_format_2_is_checked_without_being_rewritten(tmp_path, harm):
         data[root.offset + root.length // 2] ^= 16
         (store / root.pack.path).write_bytes(data)
     for _ in range(2):  # By decoding, and then by the checksum which that has yielded.
-        assert chunks.is_intact(repo, [repo.index.delta_chain(root.id, even_damaged=True)]) != harm
+        assert chunks.check(repo, [repo.index.delta_chain(root.id, even_damaged=True)]) != harm
 
 
 def test_a_check_that_outlasts_the_timeout_does_not_make_a_pushed_step_an_error(tmp_path, monkeypatch):

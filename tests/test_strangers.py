@@ -12,7 +12,7 @@ import pytest
 from casckpt import CasckptError, DamagedError, Run, Store
 from casckpt._format.body import check_body, parse_body
 from casckpt._format.names import PackName
-from casckpt._format.pack import checksum
+from casckpt._format.pack import checksums
 from tests import forgery
 from tests.forgery import BYSTANDER, FORGED_ID, seal
 from tests.stores import assert_exact, save_steps, sizes_in, sound_steps, state_of
@@ -226,7 +226,7 @@ INDEXES = {
     "an encoding too long": lambda rows: [[rows[0][0], 1, MIB, 0]],
     "honest ids with other bytes": lambda rows: rows,
     "honest ids with other bytes that pass their checksums": lambda rows: [
-        [*row[:3], checksum(bytes(row[2]))] for row in rows
+        [*row[:3], *checksums([bytes(row[2])])] for row in rows
     ],
     "honest ids with other sizes": lambda rows: [[chunk, size + 1, *rest] for chunk, size, *rest in rows],
     "a delta on itself": lambda rows: [[*row, row[0], 1, 1] for row in rows],

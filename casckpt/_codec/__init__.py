@@ -8,12 +8,15 @@ import struct
 import threading
 import weakref
 from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import zstandard
+from xxhash import xxh3_64_intdigest
 
 from casckpt._base.errors import DamagedError
-from casckpt._codec import stepped, transforms
+from casckpt._codec import stepped, steps, transforms
 
 try:
     from casckpt._codec import _kernels
@@ -21,18 +24,23 @@ except ImportError:  # Installed without a compiler.
     NATIVE = False
 else:
     NATIVE = os.environ.get("CASCKPT_NO_KERNELS") != "1"
-_transforms = _kernels if NATIVE else transforms
+_transforms: Any = _kernels if NATIVE else transforms
 
 Buffer = bytes | bytearray | memoryview
 
-_RAW, _ZSTD, _PLANES, _DELTA, _SPARSE = range(5)
+_RAW, _ZSTD, _PLANES, _DELTA, _SPARSE, _STEPS = range(6)
 _PLANES_HEADER = struct.Struct("<BBBHHI")  # kind, width, mantissa, floor, coded planes, raw size
 _DELTA_HEADER = struct.Struct("<BBBBI")  # kind, width, mantissa, context, raw size
 _SPARSE_HEADER = struct.Struct("<BBI")  # kind, width, size of the gaps' frame
+_STEPS_HEADER = struct.Struct("<BBI")  # kind, width, raw size
 # Past one changed element in so many, a dense delta is clearly smaller, and no slower.
 _SPARSENESS = 3
 # Below this, headers take most of what coding saves.
 _SMALLEST_CODED = 512
+# Below this, the objects around a view take as much as the bytes.
+_SMALLEST_VIEW = 16 << 10
+# Below this, the library keeps the GIL, and is no slower.
+_SMALLEST_SUMMED_NATIVELY = 16 << 10
 
 # For each float type: its width in bytes, and the bits of its mantissa.
 _LAYOUTS = {
@@ -73,7 +81,7 @@ class _Tools(threading.local):
         self.entropy = _entropy_coder(17)
         self.entropy_by_group = _entropy_coder(13)
         self.decompressor = zstandard.ZstdDecompressor()
-        self._coded = self._work = self._picked = _allocate(0)
+        self._scratch = self._picked = _allocate(0)
 
     def picked(self, size: int) -> memoryview:
         if len(self._picked) < size:
@@ -81,9 +89,14 @@ class _Tools(threading.local):
         return self._picked[:size]
 
     def scratch(self, plain_size: int) -> tuple[memoryview, memoryview]:
-        if len(self._coded) < _most_coded(plain_size):
-            self._coded, self._work = _allocate(_most_coded(plain_size)), _allocate(_most_coded(plain_size))
-        return self._coded, self._work
+        both = self.links(plain_size)
+        return both[: len(both) // 2], both[len(both) // 2 :]
+
+    def links(self, plain_size: int) -> memoryview:
+        """Returns all of the scratch, in which the kernels gather the links of a chain."""
+        if len(self._scratch) < 2 * _most_coded(plain_size):
+            self._scratch = _allocate(2 * _most_coded(plain_size))
+        return self._scratch
 
 
 def _allocate(size: int) -> memoryview:
@@ -121,24 +134,45 @@ def has_delta(dtype: str) -> bool:
 
 def encode(plain: Buffer, dtype: str) -> Buffer:
     """An encoding that needs no base, and is at most one byte longer than `plain`."""
-    view = memoryview(plain).cast("B")
-    if len(view) < _SMALLEST_CODED:
-        return _encode_raw(view)
-    width, mantissa = _LAYOUTS.get(dtype, (0, 0))
-    if not width or len(view) % width:
-        return _encode_bytes(view, _tools.ordinary)
-    stored = _encode_bytes(view, _tools.entropy) if width == 1 else _encode_planes(view, width, mantissa)
-    if len(stored) < len(view) // 8 or _repeats(view):
-        return min(stored, _encode_bytes(view, _tools.ordinary), key=len)
+    return encode_all([(plain, dtype)])[0]
+
+
+def encode_all(chunks: Sequence[tuple[Buffer, str]]) -> list[Buffer]:
+    """Like `encode` for each chunk and its type, with one call to the kernels."""
+    views = [(_view(plain), *_LAYOUTS.get(dtype, (0, 0))) for plain, dtype in chunks]
+    jobs = {
+        number: (width, mantissa, view, _result_buffer(len(view)))
+        for number, (view, width, mantissa) in enumerate(views)
+        if _transforms is not transforms and width > 1 and len(view) >= _SMALLEST_CODED and not len(view) % width
+    }
+    done = _encode_natively("encode_planes", jobs)
+    return [_encode_alone(*view, done.get(number)) for number, view in enumerate(views)]
+
+
+def _encode_alone(plain: memoryview, width: int, mantissa: int, stored: Buffer | None) -> Buffer:
+    """`stored` is what the kernels made of the chunk, if anything."""
+    if len(plain) < _SMALLEST_CODED:
+        return _encode_raw(plain)
+    if not width or len(plain) % width:
+        return _encode_bytes(plain, _tools.ordinary)
+    stored = stored or (_encode_bytes(plain, _tools.entropy) if width == 1 else _encode_planes(plain, width, mantissa))
+    if len(stored) < len(plain) // 8 or _repeats(plain):
+        return min(stored, _encode_bytes(plain, _tools.ordinary), key=len)
     return stored
 
 
-def encode_delta(plain: Buffer, base: Buffer, dtype: str, thorough: bool = False) -> Buffer:
-    """An encoding against `base`, the plain bytes of a chunk of the same length. Needs `has_delta(dtype)`.
+def _encode_natively(kernel: str, jobs: Mapping[int, tuple[Any, ...]]) -> dict[int, Buffer]:
+    """Returns the encodings, of those jobs that the kernel takes. A job ends with the buffer for its result."""
+    if not jobs:
+        return {}
+    scratch, _ = _tools.scratch(max(len(job[-1]) for job in jobs.values()))
+    sizes = getattr(_transforms, kernel)(tuple(jobs.values()), scratch)
+    return {number: _kept(job[-1], size) for (number, job), size in zip(jobs.items(), sizes, strict=True) if size}
 
-    `thorough` asks for the smallest encoding even where its slower decoding would not usually be worth it.
-    """
-    view, base = memoryview(plain).cast("B"), memoryview(base).cast("B")
+
+def encode_delta(plain: Buffer, base: Buffer, dtype: str) -> Buffer:
+    """An encoding against `base`, the plain bytes of a chunk of the same length. Needs `has_delta(dtype)`."""
+    view, base = _view(plain), _view(base)
     if len(base) != len(view):
         raise ValueError(f"a base of {len(base)} bytes for a chunk of {len(view)}")
     width, mantissa = _LAYOUTS[dtype]
@@ -151,62 +185,131 @@ def encode_delta(plain: Buffer, base: Buffer, dtype: str, thorough: bool = False
     coded, work = _tools.scratch(len(view))
     stored = _result_buffer(len(view))
     context, coded_size, raw_size = _transforms.subtract(
-        width, mantissa, view, base, coded, stored[_DELTA_HEADER.size :], work, thorough
+        width, mantissa, view, base, coded, stored[_DELTA_HEADER.size :], work
     )
     _DELTA_HEADER.pack_into(stored, 0, _DELTA, width, mantissa, context, raw_size)
     coder = _tools.entropy_by_group if context == transforms.GROUPED else _tools.entropy
     return _finish(stored, _DELTA_HEADER.size + raw_size, coder.compress(coded[:coded_size]), view)
 
 
-def encode_sparse(plain: Buffer, base: Buffer, dtype: str, thorough: bool = False) -> Buffer | None:
+def encode_sparse(plain: Buffer, base: Buffer, dtype: str) -> Buffer | None:
     """Like `encode_delta`, but applying it takes time only for the elements that changed. None if many did."""
-    view, base, (width, _) = memoryview(plain).cast("B"), memoryview(base).cast("B"), _LAYOUTS[dtype]
-    gaps = _tools.scratch(len(view))[0][: len(view) // width // _SPARSENESS]
-    if len(view) % width or not (count := _transforms.find_changes(width, view, base, gaps)):
+    return encode_all_sparse([(plain, base, dtype)])[0]
+
+
+def encode_all_sparse(chunks: Sequence[tuple[Buffer, Buffer, str]]) -> list[Buffer | None]:
+    """Like `encode_sparse` for each chunk, its base and its type, with one call to the kernels."""
+    views = [(_LAYOUTS[dtype][0], _view(plain), _view(base)) for plain, base, dtype in chunks]
+    narrow = {
+        number: view for number, view in enumerate(views) if view[0] <= 2 and view[1] and not len(view[1]) % view[0]
+    }
+    if _transforms is transforms:
+        done = {number: stored for number, view in narrow.items() if (stored := _encode_steps(*view))}
+    else:
+        done = _encode_natively(
+            "encode_steps", {n: (*view, _result_buffer(len(view[1]))) for n, view in narrow.items()}
+        )
+    return [done.get(number) or _encode_picked(*view, chunks[number][2]) for number, view in enumerate(views)]
+
+
+def _encode_steps(width: int, plain: memoryview, base: memoryview) -> bytes | None:
+    if not (parts := steps.subtract(width, plain, base)):
+        return None
+    gaps, changes, raw = parts
+    coder = _tools.entropy.compressobj(len(gaps) + len(changes))
+    # The two have different statistics, so each gets blocks of its own.
+    frame = (
+        coder.compress(gaps) + coder.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK) + coder.compress(changes) + coder.flush()
+    )
+    stored = _STEPS_HEADER.pack(_STEPS, width, len(raw)) + raw + frame
+    return stored if len(stored) <= len(plain) else None
+
+
+def _encode_picked(width: int, plain: memoryview, base: memoryview, dtype: str) -> bytes | None:
+    gaps = _tools.scratch(len(plain))[0][: len(plain) // width // _SPARSENESS]
+    if len(plain) % width or not (count := _transforms.find_changes(width, plain, base, gaps)):
         return None
     picked, frame = _tools.picked(2 * count * width), _tools.entropy.compress(gaps[:count])
     after, before = picked[: count * width], picked[count * width :]
-    _transforms.gather(width, gaps[:count], view, after)
+    _transforms.gather(width, gaps[:count], plain, after)
     _transforms.gather(width, gaps[:count], base, before)
-    values = encode_delta(after, before, dtype, thorough)
-    stored = b"".join((_SPARSE_HEADER.pack(_SPARSE, width, len(frame)), frame, values))
-    return stored if len(stored) < len(view) else None
+    stored = b"".join((_SPARSE_HEADER.pack(_SPARSE, width, len(frame)), frame, encode_delta(after, before, dtype)))
+    return stored if len(stored) < len(plain) else None
 
 
 def is_sparse(plain: Buffer, base: Buffer, dtype: str) -> bool:
     """Whether `encode_sparse` is likely to take the chunks that these samples come from."""
-    unsigned = f"<u{_LAYOUTS[dtype][0]}"
-    changed = np.frombuffer(plain, unsigned) != np.frombuffer(base, unsigned)
-    return bool(np.count_nonzero(changed) * _SPARSENESS <= 1.5 * len(changed))
+    # Not in numpy, which would give up the GIL.
+    width, view = _LAYOUTS[dtype][0], _view(plain)
+    gaps = _tools.scratch(len(view))[0][: len(view) // width * (5 if width <= 2 else 4) // 8]
+    return plain == base or _transforms.find_changes(width, view, _view(base), gaps) > 0
 
 
 def decode(stored: Buffer, out: memoryview, base: Buffer | None = None) -> None:
-    """Fill `out`, which has the plain size. Only a delta reads `base`, which may be `out` itself.
+    """Fills `out`, which has the plain size. Only a delta reads `base`, which may be `out` itself.
 
     Checks the structure alone: the caller's hash catches wrong values.
     """
-    is_in_place = base is out
-    view, out = memoryview(stored).cast("B"), out.cast("B")
-    kind = view[0] if view else None
+    view, target = _view(stored), out.cast("B")
+    if is_delta(view) and base is not out and (base is None or not _copy(_view(base), target)):
+        raise DamagedError("a stored chunk is a delta, but has no base of its size")
+    decode_chains([([view], target)])
+
+
+def is_delta(stored: Buffer) -> bool:
+    return len(stored) > 0 and stored[0] in (_DELTA, _SPARSE, _STEPS)
+
+
+def decode_chains(chains: Sequence[tuple[Sequence[Buffer], memoryview]]) -> None:
+    """Decodes each chain's entries in turn into its buffer, where a delta finds its base."""
+    jobs = tuple((tuple(map(_view, chain)), out) for chain, out in chains)
+    while jobs := tuple(job for job in jobs if job[0]):
+        done = [0] * len(jobs)
+        if _transforms is not transforms:
+            done = _transforms.decode_chains(jobs, _tools.links(max(len(out) for _, out in jobs)))
+        # The kernels stop at what they do not take. That includes damage, which is named here.
+        for (chain, out), count in zip(jobs, done, strict=True):
+            if not count:
+                _decode_in_place(chain[0], out)
+        jobs = tuple((chain[count or 1 :], out) for (chain, out), count in zip(jobs, done, strict=True))
+
+
+def checksums(buffers: Sequence[Buffer]) -> list[int]:
+    """Returns the XXH3-64 of each. The large ones take one call to the kernels."""
+    large = {
+        number: _view(data)
+        for number, data in enumerate(buffers)
+        if len(data) >= _SMALLEST_SUMMED_NATIVELY and _transforms is not transforms
+    }
+    sums = dict(zip(large, _transforms.checksums(tuple(large.values())), strict=True)) if large else {}
+    return [sums.get(number) or xxh3_64_intdigest(data) for number, data in enumerate(buffers)]
+
+
+def _decode_in_place(stored: memoryview, out: memoryview) -> None:
+    kind = stored[0] if stored else None
     try:
         if kind == _RAW:
-            fits = _copy(view[1:], out)
+            fits = _copy(stored[1:], out)
         elif kind == _ZSTD:
-            fits = _copy(_decompress(view[1:], len(out)), out)
+            fits = _copy(_decompress(stored[1:], len(out)), out)
         elif kind == _PLANES:
-            fits = _decode_planes(view, out)
-        elif kind not in (_DELTA, _SPARSE):
-            raise DamagedError("a stored chunk is empty or has an unknown encoding")
-        elif base is None:
-            raise DamagedError("a stored chunk is a delta, but has no base")
+            fits = _decode_planes(stored, out)
         elif kind == _DELTA:
-            fits = _decode_delta(view, out, memoryview(base).cast("B"))
+            fits = _apply_delta(stored, out)
+        elif kind == _SPARSE:
+            fits = _apply_sparse(stored, out)
+        elif kind == _STEPS:
+            fits = _apply_steps(stored, out)
         else:
-            fits = (is_in_place or _copy(memoryview(base).cast("B"), out)) and _apply_sparse(view, out)
+            raise DamagedError("a stored chunk is empty or has an unknown encoding")
     except (struct.error, zstandard.ZstdError) as error:
         raise DamagedError(f"a stored chunk is malformed: {error}") from error
     if not fits:
         raise DamagedError(f"a stored chunk does not describe {len(out)} bytes")
+
+
+def _view(data: Buffer) -> memoryview:
+    return memoryview(data).cast("B")
 
 
 def _repeats(plain: memoryview) -> bool:
@@ -242,10 +345,13 @@ def _finish(stored: memoryview, used: int, frame: bytes, plain: memoryview) -> B
     size = used + len(frame)
     if size > len(plain):
         return _encode_raw(plain)
-    if size < len(stored) // 2:  # A view would keep the whole buffer alive.
-        return b"".join((stored[:used], frame))
     stored[used:size] = frame
-    return stored[:size]
+    return _kept(stored, size)
+
+
+def _kept(buffer: memoryview, size: int) -> Buffer:
+    """Returns the start of the buffer. A little is copied out, as a view would keep all of it alive."""
+    return bytes(buffer[:size]) if size < max(len(buffer) // 2, _SMALLEST_VIEW) else buffer[:size]
 
 
 def _copy(source: memoryview, out: memoryview) -> bool:
@@ -276,14 +382,14 @@ def _decode_planes(stored: memoryview, out: memoryview) -> bool:
     return _transforms.join(width, mantissa, floor, coded_planes, coded, raw, out)
 
 
-def _decode_delta(stored: memoryview, out: memoryview, base: memoryview) -> bool:
+def _apply_delta(stored: memoryview, out: memoryview) -> bool:
     _, width, mantissa, context, raw_size = _DELTA_HEADER.unpack_from(stored)
-    if (width, mantissa) not in _KNOWN_LAYOUTS or len(out) % width or len(base) != len(out):
+    if (width, mantissa) not in _KNOWN_LAYOUTS or len(out) % width:
         return False
     coded, raw = _parts(stored[_DELTA_HEADER.size :], raw_size, len(out))
     if context == stepped.CONTEXT:
-        return width == 2 and not raw and stepped.add(coded, base, out)
-    return _transforms.add(width, mantissa, context, coded, raw, base, out, _tools.scratch(len(out))[1])
+        return width == 2 and not raw and stepped.add(coded, out, out)
+    return _transforms.add(width, mantissa, context, coded, raw, out, out, _tools.scratch(len(out))[1])
 
 
 def _apply_sparse(stored: memoryview, out: memoryview) -> bool:
@@ -296,5 +402,12 @@ def _apply_sparse(stored: memoryview, out: memoryview) -> bool:
     picked = _tools.picked(len(gaps) * width)
     if not _transforms.gather(width, gaps, out, picked):
         return False
-    decode(values, picked, picked)
+    _decode_in_place(values, picked)
     return _transforms.scatter(width, gaps, picked, out)
+
+
+def _apply_steps(stored: memoryview, out: memoryview) -> bool:
+    _, width, raw_size = _STEPS_HEADER.unpack_from(stored)
+    if width not in (1, 2) or len(out) % width:
+        return False
+    return steps.add(width, *_parts(stored[_STEPS_HEADER.size :], raw_size, len(out)), out)

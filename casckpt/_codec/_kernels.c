@@ -1,515 +1,131 @@
-/* The transforms of transforms.py, byte for byte, but fast. docs/codec.md describes them.
+/* The codec's work in C. docs/codec.md describes the encodings, and transforms.py and steps.py define them in numpy.
  *
- * The loops are plain C over tiles that fit the L1 cache, written so that the compiler vectorises them. */
+ * The loops are plain C over tiles that fit the L1 cache, written so that the compiler vectorises them.
+ * The common encodings are done whole, many chunks to a call. For the rest, Python calls one transform at a time. */
 
 #include "_common.h"
+#include "_job.h"
 
-#ifdef _MSC_VER
-#include <intrin.h>
-#endif
-#ifdef __clang__
-#define NO_OVERLAP _Pragma("clang loop vectorize(assume_safety)")
-#elif defined(__GNUC__)
-#define NO_OVERLAP _Pragma("GCC ivdep")
-#else
-#define NO_OVERLAP
-#endif
+#include "_checksum.h"
+#include "_deltas.h"
+#include "_huffman.h"
+#include "_planes.h"
+#include "_steps.h"
 
-enum { TILE = 1024, SAMPLES = 512, SIEVES = 3, SLACK = 8 };
-enum { UNSHIFTED, SHIFTED, GROUPED };
-enum { SPLIT, JOIN, SUBTRACT, ADD, FIND_CHANGES, GATHER, SCATTER };
+#include "_frames.h"
 
-typedef struct { u8 *at; size_t size; } Span;
+/* ---- Whole encodings ---- */
 
-typedef struct {
-    int task, width, mantissa, floor, coded_planes, context, grouped, damaged;
-    size_t count;
-    Span plain, base, coded, raw, work, gaps, picked;
-} Job;
+enum { PLANES = 2, STEPS = 5, PLANES_HEADER = 11, STEPS_HEADER = 6, LARGEST_WHOLE = 1 << 23, MOST_CODED_PLANES = 6 };
 
-INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
-INLINE size_t bitmap_size(size_t bits) { return (bits + 7) / 8; }
-INLINE size_t sample_count(size_t count) { return smaller(count / 4, SAMPLES); }
-/* Samples are scattered, because a fixed stride could keep to one column of a matrix. */
-INLINE size_t sample_at(size_t k, size_t count) { return (size_t)(k * (u64)2654435761u % (count - 1)); }
-INLINE u64 load64(const u8 *at) { u64 value; memcpy(&value, at, 8); return value; }
+INLINE size_t most_coded(size_t size) { return size + size / 2 + 2 * SLACK; }
 
-/* ---- Standalone ---- */
-
-INLINE int rotation(const Job *job) {
-    int exponent_bits = 8 * job->width - 1 - job->mantissa;
-    return exponent_bits > 6 ? exponent_bits - 5 : 1;
+INLINE int has_planes(int width, int mantissa) {
+    return (width == 2 && (mantissa == 7 || mantissa == 10)) || (width == 4 && mantissa == 23)
+        || (width == 8 && mantissa == 52);
 }
 
-INLINE u64 transpose_bits(u64 x) {
-    u64 t = (x ^ x >> 7) & 0x00AA00AA00AA00AAu;
-    x ^= t ^ t << 7;
-    t = (x ^ x >> 14) & 0x0000CCCC0000CCCCu;
-    x ^= t ^ t << 14;
-    t = (x ^ x >> 28) & 0x00000000F0F0F0F0u;
-    return x ^ t ^ t << 28;
-}
-
-/* Planes 0 to 7 are the bits of the low byte, and the middle bytes follow. */
-INLINE void locate_planes(Job *job, u8 *planes[14]) {
-    size_t coded = job->count, raw = 0;
-    for (int p = 0; p < job->width + 6; p++) {
-        int is_coded = job->coded_planes >> p & 1;
-        planes[p] = is_coded ? job->coded.at + coded : job->raw.at + raw;
-        *(is_coded ? &coded : &raw) += p < 8 ? bitmap_size(job->count) : job->count;
-    }
-    job->damaged = job->task == JOIN && (coded != job->coded.size || raw != job->raw.size);
-    job->coded.size = coded;
-    job->raw.size = raw;
-}
-
-INLINE void choose_planes(Job *job, const int width) {
-    const u64 all = ~(u64)0 >> (64 - 8 * width);
-    const int turn = rotation(job);
-    size_t samples = sample_count(job->count), same[14] = {0}, repeats = 0;
-    u64 pairs[SAMPLES][2], largest = 0;
-    for (size_t k = 0; k < samples; k++) {
-        const u8 *at = job->plain.at + sample_at(k, job->count) * width;
-        pairs[k][0] = pairs[k][1] = 0;
-        memcpy(&pairs[k][0], at, width);
-        memcpy(&pairs[k][1], at + width, width);
-        if ((pairs[k][0] & all >> 1) > largest) largest = pairs[k][0] & all >> 1;
-    }
-    job->floor = largest >> job->mantissa > 55 ? (int)(largest >> job->mantissa) - 55 : 0;
-    for (size_t k = 0; k < samples; k++) {
-        u64 bias = (u64)job->floor << job->mantissa;
-        u64 change = ((pairs[k][0] - bias) ^ (pairs[k][1] - bias)) & all;
-        change = change << turn | change >> (8 * width - turn);
-        repeats += !change;
-        for (int p = 0; p < 8; p++) same[p] += !(change >> p & 1);
-        for (int b = 1; b < width - 1; b++) same[7 + b] += !(u8)(change >> 8 * b);
-    }
-    for (int p = 0; p < width + 6; p++) {
-        int shrinks = p < 8 ? 4 * same[p] >= 3 * samples : same[p] > samples / 64 + 1;
-        job->coded_planes |= (shrinks || repeats > samples / 32) << p;
-    }
-}
-
-#define DEFINE_PLANES(WORD)                                                                       \
-    INLINE void planes_##WORD(Job *job) {                                                         \
-        enum { WIDTH = sizeof(WORD), BITS = 8 * WIDTH };                                          \
-        const int splitting = job->task == SPLIT, turn = rotation(job) & 7;                       \
-        u8 *planes[14], *bytes[WIDTH], *bits[8], low[TILE] = {0};                                 \
-        if (splitting) choose_planes(job, WIDTH);                                                 \
-        locate_planes(job, planes);                                                               \
-        const WORD bias = (WORD)((u64)job->floor << job->mantissa);                               \
-        for (size_t done = 0; done < job->count && !job->damaged; done += TILE) {                 \
-            const size_t n = smaller(TILE, job->count - done), octets = bitmap_size(n);           \
-            u8 *plain = job->plain.at + done * WIDTH;                                             \
-            for (int p = 0; p < 8; p++) bits[p] = planes[p] + done / 8;                           \
-            for (int b = 1; b < WIDTH - 1; b++) bytes[b] = planes[7 + b] + done;                  \
-            bytes[0] = low;                                                                       \
-            bytes[WIDTH - 1] = job->coded.at + done;                                              \
-            if (splitting) {                                                                      \
-                NO_OVERLAP for (size_t i = 0; i < n; i++) {                                       \
-                    WORD word;                                                                    \
-                    memcpy(&word, plain + i * WIDTH, WIDTH);                                      \
-                    word -= bias;                                                                 \
-                    word = (WORD)(word << turn | word >> (BITS - turn));                          \
-                    for (int b = 0; b < WIDTH; b++) bytes[b][i] = (u8)(word >> 8 * b);            \
-                }                                                                                 \
-                memset(low + n, 0, 8 * octets - n);                                               \
-                NO_OVERLAP for (size_t i = 0; i < octets; i++) {                                  \
-                    u64 square = transpose_bits(load64(low + 8 * i));                             \
-                    memcpy(low + 8 * i, &square, 8);                                              \
-                }                                                                                 \
-                NO_OVERLAP for (size_t i = 0; i < octets; i++)                                    \
-                    for (int p = 0; p < 8; p++) bits[p][i] = low[8 * i + p];                      \
-            } else {                                                                              \
-                NO_OVERLAP for (size_t i = 0; i < octets; i++)                                    \
-                    for (int p = 0; p < 8; p++) low[8 * i + p] = bits[p][i];                      \
-                NO_OVERLAP for (size_t i = 0; i < octets; i++) {                                  \
-                    u64 square = transpose_bits(load64(low + 8 * i));                             \
-                    memcpy(low + 8 * i, &square, 8);                                              \
-                }                                                                                 \
-                NO_OVERLAP for (size_t i = 0; i < n; i++) {                                       \
-                    WORD word = 0;                                                                \
-                    for (int b = 0; b < WIDTH; b++) word |= (WORD)((WORD)bytes[b][i] << 8 * b);   \
-                    word = (WORD)((WORD)(word >> turn | word << (BITS - turn)) + bias);           \
-                    memcpy(plain + i * WIDTH, &word, WIDTH);                                      \
-                }                                                                                 \
-            }                                                                                     \
-        }                                                                                         \
-    }
-
-DEFINE_PLANES(u16)
-DEFINE_PLANES(u32)
-DEFINE_PLANES(u64)
-
-/* ---- Delta ---- */
-
-/* One word of every element: the whole element, or half of a float64. */
-typedef struct { int width, offset, mantissa; u32 slope; } Column;
-
-INLINE int word_size(Column column) { return column.width == 8 ? 4 : column.width; }
-INLINE u32 sign_bit(Column column) { return (u32)1 << (8 * word_size(column) - 1); }
-INLINE u32 exponent(u32 word, Column column) { return (word & (sign_bit(column) - 1)) >> column.mantissa; }
-
-INLINE u32 load_word(const u8 *elements, size_t i, Column column) {
-    const u8 *at = elements + i * column.width + column.offset;
-    u16 half;
-    u32 word;
-    if (column.width == 1) return *at;
-    if (column.width == 2) return memcpy(&half, at, 2), half;
-    return memcpy(&word, at, 4), word;
-}
-
-INLINE void store_word(u8 *elements, size_t i, Column column, u32 word) {
-    u8 *at = elements + i * column.width + column.offset;
-    u16 half = (u16)word;
-    if (column.width == 1) *at = (u8)word;
-    else if (column.width == 2) memcpy(at, &half, 2);
-    else memcpy(at, &word, 4);
-}
-
-INLINE u32 describe_change(u32 word, u32 base, Column column, u32 *extra, u32 *length) {
-    const u32 sign = sign_bit(column);
-    int32_t difference = (int32_t)((word & (sign - 1)) - (base & (sign - 1)));
-    u32 distance = (u32)(difference ^ difference >> 31), as_bits;
-    /* AVX2 cannot count leading zeros, but a conversion to float does. The mask stops it rounding up. */
-    float as_float = (float)(int32_t)((distance & ~(distance >> 1)) | 2);
-    memcpy(&as_bits, &as_float, 4);
-    *length = (as_bits >> 23) - 128;
-    u32 top = distance >> *length;
-    *extra = distance - (top << *length);
-    u32 bucket = top + 2 * *length + (2 * exponent(base, column) & column.slope);
-    return (bucket & 63) | ((u32)(difference >> 31) & 64) | ((word ^ base) & sign ? 128 : 0);
-}
-
-INLINE int choose_context(const Job *job, Column column) {
-    u32 seen[2][256] = {{0}}, matches[2] = {0}, extra, length;
-    for (size_t k = 0; k < sample_count(job->count); k++) {
-        size_t i = sample_at(k, job->count);
-        u32 word = load_word(job->plain.at, i, column), base = load_word(job->base.at, i, column);
-        for (int shifted = 0; shifted < 2; shifted++) {
-            column.slope = shifted ? ~(u32)0 : 0;
-            matches[shifted] += seen[shifted][describe_change(word, base, column, &extra, &length)]++;
-        }
-    }
-    if (column.width < 4 && seen[0][0] > sample_count(job->count) / 16) return GROUPED;
-    return matches[1] > matches[0] ? SHIFTED : UNSHIFTED;
-}
-
-/* Where a store's address comes from a load, the CPU may hold back every later load until it is known.
- * So the loops below fetch eight elements at once, and find all of a tile's places before using any. */
-
-INLINE void list_groups(const u8 *bases, size_t n, Column column, u8 *groups) {
-    NO_OVERLAP for (size_t i = 0; i < n; i++) groups[i] = (u8)exponent(load_word(bases, i, column), column);
-}
-
-INLINE void find_group_starts(const Job *job, Column column, u32 next[256]) {
-    u32 sizes[8][256] = {{0}}, start = 0;
-    u8 groups[TILE];
-    for (size_t done = 0; done < job->count; done += TILE) {
-        size_t n = smaller(TILE, job->count - done), i;
-        list_groups(job->base.at + done * column.width, n, column, groups);
-        for (i = 0; i + 8 <= n; i += 8) {
-            u64 eight = load64(groups + i);
-            for (int k = 0; k < 8; k++) sizes[k][(u8)(eight >> 8 * k)]++;
-        }
-        for (; i < n; i++) sizes[0][groups[i]]++;
-    }
-    for (int group = 0; group < 256; group++) {
-        next[group] = start;
-        for (int k = 0; k < 8; k++) start += sizes[k][group];
-    }
-}
-
-INLINE void find_places(const u8 *bases, size_t n, Column column, u32 next[256], u32 *places) {
-    u8 groups[TILE];
-    size_t i;
-    list_groups(bases, n, column, groups);
-    for (i = 0; i + 8 <= n; i += 8) {
-        u64 eight = load64(groups + i);
-        for (int k = 0; k < 8; k++) places[i + k] = next[(u8)(eight >> 8 * k)]++;
-    }
-    for (; i < n; i++) places[i] = next[groups[i]]++;
-}
-
-/* The sieves work in place, eight symbols at a time, and need SLACK bytes after `symbols`. */
-static const u8 COMMON_SYMBOLS[SIEVES] = {0, 1, 64};
-static const u64 ONES = 0x0101010101010101u;
-
-/* Turns eight bits into eight bytes of 0 or 1. Multiplying the result by ONES gives their running totals. */
-INLINE u64 spread(u8 bits) { return ((bits * ONES & 0x8040201008040201u) + 127 * ONES) >> 7 & ONES; }
-
-INLINE size_t sieve(u8 *symbols, size_t count, u8 *coded) {
-    size_t used = 0;
-    for (int s = 0; s < SIEVES; s++) {
-        u8 *kept = symbols;
-        memset(symbols + count, COMMON_SYMBOLS[s], SLACK);
-        for (size_t i = 0; i < count; i += 8) {
-            u64 eight = load64(symbols + i), unlike = eight ^ COMMON_SYMBOLS[s] * ONES;
-            u64 others = (((unlike & 127 * ONES) + 127 * ONES) | unlike) >> 7 & ONES, totals = others * ONES;
-            coded[used++] = (u8)(others * 0x0102040810204080u >> 56);
-            if (!others) continue;
-            for (int k = 0; k < 8; k++) kept[(u8)(totals << 8 >> 8 * k)] = (u8)(eight >> 8 * k);
-            kept += totals >> 56;
-        }
-        count = (size_t)(kept - symbols);
-    }
-    memcpy(coded + used, symbols, count);
-    return used + count;
-}
-
-INLINE int unsieve(Span coded, size_t count, u8 *symbols) {
-    size_t counts[SIEVES + 1] = {count}, used = 0;
-    for (int s = 0; s < SIEVES; s++) {
-        const size_t stop = used + bitmap_size(counts[s]);
-        if (stop > coded.size || (counts[s] % 8 && coded.at[stop - 1] >> counts[s] % 8)) return 0;
-        size_t others = 0;
-        for (; used < stop; used++) others += spread(coded.at[used]) * ONES >> 56;
-        counts[s + 1] = others;
-    }
-    if (coded.size - used != counts[SIEVES]) return 0;
-    /* Each pass expands a list in place. All the lists end at the same address, so writing never overtakes reading. */
-    memcpy(symbols + count - counts[SIEVES], coded.at + used, counts[SIEVES]);
-    for (int s = SIEVES - 1; s >= 0; s--) {
-        const u8 *kept = symbols + count - counts[s + 1];
-        u8 *grown = symbols + count - counts[s];
-        used -= bitmap_size(counts[s]);
-        for (size_t i = 0; i < counts[s]; i += 8) {
-            u64 others = spread(coded.at[used + i / 8]), totals = others * ONES, eight = 0;
-            if (others)
-                for (int k = 0; k < 8; k++) eight |= (u64)kept[(u8)(totals << 8 >> 8 * k)] << 8 * k;
-            eight = (eight & others * 255) | (others ^ ONES) * COMMON_SYMBOLS[s];
-            kept += totals >> 56;
-            memcpy(grown + i, &eight, 8);
-        }
-    }
-    return 1;
-}
-
-/* Extra bits are moved two elements at a time. That needs each length to be 28 or less, so that a pair and the
- * seven bits that may be pending fit in a word. This tests eight lengths at once. */
-INLINE int too_long_for_pairs(u64 lengths) { return ((lengths + 0x6363636363636363u) & 0x8080808080808080u) != 0; }
-
-typedef struct { u8 *at; u64 pending, filled; } BitWriter;
-
-INLINE void put_bits(BitWriter *writer, u64 value, u64 length) {
-    writer->pending |= value << writer->filled;
-    writer->filled += length;
-    memcpy(writer->at, &writer->pending, 8);
-    writer->at += writer->filled / 8;
-    writer->pending >>= writer->filled & 56;
-    writer->filled %= 8;
-}
-
-INLINE void subtract_column(Job *job, Column column, u8 *symbols, u32 *next, BitWriter *writer) {
-    u8 unsorted[TILE], lengths[TILE];
-    u32 extras[TILE], places[TILE];
-    for (size_t done = 0; done < job->count; done += TILE) {
-        const size_t n = smaller(TILE, job->count - done);
-        const u8 *plain = job->plain.at + done * column.width, *bases = job->base.at + done * column.width;
-        u8 *tile = next ? unsorted : symbols + done;
-        NO_OVERLAP for (size_t i = 0; i < n; i++) {
-            u32 length, word = load_word(plain, i, column), base = load_word(bases, i, column);
-            tile[i] = (u8)describe_change(word, base, column, &extras[i], &length);
-            lengths[i] = (u8)length;
-        }
-        for (size_t i = n; i % 8; i++) extras[i] = lengths[i] = 0;
-        for (size_t i = 0; i < n; i += 8) {
-            u64 eight = load64(lengths + i), sums = eight + (eight >> 8), pairs[4];
-            if (!eight) continue;
-            if (too_long_for_pairs(eight)) {
-                for (int k = 0; k < 8; k++) put_bits(writer, extras[i + k], lengths[i + k]);
-                continue;
+/* Returns the size of the encoding, or 0 if it does not suit the chunk. */
+static size_t encode(Job *job) {
+    const size_t header = job->task == ENCODE_STEPS ? STEPS_HEADER : PLANES_HEADER;
+    u8 *const stored = job->stored.at;
+    Span parts[1 + MOST_CODED_PLANES];
+    int count = 0;
+    job->raw.at = stored + header;
+    if (job->task == ENCODE_STEPS) {
+        if (!find_steps(job, parts)) return 0;
+        store(stored, STEPS | job->width << 8, 2);
+        count = 2;
+    } else {
+        split_planes(job);
+        /* So many planes shrink only where values repeat or are rounded, and there zstd's matches pay. */
+        if (set_bits(job->coded_planes) > MOST_CODED_PLANES) return 0;
+        store(store(stored, PLANES | job->width << 8 | job->mantissa << 16, 3), job->floor | job->coded_planes << 16, 4);
+        parts[count++] = (Span){job->coded.at, job->count};
+        for (int p = 0; job->coded_planes >> p; p++)
+            if (job->coded_planes >> p & 1) {
+                parts[count] = (Span){parts[count - 1].at + parts[count - 1].size, p < 8 ? bitmap_size(job->count) : job->count};
+                count++;
             }
-            for (int k = 0; k < 4; k++)
-                pairs[k] = extras[i + 2 * k] | (u64)extras[i + 2 * k + 1] << (eight >> 16 * k & 63);
-            for (int k = 0; k < 4; k++) put_bits(writer, pairs[k], (u8)(sums >> 16 * k));
-        }
-        if (!next) continue;
-        find_places(bases, n, column, next, places);
-        size_t i;
-        for (i = 0; i + 8 <= n; i += 8) {
-            u64 eight = load64(tile + i);
-            u32 at[8];
-            for (int k = 0; k < 8; k++) at[k] = places[i + k];
-            for (int k = 0; k < 8; k++) symbols[at[k]] = (u8)(eight >> 8 * k);
-        }
-        for (; i < n; i++) symbols[places[i]] = tile[i];
     }
+    store(stored + header - 4, job->raw.size, 4);
+    const size_t used = header + job->raw.size;
+    if (used >= job->plain.size) return 0;
+    const size_t framed = write_frame(parts, count, (Span){stored + used, job->plain.size - used});
+    return framed ? used + framed : 0;
 }
 
-/* Takes the position in the extra bits, and returns it advanced: past their end, if they run out. */
-INLINE u64 add_column(Job *job, Column column, const u8 *symbols, u32 *next, u64 position) {
-    u8 unsorted[TILE], buckets[TILE], lengths[TILE], padded[4 * TILE + SLACK];
-    u32 extras[TILE] = {0}, places[TILE];
-    for (size_t done = 0; done < job->count && position <= 8 * (u64)job->raw.size; done += TILE) {
-        const size_t n = smaller(TILE, job->count - done), left = job->raw.size - (size_t)(position / 8);
-        const u8 *bases = job->base.at + done * column.width, *tile = next ? unsorted : symbols + done;
-        const u8 *in = job->raw.at + position / 8;
-        u8 *plain = job->plain.at + done * column.width;
-        if (left < sizeof padded) {
-            memset(padded, 0, sizeof padded);
-            in = memcpy(padded, in, left);
+/* Decodes the start of a chain, and returns the number of entries that it got through.
+ * It stops at one that is of another kind, or damaged, and has then changed nothing for that one. */
+static size_t decode(Job *job) {
+    const Span out = job->plain;
+    Steps links[LONGEST_CHAIN];
+    size_t done = 0, waiting = 0, used = 0;
+    for (; done < job->chain_length; done++) {
+        const Span stored = job->chain[done];
+        if (stored.size < PLANES_HEADER) break;
+        const int kind = stored.at[0], width = stored.at[1];
+        const size_t header = kind == STEPS ? STEPS_HEADER : PLANES_HEADER;
+        const Span raw = {stored.at + header, load(stored.at + header - 4, 4)};
+        if (kind == STEPS ? width != 1 && width != 2 : kind != PLANES || done || !has_planes(width, stored.at[2])) break;
+        if (out.size % width || raw.size > stored.size - header || (waiting && width != job->width)) break;
+        /* Links wait in the scratch, to be applied together, for as long as there is surely room for the next. */
+        if (job->work.size - used < most_coded(out.size)) break;
+        Span coded = {job->work.at + used, most_coded(out.size)};
+        if (!(coded.size = read_frame((Span){raw.at + raw.size, stored.size - header - raw.size}, coded))) break;
+        job->width = width;
+        job->count = out.size / width;
+        if (kind == STEPS) {
+            if (!open_steps(&links[waiting], coded, raw, width, job->count)) break;
+            waiting++;
+            used += coded.size;
+            continue;
         }
-        if (next) {
-            find_places(bases, n, column, next, places);
-            for (size_t i = 0; i < n; i++) unsorted[i] = symbols[places[i]];
-        }
-        for (size_t i = 0; i < n; i++) {
-            buckets[i] = (tile[i] - (2 * exponent(load_word(bases, i, column), column) & column.slope)) & 63;
-            lengths[i] = (u8)((buckets[i] < 2 ? 2 : buckets[i]) / 2 - 1);
-        }
-        for (size_t i = n; i % 8; i++) lengths[i] = 0;
-        size_t bit = position % 8;
-        for (size_t i = 0; i < n; i += 8) {
-            u64 eight = load64(lengths + i), sums = eight + (eight >> 8);
-            if (!eight) continue;
-            if (too_long_for_pairs(eight))
-                for (int k = 0; k < 8; k++) {
-                    extras[i + k] = (u32)(load64(in + bit / 8) >> bit % 8);
-                    bit += lengths[i + k];
-                }
-            else
-                for (int k = 0; k < 4; k++) {
-                    u64 pair = load64(in + bit / 8) >> bit % 8;
-                    extras[i + 2 * k] = (u32)pair;
-                    extras[i + 2 * k + 1] = (u32)(pair >> (eight >> 16 * k & 63));
-                    bit += (u8)(sums >> 16 * k);
-                }
-        }
-        position += bit - position % 8;
-        NO_OVERLAP for (size_t i = 0; i < n; i++) {
-            const u32 sign = sign_bit(column), base = load_word(bases, i, column);
-            u32 length = lengths[i], symbol = tile[i], extra = extras[i] - (extras[i] >> length << length);
-            u32 distance = (buckets[i] - 2 * length) << length | extra;
-            u32 magnitude = (base + (distance ^ (0 - (symbol >> 6 & 1)))) & (sign - 1);
-            store_word(plain, i, column, magnitude | ((base ^ (0 - (symbol >> 7))) & sign));
-        }
+        job->mantissa = stored.at[2];
+        job->floor = (int)load(stored.at + 3, 2);
+        job->coded_planes = (int)load(stored.at + 5, 2);
+        job->coded = coded;
+        job->raw = raw;
+        if (job->coded_planes >> (width + 6) || !join_planes(job)) break;
     }
-    return position;
+    apply_steps(links, waiting, out, job->width);
+    return done;
 }
 
-INLINE void delta(Job *job, const int width) {
-    const size_t count = job->count, symbol_count = width == 8 ? 2 * count : count;
-    const Column low = {width, 0, 0, 0};
-    Column high = {width, width == 8 ? 4 : 0, job->mantissa % 32, 0};
-    if (job->task == SUBTRACT) job->context = job->grouped && width < 4 ? GROUPED : choose_context(job, high);
-    u32 starts[256], *next = width < 4 && job->context == GROUPED ? starts : NULL;
-    u8 *symbols = next ? job->work.at : job->coded.at;
-    if (next) find_group_starts(job, high, next);
-    else if (job->context == SHIFTED) high.slope = ~(u32)0;
+/* ---- Dispatch ---- */
 
-    if (job->task == SUBTRACT) {
-        BitWriter writer = {job->raw.at, 0, 0};
-        if (width == 8) subtract_column(job, low, symbols + count, NULL, &writer);
-        subtract_column(job, high, symbols, next, &writer);
-        put_bits(&writer, 0, 7);
-        job->raw.size = (size_t)(writer.at - job->raw.at);
-        job->coded.size = next ? sieve(symbols, count, job->coded.at) : symbol_count;
-    } else if (next ? unsieve(job->coded, count, symbols)
-                    : (unsigned)job->context <= SHIFTED && job->coded.size == symbol_count) {
-        u64 position = width == 8 ? add_column(job, low, symbols + count, NULL, 0) : 0;
-        job->damaged = (add_column(job, high, symbols, next, position) + 7) / 8 != job->raw.size;
-    } else job->damaged = 1;
-}
-
-/* ---- Sparse delta ---- */
-
-enum { LONGEST_GAP = 255 };
-
-INLINE int lowest_set_bit(u64 bits) {
-#ifdef __GNUC__
-    return __builtin_ctzll(bits);
-#else
-    unsigned long index;
-    _BitScanForward64(&index, bits);
-    return (int)index;
-#endif
-}
-
-#define DEFINE_SPARSE(WORD)                                                                       \
-    INLINE void find_changes_##WORD(Job *job) {                                                   \
-        u8 differs[TILE], *const gaps = job->gaps.at;                                             \
-        const size_t room = job->gaps.size;                                                       \
-        size_t used = 0, next = 0;                                                                \
-        job->damaged = 1;                                                                         \
-        for (size_t done = 0; done < job->count; done += TILE) {                                  \
-            const size_t n = smaller(TILE, job->count - done);                                    \
-            const u8 *plain = job->plain.at + done * sizeof(WORD), *bases = job->base.at + done * sizeof(WORD); \
-            NO_OVERLAP for (size_t i = 0; i < n; i++) {                                           \
-                WORD word, base;                                                                  \
-                memcpy(&word, plain + i * sizeof word, sizeof word);                              \
-                memcpy(&base, bases + i * sizeof base, sizeof base);                              \
-                differs[i] = word != base;                                                        \
-            }                                                                                     \
-            memset(differs + n, 0, TILE - n);                                                     \
-            for (size_t i = 0; i < n; i += 64) {                                                  \
-                u64 bits = 0;                                                                     \
-                for (int k = 0; k < 8; k++)                                                       \
-                    bits |= load64(differs + i + 8 * k) * 0x0102040810204080u >> 56 << 8 * k;     \
-                for (; bits; bits &= bits - 1) {                                                  \
-                    const size_t at = done + i + lowest_set_bit(bits);                            \
-                    for (; at - next > LONGEST_GAP && used < room; next += LONGEST_GAP + 1)       \
-                        gaps[used++] = LONGEST_GAP;                                               \
-                    if (used == room) return;                                                     \
-                    gaps[used++] = (u8)(at - next);                                               \
-                    next = at + 1;                                                                \
-                }                                                                                 \
-            }                                                                                     \
-        }                                                                                         \
-        job->gaps.size = used;                                                                    \
-        job->damaged = 0;                                                                         \
-    }                                                                                             \
-                                                                                                  \
-    INLINE void sparse_##WORD(Job *job) {                                                         \
-        const u8 *const gaps = job->gaps.at;                                                      \
-        u8 *const plain = job->plain.at, *const picked = job->picked.at;                          \
-        const size_t count = job->gaps.size;                                                      \
-        u64 reach = count;                                                                        \
-        if (job->task == FIND_CHANGES) { find_changes_##WORD(job); return; }                      \
-        for (size_t i = 0; i < count; i++) reach += gaps[i];                                      \
-        if ((job->damaged = reach > job->count)) return;                                          \
-        if (job->task == GATHER)                                                                  \
-            for (size_t i = 0, skipped = 0; i < count; i++)                                       \
-                memcpy(picked + i * sizeof(WORD), plain + (i + (skipped += gaps[i])) * sizeof(WORD), sizeof(WORD)); \
-        else                                                                                      \
-            for (size_t i = 0, skipped = 0; i < count; i++)                                       \
-                memcpy(plain + (i + (skipped += gaps[i])) * sizeof(WORD), picked + i * sizeof(WORD), sizeof(WORD)); \
-    }
-
-DEFINE_SPARSE(u8)
-DEFINE_SPARSE(u16)
-DEFINE_SPARSE(u32)
-DEFINE_SPARSE(u64)
-
-/* ---- Dispatch and binding ---- */
-
-INLINE void run(Job *job) {
+KERNEL(deltas, (Job *job), (job)) {
     if (job->task >= FIND_CHANGES) {
         if (job->width == 1) sparse_u8(job);
         else if (job->width == 2) sparse_u16(job);
         else if (job->width == 4) sparse_u32(job);
         else sparse_u64(job);
-    } else if (job->task == SPLIT || job->task == JOIN) {
-        if (job->width == 2) planes_u16(job);
-        else if (job->width == 4) planes_u32(job);
-        else planes_u64(job);
     } else if (job->width == 1) delta(job, 1);
     else if (job->width == 2) delta(job, 2);
     else if (job->width == 4) delta(job, 4);
     else delta(job, 8);
+    return !job->damaged;
 }
 
-#ifdef WITH_AVX2
-__attribute__((target("avx2,bmi2"))) static void run_avx2(Job *job) { run(job); }
-#endif
-
-static void run_best(Job *job) {
-#ifdef WITH_AVX2
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) run_avx2(job);
-    else
-#endif
-        run(job);
+static void run(Job *job) {
+    if (job->task == CHECKSUM) job->result = checksum(job->plain);
+    else if (job->task == DECODE) job->result = decode(job);
+    else if (job->task >= ENCODE_PLANES) job->result = encode(job);
+    else if (job->task == SPLIT) split_planes(job);
+    else if (job->task == JOIN) join_planes(job);
+    else deltas(job);
 }
+
+static void run_all(Job *jobs, size_t count) {
+    size_t size = 0;
+    for (size_t i = 0; i < count; i++) size += jobs[i].plain.size;
+    /* Winning the GIL back can take milliseconds, far longer than a small chunk does. */
+    PyThreadState *released = size >= 1 << 16 ? PyEval_SaveThread() : NULL;
+    for (size_t i = 0; i < count; i++) run(&jobs[i]);
+    if (released) PyEval_RestoreThread(released);
+}
+
+/* ---- Binding ---- */
 
 /* Py_buffer joined the limited API only in 3.11. These two have been in the stable ABI since 3.2, though
  * newer headers omit them. They lock nothing, so only memoryviews are taken, which hold their own lock. */
@@ -536,27 +152,75 @@ static int output(PyObject *view, void *span) { return as_span(view, span, 1); }
 static int is_sound(const Job *job) {
     const int is_delta = job->task == SUBTRACT || job->task == ADD;
     const int width = job->width, mantissa = job->mantissa;
-    const size_t size = job->plain.size, room = size + size / 2 + 2 * SLACK;
+    const size_t size = job->plain.size, room = most_coded(size);
+    if (job->task == CHECKSUM) return size >= SHORTEST_SUMMED;
+    if (job->task == DECODE) return size <= LARGEST_WHOLE;
+    if (job->task >= ENCODE_PLANES)
+        return (job->task == ENCODE_STEPS ? (width == 1 || width == 2) && job->base.size == size : has_planes(width, mantissa))
+            && size && size % width == 0 && size <= INT32_MAX && job->coded.size >= room
+            && job->stored.size >= PLANES_HEADER + size + SLACK;
     if (job->task >= FIND_CHANGES)
         return (width == 1 || width == 2 || width == 4 || width == 8) && size % width == 0
             && (job->task == FIND_CHANGES ? job->base.size == size : job->picked.size / width == job->gaps.size);
-    if (!((width == 1 && is_delta && (unsigned)mantissa < 7) || (width == 2 && mantissa >= 7 && mantissa < 15)
-          || (width == 4 && mantissa == 23) || (width == 8 && mantissa == 52)))
-        return 0;
+    if (!(width == 1 && is_delta && (unsigned)mantissa < 7) && !has_planes(width, mantissa)) return 0;
     if (size % width || size > INT32_MAX) return 0;
     if (is_delta && (job->base.size != size || (width < 4 && job->work.size < size + SLACK))) return 0;
     return job->task == JOIN || job->task == ADD || (job->coded.size >= room && job->raw.size >= size + SLACK);
 }
 
-static int execute(Job *job) {
+static int prepare(Job *job) {
     if (!is_sound(job)) return PyErr_SetString(PyExc_ValueError, "unknown float layout or wrong buffer size"), 0;
-    job->count = job->plain.size / job->width;
-    /* Winning the GIL back can take milliseconds, far longer than a small chunk does. */
-    PyThreadState *released = job->plain.size >= 1 << 16 ? PyEval_SaveThread() : NULL;
-    run_best(job);
-    if (released) PyEval_RestoreThread(released);
+    job->count = job->width ? job->plain.size / job->width : 0;
     return 1;
 }
+
+static int execute(Job *job) { return prepare(job) && (run_all(job, 1), 1); }
+
+static int parse_chain(PyObject *chain, Job *job, Span **spans) {
+    job->chain = *spans;
+    job->chain_length = smaller(PyTuple_Size(chain), LONGEST_CHAIN);
+    for (size_t i = 0; i < job->chain_length; i++) if (!input(PyTuple_GetItem(chain, i), (*spans)++)) return 0;
+    return 1;
+}
+
+static int parse_job(PyObject *item, Job *j, Span **spans) {
+    PyObject *chain;
+    if (j->task == CHECKSUM) return input(item, &j->plain);
+    if (!PyTuple_Check(item)) return PyErr_SetString(PyExc_TypeError, "expected a tuple"), 0;
+    if (j->task == DECODE)
+        return PyArg_ParseTuple(item, "O!O&", &PyTuple_Type, &chain, output, &j->plain) && parse_chain(chain, j, spans);
+    if (j->task == ENCODE_STEPS)
+        return PyArg_ParseTuple(item, "iO&O&O&", &j->width, input, &j->plain, input, &j->base, output, &j->stored);
+    return PyArg_ParseTuple(item, "iiO&O&", &j->width, &j->mantissa, input, &j->plain, output, &j->stored);
+}
+
+/* Takes a tuple of jobs and the scratch that they share, and returns a number for each job. */
+static PyObject *run_batch(int task, PyObject *args) {
+    PyObject *items, *results = NULL;
+    Span scratch = {NULL, 0};
+    if (!PyArg_ParseTuple(args, "O!|O&", &PyTuple_Type, &items, output, &scratch)) return NULL;
+    const size_t count = (size_t)PyTuple_Size(items);
+    Job *const jobs = PyMem_Calloc(count + 1, sizeof(Job) + (task == DECODE ? LONGEST_CHAIN * sizeof(Span) : 0));
+    if (!jobs) return PyErr_NoMemory();
+    Span *spans = (Span *)(jobs + count);
+    size_t parsed = 0;
+    for (; parsed < count; parsed++) {
+        jobs[parsed] = (Job){.task = task, .coded = scratch, .work = scratch};
+        if (!parse_job(PyTuple_GetItem(items, parsed), &jobs[parsed], &spans) || !prepare(&jobs[parsed])) break;
+    }
+    if (parsed == count) run_all(jobs, count), results = PyList_New(count);
+    for (size_t i = 0; results && i < count; i++) {
+        PyObject *number = PyLong_FromUnsignedLongLong(jobs[i].result);
+        if (!number || PyList_SetItem(results, i, number)) Py_CLEAR(results);
+    }
+    PyMem_Free(jobs);
+    return results;
+}
+
+static PyObject *encode_planes(PyObject *module, PyObject *args) { return run_batch(ENCODE_PLANES, args); }
+static PyObject *encode_steps(PyObject *module, PyObject *args) { return run_batch(ENCODE_STEPS, args); }
+static PyObject *decode_chains(PyObject *module, PyObject *args) { return run_batch(DECODE, args); }
+static PyObject *checksums(PyObject *module, PyObject *args) { return run_batch(CHECKSUM, args); }
 
 static PyObject *split(PyObject *module, PyObject *args) {
     Job j = {.task = SPLIT};
@@ -576,8 +240,8 @@ static PyObject *join(PyObject *module, PyObject *args) {
 
 static PyObject *subtract(PyObject *module, PyObject *args) {
     Job j = {.task = SUBTRACT};
-    if (!PyArg_ParseTuple(args, "iiO&O&O&O&O&p", &j.width, &j.mantissa, input, &j.plain, input, &j.base,
-                          output, &j.coded, output, &j.raw, output, &j.work, &j.grouped) || !execute(&j))
+    if (!PyArg_ParseTuple(args, "iiO&O&O&O&O&", &j.width, &j.mantissa, input, &j.plain, input, &j.base,
+                          output, &j.coded, output, &j.raw, output, &j.work) || !execute(&j))
         return NULL;
     return Py_BuildValue("inn", j.context, (Py_ssize_t)j.coded.size, (Py_ssize_t)j.raw.size);
 }
@@ -612,6 +276,10 @@ static PyObject *scatter(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef methods[] = {
+    {"encode_planes", encode_planes, METH_VARARGS, NULL},
+    {"encode_steps", encode_steps, METH_VARARGS, NULL},
+    {"decode_chains", decode_chains, METH_VARARGS, NULL},
+    {"checksums", checksums, METH_VARARGS, NULL},
     {"split", split, METH_VARARGS, NULL},
     {"join", join, METH_VARARGS, NULL},
     {"subtract", subtract, METH_VARARGS, NULL},

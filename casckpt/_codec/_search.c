@@ -66,8 +66,8 @@ static PyObject *has_match(PyObject *module, PyObject *args) {
         return NULL;
     if ((width != 1 && width != 2 && width != 4 && width != 8) || size % width || !mask)
         return PyErr_SetString(PyExc_ValueError, "unknown float layout or wrong buffer size"), NULL;
-    /* Winning the GIL back can take milliseconds, far longer than a small tensor does. */
-    PyThreadState *released = size >= 1 << 19 ? PyEval_SaveThread() : NULL;
+    /* Winning the GIL back can take milliseconds, far longer than a chunk does. */
+    PyThreadState *released = size > 1 << 22 ? PyEval_SaveThread() : NULL;
     const int found = any_matches(values, (size_t)size, width, mask, wanted);
     if (released) PyEval_RestoreThread(released);
     return PyBool_FromLong(found);

@@ -1,4 +1,4 @@
-"""The float transforms in numpy: the definition that _kernels.c must match, and its stand-in.
+"""The float transforms in numpy: the definition that the C must match, and its stand-in.
 
 Each turns floats into a `coded` part, for the entropy coder, and a `raw` part that would not shrink.
 A float type is given by its `width` in bytes and its number of `mantissa` bits. docs/codec.md has the layout.
@@ -70,7 +70,6 @@ def subtract(
     coded: memoryview,
     raw: memoryview,
     work: memoryview,
-    grouped: bool,
 ) -> tuple[int, ...]:
     """Fill `coded` and `raw`. Returns the context and the two sizes. Only the C version needs `work`."""
     words, bases, sign = _words(plain, width), _words(base, width), _sign_bit(width)
@@ -82,7 +81,7 @@ def subtract(
     symbols |= ((words ^ bases) >= sign) * np.uint8(128)
     exponents = _exponents(bases[-1], mantissa % 32).astype(np.uint8)
     samples = _samples(len(exponents))
-    context = GROUPED if grouped and width < 4 else _choose_context(width, symbols[-1][samples], exponents[samples])
+    context = _choose_context(width, symbols[-1][samples], exponents[samples])
     if context == SHIFTED:
         symbols[-1] = _shift(symbols[-1], 2 * exponents)
     parts = list(symbols[::-1])
@@ -143,19 +142,20 @@ def find_changes(width: int, plain: memoryview, base: memoryview, gaps: memoryvi
 
 def gather(width: int, gaps: memoryview, plain: memoryview, picked: memoryview) -> bool:
     """Copy the elements that `gaps` lists into `picked`. False if it leads past the end."""
-    if (places := _places(gaps, len(plain) // width)) is not None:
+    if (places := listed_places(gaps, len(plain) // width)) is not None:
         np.frombuffer(picked, f"<u{width}")[:] = np.frombuffer(plain, f"<u{width}")[places]
     return places is not None
 
 
 def scatter(width: int, gaps: memoryview, picked: memoryview, plain: memoryview) -> bool:
     """Undo `gather`."""
-    if (places := _places(gaps, len(plain) // width)) is not None:
+    if (places := listed_places(gaps, len(plain) // width)) is not None:
         np.frombuffer(plain, f"<u{width}")[places] = np.frombuffer(picked, f"<u{width}")
     return places is not None
 
 
-def _places(gaps: memoryview, count: int) -> Array | None:
+def listed_places(gaps: memoryview, count: int) -> Array | None:
+    """Returns the positions that `gaps` lists, or None if it leads past `count` elements."""
     places = np.cumsum(_bytes(gaps), dtype=np.int64) + np.arange(len(gaps))
     return places if places.max(initial=-1) < count else None
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
-
-from xxhash import xxh3_64_intdigest
 
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, Buffer
 from casckpt._format.frame import Frame, natural, require, typed
@@ -63,20 +62,33 @@ class PackedChunk:
         return (self.delta.base,) if self.delta else ()
 
 
-def checksum(stored: Buffer) -> int:
-    """Finds rot in a chunk's stored bytes, many times faster than decoding and hashing them."""
-    return xxh3_64_intdigest(stored)
+def checksums(stored: Sequence[Buffer]) -> list[int]:
+    """They find rot in chunks' stored bytes, many times faster than decoding and hashing them."""
+    from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
+
+    return codec.checksums(stored)
 
 
 def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[Buffer], list[PackedChunk]]:
+    parts = [chunk.data for chunk in chunks]
+    summed = list(zip(chunks, checksums(parts), strict=True))
     # Tuples, which the cycle collector soon stops tracking.
-    rows = [(chunk.id, chunk.size, len(chunk.data), checksum(chunk.data), *(chunk.delta or ())) for chunk in chunks]
+    rows = [(chunk.id, chunk.size, len(chunk.data), checksum, *(chunk.delta or ())) for chunk, checksum in summed]
     # The id makes the content unique, which matters where files are purged by their hash.
     index = _INDEX.seal([pack_id, rows])
-    index_offset = sum(len(chunk.data) for chunk in chunks)
+    *offsets, index_offset = accumulate(map(len, parts), initial=0)
     name = PackName.make(pack_id, index_offset, index_offset + len(index) + _TRAILER_SIZE)
-    parts = [*(chunk.data for chunk in chunks), index, index_offset.to_bytes(_TRAILER_SIZE, "little")]
-    return name, parts, entries_from(name, rows)
+    # One chunk past a reader's limits would make all of the pack unreadable.
+    require(all(0 < c.size <= CHUNK_SIZE and 0 < len(c.data) <= _longest(c.size) for c in chunks), "a chunk's size")
+    entries = [
+        PackedChunk(chunk.id, chunk.size, chunk.delta, name, offset, len(chunk.data), checksum)
+        for (chunk, checksum), offset in zip(summed, offsets, strict=True)
+    ]
+    return name, [*parts, index, index_offset.to_bytes(_TRAILER_SIZE, "little")], entries
+
+
+def _longest(size: int) -> int:
+    return 2 * size + _MAX_ENCODING_OVERHEAD
 
 
 def index_rows(entries: Sequence[PackedChunk]) -> list[list[object]]:
@@ -111,9 +123,9 @@ def entries_from(name: PackName, rows: Any) -> list[PackedChunk]:
     require(len(typed(rows, list)) <= MAX_CHUNKS_PER_PACK, "it lists too many chunks")
     entries, offset = [], 0
     for row in rows:
-        chunk_id, size, length, stored_sum, *rest = row if type(row) is tuple else typed(row, list)
+        chunk_id, size, length, stored_sum, *rest = typed(row, list)
         require(0 < natural(size) <= CHUNK_SIZE, "a chunk's size is past the limit")
-        require(0 < natural(length) <= 2 * size + _MAX_ENCODING_OVERHEAD, "a chunk's encoding is too long for it")
+        require(0 < natural(length) <= _longest(size), "a chunk's encoding is too long for it")
         require(stored_sum is None or typed(stored_sum, int) >= 0, "a chunk's checksum")
         delta = None
         if rest:

@@ -9,6 +9,7 @@ from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, AnyBlob, 
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.pack import Encoded, PackedChunk
 from casckpt._format.precision import compact_blobs
+from casckpt._store.repo.kept import KeptChunks, Key
 
 # The same blob from one step to the next: its name, its type, and which of that name it is.
 Slot = tuple[str, str, int]
@@ -26,8 +27,17 @@ class ChunkPosition(NamedTuple):
     is_compact: bool
 
     def id_in(self, joined_ids: bytes) -> bytes:
-        at = self.offset // CHUNK_SIZE * ID_SIZE
-        return joined_ids[at : at + ID_SIZE]
+        return _id_at(joined_ids, self.offset)
+
+    @property
+    def key(self) -> Key:
+        """What stays the same from step to step."""
+        return self.slot, self.offset
+
+
+def _id_at(joined_ids: bytes, offset: int) -> bytes:
+    at = offset // CHUNK_SIZE * ID_SIZE
+    return joined_ids[at : at + ID_SIZE]
 
 
 class BaseSource(Protocol):
@@ -47,11 +57,13 @@ class Bases:
 
     keeps_everything: bool
     source: BaseSource | None = None
+    kept: KeptChunks | None = None
+    """For a writer that saves step after step."""
     previous: dict[Slot, bytes] = field(default_factory=dict)
     """The chunk ids of the step before."""
     finite: dict[Slot, bytes] = field(default_factory=dict)
     """Those of them that are known to hold no NaN or inf, and so need not be searched again."""
-    samples: dict[tuple[Slot, int], dict[bytes, bytes]] = field(default_factory=dict)
+    samples: dict[Key, dict[bytes, bytes]] = field(default_factory=dict)
     """A little of each likely base, by its id, to tell without reading it back that a delta would be too large."""
 
     def follow(self, contents: Contents) -> None:
@@ -60,6 +72,8 @@ class Bases:
         self.previous = {slot: blob.stored for slot, blob in slotted}
         are_all_finite = all(blob.flaws == 0 for _, blob in slotted)
         self.finite = self.previous if are_all_finite else {s: blob.stored for s, blob in slotted if blob.flaws == 0}
+        if self.kept:
+            self.kept.keep_only(lambda key: _id_at(self.previous.get(key[0], b""), key[1]))
 
     def is_finite(self, place: ChunkPosition, chunk: bytes) -> bool:
         return place.id_in(self.finite.get(place.slot, b"")) == chunk

@@ -3,16 +3,16 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import takewhile
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
 from casckpt._base.errors import DamagedError, NotFoundError, warn_from_thread
 from casckpt._format.contents import CHUNK_SIZE, Buffer
-from casckpt._format.pack import PackedChunk, check_index, checksum, index_range
+from casckpt._format.pack import PackedChunk, check_index, checksums, index_range
 from casckpt._store.repo.index import DeltaChain, tick
 from casckpt._store.repo.repo import Repository
 
@@ -21,10 +21,10 @@ T = TypeVar("T")
 SCRUB_PERIOD = 4
 """Within this many writes, all that they reuse has been checked again."""
 _LEAST_SCRUBBED = 4 << 20
-# Large enough that the small links of neighbouring chunks are read together.
 _CHECKED_AT_A_TIME = 8 << 20
 # Two requests cost more than a few unwanted bytes between them.
 _MERGE_GAP = 4096
+_POSITION = attrgetter("pack.id", "offset")
 _scratch = threading.local()
 
 
@@ -58,15 +58,15 @@ def chunk_id(plain: Buffer) -> bytes:
 def scratch(purpose: str, size: int) -> memoryview:
     """Returns this thread's buffer for that purpose, valid until it asks again. Fresh pages are slow."""
     buffers: dict[str, memoryview] = vars(_scratch)
-    if purpose not in buffers:
-        buffers[purpose] = memoryview(bytearray(CHUNK_SIZE))
+    if len(buffers.get(purpose, b"")) < max(size, 1):
+        buffers[purpose] = memoryview(bytearray(max(size, CHUNK_SIZE)))
     return buffers[purpose][:size]
 
 
 def fetch(repo: Repository, entries: Iterable[PackedChunk]) -> dict[PackedChunk, memoryview]:
     """Reads the entries' stored bytes, by merged range reads. An entry whose pack has gone is left out."""
     ranges: list[list[PackedChunk]] = []
-    for entry in sorted(set(entries), key=lambda entry: (entry.pack.id, entry.offset)):
+    for entry in sorted(set(entries), key=_POSITION):
         last = ranges[-1][-1] if ranges else None
         gap = min(_MERGE_GAP, entry.length // 16)
         if last and last.pack == entry.pack and entry.offset - last.offset - last.length <= gap:
@@ -109,8 +109,7 @@ def decodes(chain: DeltaChain, stored: Mapping[PackedChunk, Buffer], out: memory
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
     try:
-        for entry in chain:
-            codec.decode(stored[entry], out, out if entry.delta else None)
+        codec.decode_chains([([stored[entry] for entry in chain], out)])
     except DamagedError:
         return False
     return chunk_id(out) == chain[-1].id
@@ -132,7 +131,7 @@ def read_back(
         return None
     for entry in chain:
         if entry.checksum is None:
-            entry.checksum = checksum(stored[entry])
+            [entry.checksum] = checksums([stored[entry]])
     return out if _have_intact_indexes(repo, chain) else None
 
 
@@ -158,34 +157,40 @@ def can_rely_on(repo: Repository, chunk: bytes) -> bool:
     return is_sound(repo, chunk) if repo.backend.cheap_reads else repo.index.held(chunk) is not None
 
 
-def is_intact(repo: Repository, chains: Sequence[DeltaChain]) -> bool:
-    """Whether these chains' stored bytes pass their checksums now, and their packs' indexes can still be read.
+def check(repo: Repository, chains: Iterable[DeltaChain], deadline: float = math.inf) -> bool:
+    """Returns whether these chains' stored bytes pass their checksums now, and their packs' indexes can still be read.
 
-    A chain that lacks a checksum is decoded instead. What has rotted is marked as damaged.
+    A chain that lacks a checksum is decoded instead. What has rotted is marked as damaged. It works in parallel, and
+    what it has not reached by the deadline on the monotonic clock does not pass.
     """
-    started = tick()
-    unsummed = dict.fromkeys(chain for chain in chains if any(entry.checksum is None for entry in chain))
-    undecodable = [chain for chain in unsummed if read_back(repo, chain, "check") is None]
-    entries = {entry for chain in chains if chain not in unsummed for entry in chain}
+    started, summed, unsummed = tick(), list[DeltaChain](), list[DeltaChain]()
+    for chain in dict.fromkeys(chains):
+        (unsummed if None in [entry.checksum for entry in chain] else summed).append(chain)
+
+    def is_decodable(chain: DeltaChain) -> bool:
+        return time.monotonic() < deadline and read_back(repo, chain, "check") is not None
+
+    # In the order of the packs, so that the links of all the chains are read together.
+    entries = sorted(set().union(*summed), key=_POSITION)
+    batches = batched(entries, attrgetter("length"), _CHECKED_AT_A_TIME)
+    failed = set[PackedChunk]().union(*repo.workers.map(partial(_failing, repo, deadline), batches))
+    for chain in summed:
+        # A checksum does not stand in for the first decoding, as an index may be wrong about what a chunk holds.
+        if chain[-1].verified_at > repo.findings.last_alarm and failed.isdisjoint(chain):
+            chain[-1].verified_at = started
+    return all(list(repo.workers.map(is_decodable, unsummed))) and not failed
+
+
+def _failing(repo: Repository, deadline: float, entries: list[PackedChunk]) -> list[PackedChunk]:
+    if time.monotonic() >= deadline:
+        return entries
     stored = fetch(repo, entries)
-    if rotten := [entry for entry, data in stored.items() if checksum(data) != entry.checksum]:
+    sums = dict(zip(stored, checksums(list(stored.values())), strict=True))
+    failed = [entry for entry in entries if sums.get(entry) != entry.checksum]
+    if rotten := [entry for entry in failed if entry in stored]:
         repo.findings.note_damage(rotten)
         _warn_of_damage(repo)
-    if undecodable or rotten or len(stored) < len(entries) or not _have_intact_indexes(repo, entries):
-        return False
-    for chain in chains:
-        # A checksum does not stand in for the first decoding, as an index may be wrong about what a chunk holds.
-        if chain[-1].verified_at > repo.findings.last_alarm:
-            chain[-1].verified_at = started
-    return True
-
-
-def check(repo: Repository, chains: Iterable[DeltaChain], deadline: float = math.inf) -> None:
-    """Checks any number of chains as `is_intact` does, in parallel, until the deadline on the monotonic clock."""
-    batches = batched(chains, _stored_size, _CHECKED_AT_A_TIME)
-    in_time = takewhile(lambda batch: time.monotonic() < deadline, batches)
-    for _ in repo.workers.map(partial(is_intact, repo), in_time):
-        pass
+    return failed if _have_intact_indexes(repo, entries) else entries
 
 
 def scrub(repo: Repository, reused: Iterable[bytes]) -> None:
@@ -211,7 +216,8 @@ def _have_intact_indexes(repo: Repository, entries: Iterable[PackedChunk]) -> bo
     if not repo.backend.cheap_reads:
         return True
     index, are_intact = repo.index, True
-    for pack in sorted({entry.pack for entry in entries if entry.pack.id not in index.checked_packs}):
+    packs = {entry.pack.id: entry.pack for entry in entries}
+    for pack in (packs[pack_id] for pack_id in sorted(packs.keys() - index.checked_packs)):
         try:
             check_index(repo.get(pack.path, *index_range(pack)))
             index.checked_packs.add(pack.id)

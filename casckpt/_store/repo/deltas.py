@@ -8,12 +8,15 @@
 import threading
 from collections.abc import Iterable, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from casckpt._format.contents import ID_SIZE, Buffer
+from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.pack import MAX_CHAIN_DEPTH, Delta, Encoded, PackedChunk, is_link
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, ChunkPosition
 from casckpt._store.repo.index import DeltaChain
+from casckpt._store.repo.kept import Advance
 from casckpt._store.repo.repo import Repository
 
 # Below this, a delta's base id and its second read outweigh what it could save.
@@ -30,6 +33,12 @@ _MOST_LINK_BYTES = 0.75
 """Of a chunk's size, for all the deltas of one chain. It bounds the time that a load takes."""
 _MOST_RESTART_BYTES = 0.45
 """Of a chain's budget. A larger first delta leaves room for too few links, and a new root is cheaper."""
+
+
+class NewChunk(NamedTuple):
+    place: ChunkPosition
+    id: bytes
+    plain: Buffer
 
 
 class Encoder:
@@ -51,6 +60,8 @@ class Encoder:
         """Where the values change too fast for any delta."""
         self._small_misses = 0
         self._batch = threading.local()
+        self.unread_bases: list[DeltaChain] = []
+        """The chains that new links build on without having read them. Check them before the step is committed."""
 
     def _would_outgrow_plain(self) -> bool:
         """Whether another link would make one step with its chains larger than a plain file.
@@ -82,20 +93,59 @@ class Encoder:
 
     def encode(self, place: ChunkPosition, chunk_id: bytes, plain: Buffer, other_base: DeltaChain = ()) -> Encoded:
         """Encodes a chunk in the way that pays best. `other_base` is tried where the chunk before cannot be read."""
+        return self.encode_all([NewChunk(place, chunk_id, plain)], other_base)[0]
+
+    def encode_all(self, batch: Sequence[NewChunk], other_base: DeltaChain = ()) -> list[Encoded]:
+        """Like `encode`. The links on kept chunks are made together, and so are the standalone chunks."""
         from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
-        if place.size < _SMALLEST_DELTA:
-            return Encoded(chunk_id, place.size, _trimmed(codec.encode(plain, place.blob.dtype)))
-        if not (encoded := self.delta(place, chunk_id, plain, other_base)):
-            data = _trimmed(codec.encode(plain, place.blob.dtype))
-            encoded = Encoded(chunk_id, place.size, data, None, place in self._hopeless)
-        self.remember(place, plain, [encoded])
-        return encoded
+        done = self._links_on_kept(batch)
+        for place, chunk_id, plain in batch:
+            if chunk_id not in done and (delta := self.delta(place, chunk_id, plain, other_base)):
+                done[chunk_id] = delta
+        rest = [chunk for chunk in batch if chunk.id not in done]
+        standalone = codec.encode_all([(chunk.plain, chunk.place.blob.dtype) for chunk in rest])
+        for (place, chunk_id, _), data in zip(rest, standalone, strict=True):
+            done[chunk_id] = Encoded(chunk_id, place.size, data, None, place in self._hopeless)
+        for place, chunk_id, plain in batch:
+            if place.size >= _SMALLEST_DELTA:
+                self.remember(place, plain, [done[chunk_id]])
+        return [done[chunk.id] for chunk in batch]
+
+    def _links_on_kept(self, batch: Sequence[NewChunk]) -> dict[bytes, Encoded]:
+        """Makes a link for each chunk whose base is still in memory, and whose chain has room. Returns them by id."""
+        from casckpt import _codec as codec
+
+        if not (kept := self._bases.kept):
+            return {}
+        alarm = self._repo.findings.last_alarm
+        chains = {chunk.place.key: chain for chunk in batch if (chain := self.previous(chunk.place))}
+        buffers = kept.take({key: chain[-1].id for key, chain in chains.items()})
+        jobs = [
+            (chunk, chain, buffer, room)
+            for chunk in batch
+            if (buffer := buffers.get(chunk.place.key))
+            and (chain := chains[chunk.place.key])[-1].verified_at > alarm
+            and (room := self._room_after(chunk.place, chain)) > 0
+            and not _is_on(chain, chunk.id)
+        ]
+        links = codec.encode_all_sparse([(chunk.plain, buffer, chunk.place.blob.dtype) for chunk, _, buffer, _ in jobs])
+        made = [
+            (encoded, chain, Advance(chunk.place.key, chunk.id, chunk.plain, encoded.data, buffer))
+            for (chunk, chain, buffer, room), data in zip(jobs, links, strict=True)
+            if (encoded := _as_delta(chunk, data, chain[-1], chain, room))
+        ]
+        are_right = kept.advance([advance for _, _, advance in made])
+        made = [each for each, is_right in zip(made, are_right, strict=True) if is_right]
+        self.unread_bases.extend([chain for _, chain, _ in made])
+        return {encoded.id: encoded for encoded, _, _ in made}
 
     def delta(
         self, place: ChunkPosition, chunk_id: bytes, plain: Buffer, other_base: DeltaChain = ()
     ) -> Encoded | None:
         """Encodes the chunk as a delta. Returns None if none pays, or is likely to."""
+        if place.size < _SMALLEST_DELTA:
+            return None
         if place.size > _LARGEST_SMALL or not (other_base or place in self._previous):
             return self._try_delta(place, chunk_id, plain, other_base)
         misses = self._small_misses
@@ -115,25 +165,23 @@ class Encoder:
         chain, dtype = self.previous(place), place.blob.dtype
         if other_base and not (chain and self.can_read(chain[-1])):
             chain = other_base
-        if not chain or not codec.has_delta(dtype) or any(link.id == chunk_id for link in chain):
+        if not chain or not codec.has_delta(dtype) or _is_on(chain, chunk_id):
             return None
-        root, last = chain[0], chain[-1]
-        line = last.delta or Delta(root.id, 1, root.length)
-        sample, samples = _sample(plain), self._bases.samples.get((place.slot, place.offset), {})
+        chunk, root, last = NewChunk(place, chunk_id, plain), chain[0], chain[-1]
+        sample, samples = _sample(plain), self._bases.samples.get(place.key, {})
 
         def looks_sparse(base: PackedChunk) -> bool:
             return base.id not in samples or codec.is_sparse(sample, samples[base.id], dtype)
 
-        def on(base: PackedChunk, data: Buffer | None, most: float) -> Encoded | None:
-            if data is None or len(data) + ID_SIZE > most:
-                return None
-            return Encoded(chunk_id, place.size, _trimmed(data), Delta(base.id, line.saves + 1, line.spent + len(data)))
+        def sparse_on(base: PackedChunk, before: Buffer, most: float) -> Encoded | None:
+            encoded = _as_delta(chunk, codec.encode_sparse(plain, before, dtype), base, chain, most)
+            return encoded if encoded and self._keep(chunk, encoded, before) else None
 
-        room = self._room_for_link(place, chain) if is_link(last.delta, last.length, last.size) else 0
+        room = self._room_after(place, chain)
         if room > 0 and looks_sparse(last) and (before := self._read(chain)) is not None:  # noqa: SIM102
-            if link := on(last, codec.encode_sparse(plain, before, dtype), room):
+            if link := sparse_on(last, before, room):
                 return link
-        most = self._most_on_root(place, chain, line)
+        most = self._most_on_root(place, chain)
         if root.id in samples:
             likely = len(codec.encode_delta(sample, samples[root.id], dtype)) - _SAMPLE_OVERHEAD
             if likely / len(sample) > _SAMPLE_DOUBT * most / place.size:
@@ -141,14 +189,21 @@ class Encoder:
                 return None
         if most <= ID_SIZE or (before := self._read(chain[:1])) is None:
             return None
-        # A chain has only one delta on its root, so that one may be slower to decode.
-        sparse = codec.encode_sparse(plain, before, dtype, thorough=True) if looks_sparse(root) else None
-        return on(root, sparse, most) or on(root, codec.encode_delta(plain, before, dtype), most)
+        sparse = sparse_on(root, before, most) if looks_sparse(root) else None
+        return sparse or _as_delta(chunk, codec.encode_delta(plain, before, dtype), root, chain, most)
+
+    def _keep(self, chunk: NewChunk, delta: Encoded, base: Buffer) -> bool:
+        """Keeps the chunk in memory if the next save is likely to build on it. False if the delta does not give it."""
+        kept, place = self._bases.kept, chunk.place
+        is_likely_base = ITEM_SIZES[place.blob.dtype] <= 2 and is_link(delta.delta, len(delta.data), place.size)
+        if not (kept and is_likely_base and (buffer := kept.copy_of(base))):
+            return True
+        return kept.advance([Advance(place.key, chunk.id, chunk.plain, delta.data, buffer)])[0]
 
     def remember(self, place: ChunkPosition, plain: Buffer, stored: Sequence[Encoded]) -> None:
         """Notes what the next step needs to know of a chunk, which is the last of `stored`."""
         if place.size >= _SMALLEST_SAMPLED:
-            key, root = (place.slot, place.offset), self.previous(place)[:1] if stored[-1].delta else ()
+            key, root = place.key, self.previous(place)[:1] if stored[-1].delta else ()
             before = self._bases.samples.get(key, {})
             self._bases.samples[key] = {e.id: before[e.id] for e in root if e.id in before} | {
                 stored[-1].id: _sample(plain)
@@ -164,13 +219,18 @@ class Encoder:
         has_negatives = not bytes(plain[1:_SMALLEST_DELTA:2]).isascii() or not _sample(plain)[1::2].isascii()
         return not has_negatives and (self._bases.keeps_everything or self._bases.source is not None)
 
+    def _room_after(self, place: ChunkPosition, chain: DeltaChain) -> float:
+        """Like `_room_for_link`, for a new link, which builds only on another."""
+        last = chain[-1]
+        return self._room_for_link(place, chain) if is_link(last.delta, last.length, last.size) else 0
+
     def _room_for_link(self, place: ChunkPosition, chain: DeltaChain) -> float:
         if self._must_restart or len(chain) > MAX_CHAIN_DEPTH:
             return 0
         return place.size * _MOST_LINK_BYTES - sum(link.length for link in chain[1:])
 
-    def _most_on_root(self, place: ChunkPosition, chain: DeltaChain, line: Delta) -> float:
-        root = chain[0]
+    def _most_on_root(self, place: ChunkPosition, chain: DeltaChain) -> float:
+        root, line = chain[0], _line(chain)
         # Where the root's own step may go, root and delta together must not outgrow a plain file.
         budget = root.length if self._bases.keeps_everything else min(root.length, place.plain_size - root.length)
         # Once a delta costs more than the average save since its root, a new root is cheaper in the long run. But the
@@ -185,9 +245,23 @@ class Encoder:
         return chunks.read_back(self._repo, chain, "previous", fetch_bases() if fetch_bases else None)
 
 
-def _trimmed(data: Buffer) -> Buffer:
-    """Copies a small encoding out of the codec's buffer, as the objects around that take as much as the bytes."""
-    return bytes(data) if len(data) <= _LARGEST_SMALL else data
+def _is_on(chain: DeltaChain, chunk_id: bytes) -> bool:
+    return chunk_id in [link.id for link in chain]
+
+
+def _line(chain: DeltaChain) -> Delta:
+    """Tells how many saves there have been since the chain's root, and what they took."""
+    return chain[-1].delta or Delta(chain[0].id, 1, chain[0].length)
+
+
+def _as_delta(
+    chunk: NewChunk, data: Buffer | None, base: PackedChunk, chain: DeltaChain, most: float
+) -> Encoded | None:
+    """Returns the chunk as a delta on `base`, which is on the chain before it, unless that takes over `most` bytes."""
+    if data is None or len(data) + ID_SIZE > most:
+        return None
+    line = _line(chain)
+    return Encoded(chunk.id, chunk.place.size, data, Delta(base.id, line.saves + 1, line.spent + len(data)))
 
 
 def _sample(plain: Buffer) -> bytes:

@@ -10,10 +10,14 @@ from casckpt._format.pack import Encoded
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, ChunkPosition, places
 from casckpt._store.repo.chunks import batched
-from casckpt._store.repo.deltas import Encoder
+from casckpt._store.repo.deltas import Encoder, NewChunk
 from casckpt._store.repo.writer import WriteSession
 
 _MOST_PASSES = 8
+_LARGEST_BATCH, _ALL_BATCHES = 8 << 20, 32 << 20
+"""A worker has to win the GIL several times for each batch, which takes 5 ms each time beside a busy thread."""
+_LEAST_COUNTED = 4 << 10
+"""What a smaller chunk counts for in a batch, because of the objects around it."""
 
 
 def store_blobs(
@@ -32,7 +36,11 @@ def store_blobs(
     unstored = [place for place in places(contents) if isinstance(place.blob, LiveBlob)]
     for _ in range(_MOST_PASSES):
         alarm = repo.findings.last_alarm
-        stored, reused = _store_chunks(writer, unstored, bases, is_snapshot, reads_devices)
+        encoder = Encoder(repo, bases, unstored)
+        stored, reused = _store_chunks(writer, unstored, encoder, bases, is_snapshot, reads_devices)
+        if repo.backend.cheap_reads and not chunks.check(repo, encoder.unread_bases):
+            writer.flush()  # First, or the new links would count as checked since the alarm.
+            repo.findings.raise_alarm()
         chunks.scrub(repo, reused)
         if repo.findings.last_alarm == alarm:
             return contents.with_blobs(inlined | stored)
@@ -49,43 +57,55 @@ def _inlined(blob: LiveBlob) -> Blob:
 
 
 def _store_chunks(
-    writer: WriteSession, unstored: list[ChunkPosition], bases: Bases, is_snapshot: bool, reads_devices: bool
+    writer: WriteSession,
+    unstored: list[ChunkPosition],
+    encoder: Encoder,
+    bases: Bases,
+    is_snapshot: bool,
+    reads_devices: bool,
 ) -> tuple[dict[AnyBlob, Blob], list[bytes]]:
     """Returns each blob as stored, and the chunks that the store already had."""
     from casckpt._codec.finiteness import flaws_in
 
-    repo, encoder, reused = writer.repo, Encoder(writer.repo, bases, unstored), []
-    repo.meter.expect(sum(place.size for place in unstored))
-    ids = {place.blob: bytearray() for place in unstored}
+    repo, reused = writer.repo, []
+    total, workers = sum(place.size for place in unstored), max(repo.workers.size, 1)
+    # A small step is still spread over all the workers.
+    batch_size = max(CHUNK_SIZE, min(_LARGEST_BATCH, _ALL_BATCHES // workers, total // (4 * workers)))
+    repo.meter.expect(total)
+    ids: dict[AnyBlob, bytearray] = defaultdict(bytearray)
     claims: dict[bytes, ChunkPosition] = {}
     flawed: list[tuple[AnyBlob, int]] = []
 
-    def work(batch: tuple[list[ChunkPosition], Iterable[Buffer]]) -> list[tuple[ChunkPosition, bytes, Encoded | None]]:
-        results = []
-        encoder.expect(batch[0])
+    def work(
+        batch: tuple[list[ChunkPosition], Iterable[Buffer]],
+    ) -> tuple[list[ChunkPosition], list[bytes], list[Encoded]]:
+        group, chunk_ids, new, copied = batch[0], [], [], 0
         for place, plain in zip(*batch, strict=True):
             if not is_snapshot and type(plain) is not bytes:
                 # Another thread may be writing to the array, and what is hashed has to be what is encoded.
-                live, plain = plain, chunks.scratch("input", place.size)
-                plain[:] = live
-            chunk_id = chunks.chunk_id(plain)
+                live, plain = plain, chunks.scratch("input", batch_size + CHUNK_SIZE)[copied : copied + place.size]
+                plain[:], copied = live, copied + place.size
+            chunk_ids.append(chunk_id := chunks.chunk_id(plain))
             if not bases.is_finite(place, chunk_id) and (flaws := flaws_in(plain, place.blob.dtype)):
                 flawed.append((place.blob, flaws))
-            is_new = claims.setdefault(chunk_id, place) is place and not chunks.can_rely_on(repo, chunk_id)
-            results.append((place, chunk_id, encoder.encode(place, chunk_id, plain) if is_new else None))
-        return results
+            if claims.setdefault(chunk_id, place) is not place:
+                continue
+            if chunks.can_rely_on(repo, chunk_id):
+                reused.append(chunk_id)
+            else:
+                new.append(NewChunk(place, chunk_id, plain))
+        encoder.expect(chunk.place for chunk in new)
+        return group, chunk_ids, encoder.encode_all(new)
 
-    groups = batched(unstored, lambda place: place.size, CHUNK_SIZE)
+    groups = batched(unstored, lambda place: max(place.size, _LEAST_COUNTED), batch_size)
     batches = ((group, list(_read(group)) if reads_devices else _read(group)) for group in groups)
-    with closing(repo.workers.map(work, batches, 2 * repo.workers.size + 2)) as results:
-        for batch in results:
-            for place, chunk_id, encoded in batch:
+    with closing(repo.workers.map(work, batches, repo.workers.size + 2)) as results:
+        for group, chunk_ids, encoded in results:
+            for place, chunk_id in zip(group, chunk_ids, strict=True):
                 ids[place.blob] += chunk_id
-                if encoded:
-                    writer.add(encoded)
-                elif claims[chunk_id] is place:
-                    reused.append(chunk_id)
-            repo.meter.advance(sum(place.size for place, _, _ in batch))
+            for chunk in encoded:
+                writer.add(chunk)
+            repo.meter.advance(sum(place.size for place in group))
             writer.lease.renew()
     flaws_of: defaultdict[AnyBlob, int] = defaultdict(int)
     for blob, flaws in flawed:

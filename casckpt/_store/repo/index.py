@@ -19,13 +19,15 @@ class PackIndex(NamedTuple):
     """What one pack says of itself. It never changes."""
 
     entries: list[PackedChunk]
-    ids: frozenset[bytes]
     dependencies: frozenset[bytes]
 
     @classmethod
     def of(cls, entries: list[PackedChunk]) -> "PackIndex":
-        dependencies = frozenset(chunk for entry in entries for chunk in entry.dependencies)
-        return cls(entries, frozenset(entry.id for entry in entries), dependencies)
+        return cls(entries, frozenset(entry.delta.base for entry in entries if entry.delta))
+
+    @property
+    def ids(self) -> list[bytes]:
+        return [entry.id for entry in self.entries]
 
 
 @dataclass
@@ -64,7 +66,7 @@ class Index:
         # The rest is derived from the above, and made again if an exception left it half updated.
         self.copies: dict[bytes, tuple[PackedChunk, ...]] = {}
         """Best first: standalone, then newest, so that a copy written as a repair takes over."""
-        self.dependents: dict[bytes, set[PackedChunk]] = {}
+        self.dependents: dict[bytes, list[PackedChunk]] = {}
         self._changed: set[bytes] | None = None
         self._is_half_updated = False
 
@@ -104,7 +106,7 @@ class Index:
 
     def _note_changes(self, pack_index: PackIndex) -> None:
         if self._changed is not None:
-            self._changed |= pack_index.ids
+            self._changed.update(pack_index.ids)
 
     def _link(self, pack_index: PackIndex) -> None:
         self._note_changes(pack_index)
@@ -113,8 +115,8 @@ class Index:
             if len(copies) > 1:
                 copies = tuple(sorted(copies, key=lambda copy: (not copy.delta, copy.pack.id), reverse=True))
             self.copies[entry.id] = copies
-            for chunk in entry.dependencies:
-                self.dependents.setdefault(chunk, set()).add(entry)
+            if entry.delta:
+                self.dependents.setdefault(entry.delta.base, []).append(entry)
 
     def _unlink(self, pack_index: PackIndex) -> None:
         self._note_changes(pack_index)
@@ -123,10 +125,10 @@ class Index:
                 self.copies[entry.id] = others
             else:
                 del self.copies[entry.id]
-            for chunk in entry.dependencies:
-                self.dependents[chunk].discard(entry)
-                if not self.dependents[chunk]:
-                    del self.dependents[chunk]
+            if entry.delta:
+                self.dependents[entry.delta.base].remove(entry)
+                if not self.dependents[entry.delta.base]:
+                    del self.dependents[entry.delta.base]
 
     def held(self, chunk: bytes) -> DeltaChain | None:
         """A chain that no tombstone threatens: the only kind that a writer may rely on."""
@@ -141,6 +143,23 @@ class Index:
             return None
         if not copies[0].delta and not damaged and copies[0].pack.id not in avoid:
             return copies[:1]
+        return (None if damaged else self._only_chain(copies, avoid)) or self._search(chunk, avoid, damaged)
+
+    def _only_chain(self, copies: tuple[PackedChunk, ...], avoid: Collection[str]) -> DeltaChain | None:
+        """Follows the bases while each has one copy, as nearly all have. It is several times faster than a search."""
+        chain, size = [], copies[0].size
+        while len(copies) == 1 and len(chain) <= MAX_CHAIN_DEPTH:
+            chain.append(entry := copies[0])
+            if entry.size != size or (avoid and entry.pack.id in avoid):
+                break
+            if not entry.delta:
+                return tuple(reversed(chain))
+            copies = self.copies.get(entry.delta.base, ())
+        return None
+
+    def _search(
+        self, chunk: bytes, avoid: Collection[str], damaged: Collection[tuple[str, bytes]]
+    ) -> DeltaChain | None:
         # Breadth first, since a store can hold several copies of each link, and even a circle of them.
         tails: list[tuple[bytes, DeltaChain]] = [(chunk, ())]
         seen = set()
