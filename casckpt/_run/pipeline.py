@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from casckpt._base.errors import CasckptError, warn_from_thread
-from casckpt._base.interpreter import call_at_exit, cancel_at_exit, prompt_gil
+from casckpt._base.interpreter import call_at_exit, cancel_at_exit
 from casckpt._base.system import after_fork_in_child
 from casckpt._distributed.connection import LostRankError
 from casckpt._distributed.coordinator import Coordinator, PushStatus
@@ -25,6 +25,7 @@ from casckpt._store.copy.mending import Mender, StepInMemory
 from casckpt._store.history.commit import Draft, Lineage
 from casckpt._store.history.retention import Keep
 from casckpt._store.repo.bases import Bases
+from casckpt._store.repo.kept import KeptChunks
 from casckpt._store.repo.repo import Repository
 
 _LAST_COLLECTION_PATIENCE = 2.0
@@ -51,7 +52,7 @@ class SavePipeline:
         self.rotation = Rotation(repo, run, keep, uploads, coordinator, self.is_ending)
         self.thread, self.stager = SaveThread(repo.url), Stager(repo.workers)
         self.lineage: Lineage | None = None
-        self.bases = Bases(keeps_everything=keep is None)
+        self.bases = Bases(keeps_everything=keep is None, kept=KeptChunks())
         self.latest: Record | None = None
         """The newest step that this process answers for."""
         self.last_step: StepInMemory | None = None
@@ -105,12 +106,11 @@ class SavePipeline:
 
     def _push_and_rotate(self, *, final: bool) -> None:
         try:
-            with prompt_gil():
-                if self.uploads.offered is not self.latest:
-                    self.offer(final=final)
-                if self.latest and self.rotation.is_due:
-                    self._mender.mend()
-                    self.rotation.prune(self.latest)
+            if self.uploads.offered is not self.latest:
+                self.offer(final=final)
+            if self.latest and self.rotation.is_due:
+                self._mender.mend()
+                self.rotation.prune(self.latest)
         except Exception as error:  # `wait` and `close` try again, and raise.
             warn_from_thread(f"steps in {self.repo.url} could not be queued for pushing or rotated: {error}")
 
@@ -233,7 +233,7 @@ class SavePipeline:
 
     def _release(self) -> None:
         self.uploads.park()
-        self.last_step = None
+        self.last_step = self.bases.kept = None
         self.stager.release()
         self.repo.close()
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from casckpt._base.errors import CasckptError, as_casckpt_error, warn_from_thread
-from casckpt._base.interpreter import prompt_gil
 from casckpt._base.pool import Pool
 
 
@@ -60,8 +59,7 @@ class SaveThread:
 def _warning_of_failure(write: Callable[[], None]) -> None:
     """The next call, which raises the error, may be many minutes away."""
     try:
-        with prompt_gil():
-            write()
+        write()
     except CasckptError as error:
         warn_from_thread(str(error))
         raise

@@ -20,7 +20,6 @@ from casckpt._base.errors import (
     as_casckpt_error,
     warn_from_thread,
 )
-from casckpt._base.interpreter import prompt_gil
 from casckpt._format.record import Record
 from casckpt._run.launchers import timed_against_grace
 from casckpt._run.push.destination import Destination
@@ -241,7 +240,7 @@ class Uploader(Generic[D]):
             # Checking a folder takes long, so it gets a turn of its own, once the steps count as pushed.
             recheck = self._needs_recheck and not (self._repo.backend.cheap_reads and self.backlog.owed)
             self._needs_recheck &= not recheck
-        with prompt_gil(), timed_against_grace(self.url) if self.backlog.owed else nullcontext():
+        with timed_against_grace(self.url) if self.backlog.owed else nullcontext():
             self._repo.retrying(lambda: self.destination.create(self._repo))
             receipt = self.destination.push(own, recheck)
         if receipt.sent:
