@@ -33,6 +33,7 @@ class Destination(ABC):
         self.remote.events = local.events
         self.url = self.remote.url
         self.local = Repository(open_backend(local.url), local.threads, meter=self.remote.meter)
+        self.local.other_view = local
         self.loss: CasckptError | None = None
         """Why it lacks steps that it should keep, and that cannot be sent any more."""
         self.damage: CasckptError | None = None
