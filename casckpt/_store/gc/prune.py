@@ -3,7 +3,7 @@
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import filterfalse, islice
 from operator import attrgetter
@@ -36,7 +36,7 @@ _NEWEST_CHECKED = 4
 
 @dataclass(frozen=True)
 class PrunePlan:
-    """The steps that are to leave one run. Making it changes no step, and `execute` decides nothing."""
+    """The steps that are to leave one run. Making it removes nothing, and `execute` chooses no step."""
 
     collector: Collector
     history: History
@@ -111,7 +111,6 @@ def prune(
         may_wait = waste == ROUTINE_WASTE and not is_full
         plan.execute(waste, patience, may_wait=may_wait, started=None if quietly else started)
         history = plan.history
-    repo.listing = replace(repo.listing, wrote_alone=False)  # A later prune must look for itself.
     if not repo.listing.watch:
         side.drop_orphans(repo)
     summary.extend_summary(repo)

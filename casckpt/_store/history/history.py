@@ -31,7 +31,7 @@ class Past(NamedTuple):
 
 
 class History:
-    """A run's checkpoints, as a value. Only `of`, `listed` and `updated`, which make one, read a store.
+    """A run's checkpoints, as a value. Only the methods that make another from copies or from a store read anything.
 
     It carries a few indexes from one to the next, so that a save does not have to visit each step of a long history.
     """

@@ -62,9 +62,10 @@ class Lease:
         listed = self._repo.names("writers/")
         break_watches(self._repo, listed)
         others = [path for path in listed if not names.is_sign_of(self.writer, path) and not names.is_watch(path)]
-        listing = self._repo.listing
-        watch = listing.watch if listing.watch and listing.watch.path in listed else None
-        self._repo.listing = replace(listing, other_leases=others, wrote_alone=not others, watch=watch)
+        listing, watch = self._repo.listing, self._repo.listing.watch
+        if watch and watch.path in listed and not others:
+            listing = replace(listing, watch=watch._replace(seen_at=self._repo.clock()))
+        self._repo.listing = replace(listing, other_leases=others, wrote_alone=not others)
         return self._objects[0] in listed
 
     def release(self, garbage: Sequence[str] = ()) -> None:

@@ -26,6 +26,8 @@ class Watch(NamedTuple):
 
     path: str
     checks_left: int
+    seen_at: float = 0.0
+    """When a write that met nobody else last found it standing."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,9 @@ from casckpt._store.repo.listing import Watch
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.summary import LONG_HISTORY
 
+_JUST_NOW = 1.0
+"""Seconds."""
+
 
 def is_up_to_date(repo: Repository, own_writer: str = "", *, after_write: bool = False) -> bool:
     """Whether nobody else has changed the store since it was listed, or is at work in it. One small listing tells.
@@ -23,12 +26,13 @@ def is_up_to_date(repo: Repository, own_writer: str = "", *, after_write: bool =
     # Where something has rotted, more may be missing.
     if not watch.checks_left or repo.tombstones or repo.cache.alarm_heard != repo.findings.last_alarm:
         return False
-    listed = [watch.path] if after_write and repo.listing.wrote_alone else repo.names("writers/")
+    has_told = after_write and abs(repo.clock() - watch.seen_at) < _JUST_NOW
+    listed = [watch.path] if has_told else repo.names("writers/")
     others = [path for path in listed if not names.is_watch(path) and not names.is_sign_of(own_writer, path)]
     if others or watch.path not in listed:
         return False
     watch = Watch(watch.path, watch.checks_left - 1)
-    repo.listing = replace(repo.listing, watch=watch, has_current_packs=True, wrote_alone=False)
+    repo.listing = replace(repo.listing, watch=watch, has_current_packs=True)
     return True
 
 

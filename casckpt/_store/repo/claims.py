@@ -1,1 +1,0 @@
-from casckpt._store.repo.side import put_claim as put_claim
