@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from casckpt import Run, Store
+from casckpt._backends.urls import is_url, open_backend
 
 
 def state_of(step, size=1500):
@@ -36,10 +37,18 @@ def sizes_in(path):
     return {str(file.relative_to(path)): file.stat().st_size for file in Path(path).rglob("*") if file.is_file()}
 
 
+def names_in(place):
+    if not is_url(place):
+        return list(sizes_in(place))
+    backend = open_backend(place)
+    folders = [path for path in backend.peek() if path.endswith("/") and path.count("/") == 1]
+    return [name for folder in folders for name in backend.list(folder)]
+
+
 def sound_steps(path, size=1500):
     """The steps listed, once each has loaded exactly and `verify` has found nothing."""
     store = Store(path, threads=1)
-    if not any(Path(path).glob("format/*")) and not any(Path(path).glob("steps/*/*")):
+    if not any(name.startswith(("format/", "steps/")) for name in names_in(path)):
         return []  # No store yet.
     assert store.verify().damaged == ()
     listed = store.ls()
@@ -54,7 +63,7 @@ def assert_collects_debris(path, size=1500):
     before = [(info.step, info.tags) for info in store.ls()]
     assert not store.gc().waiting
     assert [(info.step, info.tags) for info in store.ls()] == before
-    files = sizes_in(path)
+    files = names_in(path)
     lasting = r"format/casckpt-[123]|summary/\w+\.bin|steps/[^/]+/header|remotes/\w+\.(note|run)|(packs|steps)/.*\.bin"
     lasting += r"|steps/.*\.(tag|log)"
     debris = [name for name in files if not re.fullmatch(lasting, name)]

@@ -13,12 +13,13 @@ from casckpt._backends import cloud
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import AccessError, NoSpaceError, NotFoundError, TransientError, UsageError
 from tests.servers.buckets import BUCKET
-from tests.servers.fixtures import REMOTE_KINDS, drop_credentials, point_at
+from tests.servers.fixtures import FSSPEC_KINDS, NATIVE_KINDS, REMOTE_KINDS, drop_credentials, point_at
 from tests.servers.hub import READ_TOKEN, WRITE_TOKEN
 from tests.servers.loopback import free_port
 
 PACK = "packs/a/one.bin"
-CLOUD_KINDS = REMOTE_KINDS[1:]
+CLOUD_KINDS = NATIVE_KINDS[1:]
+AZURE = [kind for kind in FSSPEC_KINDS if kind == "azure"]
 ENDPOINTS = ("AWS_ENDPOINT_URL", "STORAGE_EMULATOR_HOST", "HF_ENDPOINT")
 CALLS = {
     "put": lambda backend: backend.put(PACK, [b"x"]),
@@ -37,22 +38,22 @@ def moto_url(moto_server, monkeypatch):
     return point_at(moto_server, monkeypatch).new_url()
 
 
-@pytest.fixture(params=[*REMOTE_KINDS, "moto"])
+@pytest.fixture(params=[*REMOTE_KINDS, "moto", "memory"])
 def url(request):
     return request.getfixturevalue(f"{request.param}_url")
 
 
-@pytest.fixture(params=[*CLOUD_KINDS, "moto"])
+@pytest.fixture(params=[*CLOUD_KINDS, *FSSPEC_KINDS, "moto"])
 def cloud_url(request):
     return request.getfixturevalue(f"{request.param}_url")
 
 
-@pytest.fixture(params=CLOUD_KINDS)
+@pytest.fixture(params=CLOUD_KINDS + AZURE)
 def faulty(request):
     """A server that can be told to fail, and a URL on it."""
     if request.param.startswith("hub"):
         return request.getfixturevalue("hub"), request.getfixturevalue(f"{request.param}_url")
-    proxy = request.getfixturevalue("s3_proxy" if request.param == "s3" else "gcs_proxy")
+    proxy = request.getfixturevalue("gcs_proxy" if request.param == "gs" else f"{request.param}_proxy")
     return proxy, proxy.new_url()
 
 
@@ -219,6 +220,7 @@ def test_buckets_are_never_created(s3_url, s3_server):
     assert [bucket["Name"] for bucket in s3_server.client().list_buckets()["Buckets"]] == [BUCKET]
 
 
+@pytest.mark.parametrize("faulty", CLOUD_KINDS, indirect=True)
 def test_no_credentials(faulty, monkeypatch):
     server, url = faulty
     drop_credentials(monkeypatch)

@@ -22,7 +22,7 @@ LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 CONFINED = {
     **dict.fromkeys(["torch", "jax", "flax", "keras", "accelerate"], frozenset({"_state", "integrations"})),
     **dict.fromkeys(["transformers", "lightning"], frozenset({"integrations"})),
-    **dict.fromkeys(["boto3", "botocore", "google", "huggingface_hub", "hf_xet"], frozenset({"_backends"})),
+    **dict.fromkeys(["boto3", "botocore", "google", "huggingface_hub", "hf_xet", "fsspec"], frozenset({"_backends"})),
     "click": frozenset({"_cli"}),
     "rich": frozenset({"_cli"}),
     **dict.fromkeys(["pickle", "dill", "cloudpickle", "marshal"], frozenset()),
@@ -63,4 +63,4 @@ def test_importing_loads_no_framework_and_no_cloud_client():
     script = "import sys; from casckpt import *; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "casckpt._run.run" in loaded
-    assert not {"torch", "jax", "boto3", "botocore", "huggingface_hub", "google.cloud"} & set(loaded)
+    assert not {"torch", "jax", "boto3", "botocore", "huggingface_hub", "google.cloud", "fsspec"} & set(loaded)

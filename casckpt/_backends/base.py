@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -37,6 +38,11 @@ def checked_file_name(name: str) -> str:
     return name
 
 
+def probe_name() -> str:
+    """A name that any collector clears away. Each is new, as some services take one write a second to a name."""
+    return f"writers/probe-{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
+
+
 class Backend(ABC):
     """Immutable objects under `/`-separated names, with read-after-write listing.
 
@@ -47,7 +53,7 @@ class Backend(ABC):
     """
 
     url: str
-    """The location in its clean form, free of credentials."""
+    """The location in its clean form, free of credentials. `open_backend` opens it again, with its options."""
 
     # What it can do. The defaults are those of an object store across a network.
     folder: str | None = None
@@ -134,8 +140,7 @@ class Backend(ABC):
 
     def check_writable(self) -> None:
         """Raises unless this user may write here. Leaves nothing behind."""
-        name = f"writers/probe{TEMPORARY_SUFFIX}"
-        self.put(name, [])
+        self.put(name := probe_name(), [])
         self.delete([name])
 
     def is_public(self) -> bool:
@@ -147,6 +152,10 @@ class Backend(ABC):
 
     def flush(self, names: Sequence[str]) -> None:  # noqa: B027
         """Makes listed objects durable, where one can be seen before its writer has finished the put."""
+
+    def rest_owed(self) -> float:
+        """Where requests are rationed, the seconds for which a follower has to rest to stay within its share."""
+        return 0.0
 
     def free_bytes(self) -> int | None:
         """The room that is left, where that is known."""

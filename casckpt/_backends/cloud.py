@@ -3,23 +3,28 @@
 import io
 import os
 import re
-import secrets
+import ssl
 import threading
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Generic, TypeVar
+from urllib.parse import unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import certifi
+import urllib3
 
 from casckpt._backends.base import (
     MOST_PEEKED,
-    TEMPORARY_SUFFIX,
     Backend,
     Buffer,
     checked_file_name,
     checked_name,
     is_valid_name,
+    probe_name,
 )
 from casckpt._base.errors import AccessError, CasckptError, NoSpaceError, NotFoundError, TransientError
 from casckpt._base.tokens import redact
@@ -74,8 +79,7 @@ class CloudBackend(Backend):
 
         Reading a bucket's policy takes rights that a writer seldom has, and each service has its own kinds.
         """
-        name = f"writers/probe-{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
-        self.put(name, [])
+        self.put(name := probe_name(), [])
         try:
             read(self._key(name))
         except (AccessError, NotFoundError):
@@ -110,33 +114,32 @@ class PerProcess(Generic[T]):
                 self._clients[pid] = self._make()
             return self._clients[pid]
 
+    def discard(self, client: T) -> None:
+        """Has the next call make a new one, unless another thread has seen to that."""
+        pid = os.getpid()
+        with self._locks[pid]:
+            if self._clients.get(pid) is client:
+                del self._clients[pid]
 
-class NoCredentialsError(AccessError):
-    pass
+
+def _connect(proxy: str | None) -> urllib3.PoolManager:
+    tls = ssl.create_default_context()
+    tls.load_verify_locations(os.environ.get("REQUESTS_CA_BUNDLE") or certifi.where())
+    if not proxy:
+        return urllib3.PoolManager(maxsize=16, ssl_context=tls)
+    login = urllib3.make_headers(proxy_basic_auth=unquote(urllib3.util.parse_url(proxy).auth or "") or None)
+    return urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=16, ssl_context=tls)
 
 
-class AnonymousFallback(Generic[T]):
-    """Reads go without credentials where there are none, which is enough for a public bucket."""
+_pools: dict[str | None, PerProcess[urllib3.PoolManager]] = {}
 
-    def __init__(self, signed: PerProcess[T], anonymous: PerProcess[T]) -> None:
-        self._signed, self._anonymous = signed, anonymous
-        self._lack = ""  # Remembered, because a vain search for credentials takes seconds.
 
-    @contextmanager
-    def reader(self) -> Iterator[PerProcess[T]]:
-        try:
-            if not self._lack:
-                self._signed.get()
-        except NoCredentialsError as error:
-            self._lack = str(error)
-        lack = self._lack
-        try:
-            yield self._anonymous if lack else self._signed
-        except AccessError as error:
-            self._lack = ""  # By the next call there may be some.
-            if lack:
-                raise AccessError(lack) from error
-            raise
+def http_pool(address: str) -> urllib3.PoolManager:
+    """For the requests that no client library makes. There is one for each proxy, and one for going without."""
+    scheme, host = urlsplit(address)[:2]
+    proxy = None if proxy_bypass(host) else getproxies().get(scheme) or getproxies().get("all")
+    proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
+    return _pools.setdefault(proxy, PerProcess(partial(_connect, proxy))).get()
 
 
 class PartsReader(io.BufferedIOBase):

@@ -3,12 +3,19 @@
 import errno
 import glob
 import os
-import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 
-from casckpt._backends.base import MOST_PEEKED, TEMPORARY_SUFFIX, Backend, Buffer, checked_name, is_valid_name
+from casckpt._backends.base import (
+    MOST_PEEKED,
+    TEMPORARY_SUFFIX,
+    Backend,
+    Buffer,
+    checked_name,
+    is_valid_name,
+    probe_name,
+)
 from casckpt._backends.disk import write_file, write_file_uncached
 from casckpt._backends.modes import withheld_by, withhold
 from casckpt._base import system
@@ -201,7 +208,7 @@ class FolderBackend(Backend):
         folders = [self._path(name) for name in _FOLDERS_OF_STEPS]
         folders += glob.glob(os.path.join(glob.escape(self._path("steps")), "*"))
         # Some mounts give all files one owner, so only a new file tells who this user is there.
-        self.put(probe := f"writers/probe-{secrets.token_hex(6)}{TEMPORARY_SUFFIX}", [])
+        self.put(probe := probe_name(), [])
         owners = set()
         for path in (self._path(probe), *folders):
             with suppress(FileNotFoundError):

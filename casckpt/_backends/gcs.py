@@ -3,7 +3,9 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
+import google.auth
 from google.api_core import exceptions
 from google.auth import exceptions as auth_exceptions
 from google.cloud.storage import Blob, Bucket, Client
@@ -11,7 +13,9 @@ from google.cloud.storage.retry import DEFAULT_RETRY
 
 from casckpt._backends import cloud
 from casckpt._backends.base import MOST_PEEKED, Buffer
-from casckpt._base.errors import AccessError, CasckptError, NotFoundError
+from casckpt._backends.login import Login, NoCredentialsError, RejectedCredentialsError
+from casckpt._backends.options import hiding_options, known_options
+from casckpt._base.errors import AccessError, CasckptError, NotFoundError, TransientError
 
 _LOG_IN = "run gcloud auth application-default login, or set GOOGLE_APPLICATION_CREDENTIALS"
 _FILE_PIECE = 32 << 20
@@ -22,13 +26,13 @@ class GcsBackend(cloud.CloudBackend):
 
     def __init__(self, url: str, bucket: str, root: str) -> None:
         super().__init__(url, root)
-        self._bucket = cloud.PerProcess(lambda: _with_connections(self._sign_in()).bucket(bucket))
-        self._anonymous = cloud.PerProcess(lambda: _with_connections(Client.create_anonymous_client()).bucket(bucket))
-        self._fallback = cloud.AnonymousFallback(self._bucket, self._anonymous)
+        self._name = bucket
+        self._options = known_options(url, {"token": "token", "project": "project"}, "token and project")
+        self._login = Login(self._connect, self._explaining)
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         key = self._key(name)
-        with self._session() as bucket, cloud.PartsReader(parts) as body:
+        with self._login.signed() as bucket, cloud.PartsReader(parts) as body:
             # Told of a small size, the client would draw a MIME boundary from `random`, which training draws from.
             bucket.blob(key).upload_from_file(body, size=None, checksum="crc32c", **_once())
 
@@ -36,7 +40,7 @@ class GcsBackend(cloud.CloudBackend):
         key, size = self._file_key(name), cloud.file_size(path)
         # One failed piece must not restart a file of many GB, and sending a piece twice does no harm.
         retry = DEFAULT_RETRY.with_timeout(cloud.TIMEOUT) if size > _FILE_PIECE else None
-        with self._session() as bucket, open(path, "rb") as file:
+        with self._login.signed() as bucket, open(path, "rb") as file:
             blob = bucket.blob(key, chunk_size=_FILE_PIECE)
             blob.upload_from_file(file, size=size, checksum="crc32c", timeout=cloud.TIMEOUT, retry=retry)
 
@@ -45,16 +49,16 @@ class GcsBackend(cloud.CloudBackend):
         return not os.environ.get("STORAGE_EMULATOR_HOST") and self._strangers_can(self._read_anonymously)
 
     def _read_anonymously(self, key: str) -> None:
-        with self._explaining():
-            self._anonymous.get().blob(key).download_as_bytes(raw_download=True, checksum=None, **_once())
+        with self._login.anonymous() as bucket:
+            bucket.blob(key).download_as_bytes(raw_download=True, checksum=None, **_once())
 
     def file_version(self, name: str) -> str | None:
-        with self._reading() as bucket:
+        with self._login.reading() as bucket:
             blob = bucket.get_blob(self._file_key(name), **_once())
             return str(blob.generation) if blob and blob.generation else None
 
     def _read(self, key: str, first: int, last: int | None) -> bytes:
-        with self._reading() as bucket:
+        with self._login.reading() as bucket:
             try:
                 return bucket.blob(key).download_as_bytes(
                     start=first, end=last, raw_download=True, checksum=None, **_once()
@@ -66,19 +70,19 @@ class GcsBackend(cloud.CloudBackend):
                 raise NotFoundError(f"{self.url} has no such object") from error
 
     def list(self, prefix: str) -> list[str]:
-        with self._reading() as bucket:
+        with self._login.reading() as bucket:
             blobs = bucket.list_blobs(prefix=self._root + prefix, fields="items(name),nextPageToken", **_once())
             return self._names((blob.name for blob in blobs), prefix)
 
     def _keys_in(self, prefix: str) -> Sequence[str]:
-        with self._reading() as bucket:
+        with self._login.reading() as bucket:
             page = next(bucket.list_blobs(prefix=prefix, delimiter="/", max_results=MOST_PEEKED, **_once()).pages)
             return [*page.prefixes, *(blob.name for blob in page)]
 
     def delete(self, names: Sequence[str]) -> None:
         missing: set[Blob] = set()
         keys = [self._key(name) for name in names]
-        with self._session() as bucket:
+        with self._login.signed() as bucket:
             bucket.delete_blobs(keys, on_error=missing.add, **_once())
             if missing:
                 self._check_exists(bucket)
@@ -87,48 +91,55 @@ class GcsBackend(cloud.CloudBackend):
         """A missing bucket and a missing object get the same 404. Listing needs no right on the bucket."""
         next(bucket.list_blobs(prefix=f"{self._root}format/", max_results=1, **_once()), None)
 
-    def _sign_in(self) -> Client:
-        with self._explaining():
-            return Client(project=None)
-
-    @contextmanager
-    def _reading(self) -> Iterator[Bucket]:
-        with self._fallback.reader() as chosen, self._explaining():
-            yield chosen.get()
-
-    @contextmanager
-    def _session(self) -> Iterator[Bucket]:
-        with self._explaining():
-            yield self._bucket.get()
+    def _connect(self, anonymous: bool) -> Bucket:
+        token, project = self._options.get("token", "google_default"), self._options.get("project")
+        if anonymous or token == "anon":
+            client = Client.create_anonymous_client()
+        else:
+            client = Client(project=project, credentials=_credentials(token))
+        # By default it keeps ten connections, and makes the others anew.
+        for adapter in client._http.adapters.values():
+            adapter.poolmanager.connection_pool_kw["maxsize"] = cloud.MOST_REQUESTS
+        return client.bucket(self._name)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except CasckptError:
-            raise
-        except exceptions.NotFound as error:
-            raise AccessError(f"{self.url}: the bucket does not exist; create it, or check its name") from error
-        except exceptions.GoogleAPICallError as error:
-            advice = "check the account's rights on this bucket, and on a GCE machine its access scopes"
-            headers = getattr(error.response, "headers", {})
-            detail = getattr(error.response, "text", "") or error.message
-            raise cloud.refusal(self.url, int(error.code or 500), detail, headers, advice) from error
-        except auth_exceptions.DefaultCredentialsError as error:  # Also an anonymous client's answer to a 401.
-            message = f"{self.url} needs credentials and no usable ones were found; {_LOG_IN}"
-            raise cloud.NoCredentialsError(message) from error
-        except Exception as error:  # requests, urllib3 and the upload library share no base class.
-            if isinstance(error, auth_exceptions.RefreshError) and not error.retryable:
-                detail = cloud.one_line(error)
-                raise AccessError(f"{self.url}: the credentials failed ({detail}); {_LOG_IN}") from error
-            raise cloud.no_answer(self.url, error) from error
+        with hiding_options(self.url):
+            try:
+                yield
+            except CasckptError:
+                raise
+            except exceptions.GoogleAPICallError as error:
+                raise self._refusal(error) from error
+            except auth_exceptions.DefaultCredentialsError as error:  # Also an anonymous client's answer to a 401.
+                message = f"{self.url} needs credentials and no usable ones were found; {_LOG_IN}"
+                raise NoCredentialsError(message) from error
+            except Exception as error:  # requests, urllib3 and the upload library share no base class.
+                is_outage = isinstance(error.__cause__, auth_exceptions.TransportError)
+                if isinstance(error, auth_exceptions.RefreshError) and not error.retryable and not is_outage:
+                    message = f"{self.url}: the credentials failed ({cloud.one_line(error)}); {_LOG_IN}"
+                    raise RejectedCredentialsError(message) from error
+                raise cloud.no_answer(self.url, error) from error
+
+    def _refusal(self, error: exceptions.GoogleAPICallError) -> CasckptError:
+        status = int(error.code or 500)
+        if status == 410 or (status == 404 and "upload_id=" in str(getattr(error.response, "url", ""))):
+            return TransientError(f"{self.url} has dropped an upload ({status}); start it again")
+        if status == 404:
+            return AccessError(f"{self.url}: the bucket does not exist; create it, or check its name")
+        advice = "check the account's rights on this bucket, and on a GCE machine its access scopes"
+        detail = getattr(error.response, "text", "") or error.message
+        refusal = cloud.refusal(self.url, status, detail, getattr(error.response, "headers", {}), advice)
+        return RejectedCredentialsError(str(refusal)) if status == 401 else refusal
 
 
-def _with_connections(client: Client) -> Client:
-    """Lets it keep a connection for each request in flight. By default it keeps ten, and makes the others anew."""
-    for adapter in client._http.adapters.values():
-        adapter.poolmanager.connection_pool_kw["maxsize"] = cloud.MOST_REQUESTS
-    return client
+def _credentials(token: Any) -> Any:
+    """From gcsfs's option, which pandas passes on: a key file, its contents, or credentials."""
+    if token == "google_default":
+        return None
+    if isinstance(token, str | os.PathLike):
+        return google.auth.load_credentials_from_file(os.fspath(token))[0]
+    return google.auth.load_credentials_from_dict(token)[0] if isinstance(token, dict) else token
 
 
 def _once() -> dict[str, float | None]:

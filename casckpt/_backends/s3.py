@@ -1,11 +1,12 @@
 """Amazon S3 and the services that speak its protocol."""
 
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache
-from typing import TYPE_CHECKING
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import boto3
 from boto3.s3.transfer import TransferConfig
@@ -17,7 +18,9 @@ from urllib3.exceptions import HTTPError
 
 from casckpt._backends import cloud, s3_upload
 from casckpt._backends.base import MOST_PEEKED, TEMPORARY_SUFFIX, Buffer
-from casckpt._base.errors import AccessError, CasckptError, NotFoundError, TransientError
+from casckpt._backends.login import Login, NoCredentialsError, RejectedCredentialsError
+from casckpt._backends.options import hiding_options, known_options
+from casckpt._base.errors import AccessError, CasckptError, NotFoundError, TransientError, UsageError
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
@@ -27,6 +30,14 @@ _KEYS_PER_DELETE = 1000
 _FAST_UPLOAD = 12e6
 """Bytes a second for one put. Below it the link is likely to be full, and more connections would gain nothing."""
 _CUT_SHORT = {"BadDigest", "IncompleteBody", "OperationAborted", "RequestTimeout"}
+_REJECTED = re.compile(r"Expired|Token|InvalidAccessKeyId|SignatureDoesNotMatch|Unauthorized")
+_SESSION = ("profile_name", "aws_access_key_id", "aws_secret_access_key", "aws_session_token")
+_CLIENT = ("endpoint_url", "region_name", "verify")
+_ENCRYPTION = ("ServerSideEncryption", "SSEKMSKeyId", "SSEKMSEncryptionContext", "BucketKeyEnabled")
+# Both boto3's names and those of s3fs, which pandas passes on.
+_OPTIONS = {name.lower().replace("_", ""): name for name in (*_SESSION, *_CLIENT, *_ENCRYPTION, "anon")}
+_OPTIONS |= dict(zip(("profile", "key", "secret", "token"), _SESSION, strict=True), region="region_name")
+_TAKES = "endpoint_url, profile, region, key, secret, token, anon, verify, ServerSideEncryption and SSEKMSKeyId"
 _NETWORK_ERRORS = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -42,21 +53,25 @@ class S3Backend(cloud.CloudBackend):
     most_reads, read_batch = cloud.MOST_REQUESTS, cloud.READ_BATCH
     put_threads = 5
 
-    def __init__(self, url: str, bucket: str, root: str) -> None:
+    def __init__(self, url: str, bucket: str, root: str, profile: str | None) -> None:
         super().__init__(url, root)
         self._bucket = bucket
-        self._client = cloud.PerProcess(lambda: self._connect(attempts=1, sign_payload=False))
+        self._options = known_options(url, _OPTIONS, _TAKES)
+        if profile and self._options.setdefault("profile_name", profile) != profile:
+            raise UsageError(f"{url} has one profile in its URL and another in storage_options; drop one")
+        self._encryption = {name: self._options[name] for name in _ENCRYPTION if name in self._options}
+        if "SSEKMSKeyId" in self._encryption:
+            self._encryption.setdefault("ServerSideEncryption", "aws:kms")
+        self._login = Login(partial(self._connect, attempts=1, sign_payload=False), self._explaining)
         # One failed part must not restart a file of many GB, and sending a part twice does no harm.
-        self._file_client = cloud.PerProcess(lambda: self._connect(attempts=3, sign_payload=True))
-        self._anonymous = cloud.PerProcess(lambda: self._connect(attempts=1, sign_payload=False, anonymous=True))
-        self._fallback = cloud.AnonymousFallback(self._client, self._anonymous)
+        self._login_for_files = Login(partial(self._connect, attempts=3, sign_payload=True), self._explaining)
         self._is_link_fast = False
         self._can_put_in_parts: bool | None = None
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         key, size, began = self._key(name), sum(map(len, parts)), time.monotonic()
         is_large_pack = name.startswith("packs/") and size >= 2 * s3_upload.PART_SIZE
-        with self._session() as client:
+        with self._login.signed() as client:
             if is_large_pack and self._is_link_fast and self._can_put_in_parts is None:
                 self._can_put_in_parts = s3_upload.can_abort_uploads(client, self._bucket, key)
             if is_large_pack and self._is_link_fast and self._can_put_in_parts:
@@ -69,7 +84,7 @@ class S3Backend(cloud.CloudBackend):
     def _put_in_parts(self, key: str, parts: Sequence[Buffer]) -> None:
         """After any failure, the caller's next attempt goes in one request, which every service understands."""
         try:
-            with self._session() as client:
+            with self._login.signed() as client:
                 s3_upload.put_in_parts(client, self._bucket, key, parts)
         except (AccessError, NotFoundError) as error:
             self._can_put_in_parts = False
@@ -81,7 +96,7 @@ class S3Backend(cloud.CloudBackend):
     def upload_file(self, name: str, path: str | os.PathLike[str]) -> None:
         key = self._file_key(name)
         part_size = max(8 << 20, cloud.file_size(path) // 9000)  # An upload has at most 10,000 parts.
-        with self._session(self._file_client) as client, open(path, "rb") as file:
+        with self._login_for_files.signed() as client, open(path, "rb") as file:
             config = TransferConfig(multipart_chunksize=part_size)
             client.upload_fileobj(file, self._bucket, key, Config=config)
 
@@ -89,18 +104,18 @@ class S3Backend(cloud.CloudBackend):
         return self._strangers_can(self._read_anonymously)
 
     def _read_anonymously(self, key: str) -> None:
-        with self._session(self._anonymous) as client:
+        with self._login.anonymous() as client:
             client.get_object(Bucket=self._bucket, Key=key)["Body"].read()
 
     def file_version(self, name: str) -> str | None:
-        with self._reading() as client:
+        with self._login.reading() as client:
             return client.head_object(Bucket=self._bucket, Key=self._file_key(name)).get("ETag")
 
     def _read(self, key: str, first: int, last: int | None) -> bytes:
         request: GetObjectRequestTypeDef = {"Bucket": self._bucket, "Key": key}
         if (first, last) != (0, None):
             request["Range"] = cloud.byte_range(first, last)
-        with self._reading() as client:
+        with self._login.reading() as client:
             try:
                 reply = client.get_object(**request)
             except exceptions.ClientError as error:
@@ -111,17 +126,17 @@ class S3Backend(cloud.CloudBackend):
         return data if "ContentRange" in reply else data[first:]
 
     def list(self, prefix: str) -> list[str]:
-        with self._reading() as client:
+        with self._login.reading() as client:
             pages = client.get_paginator("list_objects_v2").paginate(Bucket=self._bucket, Prefix=self._root + prefix)
             keys = []
             for page in pages:
                 if "IsTruncated" not in page:  # Any web page would otherwise pass for an empty bucket.
-                    raise AccessError(f"{self.url} did not answer as S3 does; check AWS_ENDPOINT_URL")
+                    raise AccessError(f"{self.url} did not answer as S3 does; check {self._settings}")
                 keys += [item["Key"] for item in page.get("Contents", ())]
         return self._names(keys, prefix)
 
     def _keys_in(self, prefix: str) -> Sequence[str]:
-        with self._reading() as client:
+        with self._login.reading() as client:
             page = client.list_objects_v2(Bucket=self._bucket, Prefix=prefix, Delimiter="/", MaxKeys=MOST_PEEKED)
         folders = [item["Prefix"] for item in page.get("CommonPrefixes", ())]
         return folders + [item["Key"] for item in page.get("Contents", ())]
@@ -130,18 +145,21 @@ class S3Backend(cloud.CloudBackend):
         keys = [self._key(name) for name in names]
         for name in names:
             if name.startswith("packs/") and name.endswith(TEMPORARY_SUFFIX):
-                with suppress(AccessError), self._session() as client:  # Lacking this right must not stop a collector.
+                with (
+                    suppress(AccessError),
+                    self._login.signed() as client,
+                ):  # Lacking this right must not stop a collector.
                     s3_upload.abort_uploads(client, self._bucket, self._key(name.removesuffix(TEMPORARY_SUFFIX)))
         for start in range(0, len(keys), _KEYS_PER_DELETE):
             batch = keys[start : start + _KEYS_PER_DELETE]
             for key in self._delete_together(batch) if len(batch) > 1 else batch:
-                with suppress(NotFoundError), self._session() as client:
+                with suppress(NotFoundError), self._login.signed() as client:
                     client.delete_object(Bucket=self._bucket, Key=key)
 
     def _delete_together(self, keys: Sequence[str]) -> Sequence[str]:
         """Returns the keys that are left: some services lack this call, and it can fail key by key."""
         request: DeleteTypeDef = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
-        with self._session() as client:
+        with self._login.signed() as client:
             try:
                 reply = client.delete_objects(Bucket=self._bucket, Delete=request)
             except exceptions.ClientError as error:
@@ -151,12 +169,12 @@ class S3Backend(cloud.CloudBackend):
         failed = {failure.get("Key") for failure in reply.get("Errors", ())}
         return [key for key in keys if key in failed]
 
-    def _connect(self, attempts: int, sign_payload: bool, anonymous: bool = False) -> "S3Client":
-        core = get_session()
+    def _connect(self, anonymous: bool, *, attempts: int, sign_payload: bool) -> "S3Client":
+        options, core = self._options, get_session()
         core.register_component("data_loader", _loader(core.get_config_variable("data_path")))
-        session = boto3.Session(botocore_session=core)
-        if not anonymous and session.get_credentials() is None:
-            raise cloud.NoCredentialsError(
+        session = boto3.Session(botocore_session=core, **{name: options[name] for name in _SESSION if name in options})
+        if not anonymous and (options.get("anon") or session.get_credentials() is None):
+            raise NoCredentialsError(
                 f"{self.url} needs credentials and none were found; "
                 "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
             )
@@ -172,30 +190,42 @@ class S3Backend(cloud.CloudBackend):
             # `put` brings a checksum. Files have none, so there the signature covers the bytes.
             s3={"payload_signing_enabled": sign_payload},
         )
-        return session.client("s3", config=config)
+        place = _place_in_profile(core) if "profile_name" in options else {}
+        place |= {name: options[name] for name in _CLIENT if name in options}
+        client = session.client("s3", config=config, **place)
+        if self._encryption:
+            for call in ("PutObject", "CreateMultipartUpload"):
+                client.meta.events.register(f"provide-client-params.s3.{call}", self._ask_for_encryption)
+            client.meta.events.register("after-call.s3.PutObject", self._require_encryption)
+        return client
 
-    @contextmanager
-    def _reading(self) -> Iterator["S3Client"]:
-        with self._explaining(), self._fallback.reader() as chosen, self._session(chosen) as client:
-            yield client
+    def _ask_for_encryption(self, params: dict[str, Any], **_: object) -> None:
+        params.update(self._encryption)
 
-    @contextmanager
-    def _session(self, client: "cloud.PerProcess[S3Client] | None" = None) -> Iterator["S3Client"]:
-        with self._explaining():
-            yield (client or self._client).get()
+    def _require_encryption(self, http_response: Any, parsed: dict[str, Any], **_: object) -> None:
+        """Some services ignore what they do not know."""
+        if http_response.status_code == 200 and not parsed.get("ServerSideEncryption"):
+            raise UsageError(f"{self.url} does not confirm the server-side encryption that was asked for; drop it")
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except CasckptError:
-            raise
-        except exceptions.ClientError as error:
-            raise self._refusal(error) from error
-        except _NETWORK_ERRORS as error:
-            raise cloud.no_answer(self.url, error) from error
-        except Exception as error:  # A bad profile, endpoint or reply has no common type.
-            raise AccessError(f"cannot use {self.url} ({cloud.one_line(error)}); check the AWS_* settings") from error
+        with hiding_options(self.url):
+            try:
+                yield
+            except CasckptError:
+                raise
+            except exceptions.ClientError as error:
+                raise self._refusal(error) from error
+            except _NETWORK_ERRORS as error:
+                raise cloud.no_answer(self.url, error) from error
+            except Exception as error:  # A bad profile, endpoint or reply has no common type.
+                # The source of a role's credentials is a server too, and may be busy.
+                kind = TransientError if isinstance(error, exceptions.CredentialRetrievalError) else AccessError
+                raise kind(f"cannot use {self.url} ({cloud.one_line(error)}); check {self._settings}") from error
+
+    @property
+    def _settings(self) -> str:
+        return "storage_options and the profile" if self._options else "AWS_ENDPOINT_URL and the other AWS_* settings"
 
     def _refusal(self, error: exceptions.ClientError) -> CasckptError:
         code = error.response.get("Error", {}).get("Code", "")
@@ -203,12 +233,21 @@ class S3Backend(cloud.CloudBackend):
         if code == "NoSuchKey":
             return NotFoundError(f"{self.url} has no such object")
         if code == "NoSuchBucket":
-            return AccessError(f"{self.url}: the bucket does not exist; create it, or check AWS_ENDPOINT_URL")
+            return AccessError(f"{self.url}: the bucket does not exist; create it, or check {self._settings}")
         if code in _CUT_SHORT or code.endswith("ChecksumMismatch"):
             return TransientError(f"{self.url} did not get the request whole ({code}); try again")
         headers = error.response["ResponseMetadata"].get("HTTPHeaders", {})
-        advice = "check the AWS credentials, their rights on this bucket, and AWS_ENDPOINT_URL"
-        return cloud.refusal(self.url, _status(error), detail, headers, advice)
+        advice = f"check the credentials, their rights on this bucket, and {self._settings}"
+        refusal = cloud.refusal(self.url, _status(error), detail, headers, advice)
+        is_rejection = isinstance(refusal, AccessError) and _REJECTED.search(code)
+        return RejectedCredentialsError(str(refusal)) if is_rejection else refusal
+
+
+def _place_in_profile(session: Any) -> dict[str, Any]:
+    """A named profile's own endpoint and region. boto3 would prefer the environment's, which are another service's."""
+    profile = session.get_scoped_config()
+    for_s3 = session.full_config.get("services", {}).get(profile.get("services"), {}).get("s3", {})
+    return {"endpoint_url": (profile | for_s3).get("endpoint_url"), "region_name": profile.get("region")}
 
 
 def _status(error: exceptions.ClientError) -> int:

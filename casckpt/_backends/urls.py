@@ -2,16 +2,29 @@
 
 import os
 import re
+from collections.abc import Callable, Mapping
 from urllib.parse import unquote
 
 from casckpt._backends.base import Backend
+from casckpt._backends.filesystems.drivers import open_file_system
 from casckpt._backends.folder import FolderBackend
+from casckpt._backends.options import Options, UrlWithOptions, options_of
 from casckpt._base.errors import UsageError
 
-_FORMS = "use a folder, s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or hf://[datasets/|buckets/]OWNER/NAME"
+_FORMS = (
+    "use a folder, s3://BUCKET/PREFIX, gs://BUCKET/PREFIX, hf://[datasets/|buckets/]OWNER/NAME, "
+    "or a URL of fsspec's, such as az://CONTAINER/PREFIX or sftp://USER@HOST/PATH"
+)
+_NOT_FOR_FSSPEC = ("http", "https", "gcs", "s3a")
+# Before an `@`, fsspec's URLs may have a user or a container. After a colon there comes a port, or else a password.
+_PASSWORD = r"[^/@\[]*:(?!\d+(/|$))[^@]*@"
+_CREDENTIALS = dict.fromkeys(("s3", "gs", *_NOT_FOR_FSSPEC), r"[^/]*(:.*)?@") | {"hf": r"[^/]*:.*@"}
+_QUERY = re.compile(r"(\?profile=(?P<profile>[^&?]+))?([?&]options=(?P<options>[0-9a-f]{8}))?")
 _LONGEST_URL = 900  # S3 and GCS allow 1,024 bytes in a key, of which an object's own name takes some.
 # `Path("s3://b")` turns into `s3:/b`, which must not quietly become a folder named `s3:`.
-_URL = re.compile(r"(?is)\s*(?:([a-z][a-z0-9+.-]+)://|(s3|gs|gcs|hf|https?|file):)(.*)")
+_URL = re.compile(
+    r"(?is)\s*(?:([a-z][a-z0-9+.-]+)://|(s3|gs|gcs|hf|https?|file|(?:az|abfss?|sftp|ssh|memory)(?=:/)):)(.*)"
+)
 # What scp, rsync and rclone take for another machine: a colon before any slash. Not so a drive, or a time of day.
 _ELSEWHERE = re.compile(r"(?![A-Za-z]:[/\\]|[^/\\:@]*(?<![\d.])(\d{8}T?)?\d\d:\d\d(?!\d))[^/\\]*:")
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
@@ -24,46 +37,74 @@ def is_url(location: str | os.PathLike[str]) -> bool:
     return _URL.fullmatch(os.fspath(location)) is not None
 
 
-def open_backend(location: str | os.PathLike[str]) -> Backend:
-    """The backend for a folder or URL. Does no I/O."""
+def split_query(url: str) -> tuple[str, str]:
+    """Cuts a backend's URL where a path could be added: before its `?`, if it has one."""
+    address, mark, query = url.partition("?") if is_url(url) else (url, "", "")
+    return address, mark + query
+
+
+def open_backend(location: str | os.PathLike[str], options: Options | None = None) -> Backend:
+    """The backend for a folder or URL, with the `storage_options` that are given or that it carries. Does no I/O."""
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str):
         raise UsageError(f"a {type(text).__name__} is not a location; {_FORMS}")
     if not text.strip() or "\0" in text:
         raise UsageError(f"{text!r} is not a location; {_FORMS}")
+    if options is not None and not (isinstance(options, Mapping) and all(isinstance(key, str) for key in options)):
+        raise UsageError("storage_options is a dict of settings by name, such as {'profile': 'lab'}")
     match = _URL.fullmatch(text)
-    if not match:
-        return _plain_folder(text)
-    scheme, rest = (match[1] or match[2]).lower(), match[3].strip()
-    if not match[1]:
-        if scheme == "file" and rest.startswith("/"):
-            return _folder(rest)
+    scheme, rest = ((match[1] or match[2]).lower(), match[3].strip()) if match else ("", text)
+    if match and not match[1] and not (scheme == "file" and rest.startswith("/")):
         raise UsageError(f"a URL starts with {scheme}:// (two slashes), and is a str, as a Path drops one")
-    if scheme == "file":
-        return _folder(rest)
-    # Neither message repeats the URL, which would show the secret. A secret key may hold slashes.
-    if re.match(r"[^/]*:.*@" if scheme == "hf" else r"[^/]*(:.*)?@", rest[:_LONGEST_URL]):
-        raise UsageError(f"the {scheme}:// URL holds credentials; remove them and set them in the environment")
-    if "?" in rest:
-        raise UsageError(f"the {scheme}:// URL has a '?'; remove it, and set options in the environment")
+    if scheme not in ("", "file"):
+        return _remote(scheme, rest, options or options_of(text))
+    if options:
+        raise UsageError(
+            "a folder takes no storage_options; give them with the URL that they are for, as in "
+            "Remote(url, storage_options=...) or Store(url, storage_options=...).pull(folder)"
+        )
+    return _folder(rest) if scheme else _plain_folder(text)
+
+
+def _remote(scheme: str, rest: str, options: Options) -> Backend:
+    # None of these messages repeats the URL, which would show the secret. A secret key may hold slashes.
+    if re.match(_CREDENTIALS.get(scheme, _PASSWORD), rest[:_LONGEST_URL]):
+        raise UsageError(f"the {scheme}:// URL holds credentials; move them to storage_options or the environment")
     if not rest.isprintable() or len(rest.encode()) > _LONGEST_URL:
         raise UsageError(f"the {scheme}:// URL has control characters or more than {_LONGEST_URL} bytes")
-    segments = [segment for segment in rest.split("/") if segment]
-    url = f"{scheme}://{'/'.join(segments)}"
+    path, mark, query = rest.partition("?")
+    if not (fields := _QUERY.fullmatch(mark + query)) or (fields["profile"] and scheme != "s3"):
+        raise UsageError(f"the {scheme}:// URL has a '?', which only s3://...?profile=NAME may; use storage_options")
+    segments = [segment for segment in path.split("/") if segment]
+    address = f"{scheme}://{'/'.join(segments)}"
     if {".", ".."} & set(segments):
-        raise UsageError(f"{url} has a '.' or '..' part; write the path out")
+        raise UsageError(f"{address} has a '.' or '..' part; write the path out")
+    if fields["options"] and not options:
+        raise UsageError(
+            f"{address} was given storage_options, which are never stored; "
+            "reach it with Store(url, storage_options=...)"
+        )
+
+    def clean(address: str) -> str:
+        url = f"{address}?profile={fields['profile']}" if fields["profile"] else address
+        return UrlWithOptions(url, options) if options else url
+
     if scheme in ("s3", "gs"):
-        return _bucket(scheme, url, segments)
+        return _bucket(scheme, clean(address), segments, fields["profile"] and unquote(fields["profile"]))
     if scheme == "hf":
-        return _hub(url, segments)
-    raise UsageError(f"cannot open {url}; {_advice(scheme, segments)}")
+        return _hub(address, segments, clean)
+    if scheme not in _NOT_FOR_FSSPEC:
+        address = address.replace("://", ":///", 1) if path.startswith("/") else address  # It names no host.
+        if backend := open_file_system(clean(address), address, scheme):
+            return backend
+    raise UsageError(f"cannot open {address}; {_advice(scheme, segments)}")
 
 
 def _advice(scheme: str, segments: list[str]) -> str:
     host = segments[0].lower().removeprefix("www.") if segments else ""
     if scheme in ("http", "https") and host in ("huggingface.co", "hf.co") and len(segments) > 2:
         return f"write it as hf://{'/'.join(segments[1 : 4 if segments[1] in _HUB_KINDS else 3])}"
-    if meant := {"gcs": "gs", "s3a": "s3"}.get(scheme):
+    if meant := {"gcs": "gs", "s3a": "s3", "azure": "az", "scp": "sftp"}.get(scheme):
         return f"write it as {meant}://{'/'.join(segments)}"
     return _FORMS
 
@@ -73,8 +114,8 @@ def _plain_folder(text: str) -> Backend:
         # What comes before an `@` may hold a password.
         shown = re.sub(r":[^@]*@", ":...@", text)
         raise UsageError(
-            f"{shown!r} looks like a place for ssh or rclone, which casckpt cannot reach; mount it, or use an "
-            f"s3://, gs:// or hf:// URL. For a folder of that name here, write {'./' + shown!r} or its absolute path"
+            f"{shown!r} looks like a place for ssh or rclone; mount it, or use a URL such as sftp://USER@HOST/PATH or "
+            f"s3://BUCKET/PREFIX. For a folder of that name here, write {'./' + shown!r} or its absolute path"
         )
     return FolderBackend(text)
 
@@ -87,7 +128,7 @@ def _folder(rest: str) -> Backend:
     return FolderBackend(path if os.path.splitdrive(path)[0] else slash + path)  # On Windows: file:///C:/ckpt
 
 
-def _bucket(scheme: str, url: str, segments: list[str]) -> Backend:
+def _bucket(scheme: str, url: str, segments: list[str], profile: str | None) -> Backend:
     if not segments or not _BUCKET.fullmatch(segments[0]):
         hint = ", with any other server in AWS_ENDPOINT_URL" if scheme == "s3" else ""
         raise UsageError(f"{url} names no valid bucket; write {scheme}://BUCKET/PREFIX{hint}")
@@ -95,7 +136,7 @@ def _bucket(scheme: str, url: str, segments: list[str]) -> Backend:
     if scheme == "s3":
         from casckpt._backends.s3 import S3Backend
 
-        return S3Backend(url, bucket, root)
+        return S3Backend(url, bucket, root, profile)
     try:
         from casckpt._backends.gcs import GcsBackend
     except ImportError as error:
@@ -103,7 +144,7 @@ def _bucket(scheme: str, url: str, segments: list[str]) -> Backend:
     return GcsBackend(url, bucket, root)
 
 
-def _hub(url: str, segments: list[str]) -> Backend:
+def _hub(url: str, segments: list[str], clean: Callable[[str], str]) -> Backend:
     first = segments[0].lower() if segments else ""
     kind = _HUB_KINDS.get(first, "model")
     if first in _HUB_KINDS:
@@ -116,12 +157,12 @@ def _hub(url: str, segments: list[str]) -> Backend:
         raise UsageError(f"{url} names no repo; write hf://[datasets/|buckets/]OWNER/NAME[@BRANCH][/PATH]")
     if at and (kind == "bucket" or branch in ("", "refs") or re.fullmatch("[0-9a-f]{40}", branch)):
         raise UsageError(f"in {url}, '@' must be followed by a branch of a repo (write its slashes as %2F)")
-    clean = "/".join(
+    repo = "/".join(
         [*([] if kind == "model" else [f"{kind}s"]), owner, name if branch == "main" else name + at + branch]
     )
     if kind == "model" and owner.lower().removesuffix("s") in (*_HUB_KINDS.values(), "space"):
-        clean = f"models/{clean}"
-    url = "/".join([f"hf://{clean}", *path])
+        repo = f"models/{repo}"
+    url = clean("/".join([f"hf://{repo}", *path]))
     if kind == "bucket":
         from casckpt._backends.hub.bucket import HubBucketBackend
 

@@ -13,13 +13,14 @@ from pathlib import Path
 from tests.servers.loopback import free_port
 
 BUCKET = "checkpoints"
+KMS_KEY = "test-kms-key"
 
 
 def find_minio():
     return shutil.which("minio") or shutil.which("minio", path=Path(__file__).parents[2] / ".venv/minio/bin")
 
 
-class _ServerProcess:
+class ServerProcess:
     scheme: str
 
     def __init__(self, address="127.0.0.1"):
@@ -57,7 +58,7 @@ class _ServerProcess:
             return probe.connect_ex((self._address, self._port)) == 0
 
 
-class S3Server(_ServerProcess):
+class S3Server(ServerProcess):
     """`kind` is "minio" or "moto". By default it is MinIO where that is installed."""
 
     scheme = "s3"
@@ -88,6 +89,7 @@ class S3Server(_ServerProcess):
         return [find_minio(), "server", "data", "--address", address, "--certs-dir", "certs", "--quiet"], {
             "MINIO_ROOT_USER": "testkey",
             "MINIO_ROOT_PASSWORD": "testsecret",
+            "MINIO_KMS_SECRET_KEY": f"{KMS_KEY}:{'A' * 43}=",
             "MINIO_UPDATE": "off",
             "MINIO_BROWSER": "off",
             "MINIO_CALLHOME_ENABLE": "off",
@@ -104,7 +106,7 @@ class S3Server(_ServerProcess):
         return True
 
 
-class GcsServer(_ServerProcess):
+class GcsServer(ServerProcess):
     scheme = "gs"
 
     def __init__(self):

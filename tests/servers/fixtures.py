@@ -2,14 +2,19 @@
 
 import json
 import os
+import secrets
 
 import pytest
 
 from tests.servers.buckets import BUCKET, GcsServer, S3Server, find_minio
+from tests.servers.file_systems import Azurite, SshServer
 from tests.servers.hub import WRITE_TOKEN, Hub
 from tests.servers.loopback import Proxy
 
-REMOTE_KINDS = ["folder", "s3", "gs", "hub_repo", "hub_bucket"]
+NATIVE_KINDS = ["folder", "s3", "gs", "hub_repo", "hub_bucket"]
+FSSPEC_KINDS = os.environ.get("TEST_SERVERS", "").split()
+"""`make test-storage` names "azure" and "sftp", whose servers and drivers it has installed."""
+REMOTE_KINDS = NATIVE_KINDS + FSSPEC_KINDS
 
 
 def point_at(server, monkeypatch):
@@ -75,6 +80,18 @@ def gcs_server():
         yield server
 
 
+@pytest.fixture(scope="session")
+def azure_server():
+    with Azurite() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def sftp_server():
+    with SshServer() as server:
+        yield server
+
+
 @pytest.fixture
 def hub(monkeypatch):
     with Hub() as server:
@@ -105,6 +122,12 @@ def gcs_proxy(gcs_server, monkeypatch):
 
 
 @pytest.fixture
+def azure_proxy(azure_server, monkeypatch):
+    with Proxy(azure_server) as proxy:
+        yield point_at(proxy, monkeypatch)
+
+
+@pytest.fixture
 def folder_url(tmp_path):
     (tmp_path / "remote").mkdir()
     return str(tmp_path / "remote")
@@ -120,6 +143,23 @@ def s3_url(request, s3_server, monkeypatch):
 @pytest.fixture
 def gs_url(gcs_server, monkeypatch):
     return point_at(gcs_server, monkeypatch).new_url()
+
+
+@pytest.fixture
+def azure_url(azure_server, monkeypatch):
+    return point_at(azure_server, monkeypatch).new_url()
+
+
+@pytest.fixture
+def sftp_url(sftp_server, monkeypatch):
+    return point_at(sftp_server, monkeypatch).new_url()
+
+
+@pytest.fixture
+def memory_url():
+    memory = pytest.importorskip("fsspec").filesystem("memory")
+    yield f"memory://{secrets.token_hex(6)}"
+    memory.store.clear()
 
 
 @pytest.fixture

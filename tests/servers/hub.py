@@ -85,6 +85,7 @@ class Hub(LoopbackServer):
     """`hub[url]` is the repo or bucket, with `files`, `commits` and `billed_bytes`. Limits are attributes."""
 
     quota = math.inf
+    refuses_reads_over_quota = False
     page_size = 1000
     files_per_folder = 10_000
     files_per_commit = 100
@@ -262,7 +263,12 @@ class Hub(LoopbackServer):
         repo.branches[branch] = Commit(json.loads(request.body)["message"], "", tree, None)
         return _json({})
 
+    def _check_may_download(self):
+        if self.refuses_reads_over_quota:
+            self._check_quota(0)
+
     def _on_repo_file(self, request, repo, revision, path):
+        self._check_may_download()
         commit = self._revision(repo, revision)
         if path not in commit.tree:
             raise _RefusedError(404, "Entry not found", "EntryNotFound")
@@ -400,6 +406,7 @@ class Hub(LoopbackServer):
         return _json(_bucket_items(bucket, bucket.files.keys() & json.loads(request.body)["paths"]))
 
     def _on_bucket_file(self, request, bucket, path):
+        self._check_may_download()
         if path not in bucket.files:
             raise _RefusedError(404, "Entry not found", "EntryNotFound")
         content = bucket.files[path]

@@ -166,7 +166,7 @@ class LoopbackServer:
 
 
 class Proxy(LoopbackServer):
-    """Stands in front of an `S3Server` or a `GcsServer`."""
+    """Stands in front of an `S3Server`, a `GcsServer` or an `Azurite`."""
 
     def __init__(self, upstream):
         super().__init__()
@@ -174,7 +174,7 @@ class Proxy(LoopbackServer):
         self._address = urlsplit(upstream.endpoint).netloc
         self.new_url = upstream.new_url
         self.environment = {
-            name: self.endpoint if value == upstream.endpoint else value for name, value in upstream.environment.items()
+            name: value.replace(upstream.endpoint, self.endpoint) for name, value in upstream.environment.items()
         }
 
     def answer(self, request):

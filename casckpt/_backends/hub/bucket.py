@@ -32,6 +32,9 @@ class HubBucketBackend(cloud.CloudBackend):
     def check_writable(self) -> None:
         self._client.check_writable()
 
+    def rest_owed(self) -> float:
+        return self._client.rest_owed()
+
     def is_public(self) -> bool:
         return not self._client.call(calls.is_private)
 

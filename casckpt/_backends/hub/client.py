@@ -1,15 +1,13 @@
 """The way to one repo or bucket: calls to the helper process, ranged reads, and words for what goes wrong."""
 
+import math
 import os
 import re
-import ssl
+import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
-from urllib.parse import quote, unquote, urljoin, urlsplit
-from urllib.request import getproxies, proxy_bypass
+from urllib.parse import quote, urljoin, urlsplit
 
-import certifi
 import msgpack
 import urllib3
 from huggingface_hub import constants
@@ -19,6 +17,7 @@ from casckpt._backends import cloud
 from casckpt._backends.base import Buffer
 from casckpt._backends.hub import calls
 from casckpt._backends.hub.process import HELPER, TOKEN_VARIABLES, Failure
+from casckpt._backends.options import known_options
 from casckpt._base.errors import AccessError, CasckptError, ConflictError, NotFoundError, TransientError
 
 P = ParamSpec("P")
@@ -28,6 +27,9 @@ GRACE = 10.0
 """Seconds beyond a request's timeout after which the helper counts as stuck."""
 _SLOWEST_UPLOAD = 20_000  # Bytes a second. The client tells nothing of an upload's progress.
 _MOST_REDIRECTS = 10
+# An account has 1,000 API calls in five minutes. These keep a follower under a tenth of them.
+_SECONDS_PER_CALL, _CALLS_AT_ONCE, _WINDOW = 4.0, 10, 300.0
+_ITEMS_PER_PAGE = 1000
 _SET_TOKEN = "set HF_TOKEN to a token with write access, or run hf auth login"
 _LOST_UPLOAD = re.compile(r"(?i)lfs.*(not exist|not found|missing)")
 
@@ -58,13 +60,26 @@ class HubClient:
     def __init__(self, url: str, kind: str, name: str, branch: str = "") -> None:
         self.url, self._place = url, (kind, name, branch)
         self._endpoint = os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/")
+        self._given_token = known_options(url, {"token": "token"}, "token").get("token")
         self._api = f"{self._endpoint}/api/{kind}s/{name}"
         self._site = f"{self._endpoint}/{name}" if kind == "model" else f"{self._endpoint}/{kind}s/{name}"
         self._noun = "bucket" if kind == "bucket" else f"{kind} repo"
         self._write_check = "xet-write-token" if kind == "bucket" else "auth-check/write"
+        self._rested_at = -math.inf
+
+    def rest_owed(self) -> float:
+        return max(0.0, self._rested_at - time.monotonic())
+
+    def _count_calls(self, number: int) -> None:
+        now = time.monotonic()
+        start = max(self._rested_at, now - _CALLS_AT_ONCE * _SECONDS_PER_CALL)
+        self._rested_at = min(start + number * _SECONDS_PER_CALL, now + _WINDOW)
 
     def call(self, function: Callable[Concatenate[calls.Place, P], R], *arguments: P.args, **_: P.kwargs) -> R:
-        return self._ask(function, arguments, self._token())
+        self._count_calls(1)
+        result = self._ask(function, arguments, self._token())
+        self._count_calls(len(result) // _ITEMS_PER_PAGE if isinstance(result, list | dict) else 0)
+        return result
 
     def upload(
         self,
@@ -73,6 +88,7 @@ class HubClient:
         source: Sequence[Buffer] | os.PathLike[str] | str,
     ) -> R:
         """Calls `function` with the parts of an object, or with the path of a file."""
+        self._count_calls(2)
         if isinstance(source, os.PathLike | str):
             return self._ask(function, (key, os.path.abspath(source)), self._token(), [], cloud.file_size(source))
         return self._ask(function, (key, None), self._token(), source, sum(map(len, source)))
@@ -134,8 +150,7 @@ class HubClient:
         for _ in range(_MOST_REDIRECTS):
             signature = {"Authorization": f"Bearer {token}"} if token and self._is_hub(address) else {}
             try:
-                pool = _connections(*urlsplit(address)[:2]).get()
-                reply = pool.request(
+                reply = cloud.http_pool(address).request(
                     "GET",
                     address,
                     headers={"User-Agent": "casckpt", **signature, **(headers or {})},
@@ -163,9 +178,9 @@ class HubClient:
         if constants.HF_HUB_OFFLINE:
             raise AccessError(f"{self.url} cannot be reached in offline mode; unset HF_HUB_OFFLINE")
         # Only this process sees its own environment and Colab's secrets. Renewing a stored token takes a request.
-        is_here = any(map(os.environ.get, TOKEN_VARIABLES)) or is_google_colab()
+        is_here = self._given_token is not None or any(map(os.environ.get, TOKEN_VARIABLES)) or is_google_colab()
         try:
-            token = get_token_to_send(None) if is_here else self._ask(calls.stored_token, (), None)
+            token = get_token_to_send(self._given_token) if is_here else self._ask(calls.stored_token, (), None)
         except CasckptError:
             raise
         except Exception as error:
@@ -201,22 +216,3 @@ class HubClient:
             return cloud.no_answer(url, OSError(detail))
         advice = {401: _SET_TOKEN, 402: "the account's download allowance may be spent", 403: _SET_TOKEN}
         return cloud.refusal(url, status, detail, failure.headers, advice.get(status, "check the URL and the repo"))
-
-
-def _connect(proxy: str | None) -> urllib3.PoolManager:
-    tls = ssl.create_default_context()
-    tls.load_verify_locations(os.environ.get("REQUESTS_CA_BUNDLE") or certifi.where())
-    if not proxy:
-        return urllib3.PoolManager(maxsize=16, ssl_context=tls)
-    login = urllib3.make_headers(proxy_basic_auth=unquote(urllib3.util.parse_url(proxy).auth or "") or None)
-    return urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=16, ssl_context=tls)
-
-
-_pools: dict[str | None, cloud.PerProcess[urllib3.PoolManager]] = {}
-
-
-def _connections(scheme: str, host: str) -> cloud.PerProcess[urllib3.PoolManager]:
-    """One pool for each proxy, and one for going without."""
-    proxy = None if proxy_bypass(host) else getproxies().get(scheme) or getproxies().get("all")
-    proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
-    return _pools.setdefault(proxy, cloud.PerProcess(partial(_connect, proxy)))

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass
 
+from casckpt._backends.options import Options, pickled
 from casckpt._backends.urls import open_backend
 from casckpt._base.display import as_constructed
 from casckpt._files.export.jobs import ExportOptions
@@ -19,7 +20,7 @@ class Publish:
     """In `Run(remotes=[...])`: keeps files that load without casckpt up to date, in the background.
 
     Args:
-        url_or_folder: a folder, `s3://...`, `gs://...` or `hf://...`.
+        url_or_folder: a folder, `s3://...`, `gs://...`, `hf://...`, or a URL of fsspec's.
         every: publish every so many steps, or at most once in a duration, and at the end.
         tags: publish each step that gets one of these, which may be globs; "best" stands for each new best step.
             With neither this nor `every`, each save is published.
@@ -28,6 +29,7 @@ class Publish:
         format: "safetensors", "peft" or "torch".
         overwrite: replaces a published step that this run does not descend from.
         required: with False, its failures are only warnings.
+        storage_options: settings and credentials for this URL alone, as in pandas.
     """
 
     url_or_folder: str | os.PathLike[str]
@@ -39,12 +41,19 @@ class Publish:
     format: str = "safetensors"
     overwrite: bool = False
     required: bool = True
+    storage_options: InitVar[Options | None] = None
 
     def __repr__(self) -> str:
         return as_constructed(self)
 
-    def __post_init__(self) -> None:
-        open_backend(self.url_or_folder)
+    def __reduce__(self) -> tuple[object, ...]:
+        settings = dict(vars(self))
+        return pickled(type(self), settings.pop("url_or_folder"), **settings)
+
+    def __post_init__(self, storage_options: Options | None) -> None:
+        backend = open_backend(self.url_or_folder, storage_options)
+        if storage_options:
+            object.__setattr__(self, "url_or_folder", backend.url)
         Cadence(self.every)
         object.__setattr__(self, "tags", _clean_patterns(self.tags))
         if isinstance(self.only, Iterator):  # It can be read only once.

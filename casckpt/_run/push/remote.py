@@ -3,8 +3,9 @@
 import enum
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, InitVar, dataclass
 
+from casckpt._backends.options import Options, pickled
 from casckpt._backends.urls import open_backend
 from casckpt._base.display import as_constructed
 from casckpt._base.errors import UsageError
@@ -30,7 +31,7 @@ class Remote:
     """A folder or URL that saves are pushed to, in the background.
 
     Args:
-        url: a folder, `s3://...`, `gs://...` or `hf://...`.
+        url: a folder, `s3://...`, `gs://...`, `hf://...`, or a URL of fsspec's.
         every: push every so many steps, or at most once in a duration. By default, every save.
         only: paths or globs. Such a copy is partial, and never stands in for a whole checkpoint.
         precision: as for `Run`, such as "compact", but for this copy alone.
@@ -39,6 +40,7 @@ class Remote:
         required: with False, its failures are only warnings, and hold up neither `resume` nor `close`.
         read_only: it is resumed and loaded from, and never written to.
         public: allows pushes to a repo or bucket that anyone can read.
+        storage_options: settings and credentials for this URL alone, as in pandas.
     """
 
     url: str | os.PathLike[str]
@@ -51,12 +53,19 @@ class Remote:
     required: bool = True
     read_only: bool = False
     public: bool = False
+    storage_options: InitVar[Options | None] = None
 
     def __repr__(self) -> str:
         return as_constructed(self)
 
-    def __post_init__(self) -> None:
-        open_backend(self.url)
+    def __reduce__(self) -> tuple[object, ...]:
+        settings = dict(vars(self))
+        return pickled(type(self), settings.pop("url"), **settings)
+
+    def __post_init__(self, storage_options: Options | None) -> None:
+        backend = open_backend(self.url, storage_options)
+        if storage_options:
+            object.__setattr__(self, "url", backend.url)
         Cadence(self.every)
         if isinstance(self.only, Iterator):  # It can be read only once.
             object.__setattr__(self, "only", list(self.only))

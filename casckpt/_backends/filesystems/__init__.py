@@ -1,0 +1,1 @@
+"""Every other URL, through the driver that fsspec has for it."""

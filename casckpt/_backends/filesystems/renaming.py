@@ -1,0 +1,140 @@
+"""A file system with folders, such as SFTP. A file is written under a temporary name, and then renamed."""
+
+import os
+import posixpath
+import re
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from io import BufferedIOBase
+
+from casckpt._backends import cloud
+from casckpt._backends.base import TEMPORARY_SUFFIX, Buffer, is_valid_name, probe_name
+from casckpt._backends.filesystems.backend import FileSystemBackend
+from casckpt._backends.filesystems.connections import FileSystem
+from casckpt._backends.window import at_once
+from casckpt._base.errors import AccessError, CasckptError, TransientError
+
+_BLOCK = 4 << 20
+
+
+class RenamingBackend(FileSystemBackend):
+    def create(self, *, own: bool = False) -> None:
+        self._call(lambda fs: _make_folder(fs, self._root))
+
+    def put(self, name: str, parts: Sequence[Buffer]) -> None:
+        key = self._key(name)
+        # Those are the temporary files that a collector removes after a kill.
+        is_large = name.startswith(("packs/", "steps/"))
+        with cloud.PartsReader(parts) as body:
+            temporary = key + TEMPORARY_SUFFIX if is_large else self._key(probe_name())
+            self._store(body, body.size, temporary if body.size else key, key)
+
+    def upload_file(self, name: str, path: str | os.PathLike[str]) -> None:
+        key, size = self._file_key(name), cloud.file_size(path)
+        folder, file_name = posixpath.split(key)
+        stem = f"{folder}/.{file_name}.casckpt-"
+        for leftover in self._keys_in(f"{folder}/"):
+            if re.fullmatch(rf"{re.escape(stem)}[0-9a-f]{{12}}{re.escape(TEMPORARY_SUFFIX)}", leftover):
+                self._discard(leftover)
+        with open(path, "rb") as file:
+            self._store(file, size, f"{stem}{secrets.token_hex(6)}{TEMPORARY_SUFFIX}", key)
+
+    def _store(self, source: BufferedIOBase, size: int, temporary: str, key: str) -> None:
+        def write(fs: FileSystem) -> None:
+            try:
+                file = fs.open(temporary, "wb")
+            except FileNotFoundError:
+                self._make_folder_for(fs, temporary)
+                file = fs.open(temporary, "wb")
+            with file:
+                _copy(source, size, file)
+            if size and (arrived := fs.size(temporary)) != size:
+                raise TransientError(f"{self.url} took {arrived:,} bytes of {size:,}; check its free space")
+
+        def rename(fs: FileSystem) -> None:
+            try:
+                fs.mv(temporary, key)
+            except FileNotFoundError:
+                self._make_folder_for(fs, key)
+                fs.mv(temporary, key)
+
+        try:
+            self._call(write, min(size, _BLOCK), source.tell)
+        except CasckptError as error:
+            if temporary != key and not isinstance(error, TransientError):
+                self._discard(temporary)
+            raise
+        if temporary != key:  # In a request of its own, so that a write which was given up never lands.
+            self._call(rename)
+
+    def _discard(self, key: str) -> None:
+        with suppress(CasckptError):
+            self._call(lambda fs: fs.rm_file(key))
+
+    def _make_folder_for(self, fs: FileSystem, key: str) -> None:
+        self._require_root(fs)
+        _make_folder(fs, posixpath.dirname(key))
+
+    def _fetch(self, fs: FileSystem, key: str, first: int, end: int | None) -> bytes:
+        # Not `cat_file`, for which sshfs ignores the range.
+        with fs.open(key, "rb", cache_type="none") as file:
+            file.seek(first)
+            if hasattr(file, "prefetch"):
+                return _read_ahead(file, first, end)
+            return bytes(file.read(-1 if end is None else end - first))
+
+    def list(self, prefix: str) -> list[str]:
+        # Not `find`, which takes a folder that it cannot list for an empty one.
+        keys, folders = [], [self._root + prefix]
+        while folders:
+            found = [key for entries in at_once(self._keys_in, folders, self.most_reads) for key in entries]
+            keys += [key for key in found if not key.endswith("/")]
+            folders = [key for key in found if key.endswith("/") and is_valid_name(key[len(self._root) : -1])]
+        return self._names(keys, prefix)
+
+    def _require_root(self, fs: FileSystem) -> None:
+        try:
+            fs.info(self._root.rstrip("/") or "/")
+        except FileNotFoundError:
+            raise AccessError(f"{self.url}: the folder does not exist; check the path, or push to it") from None
+
+    def _explain(self, error: Exception) -> CasckptError:
+        if str(error) == "Failure":  # OpenSSH has no other word for a full disk or quota.
+            return cloud.full(self.url, "or so it seems, as the server says only that it failed")
+        return super()._explain(error)
+
+
+def _make_folder(fs: FileSystem, path: str) -> None:
+    """Others may be making the same folders, which drivers take for a failure."""
+    path = path.rstrip("/") or "/"
+    for _ in range(path.count("/") + 1):
+        with suppress(Exception):
+            return fs.makedirs(path, exist_ok=True)
+    fs.makedirs(path, exist_ok=True)
+
+
+def _copy(source: BufferedIOBase, size: int, file: FileSystem) -> None:
+    """Writes all of `source`, and has the server sync it where both can."""
+    if not size:
+        return
+    # Unless told so, paramiko awaits the answer to every 32 kB. It checks the answers only in a write that does wait.
+    set_pipelined = getattr(file, "set_pipelined", bool)
+    set_pipelined(True)
+    for start in range(0, size - 1, _BLOCK):
+        file.write(source.read(min(_BLOCK, size - 1 - start)))
+    set_pipelined(False)
+    file.write(source.read(1))
+    try:
+        getattr(file, "fsync", file.flush)()
+    except Exception as error:
+        if "Unsupported" not in type(error).__name__:
+            raise
+
+
+def _read_ahead(file: FileSystem, first: int, end: int | None) -> bytes:
+    """For paramiko, which otherwise awaits every 32 kB, and copies all that it has for each."""
+    wanted = range(file.stat().st_size)[first:end]
+    file.prefetch(wanted.stop)
+    sizes = (min(file.MAX_REQUEST_SIZE, wanted.stop - start) for start in wanted[:: file.MAX_REQUEST_SIZE])
+    return b"".join(map(file.read, sizes))

@@ -1,0 +1,140 @@
+"""URLs that fsspec serves, on its file system in memory and on drivers with known faults."""
+
+import sys
+
+import pytest
+
+from casckpt import CasckptError, Keep, Remote, Run, Store
+from casckpt._backends.urls import open_backend
+from casckpt._base.errors import TransientError, UsageError
+from tests.runs import heard, resumed, save_steps, steps_in
+from tests.stores import names_in
+
+fsspec = pytest.importorskip("fsspec")
+LocalFileSystem, MemoryFileSystem = map(fsspec.get_filesystem_class, ("local", "memory"))
+
+pytestmark = pytest.mark.usefixtures("without_syncing")
+PACK = "packs/a/one.bin"
+
+
+@pytest.fixture
+def url_for(tmp_path, monkeypatch):
+    """Registers a driver under the scheme `lab`."""
+
+    def register(driver):
+        strip = staticmethod(lambda path: "/" + path.removeprefix("lab://").strip("/"))
+        own = {"protocol": "lab", "_strip_protocol": strip, "store": {}, "pseudo_dirs": [""]}
+        registry = sys.modules["fsspec.registry"]._registry
+        monkeypatch.setitem(registry, "lab", type(driver.__name__, (driver,), own))
+        return f"lab://{tmp_path}/remote"
+
+    return register
+
+
+@pytest.mark.parametrize("driver", [MemoryFileSystem, LocalFileSystem])
+def test_a_run_rotates_there_and_resumes_on_an_empty_disk(driver, url_for, tmp_path):
+    url = url_for(driver)
+    with heard() as warnings:
+        save_steps(tmp_path / "a", [1, 2, 3], keep=Keep(last=2), remotes=[url])
+        Store(tmp_path / "a").tag(2, "paper")
+        assert resumed(tmp_path / "b", "paper", remotes=[url]) == 2
+    assert (steps_in(url), Store(url).verify().damaged, warnings()) == ([2, 3], (), "")
+    Store(url).rm(2, 3)
+    assert not [name for name in names_in(url) if name.startswith(("packs/", "writers/", "doomed/"))]
+
+
+@pytest.mark.parametrize(
+    ("typed", "clean"),
+    [(" Memory://a b//é/ ", "memory://a b/é"), ("local:///tmp//x/", "local:///tmp/x"), ("ftp://me@h:21/a@b", None)],
+)
+def test_urls_as_typed(typed, clean):
+    assert open_backend(typed).url == (clean or typed)
+
+
+@pytest.mark.parametrize(
+    ("url", "missing", "line"),
+    [
+        ("az://container/p", "adlfs", "adlfs"),
+        ("abfss://container@account.dfs.core.windows.net/p", "adlfs", "adlfs"),
+        ("sftp://me@host/p", "paramiko", "sshfs"),
+        ("oss://bucket/p", "ossfs", "ossfs"),
+        ("az://container/p", "fsspec", "fsspec adlfs"),
+    ],
+)
+def test_a_missing_driver_gives_the_line_that_installs_it(url, missing, line, monkeypatch):
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(UsageError, match=f"pip install {line}$"):
+        Remote(url)
+
+
+@pytest.mark.parametrize("url", ["zip://a/b", "tar://a/b", "simplecache://a/b"])
+def test_a_driver_that_could_leave_half_a_file_is_refused(url):
+    with pytest.raises(UsageError, match="neither renames files nor"):
+        Remote(url)
+
+
+class LaggingListings(MemoryFileSystem):
+    def find(self, path):
+        return vars(self).setdefault("listings", {}).setdefault(path, super().find(path))
+
+
+class IgnoredRanges(MemoryFileSystem):
+    def cat_file(self, path, start=None, end=None):
+        return super().cat_file(path)
+
+
+class ShortReads(MemoryFileSystem):
+    def cat_file(self, path, start=None, end=None):
+        return super().cat_file(path, start, end)[:-1]
+
+
+class NoDeletes(MemoryFileSystem):
+    def rm_file(self, path):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("driver", "reason"),
+    [
+        (LaggingListings, "do not show a new file"),
+        (IgnoredRanges, "wrong bytes"),
+        (NoDeletes, "cannot write or delete"),
+    ],
+)
+def test_a_file_system_that_cannot_keep_the_promises_is_refused_at_the_start(driver, reason, url_for, tmp_path):
+    with pytest.raises(UsageError, match=reason):
+        Run(tmp_path / "local", remotes=[url_for(driver)])
+
+
+@pytest.mark.parametrize("driver", [IgnoredRanges, ShortReads])
+@pytest.mark.parametrize(("offset", "size"), [(2, 5), (2, None), (5, 100)])
+def test_a_read_of_the_wrong_length_is_caught(driver, offset, size, url_for):
+    backend = open_backend(url_for(driver))
+    backend.put(PACK, [b"0123456789"])
+    with pytest.raises(TransientError, match="bytes for a range of"):
+        backend.get(PACK, offset, size)
+
+
+def test_a_write_that_silently_falls_short_leaves_no_object(url_for):
+    class Forgetful(LocalFileSystem):
+        def size(self, path):
+            with open(path, "r+b") as file:
+                return file.truncate(3)
+
+    backend = open_backend(url_for(Forgetful))
+    backend.create()
+    with pytest.raises(TransientError, match="took 3 bytes of 10"):
+        backend.put(PACK, [b"0123456789"])
+    assert PACK not in backend.list("packs/")
+
+
+def test_a_folder_that_cannot_be_listed_is_not_an_empty_one(url_for, tmp_path):
+    class Forbidden(LocalFileSystem):
+        def ls(self, path, **options):
+            if path.endswith("steps/main"):
+                raise PermissionError("no entry")
+            return super().ls(path, **options)
+
+    save_steps(tmp_path / "remote", [1])
+    with heard(), pytest.raises(CasckptError, match="no entry"):
+        resumed(tmp_path / "local", remotes=[url_for(Forbidden)])
