@@ -15,8 +15,10 @@ MOST_BYTES = 160 << 20
 """Of the answers that one window has asked for and not yet handed on."""
 _SLOWEST_WANTED = 2.5
 """Seconds for a request. On a full link more requests only slow each other, until they look like silence."""
-_SLOWER_THAN_MEMORY = 0.001
+_SLOWER_THAN_MEMORY = 0.0004
 """Seconds that a request waits, beyond its own work, if it has had to go to a disk."""
+_SLOW_IN_A_ROW = 4
+"""Fewer may only have waited for another thread."""
 
 
 class _Started(NamedTuple):
@@ -35,7 +37,7 @@ class RequestWindow(Generic[T, R]):
 
     def __init__(self, request: Callable[[T], R], least: int, most: int) -> None:
         self._request, self._least, self._most = request, min(least, most), most
-        self.size = self._least
+        self.size, self._slow_in_a_row = self._least, 0
 
     def map(
         self, items: Iterable[T], size_of: Callable[[T], int] = lambda item: 0
@@ -59,8 +61,9 @@ class RequestWindow(Generic[T, R]):
     def _request_here(self, item: T) -> R:
         began, cpu_before = time.monotonic(), time.thread_time()
         answer = self._request(item)
-        seconds, cpu = time.monotonic() - began, time.thread_time() - cpu_before
-        if seconds > 2 * cpu + _SLOWER_THAN_MEMORY:
+        waited = time.monotonic() - began - (time.thread_time() - cpu_before)
+        self._slow_in_a_row = self._slow_in_a_row + 1 if waited > _SLOWER_THAN_MEMORY else 0
+        if self._slow_in_a_row >= _SLOW_IN_A_ROW:
             self.size = self.size or min(2, self._most)
         return answer
 
