@@ -13,6 +13,7 @@ import sys
 import tempfile
 import zlib
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import atheris
@@ -86,7 +87,7 @@ class Target:
         except DamagedError:
             return
         if self.kind == "manifest":
-            parse_body(seal_body(contents))
+            parse_body(seal_body(replace(contents)))  # A copy, which has to be encoded anew.
         if zlib.crc32(data) % self.one_in == 0:
             with tempfile.TemporaryDirectory(dir=self.folder) as scratch:
                 store = shutil.copytree(self.original, Path(scratch, "store"))
