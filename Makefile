@@ -60,3 +60,4 @@ $(BIN)/python:
 	touch $@
 
 include .ci/platforms.mk
+include .ci/storage.mk

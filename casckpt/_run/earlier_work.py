@@ -4,6 +4,7 @@ import re
 import shlex
 from collections.abc import Collection
 
+from casckpt._backends.urls import split_query
 from casckpt._base.errors import DamagedError, UsageError
 from casckpt._format.names import HeartbeatName, LeaseName, writer_of
 from casckpt._store.history.resolver import some
@@ -21,16 +22,19 @@ def refuse_earlier_work(repo: Repository, known_urls: Collection[str]) -> None:
     if repo.manifests:  # Another run has started here, so this is the store that the user means.
         return
     _refuse_packs_without_steps(repo)
+    address, query = split_query(repo.url)
+    inner = [other for other, _ in map(split_query, known_urls) if len(other) > len(address)]
     paths = [
         path
         for path in repo.retrying(repo.backend.peek)
-        if not any(f"{repo.url}/{path}".startswith(f"{url}/") for url in known_urls if len(url) > len(repo.url))
+        if not any(f"{address}/{path}".startswith(f"{other}/") for other in inner)
     ]
     refusal = f"starting from step 0 is refused, as {repo.url} has no steps but holds"
-    way_out = f"To start afresh, use an empty place such as {f'{repo.url}/new'!r}"
+    way_out = f"To start afresh, use an empty place such as {f'{address}/new{query}'!r}"
     for match in filter(None, map(_INNER_STORE.fullmatch, paths)):
         if f"{match[1]}/steps/" in paths:
-            raise UsageError(f"{refusal} a store further down. To resume, use {f'{repo.url}/{match[1]}'!r}. {way_out}")
+            store = f"{address}/{match[1]}{query}"
+            raise UsageError(f"{refusal} a store further down. To resume, use {store!r}. {way_out}")
     if found := sorted({match[0] for match in map(_CHECKPOINT_NAME.match, paths) if match}):
         raise UsageError(
             f"{refusal} checkpoints that casckpt did not write ({some(list(map(repr, found)))}). "
