@@ -1,8 +1,9 @@
 """Kills a training loop at random: `python -m bench.soak_kills --count 1000`. Needs `fork`.
 
-The loop resumes, saves, rotates and pushes to a folder until it gets SIGKILL. After each kill, both stores must hold
-what the loop was told they held, each step must load exactly, and `verify` must find nothing. Now and then the debris
-is collected, or the local store is wiped, as on a new machine. With `--ranks`, see soak_ranks.py.
+The loop resumes, saves, rotates and pushes to a folder, or to the URL in `--remote`, until it gets SIGKILL. After each
+kill, both stores must hold what the loop was told they held, each step must load exactly, and `verify` must find
+nothing. Now and then the debris is collected, or the local store is wiped, as on a new machine.
+With `--ranks`, see soak_ranks.py.
 """
 
 import argparse
@@ -25,6 +26,7 @@ import numpy.random  # noqa: F401  These two here, so that no child has to impor
 
 import casckpt._codec  # noqa: F401
 from casckpt import CasckptWarning, Keep, Run
+from casckpt._backends.urls import is_url, open_backend
 from casckpt._run.pipeline import SavePipeline
 from casckpt._run.push.sync import RemoteSync
 from casckpt._run.rotation import Rotation
@@ -64,7 +66,7 @@ def watch_phase(phase: str, owner: type, method: str) -> None:
     setattr(owner, method, watched)
 
 
-def train(local: Path, remote: Path, background: bool) -> None:
+def train(local: Path, remote: str, background: bool) -> None:
     warnings.simplefilter("error", CasckptWarning)
     run = Run(local, keep=Keep(last=2), remotes=[remote], background=background, threads=2)
     state = state_of(0, SIZE)
@@ -83,11 +85,12 @@ def train(local: Path, remote: Path, background: bool) -> None:
         post("rounds", read("rounds") + 1)
 
 
-def check(local: Path, remote: Path, collect: bool) -> None:
+def check(local: Path, remote: str, collect: bool) -> None:
     for store, promised in ((local, read("saved")), (remote, read("pushed"))):
-        steps = sound_steps(store, SIZE) if store.exists() else []
+        exists = is_url(store) or os.path.exists(store)
+        steps = sound_steps(store, SIZE) if exists else []
         assert max(steps, default=0) >= promised, f"{store} has {steps}, though {promised} was acknowledged"
-        if collect and store.exists():
+        if collect and exists:
             assert_collects_debris(store, SIZE)
 
 
@@ -115,9 +118,9 @@ def kill_at_random(pid: int, rng: random.Random, seconds_per_round: float) -> bo
     return os.WIFSIGNALED(os.waitpid(pid, 0)[1])
 
 
-def soak(folder: Path, count: int, seed: int) -> None:
+def soak(folder: Path, count: int, seed: int, url: str | None) -> None:
     rng, hits, started = random.Random(seed), Counter(), time.monotonic()
-    local, remote = folder / "local", folder / "remote"
+    local, remote = folder / "local", open_backend(url or folder / "remote").url  # This imports its client.
     training = 0.0
     for number in range(1, count + 1):
         began = time.monotonic()
@@ -150,6 +153,7 @@ def main() -> None:
     options.add_argument("--count", type=int, default=1000)
     options.add_argument("--seed", type=int, default=0)
     options.add_argument("--ranks", type=int, default=1)
+    options.add_argument("--remote", help="An empty place, for one rank.")
     args = options.parse_args()
     for phase, (owner, method) in PHASES.items():
         watch_phase(phase, owner, method)
@@ -160,7 +164,7 @@ def main() -> None:
 
         soak_ranks.soak(folder, args.count, args.seed, args.ranks)
     else:
-        soak(folder, args.count, args.seed)
+        soak(folder, args.count, args.seed, args.remote)
     shutil.rmtree(folder)
 
 

@@ -44,6 +44,9 @@ class Follower:
         start, has_warned = time.monotonic(), False
         while True:
             problem: CasckptError | None = None
+            # What the caller has loaded through the same backend counts too.
+            if rest := min(self._repo.backend.rest_owed(), max(0, start + self._timeout - time.monotonic())):
+                time.sleep(rest)
             try:
                 if info := self._look_until(start + self._timeout):
                     return info
@@ -61,8 +64,7 @@ class Follower:
             retry.pause(min(self._pause(waited), self._timeout - waited))
 
     def _pause(self, waited: float) -> float:
-        rationed = self._repo.backend.push_interval / _LOOKS_PER_WAIT
-        return max(_SHORTEST_PAUSE, rationed, min(waited / _LOOKS_PER_WAIT, _LONGEST_PAUSE))
+        return max(_SHORTEST_PAUSE, min(waited / _LOOKS_PER_WAIT, _LONGEST_PAUSE))
 
     def _look_until(self, deadline: float) -> StepInfo | None:
         looking = self._thread.submit(self._look)
