@@ -203,8 +203,8 @@ def test_a_chain_costs_a_resume_few_requests_and_the_next_push_few_bytes(tmp_pat
         s3_proxy.reset_counts()
         resumed = {"w": np.zeros_like(state["w"])}
         assert run.resume(resumed) == 5 and flat(resumed) == flat(state)
-        # The root comes in about seven parts. Were the four links fetched with each, there would be over 35.
-        assert s3_proxy.count(r"GET .*packs/.*\.bin") < 20
+        # The root comes in twelve parts. Were the four links fetched with each, there would be over 60.
+        assert s3_proxy.count(r"GET .*packs/.*\.bin") < 27
         move()
         s3_proxy.reset_counts()
         run.save(6, state)

@@ -85,7 +85,7 @@ class TensorReader:
         total = sum(request.nbytes for request in requests)
         self._fetcher = fetcher
         # It stays taken between loads, so it must leave as much again for the program.
-        if reused and not fits(2 * total - reused.reclaim()):
+        if reused and not fits(total + max(total - reused.reclaim(), 0)):
             reused.free_spare()
             reused = None
         if fits(total):
