@@ -58,6 +58,8 @@ class Repository:
         self.workers = Pool(threads and (backend.read_threads or threads))
         self.uploads = Pool(threads and backend.put_threads)
         self.meter = meter or Meter()
+        self.other_view: Repository | None = None
+        """Another thread's view of the same store. The indexes that it has are shared, and not read again."""
         self.events = Events()
         self.clock: Callable[[], float] = time.time
         self.findings = findings or _findings[self.url]
@@ -302,6 +304,9 @@ class Repository:
         if len(read) == len(packs):
             return
         wanted = self.unread_packs if only is None else sorted(set(only) - self.unreadable_packs, reverse=True)
+        for pack_id in wanted:
+            if pack_id in packs and self.other_view and (known := self.other_view.index.read.get(pack_id)):
+                self.index.add(packs[pack_id], known.entries)
         unread = [packs[pack_id] for pack_id in wanted if pack_id in packs and pack_id not in read]
         most_requests = self.backend.most_reads if self.threads and not self.backend.cheap_reads else 0
         for pack, entries in at_once(self._read_index, unread, most_requests):
