@@ -106,6 +106,16 @@ def test_a_large_step_is_freed_at_once_beside_a_long_history(tmp_path, original)
             assert size_of(folder) < size + 150_000
 
 
+def test_max_size_holds_while_a_long_history_is_not_listed(tmp_path):
+    with Run(tmp_path, keep=Keep(max_size=300_000)) as run:
+        for step in range(130):
+            run.save(step, {"w": np.random.default_rng(step).bytes(2000)})
+            run.wait()
+            objects = [*tmp_path.glob("packs/*/*"), *tmp_path.glob("steps/main/*/*")]
+            assert sum(path.stat().st_size for path in objects) <= 300_000
+    assert 64 < len(steps_in(tmp_path)) < 130
+
+
 def test_the_first_save_of_a_new_run_reads_few_of_the_others_manifests(tmp_path, original):
     folder = shutil.copytree(original / "local", tmp_path / "store")
     # Each manifest that is read is now found to be damaged, which is a warning.

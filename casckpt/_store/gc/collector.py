@@ -67,7 +67,7 @@ class Collector:
         repo, watch = self.repo, self.repo.listing.watch
         if not summary.has_long_history(repo) or repo.tombstones or repo.listing.temporary_files:
             return False
-        if cap and self.size() > cap:
+        if cap and self.exceeds(cap):
             return False
         watched, steps, size = self._allowance
         steps, size = steps - len(removed_sizes), size - sum(removed_sizes)
@@ -154,7 +154,7 @@ class Collector:
                 continue
             if pack.id in liveness.pinned:
                 continue
-            is_known = pack.id in index.read or (pack.id in repo.unreadable_packs and not liveness.unheld)
+            is_known = pack.id in index.read or (pack.id in repo.cache.unreadable_packs and not liveness.unheld)
             if not live and (is_known or not liveness.needs_indexes):
                 dead.append(pack)
             elif live and pack.id not in unmovable:
@@ -187,6 +187,13 @@ class Collector:
         index = self.repo.index
         tombstoned = sum(index.packs[pack_id].size for pack_id in index.tombstoned)
         return sum(map(attrgetter("size"), [*index.packs.values(), *self.repo.manifests.values()])) - tombstoned
+
+    def exceeds(self, cap: int) -> bool:
+        """Whether `size` is above the cap. Well below it, it need not be added up."""
+        cache = self.repo.cache
+        if cache.largest_size > cap:
+            cache.largest_size = self.size()
+        return cache.largest_size > cap
 
     def _costly_deltas(self) -> set[bytes]:
         return costly_deltas(self.repo, self.liveness) if self.size() > self.liveness.plain_size else set()

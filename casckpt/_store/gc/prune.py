@@ -161,7 +161,7 @@ def surplus(
     if not policy:
         return []
     cap, cost = size_cap(policy.keep), None
-    if cap and collector.size() > cap:
+    if cap and collector.exceeds(cap):
         collector.liveness.update()
         cost = partial(_cost, collector)
         if (

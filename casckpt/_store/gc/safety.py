@@ -50,9 +50,9 @@ def packs_to_spare(repo: Repository, lost: Iterable[bytes]) -> set[str]:
         if more <= parts:
             break
         parts |= more
-    needed = _chunks_of_each(repo, _going_by_chunks(repo)) if repo.unreadable_packs else ()
+    needed = _chunks_of_each(repo, _going_by_chunks(repo)) if repo.cache.unreadable_packs else ()
     if not all(all(map(repo.index.held, named)) for named in needed):
-        spared |= repo.unreadable_packs
+        spared |= repo.cache.unreadable_packs
     return spared | {table.pack.id for _, root in _roots(repo) if root for table in root.tables}
 
 

@@ -1,5 +1,6 @@
 """What a process has read of a store's small objects. They never change, so an entry is good until its object goes."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +23,10 @@ class ObjectCache:
     """By run, the last `History` that was made from `parsed`. A new dict disowns all that were."""
     absorbed: set[str] = field(default_factory=set)
     """Other stores' segments, all of whose rows this store's logs have."""
+    unreadable_packs: set[str] = field(default_factory=set)
+    """The ids of those whose index was found damaged since the packs were listed."""
+    largest_size: float = math.inf
+    """The store's size when it was last added up, with all that was put since. Each listing makes it unknown."""
     alarm_heard: int = 0
     """The last alarm after which the cached indexes were checked again."""
     rot_reported: set[tuple[str, bytes]] = field(default_factory=set)

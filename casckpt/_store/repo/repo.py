@@ -1,5 +1,6 @@
 """One view of a store: what the last listings showed, and a cache of the objects, which never change."""
 
+import math
 import threading
 import time
 from collections import Counter, defaultdict
@@ -72,7 +73,6 @@ class Repository:
         """The store's version, or 0 if it has to be looked up, or has none."""
         self.listing, self.cache = Listing(), ObjectCache(alarm_heard=self.findings.last_alarm)
         self.index = Index(self.findings)
-        self.unreadable_packs: set[str] = set()
         self.pending_packs: set[str] = set()
         """Put in a transaction that has not landed. Their bytes may be unreadable until it does."""
 
@@ -249,7 +249,7 @@ class Repository:
         if before.headers - after.headers:
             self.format, self.cache.summary = 0, None  # The store may have been emptied.
             after = replace(after, watch=None)
-        self.listing = after
+        self.listing, self.cache.largest_size = after, math.inf
 
     def drop_watch(self) -> None:
         """Has the store listed again before the next write or prune."""
@@ -274,7 +274,8 @@ class Repository:
         self._unsynced.update(listing.packs.keys() - self.listing.packs.keys())
         packs = {pack.id: pack for pack in listing.packs.values()}
         self.index.update(packs, (pack_id for tombstone in tombstones.values() for pack_id in tombstone.among(packs)))
-        self.listing, self.unreadable_packs = listing, set()
+        self.listing = listing
+        self.cache.unreadable_packs, self.cache.largest_size = set(), math.inf
         if self.cache.alarm_heard != (alarm := self.findings.last_alarm):
             self._recheck_indexes()
             self.cache.alarm_heard = alarm
@@ -296,14 +297,14 @@ class Repository:
     @property
     def unread_packs(self) -> list[str]:
         """The ids of the packs whose index has not been read, newest first."""
-        return sorted(self.index.packs.keys() - self.index.read.keys() - self.unreadable_packs, reverse=True)
+        return sorted(self.index.packs.keys() - self.index.read.keys() - self.cache.unreadable_packs, reverse=True)
 
     def read_indexes(self, only: Iterable[str] | None = None) -> None:
         """Reads the index of each listed pack, or of those in `only`, unless it is known."""
         packs, read = self.index.packs, self.index.read
         if len(read) == len(packs):
             return
-        wanted = self.unread_packs if only is None else sorted(set(only) - self.unreadable_packs, reverse=True)
+        wanted = self.unread_packs if only is None else sorted(set(only) - self.cache.unreadable_packs, reverse=True)
         for pack_id in wanted:
             if pack_id in packs and self.other_view and (known := self.other_view.index.read.get(pack_id)):
                 self.index.add(packs[pack_id], known.entries)
@@ -313,7 +314,7 @@ class Repository:
             if isinstance(entries, list):
                 self.index.add(pack, entries)
             elif isinstance(entries, DamagedError):
-                self.unreadable_packs.add(pack.id)
+                self.cache.unreadable_packs.add(pack.id)
 
     def _read_index(self, pack: PackName) -> tuple[PackName, list[PackedChunk] | CasckptError]:
         try:
@@ -402,6 +403,7 @@ class Repository:
     def note_pack(self, pack: PackName, entries: list[PackedChunk]) -> None:
         if self.backend.has_transactions:
             self.pending_packs.add(pack.id)
+        self.cache.largest_size += pack.size
         self.index.add(pack, entries)
 
     def note_manifest(self, name: ManifestName, record: Record, body: Contents | Root) -> None:
@@ -409,6 +411,7 @@ class Repository:
         self._note_body(name, body)
         self.note_objects([name])
         self.findings.commits += 1
+        self.cache.largest_size += name.size
 
     def delete_manifests(self, going: Iterable[ManifestName]) -> None:
         """Deletes them. A step's scores go with its last manifest, and its tag marks after that."""

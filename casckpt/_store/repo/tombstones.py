@@ -32,7 +32,7 @@ def unpin_rotten_packs(repo: Repository) -> None:
 
     The root then goes by its chunks, and so keeps the good copies that the writer has put in other packs.
     """
-    rot = {*repo.findings.damaged.copy(), *((pack_id, b"") for pack_id in repo.unreadable_packs)}
+    rot = {*repo.findings.damaged.copy(), *((pack_id, b"") for pack_id in repo.cache.unreadable_packs)}
     if not rot or rot <= repo.cache.rot_reported:
         return
     repo.refresh(packs=False)
