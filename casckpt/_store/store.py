@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from casckpt._backends.base import refuse_if_public
+from casckpt._backends.options import Options, pickled
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.display import Rows
@@ -62,7 +63,7 @@ class Store:
 
     Where a method takes `run`, None means "main", or, for reading, the store's only run; `ls`, `push`, `pull`
     and `verify` then cover all runs. `progress(done, total)` is called with plain bytes. `cache` is a local folder
-    that keeps what was loaded, so that the next step costs only what is new.
+    that keeps what was loaded, so that the next step costs only what is new. `storage_options` are as for `Remote`.
     """
 
     def __init__(
@@ -72,10 +73,17 @@ class Store:
         threads: int | None = None,
         progress: Progress | None = None,
         cache: Location | None = None,
+        storage_options: Options | None = None,
     ) -> None:
-        self._repo = Repository(open_backend(path_or_url), thread_count(threads), meter=Meter(progress))
+        backend, self._threads = open_backend(path_or_url, storage_options), threads
+        self._repo = Repository(backend, thread_count(threads), meter=Meter(progress))
         self._collector = Collector(self._repo)
         self._cache = None if cache is None else ChunkCache(cache)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A pickle opens the same place anew. It has no `progress`, and no credential but those in the options."""
+        cache = self._cache and os.path.dirname(self._cache.folder)
+        return pickled(type(self), self._repo.url, threads=self._threads, cache=cache)
 
     def __enter__(self) -> "Store":
         return self

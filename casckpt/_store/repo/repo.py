@@ -17,6 +17,7 @@ from casckpt._base.errors import (
     ConflictError,
     DamagedError,
     NotFoundError,
+    TransientError,
     UnreadableError,
     warn_from_thread,
 )
@@ -194,8 +195,16 @@ class Repository:
 
     def ensure_format(self) -> None:
         """Marks the store as one of this format, also if it began in an older one."""
+
+        def put() -> None:
+            try:
+                self.backend.put(names.FORMAT_NAME, [])
+            except TransientError:  # Runs that start together all put it, and a name may take one write a second.
+                if names.FORMAT_NAME not in self.backend.list("format/"):
+                    raise
+
         if self.format < names.FORMAT_VERSION:
-            self.put_empty(names.FORMAT_NAME)
+            self.retrying(put)
             self.format = names.FORMAT_VERSION
 
     def ensure_header(self, run: str) -> None:
