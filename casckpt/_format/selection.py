@@ -3,7 +3,7 @@
 import fnmatch
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import EllipsisType
 
 from casckpt._base.errors import NotFoundError, UsageError
@@ -16,22 +16,49 @@ def _clean(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("/", ".")
 
 
+def _matcher(patterns: list[str]) -> Callable[[Path | str], bool]:
+    choices = []
+    for text in (_clean(pattern).strip(".") for pattern in patterns):
+        choices += [fnmatch.translate(text), fnmatch.translate(text + ".*"), re.escape(text) + r"(\.|\Z)"]
+    match = re.compile("|".join(choices)).match
+    return lambda path: bool(choices and match(_clean(path if isinstance(path, str) else path_text(path))))
+
+
+def _may_overlap(*patterns: str) -> bool:
+    one, other = (re.split(r"[*?[]", _clean(pattern).strip(".") + ".")[0] for pattern in patterns)
+    return one.startswith(other) or other.startswith(one)
+
+
 class Selection:
-    """Matches a path, and all below it. `.` and `/` both separate keys; `*`, `?` and `[]` are globs."""
+    """Matches a path, and all below it. `.` and `/` both separate keys; `*`, `?` and `[]` are globs.
+
+    A pattern that starts with `!` leaves a path out: of what the others match, or else of everything.
+    """
 
     def __init__(self, patterns: Patterns) -> None:
         self.patterns = (
             list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
         )
-        if not self.patterns or not all(isinstance(text, str) and text.strip() for text in self.patterns):
+        if not self.patterns or not all(isinstance(text, str) and text.strip().lstrip("!") for text in self.patterns):
             raise UsageError(f"expected a path such as 'model', a glob, or a list of them, not {patterns!r}")
-        choices = []
-        for text in (_clean(str(pattern).strip()).strip(".") for pattern in self.patterns):
-            choices += [fnmatch.translate(text), fnmatch.translate(text + ".*"), re.escape(text) + r"(\.|\Z)"]
-        self._match = re.compile("|".join(choices)).match
+        texts = [str(pattern).strip() for pattern in self.patterns]
+        self.included = [text for text in texts if text[0] != "!"]
+        self.excluded = [text[1:].strip() for text in texts if text[0] == "!"]
+        self._takes, self.leaves_out = _matcher(self.included or ["*"]), _matcher(self.excluded)
 
     def matches(self, path: Path | str) -> bool:
-        return self._match(_clean(path if isinstance(path, str) else path_text(path))) is not None
+        return self._takes(path) and not self.leaves_out(path)
+
+    def holds(self, other: "Selection") -> bool:
+        """Whether a copy that was made with it has all that `other` takes."""
+        wanted = other.included or ["*"]
+        missed = (gap for gap in self.excluded for pattern in wanted if _may_overlap(gap, pattern))
+        return all(map(self._takes, wanted)) and all(map(other.leaves_out, missed))
+
+    def split_paths(self, tree: Tree) -> set[Path]:
+        """The paths below which it leaves something out."""
+        gaps = (path for path, _ in leaves(tree) if self.leaves_out(path)) if self.excluded else ()
+        return {path[:length] for path in gaps for length in range(len(path))}
 
     def matches_in(self, contents: Contents) -> bool:
         return self._prune(contents.tree, ()) is not ... or any(self.matches(file.path) for file in contents.files)
@@ -43,12 +70,17 @@ class Selection:
 
     def _prune(self, tree: Tree, path: Path) -> Tree | EllipsisType:
         """Gives `...` if nothing matches."""
-        if path and self.matches(path):
-            return tree
+        if path and self.leaves_out(path):
+            return ...
+        is_taken = bool(path) and self._takes(path)
         if isinstance(tree, Typed) and tree.kind == PACKED:
             # It cannot be split, so a path into it takes all of it.
             inside = _clean(path_text(path)) + "."
-            return tree if any(_clean(pattern).startswith(inside) for pattern in self.patterns) else ...
+            if any(_clean(pattern).startswith(inside) for pattern in self.excluded):
+                raise UsageError(f"{path_text(path)!r} is stored as a whole, so no part of it can be left out")
+            return tree if is_taken or any(_clean(pattern).startswith(inside) for pattern in self.included) else ...
+        if is_taken and not (self.excluded and tree and isinstance(tree, (dict, list, tuple, Typed, Ranks))):
+            return tree
         if isinstance(tree, Typed):
             value = self._prune(tree.value, path)
             return Typed(tree.kind, value, tree.meta) if value is not ... and type(value) is type(tree.value) else value
@@ -64,13 +96,23 @@ class Selection:
             return ...
         return type(tree)(kept.values()) if not isinstance(tree, dict) and len(kept) == len(tree) else kept
 
-    def subset(self, contents: Contents) -> Contents:
+    def subset(self, contents: Contents, *, checks_excluded: bool = True) -> Contents:
         """The matching entries and files, without the random number generators. Each pattern must match."""
-        for pattern in map(str, self.patterns):
+        for pattern in self.included:
             if not Selection(pattern).matches_in(contents):
                 raise NotFoundError(f"{pattern!r} matches nothing; the checkpoint has {_top_names(contents)}")
+        if checks_excluded:
+            self.check_excluded(contents)
         files = [file for file in contents.files if self.matches(file.path)]
         return Contents(self.prune(contents.tree), files, None, contents.config)
+
+    def check_excluded(self, contents: Contents, others: Sequence[Path | str] = ()) -> None:
+        """Raises for a `!` pattern that matches nothing in `contents` or among `others`, as a misspelt one does."""
+        if contents.rng is None:  # It may be a subset, which lacks the path for that very reason.
+            return
+        for pattern in self.excluded:
+            if not Selection(pattern).matches_in(contents) and not any(map(_matcher([pattern]), others)):
+                raise NotFoundError(f"{'!' + pattern!r} leaves nothing out; check the path with `casckpt show`")
 
 
 def _top_names(contents: Contents) -> str:

@@ -8,7 +8,7 @@ from casckpt._state.adapter import Adapter, Arrays
 
 # Each is the name of a library, and of the module here that holds its `ADAPTER`. The first to recognise a value
 # gets it, so a library goes before those that it builds on.
-_FRAMEWORKS = ("numpy", "accelerate", "deepspeed", "keras", "mmengine", "torch", "jax")
+_FRAMEWORKS = ("numpy", "accelerate", "deepspeed", "keras", "mmengine", "transformers", "torch", "jax")
 
 
 def adapter(framework: str) -> Adapter:

@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import itertools
-import json
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
@@ -16,6 +14,7 @@ from casckpt._format.frame import typed
 from casckpt._state.adapter import Later, Live, Mode, Planning, RolledBack, Unsupported
 from casckpt._state.collections import SCALARS
 from casckpt._state.containers import saved_metadata
+from casckpt._state.frameworks import transformers
 from casckpt._state.frameworks.torch import devices, tensors
 from casckpt._state.frameworks.torch.dtensors import is_distributed
 from casckpt._state.memory import fits
@@ -38,22 +37,9 @@ def live(module: torch.nn.Module) -> Live:
         return {unwrap(name) for name, _ in module.named_buffers(remove_duplicate=False)}
 
     get, put = functools.partial(_unwrapped_state, module), module.load_state_dict
-    return Live("module", get, put, _adapter_configs(module), plan=plan, unsynchronized=buffers, owner=module)
-
-
-def _adapter_configs(module: torch.nn.Module) -> Tree:
-    """The configs of PEFT adapters, as JSON. An export needs them, and they cannot be told from the tensors."""
-
-    def plain(value: object) -> object:
-        return sorted(value) if isinstance(value, set) else str(value)
-
-    if "peft" not in sys.modules:
-        return None
-    # It may lie inside the wrappers of DDP and torch.compile.
-    for inner in itertools.islice(module.modules(), 3):
-        if isinstance(configs := getattr(inner, "peft_config", None), dict):
-            return {"peft": {name: json.dumps(each.to_dict(), default=plain) for name, each in configs.items()}}
-    return None
+    has_models = not sys.modules.keys().isdisjoint(("transformers", "diffusers"))
+    meta = transformers.records(module, _unwrapper(module)) if has_models else None
+    return Live("module", get, put, meta, plan=plan, unsynchronized=buffers, owner=module)
 
 
 def named_parameters(value: object) -> list[tuple[str, object]]:
