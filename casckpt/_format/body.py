@@ -80,8 +80,14 @@ class _TensorLayout:
         return Tensor(self.dtype, self.shape, self.kind, pieces)
 
 
+class _ParsedFrame(bytes):
+    """A whole step's body, in this format, which has passed a reader's checks. A copy of the step takes it as it is."""
+
+
 def seal_body(contents: Contents) -> bytes:
     """Returns the body's frame. All the blobs must be stored."""
+    if contents.frame:
+        return contents.frame
     with cycle_collector_paused():
         tensors = contents.tensors()
         numbers = {tensor: number for number, tensor in enumerate(tensors)}
@@ -107,7 +113,9 @@ def parse_body(data: bytes, *, one_rank: bool = False) -> Contents:
 
     def parse(value: object) -> Contents:
         body = typed(value, dict)
-        return _contents(body, _tensors(body, _checked_layouts(body, one_rank)))
+        tensors = _tensors(body, _checked_layouts(body, one_rank))
+        frame = None if one_rank or is_older_body(data) else _ParsedFrame(data)
+        return _contents(body, tensors).knowing(tensors, frame)
 
     with cycle_collector_paused():
         return open_older_body(data, parse) if is_older_body(data) else BODY.open(data, parse)
@@ -124,13 +132,14 @@ def check_body(data: bytes, *, one_rank: bool = False) -> None:
             _meta(meta)
         _contents(body, [stand_ins[layout] for layout in layouts])
 
-    BODY.open(data, check)
+    if not isinstance(data, _ParsedFrame):
+        BODY.open(data, check)
 
 
 def _contents(body: dict[str, object], tensors: list[Tensor]) -> Contents:
     files = [_file(row, tensors) for row in typed(body["files"], list)]
     tree, rng, config = _tree(body["tree"], tensors), _tree(body["rng"], tensors), _tree(body["config"], None)
-    return Contents(tree, files, rng, config).knowing(tensors)
+    return Contents(tree, files, rng, config)
 
 
 def _collide(keys: Collection[Tree]) -> bool:
@@ -185,7 +194,8 @@ def _tree(value: object, tensors: list[Tensor] | None, depth: int = 0) -> Tree:
         kind, inner, meta = rest
         return Typed(typed(kind, str), _tree(inner, tensors, depth + 1), _tree(meta, None, depth + 1))
     if code in (_DICT, _SET, _FROZENSET):
-        keys = [_tree(key, None, depth + 1) for key in (rest[::2] if code == _DICT else rest)]
+        stored = rest[::2] if code == _DICT else rest
+        keys = [key if type(key) is str else _tree(key, None, depth + 1) for key in stored]
         require(not _collide(keys), "too many of its keys have the same hash")
         if code != _DICT:
             return _COLLECTIONS[code](keys)

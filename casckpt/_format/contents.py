@@ -213,10 +213,13 @@ class Contents:
     """Plain values, without tensors."""
     _tensors: Sequence[Tensor[Any]] | None = field(default=None, init=False, repr=False, compare=False)
     _blobs: Sequence[Any] | None = field(default=None, init=False, repr=False, compare=False)
+    frame: bytes | None = field(default=None, init=False, repr=False, compare=False)
+    """The body that it was parsed from, if a store may take that as it is."""
 
-    def knowing(self, tensors: Iterable[Tensor[Any]]) -> "Contents":
+    def knowing(self, tensors: Iterable[Tensor[Any]], frame: bytes | None = None) -> "Contents":
         """Returns itself, with the result of `tensors` noted, for a maker that has them at hand."""
         object.__setattr__(self, "_tensors", tuple(tensors))
+        object.__setattr__(self, "frame", frame)
         return self
 
     def tensors(self) -> Sequence[Tensor[Any]]:

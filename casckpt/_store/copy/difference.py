@@ -55,8 +55,8 @@ def _send_missing(
     if pulling and target.backend.cheap_reads:
         reader.prefer(target)
     reader.locate_chunks({chunk: place.size for chunk, place in missing.items()})
-    if not pulling and source.backend.cheap_reads:
-        source.read_indexes()  # Any of its packs may have a base.
+    if not pulling and source.backend.cheap_reads and not target.backend.cheap_reads:
+        source.read_indexes()  # Any of its packs may have a base. A folder gives its own.
     return transfer(reader, writer, missing, recoder(reader, target, wanted, missing, bases, pulling=pulling))
 
 
@@ -70,12 +70,15 @@ def recoder(
     pulling: bool,
 ) -> Recode:
     """Returns the function that decides how the target stores each missing chunk. The reader has located them."""
-    splits = [target.index.split(reader.delta_chain(chunk)) for chunk in missing]
+    held_bases, fetched = [], 0
+    for base, links in (target.index.split(reader.delta_chain(chunk)) for chunk in missing):
+        fetched += sum(link.length for link in links)
+        if base:
+            held_bases.append(base)
     if target.backend.cheap_reads:
         # A link is sent without decoding its base there, and would be lost with it, as would every later link.
-        chunks.check(target, [base for base, _ in splits if base])
+        chunks.check(target, held_bases)
     encoder = Encoder(target, bases, wanted.values())
-    fetched = sum(link.length for _, links in splits for link in links)
     # Links that have crossed the wire are worth keeping, as the next pull or push will build on the same ones.
     keeps_links = pulling and fetched <= sum(place.plain_size for place in missing.values())
 
