@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from casckpt._base import errors
 from casckpt._base.errors import CasckptError
-from casckpt._base.interpreter import prompt_gil
 from casckpt._distributed.connection import Connection, LostRankError
 from casckpt._store.history.parts import LostPartError
 from casckpt._store.repo.writer import LeaseRevokedError
@@ -149,8 +148,7 @@ class Group:
         """Answers the questions that have come from `rank`, each by the method of that name. False if none had."""
         had_mail = False
         while self.connection.has_mail(self.name, rank):
-            with prompt_gil():
-                self._reply(rank, answerer, *self._value_from(rank))
+            self._reply(rank, answerer, *self._value_from(rank))
             had_mail = True
         return had_mail
 
