@@ -17,7 +17,6 @@ from casckpt._format.contents import Path, Tree
 from casckpt._state.adapter import Arrays, Unsupported
 from casckpt._state.collections import Unreadable
 from casckpt._state.containers import open_value
-from casckpt._state.save.secrets import TokenSearch
 from casckpt._state.save.walker import Walker
 
 _LARGEST_ARRAY = 10_000
@@ -37,7 +36,7 @@ class _ConfigWalker(Walker):
     def _secrets(self) -> re.Pattern[str]:
         return likely_secrets()
 
-    def text(self, text: str, path: Path, among: TokenSearch) -> str:
+    def text(self, text: str, path: Path, among: dict[str, Path]) -> str:
         return self._secrets.sub(MASK, text)
 
     def bytes(self, data: bytes, path: Path) -> Tree:

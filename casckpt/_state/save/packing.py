@@ -12,11 +12,11 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from casckpt._base.tokens import holds_token
 from casckpt._format.contents import PACKED, LiveBlob, Tensor, Tree, Typed
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._state.classes import is_namedtuple
 from casckpt._state.frameworks.numpy.arrays import ArraySource
-from casckpt._state.save.secrets import is_secret
 
 CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 FEWEST_ITEMS = 1024
@@ -92,7 +92,7 @@ class _Packer:
             data = msgpack.packb(items, unicode_errors="surrogatepass")
         except OverflowError:
             raise _Irregular from None
-        if (str in kinds or bytes in kinds) and is_secret(data):
+        if (str in kinds or bytes in kinds) and holds_token(data):
             raise _Irregular
         return self._tensor("scalars", np.frombuffer(data, np.uint8))
 
@@ -137,7 +137,7 @@ class _Packer:
             return Typed("runs", [self._numbers([0] * len(rows)), self._numbers([])], "dict")
         if len(keys) > _WIDEST_ROW or set(map(type, itertools.chain.from_iterable(layouts))) != {str}:
             raise _Irregular
-        if is_secret("\n".join(keys)):
+        if holds_token("\n".join(keys).encode(errors="replace")):
             raise _Irregular
         return Typed("rows", dict(zip(keys, self._places(rows, keys, depth), strict=True)))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from casckpt._base.allocation import MANY, cycle_collector_paused
 from casckpt._base.errors import CasckptError, CasckptWarning, UsageError
+from casckpt._base.tokens import holds_token
 from casckpt._format.contents import (
     CODE,
     MAX_DEPTH,
@@ -42,10 +43,10 @@ from casckpt._state.frameworks.registry import Frameworks
 from casckpt._state.keys import key_note, with_key_note
 from casckpt._state.replicas import Replicas
 from casckpt._state.save import packing
-from casckpt._state.save.secrets import HOLDS_A_TOKEN, TokenSearch, is_secret
 
 _LONGEST_INLINE_BYTES = 4096
 _MOST_KEYS_SHOWN = 12
+_HOLDS_A_TOKEN = "it holds an access token. Keep that out of the state, as in an environment variable"
 _PLAIN_KEYS = frozenset({str, int})
 # The kinds of node that say nothing of their class. None is for subclasses of the built-in types.
 _NEED_A_TEMPLATE = (None, "fields", "pytree", "path")
@@ -105,8 +106,9 @@ class Walker:
         self._shards_met = 0
         self._helpers: dict[int, tuple[int, object]] = {}
         """For each helper object, by its `id`: its number, and itself to keep that `id` taken."""
-        self._texts = TokenSearch()
-        self._labels = TokenSearch()
+        self._texts: dict[str, Path] = {}
+        """The strings met, for one search of all: a token is rare, and a search has a high fixed cost."""
+        self._labels: dict[str, Path] = {}
         """Keys and the text in `meta`, which cannot be left out."""
         self._tried_closing: set[type] = set()
         self._classes_within: dict[int, set[type]] = {}
@@ -114,11 +116,11 @@ class Walker:
     def root(self, value: object) -> Tree:
         self._root = value
         tree = self.walk(value, (), 1)
-        if labels := self._labels.found():
-            raise UsageError(f"cannot save {self._place(min(labels.values(), key=len))}: {HOLDS_A_TOKEN}")
-        texts = self._texts.found()
+        if labels := _with_tokens(self._labels):
+            raise UsageError(f"cannot save {self._place(min(labels.values(), key=len))}: {_HOLDS_A_TOKEN}")
+        texts = _with_tokens(self._texts)
         for path in texts.values():
-            self._withhold(path, HOLDS_A_TOKEN)
+            self._withhold(path, _HOLDS_A_TOKEN)
         if not texts:
             return tree
         return map_nodes(tree, lambda _, node: Typed(CODE, None) if type(node) is str and node in texts else node)
@@ -197,7 +199,7 @@ class Walker:
         is_state = self.subject == "state"
         # Nearly all dicts go this short way.
         if kind is dict and is_state and _PLAIN_KEYS.issuperset(map(type, value)):
-            self._labels.add("\n".join([key for key in value if type(key) is str]), path)
+            self._labels["\n".join([key for key in value if type(key) is str])] = path
             return self._dict(value, value, path, below)
         keys = self._keys(value, path, below)
         # The state's own keys are always the template's.
@@ -258,12 +260,12 @@ class Walker:
             return type(key)(self._key(part, path, depth) for part in key)
         return key
 
-    def text(self, text: str, path: Path, among: TokenSearch) -> str:
-        among.add(text, path)
+    def text(self, text: str, path: Path, among: dict[str, Path]) -> str:
+        among[text] = path
         return text
 
     def bytes(self, data: bytes, path: Path) -> Tree:
-        if is_secret(data):
+        if holds_token(data):
             raise Unsupported("these bytes hold an access token. Remove it")
         if len(data) <= _LONGEST_INLINE_BYTES:
             return data
@@ -403,6 +405,12 @@ class Walker:
         if tensors_in(tree):
             raise Unsupported("its _metadata holds a tensor. Keep that in get_extra_state() instead")
         return tree
+
+
+def _with_tokens(places: dict[str, Path]) -> dict[str, Path]:
+    if not holds_token("\n".join(places).encode(errors="replace")):
+        return {}
+    return {text: path for text, path in places.items() if holds_token(text.encode(errors="replace"))}
 
 
 def _comes_back(opened: Opened) -> bool:

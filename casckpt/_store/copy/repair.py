@@ -14,7 +14,7 @@ from casckpt._store.copy.sync import copy_one
 from casckpt._store.history.checkpoints import Checkpoint, Copy
 from casckpt._store.history.history import History
 from casckpt._store.history.parts import contents_here, open_root
-from casckpt._store.history.tags import drop_superseded
+from casckpt._store.history.tags import drop_superseded, latest_revision
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, ChunkPosition, stored_places
 from casckpt._store.repo.reader import ChunkReader, ChunkRequest
@@ -197,11 +197,6 @@ def _commit_wider_root(writer: WriteSession, checkpoint: Checkpoint) -> bool:
     record = repo.record(staying.name)
     writer.commit(replace(record, revision=record.revision + 1), wider, recount=False)
     return True
-
-
-def latest_revision(copies: list[Copy]) -> Copy | None:
-    intact = [copy for copy in copies if copy.is_intact()]
-    return max(intact, key=lambda c: (not c.in_parts, c.repo.record(c.name).revision, c.name.id), default=None)
 
 
 def _with_marks_of(twins: list[Copy]) -> Record:
