@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch.distributed as dist
 
-from casckpt import CasckptError, Run, Store
+from casckpt import CasckptError, Keep, Run, Store
 from casckpt._backends.folder import FolderBackend
 from tests.launching import launch
 from tests.nodes import noisy, sharded
@@ -16,19 +16,13 @@ from tests.test_tables import has_roots, with_tables
 
 
 def mend_at_once(rank, folder):
-    """Rank 2 takes its lease first, and puts its pack only when rank 1 is about to put a root, which then wins."""
     node, put = folder / f"node{min(rank, 1)}", FolderBackend.put
 
-    def in_the_worst_order(backend, name, parts):
-        if rank == 2 and name.startswith("packs/"):
-            (folder / "2 has begun").touch()
-            eventually((folder / "1 has listed").exists)
-        if rank == 1 and name.startswith("steps/") and name.endswith(".bin"):
-            (folder / "1 has listed").touch()
-            eventually((folder / "2 has committed").exists)
+    def when_both_have_listed(backend, name, parts):
+        if name.startswith("packs/"):
+            (folder / f"rank {rank} has listed").touch()
+            eventually(lambda: len(list(folder.glob("rank * has listed"))) == 2)
         put(backend, name, parts)
-        if rank == 2 and name.startswith("steps/") and name.endswith(".bin"):
-            (folder / "2 has committed").touch()
 
     with heard():
         run = Run(node, remotes=[folder / "remote"])
@@ -37,14 +31,15 @@ def mend_at_once(rank, folder):
         dist.barrier()
         if rank:
             rot(node, noisy(1)["w0"].chunk(3)[rank].numpy())
-            FolderBackend.put = in_the_worst_order
-        if rank == 1:
-            eventually((folder / "2 has begun").exists)
+            FolderBackend.put = when_both_have_listed
         run.close()
 
 
 def test_two_ranks_of_a_node_that_mend_at_once_both_keep_their_shards(tmp_path):
     launch(3, with_tables, mend_at_once, tmp_path)
+    with Run(tmp_path / "node1", "other", keep=Keep(last=1)) as run:  # Its rotation frees the packs that no step keeps.
+        for step in 1, 2:
+            run.save(step, {"x": step})
     assert has_roots(tmp_path / "node1") and not Store(tmp_path / "node1").verify().damaged
 
 

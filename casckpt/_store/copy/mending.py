@@ -12,9 +12,9 @@ from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._store.copy.difference import chunk_ids_of
 from casckpt._store.copy.reduction import AS_SAVED, Reduction
-from casckpt._store.copy.repair import belongs_here, pin_new_copies, repair
+from casckpt._store.copy.repair import belongs_here, repair
 from casckpt._store.copy.sync import STEPS_RECHECKED, has_its_packs
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, Copy
+from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.commit import Draft
 from casckpt._store.history.history import History
 from casckpt._store.history.parts import open_root
@@ -27,8 +27,6 @@ from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import pins_its_packs
 from casckpt._store.repo.writer import WriteSession, write
-
-_MOST_LOOKS = 4
 
 
 class StepInMemory(NamedTuple):
@@ -45,7 +43,7 @@ class StepInMemory(NamedTuple):
         return cls(tensors, (record, stored) if record and stored else None)
 
     def store_again(self, repo: Repository, run: str) -> None:
-        """Stores the chunks that the store can no longer rely on, and a new manifest if the step needs one."""
+        """Stores the chunks that the store can no longer rely on, and the manifest if that is damaged."""
         if not (checkpoints := History.listed(repo, run).checkpoints):
             return
         newest = checkpoints[-1]
@@ -58,8 +56,6 @@ class StepInMemory(NamedTuple):
                 record, stored = self.manifest
                 if newest.id == (record.sequence, record.author) and not any(c.is_intact() for c in newest.copies):
                     writer.commit(record, stored, recount=False)
-            else:
-                pin_new_copies(writer, newest)
 
         with suppress(DamagedError, NotFoundError):  # What is not in memory is left to `Mender.mend`.
             write(repo, work)
@@ -101,21 +97,14 @@ class Mender:
         """
         if self._repo.findings.last_alarm == self._alarm_heard and not (again and self._damaged):
             return
-        damaged: dict[CheckpointId, Checkpoint] = {}
-        seen: set[Copy] = set()
+        damaged: list[Checkpoint] = []
         # Asked once, or each step would wait out the same outage.
         answering = cache(lambda: list(filter(self._answers, sources)))
-        # Another rank that mends may replace a manifest under this one's hands, so the new ones get a look too.
-        for _ in range(_MOST_LOOKS):
-            if not (fresh := [checkpoint for checkpoint in self._listed().line if not seen >= set(checkpoint.copies)]):
-                break
-            # The newest first: it matters most, and what mends it may mend the others.
-            for checkpoint in reversed(fresh):
-                seen.update(checkpoint.copies)
-                damaged.pop(checkpoint.id, None)
-                if not self._is_readable(checkpoint) and not self._repair(checkpoint, answering()):
-                    damaged[checkpoint.id] = checkpoint
-        self._damaged, self._alarm_heard = [damaged[key] for key in sorted(damaged)], self._repo.findings.last_alarm
+        # The newest first: it matters most, and what mends it may mend the others.
+        for checkpoint in reversed(self._listed().line):
+            if not self._is_readable(checkpoint) and not self._repair(checkpoint, answering()):
+                damaged.insert(0, checkpoint)
+        self._damaged, self._alarm_heard = damaged, self._repo.findings.last_alarm
 
     def loss(self, keep: Keep | None, *, is_final: bool) -> DamagedError | None:
         """Returns the error for the steps that are still damaged, and still kept.

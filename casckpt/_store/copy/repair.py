@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 
 from casckpt._base.errors import DamagedError, NotFoundError, UnreachableError
@@ -14,17 +13,15 @@ from casckpt._store.copy.sync import copy_one
 from casckpt._store.history.checkpoints import Checkpoint, Copy
 from casckpt._store.history.history import History
 from casckpt._store.history.parts import contents_here, open_root
-from casckpt._store.history.tags import drop_superseded, latest_revision
+from casckpt._store.history.tags import drop_superseded
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, ChunkPosition, stored_places
 from casckpt._store.repo.reader import ChunkReader, ChunkRequest
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.tables import pins_its_packs, read_tables
+from casckpt._store.repo.tables import pins_its_packs
 from casckpt._store.repo.transfer import lacking, make_standalone
 from casckpt._store.repo.writer import WriteSession, write
 from casckpt._store.results import Damage
-
-_MOST_ROOTS = 20
 
 
 def find_damage(repo: Repository, histories: Iterable[History]) -> dict[Checkpoint, Damage]:
@@ -131,15 +128,9 @@ def repair(
 def _repair_variant(
     repo: Repository, checkpoint: Checkpoint, reader: ChunkReader, twins: list[Copy], reduction: Reduction
 ) -> bool:
-    def fetch(contents: Contents, writer: WriteSession) -> list[bytes]:
-        is_here = belongs_here(checkpoint)
-        failed = _fetch(reader, {key: place for key, place in stored_places(contents).items() if is_here(key)}, writer)
-        pin_new_copies(writer, checkpoint)
-        return failed
-
     try:
-        if not write(repo, partial(fetch, _contents(checkpoint))):
-            drop_superseded(repo, [checkpoint])
+        places, is_here = stored_places(_contents(checkpoint)), belongs_here(checkpoint)
+        if not write(repo, partial(_fetch, reader, {chunk: places[chunk] for chunk in filter(is_here, places)})):
             return True
         if not reduction.precision:  # Only rounded chunks can be made anew.
             return False
@@ -155,48 +146,6 @@ def _repair_variant(
             drop_superseded(repo, [checkpoint])
             return True
     return False
-
-
-def pin_new_copies(writer: WriteSession, checkpoint: Checkpoint) -> None:
-    """Has the checkpoint's root, if it has one, name the packs in which its chunks have been stored again.
-
-    Call it before the lease under which they were put ends, or a rotation may free them. Several ranks may be at it,
-    each knowing only of its own damage. So a new root names every copy of each chunk, and each rank goes on until the
-    root that stays names all that it has seen. The last to commit has seen the packs of all the others.
-    """
-    if checkpoint.record and checkpoint.record.ranks == 1:
-        return
-    writer.flush()
-    for attempts_left in reversed(range(_MOST_ROOTS)):
-        try:
-            if not _commit_wider_root(writer, checkpoint):
-                return
-        except (DamagedError, NotFoundError):  # Another process may have removed a root or a pack meanwhile.
-            if not attempts_left:
-                raise
-    raise DamagedError(f"the packs of step {checkpoint.step} in {writer.repo.url} keep changing; try again")
-
-
-def _commit_wider_root(writer: WriteSession, checkpoint: Checkpoint) -> bool:
-    """Returns whether there was any need."""
-    repo, index, name = writer.repo, writer.repo.index, checkpoint.copies[0].name
-    listed = History.listed(repo, name.run).with_id(checkpoint.id)
-    twins = [copy for copy in listed.copies if copy.name.is_twin_of(name)] if listed else []
-    if not (staying := latest_revision(twins)) or not (root := repo.root(staying.name)):
-        return False
-    repo.refresh(manifests=False)
-    if not pins_its_packs(repo, root):  # Then its chunks are counted, wherever they are.
-        return False
-    repo.read_indexes()
-    tables = []
-    for table, contents in zip(root.tables, read_tables(*staying, root.tables), strict=True):
-        packs = {entry.pack for blob in contents.blobs() for chunk in blob.ids for entry in index.remains(chunk)}
-        tables.append(table._replace(packs=(*table.packs, *sorted(packs.difference(table.packs)))))
-    if (wider := replace(root, tables=tuple(tables))).pack_ids == root.pack_ids:
-        return False
-    record = repo.record(staying.name)
-    writer.commit(replace(record, revision=record.revision + 1), wider, recount=False)
-    return True
 
 
 def _with_marks_of(twins: list[Copy]) -> Record:
