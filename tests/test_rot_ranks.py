@@ -1,5 +1,7 @@
 """Rot in the shard of a rank other than the first, whose step holds on to its chunks by their packs."""
 
+import shutil
+
 import pytest
 import torch.distributed as dist
 
@@ -33,19 +35,23 @@ def test_a_shard_that_is_stored_again_stays_for_every_step_that_needs_it(tmp_pat
     assert Store(tmp_path).verify().damaged == ()
 
 
-def test_verify_sees_rot_under_a_root_though_another_step_has_that_chunk_for_now(tmp_path):
-    store, sound = tmp_path / "store", tmp_path / "sound"
+@pytest.mark.parametrize("is_noticed", [True, False], ids=["by the save", "by verify"])
+def test_rot_under_a_root_is_seen_though_another_step_has_that_chunk_for_now(tmp_path, is_noticed):
+    store, sound, elsewhere = tmp_path / "store", tmp_path / "sound", tmp_path / "elsewhere"
     launch(2, with_tables, save_a_tagged_step, sound)
     Store(sound).push(store)
     rot(store, whole(0)[3:].numpy())
-    with heard(), Run(store, "other", keep=Keep(last=1)) as run:
+    with heard(), Run(store if is_noticed else elsewhere, "other", keep=Keep(last=1)) as run:
         run.save(1, {"half": whole(0)[3:].clone()})
+    if not is_noticed:  # As if it had been saved at the same time as the root.
+        shutil.copytree(elsewhere, store, dirs_exist_ok=True)
     assert_same(Store(store).load("first", run="main"), {"w": whole(0)})
     repaired = Store(store).verify(repair_from=sound).repaired
     with heard(), Run(store, "other", keep=Keep(last=1)) as run:
         run.save(2, {"other": 1})
     assert_same(Store(store).load("first", run="main"), {"w": whole(0)})
-    assert [damage.run for damage in repaired] == ["main"] and not Store(store).verify().damaged
+    assert [damage.run for damage in repaired] == ([] if is_noticed else ["main"])
+    assert not Store(store).verify().damaged
 
 
 def save_a_tagged_step(rank, store):
