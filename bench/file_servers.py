@@ -6,10 +6,11 @@ skipped and there is no delta: random fp32 weights, and AdamW's two moments. Bot
 
 import argparse
 import os
-import statistics
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +23,7 @@ from tests.servers.file_systems import Azurite, SshServer
 
 SERVERS = {"azure": Azurite, "sftp": SshServer}
 State = dict[str, np.ndarray]
+Times = dict[str, list[tuple[float, float]]]
 
 
 def adamw_state(megabytes: int) -> State:
@@ -32,43 +34,52 @@ def adamw_state(megabytes: int) -> State:
     return state
 
 
-def resume(folder: Path, url: str, state: State) -> None:
-    with casckpt.Run(folder, remotes=[url]) as run:
-        run.resume(state)
+@contextmanager
+def timed(samples: list[tuple[float, float]]) -> Iterator[None]:
+    """Notes the seconds by the clock, and those of this process's CPU."""
+    start, cpu = time.perf_counter(), time.process_time()
+    yield
+    samples.append((time.perf_counter() - start, time.process_time() - cpu))
+
+
+def one_turn(server: Azurite | SshServer, saved: State, folder: Path, times: Times, *, plain_first: bool) -> None:
+    url, (fs, place) = server.new_url(), fsspec.url_to_fs(server.new_url())
+
+    def with_casckpt(disk: str) -> State:
+        with timed(times["push"]):
+            casckpt.Store(folder / "local").push(url)
+        state = {name: np.zeros_like(array) for name, array in saved.items()}
+        with timed(times["resume"]):
+            (run := casckpt.Run(disk, remotes=[url])).resume(state)
+        run.close()
+        return state
+
+    def with_a_plain_file(disk: str) -> State:
+        with timed(times["put_file"]):
+            fs.put_file(str(folder / "plain"), f"{place}/plain")
+        with timed(times["get_file and load_file"]):
+            fs.get_file(f"{place}/plain", f"{disk}/plain")
+            return load_file(f"{disk}/plain")
+
+    for way in [with_casckpt, with_a_plain_file][:: -1 if plain_first else 1]:
+        with tempfile.TemporaryDirectory(dir=folder) as disk:
+            state = way(disk)
+        if not all(np.array_equal(state[name], saved[name]) for name in saved):
+            raise ValueError(f"{way.__name__}, the state came back unlike what was saved")
 
 
 def measure(server: Azurite | SshServer, saved: State, folder: Path, samples: int) -> None:
     with casckpt.Run(folder / "local") as run:
         run.save(1, saved)
     save_file(saved, folder / "plain")
-    fs, _ = fsspec.url_to_fs(server.new_url())
-    times = defaultdict(list)
+    times: Times = defaultdict(list)
     for turn in range(samples + 1):
-        url, copy = server.new_url(), f"{fs._strip_protocol(server.new_url())}/plain"
-        resumed, loaded = {name: np.zeros_like(array) for name, array in saved.items()}, {}
-        with tempfile.TemporaryDirectory(dir=folder) as disk:
-            pushes = {
-                "push": lambda url=url: casckpt.Store(folder / "local").push(url),
-                "put_file": lambda copy=copy: fs.put_file(str(folder / "plain"), copy),
-            }
-            reads = {
-                "resume": lambda url=url, state=resumed: resume(Path(disk, "store"), url, state),
-                "get_file": lambda copy=copy: fs.get_file(copy, f"{disk}/plain"),
-            }
-            for rivals in (pushes, reads):
-                for name in sorted(rivals, reverse=bool(turn % 2)):
-                    start = time.perf_counter()
-                    rivals[name]()
-                    times[name].append(time.perf_counter() - start)
-            start = time.perf_counter()
-            loaded = load_file(f"{disk}/plain")
-            times["get_file and load_file"].append(times["get_file"][-1] + time.perf_counter() - start)
-        if not all(np.array_equal(state[name], saved[name]) for state in (resumed, loaded) for name in saved):
-            raise ValueError("a copy came back unlike what was saved")
-    median = {name: statistics.median(seconds[1:]) for name, seconds in times.items()}  # The first turn logs in.
-    for own, plain in [("push", "put_file"), ("resume", "get_file"), ("resume", "get_file and load_file")]:
-        figures = f"{median[own]:.2f} | {plain} | {median[plain]:.2f} | {median[own] / median[plain]:.2f}"
-        print(f"| {type(fs).__name__} | {own} | {figures} |", flush=True)
+        one_turn(server, saved, folder, times, plain_first=bool(turn % 2))
+    median = {name: np.median(figures[1:], axis=0) for name, figures in times.items()}  # The first turn logs in.
+    driver = type(fsspec.url_to_fs(server.new_url())[0]).__name__
+    for own, plain in [("push", "put_file"), ("resume", "get_file and load_file")]:
+        cells = [f"{name}: {median[name][0]:.2f} ({median[name][1]:.2f})" for name in (own, plain)]
+        print(f"| {driver} | {' | '.join(cells)} | {median[own][0] / median[plain][0]:.2f} |", flush=True)
 
 
 def main() -> None:
@@ -78,7 +89,7 @@ def main() -> None:
     options.add_argument("--samples", type=int, default=3)
     args = options.parse_args()
     state = adamw_state(args.megabytes)
-    print("| Driver | casckpt | Seconds | Plain file | Seconds | Ratio (at most 1) |", "| --- " * 6 + "|", sep="\n")
+    print("| Driver | casckpt, s (CPU) | Plain file, s (CPU) | Ratio, at most 1 |", "| --- " * 4 + "|", sep="\n")
     for name in args.servers:
         with (
             SERVERS[name]() as server,

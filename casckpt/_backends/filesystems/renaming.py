@@ -4,9 +4,10 @@ import os
 import posixpath
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from io import BufferedIOBase
+from typing import TypeVar
 
 from casckpt._backends import cloud
 from casckpt._backends.base import TEMPORARY_SUFFIX, Buffer, is_valid_name, probe_name
@@ -14,6 +15,8 @@ from casckpt._backends.filesystems.backend import FileSystemBackend
 from casckpt._backends.filesystems.connections import FileSystem
 from casckpt._backends.window import at_once
 from casckpt._base.errors import AccessError, CasckptError, TransientError
+
+T = TypeVar("T")
 
 _BLOCK = 4 << 20
 
@@ -43,21 +46,14 @@ class RenamingBackend(FileSystemBackend):
     def _store(self, source: BufferedIOBase, size: int, temporary: str, key: str) -> None:
         def write(fs: FileSystem) -> None:
             try:
-                file = fs.open(temporary, "wb")
-            except FileNotFoundError:
-                self._make_folder_for(fs, temporary)
-                file = fs.open(temporary, "wb")
-            with file:
-                _copy(source, size, file)
+                with self._in_folder(fs, temporary, lambda: fs.open(temporary, "wb")) as file:
+                    _copy(source, size, file)
+            except Exception as error:
+                if str(error) != "Failure":  # OpenSSH has no other word for a full disk or quota.
+                    raise
+                raise cloud.full(self.url, "or so it seems, as the server says only that a write failed") from error
             if size and (arrived := fs.size(temporary)) != size:
                 raise TransientError(f"{self.url} took {arrived:,} bytes of {size:,}; check its free space")
-
-        def rename(fs: FileSystem) -> None:
-            try:
-                fs.mv(temporary, key)
-            except FileNotFoundError:
-                self._make_folder_for(fs, key)
-                fs.mv(temporary, key)
 
         try:
             self._call(write, min(size, _BLOCK), source.tell)
@@ -66,15 +62,19 @@ class RenamingBackend(FileSystemBackend):
                 self._discard(temporary)
             raise
         if temporary != key:  # In a request of its own, so that a write which was given up never lands.
-            self._call(rename)
+            self._call(lambda fs: self._in_folder(fs, key, lambda: fs.mv(temporary, key)))
 
     def _discard(self, key: str) -> None:
         with suppress(CasckptError):
             self._call(lambda fs: fs.rm_file(key))
 
-    def _make_folder_for(self, fs: FileSystem, key: str) -> None:
+    def _in_folder(self, fs: FileSystem, key: str, make_file: Callable[[], T]) -> T:
+        """Makes the file's folder only if that turns out to be missing. Drivers have no common error for that."""
+        with suppress(Exception):
+            return make_file()
         self._require_root(fs)
         _make_folder(fs, posixpath.dirname(key))
+        return make_file()
 
     def _fetch(self, fs: FileSystem, key: str, first: int, end: int | None) -> bytes:
         # Not `cat_file`, for which sshfs ignores the range.
@@ -98,11 +98,6 @@ class RenamingBackend(FileSystemBackend):
             fs.info(self._root.rstrip("/") or "/")
         except FileNotFoundError:
             raise AccessError(f"{self.url}: the folder does not exist; check the path, or push to it") from None
-
-    def _explain(self, error: Exception) -> CasckptError:
-        if str(error) == "Failure":  # OpenSSH has no other word for a full disk or quota.
-            return cloud.full(self.url, "or so it seems, as the server says only that it failed")
-        return super()._explain(error)
 
 
 def _make_folder(fs: FileSystem, path: str) -> None:

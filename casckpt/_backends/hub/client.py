@@ -18,7 +18,7 @@ from casckpt._backends.base import Buffer
 from casckpt._backends.hub import calls
 from casckpt._backends.hub.process import HELPER, TOKEN_VARIABLES, Failure
 from casckpt._backends.options import known_options
-from casckpt._base.errors import AccessError, CasckptError, ConflictError, NotFoundError, TransientError
+from casckpt._base.errors import AccessError, CasckptError, ConflictError, NoSpaceError, NotFoundError, TransientError
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -117,7 +117,13 @@ class HubClient:
     def read(self, path: str, first: int = 0, last: int | None = None) -> bytes:
         """A range of a file, whose path in a repo starts with the revision. The client reads only whole files."""
         wanted = {} if (first, last) == (0, None) else {"Range": cloud.byte_range(first, last)}
-        status, content = self._get(f"{self._site}/resolve/{path}", wanted)
+        try:
+            status, content = self._get(f"{self._site}/resolve/{path}", wanted)
+        except NoSpaceError as error:
+            raise NoSpaceError(
+                f"{self.url} cannot be read, as its account is out of space; raise the quota or delete something else, "
+                "or, if another store has the steps, `casckpt rm --all` each run there and push them again"
+            ) from error
         if status == 416:  # The range starts after the file's end.
             return b""
         return content if status == 206 else content[first:]

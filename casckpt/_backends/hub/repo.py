@@ -239,9 +239,12 @@ class HubRepoBackend(cloud.CloudBackend):
             self._keep_uploads(draft)
             self._catch_up(draft)
             return
-        recorded = self._purges.read(draft.parent, draft.before)
-        fresh = (draft.discarded | self._abandoned) - {file.oid for file in draft.after.values()}
-        owed = fresh | self._purges.still_stored(recorded)
+        owed = (draft.discarded | self._abandoned) - {file.oid for file in draft.after.values()}
+        try:
+            recorded = self._purges.read(draft.parent, draft.before)
+            owed |= self._purges.still_stored(recorded)
+        except NoSpaceError:  # Over its quota, the Hub may refuse reads. The list then stays as it is.
+            recorded = owed
         if owed and owed != recorded:
             added[self._purges.path] = _File(0, content="".join(f"{oid}\n" for oid in sorted(owed)).encode())
         elif recorded and not owed:
