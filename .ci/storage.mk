@@ -16,8 +16,8 @@ test-storage: $(STORAGE_TOOLS)
 	$(WITH_SERVERS) $(WITH_PARAMIKO) TEST_SERVERS=sftp $(BIN)/python -m pytest -q -k sftp $(STORAGE_TESTS)
 
 bench-storage: $(STORAGE_TOOLS)
-	$(WITH_SERVERS) $(WITH_SSHFS) $(BIN)/python -m bench.file_servers azure sftp
-	$(WITH_SERVERS) $(WITH_PARAMIKO) $(BIN)/python -m bench.file_servers sftp
+	$(WITH_SERVERS) $(WITH_SSHFS) $(BIN)/python -m bench.file_servers azure sftp $(OPTIONS)
+	$(WITH_SERVERS) $(WITH_PARAMIKO) $(BIN)/python -m bench.file_servers sftp $(OPTIONS)
 
 $(STORAGE)/drivers/done: | .venv/dev.done
 	$(INSTALL) --upgrade --target $(@D) adlfs paramiko

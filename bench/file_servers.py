@@ -6,6 +6,7 @@ skipped and there is no delta: random fp32 weights, and AdamW's two moments. Bot
 
 import argparse
 import os
+import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -19,7 +20,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import casckpt
-from tests.servers.file_systems import Azurite, SshServer
+from tests.servers.file_systems import Azurite, SshServer, require_only_loopback
 
 SERVERS = {"azure": Azurite, "sftp": SshServer}
 State = dict[str, np.ndarray]
@@ -87,7 +88,12 @@ def main() -> None:
     options.add_argument("servers", nargs="+", choices=SERVERS)
     options.add_argument("--megabytes", type=int, default=240)
     options.add_argument("--samples", type=int, default=3)
+    options.add_argument("--gigabits", type=float, help="Limits loopback to that many a second.")
     args = options.parse_args()
+    if args.gigabits:
+        require_only_loopback()
+        limit = ["tbf", "rate", f"{args.gigabits}gbit", "burst", "1mb", "latency", "100ms"]
+        subprocess.run(["tc", "qdisc", "add", "dev", "lo", "root", *limit], check=True)
     state = adamw_state(args.megabytes)
     print("| Driver | casckpt, s (CPU) | Plain file, s (CPU) | Ratio, at most 1 |", "| --- " * 4 + "|", sep="\n")
     for name in args.servers:

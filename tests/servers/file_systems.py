@@ -14,7 +14,7 @@ AZURE_KEY = base64.b64encode(b"a key that opens nothing but Azurite").decode()
 
 
 def require_only_loopback():
-    """Azure's clients look for a metadata server when they lack credentials."""
+    """Azure's clients look for a metadata server when they lack credentials, and a benchmark slows the link."""
     if [name for _, name in socket.if_nameindex() if _is_up(name)] != ["lo"]:
         raise RuntimeError("run this in a network namespace with only loopback, as `make test-storage` does")
 

@@ -22,7 +22,6 @@ T = TypeVar("T")
 
 _SLOWEST_LINK = 20_000
 """Bytes a second. Drivers tell nothing of a transfer's progress, so its size decides how long to wait."""
-_LARGEST_READ = 32 << 20
 _LOGIN_FAILED = re.compile(r"(?i)authentication|error_perm|credential")
 _CHECK_LOGIN = "check the credentials in storage_options or the environment, and their rights there"
 
@@ -31,6 +30,8 @@ _connections: dict[str, cloud.PerProcess[Connections]] = {}
 
 
 class FileSystemBackend(cloud.CloudBackend):
+    read_batch = cloud.READ_BATCH
+
     def __init__(self, url: str, address: str, driver: Any) -> None:
         """`address` is the URL without a query, and `driver` the class that fsspec has for it."""
         # paramiko knows no `~`, but takes a relative path to start at the home folder, as sshfs does.
@@ -70,7 +71,7 @@ class FileSystemBackend(cloud.CloudBackend):
                 )
             return data
 
-        return self._call(read, size=0 if end is None else min(end - first, _LARGEST_READ))
+        return self._call(read, size=0 if end is None else min(end - first, 2 * self.read_batch))
 
     def _keys_in(self, prefix: str) -> Sequence[str]:
         def entries(fs: FileSystem) -> Sequence[str]:

@@ -9,6 +9,8 @@ from contextlib import suppress
 from io import BufferedIOBase
 from typing import TypeVar
 
+from fsspec.caching import ReadAheadCache
+
 from casckpt._backends import cloud
 from casckpt._backends.base import TEMPORARY_SUFFIX, Buffer, is_valid_name, probe_name
 from casckpt._backends.filesystems.backend import FileSystemBackend
@@ -78,7 +80,9 @@ class RenamingBackend(FileSystemBackend):
 
     def _fetch(self, fs: FileSystem, key: str, first: int, end: int | None) -> bytes:
         # Not `cat_file`, for which sshfs ignores the range.
-        with fs.open(key, "rb", cache_type="none") as file:
+        with fs.open(key, "rb") as file:
+            if isinstance(getattr(file, "cache", None), ReadAheadCache):
+                file.cache.blocksize = 0
             file.seek(first)
             if hasattr(file, "prefetch"):
                 return _read_ahead(file, first, end)
