@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from casckpt._backends.time_limit import TimeLimit, no_answer
 from casckpt._backends.urls import open_backend
-from casckpt._base.errors import AccessError, CasckptError, NotFoundError, UnreachableError, warn
+from casckpt._base.errors import AccessError, CasckptError, NoSpaceError, NotFoundError, UnreachableError, warn
 from casckpt._base.pool import Pool
 from casckpt._run.earlier_work import refuse_earlier_work
 from casckpt._run.publish.publish import Publish
@@ -116,10 +116,11 @@ class Finder:
 
     def history_for_resuming(self, run: str, *, offline: bool) -> History:
         """Lists the run everywhere. Each remote has to answer, unless it is not required or the caller is `offline`."""
-        copies = settled_history(self.local, run).copies
+        here = settled_history(self.local, run)
+        copies = here.copies
         self.is_offline, self._unheard = offline, {}
         needed = [source for source in self.sources if source.required and not offline]
-        answers = self._ask(lambda source, view: self._look_for_resuming(source, view, run, source in needed), needed)
+        answers = self._ask(lambda source, view: self._look_for_resuming(source, view, here, source in needed), needed)
         for source, answer in answers.items():
             if isinstance(answer, History):
                 copies += answer.copies
@@ -135,18 +136,21 @@ class Finder:
                     raise lost_steps(repo, run)
         return History.of(run, copies)
 
-    def _look_for_resuming(self, source: RemoteSource, view: Repository, run: str, is_needed: bool) -> History:
+    def _look_for_resuming(self, source: RemoteSource, view: Repository, here: History, is_needed: bool) -> History:
         uploader = source.uploader
         may_be_closed = uploader and not (uploader.probe.done() and not uploader.probe.exception())
         reason = "a remote may hold later steps (offline=True goes without it)"
         try:
             if uploader:
                 view.retrying(lambda: uploader.destination.create(view))
-            history = settled_history(view, run)
+            history = settled_history(view, here.run)
             if is_needed and may_be_closed:
                 reason = "a remote cannot be written, and has no steps to resume from"
                 self._require_use(view)
-        except UnreachableError as error:
+        except (UnreachableError, NoSpaceError) as error:
+            # Over its quota, a service may refuse all reads. Its listing still shows whether it has any news.
+            if isinstance(error, NoSpaceError) and _has_nothing_new(view, here):
+                return History(here.run)
             if is_needed:
                 raise type(error)(f"cannot resume, as {reason}: {error}") from error
             raise
@@ -156,6 +160,8 @@ class Finder:
         """Raises for a remote that cannot be written, unless it has steps to resume from, as an earlier job's may."""
         try:
             view.retrying(view.backend.check_writable)
+        except NoSpaceError:
+            pass  # A push makes room, or says so.
         except AccessError:
             view.refresh(packs=False)
             if not view.manifests:
@@ -225,3 +231,9 @@ class Finder:
             except UnreachableError:
                 if not self.is_offline:
                     raise
+
+
+def _has_nothing_new(view: Repository, here: History) -> bool:
+    """Whether the remote has listed steps of the run, and only such as the local ones came after."""
+    names = [name for name in view.manifests.values() if name.run == here.run]
+    return bool(names) and all(any(n.sequence <= head.highest_seen(n.author) for head in here.heads) for n in names)
