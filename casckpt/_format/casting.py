@@ -14,6 +14,10 @@ PLAIN_FLOATS = frozenset(FLOATS) - frozenset(FLOAT8)
 """The types whose values stand alone. An 8-bit float means nothing without its scale."""
 
 
+class OutOfRangeError(UsageError):
+    """A finite value would become infinite."""
+
+
 def cast(array: Array, dtype: str) -> Array:
     target = numpy_dtype(dtype)
     if array.dtype == target:
@@ -38,7 +42,7 @@ def narrow(name: str, array: Array, dtype: str) -> Array:
     # A mask filled with the lowest float32 misses bfloat16's range only by rounding, and gets the nearest value.
     if dtype == "bfloat16" and np.abs(wide[lost]).max() <= _largest("float32"):
         return cast(np.where(lost, np.sign(wide) * _largest(dtype), wide), dtype)
-    raise UsageError(
+    raise OutOfRangeError(
         f"{name!r} holds {wide[lost][0]:.5g}, which is past the range of {dtype}, so nothing was changed; "
         "choose a wider type, or leave it out with `only`"
     )
