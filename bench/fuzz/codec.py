@@ -1,8 +1,8 @@
 """Fuzzes the codec: `python -m bench.fuzz.codec --seconds N`. Needs Linux and gcc.
 
 The C kernels, both the AVX2 and the portable build, run under AddressSanitizer and UBSan. Each case makes a
-chunk and a base, checks that they round-trip, and decodes mutations of each encoding. C and numpy must give
-the same bytes or both raise `DamagedError`. A case follows from its number: `--first N` repeats it.
+chunk and a base, checks that they round-trip, and decodes mutations of each encoding, alone and at the end of a
+chain. C and numpy must give the same bytes or both raise `DamagedError`. A case follows from its number: `--first N` repeats it.
 """
 
 import argparse
@@ -19,15 +19,17 @@ from pathlib import Path
 from types import ModuleType
 
 import numpy as np
+import xxhash
 import zstandard
 
 from casckpt import _codec as codec
 from casckpt._base.errors import DamagedError
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype
+from tests.encodings import are_alike
 
 BUILDS = {"best": [], "portable": ["-DPORTABLE"]}
-HEADERS = {codec._PLANES: codec._PLANES_HEADER, codec._DELTA: codec._DELTA_HEADER}
-MUTANTS_PER_ENCODING = 12
+HEADERS = {codec._PLANES: codec._PLANES_HEADER, codec._DELTA: codec._DELTA_HEADER, codec._STEPS: codec._STEPS_HEADER}
+MUTANTS_PER_ENCODING, MUTANTS_PER_FRAME = 8, 300
 
 
 def exact(data: codec.Buffer) -> memoryview:
@@ -37,10 +39,12 @@ def exact(data: codec.Buffer) -> memoryview:
 
 def make_chunks(rng: random.Random, dtype: str) -> tuple[bytes, bytes]:
     count = rng.choice([rng.randrange(80), rng.randrange(600), 1024 * rng.randint(1, 3) + rng.randint(-9, 9)])
+    if rng.random() < 0.1:  # Enough for four streams, and now and then for several blocks.
+        count = int(2 ** rng.uniform(12, rng.choice([15, 15, 15, 19])))
     draw = np.random.default_rng(rng.getrandbits(64))
     base = draw.normal(0, 10 ** rng.uniform(-4, 1), count)
     change = draw.normal(0, 10 ** rng.uniform(-9, 0), count) * rng.choice(
-        [1, base, draw.random(count) < 0.1, draw.random(count) < 0.002]
+        [1, base, draw.random(count) < 0.4, draw.random(count) < 0.1, draw.random(count) < 0.002]
     )
     chunks = [bytearray(values.astype(numpy_dtype(dtype)).tobytes()) for values in (base + change, base)]
     for chunk in rng.choices(chunks, k=rng.randrange(4)):
@@ -64,18 +68,45 @@ def mutate(rng: random.Random, stored: bytes) -> bytes:
     if not header or rng.random() < 0.2:
         return mutate_bytes(rng, stored)
     *fields, raw_size = header.unpack_from(stored)
+    if rng.random() < 0.4:
+        start = header.size + raw_size
+        return stored[:start] + mutate_frame(rng, stored[start:])
     raw, frame = stored[header.size :][:raw_size], stored[header.size + raw_size :]
     coded = zstandard.decompress(frame)
     for target in rng.choices(["field", "layout", "raw", "coded", "coded"], k=rng.randint(1, 3)):
         if target == "field":
             fields[rng.randrange(1, len(fields))] = rng.randrange(rng.choice([4, 256]))
         elif target == "layout":
-            fields[1:3] = rng.choice(sorted(codec._KNOWN_LAYOUTS))
+            fields[1:3] = rng.choice(sorted(codec._KNOWN_LAYOUTS))[: len(fields) - 1]
         elif target == "raw":
             raw = mutate_bytes(rng, raw)
         else:
             coded = mutate_bytes(rng, coded)
-    return header.pack(*fields, len(raw)) + raw + zstandard.compress(coded, -5)
+    return header.pack(*fields, len(raw)) + raw + rng.choice([raw_frame(coded), zstandard.compress(coded, -5)])
+
+
+def raw_frame(content: bytes) -> bytes:
+    """A zstd frame that the kernels read themselves."""
+    starts = range(0, len(content), 1 << 17)
+    blocks = [content[start : start + (1 << 17)] for start in starts]
+    headers = [
+        (len(block) << 3 | (number == len(blocks))).to_bytes(3, "little") for number, block in enumerate(blocks, 1)
+    ]
+    return (
+        zstandard.FRAME_HEADER
+        + b"\xa0"
+        + len(content).to_bytes(4, "little")
+        + b"".join(map(bytes.__add__, headers, blocks))
+    )
+
+
+def mutate_frame(rng: random.Random, frame: bytes) -> bytes:
+    """Keeps its size, and favours its start, which has the headers and the Huffman code."""
+    changed = bytearray(frame)
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        at = rng.randrange(min(len(frame), rng.choice([16, 64, 64, len(frame)])))
+        changed[at] = rng.choice([changed[at] ^ 1 << rng.randrange(8), rng.randrange(256), 0, 255])
+    return bytes(changed)
 
 
 def mutate_sparse(rng: random.Random, stored: bytes) -> bytes:
@@ -90,9 +121,7 @@ def mutate_sparse(rng: random.Random, stored: bytes) -> bytes:
 
 def use(version: ModuleType) -> None:
     codec._transforms = version
-    codec._tools._coded = codec._tools._picked = codec._allocate(
-        0
-    )  # Scratch left by a larger chunk would hide an overrun.
+    codec._tools._scratch = codec._tools._picked = codec._allocate(0)  # A larger chunk's would hide an overrun.
 
 
 def decode(version: ModuleType, stored: bytes, base: bytes, in_place: bool = True) -> bytes | None:
@@ -106,26 +135,60 @@ def decode(version: ModuleType, stored: bytes, base: bytes, in_place: bool = Tru
     return bytes(out)
 
 
+def decode_chain(version: ModuleType, chain: list[bytes], size: int) -> bytes | None:
+    use(version)
+    out = exact(bytes(size))
+    try:
+        codec.decode_chains([(list(map(exact, chain)), out)])
+    except DamagedError:
+        return None
+    return bytes(out)
+
+
 def run_case(number: int, versions: list[ModuleType]) -> int:
     """Returns the number of inputs decoded."""
     rng = random.Random(number)
     dtype = rng.choice(rng.choice([FLOATS[:4], FLOATS[:4], FLOATS, tuple(ITEM_SIZES)]))
     plain, base = make_chunks(rng, dtype if dtype in FLOATS else "float32")
-    written = set()
+    written = []
     for version in versions:
         use(version)
         encoders = (codec.encode_delta, codec.encode_sparse) if dtype in FLOATS else ()
-        deltas = filter(None, (encode(exact(plain), exact(base), dtype, number % 2 == 1) for encode in encoders))
-        written.add(tuple(map(bytes, [codec.encode(exact(plain), dtype), *deltas])))
-    assert len(written) == 1, "the versions encode differently"
-    encodings = written.pop()
-    for stored in encodings:
+        deltas = filter(None, (encode(exact(plain), exact(base), dtype) for encode in encoders))
+        written.append(tuple(map(bytes, [codec.encode(exact(plain), dtype), *deltas])))
+        assert codec.checksums([exact(plain)]) == [xxhash.xxh3_64_intdigest(plain)], "a wrong checksum"
+    assert len(set(written[1:])) == 1 and all(map(are_alike, *written[:2])), "the versions encode differently"
+    # There and back a few times, and so to the base again.
+    chain = [codec.encode(base, dtype)]
+    if dtype in FLOATS and (back := codec.encode_sparse(base, plain, dtype)):
+        chain += [written[-1][-1], back] * rng.choice([1, 2, 17])
+    assert {decode_chain(version, chain, len(base)) for version in versions} == {base}, "a chain does not decode"
+    for stored in dict.fromkeys((*written[0], *written[1])):
         results = {decode(version, stored, base, in_place) for version in versions for in_place in (False, True)}
         assert results == {plain}, "no round trip"
+    for stored in written[1]:
         for _ in range(MUTANTS_PER_ENCODING):
             mutant, other = mutate(rng, stored), base if rng.random() < 0.9 else mutate_bytes(rng, base)
-            assert len({decode(version, mutant, other) for version in versions}) == 1, "decoded differently"
-    return len(encodings) * (1 + MUTANTS_PER_ENCODING)
+            results = {decode(version, mutant, other) for version in versions}
+            if other == base and rng.random() < 0.2:
+                results |= {decode_chain(version, [*chain, mutant], len(base)) for version in versions[1:]}
+            assert len(results) == 1, "decoded differently"
+    framed = [stored for stored in written[1] if stored[0] in (codec._PLANES, codec._STEPS)]
+    for stored in framed:
+        fuzz_frame(rng, stored, base, rng.choice(versions[1:]))
+    return len(written[1]) * (1 + MUTANTS_PER_ENCODING) + len(framed) * MUTANTS_PER_FRAME
+
+
+def fuzz_frame(rng: random.Random, stored: bytes, base: bytes, kernels: ModuleType) -> None:
+    """Many mutants for the kernels' reader of frames. As numpy is slow, it gets only a few of those that pass."""
+    header = HEADERS[stored[0]]
+    start, scratch = header.size + header.unpack_from(stored)[-1], codec._allocate(codec._most_coded(len(base)))
+    for _ in range(MUTANTS_PER_FRAME):
+        mutant, out = stored[:start] + rng.choice([mutate_frame] * 7 + [mutate_bytes])(rng, stored[start:]), exact(base)
+        if kernels.decode_chains((((exact(mutant),), out),), scratch) == [0]:
+            assert bytes(out) == base, "a refused entry was applied"
+        elif rng.random() < 0.1:
+            assert bytes(out) == decode(codec.transforms, mutant, base), "decoded differently"
 
 
 def fuzz(folder: Path, first: int, seconds: float) -> None:
@@ -134,6 +197,8 @@ def fuzz(folder: Path, first: int, seconds: float) -> None:
     # The zstd frame's output is a bytes object, whose trailing NUL would hide a read of one byte too many.
     decompress = codec._decompress
     codec._decompress = lambda frame, limit: exact(decompress(frame, limit))
+    codec._tools.scratch = lambda size: tuple(codec._allocate(codec._most_coded(size)) for _ in range(2))
+    codec._SMALLEST_SUMMED_NATIVELY = 241
     deadline, executions = time.monotonic() + seconds, 0
     with open(folder / "progress", "wb", buffering=0) as progress, np.errstate(all="ignore"):
         for number in itertools.count(first):
