@@ -312,7 +312,7 @@ def test_the_kernels_read_their_own_frames_and_so_does_zstd(count):
 
 def test_checksums_are_xxh3(each_version):
     data = np.random.default_rng(0).bytes(CHUNK_SIZE)
-    parts = [data[:size] for size in (0, 240, *range(16_383, 17_500, 31), 20_480, 20_481, CHUNK_SIZE)]
+    parts = [data[:size] for size in (0, 240, *range(241, 2200, 31), 1024, 1025, 20_480, 20_481, CHUNK_SIZE)]
     assert _codec.checksums(parts) == list(map(xxhash.xxh3_64_intdigest, parts))
 
 

@@ -2,7 +2,8 @@
 
 The C kernels, both the AVX2 and the portable build, run under AddressSanitizer and UBSan. Each case makes a
 chunk and a base, checks that they round-trip, and decodes mutations of each encoding, alone and at the end of a
-chain. C and numpy must give the same bytes or both raise `DamagedError`. A case follows from its number: `--first N` repeats it.
+chain. C and numpy must give the same bytes or both raise `DamagedError`.
+A case follows from its number: `--first N` repeats it.
 """
 
 import argparse
@@ -25,11 +26,11 @@ import zstandard
 from casckpt import _codec as codec
 from casckpt._base.errors import DamagedError
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype
-from tests.encodings import are_alike
+from tests.encodings import are_alike, unframed
 
 BUILDS = {"best": [], "portable": ["-DPORTABLE"]}
 HEADERS = {codec._PLANES: codec._PLANES_HEADER, codec._DELTA: codec._DELTA_HEADER, codec._STEPS: codec._STEPS_HEADER}
-MUTANTS_PER_ENCODING, MUTANTS_PER_FRAME = 8, 300
+MUTANTS_PER_ENCODING, MUTANTS_PER_FRAME, FRAMES_WRITTEN = 8, 300, 10
 
 
 def exact(data: codec.Buffer) -> memoryview:
@@ -173,10 +174,31 @@ def run_case(number: int, versions: list[ModuleType]) -> int:
             if other == base and rng.random() < 0.2:
                 results |= {decode_chain(version, [*chain, mutant], len(base)) for version in versions[1:]}
             assert len(results) == 1, "decoded differently"
+    for _ in range(FRAMES_WRITTEN):
+        fuzz_writer(rng, rng.choice(versions[1:]))
     framed = [stored for stored in written[1] if stored[0] in (codec._PLANES, codec._STEPS)]
     for stored in framed:
         fuzz_frame(rng, stored, base, rng.choice(versions[1:]))
-    return len(written[1]) * (1 + MUTANTS_PER_ENCODING) + len(framed) * MUTANTS_PER_FRAME
+    return len(written[1]) * (1 + MUTANTS_PER_ENCODING) + len(framed) * MUTANTS_PER_FRAME + FRAMES_WRITTEN
+
+
+def fuzz_writer(rng: random.Random, kernels: ModuleType) -> None:
+    """Has the kernels write a frame of bytes of any distribution, as the steps of a link, and zstd read it back."""
+    draw, parts = np.random.default_rng(rng.getrandbits(64)), []
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        alphabet = draw.permutation(np.arange(1, rng.choice([rng.randint(2, 256), 256])))[: rng.randint(1, 255)]
+        ranks = np.arange(1.0, len(alphabet) + 1)
+        shares = rng.choice([ranks ** -rng.uniform(0, 4), rng.uniform(0.01, 1) ** ranks])
+        parts.append(draw.choice(alphabet, int(2 ** rng.uniform(0, rng.choice([11, 11, 18]))), p=shares / shares.sum()))
+    changes = np.concatenate(parts).astype(np.uint8)
+    plain = np.column_stack([changes, np.zeros((len(changes), 2), np.uint8)]).tobytes()
+    use(kernels)
+    if (stored := codec.encode_sparse(exact(plain), exact(bytes(len(plain))), "float8_e5m2")) and stored[
+        0
+    ] == codec._STEPS:
+        assert unframed(bytes(stored)).endswith(changes.tobytes()), "zstd reads the frame otherwise"
+        out, scratch = exact(bytes(len(plain))), codec._tools.links(len(plain))
+        assert kernels.decode_chains((((exact(stored),), out),), scratch) == [1] and out == plain, "no round trip"
 
 
 def fuzz_frame(rng: random.Random, stored: bytes, base: bytes, kernels: ModuleType) -> None:
@@ -198,7 +220,6 @@ def fuzz(folder: Path, first: int, seconds: float) -> None:
     decompress = codec._decompress
     codec._decompress = lambda frame, limit: exact(decompress(frame, limit))
     codec._tools.scratch = lambda size: tuple(codec._allocate(codec._most_coded(size)) for _ in range(2))
-    codec._SMALLEST_SUMMED_NATIVELY = 241
     deadline, executions = time.monotonic() + seconds, 0
     with open(folder / "progress", "wb", buffering=0) as progress, np.errstate(all="ignore"):
         for number in itertools.count(first):

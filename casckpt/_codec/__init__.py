@@ -39,8 +39,6 @@ _SPARSENESS = 3
 _SMALLEST_CODED = 512
 # Below this, the objects around a view take as much as the bytes.
 _SMALLEST_VIEW = 16 << 10
-# Below this, the library keeps the GIL, and is no slower.
-_SMALLEST_SUMMED_NATIVELY = 16 << 10
 
 # For each float type: its width in bytes, and the bits of its mantissa.
 _LAYOUTS = {
@@ -262,7 +260,7 @@ def is_delta(stored: Buffer) -> bool:
 
 def decode_chains(chains: Sequence[tuple[Sequence[Buffer], memoryview]]) -> None:
     """Decodes each chain's entries in turn into its buffer, where a delta finds its base."""
-    jobs = tuple((tuple(map(_view, chain)), out) for chain, out in chains)
+    jobs = tuple((tuple(map(memoryview, chain)), out.cast("B")) for chain, out in chains)
     while jobs := tuple(job for job in jobs if job[0]):
         done = [0] * len(jobs)
         if _transforms is not transforms:
@@ -275,14 +273,11 @@ def decode_chains(chains: Sequence[tuple[Sequence[Buffer], memoryview]]) -> None
 
 
 def checksums(buffers: Sequence[Buffer]) -> list[int]:
-    """Returns the XXH3-64 of each. The large ones take one call to the kernels."""
-    large = {
-        number: _view(data)
-        for number, data in enumerate(buffers)
-        if len(data) >= _SMALLEST_SUMMED_NATIVELY and _transforms is not transforms
-    }
-    sums = dict(zip(large, _transforms.checksums(tuple(large.values())), strict=True)) if large else {}
-    return [sums.get(number) or xxh3_64_intdigest(data) for number, data in enumerate(buffers)]
+    """Returns the XXH3-64 of each. All but the shortest take one call to the kernels."""
+    sums = [0] * len(buffers)
+    if _transforms is not transforms:
+        sums = _transforms.checksums(tuple(map(memoryview, buffers)))
+    return [known or xxh3_64_intdigest(data) for known, data in zip(sums, buffers, strict=True)]
 
 
 def _decode_in_place(stored: memoryview, out: memoryview) -> None:

@@ -54,7 +54,7 @@ INLINE int choose_context(const Job *job, Column column) {
     return matches[1] > matches[0] ? SHIFTED : UNSHIFTED;
 }
 
-/* For the reason given at LOADS_FIRST, these loops fetch eight elements at once, and find all of a tile's places first. */
+/* For the reason given at LOADS_FIRST, these loops fetch eight elements at once, and find a tile's places first. */
 
 INLINE void list_groups(const u8 *bases, size_t n, Column column, u8 *groups) {
     NO_OVERLAP for (size_t i = 0; i < n; i++) groups[i] = (u8)exponent(load_word(bases, i, column), column);

@@ -8,7 +8,7 @@ enum { RAW_BLOCK, RUN_BLOCK, CODED_BLOCK };
 enum { NEW_CODE = 2, SAME_CODE = 3 };
 static const u32 FRAME_MAGIC = 0xFD2FB528u;
 
-/* The literals' header has two bits of type, two of this form, and two sizes. Form 0 has one stream, and the rest four. */
+/* The literals' header has two bits of type, two of form, and two sizes. Form 0 has one stream, the rest four. */
 INLINE int size_bits(int form) { return form ? 6 + 4 * form : 10; }
 INLINE size_t literals_header(int form) { return (4 + 2 * size_bits(form)) / 8; }
 
@@ -65,7 +65,8 @@ static int write_coded(FrameWriter *frame, const u8 *data, size_t n) {
     if (!described) return 0;
     /* The code of the block before spares the reader a table, which is worth a few bytes. */
     const size_t fresh = described + coded_size(counts, lengths), same = coded_size(counts, frame->code.lengths);
-    const int is_same = same <= fresh + fresh / 1024, form = n < 1 << 10 ? 0 : n < 1 << 14 ? 2 : 3, streams = form ? 4 : 1;
+    const int is_same = same <= fresh + fresh / 1024;
+    const int form = n < 1 << 10 ? 0 : n < 1 << 14 ? 2 : 3, streams = form ? 4 : 1;
     const size_t most = literals_header(form) + (form ? JUMP_TABLE : 0) + (is_same ? same : fresh) + streams + 1;
     if (most >= n || BLOCK_HEADER + most + SLACK > (size_t)(frame->end - frame->at)) return 0;
     if (is_same) described = 0;

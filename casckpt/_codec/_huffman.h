@@ -179,7 +179,8 @@ static int read_coded_weights(const u8 *from, int size, u8 weights[257]) {
         position += bits;
         if (w >= WEIGHTS || !value) return 0;
         left -= shares[w++] = value - 1;
-        for (int zeros = 3; value == 1 && zeros == 3 && w < WEIGHTS; position += 2) w += zeros = bits_at(in, position, 2);
+        for (int zeros = 3; value == 1 && zeros == 3 && w < WEIGHTS; position += 2)
+            w += zeros = bits_at(in, position, 2);
     }
     spread_states(shares, STATE_BITS, states);
     const int start = (position + 7) / 8 * 8;
@@ -241,7 +242,10 @@ KERNEL(write_stream, (const Code *code, const u8 *symbols, size_t n, u8 *out), (
         }
         for (int k = 1; k >= 0; k--) put_bits(&writer, bits[k] >> (0 - lengths[k]) % 64, (u8)lengths[k]);
     }
-    while (n--) put_bits(&writer, code->entries[symbols[n]] >> (64 - code->lengths[symbols[n]]), code->lengths[symbols[n]]);
+    while (n--) {
+        const u64 entry = code->entries[symbols[n]];
+        put_bits(&writer, entry >> (64 - (u8)entry), (u8)entry);
+    }
     put_bits(&writer, 1, 8);
     return (size_t)(writer.at - out);
 }

@@ -22,10 +22,12 @@ INLINE int has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_c
  * many virtual machines. So hot loops load for several elements, and only then store. This keeps that order. */
 #ifdef __GNUC__
 #define LOADS_FIRST __asm__ volatile("" ::: "memory")
+#define PREFETCH(at, ahead) __builtin_prefetch((const void *)((uintptr_t)(at) + (ahead)))
 #define RARELY(condition) __builtin_expect(condition, 0)
 #define UNROLLED _Pragma("GCC unroll 32")
 #else
 #define LOADS_FIRST (void)0
+#define PREFETCH(at, ahead) (void)0
 #define RARELY(condition) (condition)
 #define UNROLLED
 #endif
@@ -33,10 +35,12 @@ INLINE int has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_c
 /* Defines a function whose body follows, and is compiled with and without AVX2. Each hot loop has one of its own: in
  * one large function, the compiler takes some for cold, and runs out of registers. */
 #ifdef WITH_AVX2
-#define KERNEL(name, parameters, arguments)                                                            \
-    INLINE size_t name##_body parameters;                                                              \
-    __attribute__((target("avx2,bmi,bmi2,popcnt"))) static size_t name##_avx2 parameters { return name##_body arguments; } \
-    __attribute__((noinline)) static size_t name parameters { return has_avx2() ? name##_avx2 arguments : name##_body arguments; } \
+#define KERNEL(name, parameters, arguments)                                              \
+    INLINE size_t name##_body parameters;                                                \
+    __attribute__((target("avx2,bmi,bmi2,popcnt"))) static size_t name##_avx2 parameters \
+        { return name##_body arguments; }                                                \
+    __attribute__((noinline)) static size_t name parameters                              \
+        { return has_avx2() ? name##_avx2 arguments : name##_body arguments; }           \
     INLINE size_t name##_body parameters
 #elif defined(__GNUC__)
 #define KERNEL(name, parameters, arguments) __attribute__((noinline)) static size_t name parameters

@@ -40,13 +40,14 @@ static size_t encode(Job *job) {
         split_planes(job);
         /* So many planes shrink only where values repeat or are rounded, and there zstd's matches pay. */
         if (set_bits(job->coded_planes) > MOST_CODED_PLANES) return 0;
-        store(store(stored, PLANES | job->width << 8 | job->mantissa << 16, 3), job->floor | job->coded_planes << 16, 4);
+        store(stored, PLANES | job->width << 8 | job->mantissa << 16, 3);
+        store(stored + 3, job->floor | job->coded_planes << 16, 4);
         parts[count++] = (Span){job->coded.at, job->count};
-        for (int p = 0; job->coded_planes >> p; p++)
-            if (job->coded_planes >> p & 1) {
-                parts[count] = (Span){parts[count - 1].at + parts[count - 1].size, p < 8 ? bitmap_size(job->count) : job->count};
-                count++;
-            }
+        for (int p = 0; job->coded_planes >> p; p++) {
+            const Span last = parts[count - 1];
+            const Span next = {last.at + last.size, p < 8 ? bitmap_size(job->count) : job->count};
+            if (job->coded_planes >> p & 1) parts[count++] = next;
+        }
     }
     store(stored + header - 4, job->raw.size, 4);
     const size_t used = header + job->raw.size;
@@ -61,13 +62,14 @@ static size_t decode(Job *job) {
     const Span out = job->plain;
     Steps links[LONGEST_CHAIN];
     size_t done = 0, waiting = 0, used = 0;
-    for (; done < job->chain_length; done++) {
+    for (; done < job->chain_length && out.size <= LARGEST_WHOLE; done++) {
         const Span stored = job->chain[done];
         if (stored.size < PLANES_HEADER) break;
         const int kind = stored.at[0], width = stored.at[1];
         const size_t header = kind == STEPS ? STEPS_HEADER : PLANES_HEADER;
         const Span raw = {stored.at + header, load(stored.at + header - 4, 4)};
-        if (kind == STEPS ? width != 1 && width != 2 : kind != PLANES || done || !has_planes(width, stored.at[2])) break;
+        const int is_root = kind == PLANES && !done && has_planes(width, stored.at[2]);
+        if (!is_root && !(kind == STEPS && (width == 1 || width == 2))) break;
         if (out.size % width || raw.size > stored.size - header || (waiting && width != job->width)) break;
         /* Links wait in the scratch, to be applied together, for as long as there is surely room for the next. */
         if (job->work.size - used < most_coded(out.size)) break;
@@ -108,7 +110,7 @@ KERNEL(deltas, (Job *job), (job)) {
 }
 
 static void run(Job *job) {
-    if (job->task == CHECKSUM) job->result = checksum(job->plain);
+    if (job->task == CHECKSUM) job->result = job->plain.size < SHORTEST_SUMMED ? 0 : checksum(job->plain);
     else if (job->task == DECODE) job->result = decode(job);
     else if (job->task >= ENCODE_PLANES) job->result = encode(job);
     else if (job->task == SPLIT) split_planes(job);
@@ -153,10 +155,10 @@ static int is_sound(const Job *job) {
     const int is_delta = job->task == SUBTRACT || job->task == ADD;
     const int width = job->width, mantissa = job->mantissa;
     const size_t size = job->plain.size, room = most_coded(size);
-    if (job->task == CHECKSUM) return size >= SHORTEST_SUMMED;
-    if (job->task == DECODE) return size <= LARGEST_WHOLE;
+    if (job->task == CHECKSUM || job->task == DECODE) return 1;
+    const int has_steps = (width == 1 || width == 2) && job->base.size == size;
     if (job->task >= ENCODE_PLANES)
-        return (job->task == ENCODE_STEPS ? (width == 1 || width == 2) && job->base.size == size : has_planes(width, mantissa))
+        return (job->task == ENCODE_STEPS ? has_steps : has_planes(width, mantissa))
             && size && size % width == 0 && size <= INT32_MAX && job->coded.size >= room
             && job->stored.size >= PLANES_HEADER + size + SLACK;
     if (job->task >= FIND_CHANGES)
@@ -263,14 +265,16 @@ static PyObject *find_changes(PyObject *module, PyObject *args) {
 
 static PyObject *gather(PyObject *module, PyObject *args) {
     Job j = {.task = GATHER};
-    if (!PyArg_ParseTuple(args, "iO&O&O&", &j.width, input, &j.gaps, input, &j.plain, output, &j.picked) || !execute(&j))
+    if (!PyArg_ParseTuple(args, "iO&O&O&", &j.width, input, &j.gaps, input, &j.plain, output, &j.picked)
+        || !execute(&j))
         return NULL;
     return PyBool_FromLong(!j.damaged);
 }
 
 static PyObject *scatter(PyObject *module, PyObject *args) {
     Job j = {.task = SCATTER};
-    if (!PyArg_ParseTuple(args, "iO&O&O&", &j.width, input, &j.gaps, input, &j.picked, output, &j.plain) || !execute(&j))
+    if (!PyArg_ParseTuple(args, "iO&O&O&", &j.width, input, &j.gaps, input, &j.picked, output, &j.plain)
+        || !execute(&j))
         return NULL;
     return PyBool_FromLong(!j.damaged);
 }

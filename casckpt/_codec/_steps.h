@@ -1,6 +1,6 @@
 /* The steps of 8- and 16-bit elements that changed: steps.py, but fast. */
 
-enum { ESCAPE = 0x80, STEP_TILE = 4096, APPLIED_AT_A_TIME = 128 << 10 };
+enum { ESCAPE = 0x80, STEP_TILE = 2048, APPLIED_AT_A_TIME = 16 << 10 };
 
 /* A bit for each of 64 elements, which is set if it differs. */
 INLINE u64 differing(const u8 *a, const u8 *b, const int width) {
@@ -39,9 +39,15 @@ INLINE u64 differing(const u8 *a, const u8 *b, const int width) {
 INLINE size_t list_changes(const u8 *plain, const u8 *base, size_t n, const int width, u32 *places) {
     u64 masks[STEP_TILE / 64];
     size_t found = 0, i = 0;
-    for (size_t at = 0; at + 64 <= n; at += 64) masks[at / 64] = differing(plain + at * width, base + at * width, width);
+    for (size_t at = 0; at + 64 <= n; at += 64)
+        masks[at / 64] = differing(plain + at * width, base + at * width, width);
     for (; i + 64 <= n; i += 64) {
         u64 bits = masks[i / 64];
+        /* The next tile arrives while this one is gone through. */
+        for (int line = 0; line < width; line++) {
+            PREFETCH(plain, (STEP_TILE + i) * width + 64 * line);
+            PREFETCH(base, (STEP_TILE + i) * width + 64 * line);
+        }
         u32 *next = places + found;
         found += set_bits(bits);
         /* Four at a time, whether there are that many or not, as the CPU cannot predict their number. */

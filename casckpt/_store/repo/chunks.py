@@ -66,16 +66,15 @@ def scratch(purpose: str, size: int) -> memoryview:
 def fetch(repo: Repository, entries: Iterable[PackedChunk]) -> dict[PackedChunk, memoryview]:
     """Reads the entries' stored bytes, by merged range reads. An entry whose pack has gone is left out."""
     ranges: list[list[PackedChunk]] = []
+    pack, end = None, 0
     for entry in sorted(set(entries), key=_POSITION):
-        last = ranges[-1][-1] if ranges else None
-        gap = min(_MERGE_GAP, entry.length // 16)
-        if last and last.pack == entry.pack and entry.offset - last.offset - last.length <= gap:
-            ranges[-1].append(entry)
-        else:
-            ranges.append([entry])
+        gap = entry.offset - end
+        if entry.pack != pack or (gap and gap > min(_MERGE_GAP, entry.length // 16)):
+            ranges.append([])
+        ranges[-1].append(entry)
+        pack, end = entry.pack, entry.offset + entry.length
     found = {}
-    while ranges:
-        group = ranges.pop(0)
+    for group in ranges:  # It grows where a range has to be cut.
         start, end = group[0].offset, group[-1].offset + group[-1].length
         try:
             data = memoryview(repo.get(group[0].pack.path, start, end - start))
@@ -87,7 +86,8 @@ def fetch(repo: Repository, entries: Iterable[PackedChunk]) -> dict[PackedChunk,
                 ranges += [group[: len(group) // 2], group[len(group) // 2 :]]
                 continue
             data = memoryview(b"")
-        found.update({entry: data[entry.offset - start :][: entry.length] for entry in group})
+        for entry in group:
+            found[entry] = data[entry.offset - start : entry.offset - start + entry.length]
     return found
 
 
@@ -108,6 +108,8 @@ def decodes(chain: DeltaChain, stored: Mapping[PackedChunk, Buffer], out: memory
     """Like `decode`, but blames nothing. If the chain starts with a delta, `out` has to hold its base."""
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
+    if not chain[0].delta and codec.is_delta(stored[chain[0]]):
+        return False  # It might pass by what `out` happens to hold.
     try:
         codec.decode_chains([([stored[entry] for entry in chain], out)])
     except DamagedError:

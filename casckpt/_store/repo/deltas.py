@@ -73,8 +73,8 @@ class Encoder:
         growth = sum(chain[-1].length for chain in chains if chain[1:])
         return size + growth * 9 / 8 > sum(place.plain_size for place in self._previous) * 63 / 64
 
-    def expect(self, places: Iterable[ChunkPosition]) -> None:
-        """Hears which chunks this thread may encode next, so that the small ones' bases are fetched in a few reads."""
+    def _expect(self, places: Iterable[ChunkPosition]) -> None:
+        """Notes which chunks this thread may encode next, so that the small ones' bases are fetched in a few reads."""
         small = [place for place in places if place.size <= _LARGEST_SMALL] if self._repo.backend.cheap_reads else []
         entries = (entry for place in small for entry in self.previous(place))
         self._batch.fetch_bases = cache(lambda: chunks.fetch(self._repo, entries))
@@ -100,6 +100,7 @@ class Encoder:
         from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
         done = self._links_on_kept(batch)
+        self._expect(chunk.place for chunk in batch if chunk.id not in done)
         for place, chunk_id, plain in batch:
             if chunk_id not in done and (delta := self.delta(place, chunk_id, plain, other_base)):
                 done[chunk_id] = delta

@@ -94,7 +94,6 @@ def _store_chunks(
                 reused.append(chunk_id)
             else:
                 new.append(NewChunk(place, chunk_id, plain))
-        encoder.expect(chunk.place for chunk in new)
         return group, chunk_ids, encoder.encode_all(new)
 
     groups = batched(unstored, lambda place: max(place.size, _LEAST_COUNTED), batch_size)
