@@ -233,7 +233,7 @@ class SavePipeline:
 
     def _release(self) -> None:
         self.uploads.park()
-        self.last_step = self.bases.kept = None
+        self.last_step, self.bases.kept = None, KeptChunks()
         self.stager.release()
         self.repo.close()
 
