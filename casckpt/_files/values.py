@@ -9,19 +9,9 @@ from numpy.lib.stride_tricks import as_strided
 
 from casckpt._files.catalog import NamedTensor
 from casckpt._files.formats.layout import StridedView
+from casckpt._format.casting import Array, cast
 from casckpt._format.contents import CHUNK_SIZE, Blob, Buffer, Fetcher, Piece, Tensor
 from casckpt._format.dtypes import numpy_dtype
-
-Array = np.ndarray[Any, Any]
-
-
-def cast(array: Array, dtype: str) -> Array:
-    target = numpy_dtype(dtype)
-    if array.dtype == target:
-        return array
-    with np.errstate(all="ignore"):
-        # Not every pair of narrow floats has a cast, and float32 holds them all exactly.
-        return (array.astype(np.float32) if array.itemsize < 4 else array).astype(target)
 
 
 def arrays_of(blob: Blob, dtype: str, chunks: Iterator[Buffer]) -> Iterator[Array]:
