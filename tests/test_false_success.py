@@ -72,22 +72,24 @@ def test_a_run_keeps_the_step_whose_file_is_cut_short_and_the_one_before():
 @needs_posix
 def test_watch_and_run_fail_if_they_stored_nothing():
     assert "nothing was stored" in once(code=3)
-    assert "nothing was stored" in run("echo {} > out/config.json; echo > out/weights.unknown", code=3)
     assert "nothing was stored" in run("exit 7", code=7)
+    run("echo {} > out/config.json; echo > out/weights.unknown")
+    assert files_at() == ["config.json", "weights.unknown"]
 
 
-def test_watch_fails_if_it_had_to_refuse_an_earlier_checkpoint():
-    (write_trainer(1) / "notes.txt").write_text("hf_" + "aB" * 17)
-    write_trainer(2)
-    assert "checkpoint-1" in once(code=1).splitlines()[-1]
-    assert steps_in("ckpt") == [2]
+def test_watch_fails_if_a_token_keeps_a_checkpoint_out():
+    write_file("step_1.pt", 1)
+    write_file("step_2.pt", 2, hub_token="hf_" + "aB" * 17)
+    assert "step_2.pt" in once(code=1).splitlines()[-1]
+    assert steps_in("ckpt") == [1] and files_at() == ["step_1.pt"]
 
 
 def test_watch_neither_stores_nor_deletes_a_file_of_secrets():
     for step in (1, 2):
         (write_trainer(step) / ".env").write_text("PASSWORD=x")
     assert ".env holds a secret" in once("--delete-originals")
-    assert steps_in("ckpt") == [1, 2] and len(files_at()) == 4 and "checkpoint-2/.env" not in files_at()
+    assert steps_in("ckpt") == [1, 2] and "checkpoint-2/optimizer.pt" in files_at()
+    assert "checkpoint-2/.env" not in files_at()
     assert os.path.exists("out/checkpoint-1/.env")
 
 
@@ -114,7 +116,7 @@ def test_watch_goes_on_after_a_step_with_nan():
 
 
 @needs_posix
-def test_run_goes_on_watching_after_an_unforeseen_error_and_then_fails(monkeypatch):
+def test_run_goes_on_watching_after_an_unforeseen_error(monkeypatch):
     take_in = Watcher.take_in
 
     def fail_once(watcher, trainer):
@@ -127,7 +129,7 @@ def test_run_goes_on_watching_after_an_unforeseen_error_and_then_fails(monkeypat
     write_trainer(1, folder="source")
     script = """touch started; until test -e failed; do sleep 0.02; done; cp -r source/* out
         for _ in $(seq 500); do test -d ckpt/steps/main && break; sleep 0.02; done; ls ckpt/steps > seen"""
-    assert "unforeseen" in run(script, code=1).splitlines()[-1]
+    assert "unforeseen" in run(script)
     assert Path("seen").read_text().split() == ["main"]
 
 
@@ -156,11 +158,10 @@ def test_run_does_not_start_without_the_trainers_best():
     packs = list(Path("ckpt").glob("packs/*/*"))
     write_trainer(5, best=1)
     once()
-    shutil.rmtree("out/checkpoint-1")
     flip_a_bit(max(packs, key=os.path.getsize))
-    assert "trainer's best" in run("touch started", code=5)
-    invoke("rm", "ckpt", "trainer-best")
-    run("touch started")
+    shutil.rmtree("out")
+    assert "damaged" in run("touch started", code=5)
+    assert not os.path.exists("started")
 
 
 @needs_posix

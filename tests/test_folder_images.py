@@ -3,12 +3,13 @@
 import dataclasses
 import os
 import stat
-from functools import partial
 
 import pytest
 
 import casckpt
 from casckpt import _files
+from casckpt._files.scanning import scan_image
+from casckpt._files.walk import Walk
 from casckpt._format.contents import File
 
 LONG_AGO = 1_000_000_000_123_456_789
@@ -61,23 +62,21 @@ def outside(tmp_path):
 @pytest.fixture
 def save_image(store, monkeypatch):
     """Saves a folder's image, with any further entries."""
-    scan = _files.scan
 
     def save(folder, step, *more):
-        def scan_image(*args, **options):
-            scanned = scan(*args, **options, as_image=True)
+        def with_more(*args, **options):
+            scanned = image_scan(folder)
             scanned.files += more
             return scanned
 
-        monkeypatch.setattr(_files, "scan", scan_image)
+        monkeypatch.setattr(_files, "scan", with_more)
         return store.save(folder, step)
 
     return save
 
 
-@pytest.fixture
-def outward_links(monkeypatch):
-    monkeypatch.setattr(_files, "restore", partial(_files.restore, outward_links=True))
+def image_scan(folder):
+    return scan_image(folder, Walk((), ()).image(str(folder)))
 
 
 def image_of(folder):
@@ -105,7 +104,6 @@ def test_a_save_follows_links_and_keeps_modes_but_no_times(folder, store, tmp_pa
 
 
 @pytest.mark.parametrize("exists", [False, True], ids=["new", "existing"])
-@pytest.mark.usefixtures("outward_links")
 def test_an_image_comes_back_with_links_modes_and_mtimes(folder, store, save_image, outside, tmp_path, exists):
     for name, target in {"data": outside, "dangling": "nowhere", "loop": ".", "odd": os.fsdecode(b"\xff")}.items():
         (folder / name).symlink_to(target)
@@ -136,7 +134,6 @@ def test_a_link_replaces_a_link_and_is_not_followed(folder, store, save_image, o
 
 @pytest.mark.parametrize("inner", ["way/new", "way/a", "way"])
 @pytest.mark.parametrize("kind", ["file", "folder", "link"])
-@pytest.mark.usefixtures("outward_links")
 def test_nothing_is_written_through_a_link_of_the_same_step(folder, store, save_image, outside, tmp_path, kind, inner):
     file = _files.scan(folder / "key").files[0]
     entry = {"file": file, "folder": File("", mode=0o700, mtime=0), "link": File("", link="x", mtime=0)}[kind]
@@ -146,7 +143,6 @@ def test_nothing_is_written_through_a_link_of_the_same_step(folder, store, save_
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.usefixtures("outward_links")
 def test_nothing_is_written_through_a_link_of_an_earlier_step(folder, store, save_image, outside, tmp_path):
     save_image(folder, 1, File("way", link=str(outside)))
     save_image(folder, 2, File("way/new", mtime=0))
@@ -155,7 +151,6 @@ def test_nothing_is_written_through_a_link_of_an_earlier_step(folder, store, sav
         store.restore(2, tmp_path / "out", overwrite=True)
 
 
-@pytest.mark.usefixtures("outward_links")
 def test_a_new_link_cannot_turn_an_old_one_outwards(folder, store, save_image, outside, tmp_path):
     save_image(folder, 1, File("first", link="second"), File("second", link="checkpoint-1"))
     save_image(folder, 2, File("second", link=str(outside)), File("first/new", link="x"))
@@ -165,7 +160,6 @@ def test_a_new_link_cannot_turn_an_old_one_outwards(folder, store, save_image, o
 
 
 @pytest.mark.parametrize("target", ["", "a\0", "\ud800"])
-@pytest.mark.usefixtures("outward_links")
 def test_a_link_to_no_path_is_refused(folder, store, save_image, tmp_path, target):
     save_image(folder, 1, File("way", link=target))
     with pytest.raises(casckpt.DamagedError):
@@ -173,22 +167,16 @@ def test_a_link_to_no_path_is_refused(folder, store, save_image, tmp_path, targe
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("target", ["/", "../..", "../../trainer", "../last/../..", "empty/../../.."])
-def test_a_link_that_leads_out_is_refused_by_default(folder, store, save_image, tmp_path, target):
-    (folder / "checkpoint-2" / "inward").symlink_to("./../checkpoint-1/a")
-    save_image(folder, 1)
-    store.restore(1, tmp_path / "fine")
-    (folder / "checkpoint-2" / "outward").symlink_to(target)
-    save_image(folder, 2)
-    with pytest.raises(casckpt.CasckptError, match=r"outward.*leads out"):
-        store.restore(2, tmp_path / "out")
-    assert not (tmp_path / "out").exists()
-
-
-def test_a_link_that_moves_during_the_save_is_noticed(folder):
-    scanned = _files.scan(folder, as_image=True)
-    scanned.check_unchanged()
-    (folder / "last").unlink()
-    (folder / "last").symlink_to("checkpoint-1")
+def test_a_link_that_moves_before_it_is_read_is_noticed(folder):
+    listed = Walk((), ()).image(str(folder))
+    (folder / "next").symlink_to("checkpoint-1")
+    (folder / "next").replace(folder / "last")
     with pytest.raises(casckpt.CasckptError, match="changed while"):
-        scanned.check_unchanged()
+        scan_image(folder, listed)
+
+
+def test_the_files_of_a_private_folder_stay_private(folder, store, save_image, tmp_path):
+    for name in ("key", "checkpoint-2/a"):
+        (folder / name).chmod(0o644)
+    save_image(folder, 1)
+    assert stat.S_IMODE((tmp_path / "store" / "packs").stat().st_mode) == 0o700

@@ -314,6 +314,8 @@ def test_no_rule_counts_a_step_that_is_cut_short(keep, kept):
         ("epoch=3-step=500.ckpt", 500),
         ("epoch=3-val_loss=0.25.ckpt", 3),
         ("gpt2_500.pth.tar", 500),
+        ("checkpoint_6_182000.pt", 182000),
+        ("agent_500_steps.zip", 500),
         ("resnet50.pt", None),
         ("loss=0.25.pt", None),
         ("model-00001-of-00002.pt", None),

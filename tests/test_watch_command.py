@@ -5,13 +5,16 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
 from casckpt import Run, Store
+from casckpt._base.system import is_process_alive
 from tests.commands import contents_of, failure, invoke
 from tests.models import advance, training
 from tests.runs import eventually, flip_a_bit, noise, steps_in
@@ -20,10 +23,13 @@ from tests.watching import (
     needs_posix,
     once,
     quickly,  # noqa: F401  # An autouse fixture.
+    state_of,
     write_file,
     write_last,
     write_trainer,
 )
+
+WATCHED = Path(__file__).parent / "data" / "watched"
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
 
@@ -44,7 +50,7 @@ def test_run_restores_the_latest_and_the_best_and_pushes_the_last():
     run("cp -r source/checkpoint-[123] out; exit 7", "--keep-last", 1, code=7)
     assert steps_in("remote") == [1, 3]
     new_disk()
-    run("ls -tr out > seen; cp -r source/checkpoint-4 out", "--keep-last", 1)
+    run("ls out > seen; cp -r source/checkpoint-4 out", "--keep-last", 1)
     assert Path("seen").read_text().split() == ["checkpoint-1", "checkpoint-3"]
     assert contents_of("out/checkpoint-3") == contents_of("source/checkpoint-3")
     assert steps_in("remote") == [1, 4]
@@ -84,17 +90,29 @@ def test_run_moves_a_half_written_folder_out_of_the_way(until):
     write_trainer(1)
     once()
     write_trainer(2, until=until)
-    os.remove("out/checkpoint-1/optimizer.pt")
+    written = contents_of("out/checkpoint-2")
     Path("out/.casckpt-0a.tmp").mkdir()
     run("true")
     assert os.listdir("out") == ["checkpoint-1"] and len(os.listdir("out/checkpoint-1")) == 4
-    assert len(list(Path("ckpt").glob("set-aside/*/checkpoint-2"))) == 1
+    if until != "model.safetensors":
+        invoke("restore", "ckpt", "main-replaced:1", "back")
+        assert contents_of("back/checkpoint-2") == written
+
+
+@needs_posix
+def test_run_puts_back_the_checkpoint_that_the_trainer_deleted_before_it_tore_the_next():
+    write_last(1, "step_1.pt")
+    once()
+    os.remove("out/step_1.pt")
+    os.truncate(write_last(2, "step_2.pt"), 1000)
+    run("true")
+    assert os.listdir("out") == ["step_1.pt"]
 
 
 @needs_posix
 @pytest.mark.parametrize("counted", [False, True])
-@pytest.mark.parametrize(("on_disk", "seen"), [("torn", 200), ("older", 200), ("newer", 300), ("the same", 200)])
-def test_run_gives_the_command_the_newest_whole_file(on_disk, seen, counted):
+@pytest.mark.parametrize(("on_disk", "seen"), [("torn", 200), ("older", 100), ("newer", 300), ("the same", 200)])
+def test_run_changes_nothing_on_its_own_disk_but_what_is_torn(on_disk, seen, counted):
     def write(step):
         return write_file("ckpt.pt", step) if counted else write_last(step)
 
@@ -109,7 +127,53 @@ def test_run_gives_the_command_the_newest_whole_file(on_disk, seen, counted):
     run("cp out/ckpt.pt seen.pt")
     assert np.array_equal(torch.load("seen.pt")["w"], noise(seen))
     assert np.array_equal(Store("remote").load()["w"], noise(seen))
-    assert len(list(Path("ckpt").glob("set-aside/*/ckpt.pt"))) == (on_disk in ("torn", "older"))
+    assert ("main-replaced" in Store("ckpt").runs()) == (on_disk == "torn")
+
+
+@needs_posix
+def test_a_later_image_from_another_disk_wins_whatever_the_clocks_say():
+    write_file("ckpt.pt", 1)
+    run("true")
+    os.utime(write_file("ckpt.pt", 2), (4e9, 4e9))
+    Path("out/notes").write_text("never stored")
+    os.mkdir("other")
+    age(write_file("../source/ckpt.pt", 3))
+    invoke("run", "other/out", "other/ckpt", "--remote", "remote", "--", "cp", "-p", "source/ckpt.pt", "other/out")
+    assert "main-replaced:1" in run("true")
+    assert state_of("out") == state_of("other/out")
+    invoke("restore", "ckpt", "main-replaced:1", "back")
+    assert np.array_equal(torch.load("back/ckpt.pt")["w"], noise(2)) and Path("back/notes").exists()
+
+
+@needs_posix
+def test_what_a_new_job_has_put_into_an_empty_folder_stays():
+    write_last(1)
+    run("echo old > out/config.json; echo old > out/vocab")
+    new_disk()
+    os.mkdir("out")
+    Path("out/config.json").write_text("new")
+    run("true")
+    assert sorted(os.listdir("out")) == ["ckpt.pt", "config.json", "vocab"]
+    assert Path("out/config.json").read_text() == "new"
+
+
+@needs_posix
+@pytest.mark.parametrize("disk", ["empty", "ahead"])
+def test_a_store_that_the_release_before_images_wrote(disk):
+    shutil.copytree(WATCHED / "store", "remote", dirs_exist_ok=True)
+    if disk == "ahead":
+        shutil.copytree(WATCHED / "out", "out", dirs_exist_ok=True)
+        write_trainer(40, best=10)
+    run("cp -r out seen", "--keep-last", 1)
+    for name in ("checkpoint-10", "checkpoint-30"):
+        assert contents_of(f"seen/{name}") == contents_of(WATCHED / "out" / name)
+    assert steps_in("remote")[-1] == (40 if disk == "ahead" else 30)
+    write_trainer(50, best=10)
+    run("true", "--keep-last", 1)
+    new_disk()
+    run("true", "--keep-last", 1)
+    assert sorted(os.listdir("out")) == ["checkpoint-10", "checkpoint-50", "config.json"]
+    assert Store("remote").info("trainer-best").step == 10 and Store("remote").export("trainer-best", "best").tensors
 
 
 @needs_posix
@@ -127,18 +191,6 @@ def test_run_passes_over_a_step_that_is_no_use(fault):
     shutil.rmtree("out")
     assert "OLDER STEP 1" in run("true")
     assert torch.load("out/ckpt.pt")["iter_num"] == 1
-
-
-@needs_posix
-def test_run_leaves_a_config_and_what_it_cannot_read_alone():
-    write_last(1, "last/ckpt.pt")
-    Path("out/config.json").write_text("{}")
-    run("true")
-    Path("out/config.json").write_text('{"edited": true}')
-    age(Path("out/config.json"))
-    os.symlink("nowhere", "out/last/a link")
-    assert "leads nowhere" in run("grep -q edited out/config.json && test -f out/last/ckpt.pt", code=1)
-    assert not os.path.exists("ckpt/set-aside")
 
 
 @needs_posix
@@ -184,19 +236,34 @@ def test_the_exit_code_of_run():
 
 
 @needs_posix
-@pytest.mark.parametrize("command", ["run", "watch"])
-def test_after_sigterm_the_last_checkpoint_is_pushed(command):
+@pytest.mark.parametrize(("command", "name"), [("run", "TERM"), ("watch", "USR1")])
+def test_after_a_signal_the_last_checkpoint_is_pushed(command, name):
     write_trainer(1), write_trainer(2, folder="source")
-    script = "trap 'cp -r source/* out; exit 5' TERM; while :; do sleep 0.05; done"
+    script = "trap 'cp -r source/* out; exit 5' TERM; touch started; while :; do sleep 0.05; done"
     arguments = [command, "out", "ckpt", "--remote", "remote", *["--", "sh", "-c", script] * (command == "run")]
     with subprocess.Popen([sys.executable, "-m", "casckpt", *arguments], start_new_session=True) as process:
         try:
             eventually(lambda: list(Path("remote").glob("steps/*/*")) and steps_in("ckpt"))
+            eventually(lambda: command == "watch" or os.path.exists("started"))
             if command == "watch":
                 write_trainer(2)
-            process.terminate()
+            process.send_signal(getattr(signal, f"SIG{name}"))
             assert process.wait(60) == (5 if command == "run" else 0)
         finally:
             if process.returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)
     assert steps_in("remote") == [1, 2]
+
+
+@needs_posix
+def test_the_trainer_does_not_outlive_a_kill_of_run():
+    script = "sleep 600 & echo $! > pid.tmp; mv pid.tmp pid; wait"
+    arguments = [sys.executable, "-m", "casckpt", "run", "out", "ckpt", "--", "sh", "-c", script]
+    with subprocess.Popen(arguments, start_new_session=True) as process:
+        try:
+            eventually(lambda: os.path.exists("pid") and len(psutil.Process(process.pid).children()) == 2)
+            process.kill()
+            eventually(lambda: not is_process_alive(int(Path("pid").read_text())))
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)

@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 from casckpt import DamagedError, Keep, Store
-from casckpt._watch import originals, watcher
-from casckpt._watch.wholeness import State
+from casckpt._watch.folder import TrainerFolder
+from casckpt._watch.watcher import Watcher
 from tests.runs import flip_a_bit, steps_in
 from tests.watching import (
-    age,
     files_at,
     needs_posix,
     once,
     quickly,  # noqa: F401  # An autouse fixture.
+    tops_at,
     watching,
     write_file,
     write_trainer,
@@ -57,34 +57,43 @@ def flip_every_pack():
 )
 def test_an_original_stays_unless_the_store_has_just_that(mishap, request):
     is_damaged = request.node.callspec.id == "damaged"
-    ending = pytest.raises(DamagedError, match=r"step 2 of run .* is damaged") if is_damaged else nullcontext()
+    ending = pytest.raises(DamagedError, match=r"step 1 of run .* is damaged") if is_damaged else nullcontext()
     with ending, watching(Keep(last=5), deletes=True) as look:
         write_trainer(1)
         look()
-        write_trainer(2, until="trainer_state.json")
+        verify = Watcher._is_verified
         with pytest.MonkeyPatch.context() as patch:
-            # The mishap comes after the second step is in the store, and before any deletion.
-            verify = originals.by_step
-            patch.setattr(originals, "by_step", lambda entries: (mishap(), verify(entries))[1])
+            # The mishap comes once the first has been found old, and before it is read back.
+            patch.setattr(Watcher, "_is_verified", lambda *arguments: (patch.undo(), mishap(), verify(*arguments))[2])
             write_trainer(2)
             assert 2 in look()
     assert len(os.listdir("out/checkpoint-1")) >= 4
 
 
 def test_a_file_that_is_rewritten_after_it_was_verified_stays(monkeypatch):
-    delete = originals._delete
-    monkeypatch.setattr(originals, "_delete", lambda entry: (write_file("checkpoint-1/optimizer.pt", 9), delete(entry)))
+    drop = TrainerFolder.drop
+    monkeypatch.setattr(
+        TrainerFolder, "drop", lambda *given: (write_file("checkpoint-1/optimizer.pt", 9), drop(*given))
+    )
     write_trainer(1), write_trainer(2)
     assert "changed after it was stored" in once("--delete-originals")
     assert len(os.listdir("out/checkpoint-1")) == 4
 
 
-def test_a_suspect_step_is_no_reason_to_delete(monkeypatch):
-    monkeypatch.setitem(watcher.PATIENCE, State.SHORT, 0)
-    age(write_file("step_1/model.pt", 1), write_file("step_1/adam.pt", 1))
-    write_file("step_2/model.pt", 2)
-    assert "may be incomplete" in once("--delete-originals", "--keep-last", 1)
-    assert steps_in("ckpt") == [1, 2] and len(os.listdir("out/step_1")) == 2
+def test_two_stay_unless_the_newest_is_proven_whole():
+    for step in (1, 2, 3):
+        write_file(f"step_{step}/model.pt", step)
+    once("--delete-originals", "--keep-last", 1)
+    assert sorted(os.listdir("out")) == ["step_2", "step_3"]
+
+
+@pytest.mark.parametrize("name", ["shard_{}.pt", "ckpt_{}.pt", "model_{}.pt", "{}/part.npy", "step_5_rank{}.pt"])
+def test_numbered_files_that_belong_together_stay(name):
+    for number in range(5):
+        os.utime(write_file(name.format(number), number), (10 * number,) * 2)
+    before = sorted(os.listdir("out"))
+    once("--delete-originals", "--keep-last", 1)
+    assert sorted(os.listdir("out")) == tops_at() == before
 
 
 def test_a_deletion_that_was_cut_short_is_finished():
@@ -92,4 +101,4 @@ def test_a_deletion_that_was_cut_short_is_finished():
     once()
     os.remove("out/checkpoint-1/optimizer.pt")
     once("--delete-originals")
-    assert os.listdir("out") == ["checkpoint-2"] and len(files_at(1)) == 4
+    assert os.listdir("out") == ["checkpoint-2"] and "checkpoint-1/optimizer.pt" in files_at(1)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,13 +12,16 @@ import torch
 from safetensors.numpy import save_file
 
 from casckpt import Store
+from casckpt._files.walk import Walk
 from casckpt._run.checkpointer import Checkpointer
-from casckpt._store.history.history import History
-from casckpt._watch import session, watcher
+from casckpt._watch import restart, session, watcher
+from casckpt._watch.folder import TrainerFolder
 from casckpt._watch.folder_run import FolderRun
 from casckpt._watch.watcher import Trainer
 from tests.commands import invoke
-from tests.runs import noise
+from tests.runs import noise, steps_in
+
+_SETTLE = watcher.SETTLE
 
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="the trainer is a shell command")
 
@@ -31,14 +35,14 @@ def quickly(tmp_path, monkeypatch):
         os.mkdir(name)
 
 
-def tick():
-    """File times come from a coarser clock than those of steps."""
-    time.sleep(0.02)
+@pytest.fixture
+def settling(quickly, monkeypatch):
+    """The real time to rest, for the tests that move the clock themselves."""
+    monkeypatch.setattr(watcher, "SETTLE", _SETTLE)
 
 
 def write_trainer(step, best=None, folder="out", until=None):
     """In Trainer's order, up to but not including the file `until`."""
-    tick()
     (path := Path(folder, f"checkpoint-{step}")).mkdir(parents=True, exist_ok=True)
     state = {
         "global_step": step,
@@ -58,7 +62,6 @@ def write_trainer(step, best=None, folder="out", until=None):
 
 
 def write_file(name, seed, **entries):
-    tick()
     (path := Path("out", name)).parent.mkdir(parents=True, exist_ok=True)
     torch.save({"w": torch.tensor(noise(seed)), **entries}, path)
     return path
@@ -73,7 +76,11 @@ def once(*options, code=0):
 
 
 def files_at(ref="latest"):
-    return [file.path for file in Store("ckpt").show(ref).files]
+    return sorted(file.path for file in Store("ckpt").show(ref).files)
+
+
+def tops_at(ref="latest"):
+    return sorted({path.partition("/")[0] for path in files_at(ref)})
 
 
 def age(*paths):
@@ -82,17 +89,52 @@ def age(*paths):
             os.utime(file, (time.time() - 100,) * 2)
 
 
+def state_of(folder):
+    """Each entry's mode, and a file's bytes and mtime or a link's target."""
+    found = {}
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in folders + files):
+            status = path.lstat()
+            content = (path.read_bytes(), status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+            found[path.relative_to(folder).as_posix()] = (
+                status.st_mode,
+                os.readlink(path) if path.is_symlink() else content,
+            )
+    return found
+
+
+class Watching:
+    """A watcher in this process, on a clock that moves only when it is told to."""
+
+    def __init__(self, checkpointer, folder, deletes, exclude):
+        self.now, self.checkpointer, self.said = 0.0, checkpointer, []
+        watched = TrainerFolder(folder, Walk(exclude, checkpointer.folders), lambda: self.now)
+        self.watcher = watcher.Watcher(watched, FolderRun(checkpointer, folder, {}), self.said.append, deletes)
+
+    def wait(self, seconds):
+        """Has the watcher look four times a second, or eight times in a long wait."""
+        looks = min(8, round(4 * seconds))
+        for _ in range(looks):
+            self.now += seconds / looks
+            self.watcher.take_in(Trainer.RUNNING)
+
+    def __call__(self, trainer=Trainer.RUNNING):
+        """Waits until the folder counts as at rest, or ends the trainer. Returns the store's steps."""
+        self.wait(1) if trainer is Trainer.RUNNING else self.watcher.take_in(trainer)
+        return steps_in(self.checkpointer.repo.url)
+
+
 @contextmanager
-def watching(keep=None, deletes=False):
-    """Gives a function that has the watcher take one look."""
-    with Checkpointer("ckpt", "main", keep=keep) as checkpointer:
-        opened = FolderRun(checkpointer, {})
-        looker = watcher.Watcher(os.path.abspath("out"), opened, print, None)
-        session.Session(looker, deletes_originals=deletes)
-        opened.begin(looker.folder, looker.go_on_from, only_watches=True)
-
-        def look(trainer=Trainer.RUNNING):
-            looker.take_in(trainer)
-            return [checkpoint.step for checkpoint in History.listed(checkpointer.repo, "main").standing]
-
+def watching(keep=None, deletes=False, *, disk=".", remote=None, exclude=(), restarts=False):
+    """Starts as `casckpt watch` does, or with `restarts` as `casckpt run` does before its command."""
+    with Checkpointer(
+        os.path.join(disk, "ckpt"), "main", keep=keep, remotes=[remote] if remote else []
+    ) as checkpointer:
+        look = Watching(checkpointer, os.path.abspath(os.path.join(disk, "out")), deletes, exclude)
+        look.watcher.folder.look()
+        if restarts:
+            look.watcher.run.begin(lambda stored: restart.put_back(look.watcher, stored), only_watches=False)
+            restart.mend_folder(look.watcher)
+        else:
+            look.watcher.run.begin(look.watcher.go_on_from, only_watches=True)
         yield look

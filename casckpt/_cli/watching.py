@@ -25,8 +25,9 @@ def _shared(command: Callable[..., None]) -> Callable[..., None]:
         options.public,
         options.keep_rules,
         click.option(
-            "--delete-originals", is_flag=True, help="Delete a checkpoint once it is verified and a newer one exists."
+            "--delete-originals", is_flag=True, help="Delete old checkpoints from FOLDER once they are verified."
         ),
+        options.exclude,
         options.precision,
         options.run,
     )(command)
@@ -57,14 +58,17 @@ def _session(
     remotes: Sequence[str],
     public: bool,
     delete_originals: bool,
+    exclude: Sequence[str],
     precision: Literal["compact"] | None,
     run: str | None,
     **rules: Any,
 ) -> Iterator["Session"]:
     from casckpt._files.paths import absolute
+    from casckpt._files.walk import Walk
     from casckpt._format.precision import parse_precision
     from casckpt._run.checkpointer import Checkpointer
     from casckpt._run.push.remote import Remote
+    from casckpt._watch.folder import TrainerFolder
     from casckpt._watch.folder_run import FolderRun
     from casckpt._watch.session import Session
     from casckpt._watch.watcher import Watcher
@@ -74,15 +78,15 @@ def _session(
     targets = [Remote(url, public=public) for url in remotes]
     rounding = parse_precision(precision)
     with Checkpointer(store, run or "main", keep=keep, remotes=targets, on_event=_tell) as checkpointer:
-        watcher = Watcher(folder, FolderRun(checkpointer, rounding), note, keep.best if keep else None)
-        yield Session(watcher, deletes_originals=delete_originals)
+        watched = TrainerFolder(folder, Walk(exclude, checkpointer.folders))
+        yield Session(Watcher(watched, FolderRun(checkpointer, folder, rounding), note, delete_originals))
 
 
 @click.command()
 @_shared
 @click.option("--once", is_flag=True, help="Store what is there, push it, and exit.")
 def watch(once: bool, **choices: Any) -> None:
-    """Store each checkpoint that another program writes into FOLDER.
+    """Store an image of FOLDER each time that another program has written a checkpoint into it.
 
     It can be stopped and started at any time. With no rule, every step is kept.
 
@@ -110,10 +114,10 @@ class _AroundACommand(click.Command):
 @_shared
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 def run(command: Sequence[str], **choices: Any) -> None:
-    """Restore the latest checkpoint into FOLDER, run a trainer, and watch it.
+    """Put the latest image back into FOLDER, run a trainer, and watch it.
 
-    The trainer has to resume by itself from what it finds in FOLDER. Signals are passed on to it, its last
-    checkpoint is pushed, and its exit code is returned.
+    The trainer has to resume by itself from what it finds in FOLDER. Signals are passed on to it, the
+    folder's last state is pushed, and its exit code is returned.
 
     \b
     Example:

@@ -36,6 +36,11 @@ class NamedTensor:
         return math.prod(self.shape) * ITEM_SIZES[self.tensor.dtype]
 
     @property
+    def is_attribute(self) -> bool:
+        """Whether it is a plain attribute of a pickled module, and so in no state dict."""
+        return type(names := self.tensor.meta.get("attributes")) is list and self.name in names
+
+    @property
     def rounded_to(self) -> str | None:
         if (bits := kept_bits(self.tensor)) is not None:
             return f"{bits}-bit mantissa"

@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import IO
 
 _NAMES = re.compile(
     r"""(?x)/(
@@ -17,11 +18,8 @@ _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z0-9 ]*PRIVATE KEY( BLOCK)?-----(\s|\
 _LARGEST_KEY_FILE = 64 << 10
 
 
-def holds_credentials(path: str) -> bool:
-    """Whether a file or its link's target is named like one with secrets, or has a private key. Raises `OSError`."""
+def holds_credentials(path: str, file: IO[bytes], size: int) -> bool:
+    """Whether a file or its link's target is named like one with secrets, or has a private key."""
     if any(_NAMES.search(name.replace(os.sep, "/")) for name in (os.path.abspath(path), os.path.realpath(path))):
         return True
-    if os.path.getsize(path) > _LARGEST_KEY_FILE:
-        return False
-    with open(path, "rb") as file:
-        return _PRIVATE_KEY.search(file.read(_LARGEST_KEY_FILE)) is not None
+    return size <= _LARGEST_KEY_FILE and _PRIVATE_KEY.search(file.read(size)) is not None

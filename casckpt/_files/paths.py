@@ -1,6 +1,5 @@
 """Checks the paths that users give, and the relative paths that a checkpoint names."""
 
-import itertools
 import os
 import re
 import sys
@@ -29,14 +28,6 @@ def is_safe_path(path: str) -> bool:
     if sys.platform == "win32" and any(map(_SPECIAL_ON_WINDOWS.search, parts)):
         return False
     return "\0" not in path and not {"", ".", ".."} & set(parts)
-
-
-def link_stays_inside(path: str, target: str) -> bool:
-    """Whether a link at the relative `path` leads to something in the same top folder, provided that all others do."""
-    parts = [part for part in target.split("/") if part not in ("", ".")]
-    ups = len(list(itertools.takewhile(lambda part: part == "..", parts)))
-    # A later `..` could follow another link, and climb from where that leads.
-    return not target.startswith("/") and ups <= path.count("/") and all(map(is_safe_path, parts[ups:]))
 
 
 def parents(path: str) -> list[str]:

@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from casckpt._base import system
-from casckpt._base.errors import UsageError
 from casckpt._files.formats.archives import mend_checksums
 from casckpt._files.formats.layout import extents_of, gaps
 from casckpt._files.output import staged, writing
-from casckpt._files.paths import PathLike, absolute, link_stays_inside
+from casckpt._files.paths import PathLike, absolute
 from casckpt._files.values import arrays_of
 from casckpt._format.contents import Blob, Buffer, Fetcher, File
 from casckpt._format.precision import kept_bits
@@ -62,22 +61,14 @@ def _set_mtimes(files: Sequence[File], folder: Path) -> None:
             os.utime(folder / file.path, ns=times, follow_symlinks=False)
 
 
-def restore(
-    files: Sequence[File], fetcher: Fetcher, out: PathLike, *, overwrite: bool = False, outward_links: bool = False
-) -> None:
+def restore(files: Sequence[File], fetcher: Fetcher, out: PathLike, *, overwrite: bool = False) -> None:
     """Writes the files, folders and links into the folder `out`. Whatever else is there stays.
 
     Only an image has mtimes. Other files get the present time, so that a trainer takes them for its latest.
-    A link that leads out of `out` is refused unless `outward_links`, since a trainer would then write through it.
+    Links are made as they were, wherever they lead, and nothing is written through them.
     """
     regular = [file for file in files if file.rest]
     links = [file for file in files if file.link is not None]
-    for link in links:
-        if not outward_links and not link_stays_inside(link.path, link.link or ""):
-            raise UsageError(
-                f"the step's {link.path!r} is a link to {link.link!r}, which leads out of its folder, so nothing was "
-                "written; export or load the step instead"
-            )
     folders = [file for file in files if not file.rest and file.link is None]
     with staged(out, [file.path for file in regular], overwrite=overwrite, folders=folders, links=links) as staging:
         write_files(regular, fetcher, staging)

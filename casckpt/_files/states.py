@@ -121,24 +121,31 @@ def _fitted(tree: Tree, template: Mapping[Any, object]) -> Tree:
         return tree
     if entries.keys().isdisjoint(template) and all(type(entry) is Tensor for entry in entries.values()):
         entries = {"model" if "model" in template else next(iter(template)): tree}
-    return {
-        key: _weights_for(module, entry) if isinstance(module := template.get(key), _Module) else entry
-        for key, entry in entries.items()
-    }
+    fitted = dict(entries)
+    for key, module in template.items():
+        if isinstance(module, _Module) and key in fitted:
+            # PEFT puts each adapter but the default one in a folder of that adapter's name.
+            beside = [name for name in peft.adapters(module.state_dict()) if name in fitted and name not in template]
+            fitted[key] = _weights_for(module, fitted[key], {name: entries_of(fitted.pop(name)) for name in beside})
+    return fitted
 
 
-def _weights_for(module: _Module, tree: Tree) -> Tree:
-    """Fits a weights file to a module: adds the other names of tied tensors, or an adapter's frozen model."""
+def _weights_for(module: _Module, tree: Tree, adapter_files: dict[str, dict[str, Tree]]) -> Tree:
+    """Fits a weights file to a module: adds the other names of tied tensors, or its adapters' frozen model."""
     saved, own = bare(tree), list(module.state_dict())
     if not isinstance(saved, dict) or saved.keys() >= set(own):
         return tree
-    adapters = [names for names in peft.adapters(own).values() if not saved.keys().isdisjoint(names.values())]
-    if len(adapters) == 1:
-        (names,) = adapters
-        renamed = {name: key for key, name in names.items() if key not in saved}
-        frozen: dict[str, Tree] = {key: Typed(CODE, None) for key in own if key not in names}
-        # With bias="all", PEFT writes some biases a second time, under a name that nothing loads.
-        return frozen | {renamed.get(name, name): v for name, v in saved.items() if ".modules_to_save." not in name}
+    adapters = peft.adapters(own)
+    takers = [name for name in adapters if name not in adapter_files and saved.keys() & adapters[name].values()]
+    if len(takers) == 1:
+        files = {takers[0]: saved, **adapter_files}
+        weights: dict[str, Tree] = {key: Typed(CODE, None) for key in own}
+        for adapter, file in files.items():
+            weights = {key: value for key, value in weights.items() if key not in adapters[adapter]}
+            renamed = {name: key for key, name in adapters[adapter].items() if key not in file}
+            # With bias="all", PEFT writes some biases a second time, under a name that nothing loads.
+            weights |= {renamed.get(name, name): v for name, v in file.items() if ".modules_to_save." not in name}
+        return weights
     ties: dict[int, list[str]] = {}
     for name, parameter in module.named_parameters(remove_duplicate=False):
         ties.setdefault(id(parameter), []).append(name)

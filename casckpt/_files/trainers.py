@@ -4,14 +4,16 @@ import os
 import re
 from dataclasses import dataclass, field
 
-from casckpt._base.errors import UsageError
+from casckpt._base.errors import UsageError, warn
 from casckpt._files import naming
-from casckpt._files.formats import Folder
+from casckpt._files.formats import Folder, json
 from casckpt._files.paths import PathLike, absolute
 from casckpt._files.walk import reading
-from casckpt._format.contents import Tensor, Tree, bare
+from casckpt._format.contents import Tree, bare
 
 TRAINER_STATE, TRAINER_ARGUMENTS = "trainer_state.json", "training_args.bin"
+_ORBAX_METADATA = "_CHECKPOINT_METADATA"
+_LARGEST_STATE = 1 << 30
 _STEP_KEYS = ("global_step", "step", "iter_num", "iteration", "iter")
 _METRIC_KEYS = re.compile(r"loss$|^(val|eval)_|(^|_)acc(uracy)?1?$")
 _METRIC_IN_NAME = re.compile(r"([A-Za-z]\w*)=(-?[0-9]+\.[0-9]+)")
@@ -24,26 +26,40 @@ class Facts:
     metrics: dict[str, float] = field(default_factory=dict)
     best: str | None = None
     """The name of the checkpoint that its trainer rated best when it wrote this one."""
-    is_self_contained: bool = False
-    """A single file with the optimizer in it, which needs no other."""
+    is_told: bool = False
+    """Whether its contents bear that number out. One from the name alone may be a shard's, or a seed."""
 
 
 def facts_of(path: str) -> Facts:
     """Reads a checkpoint's step and metrics from its name and its contents. Raises `OSError`."""
     name = os.path.basename(path.rstrip(os.sep))
     if os.path.isdir(path):
-        state = os.path.join(path, TRAINER_STATE)
-        facts = _trainers_facts(_folder_of(state).json(state)) if os.path.isfile(state) else Facts()
-        return Facts(_first(naming.number_in(name), facts.step), facts.metrics, facts.best)
-    tree = bare(_folder_of(path).parse(path).tree)
-    entries = tree if isinstance(tree, dict) else {}
-    step = _first(naming.step_in(name), *map(entries.get, _STEP_KEYS), naming.number_in(name), entries.get("epoch"))
-    has_optimizer = any(str(key).startswith("optim") and type(value) is not Tensor for key, value in entries.items())
-    facts = Facts(step, is_self_contained=name.endswith(".ckpt") or has_optimizer)
-    facts.metrics = _numbers({key: value for key, value in entries.items() if _METRIC_KEYS.search(str(key))})
+        facts = _trainers_facts(_trainer_state(os.path.join(path, TRAINER_STATE)))
+        facts.is_told = facts.step is not None or os.path.exists(os.path.join(path, _ORBAX_METADATA))
+        facts.step = _first(naming.number_in(name), facts.step)
+    else:
+        tree = bare(_folder_of(path).parse(path).tree)
+        entries = tree if isinstance(tree, dict) else {}
+        told = _first(*map(entries.get, _STEP_KEYS))
+        facts = Facts(_first(naming.step_in(name), told, naming.number_in(name), entries.get("epoch")))
+        facts.is_told = told is not None or (facts.step is not None and facts.step == _first(entries.get("epoch")))
+        facts.metrics = _numbers({key: value for key, value in entries.items() if _METRIC_KEYS.search(str(key))})
+        facts.best = _lightnings_best(entries.get("callbacks"))
     facts.metrics |= {key: float(value) for key, value in _METRIC_IN_NAME.findall(name)}
-    facts.best = _lightnings_best(entries.get("callbacks"))
     return facts
+
+
+def _trainer_state(path: str) -> dict[str, object]:
+    if not os.path.isfile(path):
+        return {}
+    with open(path, "rb") as file:
+        data = file.read(_LARGEST_STATE)
+    try:
+        return json.parse_object(data)
+    except ValueError as error:
+        if not json.ends_early(data):  # It is being written, or it is reported as cut short.
+            warn(f"the metrics in {path!r} cannot be read, so its step cannot be kept as the best: {error}")
+        return {}
 
 
 def step_of(path: PathLike) -> int:

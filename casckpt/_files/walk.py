@@ -5,13 +5,15 @@ import os
 import stat
 import unicodedata
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._files.paths import PathLike, absolute
 from casckpt._format.contents import MAX_DEPTH
 
 MAX_FILES = 1_000_000
+_KINDS_IN_IMAGES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+_UNLISTED = (FileNotFoundError, NotADirectoryError, PermissionError)
 
 
 @contextmanager
@@ -33,26 +35,46 @@ def _composed(text: str) -> str:
 
 
 class Walk:
-    """Collects `entries`: for each name, its path and status.
+    """Collects `entries`: for each name, its path and status. It follows links, and lists only the empty folders."""
 
-    It follows links, and of the folders only empty ones are entries. With `as_image`, all folders and links are.
-    """
-
-    def __init__(self, exclude: str | Iterable[str], skip: Iterable[PathLike], as_image: bool = False) -> None:
-        self.as_image = as_image
+    def __init__(self, exclude: str | Iterable[str], skip: Iterable[PathLike]) -> None:
         patterns = [exclude] if isinstance(exclude, str) else exclude
         self._patterns = [_composed(pattern).removeprefix("./").rstrip("/") for pattern in patterns]
         self._skip = {os.path.realpath(absolute(folder)) for folder in skip}
         self.entries: dict[str, tuple[str, os.stat_result]] = {}
         self.listings: dict[tuple[str, str], list[str]] = {}
-        self.links: dict[str, str] = {}
-        """The target of each entry that is a link."""
 
     def is_excluded(self, name: str) -> bool:
         texts = (_composed(name), _composed(name.rpartition("/")[2]))
         return any(
             text == pattern or fnmatch.fnmatchcase(text, pattern) for pattern in self._patterns for text in texts
         )
+
+    def image(self, folder: str, most: int = MAX_FILES) -> dict[str, os.stat_result]:
+        """The status of each file, folder and link below a folder that is in use, by name. No link is followed."""
+        found: dict[str, os.stat_result] = {}
+        pending = [("", os.path.realpath(folder))]
+        while pending:
+            prefix, path = pending.pop()
+            # What has just been removed is not there, and a folder that cannot be read is listed as empty.
+            with reading(path), suppress(*_UNLISTED), os.scandir(path) as listing:
+                for item in listing:
+                    if (self._patterns and self.is_excluded(prefix + item.name)) or item.path in self._skip:
+                        continue
+                    try:
+                        status = item.stat(follow_symlinks=False)
+                    except _UNLISTED:
+                        continue
+                    if stat.S_IFMT(status.st_mode) in _KINDS_IN_IMAGES and item.name != "lost+found":
+                        found[prefix + item.name] = status
+                        if stat.S_ISDIR(status.st_mode):
+                            pending.append((f"{prefix}{item.name}/", item.path))
+                    if len(found) > most or prefix.count("/") > MAX_DEPTH:
+                        raise UsageError(
+                            f"{folder!r} has over {most:,} files, or is over {MAX_DEPTH} folders deep, at {path!r}; "
+                            "leave out data sets, environments and the like with --exclude GLOB"
+                        )
+        return found
 
     def children(self, name: str, path: str) -> list[str]:
         with reading(path):
@@ -62,6 +84,13 @@ class Walk:
             for child in listed
             if not self.is_excluded(f"{name}/{child}".lstrip("/")) and not self._is_skipped(os.path.join(path, child))
         ]
+
+    def changed_folder(self) -> str | None:
+        """The path of a folder whose list of files is no longer what `add` found."""
+        for (name, path), children in self.listings.items():
+            if not os.path.isdir(path) or self.children(name, path) != children:
+                return path
+        return None
 
     def _is_skipped(self, path: str) -> bool:
         return os.path.isdir(path) and os.path.realpath(path) in self._skip
@@ -73,14 +102,12 @@ class Walk:
         except UnicodeEncodeError:
             raise UsageError(f"the name of {path!r} is not UTF-8; rename or exclude it") from None
         with reading(path):
-            status = os.lstat(path) if self.as_image and name else os.stat(path)
-            if stat.S_ISLNK(status.st_mode):
-                self.links[name] = os.readlink(path)
+            status = os.stat(path)
         if stat.S_ISDIR(status.st_mode):
             has_children = self._add_children(name, path, above)
-            if not name or (has_children and not self.as_image):
+            if not name or has_children:
                 return
-        elif not stat.S_ISREG(status.st_mode) and name not in self.links:
+        elif not stat.S_ISREG(status.st_mode):
             raise UsageError(f"{path!r} is a pipe, socket or device, not a file; remove or exclude it")
         if name in self.entries:
             raise UsageError(f"{self.entries[name][0]!r} and {path!r} would both be saved as {name!r}")

@@ -1,1 +1,1 @@
-"""Keeps the checkpoints that another program writes into a folder: `casckpt watch` and `casckpt run`."""
+"""Keeps images of the folder that another program writes to: `casckpt watch` and `casckpt run`."""

@@ -1,292 +1,225 @@
-"""Decides, at each look at the folder, what to store next."""
+"""Decides, at each look at the folder, whether to store an image of it."""
 
 import enum
-import time
-from collections.abc import Callable, Sequence
+import math
+import os
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
-from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
+from casckpt._base.errors import CasckptError, DamagedError, UsageError, warn
 from casckpt._base.units import format_size
-from casckpt._store.history.resolver import TRAINERS_BEST
-from casckpt._watch.entries import Entry, by_step, holds_state, is_numbered, look, scan_entries
-from casckpt._watch.folder_run import FolderRun
-from casckpt._watch.stored_step import Stored
-from casckpt._watch.wholeness import Shape, State, Verdict, fault_of, judge
+from casckpt._files import Scan, naming
+from casckpt._files.scanning import IMAGE_MEMORY, ChangedError
+from casckpt._files.trainers import TRAINER_ARGUMENTS
+from casckpt._format.contents import File
+from casckpt._run.best_metric import MisnamedMetricError
+from casckpt._watch import series
+from casckpt._watch.folder import LONGEST_DELAY, TrainerFolder
+from casckpt._watch.folder_run import FolderRun, Label, Stored
+from casckpt._watch.labels import label_of
 
-SETTLE = 0.5
-"""Seconds for which a checkpoint must be seen unchanged, whatever else is known of it."""
-PATIENCE = {State.WHOLE: 0.0, State.UNSURE: 10.0, State.SHORT: 60.0, State.TORN: 60.0, State.REFUSED: 0.0}
-"""The age at which one in that state is stored, or given up."""
-_RETRY = 30.0
-_MOST_LOST_RACES = 3
-_STEPS_TO_CONVINCE = 3
-
-
-class Trainer(enum.Enum):
-    RUNNING = enum.auto()
-    FAILED = enum.auto()
-    """It has ended, perhaps in the middle of a checkpoint."""
-    FINISHED = enum.auto()
-
-
-def no_checkpoint_in(folder: str) -> NotFoundError:
-    return NotFoundError(
-        f"nothing was stored, as {folder!r} has nothing that looks like a finished checkpoint; name the folder that "
-        "the trainer's checkpoints lie in directly, or store one of any name with `casckpt save`"
-    )
+SETTLE, PATIENCE = 0.5, 2.0  # Seconds of rest to wait for; and after which only large files are waited for.
+_SAY_AFTER, _WAIT_FOR_TORN, _RETRY, _GIVE_UP = 5.0, 10.0, 30.0, 60.0
+_ATTEMPTS = 3
+Trainer = enum.Enum("Trainer", ["RUNNING", "FAILED", "FINISHED"])
 
 
 class Watcher:
-    def __init__(self, folder: str, run: FolderRun, say: Callable[[str], None], best: str | None) -> None:
-        self.folder, self.run, self.say = folder, run, say
-        self.entries: list[Entry] = []
+    def __init__(self, folder: TrainerFolder, run: FolderRun, say: Callable[[str], None], deletes: bool) -> None:
+        self.folder, self.run, self.say, self._deletes = folder, run, say, deletes
         self.latest: Stored | None = None
-        self.failure: CasckptError | None = None
-        """Why the newest checkpoint is not stored, as of the last look."""
-        self.is_waiting = False
-        """Whether a few more seconds may be all that it lacks."""
-        self.after_each_step: Callable[[], None] = lambda: None
-        self._awaited_metric = best
-        self._lost_races = 0
-        self._refused: dict[Entry, str] = {}
-        self._suspect_steps: set[int] = set()
-        self._shapes: dict[bool, Shape] = {}
-        """Of the last numbered checkpoint, and of the last loose one."""
-        self._trainer = Trainer.RUNNING
-        self._said: set[str] = set()
-        self._failed_at, self._error = -_RETRY, CasckptError("")
-
-    def look(self) -> None:
-        self.entries = look(self.folder, self.entries, self.run.folders)
-
-    def shortfall(self) -> CasckptError | None:
-        """Why the store lacks what it should have by the end, if it does."""
-        if self.failure:
-            return self.failure
-        for entry, reason in self._refused.items():
-            if entry in self.entries and not entry.is_stored:
-                return CasckptError(f"{entry.path!r} is not stored: {reason}")
-        if not self.latest:
-            return no_checkpoint_in(self.folder)
-        return None
+        self.failure: CasckptError | None = None  # Why the store lacks something, as of the last attempt.
+        self.torn: dict[str, str] = {}
+        self._spared: set[str] = set()
+        self._undeletable: set[tuple[str, float]] = set()
+        self._lost_races: Counter[str] = Counter()
+        self._amendments, self._stored_at, self._retry_at = 0, -math.inf, -math.inf
 
     def go_on_from(self, stored: Stored) -> None:
-        self.latest = stored
-        # A trainer that keeps dying at one point must not lower the standard. One that now writes less has to.
-        self._suspect_steps = self._suspect_steps | {stored.record.step} if stored.record.incomplete else set()
-        standard = self.run.newest_whole() if 0 < len(self._suspect_steps) < _STEPS_TO_CONVINCE else stored
-        files = standard.files if standard else []
-        for numbered in (True, False):
-            shape = Shape.of(file for file in files if is_numbered(file.path.partition("/")[0]) == numbered)
-            self._shapes |= {numbered: shape} if shape.names else {}
-
-    @property
-    def loose(self) -> list[Entry]:
-        return [entry for entry in self.entries if not entry.is_numbered]
-
-    def is_new(self, entry: Entry) -> bool:
-        """Whether it has anything that the latest step lacks."""
-        if self.latest and not entry.is_stored and not entry.was_compared:
-            with suppress(CasckptError):  # It has changed again, and the next look will see that.
-                entry.is_stored, entry.was_compared = self.latest.has(entry), True
-        return not entry.is_stored
-
-    def is_stale(self, entry: Entry) -> bool:
-        """Whether the latest step has a later version of this loose entry, as when another machine went on."""
-        if not self.latest or not self.latest.files_of(entry.name):
-            return False
-        record, step = self.latest.record, entry.facts.step
-        if step is not None and step != record.step and not self._numbered_files():
-            return step < record.step
-        return entry.modified < record.time and (step is None or step <= record.step)
-
-    def _is_recent(self, entry: Entry) -> bool:
-        return not self.latest or entry.modified >= self.latest.record.time
-
-    def judge(self, entries: Sequence[Entry]) -> Verdict:
-        numbered = entries[0].is_numbered
-        verdict = judge(entries, self._shapes.get(numbered))
-        if verdict.state is State.WHOLE and not numbered and self.latest:
-            # A checkpoint of several files that is overwritten in place has old and new ones for a while.
-            times = [at for entry in entries for path, at in entry.times.items() if holds_state(path)]
-            is_mixed = min(times) < self.latest.record.time < max(times)
-            if is_mixed and not any(entry.facts.is_self_contained for entry in entries):
-                return Verdict(State.UNSURE, "only some of its files were rewritten")
-        return verdict
+        """Takes the step for the last image, and finds out without reading them which files are still those in it."""
+        self.latest, entries = stored, self.folder.entries
+        is_own = self.run.was_taken_here(stored) and (self.run.precision or not stored.record.precision)
+        same = {path for path, entry in entries.items() if is_own and self.run.is_noted(path, entry)}
+        taken = max((entries[path].status.st_ctime_ns for path in same), default=math.inf)
+        unknown = (path for path in entries.keys() - stored.files.keys() if entries[path].status.st_ctime_ns <= taken)
+        same |= series.outnumbered(unknown, (part for p in stored.files if p in entries for part in naming.numbered(p)))
+        self.folder.date_back(same)
+        # An old member is in an image only if it was spared.
+        self._spared = {old.path for old in series.old_members(self.folder, stored.files.keys() & entries, ())}
 
     def take_in(self, trainer: Trainer) -> None:
-        """Looks, and stores what is ready, oldest first."""
-        self._trainer, self.failure, self.is_waiting = trainer, None, False
-        try:
-            self.look()
-        except CasckptError as error:
-            return self._fail(error, at_once=True)
-        groups = by_step(self.entries)
-        for step, group in groups.items():
-            self._take_numbered(step, group, is_newest=step == max(groups))
-        self._take_loose(groups)
+        """Looks, and stores what is ready. Once the trainer has ended, that is everything."""
+        for _ in range(1 if trainer is Trainer.RUNNING else 2 * _ATTEMPTS):
+            try:
+                self._look()
+                if trainer is Trainer.RUNNING and not self._is_ready():
+                    return
+                self._catch_up()
+                self._take(set(self.folder.entries), set(), trainer)
+                self._lost_races.clear()
+                if trainer is Trainer.RUNNING or not any(not os.path.isdir(self._path(p)) for p in self._look()):
+                    return
+                self.failure = CasckptError(f"{self.folder.path!r} keeps changing, so its last state is not stored")
+            except ChangedError as error:
+                self.failure = error
+                self._lost_races.update(self._look())
+            except MisnamedMetricError:
+                raise
+            except CasckptError as error:
+                self.failure = error
+                if not isinstance(error, DamagedError) or not self.latest or not self.latest.files:
+                    self._retry_at = self.folder.clock() + _RETRY
+                    self.folder.put_off(_RETRY)
+                    return warn(str(error))
+                self.latest = self.latest._replace(files={})  # So that every file is read again.
 
-    def _take_numbered(self, step: int, group: list[Entry], is_newest: bool) -> None:
-        if all(entry.is_stored for entry in group) or not self._has_settled(group):
-            return
-        if self.latest and step < self.latest.record.step:
-            return self._pass_over(step, group)
-        if not any(list(map(self.is_new, group))) or not (verdict := self._ready(group, is_newest)):
-            return
-        # Once steps have loose entries, each needs them, since any may be the one that a restart gets.
-        loose = self._ready_loose() if is_newest or False in self._shapes else []
-        if loose is not None:
-            self._store(step, group + loose, verdict)
+    def _path(self, name: str) -> str:
+        return os.path.join(self.folder.path, name)
 
-    def _take_loose(self, groups: dict[int, list[Entry]]) -> None:
-        latest = self.latest.record.step if self.latest else None
-        # While a numbered checkpoint is on its way, they wait to go with that.
-        is_held = any(not e.is_stored for step, group in groups.items() for e in group if step >= (latest or 0))
-        if (is_held and self.is_waiting) or all(entry.is_stored for entry in self.loose):
-            return
-        loose = self._ready_loose() or []
-        changed = [
-            entry for entry in loose if self.is_new(entry) and (self._is_recent(entry) or not self.is_stale(entry))
-        ]
-        checkpoints = [entry for entry in changed if entry.is_checkpoint]
-        # A pointer that names a checkpoint which is not stored must not be stored either.
-        if not checkpoints and (not changed or latest is None or is_held):
-            return
-        step = max((entry.facts.step for entry in checkpoints if entry.facts.step is not None), default=None)
-        if latest is None or (step is not None and step > latest):
-            return self._store(1 if step is None else step, loose, Verdict(State.WHOLE))
-        held, group = self._numbered_files(), groups.get(latest, [])
-        if step is not None and step < latest and not held:
-            return self._pass_over(step, checkpoints)
-        # Saving a step again replaces it, which is right only if nothing that it holds is lost.
-        is_kept = held <= {path for entry in group if entry.is_stored for path in entry.files}
-        if is_kept and (held or step is not None or not checkpoints):
-            is_short = self._suspect_steps and (held or not checkpoints)
-            verdict = Verdict(State.SHORT, "it was so before") if is_short else Verdict(State.WHOLE)
-            self._store(latest, [entry for entry in group if entry.is_stored] + loose, verdict)
-        elif checkpoints:
-            self._store(latest + 1, loose, Verdict(State.WHOLE))
+    def _look(self) -> list[str]:
+        entries, stirred = self.folder.entries, self.folder.look()
+        kept = series.outnumbered(entries, (path for path in stirred if path not in entries))
+        self._spared |= kept  # The trainer has removed a later one, so it wants these.
+        return stirred
 
-    def _numbered_files(self) -> set[str]:
-        files = self.latest.files if self.latest else []
-        return {file.path for file in files if file.rest and is_numbered(file.path.partition("/")[0])}
-
-    def _has_settled(self, entries: Sequence[Entry]) -> bool:
-        if self._trainer is Trainer.RUNNING and any(entry.quiet < SETTLE for entry in entries):
-            self.is_waiting = True
+    def _is_ready(self) -> bool:
+        folder, now = self.folder, self.folder.clock()
+        busy, waited = [path for path, at in folder.unrest.items() if now - at < SETTLE], now - folder.unrest_began
+        sizes = sorted((folder.entries[path].size, path) for path in busy if path in folder.entries)
+        if sum(size for size, _ in sizes) > IMAGE_MEMORY and waited < _GIVE_UP:
+            if waited >= _SAY_AFTER:
+                warn(
+                    f"waiting for {naming.blanked(sizes[-1][1])}, which keeps changing; if it never rests, --exclude it"
+                )
             return False
-        return True
+        return now >= self._retry_at and (waited >= PATIENCE if busy else bool(folder.unrest) or now >= folder.due)
 
-    def _ready(self, entries: list[Entry], is_newest: bool) -> Verdict | None:
-        """Its verdict, if it is to be stored now."""
-        state, reason = verdict = self.judge(entries)
-        # Once the trainer has moved on or finished, waiting would show nothing more.
-        is_over = not is_newest or self._trainer is Trainer.FINISHED
-        is_due = is_over or min(entry.age for entry in entries) >= PATIENCE[state]
-        if is_due and state not in (State.TORN, State.REFUSED):
-            return verdict
-        self.is_waiting |= state is State.UNSURE
-        if not is_newest:
-            if state is State.REFUSED:
-                self._refused[entries[0]] = reason
-            self._warn_once(f"{entries[0].path!r} is not stored: {reason}")
-        else:
-            self._fail(CasckptError(f"{entries[0].path!r} is not stored: {reason}"), at_once=is_due)
-        return None
+    def _catch_up(self) -> None:
+        """Makes a step of each checkpoint that a later one followed before it was stored."""
+        for _ in range(_ATTEMPTS):  # A trainer that is faster than this must not keep the whole image from its turn.
+            before, present = self.latest, self.folder.entries.keys()
+            for number, new in series.missed_saves(self.folder):
+                if not self.latest or not 0 <= number < self.latest.record.step:
+                    earlier = present & (self.latest.files if self.latest else ())
+                    self._take(earlier | (present & new), earlier - new, None)
+            if self.latest is before or not self._look():
+                return
 
-    def _ready_loose(self) -> list[Entry] | None:
-        """None while they have to be waited for. One that stays torn must not hold up the others for good."""
-        if not self._has_settled(self.loose):
-            return None
-        usable = []
-        for entry in self.loose:
-            if entry.is_stored or not (fault := fault_of(entry)):
-                usable.append(entry)
-                continue
-            is_given_up = entry.age >= PATIENCE[fault.state]
-            self._fail(CasckptError(f"{entry.path!r} is not stored: {fault.reason}"), at_once=is_given_up)
-            if not is_given_up:
+    def _take(self, paths: set[str], held: set[str], trainer: Trainer | None) -> None:
+        """Stores an image of those paths, with the `held` ones as they were. Without `trainer` it is catching up."""
+        folder, entries, image = self.folder, self.folder.entries, self.latest.files if self.latest else {}
+        self.torn, faults = (
+            {},
+            {p: "it never rests" for p in paths if self._lost_races[p] >= _ATTEMPTS and entries[p].size},
+        )
+        while True:
+            held = held | series.with_their_saves(folder, faults)
+            old = series.old_members(folder, present := paths - (held - image.keys()), self._spared)
+            kept = {path for path in present.difference(*(m.paths for m in old)) if not entries[path].is_secret}
+            scan = folder.scan([path for path in kept - held if entries[path].is_fresh or path not in image])
+            self.torn |= series.torn_among(folder, scan, image, is_finished=trainer is Trainer.FINISHED)
+            if not (found := self.torn | self._missed(scan)).keys() - faults.keys():
+                break
+            faults |= found
+        for path in self.torn:
+            entries[path].tail = b""  # So that its rest is not taken for a log's new lines.
+        ages = {path: folder.clock() - entries[path].came for path in self.torn if trainer is Trainer.RUNNING}
+        if any(age < _WAIT_FOR_TORN and path in image for path, age in ages.items()):
+            return folder.put_off(_WAIT_FOR_TORN)  # It is being overwritten, and others with it may be next.
+        self.failure = None
+        for path, reason in faults.items() if trainer else ():
+            self.failure = CasckptError(f"{path!r} is not stored: {reason}")
+            if ages.get(path, _GIVE_UP) >= _GIVE_UP:
+                warn(str(self.failure))
+        doomed = [member for member in old if self._deletes and self._is_verified(member)]
+        changed = [file for file in scan.files if not (self.latest and self.latest.has(file))]
+        # The order pairs each new file with its forerunner, for deltas.
+        files: dict[str, File[Any]] = {file.path: file for file in changed}
+        files |= {
+            path: image[path] for path in image if path in kept and path not in files and path not in scan.secrets
+        }
+        files |= {file.path: replace(files[file.path], mode=file.mode, mtime=file.mtime) for file in scan.files}
+        if files and (
+            changed or files.keys() != image.keys() or any(f != image[p] for p, f in files.items() if f.rest)
+        ):
+            label = label_of(folder, self.latest, files, changed)
+            if self.latest and (label.went_back or label.is_lost) and not self.run.was_taken_here(self.latest):
+                raise UsageError(
+                    f"{folder.path!r} is not stored, as the run is already at step {self.latest.record.step}, from "
+                    "another folder. To go on from that, use `casckpt run`; for a new training, use another --run"
+                )
+            if not label.facts and not self._is_worth_storing(label, changed, trainer):
                 return None
-        checkpoints = [entry for entry in usable if entry.is_checkpoint]
-        if any(list(map(self.is_new, checkpoints))) and not self._ready(checkpoints, is_newest=True):
-            return None
-        return usable
+            self._store(label, files, scan)
+        for path in paths - held:
+            entries[path].is_fresh = False
+        if self.latest:
+            self.run.note_image(self.latest, entries)
+            self._delete(doomed, self.latest)
+        if trainer:
+            folder.due = math.inf
+            folder.put_off(_GIVE_UP if faults else math.inf)
 
-    def _pass_over(self, step: int, entries: list[Entry]) -> None:
-        """Stored now, it would become the latest step, and rotation would trade later ones for it."""
-        assert self.latest
-        record, path = self.latest.record, entries[0].path
-        is_recent = any(map(self._is_recent, entries))
-        if not all(entry.was_compared for entry in entries):
-            stored = self.run.local(step)
-            for entry in entries:
-                with suppress(CasckptError):
-                    entry.is_stored = bool(stored and is_recent and stored.has(entry))
-                entry.was_compared = True
-                entry.forget_scan()
-            if not stored and not is_recent:
-                self.say(f"Passed over {path}, which is older than step {record.step}.")
-        if is_recent and not all(entry.is_stored for entry in entries):
-            error = UsageError(
-                f"{path!r} is not stored, as run {record.run!r} is already at step {record.step}. If the trainer went "
-                "back on purpose, `casckpt rewind` the run and start again; for a new training, use another --run"
-            )
-            self._fail(error, at_once=True)
+    def _missed(self, scan: Scan) -> dict[str, str]:
+        """Tells of what is left out. Returns the files that the trainer would miss, whose forerunners have to stay."""
+        missed = {
+            p: why for p, why in scan.secrets.items() if naming.may_hold_tensors(p) and TRAINER_ARGUMENTS not in p
+        }
+        for path in scan.secrets.keys() - missed.keys():
+            self.folder.entries[path].is_secret = True
+            warn(f"{naming.blanked(path)} holds a secret, so it is left out of the store")
+        for path in (self._path(file.path) for file in scan.files if file.link):
+            if os.path.isdir(path) and not os.path.realpath(path).startswith(os.path.realpath(self.folder.path)):
+                warn(f"{naming.blanked(path)} leads out of the trainer's folder, so only the link is stored")
+        return missed | scan.unreadable
 
-    def _store(self, step: int, entries: list[Entry], verdict: Verdict) -> None:
-        if self._trainer is Trainer.RUNNING and time.monotonic() < self._failed_at + _RETRY:
-            self.failure = self._error
-            return
-        loose = [entry for entry in entries if not entry.is_numbered and entry.is_checkpoint]
-        if verdict.state is not State.SHORT and not all(entry.is_stored for entry in loose):
-            verdict = self.judge(loose)
-        suspect = f"{entries[0].name!r} may be incomplete: {verdict.reason}" if verdict.state is State.SHORT else None
-        told = [e.facts for e in entries if e.facts.step == step or (e.facts.step is None and not e.is_stored)]
-        metrics = {name: value for facts in told for name, value in facts.metrics.items()}
-        tags = [TRAINERS_BEST] if not suspect and any(e.is_numbered and e.facts.best == e.name for e in entries) else []
+    def _is_worth_storing(self, label: Label, changed: list[File[Any]], trainer: Trainer | None) -> bool:
+        """For an image with no new checkpoint. Each in a row waits longer, and one that has none at all longest."""
+        if trainer is not Trainer.RUNNING:
+            return trainer is Trainer.FINISHED or (trainer is Trainer.FAILED and not label.is_lost)
+        now, entries = self.folder.clock(), [self.folder.entries[file.path] for file in changed if file.rest]
+        wait = self._stored_at + min(LONGEST_DELAY, 4 ** min(self._amendments, 9) / 8) - now
+        if label.is_lost or not (self.latest or any(e.came - e.born > SETTLE and not e.is_log for e in entries)):
+            wait = LONGEST_DELAY
+        elif wait <= 0 or any(file.spans for file in changed):
+            return True
+        self.folder.put_off(wait)
+        return now >= self.folder.due
+
+    def _store(self, label: Label, files: dict[str, File[Any]], scan: Scan) -> None:
+        self.latest = stored = self.run.store(label, files, scan, self.latest)
+        self._amendments, self._stored_at = 0 if label.facts else self._amendments + 1, self.folder.clock()
+        sizes = f"{format_size(stored.record.plain_size)} plain, {format_size(stored.record.added_size)} added"
+        self.say(f"Saved {', '.join(list(label.facts)[-3:]) or 'the folder'} as step {label.step}: {sizes}.")
+
+    def _is_verified(self, member: series.Member) -> bool:
+        """Whether an old checkpoint is in a step, byte for byte. Ask before the next save rotates that step out."""
+        if not (latest := self.latest) or (member.path, member.came) in self._undeletable:
+            return False
+        is_alike = naming.split(member.path)[0] == naming.split(latest.checkpoint)[0]
+        with suppress(CasckptError):
+            if is_alike or any(map(naming.may_hold_tensors, member.paths)):
+                scan, entries = self.folder.scan(member.paths), self.folder.entries
+                for step in (
+                    [latest] if member.path in latest.files else self.run.local(naming.number_of_save(member.path))
+                ):
+                    # A rounded copy cannot be compared. Then it has to be the very file that was stored.
+                    same = {p for p in member.paths if step.record.precision and self.run.is_noted(p, entries[p])}
+                    has_all = all(file.path in same or step.has(file) for file in scan.files) and not scan.unreadable
+                    if has_all and all(path.endswith(TRAINER_ARGUMENTS) for path in scan.secrets):
+                        step.read_back(member.paths)
+                        return True
+        self._undeletable.add((member.path, member.came))
+        return False
+
+    def _delete(self, verified: list[series.Member], latest: Stored) -> None:
         try:
-            stored = self.run.store(step, scan_entries(entries), metrics, tags, suspect)
-        except CasckptError as error:
-            # If the trainer got in between, the next look finds what it has made of them.
-            now = look(self.folder, entries, self.run.folders)
-            if all(entry in now for entry in entries):
-                self._failed_at, self._error = time.monotonic(), error
-                return self._fail(error, at_once=True)
-            self.is_waiting, self._lost_races = True, self._lost_races + 1
-            if self._lost_races == _MOST_LOST_RACES:
-                self._warn_once("the trainer replaces its checkpoints faster than they can be stored; save less often")
-            return self._fail(error, at_once=False)
-        self._lost_races = 0
-        self.go_on_from(stored)
-        for entry in entries:
-            # A loose entry from a later step still has to be stored under its own number.
-            is_ahead = not entry.is_numbered and (entry.facts.step or 0) > step
-            entry.is_stored, entry.was_compared = not is_ahead, True
-            entry.forget_scan()
-        self._report(stored, entries)
-        self.run.check_best_metric()
-        self.after_each_step()
-
-    def _report(self, stored: Stored, entries: list[Entry]) -> None:
-        record, names = stored.record, ", ".join(entry.name for entry in entries if entry.is_checkpoint)
-        sizes = f"{format_size(record.plain_size)} plain, {format_size(record.added_size)} added"
-        self.say(f"Saved {names} as step {record.step}: {sizes}.")
-        if record.incomplete:
-            warn(f"{record.suspect}. It is saved as it is, but takes the place of no whole step")
-        for name in (name for entry in entries for name in entry.secret_files):
-            self._warn_once(f"{name.partition('/')[2] or name} holds a secret, so it is left out of the store")
-        if self._awaited_metric in record.metrics:
-            self._awaited_metric = None
-        elif self._awaited_metric:
-            known = ", ".join(map(repr, sorted(record.metrics))) or "none"
-            self._warn_once(f"no checkpoint so far has the metric {self._awaited_metric!r}; this one has {known}")
-
-    def _fail(self, error: CasckptError, at_once: bool) -> None:
-        self.failure = error
-        if at_once:
-            self._warn_once(str(error))
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            warn(message)
+            latest.read_back({path for member in verified for later in member.successors for path in later.paths})
+            for member in verified:
+                self.folder.drop(member.paths)
+                self.say(f"Deleted {self._path(member.path)}.")
+        except (CasckptError, OSError) as error:
+            warn(f"originals are kept for now: {error}")

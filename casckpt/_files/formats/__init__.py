@@ -4,11 +4,20 @@ import posixpath
 import re
 from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, suppress
-from typing import IO, Any
+from typing import IO
 
 from casckpt._files.formats import dcp, json, numpy, safetensors, torch
-from casckpt._files.formats.layout import LONGEST_NAME, MAX_HEADER, CutShortError, Parsed, as_moment, extents_of, gaps
-from casckpt._format.contents import Span, leaves, path_text
+from casckpt._files.formats.layout import (
+    LONGEST_NAME,
+    MAX_HEADER,
+    CutShortError,
+    Parsed,
+    as_moment,
+    extents_of,
+    gaps,
+    names_of,
+)
+from casckpt._format.contents import leaves, path_text
 from casckpt._format.moments import torch_moments
 
 PARSERS: dict[str, Callable[[IO[bytes], int], Parsed]] = {
@@ -21,13 +30,9 @@ PARSERS: dict[str, Callable[[IO[bytes], int], Parsed]] = {
 """Each raises `ValueError` for a file that is not its kind, or that it does not understand wholly."""
 
 _NEVER_TINY = re.compile(r"(\.(pt|pth|ckpt|safetensors|npy|npz)|(model|optimizer|scheduler)[^/]*\.bin)$")
+_UNFINISHED = "checkpoint-is-incomplete.txt"
 _SHORTEST_MAGIC = 16
 _LARGEST_JSON = 4 << 20
-
-
-def _names(span: Span) -> list[str]:
-    meta: Any = span.tensor.meta
-    return [span.name, *meta.get("tied", ()), *(view[0] for view in meta.get("views", ()))]
 
 
 def _checked(parsed: Parsed, size: int) -> Parsed:
@@ -35,7 +40,7 @@ def _checked(parsed: Parsed, size: int) -> Parsed:
     gaps(extents_of(parsed.spans), size)
     for span in parsed.spans:
         # This raises for a name that is not valid Unicode, which could not be exported later.
-        "".join(_names(span)).encode()
+        "".join(names_of(span)).encode()
     return parsed
 
 
@@ -43,7 +48,7 @@ def _with_moments_marked(parsed: Parsed) -> Parsed:
     """Marks an optimizer's moments now, since the options that show them to be such will be stored as plain bytes."""
     names = (path_text(path) for path, _ in leaves(parsed.tree))
     moments = torch_moments([name for name in names if len(name) <= LONGEST_NAME])
-    parsed.spans = [as_moment(span) if moments.issuperset(_names(span)) else span for span in parsed.spans]
+    parsed.spans = [as_moment(span) if moments.issuperset(names_of(span)) else span for span in parsed.spans]
     return parsed
 
 
@@ -119,18 +124,23 @@ class Folder:
 
     def suspicion(self, elsewhere: Container[str] = ()) -> str | None:
         """Why the checkpoint is not whole, even with the files `elsewhere`. Call it once all have been parsed."""
-        if self.cut_short:
-            return f"{self.cut_short[0]!r} is cut short"
-        needed = [(folder, file) for folder, metadata in self.dcp.items() for file in metadata.items]
+        return next(iter(self.torn(elsewhere).values()), None)
+
+    def torn(self, elsewhere: Container[str] = ()) -> dict[str, str]:
+        """The files that are cut short, or that need one which is missing, each with the reason."""
+        needed = {posixpath.join(folder, dcp.METADATA): list(metadata.items) for folder, metadata in self.dcp.items()}
         for name in self._sizes:
-            folder = posixpath.dirname(name)
             if name.endswith(dcp.SUFFIX):
-                needed.append((folder, dcp.METADATA))
+                needed[name] = [dcp.METADATA]
             elif name.endswith(".index.json") and isinstance(shards := self.json(name).get("weight_map"), dict):
                 files = sorted(set(map(str, shards.values())))
                 # An index with none of its shards is that of a format that was left out on purpose.
-                if any(posixpath.join(folder, file) in self._sizes for file in files):
-                    needed += [(folder, file) for file in files]
-        paths = (posixpath.join(folder, file) for folder, file in needed)
-        missing = [path for path in paths if path not in self._sizes and path not in elsewhere]
-        return f"{missing[0]!r} is missing" if missing else None
+                if any(posixpath.join(posixpath.dirname(name), file) in self._sizes for file in files):
+                    needed[name] = files
+        found = {name: f"{name!r} is cut short" for name in self.cut_short}
+        found |= {name: f"{name!r} is still there" for name in self._sizes if posixpath.basename(name) == _UNFINISHED}
+        for name, files in needed.items():
+            for path in (posixpath.join(posixpath.dirname(name), file) for file in files):
+                if path not in self._sizes and path not in elsewhere:
+                    found.setdefault(name, f"{path!r} is missing")
+        return found

@@ -52,14 +52,24 @@ def span_at(offset: int, name: str, dtype: str, shape: tuple[int, ...], **meta: 
     """A tensor that was found in C order at a byte offset. It has no pieces yet.
 
     In its `meta`, `tied` lists further names for the same tensor. `views` says that it is only a buffer, and lists
-    the tensors laid over it, each as the fields of a `StridedView`.
+    the tensors laid over it, each as the fields of a `StridedView`. `attributes` has those of its names that are
+    in no state dict, and `unread` names the file's tensors of an unknown type.
     """
     return Span(offset, name, Tensor(dtype, shape, "file", [], {key: value for key, value in meta.items() if value}))
 
 
+def with_meta(span: Span, **meta: Any) -> Span:
+    return replace(span, tensor=replace(span.tensor, meta={**span.tensor.meta, **meta}))
+
+
 def as_moment(span: Span) -> Span:
     """Returns the span, marked as one of an optimizer's moments."""
-    return replace(span, tensor=replace(span.tensor, meta={**span.tensor.meta, MOMENT: True}))
+    return with_meta(span, **{MOMENT: True})
+
+
+def names_of(span: Span) -> list[str]:
+    meta: Any = span.tensor.meta
+    return [span.name, *meta.get("tied", ()), *(view[0] for view in meta.get("views", ()))]
 
 
 def extents_of(spans: Iterable[Span[Any]]) -> list[ByteRange]:

@@ -213,9 +213,11 @@ class Interpreter:
         if type(function) is Persistent:  # The legacy format keeps a module's source beside its class.
             function = function.id[1]
         called = f"{function.module}.{function.name}" if type(function) is Global else "an unnamed class"
+        fields = self._attributes(node)
+        if called.startswith("omegaconf.") and (held := fields.keys() & {"_content", "_val"}):
+            return self._value(fields[held.pop()], name)  # The rest is the library's own bookkeeping.
         if not self._modules_above:
             self.classes.add(called)
-        fields = self._attributes(node)
         if all(type(fields.get(field)) is Node for field in _MODULE_FIELDS):
             return self._module(fields, name)
         if node.pairs or fields:

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import IO
 
 from casckpt._files.formats.json import parse_object
-from casckpt._files.formats.layout import MAX_HEADER, CutShortError, Parsed, is_shape, span_at
+from casckpt._files.formats.layout import MAX_HEADER, CutShortError, Parsed, is_shape, span_at, with_meta
 from casckpt._format.dtypes import ITEM_SIZES
 
 CODES = {
@@ -27,6 +27,7 @@ CODES = {
     "complex64": "C64",
 }
 METADATA = "__metadata__"
+_SUB_BYTE_CODES = ("F4", "F6_E2M3", "F6_E3M2")
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
 
 
@@ -39,20 +40,29 @@ def parse(file: IO[bytes], size: int) -> Parsed:
         raise CutShortError
     entries = parse_object((b"{" + file.read(length - 1)).decode())
     entries.pop(METADATA, None)
-    found = []
+    found, unread, end_of_data = [], {}, 0
     for name, entry in entries.items():
         match entry:
             case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
-                code in _DTYPES and is_shape(tuple(shape)) and start >= 0
+                is_shape(tuple(shape)) and start >= 0
             ):
-                found.append(span_at(8 + length + start, name, _DTYPES[code], tuple(shape)))
-                if found[-1].tensor.nbytes == end - start:
+                end_of_data = max(end_of_data, end)
+                if code in _SUB_BYTE_CODES:  # It stays among the plain bytes.
+                    unread[name] = code
                     continue
+                if code in _DTYPES:
+                    found.append(span_at(8 + length + start, name, _DTYPES[code], tuple(shape)))
+                    if found[-1].tensor.nbytes == end - start:
+                        continue
         raise ValueError("a malformed entry")
-    if any(span.offset + span.tensor.nbytes > size for span in found):
+    if 8 + length + end_of_data > size:
         raise CutShortError
-    parsed = Parsed()
-    parsed.tree = {span.name: parsed.add(span, "torch") for span in found}
+    if unread and not found:
+        raise ValueError("no tensor has a known type")
+    if unread:
+        found[0] = with_meta(found[0], unread=list(unread))
+    parsed = Parsed(classes={f"{code} tensors, as None" for code in unread.values()})
+    parsed.tree = {span.name: parsed.add(span, "torch") for span in found} | dict.fromkeys(unread)
     return parsed
 
 

@@ -8,10 +8,19 @@ from functools import partial
 from typing import IO, Any
 
 from casckpt._files.formats.archives import stored_members
-from casckpt._files.formats.layout import MAX_HEADER, Address, CutShortError, Parsed, StridedView, span_at
+from casckpt._files.formats.layout import (
+    MAX_HEADER,
+    Address,
+    CutShortError,
+    Parsed,
+    StridedView,
+    names_of,
+    span_at,
+    with_meta,
+)
 from casckpt._files.formats.pickled_values import Interpreter
 from casckpt._files.formats.pickles import Global, Node, Persistent, outline
-from casckpt._format.contents import Span, Tensor
+from casckpt._format.contents import Span, Tensor, tensors_in
 from casckpt._format.dtypes import ITEM_SIZES
 
 _STORAGE_TYPES = {
@@ -58,10 +67,14 @@ class _SavedStorage:
         views = list(self.views.values())
         return [span_at(offset, views[0].name, self.dtype, (self.size // item_size,), views=[*map(tuple, views)])]
 
-    def place(self, offset: int, parsed: Parsed) -> None:
+    def place(self, offset: int, parsed: Parsed, in_tree: set[Tensor]) -> None:
         if not self.views:
             raise ValueError("a storage belongs to nothing that is understood")
-        parsed.spans += self.spans(offset)
+        # A pickled module's plain attributes are no part of its state dict.
+        attributes = {view.name for tensor, view in self.views.items() if tensor not in in_tree}
+        for span in self.spans(offset):
+            hidden = [name for name in names_of(span) if name in attributes]
+            parsed.spans.append(with_meta(span, attributes=hidden) if hidden else span)
         for tensor, view in self.views.items():
             parsed.addresses[tensor] = Address(offset + view.start * ITEM_SIZES[self.dtype], view.strides)
 
@@ -117,8 +130,9 @@ def _interpret(
 ) -> Parsed:
     interpreter = Interpreter(partial(_tensor, storages), size)
     parsed = Parsed(tree=interpreter.tree(root, name), classes=interpreter.classes)
+    in_tree = set(tensors_in(parsed.tree))
     for key, storage in storages.items():
-        storage.place(offsets[key], parsed)
+        storage.place(offsets[key], parsed, in_tree)
     return parsed
 
 
