@@ -157,6 +157,8 @@ def test_a_config_of_the_users_is_not_overwritten(remote_url):
 
 
 def test_its_own_weights_are_known_without_downloading_them(remote_url, monkeypatch):
+    if remote_url.startswith("sftp:"):
+        pytest.skip("SFTP has no mark of a file's contents")
     train([1], Publish(remote_url))
     monkeypatch.setattr(type(open_backend(remote_url)), "read_file", lambda *_: pytest.fail("it was downloaded"))
     train([2], Publish(remote_url))

@@ -66,6 +66,7 @@ def test_folders_as_typed(tmp_path, monkeypatch):
         ("sftp://me:hu/hush@host/p", "credentials"),
         ("az://container/p?sig=hush", "options"),
         (Path("az://container/p"), "two slashes"),
+        ("simplecache::sftp://me:hush@host/p", "last URL alone"),
         ("http://host/p", "s3://BUCKET"),
         ("file://relative/p", "absolute"),
         ("https://huggingface.co/datasets/me/x/tree/main", "as hf://datasets/me/x$"),

@@ -110,6 +110,8 @@ def _advice(scheme: str, segments: list[str]) -> str:
 
 
 def _plain_folder(text: str) -> Backend:
+    if re.match(r"\s*\w+::.*://", text):
+        raise UsageError("a chain of URLs is not taken, as a cache in it could hide changes; give the last URL alone")
     if _ELSEWHERE.match(text) and not os.path.splitdrive(text)[0]:
         # What comes before an `@` may hold a password.
         shown = re.sub(r":[^@]*@", ":...@", text)

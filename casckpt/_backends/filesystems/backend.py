@@ -90,11 +90,14 @@ class FileSystemBackend(cloud.CloudBackend):
     def delete(self, names: Sequence[str]) -> None:
         def remove(key: str, fs: FileSystem) -> None:
             try:
-                fs.rm_file(key)  # `rm` takes patterns, and adlfs's passes over failures.
+                self._remove(fs, key)
             except FileNotFoundError:
                 self._require_root(fs)
 
         at_once(self._call, [partial(remove, self._key(name)) for name in names], self.most_reads)
+
+    def _remove(self, fs: FileSystem, key: str) -> None:
+        fs.rm_file(key)  # `rm` takes patterns, and adlfs's passes over failures.
 
     def check_writable(self) -> None:
         """Also refuses a file system whose listings lag, or whose reads go wrong."""

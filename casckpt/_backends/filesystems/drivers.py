@@ -21,6 +21,8 @@ def open_file_system(url: str, address: str, scheme: str) -> Backend | None:
     family = {
         name for name in _OBJECT_STORES for kind in driver.__mro__ if f"{kind.__module__}.".startswith(f"{name}.")
     }
+    if "adlfs" in family and address.endswith("://"):
+        raise UsageError(f"{url} names no container; write {scheme}://CONTAINER/PREFIX")
     try:
         if _renames(driver) and "adlfs" not in family:
             return RenamingBackend(url, address, driver)

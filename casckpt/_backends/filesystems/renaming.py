@@ -4,10 +4,9 @@ import os
 import posixpath
 import re
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from io import BufferedIOBase
-from typing import TypeVar
 
 from fsspec.caching import ReadAheadCache
 
@@ -17,8 +16,6 @@ from casckpt._backends.filesystems.backend import FileSystemBackend
 from casckpt._backends.filesystems.connections import FileSystem
 from casckpt._backends.window import at_once
 from casckpt._base.errors import AccessError, CasckptError, TransientError
-
-T = TypeVar("T")
 
 _BLOCK = 4 << 20
 
@@ -48,7 +45,10 @@ class RenamingBackend(FileSystemBackend):
     def _store(self, source: BufferedIOBase, size: int, temporary: str, key: str) -> None:
         def write(fs: FileSystem) -> None:
             try:
-                with self._in_folder(fs, temporary, lambda: fs.open(temporary, "wb")) as file:
+                self._make_folder_of(fs, key)
+                if posixpath.dirname(temporary) != posixpath.dirname(key):
+                    self._make_folder_of(fs, temporary)
+                with fs.open(temporary, "wb") as file:
                     _copy(source, size, file)
             except Exception as error:
                 if str(error) != "Failure":  # OpenSSH has no other word for a full disk or quota.
@@ -64,19 +64,16 @@ class RenamingBackend(FileSystemBackend):
                 self._discard(temporary)
             raise
         if temporary != key:  # In a request of its own, so that a write which was given up never lands.
-            self._call(lambda fs: self._in_folder(fs, key, lambda: fs.mv(temporary, key)))
+            self._call(lambda fs: fs.mv(temporary, key))
 
     def _discard(self, key: str) -> None:
         with suppress(CasckptError):
             self._call(lambda fs: fs.rm_file(key))
 
-    def _in_folder(self, fs: FileSystem, key: str, make_file: Callable[[], T]) -> T:
-        """Makes the file's folder only if that turns out to be missing. Drivers have no common error for that."""
-        with suppress(Exception):
-            return make_file()
-        self._require_root(fs)
-        _make_folder(fs, posixpath.dirname(key))
-        return make_file()
+    def _make_folder_of(self, fs: FileSystem, key: str) -> None:
+        if not fs.isdir(folder := posixpath.dirname(key) or "/"):
+            self._require_root(fs)
+            _make_folder(fs, folder)
 
     def _fetch(self, fs: FileSystem, key: str, first: int, end: int | None) -> bytes:
         # Not `cat_file`, for which sshfs ignores the range.
@@ -96,6 +93,13 @@ class RenamingBackend(FileSystemBackend):
             keys += [key for key in found if not key.endswith("/")]
             folders = [key for key in found if key.endswith("/") and is_valid_name(key[len(self._root) : -1])]
         return self._names(keys, prefix)
+
+    def _remove(self, fs: FileSystem, key: str) -> None:
+        try:
+            fs.rm_file(key)
+        except Exception:
+            fs.info(key)  # FTP has one answer for a missing file and a forbidden one.
+            raise
 
     def _require_root(self, fs: FileSystem) -> None:
         try:
