@@ -1,40 +1,15 @@
-"""What background work needs from the interpreter: a prompt GIL, time to finish at exit, and the exit code."""
+"""What background work needs from the interpreter: time to finish at exit, and the exit code."""
 
 import concurrent.futures.thread  # noqa: F401  # Its exit hook must be registered first, so as to run after ours.
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import TextIO
 
 from casckpt._base.errors import as_casckpt_error
-from casckpt._base.system import after_fork_in_child
 
-_PROMPT_SWITCH_INTERVAL = 0.0002
-
-_lock = threading.Lock()
-_working = 0
-_usual_interval = sys.getswitchinterval()
 _at_exit: dict[Callable[[], None], int] = {}
-
-
-@contextmanager
-def prompt_gil() -> Iterator[None]:
-    """Beside a thread of pure Python, a worker waits out the switch interval (5 ms) after each short call."""
-    global _working, _usual_interval
-    with _lock:
-        if not _working:
-            _usual_interval = sys.getswitchinterval()
-            sys.setswitchinterval(min(_usual_interval, _PROMPT_SWITCH_INTERVAL))
-        _working += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _working -= 1
-            if not _working:
-                sys.setswitchinterval(_usual_interval)
 
 
 def call_at_exit(finish: Callable[[], None]) -> None:
@@ -81,13 +56,5 @@ class _FailsLastFlush:
             raise OSError("a checkpoint was not saved or pushed")
 
 
-def _forget_parents_work() -> None:
-    global _lock, _working
-    if _working:
-        sys.setswitchinterval(_usual_interval)
-    _lock, _working = threading.Lock(), 0
-
-
 # Unlike `atexit`, this runs while the cloud clients' thread pools still take work, and in multiprocessing's children.
 threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
-after_fork_in_child(_forget_parents_work)

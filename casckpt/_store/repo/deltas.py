@@ -29,7 +29,7 @@ The period is a prime, so that it does not fall in with a pattern, such as that 
 _SMALLEST_SAMPLED, _SAMPLE_SLICES, _SAMPLE_SLICE = 128 << 10, 16, 128
 # A delta of a small sample predicts the whole chunk's. It is rough, so only a clearly bad result skips the attempt.
 _SAMPLE_OVERHEAD, _SAMPLE_DOUBT = 96, 1.3
-_MOST_LINK_BYTES = 0.75
+_MOST_LINK_BYTES = 7 / 8
 """Of a chunk's size, for all the deltas of one chain. It bounds the time that a load takes."""
 _MOST_RESTART_BYTES = 0.45
 """Of a chain's budget. A larger first delta leaves room for too few links, and a new root is cheaper."""
