@@ -1,6 +1,7 @@
 """Reads parts of stored tensors into host arrays, all in one batch."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,7 @@ import numpy as np
 
 from casckpt._base.allocation import MANY, cycle_collector_paused
 from casckpt._base.errors import DamagedError, UsageError
+from casckpt._format.casting import may_overflow, narrow
 from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Fetcher, LiveBlob, Piece, Tensor
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._state.boxes import Box, Shape
@@ -93,8 +95,7 @@ class TensorReader:
                 _read(fetcher, requests, reused)
         elif may_defer and fits(max((request.nbytes for request in requests if request.needed_whole), default=0)):
             self.is_tight = True
-            for _ in fetcher.stream(self.needed_blobs()):
-                pass
+            _check(fetcher, requests)
         else:
             raise UsageError(f"loading needs {total:,} bytes, more than the free memory. Load a part with only=...")
 
@@ -168,9 +169,20 @@ def _read(fetcher: Fetcher, requests: Iterable[_Request], reused: ReusedMemory |
     for piece, wanting, blob, first in scattered:
         end = first + blob.size // ITEM_SIZES[blob.dtype]
         while first < end:
-            values = np.frombuffer(next(chunks), _dtype(blob.dtype))
+            values = narrow(blob.name, np.frombuffer(next(chunks), _dtype(blob.dtype)), wanting[0].tensor.dtype)
             _scatter(values, first, piece, wanting)
             first += len(values)
+
+
+def _check(fetcher: Fetcher, requests: Iterable[_Request]) -> None:
+    """Reads what the requests need and keeps none of it, to meet any damage or overflow now."""
+    pieces, wanting = _overlaps(requests)
+    blobs = [blob for blob, _ in map(_needed_run, pieces, wanting)]
+    chunks = iter(fetcher.stream(blobs))
+    for blob, (request, *_) in zip(blobs, wanting, strict=True):
+        for chunk in itertools.islice(chunks, math.ceil(blob.size / CHUNK_SIZE)):
+            if may_overflow(blob.dtype, request.tensor.dtype):
+                narrow(blob.name, np.frombuffer(chunk, _dtype(blob.dtype)), request.tensor.dtype)
 
 
 def _place(piece: Piece, request: _Request) -> np.ndarray | None:
@@ -203,7 +215,7 @@ def _needed_run(piece: Piece, wanting: list[_Request]) -> tuple[Blob, int]:
 
 
 def _scatter(values: np.ndarray, first: int, piece: Piece, wanting: list[_Request]) -> None:
-    """Copies, and widens if they were rounded, the piece's elements from `first` on."""
+    """Copies the piece's elements from `first` on."""
     for box in Box(piece.start, piece.shape).run(first, first + len(values)):
         block, values = values[: box.size].reshape(box.shape), values[box.size :]
         for request in wanting:

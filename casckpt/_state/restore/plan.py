@@ -126,19 +126,20 @@ def plan_restore(
     keep_hyperparameters: bool | None = False,
     may_differ: bool = False,
     is_resume: bool = True,
+    casts: bool = False,
 ) -> RestorePlan:
     """Plans a restore, or raises one `UsageError` with every difference. Reads no tensor and changes nothing.
 
     `may_differ` says that hyperparameters may have been changed on purpose, as in a fork.
     Unless it `is_resume`, the global random number generators stay, and the state may leave entries out.
+    With `casts`, floats are read in the types that the state has.
     """
     if not isinstance(state, MutableMapping):
         raise UsageError(
             f"resume needs a dict to restore into, such as {{'model': model}}, not a {type(state).__name__}"
         )
     selection = None if only is None else Selection(only)
-    if selection:
-        contents = selection.subset(contents)
+    whole, contents = contents, selection.subset(contents, checks_excluded=False) if selection else contents
     saved = bare(contents.tree)
     if type(saved) is not dict:
         raise UsageError("this checkpoint holds no dict to resume from. Read it with load() or restore_files()")
@@ -147,6 +148,7 @@ def plan_restore(
     except Unsupported as reason:
         raise UsageError(f"cannot resume into this state: {reason}") from None
     planner = Planner(state, selection, Intent(keep_hyperparameters, may_differ))
+    planner.split_paths = selection.split_paths(whole.tree) if selection else set()
     if not keys and saved and not is_resume:
         raise UsageError("the state is empty, so there is nothing to load into. Fill it first, or use load()")
     # Among ranks, another may have the entry.
@@ -163,6 +165,10 @@ def plan_restore(
             # A loader's `state_dict` may fork workers, which must not inherit the pause.
             with cycle_collector_paused() if len(tensors_in(own)) >= MANY else nullcontext():
                 entries[key] = planner.plan(state[key], own, (name,), Mode.IN_PLACE)
+    if selection:
+        selection.check_excluded(whole, planner.skipped)
+    if casts and planner.casts:
+        return plan_restore(state, whole.with_tensors(planner.casts), only=only, is_resume=is_resume)
     planner.refiller.settle()
     rng = _plan_generators(planner, contents.rng, rank) if is_resume else None
     if differences := planner.differences():
@@ -173,7 +179,7 @@ def plan_restore(
 def _is_named(name: Tree, selection: Selection) -> bool:
     """Whether a pattern spells out this entry or a path in it, as opposed to matching it by a glob."""
     start = path_text((name,)).replace("/", ".") + "."
-    return any(f"{pattern}.".replace("/", ".").startswith(start) for pattern in selection.patterns)
+    return any(f"{pattern}.".replace("/", ".").startswith(start) for pattern in selection.included)
 
 
 def _listed(differences: list[Mismatch]) -> list[str]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from casckpt._base.errors import CasckptError
+from casckpt._format.casting import PLAIN_FLOATS
 from casckpt._format.contents import CODE, MAX_DEPTH, PACKED, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
 from casckpt._format.legacy.body import is_masked
 from casckpt._format.merge import same
@@ -59,6 +60,12 @@ class Planner:
         self.refiller = Refiller(self)
         self.doubts: list[Mismatch] = []
         self.doubtful_modules: set[Path] = set()
+        self.split_paths: set[Path] = set()
+        """Below which `only` leaves something out."""
+        self.skipped: list[Path] = []
+        """The template's paths that `only` does not take."""
+        self.casts: dict[Tensor, Tensor] = {}
+        """For each float tensor that is unlike its template in type, one that is read in that type."""
         self._differences: list[Mismatch] = []
         self._state, self._selection = state, selection
         self._builder = Builder(self.reader)
@@ -106,7 +113,10 @@ class Planner:
         return self._names.get(id(parameter))
 
     def wants_all(self, path: Path) -> bool:
-        return self._selection is None or self._selection.matches(path)
+        if self._selection is None or (self._selection.matches(path) and path not in self.split_paths):
+            return True
+        self.skipped.append(path)
+        return False
 
     def lacks(self, path: Path) -> None:
         if self.wants_all(path):
@@ -198,6 +208,8 @@ class Planner:
         self, adapter: Arrays, template: object, signature: tuple[object, ...], saved: Tensor, path: Path, written: bool
     ) -> bool:
         before = len(self._differences)
+        if signature[0] != saved.dtype and {signature[0], saved.dtype} <= PLAIN_FLOATS:
+            self.casts[saved] = replace(saved, dtype=str(signature[0]))
         for problem in unlike(signature, saved):
             self.differ(path, problem)
         if written:
@@ -272,6 +284,7 @@ class Planner:
             parts[name] = self.build(entries[name])
         # The saved order, which loops over the dict depend on.
         order = [own.get(name, name) for name in entries] if self.wants_all(path) else list(parts)
+        order += [key for name, key in own.items() if name not in entries and key in parts and self.wants_all(path)]
         new_keys = {name: self.build(node) for name, node in key_nodes(saved).items() if name not in own}
         return lambda: {new_keys[key]() if key in new_keys else key: parts[key]() for key in order}
 

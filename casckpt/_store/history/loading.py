@@ -80,19 +80,26 @@ def load(checkpoint: Checkpoint, only: Selection | None, cache: ChunkCache | Non
 
 
 def fetch_for(
-    state: MutableMapping[Any, Any], checkpoint: Checkpoint, only: Selection | None, cache: ChunkCache | None
+    state: MutableMapping[Any, Any],
+    checkpoint: Checkpoint,
+    only: Selection | None,
+    cache: ChunkCache | None,
+    opened: OpenStep | None = None,
 ) -> "RestorePlan":
     """Reads the step, and returns a plan that can be applied to `state` even if the store then goes away."""
     from casckpt._files.states import holds_only_files, state_in_files
+    from casckpt._format.casting import OutOfRangeError
     from casckpt._state import plan_restore
 
-    _, contents, reader = open_step(checkpoint, cache)
+    _, contents, reader = opened or open_step(checkpoint, cache)
     fetcher: Fetcher = reader
     if holds_only_files(contents):
         contents, fetcher = state_in_files(contents, reader, state)
-    plan = plan_restore(state, contents, only=only.patterns if only else None, is_resume=False)
+    plan = plan_restore(state, contents, only=only.patterns if only else None, is_resume=False, casts=True)
     try:
         plan.fetch(fetcher, may_defer=cache is not None, reused=cache.memory if cache else None)
+    except OutOfRangeError:
+        raise
     except UsageError as error:
         raise UsageError(f"{error}{'' if cache else ', or stage it on a disk with Store(cache=FOLDER)'}") from None
     if plan.reads_again and not (reader.cache and reader.cache.can_read_again()):
