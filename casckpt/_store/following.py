@@ -26,14 +26,14 @@ _QUIET_WAIT = 60.0
 class Follower:
     """It has a view and a thread of its own, so that a request which hangs can be left behind."""
 
-    def __init__(self, repo: Repository, run: str | None, timeout: float) -> None:
+    def __init__(self, repo: Repository, run: str | None, timeout: float, claims: bool = True) -> None:
         self._repo, self._run, self._timeout = Repository(repo.backend, 0), run, timeout
         self._thread = Pool(1, "casckpt-follow")
         self._known: set[CheckpointId] = set()
         """The saves that were there with the last one yielded. None of them is news if it becomes the latest."""
         self._claim: tuple[CheckpointId, str] | None = None
         """The last step that it claimed, and the claim's path."""
-        self._can_write = True
+        self._can_write = claims
 
     def steps(self) -> Iterator[StepInfo]:
         with closing(self._thread):
