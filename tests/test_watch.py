@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 from pathlib import Path
 
@@ -142,8 +143,8 @@ def test_a_large_file_that_never_rests_is_named_at_once_and_then_left_behind(mon
             Path("out/replay").write_bytes(os.urandom(1000 + turn))
             look.now += 0.75
             look.wait(0.25)
-            assert turn < 6 or "--exclude" in warnings()
-        assert files_at() == ["ckpt.pt"] and "never rests" in str(look.watcher.failure)
+            assert turn < 6 or "replay keeps changing" in warnings()
+        assert files_at() == ["ckpt.pt"] and "--exclude" in str(look.watcher.failure)
 
 
 @pytest.mark.usefixtures("settling")
@@ -254,6 +255,22 @@ def test_the_trainers_best_is_what_it_names_or_keeps():
         write_file("epoch_9.pt", 9)
         look()
     assert tops_at()[:5] == [f"epoch_{step}.pt" for step in (1, 2, 3, 8, 9)]
+
+
+def test_a_gap_in_the_numbers_shows_what_the_trainer_kept():
+    for epoch in (2, 5, 6, 7, 8):
+        write_file(f"epoch_{epoch}.pt", epoch)
+    once("--delete-originals")
+    assert sorted(os.listdir("out")) == tops_at() == [f"epoch_{epoch}.pt" for epoch in (2, 7, 8)]
+
+
+def test_files_that_only_look_cut_short_are_stored():
+    Path("out/step.pt").write_text("three")
+    Path("out/arrays.pkl").write_bytes(pickle.dumps({"size": 400}) + bytes(400))
+    Path("out/trace.json").write_text('[{"event": 1},')
+    (write_trainer(1) / "done.ckpt").touch()
+    once()
+    assert len(files_at()) == 8
 
 
 def test_a_new_step_reads_only_the_new_files(monkeypatch):

@@ -96,6 +96,14 @@ def test_numbered_files_that_belong_together_stay(name):
     assert sorted(os.listdir("out")) == tops_at() == before
 
 
+def test_models_and_experiments_that_each_have_their_own_step_stay():
+    for number, step in enumerate((100, 250, 300, 420)):
+        write_file(f"agent_{number}.pt", number, step=step)
+        write_trainer(step, folder="source").rename(f"out/trial_{number}")
+    once("--delete-originals")
+    assert len(os.listdir("out")) == len(tops_at()) == 8
+
+
 def test_a_deletion_that_was_cut_short_is_finished():
     write_trainer(1), write_trainer(2)
     once()

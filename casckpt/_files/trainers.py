@@ -35,7 +35,8 @@ def facts_of(path: str) -> Facts:
     name = os.path.basename(path.rstrip(os.sep))
     if os.path.isdir(path):
         facts = _trainers_facts(_trainer_state(os.path.join(path, TRAINER_STATE)))
-        facts.is_told = facts.step is not None or os.path.exists(os.path.join(path, _ORBAX_METADATA))
+        is_orbax = name.isdigit() and os.path.exists(os.path.join(path, _ORBAX_METADATA))
+        facts.is_told = is_orbax or (facts.step is not None and naming.number_in(name) in (None, facts.step))
         facts.step = _first(naming.number_in(name), facts.step)
     else:
         tree = bare(_folder_of(path).parse(path).tree)

@@ -55,10 +55,8 @@ class Stored(NamedTuple):
                 files = [replace(file, path=f"checkpoint-{record.step}/{file.path}") for file in files]
             elif contents.tree is not None or len(files) > 1:
                 files = []
-        largest = max(
-            files, key=lambda file: (naming.number_of_save(file.path) == record.step, file.size), default=None
-        )
-        checkpoint = "" if not largest else files[0].path if is_image else naming.unit_of(largest.path)
+        own = [] if is_image else [file for file in files if naming.number_of_save(file.path) == record.step] or files
+        checkpoint = files[0].path if is_image else naming.unit_of(max(own, key=lambda f: f.size).path) if own else ""
         return cls(record, {file.path: file for file in files}, checkpoint, is_image, ChunkReader([copy]))
 
     @property
@@ -115,7 +113,7 @@ class FolderRun:
         self.checkpointer, self.precision, self._folder = checkpointer, precision, folder
         self._history, self.note = History(checkpointer.run), set[str]()
         with suppress(CasckptError):
-            self.note = set(checkpointer.repo.get(self._note_name()).decode(errors="replace").split())
+            self.note = set(checkpointer.repo.get(self._note_name()).decode("ascii", "ignore").split())
 
     def begin(self, take: Callable[[Stored], None], *, only_watches: bool) -> None:
         """Goes on from the newest step that `take` accepts. With `only_watches`, no silent remote or NaN stops it."""

@@ -45,9 +45,7 @@ def _has_a_checkpoint(folder: TrainerFolder, stored: Stored) -> bool:
     if any(f"{blanked(path)}/".startswith(f"{blanked(stored.checkpoint)}/") for path in sizes):
         return True
     new = [size for path, size in sizes.items() if folder.entries[path].is_fresh]
-    return len(new) < len(sizes) and 2 * max(new, default=-1) >= max(
-        (file.size for file in stored.own_files), default=0
-    )
+    return len(new) < len(sizes) and all(2 * max(new, default=-1) >= file.size for file in stored.own_files)
 
 
 def _went_on(watcher: Watcher, stored: Stored) -> bool:

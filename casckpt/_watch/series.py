@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 from posixpath import basename, dirname
+from statistics import mode
 
 from casckpt._files import Scan, naming
 from casckpt._files.naming import blanked, numbered, split, unit_of
@@ -65,7 +66,7 @@ def _place(folder: TrainerFolder, members: list[Member]) -> bool:
     if naming.states_its_step(name, may_be_a_shard=is_dense and len(members[-1].paths) == 1):
         for member in members:
             member.place = naming.epoch_in(basename(member.path)) or 0, naming.count_in(basename(member.path)) or 0
-    elif folder.facts(members[-1].path).is_told:
+    elif all((facts := folder.facts(m.path)).is_told and facts.step in split(m.path)[1] for m in members):
         for member in members:
             member.place = 0, folder.facts(member.path).step or 0
     else:
@@ -102,6 +103,20 @@ def outnumbered(paths: Iterable[str], others: Iterable[str]) -> set[str]:
     """The paths in an entry that one of `others` is named like, with higher numbers."""
     highest = dict(sorted(map(split, others)))
     return {p for p in paths if highest and any(highest.get(key, ()) > own for key, own in map(split, numbered(p)))}
+
+
+def kept_across_gaps(paths: Iterable[str]) -> set[str]:
+    """The members from before a gap in evenly spaced numbers. Their trainer has removed later ones."""
+    series, kept = defaultdict(dict), set[str]()
+    for path in (path for path in paths if split(path)[1]):
+        series[split(path)[0]][split(path)[1][-1]] = path
+    for members in (members for members in series.values() if len(members) > 2):
+        gaps = [(later - earlier, later) for earlier, later in pairwise(sorted(members))]
+        period = gaps[-1][0]
+        if period == mode(sorted(gap for gap, _ in gaps)) and not any(gap % period for gap, _ in gaps):
+            end = max((later for gap, later in gaps if gap > period), default=-1)
+            kept.update(path for number, path in members.items() if number < end)
+    return kept
 
 
 def missed_saves(folder: TrainerFolder) -> Iterator[tuple[int, set[str]]]:

@@ -18,6 +18,7 @@ from casckpt._files.walk import MAX_FILES
 from casckpt._run.best_metric import MisnamedMetricError
 from casckpt._watch.folder_run import Stored
 from casckpt._watch.restart import mend_folder, put_back
+from casckpt._watch.series import kept_across_gaps
 from casckpt._watch.watcher import PATIENCE, Trainer, Watcher
 
 MOST_FILES, MOST_BYTES = 100_000, 50 * 10**9  # In a folder that a run starts on. Checkpoints' bytes do not count.
@@ -102,17 +103,17 @@ class Session:
         """Finds the latest step, and says how much there is to store beside it."""
         folder, sizes = self._folder, Counter[str]()
         folder.look(MAX_FILES if self._watcher.run.note else MOST_FILES)
+        self._watcher.spared = kept_across_gaps(folder.entries)
         self._watcher.run.begin(take, only_watches=only_watches)
         fresh = {path: entry.size for path, entry in folder.entries.items() if entry.is_fresh and entry.size}
         for path, size in fresh.items():
             is_weights = naming.may_hold_tensors(path) and not path.endswith((".bin", ".npy", ".npz", ".h5", ".pkl"))
-            sizes[path.partition("/")[0]] += 0 if is_weights or naming.is_in_a_checkpoint(path) else size
-        most = ", ".join(f"{name} has {format_size(size)}" for name, size in sizes.most_common(3) if size)
-        advice = (
-            f" Beside checkpoints, {most}; --exclude GLOB leaves out what the trainer does not need." if most else ""
-        )
+            is_checkpoint = is_weights or naming.unit_of(path) != path or naming.count_in(path) is not None
+            sizes[path.partition("/")[0]] += 0 if is_checkpoint else size
+        most = "".join(f" {name} has {format_size(size)}." for name, size in sizes.most_common(3) if size)
+        advice = f"{most} --exclude GLOB leaves out what the trainer does not need."
         if sizes.total() > MOST_BYTES and not self._watcher.latest:
-            raise UsageError(f"{folder.path!r} has over {format_size(MOST_BYTES)} to store.{advice}")
+            raise UsageError(f"{folder.path!r} has over {format_size(MOST_BYTES)} beside its checkpoints.{advice}")
         if fresh:
             self._watcher.say(f"{format_size(sum(fresh.values()))} in {len(fresh):,} files will be stored.{advice}")
 

@@ -33,7 +33,7 @@ class Watcher:
         self.latest: Stored | None = None
         self.failure: CasckptError | None = None  # Why the store lacks something, as of the last attempt.
         self.torn: dict[str, str] = {}
-        self._spared: set[str] = set()
+        self.spared: set[str] = set()
         self._undeletable: set[tuple[str, float]] = set()
         self._lost_races: Counter[str] = Counter()
         self._amendments, self._stored_at, self._retry_at = 0, -math.inf, -math.inf
@@ -48,7 +48,7 @@ class Watcher:
         same |= series.outnumbered(unknown, (part for p in stored.files if p in entries for part in naming.numbered(p)))
         self.folder.date_back(same)
         # An old member is in an image only if it was spared.
-        self._spared = {old.path for old in series.old_members(self.folder, stored.files.keys() & entries, ())}
+        self.spared = {old.path for old in series.old_members(self.folder, stored.files.keys() & entries, ())}
 
     def take_in(self, trainer: Trainer) -> None:
         """Looks, and stores what is ready. Once the trainer has ended, that is everything."""
@@ -81,8 +81,8 @@ class Watcher:
 
     def _look(self) -> list[str]:
         entries, stirred = self.folder.entries, self.folder.look()
-        kept = series.outnumbered(entries, (path for path in stirred if path not in entries))
-        self._spared |= kept  # The trainer has removed a later one, so it wants these.
+        # The trainer has removed a later one, so it wants these.
+        self.spared |= series.outnumbered(entries, (path for path in stirred if path not in entries))
         return stirred
 
     def _is_ready(self) -> bool:
@@ -91,9 +91,7 @@ class Watcher:
         sizes = sorted((folder.entries[path].size, path) for path in busy if path in folder.entries)
         if sum(size for size, _ in sizes) > IMAGE_MEMORY and waited < _GIVE_UP:
             if waited >= _SAY_AFTER:
-                warn(
-                    f"waiting for {naming.blanked(sizes[-1][1])}, which keeps changing; if it never rests, --exclude it"
-                )
+                warn(f"{naming.blanked(sizes[-1][1])} keeps changing, so nothing new is stored until it rests")
             return False
         return now >= self._retry_at and (waited >= PATIENCE if busy else bool(folder.unrest) or now >= folder.due)
 
@@ -111,13 +109,11 @@ class Watcher:
     def _take(self, paths: set[str], held: set[str], trainer: Trainer | None) -> None:
         """Stores an image of those paths, with the `held` ones as they were. Without `trainer` it is catching up."""
         folder, entries, image = self.folder, self.folder.entries, self.latest.files if self.latest else {}
-        self.torn, faults = (
-            {},
-            {p: "it never rests" for p in paths if self._lost_races[p] >= _ATTEMPTS and entries[p].size},
-        )
-        while True:
+        restless = [path for path in paths if self._lost_races[path] >= _ATTEMPTS and entries[path].size]
+        self.torn, faults = {}, dict.fromkeys(restless, "it has not rested yet; if it never does, --exclude it")
+        while True:  # Each fault changes which members are old.
             held = held | series.with_their_saves(folder, faults)
-            old = series.old_members(folder, present := paths - (held - image.keys()), self._spared)
+            old = series.old_members(folder, present := paths - (held - image.keys()), self.spared)
             kept = {path for path in present.difference(*(m.paths for m in old)) if not entries[path].is_secret}
             scan = folder.scan([path for path in kept - held if entries[path].is_fresh or path not in image])
             self.torn |= series.torn_among(folder, scan, image, is_finished=trainer is Trainer.FINISHED)
@@ -135,16 +131,14 @@ class Watcher:
             if ages.get(path, _GIVE_UP) >= _GIVE_UP:
                 warn(str(self.failure))
         doomed = [member for member in old if self._deletes and self._is_verified(member)]
+        kept -= scan.secrets.keys()
         changed = [file for file in scan.files if not (self.latest and self.latest.has(file))]
         # The order pairs each new file with its forerunner, for deltas.
         files: dict[str, File[Any]] = {file.path: file for file in changed}
-        files |= {
-            path: image[path] for path in image if path in kept and path not in files and path not in scan.secrets
-        }
+        files |= {path: file for path, file in image.items() if path in kept and path not in files}
         files |= {file.path: replace(files[file.path], mode=file.mode, mtime=file.mtime) for file in scan.files}
-        if files and (
-            changed or files.keys() != image.keys() or any(f != image[p] for p, f in files.items() if f.rest)
-        ):
+        is_same = files.keys() == image.keys() and all(files[f.path] == image[f.path] for f in scan.files if f.rest)
+        if files and (changed or not is_same):
             label = label_of(folder, self.latest, files, changed)
             if self.latest and (label.went_back or label.is_lost) and not self.run.was_taken_here(self.latest):
                 raise UsageError(
@@ -165,9 +159,8 @@ class Watcher:
 
     def _missed(self, scan: Scan) -> dict[str, str]:
         """Tells of what is left out. Returns the files that the trainer would miss, whose forerunners have to stay."""
-        missed = {
-            p: why for p, why in scan.secrets.items() if naming.may_hold_tensors(p) and TRAINER_ARGUMENTS not in p
-        }
+        weights = [path for path in scan.secrets if naming.may_hold_tensors(path) and TRAINER_ARGUMENTS not in path]
+        missed = {path: scan.secrets[path] for path in weights}
         for path in scan.secrets.keys() - missed.keys():
             self.folder.entries[path].is_secret = True
             warn(f"{naming.blanked(path)} holds a secret, so it is left out of the store")
@@ -203,9 +196,8 @@ class Watcher:
         with suppress(CasckptError):
             if is_alike or any(map(naming.may_hold_tensors, member.paths)):
                 scan, entries = self.folder.scan(member.paths), self.folder.entries
-                for step in (
-                    [latest] if member.path in latest.files else self.run.local(naming.number_of_save(member.path))
-                ):
+                number = naming.number_of_save(member.path)
+                for step in [latest] if member.path in latest.files else self.run.local(number):
                     # A rounded copy cannot be compared. Then it has to be the very file that was stored.
                     same = {p for p in member.paths if step.record.precision and self.run.is_noted(p, entries[p])}
                     has_all = all(file.path in same or step.has(file) for file in scan.files) and not scan.unreadable

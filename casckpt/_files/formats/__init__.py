@@ -1,5 +1,6 @@
 """Finds the tensors in files by their contents, and tells a file that is cut short from one of an unknown format."""
 
+import pickletools
 import posixpath
 import re
 from collections.abc import Callable, Container
@@ -32,7 +33,7 @@ PARSERS: dict[str, Callable[[IO[bytes], int], Parsed]] = {
 _NEVER_TINY = re.compile(r"(\.(pt|pth|ckpt|safetensors|npy|npz)|(model|optimizer|scheduler)[^/]*\.bin)$")
 _UNFINISHED = "checkpoint-is-incomplete.txt"
 _SHORTEST_MAGIC = 16
-_LARGEST_JSON = 4 << 20
+_LARGEST_JSON, _LARGEST_HEADER_PICKLE = 4 << 20, 64 << 10
 
 
 def _checked(parsed: Parsed, size: int) -> Parsed:
@@ -73,9 +74,18 @@ def _ends_early(name: str, file: IO[bytes], size: int) -> bool:
     head = file.read(_SHORTEST_MAGIC)
     if name.endswith((".pkl", ".pickle", dcp.METADATA)) and head[:1] in b"\x80":
         file.seek(max(0, size - 1))
-        return file.read(1) != b"."
-    is_counter = head.strip().isdigit() and name.endswith(".ckpt")  # As SpeechBrain writes.
-    return size < _SHORTEST_MAGIC and not is_counter and bool(_NEVER_TINY.search(name))
+        return file.read(1) != b"." and not _starts_with_a_whole_pickle(file)
+    # Text, as SpeechBrain writes to a .ckpt file, is the start of no such format.
+    is_text = re.fullmatch(rb"(?!PK?$)[\s -~]+", head) and not name.endswith(".safetensors")
+    return size < _SHORTEST_MAGIC and not is_text and bool(_NEVER_TINY.search(name))
+
+
+def _starts_with_a_whole_pickle(file: IO[bytes]) -> bool:
+    """As a file does that has a pickle for its header, and raw bytes after that."""
+    file.seek(0)
+    with suppress(ValueError):
+        return any(op.name == "STOP" for op, _, _ in pickletools.genops(file.read(_LARGEST_HEADER_PICKLE)))
+    return False
 
 
 class Folder:
