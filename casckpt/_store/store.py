@@ -13,7 +13,7 @@ from casckpt._backends.options import Options, pickled
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.display import Rows
-from casckpt._base.errors import UsageError, warn
+from casckpt._base.errors import NoSpaceError, UsageError, warn
 from casckpt._base.tokens import redact
 from casckpt._base.units import parse_count, parse_duration, parse_size
 from casckpt._format.contents import Contents, tensors_in
@@ -23,7 +23,7 @@ from casckpt._store.copy.exchange import copy_steps
 from casckpt._store.editing import RunEditor
 from casckpt._store.following import Follower
 from casckpt._store.gc.collector import Collector
-from casckpt._store.gc.requested import collect, remove, stored_size
+from casckpt._store.gc.requested import collect, remove, remove_unread, stored_size
 from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import loading, resolver
 from casckpt._store.history.checkpoints import Checkpoint
@@ -372,7 +372,10 @@ class Store:
         """Removes all the steps of a run, with its header and its log."""
 
         def work() -> Collected:
-            (history,) = resolver.histories(self._repo, run).values()
+            try:
+                (history,) = resolver.histories(self._repo, run).values()
+            except NoSpaceError:
+                return remove_unread(self._collector, resolver.run_name(run))
             if not history.checkpoints:  # It has lost its steps, and only its header is left.
                 self._repo.delete_header(history.run)
                 delete_log(self._repo, history.run)

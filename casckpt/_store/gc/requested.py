@@ -1,5 +1,6 @@
 """The removals that a user asks for, as with `rm` and `gc`. Unlike a run's own, they free all that can be freed."""
 
+from casckpt._format.names import run_prefix
 from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
 from casckpt._store.gc.prune import prune, surplus
 from casckpt._store.gc.reencoding import SPARE_ROOM
@@ -10,6 +11,7 @@ from casckpt._store.history.history import History
 from casckpt._store.history.retention import Policy, best_rule, require_metric
 from casckpt._store.history.tags import drop_spare_copies
 from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.watch import tell_watchers
 from casckpt._store.reports.info import describe
 from casckpt._store.results import Collected
 
@@ -38,6 +40,20 @@ def remove(collector: Collector, named: dict[History, list[Checkpoint]], policy:
             is_full=room is not None and room < SPARE_ROOM,
         )
     return Collected(tuple(removed), max(0, before - stored_size(repo)), collector.is_waiting)
+
+
+def remove_unread(collector: Collector, run: str) -> Collected:
+    """Removes a run by its objects' names, where a full quota bars reading. Its packs go if no other run is left."""
+    repo = collector.repo
+    repo.refresh()
+    before = stored_size(repo)
+    repo.delete_header(run)
+    repo.delete(repo.names(run_prefix(run)))
+    tell_watchers(repo)
+    collector.survey()
+    if not repo.manifests:
+        collector.collect(THOROUGH_WASTE, patience=_PATIENCE)
+    return Collected((), max(0, before - stored_size(repo)), collector.is_waiting)
 
 
 def collect(collector: Collector, policy: Policy | None, run: str | None, *, dry_run: bool) -> Collected:
