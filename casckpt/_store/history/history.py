@@ -134,7 +134,7 @@ class History:
             if not copy.name.partial:
                 return True
             record = only and copy.record
-            return bool(only and record and all(map(Selection(record.only or []).matches, only.patterns)))
+            return bool(only and record and Selection(record.only or []).holds(only))
 
         if any(copy.name.partial for checkpoint in self.irregular for copy in checkpoint.copies):
             return History.of(self.run, filter(serves, self.copies))
