@@ -175,8 +175,12 @@ def _is_one_number(tensor: Tensor) -> bool:
 
 
 def _named_tensors(contents: Contents) -> Iterator[_Named]:
+    from casckpt._files.naming import is_image, paths_of_checkpoint  # Here, so that listing does not wait for numpy.
+
     yield from _in_tree(contents.tree, "", in_module=False)
-    for file in contents.files:
+    # The rest of an image is older checkpoints, or data.
+    own = paths_of_checkpoint(contents.files) if is_image(contents.files) else None
+    for file in (file for file in contents.files if own is None or file.path in own):
         for span in file.spans:
             yield _Named(span.name, f"{file.path}:{span.name}".removesuffix(":"), span.tensor)
 
