@@ -88,8 +88,8 @@ class FaultyBackend:
 def injected(fault, buckets=()):
     """Wraps each backend that a `Run` or `Store` opens. The folders in `buckets` are treated as in the cloud."""
 
-    def opener(location):
-        backend = open_backend(location)
+    def opener(location, *options):
+        backend = open_backend(location, *options)
         return FaultyBackend(backend, fault, backend.url in map(str, buckets))
 
     for home in ("casckpt._run.run", "casckpt._store.store"):

@@ -74,7 +74,7 @@ def test_requests_do_not_grow_with_the_history(tmp_path, s3_proxy):
         url, folder = s3_proxy.new_url(), tmp_path / str(length)
         save_steps(folder / "a", range(1, length + 1), size=300)
         source, target = open_backend(folder / "a"), open_backend(url)
-        for name in [name for prefix in ("format/", "packs/", "steps/") for name in source.list(prefix)]:
+        for name in [name for prefix in ("format/", "packs/", "steps/", "summary/") for name in source.list(prefix)]:
             target.put(name, [source.get(name)])
         s3_proxy.reset_counts()
         with Run(folder / "b", keep=Keep(every=1, best="loss"), remotes=[url]) as run:
