@@ -54,3 +54,30 @@ def advance(state, steps):
         state["optimizer"].zero_grad()
         state["scheduler"].step()
     return state
+
+
+def llama(seed=0, tied=True, **sizes):
+    """Its own names start with `model.`, which must not be mistaken for a prefix to drop."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(seed)
+    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 1} | sizes
+    return LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, tie_word_embeddings=tied)).eval()
+
+
+def randomized(model, seed=1):
+    """Moves the trainable parameters, as an adapter starts by changing nothing."""
+    torch.manual_seed(seed)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def tokenizer(words=600):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.WordLevel({f"w{number}": number for number in range(words)}, "w0"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=backend)

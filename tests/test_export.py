@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import casckpt
 from tests.commands import contents_of, failure, invoke, report
-from tests.models import adapted, advance, gpt2, logits, training
+from tests.models import adapted, advance, gpt2, llama, logits, training
 
 
 @pytest.fixture
@@ -36,15 +36,6 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, dict(expected), rtol=0, atol=0, equal_nan=True)
 
 
-def tied_llama():
-    """Its own names start with `model.`, which must not be mistaken for a prefix to drop."""
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32}
-    config = LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=1, tie_word_embeddings=True)
-    return LlamaForCausalLM(config)
-
-
 def assert_loads_as(model, folder):
     loaded, problems = type(model).from_pretrained(folder, output_loading_info=True)
     assert not any(problems.values())
@@ -54,7 +45,7 @@ def assert_loads_as(model, folder):
 
 @pytest.mark.parametrize("shard_size", ["5 GB", "4kB"])
 def test_from_pretrained_loads_a_live_model(store, out, tmp_path, shard_size):
-    model = tied_llama()
+    model = llama()
     model.config.save_pretrained(tmp_path / "attached")
     for name in ("tokenizer.json", "trainer_state.json"):
         (tmp_path / "attached" / name).write_text("{}")
@@ -68,7 +59,7 @@ def test_from_pretrained_loads_a_live_model(store, out, tmp_path, shard_size):
 
 @pytest.mark.parametrize("form", ["sharded", "pytorch_model.bin", "nested"])
 def test_from_pretrained_loads_saved_files(store, out, tmp_path, form):
-    model, folder = tied_llama(), tmp_path / "checkpoint"
+    model, folder = llama(), tmp_path / "checkpoint"
     model.config.save_pretrained(folder)
     torch.save({"state": {0: torch.ones(3)}}, folder / "optimizer.pt")
     if form == "sharded":

@@ -45,6 +45,14 @@ def names_and_signatures(folder):
             yield f"{name}.{member}{signature(value) if callable(value) else ''}"
 
 
+def arguments_of(function, folder):
+    nodes = (node for path in folder.glob("*.py") for node in ast.parse(path.read_text()).body)
+    (found,) = (node.args for node in nodes if isinstance(node, ast.FunctionDef) and node.name == function)
+    for node in ast.walk(found):
+        node.annotation = None
+    return ast.unparse(found)
+
+
 def integrations():
     """Read from the source, since importing the frameworks takes long."""
     for path in sorted(Path(casckpt.__file__).parent.glob("integrations/[!_]*.py")):
@@ -52,6 +60,9 @@ def integrations():
         (exported,) = (node.value for node in body if ast.unparse(node).startswith("__all__ ="))
         classes = {node.name: node for node in body if isinstance(node, ast.ClassDef)}
         for name in ast.literal_eval(exported):
+            if name not in classes:
+                yield f"integrations.{path.stem}.{name}({arguments_of(name, path.parent)})"
+                continue
             owner, nodes = f"integrations.{path.stem}.{name}", list(ast.walk(classes[name]))
             for node in nodes:
                 if isinstance(node, ast.arg):

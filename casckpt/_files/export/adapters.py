@@ -1,17 +1,20 @@
-"""An adapter's tensors and config, as `PeftModel.from_pretrained` wants them."""
+"""An adapter's tensors and config, as `PeftModel.from_pretrained` wants them, and the model under it."""
 
 import json
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._files import peft
 from casckpt._files.catalog import NamedTensor
+from casckpt._files.export.carried import ModelRecord
 from casckpt._files.formats.json import parse_object
-from casckpt._format.contents import Contents, Tree, Typed
+from casckpt._format.contents import Tree
 
-CONFIG = "adapter_config.json"
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PREFIX = "base_model.model."
+_WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
 
 def the_adapter(names: Collection[str]) -> str | None:
@@ -25,7 +28,7 @@ def the_adapter(names: Collection[str]) -> str | None:
 
 
 def adapter_entries(
-    entries: dict[str, NamedTensor], adapter: str | None, config: dict[str, Any]
+    entries: Mapping[str, NamedTensor], adapter: str | None, config: dict[str, Any]
 ) -> dict[str, NamedTensor]:
     """Of a whole state's tensors, the adapter's, under their names in a file."""
     if adapter is None:
@@ -46,6 +49,39 @@ def _from_prefix(name: str) -> str:
     return name if name == "prompt_embeddings" else _PREFIX + name.split(_PREFIX, 1)[-1]
 
 
+def require_known(keys: Collection[str], adapter: str) -> None:
+    """Raises if the adapter has tensors of which it is not known what a file calls them, or that it would compute."""
+    known = peft.adapters(keys).get(adapter, {})
+    if unknown := next((key for key in keys if adapter in key.split(".")[1:] and key not in known), None):
+        raise UsageError(
+            f"casckpt does not know the kind of adapter that has {unknown!r}; load the step into the PEFT model with "
+            "load_into and call its save_pretrained, or export its tensors as they are, with --only 'model.*'"
+        )
+
+
+def active_adapter(record: ModelRecord) -> str:
+    if record.active not in record.adapters:
+        raise UsageError(
+            f"{record.path or 'the model'!r} was not saved with one adapter active and unmerged; pick one, with "
+            f"--format peft --only '*.{next(iter(record.adapters))}', or take all with --only '{record.prefix}*'"
+        )
+    return record.active
+
+
+def base_name(key: str, record: ModelRecord) -> str:
+    """What the model without adapters calls a tensor that the adapted one has at `key`."""
+    return _WRAPPED.sub("", key.removeprefix(f"{record.base}.") if record.base else key)
+
+
+def base_entries(entries: Mapping[str, NamedTensor], record: ModelRecord) -> dict[str, NamedTensor]:
+    """Of an adapted model's tensors, those of the model under its adapters, by that one's names."""
+    return {
+        base_name(key, record): entry
+        for key, entry in entries.items()
+        if key.startswith(record.base) and record.adapters.keys().isdisjoint(key.split(".")[1:])
+    }
+
+
 def parse_config(data: bytes | str) -> dict[str, Any]:
     try:
         return parse_object(data)
@@ -53,29 +89,31 @@ def parse_config(data: bytes | str) -> dict[str, Any]:
         raise UsageError(f"the step's {CONFIG} is not valid JSON; export as safetensors instead") from None
 
 
-def saved_config(contents: Contents, adapter: str | None) -> dict[str, Any]:
+def saved_config(record: ModelRecord | None, adapter: str | None, run_config: Tree) -> dict[str, Any]:
     """The adapter's config: the one that was saved with the model, or else one in the run's config."""
-    found = [parse_config(str(config[adapter])) for config in _with_models(contents.tree) if adapter in config]
-    for config in found or _configs_in(contents.config):
-        return parse_object(json.dumps(config, default=_as_json)) | {"inference_mode": True}
-    raise UsageError(
-        f"the step has no {CONFIG}, and an adapter's scale cannot be told from its tensors; "
-        "save the PEFT model itself, not its state dict, or pass Run(config=lora_config)"
-    )
+    if record and adapter in record.adapters:
+        config = parse_config(record.adapters[adapter])
+    elif found := _configs_in(run_config):
+        config = parse_object(json.dumps(found[0], default=_as_json))
+    else:
+        raise UsageError(
+            f"the step has no {CONFIG}, and an adapter's scale cannot be told from its tensors; "
+            "save the PEFT model itself, not its state dict, or pass Run(config=lora_config)"
+        )
+    return config | {"inference_mode": True}
+
+
+def config_beside_base(record: ModelRecord, adapter: str) -> dict[str, Any]:
+    """The config for an adapter whose base model is the saved one, which PEFT must not change a second time."""
+    config = saved_config(record, adapter, None)
+    if config.get("layer_replication"):
+        raise UsageError("the adapter has replicated the base model's layers; export it alone, with --format peft")
+    # PiSSA, LoftQ and their like start by taking the adapter out of the base model's weights.
+    return config | {"init_lora_weights": True} if isinstance(config.get("init_lora_weights"), str) else config
 
 
 def _as_json(value: object) -> object:
     return sorted(value) if isinstance(value, set | frozenset) else str(value)
-
-
-def _with_models(tree: Tree) -> Iterator[dict[Any, Any]]:
-    if isinstance(tree, Typed) and isinstance(tree.meta, dict) and isinstance(configs := tree.meta.get("peft"), dict):
-        yield configs
-    elif isinstance(tree, Typed):
-        yield from _with_models(tree.value)
-    elif isinstance(tree, dict):
-        for value in tree.values():
-            yield from _with_models(value)
 
 
 def _configs_in(config: Tree) -> list[dict[Any, Any]]:

@@ -1,22 +1,25 @@
-"""The mean of several steps' tensors, computed a chunk at a time as an export reads it."""
+"""The weighted mean of several steps' tensors, computed a window at a time as an export reads it."""
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from casckpt._base.errors import UsageError
 from casckpt._files.catalog import NamedTensor
-from casckpt._files.export.casting import narrow
 from casckpt._files.export.low_rank import require_one_start
-from casckpt._files.values import Array, cast, values
-from casckpt._format.contents import CHUNK_SIZE, AnyBlob, Blob, Buffer, Fetcher, LiveBlob, Piece, Tensor
-from casckpt._format.dtypes import FLOAT8, FLOATS, ITEM_SIZES
+from casckpt._files.values import values
+from casckpt._format.casting import PLAIN_FLOATS, Array, cast, narrow
+from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, AnyBlob, Blob, Buffer, Fetcher, LiveBlob, Piece, Tensor
+from casckpt._format.dtypes import FLOATS, ITEM_SIZES
 
 _COMPLEX = ("complex64", "complex128")
+_WINDOW = 1 << 22
+"""The elements that are summed at a time. The steps are read in turn, so memory does not grow with their number."""
 
 
 class Term(NamedTuple):
@@ -25,88 +28,121 @@ class Term(NamedTuple):
     label: str
     entries: Mapping[str, NamedTensor]
     fetcher: Fetcher
+    weight: float
 
 
-class Average:
-    """A `Fetcher` for the tensors that `mean` makes, and for all else of the first step."""
+class _Span(NamedTuple):
+    """Some elements of a tensor, in C order."""
 
-    def __init__(self, terms: Sequence[Term]) -> None:
-        self._terms = terms
-        self._means: set[Blob] = set()
-        first = terms[0]
-        for other in terms[1:]:
-            _require_same_tensors(first, other)
-        differing = [name for name in first.entries if not _are_identical([term.entries[name] for term in terms])]
-        self.names = [name for name in differing if _can_be_averaged(name, terms)]
-        """The tensors to average. One that is the same in all steps is left out, and so is read only once."""
-        # A single integer is a counter, such as BatchNorm's, which is expected to differ.
-        codes = [n for n in differing if not _can_be_averaged(n, terms) and math.prod(first.entries[n].shape) > 1]
-        _require_same_values(codes, terms)
-        require_one_start([(term.entries, term.fetcher) for term in terms], self.names)
-
-    def mean(self, name: str, dtype: str) -> Tensor:
-        entry = self._terms[0].entries[name]
-        self._means.add(blob := Blob(name, dtype, math.prod(entry.shape) * ITEM_SIZES[dtype], stored=b""))
-        piece = Piece((0,) * len(entry.shape), entry.shape, blob)
-        return replace(entry.tensor, dtype=dtype, shape=entry.shape, pieces=[piece])
-
-    def fill(self, jobs: Sequence[tuple[Blob, memoryview]]) -> None:
-        self._terms[0].fetcher.fill([(blob, out) for blob, out in jobs if blob not in self._means])
-        jobs = [(blob, out) for blob, out in jobs if blob in self._means]
-        chunks = self.stream([blob for blob, _ in jobs])
-        for blob, out in jobs:
-            for offset in range(0, blob.size, CHUNK_SIZE):
-                out[offset : offset + CHUNK_SIZE] = next(chunks)
-
-    def stream(self, blobs: Sequence[Blob]) -> Iterator[Buffer]:
-        names = [blob.name for blob in blobs if blob in self._means]
-        tensors = [values([term.entries[name] for name in names], term.fetcher) for term in self._terms]
-        stored = self._terms[0].fetcher.stream([blob for blob in blobs if blob not in self._means])
-        for blob in blobs:
-            if blob in self._means:
-                yield from self._chunks(blob, [_Cursor(next(each)) for each in tensors])
-            else:
-                yield from (next(stored) for _ in range(0, blob.size, CHUNK_SIZE))
-
-    def _chunks(self, blob: Blob, cursors: list["_Cursor"]) -> Iterator[Buffer]:
-        for offset in range(0, blob.size, CHUNK_SIZE):
-            count = min(CHUNK_SIZE, blob.size - offset) // ITEM_SIZES[blob.dtype]
-            total: Array = np.zeros(count, np.complex128 if blob.dtype in _COMPLEX else np.float64)
-            with np.errstate(all="ignore"):
-                for cursor in cursors:
-                    cursor.add_to(total)
-                total /= len(cursors)
-            yield narrow(blob.name, total, blob.dtype).view(np.uint8).data
+    name: str
+    start: int
+    stop: int
 
 
-class _Cursor:
-    """A position in one step's tensor. Steps may be cut into arrays differently, as when their types differ."""
+def means(terms: Sequence[Term], dtype_of: Callable[[NamedTensor], str]) -> dict[str, Tensor[Any]]:
+    """The mean of each float tensor that differs between the steps, in the type that `dtype_of` gives the first's."""
+    first = terms[0]
+    for other in terms[1:]:
+        _require_same_tensors(first, other)
+    differing = [name for name in first.entries if not _are_identical([term.entries[name] for term in terms])]
+    names = [name for name in differing if _can_be_averaged(name, terms)]
+    # A single integer is a counter, such as BatchNorm's, which is expected to differ.
+    codes = [n for n in differing if not _can_be_averaged(n, terms) and math.prod(first.entries[n].shape) > 1]
+    _require_same_values(codes, terms)
+    require_one_start([(term.entries, term.fetcher) for term in terms], [term.weight for term in terms], names)
+    windows = _Windows(terms, {name: dtype_of(first.entries[name]) for name in names})
+    return {name: windows.tensor(name) for name in names}
 
-    def __init__(self, arrays: Iterator[Array]) -> None:
-        self._arrays = arrays
-        self._left: Array = np.empty(0)
 
-    def add_to(self, total: Array) -> None:
-        while total.size:
-            left = self._left if self._left.size else next(self._arrays)
-            count = min(left.size, total.size)
-            total[:count] += cast(left[:count], "float32") if left.itemsize < 4 else left[:count]
-            total, self._left = total[count:], left[count:]
+class _Windows:
+    """Cuts the tensors into windows, and keeps the means of the one that was last read."""
+
+    def __init__(self, terms: Sequence[Term], dtypes: dict[str, str]) -> None:
+        self._terms, self._dtypes = terms, dtypes
+        self._spans: dict[str, list[tuple[_Span, list[_Span]]]] = {name: [] for name in dtypes}
+        """For each tensor, its spans, each with all those of its window."""
+        self._means: dict[_Span, memoryview] = {}
+        window, filled = list[_Span](), 0
+        for name in dtypes:
+            count = math.prod(terms[0].entries[name].shape)
+            step = _WINDOW if all(_can_be_cut(term.entries[name]) for term in terms) else max(count, 1)
+            for span in (_Span(name, start, min(start + step, count)) for start in range(0, count, step)):
+                if filled + span.stop - span.start > _WINDOW:
+                    window, filled = [], 0
+                window.append(span)
+                filled += span.stop - span.start
+                self._spans[name].append((span, window))
+
+    def tensor(self, name: str) -> Tensor[LiveBlob]:
+        entry, dtype = self._terms[0].entries[name], self._dtypes[name]
+        blob = LiveBlob(name, dtype, math.prod(entry.shape) * ITEM_SIZES[dtype], partial(self._read, name))
+        return replace(Tensor.whole(entry.tensor.kind, entry.shape, blob), meta=entry.tensor.meta)
+
+    def _read(self, name: str, offset: int, size: int) -> Buffer:
+        width, out = ITEM_SIZES[self._dtypes[name]], bytearray()
+        for span, window in self._spans[name]:
+            start, stop = span.start * width, span.stop * width
+            if start < offset + size and offset < stop:
+                if span not in self._means:
+                    self._compute(window)
+                out += self._means[span][max(offset - start, 0) : offset + size - start]
+        return out
+
+    def _compute(self, window: list[_Span]) -> None:
+        self._means = {}
+        totals = [np.zeros(s.stop - s.start, "c16" if self._dtypes[s.name] in _COMPLEX else "f8") for s in window]
+        with np.errstate(all="ignore"):
+            for term in self._terms:
+                entries, starts = zip(*(_around(term.entries[span.name], span) for span in window), strict=True)
+                for total, at, arrays in zip(totals, starts, values(entries, term.fetcher), strict=True):
+                    for array in arrays:
+                        part = cast(array[max(-at, 0) : max(total.size - at, 0)], total.dtype.name)
+                        total[max(at, 0) :][: part.size] += part if term.weight == 1 else part * term.weight
+                        at += array.size
+            for span, total in zip(window, totals, strict=True):
+                total /= sum(term.weight for term in self._terms)
+                self._means[span] = narrow(span.name, total, self._dtypes[span.name]).view(np.uint8).data
+
+
+def _can_be_cut(entry: NamedTensor) -> bool:
+    """Whether it is stored, in pieces that follow each other in C order."""
+    tensor = entry.tensor
+    return not entry.view and all(isinstance(p.blob, Blob) and p.shape[1:] == tensor.shape[1:] for p in tensor.pieces)
+
+
+def _around(entry: NamedTensor, span: _Span) -> tuple[NamedTensor, int]:
+    """A flat tensor of the chunks that hold the span, and where it starts, counted from the span's start."""
+    if span.stop - span.start == math.prod(entry.shape):
+        return entry, 0
+    pieces, at = [], 0
+    for piece in sorted(entry.tensor.pieces, key=lambda piece: piece.start):
+        blob, count = piece.blob, math.prod(piece.shape)
+        if span.start < at + count and at < span.stop:
+            per_chunk = CHUNK_SIZE // ITEM_SIZES[blob.dtype]
+            # The last chunk never goes alone, as a short one would be taken for an inline blob.
+            first = max(min((span.start - at) // per_chunk, count // per_chunk - 1), 0)
+            end = math.ceil((span.stop - at) / per_chunk)
+            length = min(end * per_chunk, count) - first * per_chunk
+            stored = blob.stored[first * ID_SIZE : end * ID_SIZE] if blob.ids else blob.stored
+            part = Blob(blob.name, blob.dtype, length * ITEM_SIZES[blob.dtype], stored)
+            pieces.append(Piece((at + first * per_chunk,), (length,), part))
+        at += count
+    flat = Tensor(entry.tensor.dtype, (sum(piece.shape[0] for piece in pieces),), entry.tensor.kind, pieces)
+    return NamedTensor(entry.name, flat), pieces[0].start[0] - span.start
 
 
 def _can_be_averaged(name: str, terms: Sequence[Term]) -> bool:
     dtypes = {term.entries[name].tensor.dtype for term in terms}
-    # 8-bit floats mean nothing without their scales, and bitsandbytes can pack its codes into floats.
-    return dtypes <= {*FLOATS, *_COMPLEX} and dtypes.isdisjoint(FLOAT8) and f"{name}.absmax" not in terms[0].entries
+    # bitsandbytes can pack its codes into floats.
+    return dtypes <= {*PLAIN_FLOATS, *_COMPLEX} and f"{name}.absmax" not in terms[0].entries
 
 
 def _require_same_values(names: list[str], terms: Sequence[Term]) -> None:
     """Raises unless those tensors are equal in all steps. It reads them, as they may be stored in different ways."""
-    streams = [values([term.entries[name] for name in names], term.fetcher) for term in terms]
-    for name in names:
-        first, *others = (_digest(next(stream)) for stream in streams)
-        for term, digest in zip(terms[1:], others, strict=True):
-            if digest != first:
+    first, *others = (list(map(_digest, values([term.entries[n] for n in names], term.fetcher))) for term in terms)
+    for term, digests in zip(terms[1:], others, strict=True):
+        for name, ours, theirs in zip(names, first, digests, strict=True):
+            if ours != theirs:
                 raise UsageError(
                     f"cannot average: {name!r} is quantized, or holds integers or flags, and differs between "
                     f"{terms[0].label} and {term.label}; average unquantized weights, or leave it out (--only)"

@@ -9,7 +9,8 @@ from pathlib import Path
 from casckpt._backends import retry
 from casckpt._backends.base import Backend
 from casckpt._files.export import torch_file
-from casckpt._files.export.jobs import Export, Exported, ExportOptions, ExportSource, SaveWithTorch, plan_export
+from casckpt._files.export.jobs import Export, Exported, SaveWithTorch, plan_export
+from casckpt._files.export.model import ExportOptions, ExportSource
 from casckpt._files.output import already_there, check_names, staged, writing
 from casckpt._files.paths import PathLike
 
@@ -57,9 +58,7 @@ def export(
     folder, name = out.folder, ""
     if folder and choice.format == "torch" and folder.endswith(torch_file.SUFFIXES) and not os.path.isdir(folder):
         folder, name = os.path.split(folder)
-    job, *others = (plan_export(source, choice, save, name, for_average=len(sources) > 1) for source in sources)
-    if others:
-        job.average_with(others, [source.label for source in sources])
+    job = plan_export(sources, choice, save, name)
     if folder:
         job.refuse_rival(lambda name: os.path.lexists(os.path.join(folder, name)), folder)
         _write_folder(job, folder, overwrite)

@@ -8,7 +8,8 @@ import numpy as np
 
 from casckpt._base.errors import UsageError
 from casckpt._files.catalog import NamedTensor
-from casckpt._files.values import Array, cast, values
+from casckpt._files.values import values
+from casckpt._format.casting import Array, cast
 from casckpt._format.contents import Fetcher
 
 _FIRST_FACTOR = re.compile(r"((?:lora|lora_embedding|hada_w[12]|lokr_w[12])[._])(A|a|down)(?![A-Za-z])")
@@ -17,24 +18,23 @@ _LARGEST_ERROR = 0.2
 """Two adapters with unrelated factors are off by about 0.7."""
 
 
-def require_one_start(steps: Sequence[tuple[Mapping[str, NamedTensor], Fetcher]], differing: Sequence[str]) -> None:
+def require_one_start(
+    steps: Sequence[tuple[Mapping[str, NamedTensor], Fetcher]], weights: Sequence[float], differing: Sequence[str]
+) -> None:
     """Raises if the products of the mean factors are far from the means of the products."""
     names = [name for pair in _pairs(steps[0][0], differing) for name in pair]
-    if not names:
-        return
-    streams = [_matrices([entries[name] for name in names], fetcher) for entries, fetcher in steps]
-    error = size = 0.0
-    for _ in names[::2]:
-        factors = [_oriented(next(stream), next(stream)) for stream in streams]
+    shares, error, size = np.reshape(weights, (-1, 1, 1)) / sum(weights), 0.0, 0.0
+    for pair in zip(names[::2], names[1::2], strict=True):
+        factors = [_oriented(*_matrices([entries[name] for name in pair], fetcher)) for entries, fetcher in steps]
         left, right = (np.stack(side) for side in zip(*factors, strict=True))
-        size += _squared_norm(left, right)
-        error += _squared_norm(left - left.mean(axis=0), right - right.mean(axis=0))
+        size += _squared_norm(shares * left, right)
+        error += _squared_norm(shares * (left - (shares * left).sum(axis=0)), right - (shares * right).sum(axis=0))
     if error > _LARGEST_ERROR**2 * size:
         share = min(math.sqrt(error / size), 9.99) if size > 0 else 1.0
         raise UsageError(
             f"cannot average: the low-rank factors, such as {names[0]!r}, come from different starts or have moved "
             f"far apart, so the product of their means is {share:.0%} off the mean update; average nearer steps "
-            "of one run, or merge each adapter into its model first"
+            "of one run, or merge each adapter into its model first (--merge-lora)"
         )
 
 

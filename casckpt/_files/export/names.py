@@ -11,7 +11,7 @@ from casckpt._files.catalog import NamedTensor, catalog
 from casckpt._files.formats.safetensors import METADATA
 from casckpt._files.naming import group, is_companion, is_shard, is_weight_file, may_hold_tensors, stem
 from casckpt._format.contents import Contents, File
-from casckpt._format.selection import Patterns, Selection
+from casckpt._format.selection import Selection
 
 _LARGEST_SETTINGS = 64 << 10
 _CHAT_TEMPLATES = "additional_chat_templates"
@@ -54,21 +54,30 @@ def _below(entry: NamedTensor, pattern: str) -> str | None:
     return None
 
 
-def choose(contents: Contents, only: Patterns | None) -> dict[str, NamedTensor]:
-    """The tensors to export, under the names that they get.
+def _is_left_out(entry: NamedTensor, selection: Selection) -> bool:
+    paths = [entry.name, entry.path, f"model.{entry.name}" if is_weight_file(entry.file) else entry.path]
+    return bool(selection.excluded) and any(map(selection.leaves_out, paths))
+
+
+def choose(contents: Contents, only: list[str] | None, selection: Selection) -> dict[str, NamedTensor]:
+    """The tensors that `only` takes and `selection` does not leave out, under the names that they get.
 
     With one plain path, such as `model`, names are relative to it, as in that object's state dict. Otherwise they
     are whole paths, less a top-level key that all of them share.
     """
-    entries = [entry for entry in catalog(contents) if not entry.tensor.is_column]
+    entries = [entry for entry in catalog(contents) if not entry.tensor.is_column and not entry.is_attribute]
     if not entries:
         raise NotFoundError("the checkpoint has no tensors that casckpt can read; restore its files instead")
-    patterns = [] if only is None else list(map(str, Selection(only).patterns))
+    patterns = only or []
     matches = [_matching(entries, pattern) for pattern in patterns]
     if matches:
         picked = {entry for found, _ in matches for entry in found}
         entries = [entry for entry in entries if entry in picked]
+    if not (entries := [entry for entry in entries if not _is_left_out(entry, selection)]):
+        raise NotFoundError("the patterns that start with ! leave out every tensor")
     _refuse_unread_shards(contents, entries)
+    if not matches or any(are_files for _, are_files in matches):
+        _refuse_unread_tensors(entries)
 
     names = [entry.name or stem(entry.file) for entry in entries]
     below = [_below(entry, patterns[0]) for entry in entries] if len(matches) == 1 else [None]
@@ -89,6 +98,15 @@ def _refuse_unread_shards(contents: Contents, entries: list[NamedTensor]) -> Non
     for file in contents.files:
         if not file.spans and is_shard(file.path) and group(file.path) in groups:
             raise UsageError(f"casckpt cannot read the tensors in {file.path!r}; restore the files instead")
+
+
+def _refuse_unread_tensors(entries: list[NamedTensor]) -> None:
+    for entry in entries:
+        if unread := entry.tensor.meta.get("unread"):
+            raise UsageError(
+                f"casckpt does not know the type of {unread!r:.200} in {entry.file!r}; restore the files instead, or "
+                "name the tensors that you want with --only"
+            )
 
 
 def unread_files(contents: Contents) -> list[str]:

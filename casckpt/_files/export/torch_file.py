@@ -10,8 +10,10 @@ from casckpt._format.selection import Selection
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
 
-def chosen(contents: Contents, only: list[str] | None) -> Tree:
+def chosen(contents: Contents, only: list[str] | None, excluded: list[str]) -> Tree:
     """The tree to export: for one plain path the value there, and otherwise all that matches, in its place."""
+    if excluded:
+        contents = replace(contents, tree=Selection([f"!{pattern}" for pattern in excluded]).prune(contents.tree))
     top = bare(contents.tree)
     if only is None:
         # This is how `CasckptIO` wraps Lightning's checkpoint.
@@ -29,14 +31,18 @@ def is_state_dict(tree: Tree) -> bool:
     return isinstance(entries := bare(tree), dict) and all(type(value) is Tensor for value in entries.values())
 
 
+def dtype_of(tensor: Tensor, dtype: str | None) -> str:
+    """The type that a tensor is written in. Single numbers stay exact."""
+    is_cast = tensor.dtype in FLOATS and tensor.kind in ("torch", "jax") and tensor.shape
+    return dtype if dtype and is_cast else tensor.dtype
+
+
 def for_torch(tree: Tree, dtype: str | None) -> Tree:
-    """Turns JAX's arrays into torch's, and has floats cast as they are read. Single numbers stay exact."""
+    """Turns JAX's arrays into torch's, and has floats cast as they are read."""
     done: dict[Tensor, Tensor] = {}
 
     def change(path: Path, tensor: Tensor) -> Tensor:
         changed = replace(tensor, kind="torch", meta={}) if tensor.kind == "jax" else tensor
-        if dtype and tensor.dtype in FLOATS and changed.kind == "torch" and tensor.shape:
-            changed = replace(changed, dtype=dtype)
-        return done.setdefault(tensor, changed)
+        return done.setdefault(tensor, replace(changed, dtype=dtype_of(tensor, dtype)))
 
     return map_tensors(tree, change)

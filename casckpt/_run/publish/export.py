@@ -10,7 +10,8 @@ from typing import Any
 from casckpt._backends.retry import retrying
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import CasckptError, NotFoundError, TransientError, UsageError, warn_from_thread
-from casckpt._files.export.jobs import Export, ExportOptions
+from casckpt._files.export import ExportOptions
+from casckpt._files.export.jobs import Export
 from casckpt._format.names import short_hash
 from casckpt._format.record import Record
 from casckpt._run.publish.backlog import PublishBacklog

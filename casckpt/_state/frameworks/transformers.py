@@ -47,8 +47,13 @@ def records(module: Any, unwrap: Callable[[str], str]) -> Tree:
         def relative(inner: str) -> str:
             return key(name, inner).removeprefix(key(name)).lstrip(".")
 
-        base = model.get_base_model() if _is_a(model, {"peft.PeftModel"}) else model
-        return _configs(base) | _adapters(model, base, relative)
+        fields: dict[str, Any] = {}
+        try:
+            base = model.get_base_model() if _is_a(model, {"peft.PeftModel"}) else model
+            fields = _adapters(model, base, relative)
+            return fields | _configs(base)
+        except Exception as error:  # That must not cost the step. An export reports it.
+            return fields | {"problem": redact(f"{type(error).__name__}: {error}")}
 
     found = {key(name): fields for name, model in _models_in(module, "") if (fields := record(name, model))}
     return found.get("") or ({"inner": found} if found else None)
@@ -67,26 +72,20 @@ def _configs(model: Any) -> dict[str, Any]:
     if not _is_a(model, _MODELS):
         return {}
     name = type(model).__name__.removeprefix("FSDP")
-    try:
-        if _is_a(model, {"diffusers.ModelMixin"}):
-            config = json.loads(model.to_json_string()) | {"_class_name": name}
-            return {"library": "diffusers", "files": {"config.json": _json(config)}}
-        config = json.loads(model.config.to_json_string())
-        config["architectures"] = [name]
-        config["dtype" if "dtype" in vars(model.config) else "torch_dtype"] = str(model.dtype).removeprefix("torch.")
-        files = {"config.json": _json(config)}
-        if model.can_generate() and model.generation_config:
-            generation = json.loads(model.generation_config.to_json_string())
-            generation.pop("compile_config", None)
-            files["generation_config.json"] = _json(generation)
-    except Exception as error:  # That must not cost the step. An export reports it.
-        return {"problem": redact(f"{type(error).__name__}: {error}")}
+    if _is_a(model, {"diffusers.ModelMixin"}):
+        config = json.loads(model.to_json_string()) | {"_class_name": name}
+        return {"library": "diffusers", "files": {"config.json": _json(config)}}
+    config = json.loads(model.config.to_json_string())
+    config["architectures"] = [name]
+    config["dtype" if "dtype" in vars(model.config) else "torch_dtype"] = str(model.dtype).removeprefix("torch.")
+    files = {"config.json": _json(config)}
+    if model.can_generate() and model.generation_config:
+        generation = json.loads(model.generation_config.to_json_string())
+        generation.pop("compile_config", None)
+        files["generation_config.json"] = _json(generation)
     tied = getattr(model, "all_tied_weights_keys", None) or model._tied_weights_keys or ()
-    return {"library": "transformers", "files": files, "tied": sorted(tied) if _is_tying(model.config) else []}
-
-
-def _is_tying(config: object) -> bool:
-    return bool(getattr(config, "tie_word_embeddings", False))
+    is_tying = getattr(model.config, "tie_word_embeddings", False)
+    return {"library": "transformers", "files": files, "tied": sorted(tied) if is_tying else []}
 
 
 def _json(fields: dict[str, Any]) -> str:
@@ -102,7 +101,10 @@ def _adapters(model: Any, base: Any, relative: Callable[[str], str]) -> dict[str
         return {}
     modules = dict(model.named_modules())
     layers = {name: layer for name, layer in modules.items() if _is_a(layer, {"peft.BaseTunerLayer"})}
-    active = sorted({name for layer in layers.values() for name in layer.active_adapters}) or model.active_adapters
+    if not layers and base is model:  # Some versions of PEFT leave their configs on a model that they have unloaded.
+        return {}
+    active = sorted({name for layer in layers.values() for name in layer.active_adapters})
+    active = active or [name for name in model.active_adapters if configs[name].is_prompt_learning]
     # Weights into which an adapter has been merged would get it a second time.
     adapter = active[0] if len(active) == 1 and not any(layer.merged for layer in layers.values()) else None
     return {

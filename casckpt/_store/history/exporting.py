@@ -1,23 +1,227 @@
-"""Chooses the steps of an export, and reads them."""
+"""Chooses the steps of an export, and reads them: once, or as they come."""
 
+import math
+import os
+import re
+import shlex
+import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any, NoReturn, TypeVar
 
-from casckpt._base.errors import CasckptError
-from casckpt._files.export import Exported, ExportOptions, ExportSource
+from casckpt._backends import retry
+from casckpt._backends.urls import open_backend
+from casckpt._base.errors import AccessError, CasckptError, UnreachableError, UsageError, warn
+from casckpt._files.export import Exported, ExportOptions, ExportSource, adapters, export
+from casckpt._files.export.carried import Carried
 from casckpt._files.export.jobs import Export, plan_export
+from casckpt._files.export.model import Model, choose_model
+from casckpt._files.export.served import ServedFolder
 from casckpt._format.contents import Contents
 from casckpt._format.selection import Selection
+from casckpt._store.following import Follower
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.health import LAST_GOOD_STEP
 from casckpt._store.history.history import History
-from casckpt._store.history.loading import open_step, save_with_torch
+from casckpt._store.history.loading import open_step, read_ref, save_with_torch
 from casckpt._store.history.packed_arrays import with_arrays_unpacked
 from casckpt._store.history.resolver import Ref
 from casckpt._store.repo.cache import ChunkCache
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repository
+
+T = TypeVar("T")
+Location = str | os.PathLike[str]
+
+_RANGE = re.compile(r"\s*([^:]+:)?([^:]+?)\.\.\s*\1?([^:]+)")
+_PAUSE_IN_AN_OUTAGE = 5.0
+
+
+class Exporter:
+    """Exports from one store. The arguments are those of `Store.export`."""
+
+    def __init__(
+        self, repo: Repository, cache: ChunkCache | None, run: str | None, choice: ExportOptions, overwrite: bool
+    ) -> None:
+        self._repo, self._cache, self._run, self._choice, self._overwrite = repo, cache, run, choice, overwrite
+        self._listed: dict[str, History] = {}
+        """Each run is listed once, so that `latest` and `latest~1` agree while training goes on."""
+
+    def export(self, ref: Ref, out: Location, average: Ref | Iterable[Ref] | None, weights: object) -> Exported:
+        target, others = open_backend(out), () if average is None else average
+        steps = [self._resolve(ref)]
+        for given in others if isinstance(others, Iterable) and not isinstance(others, str) else [others]:
+            steps += self._range(given) or [self._resolve(given)]
+        steps = list({(step.run, step.id): step for step in steps}.values())
+        sources: list[ExportSource] = []
+        for step, weight in zip(steps, _parse_weights(weights, steps), strict=True):
+            if len(steps) > 1 and step.record and (problem := step.record.suspect):
+                raise CasckptError(
+                    f"cannot average: {_label(step)} is suspect: {problem}; leave it out. {LAST_GOOD_STEP}"
+                )
+            # Only the first goes through the cache, in which they would displace each other.
+            sources.append(_opened(step, None if sources else self._cache)._replace(weight=weight))
+        return export(sources, out=target, choice=self._choice, save=save_with_torch, overwrite=self._overwrite)
+
+    def _history(self, ref: Ref) -> tuple[History, str]:
+        name, within = resolver.split_ref(ref, resolver.run_name(self._run))
+        if name not in self._listed:
+            self._listed[name], _ = resolver.history_of(self._repo, ref, self._run)
+        return self._listed[name], within
+
+    def _resolve(self, ref: Ref) -> Checkpoint:
+        return resolver.resolve_for_loading(*self._history(ref), self._choice.selection)
+
+    def _range(self, ref: Ref) -> list[Checkpoint]:
+        """The stored steps from A to B, in that order, if `ref` is `A..B` and no tag. Otherwise nothing."""
+        if not (match := _RANGE.fullmatch(str(ref))):
+            return []
+        ends = [f"{match[1] or ''}{end}" for end in (match[2], match[3])]
+        history, _ = self._history(ends[0])
+        if str(ref).rpartition(":")[2].strip() in history.tags:
+            return []
+        line = history.holding(self._choice.selection).line
+        places = {step.id: place for place, step in enumerate(line)}
+        first, last = (places.get(self._resolve(end).id) for end in ends)
+        if first is None or last is None:
+            raise UsageError(f"{ref!r} has an end that does not lead to the run's latest step; name each step instead")
+        return line[first : last + 1] if first <= last else line[last : first + 1][::-1]
+
+    def follow(self, ref: Ref, out: Location, command: object) -> NoReturn:
+        """Keeps `out` at the newest healthy step, until an error ends it."""
+        arguments = _parse_command(command)
+        name, within = resolver.split_ref(ref, resolver.run_name(self._run))
+        if within not in ("latest", "healthy"):
+            raise UsageError(f"an export follows the newest healthy step; write latest in place of {within!r}")
+        if not (path := open_backend(out).folder):
+            raise UsageError("an export follows into a folder on this machine; for a URL, give the trainer a Publish")
+        folder, served = ServedFolder(path, self._overwrite), None
+        cache = self._cache or ChunkCache(folder.hidden / "cache")
+        # One file, however large: of several shards, a reader could open old and new ones.
+        self._choice.shard_size = math.inf
+
+        def update(step: Checkpoint) -> Checkpoint:
+            if step.id != served:
+                folder.update(plan_export([_opened(step, cache)], self._choice, save_with_torch), step.step)
+            return step
+
+        run = name if self._run or ":" in str(ref) else None
+        with folder.locked():
+            for info in Follower(self._repo, run, math.inf, claims=False).steps():
+                step = _through_outages(
+                    partial(read_ref, self._repo, "healthy", info.run, self._choice.selection, update)
+                )
+                if step.id != served:
+                    served = step.id
+                    if arguments:
+                        _run([*arguments, str(step.step), path])
+        raise AssertionError("a follower with no timeout has ended")
+
+
+def _parse_weights(given: Any, steps: list[Checkpoint]) -> list[float]:
+    if given is None:
+        return [1.0] * len(steps)
+    try:
+        weights = [float(each) for each in (given.split(",") if isinstance(given, str) else given)]
+    except (TypeError, ValueError):
+        weights = [math.nan]
+    if not all(0 < weight < math.inf for weight in weights):
+        raise UsageError(f"the weights must be numbers above zero, as in 3,1, not {given!r:.100}")
+    if len(weights) != len(steps) or len(steps) == 1:
+        named = resolver.some([f"{step.run}:{step.step}" for step in steps])
+        raise UsageError(
+            f"there are {len(weights)} weights for the steps {named}; give one for each, in that order, and name the "
+            "steps after the first with --average"
+        )
+    # By a power of two, which is exact, so that no sum overflows.
+    return [math.ldexp(weight, -math.frexp(max(weights))[1]) for weight in weights]
+
+
+def _parse_command(follow: object) -> list[str]:
+    if follow is True:
+        return []
+    if not isinstance(follow, Sequence) or isinstance(follow, str | bytes):
+        raise UsageError(f"follow is True, or a command as a list, such as ['./reload.sh'], not {follow!r:.100}")
+    return list(map(str, follow))
+
+
+def _through_outages(attempt: Callable[[], T]) -> T:
+    has_warned = False
+    while True:
+        try:
+            return attempt()
+        except AccessError:
+            raise
+        except UnreachableError as error:
+            if not has_warned:
+                warn(f"the folder stays as it is until the new step can be fetched: {error}")
+            has_warned = True
+            retry.pause(_PAUSE_IN_AN_OUTAGE)
+
+
+def _run(command: list[str]) -> None:
+    try:
+        problem = f"exited with {code}" if (code := subprocess.run(command).returncode) else ""
+    except OSError as error:
+        problem = f"could not be started: {error.strerror}"
+    if problem:
+        raise CasckptError(
+            f"the folder has step {command[-2]}, but {shlex.quote(command[0])} {problem}; it runs again when the "
+            "export is started again"
+        )
+
+
+def read_model(
+    repo: Repository,
+    cache: ChunkCache | None,
+    ref: Ref,
+    run: str | None,
+    only: Selection | None,
+    use: Callable[[Checkpoint, Model], T],
+    *,
+    merges: bool = False,
+) -> T:
+    """Gives `use` what an export would hold, but for tokenizers: by default the one pretrained model, or "model".
+
+    With `merges`, an adapter is merged into its model.
+    """
+
+    def read(step: Checkpoint) -> T:
+        source = _opened(step, cache)
+        carried = Carried(source.contents)
+        usual = [record.path for record in carried.models] if len(carried.models) == 1 else ["model"]
+        wanted = only.patterns if only else filter(None, usual)
+        paths = [*wanted, *(f"!{path}" for path in carried.preprocessors)] or None
+        model = choose_model(source, ExportOptions(paths, None, "safetensors"))
+        if merges and adapters.WEIGHTS in model.further:
+            model = choose_model(source, ExportOptions(paths, None, "safetensors", merge_lora=True))
+        if model.stem == "adapter_model":
+            raise UsageError(
+                f"{source.label} holds an adapter without its base model; build the PEFT model and use load_into, or "
+                "export the adapter for PeftModel.from_pretrained"
+            )
+        return use(step, model)
+
+    return read_ref(repo, ref, run, only or Selection("model"), read)
+
+
+def plan_step(contents: Contents, reader: ChunkReader, choice: ExportOptions) -> Export:
+    """Plans the export of one step, for a caller that writes the files itself."""
+    return plan_export([_source("the step", contents, reader)], choice, save_with_torch)
+
+
+def _opened(step: Checkpoint, cache: ChunkCache | None) -> ExportSource:
+    _, contents, reader = open_step(step, cache)
+    return _source(_label(step), contents, reader)
+
+
+def _source(label: str, contents: Contents, reader: ChunkReader) -> ExportSource:
+    return ExportSource(label, contents, reader, partial(with_arrays_unpacked, contents, reader))
+
+
+def _label(checkpoint: Checkpoint) -> str:
+    return f"step {checkpoint.step} of run {checkpoint.run!r}"
 
 
 def steps_to_export(
@@ -53,16 +257,3 @@ def export_steps(
         reader.read_ahead = max(2, reader.read_ahead // len(checkpoints))
         sources.append(_source(_label(checkpoint), contents, reader))
     return write(sources)
-
-
-def plan_step(contents: Contents, reader: ChunkReader, choice: ExportOptions) -> Export:
-    """Plans the export of one step, for a caller that writes the files itself."""
-    return plan_export(_source("the step", contents, reader), choice, save_with_torch)
-
-
-def _source(label: str, contents: Contents, reader: ChunkReader) -> ExportSource:
-    return ExportSource(label, contents, reader, partial(with_arrays_unpacked, contents, reader))
-
-
-def _label(checkpoint: Checkpoint) -> str:
-    return f"step {checkpoint.step} of run {checkpoint.run!r}"
