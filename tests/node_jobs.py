@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 import casckpt
+from casckpt.integrations._node_files import NodeFiles
 from casckpt.integrations.lightning import CasckptIO
 from casckpt.integrations.transformers import CasckptCallback
 from tests.hosts import Cluster, on_ranks
@@ -84,9 +85,16 @@ def _train(hosts, script, remote, stop, how):
 
 
 def _as_rank(rank, script, remote, stop, nodes, how):
+    restored, choose = [], NodeFiles.choose
+
+    def choose_and_note(*arguments):
+        restored.extend(file.path for file in choose(*arguments))
+        return choose(*arguments)
+
+    NodeFiles.choose = choose_and_note
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = script(remote, stop, nodes, **how)
+        result = script(remote, stop, nodes, **how) | dict(restored=restored)
     return result | dict(warnings=[str(each.message) for each in caught if each.category is casckpt.CasckptWarning])
 
 

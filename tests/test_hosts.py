@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import re
 import socket
 import time
 from pathlib import Path
@@ -88,6 +89,9 @@ def interrupt(tmp_path, unbroken):
         assert warnings == ([] if start == 4 else ["RESUMING FROM THE OLDER STEP 2"])
         has_shards = len(set(unbroken(script, sharding))) == 2
         assert has_shards == (sharding not in ("ddp", "zero2"))
+        if script != "accelerate" and nodes == 2 and not how.get("survivors"):
+            for rank, resumed in enumerate(result["resumed"]):
+                assert set(re.findall(r"(?:/__|zero_pp_rank_)(\d)", " ".join(resumed["restored"]))) == {str(rank)}
         # Lightning never removes the checkpoint that it was told to resume from.
         assert result["steps"] == ([6, 8] if script != "lightning" else [2, 8] if how.get("crash") else [4, 8])
         return result
@@ -97,6 +101,10 @@ def interrupt(tmp_path, unbroken):
 
 def test_trainer_with_fsdp_and_one_output_folder(interrupt):
     assert interrupt("trainer", "fsdp2", 1)["left"] == [[]]
+
+
+def test_trainer_with_fsdp_on_two_empty_nodes(interrupt):
+    interrupt("trainer", "fsdp2", 2)
 
 
 def test_trainer_loses_only_the_step_that_a_lost_node_had_not_pushed(interrupt):

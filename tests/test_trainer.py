@@ -148,6 +148,12 @@ def test_sigterm_at_one_of_two_ranks(tmp_path, remote):
     assert len({(rank["digests"][8], rank["weights"]) for rank in resumed + unbroken}) == 1
 
 
+@pytest.mark.slow
+def test_the_other_ranks_wait_past_ddp_timeout_and_hear_of_a_failure(tmp_path, remote):
+    for resumed, failure in warm.call("tests.trainer_jobs.outlast_ddp_timeout", tmp_path, remote=remote):
+        assert resumed == "out/checkpoint-1" and "step 7" in failure
+
+
 def test_ranks_on_a_tpu_agree_without_torch_distributed(tmp_path):
     on_two = functools.partial(warm.call, "tests.trainer_jobs.imitate_two_tpu_ranks", tmp_path)
     assert on_two(term_at=3) == [{"resumed": None, "stopped_at": 3}] * 2

@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ from transformers import (
 
 import casckpt
 from casckpt.integrations.transformers import CasckptCallback
+from tests.mishaps import around
 from tests.runs import die
 from tests.warm import die_once_pushed
 
@@ -188,7 +190,7 @@ def _on_two_ranks(function):
             process.kill()
 
 
-def train_on_two_ranks(term_at=None, **arguments):
+def _on_two_gloo_ranks(function):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
@@ -197,9 +199,51 @@ def train_on_two_ranks(term_at=None, **arguments):
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
         # Otherwise Transformers 4 loads its optimizer onto "cpu:0", which torch 2.4 refuses.
         os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
-        return train(ddp_backend="gloo", term_at=term_at if rank == 1 else None, **arguments)
+        return function(rank)
 
     return _on_two_ranks(as_rank)
+
+
+def train_on_two_ranks(term_at=None, **arguments):
+    return _on_two_gloo_ranks(lambda rank: train(ddp_backend="gloo", term_at=term_at if rank else None, **arguments))
+
+
+def outlast_ddp_timeout(remote):
+    """Calls the callback as Trainer would. Rank 0's last push, and then its download, take longer than a collective."""
+
+    def as_rank(rank):
+        args = TrainingArguments("out", use_cpu=True, report_to=[], ddp_backend="gloo")
+        callback, control = CasckptCallback(args, "ckpt", remotes=[remote]), TrainerControl()
+        callback.on_train_begin(args, state := TrainerState(), control)
+        state.global_step = 1
+        (folder := Path("out/checkpoint-1")).mkdir(parents=True, exist_ok=True)
+        torch.save(torch.get_rng_state(), folder / f"rng_state_{rank}.pth")
+        if not rank:
+            state.save_to_json(folder / "trainer_state.json")
+        torch.distributed.barrier()
+        torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=2))
+        with _slow_once("put", remote):
+            callback.on_save(args, state, control)
+            callback.on_train_end(args, state, control)
+        with _slow_once("get", remote):
+            resumed = CasckptCallback(args, "empty", remotes=[remote]).resume()
+        try:
+            CasckptCallback(args, "empty", remotes=[remote]).resume(7)
+        except casckpt.CasckptError as error:
+            return resumed, str(error)
+
+    return _on_two_gloo_ranks(as_rank)
+
+
+def _slow_once(method, remote):
+    pauses = [3]
+
+    def slowly(folder, name, perform):
+        if str(folder) == remote and name.startswith("packs/") and pauses:
+            time.sleep(pauses.pop())
+        return perform()
+
+    return around(method, slowly)
 
 
 class XlaCollectives:

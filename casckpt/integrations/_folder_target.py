@@ -6,7 +6,6 @@ from pathlib import Path
 from casckpt._base.errors import NotFoundError
 from casckpt._files import restore
 from casckpt._format.contents import Blob, Contents
-from casckpt._format.rank_files import files_of_rank
 from casckpt._format.selection import Selection
 from casckpt._format.tables import Extent
 from casckpt._run.checkpointer import Checkpointer
@@ -14,6 +13,7 @@ from casckpt._run.config import require_same_config
 from casckpt._run.resume import ResumeRequest
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.repo.repo import Repository
+from casckpt.integrations._node_files import NodeFiles
 
 
 class FolderTarget:
@@ -25,13 +25,14 @@ class FolderTarget:
         request: ResumeRequest,
         allowed: Selection | None,
         folder_for: Callable[[int], Path],
+        node: NodeFiles,
     ) -> None:
         """`allowed` names the fields of the config that may differ. `folder_for` is given the step's number."""
         self.request = request
         self.restored: Contents | None = None
         self.ref = ""
         """Names the step that was written."""
-        self._checkpointer, self._allowed, self._folder_for = checkpointer, allowed, folder_for
+        self._checkpointer, self._allowed, self._folder_for, self._node = checkpointer, allowed, folder_for, node
 
     def plan(self, contents: Contents) -> None:
         require_same_config(contents.config, self._checkpointer.config, self._allowed)
@@ -46,9 +47,9 @@ class FolderTarget:
         return []
 
     def fetch(self, copy: Copy, disk: Repository | None = None) -> None:
-        coordinator, saved_by = self._checkpointer.coordinator, copy.repo.record(copy.name).ranks
-        files = files_of_rank(self._contents.files, saved_by, coordinator.rank, coordinator.size)
-        restore(files, self._checkpointer.finder.reader(copy, disk), self._folder_for(copy.name.step), overwrite=True)
+        folder = self._folder_for(copy.name.step)
+        files = self._node.choose(self._contents.files, folder)
+        restore(files, self._checkpointer.finder.reader(copy, disk), folder, overwrite=True)
         self.ref = f"{copy.name.run}:{copy.name.step}@{copy.name.author[:6]}"
 
     def apply(self) -> None:

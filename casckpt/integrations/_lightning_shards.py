@@ -8,7 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from casckpt.integrations._nodes import Files, Nodes
+from casckpt._run.reading import RunReader
+from casckpt.integrations._node_files import MissingItems, NodeFiles
+from casckpt.integrations._nodes import Files, Nodes, waiting_for_all
 
 if TYPE_CHECKING:
     from lightning.pytorch.strategies import ParallelStrategy
@@ -28,7 +30,8 @@ class Shards:
 
     @cached_property
     def nodes(self) -> Nodes:
-        return Nodes.find(self.is_leader) if self.strategy.world_size > 1 else Nodes()
+        zero_config = getattr(self.strategy, "config", None)
+        return Nodes.find(self.is_leader, zero_config) if self.strategy.world_size > 1 else Nodes()
 
     @contextmanager
     def written(self, checkpoint: dict[str, Any], parent: Path) -> Iterator[Files]:
@@ -39,19 +42,29 @@ class Shards:
             folder.mkdir(parents=True, exist_ok=True)
             self._save(checkpoint, folder / _CHECKPOINT)
             self.strategy.barrier()
-            yield self.nodes.own_files(folder) if self.is_leader else {}
+            with waiting_for_all():
+                yield self.nodes.own_files(folder) if self.is_leader else {}
 
-    def read(self, restore: Callable[[Path], None], parent: Path, **options: Any) -> dict[str, Any]:
-        """Calls `restore` once for each disk, and has the strategy load what that wrote."""
+    def read(
+        self, reader: Callable[[], RunReader], ref: str, missing: MissingItems, parent: Path, **options: Any
+    ) -> dict[str, Any]:
+        """Restores the step once for each disk, and has the strategy load what that wrote."""
+        nodes = self.nodes
         with self._passing_folder(parent) as folder:
-            if self.is_leader:
-                is_ours = self.nodes.is_first and _claim(folder)
-                self.nodes.gather(None)
-                with self.nodes.together():
-                    if is_ours or _claim(folder):
-                        restore(folder)
-            self.strategy.barrier()
-            return self._load(folder / _CHECKPOINT, **options)
+            with waiting_for_all():
+                if self.is_leader:
+                    is_ours = nodes.is_first and _claim(folder)
+                    nodes.gather(None)
+                    is_ours = is_ours or _claim(folder)
+                    files = nodes.files if all(nodes.gather(is_ours)) else NodeFiles()
+                    with nodes.together():
+                        if is_ours:
+                            files.restore(reader(), ref, folder)
+            missing.serve({folder: [ref]} if nodes.files.elsewhere else {})
+            try:
+                return self._load(folder / _CHECKPOINT, **options)
+            finally:
+                missing.serve({})
 
     @contextmanager
     def _passing_folder(self, parent: Path) -> Iterator[Path]:

@@ -1,18 +1,50 @@
 """A trainer's checkpoint folder, of which each node may hold only what its own ranks wrote."""
 
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from casckpt._base.errors import CasckptError
+from casckpt._base.errors import CasckptError, as_casckpt_error
+from casckpt._distributed.connection import Connection
+from casckpt._distributed.rendezvous import WORLD, find_rendezvous
 from casckpt._files.formats import dcp
 from casckpt._state import PerRank
+from casckpt.integrations._node_files import NodeFiles
 
 T = TypeVar("T")
 Files = dict[str, Path | PerRank[Path]]
+
+
+@contextmanager
+def waiting_for_all(group: object = WORLD, name: str = "ranks") -> Iterator[None]:
+    """Ends once every rank has done the block, or raises as soon as one has failed in it.
+
+    A collective would time out while a leader downloads or pushes. This waits for as long as the others are alive.
+    One block inside another needs a `name` of its own.
+    """
+    if not (rendezvous := find_rendezvous(group)):
+        yield
+        return
+    connection = Connection(rendezvous, f"waiting for all {name}", lambda: False)
+    connection.join()
+    try:
+        yield
+        if connection.rank:
+            connection.send("done", 0, None)
+        for rank in connection.peers:
+            connection.receive("done", rank)
+        if not connection.rank:
+            for rank in connection.peers:
+                connection.send("done", rank, None)
+    except Exception as error:
+        connection.leave(f"on rank {dist.get_rank()}: {as_casckpt_error(error)}")
+        raise
+    finally:
+        connection.leave()
 
 
 class Nodes:
@@ -21,15 +53,19 @@ class Nodes:
     `group` is for their `Run`, and None where there is only one.
     """
 
-    def __init__(self, group: "dist.ProcessGroup | None" = None) -> None:
-        self.group = group
+    def __init__(self, group: "dist.ProcessGroup | None" = None, files: NodeFiles | None = None) -> None:
+        self.group, self.files = group, files or NodeFiles()
 
     @classmethod
-    def find(cls, is_leader: bool) -> "Nodes":
+    def find(cls, is_leader: bool, zero_config: Any) -> "Nodes":
         """Every rank calls this."""
-        leaders = [rank for rank, leads in enumerate(cls(dist.group.WORLD).gather(is_leader)) if leads]
-        group = dist.new_group(leaders) if len(leaders) > 1 else None
-        return cls(group if is_leader else None)
+        here = socket.gethostname()
+        ranks = cls(dist.group.WORLD).gather((is_leader, here))
+        leaders = {rank: host for rank, (leads, host) in enumerate(ranks) if leads}
+        group = dist.new_group(list(leaders)) if len(leaders) > 1 else None
+        other_hosts = set(leaders.values()) - {here} if len(leaders) > 1 else set()
+        elsewhere = frozenset(rank for rank, (_, host) in enumerate(ranks) if host in other_hosts)
+        return cls(group if is_leader else None, NodeFiles(len(ranks), elsewhere, zero_config))
 
     @property
     def is_first(self) -> bool:
@@ -50,10 +86,11 @@ class Nodes:
     def together(self) -> Iterator[None]:
         """Ends once every node has done the block. If it raised on any, it raises on all."""
         failure = None
-        try:
-            yield
-        except CasckptError as error:
-            failure = error
+        with waiting_for_all(self.group, "nodes"):
+            try:
+                yield
+            except CasckptError as error:
+                failure = error
         if failure := next(filter(None, self.gather(failure)), None):
             raise failure
 

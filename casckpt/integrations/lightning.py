@@ -41,7 +41,8 @@ from casckpt.integrations._lightning_trainer import (
     is_fitting,
     record_of,
 )
-from casckpt.integrations._nodes import Files, Nodes
+from casckpt.integrations._node_files import MissingItems
+from casckpt.integrations._nodes import Files, Nodes, waiting_for_all
 
 __all__ = ["CasckptIO"]
 
@@ -56,6 +57,8 @@ _KEEP = Keep(last=1)
 _LONGEST_POINTER = 4096
 # How a spawned worker hands the weights back to its parent. It is needed only until the next save.
 _HANDOVER = ".temp.ckpt"
+# What Lightning saves on Slurm's warning. It requeues the job as soon as that save has returned.
+_BEFORE_REQUEUE = "hpc_ckpt_"
 _BYPASSED = "a strategy that writes folders bypasses plugins, unless it is given as CasckptIO(..., strategy=strategy)"
 
 
@@ -167,6 +170,8 @@ class CasckptIO(CheckpointIO):
         self._state().save(step, state | {"index": index}, tags=free, files=files)
         self._pointers, self._tags, self._step = pointers, tags, step
         _write_pointer(Path(path), pointer)
+        if Path(path).name.startswith(_BEFORE_REQUEUE):
+            self._state().checkpointer.wait()
 
     def load_checkpoint(
         self, path: Location, map_location: Any = None, weights_only: bool | None = None
@@ -294,26 +299,30 @@ class CasckptIO(CheckpointIO):
 
     def _load_shards(self, shards: Shards, checkpoint_path: Location, **options: Any) -> dict[str, Any]:
         self._join(shards.nodes)
-        nodes, ref = self._nodes, ""
-        built: tuple[Intent, dict[str, Any]] = (Intent(), {})
-        if shards.is_leader:
-            if nodes.group:
-                if nodes.first(os.fspath(checkpoint_path) == self._provisional):
-                    dirpath = self._dirpath or Path(checkpoint_path).parent
-                    newest = self.resume(dirpath, keep_hyperparameters=self._keep_hyperparameters)
-                    checkpoint_path = newest or checkpoint_path
-                self._known_pointers()
-                # A node may need files that another has not pushed yet.
-                with nodes.together():
-                    self._state().checkpointer.wait()
-            with nodes.together():
-                if nodes.is_first:
-                    ref, saved = self._load(checkpoint_path)
-                    built = self._built_for(ref, saved)
-            ref, self._step = nodes.first((ref, self._step))
-        self._prepare_to_fit(shards.strategy.broadcast(built))
+        with waiting_for_all():
+            found = self._find_shards(checkpoint_path) if shards.is_leader else None
+        ref, built = shards.strategy.broadcast(found)
+        self._prepare_to_fit(built)
         self._provisional, parent = None, Path(_location(checkpoint_path)).parent
-        return shards.read(lambda folder: self._reader().restore_files(folder, ref), parent, **options)
+        return shards.read(self._reader, ref, MissingItems(self._path, self._remotes), parent, **options)
+
+    def _find_shards(self, path: Location) -> Any:
+        """On each node's leader. Returns the checkpoint's ref, and what it was built with, on the first."""
+        nodes, found = self._nodes, None
+        if nodes.group:
+            if nodes.first(os.fspath(path) == self._provisional):
+                dirpath = self._dirpath or Path(path).parent
+                path = self.resume(dirpath, keep_hyperparameters=self._keep_hyperparameters) or path
+            self._known_pointers()
+            # A node may need files that another has not pushed yet.
+            with nodes.together():
+                self._state().checkpointer.wait()
+        with nodes.together():
+            if nodes.is_first:
+                ref, saved = self._load(path)
+                found = ref, self._built_for(ref, saved)
+        self._step = nodes.first(self._step)
+        return found
 
     def _remove_shards(self, shards: Shards, filepath: Location) -> None:
         if shards.is_leader:

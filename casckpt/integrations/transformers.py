@@ -4,7 +4,7 @@ import json
 import shutil
 import signal
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from numbers import Real
@@ -34,7 +34,8 @@ from casckpt._state.hyperparameters import Intent
 from casckpt._store.history.resolver import TRAINERS_BEST, Ref, some, split_ref
 from casckpt._store.history.retention import Keep
 from casckpt.integrations._folder_target import FolderTarget
-from casckpt.integrations._nodes import Files, Nodes
+from casckpt.integrations._node_files import MissingItems
+from casckpt.integrations._nodes import Files, Nodes, waiting_for_all
 from casckpt.integrations._retuning import Record
 from casckpt.integrations._trainer_settings import TrainerSettings
 
@@ -100,7 +101,11 @@ class CasckptCallback(TrainerCallback):
         self._deadline = None if time_limit is None else time.monotonic() + parse_duration(time_limit, "time_limit")
         on_each_node = args.save_on_each_node and args.world_size > 1 and torch.distributed.is_initialized()
         self._is_leader = (args.local_process_index if on_each_node else args.process_index) == 0
-        self._nodes = Nodes.find(self._is_leader) if on_each_node else Nodes()
+        zero_config = args.deepspeed_plugin and args.deepspeed_plugin.deepspeed_config
+        self._nodes = Nodes.find(self._is_leader, zero_config) if on_each_node else Nodes()
+        self._missing = MissingItems(path, remotes)
+        self._written: dict[int, str] = {}
+        """The steps whose folders `resume` wrote, with their refs."""
         self._open_state: TrainingState | None = None
         self._signal = Termination()
         self._resumed_step: int | None = None
@@ -130,10 +135,17 @@ class CasckptCallback(TrainerCallback):
         The arguments are those of `Run.resume`. An edited hyperparameter is applied, or refused, as training begins.
         """
         allowed = allowed_changes(allow_changes)
-        found = [self._resume(ref, allowed, offline) if self._is_leader else (None, False)]
+        self._written = {}
+        with self._waiting_for_leaders():
+            step, is_fork = self._resume(ref, allowed, offline) if self._is_leader else (None, False)
+        found: list[Any] = [step, is_fork, self._written]
         if self._args.world_size > 1:
             broadcast_object_list(found)
-        step, is_fork = found[0]
+        step, is_fork, self._written = found
+        if self._nodes.files.elsewhere:
+            # A fork stores its own copy of the best step, which its parent may rotate away before training ends.
+            refs = {at: [ref, f"{self._name}:{at}"] if is_fork else [ref] for at, ref in self._written.items()}
+            self._missing.serve({self._folder(at): refs[at] for at in refs})
         self._asked = step, Intent(keep_hyperparameters, is_fork or bool(allowed))
         return None if step is None else str(self._folder(step))
 
@@ -145,21 +157,21 @@ class CasckptCallback(TrainerCallback):
     ) -> None:
         if state.is_hyper_param_search:
             raise UsageError("a run holds one history, not a search's trials; search without CasckptCallback")
-        if self._is_leader:
-            if state.global_step != self._resumed_step:
+        with self._waiting_for_leaders():
+            if self._is_leader:
                 with self._nodes.together():
-                    self._require_no_later_step(state.global_step)
-            elif not state.global_step:
-                with self._nodes.together():
-                    self._refuse_other_checkpoints()
-            self._checkpointer().is_due(state.global_step)
+                    if state.global_step != self._resumed_step:
+                        self._require_no_later_step(state.global_step)
+                    elif not state.global_step:
+                        self._refuse_other_checkpoints()
+                self._checkpointer().is_due(state.global_step)
         self._settings.begin(more.get("optimizer"), more.get("lr_scheduler"), self._resumed_with(state.global_step))
         if self._is_leader:
             self._output_dir.mkdir(parents=True, exist_ok=True)
             (self._output_dir / _IN_USE_FILE).touch()
         self._stored_step, self._stopping = state.global_step, False
         self._older_files = {file: file.stat().st_mtime_ns for file in self._output_dir.glob(f"*/{_STATE_FILE}")}
-        # Every rank watches for SIGTERM. The handler goes in only now, on top of Trainer's, which calls no earlier one.
+        # Every rank watches for signals. The handler goes in only now, on top of Trainer's, which calls no earlier one.
         self._signal.stop_watching()
         self._signal = Termination()
         self._signal.watch()
@@ -180,8 +192,9 @@ class CasckptCallback(TrainerCallback):
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         # This also waits until every rank has written its files.
         terminated = self._on_any_rank(self._signal.received)
-        if self._is_leader:
-            self._store(state.global_step, state)
+        with self._waiting_for_leaders():
+            if self._is_leader:
+                self._store(state.global_step, state)
         if not self._has_seen_ranks:
             self._require_all_ranks(self._folder(state.global_step))
         if self._on_any_rank(terminated or (self._is_leader and self._checkpointer().is_stopping)):
@@ -206,19 +219,21 @@ class CasckptCallback(TrainerCallback):
         self._remove_stored_folders(state)
         if self._is_leader:
             (self._output_dir / _IN_USE_FILE).unlink(missing_ok=True)
-        self._signal.reached_a_rank = is_terminated = self._on_any_rank(self._signal.received)
-        if not is_terminated:
-            self._signal.stop_watching()
+        self._missing.serve({})
         try:
-            if opened:
-                opened.checkpointer.close()
+            # The others wait for the last push: their next collective would time out, and their exit end the job.
+            with self._waiting_for_leaders():
+                if opened:
+                    opened.checkpointer.close()
+            self._signal.reached_a_rank = self._on_any_rank(self._signal.received)
         finally:
-            if is_terminated:
-                # A launcher ends all ranks once one has exited, so they wait for the last push.
-                self._on_any_rank(False)
-                self._signal.stop_watching()
-                _remove_trainers_handler()
+            self._signal.stop_watching()
+        if self._signal.reached_a_rank:
+            _remove_trainers_handler()
         self._signal.finish()
+
+    def _waiting_for_leaders(self) -> AbstractContextManager[None]:
+        return waiting_for_all() if self._args.world_size > 1 else nullcontext()
 
     def _state(self) -> TrainingState:
         """Opens the run, for each `train` anew, with the time that is left."""
@@ -336,13 +351,14 @@ class CasckptCallback(TrainerCallback):
         """Returns the step, and whether it is another run's."""
         checkpointer, (source, within) = self._checkpointer(), split_ref(ref, self._name)
         request = ResumeRequest(source, within, offline=offline)
-        target = FolderTarget(checkpointer, request, allowed, self._folder_to_restore)
+        target = FolderTarget(checkpointer, request, allowed, self._folder_to_restore, self._nodes.files)
         step = checkpointer.resume(lambda: target)
         self._inherited = None
         if not step:
             self._resumed_step = 0
             return None, False
         self._stored_folders.add(self._folder(step))
+        self._written[step] = target.ref
         if self._nodes.group and not offline:
             # A node may need files of the best step that another has not pushed yet.
             with self._nodes.together():
@@ -375,10 +391,11 @@ class CasckptCallback(TrainerCallback):
         (self._folder(step) / _NOTES_FILE).unlink(missing_ok=True)
         return self._folder(step)
 
-    def _write_folder(self, step: int, ref: Ref) -> None:
+    def _write_folder(self, step: int, ref: str) -> None:
         with self._nodes.together():
-            self._checkpointer().reader.restore_files(self._folder_to_restore(step), ref, overwrite=True)
+            self._nodes.files.restore(self._checkpointer().reader, ref, self._folder_to_restore(step))
         self._stored_folders.add(self._folder(step))
+        self._written[step] = ref
 
     def _write_best(self, resumed: Path, source: str) -> int | None:
         """Returns Trainer's best step so far, if it has one."""
