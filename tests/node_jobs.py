@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 import casckpt
-from casckpt.integrations._node_files import NodeFiles
+from casckpt.integrations import _node_files
 from casckpt.integrations.lightning import CasckptIO
 from casckpt.integrations.transformers import CasckptCallback
 from tests.hosts import Cluster, on_ranks
@@ -85,13 +85,13 @@ def _train(hosts, script, remote, stop, how):
 
 
 def _as_rank(rank, script, remote, stop, nodes, how):
-    restored, choose = [], NodeFiles.choose
+    restored, restore = [], _node_files.restore
 
-    def choose_and_note(*arguments):
-        restored.extend(file.path for file in choose(*arguments))
-        return choose(*arguments)
+    def restore_and_note(files, fetcher, folder, overwrite=False):
+        restored.extend(file.path for file in files if overwrite)  # Otherwise they are excerpts for DCP.
+        restore(files, fetcher, folder, overwrite=overwrite)
 
-    NodeFiles.choose = choose_and_note
+    _node_files.restore = restore_and_note
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         result = script(remote, stop, nodes, **how) | dict(restored=restored)

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from casckpt import Run, Store
 from casckpt._backends.folder import FolderBackend
 from casckpt.integrations._node_files import MissingItems, NodeFiles
+from casckpt.integrations._nodes import Nodes
 from tests.dtensors import Shard, distribute_tensor
 from tests.launching import assert_same, launch
 from tests.runs import size_of
@@ -83,3 +84,22 @@ def load_own_share(rank, folder, precision):
 @pytest.mark.parametrize("precision", [None, "compact"])
 def test_a_node_fetches_its_own_files_and_of_the_others_what_dcp_asks_for(tmp_path, precision):
     launch(2, load_own_share, tmp_path, precision)
+
+
+def store_again(rank, folder):
+    out = folder / f"out-{rank}"
+    with Run(folder / f"store-{rank}", "fork", remotes=[folder / "remote"]) as run:
+        NodeFiles(2, frozenset({1 - rank}), {"zero_optimization": {}}).restore(run._checkpointer.reader, "main:7", out)
+        assert [bool(path.stat().st_size) for path in sorted(out.glob("*/*"))] == [rank == 0, rank == 1]
+        run.save(7, {}, files=Nodes(dist.group.WORLD).own_files(out))
+
+
+def test_a_fork_stores_each_zero_partition_and_not_its_placeholder(tmp_path):
+    (written := tmp_path / "global_step7").mkdir()
+    for rank in range(2):
+        torch.save(rank, written / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+    with Run(tmp_path / "remote") as run:
+        run.save(7, {}, files={written.name: written})
+    launch(2, store_again, tmp_path)
+    Store(tmp_path / "remote").restore("fork:7", tmp_path / "restored")
+    assert [torch.load(path) for path in sorted(tmp_path.glob("restored/*/*"))] == [0, 1]

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from casckpt._base.errors import NotFoundError
-from casckpt._files import restore
 from casckpt._format.contents import Blob, Contents
 from casckpt._format.selection import Selection
 from casckpt._format.tables import Extent
@@ -47,9 +46,8 @@ class FolderTarget:
         return []
 
     def fetch(self, copy: Copy, disk: Repository | None = None) -> None:
-        folder = self._folder_for(copy.name.step)
-        files = self._node.choose(self._contents.files, folder)
-        restore(files, self._checkpointer.finder.reader(copy, disk), folder, overwrite=True)
+        reader = self._checkpointer.finder.reader(copy, disk)
+        self._node.write(self._contents.files, reader, self._folder_for(copy.name.step))
         self.ref = f"{copy.name.run}:{copy.name.step}@{copy.name.author[:6]}"
 
     def apply(self) -> None:

@@ -22,7 +22,7 @@ from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.errors import NotFoundError
 from casckpt._files import restore
-from casckpt._format.contents import File
+from casckpt._format.contents import Fetcher, File
 from casckpt._run.finder import Finder, sources_of
 from casckpt._run.push.remote import Location, Remotes, as_remotes
 from casckpt._run.reading import RunReader
@@ -46,11 +46,15 @@ class NodeFiles:
     zero_config: Any = None
     """DeepSpeed's, if the job has one."""
 
-    def choose(self, files: Sequence[File], folder: Path) -> list[File]:
-        """Another node's file that is in the folder already may be stale, so that is written too."""
+    def write(self, files: Sequence[File], fetcher: Fetcher, folder: Path) -> None:
+        """Writes the node's share of the files. Another's that is in the folder may be stale, so it is written too."""
         writers = {file.path: int(name[1]) % self.ranks for file in files if (name := _DCP_FILE.fullmatch(file.path))}
-        writers |= self._zero_writers(files)
-        return [file for file in files if writers.get(file.path) not in self.elsewhere or (folder / file.path).exists()]
+        partitions = self._zero_writers(files)
+        others = {path for path, rank in (writers | partitions).items() if rank in self.elsewhere}
+        chosen = [file for file in files if file.path not in others or (folder / file.path).exists()]
+        restore(chosen, fetcher, folder, overwrite=True)
+        for path in others & partitions.keys():
+            (folder / path).touch()  # DeepSpeed requires that they exist, but does not open them.
 
     def _zero_writers(self, files: Sequence[File]) -> dict[str, int]:
         """Only where there is a file for each rank: DeepSpeed numbers them by the data-parallel rank."""
@@ -61,13 +65,18 @@ class NodeFiles:
         return {name[0]: int(name[2]) for name in names if series[name.group(1, 3)] == self.ranks}
 
     def restore(self, reader: RunReader, ref: str, folder: Path) -> None:
-        def write(_: History, checkpoint: Checkpoint) -> None:
+        def write_step(_: History, checkpoint: Checkpoint) -> None:
             _, contents, chunks = open_step(checkpoint)
             if not contents.files:
                 raise NotFoundError(f"step {checkpoint.step} holds no files, so it is not a trainer's")
-            restore(self.choose(contents.files, folder), chunks, folder, overwrite=True)
+            self.write(contents.files, chunks, folder)
 
-        reader.read(ref, write)
+        reader.read(ref, write_step)
+
+
+def is_placeholder(path: Path) -> bool:
+    """Whether it is the empty file that stands for another node's ZeRO partition, and so must never be stored."""
+    return bool(_ZERO_FILE.fullmatch(path.name)) and not path.stat().st_size
 
 
 class MissingItems:

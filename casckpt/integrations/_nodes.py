@@ -13,7 +13,7 @@ from casckpt._distributed.connection import Connection
 from casckpt._distributed.rendezvous import WORLD, find_rendezvous
 from casckpt._files.formats import dcp
 from casckpt._state import PerRank
-from casckpt.integrations._node_files import NodeFiles
+from casckpt.integrations._node_files import NodeFiles, is_placeholder
 
 T = TypeVar("T")
 Files = dict[str, Path | PerRank[Path]]
@@ -96,16 +96,16 @@ class Nodes:
 
     def own_files(self, folder: Path) -> Files:
         """For `files=`: what this node has in the folder, and no earlier node has."""
-        whole: Files = {path.name: path for path in folder.iterdir()} if folder.exists() else {}
         if not self.group:
-            return whole
-        files = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
+            return {path.name: path for path in folder.iterdir()} if folder.exists() else {}
+        paths = (path for path in folder.rglob("*") if path.is_file() and not is_placeholder(path))
+        files = {path.relative_to(folder).as_posix(): path for path in paths}
         earlier = set().union(*self.gather(set(files))[: dist.get_rank(self.group)])
         # DCP writes its metadata on the first node alone. Without it, the others could not find their tensors.
         described = {name: path for name, path in files.items() if path.name == dcp.METADATA and self.is_first}
         metadata = self.first({name: path.read_bytes() for name, path in described.items()})
         if self.is_first:
-            return whole
+            return dict(files)
         own = {name: path for name, path in files.items() if name not in earlier}
         sharded = {path.parent for path in own.values() if path.suffix == dcp.SUFFIX}
         for name, content in metadata.items():
