@@ -185,3 +185,9 @@ def fit_with_helpers(epochs):
 def load(path, remote=None):
     checkpoint = CasckptIO("ckpt", remotes=remote or ()).load_checkpoint(path)
     return dict(epoch=checkpoint["epoch"], hyper_parameters=checkpoint["hyper_parameters"])
+
+
+def save_before_requeue(remote):
+    """Saves under the name that Lightning's handler of Slurm's warning uses. Returns the remote's steps right then."""
+    CasckptIO("ckpt", remotes=[remote]).save_checkpoint({"global_step": 3}, "hpc_ckpt_1.ckpt")
+    return [info.step for info in casckpt.Store(remote).ls()]

@@ -220,3 +220,7 @@ def test_a_start_from_nothing_beside_ordinary_checkpoints_is_refused(disk):
     fit(disk, stored=False, epochs=1)
     with pytest.raises(casckpt.CasckptError, match=r"ordinary checkpoint .*another dirpath"):
         fit(disk)
+
+
+def test_the_save_before_a_requeue_returns_once_it_is_pushed(tmp_path, remote):
+    assert warm.call("tests.lightning_jobs.save_before_requeue", tmp_path, remote=remote) == [3]

@@ -135,6 +135,7 @@ class _Process:
     """The program's handlers of warnings. They requeue the job or exit, so they wait for the last push."""
     deferred: BaseException | None = None
     """What a handler of the program's raised, such as `SystemExit`."""
+    has_had_sigterm: bool = False
     echoes: _Echoes | None = None
 
 
@@ -162,9 +163,10 @@ class _Flagger:
             if callable(self.earlier):
                 _process.held[number] = partial(self.earlier, number, frame)
             return
-        if not _process.echoes:
+        if not _process.has_had_sigterm:
+            _process.has_had_sigterm = True  # At once, since an echo may interrupt this handler.
             _process.echoes = _Echoes()
-        elif _process.echoes.is_second_request():
+        elif _process.echoes and _process.echoes.is_second_request():
             _end_now(number)
         if callable(self.earlier):
             _deferring_errors(partial(self.earlier, number, frame))
