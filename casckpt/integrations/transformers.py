@@ -36,10 +36,11 @@ from casckpt._store.history.retention import Keep
 from casckpt.integrations._folder_target import FolderTarget
 from casckpt.integrations._node_files import MissingItems
 from casckpt.integrations._nodes import Files, Nodes, waiting_for_all
+from casckpt.integrations._pretrained import from_pretrained
 from casckpt.integrations._retuning import Record
 from casckpt.integrations._trainer_settings import TrainerSettings
 
-__all__ = ["CasckptCallback"]
+__all__ = ["CasckptCallback", "from_pretrained"]
 
 _ARGUMENTS_FILE, _STATE_FILE, _UNFINISHED_FILE = (
     "training_args.bin",
