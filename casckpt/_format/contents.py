@@ -263,10 +263,10 @@ class Contents:
 
     @property
     def withheld(self) -> int:
-        """The permission bits of those who may not read one of its regular files."""
+        """The permission bits of those who may not read one of its files or folders."""
         bits = 0
         for file in self.files:
-            bits |= withheld_by(file.mode) if file.rest else 0
+            bits |= withheld_by(file.mode)
         return bits
 
     @property

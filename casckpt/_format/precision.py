@@ -228,7 +228,9 @@ def _compacted(contents: Contents, round_one: Round, is_part: bool) -> Contents:
         for tensor in moments
         if kept_bits(tensor) is None
     }
-    return contents.with_tensors(done)
+    # A moment that an earlier step stored exactly is not rounded now, so it must not be called compact.
+    pairs = ((old, new) for old, new in done.items() if not old.pieces or old.pieces[0].blob is not new.pieces[0].blob)
+    return contents.with_tensors(dict(pairs))
 
 
 def _can_compact(moment: Tensor) -> bool:
