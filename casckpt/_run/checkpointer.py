@@ -164,7 +164,8 @@ class Checkpointer:
             snapshot.check_flags(flags)
         disagreement = coordinator.agree(barrier, draft)
         sharded = coordinator.arrange(draft, "sharded" in flags, "partitioned" in flags)
-        self._pipeline.submit(draft, sharded=sharded, final="final" in flags or "notice" in flags)
+        is_final = "final" in flags or "notice" in flags
+        self._pipeline.submit(draft, sharded=sharded, final=is_final, is_interim=snapshot.is_interim)
         self.is_stopping = "final" in flags
         self.schedule.signal.reached_a_rank |= "terminated" in flags
         self.schedule.restart(draft.step)

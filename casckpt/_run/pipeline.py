@@ -61,7 +61,7 @@ class SavePipeline:
         self._durations: deque[float] = deque(maxlen=5)
         self._last_status: PushStatus | None = None
 
-    def submit(self, draft: Draft, *, sharded: bool, final: bool) -> None:
+    def submit(self, draft: Draft, *, sharded: bool, final: bool, is_interim: bool = False) -> None:
         """Writes, pushes and rotates. Only a snapshot goes to the background, as live tensors may change."""
         write = partial(self._write, draft, sharded, time.monotonic())
         if draft.is_snapshot:
@@ -70,7 +70,7 @@ class SavePipeline:
         else:
             self.thread.drain()
             write()
-            self._push_and_rotate(final=final)
+            self._push_and_rotate(final=final, is_interim=is_interim)
 
     def _write(self, draft: Draft, sharded: bool, started: float) -> None:
         try:
@@ -104,9 +104,9 @@ class SavePipeline:
             self.latest, self.has_saved = lineage.last, True
         return stored
 
-    def _push_and_rotate(self, *, final: bool) -> None:
+    def _push_and_rotate(self, *, final: bool, is_interim: bool = False) -> None:
         try:
-            if self.uploads.offered is not self.latest:
+            if self.uploads.offered is not self.latest and not is_interim:
                 self.offer(final=final)
             if self.latest and self.rotation.is_due:
                 self._mender.mend()
