@@ -5,7 +5,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 TORCH := torch==2.13.0
 BUILT_FROM := pyproject.toml $(wildcard casckpt/_codec/*.[ch])
 
-.PHONY: demo test test-slow test-deepspeed lint bench gpu minio
+.PHONY: demo test test-slow test-deepspeed test-trainers lint bench gpu minio
 
 demo: .venv/demo.done
 	$(BIN)/python docs/examples/demo.py
@@ -18,6 +18,14 @@ test-slow: .venv/dev.done
 
 test-deepspeed: .venv/deepspeed/done minio
 	PYTHONPATH=.venv/deepspeed $(BIN)/python -m pytest -q tests/test_shards.py tests/test_hosts.py -k deepspeed
+
+test-trainers: .venv/trainers/done
+	CASCKPT_REAL_TRAINERS=1 PYTHONPATH=$(CURDIR)/.venv/trainers $(BIN)/python -m pytest -q -n 2 tests/test_real_trainers.py
+
+# Without their dependencies, which would bring another build of torch.
+.venv/trainers/done: | .venv/dev.done
+	$(INSTALL) --upgrade --no-deps --target $(@D) stable-baselines3 gymnasium cloudpickle farama-notifications timm pillow
+	touch $@
 
 # In a folder of its own: wherever Accelerate and Transformers find it they import it, which slows every test.
 .venv/deepspeed/done: | .venv/dev.done
