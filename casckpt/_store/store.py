@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import closing
 from datetime import timedelta
 from functools import partial
@@ -46,6 +46,7 @@ from casckpt._store.verification import verify
 if TYPE_CHECKING:
     from casckpt._files.export import Exported
     from casckpt._store.lazy import LazyStep
+    from casckpt._store.prefetching import Prefetched
     from casckpt._store.reports.diff import Difference
     from casckpt._store.reports.du import Shown, Usage
     from casckpt._store.reports.estimate import Estimate
@@ -79,6 +80,7 @@ class Store:
         self._repo = Repository(backend, thread_count(threads), meter=Meter(progress))
         self._collector = Collector(self._repo)
         self._cache = None if cache is None else ChunkCache(cache)
+        self._prefetched: Prefetched | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle opens the same place anew. It has no `progress`, and no credential but those in the options."""
@@ -164,8 +166,8 @@ class Store:
         only: Patterns | None = None,
         run: str | None = None,
     ) -> int:
-        """Restores as `Run.resume` does, and returns the step. It writes nothing, and leaves the global random
-        number generators alone. The state changes only once all that it needs has been read and checked.
+        """Restores as `Run.resume` does, and returns the step. It writes nothing, leaves the global random number
+        generators alone, and casts floats to the state's types. The state changes only once all is read and checked.
         """
         if not isinstance(state, MutableMapping):
             raise UsageError(
@@ -178,9 +180,24 @@ class Store:
         def fetch(checkpoint: Checkpoint) -> tuple[int, Callable[[], None]]:
             return checkpoint.step, loading.fetch_for(state, checkpoint, selection, self._cache).apply
 
+        ready, self._prefetched = self._prefetched, None
+        if ready and ready.answers(ref, run, needed):
+            loading.fetch_for(state, ready.checkpoint, selection, self._cache, ready.step).apply()
+            return ready.checkpoint.step
         step, apply = loading.read_ref(self._repo, ref, run, needed, fetch)
         apply()
         return step
+
+    def fetch(self, ref: Ref, only: Patterns | None = None, *, run: str | None = None) -> int:
+        """Brings a step into the cache, and returns its number. The next `load_into` of `ref` makes no request."""
+        from casckpt._store.prefetching import prefetch
+
+        if not self._cache:
+            raise UsageError("fetch fills a cache, and this Store has none; make it with Store(url, cache=FOLDER)")
+        selection, self._prefetched = _selection(only), None
+        read = partial(prefetch, ref=ref, run=run, only=selection, cache=self._cache)
+        self._prefetched = ready = loading.read_ref(self._repo, ref, run, selection, read)
+        return ready.checkpoint.step
 
     def follow(self, *, timeout: float | str | timedelta | None = None, run: str | None = None) -> Iterator[StepInfo]:
         """The latest step's `info`, and then that of each newer latest, until none has come for `timeout`.
@@ -261,6 +278,9 @@ class Store:
         dtype: object = None,
         format: str = "safetensors",
         average: Ref | Iterable[Ref] = (),
+        weights: str | Iterable[float] | None = None,
+        merge_lora: bool = False,
+        follow: bool | Sequence[str] = False,
         max_shard_size: int | str = "5 GB",
         overwrite: bool = False,
         run: str | None = None,
@@ -268,15 +288,18 @@ class Store:
         """Writes a step as plain files, with its config and tokenizer files, to a folder or URL.
 
         `format` is "safetensors", "peft" for an adapter, or "torch" for what `torch.save` writes. `average` names
-        further steps: the floats are then the means over all, and the rest comes from `ref`.
+        further steps, or ranges as "A..B": the floats are then the means over all, by `weights` if given, and the rest
+        comes from `ref`. `merge_lora` merges a PEFT adapter into its model. With `follow` it never returns, and keeps
+        the folder at the newest healthy step; as a list, it is a command to run after each, given the step and folder.
         """
-        from casckpt._files.export import ExportOptions, export
-        from casckpt._store.history.exporting import export_steps, steps_to_export
+        from casckpt._files.export import ExportOptions
+        from casckpt._store.history.exporting import Exporter
 
-        choice = ExportOptions(only, dtype, format, parse_size(max_shard_size, "max_shard_size"))
-        selection = _selection(choice.only)
-        write = partial(export, out=open_backend(out), choice=choice, save=loading.save_with_torch, overwrite=overwrite)
-        return export_steps(steps_to_export(self._repo, ref, average, run, selection), write, self._cache)
+        choice = ExportOptions(only, dtype, format, parse_size(max_shard_size, "max_shard_size"), merge_lora)
+        exporter = Exporter(self._repo, self._cache, run, choice, overwrite)
+        if follow and (average or weights is not None):
+            raise UsageError("an export that follows cannot average too; leave out one of the two")
+        return exporter.follow(ref, out, follow) if follow else exporter.export(ref, out, average, weights)
 
     def tag(self, ref: Ref, name: str, *, delete: bool = False, local: bool = False, run: str | None = None) -> None:
         """Names a step, which keeps it from rotation. A tag that is in use moves.
