@@ -68,4 +68,5 @@ $(BIN)/python:
 	touch $@
 
 include .ci/platforms.mk
+include .ci/vllm.mk
 include .ci/storage.mk
