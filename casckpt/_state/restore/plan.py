@@ -199,6 +199,8 @@ def _own_part(saved: Tree, start: Path, planner: Planner, rank: int, ranks: int)
     def pick(path: Path, values: list[Tree]) -> Tree:
         if len(values) == ranks:
             return values[rank]
+        if isinstance(first := values[0], Typed) and first.meta == {"preprocessor": True}:
+            return first  # A tokenizer's files differ by its last use, and are not restored.
         planner.differ(path, f"differs between the {len(values)} ranks that saved it, so {ranks} cannot share it out")
         return values[0]
 
