@@ -43,7 +43,8 @@ class RankCoordinator(Coordinator):
     def __init__(self, rendezvous: Rendezvous, run: str, is_terminating: Callable[[], bool]) -> None:
         super().__init__(rendezvous)
         self._run, self._is_terminating = run, is_terminating
-        self.connection = Connection(rendezvous, run, is_terminating)
+        self._is_failing = False
+        self.connection = Connection(rendezvous, run, lambda: self._is_failing or is_terminating())
         self.rank, self.size = self.connection.rank, self.connection.size
         self._calls, self._rotation = Group(self.connection, "calls"), Group(self.connection, "rotation")
         self._saves = Group(self.connection, "saves", in_background=True)
@@ -106,6 +107,7 @@ class RankCoordinator(Coordinator):
 
     @contextmanager
     def closing(self, collective: bool) -> Iterator[None]:
+        self._is_failing = not collective  # Most likely a rank has died, and the restart waits for this one.
         # A Run that was only read from has nobody to wait for.
         collective &= bool(self._topologies)
         try:
