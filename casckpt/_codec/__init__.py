@@ -192,6 +192,9 @@ def encode_delta(plain: Buffer, base: Buffer, dtype: str) -> Buffer:
 
 def encode_sparse(plain: Buffer, base: Buffer, dtype: str) -> Buffer | None:
     """Like `encode_delta`, but applying it takes time only for the elements that changed. None if many did."""
+    width, _ = _LAYOUTS[dtype]
+    if width > 2:
+        return _encode_picked(width, _view(plain), _view(base), dtype)
     return encode_all_sparse([(plain, base, dtype)])[0]
 
 
@@ -201,6 +204,7 @@ def encode_all_sparse(chunks: Sequence[tuple[Buffer, Buffer, str]]) -> list[Buff
     narrow = {
         number: view for number, view in enumerate(views) if view[0] <= 2 and view[1] and not len(view[1]) % view[0]
     }
+    done: Mapping[int, Buffer]
     if _transforms is transforms:
         done = {number: stored for number, view in narrow.items() if (stored := _encode_steps(*view))}
     else:
@@ -260,23 +264,24 @@ def is_delta(stored: Buffer) -> bool:
 
 def decode_chains(chains: Sequence[tuple[Sequence[Buffer], memoryview]]) -> None:
     """Decodes each chain's entries in turn into its buffer, where a delta finds its base."""
-    jobs = tuple((tuple(map(memoryview, chain)), out.cast("B")) for chain, out in chains)
-    while jobs := tuple(job for job in jobs if job[0]):
-        done = [0] * len(jobs)
+    jobs = [(tuple([memoryview(stored) for stored in chain]), out.cast("B")) for chain, out in chains if chain]
+    while jobs:
+        done, rest = [0] * len(jobs), []
         if _transforms is not transforms:
-            done = _transforms.decode_chains(jobs, _tools.links(max(len(out) for _, out in jobs)))
-        # The kernels stop at what they do not take. That includes damage, which is named here.
+            done = _transforms.decode_chains(tuple(jobs), _tools.links(max([len(out) for _, out in jobs])))
         for (chain, out), count in zip(jobs, done, strict=True):
-            if not count:
+            if not count:  # The kernels stop at what they do not take. That includes damage, which is named here.
                 _decode_in_place(chain[0], out)
-        jobs = tuple((chain[count or 1 :], out) for (chain, out), count in zip(jobs, done, strict=True))
+            if later := chain[count or 1 :]:
+                rest.append((later, out))
+        jobs = rest
 
 
 def checksums(buffers: Sequence[Buffer]) -> list[int]:
     """Returns the XXH3-64 of each. All but the shortest take one call to the kernels."""
     sums = [0] * len(buffers)
     if _transforms is not transforms:
-        sums = _transforms.checksums(tuple(map(memoryview, buffers)))
+        sums = _transforms.checksums(tuple([memoryview(data) for data in buffers]))
     return [known or xxh3_64_intdigest(data) for known, data in zip(sums, buffers, strict=True)]
 
 

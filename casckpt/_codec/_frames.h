@@ -88,8 +88,9 @@ static int write_coded(FrameWriter *frame, const u8 *data, size_t n) {
     return 1;
 }
 
-/* Writes the parts, which are not all empty, as one frame. No block spans two. Returns the size, or 0 without room. */
-static size_t write_frame(const Span *parts, int count, Span out) {
+/* Writes the parts, which are not all empty, as one frame. No block spans two. Returns the size, or 0 if there is
+ * no room, or if a part after the first `noisy` ones is not mostly runs. */
+static size_t write_frame(const Span *parts, int count, int noisy, Span out) {
     FrameWriter frame = {out.at, out.at + out.size, NULL, {{0}, {0}}};
     size_t size = 0;
     for (int p = 0; p < count; p++) size += parts[p].size;
@@ -103,7 +104,9 @@ static size_t write_frame(const Span *parts, int count, Span out) {
             const size_t n = smaller(LARGEST_BLOCK, parts[p].size - done);
             if (BLOCK_HEADER + 1 > frame.end - frame.at) return 0;
             if (!memcmp(data, data + 1, n - 1)) start_block(&frame, RUN_BLOCK, n), *frame.at++ = *data;
-            else if (write_runs(&frame, data, n) || write_coded(&frame, data, n)) continue;
+            else if (write_runs(&frame, data, n)) continue;
+            else if (p >= noisy) return 0;
+            else if (write_coded(&frame, data, n)) continue;
             else if (BLOCK_HEADER + n > (size_t)(frame.end - frame.at)) return 0;
             else write_raw(&frame, data, n);
         }

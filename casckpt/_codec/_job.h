@@ -56,7 +56,7 @@ typedef struct { u8 *at; size_t size; } Span;
 
 typedef struct {
     int task, width, mantissa, floor, coded_planes, context, damaged;
-    size_t count;
+    size_t count, repeats;
     Span plain, base, coded, raw, work, gaps, picked, stored;
     const Span *chain;
     size_t chain_length;

@@ -16,7 +16,8 @@
 
 /* ---- Whole encodings ---- */
 
-enum { PLANES = 2, STEPS = 5, PLANES_HEADER = 11, STEPS_HEADER = 6, LARGEST_WHOLE = 1 << 23, MOST_CODED_PLANES = 6 };
+enum { PLANES = 2, STEPS = 5, PLANES_HEADER = 11, STEPS_HEADER = 6, LARGEST_WHOLE = 1 << 23 };
+enum { MOST_CODED_PLANES = 6, MOST_REPEATS = SAMPLES / 100 };
 
 INLINE size_t most_coded(size_t size) { return size + size / 2 + 2 * SLACK; }
 
@@ -30,16 +31,16 @@ static size_t encode(Job *job) {
     const size_t header = job->task == ENCODE_STEPS ? STEPS_HEADER : PLANES_HEADER;
     u8 *const stored = job->stored.at;
     Span parts[1 + MOST_CODED_PLANES];
-    int count = 0;
+    int count = 0, noisy = 1;
     job->raw.at = stored + header;
     if (job->task == ENCODE_STEPS) {
         if (!find_steps(job, parts)) return 0;
         store(stored, STEPS | job->width << 8, 2);
-        count = 2;
+        count = noisy = 2;
     } else {
         split_planes(job);
-        /* So many planes shrink only where values repeat or are rounded, and there zstd's matches pay. */
-        if (set_bits(job->coded_planes) > MOST_CODED_PLANES) return 0;
+        /* Where values repeat, are rounded or follow a pattern, zstd's matches pay. */
+        if (set_bits(job->coded_planes) > MOST_CODED_PLANES || job->repeats > MOST_REPEATS) return 0;
         store(stored, PLANES | job->width << 8 | job->mantissa << 16, 3);
         store(stored + 3, job->floor | job->coded_planes << 16, 4);
         parts[count++] = (Span){job->coded.at, job->count};
@@ -52,7 +53,7 @@ static size_t encode(Job *job) {
     store(stored + header - 4, job->raw.size, 4);
     const size_t used = header + job->raw.size;
     if (used >= job->plain.size) return 0;
-    const size_t framed = write_frame(parts, count, (Span){stored + used, job->plain.size - used});
+    const size_t framed = write_frame(parts, count, noisy, (Span){stored + used, job->plain.size - used});
     return framed ? used + framed : 0;
 }
 

@@ -48,6 +48,7 @@ INLINE void choose_planes(Job *job, const int width) {
         for (int p = 0; p < 8; p++) same[p] += !(change >> p & 1);
         for (int b = 1; b < width - 1; b++) same[7 + b] += !(u8)(change >> 8 * b);
     }
+    job->repeats = repeats;
     for (int p = 0; p < width + 6; p++) {
         int shrinks = p < 8 ? 4 * same[p] >= 3 * samples : same[p] > samples / 64 + 1;
         job->coded_planes |= (shrinks || repeats > samples / 32) << p;

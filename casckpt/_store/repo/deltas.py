@@ -117,7 +117,7 @@ class Encoder:
         """Makes a link for each chunk whose base is still in memory, and whose chain has room. Returns them by id."""
         from casckpt import _codec as codec
 
-        if not (kept := self._bases.kept):
+        if not (kept := self._bases.kept) or kept.is_empty:
             return {}
         alarm = self._repo.findings.last_alarm
         chains = {chunk.place.key: chain for chunk in batch if (chain := self.previous(chunk.place))}

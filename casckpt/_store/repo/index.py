@@ -147,7 +147,7 @@ class Index:
 
     def _only_chain(self, copies: tuple[PackedChunk, ...], avoid: Collection[str]) -> DeltaChain | None:
         """Follows the bases while each has one copy, as nearly all have. It is several times faster than a search."""
-        chain, size = [], copies[0].size
+        chain, size = list[PackedChunk](), copies[0].size
         while len(copies) == 1 and len(chain) <= MAX_CHAIN_DEPTH:
             chain.append(entry := copies[0])
             if entry.size != size or (avoid and entry.pack.id in avoid):

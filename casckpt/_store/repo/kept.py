@@ -41,6 +41,10 @@ class KeptChunks:
         self._chunks: dict[Key, _Kept] = {}
         self._room: float | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._chunks
+
     def take(self, wanted: Mapping[Key, bytes]) -> dict[Key, memoryview]:
         """Hands over the buffers of those places that have the chunk with the wanted id, intact."""
         from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
@@ -89,10 +93,7 @@ class KeptChunks:
         self._chunks = {key: kept for key, kept in self._chunks.items() if kept.id == id_at(key)}
         self._room = None
         if self._chunks and system.free_memory() / ranks_on_node() < self._size():
-            self.clear()
-
-    def clear(self) -> None:
-        self._chunks = {}
+            self._chunks = {}
 
     def _size(self) -> int:
         return sum(len(kept.buffer) for kept in list(self._chunks.values()))

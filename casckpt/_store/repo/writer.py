@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import TypeVar
 
 from casckpt._base.errors import CasckptError, DamagedError, TransientError, UsageError
@@ -37,7 +37,7 @@ class LeaseRevokedError(CasckptError):
     """A collector took the writer for dead, so what it wrote may be incomplete."""
 
 
-class _Lifetime(Enum):
+class _Lifetime(IntEnum):
     """Each has packs of its own, since mixing them would leave packs half dead."""
 
     ROOT = auto()
