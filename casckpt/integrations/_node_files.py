@@ -22,7 +22,7 @@ from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.errors import NotFoundError
 from casckpt._files import restore
-from casckpt._format.contents import Fetcher, File
+from casckpt._format.contents import Fetcher, File, Span
 from casckpt._run.finder import Finder, sources_of
 from casckpt._run.push.remote import Location, Remotes, as_remotes
 from casckpt._run.reading import RunReader
@@ -65,7 +65,7 @@ class NodeFiles:
         return {name[0]: int(name[2]) for name in names if series[name.group(1, 3)] == self.ranks}
 
     def restore(self, reader: RunReader, ref: str, folder: Path) -> None:
-        def write_step(_: History, checkpoint: Checkpoint) -> None:
+        def write_step(history: History, checkpoint: Checkpoint) -> None:
             _, contents, chunks = open_step(checkpoint)
             if not contents.files:
                 raise NotFoundError(f"step {checkpoint.step} holds no files, so it is not a trainer's")
@@ -158,7 +158,7 @@ def _with_missing_items(reader: Any, plan: Any, stack: ExitStack) -> Any:
 def _excerpt(file: File, ranges: list[tuple[int, int]]) -> tuple[File, Callable[[int], int]]:
     """Returns the file without the tensors outside these offsets and sizes, and what becomes of an offset in it."""
     ends = dict(sorted((offset, offset + size) for offset, size in ranges))
-    starts, kept, dropped = list(ends), [], []
+    starts, kept, dropped = list(ends), list[Span](), list[Span]()
     for span in file.spans:
         before = bisect.bisect_right(starts, span.offset)
         (kept if before and span.offset < ends[starts[before - 1]] else dropped).append(span)

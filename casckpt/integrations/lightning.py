@@ -300,7 +300,7 @@ class CasckptIO(CheckpointIO):
     def _load_shards(self, shards: Shards, checkpoint_path: Location, **options: Any) -> dict[str, Any]:
         self._join(shards.nodes)
         with waiting_for_all():
-            found = self._find_shards(checkpoint_path) if shards.is_leader else None
+            found: Any = self._find_shards(checkpoint_path) if shards.is_leader else None
         ref, built = shards.strategy.broadcast(found)
         self._prepare_to_fit(built)
         self._provisional, parent = None, Path(_location(checkpoint_path)).parent
