@@ -70,3 +70,4 @@ $(BIN)/python:
 include .ci/platforms.mk
 include .ci/vllm.mk
 include .ci/storage.mk
+include .ci/schedulers.mk
