@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from casckpt import DamagedError, Keep, Remote, Run, Store
-from casckpt._store.repo.log import read_log
+from casckpt import CasckptWarning, DamagedError, Keep, Remote, Run, Store
+from casckpt._store.repo.log import logged_rows
+from casckpt._store.reports.saves import saves_of_runs
 from tests.faults import Fault, injected
 from tests.runs import save_steps, state_at, steps_in
 from tests.second_reader import SecondReader
@@ -15,11 +16,11 @@ pytestmark = pytest.mark.usefixtures("without_syncing")
 def log_of(path):
     repo = Store(path)._repo
     repo.refresh(packs=False)
-    return read_log(repo, "main")
+    return [row for _, row in sorted(logged_rows(repo, "main").items())]
 
 
 def logged_steps(path):
-    return [row["step"] for row in log_of(path)]
+    return [save.step for save in saves_of_runs(Store(path)._repo, None)]
 
 
 @pytest.mark.filterwarnings("ignore:step 7 is saved")
@@ -50,9 +51,11 @@ def test_a_damaged_segment_costs_no_step_and_a_removed_run_leaves_no_log(tmp_pat
     save_steps(tmp_path, [1, 2], keep=Keep(last=1))
     (segment,) = tmp_path.glob("steps/main/*.log")
     segment.write_bytes(segment.read_bytes()[:-1])
-    assert logged_steps(tmp_path) == [2]
+    with pytest.warns(CasckptWarning, match="lacks up to 2 saves"):
+        assert logged_steps(tmp_path) == [2]
     save_steps(tmp_path, [3, 4], keep=Keep(last=1))
-    assert logged_steps(tmp_path) == [2, 3, 4]
+    with pytest.warns(CasckptWarning, match="lacks up to 2 saves"):
+        assert logged_steps(tmp_path) == [2, 3, 4]
     Store(tmp_path).rm(4)
     assert not list(tmp_path.rglob("*.log"))
 

@@ -190,7 +190,7 @@ def test_a_step_whose_score_is_damaged_stays_until_it_is_scored_again(local):
     assert steps_in(local) == [2, 3]
 
 
-def test_a_score_costs_a_push_one_request(tmp_path, s3_proxy):
+def test_a_score_costs_a_push_two_requests_for_itself_and_its_row(tmp_path, s3_proxy):
     def requests(name, is_scored):
         url, count = s3_proxy.new_url(), 0
         with Run(tmp_path / name, keep=Keep(2, best="score", best_mode="min"), remotes=[url]) as run:
@@ -203,7 +203,7 @@ def test_a_score_costs_a_push_one_request(tmp_path, s3_proxy):
                     Store(url).set_metrics(step, {"score": step})
         return count
 
-    assert requests("scored", True) == requests("plain", False) + 3
+    assert requests("scored", True) == requests("plain", False) + 2 * 3
 
 
 def test_a_metric_that_never_comes_is_warned_of_once(local):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from casckpt._format.frame import Frame, natural, require, typed
 from casckpt._format.names import COUNT, OBJECT_ID, run_of_header, run_prefix
-from casckpt._format.record import Record, parse_metrics, parse_parent, parse_time
+from casckpt._format.record import Record, parse_metrics, parse_origin, parse_parent, parse_time
 
 LOG = Frame("log", b"CASCKPTl", 16 << 20)
 
@@ -16,7 +16,7 @@ Rows = dict[tuple[int, str], Row]
 """By sequence number and author."""
 
 _FIELDS = ("time", "step", "sequence", "author", "parent", "metrics", "plain_size", "added_size")
-_OPTIONAL_FIELDS = ("suspect", "incomplete")
+_OPTIONAL_FIELDS = ("suspect", "incomplete", "precision", "commit")
 _NAME = re.compile(rf"(steps/[^/]+/){COUNT}-{COUNT}-{COUNT}-({OBJECT_ID})\.log")
 
 
@@ -52,7 +52,34 @@ def rows_of(records: Iterable[Record]) -> Rows:
 def _row(record: Record) -> Row:
     row = {key: getattr(record, key) for key in _FIELDS}
     row["parent"] = record.parent and list(record.parent)
+    if record.origin:
+        row["origin"] = list(record.origin)
+    if record.ranks > 1:
+        row["ranks"] = record.ranks
     return row | {key: value for key in _OPTIONAL_FIELDS if (value := getattr(record, key))}
+
+
+def record_of(run: str, row: Row) -> Record:
+    """Returns as much of the step's record as its row holds."""
+    held = {key: row[key] for key in (*_FIELDS, *_OPTIONAL_FIELDS, "ranks") if key in row}
+    return Record(run, **held | {"parent": parse_parent(row["parent"]), "origin": parse_origin(row)})
+
+
+def scores_in(row: Row) -> dict[str, dict[str, float]]:
+    """The metrics that were set on the step later, by the version of each score."""
+    return row.get("scores", {})
+
+
+def merged(all_rows: Iterable[Rows]) -> Rows:
+    """Where a row stands several times, it gets the scores of all."""
+    result: Rows = {}
+    for rows in all_rows:
+        for key, row in rows.items():
+            earlier = result.get(key)
+            result[key] = (
+                row | {"scores": scores_in(earlier) | scores_in(row)} if earlier and "scores" in earlier else row
+            )
+    return result
 
 
 def seal_segment(name: SegmentName, rows: Rows) -> bytes:
@@ -77,6 +104,14 @@ def _checked(value: object) -> Row:
     parse_time(row["time"])
     parse_parent(row["parent"])
     parse_metrics(row["metrics"])
-    typed(row.get("suspect", ""), str)
+    parse_origin(row)
+    natural(row.get("ranks", 1))
+    for text in (row.get("suspect", ""), row.get("commit", "")):
+        typed(text, str)
+    for path, dtype in typed(row.get("precision", {}), dict).items():
+        require(type(path) is type(dtype) is str, "a row's precision")
+    for version, metrics in typed(scores_in(row), dict).items():
+        typed(version, str)
+        parse_metrics(metrics)
     typed(row.get("incomplete", False), bool)
     return row

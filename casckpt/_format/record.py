@@ -38,6 +38,18 @@ class Parent(NamedTuple):
     author: str
 
 
+class Origin(NamedTuple):
+    """The step that a run forked from, by the names of that day."""
+
+    run: str
+    step: int
+    url: str | None
+    """Its store, if that was another."""
+
+    def __str__(self) -> str:
+        return f"{self.run}:{self.step} in {self.url}" if self.url else f"{self.run}:{self.step}"
+
+
 @dataclass(frozen=True)
 class Record:
     run: str
@@ -77,6 +89,9 @@ class Record:
     """Whether its chunks are spread over several nodes' stores, each of which holds on to those that it has."""
     keep: Rules | None = None
     """The policy under which it came into this store. None if that is not known."""
+    origin: Origin | None = None
+    commit: str | None = None
+    """The git commit of the script that saved it."""
 
     def highest_seen(self, author: str) -> int:
         return self.sequence if author == self.author else self.seen.get(author, self.seen_floor)
@@ -158,6 +173,8 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         incomplete=typed(value.get("incomplete", False), bool),
         usual_flaws=None if value.get("usual_flaws") is None else mapping("usual_flaws", natural),
         keep=None if value.get("keep") is None else parse_rules(value["keep"]),
+        origin=parse_origin(value),
+        commit=None if value.get("commit") is None else typed(value["commit"], str),
     )
     require(record.best is None or record.best.mode in ("min", "max"), "its rule for the best step")
     require(record.ranks and bool(record.only) == name.partial, "what it holds")
@@ -177,6 +194,15 @@ def parse_time(value: object) -> float:
     seconds = typed(value, float)
     require(math.isfinite(seconds) and 0 <= seconds < 2**37, "its time")
     return seconds
+
+
+def parse_origin(record: dict[str, Any]) -> Origin | None:
+    """Of a record or a row. Where none is stated, the parent of a run's first save is one."""
+    if record.get("origin") is not None:
+        run, step, url = typed(record["origin"], list)
+        return Origin(typed(run, str), natural(step), None if url is None else typed(url, str))
+    parent = parse_parent(record["parent"]) if record["sequence"] == 1 else None
+    return parent and Origin(parent.run, parent.step, None)
 
 
 def parse_parent(value: object) -> Parent | None:

@@ -16,7 +16,7 @@ from casckpt._format.contents import Contents
 from casckpt._format.log import rows_of
 from casckpt._format.names import WRITER_SIZE, new_writer_id, time_of
 from casckpt._format.precision import rounded, rules_in_effect
-from casckpt._format.record import Best, Parent, Record, Rules
+from casckpt._format.record import Best, Origin, Parent, Record, Rules
 from casckpt._format.score import ScoreName
 from casckpt._format.tables import Root
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId
@@ -28,6 +28,7 @@ from casckpt._store.history.resolver import resolve
 from casckpt._store.history.tags import hold, next_mark
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
+from casckpt._store.repo.log import ensure_logged
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.side import put_score
 from casckpt._store.repo.watch import is_up_to_date
@@ -68,6 +69,8 @@ class Draft:
     """On its tensors, where they are not to be examined."""
     keep: Rules | None = None
     """The policy that it is saved under."""
+    commit: str | None = None
+    """The git commit of the script that made it."""
 
     @cached_property
     def rounded(self) -> Contents:
@@ -93,7 +96,15 @@ class Draft:
 class Lineage:
     """One author's line of saves. It has seen all of `history`, and goes on from `start`."""
 
-    def __init__(self, history: History, start: Record | None, best: Best | None = None) -> None:
+    def __init__(
+        self, history: History, start: Record | None, best: Best | None = None, source: str | None = None
+    ) -> None:
+        """`source` is the URL of the store that `start` came from, in a fork from another store."""
+        origin = start and start.origin
+        if start and (source or start.run != history.run):
+            origin = Origin(start.run, start.step, source and redact(source))
+            if origin.url:  # Its run may be named like this one, and must not be taken for it.
+                start = replace(start, run=f"{origin.url}:{start.run}")
         seen: dict[str, int] = {}
         for head in history.heads:
             seen |= {author: max(last, seen.get(author, 0)) for author, last in head.seen.items()}
@@ -122,6 +133,7 @@ class Lineage:
             seen_floor=max(floors, default=0),
             abandoned=abandoned,
             best=settled(best, [*history.heads, start] if start else history.heads) or inherited,
+            origin=origin,
         )
 
     @classmethod
@@ -207,6 +219,7 @@ class Lineage:
             ranks=draft.ranks,
             in_parts=draft.in_parts,
             keep=draft.keep,
+            commit=draft.commit,
         )
 
 
@@ -221,6 +234,7 @@ def rewind(repo: Repository, history: History, chosen: Checkpoint, *, accept: bo
     record = repo.record(copy.name)
     tags = [tag for tag, tagged in history.tags.items() if tagged.id == chosen.id]
     draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks, keep=record.keep)
+    draft.commit = record.commit
     draft.suspect = record.suspect if record.incomplete and not accept else None
     draft.verdict = accepted(contents) if accept and record.suspect else Diagnosis(record.suspect, record.usual_flaws)
     lineage = Lineage(history, record)
@@ -236,6 +250,7 @@ def add_score(repo: Repository, checkpoint: Checkpoint, metrics: dict[str, float
         raise DamagedError(f"step {checkpoint.step} has a score with an impossible version, which none can follow")
     name = ScoreName(checkpoint.run, checkpoint.sequence, checkpoint.step, checkpoint.author, version, id="")
     put_score(repo, name, metrics)
+    ensure_logged(repo, checkpoint.run, filter(None, [checkpoint.record]))
 
 
 def last_contents(history: History, rank: int = 0) -> Contents:

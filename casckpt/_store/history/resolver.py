@@ -7,7 +7,9 @@ import os
 import re
 import shlex
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from fnmatch import fnmatchcase
 
 from casckpt._backends import retry
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError
@@ -112,18 +114,46 @@ def copies_by_run(repo: Repository) -> dict[str, list[Copy]]:
 def histories(repo: Repository, run: str | None) -> dict[str, History]:
     """The history of the run named, or else of each run."""
     by_run = copies_by_run(repo)
-    if run is not None and (run := clean_run_name(run)) not in by_run:
+    return _read(repo, by_run, [name for name in by_run if run is None or name == clean_run_name(run)], run)
+
+
+def matching(repo: Repository, pattern: str | None) -> dict[str, History]:
+    """Like `histories`, where the name may be a glob."""
+    by_run = copies_by_run(repo)
+    return _read(repo, by_run, list(by_run) if pattern is None else matching_names(pattern, by_run), pattern)
+
+
+def _read(repo: Repository, by_run: dict[str, list[Copy]], names: list[str], asked: str | None) -> dict[str, History]:
+    if asked is not None and not names:
         others = f"; it has {', '.join(map(repr, list(by_run)[:20]))}" if by_run else ", nor any other"
-        raise NotFoundError(f"{repo.url} has no run {run!r}{others}")
-    wanted = {name: copies for name, copies in by_run.items() if run in (None, name)}
-    read_objects(copy for copies in wanted.values() for copy in copies)  # At once, and not run after run.
-    return {name: History.of(name, copies) for name, copies in wanted.items()}
+        raise NotFoundError(f"{repo.url} has no run {clean_run_name(asked)!r}{others}")
+    read_objects(copy for name in names for copy in by_run[name])  # At once, and not run after run.
+    return {name: History.of(name, by_run[name]) for name in names}
+
+
+def is_glob(name: str) -> bool:
+    return any(sign in name for sign in "*?[")
+
+
+def matching_names(pattern: str, names: Collection[str]) -> list[str]:
+    """The run of that very name, or else those that it matches as a glob."""
+    pattern = clean_run_name(pattern)
+    return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
+
+
+def run_and_ref(repo: Repository, ref: Ref, run: str | None) -> tuple[str, str]:
+    """Like `split_ref`, but a glob with `best` gives the run that has the best step of all that match."""
+    name, within = split_ref(ref, run_name(run))
+    if within != "best" or not is_glob(name) or name in (found := matching(repo, name)):
+        return name, within
+    chosen = winner(found.values())
+    return chosen.run, "best" if recorded_rule(found[chosen.run]) else chosen.label
 
 
 def history_of(repo: Repository, ref: Ref, run: str | None, *, reading: bool = True) -> tuple[History, str]:
     """The history of the run that `ref` or `run` names, which has steps, and the ref within it."""
     require_folder(repo)
-    name, within = split_ref(ref, run_name(run))
+    name, within = run_and_ref(repo, ref, run)
     history = settled_history(repo, name)
     if not history.checkpoints:
         if reading and run is None and ":" not in str(ref) and len(runs := copies_by_run(repo)) == 1:
@@ -166,7 +196,7 @@ def resolve(history: History, ref: str, best: Best | None = None) -> Checkpoint:
             raise CasckptError(divergence(history))
         return history.checkpoints[-1]
     if ref == "best":
-        return _best(history, settled(best, history.heads) or _recorded_best(history))
+        return _best(history, settled(best, history.heads) or recorded_rule(history))
     if match := _STEP_REF.fullmatch(ref):
         return _step(history, int(match[1]), match[2])
     if ref == "healthy":
@@ -247,7 +277,8 @@ def _require_sound_marks(history: History, tag: str) -> None:
         )
 
 
-def _recorded_best(history: History) -> Best | None:
+def recorded_rule(history: History) -> Best | None:
+    """The rule that the run's best step goes by."""
     head = next((head for head in history.heads if head.best), None)
     if head and head.best and has_doubtful_best(head):
         raise UsageError(
@@ -255,6 +286,28 @@ def _recorded_best(history: History) -> Best | None:
             "meant; name the step, which `casckpt ls` shows, or save one with best_mode='min' or 'max'"
         )
     return head.best if head else None
+
+
+def shared_rule(runs: Iterable[History]) -> Best:
+    """The one rule for the best step that the runs have. Those without any go by it too."""
+    rules = {rule: history.run for history in runs if (rule := recorded_rule(history))}
+    if not rules:
+        raise NotFoundError("none of these runs has a rule for its best step; save with Keep(best=METRIC)")
+    if len(rules) > 1:
+        named = some([f"{run!r} by the {rule.mode} of {rule.metric!r}" for rule, run in rules.items()])
+        raise UsageError(f"these runs rate their steps differently: {named}; name one, or write a glob for fewer")
+    return next(iter(rules))
+
+
+def winner(runs: Collection[History]) -> Checkpoint:
+    """The best of the runs' best steps. Of equals, it is that of the first run."""
+    rule, rivals = shared_rule(runs), []
+    for history in runs:
+        with suppress(NotFoundError):  # It has no value yet.
+            rivals.append(_best(history, rule))
+    if not rivals:
+        raise NotFoundError(f"no step of these runs has a value for {rule.metric!r}, so none is best")
+    return healthy_first(ranked(rivals, rule))[0]
 
 
 def _best(history: History, best: Best | None) -> Checkpoint:

@@ -5,93 +5,133 @@ larger, which are then deleted. So a log of n rows has about log n objects, and 
 Two writers may store a row twice, but cannot lose it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from operator import attrgetter
 from typing import NamedTuple
 
-from casckpt._base.errors import CasckptError
-from casckpt._format.log import LOG, Row, Rows, SegmentName, rows_of, seal_segment
+from casckpt._base.errors import CasckptError, warn
+from casckpt._format.log import LOG, Rows, SegmentName, merged, rows_of, scores_in, seal_segment
 from casckpt._format.names import FORMAT_VERSION, new_writer_id
 from casckpt._format.record import Record
 from casckpt._store.repo import summary
 from casckpt._store.repo.repo import Repository
 
 _MOST_ROWS = 4096
+_LISTINGS = 6
 _LARGEST_MERGED = LOG.limit // 4
 """Characters in the rows' text, which is longer than their packed form."""
 
 
 class Append(NamedTuple):
-    """A segment that is ready to be put."""
+    """Segments that are ready to be put. There are several only where a long log is copied."""
 
-    name: SegmentName
-    rows: Rows
+    segments: dict[SegmentName, Rows]
     replaces: list[str]
 
     def put(self, repo: Repository) -> bool:
-        """Returns whether it is stored. A step must not fail for the sake of its row. Any thread may call it."""
+        """Returns whether they are stored. A step must not fail for the sake of its row. Any thread may call it."""
         with suppress(CasckptError):
-            repo.backend.put(self.name.path, [seal_segment(self.name, self.rows)])
+            for name, rows in self.segments.items():
+                repo.backend.put(name.path, [seal_segment(name, rows)])
             return True
         return False
 
     def note(self, repo: Repository) -> None:
-        repo.cache.parsed[self.name.path] = self.rows
-        repo.note_objects([self.name], self.replaces)
+        repo.cache.parsed.update((name.path, rows) for name, rows in self.segments.items())
+        repo.note_objects(list(self.segments), self.replaces)
 
 
 def plan_append(repo: Repository, run: str, rows: Rows, object_id: str) -> Append | None:
     """None if the log, as last listed, has all these rows."""
-    merged = _unlogged(repo, run, rows)
-    if not merged:
+    if not (new := _unlogged(repo, run, rows)):
         return None
-    small, count = [], len(merged)
+    *full, rest = _in_pieces(new)
+    small, count = [], len(rest)
     for name in sorted(_segments(repo, run), key=attrgetter("rows")):
         if name.rows > count or count + name.rows > _MOST_ROWS:
             break
         small.append(name)
         count += name.rows
-    replaced, size = [], 0
+    replaced, size = {}, 0
     for name, earlier in _read(repo, small).items():
         size += len(str(earlier))
         if size > _LARGEST_MERGED:
             break
-        merged |= earlier
-        replaced.append(name.path)
-    return Append(SegmentName.of(run, merged, object_id), merged, replaced)
+        replaced[name.path] = earlier
+    rest = merged([rest, *replaced.values()])
+    segments = {SegmentName.of(run, piece, _new_id(repo)): piece for piece in full}
+    return Append(segments | {SegmentName.of(run, rest, object_id): rest}, list(replaced))
 
 
-def ensure_logged(repo: Repository, run: str, records: Iterable[Record]) -> None:
-    """Before steps are removed, adds the rows that a killed writer or an older release did not write."""
+def _in_pieces(rows: Rows) -> Iterator[Rows]:
+    """Cuts the rows into pieces that each fit in a segment."""
+    piece: Rows = {}
+    size = 0
+    for key in sorted(rows):
+        if len(piece) == _MOST_ROWS or size > _LARGEST_MERGED:
+            yield piece
+            piece, size = {}, 0
+        piece[key] = rows[key]
+        size += len(str(rows[key]))
+    yield piece
+
+
+def _new_id(repo: Repository) -> str:
+    return f"{new_writer_id(repo.clock())}.0"
+
+
+def append_rows(repo: Repository, run: str, rows: Rows) -> None:
+    """Adds those of the rows that the log lacks, with no lease."""
     if repo.format < FORMAT_VERSION:  # A removal alone leaves a store to the release that wrote it.
         return
     with suppress(CasckptError):
-        append = plan_append(repo, run, rows_of(records), f"{new_writer_id(repo.clock())}.0")
+        append = plan_append(repo, run, rows, _new_id(repo))
         if append and append.put(repo):
             append.note(repo)
             repo.delete(append.replaces)
 
 
+def ensure_logged(repo: Repository, run: str, records: Iterable[Record]) -> None:
+    """Logs these steps with their scores. Call it before they are removed, as their writer may have been killed."""
+    rows = rows_of(records)
+    listed = {name for row in rows.values() for name in repo.listing.scores_of(run, row["step"])}
+    with suppress(CasckptError):
+        for name, metrics in summary.read_all(repo, listed).items():
+            if metrics and (row := rows.get((name.sequence, name.author))):
+                row.setdefault("scores", {})[name.version] = metrics
+        append_rows(repo, run, rows)
+
+
 def rows_to_copy(source: Repository, target: Repository, run: str) -> Rows:
     """The rows that the source's log has and the target's lacks, as each was last listed."""
-    rows: Rows = {}
+    found = []
     absorbed = target.cache.absorbed
     for name, segment in _read(source, [name for name in _segments(source, run) if name.path not in absorbed]).items():
         if lacking := _unlogged(target, run, segment):
-            rows |= lacking
+            found.append(lacking)
         else:
             absorbed.add(name.path)
-    return rows
+    return merged(found)
 
 
-def read_log(repo: Repository, run: str) -> list[Row]:
-    """Every save of the run, oldest first, as last listed. A step that has no row yet gets one from its record."""
-    rows = {key: row for segment in _read(repo, _segments(repo, run)).values() for key, row in segment.items()}
-    kept = (name for name in repo.manifests.values() if name.run == run)
-    unlogged = [name for name in kept if (name.sequence, name.author) not in rows]
-    rows |= rows_of(summary.read_records(repo, unlogged))
-    return [rows[key] for key in sorted(rows)]
+def read_ahead(repo: Repository, runs: Iterable[str]) -> None:
+    """Fetches the logs of several runs at once."""
+    _read(repo, [name for run in runs for name in _segments(repo, run)])
+
+
+def logged_rows(repo: Repository, run: str) -> Rows:
+    """All the rows of the run's log. It lists the run again if a writer has merged a segment since the last listing."""
+    found: dict[SegmentName, Rows | None] = {}
+    for _ in range(_LISTINGS):
+        listed = _segments(repo, run)
+        found |= summary.read_all(repo, listed)
+        if all(name in found for name in listed):
+            break
+        repo.refresh(packs=False, run=run)
+    if lost := sum(name.rows for name in listed if not found.get(name)):
+        warn(f"the history of run {run!r} in {repo.url} lacks up to {lost:,} saves, as a part of it cannot be read")
+    return merged(filter(None, found.values()))
 
 
 def delete_log(repo: Repository, run: str) -> None:
@@ -104,7 +144,12 @@ def _unlogged(repo: Repository, run: str, rows: Rows) -> Rows:
         return {}
     first, last = min(rows)[0], max(rows)[0]
     logged = _read(repo, [name for name in _segments(repo, run) if name.first <= last and first <= name.last]).values()
-    return {key: row for key, row in rows.items() if not any(key in segment for segment in logged)}
+    lacking = {}
+    for key, row in rows.items():
+        copies = [segment[key] for segment in logged if key in segment]
+        if not copies or scores_in(row).keys() - {version for copy in copies for version in scores_in(copy)}:
+            lacking[key] = row
+    return lacking
 
 
 def _segments(repo: Repository, run: str) -> list[SegmentName]:

@@ -1,6 +1,6 @@
 """What users are told about a step."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,42 +42,65 @@ class StepInfo(Result):
     """Why it may be of no use, such as NaN in a tensor."""
     remotes: tuple[str, ...]
     """Those that held it at the last push or pull."""
+    origin: str | None
+    """`RUN:STEP` that the run forked from, and then ` in URL` if that was in another store."""
+    commit: str | None
+    """The git commit of the script that saved it, and then `-dirty` if tracked files had changes."""
     config: Any = field(default=None)
     """Filled in by `info`, but not by `ls`."""
 
 
-def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repository) -> list[StepInfo]:
-    holdings = read_holdings(home)
+Holdings = dict[tuple[str, int, str], list[str]]
+
+
+def details_of(record: Record, holdings: Holdings) -> dict[str, Any]:
+    """The fields of a `StepInfo`, as far as the step's record tells them."""
+    return {
+        "run": record.run,
+        "step": record.step,
+        "ref": f"{record.step}@{record.author[:6]}",
+        "time": record.time,
+        "metrics": dict(record.metrics),
+        "tags": (),
+        "plain_size": record.plain_size,
+        "added_size": record.added_size,
+        "parent": record.parent and f"{record.parent.run}:{record.parent.step}",
+        "ranks": record.ranks,
+        "precision": dict(record.precision),
+        "only": tuple(record.only) if record.only else None,
+        "abandoned": False,
+        "damaged": False,
+        "suspect": record.suspect,
+        "remotes": tuple(holdings.get((record.run, record.sequence, record.author), ())),
+        "origin": record.origin and str(record.origin),
+        "commit": record.commit,
+    }
+
+
+def details_of_kept(
+    history: History, checkpoints: Sequence[Checkpoint], holdings: Holdings
+) -> Iterator[dict[str, Any]]:
     tags: dict[Checkpoint, list[str]] = {}
     for tag, checkpoint in sorted(history.tags.items(), key=lambda pair: pair[0]):
         tags.setdefault(checkpoint, []).append(tag)
-    described = []
     for checkpoint in checkpoints:
-        record = checkpoint.record or Record(history.run, checkpoint.step, *checkpoint.id)
-        described.append(
-            StepInfo(
-                run=history.run,
-                step=checkpoint.step,
-                ref=checkpoint.label,
-                time=record.time,
-                metrics=dict(checkpoint.metrics),
-                tags=tuple(tags.get(checkpoint, ())),
-                plain_size=record.plain_size,
-                added_size=record.added_size,
-                parent=record.parent and f"{record.parent.run}:{record.parent.step}",
-                ranks=record.ranks,
-                precision=dict(record.precision),
-                only=tuple(record.only) if record.only else None,
-                abandoned=history.is_abandoned(checkpoint),
-                damaged=checkpoint.record is None,
-                suspect=record.suspect,
-                remotes=tuple(holdings.get((history.run, *checkpoint.id), ())),
-            )
-        )
-    return described
+        yield details_of(checkpoint.record or Record(history.run, checkpoint.step, *checkpoint.id), holdings) | {
+            "metrics": dict(checkpoint.metrics),
+            "tags": tuple(tags.get(checkpoint, ())),
+            "abandoned": history.is_abandoned(checkpoint),
+            "damaged": checkpoint.record is None,
+        }
+
+
+def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repository) -> list[StepInfo]:
+    return [StepInfo(**details) for details in details_of_kept(history, checkpoints, read_holdings(home))]
+
+
+def config_of(checkpoint: Checkpoint) -> Any:
+    # Of a step with tables only the first has the config, and a node's own store may lack the others.
+    return (one_table(checkpoint) or open_step(checkpoint).contents).config
 
 
 def describe_with_config(history: History, checkpoint: Checkpoint, home: Repository) -> StepInfo:
-    # Of a step with tables only the first has the config, and a node's own store may lack the others.
-    config = (one_table(checkpoint) or open_step(checkpoint).contents).config
+    config = config_of(checkpoint)
     return replace(describe(history, [history.with_id(checkpoint.id) or checkpoint], home)[0], config=config)

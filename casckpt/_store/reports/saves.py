@@ -1,0 +1,90 @@
+"""A run's history as users see it: the rows of its log, and the steps that are still kept."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from casckpt._format.log import Row, Rows, record_of, scores_in
+from casckpt._format.record import Record
+from casckpt._store.copy.notes import read_holdings
+from casckpt._store.history import resolver
+from casckpt._store.history.checkpoints import CheckpointId
+from casckpt._store.history.history import History
+from casckpt._store.repo import log
+from casckpt._store.repo.repo import Repository
+from casckpt._store.reports.info import Holdings, StepInfo, details_of, details_of_kept
+
+
+@dataclass(frozen=True, repr=False)
+class Save(StepInfo):
+    kept: bool = False
+    """Whether this store still has the step."""
+
+
+class Node(NamedTuple):
+    """A save, and its place in the tree of saves."""
+
+    id: CheckpointId
+    parent: CheckpointId | None
+    """In a fork's first save, it is of another run."""
+    save: Save
+
+
+def saves_of_runs(repo: Repository, pattern: str | None) -> list[Save]:
+    by_run = read_saves(repo, resolver.matching(repo, pattern).values())
+    return [node.save for nodes in by_run.values() for node in nodes]
+
+
+def read_saves(repo: Repository, histories: Collection[History]) -> dict[str, list[Node]]:
+    """Every save of each run, oldest first."""
+    log.read_ahead(repo, (history.run for history in histories))
+    holdings = read_holdings(repo)
+    return {history.run: _nodes(history, log.logged_rows(repo, history.run), holdings) for history in histories}
+
+
+def _nodes(history: History, rows: Rows, holdings: Holdings) -> list[Node]:
+    """A kept step needs no row: its writer may have been killed, or may have been an older release."""
+    kept = {c.id: c for c in history.checkpoints}
+    kept_details = dict(zip(kept, details_of_kept(history, history.checkpoints, holdings), strict=True))
+    newest = {(head.sequence, head.author) for head in history.heads}
+    """The heads, and the saves that followed them elsewhere or were removed by hand."""
+    nodes = []
+    for key in sorted(rows.keys() | kept.keys()):
+        record = kept[key].record if key in kept else None
+        if record or key not in rows:
+            details = kept_details[key]
+        else:
+            record = record_of(history.run, rows[key])
+            details = details_of(record, holdings) | {"metrics": _scored_metrics(record, rows), "damaged": key in kept}
+            if _parent_id(record) in newest:
+                newest.add(key)
+            details["abandoned"] = key not in newest and _is_left_behind(key, history.heads)
+        parent = record and _parent_id(record)
+        if record and record.parent and (parent in rows or parent in kept):  # The run may have been renamed since.
+            details["parent"] = f"{history.run}:{record.parent.step}"
+        nodes.append(Node(key, parent, Save(**details, kept=key in kept)))
+    return nodes
+
+
+def _parent_id(record: Record) -> CheckpointId | None:
+    return record.parent and (record.parent.sequence, record.parent.author)
+
+
+def _is_left_behind(key: CheckpointId, heads: list[Record]) -> bool:
+    """Whether the save leads to none of the heads."""
+    sequence, author = key
+    return bool(heads) and all(
+        sequence > head.highest_seen(author) or sequence >= head.abandoned.get(author, sequence + 1) for head in heads
+    )
+
+
+def _scored_metrics(record: Record, rows: Rows) -> dict[str, float]:
+    """As `Checkpoint.metrics`, for a step whose scores are left only in the log."""
+    before = rows.get(_parent_id(record) or (0, ""))
+    inherited = _scores(before) if before and before["step"] == record.step else {}
+    return inherited | record.metrics | _scores(rows[record.sequence, record.author])
+
+
+def _scores(row: Row) -> dict[str, float]:
+    scores = scores_in(row)
+    return {name: value for version in sorted(scores) for name, value in scores[version].items()}
