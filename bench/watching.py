@@ -1,7 +1,9 @@
 """`python -m bench.watching [idle] [room] [growth]`: what `casckpt watch` costs in CPU time, reads and room."""
 
+import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -17,6 +19,15 @@ import casckpt
 
 FILES, FILE_SIZE, IDLE_SECONDS = 10_000, 10_000, 30
 WATCH = [sys.executable, "-m", "casckpt", "watch", "out", "ckpt"]
+TELLING_OF_OPENS = """
+import sys
+from casckpt._cli import main
+def tell(event, given):
+    if event == "open" and "/out/" in str(given[0]):
+        print("opened", given[0], file=sys.stderr)
+sys.addaudithook(tell)
+main()
+"""
 
 
 def _write_checkpoint(top: Path, step: int, elements: int, best: int | None = None) -> int:
@@ -48,7 +59,9 @@ def idle(top: Path) -> None:
         (folder / f"{number}.jpg").write_bytes(generator.bytes(FILE_SIZE))
     _write_checkpoint(top, 1, 100_000)
     _cpu_seconds_of(top)
-    with subprocess.Popen(WATCH, cwd=top, stderr=subprocess.PIPE, text=True) as watcher:
+    with subprocess.Popen(
+        [sys.executable, "-c", TELLING_OF_OPENS, *WATCH[3:]], cwd=top, stderr=subprocess.PIPE, text=True
+    ) as watcher:
         assert watcher.stderr
         lines, process = iter(watcher.stderr), psutil.Process(watcher.pid)
         _write_checkpoint(top, 2, 100_000)
@@ -57,19 +70,23 @@ def idle(top: Path) -> None:
         before = sum(process.cpu_times()[:2])
         time.sleep(IDLE_SECONDS)
         share = (sum(process.cpu_times()[:2]) - before) / IDLE_SECONDS
-        read = process.io_counters().read_chars
         size = _write_checkpoint(top, 3, 100_000)
-        next(line for line in lines if line.startswith("Saved"))
+        read, opened = process.io_counters().read_chars, set[str]()
+        for line in itertools.takewhile(lambda line: not line.startswith("Saved"), lines):
+            opened.update(re.findall("^opened (.*)", line))
         read = process.io_counters().read_chars - read
         watcher.terminate()
+    others = sum("checkpoint-3" not in path for path in opened)
     print(f"Beside {FILES:,} files of {FILES * FILE_SIZE / 1e6:.0f} MB: {share:.1%} of a core (target: under 2%).")
-    print(f"A new checkpoint of {size / 1e6:.1f} MB: {read / 1e6:.1f} MB read, from the folder and the store together.")
+    print(f"A new checkpoint of {size / 1e6:.1f} MB opens {len(opened) - others} files of its own and {others} others.")
+    print(f"With the store's check for rot, which takes a quarter of it at each step, {read / 1e6:.1f} MB are read.")
 
 
 def room(top: Path) -> None:
-    """Trainer's checkpoints under `--keep-last 2`: with no best, and with the first as the best."""
-    for name, best in {"no best": None, "the first is best": 1}.items():
-        for step in range(1, 6):
+    """Trainer's checkpoints under `--keep-last 2`: by which step it rates best when it writes each."""
+    cases = {"no best": [None] * 4, "the first is best": [1] * 4, "the last takes over from it": [1, 1, 1, 4]}
+    for name, bests in cases.items():
+        for step, best in enumerate(bests, 1):
             size = _write_checkpoint(top / name, step, 500_000, best)
             _cpu_seconds_of(top / name, "--keep-last", "2")
         steps = [info.step for info in casckpt.Store(top / name / "ckpt").ls()]

@@ -72,7 +72,7 @@ class InventedTrainer:
         for end in (0, len(data) // 2, len(data)):
             (self.out / written).write_bytes(data[:end])
             self.touch(written)
-            is_torn = end < len(data) and data.startswith(b"\x93NUMPY")
+            is_torn = (end < len(data) and data.startswith(b"\x93NUMPY")) or (not end and written.endswith("model.bin"))
             self.torn = self.torn | {written} if is_torn else self.torn - {written}
             yield self.pause()
         if self.renames:
@@ -139,7 +139,7 @@ def deviations(folder, moments, since):
             path for path in other & torn if any(earlier.get(path) == files[path] for earlier, *_ in moments[:at])
         }
         found.append((files_of(state).keys() - files.keys() - may_lack) | (other - stand_ins))
-    return min(found, key=len)
+    return min(found, key=lambda paths: ("progress" in paths, len(paths)))
 
 
 def die_at_a_put(patch, count):

@@ -37,6 +37,7 @@ class Label(NamedTuple):
     facts: dict[str, Facts]  # Of the new entries that look like checkpoints.
     is_lost: bool = False  # The latest step's checkpoint has gone, and there is no other.
     went_back: bool = False
+    is_interim: bool = False  # It is made up from what is left of a missed state, so no remote may end on it.
 
 
 class Stored(NamedTuple):
@@ -134,7 +135,8 @@ class FolderRun:
         draft = _ImageDraft(label.step, Contents({}, ordered), metrics, tags, scan, self.precision)
         self.write_note([*self.note, _mark_of(ordered)])
         # A remote's objection does not stop the watching. It comes again from `close`.
-        refusal, keep = self.checkpointer.save(lambda: Snapshot(draft)), self.checkpointer.keep
+        snapshot, keep = Snapshot(draft, is_interim=label.is_interim), self.checkpointer.keep
+        refusal = self.checkpointer.save(lambda: snapshot)
         if isinstance(refusal, MisnamedMetricError) and keep:  # noqa: SIM102
             if not any(keep.best in checkpoint.metrics for checkpoint in self._listed().checkpoints):
                 raise MisnamedMetricError(f"{refusal}. Here that option is --keep-best")

@@ -19,7 +19,9 @@ _SMALLEST_UNKNOWN, _SHARE_OF_THE_LAST = 256, 1 / 8
 def label_of(folder: TrainerFolder, latest: Stored | None, paths: Collection[str], new: list[File[Any]]) -> Label:
     """Labels the image with those `paths`. It amends the latest step, unless it has the next checkpoint."""
     before, last = (latest.record.step, latest.checkpoint) if latest else (-1, "")
-    own, entries = {file.path: file.size for file in latest.own_files} if latest and before else {}, folder.entries
+    own, entries = {file.path: file.size for file in latest.own_files} if latest else {}, folder.entries
+    if not before and naming.count_in(last) is None:  # Then it is only what the trainer began with.
+        own = {}
     # What is added to an earlier checkpoint, as by an evaluator, does not make that a new one.
     earlier = {unit_of(path) for path in paths if entries[path].size and not entries[path].is_fresh} - {last}
     new = [file for file in new if file.rest and entries[file.path].is_fresh and unit_of(file.path) not in earlier]
@@ -37,8 +39,9 @@ def label_of(folder: TrainerFolder, latest: Stored | None, paths: Collection[str
         return Label(stated, last if stated == before and is_numbered else main, facts)
     if stands and successor in (None, last) and (is_numbered or successor or "best" in basename(main)):
         return Label(before, last, facts if stated is None else {})
-    # An image from before the first checkpoint is step 0, and so is a first one whose format is unknown.
-    step = before + 1 if latest else int(any(span.name for file in new for span in file.spans))
+    # What a trainer sets up or downloads is step 0, and so is a first checkpoint whose format is unknown.
+    has_begun = before > 0 or own or successor or any(span.name for file in new for span in file.spans)
+    step = max(1, before + 1) if has_begun else 0
     return Label(step, successor or main, facts, went_back=stated is not None and stated < before)
 
 

@@ -36,6 +36,7 @@ class Watcher:
         self.spared: set[str] = set()
         self._undeletable: set[tuple[str, float]] = set()
         self._lost_races: Counter[str] = Counter()
+        self._is_interim = False  # Then the remotes are waiting for a whole image.
         self._amendments, self._stored_at, self._retry_at = 0, -math.inf, -math.inf
 
     def go_on_from(self, stored: Stored) -> None:
@@ -138,14 +139,15 @@ class Watcher:
         files |= {path: file for path, file in image.items() if path in kept and path not in files}
         files |= {file.path: replace(files[file.path], mode=file.mode, mtime=file.mtime) for file in scan.files}
         is_same = files.keys() == image.keys() and all(files[f.path] == image[f.path] for f in scan.files if f.rest)
-        if files and (changed or not is_same):
-            label = label_of(folder, self.latest, files, changed)
+        is_owed = self._is_interim and trainer is not None
+        if files and (changed or not is_same or is_owed):
+            label = label_of(folder, self.latest, files, changed)._replace(is_interim=not trainer)
             if self.latest and (label.went_back or label.is_lost) and not self.run.was_taken_here(self.latest):
                 raise UsageError(
                     f"{folder.path!r} is not stored, as the run is already at step {self.latest.record.step}, from "
                     "another folder. To go on from that, use `casckpt run`; for a new training, use another --run"
                 )
-            if not label.facts and not self._is_worth_storing(label, changed, trainer):
+            if not label.facts and not is_owed and not self._is_worth_storing(label, changed, trainer):
                 return None
             self._store(label, files, scan)
         for path in paths - held:
@@ -184,6 +186,7 @@ class Watcher:
 
     def _store(self, label: Label, files: dict[str, File[Any]], scan: Scan) -> None:
         self.latest = stored = self.run.store(label, files, scan, self.latest)
+        self._is_interim = label.is_interim
         self._amendments, self._stored_at = 0 if label.facts else self._amendments + 1, self.folder.clock()
         sizes = f"{format_size(stored.record.plain_size)} plain, {format_size(stored.record.added_size)} added"
         self.say(f"Saved {', '.join(list(label.facts)[-3:]) or 'the folder'} as step {label.step}: {sizes}.")
