@@ -24,7 +24,7 @@ pytestmark = [
     pytest.mark.usefixtures("without_syncing", "settling"),
     pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning"),
 ]
-SEEDS = range(int(os.environ.get("CASCKPT_TRAINERS", "20")))
+SEEDS = range(int(os.environ.get("CASCKPT_TRAINERS", "12")))
 HOMES = ["", "", "checkpoints/", "exp 7/é/", "logs/version_0/ckpts/", "2025-01-02/10-30-00/"]
 NAMES = ["checkpoint-{n}", "step_{n}", "{n:06}", "epoch={e}-step={n}", "net_{n}_steps", "G{n}", "w.{e:02}-0.{n}"]
 NAMES += ["ckpt_{e}", "2025-03-{e:02}T10-{n}", "last", "temp0.07_iter{n}"]

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
@@ -33,9 +34,12 @@ def _shared(command: Callable[..., None]) -> Callable[..., None]:
     )(command)
 
 
-def _tell(event: "Event") -> None:
-    # The watcher tells of saves and restores by their files' names, and failures are warnings.
-    if event.kind in ("pushed", "removed"):
+def _tell(saved: list[int | None], event: "Event") -> None:
+    """Prints pushes and removals. The watcher tells of saves and restores itself, and failures are warnings."""
+    if event.kind == "saved":
+        saved[:] = [event.step]
+    # The latest step goes only where an amended image has taken its place.
+    elif event.kind == "pushed" or (event.kind == "removed" and event.step not in saved):
         line = str(event)
         note(f"{line[0].upper()}{line[1:]}.")
 
@@ -74,10 +78,10 @@ def _session(
     from casckpt._watch.watcher import Watcher
 
     _require_apart(folder, store, remotes)
-    keep, folder = options.keep_from(rules), absolute(folder)
+    keep, folder = options.keep_from(rules), absolute(folder).removesuffix(f"{os.sep}.")
     targets = [Remote(url, public=public) for url in remotes]
     rounding = parse_precision(precision)
-    with Checkpointer(store, run or "main", keep=keep, remotes=targets, on_event=_tell) as checkpointer:
+    with Checkpointer(store, run or "main", keep=keep, remotes=targets, on_event=partial(_tell, [])) as checkpointer:
         watched = TrainerFolder(folder, Walk(exclude, checkpointer.folders))
         yield Session(Watcher(watched, FolderRun(checkpointer, folder, rounding), note, delete_originals))
 
