@@ -21,7 +21,7 @@ LAYERS = [
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 CONFINED = {
     **dict.fromkeys(["torch", "jax", "flax", "keras", "accelerate"], frozenset({"_state", "integrations"})),
-    **dict.fromkeys(["transformers", "lightning"], frozenset({"integrations"})),
+    **dict.fromkeys(["transformers", "lightning", "peft", "vllm"], frozenset({"integrations"})),
     **dict.fromkeys(["boto3", "botocore", "google", "huggingface_hub", "hf_xet", "fsspec"], frozenset({"_backends"})),
     "click": frozenset({"_cli"}),
     "rich": frozenset({"_cli"}),
