@@ -9,7 +9,7 @@ from casckpt import CasckptError, Keep, Run, Store
 from casckpt._backends.folder import FolderBackend
 from tests.launching import launch
 from tests.nodes import noisy, sharded
-from tests.runs import eventually, heard
+from tests.runs import eventually, flip_a_bit, heard
 from tests.test_format_3 import ORIGINAL, shared
 from tests.test_rot import rot
 from tests.test_tables import has_roots, with_tables
@@ -64,6 +64,25 @@ def rot_under_an_earlier_step(rank, folder):
         rot(folder / f"node{rank}", noisy(1)["w0"].chunk(2)[rank].numpy())
 
 
-def test_close_mends_the_parts_from_the_remote_where_there_is_no_snapshot(tmp_path):
-    launch(2, rot_under_an_earlier_step, tmp_path)
-    assert [Store(tmp_path / node).verify().damaged for node in ("node0", "node1")] == [(), ()]
+@pytest.fixture(scope="module")
+def mended(tmp_path_factory):
+    launch(2, rot_under_an_earlier_step, folder := tmp_path_factory.mktemp("mended"))
+    return folder
+
+
+def test_close_mends_the_parts_from_the_remote_where_there_is_no_snapshot(mended):
+    assert [Store(mended / node).verify().damaged for node in ("node0", "node1")] == [(), ()]
+
+
+def test_two_manifests_with_one_rotten_table_do_not_stand_in_for_each_other(tmp_path):
+    store = Store(folder := shutil.copytree(ORIGINAL / "tables", tmp_path / "store"))
+    manifests = {path: path.read_bytes() for path in folder.glob("steps/main/*/*.bin")}
+    store.tag(1, "twice")
+    for path, data in manifests.items():  # As if the delete of its first name had failed.
+        path.write_bytes(data)
+    root = next(store._repo.root(name) for name in store._repo.manifests.values() if name.step == 1)
+    flip_a_bit(folder / root.tables[0].pack.path)
+    packs = set(folder.glob("packs/*/*"))
+    with pytest.raises(CasckptError, match="no space was freed"):
+        Store(folder).gc()
+    assert set(folder.glob("packs/*/*")) == packs

@@ -92,7 +92,7 @@ def has_readable_twin(repo: Repository, name: ManifestName) -> bool:
     for twin in filter(name.is_twin_of, repo.manifests.values()):
         with suppress(DamagedError, NotFoundError):
             if twin != name:
-                repo.body(twin)
+                repo.chunk_ids(twin)  # Not only its root: twins share their tables.
                 return True
     return False
 
