@@ -53,6 +53,17 @@ def test_through_saves_removals_tags_and_scores(tmp_path, seed):
             assert decisions(history) == decisions(History.listed(Store(tmp_path, threads=1)._repo, "main"))
 
 
+def test_no_cap_takes_steps_of_which_no_record_can_be_read(tmp_path):
+    with Run(tmp_path) as run:
+        for step in 1, 2:
+            run.save(step, {"x": step})
+    for path in tmp_path.glob("steps/main/*/*"):
+        path.write_bytes(b"")
+    history = History.listed(Store(tmp_path)._repo, "main")
+    assert len(history.checkpoints) == 2
+    assert given_up(history, Policy(Keep(max_size=1)), cost=lambda: lambda checkpoint: 100) == []
+
+
 def test_a_history_answers_without_its_store(tmp_path):
     with Run(tmp_path / "store", keep=Keep(last=9, best="loss")) as run:
         for step in range(1, 7):

@@ -214,9 +214,10 @@ def given_up(history: History, policy: Policy, cost: Cost | None = None) -> list
     fixed = set(history.tags.values())  # These stay even over `max_size`.
     # A partial copy never stands in for a whole one, so each kind rotates by itself.
     for part in _by_kind(history):
-        if not (heads := part.heads):
-            continue
         # What no readable head has seen is damaged and newer, or another writer's.
+        if not (heads := part.heads):
+            fixed.update(part.checkpoints)
+            continue
         fixed.update(c for c in part.unseen_by(heads[0]) if not any(map(c.seen_by, heads)))
         fixed.update(part.unseen_by(own) if own else ())
         fixed.update(c for c in part.marked if not c.record or not all(mark.tags for mark in c.marks))
