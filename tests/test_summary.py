@@ -1,7 +1,9 @@
 """Long histories: the summary saves a new process most of its reads, and is never the ground for a delete."""
 
 import shutil
+import time
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import msgpack
@@ -9,9 +11,10 @@ import numpy as np
 import pytest
 
 from casckpt import Keep, Run, Store
+from casckpt._store.copy.mending import Mender
 from tests import forgery
 from tests.faults import Fault, injected
-from tests.runs import flat, size_of, state_at, steps_in
+from tests.runs import flat, flip_a_bit, size_of, state_at, steps_in
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -164,3 +167,43 @@ def test_a_false_summary_costs_no_step(bucket, spoil):
         for step in (1, 11, 50, STEPS):
             assert flat(Store(bucket).load(step)) == flat(state_at(step, 500))
         assert Store(bucket).info("best").step == 1
+
+
+def test_a_false_score_is_not_copied_out_of_a_summary(tmp_path, bucket):
+    with requests_to(bucket):
+        Store(bucket).set_metrics(1, {"loss": -1})
+        Store(bucket).gc()
+    (summary,) = bucket.glob("summary/*")
+    object_id, records, packs = forgery.unseal(summary.read_bytes())
+    (score,) = (path for path in records if "-score-" in path)
+    records[score] = forgery.seal(b"c", msgpack.packb([forgery.unseal(records[score])[0], {"loss": 1000}]))
+    summary.write_bytes(forgery.seal(b"s", msgpack.packb([object_id, records, packs])))
+    with requests_to(bucket):
+        Store(tmp_path / "local").pull(bucket, 1)
+    assert Store(tmp_path / "local").info(1).metrics == {"loss": -1}
+
+
+def test_a_mark_is_not_dropped_for_one_that_only_the_summary_still_has(bucket):
+    Store(bucket).tag(7, "good")
+    (first,) = bucket.rglob("*.tag")
+    saved = first.read_bytes()
+    with requests_to(bucket):
+        Store(bucket).tag(7, "good")
+        Store(bucket).gc()
+    (second,) = bucket.rglob("*.tag")
+    first.write_bytes(saved)  # As if its delete had failed.
+    flip_a_bit(second)
+    with requests_to(bucket):
+        Store(bucket).gc()
+    assert first != second and first.exists()
+
+
+def test_a_score_that_is_set_between_a_save_and_its_rotation_counts(tmp_path, original, monkeypatch):
+    folder = shutil.copytree(original / "local", tmp_path / "store")
+    with Run(folder, keep=Keep(last=STEPS - 1, best="loss"), background=False) as run:
+        run.resume(state_at(0, 500))
+        run._checkpointer.repo.clock = partial(float, time.time())
+        monkeypatch.setattr(Mender, "mend", lambda *_, **__: Store(folder).set_metrics(2, {"loss": -1}))
+        run.save(STEPS + 1, state_at(0, 500), metrics={"loss": 1})
+        monkeypatch.undo()
+    assert Store(folder).info("best").step == 2

@@ -14,6 +14,7 @@ from casckpt._store.history.parts import open_root, with_present_packs
 from casckpt._store.repo.bases import stored_places
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.summary import confirm
 from casckpt._store.repo.tables import pins_its_packs
 from casckpt._store.repo.transfer import rescue
 from casckpt._store.repo.writer import WriteSession, write
@@ -99,12 +100,14 @@ def drop_superseded(repo: Repository, checkpoints: Sequence[Checkpoint]) -> None
 
 def drop_spare_copies(repo: Repository, checkpoints: Sequence[Checkpoint]) -> None:
     """Leaves each checkpoint one manifest for each variant, and one mark for each tag."""
-    for checkpoint in checkpoints:
+    crowded = [Checkpoint(c.copies) for c in checkpoints if c.copies[1:] or (c.marks[1:] and _spare_marks(c))]
+    if not confirm(repo, [mark.name for checkpoint in crowded for mark in checkpoint.marks]):
+        return  # The next prune goes by the marks themselves.
+    for checkpoint in crowded:
         if len(checkpoint.copies) > 1:
             for copies in checkpoint.variants:
                 repo.delete_manifests(copy.name for copy in _spare_copies(repo, copies))
-        if len(checkpoint.marks) > 1:
-            repo.delete_objects(_spare_marks(checkpoint))
+        repo.delete_objects(_spare_marks(checkpoint))
 
 
 def latest_revision(copies: list[Copy]) -> Copy | None:

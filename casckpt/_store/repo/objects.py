@@ -18,7 +18,7 @@ class ObjectCache:
     roots: dict[str, Root] = field(default_factory=dict)
     summary: Summary | None = None
     unconfirmed: dict[str, Any] = field(default_factory=dict)
-    """The values that came from the summary."""
+    """The values that came from the summary, or from another view."""
     histories: WeakValueDictionary[str, Any] = field(default_factory=WeakValueDictionary)
     """By run, the last `History` that was made from `parsed`. A new dict disowns all that were."""
     absorbed: set[str] = field(default_factory=set)

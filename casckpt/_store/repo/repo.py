@@ -61,7 +61,7 @@ class Repository:
         self.uploads = Pool(threads and backend.put_threads)
         self.meter = meter or Meter()
         self.other_view: Repository | None = None
-        """Another thread's view of the same store. The indexes that it has are shared, and not read again."""
+        """Another thread's view of the same store. What it has read is shared, and not fetched again."""
         self.events = Events()
         self.clock: Callable[[], float] = time.time
         self.findings = findings or _findings[self.url]

@@ -13,7 +13,7 @@ from casckpt._format.side import seal_side
 from casckpt._format.tag import MarkName, TagMark, mark_digest
 from casckpt._store.repo.leases import live_writers
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.summary import read_all
+from casckpt._store.repo.summary import confirm, read_all
 from casckpt._store.repo.watch import tell_watchers
 
 
@@ -64,7 +64,10 @@ def copy_scores(source: Repository, target: Repository, run: str, steps: Collect
         for name in source.listing.scores_of(run, step)
         if all(name.version != held.version for held in target.listing.scores_of(run, step))
     }
-    readable = {name: metrics for name, metrics in read_all(source, lacking.values()).items() if metrics}
+    found = read_all(source, lacking.values())
+    if not confirm(source, found):  # A copy would pass for the score itself, and steps go by it.
+        found = read_all(source, lacking.values())
+    readable = {name: metrics for name, metrics in found.items() if metrics}
     for name, metrics in readable.items():
         put_score(target, name, metrics)
     return {name.step for name in readable}

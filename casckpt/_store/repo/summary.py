@@ -1,11 +1,12 @@
 """Reads many small objects at once. In a long history the store's summary spares a new process most of the requests.
 
-Nothing is deleted on a summary's word. What it supplies is read again before a step goes, and its list of manifests
-only tells whether a collection can wait.
+Nothing is deleted on a summary's word. What it supplies is read again before a step or a mark goes and before a score
+is copied, and its list of manifests only tells whether a collection can wait.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -35,12 +36,11 @@ def read_all(repo: Repository, wanted: Iterable[N]) -> dict[N, Any]:
     wanted, parsed = list(wanted), repo.cache.parsed
     # A record that was damaged gets another chance.
     unread = [name for name in wanted if not parsed.get(name.path)]
-    if not repo.backend.cheap_reads and len(unread) >= _WORTH_A_SUMMARY:
-        summary = summary_of(repo)
-        for name in unread:
-            if name.path not in parsed and (value := _summarized(summary, name)):
-                parsed[name.path] = repo.cache.unconfirmed[name.path] = value
-        unread = [name for name in unread if not parsed.get(name.path)]
+    if not repo.backend.cheap_reads:
+        if other := repo.other_view:
+            unread = _take_unconfirmed(repo, unread, lambda name: other.cache.parsed.get(name.path))
+        if len(unread) >= _WORTH_A_SUMMARY:
+            unread = _take_unconfirmed(repo, unread, partial(_summarized, summary_of(repo)))
 
     def read(name: N) -> None:
         with suppress(NotFoundError):
@@ -51,13 +51,22 @@ def read_all(repo: Repository, wanted: Iterable[N]) -> dict[N, Any]:
     return {name: parsed[name.path] for name in wanted if name.path in parsed}
 
 
+def _take_unconfirmed(repo: Repository, unread: list[N], value_of: Callable[[N], Any]) -> list[N]:
+    """Caches the values that are to be had without a request, and returns the names that are still unread."""
+    parsed = repo.cache.parsed
+    for name in unread:
+        if name.path not in parsed and (value := value_of(name)):
+            parsed[name.path] = repo.cache.unconfirmed[name.path] = value
+    return [name for name in unread if not parsed.get(name.path)]
+
+
 def read_records(repo: Repository, wanted: Sequence[ManifestName]) -> list[Record]:
     """Returns the records that can be read. `Repository.record` explains the others."""
     return list(filter(None, read_all(repo, wanted).values()))
 
 
 def confirm(repo: Repository, wanted: Iterable[StepObject]) -> bool:
-    """Whether the objects bear out what the summary said of them. If not, all that it said is forgotten."""
+    """Whether the objects bear out what the summary or another view said of them. If not, all that is forgotten."""
     cache = repo.cache
 
     def is_true(name: StepObject) -> bool:
@@ -71,7 +80,7 @@ def confirm(repo: Repository, wanted: Iterable[StepObject]) -> bool:
         for name in doubtful:
             del cache.unconfirmed[name.path]
     else:
-        cache.summary, cache.histories = Summary(), WeakValueDictionary()
+        cache.summary, cache.histories, repo.other_view = Summary(), WeakValueDictionary(), None
         cache.evict(list(cache.unconfirmed))
     return is_sound
 

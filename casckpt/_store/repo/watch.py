@@ -18,7 +18,8 @@ _JUST_NOW = 1.0
 def is_up_to_date(repo: Repository, own_writer: str = "", *, after_write: bool = False) -> bool:
     """Whether nobody else has changed the store since it was listed, or is at work in it. One small listing tells.
 
-    Straight `after_write`, the listing with which that write checked its lease has told.
+    Straight `after_write` to a bucket, the listing with which that write checked its lease has told. A disk is always
+    asked: its listing costs next to nothing, and a score may have come since.
     """
     if not (watch := repo.listing.watch):
         return False
@@ -26,7 +27,7 @@ def is_up_to_date(repo: Repository, own_writer: str = "", *, after_write: bool =
     # Where something has rotted, more may be missing.
     if not watch.checks_left or repo.tombstones or repo.cache.alarm_heard != repo.findings.last_alarm:
         return False
-    has_told = after_write and abs(repo.clock() - watch.seen_at) < _JUST_NOW
+    has_told = after_write and not repo.backend.cheap_reads and abs(repo.clock() - watch.seen_at) < _JUST_NOW
     listed = [watch.path] if has_told else repo.names("writers/")
     others = [path for path in listed if not names.is_watch(path) and not names.is_sign_of(own_writer, path)]
     if others or watch.path not in listed:
