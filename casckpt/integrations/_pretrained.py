@@ -24,9 +24,12 @@ from casckpt._state.frameworks.torch.tensors import DTYPES
 from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.exporting import Location, read_model
 from casckpt._store.history.resolver import Ref, some
+from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.store import Store
 from casckpt.integrations._weights import chunks_of, empty_like, filled
 
+_SHARE_IN_FLIGHT = 20
+"""The model's size over that of the bytes which are being fetched."""
 _NAMES_CODE = re.compile(r"auto_map|_auto_class|\w*_implementation\w*")
 """Fields of a config that can name a module, or a kernel on the Hub."""
 
@@ -49,7 +52,7 @@ def from_pretrained(store: Store | Location, ref: Ref = "latest", **options: Any
         return read_model(opened._repo, opened._cache, ref, run, selection, build)
 
 
-def _build(step: Checkpoint, found: Model, options: dict[str, Any], may_lack: bool) -> Any:
+def _build(step: Checkpoint, found: Model, reader: ChunkReader, options: dict[str, Any], may_lack: bool) -> Any:
     if not (fields := found.read_json("config.json", _without_code)):
         raise UsageError(
             f"step {step.step} has no config for these tensors; save the model itself, not its state dict, and name it "

@@ -128,7 +128,15 @@ class _Steps:
 
     def _read(self, ref: Ref, use: Callable[[Checkpoint, Model], T]) -> T:
         store, run, only = self._store, self._options.get("run"), self._options.get("only")
-        return read_model(store._repo, store._cache, ref, run, only and Selection(only), use, merges=True)
+        return read_model(
+            store._repo,
+            store._cache,
+            ref,
+            run,
+            only and Selection(only),
+            lambda step, found, _: use(step, found),
+            merges=True,
+        )
 
     def load_first(self, module: Any) -> None:
         def load(step: Checkpoint, found: Model) -> set[str] | None:

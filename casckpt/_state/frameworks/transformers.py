@@ -21,9 +21,11 @@ _PREPROCESSORS = {
     for name in ("PreTrainedTokenizerBase", "ProcessorMixin", "ImageProcessingMixin", "FeatureExtractionMixin")
 }
 _LORA_LAYERS = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d")
+_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder", "truncation", "padding")
+_MOST_SETTINGS = 2000
 _NOT_IN_KEYS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
-_last_files: "WeakKeyDictionary[object, tuple[str, dict[str, bytes]]]" = WeakKeyDictionary()
+_last_files: "WeakKeyDictionary[object, tuple[object, dict[str, bytes]]]" = WeakKeyDictionary()
 """For each tokenizer or processor, its settings and files as last saved. Writing them takes up to a second."""
 
 
@@ -128,12 +130,15 @@ def _is_plain_lora(layer: Any, adapter: str | None) -> bool:
     return is_known and adapter in layer.scaling and getattr(layer.get_base_layer(), "groups", 1) == 1
 
 
-def _settings(value: Any) -> str:
-    """A text that changes whenever the files of a tokenizer or processor would."""
-    fields = [_settings(field) if _is_a(field, _PREPROCESSORS) else field for field in vars(value).values()]
-    if _is_a(value, {"transformers.PreTrainedTokenizerBase"}):
-        fields += [len(value), value.added_tokens_decoder]
-    return repr(fields)
+def _settings(value: Any) -> object:
+    """What changes whenever a tokenizer's or processor's files would. A vocabulary counts by identity and size."""
+    if _is_a(value, _PREPROCESSORS):
+        return repr([_settings(vars(value)), getattr(value, "added_tokens_decoder", None)])
+    if _is_a(value, {"tokenizers.Tokenizer"}):
+        return id(value), value.get_vocab_size(), [getattr(value, part) for part in _STAGES]
+    if isinstance(value, dict | list) and len(value) > _MOST_SETTINGS:
+        return id(value), len(value)
+    return {key: _settings(field) for key, field in value.items()} if isinstance(value, dict) else value
 
 
 def _files(value: Any) -> dict[str, bytes]:

@@ -178,7 +178,7 @@ def read_model(
     ref: Ref,
     run: str | None,
     only: Selection | None,
-    use: Callable[[Checkpoint, Model], T],
+    use: Callable[[Checkpoint, Model, ChunkReader], T],
     *,
     merges: bool = False,
 ) -> T:
@@ -188,7 +188,8 @@ def read_model(
     """
 
     def read(step: Checkpoint) -> T:
-        source = _opened(step, cache)
+        _, contents, reader = open_step(step, cache)
+        source = _source(_label(step), contents, reader)
         carried = Carried(source.contents)
         usual = [record.path for record in carried.models] if len(carried.models) == 1 else ["model"]
         wanted = only.patterns if only else filter(None, usual)
@@ -201,7 +202,7 @@ def read_model(
                 f"{source.label} holds an adapter without its base model; build the PEFT model and use load_into, or "
                 "export the adapter for PeftModel.from_pretrained"
             )
-        return use(step, model)
+        return use(step, model, reader)
 
     return read_ref(repo, ref, run, only or Selection("model"), read)
 
@@ -222,38 +223,3 @@ def _source(label: str, contents: Contents, reader: ChunkReader) -> ExportSource
 
 def _label(checkpoint: Checkpoint) -> str:
     return f"step {checkpoint.step} of run {checkpoint.run!r}"
-
-
-def steps_to_export(
-    repo: Repository, ref: Ref, average: Ref | Iterable[Ref] | None, run: str | None, only: Selection | None
-) -> list[Checkpoint]:
-    """Resolves `ref` and the refs to average it with. A step counts once, however many refs name it."""
-    average = () if average is None else average
-    others = average if isinstance(average, Iterable) and not isinstance(average, str) else [average]
-    # Each run is listed once, so that `latest` and `latest~1` agree while training goes on.
-    listed: dict[str, History] = {}
-    found: dict[object, Checkpoint] = {}
-    for given in (ref, *others):
-        name, within = resolver.split_ref(given, resolver.run_name(run))
-        if name not in listed:
-            listed[name], _ = resolver.history_of(repo, given, run)
-        checkpoint = resolver.resolve_for_loading(listed[name], within, only)
-        found.setdefault((checkpoint.run, checkpoint.id), checkpoint)
-    return list(found.values())
-
-
-def export_steps(
-    checkpoints: Sequence[Checkpoint], write: Callable[[list[ExportSource]], Exported], cache: ChunkCache | None
-) -> Exported:
-    """Opens the steps for `write`. Only the first goes through the cache, in which they would displace each other."""
-    for checkpoint in checkpoints:
-        if len(checkpoints) > 1 and checkpoint.record and (problem := checkpoint.record.suspect):
-            raise CasckptError(
-                f"cannot average: {_label(checkpoint)} is suspect: {problem}; leave it out. {LAST_GOOD_STEP}"
-            )
-    sources: list[ExportSource] = []
-    for checkpoint in checkpoints:
-        _, contents, reader = open_step(checkpoint, None if sources else cache)
-        reader.read_ahead = max(2, reader.read_ahead // len(checkpoints))
-        sources.append(_source(_label(checkpoint), contents, reader))
-    return write(sources)
