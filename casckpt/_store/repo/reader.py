@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from casckpt._backends.window import RequestWindow, at_once
 from casckpt._base.errors import CasckptError
+from casckpt._base.pool import Pool
 from casckpt._format.contents import CHUNK_SIZE, INLINE_SIZE, Blob, Buffer
 from casckpt._format.names import ManifestName
 from casckpt._format.pack import Encoded, PackedChunk, is_link
@@ -20,6 +21,7 @@ from casckpt._store.repo.source import StoreSource
 
 T = TypeVar("T")
 
+_MEMORY_OF_A_DECODER = 16 << 20
 _FIRST_REQUESTS = 8
 _LINKS_FROM_A_DISK, _LINKS_FROM_AFAR = 4 << 20, 48 << 20
 """The bytes of links that are fetched together. No decoder can start until the first have come."""
@@ -82,14 +84,18 @@ class ChunkReader:
         if cache and self._main.name:
             self.cache = CacheSource(cache, self.repo.record(self._main.name).plain_size)
         self.keeper: Keeper | None = None
-        self.read_ahead = self.repo.workers.size + 2
-        """How many batches of chunks may be with the decoders. Lowering it lowers the requests in flight too."""
+        self._most_requests, self._decoders = max(2, self.repo.backend.most_reads), self.repo.workers
         self._has_failed = False
 
     def prefer(self, disk: Repository) -> None:
         """Puts a store first among the sources, unless it is one already. The caller has listed its packs."""
         if all(source.repo is not disk for source in self._sources):
             self._sources.insert(0, StoreSource(disk))
+
+    def limit_memory(self, nbytes: int) -> None:
+        """Reads with fewer requests and threads, each of which has buffers of its own, to take about `nbytes`."""
+        self._most_requests = max(2, min(self._most_requests, nbytes // 4 // self.repo.backend.read_batch))
+        self._decoders = Pool(min(self._decoders.size, max(1, nbytes // 2 // _MEMORY_OF_A_DECODER)))
 
     def fill(self, jobs: Sequence[tuple[Blob, memoryview]]) -> None:
         requests: dict[tuple[bytes, int], ChunkRequest] = {}
@@ -174,13 +180,13 @@ class ChunkReader:
             plans, stored = fetched()
             return [(plan.request, *used(self._decode(plan, stored))) for plan in plans]
 
-        most_requests = repo.threads and max(2, repo.backend.most_reads * self.read_ahead // (repo.workers.size + 2))
+        most_requests, decoders = repo.threads and self._most_requests, self._decoders
         window = RequestWindow(_fetch_rest, 0 if repo.backend.cheap_reads else _FIRST_REQUESTS, most_requests)
         batches = batched(map(self._plan, requests), lambda plan: plan.request.size, repo.backend.read_batch)
         try:
             with (
                 closing(window.map(self._with_links(batches), _size_of_rest)) as fetched,
-                closing(repo.workers.map(decode, fetched, self.read_ahead)) as results,
+                closing(decoders.map(decode, fetched, min(2 * decoders.size, decoders.size + 2))) as results,
             ):
                 for batch in results:
                     for request, result, to_keep in batch:
