@@ -107,7 +107,8 @@ def outnumbered(paths: Iterable[str], others: Iterable[str]) -> set[str]:
 
 def kept_across_gaps(paths: Iterable[str]) -> set[str]:
     """The members from before a gap in evenly spaced numbers. Their trainer has removed later ones."""
-    series, kept = defaultdict(dict), set[str]()
+    series: dict[str, dict[int, str]] = defaultdict(dict)
+    kept: set[str] = set()
     for path in (path for path in paths if split(path)[1]):
         series[split(path)[0]][split(path)[1][-1]] = path
     for members in (members for members in series.values() if len(members) > 2):
