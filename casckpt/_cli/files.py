@@ -13,7 +13,7 @@ from casckpt._cli.output import Column, counted, print_json, progress, say, shar
 from casckpt._store.store import Store
 
 # A tag may have a comma in it, so only a list of other refs is split.
-_REF = r"\s*([^,:]+:)?(\d+|best|latest(~\d+)?)\s*"
+_REF = r"\s*([^,:]+:)?(\d+|best|latest(~\d+)?)(\.\.(\d+|best|latest(~\d+)?))?\s*"
 _SEVERAL_REFS = re.compile(f"{_REF}(,{_REF})+")
 
 
@@ -74,7 +74,8 @@ def restore(store: str, ref: str, out: str, overwrite: bool, run: str | None, as
 @options.store
 @click.argument("ref")
 @click.argument("out")
-@click.option("--only", metavar="PATH", multiple=True, help="A path, glob or file to take. Repeatable.")
+@click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
+@click.option("--only", metavar="PATH", multiple=True, help="A path, glob or file to take; !PATH to leave. Repeatable.")
 @click.option("--dtype", metavar="TYPE", help="Cast floats to this type, such as bf16.")
 @click.option(
     "--format",
@@ -83,14 +84,15 @@ def restore(store: str, ref: str, out: str, overwrite: bool, run: str | None, as
     show_default=True,
     help="peft is an adapter, and torch what torch.save writes; there OUT may name the file.",
 )
-@click.option("--average", metavar="REF", multiple=True, help="Average the floats with this step's. Repeatable.")
+@click.option("--average", metavar="REF", multiple=True, help="Average with this step, or with A..B. Repeatable.")
+@click.option("--weights", metavar="W,W...", help="One for each step of the average. The first is REF's.")
+@click.option("--merge-lora", is_flag=True, help="Merge a PEFT adapter into its model.")
+@click.option("--follow", is_flag=True, help="Keep OUT at the newest healthy step; run COMMAND STEP OUT after each.")
 @click.option("--max-shard-size", metavar="SIZE", default="5 GB", show_default=True, help="Shard above this size.")
 @options.overwrite
 @options.run
 @options.as_json
-def export(
-    store: str, ref: str, out: str, only: tuple[str, ...], average: tuple[str, ...], as_json: bool, **choices: Any
-) -> None:
+def export(store: str, ref: str, out: str, command: tuple[str, ...], as_json: bool, **choices: Any) -> None:
     """Write a step as plain files, to a folder or URL.
 
     Config and tokenizer files saved with the step go beside them. With --only model, from_pretrained loads
@@ -99,11 +101,16 @@ def export(
     \b
     Example:
       casckpt export ckpt best hf://me/my-model --only model --dtype bf16
-      casckpt export ckpt latest out --only model --average latest~1 --average latest~2
+      casckpt export ckpt latest out --only model --average latest~1..latest~4
+      casckpt export s3://bucket/ckpt latest live --only model --follow -- ./reload.sh
     """
-    others = [each for given in average for each in (given.split(",") if _SEVERAL_REFS.fullmatch(given) else [given])]
+    if command and not choices["follow"]:
+        raise UsageError(f"{command[0]!r} would be a command to run after each update, which needs --follow")
+    refs = (given.split(",") if _SEVERAL_REFS.fullmatch(given) else [given] for given in choices["average"])
+    choices |= {"only": choices["only"] or None, "average": [each for some in refs for each in some]}
+    choices["follow"] = command or choices["follow"]
     with progress("Exporting") as report:
-        done = Store(store, progress=report).export(ref, out, only=only or None, average=others, **choices)
+        done = Store(store, progress=report).export(ref, out, **choices)
     if as_json:
         return print_json(done)
     say(f"Exported {counted(done.tensors, 'tensor')} ({format_size(done.tensor_size)}) to {out}:")
