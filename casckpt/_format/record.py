@@ -85,6 +85,8 @@ class Record:
     """Whether it is suspect for what its files lack. Such a step takes the place of no other."""
     usual_flaws: dict[str, int] | None = None
     """The flaws that are no alarm in the next step, by the hash of a tensor's name. None if nobody has looked."""
+    chunks_here: int = 0
+    """Of a step in parts that has no tables: how many of its chunks this node's store held at the commit."""
     in_parts: bool = False
     """Whether its chunks are spread over several nodes' stores, each of which holds on to those that it has."""
     keep: Rules | None = None
@@ -169,6 +171,7 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         added_size=natural(value["added_size"]),
         packs=texts("packs"),
         suspect=None if value.get("suspect") is None else typed(value["suspect"], str),
+        chunks_here=natural(value.get("chunks_here") or 0),
         in_parts=typed(value.get("in_parts", False), bool),
         incomplete=typed(value.get("incomplete", False), bool),
         usual_flaws=None if value.get("usual_flaws") is None else mapping("usual_flaws", natural),
