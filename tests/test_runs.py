@@ -29,7 +29,7 @@ def test_each_run_has_its_latest_best_curve_and_size(tmp_path):
     base, plain = found["base"], found["plain"]
     assert (base["steps"], base["latest"]["step"], base["best"]["step"], base["metric"]) == (4, 4, 2, "loss")
     assert base["curve"] == [[1, 8], [2, 1], [3, None], [4, 5]]
-    assert (plain["best"], plain["curve"], found["fork"]["metric"]) == (None, [[5, 2], [6, 3]], None)
+    assert (plain["best"]["step"], plain["curve"], found["fork"]["metric"]) == (5, [[5, 2], [6, 3]], None)
     assert sum(row["stored_size"] for row in found.values()) == Store(tmp_path).du().stored_size
     assert found["fork"]["stored_size"] < base["stored_size"] / 8 < plain["stored_size"] / 8
     words = invoke("runs", tmp_path).stdout.splitlines()[1].split()
@@ -70,13 +70,14 @@ def test_a_curve_takes_any_numbers(values, curve):
     assert sparkline(values, "0123456789") == curve
 
 
-def test_a_remote_is_asked_for_listings_and_records_alone(tmp_path, s3_proxy):
+def test_a_remote_is_asked_for_listings_records_logs_and_one_config_a_run(tmp_path, s3_proxy):
     for name in "abc":
         save_steps(tmp_path, [ord(name), 200 + ord(name)], losses=[2, 1], name=name)
     Store(tmp_path).push(url := s3_proxy.new_url())
     s3_proxy.reset_counts()
     assert [row["curve"][-1][1] for row in rows(url).values()] == [1, 1, 1]
-    assert len(s3_proxy.requests) <= 6 + 5 and not s3_proxy.count("/packs/.*bin")
+    assert s3_proxy.count(r"\.log") <= 3
+    assert len(s3_proxy.requests) - s3_proxy.count(r"\.log") <= 6 + 5 + 3 and not s3_proxy.count("/packs/.*bin")
 
 
 def test_removing_a_run_spares_its_forks_and_frees_its_name(tmp_path):

@@ -2,21 +2,40 @@
 
 import itertools
 import json
+import re
+import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from casckpt._base.units import format_size
 from casckpt._cli import options
+from casckpt._cli.modules import by_module
 from casckpt._cli.output import Column, counted, plain, print_json, progress, say, share, table
 from casckpt._format.precision import COMPACT
+from casckpt._store.history import resolver
 from casckpt._store.history.health import LAST_GOOD_STEP
+from casckpt._store.history.history import History
+from casckpt._store.reports.configs import as_text
 from casckpt._store.reports.info import StepInfo
+from casckpt._store.reports.runs import metric_names, rule_and_best
+from casckpt._store.reports.saves import Node, read_saves
 from casckpt._store.store import Store
 
+if TYPE_CHECKING:
+    from casckpt._store.reports.diff import Change, ValueChange
+    from casckpt._store.reports.du import Shown, TensorInfo
+
 _MOST_METRIC_COLUMNS = 4
+_SCREENFUL = 24
+"""Rows of a table."""
+_LONGEST_VALUE, _LONGEST_FACT = 40, 300
+
+_runs = click.option("--run", metavar="GLOB", help="The runs, by name or as in 'lr-*'. By default all.")
 
 
 def age(info: StepInfo) -> str:
@@ -52,10 +71,12 @@ def refs(steps: Sequence[StepInfo]) -> list[str]:
     ]
 
 
-def _list_run(run: str, steps: list[StepInfo], best: str | None) -> None:
-    metrics = list(dict.fromkeys(name for info in reversed(steps) for name in info.metrics))
-    metrics.sort(key=lambda name: name != best)
+def _table_of_steps(history: History, steps: Sequence[StepInfo], last: dict[Column, list[str]]) -> None:
+    """Prints the columns that `ls` and `log` share, and then those in `last`."""
+    rule, best = rule_and_best(history)
+    metrics = metric_names(steps, [rule and rule.metric])
     metrics, hidden = metrics[:_MOST_METRIC_COLUMNS], len(metrics[_MOST_METRIC_COLUMNS:])
+    best_at = max((at for at, info in enumerate(steps) if best and info.ref == best.label), default=None)
     columns = [
         Column("step", "cyan", numeric=True),
         Column("age", numeric=True),
@@ -63,32 +84,34 @@ def _list_run(run: str, steps: list[StepInfo], best: str | None) -> None:
         Column("tags", "yellow"),
         Column("plain", numeric=True),
         Column("added", "green", numeric=True),
-        Column("remotes", "blue"),
-        Column("notes", "red"),
     ]
     rows = (
         [
             ref,
             "" if info.damaged else age(info),
             *(number(info.metrics.get(name)) for name in metrics),
-            ", ".join(info.tags),
+            ", ".join(["best", *info.tags] if at == best_at else info.tags),
             *("" if info.damaged else format_size(size) for size in (info.plain_size, info.added_size)),
-            ", ".join(info.remotes),
-            _remarks(info),
+            *(cells[at] for cells in last.values()),
         ]
-        for ref, info in zip(refs(steps), steps, strict=True)
+        for at, (ref, info) in enumerate(zip(refs(steps), steps, strict=True))
     )
-    say(f"Run {run}: {counted(len(steps), 'step')}", "bold")
-    table(columns, rows)
+    table([*columns, *last], rows)
     if steps[-1].suspect:
         say(f"The latest step is suspect: {steps[-1].suspect}. {LAST_GOOD_STEP}.", "red")
     if hidden:
         say(f"`casckpt show` and --json give {counted(hidden, 'more metric')}.", "dim")
+    if len(history.heads) > 1:
+        say(f"The {resolver.divergence(history)}.", "red")
+
+
+def _forked(info: StepInfo) -> str:
+    return f", forked from {info.origin}" if info.origin else ""
 
 
 @click.command()
 @options.store
-@options.run
+@_runs
 @options.as_json
 def ls(store: str, run: str | None, as_json: bool) -> None:
     """List the steps of each run, oldest save first.
@@ -100,15 +123,60 @@ def ls(store: str, run: str | None, as_json: bool) -> None:
       casckpt ls hf://datasets/me/checkpoints
     """
     opened = Store(store)
-    steps = opened.ls(run=run)
+    found = opened.ls(run=run)
     if as_json:
-        return print_json({"steps": steps})
-    for name, group in itertools.groupby(steps, lambda info: info.run):
-        _list_run(name, list(group), opened._best_metric(name))
-    for divergence in opened._divergences(run):
-        say(f"The {divergence}.", "red")
-    if not steps:
+        return print_json({"steps": found})
+    for name, group in itertools.groupby(found, lambda info: info.run):
+        steps = list(group)
+        say(f"Run {name}: {counted(len(steps), 'step')}{_forked(steps[-1])}", "bold")
+        last = {
+            Column("remotes", "blue"): [", ".join(info.remotes) for info in steps],
+            Column("notes", "red"): list(map(_remarks, steps)),
+        }
+        _table_of_steps(History(name).updated(opened._repo), steps, last)
+    if not found:
         say("No steps.")
+
+
+def _branch_points(nodes: list[Node]) -> Iterable[str]:
+    """For each save that did not follow the one above it, the one that it did."""
+    names = dict(zip((node.id for node in nodes), refs([node.save for node in nodes]), strict=True))
+    for above, node in itertools.pairwise([None, *nodes]):
+        follows = above is None or node.parent in (above.id, None)
+        yield "" if follows else names.get(node.parent) or node.save.parent or ""
+
+
+@click.command()
+@options.store
+@_runs
+@options.as_json
+def log(store: str, run: str | None, as_json: bool) -> None:
+    """List every save ever made, kept or not, oldest first.
+
+    `after` names the save that one went on from, where that is not the one above it.
+
+    \b
+    Example:
+      casckpt log ckpt --run 'lr-*'
+    """
+    opened = Store(store)
+    if as_json:
+        return print_json({"saves": opened.history(run)})
+    histories = resolver.matching(opened._repo, run)
+    by_run = {name: nodes for name, nodes in read_saves(opened._repo, histories.values()).items() if nodes}
+    for name, nodes in by_run.items():
+        saves = [node.save for node in nodes]
+        kept = sum(save.kept for save in saves)
+        say(f"Run {name}: {counted(len(saves), 'save')}, {kept:,} kept{_forked(saves[-1])}", "bold")
+        last = {
+            Column("kept", "green"): ["kept" if save.kept else "" for save in saves],
+            Column("after", "cyan"): list(_branch_points(nodes)),
+            Column("commit"): [re.sub("(?<=^.{8})[0-9a-f]+", "", save.commit or "") for save in saves],
+            Column("notes", "red"): list(map(_remarks, saves)),
+        }
+        _table_of_steps(histories[name], saves, last)
+    if not by_run:
+        say("No saves.")
 
 
 def _loss(path: str, dtype: str) -> str:
@@ -121,6 +189,8 @@ def _facts(info: StepInfo) -> dict[str, str]:
     return {
         "saved": time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(info.time)),
         "parent": info.parent or "",
+        "origin": info.origin or "",
+        "commit": info.commit or "",
         "metrics": ", ".join(f"{name}={number(value)}" for name, value in info.metrics.items()),
         "tags": ", ".join(info.tags),
         "size": f"{format_size(info.plain_size)} plain, {format_size(info.added_size)} added",
@@ -134,13 +204,52 @@ def _facts(info: StepInfo) -> dict[str, str]:
     }
 
 
+def _screenful(columns: Sequence[Column], rows: list[list[str]], everything: bool) -> None:
+    table(columns, rows if everything else rows[:_SCREENFUL])
+    if not everything and len(rows) > _SCREENFUL:
+        say(f"--all gives {counted(len(rows) - _SCREENFUL, 'more row')}.", "dim")
+
+
+def _distinct(texts: Iterable[str | None]) -> str:
+    return ", ".join(filter(None, dict.fromkeys(texts)))
+
+
+def _tensor_row(name: str, tensors: Sequence["TensorInfo"]) -> list[str]:
+    shape, *other_shapes = {tensor.shape for tensor in tensors}
+    return [
+        name,
+        f"{len(tensors):,}" if len(tensors) > 1 else "",
+        _distinct(tensor.dtype for tensor in tensors),
+        "" if other_shapes else str(list(shape)),
+        format_size(sum(tensor.size for tensor in tensors)),
+        _distinct(tensor.rounded_to for tensor in tensors),
+    ]
+
+
+def _every_tensor(shown: "Shown") -> Iterable[list[str]]:
+    """A row for each, below that of its file or its entry in the state."""
+    sizes = {file.path: file.size for file in shown.files}
+    for (file, top), group in itertools.groupby(
+        shown.tensors, lambda tensor: (tensor.file, tensor.file or tensor.path.partition(".")[0])
+    ):
+        tensors = list(group)
+        if file or tensors[0].path != top:
+            size = sizes.get(file, 0) if file else sum(tensor.size for tensor in tensors)
+            yield [top, "", "", "", format_size(size), ""]
+        for tensor in tensors:
+            yield _tensor_row(f"  {tensor.path[len(top) + 1 :]}" if file or tensor.path != top else top, [tensor])
+
+
 @click.command()
 @options.store
 @click.argument("ref", default="latest")
+@click.option("--all", "everything", is_flag=True, help="List each tensor and file, and the whole config.")
 @options.run
 @options.as_json
-def show(store: str, ref: str, run: str | None, as_json: bool) -> None:
-    """Describe a step, with its tree of tensors and its files.
+def show(store: str, ref: str, everything: bool, run: str | None, as_json: bool) -> None:
+    """Describe a step, with its tensors and its files.
+
+    More than a screenful are grouped by module, with * for a layer's number.
 
     \b
     Example:
@@ -151,25 +260,24 @@ def show(store: str, ref: str, run: str | None, as_json: bool) -> None:
         return print_json(shown)
     say(f"Step {shown.info.step} of run {shown.info.run}", "bold")
     for name, value in _facts(shown.info).items():
+        if name == "config" and len(value) > _LONGEST_FACT and not everything:
+            value = f"{value[:_LONGEST_FACT]}... (--all gives the rest)"
         if value:
             say(f"{name:8} {value}")
-    sizes = {file.path: file.size for file in shown.files}
-    rows = []
-    for (file, top), group in itertools.groupby(
-        shown.tensors, lambda tensor: (tensor.file, tensor.file or tensor.path.partition(".")[0])
-    ):
-        tensors = list(group)
-        if file or tensors[0].path != top:
-            size = sizes.pop(file, 0) if file else sum(tensor.size for tensor in tensors)
-            rows.append([top, "", "", format_size(size), ""])
-        for tensor in tensors:
-            name = f"  {tensor.path[len(top) + 1 :]}" if file or tensor.path != top else top
-            rounded = tensor.rounded_to or ""
-            rows.append([name, tensor.dtype, str(list(tensor.shape)), format_size(tensor.size), rounded])
-    rows += [[path, "", "", format_size(size), ""] for path, size in sizes.items()]
+    most = None if everything else _SCREENFUL
+    if is_grouped := len(shown.tensors) > _SCREENFUL and not everything:
+        rows = [_tensor_row(*group) for group in by_module(shown.tensors, most)]
+    else:
+        rows = list(_every_tensor(shown))
+    with_tensors = {tensor.file for tensor in shown.tensors}
+    for name, files in by_module([file for file in shown.files if file.path not in with_tensors], most):
+        count = f"{len(files):,}" if len(files) > 1 else ""
+        rows.append([name, count, "", "", format_size(sum(file.size for file in files)), ""])
     say("")
     columns = [Column("dtype"), Column("shape"), Column("size", numeric=True), Column("rounded to", "red")]
-    table([Column("path", "cyan"), *columns], rows)
+    table([Column("path", "cyan"), Column("count", numeric=True), *columns], rows)
+    if is_grouped:
+        say(f"--all lists each of the {len(shown.tensors):,} tensors.", "dim")
 
 
 @click.command()
@@ -200,18 +308,40 @@ def du(store: str, run: str | None, as_json: bool) -> None:
     say(f"The store takes {format_size(usage.stored_size)}{against if usage.plain_size else ''}.")
 
 
+def _value_row(change: "ValueChange", text: Callable[[Any], str]) -> list[str]:
+    a, b = ("" if change.status == "added" else text(change.a), "" if change.status == "removed" else text(change.b))
+    return [change.path, a, b]
+
+
+def _statuses(changes: Iterable["Change"]) -> str:
+    return ", ".join(f"{count:,} {status}" for status, count in Counter(change.status for change in changes).items())
+
+
+def _change_row(name: str, changes: Sequence["Change"]) -> list[str]:
+    largest = max((change.relative_change for change in changes if change.relative_change is not None), default=None)
+    notes = [change.note for change in changes if change.note]
+    return [
+        name,
+        _statuses(changes) if len(changes) > 1 else changes[0].status,
+        "" if largest is None else f"{largest:.2e}",
+        number(sum(change.nan or 0 for change in changes) or None),
+        number(sum(change.inf or 0 for change in changes) or None),
+        f"{notes[0]}, ..." if len(set(notes)) > 1 else _distinct(notes),
+    ]
+
+
 @click.command()
 @options.store
 @click.argument("a")
 @click.argument("b")
-@click.option("--all", "everything", is_flag=True, help="List what is the same, too.")
+@click.option("--all", "everything", is_flag=True, help="List each tensor and file, also those that are the same.")
 @options.run
 @options.as_json
 def diff(store: str, a: str, b: str, everything: bool, run: str | None, as_json: bool) -> None:
-    """Compare two steps, tensor by tensor.
+    """Compare two steps' configs, metrics, tensors and files.
 
     Unchanged chunks are not read, so the relative change and the counts of NaN and inf cover the chunks of B
-    that differ from A.
+    that differ from A. More than a screenful are grouped by module, each with its largest change.
 
     \b
     Example:
@@ -221,25 +351,18 @@ def diff(store: str, a: str, b: str, everything: bool, run: str | None, as_json:
         found = Store(store, progress=report).diff(a, b, run=run)
     if as_json:
         return print_json(found)
+    config_text = partial(as_text, longest=sys.maxsize if everything else _LONGEST_VALUE)
+    for noun, values, text in (("config", found.config, config_text), ("metric", found.metrics, number)):
+        _screenful([Column(noun, "cyan"), Column(a), Column(b)], [_value_row(v, text) for v in values], everything)
     for noun, changes in (("tensor", found.tensors), ("file", found.files)):
         counts = [Column(title, "red", numeric=True) for title in ("NaN", "inf")]
+        listed = [change for change in changes if everything or change.status != "same"]
         table(
             [Column(noun, "cyan"), Column("status"), Column("change", numeric=True), *counts, Column("note")],
-            (
-                [
-                    change.path,
-                    change.status,
-                    "" if change.relative_change is None else f"{change.relative_change:.2e}",
-                    *(number(count or None) for count in (change.nan, change.inf)),
-                    change.note or "",
-                ]
-                for change in changes
-                if everything or change.status != "same"
-            ),
+            (_change_row(*group) for group in by_module(listed, None if everything else _SCREENFUL)),
         )
-        if totals := Counter(change.status for change in changes):
-            parts = ", ".join(f"{count:,} {status}" for status, count in totals.items())
-            say(f"{counted(len(changes), noun)}: {parts}.", "bold")
+        if changes:
+            say(f"{counted(len(changes), noun)}: {_statuses(changes)}.", "bold")
 
 
-COMMANDS = (ls, show, du, diff)
+COMMANDS = (ls, log, show, du, diff)

@@ -1,4 +1,4 @@
-"""The command that compares the runs of a store."""
+"""The commands that compare the runs of a store."""
 
 import math
 import sys
@@ -8,12 +8,14 @@ import click
 
 from casckpt._base.units import format_size
 from casckpt._cli import options
-from casckpt._cli.output import Column, print_json, say, table
+from casckpt._cli.output import Column, counted, print_json, say, table
 from casckpt._cli.reports import age, number
-from casckpt._store.reports.runs import RunInfo
+from casckpt._store.reports.configs import as_text
+from casckpt._store.reports.runs import RunInfo, config_keys, describe_runs
 from casckpt._store.store import Store
 
 _CURVE_WIDTH = 16
+_MOST_CONFIG_COLUMNS, _LONGEST_VALUE = 5, 20
 _BLOCKS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-~^"
 
 
@@ -31,14 +33,8 @@ def sparkline(values: list[float], levels: str) -> str:
     )
 
 
-def _row(run: RunInfo, levels: str) -> list[str]:
+def _row(run: RunInfo, levels: str, fields: list[str]) -> list[str]:
     latest, best = run.latest, run.best
-    notes = {
-        "lost its steps": not latest,
-        "diverged": run.diverged,
-        "damaged": latest and latest.damaged,
-        "suspect": latest and latest.suspect,
-    }
     return [
         run.run,
         f"{run.steps:,}",
@@ -49,8 +45,9 @@ def _row(run: RunInfo, levels: str) -> list[str]:
         number(run.curve[-1][1]) if run.curve else "",
         number(best.metrics.get(run.metric or "")) if best else "",
         str(best.step) if best else "",
+        *(as_text(run.config[field], _LONGEST_VALUE) if field in run.config else "" for field in fields),
         format_size(run.stored_size),
-        ", ".join(note for note, applies in notes.items() if applies),
+        ", ".join(["winner", *run.problems] if run.winner else run.problems),
     ]
 
 
@@ -58,18 +55,21 @@ def _row(run: RunInfo, levels: str) -> list[str]:
 @options.store
 @options.as_json
 def runs(store: str, as_json: bool) -> None:
-    """Compare the runs of a store, one to a row.
+    """Compare the runs of a store, one to a row, the best first.
 
-    The metric is the one that `best` goes by, or else the first of the latest step. What runs share counts in
-    the size of the one that has had it longest.
+    The metric is the one that `best` goes by, or else the first of the latest step. The winner is what the ref
+    '*:best' names. Of the configs, it shows the fields that differ. What runs share counts in the size of the one
+    that has had it longest.
 
     \b
     Example:
       casckpt runs s3://bucket/sweep
     """
-    found = Store(store)._describe_runs()
+    found, _ = describe_runs(Store(store)._repo)
     if as_json:
         return print_json({"runs": found})
+    fields = config_keys(found)
+    fields, hidden = fields[:_MOST_CONFIG_COLUMNS], len(fields[_MOST_CONFIG_COLUMNS:])
     columns = [
         Column("run", "cyan"),
         *(Column(title, numeric=True) for title in ("steps", "latest", "age")),
@@ -78,13 +78,36 @@ def runs(store: str, as_json: bool) -> None:
         Column("last", numeric=True),
         Column("best", "green", numeric=True),
         Column("at step", numeric=True),
+        *(Column(field, "magenta") for field in fields),
         Column("size", numeric=True),
-        Column("notes", "red"),
+        Column("notes", "yellow"),
     ]
     levels = _BLOCKS if "utf" in sys.stdout.encoding.lower() else _ASCII_LEVELS
-    table(columns, (_row(run, levels) for run in found))
+    table(columns, (_row(run, levels, fields) for run in found))
+    if hidden:
+        say(f"`casckpt report` and --json give {counted(hidden, 'more config field')}.", "dim")
     if not found:
         say("No runs.")
 
 
-COMMANDS = (runs,)
+@click.command()
+@options.store
+@click.argument("out", metavar="OUT.html")
+@options.as_json
+def report(store: str, out: str, as_json: bool) -> None:
+    """Write one HTML page that compares the runs of a store.
+
+    It opens offline, and can be mailed. It has the runs' names, metrics, tags and URLs, and the config fields
+    that differ, but no tensors.
+
+    \b
+    Example:
+      casckpt report s3://bucket/sweep sweep.html
+    """
+    Store(store).report(out)
+    if as_json:
+        return print_json({"out": out})
+    say(f"Wrote {out}.")
+
+
+COMMANDS = (runs, report)

@@ -71,6 +71,8 @@ class Record:
     revision: int = 0
     """Of several manifests of one variant, the one with the highest stays."""
     best: Best | None = None
+    trainer_best: Best | None = None
+    """The rule by which another program's trainer tags its best step. It serves only to compare runs."""
     ranks: int = 1
     precision: dict[str, str] = field(default_factory=dict)
     only: list[str] | None = None
@@ -163,6 +165,7 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         tags={tag: TagMark(version, present) for tag, version, present in marks_in_record(name.path, value)},
         revision=natural(value.get("revision", 0)),
         best=None if value["best"] is None else Best(*texts("best")),
+        trainer_best=None if value.get("trainer_best") is None else Best(*texts("trainer_best")),
         ranks=natural(value["ranks"]),
         precision=mapping("precision", lambda dtype: typed(dtype, str)),
         only=None if value["only"] is None else texts("only"),
@@ -179,7 +182,8 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         origin=parse_origin(value),
         commit=None if value.get("commit") is None else typed(value["commit"], str),
     )
-    require(record.best is None or record.best.mode in ("min", "max"), "its rule for the best step")
+    for rule in filter(None, (record.best, record.trainer_best)):
+        require(rule.mode in ("min", "max"), "its rule for the best step")
     require(record.ranks and bool(record.only) == name.partial, "what it holds")
     said = (record.run, record.sequence, record.step, record.author, record.variant, value["id"])
     require(said == name[:6], "it belongs under another name")

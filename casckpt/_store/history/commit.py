@@ -69,6 +69,8 @@ class Draft:
     """On its tensors, where they are not to be examined."""
     keep: Rules | None = None
     """The policy that it is saved under."""
+    trainer_best: Best | None = None
+    """The rule behind its tag `trainer-best`."""
     commit: str | None = None
     """The git commit of the script that made it."""
 
@@ -219,6 +221,7 @@ class Lineage:
             ranks=draft.ranks,
             in_parts=draft.in_parts,
             keep=draft.keep,
+            trainer_best=draft.trainer_best,
             commit=draft.commit,
         )
 
@@ -234,7 +237,7 @@ def rewind(repo: Repository, history: History, chosen: Checkpoint, *, accept: bo
     record = repo.record(copy.name)
     tags = [tag for tag, tagged in history.tags.items() if tagged.id == chosen.id]
     draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks, keep=record.keep)
-    draft.commit = record.commit
+    draft.commit, draft.trainer_best = record.commit, record.trainer_best
     draft.suspect = record.suspect if record.incomplete and not accept else None
     draft.verdict = accepted(contents) if accept and record.suspect else Diagnosis(record.suspect, record.usual_flaws)
     lineage = Lineage(history, record)

@@ -126,7 +126,8 @@ def matching(repo: Repository, pattern: str | None) -> dict[str, History]:
 def _read(repo: Repository, by_run: dict[str, list[Copy]], names: list[str], asked: str | None) -> dict[str, History]:
     if asked is not None and not names:
         others = f"; it has {', '.join(map(repr, list(by_run)[:20]))}" if by_run else ", nor any other"
-        raise NotFoundError(f"{repo.url} has no run {clean_run_name(asked)!r}{others}")
+        advice = ". In a ref, a glob goes only with best, as in '*:best'" if matching_names(asked, by_run) else ""
+        raise NotFoundError(f"{repo.url} has no run {clean_run_name(asked)!r}{others}{advice}")
     read_objects(copy for name in names for copy in by_run[name])  # At once, and not run after run.
     return {name: History.of(name, by_run[name]) for name in names}
 
@@ -288,9 +289,13 @@ def recorded_rule(history: History) -> Best | None:
     return head.best if head else None
 
 
+def trainers_rule(history: History) -> Best | None:
+    return next((head.trainer_best for head in history.heads if head.trainer_best), None)
+
+
 def shared_rule(runs: Iterable[History]) -> Best:
     """The one rule for the best step that the runs have. Those without any go by it too."""
-    rules = {rule: history.run for history in runs if (rule := recorded_rule(history))}
+    rules = {rule: history.run for history in runs if (rule := recorded_rule(history) or trainers_rule(history))}
     if not rules:
         raise NotFoundError("none of these runs has a rule for its best step; save with Keep(best=METRIC)")
     if len(rules) > 1:

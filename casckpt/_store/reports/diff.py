@@ -1,10 +1,13 @@
-"""How the tensors and files of two checkpoints differ. Chunks with the same id are not read."""
+"""How the configs, metrics, tensors and files of two checkpoints differ. Chunks with the same id are not read."""
 
 import dataclasses
 import math
 import stat
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +17,10 @@ from casckpt._files.scanning import labels
 from casckpt._files.values import Array, cast, values
 from casckpt._format.contents import INLINE_SIZE, Blob, Contents, Fetcher, File, Tensor
 from casckpt._format.dtypes import ITEM_SIZES
+from casckpt._store.history.checkpoints import Checkpoint
+from casckpt._store.history.loading import open_step
+from casckpt._store.repo.cache import ChunkCache
+from casckpt._store.reports.configs import differing, fields_of
 
 
 @dataclass(repr=False)
@@ -27,13 +34,24 @@ class Change(Result):
     """In the second tensor's new chunks, like `inf`."""
     inf: int | None = None
     note: str | None = None
-    """The change of dtype or shape, if any."""
+    """The change of dtype or shape, and the path that it had in another file, if any."""
+
+
+@dataclass(repr=False)
+class ValueChange(Result):
+    path: str
+    status: str
+    """`changed`, `added` or `removed`."""
+    a: Any
+    b: Any
 
 
 @dataclass(repr=False)
 class Difference(Result):
     tensors: list[Change]
     files: list[Change]
+    config: list[ValueChange]
+    metrics: list[ValueChange]
 
 
 def _layout(entry: NamedTensor) -> object:
@@ -118,14 +136,37 @@ def _kind(entry: NamedTensor) -> str:
     return f"{entry.tensor.dtype}{list(entry.shape)}"
 
 
-def _tensor_changes(
-    old: dict[str, NamedTensor], new: list[NamedTensor], fetchers: tuple[Fetcher, Fetcher]
-) -> list[Change]:
-    changes = []
+def _name_below_top(entry: NamedTensor) -> str:
+    """The name that a tensor of a state would have in a file of weights."""
+    return entry.name.removeprefix(f"{entry.top}.")
+
+
+def _only_ones(entries: Iterable[NamedTensor], key: Callable[[NamedTensor], str]) -> dict[str, NamedTensor]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[key(entry)].append(entry)
+    return {name: group[0] for name, group in groups.items() if len(group) == 1}
+
+
+def _earlier_versions(old: list[NamedTensor], new: list[NamedTensor]) -> dict[NamedTensor, NamedTensor]:
+    """Pairs the tensors by their paths, and then across files by their names, where only one fits."""
+    by_path = {entry.path: entry for entry in old}
+    pairs = {entry: by_path[entry.path] for entry in new if entry.path in by_path}
+    for key in (attrgetter("name"), _name_below_top):
+        taken = set(pairs.values())
+        spare = _only_ones((entry for entry in old if entry not in taken), key)
+        for name, entry in _only_ones((entry for entry in new if entry not in pairs), key).items():
+            if name in spare and spare[name].file != entry.file:
+                pairs[entry] = spare[name]
+    return pairs
+
+
+def _tensor_changes(old: list[NamedTensor], new: list[NamedTensor], fetchers: tuple[Fetcher, Fetcher]) -> list[Change]:
+    changes, earlier = [], _earlier_versions(old, new)
     compared: list[tuple[Change, list[tuple[NamedTensor, NamedTensor]]]] = []
     counted: list[tuple[Change, NamedTensor]] = []
     for entry in new:
-        before = old.pop(entry.path, None)
+        before = earlier.get(entry)
         changes.append(change := Change(entry.path, "changed" if before else "added"))
         if before and _kind(before) != _kind(entry):
             change.note = f"{_kind(before)} -> {_kind(entry)}"
@@ -152,7 +193,11 @@ def _tensor_changes(
         for array in next(seconds):
             tally.count(_wide(array))
         change.nan, change.inf = tally.nan, tally.inf
-    return changes + [Change(path, "removed") for path in old]
+    for change, entry in zip(changes, new, strict=True):
+        if entry in earlier and earlier[entry].path != entry.path:
+            change.note = ", ".join(filter(None, [change.note, f"was {earlier[entry].path}"]))
+    paired = set(earlier.values())
+    return changes + [Change(entry.path, "removed") for entry in old if entry not in paired]
 
 
 def _identity(file: File) -> object:
@@ -178,8 +223,25 @@ def _renamed_files(old: Contents, new: Contents) -> dict[str, str]:
     return {path: arrived[label] for path, label in labels(old_paths - new_paths).items() if label in arrived}
 
 
+def _value_changes(old: dict[str, Any], new: dict[str, Any]) -> list[ValueChange]:
+    return [
+        ValueChange(
+            key, "added" if key not in old else "changed" if key in new else "removed", old.get(key), new.get(key)
+        )
+        for key in differing([old, new])
+    ]
+
+
 def difference(old: Contents, new: Contents, fetchers: tuple[Fetcher, Fetcher]) -> Difference:
+    """All but the metrics, which are no part of the contents."""
     renamed = _renamed_files(old, new)
     files = [dataclasses.replace(file, path=renamed.get(file.path, file.path)) for file in old.files]
-    before = {entry.path: entry for entry in catalog(dataclasses.replace(old, files=files))}
-    return Difference(_tensor_changes(before, catalog(new), fetchers), _file_changes(files, new.files))
+    tensors = _tensor_changes(catalog(dataclasses.replace(old, files=files)), catalog(new), fetchers)
+    config = _value_changes(fields_of(old.config), fields_of(new.config))
+    return Difference(tensors, _file_changes(files, new.files), config, [])
+
+
+def compare_steps(a: Checkpoint, b: Checkpoint, cache: ChunkCache | None) -> Difference:
+    old, new = open_step(a, cache), open_step(b, cache)
+    found = difference(old.contents, new.contents, (old.reader, new.reader))
+    return dataclasses.replace(found, metrics=_value_changes(a.metrics, b.metrics))

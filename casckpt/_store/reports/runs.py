@@ -1,51 +1,147 @@
-"""One row for each run of a store, from the listings and the steps' records."""
+"""One row for each run of a store, from the listings, the logs, the steps' records and each run's latest config."""
 
+import math
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import Any
 
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError
 from casckpt._format.names import ManifestName
+from casckpt._format.record import Best
+from casckpt._format.tables import Root
 from casckpt._store.history import resolver
+from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.history import History
 from casckpt._store.repo.repo import Repository
-from casckpt._store.reports.info import StepInfo, describe
+from casckpt._store.reports.configs import differing, fields_of
+from casckpt._store.reports.info import StepInfo, config_of
+from casckpt._store.reports.saves import Node, read_saves
+
+_NOT_KNOWN = (NotFoundError, DamagedError, UsageError)
+_TIMING = re.compile(r"(?i)(?<![a-z])((run|wall)?_?time|seconds?|secs?|ms|throughput|elapsed|duration|epoch)(?![a-z])")
 
 
 @dataclass(frozen=True)
 class RunInfo:
     run: str
     steps: int
+    """Those that are kept, of all its `saves`."""
+    saves: int
     latest: StepInfo | None
     """None if the run has lost all its steps."""
     best: StepInfo | None
+    winner: bool
+    """Whether `best` is what the ref `*:best` names."""
     metric: str | None
-    """The one that `best` goes by, or else the first of the newest step that has any."""
+    """The one that `best` goes by, or else the first of the newest save that has any."""
     curve: list[tuple[int, float]]
-    """The metric at each step that is kept and not abandoned."""
+    """The metric at each step that was saved and is not abandoned."""
+    config: dict[str, Any]
+    """The fields of its latest config that are not the same in all runs."""
     stored_size: int
+    plain_size: int
     diverged: bool
 
+    @property
+    def problems(self) -> list[str]:
+        found = {
+            "lost its steps": not self.latest,
+            "diverged": self.diverged,
+            "damaged": self.latest and self.latest.damaged,
+            "suspect": self.latest and self.latest.suspect,
+        }
+        return [problem for problem, applies in found.items() if applies]
 
-def describe_runs(repo: Repository) -> list[RunInfo]:
-    histories = resolver.histories(repo, None).values()
-    sizes = _stored_sizes(repo)
-    return [_describe_run(repo, history, sizes[history.run]) for history in histories]
+
+def describe_runs(repo: Repository) -> tuple[list[RunInfo], dict[str, list[Node]]]:
+    """Returns the runs, the best first, and their saves."""
+    histories = resolver.histories(repo, None)
+    sizes, configs = _stored_sizes(repo), _differing_configs(repo, histories.values())
+    saves, shared, winner = read_saves(repo, histories.values()), None, None
+    with suppress(*_NOT_KNOWN):
+        shared = resolver.shared_rule(histories.values())
+        winner = resolver.winner(histories.values())
+    places: dict[str, tuple[object, ...]] = {}
+    runs = []
+    for run, history in histories.items():
+        rule, best = rule_and_best(history, shared)
+        if winner and winner.run == run:
+            best = winner
+        kept = {node.id: node.save for node in saves[run] if node.save.kept}
+        line = [node.save for node in saves[run] if not node.save.abandoned]
+        metric = rule.metric if rule else next(iter(metric_names(line)), None)
+        places[run] = _place(best, rule)
+        runs.append(
+            RunInfo(
+                run=run,
+                steps=len(kept),
+                saves=len(saves[run]),
+                latest=next(reversed(kept.values()), None),
+                best=best and kept[best.id],
+                winner=bool(best and best is winner),
+                metric=metric,
+                curve=list({save.step: save.metrics[metric] for save in line if metric in save.metrics}.items()),
+                config=configs.get(run, {}),
+                stored_size=sizes[run],
+                plain_size=sum(save.plain_size for save in kept.values()),
+                diverged=len(history.heads) > 1,
+            )
+        )
+    return sorted(runs, key=lambda info: places[info.run]), saves
 
 
-def _describe_run(repo: Repository, history: History, size: int) -> RunInfo:
-    infos = dict(zip(history.checkpoints, describe(history, history.checkpoints, repo), strict=True))
-    line = [infos[checkpoint] for checkpoint in history.standing if not infos[checkpoint].abandoned]
-    best = None
-    with suppress(NotFoundError, DamagedError, UsageError):  # It has none, or it is not known which.
-        best = infos[resolver.resolve(history, "best")]
-    by_rule = (head.best.metric for head in history.heads if head.best)
-    metric = next(by_rule, None) or next((name for info in reversed(line) for name in info.metrics), None)
-    curve = [(info.step, info.metrics[metric]) for info in line if metric in info.metrics] if metric else []
-    latest = next(reversed(infos.values()), None)
-    return RunInfo(history.run, len(infos), latest, best, metric, curve, size, len(history.heads) > 1)
+def rule_and_best(history: History, fallback: Best | None = None) -> tuple[Best | None, Checkpoint | None]:
+    """The run's rule, or else `fallback`, and its best step, as far as they are known."""
+    rule = next((head.best for head in history.heads if head.best), None) or resolver.trainers_rule(history)
+    with suppress(*_NOT_KNOWN):
+        return rule or fallback, resolver.resolve(history, "best", None if rule else fallback)
+    with suppress(*_NOT_KNOWN):  # It lacks the others' metric, but its trainer may have tagged a step.
+        return rule, resolver.resolve(history, "best")
+    return rule, None
+
+
+def _place(best: Checkpoint | None, rule: Best | None) -> tuple[object, ...]:
+    """Sorts the runs by their rule, and then by how good their best step is. Those without either come last."""
+    if not best or not rule or rule.metric not in best.metrics:
+        return (math.inf,)
+    return 0, rule, best.is_suspect, best.metrics[rule.metric] * (-1 if rule.mode == "max" else 1)
+
+
+def metric_names(steps: Sequence[StepInfo], first: Collection[str | None] = ()) -> list[str]:
+    """All that the steps have, the newest step's first. Those that tell only the time or the speed come last."""
+    names = dict.fromkeys(name for info in reversed(steps) for name in info.metrics)
+    return sorted(names, key=lambda name: (name not in first, bool(_TIMING.search(name))))
+
+
+def _differing_configs(repo: Repository, histories: Iterable[History]) -> dict[str, dict[str, Any]]:
+    """A run without a config is compared with no other."""
+
+    def read(checkpoint: Checkpoint) -> Any:
+        with suppress(NotFoundError, DamagedError):
+            body = repo.body(checkpoint.copies[0].name)
+            return body if isinstance(body, Root) else body.config
+
+    latest = [history.checkpoints[-1] for history in histories if history.checkpoints]
+    fields = {}
+    for checkpoint, config in zip(latest, list(repo.workers.map(read, latest)), strict=True):
+        with suppress(NotFoundError, DamagedError):
+            if found := fields_of(config_of(checkpoint) if isinstance(config, Root) else config):
+                fields[checkpoint.run] = found
+
+    def only_names_the_run(key: str) -> bool:
+        return all(isinstance(text := each.get(key), str) and run in text for run, each in fields.items())
+
+    keys = sorted(differing(list(fields.values())), key=only_names_the_run)
+    return {run: {key: each[key] for key in keys if key in each} for run, each in fields.items()}
+
+
+def config_keys(runs: Sequence[RunInfo]) -> list[str]:
+    """The fields that differ, those that the most runs have first."""
+    return [key for key, _ in Counter(key for run in runs for key in run.config).most_common()]
 
 
 def _stored_sizes(repo: Repository) -> Counter[str]:
