@@ -15,6 +15,7 @@ from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import resolver
 from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref
+from casckpt._store.repo import log
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.summary import extend_summary
 from casckpt._store.reports.info import StepInfo, describe
@@ -56,6 +57,8 @@ def copy_steps(
             copied, added = copy_checkpoints(
                 checkpoints, repo, Reduction(only), pulling=pulling, on_unreadable=unreadable.append
             )
+            # Also where the other side has every step, it may lack rows or their scores.
+            log.append_rows(repo, history.run, log.rows_to_copy(source, repo, history.run) if checkpoints else {})
             ids = {checkpoint.id for checkpoint in copied}
             steps += describe(history, [checkpoint for checkpoint in selected[history] if checkpoint.id in ids], source)
             sent += added
