@@ -1,5 +1,6 @@
 """Commands that change, copy and check a store."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,10 @@ from casckpt._base.errors import UsageError
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.errors import DAMAGED
-from casckpt._cli.output import counted, print_json, progress, say
+from casckpt._cli.output import counted, note, print_json, progress, say
 from casckpt._cli.reports import refs
 from casckpt._store.history.health import LAST_GOOD_STEP
+from casckpt._store.history.resolver import is_glob, some
 from casckpt._store.reports.info import StepInfo
 from casckpt._store.results import Collected, Copied
 from casckpt._store.store import Store
@@ -31,6 +33,18 @@ def _report_collected(done: Collected, as_json: bool, dry_run: bool = False) -> 
     say(f"{remove} {_steps(done.removed)} and {free} {format_size(done.freed_size)}.")
     if done.waiting:
         say("More can be freed once other writers have finished; run gc again then.")
+
+
+def _confirm_removal(steps: dict[str, list[int]]) -> None:
+    """Lists what each run or store is about to lose. On a terminal it then asks."""
+    for place, going in steps.items():
+        note(f"{place}: {counted(len(going), 'step')} to remove" + (f" ({some(going)})" if going else ""))
+    if any(steps.values()) and _is_terminal():
+        click.confirm("Remove them?", abort=True, err=True)
+
+
+def _is_terminal() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())
 
 
 def _report_copied(verb: str, done: Copied, as_json: bool) -> None:
@@ -98,7 +112,7 @@ def rewind(store: str, ref: str, local: bool, run: str | None, as_json: bool) ->
     Example:
       casckpt rewind ckpt 400
     """
-    info = Store(store)._rewind(ref, run, local)
+    info = Store(store).rewind(ref, local=local, run=run)
     if as_json:
         return print_json(info)
     say(f"Run {info.run} now goes on from step {info.step}.")
@@ -108,29 +122,49 @@ def rewind(store: str, ref: str, local: bool, run: str | None, as_json: bool) ->
 
 @click.command()
 @options.store
+@click.argument("old")
+@click.argument("new")
+@options.as_json
+def mv(store: str, old: str, new: str, as_json: bool) -> None:
+    """Rename a run, with its steps, tags and history, in its remotes too.
+
+    No chunk is copied. The old name is refused from then on, until `rm --all` frees it. If a rename was cut off,
+    or a job was still saving, run it again.
+
+    \b
+    Example:
+      casckpt mv ckpt lr-3e-4 baseline
+    """
+    Store(store).rename(old, new)
+    if as_json:
+        return print_json({"run": new})
+    say(f"Renamed {old} to {new}.")
+
+
+@click.command()
+@options.store
 @click.argument("refs", metavar="[REF...]", nargs=-1)
-@click.option("--all", "everything", is_flag=True, help="Remove the whole run that --run names.")
+@click.option("--all", "whole", is_flag=True, help="Remove the whole run that --run names.")
+@click.option("--everywhere", is_flag=True, help="With --all: from the run's remotes too, so that it starts over.")
 @options.run
 @options.as_json
-def rm(store: str, refs: tuple[str, ...], everything: bool, run: str | None, as_json: bool) -> None:
+def rm(store: str, refs: tuple[str, ...], whole: bool, everywhere: bool, run: str | None, as_json: bool) -> None:
     """Remove steps, tagged or not, and free their space.
 
-    What other steps need stays, as does any copy on a remote.
+    What other steps need stays, as does any copy on a remote. --everywhere takes those too: it first lists them,
+    and asks on a terminal.
 
     \b
     Example:
       casckpt rm ckpt 100 200
-      casckpt rm ckpt --run lr-3e-4 --all
+      casckpt rm ckpt --run lr-3e-4 --all --everywhere
     """
-    if bool(refs) == everything:
-        raise UsageError(
-            f"name the steps to remove, or a whole run with --run NAME --all{', but not both' * everything}"
-        )
-    if everything and run is None:
-        raise UsageError("--all removes a whole run, so name it with --run NAME; `casckpt runs` lists them")
+    if not refs and not whole:
+        raise UsageError("name the steps to remove, or a whole run with --run NAME --all")
+    if everywhere and run is not None and not refs:
+        _confirm_removal(Store(store)._holdings(run))
     with progress("Removing") as report:
-        opened = Store(store, progress=report)
-        done = opened._remove_run(run) if everything and run is not None else opened.rm(*refs, run=run)
+        done = Store(store, progress=report).rm(*refs, run=run, all=whole, everywhere=everywhere)
     _report_collected(done, as_json)
 
 
@@ -148,15 +182,22 @@ def gc(
     """Free unused space, and remove the steps that no rule keeps.
 
     With no rule, no step is removed. The latest and the tagged steps always stay, and so do the best by the
-    run's recorded rule.
+    run's recorded rule. With a glob in --run, it first lists what goes, and asks on a terminal.
 
     \b
     Example:
       casckpt gc ckpt --keep-last 2 --keep-best val_loss --dry-run
+      casckpt gc ckpt --run 'lr-*' --keep-last 1
     """
-    keep = options.keep_from(rules)
+    keep, keep_best = options.keep_from(rules), not no_keep_best
+    listed: dict[str, list[int]] | None = None
+    if keep and run and is_glob(run) and not dry_run:
+        listed = {}
+        for info in Store(store)._gc(keep, True, squash_history, run, keep_best).removed:
+            listed.setdefault(info.run, []).append(info.step)
+        _confirm_removal(listed)
     with progress("Collecting") as report:
-        done = Store(store, progress=report)._gc(keep, dry_run, squash_history, run, keep_best=not no_keep_best)
+        done = Store(store, progress=report)._gc(keep, dry_run, squash_history, run, keep_best, among=listed)
     _report_collected(done, as_json, dry_run)
 
 
@@ -240,4 +281,4 @@ def verify(store: str, repair_from: str | None, run: str | None, as_json: bool) 
         raise click.exceptions.Exit(DAMAGED)
 
 
-COMMANDS = (tag, metric, rewind, rm, gc, push, pull, verify)
+COMMANDS = (tag, metric, rewind, mv, rm, gc, push, pull, verify)

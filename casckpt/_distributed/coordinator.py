@@ -168,6 +168,6 @@ class Coordinator:
     def prune_parts(self, wanted: Callable[[], Collection[CheckpointId]]) -> None:
         """On the first rank: has the other nodes remove the parts of all other steps."""
 
-    def resume(self, own: Restorer, views: Views, choose: Callable[[Restorers], int]) -> int:
+    def resume(self, own: Restorer, views: Views, choose: Callable[[Restorers], int], *, is_fork: bool) -> int:
         """Collective. The first rank calls `choose`."""
         return choose(Restorers(own))

@@ -204,8 +204,8 @@ class RankCoordinator(Coordinator):
     def _prune_own_parts(self, collector: Collector, wanted: list[CheckpointId]) -> None:
         prune_parts(collector, self._run, {(sequence, author) for sequence, author in wanted})
 
-    def resume(self, own: Restorer, views: Views, choose: Callable[[Restorers], int]) -> int:
-        return resume_together(self._calls, own, self._repo, self._run, self._topologies, views, choose)
+    def resume(self, own: Restorer, views: Views, choose: Callable[[Restorers], int], *, is_fork: bool) -> int:
+        return resume_together(self._calls, own, self._repo, is_fork, self._topologies, views, choose)
 
 
 def _join_barriers(votes: list[Any]) -> list[Any]:

@@ -42,14 +42,14 @@ def resume_together(
     group: Group,
     own: Restorer,
     local: Repository,
-    run: str,
+    is_fork: bool,
     topologies: Sequence[RankTopology],
     views: Views,
     choose: Callable[[Restorers], int],
 ) -> int:
     """Collective. Rank 0 calls `choose`, and the others do as it asks. Returns what that returns."""
     with ExitStack() as relay, group.barrier():
-        rank = _Rank(group, own, local, run, topologies[0], views, relay)
+        rank = _Rank(group, own, local, is_fork, topologies[0], views, relay)
         return group.lead(lambda: choose(_EveryRank(own, rank, topologies)), rank)
 
 
@@ -61,13 +61,13 @@ class _Rank:
         group: Group,
         own: Restorer,
         local: Repository,
-        run: str,
+        is_fork: bool,
         topology: RankTopology,
         views: Views,
         relay: ExitStack,
     ) -> None:
         self.group, self.local, self.relay, self.apply = group, local, relay, own.apply
-        self._own, self._run, self._topology, self._views = own, run, topology, views
+        self._own, self._is_fork, self._topology, self._views = own, is_fork, topology, views
         self.copy: Copy
         self._contents = Contents()
         self._tables: TableView | None = None
@@ -159,7 +159,7 @@ class _Rank:
             ]
         if source is self.local or isinstance(source.backend, RelayedBackend):
             return True
-        keeps_the_step = is_first_round and topology.leads_another_node and name.run == self._run and not name.partial
+        keeps_the_step = is_first_round and topology.leads_another_node and not self._is_fork and not name.partial
 
         def work(writer: WriteSession) -> None:
             self.local.read_indexes()

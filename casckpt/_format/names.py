@@ -25,6 +25,7 @@ _STEP = re.compile(
     rf"-({OBJECT_ID})-{COUNT}-{COUNT}\.bin"
 )
 _HEADER = re.compile(rf"steps/{_RUN}/header")
+_NOTICE = re.compile(rf"steps/{_RUN}/(from|to)/{_RUN}/({_WRITER})")
 _LEASE = re.compile(rf"writers/({_WRITER})-([0-9a-f]{{12}})-([1-9][0-9]{{0,8}})")
 _HEARTBEAT = re.compile(rf"writers/({_WRITER})-beat-{COUNT}")
 _WATCH = re.compile(rf"writers/watch-{_WRITER}")
@@ -51,13 +52,16 @@ def clean_run_name(run: object) -> str:
 
 
 def run_prefix(run: str) -> str:
-    """Capitals are escaped too, as some file systems ignore case."""
-    raw = run.encode(errors="surrogatepass")
-    return f"steps/{re.sub(rb'[^a-z0-9_-]', lambda match: b'=%02x' % match[0][0], raw).decode()}/"
+    return f"steps/{_escaped_run(run)}/"
 
 
 def step_folder(run: str, sequence: int) -> str:
     return f"{run_prefix(run)}{sequence // 1000}/"
+
+
+def _escaped_run(run: str) -> str:
+    """Capitals are escaped too, as some file systems ignore case."""
+    return re.sub(rb"[^a-z0-9_-]", lambda match: b"=%02x" % match[0][0], run.encode(errors="surrogatepass")).decode()
 
 
 def _unescaped_run(text: str) -> str | None:
@@ -168,6 +172,26 @@ class ManifestName(NamedTuple):
     def is_twin_of(self, other: "ManifestName") -> bool:
         """Whether both are the same variant of one checkpoint, and so name the same chunks."""
         return self[:5] == other[:5]
+
+
+class RenameNotice(NamedTuple):
+    """Says that `run` was renamed "to" the `other` name, or that its steps are still arriving "from" there."""
+
+    run: str
+    direction: str
+    other: str
+    id: str
+
+    @property
+    def path(self) -> str:
+        return f"{run_prefix(self.run)}{self.direction}/{_escaped_run(self.other)}/{self.id}"
+
+    @classmethod
+    def parse(cls, path: str) -> "RenameNotice | None":
+        if not (match := _NOTICE.fullmatch(path)):
+            return None
+        notice = cls(_unescaped_run(match[1]) or "", match[2], _unescaped_run(match[3]) or "", match[4])
+        return notice if notice.path == path else None
 
 
 class LeaseName(NamedTuple):

@@ -20,6 +20,7 @@ from casckpt._base.errors import (
     warn,
 )
 from casckpt._base.events import Events, OnEvent
+from casckpt._base.git import script_commit
 from casckpt._base.units import parse_count
 from casckpt._distributed.coordinator import Restorers
 from casckpt._distributed.ranks import coordinator_of
@@ -42,6 +43,7 @@ from casckpt._store.history.direction import settled
 from casckpt._store.history.history import History
 from casckpt._store.history.resolver import settled_history
 from casckpt._store.history.retention import Keep, best_rule, checked_keep, rules_of
+from casckpt._store.repo.renames import require_writable_name
 from casckpt._store.repo.repo import Repository
 
 GoOn = Callable[[History, int], Lineage]
@@ -84,6 +86,9 @@ class Checkpointer:
         self.is_stopping = False
         """Whether the last save after SIGTERM, or before the time limit, has been made."""
         self.is_closed = False
+        self.start: Record | None = None
+        """On the first rank, the step that the last resume restored."""
+        self._commit = None if coordinator.rank else script_commit()
 
         self._pipeline = SavePipeline(repo, self.run, keep, uploads, coordinator, schedule, self.finder)
         self.reader = RunReader(self._pipeline, self.finder)
@@ -177,11 +182,12 @@ class Checkpointer:
         self._pipeline.start()
         self._pipeline.thread.await_write()
         self._pipeline.last_step = None  # Its memory is about to be written over.
-        if not self.coordinator.rank and not self._pipeline.has_saved and not self.finder.sources:
-            note_remotes(self.repo, self.run, [])  # Those of an earlier job are the run's no longer.
         if not self.coordinator.rank and not self._pipeline.lineage:
             self._begin_without_resume(lambda history: go_on(history, draft.step))
+        if not self.coordinator.rank and not self._pipeline.has_saved and not self.finder.sources:
+            note_remotes(self.repo, self.run, [])  # Those of an earlier job are the run's no longer.
         draft.contents, draft.keep = replace(draft.contents, config=self.config), rules_of(self.keep)
+        draft.commit = self._commit
         draft.is_snapshot = bool(snapshot.may_detach and snapshot.live and self._pipeline.stager.stage(snapshot.live))
         return draft
 
@@ -226,30 +232,37 @@ class Checkpointer:
         """Restores a step into a target, on all ranks together. Returns its number, or 0 for an empty run."""
         self.require_open()
         with self.coordinator.barrier("resume") as barrier:
-            target = make_target()
-            barrier.call = f"resume({target.request.run}:{target.request.ref})"
+            request = (target := make_target()).request
+            barrier.call = f"resume({request.source or request.run}:{request.ref})"
+            if request.source:
+                self.finder.elsewhere(request.source)
             self._pipeline.start()
             self._pipeline.take_over()
             self._pipeline.thread.drain()
             self._pipeline.thread.await_write()
 
         def lead(restorers: Restorers) -> int:
-            resumer = Resumer(self.run, target.request, self.finder, self._pipeline.rotation, restorers)
+            resumer = Resumer(self.run, request, self.finder, self._pipeline.rotation, restorers)
             start, known = resumer.resume(self._require_directions)
-            self._go_on(Lineage(known, start, best_rule(self.keep)), known, is_resume=True)
+            self._go_on(Lineage(known, start, best_rule(self.keep), request.source), known, is_resume=True)
+            self.start = start
             if start and known.heads == [start]:  # The last process may have died before it pushed.
                 self._pipeline.latest = start
                 self._pipeline.offer(final=True)
             return start.step if start else 0
 
-        step = self.coordinator.resume(target, self.finder.view_of, lead)
+        step = self.coordinator.resume(target, self.finder.view_of, lead, is_fork=request.run != self.run)
         self.finder.close()
         if target.restored:
             self._pipeline.bases.follow(target.restored)
-            if self.config is None and target.request.run == self.run:
+            if self.config is None and request.run == self.run:
                 self.config = target.restored.config
         self.schedule.restart(step)
         return step
+
+    def reader_of(self, source: str | None) -> RunReader:
+        """Returns a reader of that other store, or else the run's own."""
+        return RunReader(self._pipeline, Finder(self.finder.elsewhere(source), [], math.inf)) if source else self.reader
 
     def _extend(self, history: History, step: int) -> Lineage:
         way_out = "call resume first, or give this run another name"
@@ -259,6 +272,8 @@ class Checkpointer:
         self._pipeline.take_over()
         self._pipeline.thread.drain()
         local = settled_history(self.repo, self.run)
+        for repo in (self.repo, *(store.destination.remote for store in self.uploads.stores)):
+            require_writable_name(repo, self.run)
         known = History.of(self.run, local.copies + self.uploads.probed_history(self.run).copies)
         lineage, last = lineage_of(known), last_contents(local)
         self._require_directions([*known.heads, lineage.last] if lineage.last else known.heads)

@@ -1,8 +1,10 @@
 """The refusals of a save that come only once its step is stored, so that they do not cost it."""
 
+import shlex
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
-from casckpt._base.errors import UsageError
+from casckpt._base.errors import CasckptError, UsageError
 from casckpt._format.selection import Selection
 from casckpt._run.best_metric import BestMetricWatch
 from casckpt._run.push.uploads import Uploads
@@ -10,6 +12,7 @@ from casckpt._run.save_thread import SaveThread
 from casckpt._run.snapshot import Snapshot
 from casckpt._store.history.commit import Draft
 from casckpt._store.history.retention import Keep
+from casckpt._store.repo.renames import notices
 from casckpt._store.repo.repo import Repository
 
 MAY_REFUSE = "may refuse"
@@ -23,7 +26,8 @@ class SaveChecks:
         self._uploads, self._is_leader = uploads, is_leader
         syncs = [store.destination for store in uploads.stores]
         rules = {each.best: each for each in (keep, *(sync.keep for sync in syncs)) if each and each.best}
-        views = [local, *(sync.remote for sync in syncs)]
+        self._run, self._has_saved = run, False
+        self._views = views = [local, *(sync.remote for sync in syncs)]
         self._watches = [BestMetricWatch(each, run, views) for each in rules.values()]
         self._unmatched = [str(path) for sync in syncs if sync.reduction.only for path in sync.reduction.only.patterns]
         """What the remotes' `only` names, until a save has shown that it is there."""
@@ -38,6 +42,7 @@ class SaveChecks:
         reasons = [
             snapshot.refuse_once_stored,
             self._unmatched,
+            self._rename(),
             *(watch.look_alike(draft.metrics) for watch in self._watches),
             *(uploader.may_object for uploader in self._uploads.active),
         ]
@@ -51,6 +56,9 @@ class SaveChecks:
         if snapshot.refuse_once_stored:
             thread.await_write()
             snapshot.refuse_once_stored()
+        if rename := self._rename():
+            thread.await_write()
+            raise rename
         for watch in self._own_watches():
             watch.refuse_look_alike(draft.step, draft.metrics)
         for uploader in self._uploads.active:
@@ -67,12 +75,29 @@ class SaveChecks:
             )
 
     def saved(self, draft: Draft) -> None:
+        self._has_saved = True
         for watch in self._own_watches():
             watch.saved(draft.metrics)
 
     def conclude(self) -> None:
+        if self._has_saved and self._is_leader:
+            with suppress(CasckptError):  # A rename may have come during the last save. The steps are stored.
+                self._views[0].refresh(packs=False, run=self._run)
+            if rename := self._rename():
+                raise rename
         for watch in self._own_watches():
             watch.conclude()
+
+    def _rename(self) -> UsageError | None:
+        """The refusal to go on under a name that a store has given up, as far as the last listings show."""
+        for view in self._views if self._is_leader else ():
+            for notice in notices(view, self._run, "to"):
+                command = shlex.join(["casckpt", "mv", self._views[0].url, self._run, notice.other])
+                return UsageError(
+                    f"run {self._run!r} was renamed to {notice.other!r} in {view.url} while this job ran. Its saves "
+                    f"since are stored under the old name: move them with `{command}`, and go on under the new one"
+                )
+        return None
 
     def _own_watches(self) -> Sequence[BestMetricWatch]:
         return self._watches if self._is_leader else ()

@@ -9,7 +9,15 @@ from typing import NamedTuple, TypeVar
 
 from casckpt._backends.time_limit import TimeLimit, no_answer
 from casckpt._backends.urls import open_backend
-from casckpt._base.errors import AccessError, CasckptError, NoSpaceError, NotFoundError, UnreachableError, warn
+from casckpt._base.errors import (
+    AccessError,
+    CasckptError,
+    NoSpaceError,
+    NotFoundError,
+    UnreachableError,
+    UsageError,
+    warn,
+)
 from casckpt._base.pool import Pool
 from casckpt._run.earlier_work import refuse_earlier_work
 from casckpt._run.publish.publish import Publish
@@ -19,8 +27,16 @@ from casckpt._run.push.uploader import Uploader
 from casckpt._store.copy.notes import note_holdings
 from casckpt._store.history.checkpoints import Checkpoint, Copy
 from casckpt._store.history.history import History
-from casckpt._store.history.resolver import lost_steps, settled_history
+from casckpt._store.history.resolver import (
+    history_of,
+    is_glob,
+    lost_steps,
+    matching_names,
+    settled_history,
+    winner,
+)
 from casckpt._store.repo.reader import ChunkReader, Keeper
+from casckpt._store.repo.renames import require_whole_run, require_writable_name
 from casckpt._store.repo.repo import SILENCE, Repository
 
 T = TypeVar("T")
@@ -56,22 +72,33 @@ class Finder:
         """The remotes that a resume goes without, and why."""
         self.views: dict[RemoteSource, Repository] = {}
         """Of the remotes that answered last time. The uploaders' own views are busy in their own threads."""
+        self._elsewhere: dict[str, Repository] = {}
+        """By URL, the stores that were only named to fork from."""
         self.keeper: Keeper | None = None
         """Set while what a resume reads is also to go into the local store."""
 
     def close(self) -> None:
-        for repo in self.views.values():
+        for repo in (*self.views.values(), *self._elsewhere.values()):
             repo.close()
 
     def view(self, source: RemoteSource) -> Repository:
         if source not in self.views:
-            backend = self._time_limit.wrap(open_backend(source.url))
-            self.views[source] = Repository(backend, self.local.threads, meter=self.local.meter)
+            self.views[source] = view = self._open(source.url)
+            view.other_view = source.uploader.destination.remote if source.uploader else None
         return self.views[source]
+
+    def elsewhere(self, url: str) -> Repository:
+        """Returns a view of a store to fork from. It has no say in what the run's own steps are."""
+        if url not in self._elsewhere:
+            self._elsewhere[url] = self._open(url)
+        return self._elsewhere[url]
+
+    def _open(self, url: str) -> Repository:
+        return Repository(self._time_limit.wrap(open_backend(url)), self.local.threads, meter=self.local.meter)
 
     def view_of(self, url: str) -> Repository | None:
         self._time_limit.deadline = self._deadline()
-        return next((self.view(source) for source in self.sources if source.url == url), None)
+        return next((self.view(source) for source in self.sources if source.url == url), self._elsewhere.get(url))
 
     def views_until(self, deadline: float) -> list[Repository]:
         """Returns a view of each remote. Its reads end at the deadline, or with the job."""
@@ -85,6 +112,8 @@ class Finder:
         """
         others = [self.view(source) for source in self.sources if source not in self._unheard]
         reader = ChunkReader([copy] if copy.repo is self.local else [copy, *((view, copy.name) for view in others)])
+        if copy.repo in self._elsewhere.values():  # An earlier fork may have left some of its chunks here.
+            disk = self.local
         if disk:
             disk.refresh(manifests=False)
             reader.prefer(disk)
@@ -115,7 +144,40 @@ class Finder:
         return self._limit if self._limit > time.monotonic() else math.inf
 
     def history_for_resuming(self, run: str, *, offline: bool) -> History:
-        """Lists the run everywhere. Each remote has to answer, unless it is not required or the caller is `offline`."""
+        """Lists the run that is to go on."""
+        history = self._history_everywhere(run, offline)
+        for repo in (self.local, *self.views.values()):
+            require_writable_name(repo, run)
+        return history
+
+    def history_for_forking(self, run: str, ref: str, *, offline: bool) -> tuple[History, str]:
+        """Lists another run of these stores, or those that a glob matches. Returns it, and the ref within it."""
+        names = [run]
+        if ref == "best" and is_glob(run):
+            stores = [self.local, *self.views.values()]
+            for repo in stores:
+                repo.refresh(packs=False)
+            known = {name.run for repo in stores for name in repo.manifests.values()}
+            names = matching_names(run, sorted(known)) or names
+        found = {name: self._history_everywhere(name, offline) for name in names}
+        if names != [run]:
+            best = winner(found.values())
+            run, ref = best.run, best.label
+        for repo in (self.local, *self.views.values()):
+            require_whole_run(repo, run)
+        return found[run], ref
+
+    def history_elsewhere(self, url: str, ref: str) -> tuple[History, str]:
+        """Lists the run that `ref` names in another store, as `Store` would. Returns it, and the ref within it."""
+        history, within = history_of(self.elsewhere(url), ref, None)
+        if any(checkpoint.in_parts for checkpoint in history.checkpoints):
+            raise UsageError(
+                f"run {history.run!r} is spread over several nodes, and {url} is one; fork from its remote"
+            )
+        return history, within
+
+    def _history_everywhere(self, run: str, offline: bool) -> History:
+        """Each remote has to answer, unless it is not required or the caller is `offline`."""
         here = settled_history(self.local, run)
         copies = here.copies
         self.is_offline, self._unheard = offline, {}
@@ -173,6 +235,8 @@ class Finder:
         awaited = [] if local.checkpoints else [source for source in self.sources if source.required]
         answers = self._ask(lambda source, view: settled_history(view, run), awaited)
         heard = [answer for answer in (local, *answers.values()) if isinstance(answer, History)]
+        for repo in (self.local, *self.views.values()):
+            require_whole_run(repo, run)
         history = History.of(run, [copy for one in heard for copy in one.copies])
         outages = {source: answer for source, answer in answers.items() if isinstance(answer, CasckptError)}
         try:

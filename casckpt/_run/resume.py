@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
+from casckpt._backends.urls import open_backend
 from casckpt._base.errors import DamagedError, UsageError, warn
 from casckpt._base.progress import progress_bar
 from casckpt._distributed.coordinator import Restorer, Restorers
@@ -14,11 +15,14 @@ from casckpt._format.record import Record
 from casckpt._format.selection import Selection
 from casckpt._run.fetching import StepFetcher
 from casckpt._run.finder import Finder
+from casckpt._run.push.remote import Location, Remote
 from casckpt._run.rotation import Rotation
 from casckpt._store.history.history import History
 from casckpt._store.history.parts import LostPartError
-from casckpt._store.history.resolver import require_healthy, resolve_for_loading, resolve_whole
+from casckpt._store.history.resolver import Ref, require_healthy, resolve_for_loading, resolve_whole, split_ref
 from casckpt._store.history.retention import best_rule
+
+Source = Location | Remote | None
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,19 @@ class ResumeRequest:
     offline: bool = False
     takes_suspect: bool = False
     """Whether a latest step with NaN will do."""
+    source: str | None = None
+    """The URL of another store to fork from. Then `run` is empty, and `ref` is as the user gave it."""
+
+    @classmethod
+    def of(
+        cls, own_run: str, ref: Ref, source: Source, *, only: Selection | None = None, offline: bool = False
+    ) -> "ResumeRequest":
+        """From the arguments of `Run.resume`."""
+        run, within = split_ref(ref, own_run)
+        if source is None:
+            return cls(run, within, only, offline)
+        url = open_backend(source.url if isinstance(source, Remote) else source).url
+        return cls("", ref if isinstance(ref, str) else within, only, offline, source=url)
 
 
 class Target(Restorer, Protocol):
@@ -77,18 +94,23 @@ class Resumer:
             own = finder.history_for_resuming(self._run, offline=request.offline)
         if request.run == self._run:
             return own, own
-        source = finder.history_for_resuming(request.run, offline=request.offline)
+        if request.source:
+            source, ref = finder.history_elsewhere(request.source, request.ref)
+        else:
+            source, ref = finder.history_for_forking(request.run, request.ref, offline=request.offline)
+        self._request = replace(request, ref=ref)
         if source.checkpoints and own.checkpoints:
-            fork = f"{request.run}:{request.ref}"
+            fork = f"{source.run}:{ref}"
+            arguments = f"{fork!r}, source={request.source!r}" if request.source else repr(fork)
             raise UsageError(
                 f"run {self._run!r} already has steps, which forking from {fork!r} again would rotate away; write "
-                f"`run.resume(state) or run.resume(state, {fork!r})`, or give this run another name"
+                f"`run.resume(state) or run.resume(state, {arguments})`, or give this run another name"
             )
         return own, source
 
     def _fetch(self, history: History) -> Record | None:
         """Reads and checks the step that was asked for. Returns None for a start from step 0."""
-        request, is_own = self._request, history.run == self._run
+        request, is_own = self._request, self._request.run == self._run
         if request.ref.lower() not in ("latest", "healthy"):
             best = self._best if is_own else None
             return self._fetcher.fetch(resolve_for_loading(history, request.ref, request.only, best))

@@ -15,7 +15,7 @@ from casckpt._format.precision import Precision, parse_precision
 from casckpt._format.selection import Patterns
 from casckpt._run.cadence import Every
 from casckpt._run.checkpointer import Checkpointer
-from casckpt._run.push.remote import Location, Remotes
+from casckpt._run.push.remote import Location, Remote, Remotes
 from casckpt._run.schedule import Schedule
 from casckpt._run.state import TrainingState
 from casckpt._state import PerRank, plain_config
@@ -123,6 +123,7 @@ class Run:
         allow_changes: Patterns = (),
         offline: bool = False,
         keep_hyperparameters: bool | None = None,
+        source: Location | Remote | None = None,
     ) -> int:
         """Restores a step into the dict `state`, and returns its number, or 0 for an empty run.
 
@@ -130,9 +131,9 @@ class Run:
         config fields that may differ. A remote that does not answer is an error, unless `offline` is set.
         `keep_hyperparameters` settles whose optimizer options and learning rates count: with True the script's, and
         with False the saved ones. By default, those that the script changed apply in a fork or with `allow_changes`,
-        and are refused otherwise.
+        and are refused otherwise. `source` is another store to fork from, in which `ref` then counts. It is only read.
         """
-        return self._state.resume(state, ref, only, allow_changes, offline, keep_hyperparameters)
+        return self._state.resume(state, ref, only, allow_changes, offline, keep_hyperparameters, source)
 
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None) -> Any:
         """Returns the saved tree in built-in containers. Nothing else is touched."""

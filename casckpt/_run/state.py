@@ -15,14 +15,14 @@ from casckpt._format.tables import Extent
 from casckpt._run.checkpointer import Checkpointer
 from casckpt._run.config import allowed_changes, require_same_config
 from casckpt._run.push.remote import Location
-from casckpt._run.resume import ResumeRequest
+from casckpt._run.resume import ResumeRequest, Source
 from casckpt._run.snapshot import Snapshot
 from casckpt._state import PerRank, RestorePlan, StateGuard, capture, measure, plan_restore
 from casckpt._state.built import Built
 from casckpt._state.hyperparameters import Intent
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.commit import Draft, clean_metrics
-from casckpt._store.history.resolver import Ref, clean_tags, split_ref
+from casckpt._store.history.resolver import Ref, clean_tags
 from casckpt._store.repo.repo import Repository
 
 # Files beyond this are not copied into memory; the save then streams, and returns when it is done.
@@ -93,12 +93,13 @@ class TrainingState:
         allow_changes: Patterns = (),
         offline: bool = False,
         keep_hyperparameters: bool | None = None,
+        source: Source = None,
     ) -> int:
         checkpointer, coordinator = self.checkpointer, self.checkpointer.coordinator
 
         def make_target() -> StateTarget:
             selection = None if only is None else Selection(only)
-            request = ResumeRequest(*split_ref(ref, checkpointer.run), selection, offline)
+            request = ResumeRequest.of(checkpointer.run, ref, source, only=selection, offline=offline)
             if not isinstance(state, MutableMapping):
                 kind = type(state).__name__
                 raise UsageError(f"resume restores into a dict, such as {{'model': model}}, not a {kind}")

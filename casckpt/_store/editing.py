@@ -1,4 +1,4 @@
-"""`tag` and `rewind`: changes that are made by hand, in a run's own store and in its remotes."""
+"""`tag`, `rewind`, `mv` and `rm --all`: changes that are made by hand, in a run's own store and in its remotes."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -6,19 +6,24 @@ from functools import partial
 
 from casckpt._backends.base import refuse_if_public
 from casckpt._backends.urls import open_backend
-from casckpt._base.errors import CasckptError, NotFoundError, UsageError
-from casckpt._store.copy.known_remotes import KnownRemote, noted_remotes
+from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
+from casckpt._store.copy.known_remotes import KnownRemote, note_remotes, noted_remotes
 from casckpt._store.copy.notes import note_holdings
 from casckpt._store.copy.sync import copy_checkpoints
 from casckpt._store.gc.collector import Collector
-from casckpt._store.gc.requested import remove
+from casckpt._store.gc.requested import remove, remove_run
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.commit import rewind
 from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref
 from casckpt._store.history.tags import next_mark, remove_tag, set_mark
+from casckpt._store.renaming import Rename, require_renamable
+from casckpt._store.repo.renames import notices, require_writable_name
 from casckpt._store.repo.repo import Repository
+from casckpt._store.results import Collected
+
+_OR_LOCALLY = "; or change this store alone with --local, and `casckpt push` it or start the run from this disk"
 
 
 class RunEditor:
@@ -27,11 +32,12 @@ class RunEditor:
     def __init__(self, collector: Collector, ref: Ref, run: str | None, *, local: bool) -> None:
         self._collector, self._repo, self._given = collector, collector.repo, (ref, run)
         resolver.require_folder(self._repo)
-        self._run, self._ref = resolver.split_ref(ref, resolver.run_name(run))
+        self._run, self._ref = resolver.run_and_ref(self._repo, ref, run)
         self._remotes: dict[Repository, KnownRemote] = {}
         """Those that answered."""
         self._failures: list[CasckptError] = []
-        for remote in [] if local else noted_remotes(self._repo, self._run):
+        self._noted = [] if local else noted_remotes(self._repo, self._run)
+        for remote in self._noted:
             with self._noting_failure(remote.url):
                 self._remotes[self._open(remote)] = remote
 
@@ -67,11 +73,13 @@ class RunEditor:
             return tag_remote
 
         self._change_remotes("Change a tag", self._repo.transact("Change a tag", work))
-        self._raise_failures(f"the tag is changed in {self._repo.url}, but not in every remote of run {self._run!r}")
+        outcome = f"the tag is changed in {self._repo.url}, but not in every remote of run {self._run!r}"
+        self._raise_failures(outcome, _OR_LOCALLY)
 
     def rewind(self) -> Checkpoint:
         """Returns the new latest. Every remote has to answer first, as it may have later steps to leave behind."""
-        self._raise_failures(f"run {self._run!r} is not rewound, as a start on an empty disk could undo that")
+        outcome = f"run {self._run!r} is not rewound, as a start on an empty disk could undo that"
+        self._raise_failures(outcome, _OR_LOCALLY)
 
         def work() -> tuple[Checkpoint, Checkpoint]:
             chosen = self._fetch(resolver.resolve_whole(self._history(), self._ref, None))
@@ -90,8 +98,62 @@ class RunEditor:
                 remove(Collector(view), {history: [before]})
 
         self._change_remotes("Rewind a run", rewind_remote)
-        self._raise_failures(f"run {self._run!r} is rewound in {self._repo.url}, but not in every remote")
+        self._raise_failures(f"run {self._run!r} is rewound in {self._repo.url}, but not in every remote", _OR_LOCALLY)
         return latest
+
+    def rename(self, new: str) -> None:
+        """Nothing changes if any store that answers has another run of that name."""
+        old = self._run
+        require_renamable([self._repo, *self._remotes], old, new)
+        if trusted := [remote for remote in self._noted if remote.is_trusted]:
+            note_remotes(self._repo, new, trusted)
+
+        def rename_in(repo: Repository) -> None:
+            Rename(repo, old, new).run()
+
+        self._repo.transact("Rename a run", partial(rename_in, self._repo))
+        self._change_remotes("Rename a run", rename_in)
+        for view in self._remotes:
+            note_holdings(self._repo, view, new)
+        outcome = f"run {old!r} is now {new!r} in {self._repo.url}, but not in every remote"
+        self._raise_failures(outcome, ", or give `casckpt mv` that remote as its store")
+
+    def holdings(self) -> dict[str, History]:
+        """The run in this store and in each remote, by URL. They all have to answer."""
+        self._require_all_remotes()
+        return {repo.url: history for repo, history in zip([self._repo, *self._remotes], self._each(), strict=True)}
+
+    def remove_everywhere(self) -> Collected:
+        """The remotes go first: while one has a step, the next start would resume from it."""
+        self._require_all_remotes()
+        if not self._noted:
+            warn(f"{self._repo.url} knows of no remote of run {self._run!r}; remove the run from any by its URL")
+        done: list[Collected] = []
+        self._listed(self._repo)
+        having = [repo for repo in (*self._remotes, self._repo) if self._has_run(repo)]
+
+        def remove_from(view: Repository) -> None:
+            if view in having:
+                done.append(remove_run(Collector(view), self._run))
+
+        self._change_remotes("Remove a run", remove_from)
+        self._raise_failures(f"run {self._run!r} is not removed from {self._repo.url}, as a remote still has it")
+        if self._repo in having or not having:
+            done.append(self._repo.transact("Remove a run", partial(remove_run, self._collector, self._run)))
+        steps = {info.ref: info for each in done for info in each.removed}
+        return Collected(
+            tuple(sorted(steps.values(), key=lambda info: info.step)),
+            sum(each.freed_size for each in done),
+            any(each.waiting for each in done),
+        )
+
+    def _require_all_remotes(self) -> None:
+        self._raise_failures("nothing is removed, as a remote did not answer", ", or remove from each store by itself")
+
+    def _has_run(self, repo: Repository) -> bool:
+        return bool(
+            History(self._run).updated(repo).checkpoints or self._run in repo.headers or notices(repo, self._run)
+        )
 
     def _open(self, remote: KnownRemote) -> Repository:
         if not remote.is_trusted:
@@ -112,7 +174,10 @@ class RunEditor:
 
     def _history(self) -> History:
         """Across all the stores."""
-        if copies := [copy for history in self._each() for copy in history.copies]:
+        copies = [copy for history in self._each() for copy in history.copies]
+        for repo in (self._repo, *self._remotes):
+            require_writable_name(repo, self._run)
+        if copies:
             return History.of(self._run, copies)
         return resolver.history_of(self._repo, *self._given, reading=False)[0]
 
@@ -147,9 +212,7 @@ class RunEditor:
         except CasckptError as error:
             self._failures.append(type(error)(f"{url}: {error}"))
 
-    def _raise_failures(self, outcome: str) -> None:
+    def _raise_failures(self, outcome: str, other_way: str = "") -> None:
         if self._failures:
-            raise type(self._failures[0])(
-                f"{outcome}: {'; '.join(map(str, self._failures))}. Try again once that is mended; or change this "
-                "store alone with --local, and `casckpt push` it or start the run from this disk"
-            )
+            failures = "; ".join(map(str, self._failures))
+            raise type(self._failures[0])(f"{outcome}: {failures}. Try again once that is mended{other_way}")

@@ -12,6 +12,7 @@ from casckpt._base.pool import Pool
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint, CheckpointId, newest_healthy
 from casckpt._store.history.history import History
+from casckpt._store.repo.renames import notices, require_whole_run
 from casckpt._store.repo.repo import SILENCE, Repository
 from casckpt._store.repo.side import put_claim
 from casckpt._store.reports.info import StepInfo, describe_with_config
@@ -54,6 +55,8 @@ class Follower:
                 problem = error
             waited = time.monotonic() - start
             is_over, is_absent = waited >= self._timeout, isinstance(problem, NotFoundError)
+            if is_absent and self._run and notices(self._repo, self._run, "to"):  # No step is going to come.
+                raise CasckptError(str(problem))
             if problem and is_over and not (is_absent and self._known):
                 raise problem  # To end quietly would say that the run has been followed to its end.
             if is_over:
@@ -79,6 +82,7 @@ class Follower:
             # One listing is enough. If it misses the steps, as it can beside a rotation, the next one has them.
             resolver.require_folder(self._repo)
             history = History.listed(self._repo, resolver.run_name(self._run))
+            require_whole_run(self._repo, history.run)
         else:
             history, _ = resolver.history_of(self._repo, "latest", self._run)
         if not history.checkpoints or history.checkpoints[-1].id in self._known:

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import closing
 from datetime import timedelta
 from functools import partial
@@ -13,17 +13,18 @@ from casckpt._backends.options import Options, pickled
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.display import Rows
-from casckpt._base.errors import NoSpaceError, UsageError, warn
+from casckpt._base.errors import UsageError, warn
 from casckpt._base.tokens import redact
 from casckpt._base.units import parse_count, parse_duration, parse_size
 from casckpt._format.contents import Contents, tensors_in
+from casckpt._format.names import clean_run_name
 from casckpt._format.precision import parse_compact
 from casckpt._format.selection import Patterns, Selection
 from casckpt._store.copy.exchange import copy_steps
 from casckpt._store.editing import RunEditor
 from casckpt._store.following import Follower
 from casckpt._store.gc.collector import Collector
-from casckpt._store.gc.requested import collect, remove, remove_unread, stored_size
+from casckpt._store.gc.requested import collect, remove, remove_run, stored_size
 from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import loading, resolver
 from casckpt._store.history.checkpoints import Checkpoint
@@ -34,11 +35,12 @@ from casckpt._store.history.resolver import Ref, clean_tags
 from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, rules_of
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.cache import ChunkCache
-from casckpt._store.repo.log import delete_log
 from casckpt._store.repo.meter import Meter, Progress
+from casckpt._store.repo.renames import require_writable_name
 from casckpt._store.repo.repo import Repository
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
 from casckpt._store.reports.runs import RunInfo, describe_runs
+from casckpt._store.reports.saves import Save, saves_of_runs
 from casckpt._store.results import Collected, Copied, Verified
 from casckpt._store.verification import verify
 
@@ -115,6 +117,10 @@ class Store:
             # Another process may have pruned it since the listing.
             if not info.damaged or History.listed(repo, history.run).with_id(checkpoint.id)
         )
+
+    def history(self, run: str | None = None) -> list[Save]:
+        """A row for every save ever made, kept or not, oldest first in each run. `run` may be a glob."""
+        return Rows(saves_of_runs(self._repo, run))
 
     def info(self, ref: Ref = "latest", *, run: str | None = None) -> StepInfo:
         return describe_with_config(*resolver.find(self._repo, ref, run), self._repo)
@@ -253,6 +259,7 @@ class Store:
             repo.retrying(partial(refuse_if_public, repo.backend))
         repo.refresh(packs=False)
         history = resolver.settled_history(repo, run)
+        require_writable_name(repo, run)
         lineage = Lineage.without_resume(history, step, rule, "save a later step, remove that one, or use another run")
         bases = Bases(keeps_everything=True)
         # In the cloud a base would have to come down for a delta to go up.
@@ -310,6 +317,22 @@ class Store:
         with closing(RunEditor(self._collector, ref, run, local=local)) as editor:
             editor.tag(tag, delete=delete)
 
+    def rewind(self, ref: Ref, *, local: bool = False, run: str | None = None) -> StepInfo:
+        """Makes a stored step the latest, which abandons those that do not lead to it. `local` is as for `tag`."""
+        with closing(RunEditor(self._collector, ref, run, local=local)) as editor:
+            latest = editor.rewind()
+        history = History(latest.run).updated(self._repo)
+        return describe(history, [history.with_id(latest.id) or latest], self._repo)[0]
+
+    def rename(self, old: str, new: str) -> None:
+        """Renames a run with its steps, tags and history, here and in its remotes. No chunk is copied.
+
+        The old name is refused from then on, until `rm(run=old, all=True)` frees it. A second call finishes a rename
+        that was cut off, and moves what a running job has saved since.
+        """
+        with closing(RunEditor(self._collector, "latest", clean_run_name(old), local=False)) as editor:
+            editor.rename(clean_run_name(new))
+
     def set_metrics(self, ref: Ref, metrics: Mapping[str, float], *, run: str | None = None) -> None:
         """Adds metrics to a stored step, or replaces their values. They count for `best`, in its trainer too."""
         cleaned = clean_metrics(metrics)
@@ -326,13 +349,27 @@ class Store:
         """The metric that the run's best step goes by, as of the last listing."""
         return next((head.best.metric for head in History(run).updated(self._repo).heads if head.best), None)
 
-    def rm(self, *refs: Ref, run: str | None = None) -> Collected:
-        """Removes steps, tagged or not, and frees their space. If a ref is unknown, none is removed."""
+    def rm(self, *refs: Ref, run: str | None = None, all: bool = False, everywhere: bool = False) -> Collected:
+        """Removes steps, tagged or not, and frees their space. If a ref is unknown, none is removed.
+
+        `all` removes the whole of `run` with its history, and `everywhere` also from its remotes.
+        """
+        if all and refs:
+            raise UsageError("name the steps to remove, or a whole run with --run NAME --all, but not both")
+        if all and run is None:
+            raise UsageError("--all removes a whole run, so name it with --run NAME; `casckpt runs` lists them")
+        if everywhere and not all:
+            raise UsageError("--everywhere goes with --all; remove single steps from a remote by its URL")
+        if everywhere:
+            with closing(RunEditor(self._collector, "latest", run, local=False)) as editor:
+                return editor.remove_everywhere()
 
         def work() -> Collected:
+            if all:
+                return remove_run(self._collector, resolver.run_name(run))
             return remove(self._collector, resolver.select(self._repo, refs, run, reading=False) if refs else {})
 
-        return self._transact("Remove steps", work)
+        return self._transact("Remove a run" if all else "Remove steps", work)
 
     def gc(
         self,
@@ -342,22 +379,29 @@ class Store:
         squash_history: bool = False,
         run: str | None = None,
     ) -> Collected:
-        """Applies `keep` to one run, and frees what no step of any run needs. With no rule, no step goes.
+        """Applies `keep` to one run, or to each that a glob matches, and frees what no step of any run needs.
 
-        The best steps by the run's recorded rule stay too; `rm` removes them. `squash_history` also drops a Hub
-        repo's whole git history.
+        With no rule, no step goes. The best steps by the run's recorded rule stay too; `rm` removes them.
+        `squash_history` also drops a Hub repo's whole git history.
         """
         return self._gc(keep, dry_run, squash_history, run, keep_best=True)
 
     def _gc(
-        self, keep: Keep | None, dry_run: bool, squash_history: bool, run: str | None, keep_best: bool
+        self,
+        keep: Keep | None,
+        dry_run: bool,
+        squash_history: bool,
+        run: str | None,
+        keep_best: bool,
+        among: Collection[str] | None = None,
     ) -> Collected:
-        """Does `gc`. Without `keep_best`, the best steps by the recorded rule may go too."""
+        """Does `gc`. Without `keep_best`, the best steps by the recorded rule may go too. `among` narrows a glob."""
         repo = self._repo
         policy = Policy(keep, spares="best" if keep_best else "nothing") if checked_keep(keep) else None
         if squash_history and not repo.backend.has_transactions:
             repo.backend.squash_history()  # Without commits it refuses: better before any step goes.
-        collected = self._transact("Collect garbage", partial(collect, self._collector, policy, run, dry_run=dry_run))
+        work = partial(collect, self._collector, policy, run, among, dry_run=dry_run)
+        collected = self._transact("Collect garbage", work)
         if squash_history and not dry_run:
             repo.retrying(repo.backend.squash_history)
         return collected
@@ -384,27 +428,10 @@ class Store:
         """Whether the latest step of the run, or of any run, is suspect."""
         return bool(suspect_heads(resolver.histories(self._repo, run).values()))
 
-    def _rewind(self, ref: Ref, run: str | None, local: bool = False) -> StepInfo:
-        """Makes a stored step the latest again, and describes it."""
-        with closing(RunEditor(self._collector, ref, run, local=local)) as editor:
-            latest = editor.rewind()
-        history = History(latest.run).updated(self._repo)
-        return describe(history, [history.with_id(latest.id) or latest], self._repo)[0]
-
-    def _remove_run(self, run: str) -> Collected:
-        """Removes all the steps of a run, with its header and its log."""
-
-        def work() -> Collected:
-            try:
-                (history,) = resolver.histories(self._repo, run).values()
-            except NoSpaceError:
-                return remove_unread(self._collector, resolver.run_name(run))
-            if not history.checkpoints:  # It has lost its steps, and only its header is left.
-                self._repo.delete_header(history.run)
-                delete_log(self._repo, history.run)
-            return remove(self._collector, {history: history.checkpoints})
-
-        return self._transact("Remove a run", work)
+    def _holdings(self, run: str) -> dict[str, list[int]]:
+        """The run's steps in this store and in each of its remotes, by URL."""
+        with closing(RunEditor(self._collector, "latest", run, local=False)) as editor:
+            return {url: [each.step for each in history.checkpoints] for url, history in editor.holdings().items()}
 
     def _describe_runs(self) -> list[RunInfo]:
         """One row for each run."""

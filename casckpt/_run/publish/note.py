@@ -28,6 +28,10 @@ class PublishedStep:
     unpushed_to: list[str]
     """The hashes of the URLs of the run's remotes, if none of them had a step yet."""
 
+    def is_of(self, record: Record) -> bool:
+        """Whether it is a step of that save's run, which may have been renamed since."""
+        return self.run == record.run or self.shares_start_with(record)
+
     def leads_to(self, record: Record) -> bool:
         """Whether it is that save, or one of its ancestors."""
         if self.sequence is None:
@@ -40,7 +44,7 @@ class PublishedStep:
         return self.run == parent.run and parent.author.startswith(self.author) and is_no_later
 
     def is_seen_by(self, record: Record) -> bool:
-        if self.run != record.run or self.sequence is None:
+        if not self.is_of(record) or self.sequence is None:
             return False
         return self.sequence <= record.highest_seen(self.author)
 
@@ -50,7 +54,7 @@ class PublishedStep:
     def shares_start_with(self, record: Record) -> bool:
         """Whether both come from one start of a run, and do not merely have its name in common."""
         ours = (self.author, *self.earlier_authors)
-        return self.run == record.run and any(author.startswith(ours) for author in (record.author, *record.seen))
+        return any(author.startswith(ours) for author in (record.author, *record.seen))
 
     def beats(self, metrics: dict[str, float], best: Best) -> bool:
         ours, theirs = self.metrics.get(best.metric), metrics.get(best.metric)

@@ -31,6 +31,7 @@ from casckpt._store.history.parts import LostPartError
 from casckpt._store.history.resolver import some
 from casckpt._store.history.retention import Keep, Policy, being_evaluated, retained, rules_of
 from casckpt._store.repo.bases import Bases
+from casckpt._store.repo.renames import notices
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.side import copy_scores
 from casckpt._store.repo.watch import is_up_to_date
@@ -234,7 +235,8 @@ class RemoteSync(Destination):
         It runs after each listing, since the remote can be emptied in the middle of a push too.
         """
         listed = {checkpoint.id: checkpoint for checkpoint in there.checkpoints}
-        if missing := self._expected.keys() - listed.keys():
+        missing = self._expected.keys() - listed.keys()
+        if missing and not notices(self.remote, self.run, "to"):  # After a rename they are under the new name.
             self.backlog.owe_again(missing, was_emptied=self.run not in self.remote.headers)
             if self.run not in self.remote.headers:
                 self._note_loss([self._expected[key] for key in sorted(missing)], latest)

@@ -16,6 +16,7 @@ from casckpt._store.history import resolver
 from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref
 from casckpt._store.repo import log
+from casckpt._store.repo.renames import require_whole_run, require_writable_name
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.summary import extend_summary
 from casckpt._store.reports.info import StepInfo, describe
@@ -41,6 +42,8 @@ def copy_steps(
     if run is not None and all(history.run != resolver.run_name(run) for history in selected):
         named = ", ".join(repr(history.run) for history in selected)
         raise UsageError(f"the refs name run {named}, not {run!r}; a step keeps its run's name when it is copied")
+    for history in selected:
+        require_whole_run(source, history.run)
     sending = {history: copies_holding(history, steps, only) if only else steps for history, steps in selected.items()}
     repo.retrying(partial(repo.backend.create, own=pulling))
     if not public:
@@ -53,6 +56,8 @@ def copy_steps(
         steps: list[StepInfo] = []
         sent = 0
         survey_target(repo, sending.values())
+        for history in sending:
+            require_writable_name(repo, history.run)
         for history, checkpoints in sending.items():
             copied, added = copy_checkpoints(
                 checkpoints, repo, Reduction(only), pulling=pulling, on_unreadable=unreadable.append

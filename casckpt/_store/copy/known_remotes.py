@@ -1,4 +1,4 @@
-"""A run's remotes, as noted in its local store for `tag` and `rewind`.
+"""A run's remotes, as noted in its local store for the changes that are made by hand.
 
 Anyone can put a URL into a store. So the note says which folder it was written in, and is signed with a key that
 stays in its user's home. A URL is contacted only from that folder, and by that user.

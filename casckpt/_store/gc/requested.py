@@ -1,5 +1,8 @@
 """The removals that a user asks for, as with `rm` and `gc`. Unlike a run's own, they free all that can be freed."""
 
+from collections.abc import Collection
+
+from casckpt._base.errors import NoSpaceError
 from casckpt._format.names import run_prefix
 from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
 from casckpt._store.gc.prune import prune, surplus
@@ -10,6 +13,8 @@ from casckpt._store.history.direction import settled
 from casckpt._store.history.history import History
 from casckpt._store.history.retention import Policy, best_rule, require_metric
 from casckpt._store.history.tags import drop_spare_copies
+from casckpt._store.repo.log import delete_log
+from casckpt._store.repo.renames import delete_notices, notices, require_whole_run
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.watch import tell_watchers
 from casckpt._store.reports.info import describe
@@ -42,7 +47,23 @@ def remove(collector: Collector, named: dict[History, list[Checkpoint]], policy:
     return Collected(tuple(removed), max(0, before - stored_size(repo)), collector.is_waiting)
 
 
-def remove_unread(collector: Collector, run: str) -> Collected:
+def remove_run(collector: Collector, run: str) -> Collected:
+    """Removes all the steps of a run with its header and its log, and frees its name after a rename."""
+    repo = collector.repo
+    try:
+        repo.refresh(packs=False, run=run)
+        history = History(run).updated(repo) if notices(repo, run) else resolver.histories(repo, run)[run]
+    except NoSpaceError:
+        return _remove_unread(collector, run)
+    if not history.checkpoints:  # Otherwise these go with the last step.
+        repo.delete_header(run)
+        delete_log(repo, run)
+    collected = remove(collector, {history: history.checkpoints})
+    delete_notices(repo, run)
+    return collected
+
+
+def _remove_unread(collector: Collector, run: str) -> Collected:
     """Removes a run by its objects' names, where a full quota bars reading. Its packs go if no other run is left."""
     repo = collector.repo
     repo.refresh()
@@ -56,20 +77,33 @@ def remove_unread(collector: Collector, run: str) -> Collected:
     return Collected((), max(0, before - stored_size(repo)), collector.is_waiting)
 
 
-def collect(collector: Collector, policy: Policy | None, run: str | None, *, dry_run: bool) -> Collected:
+def collect(
+    collector: Collector, policy: Policy | None, run: str | None, among: Collection[str] | None, *, dry_run: bool
+) -> Collected:
+    """Applies the policy to the run, or to each that a glob matches. With `among`, only to those of them."""
     repo = collector.repo
     runs = resolver.histories(repo, None)
-    history = resolver.history_of(repo, "latest", run, reading=False)[0] if policy else History("main")
-    if policy:
+    chosen = [history for history in _chosen(repo, run) if among is None or history.run in among] if policy else []
+    for history in chosen:  # All are checked before any step goes.
+        assert policy
+        require_whole_run(repo, history.run)
         require_metric(history, policy.keep)
         settled(best_rule(policy.keep), history.heads)
     collector.look()
     collector.require_readable_manifests()
     if dry_run:
-        going = surplus(collector, history := history.updated(repo), policy)
-        freed = collector.would_free([copy.name for checkpoint in going for copy in checkpoint.copies])
-        return Collected(tuple(describe(history, going, repo)), freed, waiting=False)
-    collected = remove(collector, {history: []}, policy)
-    for other in runs.keys() - {history.run}:
+        listed = [history.updated(repo) for history in chosen]
+        going = {history: surplus(collector, history, policy) for history in listed}
+        freed = collector.would_free([copy.name for each in going.values() for step in each for copy in step.copies])
+        steps = [info for history, each in going.items() for info in describe(history, each, repo)]
+        return Collected(tuple(steps), freed, waiting=False)
+    collected = remove(collector, {history: [] for history in chosen}, policy if chosen else None)
+    for other in runs.keys() - {history.run for history in chosen}:
         drop_spare_copies(repo, runs[other].checkpoints)
     return collected
+
+
+def _chosen(repo: Repository, run: str | None) -> list[History]:
+    if run is not None and resolver.is_glob(run):
+        return [history for history in resolver.matching(repo, run).values() if history.checkpoints]
+    return [resolver.history_of(repo, "latest", run, reading=False)[0]]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from casckpt._backends.base import TEMPORARY_SUFFIX
 from casckpt._format import names
 from casckpt._format.log import SegmentName
-from casckpt._format.names import ManifestName, PackName
+from casckpt._format.names import ManifestName, PackName, RenameNotice
 from casckpt._format.score import ScoreName
 from casckpt._format.side import parse_side_name
 from casckpt._format.tag import MarkName
@@ -41,6 +41,7 @@ class Listing:
     segments: dict[str, SegmentName] = field(default_factory=dict)
     headers: frozenset[str] = frozenset()
     """The runs that have one."""
+    renames: frozenset[RenameNotice] = frozenset()
     covers_all_runs: bool = False
     """Whether the last listing of steps was of the whole store."""
     packs: dict[str, PackName] = field(default_factory=dict)
@@ -97,10 +98,13 @@ class Listing:
         went = [path for part in known for path in part.keys() - listed if path.startswith(prefix)]
         headers = {run for run in self.headers if not names.header_name(run).startswith(prefix)}
         headers.update(filter(None, map(names.run_of_header, new)))
+        renames = {notice for notice in self.renames if not notice.path.startswith(prefix)}
+        renames.update(filter(None, map(RenameNotice.parse, new)))
         came = [name for path in new if (name := ManifestName.parse(path) or parse_side_name(path))]
         return replace(
             self.with_objects(came, went),
             headers=frozenset(headers),
+            renames=frozenset(renames),
             covers_all_runs=prefix == "steps/",
             temporary_files=self.temporary_files.union(filter(_is_temporary, new)),
         )
