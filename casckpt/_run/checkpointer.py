@@ -89,6 +89,8 @@ class Checkpointer:
         self.start: Record | None = None
         """On the first rank, the step that the last resume restored."""
         self._commit = None if coordinator.rank else script_commit()
+        self.trainer_best: Best | None = None
+        """For an integration to set: the rule by which its trainer tags the best step."""
 
         self._pipeline = SavePipeline(repo, self.run, keep, uploads, coordinator, schedule, self.finder)
         self.reader = RunReader(self._pipeline, self.finder)
@@ -188,6 +190,7 @@ class Checkpointer:
             note_remotes(self.repo, self.run, [])  # Those of an earlier job are the run's no longer.
         draft.contents, draft.keep = replace(draft.contents, config=self.config), rules_of(self.keep)
         draft.commit = self._commit
+        draft.trainer_best = self.trainer_best
         draft.is_snapshot = bool(snapshot.may_detach and snapshot.live and self._pipeline.stager.stage(snapshot.live))
         return draft
 

@@ -39,7 +39,6 @@ from casckpt._store.repo.meter import Meter, Progress
 from casckpt._store.repo.renames import require_writable_name
 from casckpt._store.repo.repo import Repository
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
-from casckpt._store.reports.runs import RunInfo, describe_runs
 from casckpt._store.reports.saves import Save, saves_of_runs
 from casckpt._store.results import Collected, Copied, Verified
 from casckpt._store.verification import verify
@@ -52,6 +51,7 @@ if TYPE_CHECKING:
     from casckpt._store.reports.diff import Difference
     from casckpt._store.reports.du import Shown, Usage
     from casckpt._store.reports.estimate import Estimate
+    from casckpt._store.reports.page import Report
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -108,11 +108,11 @@ class Store:
         return list(resolver.copies_by_run(self._repo))
 
     def ls(self, *, run: str | None = None) -> list[StepInfo]:
-        """Each run's steps, oldest save first."""
+        """Each run's steps, oldest save first. `run` may be a glob."""
         repo = self._repo
         return Rows(
             info
-            for history in resolver.histories(repo, run).values()
+            for history in resolver.matching(repo, run).values()
             for checkpoint, info in zip(history.checkpoints, describe(history, history.checkpoints, repo), strict=True)
             # Another process may have pruned it since the listing.
             if not info.damaged or History.listed(repo, history.run).with_id(checkpoint.id)
@@ -121,6 +121,12 @@ class Store:
     def history(self, run: str | None = None) -> list[Save]:
         """A row for every save ever made, kept or not, oldest first in each run. `run` may be a glob."""
         return Rows(saves_of_runs(self._repo, run))
+
+    def report(self, out: Location | None = None) -> "Report":
+        """One HTML page that compares the runs. It is written to `out`, if given, and a notebook shows it."""
+        from casckpt._store.reports.page import make_report
+
+        return make_report(self._repo, out)
 
     def info(self, ref: Ref = "latest", *, run: str | None = None) -> StepInfo:
         return describe_with_config(*resolver.find(self._repo, ref, run), self._repo)
@@ -143,11 +149,11 @@ class Store:
         return Usage(steps, stored_size(self._repo), sum(info.plain_size for info in self.ls()))
 
     def diff(self, a: Ref, b: Ref, *, run: str | None = None) -> "Difference":
-        """How each tensor and file changed from `a` to `b`. Unchanged chunks are not read."""
-        from casckpt._store.reports.diff import difference
+        """How config, metrics, tensors and files changed from `a` to `b`. Unchanged chunks are not read."""
+        from casckpt._store.reports.diff import compare_steps
 
-        old, new = (loading.open_step(resolver.find(self._repo, ref, run)[1], self._cache) for ref in (a, b))
-        return difference(old.contents, new.contents, (old.reader, new.reader))
+        old, new = (resolver.find(self._repo, ref, run)[1] for ref in (a, b))
+        return compare_steps(old, new, self._cache)
 
     @staticmethod
     def estimate(
@@ -345,10 +351,6 @@ class Store:
 
         self._transact("Set metrics", work)
 
-    def _best_metric(self, run: str) -> str | None:
-        """The metric that the run's best step goes by, as of the last listing."""
-        return next((head.best.metric for head in History(run).updated(self._repo).heads if head.best), None)
-
     def rm(self, *refs: Ref, run: str | None = None, all: bool = False, everywhere: bool = False) -> Collected:
         """Removes steps, tagged or not, and frees their space. If a ref is unknown, none is removed.
 
@@ -432,15 +434,6 @@ class Store:
         """The run's steps in this store and in each of its remotes, by URL."""
         with closing(RunEditor(self._collector, "latest", run, local=False)) as editor:
             return {url: [each.step for each in history.checkpoints] for url, history in editor.holdings().items()}
-
-    def _describe_runs(self) -> list[RunInfo]:
-        """One row for each run."""
-        return describe_runs(self._repo)
-
-    def _divergences(self, run: str | None) -> list[str]:
-        """A message for each run that has diverged."""
-        histories = resolver.histories(self._repo, run).values()
-        return [resolver.divergence(history) for history in histories if len(history.heads) > 1]
 
     def _describe_last(self, lineage: Lineage, history: History) -> StepInfo:
         history = history.updated(self._repo)
