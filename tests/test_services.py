@@ -207,7 +207,7 @@ class TestOverTheHubsQuota:
         with pytest.raises(CasckptError, match="casckpt rm --all"):
             Store(remote_url).gc(Keep(last=1))
         with heard():
-            assert Store(remote_url)._remove_run("main").freed_size > 40_000
+            assert Store(remote_url).rm(run="main", all=True).freed_size > 40_000
         assert hub.billed_bytes == 0
         Store(tmp_path / "a").push(remote_url, 3)
         assert steps_in(remote_url) == [3]
