@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from ray.cluster_utils import Cluster
 
+from casckpt._base.system import is_process_alive
 from tests.launching import EXAMPLES
 from tests.runs import steps_in
 from tests.schedulers.jobs import Holds, assert_same_end, latest, require_only_loopback, wait_until
@@ -58,7 +59,7 @@ def test_a_killed_worker_and_a_preempted_node(tmp_path, cluster, holds):
         wait_until(lambda: latest(remote) == 25)
         shutil.rmtree(store)
         os.kill(workers[1], signal.SIGKILL)
-        wait_until(lambda: not os.path.exists(f"/proc/{workers[0]}"))
+        wait_until(lambda: not any(map(is_process_alive, workers)))
         holds.release(KILLED_AT)
 
         holds.reach(NOTICE_AT)
@@ -68,9 +69,10 @@ def test_a_killed_worker_and_a_preempted_node(tmp_path, cluster, holds):
         wait_until(lambda: all(f"Rank {rank} received preemption signal" in workers_logs(cluster) for rank in (0, 1)))
         holds.release(NOTICE_AT)
 
-        holds.reach(PREEMPTED_AT)
+        workers = [holds.reach(PREEMPTED_AT, rank) for rank in (0, 1)]
         last = wait_until(lambda: latest(remote) >= NOTICE_AT and latest(remote))
         cluster.remove_node(node, allow_graceful=False)
+        wait_until(lambda: not any(map(is_process_alive, workers)))
         shutil.rmtree(store)
         holds.release(PREEMPTED_AT)
         cluster.add_node(num_cpus=2, **SMALL)
