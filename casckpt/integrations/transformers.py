@@ -20,6 +20,7 @@ from casckpt._base.events import OnEvent, checked_callback
 from casckpt._base.tokens import holds_token
 from casckpt._base.units import parse_duration
 from casckpt._format.precision import parse_compact, parse_precision
+from casckpt._format.record import Best
 from casckpt._format.selection import Patterns, Selection
 from casckpt._run.cadence import Every
 from casckpt._run.checkpointer import Checkpointer
@@ -309,6 +310,9 @@ class CasckptCallback(TrainerCallback):
 
     def _store(self, step: int, state: TrainerState) -> None:
         saved, folder, best = self._state(), self._folder(step), _best_folder(state)
+        if metric := self._args.metric_for_best_model:
+            mode = "max" if self._args.greater_is_better else "min"
+            saved.checkpointer.trainer_best = Best(f"eval_{metric.removeprefix('eval_')}", mode)
         inherited, self._inherited = self._inherited, None
         if inherited and self._folder(inherited.step) == best:
             # The fork gets its own copy, which costs no chunk, since its parent may rotate that step away.
