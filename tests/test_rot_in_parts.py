@@ -1,5 +1,6 @@
 """Rot on the disk of a node that has only a part of each step."""
 
+import os
 import shutil
 
 import pytest
@@ -72,6 +73,20 @@ def mended(tmp_path_factory):
 
 def test_close_mends_the_parts_from_the_remote_where_there_is_no_snapshot(mended):
     assert [Store(mended / node).verify().damaged for node in ("node0", "node1")] == [(), ()]
+
+
+@pytest.mark.parametrize("node", ["node0", "node1"])
+@pytest.mark.parametrize(
+    "spoil", [os.unlink, lambda pack: pack.write_bytes(pack.read_bytes()[:-20])], ids=["pack", "index"]
+)
+def test_verify_misses_no_pack_of_a_part_and_a_pull_mends_it(tmp_path, mended, node, spoil):
+    store = Store(folder := shutil.copytree(mended / node, tmp_path / node))
+    store.gc()  # It rewrites the pack that had rotted, which is no loss.
+    assert not store.verify().damaged
+    spoil(max(folder.glob("packs/*/*"), key=lambda pack: pack.stat().st_size))
+    assert [damage.step for damage in store.verify().damaged] == [1, 2]
+    store.pull(mended / "remote")
+    assert not store.verify().damaged
 
 
 def test_two_manifests_with_one_rotten_table_do_not_stand_in_for_each_other(tmp_path):

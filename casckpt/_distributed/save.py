@@ -29,7 +29,7 @@ from casckpt._format.record import Record
 from casckpt._format.tables import Root, is_root, parse_root, parse_table_row, plain_size_of, seal_root, table_row
 from casckpt._state.replicas import without_replicas
 from casckpt._store.history.commit import Draft, Lineage
-from casckpt._store.history.parts import commit_in_parts, parse_record_row, record_row
+from casckpt._store.history.parts import commit_in_parts, parse_record_row, record_row, with_chunks_here
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
@@ -93,7 +93,7 @@ class RankSave:
                 writer.added += sum(added for added, *_ in offers[1:])
                 examined = lineage.examined(record, draft, contents)
                 self._commit_on_other_nodes(examined, bodies)
-                committed = lineage.commit_record(writer, examined, bodies[0])
+                committed = lineage.commit_record(writer, with_chunks_here(repo, examined, bodies[0]), bodies[0])
                 writer.finish()
                 lineage.advance(committed, draft, repo.url)
                 return committed.sequence
@@ -251,7 +251,7 @@ class RankSave:
             return
         if isinstance(body, Contents):
             trust_guests(writer)
-        writer.commit(record, body)
+        writer.commit(with_chunks_here(self.repo, record, body), body)
         writer.finish()
 
 

@@ -12,7 +12,7 @@ from casckpt._store.copy.reduction import AS_SAVED, Reduction
 from casckpt._store.copy.sync import copy_one
 from casckpt._store.history.checkpoints import Checkpoint, Copy
 from casckpt._store.history.history import History
-from casckpt._store.history.parts import contents_here, open_root
+from casckpt._store.history.parts import chunks_held, contents_here, open_root
 from casckpt._store.history.tags import drop_superseded
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, ChunkPosition, stored_places
@@ -60,6 +60,8 @@ def _inspect(
         intact.update({request: bool(result) for request, result in reader.read(fresh, lambda chunk: True)})
         if lost := {request.id for request in needed if not intact[request]}:
             return f"{len(lost)} of its {len(needed)} chunks are missing or fail their hash", _owners(contents, lost)
+        if count := _vanished(reader.repo, variant, len(needed)):
+            return f"{count} of the chunks that this node had of it are missing; pull it from the run's remote", ()
         if lost := _not_pinned(reader.repo, variant, {request.id for request in needed}):
             return f"{len(lost)} of its chunks are intact only in packs that it does not keep", _owners(contents, lost)
     return "one of its tags cannot be read" if checkpoint.damaged_marks else "", ()
@@ -79,6 +81,14 @@ def belongs_here(checkpoint: Checkpoint) -> Callable[[bytes], bool]:
     repo = checkpoint.copies[0].repo
     repo.read_indexes()
     return lambda chunk: chunk in repo.index.copies
+
+
+def _vanished(repo: Repository, checkpoint: Checkpoint, found: int) -> int:
+    """Returns how many chunks of a step in parts have gone with a pack or its index. Which they are is not known."""
+    expected = max(copy.record.chunks_here if copy.record else 0 for copy in checkpoint.copies)
+    if not checkpoint.in_parts or found >= expected:
+        return 0
+    return max(0, expected - len(chunks_held(repo, checkpoint.run, checkpoint.id)))  # They may only have moved.
 
 
 def _not_pinned(repo: Repository, checkpoint: Checkpoint, needed: set[bytes]) -> set[bytes]:

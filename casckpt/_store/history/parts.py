@@ -52,11 +52,18 @@ def commit_in_parts(repo: Repository, record: Record, body: Contents | Root) -> 
 
     def work(writer: WriteSession) -> None:
         repo.read_indexes()
-        writer.commit(replace(record, in_parts=True), body, recount=False)
+        writer.commit(with_chunks_here(repo, replace(record, in_parts=True), body), body, recount=False)
 
     here = History.listed(repo, record.run).with_id((record.sequence, record.author))
     if not here or all(copy.name.variant != record.variant for copy in here.copies):
         write(repo, work)
+
+
+def with_chunks_here(repo: Repository, record: Record, body: Contents | Root) -> Record:
+    """Counts this node's chunks of a step in parts. A merged body does not tell a lost chunk from another node's."""
+    blobs = body.blobs() if record.in_parts and isinstance(body, Contents) else ()
+    named = {chunk for blob in blobs for chunk in blob.ids}
+    return replace(record, chunks_here=sum(1 for chunk in named if repo.index.held(chunk)))
 
 
 def is_mostly_held(repo: Repository, contents: Contents) -> bool:
