@@ -80,6 +80,13 @@ def test_a_new_process_does_not_read_each_score_and_tag(tmp_path, bucket):
         assert sum("-score-" in call[1] for call in calls if call[0] == "get") >= 30
 
 
+def test_without_a_summary_a_resume_reads_each_record_once(tmp_path, bucket):
+    shutil.rmtree(bucket / "summary")
+    with requests_to(bucket) as calls, Run(tmp_path / "local", remotes=[bucket]) as run:
+        assert run.resume(state_at(0, 500)) == STEPS
+        assert STEPS <= sum(call[0] == "get" and call[1].startswith("steps/") for call in calls) < STEPS + 20
+
+
 def test_a_new_policy_spares_the_steps_of_the_old_without_reading_each(tmp_path, bucket):
     with requests_to(bucket) as calls:
         go_on(tmp_path / "local", 1, last=1, remotes=[bucket])
