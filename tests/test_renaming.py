@@ -3,16 +3,17 @@
 import itertools
 import shutil
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
 
-from casckpt import CasckptError, Keep, Publish, Run, Store
+from casckpt import CasckptError, Keep, Publish, Remote, Run, Store
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError
 from casckpt._store.repo.tombstones import put_tombstones
 from tests.commands import failure, invoke
 from tests.faults import Fault, injected, is_change
-from tests.runs import files_in, flat, flip_a_bit, resumed, save_steps, state_at, steps_in
+from tests.runs import PATIENCE, files_in, flat, flip_a_bit, resumed, save_steps, stalled, state_at, steps_in
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -147,6 +148,34 @@ def test_a_running_job_loses_no_step_and_is_stopped(tmp_path, is_elsewhere):
     invoke("mv", ckpt, "old", "new")
     for url in (ckpt, remote):
         assert Store(url).runs() == ["new"] and is_whole(url, "new", latest=last)
+
+
+def test_a_job_hears_of_a_rename_during_its_last_upload(tmp_path):
+    ckpt, remote = tmp_path / "ckpt", tmp_path / "remote"
+    train(ckpt, remotes=[remote])
+    with ThreadPoolExecutor(1) as thread, Run(ckpt, "old", remotes=[Remote(remote, every=100)]) as run:
+        run.resume(state_at(0))
+        run.save(5, state_at(5))
+        run.wait()
+        with pytest.MonkeyPatch.context() as patch, stalled(patch, remote) as is_waiting:
+            closing = thread.submit(run.close)
+            assert is_waiting.wait(PATIENCE)
+            patch.undo()
+            Store(remote).rename("old", "new")
+        with pytest.raises(UsageError, match="renamed to 'new'"):
+            closing.result()
+    invoke("mv", ckpt, "old", "new")
+    assert is_whole(remote, "new", latest=5)
+
+
+def test_a_run_does_not_inherit_the_remotes_of_its_names_last_owner(tmp_path):
+    ckpt, remote = tmp_path / "ckpt", tmp_path / "remote"
+    train(ckpt, remotes=[remote])
+    save_steps(ckpt, [7], name="other")
+    Store(ckpt).rename("old", "new")
+    Store(ckpt).rename("other", "old")
+    Store(ckpt).tag(7, "local", run="old")
+    assert Store(remote).runs() == ["new"]
 
 
 def test_a_renamed_run_keeps_its_place_to_publish(tmp_path):

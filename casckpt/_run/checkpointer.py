@@ -236,7 +236,7 @@ class Checkpointer:
         self.require_open()
         with self.coordinator.barrier("resume") as barrier:
             request = (target := make_target()).request
-            barrier.call = f"resume({request.source or request.run}:{request.ref})"
+            barrier.call = f"resume({request.run}:{request.ref})"
             if request.source:
                 self.finder.elsewhere(request.source)
             self._pipeline.start()

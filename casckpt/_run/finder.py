@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from concurrent.futures import wait as wait_for
@@ -32,6 +33,7 @@ from casckpt._store.history.resolver import (
     is_glob,
     lost_steps,
     matching_names,
+    require_healthy,
     settled_history,
     winner,
 )
@@ -151,21 +153,26 @@ class Finder:
         return history
 
     def history_for_forking(self, run: str, ref: str, *, offline: bool) -> tuple[History, str]:
-        """Lists another run of these stores, or those that a glob matches. Returns it, and the ref within it."""
-        names = [run]
-        if ref == "best" and is_glob(run):
-            stores = [self.local, *self.views.values()]
-            for repo in stores:
-                repo.refresh(packs=False)
-            known = {name.run for repo in stores for name in repo.manifests.values()}
-            names = matching_names(run, sorted(known)) or names
-        found = {name: self._history_everywhere(name, offline) for name in names}
-        if names != [run]:
-            best = winner(found.values())
-            run, ref = best.run, best.label
+        """Lists another run of these stores. Returns it, and the ref within it."""
+        run, ref = self.run_and_ref(run, ref)
+        history = self._history_everywhere(run, offline)
         for repo in (self.local, *self.views.values()):
             require_whole_run(repo, run)
-        return found[run], ref
+        return history, ref
+
+    def run_and_ref(self, run: str, ref: str) -> tuple[str, str]:
+        """For a glob with `best`, returns the run that has the best step in all the stores, and that step's ref."""
+        if ref != "best" or not is_glob(run):
+            return run, ref
+        copies = defaultdict[str, list[Copy]](list)
+        for repo in (self.local, *(self.view(source) for source in self.sources if source not in self._unheard)):
+            repo.refresh(packs=False)
+            for manifest in repo.manifests.values():
+                copies[manifest.run].append(Copy(repo, manifest))
+        if run in copies or not (names := matching_names(run, sorted(copies))):
+            return run, ref
+        best = require_healthy(winner([History.of(name, copies[name]) for name in names]), ref)
+        return best.run, best.label
 
     def history_elsewhere(self, url: str, ref: str) -> tuple[History, str]:
         """Lists the run that `ref` names in another store, as `Store` would. Returns it, and the ref within it."""

@@ -105,8 +105,8 @@ class RunEditor:
         """Nothing changes if any store that answers has another run of that name."""
         old = self._run
         require_renamable([self._repo, *self._remotes], old, new)
-        if trusted := [remote for remote in self._noted if remote.is_trusted]:
-            note_remotes(self._repo, new, trusted)
+        if self._repo.backend.folder and not History(new).updated(self._repo).checkpoints:
+            note_remotes(self._repo, new, [remote for remote in self._noted if remote.is_trusted])
 
         def rename_in(repo: Repository) -> None:
             Rename(repo, old, new).run()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError
+from casckpt._format.legacy.parts import is_part
 from casckpt._format.log import Rows, SegmentName, seal_segment
 from casckpt._format.names import new_writer_id
 from casckpt._format.score import ScoreName
@@ -59,7 +60,7 @@ def _require_movable(repo: Repository, history: History) -> None:
     metrics = {head.best.metric for head in history.heads if head.best}
     for checkpoint in history.checkpoints:
         step = f"step {checkpoint.step} of run {history.run!r}"
-        if checkpoint.in_parts:
+        if checkpoint.in_parts or is_part(checkpoint.copies[0].name, checkpoint.record):
             raise UsageError(
                 f"{step} is spread over several nodes, and {repo.url} is one; rename the run in its remote, and go on "
                 "from there"
@@ -80,6 +81,7 @@ class Rename:
 
     def __init__(self, repo: Repository, old: str, new: str) -> None:
         self._repo, self._old, self._new = repo, old, new
+        self._arrived = History(new)
         self._successors: dict[frozenset[str], list[Copy]] = {}
         """By the paths of a checkpoint's manifests and marks."""
         self._copied: set[ScoreName | SegmentName] = set()
@@ -117,7 +119,7 @@ class Rename:
         return history
 
     def _copy_what_is_new(self, history: History) -> bool:
-        """Puts under the new name the steps, scores and segments that it has not yet. Returns whether there were any."""
+        """Copies the steps, scores and segments that it has not copied yet. Returns whether there were any."""
         repo = self._repo
         owed = [checkpoint for checkpoint in history.checkpoints if not self._is_copied(checkpoint)]
         scores = [name for name in repo.listing.side.values() if isinstance(name, ScoreName) and name.is_finished]
@@ -168,7 +170,8 @@ class Rename:
         if parent and parent.run == self._old:
             parent = parent._replace(run=new)
         # Of twins the highest revision stays, and another rename may be about to delete the earlier ones.
-        earlier = History(new).updated(repo).with_id(checkpoint.id)
+        self._arrived = self._arrived.updated(repo)
+        earlier = self._arrived.with_id(checkpoint.id)
         twins = [record, *filter(None, (each.record for each in (earlier.copies if earlier else ())))]
         revision = max(twin.revision for twin in twins) + 1
         renamed = replace(record, run=new, parent=parent, tags=checkpoint.tag_marks, revision=revision)

@@ -203,6 +203,8 @@ class RemoteSync(Destination):
             except DamagedError as error:
                 warn_from_thread(str(error))
                 self.rotation_error = error
+        if recheck and receipt.sent and not remote.backend.has_transactions:
+            remote.refresh(packs=False)  # No later push would see a rename that came during the upload.
         self._reconcile_remote(latest, self._there.updated(remote))
         self.damage = self._mender.loss(self.keep, is_final=recheck) or self._lost_tag()
         # Last, so that the local rotation goes by every score that the remote's did.
