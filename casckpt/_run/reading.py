@@ -58,9 +58,9 @@ class RunReader:
     def read(self, ref: Ref, use: Callable[[History, Checkpoint], T], choose: Callable[..., Checkpoint] = resolve) -> T:
         """Finds a step in the local store or a remote, and returns what `use` makes of it."""
         pipeline = self._pipeline
-        run, within = split_ref(ref, pipeline.run)
-        pick = partial(choose, ref=within, best=best_rule(pipeline.rotation.keep) if run == pipeline.run else None)
         with self._stores() as finder:
+            run, within = finder.run_and_ref(*split_ref(ref, pipeline.run))
+            pick = partial(choose, ref=within, best=best_rule(pipeline.rotation.keep) if run == pipeline.run else None)
             # A step that this process saved needs no word from the remotes, which may be slow.
             if pipeline.latest and within != "best":
                 with suppress(NotFoundError, DamagedError):
