@@ -25,10 +25,10 @@ _QUIET_WAIT = 60.0
 
 
 class Follower:
-    """It has a view and a thread of its own, so that a request which hangs can be left behind."""
+    """It has a view and threads of its own, so that a request which hangs can be left behind."""
 
     def __init__(self, repo: Repository, run: str | None, timeout: float, claims: bool = True) -> None:
-        self._repo, self._run, self._timeout = Repository(repo.backend, 0), run, timeout
+        self._repo, self._run, self._timeout = Repository(repo.backend, repo.threads), run, timeout
         self._thread = Pool(1, "casckpt-follow")
         self._known: set[CheckpointId] = set()
         """The saves that were there with the last one yielded. None of them is news if it becomes the latest."""
@@ -37,7 +37,7 @@ class Follower:
         self._can_write = claims
 
     def steps(self) -> Iterator[StepInfo]:
-        with closing(self._thread):
+        with closing(self._thread), closing(self._repo):
             while info := self._wait_for_step():
                 yield info
 
