@@ -259,3 +259,22 @@ def test_the_dcp_writer_pushes_from_every_rank(tmp_path):
     launch(2, save_through_dcp, tmp_path)
     assert steps_in(tmp_path / "remote") == [2, 3]
     assert Store(tmp_path / "node0").info().added_size < SIZE / 20
+
+
+def fork_apart(rank, folder):
+    state = sharded(whole(0))
+    with Run(folder / f"fork{rank}", remotes=[folder / "forked"]) as run:
+        assert (run.resume(state) or run.resume(state, 4, source=folder / "remote")) == 4
+        assert run.steps() == []
+        assert_same(gathered(state), gathered(sharded(whole(4))))
+        run.save(5, state)
+
+
+def test_nodes_fork_from_a_run_of_the_same_name_in_another_store(folder):
+    before = size_of(folder / "remote")
+    launch(2, fork_apart, folder)
+    assert steps_in(folder / "forked") == [5] and size_of(folder / "remote") == before
+    with Run(folder / "alone") as run, pytest.raises(CasckptError, match="fork from its remote"):
+        run.resume({}, source=folder / "node0")
+    with pytest.raises(CasckptError, match="rename the run in its remote"):
+        Store(folder / "node0").rename("main", "other")
