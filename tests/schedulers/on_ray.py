@@ -57,9 +57,9 @@ def test_a_killed_worker_and_a_preempted_node(tmp_path, cluster, holds):
     try:
         workers = [holds.reach(KILLED_AT, rank) for rank in (0, 1)]
         wait_until(lambda: latest(remote) == 25)
-        shutil.rmtree(store)
         os.kill(workers[1], signal.SIGKILL)
         wait_until(lambda: not any(map(is_process_alive, workers)))
+        shutil.rmtree(store)
         holds.release(KILLED_AT)
 
         holds.reach(NOTICE_AT)
