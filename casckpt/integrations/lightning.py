@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 from casckpt._base.errors import CasckptError, CasckptWarning, NotFoundError, UsageError
 from casckpt._base.events import Events, OnEvent, checked_callback
@@ -26,9 +26,11 @@ from casckpt._format.precision import Precision, parse_precision
 from casckpt._run.checkpointer import Checkpointer
 from casckpt._run.push.remote import Location, Remote, Remotes, as_remotes, keep_of
 from casckpt._run.reading import RunReader
+from casckpt._run.resume import ResumeRequest, Source
 from casckpt._run.state import TrainingState
 from casckpt._state.hyperparameters import Intent
 from casckpt._store.history.health import ways_out
+from casckpt._store.history.resolver import Ref
 from casckpt._store.history.retention import Keep
 from casckpt._store.store import Store
 from casckpt.integrations._lightning_data import as_data
@@ -59,6 +61,7 @@ _LONGEST_POINTER = 4096
 _HANDOVER = ".temp.ckpt"
 # What Lightning saves on Slurm's warning. It requeues the job as soon as that save has returned.
 _BEFORE_REQUEUE = "hpc_ckpt_"
+_ORIGIN_FILE = "origin.ckpt"
 _BYPASSED = "a strategy that writes folders bypasses plugins, unless it is given as CasckptIO(..., strategy=strategy)"
 
 
@@ -68,6 +71,20 @@ class _Pointer(TypedDict):
     owner: str
     """Random. Tags are reused, and an old copy of a pointer must not lead to another path's checkpoint."""
     resumable: bool
+
+
+class _Fork(NamedTuple):
+    """The step of another run that training is to start from."""
+
+    path: str
+    """Of its pointer."""
+    ref: str
+    source: Remote | None
+    """Not in the pointer, as a URL in a file is never contacted. A `Remote` keeps its options in a spawned worker."""
+
+    @property
+    def url(self) -> str | None:
+        return os.fspath(self.source.url) if self.source else None
 
 
 class CasckptIO(CheckpointIO):
@@ -99,6 +116,7 @@ class CasckptIO(CheckpointIO):
         """The last one saved or loaded; a save below it would start the run over."""
         self._has_removals = False
         self._dirpath: Path | None = None
+        self._fork: _Fork | None = None
         self._keep_hyperparameters: bool | None = None
         self._nodes, self._strategy = Nodes(), strategy
         self._provisional: str | None = None
@@ -109,14 +127,24 @@ class CasckptIO(CheckpointIO):
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_runs": {}}
 
-    def resume(self, dirpath: Location, *, keep_hyperparameters: bool | None = None) -> str | None:
+    def resume(
+        self, dirpath: Location, ref: Ref = "latest", *, keep_hyperparameters: bool | None = None, source: Source = None
+    ) -> str | None:
         """Writes the run's pointer files into `ModelCheckpoint`'s `dirpath`.
 
         Returns the value for `trainer.fit(ckpt_path=...)`: the newest, or None for an empty run.
-        `keep_hyperparameters` is that of `Run.resume`, for whichever checkpoint `fit` is then given.
+        `keep_hyperparameters` is that of `Run.resume`, for whichever checkpoint `fit` is then given. A `ref` of
+        another run, or a `source`, forks from that step as `Run.resume` does.
         """
         self._keep_hyperparameters = keep_hyperparameters
-        self._dirpath, self._pointers = Path(_location(dirpath)), None
+        self._dirpath, self._pointers, self._fork = Path(_location(dirpath)), None, None
+        request = ResumeRequest.of(self._name, ref, source)
+        if request.run != self._name:
+            return self._point_to_origin(self._dirpath / _ORIGIN_FILE, ref, request.source)
+        if request.ref != "latest":
+            raise UsageError(
+                f"{ref!r} names no other run; for an earlier step of this one, give `fit` the path of its pointer file"
+            )
         is_provisional = getattr(self._strategy, "num_nodes", 1) > 1 and not self._nodes.group
         with warnings.catch_warnings():
             if is_provisional:  # The nodes resume again together, and warn then.
@@ -135,6 +163,20 @@ class CasckptIO(CheckpointIO):
             )
         self._provisional = newest if is_provisional else None
         return newest
+
+    def _point_to_origin(self, path: Path, ref: Ref, source: str | None) -> str:
+        saved, state = self._state(), dict[str, Any](index=None)
+        saved.resume(state, ref, only="index", source=source)
+        _refuse_other_checkpoints(path.parent)
+        start = self._nodes.first(saved.checkpointer.start)
+        assert start
+        tag = f"{start.step}@{start.author}"
+        _write_pointer(path, _Pointer(run=start.run, tag=tag, owner=state["index"]["owner"], resumable=True))
+        self._fork = _Fork(str(path), f"{start.run}:{tag}", Remote(source, read_only=True) if source else None)
+        return str(path)
+
+    def _fork_at(self, path: Location) -> _Fork | None:
+        return self._fork if self._fork and self._fork.path == _location(path) else None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
         _refuse(storage_options)
@@ -188,7 +230,7 @@ class CasckptIO(CheckpointIO):
 
     def _built_for(self, ref: str, saved: dict[str, Any]) -> tuple[Intent, dict[str, Any]]:
         """Whose hyperparameters the user wants, and what the checkpoint's were built with."""
-        is_fork = not ref.startswith(f"{self._name}:")
+        is_fork = not ref.startswith(f"{self._name}:") or bool(self._fork and self._fork.ref == ref)
         return Intent(self._keep_hyperparameters, is_fork), saved["index"].get("built", {})
 
     def _prepare_to_fit(self, built: tuple[Intent, dict[str, Any]]) -> None:
@@ -196,6 +238,8 @@ class CasckptIO(CheckpointIO):
             Retuner(*built).join(trainer)
 
     def _load(self, path: Location) -> tuple[str, dict[str, Any]]:
+        if fork := self._fork_at(path):
+            return fork.ref, self._reader(fork.url).load(fork.ref)
         pointer = _read_pointer(absolute(path))
         reader, ref, latest = self._reader(), f"{pointer['run']}:{pointer['tag']}", f"{pointer['run']}:latest"
         # After a rewind to the last healthy step, its tag is still with a later one.
@@ -304,7 +348,9 @@ class CasckptIO(CheckpointIO):
         ref, built = shards.strategy.broadcast(found)
         self._prepare_to_fit(built)
         self._provisional, parent = None, Path(_location(checkpoint_path)).parent
-        return shards.read(self._reader, ref, MissingItems(self._path, self._remotes), parent, **options)
+        source = fork.url if (fork := self._fork_at(checkpoint_path)) else None
+        missing = MissingItems(source, ()) if source else MissingItems(self._path, self._remotes)
+        return shards.read(partial(self._reader, source), ref, missing, parent, **options)
 
     def _find_shards(self, path: Location) -> Any:
         """On each node's leader. Returns the checkpoint's ref, and what it was built with, on the first."""
@@ -345,8 +391,8 @@ class CasckptIO(CheckpointIO):
             self._pointers = None
         return self._runs[os.getpid()]
 
-    def _reader(self) -> RunReader:
-        return self._state().checkpointer.reader
+    def _reader(self, source: str | None = None) -> RunReader:
+        return self._state().checkpointer.reader_of(source)
 
     def _known_pointers(self, takes_suspect: bool = True) -> dict[str, _Pointer]:
         saved, reader = self._state(), self._reader()
@@ -359,12 +405,14 @@ class CasckptIO(CheckpointIO):
                 if not takes_suspect or (step := self._nodes.first(_suspect_latest(reader))) is None:
                     raise
                 saved.resume(state, step, only="index")
+            if self._fork and not state["index"]:  # So that the first save says where it came from.
+                saved.resume({"index": None}, self._fork.ref, only="index", source=self._fork.source)
             index = state["index"] or {"pointers": {}, "tags": []}
             # A path that was removed after the latest save has lost its tag to that save.
             moved = reader.info().tags if state["index"] else ()
             self._tags, self._steps_at_resume = index["tags"], None if self._nodes.group else reader.steps()
             pointers = {
-                _location(path): pointer
+                _location(path): pointer | {"run": self._name}  # The run may have been renamed.
                 for path, pointer in index["pointers"].items()
                 if pointer["tag"] not in moved or pointer["owner"] == index["owner"]
             }

@@ -26,13 +26,13 @@ from casckpt._run.cadence import Every
 from casckpt._run.checkpointer import Checkpointer
 from casckpt._run.config import allowed_changes
 from casckpt._run.push.remote import Location, Remotes, as_remotes
-from casckpt._run.resume import ResumeRequest
+from casckpt._run.resume import ResumeRequest, Source
 from casckpt._run.schedule import Schedule
 from casckpt._run.signals import Termination
 from casckpt._run.state import TrainingState
 from casckpt._state import plain_config
 from casckpt._state.hyperparameters import Intent
-from casckpt._store.history.resolver import TRAINERS_BEST, Ref, some, split_ref
+from casckpt._store.history.resolver import TRAINERS_BEST, Ref, some
 from casckpt._store.history.retention import Keep
 from casckpt.integrations._folder_target import FolderTarget
 from casckpt.integrations._node_files import MissingItems
@@ -130,16 +130,18 @@ class CasckptCallback(TrainerCallback):
         allow_changes: Patterns = (),
         offline: bool = False,
         keep_hyperparameters: bool | None = None,
+        source: Source = None,
     ) -> str | None:
         """Writes a step, and the best one before it, into `output_dir`.
 
         Returns the value for `trainer.train(resume_from_checkpoint=...)`: the folder, or None for an empty run.
         The arguments are those of `Run.resume`. An edited hyperparameter is applied, or refused, as training begins.
+        From a `source` only that step is fetched, so Trainer looks for its best step anew.
         """
         allowed = allowed_changes(allow_changes)
-        self._written = {}
+        self._written, request = {}, ResumeRequest.of(self._name, ref, source, offline=offline)
         with self._waiting_for_leaders():
-            step, is_fork = self._resume(ref, allowed, offline) if self._is_leader else (None, False)
+            step, is_fork = self._resume(request, allowed) if self._is_leader else (None, False)
         found: list[Any] = [step, is_fork, self._written]
         if self._args.world_size > 1:
             broadcast_object_list(found)
@@ -147,7 +149,8 @@ class CasckptCallback(TrainerCallback):
         if self._nodes.files.elsewhere:
             # A fork stores its own copy of the best step, which its parent may rotate away before training ends.
             refs = {at: [ref, f"{self._name}:{at}"] if is_fork else [ref] for at, ref in self._written.items()}
-            self._missing.serve({self._folder(at): refs[at] for at in refs})
+            missing = MissingItems(request.source, ()) if request.source else self._missing
+            missing.serve({self._folder(at): refs[at] for at in refs})
         self._asked = step, Intent(keep_hyperparameters, is_fork or bool(allowed))
         return None if step is None else str(self._folder(step))
 
@@ -352,10 +355,9 @@ class CasckptCallback(TrainerCallback):
             shutil.rmtree(folder, ignore_errors=True)
             self._stored_folders.remove(folder)
 
-    def _resume(self, ref: Ref, allowed: Selection | None, offline: bool) -> tuple[int | None, bool]:
+    def _resume(self, request: ResumeRequest, allowed: Selection | None) -> tuple[int | None, bool]:
         """Returns the step, and whether it is another run's."""
-        checkpointer, (source, within) = self._checkpointer(), split_ref(ref, self._name)
-        request = ResumeRequest(source, within, offline=offline)
+        checkpointer = self._checkpointer()
         target = FolderTarget(checkpointer, request, allowed, self._folder_to_restore, self._nodes.files)
         step = checkpointer.resume(lambda: target)
         self._inherited = None
@@ -364,26 +366,27 @@ class CasckptCallback(TrainerCallback):
             return None, False
         self._stored_folders.add(self._folder(step))
         self._written[step] = target.ref
-        if self._nodes.group and not offline:
+        if self._nodes.group and not request.offline:
             # A node may need files of the best step that another has not pushed yet.
             with self._nodes.together():
                 checkpointer.wait()
-        origin = None
-        if source != self._name:
+        origin, parent_run = None, target.ref.rpartition(":")[0]
+        if request.run != self._name:
             origin = target.ref
-        elif within in ("latest", "healthy") and (origin := _notes(self._folder(step)).get("origin")):
+        elif request.ref in ("latest", "healthy") and (origin := _notes(self._folder(step)).get("origin")):
             # The fork has only its inherited best, as its first save was cut off.
             parent = checkpointer.reader.info(origin)
-            step, source = parent.step, parent.run
+            step, parent_run = parent.step, parent.run
             self._write_folder(step, origin)
-        best = self._write_best(self._folder(step), source)
-        if best is not None and source != self._name:
-            self._inherited = _Inherited(best, self._metrics_of(f"{source}:{best}"), str(origin))
+        if request.source:
+            _forget_best(self._folder(step))
+        elif (best := self._write_best(self._folder(step), parent_run)) is not None and origin:
+            self._inherited = _Inherited(best, self._metrics_of(f"{parent_run}:{best}"), origin)
         # A killed process may have left the folders of steps that it had stored.
         stored = self._nodes.first(checkpointer.reader.steps())
         self._stored_folders.update(self._folder(older) for older in stored if older < step)
         self._resumed_step = step
-        return step, source != self._name
+        return step, bool(origin)
 
     def _metrics_of(self, ref: str) -> dict[str, Any]:
         with suppress(NotFoundError):
@@ -402,7 +405,7 @@ class CasckptCallback(TrainerCallback):
         self._stored_folders.add(self._folder(step))
         self._written[step] = ref
 
-    def _write_best(self, resumed: Path, source: str) -> int | None:
+    def _write_best(self, resumed: Path, run: str) -> int | None:
         """Returns Trainer's best step so far, if it has one."""
         saved = json.loads((resumed / _STATE_FILE).read_bytes())
         if not saved.get("best_model_checkpoint"):
@@ -413,7 +416,7 @@ class CasckptCallback(TrainerCallback):
         saved["best_model_checkpoint"] = str(best)
         try:
             if best != resumed:
-                self._write_folder(step, f"{source}:{step}")
+                self._write_folder(step, f"{run}:{step}")
         except (NotFoundError, DamagedError) as error:
             if not self._nodes.first(_is_best_of(best, saved)):
                 if self._args.load_best_model_at_end:
@@ -421,9 +424,16 @@ class CasckptCallback(TrainerCallback):
                         f"Trainer's best step so far, {step}, cannot be restored; put its folder at {best}, or resume "
                         f"once with load_best_model_at_end=False, which looks for the best anew: {error}"
                     ) from error
-                saved |= dict.fromkeys(saved.keys() & {"best_model_checkpoint", "best_metric", "best_global_step"})
+                _forget_best(resumed)
+                return None
         (resumed / _STATE_FILE).write_text(json.dumps(saved, indent=2))
-        return step if saved["best_model_checkpoint"] else None
+        return step
+
+
+def _forget_best(folder: Path) -> None:
+    saved = json.loads((folder / _STATE_FILE).read_bytes())
+    saved |= dict.fromkeys(saved.keys() & {"best_model_checkpoint", "best_metric", "best_global_step"})
+    (folder / _STATE_FILE).write_text(json.dumps(saved, indent=2))
 
 
 def _is_best_of(folder: Path, state: dict[str, Any]) -> bool:
