@@ -241,3 +241,15 @@ def test_a_loader_may_change_or_keep_the_values_that_it_is_given(tmp_path, keeps
             store.load_into({"model": follower})
             assert flat(follower.values) == flat(weights_at(step)["model"])
             assert all((array == 9).all() for array in kept)
+
+
+def test_a_base_that_the_step_itself_holds_stays_cached(tmp_path):
+    def with_target(step):
+        return {"target": weights_at(max(step - 1, 0))["model"]} | weights_at(step)
+
+    store, state = Store(tmp_path / "run", cache=tmp_path / "cache", threads=1), with_target(0)
+    for step in train(tmp_path / "run", range(1, 6), with_target):
+        assert store.fetch("latest") == step
+        before = store._repo.received
+        assert store.load_into(state) == step
+        assert flat(state) == flat(with_target(step)) and store._repo.received == before

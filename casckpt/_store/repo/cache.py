@@ -180,6 +180,8 @@ class CacheSource:
     def __init__(self, cache: ChunkCache, step_size: int) -> None:
         self._cache = cache
         self._asked: set[bytes] = set()
+        self.wanted: set[bytes] = set()
+        """The chunks that the step needs, as far as the reader knows. One may be another's base too."""
         self._left_before, cache.left_in_memory = cache.left_in_memory, {}
         cache.prepare(step_size)
 
@@ -215,7 +217,7 @@ class CacheSource:
             return False
         self._note_in_memory(links[-1].id, out)
         # The chunk takes its base's place. But the root stays, as the chain will start over from it.
-        if cache.put(links[-1].id, out) and base[1:]:
+        if cache.put(links[-1].id, out) and base[1:] and base[-1].id not in self.wanted:
             cache.retire(base[-1].id, len(out))
         cache.touch(base[0].id)
         return True

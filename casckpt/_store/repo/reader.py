@@ -157,6 +157,8 @@ class ChunkReader:
         self._locate(list(sizes), position)
 
     def _locate(self, wanted: list[bytes], position: float | None = None) -> None:
+        if self.cache:
+            self.cache.wanted.update(wanted)
         for source in self._sources:
             if self._has_failed:  # The caller is trying again, and the store may be back.
                 source.outage = None
