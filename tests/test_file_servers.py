@@ -206,3 +206,29 @@ def test_an_sftp_upload_clears_what_a_killed_one_left(sftp_url):
         (folder / name).write_bytes(b"half")
     open_backend(sftp_url).upload_file("model.safetensors", __file__)
     assert sorted(os.listdir(folder)) == [".model.safetensors.tmp", "model.safetensors"]
+
+
+def test_sftp_takes_a_path_from_the_home_folder(sftp_url, sftp_server, tmp_path):
+    folder = folder_of(sftp_url) / "run"
+    url = sftp_server.url_of(f"/~/{folder.relative_to(sftp_server.environment['HOME'])}")
+    save_steps(tmp_path / "a", [1, 2], keep=Keep(last=1), remotes=[url])
+    assert (steps_in(folder), resumed(tmp_path / "b", remotes=[url])) == ([2], 2)
+
+
+def test_sftp_keeps_the_packs_of_steps_behind_a_link(sftp_url, tmp_path):
+    save_steps(folder := folder_of(sftp_url), [1])
+    (folder / "steps/main").rename(tmp_path / "moved")
+    (folder / "steps/main").symlink_to(tmp_path / "moved")
+    with pytest.raises(AccessError, match="steps/main is a link"):
+        Store(sftp_url).gc()
+    assert list(folder.glob("packs/*/*"))
+
+
+def test_sftp_refuses_a_host_with_another_key_if_asked_to(sftp_url, sftp_server, tmp_path):
+    pytest.importorskip("sshfs")
+    known = tmp_path / "known_hosts"
+    known.write_text(f"* {sftp_server.key.with_suffix('.pub').read_text()}")
+    with pytest.raises(AccessError, match="Host key"):
+        open_backend(sftp_url, {"known_hosts": str(known)}).list("steps/")
+    known.write_text(f"* {sftp_server.key.parent.with_name('host_key.pub').read_text()}")
+    assert open_backend(sftp_url, {"known_hosts": str(known)}).list("steps/") == []

@@ -1,13 +1,14 @@
 """URLs that fsspec serves, on its file system in memory and on drivers with known faults."""
 
 import sys
+import traceback
 
 import pytest
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import TransientError, UsageError
-from tests.runs import heard, resumed, save_steps, steps_in
+from tests.runs import flat, heard, resumed, save_steps, state_at, steps_in
 from tests.stores import names_in
 
 fsspec = pytest.importorskip("fsspec")
@@ -138,3 +139,28 @@ def test_a_folder_that_cannot_be_listed_is_not_an_empty_one(url_for, tmp_path):
     save_steps(tmp_path / "remote", [1])
     with heard(), pytest.raises(CasckptError, match="no entry"):
         resumed(tmp_path / "local", remotes=[url_for(Forbidden)])
+
+
+def test_a_signed_address_in_a_drivers_error_reaches_no_traceback(url_for):
+    address = "https://lab.invalid/c/p?sv=2024&sig=hush&sp=rw"
+
+    class Unanswered(MemoryFileSystem):
+        def find(self, path):
+            raise OSError(f"Connection timeout to host {address}")
+
+    with pytest.raises(TransientError, match="Connection timeout") as caught:
+        open_backend(url_for(Unanswered)).list("steps/")
+    assert "hush" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_steps_behind_a_link_keep_their_packs(url_for, tmp_path):
+    class AsOverSftp(LocalFileSystem):
+        def ls(self, path, **options):
+            return [entry | {"type": "link"} if entry["islink"] else entry for entry in super().ls(path, **options)]
+
+    save_steps(tmp_path / "remote", [1])
+    (tmp_path / "remote/steps/main").rename(tmp_path / "moved")
+    (tmp_path / "remote/steps/main").symlink_to(tmp_path / "moved")
+    with pytest.raises(CasckptError, match="steps/main is a link"):
+        Store(url := url_for(AsOverSftp)).gc()
+    assert flat(Store(url).load(run="main")) == flat(state_at(1))

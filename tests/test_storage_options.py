@@ -199,3 +199,13 @@ def test_a_pickled_store_opens_the_same_place_with_only_the_credentials_that_it_
     for store in (*pickle.loads(pickles), *copy.deepcopy(stores)):
         assert flat(store.load()) == flat(state_at(1))
     assert files_in(tmp_path / "cache")
+
+
+@pytest.mark.parametrize("name", ["CONNECTION_STRING", "ACCOUNT_KEY", "SAS_TOKEN", "CLIENT_SECRET"])
+def test_azures_secrets_in_the_environment_reach_no_store(name, tmp_path, monkeypatch):
+    monkeypatch.setenv(f"AZURE_STORAGE_{name}", SECRET)
+    with Run(tmp_path, config={"login": SECRET}) as run:
+        with pytest.raises(UsageError, match="token"):
+            run.save(1, {"login": SECRET})
+        run.save(1, state_at(1))
+    assert SECRET not in repr(Store(tmp_path).info().config)

@@ -8,10 +8,15 @@ from collections.abc import Iterable
 # Not the end of a word, as in "rlhf_", and not before a git hash. One letter in front is no word: it may be a length
 # byte in a pickle, or the n of an escaped newline.
 _HUB_TOKEN = r"hf_(?<![a-z]{2}hf_)(?![0-9a-f]{40})[A-Za-z0-9]{34,}"
-_SECRET_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_SECRET_VARIABLES = (
+    *("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+    *(f"AZURE_STORAGE_{name}" for name in ("CONNECTION_STRING", "ACCOUNT_KEY", "SAS_TOKEN", "CLIENT_SECRET")),
+)
 # A shorter value, such as a local server's password, would match ordinary text.
 _SHORTEST_SECRET = 16
-_SIGNED_QUERY = re.compile(r"(?i)\b((?:x-amz-|x-goog-)?(?:signature|credential|security-token)=)[^&\s'\"]+")
+_SIGNED_QUERY = re.compile(
+    r"(?i)\b((?:x-amz-|x-goog-)?(?:signature|credential|security-token)=|(?<=[?&])sig=)[^&\s'\"]+"
+)
 MASK = "<token>"
 _SECRET_NAME = re.compile(r"(?i)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|(API|ACCESS)_?KEY)(?![A-Z])")
 # A plain KEY is as often the name of a column or of an object in a bucket, so its value has to look random too.

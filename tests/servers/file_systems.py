@@ -79,7 +79,7 @@ class SshServer(ServerProcess):
             "PasswordAuthentication=no",
             "KbdInteractiveAuthentication=no",
             "PidFile=none",
-            "Subsystem=sftp internal-sftp",
+            f"Subsystem=sftp internal-sftp -d {self._folder}",  # Where `~` leads.
         ]
         command = [shutil.which("sshd") or "/usr/sbin/sshd", "-D", "-e", "-f", "/dev/null", "-h", str(host_key)]
         return [*command, "-p", str(self._port), *(f"-o{setting}" for setting in settings)], {}

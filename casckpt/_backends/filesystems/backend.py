@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _SLOWEST_LINK = 20_000
 """Bytes a second. Drivers tell nothing of a transfer's progress, so its size decides how long to wait."""
-_LOGIN_FAILED = re.compile(r"(?i)authentication|error_perm|credential")
+_LOGIN_FAILED = re.compile(r"(?i)authentication|error_perm|credential|host key")
 _CHECK_LOGIN = "check the credentials in storage_options or the environment, and their rights there"
 
 _connections: dict[str, cloud.PerProcess[Connections]] = {}
@@ -74,16 +74,20 @@ class FileSystemBackend(cloud.CloudBackend):
         return self._call(read, size=0 if end is None else min(end - first, 2 * self.read_batch))
 
     def _keys_in(self, prefix: str) -> Sequence[str]:
-        def entries(fs: FileSystem) -> Sequence[str]:
+        return [key + ("/" if kind == "directory" else "") for key, kind in self._kinds_in(prefix).items()]
+
+    def _kinds_in(self, prefix: str) -> dict[str, str]:
+        """By key, fsspec's type of each entry of a folder: "file", "directory", "link" or another."""
+
+        def entries(fs: FileSystem) -> dict[str, str]:
             try:
                 listed = fs.ls(prefix.rstrip("/") or "/", detail=True)
             except FileNotFoundError:
                 self._require_root(fs)
-                return []
+                return {}
             # Drivers differ in how they spell the path before a name, and some list the folder itself.
             inside = [entry for entry in listed if entry["name"].strip("/") != prefix.strip("/")]
-            names = ((entry["name"].rstrip("/").rpartition("/")[2], entry["type"]) for entry in inside)
-            return [prefix + name + ("/" if kind == "directory" else "") for name, kind in names]
+            return {prefix + entry["name"].rstrip("/").rpartition("/")[2]: entry["type"] for entry in inside}
 
         return self._call(entries)
 
@@ -135,7 +139,7 @@ class FileSystemBackend(cloud.CloudBackend):
             except CasckptError:
                 raise
             except Exception as error:  # Drivers share no types of error but those of the operating system.
-                raise self._explain(error) from error
+                raise self._explain(error) from None  # The cause may quote a signed address.
 
     def _connect(self) -> FileSystem:
         """Serves every backend with these settings, so it must not name this one's URL."""

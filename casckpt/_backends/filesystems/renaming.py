@@ -87,12 +87,19 @@ class RenamingBackend(FileSystemBackend):
 
     def list(self, prefix: str) -> list[str]:
         # Not `find`, which takes a folder that it cannot list for an empty one.
-        keys, folders = [], [self._root + prefix]
+        names, folders = [], [self._root + prefix]
         while folders:
-            found = [key for entries in at_once(self._keys_in, folders, self.most_reads) for key in entries]
-            keys += [key for key in found if not key.endswith("/")]
-            folders = [key for key in found if key.endswith("/") and is_valid_name(key[len(self._root) : -1])]
-        return self._names(keys, prefix)
+            listings, folders = at_once(self._kinds_in, folders, self.most_reads), []
+            for key, kind in (entry for listing in listings for entry in listing.items()):
+                if not is_valid_name(name := key[len(self._root) :]):
+                    continue
+                if kind == "link":  # A collector would not see the steps behind it, and would delete their packs.
+                    raise AccessError(f"{self.url}: {name} is a link; put what it leads to there instead")
+                if kind == "directory":
+                    folders.append(f"{key}/")
+                else:
+                    names.append(name)
+        return names
 
     def _remove(self, fs: FileSystem, key: str) -> None:
         try:
