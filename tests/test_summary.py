@@ -1,6 +1,7 @@
 """Long histories: the summary saves a new process most of its reads, and is never the ground for a delete."""
 
 import shutil
+import threading
 import time
 from contextlib import contextmanager
 from functools import partial
@@ -214,3 +215,17 @@ def test_a_score_that_is_set_between_a_save_and_its_rotation_counts(tmp_path, or
         run.save(STEPS + 1, state_at(0, 500), metrics={"loss": 1})
         monkeypatch.undo()
     assert Store(folder).info("best").step == 2
+
+
+def test_without_a_summary_a_follower_reads_the_records_in_parallel(bucket):
+    shutil.rmtree(bucket / "summary")
+    readers = set()
+
+    def note_reader(method, args):
+        if method == "get":
+            readers.add(threading.get_ident())
+        return True
+
+    with injected(Fault(counts=note_reader), buckets=[bucket]):
+        assert [info.step for info in Store(bucket, threads=4).follow(timeout=0)] == [STEPS]
+    assert len(readers) > 1
