@@ -204,3 +204,61 @@ def test_steps_that_ranks_sharded_in_different_ways(tmp_path):
     Store(tmp_path / "s").export(1, tmp_path / "out", average=2)
     models = [dict.fromkeys("01", noise(step, 63).reshape(7, 9)) for step in (1, 2)]
     assert_same(load_file(tmp_path / "out/model.safetensors"), mean(models))
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "weights"),
+    [
+        ([4, "--average", "2..4"], [4, 2, 3], [1, 1, 1]),
+        ([5, "--average", "main:latest~1..latest~3", "--weights", "4, 2,1,1"], [5, 4, 3, 2], [4, 2, 1, 1]),
+        ([1, "--average", "2,4..5", "--weights", "0.5,1e-1,1,3"], [1, 2, 4, 5], [0.5, 0.1, 1, 3]),
+        ([1, "--average", "2..3.5"], [1, 3], [1, 1]),
+    ],
+)
+def test_ranges_and_weights(tmp_path, options, steps, weights):
+    saved(tmp_path / "s", [{"w": noise(step, 50)} for step in range(1, 6)]).tag(3, "2..3.5")
+    ref, *options = options
+    invoke("export", tmp_path / "s", ref, tmp_path / "out", "--only", "model", *options)
+    expected = np.average([noise(step, 50).astype("f8") for step in steps], 0, weights).astype("f4")
+    np.testing.assert_allclose(load_file(tmp_path / "out/model.safetensors")["w"], expected, rtol=2e-7)
+
+
+@pytest.mark.parametrize(
+    ("options", "said", "code"),
+    [
+        (["--average", "1..2", "--weights", "1,2,3"], "3 weights for the steps main:2, main:1", 2),
+        (["--weights", "1"], "--average", 2),
+        *((["--average", 1, "--weights", weights], "above zero", 2) for weights in ("1,0", "1,-1", "nan,1", "a,b")),
+        (["--average", "1..9"], "has no step 9", 3),
+    ],
+)
+def test_bad_ranges_and_weights(tmp_path, options, said, code):
+    saved(tmp_path / "s", [{"w": noise(step, 50)} for step in (1, 2)])
+    assert said in failure("export", tmp_path / "s", 2, tmp_path / "out", *options, code=code)
+
+
+def test_windows_cut_tensors_of_any_type_and_pieces(monkeypatch):
+    from casckpt._files.catalog import NamedTensor
+    from casckpt._files.export.average import Term, means
+    from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, Blob, Piece, Tensor
+
+    class Chunks(list):
+        def blob(self, array):
+            data, first = array.tobytes(), len(self)
+            self += [data[at : at + CHUNK_SIZE] for at in range(0, len(data), CHUNK_SIZE)]
+            ids = b"".join(number.to_bytes(ID_SIZE, "big") for number in range(first, len(self)))
+            return Blob("w", array.dtype.name, len(data), ids if len(data) > 64 else data)
+
+        def stream(self, blobs):
+            for blob in blobs:
+                yield from [self[int.from_bytes(each, "big")] for each in blob.ids] or [blob.stored]
+
+    monkeypatch.setattr("casckpt._files.export.average._WINDOW", 1 << 19)
+    count, chunks, terms, arrays = (3 << 19) + 3, Chunks(), [], []
+    for seed, (dtype, cuts) in enumerate([("f4", []), ("f2", [5, 700_001]), ("f8", [1 << 19, (1 << 20) + 2])]):
+        arrays.append(noise(seed, count).astype(dtype))
+        parts = zip([0, *cuts], np.split(arrays[-1], cuts), strict=True)
+        pieces = [Piece((start,), part.shape, chunks.blob(part)) for start, part in parts]
+        terms.append(Term("", {"w": NamedTensor("w", Tensor(arrays[-1].dtype.name, (count,), "", pieces))}, chunks, 1))
+    (piece,) = means(terms, lambda entry: "float64")["w"].pieces
+    np.testing.assert_array_equal(np.frombuffer(piece.blob.read(0, 8 * count)), sum(a.astype("f8") for a in arrays) / 3)
