@@ -64,6 +64,7 @@ def _build(step: Checkpoint, found: Model, reader: ChunkReader, options: dict[st
     given = {"config": config, "output_loading_info": True}
     if generation := found.read_json("generation_config.json"):
         given["generation_config"] = transformers.GenerationConfig.from_dict(generation)
+    reader.limit_memory(sum(entry.nbytes for entry in found.tensors.values()) // _SHARE_IN_FLIGHT)
     stream = _Stream(found.tensors, found.fetcher)
     try:
         lazy = {name: _LazyTensor(name, entry, stream) for name, entry in found.tensors.items()}
