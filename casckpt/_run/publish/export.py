@@ -78,7 +78,7 @@ class PublishExport(Destination):
     def _may_replace(self, published: PublishedStep, own: Record | None) -> bool:
         if self._overwrite:
             return True
-        if published.run == self.run:
+        if published.run == self.run or (own and own.run == self.run and published.is_of(own)):
             return own is not None and published.leads_to(own)
         if not (start := self._start):
             return False
@@ -86,10 +86,9 @@ class PublishExport(Destination):
 
     def _is_own_line(self, published: PublishedStep, own: Record | None) -> bool:
         """Whether this run published it, and then went back: by a rewind, or as a kill took its unpushed steps."""
-        if published.run != self.run:
-            return False
-        is_lost_start = any(short_hash(store.url) in published.unpushed_to for store in self._stores)
-        return is_lost_start or (own is not None and published.shares_start_with(own))
+        is_unpushed = any(short_hash(store.url) in published.unpushed_to for store in self._stores)
+        is_lost_start = published.run == self.run and is_unpushed
+        return is_lost_start or (own is not None and own.run == self.run and published.shares_start_with(own))
 
     def objection_to_end(self) -> CasckptError | None:
         own = self.backlog.own
