@@ -140,6 +140,7 @@ class PublishExport(Destination):
         for store in self._stores:
             store.await_step(checkpoint.id, lambda: False)
             view = views.enter_context(closing(Repository(open_backend(store.url), self.remote.threads)))
+            view.other_view = store.destination.remote
             there = History.listed(view, checkpoint.run).holding(None).with_id(checkpoint.id)
             copies += there.copies if there else []
         if copies:
