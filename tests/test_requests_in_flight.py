@@ -164,3 +164,23 @@ def test_a_service_that_refuses_parts_gets_the_next_attempt_whole(fast_bucket, s
         fast_bucket.put(PACK, PARTS)
     fast_bucket.put("packs/0/again.bin", PARTS)
     assert fast_bucket.get("packs/0/again.bin") == b"".join(PARTS)
+
+
+def test_parts_are_checked_by_md5_where_crc32_may_be_unknown(fast_bucket, s3_proxy, monkeypatch):
+    monkeypatch.setattr(s3_upload, "_takes_crc32", lambda client: False)
+    sums = []
+    s3_proxy.intercept(lambda sent: sums.append(sent.headers["Content-MD5"]) or s3_proxy.answer(sent), match="partNum")
+    fast_bucket.put(PACK, PARTS)
+    assert len(set(filter(None, sums))) == 3 and fast_bucket.get(PACK) == b"".join(PARTS)
+
+
+def test_a_start_lists_and_probes_a_bucket_at_once(tmp_path, s3_proxy):
+    together = threading.Barrier(3, timeout=PATIENCE)
+
+    def answer_together(request):
+        together.wait()
+        return s3_proxy.answer(request)
+
+    s3_proxy.intercept(answer_together, match="^PUT .*probe|^GET .*prefix=[^&]*format")
+    Run(tmp_path, remotes=[s3_proxy.new_url()]).close()
+    assert s3_proxy.count("^PUT .*probe") == 2 and not together.broken

@@ -1,13 +1,14 @@
 """One push to one remote: the steps, then that remote's rotation, as a single commit where there are commits."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
 from casckpt._backends.base import refuse_if_public
 from casckpt._backends.retry import retrying
+from casckpt._backends.window import at_once
 from casckpt._base.cpus import ranks_on_node
 from casckpt._base.errors import AccessError, CasckptError, DamagedError, NoSpaceError, NotFoundError, warn_from_thread
 from casckpt._base.system import free_memory
@@ -70,13 +71,21 @@ class RemoteSync(Destination):
         """What the remote had or was sent, less what we rotated out. If one of these is missing, it was lost."""
 
     def check_access(self, retry_delays: Sequence[float]) -> History:
+        remote = self.remote
+        checks: list[Callable[[], None]] = [
+            self._read_history,
+            partial(retrying, remote.backend.check_writable, retry_delays),
+            partial(retrying, partial(self._require_private, remote), retry_delays),
+        ]
+        # The start of the run waits for these, and none needs another's answer.
+        at_once(lambda check: check(), checks, 0 if remote.backend.cheap_reads or not remote.threads else len(checks))
+        return self._there
+
+    def _read_history(self) -> None:
         self._there = History.listed(self.remote, self.run)
         self._expected = {checkpoint.id: checkpoint for checkpoint in self._there.checkpoints}
         self.backlog.held = list(self._expected)
-        retrying(self.remote.backend.check_writable, retry_delays)
-        retrying(partial(self._require_private, self.remote), retry_delays)
         _ = self._there.heads  # Read here, so that the first save need not.
-        return self._there
 
     def go_on_from(self, start: Record | None, known: History, *, is_resume: bool) -> None:
         self._inherited = {checkpoint.id for checkpoint in known.checkpoints}
