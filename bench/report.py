@@ -24,7 +24,7 @@ from casckpt._format.record import Best, Origin, Parent, Record
 from casckpt._store.repo.writer import WriteSession, write
 
 SAVES = 1000
-METRICS = ("loss", "val_loss", "grad_norm")
+METRICS = ("loss", "val_loss", "test_loss", "grad_norm", "perplexity")
 
 
 def _records(run: str, rng: np.random.Generator, origin: Record | None) -> Iterator[Record]:
@@ -56,6 +56,7 @@ def _commit(records: list[Record], kept: int, contents: Contents, writer: WriteS
 
 def make_sweep(folder: Path, runs: int, kept: int) -> None:
     """All the runs but the first are forks of its hundredth save. Each keeps `kept` of its steps."""
+    folder.mkdir()
     rng, origin = np.random.default_rng(0), None
     with mock.patch("os.fsync"), casckpt.Store(folder) as store:
         for number in range(runs):

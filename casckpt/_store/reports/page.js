@@ -12,7 +12,7 @@ const MARKS = [
   { key: "✕ suspect", symbol: "x", size: 10, color: RED, applies: (save) => save.suspect },
   { key: "★ best", symbol: "star", size: 14, applies: (save) => save.best },
 ];
-const OTHER_KEYS = ["▲ NaN or infinite", "┄ abandoned"];
+const OTHER_KEYS = ["▲ NaN or infinite", "┄ abandoned", "Drag to zoom, double-click to reset."];
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
@@ -123,10 +123,12 @@ function traces(valueOf) {
     }),
   );
   const broken = saves.filter((save) => typeof valueOf(save) === "string");
+  const atTheTop = () => 0.97;
   const all = [
     ...lines,
     ...MARKS.map((mark) => marks(numbers.filter(mark.applies), valueOf, mark)),
-    marks(broken, () => 0.97, { symbol: "triangle-up", size: 10 }, "y2"),
+    marks(broken, atTheTop, { symbol: "triangle-up", size: 12 }, "y2"),
+    ...MARKS.map((mark) => marks(broken.filter(mark.applies), atTheTop, mark, "y2")),
   ];
   return all.filter((each) => each.x.length);
 }
@@ -191,7 +193,8 @@ function main() {
   const charts = data.metrics.map((name, number) =>
     addChart(name, (save) => save.run.metrics[number]?.[save.at] ?? null),
   );
-  charts.push(addChart("Bytes that each save added", (save) => save.run.added[save.at], { tickformat: "~s" }));
+  const added = (save) => save.run.megabytes[save.at] * 1e6;
+  charts.push(addChart("Bytes that each save added", added, { tickformat: "~s", rangemode: "tozero" }));
   const redraw = drawWhenSeen(charts);
 
   const [all, ...checkboxes] = document.querySelectorAll("#runs input");
@@ -208,7 +211,7 @@ function main() {
   const saves = data.runs.flatMap((run) => run.saves);
   const isThinned = MARKS.some((mark) => saves.filter(mark.applies).length > MOST_MARKS);
   const advice = isThinned ? ["Only some of the marks are drawn, until fewer runs are ticked."] : [];
-  for (const text of [...MARKS.map((mark) => mark.key), ...OTHER_KEYS, "Drag to zoom, double-click to reset.", ...advice]) {
+  for (const text of [...MARKS.map((mark) => mark.key), ...OTHER_KEYS, ...advice]) {
     element("span", byId("key"), { textContent: text });
   }
   const first = data.runs[0].saves[data.runs[0].best] || data.runs[0].saves.at(-1);

@@ -26,7 +26,7 @@ from casckpt._store.reports.configs import as_text
 from casckpt._store.reports.runs import RunInfo, config_keys, describe_runs, metric_names
 from casckpt._store.reports.saves import Node
 
-_LONGEST_VALUE = 80
+_LONGEST_VALUE = 50
 
 
 class Report:
@@ -153,7 +153,7 @@ def _columns(
             for number, name in enumerate(metrics)
             if name in measured
         },
-        "added": [save.added_size for save in saves],
+        "megabytes": [_number(save.added_size / 1e6) for save in saves],
         "branches": {at: parents[at] for at, node in enumerate(nodes) if not at or node.parent != nodes[at - 1].id},
         "stretches": {
             "author": _changes(save.ref.partition("@")[2] for save in saves),
@@ -184,7 +184,7 @@ def _changes(values: Iterable[str | bool | None]) -> dict[int, object]:
 
 
 def _number(value: float | None) -> float | str | None:
-    """To six digits. JSON has no NaN or infinity, so those go as text."""
+    """To five digits. JSON has no NaN or infinity, so those go as text."""
     if value is None or isinstance(value, int):
         return value
-    return float(f"{value:.6g}") if math.isfinite(value) else str(value)
+    return float(f"{value:.5g}") if math.isfinite(value) else str(value)
