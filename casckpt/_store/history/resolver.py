@@ -21,6 +21,7 @@ from casckpt._store.history.checkpoints import Checkpoint, Copy, healthy_first, 
 from casckpt._store.history.direction import has_doubtful_best, settled
 from casckpt._store.history.health import LAST_GOOD_STEP, ways_out
 from casckpt._store.history.history import History
+from casckpt._store.repo.renames import require_whole_run
 from casckpt._store.repo.repo import Repository
 
 Ref = int | str
@@ -156,9 +157,10 @@ def history_of(repo: Repository, ref: Ref, run: str | None, *, reading: bool = T
     require_folder(repo)
     name, within = run_and_ref(repo, ref, run)
     history = settled_history(repo, name)
+    if not history.checkpoints and reading and run is None and ":" not in str(ref):
+        name = next(iter(runs)) if len(runs := copies_by_run(repo)) == 1 else name
+    require_whole_run(repo, name)
     if not history.checkpoints:
-        if reading and run is None and ":" not in str(ref) and len(runs := copies_by_run(repo)) == 1:
-            (name,) = runs
         history = histories(repo, name)[name]
     if not history.checkpoints:
         raise lost_steps(repo, name)
