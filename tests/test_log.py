@@ -5,7 +5,6 @@ import pytest
 
 from casckpt import CasckptWarning, DamagedError, Keep, Remote, Run, Store
 from casckpt._store.repo.log import logged_rows
-from casckpt._store.reports.saves import saves_of_runs
 from tests.faults import Fault, injected
 from tests.runs import save_steps, state_at, steps_in
 from tests.second_reader import SecondReader
@@ -20,7 +19,7 @@ def log_of(path):
 
 
 def logged_steps(path):
-    return [save.step for save in saves_of_runs(Store(path)._repo, None)]
+    return [save.step for save in Store(path).history()]
 
 
 @pytest.mark.filterwarnings("ignore:step 7 is saved")

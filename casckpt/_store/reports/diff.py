@@ -232,16 +232,13 @@ def _value_changes(old: dict[str, Any], new: dict[str, Any]) -> list[ValueChange
     ]
 
 
-def difference(old: Contents, new: Contents, fetchers: tuple[Fetcher, Fetcher]) -> Difference:
-    """All but the metrics, which are no part of the contents."""
+def compare_steps(a: Checkpoint, b: Checkpoint, cache: ChunkCache | None) -> Difference:
+    (_, old, old_reader), (_, new, new_reader) = open_step(a, cache), open_step(b, cache)
     renamed = _renamed_files(old, new)
     files = [dataclasses.replace(file, path=renamed.get(file.path, file.path)) for file in old.files]
-    tensors = _tensor_changes(catalog(dataclasses.replace(old, files=files)), catalog(new), fetchers)
-    config = _value_changes(fields_of(old.config), fields_of(new.config))
-    return Difference(tensors, _file_changes(files, new.files), config, [])
-
-
-def compare_steps(a: Checkpoint, b: Checkpoint, cache: ChunkCache | None) -> Difference:
-    old, new = open_step(a, cache), open_step(b, cache)
-    found = difference(old.contents, new.contents, (old.reader, new.reader))
-    return dataclasses.replace(found, metrics=_value_changes(a.metrics, b.metrics))
+    return Difference(
+        _tensor_changes(catalog(dataclasses.replace(old, files=files)), catalog(new), (old_reader, new_reader)),
+        _file_changes(files, new.files),
+        _value_changes(fields_of(old.config), fields_of(new.config)),
+        _value_changes(a.metrics, b.metrics),
+    )

@@ -64,18 +64,17 @@ function describe(save) {
   ];
   const store = save.kept ? data.store : save.remote;
   const command = store && `casckpt export ${ref.startsWith("-") ? "-- " : ""}${quoted(store)} ${quoted(ref)} out`;
-  const use = byId("step").classList.contains("pinned") ? "Click a chart to let go." : "Click a step to hold it here.";
   byId("ref").textContent = ref;
   byId("facts").textContent = facts.filter(Boolean).join(" · ");
   byId("command").textContent = command || "";
-  byId("hint").textContent = store ? use : "This step is not kept, so it cannot be exported.";
+  byId("gone").hidden = Boolean(command);
   byId("step").hidden = false;
 }
 
 function point(event, isClick) {
   const { data: trace, pointIndex } = event.points[0];
   const classes = byId("step").classList;
-  if (isClick) classes.toggle("pinned");
+  if (isClick) classes.add("pinned");
   if (isClick || !classes.contains("pinned")) describe(trace.saveAt(pointIndex));
 }
 
@@ -152,7 +151,7 @@ function addChart(title, valueOf, yaxis = {}) {
         showlegend: false,
         hovermode: "closest",
         xaxis: { ...axis, title: { text: "step", standoff: 4 }, tickformat: ",d", ...wholeTicks() },
-        yaxis: { ...axis, type: isLog.checked ? "log" : "linear", ...yaxis },
+        yaxis: { ...axis, type: isLog.checked ? "log" : "linear", minorloglabels: "complete", ...yaxis },
         yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
       };
       Plotly.react(plot, traces(valueOf), layout, { responsive: true, displayModeBar: false });
@@ -216,6 +215,7 @@ function main() {
   }
   const first = data.runs[0].saves[data.runs[0].best] || data.runs[0].saves.at(-1);
   if (first) describe(first);
+  byId("release").onclick = () => byId("step").classList.remove("pinned");
   redraw();
 }
 
