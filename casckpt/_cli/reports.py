@@ -141,9 +141,9 @@ def ls(store: str, run: str | None, as_json: bool) -> None:
 def _branch_points(nodes: list[Node]) -> Iterable[str]:
     """For each save that did not follow the one above it, the one that it did."""
     names = dict(zip((node.id for node in nodes), refs([node.save for node in nodes]), strict=True))
-    for above, node in itertools.pairwise([None, *nodes]):
-        follows = above is None or node.parent in (above.id, None)
-        yield "" if follows else names.get(node.parent) or node.save.parent or ""
+    yield ""
+    for above, node in itertools.pairwise(nodes):
+        yield (names.get(node.parent) or node.save.parent or "") if node.parent and node.parent != above.id else ""
 
 
 @click.command()

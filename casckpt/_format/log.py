@@ -62,7 +62,8 @@ def _row(record: Record) -> Row:
 def record_of(run: str, row: Row) -> Record:
     """Returns as much of the step's record as its row holds."""
     held = {key: row[key] for key in (*_FIELDS, *_OPTIONAL_FIELDS, "ranks") if key in row}
-    return Record(run, **held | {"parent": parse_parent(row["parent"]), "origin": parse_origin(row)})
+    held["parent"], held["origin"] = parse_parent(row["parent"]), parse_origin(row)
+    return Record(run, **held)
 
 
 def scores_in(row: Row) -> dict[str, dict[str, float]]:

@@ -102,7 +102,7 @@ class Lineage:
         self, history: History, start: Record | None, best: Best | None = None, source: str | None = None
     ) -> None:
         """`source` is the URL of the store that `start` came from, in a fork from another store."""
-        origin = start and start.origin
+        origin = start.origin if start else None
         if start and (source or start.run != history.run):
             origin = Origin(start.run, start.step, source and redact(source))
             if origin.url:  # Its run may be named like this one, and must not be taken for it.

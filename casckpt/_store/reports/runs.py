@@ -81,7 +81,7 @@ def describe_runs(repo: Repository) -> tuple[list[RunInfo], dict[str, list[Node]
                 steps=len(kept),
                 saves=len(saves[run]),
                 latest=next(reversed(kept.values()), None),
-                best=best and kept[best.id],
+                best=kept[best.id] if best else None,
                 winner=bool(best and best is winner),
                 metric=metric,
                 curve=list({save.step: save.metrics[metric] for save in line if metric in save.metrics}.items()),

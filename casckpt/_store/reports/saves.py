@@ -59,7 +59,7 @@ def _nodes(history: History, rows: Rows, holdings: Holdings) -> list[Node]:
             if _parent_id(record) in newest:
                 newest.add(key)
             details["abandoned"] = key not in newest and _is_left_behind(key, history.heads)
-        parent = record and _parent_id(record)
+        parent = _parent_id(record) if record else None
         if record and record.parent and (parent in rows or parent in kept):  # The run may have been renamed since.
             details["parent"] = f"{history.run}:{record.parent.step}"
         nodes.append(Node(key, parent, Save(**details, kept=key in kept)))
