@@ -96,6 +96,8 @@ class Record:
     origin: Origin | None = None
     commit: str | None = None
     """The git commit of the script that saved it."""
+    interim: bool = False
+    """Whether it is an image that was put together for a missed checkpoint, and that no folder may have held."""
 
     def highest_seen(self, author: str) -> int:
         return self.sequence if author == self.author else self.seen.get(author, self.seen_floor)
@@ -177,6 +179,7 @@ def _record(name: ManifestName, value: dict[str, Any]) -> Record:
         chunks_here=natural(value.get("chunks_here") or 0),
         in_parts=typed(value.get("in_parts", False), bool),
         incomplete=typed(value.get("incomplete", False), bool),
+        interim=typed(value.get("interim", False), bool),
         usual_flaws=None if value.get("usual_flaws") is None else mapping("usual_flaws", natural),
         keep=None if value.get("keep") is None else parse_rules(value["keep"]),
         origin=parse_origin(value),

@@ -73,6 +73,8 @@ class Draft:
     """The rule behind its tag `trainer-best`."""
     commit: str | None = None
     """The git commit of the script that made it."""
+    interim: bool = False
+    """Whether the remotes are to hear of it only with a later step, as it must never be their latest."""
 
     @cached_property
     def rounded(self) -> Contents:
@@ -223,6 +225,7 @@ class Lineage:
             keep=draft.keep,
             trainer_best=draft.trainer_best,
             commit=draft.commit,
+            interim=draft.interim,
         )
 
 
