@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -196,3 +197,33 @@ def test_show_and_diff_fit_a_screen_unless_all_is_asked_for(tmp_path):
     assert re.search(r"model.h.\*.attn.weight +40 changed +1.00e\+00", changes) and len(changes.splitlines()) == 4
     for command in (["show", tmp_path], ["diff", tmp_path, 1, 2]):
         assert invoke(*command, "--all").stdout.count(".weight") == 80
+
+
+@pytest.mark.parametrize("fixture", ["format-1", "format-2/store"])
+def test_an_older_stores_history_starts_with_its_steps(fixture):
+    store = Store(Path(__file__).parent / "data" / fixture)
+    kept = [(info.run, info.ref, True) for info in store.ls()]
+    assert kept and [(save.run, save.ref, save.kept) for save in store.history()] == kept
+
+
+@pytest.mark.slow
+def test_trainer_runs_are_compared_by_their_metric_for_the_best_model(tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from casckpt.integrations.transformers import CasckptCallback
+
+    class Model(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x).squeeze(1) - labels).square().mean()}
+
+    data = [{"x": [1.0], "labels": 5.0}] * 8
+    options = {"max_steps": 4, "save_steps": 2, "eval_steps": 2, "eval_strategy": "steps", "use_cpu": True}
+    for name, lr in (("a", 0.001), ("b", 0.3), ("c", 0.01)):
+        torch.manual_seed(0)
+        args = transformers.TrainingArguments(
+            tmp_path / name, learning_rate=lr, metric_for_best_model="loss", report_to=[], **options
+        )
+        callbacks = [CasckptCallback(args, tmp_path / "store", name)]
+        transformers.Trainer(Model(1, 1), args, train_dataset=data, eval_dataset=data, callbacks=callbacks).train()
+    rows = report("runs", tmp_path / "store")["runs"]
+    assert [(row["run"], row["metric"]) for row in rows] == [(name, "eval_loss") for name in "bca"]
+    assert (Store(tmp_path / "store").info("*:best").run, rows[0]["best"]["step"]) == ("b", 4)

@@ -76,7 +76,8 @@ def _table_of_steps(history: History, steps: Sequence[StepInfo], last: dict[Colu
     rule, best = rule_and_best(history)
     metrics = metric_names(steps, [rule and rule.metric])
     metrics, hidden = metrics[:_MOST_METRIC_COLUMNS], len(metrics[_MOST_METRIC_COLUMNS:])
-    best_at = max((at for at, info in enumerate(steps) if best and info.ref == best.label), default=None)
+    # One writer may save a step twice, under the same ref.
+    best_save = (best.label, best.record.time) if best and best.record else None
     columns = [
         Column("step", "cyan", numeric=True),
         Column("age", numeric=True),
@@ -90,7 +91,7 @@ def _table_of_steps(history: History, steps: Sequence[StepInfo], last: dict[Colu
             ref,
             "" if info.damaged else age(info),
             *(number(info.metrics.get(name)) for name in metrics),
-            ", ".join(["best", *info.tags] if at == best_at else info.tags),
+            ", ".join(["best", *info.tags] if (info.ref, info.time) == best_save else info.tags),
             *("" if info.damaged else format_size(size) for size in (info.plain_size, info.added_size)),
             *(cells[at] for cells in last.values()),
         ]

@@ -15,6 +15,7 @@ from string import Template
 from typing import Any
 
 from casckpt._backends.urls import is_url
+from casckpt._base.allocation import cycle_collector_paused
 from casckpt._base.errors import UsageError
 from casckpt._base.text import escape_unprintable
 from casckpt._base.tokens import redact
@@ -51,14 +52,16 @@ def make_report(repo: Repository, out: str | os.PathLike[str] | None) -> Report:
         from plotly.offline import get_plotlyjs
     except ImportError:
         raise UsageError("the report needs the report extra; run pip install plotly") from None
-    runs, saves = describe_runs(repo)
+    with cycle_collector_paused():
+        runs, saves = describe_runs(repo)
+        data = json.dumps(_data(repo.url, runs, saves), separators=(",", ":"), allow_nan=False)
     folder = resources.files(__package__)
     page = Template((folder / "page.html").read_text("utf-8")).substitute(
         store=_html(repo.url),
         summary=_summary(runs),
         table=_table(runs),
         # With no "<", no text can end the element that holds it.
-        data=json.dumps(_data(repo.url, runs, saves), separators=(",", ":"), allow_nan=False).replace("<", r"\u003c"),
+        data=data.replace("<", r"\u003c"),
         plotly=get_plotlyjs(),
         script=(folder / "page.js").read_text("utf-8"),
     )
