@@ -134,7 +134,10 @@ class SecondReader:
         for path in self.folder.glob(f"steps/{run}/*.log"):
             own_id, listed = unframe(path.read_bytes(), b"l")
             assert path.stem == f"{listed[0]['sequence']}-{listed[-1]['sequence']}-{len(listed)}-{own_id}"
-            rows |= {(row["sequence"], row["author"]): row for row in listed}
+            for row in listed:
+                key = row["sequence"], row["author"]
+                scores = rows.get(key, {}).get("scores", {}) | row.get("scores", {})
+                rows[key] = row | {"scores": scores} if scores else row
         return [rows[key] for key in sorted(rows)]
 
     def summary(self):
