@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
-from accelerate.utils import broadcast_object_list, reduce
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
@@ -144,7 +143,7 @@ class CasckptCallback(TrainerCallback):
             step, is_fork = self._resume(request, allowed) if self._is_leader else (None, False)
         found: list[Any] = [step, is_fork, self._written]
         if self._args.world_size > 1:
-            broadcast_object_list(found)
+            _accelerate().broadcast_object_list(found)
         step, is_fork, self._written = found
         if self._nodes.files.elsewhere:
             # A fork stores its own copy of the best step, which its parent may rotate away before training ends.
@@ -265,7 +264,7 @@ class CasckptCallback(TrainerCallback):
         if self._args.world_size == 1:
             return flag
         # Through Accelerate, as Trainer does it: on a TPU, torch.distributed is not initialised.
-        return bool(reduce(torch.tensor(int(flag), device=self._args.device), "sum"))
+        return bool(_accelerate().reduce(torch.tensor(int(flag), device=self._args.device), "sum"))
 
     def _require_no_later_step(self, step: int) -> None:
         with suppress(NotFoundError):
@@ -457,3 +456,10 @@ def _remove_trainers_handler() -> None:
     manager = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
     if (earlier := getattr(manager, "_original_sigterm_handler", None)) is not None:
         signal.signal(signal.SIGTERM, earlier)
+
+
+def _accelerate() -> Any:
+    """Imports its utilities late, since a machine that only calls `from_pretrained` need not have it."""
+    from accelerate import utils
+
+    return utils
