@@ -252,7 +252,7 @@ def test_damage_is_named_and_repaired(store, folder_url):
         ("gc store --max-size 1,5GB", 2, "comma"),
         ("gc store --top 2", 2, "--keep-best"),
         ("tag store 1 latest", 2, "choose another"),
-        ("ls ftp://host/path", 2, "s3://"),
+        ("ls nonesuch://host/path", 2, "s3://"),
         ("push store unmounted/drive/ckpt", 2, "mount"),
     ],
 )
