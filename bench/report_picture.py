@@ -65,7 +65,7 @@ def main() -> None:
             f"--user-data-dir={folder}/profile",
         ]
         subprocess.run(
-            [*command, "--window-size=1120,675", f"--screenshot={picture}", folder / "sweep.html"], check=True
+            [*command, "--window-size=1120,660", f"--screenshot={picture}", folder / "sweep.html"], check=True
         )
 
 
