@@ -3,6 +3,7 @@
 import getpass
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -63,14 +64,15 @@ def test_a_collector_beside_a_rotating_run_loses_nothing(url, tmp_path):
 def test_listings_show_what_another_process_did(url):
     backend = open_backend(url)
     backend.put("packs/a/old.bin", [b"old"])
-    assert (backend.list("packs/"), backend.has_file(PACK), backend.peek()) == (["packs/a/old.bin"], False, ["packs/"])
+    assert (backend.list("packs/"), backend.has_file(PACK)) == (["packs/a/old.bin"], False)
+    assert set(before := backend.peek()) - {"writers/"} == {"packs/"}  # Where there are folders, the probe made one.
     change = f"""
         import sys; from casckpt._backends.urls import open_backend
         backend = open_backend(sys.argv[1])
         backend.put({PACK!r}, [b"new"]), backend.delete(["packs/a/old.bin"]), backend.put("new", [])
     """
     run_script(change, url)
-    assert (backend.list("packs/"), backend.has_file(PACK), backend.peek()) == ([PACK], True, ["new", "packs/"])
+    assert (backend.list("packs/"), backend.has_file(PACK), backend.peek()) == ([PACK], True, ["new", *before])
 
 
 def test_forked_workers_harm_nothing(url, tmp_path):
@@ -100,6 +102,7 @@ def test_forked_workers_harm_nothing(url, tmp_path):
 
 def test_a_put_to_azure_that_is_cut_off_leaves_no_object(azure_proxy):
     backend = open_backend(azure_proxy.new_url())
+    backend.check_writable()
     azure_proxy.intercept(lambda request: None, match="^PUT .*(blocklist|one.bin$)")
     for size in (1000, 70 << 20):  # One request, and blocks.
         with pytest.raises(TransientError):
@@ -153,6 +156,7 @@ def test_a_put_to_sftp_that_is_cut_off_leaves_no_object_and_the_next_logs_in_aga
                 session.kill()
         return real(self, size)
 
+    backend.check_writable()
     data = random.Random(0).randbytes(9 << 20)
     with monkeypatch.context() as patch, pytest.raises(TransientError):
         patch.setattr(cloud.PartsReader, "read", read)
@@ -222,6 +226,49 @@ def test_sftp_keeps_the_packs_of_steps_behind_a_link(sftp_url, tmp_path):
     with pytest.raises(AccessError, match="steps/main is a link"):
         Store(sftp_url).gc()
     assert list(folder.glob("packs/*/*"))
+
+
+def test_an_sftp_host_alone_is_the_home_folder(sftp_url, sftp_server):
+    backend = open_backend(sftp_server.url_of(""))
+    assert backend.url == sftp_server.url_of("/~")  # Before anything is written.
+    assert open_backend("sftp:///ckpt", {"host": "127.0.0.1"}).url.startswith("sftp:///ckpt?")
+    backend.put(PACK, [b"at home"])
+    assert Path(sftp_server.environment["HOME"], PACK).read_bytes() == b"at home"
+    assert (backend.list("packs/"), "packs/" in backend.peek()) == ([PACK], True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_hashed", "is_trusted"),
+    [
+        ("{host} {right}", False, True),
+        ("{host} {right}", True, True),
+        ("{host} {wrong}", False, False),
+        ("{host} {wrong}", True, False),
+        ("{host} {rsa}", False, True),
+        ("{host} {wrong}\n{host} {right}", False, True),
+        ("torn\n|1|torn a b\n@new {host} a b\nother,[127.0.0.?]:* {wrong}", False, False),
+        ("# {host} {wrong}\nother {wrong}\n127.0.0.1 {wrong}\n*,!{host} {wrong}", False, True),
+        ("@revoked * {right}", False, False),
+        ("@revoked * {wrong}", False, True),
+        ("@cert-authority * {wrong}", False, False),
+    ],
+)
+def test_sftp_holds_a_known_host_to_its_key(lines, is_hashed, is_trusted, sftp_url, sftp_server, tmp_path, monkeypatch):
+    shutil.copytree(sftp_server.key.parent, tmp_path / ".ssh")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("casckpt._backends.filesystems.backend._connections", {})
+    files = {"right": "host_key.pub", "rsa": "host_rsa.pub", "wrong": ".ssh/id_ed25519.pub"}
+    keys = {name: Path(sftp_server.environment["HOME"], file).read_text().strip() for name, file in files.items()}
+    known = tmp_path / ".ssh/known_hosts"
+    known.write_text(lines.format(host=f"[127.0.0.1]:{sftp_server._port}", **keys) + "\n")
+    if is_hashed:
+        subprocess.run(["ssh-keygen", "-H", "-f", known], check=True, capture_output=True)
+        assert known.read_text().startswith("|1|")
+    if is_trusted:
+        assert open_backend(sftp_url).list("steps/") == []
+    else:
+        with pytest.raises(AccessError, match="ssh-keygen -R"):
+            open_backend(sftp_url).list("steps/")
 
 
 def test_sftp_refuses_a_host_with_another_key_if_asked_to(sftp_url, sftp_server, tmp_path):

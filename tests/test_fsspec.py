@@ -1,14 +1,17 @@
 """URLs that fsspec serves, on its file system in memory and on drivers with known faults."""
 
+import errno
 import sys
 import traceback
 
 import pytest
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
+from casckpt._backends.base import Backend
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import TransientError, UsageError
-from tests.runs import flat, heard, resumed, save_steps, state_at, steps_in
+from casckpt._run.fetching import StepFetcher
+from tests.runs import files_in, flat, heard, resumed, save_steps, state_at, steps_in
 from tests.stores import names_in
 
 fsspec = pytest.importorskip("fsspec")
@@ -107,11 +110,70 @@ def test_a_file_system_that_cannot_keep_the_promises_is_refused_at_the_start(dri
         Run(tmp_path / "local", remotes=[url_for(driver)])
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda url, local: Store(url).gc(Keep(last=1)),
+        lambda url, local: Store(url).rm(1),
+        lambda url, local: Store(url).save(__file__, 3),
+        lambda url, local: Store(local).push(url),
+    ],
+    ids=["gc", "rm", "save", "push"],
+)
+def test_no_command_changes_a_store_whose_listings_lag(change, url_for, tmp_path):
+    class Lagging(LocalFileSystem):
+        def ls(self, path, **options):
+            return [entry for entry in super().ls(path, **options) if entry["name"] in at_first]
+
+    save_steps(tmp_path / "local", [1, 2], remotes=[tmp_path / "remote"])
+    at_first = {str(path) for path in tmp_path.rglob("*")}
+    save_steps(tmp_path / "local", [3])
+    before = files_in(tmp_path / "remote")
+    with pytest.raises(UsageError, match="do not show a new file"):
+        change(url_for(Lagging), tmp_path / "local")
+    assert files_in(tmp_path / "remote") == before
+
+
+def test_a_place_too_full_for_the_probe_can_be_emptied(url_for, tmp_path):
+    class Full(LocalFileSystem):
+        def size(self, path):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    save_steps(tmp_path / "remote", [1])
+    backend = open_backend(url_for(Full))
+    backend.delete(backend.list("steps/"))
+    assert backend.list("steps/") == []
+
+
+def test_an_outage_fails_no_resume_that_has_its_bytes(url_for, tmp_path, monkeypatch):
+    class Failing(LocalFileSystem):
+        def invalidate_cache(self, path=None):  # Every request begins with this.
+            if is_down:
+                raise ConnectionResetError("gone")
+
+    def fetch_and_go_down(*arguments, pull=StepFetcher._pull):
+        is_down.append(True)
+        pull(*arguments)
+
+    is_down, state = [], state_at(0)
+    (tmp_path / "notes.txt").write_text("what the state does not need")
+    with Run(tmp_path / "remote") as run:
+        run.save(1, state_at(1), files={"notes.txt": tmp_path / "notes.txt"})
+    monkeypatch.setattr(StepFetcher, "_pull", fetch_and_go_down)
+    monkeypatch.setattr(Backend, "retry_delays", (0.01,))
+    with heard() as warnings, Run(tmp_path / "local", remotes=[url_for(Failing)]) as run:
+        assert (run.resume(state), flat(state)) == (1, flat(state_at(1)))
+        assert "restored straight from the remote" in warnings()
+        is_down.clear()
+        run.save(2, state_at(2))
+    assert resumed(tmp_path / "local") == resumed(tmp_path / "remote") == 2
+
+
 @pytest.mark.parametrize("driver", [IgnoredRanges, ShortReads])
 @pytest.mark.parametrize(("offset", "size"), [(2, 5), (2, None), (5, 100)])
 def test_a_read_of_the_wrong_length_is_caught(driver, offset, size, url_for):
     backend = open_backend(url_for(driver))
-    backend.put(PACK, [b"0123456789"])
+    backend._put(PACK, [b"0123456789"])  # Past the probe, which would refuse it.
     with pytest.raises(TransientError, match="bytes for a range of"):
         backend.get(PACK, offset, size)
 
@@ -120,7 +182,7 @@ def test_a_write_that_silently_falls_short_leaves_no_object(url_for):
     class Forgetful(LocalFileSystem):
         def size(self, path):
             with open(path, "r+b") as file:
-                return file.truncate(3)
+                return file.truncate(3 if PACK in path else 10)
 
     backend = open_backend(url_for(Forgetful))
     backend.create()

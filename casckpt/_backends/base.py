@@ -43,6 +43,10 @@ def probe_name() -> str:
     return f"writers/probe-{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
 
 
+def is_probe(name: str) -> bool:
+    return name.startswith("writers/probe-")
+
+
 class Backend(ABC):
     """Immutable objects under `/`-separated names, with read-after-write listing.
 

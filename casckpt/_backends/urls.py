@@ -93,6 +93,8 @@ def _remote(scheme: str, rest: str, options: Options) -> Backend:
         return _bucket(scheme, clean(address), segments, fields["profile"] and unquote(fields["profile"]))
     if scheme == "hf":
         return _hub(address, segments, clean)
+    if scheme in ("sftp", "ssh") and len(segments) == 1 and not path.startswith("/"):
+        address += "/~"  # As for scp, a host alone stands for the home folder.
     if scheme not in _NOT_FOR_FSSPEC:
         address = address.replace("://", ":///", 1) if path.startswith("/") else address  # It names no host.
         if backend := open_file_system(clean(address), address, scheme):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 
-from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, warn
+from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, UnreachableError, warn
 from casckpt._distributed.coordinator import Restorers
 from casckpt._format.record import Record
 from casckpt._run.finder import Finder
@@ -97,8 +97,8 @@ class StepFetcher:
             if keeper and isinstance(keeper.error, NoSpaceError):
                 raise keeper.error
             self._pull(copy, others)
-        except (NoSpaceError, DamagedError) as error:
-            # Damage may lie in a part that the state does not need, such as an attached file.
+        except (NoSpaceError, DamagedError, UnreachableError) as error:
+            # The state has its bytes by now. The rest, such as an attached file, may be damaged or out of reach.
             if isinstance(error, NoSpaceError):
                 self._rotation.make_room()
             warn(f"step {copy.name.step} is restored straight from the remote, as it cannot be copied: {error}")

@@ -71,10 +71,13 @@ class SshServer(ServerProcess):
         self.key.parent.mkdir()
         for key in (self.key, host_key):
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+        second_key = host_key.with_name("host_rsa")
+        subprocess.run(["ssh-keygen", "-q", "-t", "rsa", "-b", "2048", "-N", "", "-f", second_key], check=True)
         self.environment = {"HOME": self._folder, "SSH_AUTH_SOCK": ""}
         settings = [
             f"ListenAddress={self._address}",
             f"AuthorizedKeysFile={self.key}.pub",
+            f"HostKey={second_key}",
             "StrictModes=no",
             "PasswordAuthentication=no",
             "KbdInteractiveAuthentication=no",

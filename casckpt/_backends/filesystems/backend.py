@@ -12,21 +12,24 @@ from typing import Any, TypeVar
 from fsspec.utils import tokenize
 
 from casckpt._backends import cloud
-from casckpt._backends.base import probe_name
+from casckpt._backends.base import Buffer, checked_name, is_probe, probe_name
 from casckpt._backends.filesystems.connections import Connections, FileSystem
+from casckpt._backends.filesystems.host_keys import checking_settings
 from casckpt._backends.options import hiding_options, options_of
 from casckpt._backends.window import at_once
-from casckpt._base.errors import AccessError, CasckptError, NotFoundError, TransientError, UsageError
+from casckpt._base.errors import AccessError, CasckptError, NoSpaceError, NotFoundError, TransientError, UsageError
 
 T = TypeVar("T")
 
 _SLOWEST_LINK = 20_000
 """Bytes a second. Drivers tell nothing of a transfer's progress, so its size decides how long to wait."""
-_LOGIN_FAILED = re.compile(r"(?i)authentication|error_perm|credential|host key")
+_LOGIN_FAILED = re.compile(r"(?i)authentication|error_perm|credential")
 _CHECK_LOGIN = "check the credentials in storage_options or the environment, and their rights there"
 
 _connections: dict[str, cloud.PerProcess[Connections]] = {}
 """By driver and settings. A run opens each remote several times, and a login takes long."""
+_probed: set[tuple[str, str]] = set()
+"""The places that have passed `check_writable`, by the same key and their root."""
 
 
 class FileSystemBackend(cloud.CloudBackend):
@@ -43,6 +46,11 @@ class FileSystemBackend(cloud.CloudBackend):
         connections = partial(Connections, self._connect, is_shared=driver.async_impl)
         key = tokenize(id(driver), variables, self._settings)
         self._connections = _connections.setdefault(key, cloud.PerProcess(connections))
+        self._place = key, self._root
+
+    @abstractmethod
+    def _put(self, name: str, parts: Sequence[Buffer]) -> None:
+        """Stores an object whole or not at all."""
 
     @abstractmethod
     def _fetch(self, fs: FileSystem, key: str, first: int, end: int | None) -> bytes:
@@ -91,6 +99,10 @@ class FileSystemBackend(cloud.CloudBackend):
 
         return self._call(entries)
 
+    def put(self, name: str, parts: Sequence[Buffer]) -> None:
+        self._probe_before_changing([name])
+        self._put(name, parts)
+
     def delete(self, names: Sequence[str]) -> None:
         def remove(key: str, fs: FileSystem) -> None:
             try:
@@ -98,6 +110,7 @@ class FileSystemBackend(cloud.CloudBackend):
             except FileNotFoundError:
                 self._require_root(fs)
 
+        self._probe_before_changing(names)
         at_once(self._call, [partial(remove, self._key(name)) for name in names], self.most_reads)
 
     def _remove(self, fs: FileSystem, key: str) -> None:
@@ -108,6 +121,13 @@ class FileSystemBackend(cloud.CloudBackend):
         # A collector elsewhere may delete the probe at any time, so only what happens again counts.
         if self._flaw() and self._flaw() and (flaw := self._flaw()):
             raise UsageError(f"{self.url} cannot keep checkpoints safe, as {flaw}; use another kind of place")
+        _probed.add(self._place)
+
+    def _probe_before_changing(self, names: Sequence[str]) -> None:
+        """A collector that misses a step in a listing would delete its packs, so no command goes without the probe."""
+        if self._place not in _probed and not all(map(is_probe, map(checked_name, names))):
+            with suppress(NoSpaceError):  # A full place has to let itself be emptied.
+                self.check_writable()
 
     def _flaw(self) -> str | None:
         name, content = probe_name(), b"0123456789"
@@ -144,7 +164,8 @@ class FileSystemBackend(cloud.CloudBackend):
     def _connect(self) -> FileSystem:
         """Serves every backend with these settings, so it must not name this one's URL."""
         try:
-            fs = self._driver(**self._settings, skip_instance_cache=True)
+            settings = checking_settings(self._driver, self._settings) | self._settings
+            fs = self._driver(**settings, skip_instance_cache=True)
         except Exception as error:
             raise _ConnectError(error) from None
         if fs.async_impl:  # Another thread's listing may fill the cache just after this one has emptied it.
@@ -169,6 +190,11 @@ class FileSystemBackend(cloud.CloudBackend):
             return cloud.full(url, detail)
         if isinstance(error, NotImplementedError):
             return UsageError(f"{url} cannot keep checkpoints, as its driver cannot write or delete; use another place")
+        if "host key" in detail.lower():
+            return AccessError(
+                f"{url} did not show the key that known_hosts has for it ({detail}); if its admin confirms a new key, "
+                "remove the old one with `ssh-keygen -R HOST` (or '[HOST]:PORT'), and log in once with ssh"
+            )
         is_refused = isinstance(error, PermissionError | NotADirectoryError) or number == errno.EROFS
         if is_refused or _LOGIN_FAILED.search(f"{type(error).__name__} {detail}"):
             return AccessError(f"{url} refused the request ({detail}); {_CHECK_LOGIN}")

@@ -19,7 +19,7 @@ class ObjectStoreBackend(FileSystemBackend):
     most_reads = 16
     _has_seen_bucket = False
 
-    def put(self, name: str, parts: Sequence[Buffer]) -> None:
+    def _put(self, name: str, parts: Sequence[Buffer]) -> None:
         key, data = self._key(name), b"".join(parts)
         self._call(lambda fs: fs.pipe_file(key, data), len(data))
 

@@ -24,7 +24,7 @@ class RenamingBackend(FileSystemBackend):
     def create(self, *, own: bool = False) -> None:
         self._call(lambda fs: _make_folder(fs, self._root))
 
-    def put(self, name: str, parts: Sequence[Buffer]) -> None:
+    def _put(self, name: str, parts: Sequence[Buffer]) -> None:
         key = self._key(name)
         # Those are the temporary files that a collector removes after a kill.
         is_large = name.startswith(("packs/", "steps/"))
