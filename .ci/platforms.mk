@@ -1,4 +1,4 @@
-# The wheel, and the tests on other versions and systems. docs/platforms.md says what each one covers.
+# The wheel, and the tests on other versions and systems. docs/reference/platforms.md says what each one covers.
 
 export ENVS ?= $(CURDIR)/.venv/envs
 WITH_TOOLS := PATH="$(CURDIR)/$(BIN):$$PATH"

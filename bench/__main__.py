@@ -21,9 +21,9 @@ from bench.tools import THREADS, TOOLS
 from bench.workloads import CACHE, WORKLOADS
 
 PARTS_OF_THE_PAGE = ("peers", "sizes", "chains", "loads", "remote", "follower", "loop", "memory")
-"""What runs by default: all of docs/performance.md."""
+"""What runs by default: all of docs/reference/performance.md."""
 PARTS = sorted(path.stem for path in Path(__file__).parent.glob("[a-z]*.py") if "\ndef report(" in path.read_text())
-CHARTS = {"peers": "docs/performance.svg", "resumes": "docs/compact.svg"}
+CHARTS = {"peers": "docs/images/performance.svg", "resumes": "docs/images/compact.svg"}
 PACKAGES = (
     *("casckpt", "torch", "safetensors", "fastsafetensors", "runai-model-streamer", "orbax-checkpoint", "moonclip"),
     *("zipnn", "fireworks-delta-compression", "boto3"),

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-README, PERFORMANCE = ROOT / "README.md", ROOT / "docs/performance.md"
+README, PERFORMANCE = ROOT / "README.md", ROOT / "docs/reference/performance.md"
 
 
 def fill(page: Path, name: str, markdown: str) -> None:

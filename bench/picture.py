@@ -1,4 +1,4 @@
-"""`python -m bench.picture` trains a small model, and draws what `casckpt ls` prints in docs/ls.svg.
+"""`python -m bench.picture` trains a small model, and draws what `casckpt ls` prints in docs/images/ls.svg.
 
 The remote is the tests' loopback stand-in for the Hub.
 """
@@ -36,7 +36,7 @@ def main() -> None:
     console.print(Text("$ casckpt ls ckpt"), Text.from_ansi(output.rstrip()), sep="\n")
     # Some viewers would drop the spaces between columns.
     picture = console.export_svg(title="casckpt").replace("<svg ", '<svg xml:space="preserve" ', 1)
-    Path("docs/ls.svg").write_text(picture, "utf-8")
+    Path("docs/images/ls.svg").write_text(picture, "utf-8")
 
 
 if __name__ == "__main__":

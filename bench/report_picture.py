@@ -1,4 +1,4 @@
-"""`python -m bench.report_picture` trains a small sweep, and has Chromium draw its report in docs/report.png.
+"""`python -m bench.report_picture` trains a small sweep, and has Chromium draw its report in docs/images/report.png.
 
 It needs Linux, since Chromium runs in a network namespace of its own.
 """
@@ -46,7 +46,7 @@ def _train(name: str, lr: float, last_step: int, start: str = "latest") -> None:
 
 
 def main() -> None:
-    picture = Path("docs/report.png").resolve()
+    picture = Path("docs/images/report.png").resolve()
     torch.set_num_threads(1)
     with scratch() as folder:
         os.chdir(folder)

@@ -1,4 +1,4 @@
-"""A reader that follows docs/format.md, and shares only the decoder of format 1's chunks with casckpt."""
+"""A reader that follows docs/contributing/format.md, and shares only the decoder of format 1's chunks with casckpt."""
 
 import hashlib
 import math
@@ -64,7 +64,7 @@ def decompressed(frame):
 
 
 def decoded(stored, size, base):
-    """Sparse and stepped deltas go by docs/codec.md."""
+    """Sparse and stepped deltas go by docs/contributing/codec.md."""
     if stored[0] == 4:
         end = 6 + int.from_bytes(stored[2:6], "little")
         places = np.cumsum(decompressed(stored[6:end]).astype(int) + 1) - 1
@@ -199,7 +199,7 @@ class SecondReader:
         tensors = [self.tensor(row) for row in body["tensors"]]
 
         def column(node):
-            """The values that the items of a packed container have in one place. See docs/state.md."""
+            """The values that the items of a packed container have in one place. See docs/contributing/format.md."""
             if node[0] == 7:
                 if body["tensors"][node[1]][2] == "scalars":
                     return msgpack.unpackb(tensors[node[1]].tobytes(), unicode_errors="surrogatepass")

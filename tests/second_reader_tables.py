@@ -1,4 +1,4 @@
-"""The second reader's side of roots and tables. It follows docs/format.md, and shares no code with casckpt."""
+"""The second reader's roots and tables. It follows docs/contributing/format.md, and shares no code with casckpt."""
 
 from tests.second_reader import entries, in_rows, unframe
 

@@ -9,7 +9,7 @@ import pytest
 import casckpt
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def prose(page):
@@ -33,13 +33,13 @@ def test_links_between_pages():
 
 def test_pages_that_the_code_names():
     sources = [source for folder in ("casckpt", "bench", "docs") for source in (ROOT / folder).rglob("*.py")]
-    links = {link for source in sources for link in re.findall(r"docs/\w+\.md(?:#[\w-]+)?", source.read_text("utf-8"))}
+    links = set(re.findall(r"docs/[\w/-]+\.md(?:#[\w-]+)?", " ".join(source.read_text("utf-8") for source in sources)))
     assert links
     assert [link for link in links if not leads_somewhere(PAGES[0], link)] == []
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in prose(PAGES[0])] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in prose(PAGES[0])] == []
 
 
 @pytest.mark.parametrize("name", ["Run", "Keep", "Remote", "Publish", "Store"])
@@ -49,7 +49,7 @@ def test_the_reference_gives_each_signature(name):
         parameters = [p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "run")]
         return name + str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])).replace("'", '"')
 
-    reference = " ".join((ROOT / "docs" / "api.md").read_text("utf-8").replace("'", '"').split())
+    reference = " ".join((ROOT / "docs" / "reference" / "api.md").read_text("utf-8").replace("'", '"').split())
     cls = getattr(casckpt, name)
     methods = inspect.getmembers(cls, inspect.isfunction) if name in ("Run", "Store") else []
     calls = [written(name, cls), *(written(*method) for method in methods if not method[0].startswith("_"))]

@@ -25,7 +25,7 @@ from casckpt._store.reports.info import StepInfo
 
 
 class Run:
-    """One training run in a store. Use it as a context manager, from one thread at a time.
+    """Saves and resumes one training run. Use it as a context manager, from one thread at a time.
 
     Args:
         path: the local store, a folder. Runs in one store share chunks.
@@ -152,12 +152,12 @@ class Run:
         return self._checkpointer.reader.steps()
 
     def due(self, step: int) -> bool:
-        """Whether to save now: by `every`, on SIGTERM, or near `time_limit`."""
+        """Tells whether to save now: by `every`, after a signal, or near `time_limit`."""
         return self._checkpointer.is_due(step)
 
     @property
     def should_stop(self) -> bool:
-        """True once the last save after SIGTERM, or before `time_limit`, has been made."""
+        """Tells whether to leave the loop: the last save after a signal, or before `time_limit`, has been made."""
         return self._checkpointer.is_stopping
 
     def wait(self, timeout: float | str | timedelta | None = None) -> None:
@@ -165,7 +165,7 @@ class Run:
         self._checkpointer.wait(_deadline(timeout))
 
     def close(self, timeout: float | str | timedelta | None = None) -> None:
-        """Like `wait`, and pushes the latest step whatever the cadence. Reading still works afterwards.
+        """Ends the run: pushes the latest step whatever the cadence, and waits as `wait` does. Reading still works.
 
         It raises after `timeout`, or at the run's `time_limit`, naming what has not been pushed. After SIGTERM it
         ends the program with `SystemExit(143)`, unless that has a handler of its own.

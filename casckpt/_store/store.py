@@ -62,7 +62,7 @@ def _selection(only: Patterns | None) -> Selection | None:
 
 
 class Store:
-    """A store in a folder or at a URL. Use one from one thread at a time.
+    """Reads and looks after the checkpoints in a folder or at a URL. Use one from one thread at a time.
 
     Where a method takes `run`, None means "main", or, for reading, the store's only run; `ls`, `push`, `pull`
     and `verify` then cover all runs. `progress(done, total)` is called with plain bytes. `cache` is a local folder
@@ -105,10 +105,11 @@ class Store:
         return redact(f"Store({self._repo.url!r})")
 
     def runs(self) -> list[str]:
+        """Lists the names of the runs."""
         return list(resolver.copies_by_run(self._repo))
 
     def ls(self, *, run: str | None = None) -> list[StepInfo]:
-        """Each run's steps, oldest save first. `run` may be a glob."""
+        """Lists each run's steps, oldest save first. `run` may be a glob."""
         repo = self._repo
         return Rows(
             info
@@ -119,27 +120,28 @@ class Store:
         )
 
     def history(self, run: str | None = None) -> list[Save]:
-        """A row for every save ever made, kept or not, oldest first in each run. `run` may be a glob."""
+        """Lists every save ever made, kept or not, oldest first in each run. `run` may be a glob."""
         return Rows(saves_of_runs(self._repo, run))
 
     def report(self, out: Location | None = None) -> "Report":
-        """One HTML page that compares the runs. It is written to `out`, if given, and a notebook shows it."""
+        """Makes an HTML page that compares the runs. It is written to `out`, if given, and a notebook shows it."""
         from casckpt._store.reports.page import make_report
 
         return make_report(self._repo, out)
 
     def info(self, ref: Ref = "latest", *, run: str | None = None) -> StepInfo:
+        """Returns a step's metrics, tags, config and sizes."""
         return describe_with_config(*resolver.find(self._repo, ref, run), self._repo)
 
     def show(self, ref: Ref = "latest", *, run: str | None = None) -> "Shown":
-        """A step's `info`, with its tensors and files."""
+        """Returns a step's `info`, with its tensors and files."""
         from casckpt._store.reports.du import shown
 
         history, checkpoint = resolver.find(self._repo, ref, run)
         return shown(describe_with_config(history, checkpoint, self._repo), checkpoint.open()[1])
 
     def du(self, *, run: str | None = None) -> "Usage":
-        """What each step needs, and what removing it alone would free."""
+        """Measures the bytes that each step needs, and what removing it alone would free."""
         from casckpt._store.reports.du import Usage, step_usages
 
         everything = resolver.histories(self._repo, None)
@@ -149,7 +151,7 @@ class Store:
         return Usage(steps, stored_size(self._repo), sum(info.plain_size for info in self.ls()))
 
     def diff(self, a: Ref, b: Ref, *, run: str | None = None) -> "Difference":
-        """How config, metrics, tensors and files changed from `a` to `b`. Unchanged chunks are not read."""
+        """Compares the config, metrics, tensors and files of `a` and `b`. Unchanged chunks are not read."""
         from casckpt._store.reports.diff import compare_steps
 
         old, new = (resolver.find(self._repo, ref, run)[1] for ref in (a, b))
@@ -159,13 +161,13 @@ class Store:
     def estimate(
         *paths: Location, exclude: str | Iterable[str] = (), progress: Progress | None = None
     ) -> list["Estimate"]:
-        """What saving these files or folders in turn, as steps of a new store, would add. Writes nothing."""
+        """Measures what saving these files or folders in turn, as steps of a new store, would add. Writes nothing."""
         from casckpt._store.reports.estimate import estimate
 
         return Rows(estimate(paths, exclude, thread_count(None), progress))
 
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None, run: str | None = None) -> Any:
-        """The saved tree in built-in containers."""
+        """Returns what a step holds, in built-in containers."""
         selection = _selection(only)
         load = partial(loading.load, only=selection, cache=self._cache)
         return loading.read_ref(self._repo, ref, run, selection, load)
@@ -212,7 +214,7 @@ class Store:
         return ready.checkpoint.step
 
     def follow(self, *, timeout: float | str | timedelta | None = None, run: str | None = None) -> Iterator[StepInfo]:
-        """The latest step's `info`, and then that of each newer latest, until none has come for `timeout`.
+        """Yields the latest step's `info`, and then that of each newer latest, until none has come for `timeout`.
 
         It skips suspect steps. It waits for a store or run that is not there yet, and through outages. A step that
         lacks the metric for `best` is kept from rotation until it has it, or the next is asked for, or for six hours.
@@ -221,7 +223,7 @@ class Store:
         return Follower(self._repo, None if run is None else resolver.run_name(run), seconds).steps()
 
     def open(self, ref: Ref = "latest", *, run: str | None = None) -> "LazyStep":
-        """A read-only mapping from paths to tensors, of which a slice reads only the chunks that it touches."""
+        """Opens a step as a read-only mapping from paths to tensors. A slice reads only the chunks that it touches."""
         from casckpt._store.lazy import LazyStep
 
         checkpoint = resolver.find_for_loading(self._repo, ref, run)

@@ -88,7 +88,9 @@ class _Fork(NamedTuple):
 
 
 class CasckptIO(CheckpointIO):
-    """For `Trainer(plugins=[...])`. The arguments are `Run`'s; `ModelCheckpoint` decides what is kept.
+    """Puts Lightning's checkpoints into a store. Pass it in `Trainer(plugins=[...])`.
+
+    The arguments are `Run`'s; `ModelCheckpoint` decides what is kept.
 
     The strategies for FSDP and DeepSpeed bypass plugins. Give such a `strategy` here too, as well as to the Trainer.
     """
@@ -179,6 +181,7 @@ class CasckptIO(CheckpointIO):
         return self._fork if self._fork and self._fork.path == _location(path) else None
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
+        """Stores the checkpoint as a step, and writes a pointer to it at `path`."""
         _refuse(storage_options)
         self._save(path, checkpoint, {"checkpoint": as_data(checkpoint, self)})
 
@@ -218,7 +221,7 @@ class CasckptIO(CheckpointIO):
     def load_checkpoint(
         self, path: Location, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """Tensors load on the CPU and nothing is unpickled, whatever the last two arguments say."""
+        """Loads the checkpoint that a pointer names: on the CPU and without pickle, whatever the arguments say."""
         ref, saved = self._load(path)
         if "checkpoint" not in saved:
             raise UsageError(
@@ -262,7 +265,7 @@ class CasckptIO(CheckpointIO):
         return ref, saved
 
     def remove_checkpoint(self, path: Location) -> None:
-        """Its space is freed with the next save, or by `teardown`."""
+        """Removes a pointer and its checkpoint. The space is freed with the next save, or by `teardown`."""
         path = _location(path)
         if os.path.isdir(path):
             raise UsageError(f"{path!r} is a folder, and not in the store; {_BYPASSED}")

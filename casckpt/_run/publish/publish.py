@@ -17,7 +17,7 @@ BEST = "best"
 
 @dataclass(frozen=True)
 class Publish:
-    """In `Run(remotes=[...])`: keeps files that load without casckpt up to date, in the background.
+    """Keeps files that load without casckpt up to date, in the background. Pass it in `Run(remotes=[...])`.
 
     Args:
         url_or_folder: a folder, `s3://...`, `gs://...`, `hf://...`, or a URL of fsspec's.

@@ -1,7 +1,7 @@
 """Stores a large container column by column, so that no Python code runs for each item.
 
-A **column** holds the values that many items have in the same place. docs/state.md lists the kinds of columns, and
-`restore.unpacking` reads them.
+A **column** holds the values that many items have in the same place. docs/contributing/format.md lists the
+kinds of columns, and `restore.unpacking` reads them.
 """
 
 import itertools

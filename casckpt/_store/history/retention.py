@@ -33,7 +33,7 @@ Cost = Callable[[], Callable[[Checkpoint], int]]
 
 @dataclass(frozen=True)
 class Keep:
-    """What rotation keeps: the union of these rules, plus tagged steps and always the latest.
+    """Says which steps stay: those that any of these rules names, the tagged ones, and always the latest.
 
     Steps that were saved under other rules stay as far as those keep them, until `gc` removes them.
 
