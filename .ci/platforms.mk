@@ -23,7 +23,8 @@ FRAMEWORK_TESTS := $(call test_files,values restore jax devices dcp accelerate) 
 NO_CLOUD := not s3 and not [gs and not hub_
 NO_CLOUD_OR_TORCH := $(NO_CLOUD) and not torch_processes
 KERNEL_TESTS := $(call test_files,codec rounding finiteness) \
-    -k 'same_bytes or own_frames or ((bit_pattern or extreme or unaligned or every_kind or checksums) and not numpy)'
+    -k 'same_bytes or own_frames or advancing \
+    or ((bit_pattern or extreme or unaligned or every_kind or checksums) and not numpy)'
 WINE_TESTS := $(call test_files,system codec rounding refs resume rotation) \
     tests/test_hub.py::test_the_format_object_is_there_when_another_commit_beats_the_first
 
