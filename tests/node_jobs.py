@@ -8,6 +8,7 @@ import os
 import subprocess
 import tempfile
 import warnings
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import lightning.pytorch as pl
@@ -143,6 +144,12 @@ class _Stopper(TrainerCallback):
         control.should_training_stop |= state.global_step == self.stop
 
 
+def _leave_files_of_the_other_rank(folder, rank):
+    """As a job does that was killed in a save, and in which this node had the other rank."""
+    (path := folder / ("optimizer_0/.metadata" if rank else "rng_state_1.pth")).parent.mkdir(parents=True)
+    path.write_bytes(b"half")
+
+
 def trainer(remote, stop, nodes, sharding, on_each_node=True):
     set_seed(0)
     options = dict(use_cpu=True, ddp_backend="gloo")
@@ -167,6 +174,8 @@ def trainer(remote, stop, nodes, sharding, on_each_node=True):
     )
     if sharding.startswith("fsdp"):
         _pass_for_gpus()
+    if remote and nodes > 1 and on_each_node and stop == HALFWAY:
+        _leave_files_of_the_other_rank(Path(f"out/checkpoint-{stop}"), args.process_index)
     model = _gpt()
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (40, 8))]
     stopper, callback = _Stopper(stop), remote and CasckptCallback(args, "ckpt", remotes=[remote])

@@ -174,7 +174,8 @@ class CasckptCallback(TrainerCallback):
             self._output_dir.mkdir(parents=True, exist_ok=True)
             (self._output_dir / _IN_USE_FILE).touch()
         self._stored_step, self._stopping = state.global_step, False
-        self._older_files = {file: file.stat().st_mtime_ns for file in self._output_dir.glob(f"*/{_STATE_FILE}")}
+        older = self._output_dir.glob("checkpoint-*/**/*") if self._is_leader else ()
+        self._older_files = {file: file.stat().st_mtime_ns for file in older if file.is_file()}
         # Every rank watches for signals. The handler goes in only now, on top of Trainer's, which calls no earlier one.
         self._signal.stop_watching()
         self._signal = Termination()
@@ -322,6 +323,8 @@ class CasckptCallback(TrainerCallback):
             saved.save(
                 inherited.step, {}, metrics=inherited.metrics, tags=TRAINERS_BEST, files=self._files(best, notes)
             )
+        if self._nodes.group and step > self._stored_step:
+            self._remove_older_files(folder)
         files = self._files(folder, {"built": self._settings.record()})
         evaluated_step, metrics = self._metrics
         # `is_due` times the gaps between its calls, so this makes the time limit allow for evaluating and writing too.
@@ -330,6 +333,13 @@ class CasckptCallback(TrainerCallback):
         saved.save(step, {}, metrics=metrics if evaluated_step == step else None, tags=tags, files=files)
         self._stored_step, self._resumed_step = step, None
         self._stored_folders.add(folder)
+
+    def _remove_older_files(self, folder: Path) -> None:
+        """In a killed job this node may have had other ranks. Their files would be stored in place of the new ones."""
+        for file, written in self._older_files.items():
+            with suppress(FileNotFoundError):
+                if folder in file.parents and file.stat().st_mtime_ns == written:
+                    file.unlink()
 
     def _files(self, folder: Path, notes: dict[str, Any]) -> Files:
         if folder.exists():  # A node may have written nothing.
