@@ -1,6 +1,6 @@
 /* XXH3-64 with seed 0, for inputs of over 240 bytes. The library would hand the GIL back after every chunk. */
 
-enum { STRIPE = 64, STRIPES = 16, SHORTEST_SUMMED = 241 };
+enum { STRIPE = 64, STRIPES = 16, BLOCK = STRIPES * STRIPE, SHORTEST_SUMMED = 241 };
 
 static const u64 SECRET[24] = {
     0xBE4BA423396CFEB8u, 0x1CAD21F72C81017Cu, 0xDB979083E96DD4DEu, 0x1F67B3B7A4A44072u,
@@ -24,20 +24,34 @@ static void add_stripes(u64 sums[8], const u8 *at, const u8 *key, size_t stripes
     for (int i = 0; i < 8; i++) sums[i] += products[i] + words[i ^ 1];
 }
 
-#ifdef WITH_AVX2
-__attribute__((target("avx2"))) static void add_stripes_avx2(u64 sums[8], const u8 *at, const u8 *key, size_t stripes) {
-    __m256i products[2] = {{0}}, words[2] = {{0}}, *const halves = (__m256i *)sums;
-    for (; stripes--; at += STRIPE, key += 8)
-        for (int i = 0; i < 2; i++) {
-            const __m256i word = _mm256_loadu_si256((const __m256i *)at + i);
-            const __m256i keyed = word ^ _mm256_loadu_si256((const __m256i *)key + i);
-            words[i] = _mm256_add_epi64(words[i], word);
-            products[i] = _mm256_add_epi64(products[i], _mm256_mul_epu32(keyed, _mm256_srli_epi64(keyed, 32)));
-        }
-    for (int i = 0; i < 2; i++) {
-        const __m256i added = _mm256_add_epi64(products[i], _mm256_shuffle_epi32(words[i], 0x4E));
-        _mm256_storeu_si256(halves + i, _mm256_add_epi64(_mm256_loadu_si256(halves + i), added));
+static void add_blocks(u64 sums[8], const u8 *at, size_t blocks) {
+    for (; blocks--; at += BLOCK) {
+        add_stripes(sums, at, (const u8 *)SECRET, STRIPES);
+        for (int i = 0; i < 8; i++) sums[i] = (sums[i] ^ sums[i] >> 47 ^ SECRET[16 + i]) * PRIME32;
     }
+}
+
+#ifdef WITH_AVX2
+/* The same, with the sums in registers throughout. */
+__attribute__((target("avx2"))) static void add_blocks_avx2(u64 sums[8], const u8 *at, size_t blocks) {
+    typedef u64 Four __attribute__((vector_size(32), aligned(1), may_alias));
+    Four halves[2] = {*(Four *)sums, *(Four *)(sums + 4)};
+    while (blocks--) {
+        Four words[2] = {{0}, {0}};
+        for (int stripe = 0; stripe < STRIPES; stripe++, at += STRIPE) {
+            PREFETCH(at, 2 * BLOCK);
+            for (int i = 0; i < 2; i++) {
+                const Four word = *(const Four *)(at + 32 * i), keyed = word ^ *(const Four *)(SECRET + stripe + 4 * i);
+                words[i] += word;
+                halves[i] += (Four)_mm256_mul_epu32((__m256i)keyed, (__m256i)(keyed >> 32));
+            }
+        }
+        for (int i = 0; i < 2; i++) {
+            const Four sum = halves[i] + (Four)_mm256_shuffle_epi32((__m256i)words[i], 0x4E);
+            halves[i] = (sum ^ sum >> 47 ^ *(const Four *)(SECRET + 16 + 4 * i)) * PRIME32;
+        }
+    }
+    *(Four *)sums = halves[0], *(Four *)(sums + 4) = halves[1];
 }
 #endif
 
@@ -49,20 +63,17 @@ INLINE u64 folded_product(u64 a, u64 b) {
 }
 
 INLINE u64 checksum(Span data) {
-    void (*add)(u64 *, const u8 *, const u8 *, size_t) = add_stripes;
-#ifdef WITH_AVX2
-    if (has_avx2()) add = add_stripes_avx2;
-#endif
-    const u8 *const secret = (const u8 *)SECRET, *at = data.at;
+    const u8 *const secret = (const u8 *)SECRET;
     u64 sums[8] = {0xC2B2AE3Du, PRIME64, 0xC2B2AE3D27D4EB4Fu, 0x165667B19E3779F9u,
                    0x85EBCA77C2B2AE63u, 0x85EBCA77u, 0x27D4EB2F165667C5u, PRIME32};
-    size_t stripes = (data.size - 1) / STRIPE;
-    for (; stripes >= STRIPES; stripes -= STRIPES, at += STRIPES * STRIPE) {
-        add(sums, at, secret, STRIPES);
-        for (int i = 0; i < 8; i++) sums[i] = (sums[i] ^ sums[i] >> 47 ^ SECRET[16 + i]) * PRIME32;
-    }
-    add(sums, at, secret, stripes);
-    add(sums, data.at + data.size - STRIPE, secret + sizeof SECRET - STRIPE - 7, 1);
+    const size_t stripes = (data.size - 1) / STRIPE, blocks = stripes / STRIPES;
+#ifdef WITH_AVX2
+    if (has_avx2()) add_blocks_avx2(sums, data.at, blocks);
+    else
+#endif
+        add_blocks(sums, data.at, blocks);
+    add_stripes(sums, data.at + blocks * BLOCK, secret, stripes % STRIPES);
+    add_stripes(sums, data.at + data.size - STRIPE, secret + sizeof SECRET - STRIPE - 7, 1);
     u64 sum = data.size * PRIME64;
     for (int i = 0; i < 8; i += 2)
         sum += folded_product(sums[i] ^ load64(secret + 11 + 8 * i), sums[i + 1] ^ load64(secret + 19 + 8 * i));

@@ -59,7 +59,7 @@ INLINE size_t coded_size(const u32 counts[256], const u8 lengths[256]) {
 
 static int write_coded(FrameWriter *frame, const u8 *data, size_t n) {
     u32 counts[256];
-    u8 lengths[256], description[2 * LONGEST_DESCRIPTION];
+    u8 lengths[256], read_back[256], description[2 * LONGEST_DESCRIPTION];
     count_symbols(data, n, counts);
     size_t described = choose_lengths(counts, lengths) ? describe_code(lengths, description) : 0;
     if (!described) return 0;
@@ -69,6 +69,8 @@ static int write_coded(FrameWriter *frame, const u8 *data, size_t n) {
     const int form = n < 1 << 10 ? 0 : n < 1 << 14 ? 2 : 3, streams = form ? 4 : 1;
     const size_t most = literals_header(form) + (form ? JUMP_TABLE : 0) + (is_same ? same : fresh) + streams + 1;
     if (most >= n || BLOCK_HEADER + most + SLACK > (size_t)(frame->end - frame->at)) return 0;
+    /* Here are the writer's rare cases, and a standalone chunk is not decoded before it is committed. */
+    if (read_code((Span){description, described}, read_back) != described || memcmp(read_back, lengths, 256)) return 0;
     if (is_same) described = 0;
     else memcpy(frame->code.lengths, lengths, 256), assign_bits(&frame->code);
 

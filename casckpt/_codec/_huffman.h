@@ -308,12 +308,10 @@ INLINE void read_quickly(const Table *table, const u8 *in, Stream *streams, cons
             for (int s = 0; s < count; s++) bits[s] = bits_before(in, streams[s].position) | 1;
             UNROLLED for (int k = 0; k < LOOKUPS; k++)
                 UNROLLED for (int s = 0; s < count; s++) {
-                    /* Three loads, as a CPU has more ports for those than for shifts. */
-                    const u8 *const entry = (const u8 *)&table->entries[bits[s] >> (64 - LONGEST_CODE)];
-                    const size_t found = entry[1];
-                    bits[s] <<= entry[0] & 63;
-                    memcpy(outs[s], entry + 4, AT_ONCE);
-                    outs[s] += found;
+                    const u64 entry = table->entries[bits[s] >> (64 - LONGEST_CODE)];
+                    bits[s] <<= entry & 63;
+                    store(outs[s], entry >> 32, AT_ONCE);
+                    outs[s] += (u8)(entry >> 8);
                 }
             for (int s = 0; s < count; s++) streams[s].position -= lowest_set_bit(bits[s]);
         }

@@ -12,10 +12,13 @@ INLINE int has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_c
 #endif
 #ifdef __clang__
 #define NO_OVERLAP _Pragma("clang loop vectorize(assume_safety)")
+#define UNROLLED _Pragma("clang loop unroll(full)") /* Given a number, it would unroll before it knew the length. */
 #elif defined(__GNUC__)
 #define NO_OVERLAP _Pragma("GCC ivdep")
+#define UNROLLED _Pragma("GCC unroll 32")
 #else
 #define NO_OVERLAP
+#define UNROLLED
 #endif
 
 /* Where a store's address comes from a load, the CPU may hold back every later load until it is known, as it does in
@@ -24,12 +27,10 @@ INLINE int has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_c
 #define LOADS_FIRST __asm__ volatile("" ::: "memory")
 #define PREFETCH(at, ahead) __builtin_prefetch((const void *)((uintptr_t)(at) + (ahead)))
 #define RARELY(condition) __builtin_expect(condition, 0)
-#define UNROLLED _Pragma("GCC unroll 32")
 #else
 #define LOADS_FIRST (void)0
 #define PREFETCH(at, ahead) (void)0
 #define RARELY(condition) (condition)
-#define UNROLLED
 #endif
 
 /* Defines a function whose body follows, and is compiled with and without AVX2. Each hot loop has one of its own: in
@@ -49,7 +50,8 @@ INLINE int has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_c
 #endif
 
 enum { TILE = 1024, SAMPLES = 512, SLACK = 8, LONGEST_GAP = 255, LONGEST_CHAIN = 33 };
-enum { SPLIT, JOIN, SUBTRACT, ADD, FIND_CHANGES, GATHER, SCATTER, ENCODE_PLANES, ENCODE_STEPS, DECODE, CHECKSUM };
+enum { SPLIT, JOIN, SUBTRACT, ADD, FIND_CHANGES, GATHER, SCATTER, /* One transform. */
+       ENCODE_PLANES, ENCODE_STEPS, ADVANCE, DECODE, CHECKSUM };
 static const u64 ONES = 0x0101010101010101u;
 
 typedef struct { u8 *at; size_t size; } Span;
@@ -60,7 +62,7 @@ typedef struct {
     Span plain, base, coded, raw, work, gaps, picked, stored;
     const Span *chain;
     size_t chain_length;
-    u64 result;
+    unsigned long long result, checksum;
 } Job;
 
 INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
