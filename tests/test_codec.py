@@ -310,6 +310,28 @@ def test_the_kernels_read_their_own_frames_and_so_does_zstd(count):
         assert _codec._kernels.decode_chains((job,), _codec._tools.links(len(out))) == [1] and out == plain.tobytes()
 
 
+@pytest.mark.parametrize("dtype", LAYOUT_DTYPES)
+def test_advancing_turns_an_intact_base_into_the_chunk(each_version, dtype):
+    pairs, checksum = list(sparse_pairs(dtype)), xxhash.xxh3_64_intdigest
+    buffers = [memoryview(bytearray(base)) for _, base in pairs]
+    jobs = [(plain, buffer, checksum(base), dtype) for (plain, base), buffer in zip(pairs, buffers, strict=True)]
+    assert _codec.advance_all(jobs) == [(encode_sparse(*pair, dtype), checksum(pair[0])) for pair in pairs]
+    assert buffers == [plain for plain, _ in pairs]
+    for buffer, (_, base) in zip(buffers, pairs, strict=True):
+        buffer[:] = base
+        buffer[len(base) // 2] ^= 1
+    assert _codec.advance_all(jobs) == [None] * len(jobs)
+
+
+def test_advancing_refuses_a_link_after_which_the_base_is_not_the_chunk(each_version):
+    # The two overlap, so the link changes the chunk too.
+    memory = memoryview(bytearray(8192))
+    memory[4000] = 1
+    plain, base = memory[2:], memory[:-2]
+    assert _codec.advance_all([(plain, base, xxhash.xxh3_64_intdigest(base), "bfloat16")]) == [None]
+    assert memory[3998] == 1
+
+
 def test_checksums_are_xxh3(each_version):
     data = np.random.default_rng(0).bytes(CHUNK_SIZE)
     parts = [data[:size] for size in (0, 240, *range(241, 2200, 31), 1024, 1025, 20_480, 20_481, CHUNK_SIZE)]

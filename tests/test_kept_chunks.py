@@ -60,8 +60,8 @@ def test_what_is_kept_is_freed_when_memory_becomes_short(tmp_path, replays, monk
 
 
 def test_a_bit_that_flips_in_memory_costs_only_time(tmp_path, replays, monkeypatch):
-    buffers, copy_of = [], kept.KeptChunks.copy_of
-    monkeypatch.setattr(kept.KeptChunks, "copy_of", lambda *args: buffers.append(copy_of(*args)) or buffers[-1])
+    buffers, allocate = [], kept.KeptChunks.allocate
+    monkeypatch.setattr(kept.KeptChunks, "allocate", lambda *args: buffers.append(allocate(*args)) or buffers[-1])
 
     def flip(step):
         if step == 3:
@@ -71,14 +71,17 @@ def test_a_bit_that_flips_in_memory_costs_only_time(tmp_path, replays, monkeypat
     assert replays == [1, 1, 3] and depths(tmp_path) == set(range(5))
 
 
-def test_a_link_that_does_not_give_its_chunk_is_not_stored(tmp_path, monkeypatch):
-    encode = _codec.encode_all_sparse
+@pytest.mark.parametrize("memory", [100 * PLAIN, PLAIN])
+def test_a_link_that_does_not_give_its_chunk_is_not_stored(tmp_path, monkeypatch, memory):
+    monkeypatch.setattr(system, "free_memory", lambda: memory)
+    encode = _codec.encode_sparse
 
-    def miss_a_change(jobs):
-        return encode([(bytes([plain[0] ^ 1]) + plain[1:], base, dtype) for plain, base, dtype in jobs])
+    def miss_a_change(plain, base, dtype):
+        return encode(bytes([plain[0] ^ 1]) + plain[1:], base, dtype)
 
+    monkeypatch.setattr(_codec, "_transforms", _codec.transforms)  # test_codec.py has the kernels' own check.
     store = save_all(
-        tmp_path, 5, lambda step: step == 3 and monkeypatch.setattr(_codec, "encode_all_sparse", miss_a_change)
+        tmp_path, 5, lambda step: step == 3 and monkeypatch.setattr(_codec, "encode_sparse", miss_a_change)
     )
     assert store.verify().damaged == ()
 

@@ -158,6 +158,8 @@ def run_case(number: int, versions: list[ModuleType]) -> int:
         deltas = filter(None, (encode(exact(plain), exact(base), dtype) for encode in encoders))
         written.append(tuple(map(bytes, [codec.encode(exact(plain), dtype), *deltas])))
         assert codec.checksums([exact(plain)]) == [xxhash.xxh3_64_intdigest(plain)], "a wrong checksum"
+        if dtype in FLOATS:
+            check_advance(plain, base, dtype)
     assert len(set(written[1:])) == 1 and all(map(are_alike, *written[:2])), "the versions encode differently"
     # There and back a few times, and so to the base again.
     chain = [codec.encode(base, dtype)]
@@ -180,6 +182,13 @@ def run_case(number: int, versions: list[ModuleType]) -> int:
     for stored in framed:
         fuzz_frame(rng, stored, base, rng.choice(versions[1:]))
     return len(written[1]) * (1 + MUTANTS_PER_ENCODING) + len(framed) * MUTANTS_PER_FRAME + FRAMES_WRITTEN
+
+
+def check_advance(plain: bytes, base: bytes, dtype: str) -> None:
+    link, buffer = codec.encode_sparse(plain, base, dtype), exact(base)
+    [result] = codec.advance_all([(exact(plain), buffer, xxhash.xxh3_64_intdigest(base), dtype)])
+    assert result == (link and (link, xxhash.xxh3_64_intdigest(plain))), "advancing gives another link"
+    assert buffer == (plain if link else base), "advancing leaves other bytes"
 
 
 def fuzz_writer(rng: random.Random, kernels: ModuleType) -> None:

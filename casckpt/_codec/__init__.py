@@ -143,7 +143,7 @@ def encode_all(chunks: Sequence[tuple[Buffer, str]]) -> list[Buffer]:
         for number, (view, width, mantissa) in enumerate(views)
         if _transforms is not transforms and width > 1 and len(view) >= _SMALLEST_CODED and not len(view) % width
     }
-    done = _encode_natively("encode_planes", jobs)
+    done = {number: _kept(jobs[number][-1], size) for number, size in _run("encode_planes", jobs).items() if size}
     return [_encode_alone(*view, done.get(number)) for number, view in enumerate(views)]
 
 
@@ -159,13 +159,12 @@ def _encode_alone(plain: memoryview, width: int, mantissa: int, stored: Buffer |
     return stored
 
 
-def _encode_natively(kernel: str, jobs: Mapping[int, tuple[Any, ...]]) -> dict[int, Buffer]:
-    """Returns the encodings, of those jobs that the kernel takes. A job ends with the buffer for its result."""
+def _run(kernel: str, jobs: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+    """Returns what the kernel gives for each job, with one call. A job ends with the buffer for its encoding."""
     if not jobs:
         return {}
     scratch, _ = _tools.scratch(max(len(job[-1]) for job in jobs.values()))
-    sizes = getattr(_transforms, kernel)(tuple(jobs.values()), scratch)
-    return {number: _kept(job[-1], size) for (number, job), size in zip(jobs.items(), sizes, strict=True) if size}
+    return dict(zip(jobs, getattr(_transforms, kernel)(tuple(jobs.values()), scratch), strict=True))
 
 
 def encode_delta(plain: Buffer, base: Buffer, dtype: str) -> Buffer:
@@ -192,29 +191,50 @@ def encode_delta(plain: Buffer, base: Buffer, dtype: str) -> Buffer:
 
 def encode_sparse(plain: Buffer, base: Buffer, dtype: str) -> Buffer | None:
     """Like `encode_delta`, but applying it takes time only for the elements that changed. None if many did."""
-    width, _ = _LAYOUTS[dtype]
-    if width > 2:
-        return _encode_picked(width, _view(plain), _view(base), dtype)
-    return encode_all_sparse([(plain, base, dtype)])[0]
+    width, view, base = _LAYOUTS[dtype][0], _view(plain), _view(base)
+    return (_has_steps(width, view) and _encode_steps(width, view, base)) or _encode_picked(width, view, base, dtype)
 
 
-def encode_all_sparse(chunks: Sequence[tuple[Buffer, Buffer, str]]) -> list[Buffer | None]:
-    """Like `encode_sparse` for each chunk, its base and its type, with one call to the kernels."""
-    views = [(_LAYOUTS[dtype][0], _view(plain), _view(base)) for plain, base, dtype in chunks]
-    narrow = {
-        number: view for number, view in enumerate(views) if view[0] <= 2 and view[1] and not len(view[1]) % view[0]
+def advance_all(chunks: Sequence[tuple[Buffer, memoryview, int, str]]) -> list[tuple[Buffer, int] | None]:
+    """For each chunk, its base, the base's checksum and its type: `encode_sparse`, and then `advance` on the base.
+
+    Returns each link with the chunk's checksum. None if the base fails its checksum, or no link suits, or the link
+    does not give the chunk. The base may then hold anything. The common case takes one call to the kernels for all.
+    """
+    jobs = {
+        number: (width, view, base, checksum, _result_buffer(len(base)))
+        for number, (plain, base, checksum, dtype) in enumerate(chunks)
+        if _transforms is not transforms and _has_steps(width := _LAYOUTS[dtype][0], view := _view(plain))
     }
-    done: Mapping[int, Buffer]
-    if _transforms is transforms:
-        done = {number: stored for number, view in narrow.items() if (stored := _encode_steps(*view))}
-    else:
-        done = _encode_natively(
-            "encode_steps", {n: (*view, _result_buffer(len(view[1]))) for n, view in narrow.items()}
-        )
-    return [done.get(number) or _encode_picked(*view, chunks[number][2]) for number, view in enumerate(views)]
+    results = _run("advance_all", jobs).items()
+    done = {number: (_kept(jobs[number][-1], size), checksum) for number, (size, checksum) in results if size}
+    return [done.get(number) or _advance_alone(*chunk) for number, chunk in enumerate(chunks)]
 
 
-def _encode_steps(width: int, plain: memoryview, base: memoryview) -> bytes | None:
+def _advance_alone(plain: Buffer, base: memoryview, checksum: int, dtype: str) -> tuple[Buffer, int] | None:
+    if checksums([base]) != [checksum] or not (link := encode_sparse(plain, base, dtype)):
+        return None
+    return None if (after := advance(base, link, plain)) is None else (link, after)
+
+
+def advance(base: memoryview, link: Buffer, plain: Buffer) -> int | None:
+    """Decodes the link onto `base`. Returns the checksum of the result if that is `plain`, and otherwise None."""
+    try:
+        decode_chains([([link], base)])
+    except DamagedError:
+        return None
+    got, wanted = checksums([base, plain])
+    return got if got == wanted else None
+
+
+def _has_steps(width: int, plain: memoryview) -> bool:
+    return width <= 2 and len(plain) > 0 and not len(plain) % width
+
+
+def _encode_steps(width: int, plain: memoryview, base: memoryview) -> Buffer | None:
+    if _transforms is not transforms:
+        size = _run("encode_steps", {0: (width, plain, base, buffer := _result_buffer(len(plain)))})[0]
+        return _kept(buffer, size) if size else None
     if not (parts := steps.subtract(width, plain, base)):
         return None
     gaps, changes, raw = parts

@@ -28,12 +28,12 @@ INLINE int has_planes(int width, int mantissa) {
 
 /* Returns the size of the encoding, or 0 if it does not suit the chunk. */
 static size_t encode(Job *job) {
-    const size_t header = job->task == ENCODE_STEPS ? STEPS_HEADER : PLANES_HEADER;
+    const size_t header = job->task == ENCODE_PLANES ? PLANES_HEADER : STEPS_HEADER;
     u8 *const stored = job->stored.at;
     Span parts[1 + MOST_CODED_PLANES];
     int count = 0, noisy = 1;
     job->raw.at = stored + header;
-    if (job->task == ENCODE_STEPS) {
+    if (job->task != ENCODE_PLANES) {
         if (!find_steps(job, parts)) return 0;
         store(stored, STEPS | job->width << 8, 2);
         count = noisy = 2;
@@ -95,6 +95,17 @@ static size_t decode(Job *job) {
     return done;
 }
 
+/* Checks the base by its checksum, encodes the steps, decodes them onto the base, and checks that. Doing it all for
+ * one chunk before the next keeps both in the cache. Returns the size, or 0, and leaves the new checksum. */
+static size_t advance(Job *job) {
+    if (job->base.size < SHORTEST_SUMMED || checksum(job->base) != job->checksum) return 0;
+    const Span link = {job->stored.at, encode(job)};
+    Job decoding = {.plain = job->base, .work = job->work, .chain = &link, .chain_length = 1};
+    if (!decode(&decoding)) return 0;
+    job->checksum = checksum(job->plain);
+    return memcmp(job->base.at, job->plain.at, job->plain.size) ? 0 : link.size;
+}
+
 /* ---- Dispatch ---- */
 
 KERNEL(deltas, (Job *job), (job)) {
@@ -113,6 +124,7 @@ KERNEL(deltas, (Job *job), (job)) {
 static void run(Job *job) {
     if (job->task == CHECKSUM) job->result = job->plain.size < SHORTEST_SUMMED ? 0 : checksum(job->plain);
     else if (job->task == DECODE) job->result = decode(job);
+    else if (job->task == ADVANCE) job->result = advance(job);
     else if (job->task >= ENCODE_PLANES) job->result = encode(job);
     else if (job->task == SPLIT) split_planes(job);
     else if (job->task == JOIN) join_planes(job);
@@ -159,7 +171,7 @@ static int is_sound(const Job *job) {
     if (job->task == CHECKSUM || job->task == DECODE) return 1;
     const int has_steps = (width == 1 || width == 2) && job->base.size == size;
     if (job->task >= ENCODE_PLANES)
-        return (job->task == ENCODE_STEPS ? has_steps : has_planes(width, mantissa))
+        return (job->task == ENCODE_PLANES ? has_planes(width, mantissa) : has_steps)
             && size && size % width == 0 && size <= INT32_MAX && job->coded.size >= room
             && job->stored.size >= PLANES_HEADER + size + SLACK;
     if (job->task >= FIND_CHANGES)
@@ -194,10 +206,13 @@ static int parse_job(PyObject *item, Job *j, Span **spans) {
         return PyArg_ParseTuple(item, "O!O&", &PyTuple_Type, &chain, output, &j->plain) && parse_chain(chain, j, spans);
     if (j->task == ENCODE_STEPS)
         return PyArg_ParseTuple(item, "iO&O&O&", &j->width, input, &j->plain, input, &j->base, output, &j->stored);
+    if (j->task == ADVANCE)
+        return PyArg_ParseTuple(item, "iO&O&KO&", &j->width, input, &j->plain, output, &j->base, &j->checksum,
+                                output, &j->stored);
     return PyArg_ParseTuple(item, "iiO&O&", &j->width, &j->mantissa, input, &j->plain, output, &j->stored);
 }
 
-/* Takes a tuple of jobs and the scratch that they share, and returns a number for each job. */
+/* Takes a tuple of jobs and the scratch that they share, and returns a number for each job, or for ADVANCE two. */
 static PyObject *run_batch(int task, PyObject *args) {
     PyObject *items, *results = NULL;
     Span scratch = {NULL, 0};
@@ -213,8 +228,8 @@ static PyObject *run_batch(int task, PyObject *args) {
     }
     if (parsed == count) run_all(jobs, count), results = PyList_New(count);
     for (size_t i = 0; results && i < count; i++) {
-        PyObject *number = PyLong_FromUnsignedLongLong(jobs[i].result);
-        if (!number || PyList_SetItem(results, i, number)) Py_CLEAR(results);
+        PyObject *result = Py_BuildValue(task == ADVANCE ? "KK" : "K", jobs[i].result, jobs[i].checksum);
+        if (!result || PyList_SetItem(results, i, result)) Py_CLEAR(results);
     }
     PyMem_Free(jobs);
     return results;
@@ -222,6 +237,7 @@ static PyObject *run_batch(int task, PyObject *args) {
 
 static PyObject *encode_planes(PyObject *module, PyObject *args) { return run_batch(ENCODE_PLANES, args); }
 static PyObject *encode_steps(PyObject *module, PyObject *args) { return run_batch(ENCODE_STEPS, args); }
+static PyObject *advance_all(PyObject *module, PyObject *args) { return run_batch(ADVANCE, args); }
 static PyObject *decode_chains(PyObject *module, PyObject *args) { return run_batch(DECODE, args); }
 static PyObject *checksums(PyObject *module, PyObject *args) { return run_batch(CHECKSUM, args); }
 
@@ -283,6 +299,7 @@ static PyObject *scatter(PyObject *module, PyObject *args) {
 static PyMethodDef methods[] = {
     {"encode_planes", encode_planes, METH_VARARGS, NULL},
     {"encode_steps", encode_steps, METH_VARARGS, NULL},
+    {"advance_all", advance_all, METH_VARARGS, NULL},
     {"decode_chains", decode_chains, METH_VARARGS, NULL},
     {"checksums", checksums, METH_VARARGS, NULL},
     {"split", split, METH_VARARGS, NULL},

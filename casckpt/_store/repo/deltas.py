@@ -16,7 +16,7 @@ from casckpt._format.pack import MAX_CHAIN_DEPTH, Delta, Encoded, PackedChunk, i
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, ChunkPosition
 from casckpt._store.repo.index import DeltaChain
-from casckpt._store.repo.kept import Advance
+from casckpt._store.repo.kept import Kept
 from casckpt._store.repo.repo import Repository
 
 # Below this, a delta's base id and its second read outweigh what it could save.
@@ -117,29 +117,25 @@ class Encoder:
         """Makes a link for each chunk whose base is still in memory, and whose chain has room. Returns them by id."""
         from casckpt import _codec as codec
 
-        if not (kept := self._bases.kept) or kept.is_empty:
+        if not (kept := self._bases.kept):
             return {}
-        alarm = self._repo.findings.last_alarm
-        chains = {chunk.place.key: chain for chunk in batch if (chain := self.previous(chunk.place))}
-        buffers = kept.take({key: chain[-1].id for key, chain in chains.items()})
         jobs = [
-            (chunk, chain, buffer, room)
+            (chunk, chain, base, room)
             for chunk in batch
-            if (buffer := buffers.get(chunk.place.key))
-            and (chain := chains[chunk.place.key])[-1].verified_at > alarm
+            if (chain := self.previous(chunk.place))
+            and (base := kept.take(chunk.place.key, chain[-1].id))
+            and chain[-1].verified_at > self._repo.findings.last_alarm
             and (room := self._room_after(chunk.place, chain)) > 0
             and not _is_on(chain, chunk.id)
         ]
-        links = codec.encode_all_sparse([(chunk.plain, buffer, chunk.place.blob.dtype) for chunk, _, buffer, _ in jobs])
-        made = [
-            (encoded, chain, Advance(chunk.place.key, chunk.id, chunk.plain, encoded.data, buffer))
-            for (chunk, chain, buffer, room), data in zip(jobs, links, strict=True)
-            if (encoded := _as_delta(chunk, data, chain[-1], chain, room))
-        ]
-        are_right = kept.advance([advance for _, _, advance in made])
-        made = [each for each, is_right in zip(made, are_right, strict=True) if is_right]
-        self.unread_bases.extend([chain for _, chain, _ in made])
-        return {encoded.id: encoded for encoded, _, _ in made}
+        links = codec.advance_all([(c.plain, base.buffer, base.checksum, c.place.blob.dtype) for c, _, base, _ in jobs])
+        done = {}
+        for (chunk, chain, base, room), link in zip(jobs, links, strict=True):
+            if link and (encoded := _as_delta(chunk, link[0], chain[-1], chain, room)):
+                self.unread_bases.append(chain)
+                kept.put(chunk.place.key, Kept(chunk.id, base.buffer, link[1]))
+                done[chunk.id] = encoded
+        return done
 
     def delta(
         self, place: ChunkPosition, chunk_id: bytes, plain: Buffer, other_base: DeltaChain = ()
@@ -176,7 +172,7 @@ class Encoder:
 
         def sparse_on(base: PackedChunk, before: Buffer, most: float) -> Encoded | None:
             encoded = _as_delta(chunk, codec.encode_sparse(plain, before, dtype), base, chain, most)
-            return encoded if encoded and self._keep(chunk, encoded, before) else None
+            return encoded if encoded and self._gives(chunk, encoded, before) else None
 
         room = self._room_after(place, chain)
         if room > 0 and looks_sparse(last) and (before := self._read(chain)) is not None:  # noqa: SIM102
@@ -193,13 +189,20 @@ class Encoder:
         sparse = sparse_on(root, before, most) if looks_sparse(root) else None
         return sparse or _as_delta(chunk, codec.encode_delta(plain, before, dtype), root, chain, most)
 
-    def _keep(self, chunk: NewChunk, delta: Encoded, base: Buffer) -> bool:
-        """Keeps the chunk in memory if the next save is likely to build on it. False if the delta does not give it."""
+    def _gives(self, chunk: NewChunk, delta: Encoded, base: Buffer) -> bool:
+        """Whether the delta decodes to the chunk. The result is kept if the next save is likely to build on it."""
+        from casckpt import _codec as codec
+
         kept, place = self._bases.kept, chunk.place
         is_likely_base = ITEM_SIZES[place.blob.dtype] <= 2 and is_link(delta.delta, len(delta.data), place.size)
-        if not (kept and is_likely_base and (buffer := kept.copy_of(base))):
-            return True
-        return kept.advance([Advance(place.key, chunk.id, chunk.plain, delta.data, buffer)])[0]
+        lasting = kept.allocate(place.size) if kept and is_likely_base else None
+        buffer = lasting or chunks.scratch("link", place.size)
+        buffer[:] = base
+        if (checksum := codec.advance(buffer, delta.data, chunk.plain)) is None:
+            return False
+        if kept and lasting:
+            kept.put(place.key, Kept(chunk.id, lasting, checksum))
+        return True
 
     def remember(self, place: ChunkPosition, plain: Buffer, stored: Sequence[Encoded]) -> None:
         """Notes what the next step needs to know of a chunk, which is the last of `stored`."""
