@@ -1,4 +1,4 @@
-"""Chunks to smaller bytes and back, losslessly. docs/codec.md defines the encodings.
+"""Chunks to smaller bytes and back, losslessly. docs/contributing/codec.md defines the encodings.
 
 Safe to call from several threads. Every result belongs to the caller.
 """

@@ -1,4 +1,4 @@
-/* The codec's work in C. docs/codec.md describes the encodings, and transforms.py and steps.py define them in numpy.
+/* The codec's work in C. docs/contributing/codec.md has the encodings; transforms.py and steps.py do them in numpy.
  *
  * The loops are plain C over tiles that fit the L1 cache, written so that the compiler vectorises them.
  * The common encodings are done whole, many chunks to a call. For the rest, Python calls one transform at a time. */

@@ -1,7 +1,7 @@
 """The float transforms in numpy: the definition that the C must match, and its stand-in.
 
 Each turns floats into a `coded` part, for the entropy coder, and a `raw` part that would not shrink.
-A float type is given by its `width` in bytes and its number of `mantissa` bits. docs/codec.md has the layout.
+A float type is given by its `width` in bytes and its number of `mantissa` bits. See docs/contributing/codec.md.
 """
 
 from typing import Any
