@@ -210,6 +210,27 @@ def test_a_rename_that_is_cut_off_at_any_change_leaves_a_whole_run(ckpt, kind):
     assert outcomes == {(False, True), (True, False)} if kind == "crash" else outcomes <= {(False, True), (True, False)}
 
 
+def test_a_rename_that_is_given_up_as_advised_leaves_the_old_name_in_use(ckpt):
+    given_up = 0
+    for at, copy in copies_of(ckpt):
+        with injected(Fault("crash", at, is_change)), suppress(CasckptError):
+            Store(copy, threads=1).rename("old", "new")
+        if not list(copy.glob("steps/old/to/*/*")):
+            continue
+        if not list(copy.glob("steps/new/from/*/*")):
+            break
+        invoke("rm", copy, "--run", "new", "--all")
+        assert is_whole(copy, "old") and resumed(copy, name="old") == 4
+        given_up += 1
+    assert given_up
+
+
+def test_a_copy_of_all_paths_is_not_taken_for_a_nodes_part(ckpt, tmp_path):
+    Store(ckpt).push(tmp_path / "copy", only="*")
+    Store(tmp_path / "copy").rename("old", "new")
+    assert steps_in(tmp_path / "copy", "new") == [1, 3, 4]
+
+
 class Meanwhile(Fault):
     """Lets another process act before one of the rename's requests, among those that `counts`."""
 

@@ -3,6 +3,7 @@
 import io
 import re
 import shlex
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -109,6 +110,14 @@ def test_gc_checks_every_run_before_any_step_goes(sweep):
     with pytest.raises(NotFoundError):
         Store(sweep).rm(run="lr-*", all=True)
     assert len(steps_in(sweep)) == 11
+
+
+@pytest.mark.parametrize("node", ["format-2/node1", "format-3/parts/node1", "format-3/parts-with-tables/node1"])
+def test_no_rule_takes_the_part_of_a_step_that_another_node_may_have_tagged(tmp_path, node):
+    store = shutil.copytree(Path(__file__).parent / "data" / node, tmp_path / "node")
+    assert "spread over several nodes" in failure("gc", store, "--run", "*", "--keep-last", 1, code=2)
+    invoke("gc", store)
+    assert steps_in(store) == [1, 2]
 
 
 def test_a_run_starts_over_only_once_it_is_removed_everywhere(tmp_path, answer):

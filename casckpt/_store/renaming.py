@@ -5,13 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError
-from casckpt._format.legacy.parts import is_part
 from casckpt._format.log import Rows, SegmentName, seal_segment
 from casckpt._format.names import new_writer_id
 from casckpt._format.score import ScoreName
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint, Copy
 from casckpt._store.history.history import History
+from casckpt._store.history.parts import refuse_parts
 from casckpt._store.history.tags import drop_spare_copies, hold
 from casckpt._store.repo import log, renames, side, summary
 from casckpt._store.repo.repo import Repository
@@ -57,14 +57,10 @@ def _require_no_other_rename(repo: Repository, old: str, new: str) -> None:
 
 def _require_movable(repo: Repository, history: History) -> None:
     """A mark or score that cannot be read would be left behind, and with it the knowledge that one is lost."""
+    refuse_parts(history, "rename the run in its remote, and go on from there")
     metrics = {head.best.metric for head in history.heads if head.best}
     for checkpoint in history.checkpoints:
         step = f"step {checkpoint.step} of run {history.run!r}"
-        if checkpoint.in_parts or is_part(checkpoint.copies[0].name, checkpoint.record):
-            raise UsageError(
-                f"{step} is spread over several nodes, and {repo.url} is one; rename the run in its remote, and go on "
-                "from there"
-            )
         if not checkpoint.record or checkpoint.damaged_marks or any(map(checkpoint.may_have_lost, metrics)):
             raise DamagedError(
                 f"nothing is renamed, as the record, a tag or a score of {step} in {repo.url} is damaged; set that "

@@ -10,5 +10,5 @@ def companion_run(run: str) -> str:
 
 
 def is_part(name: ManifestName, record: Record | None) -> bool:
-    """Whether a step of the companion run is one of those. A user's own run may have the same name."""
-    return name.partial and (not record or record.only == ["*"])
+    """Whether the step is one of those. A user's own run may have the same name as a companion."""
+    return name.run.endswith(".parts") and name.partial and (not record or record.only == ["*"])

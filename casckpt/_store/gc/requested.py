@@ -11,10 +11,11 @@ from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.direction import settled
 from casckpt._store.history.history import History
+from casckpt._store.history.parts import refuse_parts
 from casckpt._store.history.retention import Policy, best_rule, require_metric
 from casckpt._store.history.tags import drop_spare_copies
 from casckpt._store.repo.log import delete_log
-from casckpt._store.repo.renames import delete_notices, notices, require_whole_run
+from casckpt._store.repo.renames import delete_notices, give_up_arrival, notices, require_whole_run
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.watch import tell_watchers
 from casckpt._store.reports.info import describe
@@ -55,6 +56,7 @@ def remove_run(collector: Collector, run: str) -> Collected:
         history = History(run).updated(repo) if notices(repo, run) else resolver.histories(repo, run)[run]
     except NoSpaceError:
         return _remove_unread(collector, run)
+    give_up_arrival(repo, run)
     if not history.checkpoints:  # Otherwise these go with the last step.
         repo.delete_header(run)
         delete_log(repo, run)
@@ -87,6 +89,8 @@ def collect(
     for history in chosen:  # All are checked before any step goes.
         assert policy
         require_whole_run(repo, history.run)
+        # Only the first node has the tags and scores, and nothing in a store tells which node it is on.
+        refuse_parts(history, "leave the rules to the run's own `keep`, or `casckpt rm` the steps on each node")
         require_metric(history, policy.keep)
         settled(best_rule(policy.keep), history.heads)
     collector.look()

@@ -8,9 +8,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError
 from casckpt._format.contents import Contents, Ranks
-from casckpt._format.legacy.parts import companion_run
+from casckpt._format.legacy.parts import companion_run, is_part
 from casckpt._format.names import ManifestName
 from casckpt._format.record import Record, pack_record, unpack_record
 from casckpt._format.tables import Root
@@ -26,6 +26,17 @@ _MOST_LISTINGS = 10
 
 class LostPartError(DamagedError):
     """A step has chunks that are on none of the nodes, and not on the remote."""
+
+
+def refuse_parts(history: History, way_out: str) -> None:
+    """Raises if the store has only one node's share of some step of the run."""
+    for checkpoint in history.checkpoints:
+        repo, name = checkpoint.copies[0]
+        if checkpoint.in_parts or is_part(name, checkpoint.record):
+            raise UsageError(
+                f"step {checkpoint.step} of run {history.run!r} is spread over several nodes, and {repo.url} is one; "
+                + way_out
+            )
 
 
 def open_root(checkpoint: Checkpoint) -> tuple[Copy, Root] | None:

@@ -29,6 +29,13 @@ def delete_notices(repo: Repository, run: str, direction: str | None = None) -> 
     repo.delete([notice.path for notice in notices(repo, run, direction)])
 
 
+def give_up_arrival(repo: Repository, run: str) -> None:
+    """If a rename to this name has not ended, puts the old name, which still has every step, back in use."""
+    for arrival in notices(repo, run, "from"):
+        repo.refresh(packs=False, run=arrival.other)
+        repo.delete([notice.path for notice in notices(repo, arrival.other, "to") if notice.other == run])
+
+
 def require_whole_run(repo: Repository, run: str) -> None:
     """Refuses to read a run, as last listed, whose steps are under another name: all of them, or some."""
     for notice in notices(repo, run):
