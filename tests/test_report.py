@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -65,6 +66,22 @@ def test_a_notebook_gets_the_page_in_a_frame(tmp_path):
     shown = Store(tmp_path).report()
     assert html.unescape(re.search(r'srcdoc="([^"]*)"', shown._repr_html_())[1]) == shown.html
     assert "Runs: 0." in shown.html and len(repr(shown)) < 50 and not list(tmp_path.iterdir())
+
+
+def test_the_largest_float_is_a_metric_like_any_other(tmp_path):
+    with Run(tmp_path) as run:
+        run.save(1, state_at(1), metrics={"best_loss": sys.float_info.max})
+    assert "1.7976931348623157e+308" in Store(tmp_path).report().html
+
+
+def test_no_secret_in_a_config_is_passed_on_whole_or_in_part(tmp_path, monkeypatch):
+    for name in "ab":
+        config = {"wandb": {"api_key": name * 40}, "data": f"https://example.org/?key={name * 5}XYZ{'0' * 30}"}
+        with Run(tmp_path, name, config=config) as run:
+            run.save(1, state_at(1))
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", f"aaaaaXYZ{'0' * 30}")
+    table = re.search(r"<table>.*</table>", Store(tmp_path).report().html)[0]
+    assert "wandb.api_key" in table and "a" * 10 not in table and table.count("0" * 30) == 1
 
 
 def test_no_other_kind_of_file_is_overwritten(tmp_path):

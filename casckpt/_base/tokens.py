@@ -55,6 +55,11 @@ def _is_secret(name: str, value: str) -> bool:
     return not is_special_token and not os.path.exists(os.path.expanduser(value))
 
 
+def masked_by_name(name: str, value: object) -> object:
+    """The value, or the mask if it is long text and named like a key, token, secret or password."""
+    return MASK if isinstance(value, str) and _is_secret(name, value) else value
+
+
 def likely_secrets() -> re.Pattern[str]:
     """Matches tokens, and the long values of variables that are named like a key, token, secret or password.
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from casckpt._base.tokens import redact
+
 
 def fields_of(config: Any) -> dict[str, Any]:
     """Its values by dotted path. A list is one value."""
@@ -29,5 +31,5 @@ def _is_same(one: object, other: object) -> bool:
 
 def as_text(value: object, longest: int) -> str:
     """For a cell of a table. The ends of a long value stay, since paths mostly differ at theirs."""
-    text = value if isinstance(value, str) and value else repr(value)
+    text = redact(value if isinstance(value, str) and value else repr(value))  # Cut short, it would not be recognised.
     return text if len(text) <= longest else f"{text[: longest // 3]}...{text[longest // 3 + 3 - longest :]}"

@@ -190,4 +190,6 @@ def _number(value: float | None) -> float | str | None:
     """To five digits. JSON has no NaN or infinity, so those go as text."""
     if value is None or isinstance(value, int):
         return value
-    return float(f"{value:.5g}") if math.isfinite(value) else str(value)
+    if not math.isfinite(value):
+        return str(value)
+    return short if math.isfinite(short := float(f"{value:.5g}")) else value  # The largest float rounds to infinity.

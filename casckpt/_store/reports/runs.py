@@ -10,6 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError
+from casckpt._base.tokens import masked_by_name
 from casckpt._format.names import ManifestName
 from casckpt._format.record import Best
 from casckpt._format.tables import Root
@@ -136,7 +137,10 @@ def _differing_configs(repo: Repository, histories: Iterable[History]) -> dict[s
         return all(isinstance(text := each.get(key), str) and run in text for run, each in fields.items())
 
     keys = sorted(differing(list(fields.values())), key=only_names_the_run)
-    return {run: {key: each[key] for key in keys if key in each} for run, each in fields.items()}
+    return {
+        run: {key: masked_by_name(key.rpartition(".")[2], each[key]) for key in keys if key in each}
+        for run, each in fields.items()
+    }
 
 
 def config_keys(runs: Sequence[RunInfo]) -> list[str]:
