@@ -117,6 +117,7 @@ def test_a_remote_that_is_missing_is_named_and_a_second_try_reaches_it(tmp_path)
     remote.rename(tmp_path / "away")
     assert str(remote) in failure("mv", ckpt, "old", "new", code=3)
     (tmp_path / "away").rename(remote)
+    assert "renamed to 'new'" in failure("mv", ckpt, "old", "third", code=3)
     invoke("mv", ckpt, "old", "new")
     assert Store(remote).runs() == ["new"] and is_whole(remote, "new")
 
@@ -176,6 +177,34 @@ def test_a_run_does_not_inherit_the_remotes_of_its_names_last_owner(tmp_path):
     Store(ckpt).rename("other", "old")
     Store(ckpt).tag(7, "local", run="old")
     assert Store(remote).runs() == ["new"]
+
+
+def test_another_run_of_the_old_name_in_a_former_remote_is_left_alone(tmp_path):
+    ckpt, remote = tmp_path / "ckpt", tmp_path / "remote"
+    train(ckpt, remotes=[remote])
+    save_steps(tmp_path / "colleague", [7], name="old")
+    Store(ckpt).rm(run="old", all=True)
+    Store(ckpt).pull(tmp_path / "colleague")
+    before = files_in(remote)
+    for _ in range(2):
+        with pytest.warns(match="another run named 'old'"):
+            Store(ckpt).rename("old", "theirs")
+    Store(ckpt).tag(7, "local", run="theirs")
+    assert files_in(remote) == before
+
+
+def test_a_rename_by_another_user_neither_trusts_the_remotes_nor_forgets_them(tmp_path, monkeypatch):
+    ckpt, remote = tmp_path / "ckpt", tmp_path / "remote"
+    train(ckpt, remotes=[remote])
+    before = files_in(remote)
+    with monkeypatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path / "another home"))
+        assert "not contacted" in failure("mv", ckpt, "old", "new", code=2)
+        assert "not contacted" in failure("rm", ckpt, "--run", "new", "--all", "--everywhere", code=2)
+    assert files_in(remote) == before
+    Store(ckpt).rename("old", "new")
+    Store(ckpt).tag(4, "final", run="new")
+    assert Store(remote).info("new:final").step == 4
 
 
 def test_a_renamed_run_keeps_its_place_to_publish(tmp_path):

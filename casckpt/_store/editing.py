@@ -18,7 +18,7 @@ from casckpt._store.history.commit import rewind
 from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref
 from casckpt._store.history.tags import next_mark, remove_tag, set_mark
-from casckpt._store.renaming import Rename, require_renamable
+from casckpt._store.renaming import Rename, has_namesake, require_renamable
 from casckpt._store.repo.renames import notices, require_writable_name
 from casckpt._store.repo.repo import Repository
 from casckpt._store.results import Collected
@@ -104,9 +104,15 @@ class RunEditor:
     def rename(self, new: str) -> None:
         """Nothing changes if any store that answers has another run of that name."""
         old = self._run
+        # The note outlives its run, and another may have been pulled in under that name.
+        for view in [view for view in self._remotes if has_namesake(view, self._repo, old, new)]:
+            warn(f"{view.url} has another run named {old!r}, which keeps its name")
+            self._noted.remove(self._remotes.pop(view))
+            view.close()
         require_renamable([self._repo, *self._remotes], old, new)
-        if self._repo.backend.folder and not History(new).updated(self._repo).checkpoints:
-            note_remotes(self._repo, new, [remote for remote in self._noted if remote.is_trusted])
+        is_first_try = not History(new).updated(self._repo).checkpoints
+        if self._repo.backend.folder and (is_first_try or self._restores_trust(new)):
+            note_remotes(self._repo, new, self._noted)
 
         def rename_in(repo: Repository) -> None:
             Rename(repo, old, new).run()
@@ -117,6 +123,11 @@ class RunEditor:
             note_holdings(self._repo, view, new)
         outcome = f"run {old!r} is now {new!r} in {self._repo.url}, but not in every remote"
         self._raise_failures(outcome, ", or give `casckpt mv` that remote as its store")
+
+    def _restores_trust(self, new: str) -> bool:
+        """Whether another user has left the new name an unsigned note, for which this one has the original."""
+        is_unsigned = not all(remote.is_trusted for remote in noted_remotes(self._repo, new))
+        return is_unsigned and bool(self._remotes)
 
     def holdings(self) -> dict[str, History]:
         """The run in this store and in each remote, by URL. They all have to answer."""

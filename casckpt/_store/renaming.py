@@ -29,11 +29,9 @@ def require_renamable(stores: Sequence[Repository], old: str, new: str) -> None:
     for repo in stores:
         repo.refresh(packs=False)
         _require_no_other_rename(repo, old, new)
-        history = resolver.settled_history(repo, old)
-        _require_movable(repo, history)
-        is_done = not history.checkpoints and any(each.other == new for each in renames.notices(repo, old, "to"))
-        authors |= _authors(History(new).updated(repo) if is_done else history)
-    if not authors:
+        _require_movable(repo, resolver.settled_history(repo, old))
+        authors |= _authors_under_either(repo, old, new)
+    if not authors or (renames.notices(stores[0], old, "to") and not _authors_under_either(stores[0], old, new)):
         resolver.history_of(stores[0], "latest", old)  # It says why the run has no steps.
     for repo in stores:
         there = History(new).updated(repo)
@@ -41,6 +39,20 @@ def require_renamable(stores: Sequence[Repository], old: str, new: str) -> None:
             raise UsageError(
                 f"{repo.url} already has another run named {new!r}; choose a free name, or remove that run"
             )
+
+
+def has_namesake(remote: Repository, local: Repository, old: str, new: str) -> bool:
+    """Whether the remote's run of the old name has nothing to do with the one in the local store."""
+    local.refresh(packs=False)
+    here, there = _authors_under_either(local, old, new), _authors(History(old).updated(remote))
+    return bool(here and there) and here.isdisjoint(there)
+
+
+def _authors_under_either(repo: Repository, old: str, new: str) -> set[str]:
+    """Those of the run under its old name, or under the new one where the rename is done."""
+    history = History(old).updated(repo)
+    is_done = not history.checkpoints and any(each.other == new for each in renames.notices(repo, old, "to"))
+    return _authors(History(new).updated(repo) if is_done else history)
 
 
 def _authors(history: History) -> set[str]:

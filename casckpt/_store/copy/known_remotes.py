@@ -33,12 +33,12 @@ class KnownRemote(NamedTuple):
 
 
 def note_remotes(local: Repository, run: str, remotes: Sequence[KnownRemote]) -> None:
-    """Replaces what was noted before. Pass only those that the run writes to."""
+    """Replaces what was noted before. Pass only those that the run writes to. Untrusted ones stay so."""
     with suppress(CasckptError, OSError):  # A full or read-only disk must not keep a run from resuming.
         if not remotes:
             return local.backend.delete([_note_name(run)])
         facts = [run, *_place(local), [_as_row(remote) for remote in remotes]]
-        key = _users_key() or _new_key()
+        key = (_users_key() or _new_key()) if all(remote.is_trusted for remote in remotes) else b""
         local.backend.put(_note_name(run), [_NOTE.seal([facts, _signature(key, facts) if key else ""])])
 
 
