@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and its signatures are those of the code."""
+"""The manual's links lead somewhere, its signatures are those of the code, and its task pages are short."""
 
 import inspect
 import re
@@ -10,10 +10,15 @@ import casckpt
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TASK_PAGES = [page for page in ROOT.glob("docs/*.md") if page.name != "glossary.md"]
 
 
 def prose(page):
     return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+
+
+def links_in(page):
+    return re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page))
 
 
 def leads_somewhere(page, link):
@@ -26,7 +31,7 @@ def leads_somewhere(page, link):
 
 
 def test_links_between_pages():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose(page))]
+    links = [(page, link) for page in PAGES for link in links_in(page)]
     assert links
     assert [f"{page.name}: {link}" for page, link in links if not leads_somewhere(page, link)] == []
 
@@ -38,8 +43,46 @@ def test_pages_that_the_code_names():
     assert [link for link in links if not leads_somewhere(PAGES[0], link)] == []
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT).as_posix()})" not in prose(PAGES[0])] == []
+def test_each_page_is_in_a_table_of_contents():
+    listed = {page.parent / link for page in PAGES if page.name == "README.md" for link in links_in(page)}
+    assert [page for page in PAGES[1:] if page not in listed] == []
+
+
+def test_the_task_pages_stay_short():
+    assert sum(len(page.read_text("utf-8").split()) for page in TASK_PAGES) < 8000
+
+
+EXCERPTS = {
+    "first-run.md": ["plain_loop.py"],
+    "kaggle.md": ["kaggle.py"],
+    "schedulers.md": ["slurm.sbatch"],
+    "several-gpus.md": ["fsdp.py"],
+    "trainer-and-lightning.md": ["trainer.py", "lightning_loop.py"],
+}
+# Tests take the code of these from the page itself.
+RUN_AS_WRITTEN = {"freeing-space.md", "serving.md", "sweeps.md", "troubleshooting.md", "unedited-trainer.md"}
+
+
+def test_each_task_page_has_a_tested_example():
+    assert {page.name for page in TASK_PAGES} == EXCERPTS.keys() | RUN_AS_WRITTEN
+
+
+@pytest.mark.parametrize("page", EXCERPTS)
+def test_a_page_starts_with_lines_of_a_tested_script(page):
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
+    for position, name in enumerate(EXCERPTS[page]):
+        shown = [line for line in blocks[position].splitlines() if line.strip() not in ("", "...")]
+        script = iter((ROOT / "docs" / "examples" / name).read_text("utf-8").splitlines())
+        # `in` consumes the iterator, so the lines have to come in the script's order.
+        assert shown and [line for line in shown if line not in script] == []
+
+
+@pytest.mark.parametrize("name", casckpt.__all__)
+def test_public_names_have_docstrings(name):
+    cls = getattr(casckpt, name)
+    methods = inspect.getmembers(cls, inspect.isfunction) if name in ("Run", "Store") else []
+    public = [cls, *(method for name, method in methods if not name.startswith("_"))]
+    assert [member for member in public if not member.__doc__] == []
 
 
 @pytest.mark.parametrize("name", ["Run", "Keep", "Remote", "Publish", "Store"])

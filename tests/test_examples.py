@@ -1,4 +1,4 @@
-"""Runs each script in docs/examples as it is written."""
+"""Runs the scripts in docs/examples, and the examples on the pages, as they are written."""
 
 import contextlib
 import functools
@@ -6,17 +6,20 @@ import io
 import os
 import re
 import runpy
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import casckpt
 from tests import warm
-from tests.runs import eventually, steps_in
+from tests.commands import invoke
+from tests.runs import eventually, resumed, save_steps, size_of, state_at, steps_in
 
 EXAMPLES = Path(__file__).parents[1] / "docs" / "examples"
 
@@ -131,3 +134,60 @@ def test_demo():
     output = subprocess.check_output([sys.executable, EXAMPLES / "demo.py", "--steps", "16"], text=True)
     assert "bit-identical" in output
     assert "checkpoints in the remote" in output
+
+
+def first_example(page, language):
+    text = (EXAMPLES.parent / page).read_text("utf-8")
+    return re.search(rf"```{language}\n(.*?)```", text, re.DOTALL)[1]
+
+
+def run_commands(page):
+    for line in first_example(page, "sh").splitlines():
+        invoke(*shlex.split(line, comments=True)[1:])
+
+
+def run_readme():
+    names = {}
+    exec(first_example("../README.md", "python"), names)
+    return names["model"].weight.tolist()
+
+
+def test_the_readmes_example(tmp_path):
+    trained = warm.call("tests.test_examples.run_readme", tmp_path)
+    shutil.rmtree(tmp_path / "ckpt")
+    assert warm.call("tests.test_examples.run_readme", tmp_path) == trained
+    assert steps_in(tmp_path / "backup") == [1000]
+
+
+def test_the_page_on_an_unedited_trainer(tmp_path):
+    command = shlex.split(first_example("unedited-trainer.md", "sh"))
+    command = [sys.executable, "-m", *(sys.executable if word == "python" else word for word in command)]
+    shutil.copy(EXAMPLES / "train.py", tmp_path)
+    for start in (0, 30):
+        assert f"starting after step {start}\n" in subprocess.check_output(command, cwd=tmp_path, text=True)
+        shutil.rmtree(tmp_path / "out")
+        shutil.rmtree(tmp_path / "ckpt")
+
+
+def test_the_page_on_freeing_space(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_steps("ckpt", range(1, 7), remotes=["backup"])
+    before = size_of("ckpt")
+    run_commands("freeing-space.md")
+    for store in ("ckpt", "backup"):
+        assert steps_in(store) == [5, 6] and size_of(store) < before / 2
+
+
+def test_the_page_on_troubleshooting(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_steps("ckpt", [1], remotes=["backup"])
+    packs = list(Path("ckpt/packs").rglob("*.bin"))
+    with pytest.warns(casckpt.CasckptWarning, match="NaN"), casckpt.Run("ckpt", remotes=["backup"]) as run:
+        run.resume(state_at(0))
+        run.save(2, state_at(2) | {"model": {"w": np.full(2000, np.nan, np.float32)}})
+    for pack in packs:
+        pack.unlink()
+    assert casckpt.Store("ckpt").verify().damaged
+    run_commands("troubleshooting.md")
+    assert resumed("ckpt") == 1
+    assert resumed("empty-disk", remotes=["backup"]) == 1
