@@ -44,7 +44,7 @@ class Keep:
         top: how many best steps.
         every: the first save at or past each multiple of this many steps.
         max_size: bytes, or text such as "18 GB". Over it the oldest go, but never latest, best or tagged.
-        healthy: the newest step that is not suspect, as one with NaN is. It takes one of two or more `last` places.
+        healthy: the newest step that is not suspect, as one with NaN is. With `last` above 1 it counts among those.
     """
 
     last: int | None = None
