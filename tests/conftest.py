@@ -1,4 +1,6 @@
+import compileall
 import os
+import re
 
 import pytest
 
@@ -26,6 +28,14 @@ for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "HF_TOKEN", "GOOGLE_APPLICATION
 pytest.register_assert_rewrite("tests.runs", "tests.launching")
 
 pytest_plugins = ["tests.servers.fixtures"]
+
+
+def pytest_sessionstart(session):
+    """Compiles once what child processes import. Where Python writes no bytecode, each would compile it again."""
+    for folder in ("casckpt", "tests"):
+        compileall.compile_dir(
+            session.config.rootpath / folder, quiet=2, rx=re.compile(r"\btests.data\b|\btest_\w+\.py$")
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)
