@@ -16,6 +16,7 @@ from casckpt._format.names import ManifestName, PackName
 from tests.second_reader import in_rows
 from tests.stores import assert_exact, save_steps, state_of
 
+_OF_DAMAGE = ".*(damaged|cannot be read|are lost|in no file|is loaded as a dict|nothing is unpickled|left out)"
 BYSTANDER = "bystander"
 
 
@@ -116,7 +117,7 @@ def use_every_way(path, scratch):
     assert_exact(store.load(2, run=BYSTANDER), 2)
     for use in uses:
         with warnings.catch_warnings(), suppress(CasckptError):
-            warnings.simplefilter("ignore")
+            warnings.filterwarnings("ignore", _OF_DAMAGE)
             use()
     for step in (1, 2):
         assert_exact(Store(path, threads=1).load(step, run=BYSTANDER), step)

@@ -192,7 +192,7 @@ def test_a_remote_alone_can_be_compact(tmp_path):
 
     fresh = training(width=1100, steps=0)
     with warnings.catch_warnings(), Run(tmp_path / "new disk", remotes=Remote(remote, precision="compact")) as run:
-        warnings.simplefilter("ignore")
+        warnings.filterwarnings("ignore", "RESUMING FROM THE ROUNDED COPY")
         assert run.resume(fresh) == 1
     assert_same(state_dicts(fresh), Store(remote).load())
 

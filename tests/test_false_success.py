@@ -22,7 +22,7 @@ from tests.watching import (
     write_trainer,
 )
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 def run(script, *options, code=0):

@@ -14,7 +14,17 @@ from tests.faults import Fault, injected, is_call, is_change, takes_space
 from tests.stores import assert_collects_debris, assert_exact, save_steps, sound_steps, state_of
 from tests.unrotated import unrotated
 
-pytestmark = [pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning"), pytest.mark.usefixtures("without_syncing")]
+pytestmark = [
+    pytest.mark.filterwarnings(
+        "ignore:a push failed",
+        "ignore:checkpoints cannot be pushed for now",
+        "ignore:old steps could not be rotated",
+        "ignore:steps in .* could not be queued",
+        "ignore:step .* was not saved",
+        "ignore:some packs could not be rewritten",
+    ),
+    pytest.mark.usefixtures("without_syncing"),
+]
 
 FULL_SWEEP = os.environ.get("CASCKPT_FULL_SWEEP") == "1"
 # For each fault: the calls at which it can leave a different store behind, and the sample's first and stride.

@@ -64,7 +64,7 @@ def test_trainer_folder(folder, store):
     assert loaded["scheduler"]["last_epoch"] == loaded["optimizer"]["state"][0]["step"] == 1
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::UserWarning:torch")
 def test_peft_trainer_folder(folder, store):
     from peft import LoraConfig, get_peft_model
 

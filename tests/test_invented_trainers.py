@@ -22,7 +22,7 @@ from tests.watching import needs_posix, quickly, settling, state_of, watching  #
 pytestmark = [
     needs_posix,
     pytest.mark.usefixtures("without_syncing", "settling"),
-    pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning"),
+    pytest.mark.filterwarnings("ignore:.* is not stored", "ignore:.* is replaced"),
 ]
 SEEDS = range(int(os.environ.get("CASCKPT_TRAINERS", "12")))
 HOMES = ["", "", "checkpoints/", "exp 7/é/", "logs/version_0/ckpts/", "2025-01-02/10-30-00/"]

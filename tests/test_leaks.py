@@ -240,7 +240,7 @@ def test_a_google_bucket_is_public_if_it_serves_a_request_without_credentials(gc
     assert Store(url).save("file", 1).step == 1
 
 
-@pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")
+@pytest.mark.filterwarnings("ignore:checkpoints cannot be pushed for now", "ignore:a push failed")
 def test_a_public_repo_that_was_down_at_the_start_gets_nothing(hub, hub_repo_url):
     publish(hub, hub_repo_url)
     hub.fail(503)

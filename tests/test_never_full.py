@@ -15,7 +15,7 @@ from tests.mishaps import around, drive, exact_steps, packs_in, stalled_packs
 from tests.runs import heard, noise, save_steps, size_of, state_at, steps_in
 from tests.unrotated import unrotated
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 SIZE = 50_000
 """Elements in each tensor, enough for a checkpoint to dwarf its manifest and a file system's blocks."""
@@ -48,6 +48,7 @@ def test_a_restart_after_a_kill_before_rotation_makes_room_and_goes_on(small_dis
 
 
 @pytest.mark.parametrize("older", [[1, 2], [1, 2, 3]], ids=str)
+@pytest.mark.filterwarnings("ignore:step .* is restored straight from the remote")
 def test_a_node_that_holds_older_steps_resumes_from_a_remote_and_goes_on(tmp_path, small_disk, older):
     remote = tmp_path / "remote"
     save_without_rotating(small_disk, older, remotes=[remote])
@@ -62,6 +63,7 @@ def test_a_remote_filled_by_a_kill_before_rotation_makes_room_and_goes_on(tmp_pa
     assert exact_steps(small_disk, SIZE) == [4, 5]
 
 
+@pytest.mark.filterwarnings("ignore:step .* was not saved")
 def test_a_save_that_cannot_fit_deletes_nothing_that_the_policy_keeps(small_disk):
     save_steps(small_disk, [1, 2, 3], size=SIZE, keep=Keep(last=3))
     with pytest.raises(casckpt.NoSpaceError, match="4"):
@@ -107,6 +109,7 @@ def test_a_disk_filled_by_a_writer_that_died_on_another_host_takes_the_next_save
 
 
 @pytest.mark.parametrize("trouble", ["down", "slow"])
+@pytest.mark.filterwarnings("ignore:a push failed")
 def test_max_size_holds_while_milestones_wait_for_a_remote(tmp_path, checkpoint_size, trouble):
     local, remote = tmp_path / "local", tmp_path / "remote"
     cap, milestones = int(2.5 * checkpoint_size), range(7010, 7090, 10)
@@ -126,6 +129,7 @@ def test_max_size_holds_while_milestones_wait_for_a_remote(tmp_path, checkpoint_
     assert set(held[-1:] if trouble == "slow" else held) <= set(exact_steps(remote, SIZE))
 
 
+@pytest.mark.filterwarnings("ignore:step .* is restored straight from the remote")
 def test_a_node_without_room_for_the_remote_s_step_loses_nothing_that_the_policy_keeps(tmp_path, small_disk):
     remote, keep = tmp_path / "remote", Keep(last=1, every=1)
     save_steps(small_disk, [1, 2, 3], size=SIZE, keep=keep, remotes=[remote])
@@ -135,6 +139,7 @@ def test_a_node_without_room_for_the_remote_s_step_loses_nothing_that_the_policy
     assert exact_steps(small_disk, SIZE) == [1, 2, 3]
 
 
+@pytest.mark.filterwarnings("ignore:step .* was not saved")
 def test_making_room_spares_the_only_step_until_the_next_has_landed(tmp_path, checkpoint_size):
     with drive(tmp_path / "disk", 1.5 * checkpoint_size):
         save_steps(tmp_path / "disk/store", [1], size=SIZE, keep=Keep(last=1))
@@ -143,6 +148,7 @@ def test_making_room_spares_the_only_step_until_the_next_has_landed(tmp_path, ch
         assert exact_steps(tmp_path / "disk/store", SIZE) == [1]
 
 
+@pytest.mark.filterwarnings("ignore:step .* was not saved")
 def test_making_room_spares_the_step_that_training_went_back_to(small_disk):
     save_without_rotating(small_disk, [1, 2, 3])
     with suppress(casckpt.NoSpaceError), Run(small_disk, keep=Keep(last=2)) as run:
@@ -151,6 +157,7 @@ def test_making_room_spares_the_step_that_training_went_back_to(small_disk):
     assert 1 in exact_steps(small_disk, SIZE)
 
 
+@pytest.mark.filterwarnings("ignore:step .* is restored straight from the remote")
 def test_a_resume_that_cannot_copy_its_step_leaves_the_disk_as_it_was(tmp_path, small_disk, monkeypatch):
     monkeypatch.setattr("casckpt._store.repo.writer.PACK_SIZE", 1)
     save_steps(small_disk, [1, 2], size=SIZE, name="other")
@@ -169,6 +176,7 @@ def test_making_room_works_without_a_resume_too(small_disk):
     assert exact_steps(small_disk, SIZE) == [3, 4]
 
 
+@pytest.mark.filterwarnings("ignore:step .* is restored straight from the remote")
 def test_a_node_whose_older_steps_the_remote_s_step_replaces_goes_on(tmp_path, checkpoint_size):
     local, remote, options = tmp_path / "disk/store", tmp_path / "remote", {"size": SIZE, "keep": Keep(last=1)}
     with drive(tmp_path / "disk", 2.5 * checkpoint_size):
@@ -242,6 +250,7 @@ def test_on_a_full_disk_the_step_that_a_silent_remote_is_getting_gives_way(tmp_p
     assert exact_steps(remote, SIZE) == [7005, 7006]
 
 
+@pytest.mark.filterwarnings("ignore:a push failed", "ignore:step .* will not be pushed")
 def test_a_full_disk_costs_a_remote_that_is_down_only_the_milestones_that_do_not_fit(tmp_path, small_disk):
     remote = Remote(tmp_path / "remote", keep=Keep(every=1))
     run = Run(small_disk, keep=Keep(last=1), remotes=[remote], background=False)
@@ -254,6 +263,7 @@ def test_a_full_disk_costs_a_remote_that_is_down_only_the_milestones_that_do_not
     assert exact_steps(remote.url, SIZE) == [7002, 7003, 7004]
 
 
+@pytest.mark.filterwarnings("ignore:a push failed")
 def test_a_disk_that_holds_what_is_kept_and_one_more_outlasts_a_remote_that_is_down(tmp_path, small_disk):
     run = Run(small_disk, keep=Keep(last=2), remotes=[tmp_path / "remote"], background=False)
     (tmp_path / "remote").rename(tmp_path / "away")

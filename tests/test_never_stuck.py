@@ -15,7 +15,7 @@ from tests.runs import flat, heard, resumed, save_steps, state_at, steps_in
 from tests.servers.hub import READ_TOKEN
 from tests.servers.loopback import free_port
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 def test_close_gives_up_at_its_timeout_and_names_what_is_not_pushed(tmp_path):
@@ -64,7 +64,7 @@ if ending == "close":
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["close", "the last line"])
 def test_a_script_ends_by_its_time_limit_though_the_remote_is_silent(tmp_path, silent_remote, ending):
-    limit, to_exit = 10, 4
+    limit, to_exit = 5, 4
     done = run_child(UNTIL_THE_LIMIT, tmp_path, silent_remote, limit, ending)
     assert time.time() - float(done.stdout.split()[0]) < limit + to_exit
     assert done.returncode != 0 and silent_remote in done.stderr
@@ -94,12 +94,16 @@ RESUMING = """
 import sys, time
 import boto3
 from casckpt import Remote, Run
+from casckpt._run import checkpointer
+from casckpt._store.repo import repo
 from tests.runs import state_at
 
 local, remote, how = sys.argv[1:]
+if how == "not required":
+    checkpointer._ACCESS_PATIENCE = repo.SILENCE = 1
 print(time.time(), flush=True)
 remotes = [Remote(remote, required=False) if how == "not required" else remote]
-with Run(local, remotes=remotes, time_limit=8 if how == "time limit" else None) as run:
+with Run(local, remotes=remotes, time_limit=4 if how == "time limit" else None) as run:
     step = run.resume(state_at(0))
     run.save(step + 1, state_at(step + 1))
 """
@@ -108,14 +112,14 @@ with Run(local, remotes=remotes, time_limit=8 if how == "time limit" else None) 
 @pytest.mark.slow
 def test_resume_ends_by_the_time_limit_though_the_remote_is_silent(tmp_path, silent_remote):
     done = run_child(RESUMING, tmp_path, silent_remote, "time limit")
-    assert time.time() - float(done.stdout) < 8 + 4
+    assert time.time() - float(done.stdout) < 4 + 4
     assert done.returncode != 0 and silent_remote in done.stderr
 
 
 @pytest.mark.slow
 def test_a_silent_remote_that_is_not_required_blocks_neither_resume_nor_close(tmp_path, silent_remote):
     save_steps(tmp_path, [1])
-    done = run_child(RESUMING, tmp_path, silent_remote, "not required", deadline=50)
+    done = run_child(RESUMING, tmp_path, silent_remote, "not required")
     assert done.returncode == 0 and silent_remote in done.stderr
     assert exact_steps(tmp_path) == [1, 2]
 
@@ -358,6 +362,7 @@ def test_an_earlier_run_of_a_cell_can_still_save_after_a_later_one_only_looked(t
     assert exact_steps(tmp_path / "remote") == [1, 2]
 
 
+@pytest.mark.filterwarnings("ignore:a push failed")
 def test_a_run_that_takes_over_pushes_what_the_earlier_one_still_owed(tmp_path):
     remote = tmp_path / "remote"
     earlier = Run(tmp_path / "local", remotes=[remote], background=False)

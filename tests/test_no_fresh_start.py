@@ -13,7 +13,7 @@ from tests.commands import invoke
 from tests.mishaps import exact_steps, packs_in, read_only
 from tests.runs import command, flat, heard, resumed, save_steps, state_at
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 @pytest.fixture
@@ -27,6 +27,12 @@ def remote(tmp_path):
 
 
 @pytest.mark.parametrize("others", [[], ["unmounted/remote"]], ids=["alone", "beside a dead one"])
+@pytest.mark.filterwarnings(
+    "ignore:a push failed",
+    "ignore:checkpoints cannot be pushed for now",
+    "ignore:not pushed to",
+    "ignore:resuming without",
+)
 def test_resuming_offline_still_uses_a_remote_that_answers(tmp_path, local, remote, others):
     save_steps(remote, [1, 2])
     state = state_at(0)
@@ -39,12 +45,16 @@ def test_resuming_offline_still_uses_a_remote_that_answers(tmp_path, local, remo
     assert flat(state) == flat(state_at(2))
 
 
+@pytest.mark.filterwarnings("ignore:checkpoints cannot be pushed for now")
 def test_a_read_only_remote_can_be_resumed_from(local, remote):
     save_steps(remote, [1, 2])
     with read_only(remote):
         assert resumed(local, remotes=[remote]) == 2
 
 
+@pytest.mark.filterwarnings(
+    "ignore:a push failed", "ignore:checkpoints cannot be pushed for now", "ignore:not pushed to"
+)
 def test_training_goes_on_from_a_read_only_remote_into_a_writable_one(tmp_path, local, remote):
     earlier = tmp_path / "earlier output"
     save_steps(earlier, [1, 2])
@@ -61,6 +71,9 @@ def test_a_read_only_local_store_can_be_resumed_from_and_refuses_the_first_save(
             run.save(2, state_at(2))
 
 
+@pytest.mark.filterwarnings(
+    "ignore:a push failed", "ignore:checkpoints cannot be pushed for now", "ignore:not pushed to"
+)
 def test_a_required_remote_that_cannot_be_written_stops_the_run_at_its_first_save(local, remote):
     save_steps(remote, [1])
     refused = pytest.raises(CasckptError, match=r"step 2 is saved locally.*read_only=True")
@@ -185,6 +198,7 @@ def test_a_first_start_is_quiet_beside_other_runs_and_unrelated_files(local, rem
     assert warnings() == ""
 
 
+@pytest.mark.filterwarnings("ignore:checkpoints cannot be pushed for now", "ignore:resuming without")
 def test_starting_at_0_without_an_answer_from_an_optional_remote_needs_offline(tmp_path, local):
     with Run(local, remotes=[Remote(tmp_path / "unmounted/remote", required=False)]) as run:
         with pytest.raises(CasckptError, match=r"offline=True.*unmounted"):
@@ -220,6 +234,7 @@ def test_a_read_only_remote_serves_the_command_line(tmp_path, local, remote):
     assert exact_steps(local) == exact_steps(tmp_path / "copy") == [1, 2]
 
 
+@pytest.mark.filterwarnings("ignore:checkpoints cannot be pushed for now")
 def test_a_read_only_remote_with_nothing_to_resume_is_no_silent_start(local, remote):
     remote.mkdir()
     with read_only(remote), pytest.raises(CasckptError, match=str(remote)):
@@ -247,6 +262,7 @@ def test_resume_names_both_diverged_heads_where_they_are_and_the_command_that_pi
     assert [word for word in (*HEADS, local, remote, "casckpt rewind") if str(word) not in str(caught.value)] == []
 
 
+@pytest.mark.filterwarnings("ignore:another writer")
 def test_ls_says_that_a_run_has_diverged_and_names_both_heads(tmp_path, local, remote):
     diverge(local, tmp_path / "other", remotes=[remote])
     notice = invoke("ls", remote).output.replace(str(tmp_path), "").partition("diverged")
@@ -256,6 +272,7 @@ def test_ls_says_that_a_run_has_diverged_and_names_both_heads(tmp_path, local, r
 
 
 @pytest.mark.parametrize("head", HEADS)
+@pytest.mark.filterwarnings("ignore:another writer")
 def test_rewind_picks_one_of_two_diverged_heads(tmp_path, local, remote, head):
     diverge(local, tmp_path / "other", remotes=[remote])
     invoke("rewind", remote, head)

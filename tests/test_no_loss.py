@@ -27,7 +27,7 @@ from tests.mishaps import (
 from tests.runs import flat, heard, noise, resumed, save_steps, size_of, state_at, steps_in
 from tests.stores import assert_exact, state_of
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 def test_a_read_error_in_one_gc_does_not_make_the_next_delete_live_data(tmp_path):
@@ -148,6 +148,7 @@ def loses_step_1():
     return pytest.raises(DamagedError, match=r"^step 1 of run .* is damaged.* is not affected")
 
 
+@pytest.mark.filterwarnings("ignore:some stored bytes")
 def test_rot_that_a_load_meets_is_not_built_on(tmp_path):
     size = 30_000
     with loses_step_1(), Run(tmp_path, threads=1) as run:
@@ -160,6 +161,7 @@ def test_rot_that_a_load_meets_is_not_built_on(tmp_path):
     assert_exact(Store(tmp_path).load(2), 2, size)
 
 
+@pytest.mark.filterwarnings("ignore:some stored bytes")
 def test_rot_that_a_push_meets_is_not_built_on(tmp_path):
     local, remote, size = tmp_path / "local", tmp_path / "remote", 30_000
     with Run(local, remotes=[Remote(remote, every=2)], background=False, threads=1) as run:
@@ -221,6 +223,7 @@ def test_resume_gets_past_an_unreadable_sector_with_a_sound_remote(failing_disk)
     assert exact_steps(local) == [1]
 
 
+@pytest.mark.filterwarnings("ignore:no space was freed", "ignore:some stored bytes")
 def test_saving_goes_on_beside_an_unreadable_sector(failing_disk, request):
     local, _ = failing_disk
     is_mended_by_the_save = request.node.callspec.id != "manifest"
@@ -247,6 +250,12 @@ def test_one_failed_read_does_not_send_resume_back_to_an_older_step(tmp_path, pa
 
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("work", ["gc", "rm", "repair", "another run's rotation"])
+@pytest.mark.filterwarnings(
+    "ignore:no space was freed",
+    "ignore:old steps could not be rotated",
+    "ignore:steps in .* could not be queued",
+    "ignore:some stored bytes",
+)
 def test_a_step_is_whole_once_its_mount_can_be_read_again(tmp_path, part, work):
     folder = tmp_path / "store"
     save_steps(tmp_path / "unrelated", [9])
@@ -266,6 +275,7 @@ def test_a_step_is_whole_once_its_mount_can_be_read_again(tmp_path, part, work):
 
 
 @pytest.mark.parametrize("part", PARTS)
+@pytest.mark.filterwarnings("ignore:RESUMING FROM THE OLDER STEP", "ignore:some stored bytes")
 def test_gc_keeps_an_older_step_when_the_newest_cannot_be_read(tmp_path, part):
     save_steps(tmp_path, [1, 2])
     with unreadable(part, tmp_path):

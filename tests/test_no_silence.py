@@ -15,7 +15,7 @@ from tests.commands import failure, invoke
 from tests.mishaps import around, child, drive, ending_of, exact_steps, manifests_in, run_child
 from tests.runs import flat, heard, save_steps, state_at
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 @pytest.fixture
@@ -45,6 +45,7 @@ def save_around(mishap, local, remote, later=(2, 3)):
             return error
 
 
+@pytest.mark.filterwarnings("ignore:a push failed")
 def test_a_folder_remote_that_vanishes_is_an_error_and_is_not_made_again(tmp_path, local, remote):
     error = save_around(lambda: remote.rename(tmp_path / "gone"), local, remote)
     assert not remote.exists()
@@ -52,6 +53,7 @@ def test_a_folder_remote_that_vanishes_is_an_error_and_is_not_made_again(tmp_pat
 
 
 @pytest.mark.parametrize("within", ["ckpt", ""], ids=["a folder on it", "its mount point"])
+@pytest.mark.filterwarnings("ignore:a push failed")
 def test_a_remote_whose_drive_unmounts_is_an_error_and_does_not_fill_the_disk_below(tmp_path, local, within):
     mount_point = tmp_path / "drive"
     with drive(mount_point) as unmount:
@@ -60,6 +62,7 @@ def test_a_remote_whose_drive_unmounts_is_an_error_and_does_not_fill_the_disk_be
     assert str(mount_point) in str(error)
 
 
+@pytest.mark.filterwarnings("ignore:a push failed")
 def test_a_remote_that_comes_back_gets_what_it_missed(tmp_path, local, remote):
     with Run(local, keep=Keep(last=1), remotes=[remote]) as run:
         run.save(1, state_at(1))
@@ -74,6 +77,7 @@ def test_a_remote_that_comes_back_gets_what_it_missed(tmp_path, local, remote):
 
 
 @pytest.mark.parametrize("within", ["ckpt", ""], ids=["a folder on it", "its mount point"])
+@pytest.mark.filterwarnings("ignore:step .* was not saved")
 def test_a_local_store_whose_drive_unmounts_fails_the_next_save(tmp_path, within):
     mount_point = tmp_path / "drive"
     with drive(mount_point) as unmount, pytest.raises(CasckptError), Run(mount_point / within) as run:
@@ -259,6 +263,7 @@ def test_a_script_without_close_exits_with_0_once_all_is_pushed(tmp_path, remote
 
 
 @pytest.mark.parametrize("where", ["local", "remote"])
+@pytest.mark.filterwarnings("ignore:no space was freed", "ignore:steps in .* could not be queued")
 def test_wait_and_close_raise_when_a_broken_manifest_keeps_rotation_from_freeing_space(tmp_path, local, remote, where):
     save_steps(tmp_path / where, [1], name="other")
     os.truncate(*manifests_in(tmp_path / where, "other"), 100)
@@ -323,6 +328,7 @@ def test_a_typo_in_what_a_remote_rounds_is_warned_of(local, remote):
 
 
 @pytest.mark.parametrize("only", ["modle", ["model", "optimiser"]], ids=str)
+@pytest.mark.filterwarnings("ignore:a push failed")
 def test_a_typo_in_what_a_remote_gets_is_a_usage_error_by_the_first_save(local, remote, only):
     run = Run(local, remotes=[Remote(remote, only=only)])
     try:

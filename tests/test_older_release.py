@@ -13,8 +13,7 @@ from tests.test_chains import depths, training
 
 RELEASES = {"format 1": "1c96951", "format 2": "2e3026c"}
 SERVER = """
-import sys, warnings, numpy, casckpt
-warnings.simplefilter("ignore")
+import sys, numpy, casckpt
 print(casckpt.__file__, flush=True)
 for line in sys.stdin:
     try:

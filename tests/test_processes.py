@@ -81,7 +81,7 @@ def fill(disk):
     assert shutil.disk_usage(disk).free == 0
 
 
-@pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")
+@pytest.mark.filterwarnings("ignore:step 3 was not saved")
 @pytest.mark.parametrize("background", [False, True])
 def test_a_save_that_cannot_fit_says_so_and_deletes_nothing(small_disk, background):
     with Run(small_disk / "store", keep=Keep(last=2), background=background) as run:

@@ -127,7 +127,7 @@ def test_wrong_options_are_refused_at_once(options):
         Publish("model", **options)
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_the_libraries_load_what_it_publishes():
     import torch
     from peft import PeftModel

@@ -2,7 +2,6 @@
 
 import itertools
 import shutil
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -123,11 +122,11 @@ def test_a_remote_that_is_missing_is_named_and_a_second_try_reaches_it(tmp_path)
 
 
 @pytest.mark.parametrize("damaged", ["steps/old/0/*.tag", "steps/old/0/*-score-*", "steps/old/0/4-4-*.bin"])
+@pytest.mark.filterwarnings("ignore:metrics that were set on step")
 def test_damage_is_not_renamed_out_of_sight(ckpt, damaged):
     flip_a_bit(next(ckpt.glob(damaged)))
     before = files_in(ckpt / "steps" / "old")
-    with warnings.catch_warnings(), pytest.raises(DamagedError):
-        warnings.simplefilter("ignore")
+    with pytest.raises(DamagedError):
         Store(ckpt).rename("old", "new")
     assert files_in(ckpt / "steps" / "old") == before
 

@@ -233,7 +233,7 @@ def test_lazy_and_quantized_modules(run):
 
     inputs = torch.randn(4, 3)
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+        warnings.filterwarnings("ignore", "(?s).*(quantiz|TypedStorage|Lazy modules)")
         saved = {"lazy": nn.Linear(3, 2), "quantized": quantized()}
         fresh = {"lazy": nn.LazyLinear(2), "quantized": quantized()}
         saved["observer"], fresh["observer"] = (torch.ao.quantization.PerChannelMinMaxObserver() for _ in range(2))

@@ -212,7 +212,7 @@ def test_other_types_load_plain_and_resume_as_the_template(run):
 def test_parameters_sparse_and_quantized_tensors(run):
     dense = torch.tensor([[0.0, 1.5], [2.0, 0.0]])
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
+        warnings.filterwarnings("ignore", "(?s).*(quantiz|sparse|TypedStorage)")
         state = {
             "parameter": torch.nn.Parameter(dense),
             "frozen": torch.nn.Parameter(dense + 1, requires_grad=False),

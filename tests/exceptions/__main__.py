@@ -23,6 +23,8 @@ STATELESS = ("_format/", "_codec/")
 EXTENDS = {"run-push": "background-save", "rm": "gc"}
 """These are swept only at the sites that they enter more often than the scenario that they extend."""
 
+_OF_FAILURES = ".*(was not saved|not pushed|a push failed|cannot be pushed|could not be|no space was freed)"
+
 
 class Trial:
     """One scenario with at most one injection. `problem` says what went wrong, if anything did."""
@@ -124,7 +126,7 @@ def main():
 
     os.fsync = lambda descriptor: None
     threading.excepthook = lambda death: print(f"{death.thread.name} died of {death.exc_value!r}", file=sys.stderr)
-    warnings.simplefilter("ignore", CasckptWarning)
+    warnings.filterwarnings("ignore", _OF_FAILURES, CasckptWarning)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as root:
         prepared = Path(root, "prepared")
         prepared.mkdir()
