@@ -78,7 +78,13 @@ def test_export_reads_the_steps_own_checkpoint_unless_another_is_named():
 
 def test_a_metric_that_no_checkpoint_has_is_named():
     write_trainer(1)
-    assert "'perplexity'" in once("--keep-best", "perplexity")
+    said = once("--keep-best", "perplexity")
+    assert "'perplexity'" in said and "'eval_loss', 'loss'. Give --keep-best" in said and "metrics=" not in said
+
+
+def test_a_metric_under_a_similar_name_is_refused_with_the_option_to_write():
+    write_trainer(1)
+    assert "write --keep-best 'eval_loss'" in once("--keep-best", "val_loss", code=2)
 
 
 def test_metrics_that_cannot_be_read_are_named_with_the_cause():

@@ -6,10 +6,11 @@ from difflib import SequenceMatcher
 
 from casckpt._base.errors import UsageError, warn
 from casckpt._format.score import ScoreName
+from casckpt._store.history.commit import Draft
 from casckpt._store.history.retention import Keep
 from casckpt._store.repo.repo import Repository
 
-_SAVES_TO_SPARE = 2
+_SAVES_TO_SPARE, _MOST_NAMED = 2, 20
 _SYNONYMS = {
     **dict.fromkeys(["valid", "validation", "eval", "evaluation", "dev"], "val"),
     **{"accuracy": "acc", "perplexity": "ppl", "training": "train"},
@@ -28,6 +29,7 @@ class BestMetricWatch:
         """The `views` belong to other threads. Only what those have read already is looked at."""
         self.metric, self._run, self._views = str(keep.best), run, views
         self._saves, self._has_come, self._has_warned = 0, False, False
+        self._others, self._is_watched = set[str](), False
         # An evaluator has until rotation takes the first step, and its score comes with the push after that.
         self._patience = (keep.last or 1) + _SAVES_TO_SPARE
 
@@ -35,18 +37,22 @@ class BestMetricWatch:
         """The other name under which a save gives the metric, unless that has come under its own."""
         return None if self._has_come or self.metric in metrics else _look_alike(self.metric, metrics)
 
-    def refuse_look_alike(self, step: int, metrics: dict[str, float]) -> None:
-        if not (given := self.look_alike(metrics)) or self._is_scored():
+    def refuse_look_alike(self, draft: Draft) -> None:
+        if not (given := self.look_alike(draft.metrics)) or self._is_scored():
             return
         self._has_warned = True
+        rule = "--keep-best {!r}" if _is_watched(draft) else "Keep(best={!r})"
         raise MisnamedMetricError(
-            f"step {step} is saved, but with the metric {given!r}, while Keep(best={self.metric!r}) waits for another "
-            f"and would rotate the best step out; write Keep(best={given!r}), or rename the metric"
+            f"step {draft.step} is saved, but with the metric {given!r}, while {rule.format(self.metric)} waits for "
+            f"another and would rotate the best step out; write {rule.format(given)}, or rename the metric"
         )
 
-    def saved(self, metrics: dict[str, float]) -> None:
+    def saved(self, draft: Draft) -> None:
         self._saves += 1
-        self._has_come |= self.metric in metrics
+        self._has_come |= self.metric in draft.metrics
+        if not self._has_come and not self._has_warned:
+            self._others.update(draft.metrics)
+            self._is_watched = _is_watched(draft)
         if self._saves >= self._patience:
             self.conclude()
 
@@ -54,10 +60,11 @@ class BestMetricWatch:
         """Says once that the rule has had nothing to choose from."""
         if self._saves and not self._has_come and not self._has_warned and not self._is_scored():
             self._has_warned = True
-            warn(
-                f"no step so far has the metric {self.metric!r}, so none is best yet; pass "
-                f"metrics={{{self.metric!r}: ...}}, or have an evaluator call set_metrics"
-            )
+            others = ", ".join(map(repr, sorted(self._others)[:_MOST_NAMED])) or "none"
+            way_out = f"Pass metrics={{{self.metric!r}: ...}}, or have an evaluator call set_metrics"
+            if self._is_watched:
+                way_out = "Give --keep-best one that the trainer logs, or writes as NAME=0.25 in a checkpoint's name"
+            warn(f"no step so far has the metric {self.metric!r}, so none is best yet; they have {others}. {way_out}")
 
     def _is_scored(self) -> bool:
         """Whether an evaluator may have sent the metric. A score that has not been read yet may hold it."""
@@ -67,6 +74,11 @@ class BestMetricWatch:
             if any(metrics is None or self.metric in metrics for metrics in read):
                 return True
         return False
+
+
+def _is_watched(draft: Draft) -> bool:
+    """Whether it is an image of a folder. Only the command line takes those."""
+    return any(file.mtime is not None for file in draft.contents.files[:1])
 
 
 def _look_alike(wanted: str, given: Iterable[str]) -> str | None:

@@ -60,7 +60,7 @@ class SaveChecks:
             thread.await_write()
             raise rename
         for watch in self._own_watches():
-            watch.refuse_look_alike(draft.step, draft.metrics)
+            watch.refuse_look_alike(draft)
         for uploader in self._uploads.active:
             if uploader.was_never_writable and not is_offline:
                 thread.drain()  # A push of this step is going to decide.
@@ -77,7 +77,7 @@ class SaveChecks:
     def saved(self, draft: Draft) -> None:
         self._has_saved = True
         for watch in self._own_watches():
-            watch.saved(draft.metrics)
+            watch.saved(draft)
 
     def conclude(self) -> None:
         if self._has_saved and self._is_leader:
