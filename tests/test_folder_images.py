@@ -8,6 +8,7 @@ import pytest
 
 import casckpt
 from casckpt import _files
+from casckpt._files.links import vouch_for_links
 from casckpt._files.scanning import scan_image
 from casckpt._files.walk import Walk
 from casckpt._format.contents import File
@@ -60,13 +61,15 @@ def outside(tmp_path):
 
 
 @pytest.fixture
-def save_image(store, monkeypatch):
-    """Saves a folder's image, with any further entries."""
+def save_image(store, monkeypatch, tmp_path):
+    """Saves a folder's image, with any further entries. Its links count as this user's, unless it `is_foreign`."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
 
-    def save(folder, step, *more):
+    def save(folder, step, *more, is_foreign=False):
         def with_more(*args, **options):
             scanned = image_scan(folder)
             scanned.files += more
+            vouch_for_links([] if is_foreign else scanned.files, folder, None)
             return scanned
 
         monkeypatch.setattr(_files, "scan", with_more)
@@ -157,6 +160,19 @@ def test_a_new_link_cannot_turn_an_old_one_outwards(folder, store, save_image, o
     store.restore(1, tmp_path / "out")
     with pytest.raises(casckpt.CasckptError, match="where a folder has to go"):
         store.restore(2, tmp_path / "out", overwrite=True)
+
+
+@pytest.mark.parametrize("target", ["/", "../..", "../../trainer", "../last/../..", "empty/../a", "../here/mine/a"])
+def test_a_strangers_link_that_leads_out_is_left_out(folder, store, save_image, outside, tmp_path, target):
+    (out := tmp_path / "out").mkdir()
+    (out / "mine").symlink_to(outside)
+    links = {"here": ".", "checkpoint-2/inward": "./../last/a", "absolute": str(out / "key"), "loop": "loop"}
+    more = [File(path, link=to) for path, to in (links | {"checkpoint-2/outward": target}).items()]
+    save_image(folder, 1, *more, is_foreign=True)
+    with pytest.warns(casckpt.CasckptWarning, match="outward' is left out"):
+        store.restore(1, out)
+    assert {path: os.readlink(out / path) for path in links} == links
+    assert not os.path.lexists(out / "checkpoint-2/outward")
 
 
 @pytest.mark.parametrize("target", ["", "a\0", "\ud800"])

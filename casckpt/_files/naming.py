@@ -112,6 +112,12 @@ def is_in_a_checkpoint(path: str) -> bool:
     return name.isdigit() or count_in(name) is not None or is_files_own
 
 
+def is_one_save(path: str, inside: list[str], *, may_be_a_shard: bool) -> bool:
+    """Whether a numbered entry is named as a checkpoint is. An experiment has checkpoints `inside` it."""
+    is_named = count_in(posixpath.basename(path)) is not None or (not may_be_a_shard and is_in_a_checkpoint(path))
+    return is_named and all(unit_of(part) == path for part in inside)
+
+
 def aliases(path: str) -> list[str]:
     """What a pointer may call a numbered entry."""
     return [name := posixpath.basename(path), stem(name), str(split(path)[1][-1])]

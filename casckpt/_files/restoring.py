@@ -9,9 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from casckpt._base import system
+from casckpt._base.errors import warn
 from casckpt._files.formats.archives import mend_checksums
 from casckpt._files.formats.layout import extents_of, gaps
-from casckpt._files.output import staged, writing
+from casckpt._files.links import foreign_links
+from casckpt._files.output import check_names, staged, writing
 from casckpt._files.paths import PathLike, absolute
 from casckpt._files.values import arrays_of
 from casckpt._format.contents import Blob, Buffer, Fetcher, File
@@ -61,17 +63,27 @@ def _set_mtimes(files: Sequence[File], folder: Path) -> None:
             os.utime(folder / file.path, ns=times, follow_symlinks=False)
 
 
-def restore(files: Sequence[File], fetcher: Fetcher, out: PathLike, *, overwrite: bool = False) -> None:
+def restore(
+    files: Sequence[File], fetcher: Fetcher, out: PathLike, *, overwrite: bool = False, store: PathLike | None = None
+) -> None:
     """Writes the files, folders and links into the folder `out`. Whatever else is there stays.
 
     Only an image has mtimes. Other files get the present time, so that a trainer takes them for its latest.
-    Links are made as they were, wherever they lead, and nothing is written through them.
+    Nothing is written through a link. One that leads out of `out` is made only if it is known as this user's own, in
+    their home or in the local `store`.
     """
     regular = [file for file in files if file.rest]
     links = [file for file in files if file.link is not None]
     folders = [file for file in files if not file.rest and file.link is None]
+    check_names([file.path for file in (*regular, *links)], [file.path for file in folders])
+    foreign = foreign_links(links, out, store)
+    links = [link for link in links if link.path not in foreign]
     with staged(out, [file.path for file in regular], overwrite=overwrite, folders=folders, links=links) as staging:
         write_files(regular, fetcher, staging)
         _set_mtimes(regular, staging)
     with writing(out):  # Only now, since a folder's mtime changes with each file that it gains.
         _set_mtimes([*links, *folders], Path(absolute(out)))
+    for path, target in foreign.items():
+        warn(
+            f"{path!r} is left out: it is a link out of the folder, to {target!r}. If you trust it, make it with ln -s"
+        )

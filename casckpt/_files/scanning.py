@@ -17,7 +17,7 @@ from casckpt._codec.cutting import first_cut
 from casckpt._files.credentials import holds_credentials
 from casckpt._files.formats import Folder
 from casckpt._files.formats.layout import ByteRange, Segments, extents_of, gaps, joined, shifted
-from casckpt._files.naming import blanked
+from casckpt._files.naming import blanked, may_hold_tensors
 from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
 from casckpt._files.walk import Walk, reading
 from casckpt._format.contents import CHUNK_SIZE, Buffer, File, LiveBlob, Read, Span, Tensor
@@ -109,7 +109,8 @@ class _FileInImage(_FileOnDisk):
 
     def holds_secret(self, data: memoryview) -> bool:
         # Nobody chose these files, and logs and configs tend to repeat the environment.
-        return bool(self._secrets.search(data)) if is_text(data) else holds_token(data)
+        may_be_a_log = is_text(data) or (self.size <= IMAGE_MEMORY and not may_hold_tensors(self.path))
+        return bool(self._secrets.search(data)) if may_be_a_log else holds_token(data)
 
     def with_status(self, file: File[LiveBlob]) -> File[LiveBlob]:
         if not stat.S_ISLNK(self.status.st_mode):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from casckpt._base.errors import NotFoundError, UsageError
-from casckpt._files.paths import PathLike, absolute
+from casckpt._files.paths import PathLike, absolute, parents
 from casckpt._format.contents import MAX_DEPTH
 
 MAX_FILES = 1_000_000
@@ -49,6 +49,10 @@ class Walk:
         return any(
             text == pattern or fnmatch.fnmatchcase(text, pattern) for pattern in self._patterns for text in texts
         )
+
+    def leaves_out(self, name: str) -> bool:
+        """Whether it is excluded, or a folder that it is in."""
+        return any(map(self.is_excluded, (*parents(name), name)))
 
     def image(self, folder: str, most: int = MAX_FILES) -> dict[str, os.stat_result]:
         """The status of each file, folder and link below a folder that is in use, by name. No link is followed."""

@@ -172,7 +172,7 @@ class Checkpointer:
         disagreement = coordinator.agree(barrier, draft)
         sharded = coordinator.arrange(draft, "sharded" in flags, "partitioned" in flags)
         is_final = "final" in flags or "notice" in flags
-        self._pipeline.submit(draft, sharded=sharded, final=is_final, is_interim=snapshot.is_interim)
+        self._pipeline.submit(draft, sharded=sharded, final=is_final)
         self.is_stopping = "final" in flags
         self.schedule.signal.reached_a_rank |= "terminated" in flags
         self.schedule.restart(draft.step)

@@ -61,7 +61,7 @@ class SavePipeline:
         self._durations: deque[float] = deque(maxlen=5)
         self._last_status: PushStatus | None = None
 
-    def submit(self, draft: Draft, *, sharded: bool, final: bool, is_interim: bool = False) -> None:
+    def submit(self, draft: Draft, *, sharded: bool, final: bool) -> None:
         """Writes, pushes and rotates. Only a snapshot goes to the background, as live tensors may change."""
         write = partial(self._write, draft, sharded, time.monotonic())
         if draft.is_snapshot:
@@ -70,7 +70,7 @@ class SavePipeline:
         else:
             self.thread.drain()
             write()
-            self._push_and_rotate(final=final, is_interim=is_interim)
+            self._push_and_rotate(final=final)
 
     def _write(self, draft: Draft, sharded: bool, started: float) -> None:
         try:
@@ -104,9 +104,9 @@ class SavePipeline:
             self.latest, self.has_saved = lineage.last, True
         return stored
 
-    def _push_and_rotate(self, *, final: bool, is_interim: bool = False) -> None:
+    def _push_and_rotate(self, *, final: bool) -> None:
         try:
-            if self.uploads.offered is not self.latest and not is_interim:
+            if self.uploads.offered is not self.latest:
                 self.offer(final=final)
             if self.latest and self.rotation.is_due:
                 self._mender.mend()
@@ -116,7 +116,7 @@ class SavePipeline:
 
     def offer(self, *, final: bool) -> None:
         """Tells the uploaders of the latest step. If that fails, the next wait tries again."""
-        if not self.latest or not self.uploads.active:
+        if not self.latest or self.latest.interim or not self.uploads.active:
             self.uploads.offered = self.latest
             return
         self.uploads.offered = None
@@ -139,7 +139,8 @@ class SavePipeline:
         """Awaits the write, the pushes and the rotation. Each is tried even if one before failed; all are named."""
         self.thread.drain(deadline)
         errors: list[CasckptError] = []
-        is_last = is_closing and self.has_saved and not self.is_parked
+        is_withheld = bool(self.latest and self.latest.interim)  # Then a remote may have nothing yet to check.
+        is_last = is_closing and self.has_saved and not self.is_parked and not is_withheld
         with _collecting(errors):
             self.thread.await_write()
         if is_last or self.uploads.offered is not self.latest:

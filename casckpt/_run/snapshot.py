@@ -20,8 +20,6 @@ class Snapshot:
     """Whether it has a slice of the state, of which each rank has another."""
     is_last: bool = False
     """Whether the remotes should get it at once, whatever their cadence."""
-    is_interim: bool = False
-    """Whether the remotes are to hear of it only with the next step, as it must never be their latest."""
     flags: dict[str, bool] = field(default_factory=dict)
     """For the ranks to share. `check_flags` is given those that any rank has raised, before the step is stored."""
     check_flags: Callable[[Collection[str]], None] | None = None

@@ -37,7 +37,7 @@ class Entry:
 
 class TrainerFolder:
     def __init__(self, path: str, walk: Walk, clock: Callable[[], float] = time.monotonic) -> None:
-        self.path, self.clock, self._walk = path, clock, walk
+        self.path, self.clock, self.walk = path, clock, walk
         self.entries: dict[str, Entry] = {}
         self.unrest: dict[str, float] = {}  # When each entry last changed or went, other than as a log.
         self.unrest_began = self.due = math.inf
@@ -47,7 +47,7 @@ class TrainerFolder:
     def look(self, most: int = MAX_FILES) -> list[str]:
         """Lists the folder, and returns what has changed or gone, other than logs."""
         started, known = time.thread_time(), self.entries
-        listed, now = self._walk.image(self.path, most), self.clock()
+        listed, now = self.walk.image(self.path, most), self.clock()
         changed = {
             name: at for name, at in listed.items() if name not in known or known[name].version != version_of(at)
         }

@@ -37,7 +37,6 @@ class Label(NamedTuple):
     facts: dict[str, Facts]  # Of the new entries that look like checkpoints.
     is_lost: bool = False  # The latest step's checkpoint has gone, and there is no other.
     went_back: bool = False
-    is_interim: bool = False  # It is made up from what is left of a missed state, so no remote may end on it.
 
 
 class Stored(NamedTuple):
@@ -112,6 +111,7 @@ def _mark_of(files: Iterable[File[Any]]) -> str:
 class FolderRun:
     def __init__(self, checkpointer: Checkpointer, folder: str, precision: dict[str, str]) -> None:
         self.checkpointer, self.precision, self._folder = checkpointer, precision, folder
+        self.place = checkpointer.repo.backend.folder
         self._history, self.note = History(checkpointer.run), set[str]()
         with suppress(CasckptError):
             self.note = set(checkpointer.repo.get(self._note_name()).decode("ascii", "ignore").split())
@@ -122,7 +122,7 @@ class FolderRun:
         self.checkpointer.finder.other_places.append(os.path.abspath(self._folder))
         self.checkpointer.resume(lambda: _Target(request, self.checkpointer.finder, take))
 
-    def store(self, label: Label, files: Mapping[str, File[Any]], scan: Scan, last: Stored | None) -> Stored:
+    def store(self, label: Label, files: dict[str, File], scan: Scan, last: Stored | None, interim: bool) -> Stored:
         """Returns once the step is on disk and the store is rotated. The pushes go on in the background."""
         ordered = sorted(files.values(), key=lambda file: file.path != label.checkpoint)
         metrics = clean_metrics(
@@ -132,14 +132,13 @@ class FolderRun:
         if last and last.record.step == label.step and all(files.get(own.path) == own for own in last.own_files):
             self.checkpointer.repo.refresh(packs=False, run=self.checkpointer.run)
             tags += [tag for tag, tagged in self._listed().tags.items() if tagged.sequence == last.record.sequence]
-        draft = _ImageDraft(label.step, Contents({}, ordered), metrics, tags, scan, self.precision)
+        draft = _ImageDraft(label.step, Contents({}, ordered), metrics, tags, scan, self.precision, interim=interim)
         self.write_note([*self.note, _mark_of(ordered)])
         # A remote's objection does not stop the watching. It comes again from `close`.
-        snapshot, keep = Snapshot(draft, is_interim=label.is_interim), self.checkpointer.keep
-        refusal = self.checkpointer.save(lambda: snapshot)
+        refusal, keep = self.checkpointer.save(lambda: Snapshot(draft)), self.checkpointer.keep
         if isinstance(refusal, MisnamedMetricError) and keep:  # noqa: SIM102
             if not any(keep.best in checkpoint.metrics for checkpoint in self._listed().checkpoints):
-                raise MisnamedMetricError(f"{refusal}. Here that option is --keep-best")
+                raise refusal
         if not (checkpoint := self._listed().with_id(draft.id)):
             raise NotFoundError(f"step {label.step} was removed from {self.checkpointer.repo.url} as it was saved")
         return Stored.of(checkpoint.open()[0])
@@ -159,6 +158,10 @@ class FolderRun:
         """Whether the last image that was taken of this folder, or put into it, is that step or a later one."""
         is_later = max(self.note, default="") > f"~{stored.record.sequence:020}"
         return is_later or _mark_of(stored.files.values()) in self.note
+
+    def is_on_a_remote(self, stored: Stored) -> bool:
+        names = (name for view in self.checkpointer.finder.views.values() for name in view.manifests.values())
+        return any((name.sequence, name.author) == (stored.record.sequence, stored.record.author) for name in names)
 
     def is_noted(self, path: str, entry: Entry) -> bool:
         return short_hash((path, entry.version), 16) in self.note

@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from contextlib import suppress
 
-from casckpt._base.errors import CasckptError, NotFoundError, UsageError, warn
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError, warn
 from casckpt._files import restore
+from casckpt._files.links import refuse_foreign_links, vouch_for_links
 from casckpt._files.naming import blanked, number_of_save, split, unit_of
 from casckpt._files.output import writing
 from casckpt._store.history.health import ways_out
@@ -28,6 +29,8 @@ def put_back(watcher: Watcher, stored: Stored) -> None:
     is_known, doomed = run.note and stored.is_image, set[str]()
     if not files or (has_checkpoint and (run.was_taken_here(stored) if is_known else _went_on(watcher, stored))):
         return
+    if stored.record.interim:
+        raise DamagedError(f"step {step} is only put together from a later folder; `casckpt rewind` to it accepts that")
     # Without a checkpoint or a past, what the folder has is the new job's own, and only the rest is filled in.
     if has_checkpoint or (is_known and not run.was_taken_here(stored)):
         extra = entries.keys() - files.keys() - outnumbered(entries, {*files, *map(unit_of, files)})
@@ -36,7 +39,11 @@ def put_back(watcher: Watcher, stored: Stored) -> None:
         for file in watcher.folder.scan(files.keys() & entries).files:
             if not stored.has(file) or (file.rest and files[file.path].mtime not in (None, file.mtime)):
                 doomed.add(file.path)
-    _replace(watcher, stored, doomed, files.keys() - (entries.keys() - doomed), f"the store has gone on to step {step}")
+    wanted = {path for path in files.keys() - (entries.keys() - doomed) if not watcher.folder.walk.leaves_out(path)}
+    if run.is_on_a_remote(stored):  # Where the run pushes to is the user's own.
+        vouch_for_links(files.values(), watcher.folder.path, run.place)
+    refuse_foreign_links([files[path] for path in wanted], watcher.folder.path, run.place)
+    _replace(watcher, stored, doomed, wanted, f"the store has gone on to step {step}")
 
 
 def _has_a_checkpoint(folder: TrainerFolder, stored: Stored) -> bool:
@@ -85,7 +92,10 @@ def _replace(watcher: Watcher, step: Stored | None, doomed: Collection[str], wan
     folder, run, scan = watcher.folder, watcher.run, watcher.folder.scan(doomed)
     if step and doomed:
         step.read_back(wanted)
-    if files := [f for f in scan.files if (f.size or f.link) and not run.is_noted(f.path, folder.entries[f.path])]:
+    # The step that has a file may be rotated out. That is as it should be only for a checkpoint that gives way to this.
+    own = {blanked(file.path) for file in step.own_files} if step else ()
+    stored = {path for path in doomed if blanked(path) in own and run.is_noted(path, folder.entries[path])}
+    if files := [file for file in scan.files if (file.size or file.link) and file.path not in stored]:
         ref = run.set_aside(files, scan)
         warn(f"{files[0].path!r} and what goes with it is replaced, as {reason}; `casckpt restore` has it as {ref}")
     if wanted:
@@ -93,7 +103,7 @@ def _replace(watcher: Watcher, step: Stored | None, doomed: Collection[str], wan
     with writing(folder.path):
         folder.drop([file.path for file in scan.files])
     if step and (wanted := wanted - scan.secrets.keys() - scan.unreadable.keys()):
-        restore([file for path, file in step.files.items() if path in wanted], step.reader, folder.path)
+        restore([f for path, f in step.files.items() if path in wanted], step.reader, folder.path, store=run.place)
         watcher.say(f"Restored {step.checkpoint} from step {step.record.step} into {folder.path}.")
     folder.look()
     if step:

@@ -30,6 +30,7 @@ class Member:
     born: float = 0
     came: float = 0
     place: tuple[int, int] = (0, 0)  # Members with the same place belong together.
+    is_a_save: bool = True  # More than a number and a clock say so. A shard or an experiment has those too.
     successors: list["Member"] = field(default_factory=list)  # Up to two.
 
 
@@ -72,6 +73,8 @@ def _place(folder: TrainerFolder, members: list[Member]) -> bool:
     else:
         for earlier, member in pairwise(members):
             member.place = 0, earlier.place[1] + (member.born - earlier.came >= (_LONG_PAUSE if is_dense else _PAUSE))
+        for member in members:
+            member.is_a_save = naming.is_one_save(member.path, member.paths, may_be_a_shard=is_dense)
         return False
     return True
 

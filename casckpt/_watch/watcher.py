@@ -12,6 +12,7 @@ from typing import Any
 from casckpt._base.errors import CasckptError, DamagedError, UsageError, warn
 from casckpt._base.units import format_size
 from casckpt._files import Scan, naming
+from casckpt._files.links import vouch_for_links
 from casckpt._files.scanning import IMAGE_MEMORY, ChangedError
 from casckpt._files.trainers import TRAINER_ARGUMENTS
 from casckpt._format.contents import File
@@ -36,7 +37,6 @@ class Watcher:
         self.spared: set[str] = set()
         self._undeletable: set[tuple[str, float]] = set()
         self._lost_races: Counter[str] = Counter()
-        self._is_interim = False  # Then the remotes are waiting for a whole image.
         self._amendments, self._stored_at, self._retry_at = 0, -math.inf, -math.inf
 
     def go_on_from(self, stored: Stored) -> None:
@@ -131,7 +131,7 @@ class Watcher:
             self.failure = CasckptError(f"{path!r} is not stored: {reason}")
             if ages.get(path, _GIVE_UP) >= _GIVE_UP:
                 warn(str(self.failure))
-        doomed = [member for member in old if self._deletes and self._is_verified(member)]
+        doomed = [member for member in old if self._deletes and member.is_a_save and self._is_verified(member)]
         kept -= scan.secrets.keys()
         changed = [file for file in scan.files if not (self.latest and self.latest.has(file))]
         # The order pairs each new file with its forerunner, for deltas.
@@ -139,9 +139,9 @@ class Watcher:
         files |= {path: file for path, file in image.items() if path in kept and path not in files}
         files |= {file.path: replace(files[file.path], mode=file.mode, mtime=file.mtime) for file in scan.files}
         is_same = files.keys() == image.keys() and all(files[f.path] == image[f.path] for f in scan.files if f.rest)
-        is_owed = self._is_interim and trainer is not None
+        is_owed = trainer and self.latest and self.latest.record.interim  # The remotes wait for a whole image.
         if files and (changed or not is_same or is_owed):
-            label = label_of(folder, self.latest, files, changed)._replace(is_interim=not trainer)
+            label = label_of(folder, self.latest, files, changed)
             if self.latest and (label.went_back or label.is_lost) and not self.run.was_taken_here(self.latest):
                 raise UsageError(
                     f"{folder.path!r} is not stored, as the run is already at step {self.latest.record.step}, from "
@@ -149,7 +149,7 @@ class Watcher:
                 )
             if not label.facts and not is_owed and not self._is_worth_storing(label, changed, trainer):
                 return None
-            self._store(label, files, scan)
+            self._store(label, files, scan, interim=not trainer)
         for path in paths - held:
             entries[path].is_fresh = False
         if self.latest:
@@ -161,13 +161,13 @@ class Watcher:
 
     def _missed(self, scan: Scan) -> dict[str, str]:
         """Tells of what is left out. Returns the files that the trainer would miss, whose forerunners have to stay."""
-        weights = [path for path in scan.secrets if naming.may_hold_tensors(path) and TRAINER_ARGUMENTS not in path]
-        missed = {path: scan.secrets[path] for path in weights}
+        weights = (path for path in scan.secrets if naming.may_hold_tensors(path) or scan.folder.parse(path).spans)
+        missed = {path: scan.secrets[path] for path in weights if TRAINER_ARGUMENTS not in path}
         for path in scan.secrets.keys() - missed.keys():
             self.folder.entries[path].is_secret = True
             warn(f"{naming.blanked(path)} holds a secret, so it is left out of the store")
-        for path in (self._path(file.path) for file in scan.files if file.link):
-            if os.path.isdir(path) and not os.path.realpath(path).startswith(os.path.realpath(self.folder.path)):
+        for path in vouch_for_links(scan.files, self.folder.path, self.run.place):
+            if os.path.isdir(self._path(path)):
                 warn(f"{naming.blanked(path)} leads out of the trainer's folder, so only the link is stored")
         return missed | scan.unreadable
 
@@ -184,9 +184,8 @@ class Watcher:
         self.folder.put_off(wait)
         return now >= self.folder.due
 
-    def _store(self, label: Label, files: dict[str, File[Any]], scan: Scan) -> None:
-        self.latest = stored = self.run.store(label, files, scan, self.latest)
-        self._is_interim = label.is_interim
+    def _store(self, label: Label, files: dict[str, File[Any]], scan: Scan, *, interim: bool) -> None:
+        self.latest = stored = self.run.store(label, files, scan, self.latest, interim)
         self._amendments, self._stored_at = 0 if label.facts else self._amendments + 1, self.folder.clock()
         sizes = f"{format_size(stored.record.plain_size)} plain, {format_size(stored.record.added_size)} added"
         self.say(f"Saved {', '.join(list(label.facts)[-3:]) or 'the folder'} as step {label.step}: {sizes}.")

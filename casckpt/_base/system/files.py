@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from pathlib import Path
 
 if sys.platform == "win32":
     from casckpt._base.system import windows
@@ -24,6 +25,11 @@ _IN_USE = (5, 32)
 _WAITS_WHILE_IN_USE = (0.002, 0.01, 0.05, 0.1, 0.3, 0.5, 1.0)
 
 AnyPath = str | os.PathLike[str]
+
+
+def state_folder() -> Path:
+    """Where casckpt notes things for this user alone. Raises `RuntimeError` if the user has no home."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "casckpt"
 
 
 def open_for_reading(path: AnyPath) -> int:

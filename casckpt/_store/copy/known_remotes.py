@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
+from casckpt._base.system.files import state_folder
 from casckpt._format.frame import Frame, typed
 from casckpt._format.names import short_hash
 from casckpt._format.record import parse_rules, rules_as_map
@@ -96,7 +97,7 @@ def _signature(key: bytes, facts: object) -> str:
 
 
 def _key_path() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "casckpt" / "key"
+    return state_folder() / "key"
 
 
 def _users_key() -> bytes:

@@ -121,11 +121,12 @@ def restore_files(
 ) -> Contents:
     from casckpt._files import restore
 
-    _, contents, reader = open_step(checkpoint, cache)
+    copy, contents, reader = open_step(checkpoint, cache)
     if not contents.files:
         raise NotFoundError(f"step {checkpoint.step} holds no files; to get its tensors, export or load it")
     saved_ranks = checkpoint.record.ranks if checkpoint.record else 1
-    restore(files_of_rank(contents.files, saved_ranks, rank, ranks), reader, out, overwrite=overwrite)
+    files = files_of_rank(contents.files, saved_ranks, rank, ranks)
+    restore(files, reader, out, overwrite=overwrite, store=copy.repo.backend.folder)
     return contents
 
 
