@@ -33,7 +33,7 @@ from tests.watching import (
     write_trainer,
 )
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 def append(name, data):
@@ -94,6 +94,7 @@ def test_metrics_that_cannot_be_read_are_named_with_the_cause():
 
 
 @pytest.mark.parametrize("until", ["model.safetensors", "training_args.bin", "optimizer.pt", "trainer_state.json"])
+@pytest.mark.filterwarnings("ignore:.* is not stored")
 def test_a_folder_without_the_file_that_its_trainer_writes_last_is_torn(until):
     with watching(Keep(last=1)) as look:
         write_trainer(1)
@@ -292,6 +293,7 @@ def test_a_new_step_reads_only_the_new_files(monkeypatch):
 
 
 @pytest.mark.parametrize("mishap", ["rot", "removal"])
+@pytest.mark.filterwarnings("ignore:some stored bytes")
 def test_an_unchanged_file_is_stored_again_if_the_store_has_lost_it(mishap):
     Path("out/data").write_bytes(os.urandom(50_000))
     write_last(1)

@@ -31,7 +31,7 @@ from tests.watching import (
 
 WATCHED = Path(__file__).parent / "data" / "watched"
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 def run(script, *options, code=0):

@@ -23,7 +23,7 @@ from tests.watching import needs_posix, quickly, settling, state_of, watching  #
 pytestmark = [
     needs_posix,
     pytest.mark.usefixtures("without_syncing", "settling"),
-    pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning"),
+    pytest.mark.filterwarnings("ignore:.* is not stored", "ignore:.* is replaced"),
 ]
 LAYOUTS = {}
 

@@ -21,7 +21,7 @@ from tests.watching import (
     write_trainer,
 )
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore::casckpt.CasckptWarning")]
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 @needs_posix
@@ -55,6 +55,7 @@ def flip_every_pack():
     ],
     ids=["damaged", "removed", "rewritten", "added to"],
 )
+@pytest.mark.filterwarnings("ignore:originals are kept for now")
 def test_an_original_stays_unless_the_store_has_just_that(mishap, request):
     is_damaged = request.node.callspec.id == "damaged"
     ending = pytest.raises(DamagedError, match=r"step 1 of run .* is damaged") if is_damaged else nullcontext()
