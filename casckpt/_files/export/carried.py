@@ -26,7 +26,7 @@ _TEXT_FIELDS = ("library", "problem", "active", "base")
 
 @dataclass(frozen=True)
 class ModelRecord:
-    """What a step says of a model of Transformers, diffusers or PEFT. docs/state.md describes the fields."""
+    """What a step says of a model of Transformers, diffusers or PEFT. docs/contributing/format.md has the fields."""
 
     path: str
     library: str
