@@ -60,6 +60,8 @@ def place(tmp_path_factory):
     with Run(folder / "store", "unfit") as run:
         run.save(1, {"model": other_shape.state_dict()})
         run.save(2, {"model": other_config})
+        run.save(3, {"model": llama(4, **SIZES, rope_parameters={"rope_type": "linear", "factor": 4.0})})
+        run.save(4, {"model": llama(4, **SIZES, hidden_act="gelu")})
     sound = set((folder / "store").glob("packs/*/*"))
     with Run(folder / "store", "damaged") as run:
         run.save(1, {"model": llama(5, **SIZES)})
@@ -109,6 +111,8 @@ def test_its_tokens_are_those_of_transformers_before_and_after_a_swap(llm, expec
         ("damaged:1", DamagedError, "fails its hash"),
         ("unfit:1", ValueError, "name or shape of .*layers.0.mlp"),
         ("unfit:2", ValueError, "rms_norm_eps"),
+        ("unfit:3", ValueError, "rope_type"),
+        ("unfit:4", ValueError, "hidden_act"),
     ],
 )
 def test_after_a_failed_fetch_it_serves_the_old_step(llm, expected, ref, error, said):
@@ -182,7 +186,7 @@ def test_a_server_is_moved_under_load(place):
                 time.sleep(0.2)
             assert step_behind(first := complete()) == 1
             assert post("casckpt/update", key="wrong") == 401
-            assert post("casckpt/update?ref=9") == 404 and post("casckpt/update?ref=damaged:1") == 500
+            assert post("casckpt/update?ref=9") == 404 and post("casckpt/update?ref=damaged:1") == 400
             assert step_behind(complete()) == 1
             for step in (2, 1):
                 answers = [clients.submit(complete) for _ in range(12)]

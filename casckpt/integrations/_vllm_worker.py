@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 _OPTIONS = ("store", "ref", "run", "only", "cache")
 _NOT_OF_THE_NETWORK = ("_token_id", "dropout", "pdrop", "use_cache", "initializer_range", "transformers_version")
+_NAMES_A_FUNCTION = ("rope_type", "hidden_act", "activation", "activation_function")
 
 
 def register() -> None:
@@ -117,6 +118,7 @@ class _Steps:
         if cache is None and is_url(url):
             cache = os.path.join(envs.VLLM_CACHE_ROOT, "casckpt", short_hash(url))
         self._store, self._options, self._config = Store(url, cache=cache), options, model_config
+        self._run = options.get("run")
         self._served: _Step
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._staging: dict[str, torch.Tensor] = {}
@@ -127,12 +129,12 @@ class _Steps:
         """Whether the engine computes with the weights as they were loaded, so that new ones need only be copied."""
 
     def _read(self, ref: Ref, use: Callable[[Checkpoint, Model], T]) -> T:
-        store, run, only = self._store, self._options.get("run"), self._options.get("only")
+        store, only = self._store, self._options.get("only")
         return read_model(
             store._repo,
             store._cache,
             ref,
-            run,
+            self._run,
             only and Selection(only),
             lambda step, found, _: use(step, found),
             merges=True,
@@ -141,6 +143,7 @@ class _Steps:
     def load_first(self, module: Any) -> None:
         def load(step: Checkpoint, found: Model) -> set[str] | None:
             self._require_same_network(step, found)
+            self._run = step.run  # The ref may have named it, and `latest` must not then mean another run's.
             self._served, self._shapes = _Step.of(step), {name: e.shape for name, e in found.tensors.items()}
             loaded: set[str] | None = module.load_weights(self._streamed(found))
             return loaded
@@ -168,11 +171,12 @@ class _Steps:
 
     def _require_same_network(self, step: Checkpoint, found: Model) -> None:
         """The engine has its config from `model=`, which has to agree with the step's, unless the user overrode it."""
-        ours, overrides = dict(_numbers(self._config.hf_config.to_dict())), self._config.hf_overrides
+        ours, overrides = dict(_settings(self._config.hf_config.to_dict())), self._config.hf_overrides
+        overridden = {_usual_path(key)[0] for key in overrides} if isinstance(overrides, dict) else ()
         differing = [
             f"{'.'.join(path)} ({ours[path]}, not {value})"
-            for path, value in _numbers(found.read_json("config.json") or {})
-            if ours.get(path, value) != value and not callable(overrides) and path[0] not in (overrides or ())
+            for path, value in _settings(found.read_json("config.json") or {})
+            if ours.get(path, value) != value and not callable(overrides) and path[0] not in overridden
         ]
         _refuse("the engine's config has another", differing, _Step.of(step).ref)
 
@@ -240,12 +244,22 @@ class _Steps:
                 head.quant_method.process_weights_after_loading(head)
 
 
-def _numbers(fields: dict[str, Any], path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], object]]:
+def _settings(fields: dict[str, Any], above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], object]]:
+    """The fields of a config that decide what the network computes."""
     for key, value in fields.items():
+        path = _usual_path(str(key), above)
+        kinds = str if path[-1].endswith(_NAMES_A_FUNCTION) else (int, float)
         if isinstance(value, dict):
-            yield from _numbers(value, (*path, str(key)))
-        elif isinstance(value, int | float) and not str(key).endswith(_NOT_OF_THE_NETWORK):
-            yield (*path, str(key)), value
+            yield from _settings(value, path)
+        elif isinstance(value, kinds) and not path[-1].endswith(_NOT_OF_THE_NETWORK):
+            yield path, value
+
+
+def _usual_path(key: str, above: tuple[str, ...] = ()) -> tuple[str, ...]:
+    """Where Transformers 5 has a field that version 4 may have written."""
+    if key == "rope_theta" and "rope_parameters" not in above:
+        return *above, "rope_parameters", key
+    return *above, "rope_parameters" if key == "rope_scaling" else key
 
 
 def _refuse(problem: str, names: list[str], ref: str) -> None:

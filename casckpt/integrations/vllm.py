@@ -16,6 +16,7 @@ from casckpt._store.history.resolver import Ref
 __all__ = ["update"]
 
 _SECONDS_BETWEEN_LOOKS = 0.02
+_MOST_PAUSES = 20
 _updating: "WeakKeyDictionary[Any, asyncio.Lock]" = WeakKeyDictionary()
 
 
@@ -62,11 +63,22 @@ async def _update(engine: Any, ref: Ref) -> int:
             if await engine.is_paused():
                 raise UsageError("the engine is paused, and may hold requests that the old step began; resume it first")
             try:
-                await engine.pause_generation(mode="wait", clear_cache=True)
+                await _pause_between_requests(engine)
                 _results(await engine.collective_rpc("casckpt_apply"))
             finally:
                 await engine.resume_generation()
         return step
+
+
+async def _pause_between_requests(engine: Any) -> None:
+    """vLLM's pause leaves a preempted request in its queue, which would go on from its tokens with the new weights."""
+    for _ in range(_MOST_PAUSES):
+        await engine.pause_generation(mode="wait", clear_cache=True)
+        if all(request.is_prefilling for request in engine.output_processor.request_states.values()):
+            return
+        await engine.resume_generation()
+        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+    raise CasckptError("requests that the old step began have not ended, so it is still served; try under less load")
 
 
 def _require_one_engine(config: Any) -> None:
@@ -100,6 +112,8 @@ class _Endpoint:
 
         @app.post("/v1/casckpt/update")
         async def update_engine(ref: str = "latest") -> dict[str, int]:
+            if ":" in ref:  # Whoever may ask for tokens may call this, and the store's other runs are not for them.
+                raise HTTPException(400, "a request picks only among the steps of the run that the server started on")
             try:
                 return {"step": await _update_shielded(app.state.engine_client, ref)}
             except CasckptError as error:
