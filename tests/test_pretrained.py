@@ -150,6 +150,20 @@ def test_from_pretrained_casts_places_and_reads_a_remote_or_a_trainers_files(sav
     assert_same(logits(offloaded), logits(model))
 
 
+def test_from_pretrained_takes_fields_of_the_config(saved):
+    model = from_pretrained(saved({"model": llama()}), use_cache=False, attn_implementation="eager", dtype="bf16")
+    assert (model.config.use_cache, model.config._attn_implementation, model.dtype) == (False, "eager", torch.bfloat16)
+
+
+def test_a_tokenizer_is_not_written_again_for_the_arguments_of_its_last_call(tmp_path, monkeypatch):
+    words = tokenizer()
+    with Run(tmp_path) as run:
+        run.save(1, {"tokenizer": words})
+        words("w1 w2", truncation=True, max_length=1)
+        monkeypatch.setattr(type(words), "save_pretrained", lambda *_: pytest.fail("that stalls the save"))
+        run.save(2, {"tokenizer": words})
+
+
 def test_from_pretrained_takes_an_infinite_number_in_a_config(saved):
     model = llama()
     model.config.limits = [0.0, float("inf")]
@@ -252,6 +266,28 @@ def test_merged_steps_are_averaged_however_far_apart_their_factors_are(saved, ou
     torch.testing.assert_close(dict(auto(out).state_dict()), {k: (3 * one[k] + other[k]) / 4 for k in one})
 
 
+def test_adapters_of_different_scales_are_averaged_only_merged(saved, out):
+    store = saved(*({"model": lora(lora_alpha=alpha)} for alpha in (4, 32)))
+    for kind in ("safetensors", "peft"):
+        with pytest.raises(ValueError, match="differ in lora_alpha"):
+            store.export(1, out, average=2, format=kind)
+    store.export(1, out, average=2, merge_lora=True)
+
+
+def test_an_adapter_that_changed_its_base_does_not_name_the_original(saved, out, tmp_path):
+    llama().save_pretrained(tmp_path / "base")
+    saved({"model": lora(lambda: auto(tmp_path / "base"), init_lora_weights="pissa")}).export(1, out)
+    assert peft.PeftConfig.from_pretrained(out).base_model_name_or_path is None
+
+
+@pytest.mark.parametrize("fields", [{"peft_type": "SHADOW"}, {"peft_type": "XLORA"}, {"megatron_config": {"a": 1}}])
+def test_from_pretrained_builds_no_adapter_that_loads_what_the_store_names(saved, monkeypatch, fields):
+    config = (model := lora()).peft_config["default"]
+    monkeypatch.setattr(config, "to_dict", (config.to_dict() | fields).copy)
+    with pytest.raises(ValueError, match="no code is run"):
+        from_pretrained(saved({"model": model}))
+
+
 def unloaded():
     (model := lora()).merge_and_unload()
     return model
@@ -259,6 +295,11 @@ def unloaded():
 
 def already_merged():
     (model := lora()).merge_adapter()
+    return model
+
+
+def named_like_a_layer():
+    (model := lora()).add_adapter("mlp", peft.LoraConfig(r=2, target_modules=["v_proj"]))
     return model
 
 
@@ -280,6 +321,8 @@ def p_tuned():
         (unloaded, [], "active and unmerged"),
         (lora, ["--only", "!*.default"], "was left out"),
         (already_merged, [], "active and unmerged"),
+        (named_like_a_layer, [], "adapter 'mlp'"),
+        (named_like_a_layer, ["--merge-lora"], "adapter 'mlp'"),
         (p_tuned, [], "does not know the kind of adapter"),
         (p_tuned, ["--format", "peft"], "does not know the kind of adapter"),
     ],

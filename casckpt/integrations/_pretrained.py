@@ -32,6 +32,12 @@ _SHARE_IN_FLIGHT = 20
 """The model's size over that of the bytes which are being fetched."""
 _NAMES_CODE = re.compile(r"auto_map|_auto_class|\w*_implementation\w*")
 """Fields of a config that can name a module, or a kernel on the Hub."""
+_PLAIN_ADAPTERS = re.compile(
+    "LORA|ADALORA|IA3|VERA|OFT|BOFT|LOHA|LOKR|FOURIERFT|HRA|BONE|VBLORA|RANDLORA|C3A|MISS|SHIRA|TRAINABLE_TOKENS|"
+    "PROMPT_TUNING|PREFIX_TUNING"
+)
+"""The kinds that PEFT builds from their config alone. Others load models or pickles that it names."""
+_OPTIONS_OF_THE_LOADER = ("dtype", "torch_dtype", "quantization_config")
 
 
 def from_pretrained(store: Store | Location, ref: Ref = "latest", **options: Any) -> Any:
@@ -59,7 +65,10 @@ def _build(step: Checkpoint, found: Model, reader: ChunkReader, options: dict[st
             "with only=..., or build the model and use load_into"
         )
     kind = _model_class(fields)
-    config = kind.config_class.from_dict(fields)
+    # Transformers looks for a config's fields among the options only if it reads the config itself.
+    own = {key: value for key, value in options.items() if key in _OPTIONS_OF_THE_LOADER}
+    others = {key: value for key, value in options.items() if key not in own}
+    config, others = kind.config_class.from_dict(fields, return_unused_kwargs=True, **others)
     config.dtype = config.dtype or DTYPES[next(iter(found.tensors.values())).tensor.dtype]
     given = {"config": config, "output_loading_info": True}
     if generation := found.read_json("generation_config.json"):
@@ -69,7 +78,7 @@ def _build(step: Checkpoint, found: Model, reader: ChunkReader, options: dict[st
     try:
         lazy = {name: _LazyTensor(name, entry, stream) for name, entry in found.tensors.items()}
         model, problems = kind.from_pretrained(
-            None, state_dict=lazy, **(given | options | {"output_loading_info": True})
+            None, state_dict=lazy, **(given | own | others | {"output_loading_info": True})
         )
     finally:
         stream.close()
@@ -106,8 +115,11 @@ def _with_adapter(base: Any, found: Model) -> Any:
     import peft
 
     fields, entries = found.read_json(adapters.CONFIG) or {}, found.further[adapters.WEIGHTS]
-    if fields.get("megatron_config"):
-        raise UsageError("the step's adapter names a Megatron module to import; build the model, and use load_into")
+    if fields.get("megatron_config") or not _PLAIN_ADAPTERS.fullmatch(str(fields.get("peft_type"))):
+        raise UsageError(
+            "PEFT could import or load what the step's adapter names, and no code is run that a store names; "
+            "build the model, and use load_into"
+        )
     model = peft.get_peft_model(base, peft.PeftConfig.from_peft_type(**fields))
     read = zip(entries.items(), values([*entries.values()], found.fetcher), strict=True)
     tensors = {name: filled(empty_like(entry), name, arrays) for (name, entry), arrays in read}

@@ -54,8 +54,9 @@ def require_known(keys: Collection[str], adapter: str) -> None:
     known = peft.adapters(keys).get(adapter, {})
     if unknown := next((key for key in keys if adapter in key.split(".")[1:] and key not in known), None):
         raise UsageError(
-            f"casckpt does not know the kind of adapter that has {unknown!r}; load the step into the PEFT model with "
-            "load_into and call its save_pretrained, or export its tensors as they are, with --only 'model.*'"
+            f"casckpt does not know the kind of adapter that has {unknown!r}, or the adapter {adapter!r} has a layer's "
+            "name; load the step into the PEFT model with load_into and call its save_pretrained, or export its "
+            "tensors as they are, with --only 'model.*'"
         )
 
 
@@ -75,6 +76,9 @@ def base_name(key: str, record: ModelRecord) -> str:
 
 def base_entries(entries: Mapping[str, NamedTensor], record: ModelRecord) -> dict[str, NamedTensor]:
     """Of an adapted model's tensors, those of the model under its adapters, by that one's names."""
+    # An adapter's tensors are told by its name, which a layer of the model may have too.
+    for adapter in record.adapters.keys() - {record.active}:
+        require_known(entries, adapter)
     return {
         base_name(key, record): entry
         for key, entry in entries.items()
@@ -108,8 +112,11 @@ def config_beside_base(record: ModelRecord, adapter: str) -> dict[str, Any]:
     config = saved_config(record, adapter, None)
     if config.get("layer_replication"):
         raise UsageError("the adapter has replicated the base model's layers; export it alone, with --format peft")
-    # PiSSA, LoftQ and their like start by taking the adapter out of the base model's weights.
-    return config | {"init_lora_weights": True} if isinstance(config.get("init_lora_weights"), str) else config
+    if config.get("init_lora_weights", True) in (True, False, "gaussian"):
+        return config
+    # PiSSA, LoftQ and their like start by taking the adapter out of the base model's weights. So it would be wrong on
+    # the original, which AutoPeftModel fetches by its name.
+    return config | {"init_lora_weights": True, "base_model_name_or_path": None}
 
 
 def _as_json(value: object) -> object:

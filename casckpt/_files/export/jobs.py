@@ -171,6 +171,10 @@ def _average(models: list[Model], sources: Sequence[ExportSource], choice: Expor
     model = models[0]
     if copied := next((file.path for file in model.files.values() if file.spans), None):
         raise UsageError(f"cannot average {copied!r}, which is copied as it is; save and export as safetensors")
+    configs = [each.read_json(adapters.CONFIG) or {} for each in models]
+    for key in ("lora_alpha", "alpha_pattern", "use_rslora"):
+        if any((config.get(key) or None) != (configs[0].get(key) or None) for config in configs):
+            raise UsageError(f"cannot average adapters that differ in {key}; merge each into its model (--merge-lora)")
     terms = [
         Term(source.label, {name: held[key] for held, key, name in each.every_tensor()}, each.fetcher, source.weight)
         for source, each in zip(sources, models, strict=True)

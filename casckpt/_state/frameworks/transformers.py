@@ -21,7 +21,8 @@ _PREPROCESSORS = {
     for name in ("PreTrainedTokenizerBase", "ProcessorMixin", "ImageProcessingMixin", "FeatureExtractionMixin")
 }
 _LORA_LAYERS = ("Linear", "Embedding", "Conv1d", "Conv2d", "Conv3d")
-_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder", "truncation", "padding")
+_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+"""Without truncation and padding, which each call of a tokenizer sets anew."""
 _MOST_SETTINGS = 2000
 _NOT_IN_KEYS = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
