@@ -80,6 +80,18 @@ def test_each_step_has_the_tokenizer_of_its_time_and_a_resume_keeps_the_scripts(
         assert contents_of(tmp_path / f"own-{step}").items() <= contents_of(tmp_path / str(step)).items()
 
 
+def test_a_processor_is_saved_with_its_parts_as_they_change(tmp_path, out):
+    processor = transformers.Wav2Vec2Processor(transformers.Wav2Vec2FeatureExtractor(), tokenizer())
+    with Run(tmp_path / "store") as run:
+        for step, rate in enumerate([16000, 8000]):
+            processor.feature_extractor.sampling_rate = rate
+            run.save(step, {"model": llama(), "processor": processor})
+    Store(tmp_path / "store").export("latest", out)
+    processor.save_pretrained(tmp_path / "own")
+    assert contents_of(tmp_path / "own").items() <= contents_of(out).items()
+    assert transformers.Wav2Vec2FeatureExtractor.from_pretrained(out).sampling_rate == 8000
+
+
 def test_tokenizers_that_differ_between_ranks_do_not_bind_their_number():
     files = [Typed("object", {"tokenizer.json": bytes([rank])}, {"preprocessor": True}) for rank in range(2)]
     assert plan_restore({"tokenizer": tokenizer()}, Contents({"tokenizer": Ranks(files)})).saved_names == ["tokenizer"]
