@@ -200,7 +200,7 @@ def test_a_cast_model_loads_in_its_new_type(store, out, tmp_path):
     assert type(model).from_pretrained(out, dtype="auto").dtype == torch.bfloat16
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
     ("kind", "saved", "only"),
     [
