@@ -64,13 +64,22 @@ def decompressed(frame):
 
 
 def decoded(stored, size, base):
-    """Sparse and stepped deltas go by docs/contributing/codec.md."""
+    """Sparse deltas, steps and stepped deltas go by docs/contributing/codec.md."""
     if stored[0] == 4:
         end = 6 + int.from_bytes(stored[2:6], "little")
         places = np.cumsum(decompressed(stored[6:end]).astype(int) + 1) - 1
         words = np.frombuffer(base, f"<u{stored[1]}").copy()
         listed = words[places].tobytes()
         words[places] = np.frombuffer(decoded(stored[end:], len(listed), listed), words.dtype)
+        return words.tobytes()
+    if stored[0] == 5:
+        end = 6 + int.from_bytes(stored[2:6], "little")
+        gaps, steps = decompressed(stored[end:]).reshape(2, -1)
+        steps = steps.view("i1").astype(int)
+        if stored[1] == 2:
+            steps[steps == -128] = np.frombuffer(stored[6:end], "<u2")
+        words = np.frombuffer(base, f"<u{stored[1]}").copy()
+        words[np.cumsum(gaps.astype(int) + 1) - 1] += steps.astype(words.dtype)
         return words.tobytes()
     if stored[0] == 3 and stored[3] == 3:
         low, high = decompressed(stored[8:]).reshape(2, -1).astype(int)

@@ -16,7 +16,7 @@ from tests.second_reader_tables import joined_tables
 from tests.test_format_2 import SCORED, exact
 
 ORIGINAL = Path(__file__).parent / "data" / "format-3"
-RUNS = ["compact", "doomed", "files", "flawed", "logged", "main", "scored"]
+RUNS = ["compact", "doomed", "files", "flawed", "logged", "main", "renamed", "scored"]
 TAGS = {"first": 2, "moved": 6}
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -39,6 +39,7 @@ def test_it_has_every_frame_that_format_3_added():
     data = b"".join(path.read_bytes() for path in files)
     assert all(b"CASCKPT" + bytes([letter]) in data for letter in b"IBRdgl")
     assert not any(b"CASCKPT" + bytes([letter]) in data for letter in b"iMm")
+    assert {stored[0] for stored, _, _ in SecondReader(ORIGINAL / "store").chunks.values()} == set(range(6))
     plain, image = (manifest.body["files"] for manifest in SecondReader(ORIGINAL / "store").manifests("files"))
     assert max(len(rest) for *_, rest, _ in plain) > 1 and {link for _, _, _, link, *_ in image} == {None, "run.sh"}
 
@@ -53,6 +54,12 @@ def test_it_verifies_and_loads_exactly(folder, each_version):
     assert [bool(info.suspect) for info in store.ls(run="flawed")] == [False, False, True, True]
     assert {info.step: info.metrics for info in store.ls(run="scored")} == SCORED
     assert {tag: info.step for info in store.ls(run="logged") for tag in info.tags} == TAGS
+
+
+def test_its_renamed_fork_has_its_origin_and_keeps_its_old_name_from_use(folder):
+    assert [(row.step, row.origin) for row in Store(folder).history("renamed")] == [(3, "logged:2")]
+    with pytest.raises(CasckptError, match="renamed"), Run(folder, "first name") as run:
+        run.resume({"step": 0})
 
 
 def test_its_files(folder, tmp_path):

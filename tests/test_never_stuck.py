@@ -354,6 +354,18 @@ def test_twenty_runs_of_a_cell_pile_up_no_threads(cell):
     assert started() <= 2 * most
 
 
+def test_closing_an_earlier_run_of_a_cell_takes_the_later_one_for_no_rival(tmp_path):
+    runs = []
+    with heard() as warnings:
+        for _ in range(2):
+            runs.append(run := Run(tmp_path / "local", remotes=[tmp_path / "remote"]))
+            run.save(step := run.resume(state_at(0)) + 1, state_at(step))
+            run.wait()
+        for run in runs:
+            run.close()
+    assert not warnings() and exact_steps(tmp_path / "remote") == [1, 2]
+
+
 def test_an_earlier_run_of_a_cell_can_still_save_after_a_later_one_only_looked(tmp_path):
     with Run(tmp_path / "local", remotes=[tmp_path / "remote"]) as earlier:
         earlier.save(1, state_at(1))

@@ -36,6 +36,12 @@ def save_logged(out):
     store.tag(7, "deleted", delete=True, run="logged")
 
 
+def fork_and_rename(out):
+    with Run(out, "first name", background=False) as run:
+        run.save(run.resume({"step": 0}, "logged:first") + 1, {"step": 3})
+    Store(out).rename("first name", "renamed")
+
+
 def save_files(out, scratch):
     (folder := scratch / "files").mkdir()
     (folder / "empty").mkdir()
@@ -78,6 +84,7 @@ def make(out, scratch):
         save_flawed(store, scratch)
     save_scored(store, scratch)
     save_logged(store)
+    fork_and_rename(store)
     save_files(store, scratch)
     leave_a_tombstone(store)
     for name in "tables", "parts", "parts-with-tables":

@@ -281,8 +281,8 @@ class RemoteSync(Destination):
 
 
 def warn_if_diverged(history: History, latest: Record, url: str) -> None:
-    foreign = history.unseen_by(latest)
-    if foreign:
+    """Warns of a second line of steps. Steps that only follow ours, as after a notebook cell ran again, are none."""
+    if len(history.heads) > 1 and (foreign := history.unseen_by(latest)):
         warn_from_thread(
             f"another writer ({foreign[-1].author[:6]}) is also continuing run {history.run!r} in {url}; both "
             "histories are kept, and `resume` will ask which to take. Give each its own run name"
