@@ -17,10 +17,10 @@ test-slow: .venv/dev.done
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m slow
 
 test-deepspeed: .venv/deepspeed/done minio
-	PYTHONPATH=.venv/deepspeed $(BIN)/python -m pytest -q tests/test_shards.py tests/test_hosts.py -k deepspeed
+	PYTHONPATH=.venv/deepspeed $(BIN)/python -m pytest -q tests/distributed/test_shards.py tests/distributed/test_hosts.py -k deepspeed
 
 test-trainers: .venv/trainers/done
-	CASCKPT_REAL_TRAINERS=1 PYTHONPATH=$(CURDIR)/.venv/trainers $(BIN)/python -m pytest -q -n 2 tests/test_real_trainers.py
+	CASCKPT_REAL_TRAINERS=1 PYTHONPATH=$(CURDIR)/.venv/trainers $(BIN)/python -m pytest -q -n 2 tests/watch/test_real_trainers.py
 
 # Without their dependencies, which would bring another build of torch.
 .venv/trainers/done: | .venv/dev.done

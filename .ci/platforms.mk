@@ -13,20 +13,23 @@ NEWEST_JAX := jax==0.12.1 flax==0.12.12 optax
 # The oldest supported client, and Colab's. `make test` has the newest.
 HUB_CLIENTS := 0.34 1.27
 
-test_files = $(patsubst %,tests/test_%.py,$(1))
-CORE_TESTS := $(call test_files,system codec rounding refs resume rotation schedule)
-FRAMEWORK_TESTS := $(call test_files,values restore jax devices dcp accelerate) \
-    tests/test_ranks.py::test_dtensors_on_a_two_dimensional_mesh \
-    tests/test_trainer.py::test_killed_and_resumed_on_an_empty_disk \
-    tests/test_trainer.py::test_sigterm_saves_the_step_and_stops \
-    tests/test_lightning.py::test_killed_and_resumed_on_an_empty_disk
+# run/resume stands for tests/run/test_resume.py.
+test_files = $(foreach name,$(1),tests/$(subst /,/test_,$(name)).py)
+CORE_TESTS := $(call test_files,base/system codec/codec codec/rounding store/refs run/resume store/rotation \
+    run/schedule)
+FRAMEWORK_TESTS := $(call test_files,state/values state/restore state/jax state/devices integrations/dcp \
+    state/accelerate) \
+    tests/distributed/test_ranks.py::test_dtensors_on_a_two_dimensional_mesh \
+    tests/integrations/test_trainer.py::test_killed_and_resumed_on_an_empty_disk \
+    tests/integrations/test_trainer.py::test_sigterm_saves_the_step_and_stops \
+    tests/integrations/test_lightning.py::test_killed_and_resumed_on_an_empty_disk
 NO_CLOUD := not s3 and not [gs and not hub_
 NO_CLOUD_OR_TORCH := $(NO_CLOUD) and not torch_processes
-KERNEL_TESTS := $(call test_files,codec rounding finiteness) \
+KERNEL_TESTS := $(call test_files,codec/codec codec/rounding codec/finiteness) \
     -k 'same_bytes or own_frames or advancing \
     or ((bit_pattern or extreme or unaligned or every_kind or checksums) and not numpy)'
-WINE_TESTS := $(call test_files,system codec rounding refs resume rotation) \
-    tests/test_hub.py::test_the_format_object_is_there_when_another_commit_beats_the_first
+WINE_TESTS := $(call test_files,base/system codec/codec codec/rounding store/refs run/resume store/rotation) \
+    tests/backends/test_hub.py::test_the_format_object_is_there_when_another_commit_beats_the_first
 
 .PHONY: wheel environments test-oldest test-newest test-hub-clients test-wine test-aarch64
 
@@ -42,13 +45,13 @@ test-oldest: $(ENVS)/oldest/done
 	PYTHONPATH=$(CURDIR) $(ENVS)/oldest/bin/python $(PYTEST) -k "$(NO_CLOUD)" $(FRAMEWORK_TESTS) $(CORE_TESTS)
 
 test-newest: $(ENVS)/newest/done
-	PYTHONPATH=$(CURDIR) $(ENVS)/newest/bin/python $(PYTEST) -k "$(NO_CLOUD_OR_TORCH)" tests/test_jax.py $(CORE_TESTS)
+	PYTHONPATH=$(CURDIR) $(ENVS)/newest/bin/python $(PYTEST) -k "$(NO_CLOUD_OR_TORCH)" tests/state/test_jax.py $(CORE_TESTS)
 
 # The newest client is still installed, and its pytest plugin is not in the older ones.
 test-hub-clients: $(HUB_CLIENTS:%=$(ENVS)/hub-%/done)
 	for client in $(HUB_CLIENTS); do \
 	    PYTHONPATH=$(ENVS)/hub-$$client:$(CURDIR) $(BIN)/python $(PYTEST) -p no:huggingface_hub -k hub \
-	        $(call test_files,hub hub_process backends cloud_access) || exit; \
+	        $(call test_files,backends/hub backends/hub_process backends/backends backends/cloud_access) || exit; \
 	done
 
 # What is left out needs fork, or an S3 server, or is too slow under Wine.

@@ -7,7 +7,8 @@ WITH_SERVERS := PATH="$(STORAGE)/azurite/node_modules/.bin:$$PATH" unshare --net
 # Where sshfs is installed, it takes sftp:// over from paramiko.
 WITH_SSHFS := env PYTHONPATH=$(STORAGE)/sshfs:$(STORAGE)/drivers
 WITH_PARAMIKO := env PYTHONPATH=$(STORAGE)/drivers
-STORAGE_TESTS := $(patsubst %,tests/test_%.py,backends file_servers remotes rotation refs scores publish publish_safety cli input)
+STORAGE_TESTS := $(call test_files,backends/backends backends/file_servers remotes/remotes store/rotation store/refs \
+    store/scores export/publish export/publish_safety cli/cli base/input)
 
 .PHONY: test-storage bench-storage sshd
 

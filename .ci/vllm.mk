@@ -5,7 +5,7 @@ VLLM := $(ENVS)/vllm/bin/python
 .PHONY: test-vllm bench-vllm
 
 test-vllm: $(ENVS)/vllm/done
-	unshare -n sh -c 'ip link set lo up && $(VLLM) -m pytest -q -p no:cacheprovider tests/test_vllm.py'
+	unshare -n sh -c 'ip link set lo up && $(VLLM) -m pytest -q -p no:cacheprovider tests/integrations/test_vllm.py'
 
 # It makes test hosts of its own, which reach only each other.
 bench-vllm: $(ENVS)/vllm/done .venv/bench.done minio

@@ -132,7 +132,7 @@ def main() -> None:
             f"make gpu needs a CUDA GPU, and torch {torch.__version__} finds none. Check `nvidia-smi`, and that "
             "this is a CUDA build of torch. To try the measurement on the CPU, run `python -m bench gpu --quick`."
         )
-    tests = [sys.executable, "-m", "pytest", "-q", "-rs", "tests/test_real_devices.py"]
+    tests = [sys.executable, "-m", "pytest", "-q", "-rs", "tests/state/test_real_devices.py"]
     try:
         failure = (
             subprocess.run(tests, timeout=_SECONDS_FOR_TESTS).returncode and "The tests on CUDA failed; see above."

@@ -23,7 +23,7 @@ from bench.harness import Options, Results, scratch
 from bench.pretrained import MODEL as LLAMA
 from bench.tables import Target, spread, table, targets_table
 from bench.workloads import PRETRAINED, WEIGHTS_BF16
-from tests import hosts
+from tests.helpers import hosts
 from tests.servers.buckets import BUCKET
 
 STEPS, RATE, KEY = range(60, 66), 125_000_000, "plain/model.safetensors"

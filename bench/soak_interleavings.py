@@ -6,8 +6,8 @@ from collections import Counter
 
 import click
 
-from tests.interleaving.chance import interleave
-from tests.interleaving.scene import staged
+from tests.reliability.interleaving.chance import interleave
+from tests.reliability.interleaving.scene import staged
 
 _REPORT_EVERY = 5000
 

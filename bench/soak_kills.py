@@ -30,7 +30,7 @@ from casckpt._backends.urls import is_url, open_backend
 from casckpt._run.pipeline import SavePipeline
 from casckpt._run.push.sync import RemoteSync
 from casckpt._run.rotation import Rotation
-from tests.stores import assert_collects_debris, assert_exact, sound_steps, state_of
+from tests.helpers.stores import assert_collects_debris, assert_exact, sound_steps, state_of
 
 SIZE = 50_000
 PHASES = {

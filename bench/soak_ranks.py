@@ -25,8 +25,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from bench.soak_kills import fork
 from casckpt import CasckptError, Keep, Run, Store
 from casckpt._distributed import save as rank_save
-from tests.launching import LOOPBACK, free_port
-from tests.stores import assert_exact, state_of
+from tests.helpers.launching import LOOPBACK, free_port
+from tests.helpers.stores import assert_exact, state_of
 
 SIZE = 50_000
 _SAVED, _PUSHED, _ROUNDS, _IS_READY = range(4)

@@ -25,7 +25,7 @@ os.environ.update(
 for name in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "HF_TOKEN", "GOOGLE_APPLICATION_CREDENTIALS"):
     os.environ.pop(name, None)
 
-pytest.register_assert_rewrite("tests.runs", "tests.launching")
+pytest.register_assert_rewrite("tests.helpers.runs", "tests.helpers.launching")
 
 pytest_plugins = ["tests.servers.fixtures"]
 

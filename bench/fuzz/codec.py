@@ -26,7 +26,7 @@ import zstandard
 from casckpt import _codec as codec
 from casckpt._base.errors import DamagedError
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype
-from tests.encodings import are_alike, unframed
+from tests.codec.encodings import are_alike, unframed
 
 BUILDS = {"best": [], "portable": ["-DPORTABLE"]}
 HEADERS = {codec._PLANES: codec._PLANES_HEADER, codec._DELTA: codec._DELTA_HEADER, codec._STEPS: codec._STEPS_HEADER}

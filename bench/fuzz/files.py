@@ -18,7 +18,7 @@ with atheris.instrument_imports(include=["casckpt._files", "pickletools"]):
     from casckpt._files.formats import PARSERS, dcp, parse
     from casckpt._files.formats.layout import CutShortError, StridedView, extents_of, gaps
 
-from tests.test_file_parser_costs import dcp_metadata, torch_file
+from tests.files.test_file_parser_costs import dcp_metadata, torch_file
 
 SEEDS = Path(__file__).parents[2] / "tests" / "data" / "files"
 DCP_ITEM = torch_file(b"N")

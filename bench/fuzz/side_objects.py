@@ -17,7 +17,7 @@ with atheris.instrument_imports(include=["casckpt._format"]):
     from casckpt._format.log import SegmentName, parse_segment, rows_of, seal_segment
     from casckpt._format.record import Parent, Record
     from casckpt._format.tag import MarkName, TagMark, mark_digest, parse_mark, seal_mark
-    from tests.forgery import seal
+    from tests.helpers.forgery import seal
 
 OBJECT_ID, AUTHOR = "f" * 20 + ".0", "a" * 12
 ROWS = rows_of(

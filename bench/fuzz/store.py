@@ -3,7 +3,7 @@
 An input is what stands inside the frames. It is sealed with the right hash, since a wrong one would hide the parsers.
 They may refuse it only with `DamagedError`. Some of what they accept goes into a real store, where each command may
 raise only a `CasckptError`, and an honest run must go on loading exactly. A failing input is written to the current
-folder as `crash-*`; `--replay FILE` runs it again. Keep it as a case in tests/test_strangers.py.
+folder as `crash-*`; `--replay FILE` runs it again. Keep it as a case in tests/format/test_forged_stores.py.
 """
 
 import argparse
@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["casckpt._format", "casckpt._state", "c
     from casckpt._format.names import PackName
     from casckpt._format.pack import parse_index
     from casckpt._format.record import parse_record
-    from tests import forgery
+    from tests.helpers import forgery
 
 # Going through a store takes a hundred times as long as parsing.
 ONE_IN = 8

@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["casckpt._format"]):
     from casckpt._format.tombstone import parse_tombstone, seal_tombstone
 
 from bench.fuzz.store import mutate
-from tests import forgery
+from tests.helpers import forgery
 
 PACK_IDS = [f"{'a' * 20}.{serial}" for serial in range(8)]
 TOMBSTONE, (TOMBSTONE_FRAME,) = seal_tombstone(PACK_IDS)

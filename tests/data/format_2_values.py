@@ -283,7 +283,7 @@ def own_file(rank, step):
 
 def on_a_node(rank, step, exact=False):
     """One of two ranks' states. Steps 1 and 2 were saved, and 0 gives a template."""
-    from tests.dtensors import DTensor, Shard
+    from tests.helpers.dtensors import DTensor, Shard
 
     mesh = torch.distributed.init_device_mesh("cpu", (2,))
 

@@ -22,7 +22,7 @@ def doomed(number):
 
 def on_a_rank(rank, step):
     """One of two ranks' states. Steps 1 and 2 were saved, and 0 gives a template."""
-    from tests.dtensors import DTensor, Shard
+    from tests.helpers.dtensors import DTensor, Shard
 
     mesh = torch.distributed.init_device_mesh("cpu", (2,))
     weight = DTensor.from_local(sharded(step).chunk(2)[rank], mesh, [Shard(0)], run_check=False)

@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from casckpt import Keep, Remote, Run, Store
 from tests.data import format_1_values as values
-from tests.launching import launch
+from tests.helpers.launching import launch
 
 
 def on_a_rank(rank, out):

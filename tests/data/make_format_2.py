@@ -20,7 +20,7 @@ from casckpt import Keep, PerRank, Remote, Run, Store
 from casckpt._store.repo import summary
 from casckpt.integrations.dcp import StoreWriter
 from tests.data import format_2_values as values
-from tests.launching import launch
+from tests.helpers.launching import launch
 
 
 class OnADevice(torch.Tensor):

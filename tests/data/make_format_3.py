@@ -23,7 +23,7 @@ from casckpt._store.gc.collector import Collector
 from tests.data import format_2_values as shared
 from tests.data import format_3_values as values
 from tests.data.make_format_2 import save_flawed, save_scored, save_steps, seed_generators
-from tests.launching import launch
+from tests.helpers.launching import launch
 
 
 def save_logged(out):

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import casckpt
-from tests.launching import assert_same
+from tests.helpers.launching import assert_same
 
 
 def require_only_loopback():

@@ -5,7 +5,7 @@ import sys
 
 from mlflow import MlflowClient
 
-from tests.launching import EXAMPLES
+from tests.helpers.launching import EXAMPLES
 from tests.schedulers.jobs import require_only_loopback
 
 

@@ -11,8 +11,8 @@ import pytest
 from ray.cluster_utils import Cluster
 
 from casckpt._base.system import is_process_alive
-from tests.launching import EXAMPLES
-from tests.runs import steps_in
+from tests.helpers.launching import EXAMPLES
+from tests.helpers.runs import steps_in
 from tests.schedulers.jobs import Holds, assert_same_end, latest, require_only_loopback, wait_until
 
 pytestmark = pytest.mark.timeout(1200)

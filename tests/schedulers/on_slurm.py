@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.launching import EXAMPLES, assert_same
+from tests.helpers.launching import EXAMPLES, assert_same
 from tests.schedulers.jobs import Holds, assert_same_end, require_only_loopback, wait_until
 
 pytestmark = pytest.mark.timeout(600)
@@ -134,7 +134,7 @@ def test_submitit_requeues_after_the_last_push(tmp_path, disk):
 
 def test_an_unedited_trainer_under_casckpt_run(tmp_path, disk):
     holds, remote = Holds(tmp_path / "holds", 10, 22), tmp_path / "remote"
-    trainer = ("python", Path(__file__).parents[1] / "unedited" / "with_one_file.py")
+    trainer = ("python", Path(__file__).parents[1] / "watch" / "unedited" / "with_one_file.py")
     job = sbatch(disk, holds.environment, "casckpt", "run", "out", "ckpt", "--remote", remote, "--", *trainer)
     interrupt(job, bring_time_limit_near, holds, 10, disk)
     interrupt(job, preempt, holds, 22, disk)

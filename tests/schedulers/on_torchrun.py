@@ -7,8 +7,8 @@ import subprocess
 import psutil
 import pytest
 
-from tests.hosts import Cluster, obstacle, results
-from tests.launching import EXAMPLES, example, launch
+from tests.helpers.hosts import Cluster, obstacle, results
+from tests.helpers.launching import EXAMPLES, example, launch
 from tests.schedulers.jobs import Holds, assert_same_end, latest, wait_until
 
 pytestmark = pytest.mark.timeout(900)

@@ -1,0 +1,1 @@
+"""Folders, buckets, the Hub and fsspec, each against a server on loopback."""

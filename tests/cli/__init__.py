@@ -1,0 +1,1 @@
+"""The command line as a whole. A command's own behaviour is tested with its subject."""

@@ -1,0 +1,1 @@
+"""How the bytes of a tensor are encoded, in C and in numpy."""

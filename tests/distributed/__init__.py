@@ -1,0 +1,1 @@
+"""Several ranks, on one disk or on nodes that share none."""

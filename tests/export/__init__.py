@@ -1,0 +1,1 @@
+"""Plain files for serving: `export` and `Publish`."""

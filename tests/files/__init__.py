@@ -1,0 +1,1 @@
+"""Checkpoints that are files, and the parsers that look inside them."""

@@ -1,0 +1,1 @@
+"""What is stored: precisions, tables, and input that is forged."""

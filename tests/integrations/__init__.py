@@ -1,0 +1,1 @@
+"""Trainer, Lightning, torch.distributed.checkpoint and vLLM."""

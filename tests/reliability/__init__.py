@@ -1,0 +1,1 @@
+"""Faults, kills, damage and full disks, brought about across all layers."""

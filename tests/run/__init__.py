@@ -1,0 +1,1 @@
+"""`Run` in one process: saving, resuming, stopping and reporting."""

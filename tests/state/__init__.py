@@ -1,0 +1,1 @@
+"""Capturing and restoring the objects of each framework."""

@@ -1,0 +1,1 @@
+"""A store's history: naming, reading, keeping and removing its steps."""

@@ -1,0 +1,1 @@
+"""`casckpt watch` and `casckpt run`, around trainers that know nothing of casckpt."""

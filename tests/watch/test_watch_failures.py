@@ -1,0 +1,147 @@
+"""What makes `casckpt watch` and `run` fail or refuse to start, and what does not."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from casckpt import Keep, Run, Store
+from casckpt._base.errors import DamagedError
+from casckpt._watch.watcher import Watcher
+from tests.helpers.commands import invoke
+from tests.helpers.runs import flip_a_bit, state_at, steps_in
+from tests.watch.watching import (
+    files_at,
+    needs_posix,
+    once,
+    quickly,  # noqa: F401  # An autouse fixture.
+    write_file,
+    write_last,
+    write_trainer,
+)
+
+pytestmark = pytest.mark.usefixtures("without_syncing")
+
+
+def run(script, *options, code=0):
+    return invoke("run", "out", "ckpt", *options, "--", "sh", "-c", script, code=code).stderr
+
+
+def write_nan(name, step):
+    return write_file(name, step, iter_num=step, optimizer={}, model={"w": torch.full((40,), torch.nan)})
+
+
+def test_a_run_keeps_the_step_whose_file_is_cut_short_and_the_one_before():
+    with Run("ckpt", keep=Keep(last=1)) as saver:
+        saver.save(1, state_at(1), files={"extra.pt": write_last(1)})
+        os.truncate("out/ckpt.pt", 1000)
+        with pytest.raises(DamagedError, match=r"step 2 is saved.*cut short"):
+            saver.save(2, state_at(2), files={"extra.pt": "out/ckpt.pt"})
+    assert steps_in("ckpt") == [1, 2]
+
+
+@needs_posix
+def test_watch_and_run_fail_if_they_stored_nothing():
+    assert "nothing was stored" in once(code=3)
+    assert "nothing was stored" in run("exit 7", code=7)
+    run("echo {} > out/config.json; echo > out/weights.unknown")
+    assert files_at() == ["config.json", "weights.unknown"]
+
+
+def test_watch_fails_if_a_token_keeps_a_checkpoint_out():
+    write_file("step_1.pt", 1)
+    write_file("step_2.pt", 2, hub_token="hf_" + "aB" * 17)
+    assert "step_2.pt" in once(code=1).splitlines()[-1]
+    assert steps_in("ckpt") == [1] and files_at() == ["step_1.pt"]
+
+
+def test_watch_neither_stores_nor_deletes_a_file_of_secrets():
+    for step in (1, 2):
+        (write_trainer(step) / ".env").write_text("PASSWORD=x")
+    assert ".env holds a secret" in once("--delete-originals")
+    assert steps_in("ckpt") == [1, 2] and "checkpoint-2/optimizer.pt" in files_at()
+    assert "checkpoint-2/.env" not in files_at()
+    assert os.path.exists("out/checkpoint-1/.env")
+
+
+def test_watch_fails_on_a_misnamed_best_metric_and_rotates_nothing_out():
+    for step in (1, 2, 3):
+        write_trainer(step)
+    assert "'eval_loss'" in once("--keep-last", 1, "--keep-best", "val_loss", code=2)
+    assert steps_in("ckpt") == [1]
+
+
+@needs_posix
+def test_run_stops_the_trainer_at_a_misnamed_best_metric():
+    write_trainer(1, folder="source")
+    assert "'eval_loss'" in run("cp -r source/* out; exec sleep 600", "--keep-best", "val_loss", code=2)
+    assert steps_in("ckpt") == [1]
+
+
+def test_watch_goes_on_after_a_step_with_nan():
+    write_nan("step_1.pt", 1)
+    once()
+    write_last(2, "step_2.pt")
+    once()
+    assert steps_in("ckpt") == [1, 2]
+
+
+@needs_posix
+def test_run_goes_on_watching_after_an_unforeseen_error(monkeypatch):
+    take_in = Watcher.take_in
+
+    def fail_once(watcher, trainer):
+        if os.path.exists("started") and not os.path.exists("failed"):
+            Path("failed").touch()
+            raise RuntimeError("unforeseen")
+        take_in(watcher, trainer)
+
+    monkeypatch.setattr(Watcher, "take_in", fail_once)
+    write_trainer(1, folder="source")
+    script = """touch started; until test -e failed; do sleep 0.02; done; cp -r source/* out
+        for _ in $(seq 500); do test -d ckpt/steps/main && break; sleep 0.02; done; ls ckpt/steps > seen"""
+    assert "unforeseen" in run(script)
+    assert Path("seen").read_text().split() == ["main"]
+
+
+@needs_posix
+@pytest.mark.parametrize("name", ["ckpt.pt", "step_{}.pt"])
+@pytest.mark.parametrize("is_stored", [True, False], ids=["stored", "only in the folder"])
+def test_run_does_not_start_on_nan_and_rewinding_is_the_way_out(name, is_stored):
+    write_last(1, name.format(1))
+    once()
+    for step in (2, 3):
+        write_nan(name.format(step), step)
+        if is_stored:
+            once("--keep-last", 1)
+    assert "rewind" in run("touch started", code=1)
+    assert not os.path.exists("started")
+    invoke("rewind", "ckpt", "healthy")
+    run("cp -r out seen")
+    assert [torch.load(path)["iter_num"] for path in Path("seen").iterdir()] == [1]
+    assert Store("ckpt").info().step == 1
+
+
+@needs_posix
+def test_run_does_not_start_without_the_trainers_best():
+    write_trainer(1, best=1)
+    once()
+    packs = list(Path("ckpt").glob("packs/*/*"))
+    write_trainer(5, best=1)
+    once()
+    flip_a_bit(max(packs, key=os.path.getsize))
+    shutil.rmtree("out")
+    assert "damaged" in run("touch started", code=5)
+    assert not os.path.exists("started")
+
+
+@needs_posix
+def test_a_first_start_is_not_refused_for_what_the_trainer_wrote():
+    write_trainer(1, until="trainer_state.json")
+    run("exit 7", code=7)
+    run("exit 7", code=7)
+    write_trainer(1, folder="store/out")
+    invoke("watch", "store/out", "store", "--once")
+    assert steps_in("store") == [1]
