@@ -140,7 +140,8 @@ class Uploader(Generic[D]):
         with self._changed:
             # The user may have mended what the last push found.
             had_trouble = bool(self.destination.rotation_error or self.destination.damage)
-            self._needs_recheck |= self._is_running and (recheck or had_trouble)
+            can_push = self._is_running and self.backlog.own is not None
+            self._needs_recheck |= can_push and (recheck or had_trouble)
             self._is_hurried = bool(self.backlog.owed) or self._needs_recheck
             self._changed.notify_all()
             return self._attempts
