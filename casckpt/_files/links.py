@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from casckpt._base import system
 from casckpt._base.errors import UsageError
 from casckpt._base.system.files import state_folder
 from casckpt._files.naming import blanked
@@ -83,6 +84,6 @@ def _marks(path: str, target: str, store: PathLike | None) -> list[Path]:
 def _counts(mark: Path) -> bool:
     with suppress(OSError):
         status = mark.lstat()
-        number, is_mine = str(status.st_ino).encode(), os.name != "posix" or status.st_uid == os.getuid()
-        return is_mine and status.st_size == len(number) and mark.read_bytes() == number
+        number = str(status.st_ino).encode()
+        return system.is_own_file(status) and status.st_size == len(number) and mark.read_bytes() == number
     return False

@@ -16,7 +16,7 @@ from functools import cache, partial, wraps
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from casckpt._base.system import after_fork_in_child
+from casckpt._base.system import Unblocking, after_fork_in_child, block_signals, can_block_signals, unblock_signals
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 """Those that ask for a last save."""
@@ -66,22 +66,22 @@ def _overlook_dead_workers() -> None:
 @cache
 def shield_new_workers() -> None:
     """Wraps `Process.start`, as a DataLoader has no other hook that all its start methods pass through."""
-    if not hasattr(signal, "pthread_sigmask"):
+    if not can_block_signals():
         return
     start = BaseProcess.start
 
     @wraps(start)
     def start_shielded(process: Any) -> None:
         if not _is_loader_loop(getattr(process, "_target", None)):
-            process._casckpt_mask = _Unblocking()
+            process._casckpt_mask = Unblocking(SIGNALS)  # It may be the child of a fork server that has them blocked.
             return start(process)
         process._target = partial(_work, process._target, _shared_phase())
         # The worker inherits the mask, and so is safe while it imports torch. So is a fork server that starts now.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        blocked = block_signals(SIGNALS)
         try:
             start(process)
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            unblock_signals(blocked)
 
     BaseProcess.start = start_shielded  # type: ignore[method-assign, assignment]
 
@@ -89,13 +89,6 @@ def shield_new_workers() -> None:
 def _is_loader_loop(target: object) -> bool:
     package = str(getattr(target, "__module__", "")).partition(".")[0]
     return package in ("torch", "torchdata") and getattr(target, "__name__", "") == "_worker_loop"
-
-
-class _Unblocking:
-    """Unblocks the signals in the process that unpickles it: any other child of that fork server."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return signal.pthread_sigmask, (signal.SIG_UNBLOCK, SIGNALS)
 
 
 def _work(loop: Callable[..., None], phase: Any, *arguments: Any, **options: Any) -> None:
@@ -111,7 +104,7 @@ def _work(loop: Callable[..., None], phase: Any, *arguments: Any, **options: Any
     threading.Thread(target=_outlast_last_save, args=(arrivals, phase), name="casckpt-shield", daemon=True).start()
     for number in SIGNALS:
         signal.signal(number, lambda number, frame: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    unblock_signals(SIGNALS)
     loop(*arguments, **options)
 
 

@@ -29,7 +29,7 @@ on_windows = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 
 NOT_EVERYWHERE = {
     "os": "O_DIRECT O_DIRECTORY O_NOFOLLOW O_NONBLOCK fdatasync fork getuid geteuid getpgid killpg posix_fadvise pread "
-    "preadv pwrite readv register_at_fork sched_getaffinity setpgid setsid statvfs sysconf uname WNOHANG writev",
+    "preadv pwrite readv register_at_fork sched_getaffinity setpgid setsid statvfs sysconf uname writev",
     "mmap": "MADV_DONTFORK MADV_DONTNEED MADV_HUGEPAGE",
     "signal": "SIGALRM SIGHUP SIGKILL SIGPIPE SIGUSR1 alarm pthread_kill pthread_sigmask setitimer",
 }
@@ -78,6 +78,7 @@ def test_only_the_system_package_uses_calls_that_differ():
     differing |= {
         "os.fsync",
         "os.kill",
+        "os.WNOHANG",  # Not taken away above, since `subprocess` needs it on POSIX.
         "shutil.disk_usage",
         "mmap.MAP_PRIVATE",
         "fcntl",

@@ -6,6 +6,7 @@ A call that only makes things faster is optional. Builds of Python lack some eve
 from casckpt._base.system.files import (
     UNSUPPORTED,
     bypass_page_cache,
+    is_own_file,
     open_for_reading,
     open_for_writing,
     read_at,
@@ -15,17 +16,30 @@ from casckpt._base.system.files import (
     sync_folder,
     write_all,
 )
-from casckpt._base.system.processes import after_fork_in_child, host_identity, is_process_alive, no_forking
+from casckpt._base.system.processes import (
+    Unblocking,
+    after_fork_in_child,
+    block_signals,
+    can_block_signals,
+    host_identity,
+    is_process_alive,
+    no_forking,
+    unblock_signals,
+)
 from casckpt._base.system.resources import anonymous_memory, free_disk_space, free_memory, usable_cpus
 
 __all__ = [
     "UNSUPPORTED",
+    "Unblocking",
     "after_fork_in_child",
     "anonymous_memory",
+    "block_signals",
     "bypass_page_cache",
+    "can_block_signals",
     "free_disk_space",
     "free_memory",
     "host_identity",
+    "is_own_file",
     "is_process_alive",
     "no_forking",
     "open_for_reading",
@@ -35,6 +49,7 @@ __all__ = [
     "replace_file",
     "sync_file",
     "sync_folder",
+    "unblock_signals",
     "usable_cpus",
     "write_all",
 ]

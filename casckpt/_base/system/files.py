@@ -141,3 +141,8 @@ def _when_not_in_use(change: Callable[[], None]) -> None:
                 raise
         time.sleep(seconds)
     return change()
+
+
+def is_own_file(status: os.stat_result) -> bool:
+    """Whether this user owns it. Windows does not tell, so there every file counts."""
+    return sys.platform == "win32" or status.st_uid == os.getuid()

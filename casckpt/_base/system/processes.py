@@ -1,14 +1,16 @@
-"""Telling whether another process still runs, and noticing forks."""
+"""Telling whether another process still runs, noticing forks, and blocking signals."""
 
 import os
 import secrets
+import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -34,6 +36,34 @@ def host_identity() -> tuple[str, ...]:
         return name, Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")
     except OSError:  # Nothing tells this container from the next, so claim to be like no other.
         return name, secrets.token_hex()
+
+
+def can_block_signals() -> bool:
+    return hasattr(signal, "pthread_sigmask")
+
+
+def block_signals(numbers: Iterable[int]) -> set[int]:
+    """Blocks them in this thread, and in the processes that it starts. Returns those that were not blocked before."""
+    if sys.platform == "win32":
+        return set()
+    return set(numbers) - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+
+def unblock_signals(numbers: Iterable[int]) -> None:
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+
+
+class Unblocking:
+    """Unblocks signals in the process that unpickles it, which need not import casckpt for that."""
+
+    def __init__(self, numbers: Iterable[int]) -> None:
+        self._numbers = list(numbers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if sys.platform == "win32":
+            return tuple, ()
+        return signal.pthread_sigmask, (signal.SIG_UNBLOCK, self._numbers)
 
 
 def after_fork_in_child(callback: Callable[[], object]) -> None:
