@@ -165,3 +165,20 @@ def test_a_local_store_that_is_emptied_still_gets_whole_steps(local, remote):
         empty()
         run.save(2, state_at(1))
     assert flat(Store(local).load(2)) == flat(Store(remote).load(2)) == flat(state_at(1))
+
+
+@pytest.mark.filterwarnings("ignore:.* was emptied")
+def test_an_emptied_remote_gets_the_best_step_that_it_did_not_need_before(local, remote):
+    options = {"keep": Keep(last=1, best="loss"), "remotes": [remote]}
+    with Run(local, **options) as run:
+        for step, loss in (1, 0.1), (2, 0.5):
+            run.save(step, state_at(step), metrics={"loss": loss})
+    shutil.rmtree(local)
+    with pytest.raises(CasckptError, match=r"step 1 .* cannot be sent again"), Run(local, **options) as run:
+        run.save(run.resume(state_at(0)) + 1, state_at(3), metrics={"loss": 0.9})
+        run.wait()
+        assert exact_steps(remote) == [1, 3]
+        for folder in remote.iterdir():
+            shutil.rmtree(folder)
+        run.save(4, state_at(4), metrics={"loss": 0.9})
+    assert exact_steps(remote) == [2, 4]

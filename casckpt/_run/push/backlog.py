@@ -125,7 +125,8 @@ class Backlog:
     def owe_again(self, missing: Iterable[CheckpointId], *, was_emptied: bool) -> None:
         """These steps were pushed, but have gone from the remote. An ordinary one may have been removed on purpose."""
         with self.changed:
-            for key in missing:
+            # An emptied remote may also want what it had passed over for a better step.
+            for key in [*missing, *self._pushed] if was_emptied else missing:
                 if not was_emptied and (key not in self.wanted or key in self.arrears):
                     continue
                 self._pushed.pop(key, None)
