@@ -89,7 +89,8 @@ def interrupt(job, how, holds, step, disk):
     holds.release(step)
     for name in ("ckpt", "out"):
         shutil.rmtree(disk / name, ignore_errors=True)
-    output_of("scontrol", "update", f"JobId={job}", "TimeLimit=240", "StartTime=now")
+    # A start within the second of the requeue would get a credential that Slurm has revoked.
+    output_of("scontrol", "update", f"JobId={job}", "TimeLimit=240", "StartTime=now+3")
 
 
 def sbatch(disk, holds, *command):
