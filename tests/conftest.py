@@ -57,3 +57,10 @@ def each_version(request, monkeypatch):
 @pytest.fixture
 def without_syncing(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    from tests.helpers.clock import MovableClock  # Not at the top: numpy has to load after the environment is set.
+
+    return MovableClock().install(monkeypatch)

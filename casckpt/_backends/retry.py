@@ -1,10 +1,10 @@
 """Backoff, kept outside the backends so that each has only its one attempt to get right."""
 
 import random
-import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import TransientError
 
 T = TypeVar("T")
@@ -18,7 +18,7 @@ _jitter = random.SystemRandom()
 
 def pause(seconds: float) -> None:
     """Sleeps about that long; the jitter parts machines that collided."""
-    time.sleep(seconds * _jitter.uniform(0.75, 1.25))
+    clock.sleep(seconds * _jitter.uniform(0.75, 1.25))
 
 
 def retrying(attempt: Callable[[], T], delays: Sequence[float]) -> T:
@@ -28,6 +28,6 @@ def retrying(attempt: Callable[[], T], delays: Sequence[float]) -> T:
         except TransientError as error:
             if (error.retry_after or 0) > _LONGEST_RETRY_AFTER:
                 raise
-            time.sleep(error.retry_after or 0)
+            clock.sleep(error.retry_after or 0)
             pause(delay)
     return attempt()

@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
@@ -20,6 +19,7 @@ from casckpt._backends import cloud, s3_upload
 from casckpt._backends.base import MOST_PEEKED, TEMPORARY_SUFFIX, Buffer
 from casckpt._backends.login import Login, NoCredentialsError, RejectedCredentialsError
 from casckpt._backends.options import hiding_options, known_options
+from casckpt._base.clock import clock
 from casckpt._base.errors import AccessError, CasckptError, NotFoundError, TransientError, UsageError
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class S3Backend(cloud.CloudBackend):
         self._can_put_in_parts: bool | None = None
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
-        key, size, began = self._key(name), sum(map(len, parts)), time.monotonic()
+        key, size, began = self._key(name), sum(map(len, parts)), clock.monotonic()
         is_large_pack = name.startswith("packs/") and size >= 2 * s3_upload.PART_SIZE
         with self._login.signed() as client:
             if is_large_pack and self._is_link_fast and self._can_put_in_parts is None:
@@ -79,7 +79,7 @@ class S3Backend(cloud.CloudBackend):
             else:
                 s3_upload.put_whole(client, self._bucket, key, parts)
         if is_large_pack:
-            self._is_link_fast = size > _FAST_UPLOAD * (time.monotonic() - began)
+            self._is_link_fast = size > _FAST_UPLOAD * (clock.monotonic() - began)
 
     def _put_in_parts(self, key: str, parts: Sequence[Buffer]) -> None:
         """After any failure, the caller's next attempt goes in one request, which every service understands."""

@@ -1,15 +1,14 @@
 """A wrapper that bounds how long a backend's reads and listings may take, retries included."""
 
 import math
-import time
 from collections.abc import Callable
-from concurrent.futures import wait
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar, cast
 
 from casckpt._backends.base import Backend
 from casckpt._backends.retry import retrying
+from casckpt._base.clock import clock
 from casckpt._base.errors import DamagedError, TransientError, UnreachableError, UnreadableError
 from casckpt._base.pool import Pool
 
@@ -48,14 +47,14 @@ class _TimeLimited:
 
     def _call(self, request: Callable[[], T]) -> T:
         limit, url = self._limit, self._backend.url
-        seconds = min(limit.silence, limit.deadline - time.monotonic())
+        seconds = min(limit.silence, limit.deadline - clock.monotonic())
         if seconds == math.inf:
             return request()
         if seconds > 0 and url not in limit.silent:
             thread = Pool(1)
             answer = thread.submit(self._with_retries, request)
             thread.close()
-            if wait([answer], seconds).done:
+            if clock.wait_for(answer, seconds):
                 return answer.result()
             if seconds == limit.silence:
                 limit.silent.add(url)

@@ -4,13 +4,13 @@ import inspect
 import logging
 import math
 import threading
-import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from typing import Literal
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import UsageError, as_casckpt_error, warn_from_thread
 from casckpt._base.pool import Pool
 from casckpt._base.text import escape_unprintable
@@ -94,7 +94,7 @@ class Events:
         """From any thread. `started` is by the monotonic clock."""
         if not self.are_heard:
             return
-        event = Event(kind, step, redact(url), size, time.monotonic() - started, redact(cause))
+        event = Event(kind, step, redact(url), size, clock.monotonic() - started, redact(cause))
         if self._on_event is not None:
             # An interpreter that is exiting starts no thread.
             with self._lock, suppress(RuntimeError):
@@ -108,8 +108,8 @@ class Events:
         """Waits a while for `on_event` to have seen all so far. One that is still stuck is not waited for twice."""
         last, stuck = self._last, self._given_up_on
         if last and (not stuck or stuck.done()):
-            patience = max(0.1, min(CALLBACK_PATIENCE, deadline - time.monotonic()))
-            if wait([last], patience).not_done:
+            patience = max(0.1, min(CALLBACK_PATIENCE, deadline - clock.monotonic()))
+            if not clock.wait_for(last, patience):
                 self._given_up_on = last
                 warn_from_thread("on_event has not returned in time, and may miss the last events; keep it short")
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from casckpt._base.clock import clock
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.modules import by_module
@@ -39,7 +40,7 @@ _runs = click.option("--run", metavar="GLOB", help="The runs, by name or as in '
 
 
 def age(info: StepInfo) -> str:
-    seconds = max(0, time.time() - info.time)
+    seconds = max(0, clock.time() - info.time)
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * length:
             return f"{seconds // length:.0f}{unit}"

@@ -7,7 +7,6 @@ import itertools
 import os
 import secrets
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ from typing import Any
 
 import msgpack
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, warn_from_thread
 from casckpt._base.interpreter import call_at_exit, cancel_at_exit
 from casckpt._base.system import is_process_alive
@@ -46,10 +46,10 @@ class LostRankError(CasckptError):
 
 def polling() -> Iterator[float]:
     """Yields the seconds waited so far, with pauses that add about a tenth to the wait."""
-    started = time.monotonic()
+    started = clock.monotonic()
     while True:
-        yield (waited := time.monotonic() - started)
-        time.sleep(min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        yield (waited := clock.monotonic() - started)
+        clock.sleep(min(max(waited / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
 
 def _has_gone(heartbeat: bytes) -> bool:

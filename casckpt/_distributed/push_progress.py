@@ -1,11 +1,11 @@
 """Lets a rank wait for the push of a step that it has a part of, which rank 0 decides on."""
 
 import math
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, UnreachableError
 from casckpt._distributed.connection import Connection, LostRankError
 from casckpt._distributed.coordinator import PushStatus
@@ -41,7 +41,7 @@ class PushProgress:
             status = PushStatus(*notice or ())
             seen[1:] = [status]
             has_failed = status.is_final or (status.failure and status.attempt != seen[0].attempt)
-            return bool(status.done >= self.last_part or has_failed or time.monotonic() >= deadline)
+            return bool(status.done >= self.last_part or has_failed or clock.monotonic() >= deadline)
 
         if self.last_part:
             self._connection.await_notice(0, is_over)
@@ -54,8 +54,8 @@ class PushProgress:
         with suppress(CasckptError):
             if self.last_part:
                 self.await_pushes(math.inf)
-                until = time.monotonic() + _GRACE
+                until = clock.monotonic() + _GRACE
                 self._connection.await_notice(
-                    0, lambda notice: PushStatus(*notice or ()).done < self.last_part or time.monotonic() >= until
+                    0, lambda notice: PushStatus(*notice or ()).done < self.last_part or clock.monotonic() >= until
                 )
                 self.await_pushes(math.inf)

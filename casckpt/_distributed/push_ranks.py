@@ -1,10 +1,10 @@
 """The ranks that can help with the pushes to one remote, as rank 0 sees them."""
 
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, warn_from_thread
 from casckpt._distributed.connection import LostRankError
 from casckpt._distributed.group import Group
@@ -28,7 +28,7 @@ class PushRanks:
 
     def by_node(self, failures: Failures) -> tuple[dict[int, list[int]], set[int]]:
         """Returns each node's ranks that are to be given work, and the nodes where all of those have failed lately."""
-        now, able, rested = time.monotonic(), defaultdict(list), defaultdict(list)
+        now, able, rested = clock.monotonic(), defaultdict(list), defaultdict(list)
         for rank in self.ranks:
             if rank not in failures:
                 able[self._topologies[rank].node].append(rank)
@@ -72,4 +72,4 @@ class PushRanks:
         for rank, error in failures.items():
             if rank not in self._resting and not isinstance(error, LostRankError):
                 warn_from_thread(f"other ranks had to push in place of rank {rank}, which is slower: {error}")
-            self._resting[rank] = time.monotonic() + _REST_SECONDS
+            self._resting[rank] = clock.monotonic() + _REST_SECONDS

@@ -1,6 +1,5 @@
 """Coordinates several ranks. Rank 0 leads: it alone commits, and decides what is rotated, pushed and resumed."""
 
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -8,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from casckpt._backends.urls import open_backend
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, UsageError
 from casckpt._distributed.agreement import Claim, Comparison, compare_replicas, joined
 from casckpt._distributed.connection import Connection, LostRankError
@@ -98,11 +98,11 @@ class RankCoordinator(Coordinator):
         if self._calls_left:
             self._calls_left -= 1
             return False
-        slow = time.monotonic() - self._asked_at > _ASKING_INTERVAL + _INTERVAL_PER_RANK * self.size
+        slow = clock.monotonic() - self._asked_at > _ASKING_INTERVAL + _INTERVAL_PER_RANK * self.size
         with self.barrier("due") as barrier:
             barrier.raise_flags(up=flag, slow=slow)
         self._stride = 1 if barrier.flags else min(2 * self._stride, _LONGEST_STRIDE)
-        self._calls_left, self._asked_at = self._stride - 1, time.monotonic()
+        self._calls_left, self._asked_at = self._stride - 1, clock.monotonic()
         return "up" in barrier.flags
 
     @contextmanager

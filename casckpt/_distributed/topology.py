@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError
 from casckpt._distributed.group import Group
 from casckpt._format.names import LeaseName, new_writer_id
@@ -48,7 +49,7 @@ def survey(group: Group, repo: Repository, remotes: dict[str, bool]) -> list[Ran
         with group.barrier():
             if not (survey_id := group.broadcast(secrets.token_hex(6) if remotes else None)):
                 return [RankTopology()] * (1 if group.rank else group.size)
-            markers.append(LeaseName(new_writer_id(repo.clock()), survey_id, group.rank + 1).path)
+            markers.append(LeaseName(new_writer_id(clock.time()), survey_id, group.rank + 1).path)
             with suppress(CasckptError):  # A rank that cannot write here is a node by itself, or sees the others.
                 repo.put_empty(markers[0])
             urls = group.gather(list(remotes))

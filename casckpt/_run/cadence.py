@@ -1,9 +1,9 @@
 """How often something is due: every so many steps, or so much time."""
 
 import re
-import time
 from datetime import timedelta
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import UsageError
 from casckpt._base.units import parse_count, parse_duration
 
@@ -21,7 +21,7 @@ class Cadence:
             self.seconds = parse_duration(every, "every")
         elif every is not None:
             self.steps = parse_count(int(counted[1]) if counted else every, "every, a number of steps,")
-        self.since = time.monotonic()
+        self.since = clock.monotonic()
         self.last_step: int | None = None
 
     @property
@@ -33,7 +33,7 @@ class Cadence:
         if self.steps:
             before = step - 1 if self.last_step is None or self.last_step > step else self.last_step
             return step // self.steps > before // self.steps
-        return self.seconds is not None and time.monotonic() - self.since >= self.seconds
+        return self.seconds is not None and clock.monotonic() - self.since >= self.seconds
 
     def restart(self, step: int) -> None:
-        self.since, self.last_step = time.monotonic(), step
+        self.since, self.last_step = clock.monotonic(), step

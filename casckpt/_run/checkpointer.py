@@ -2,7 +2,6 @@
 
 import math
 import os
-import time
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +10,7 @@ from types import TracebackType
 from typing import Any
 
 from casckpt._backends.urls import is_url, open_backend
+from casckpt._base.clock import clock
 from casckpt._base.cpus import thread_count
 from casckpt._base.errors import (
     AccessError,
@@ -102,7 +102,7 @@ class Checkpointer:
         self._why_read_only = _open_own_store(repo, writes=not coordinator.rank)
         self._pipeline.start()
         try:
-            uploads.check_access(min(_ACCESS_PATIENCE, (schedule.deadline - time.monotonic()) / 4))
+            uploads.check_access(min(_ACCESS_PATIENCE, (schedule.deadline - clock.monotonic()) / 4))
         except CasckptError:
             self._pipeline.stop()
             self._pipeline.forget()

@@ -1,15 +1,14 @@
 """Looks for a run's steps in the local store and the remotes, without waiting on a remote for longer than it may."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from concurrent.futures import wait as wait_for
 from typing import NamedTuple, TypeVar
 
 from casckpt._backends.time_limit import TimeLimit, no_answer
 from casckpt._backends.urls import open_backend
+from casckpt._base.clock import clock
 from casckpt._base.errors import (
     AccessError,
     CasckptError,
@@ -143,7 +142,7 @@ class Finder:
 
     def _deadline(self) -> float:
         """Returns when the job ends. One that has outlived its limit was not bound by it."""
-        return self._limit if self._limit > time.monotonic() else math.inf
+        return self._limit if self._limit > clock.monotonic() else math.inf
 
     def history_for_resuming(self, run: str, *, offline: bool) -> History:
         """Lists the run that is to go on."""
@@ -276,8 +275,8 @@ class Finder:
             thread.close()
         answers: dict[RemoteSource, History | CasckptError] = {}
         for source, (view, future) in asked.items():
-            while (left := min(limit, math.inf if source in awaited else view.answer_due) - time.monotonic()) > 0:
-                if wait_for([future], min(left, 1.0)).done:
+            while (left := min(limit, math.inf if source in awaited else view.answer_due) - clock.monotonic()) > 0:
+                if clock.wait_for(future, min(left, 1.0)):
                     break
             try:
                 if not future.done():

@@ -10,12 +10,12 @@ import multiprocessing
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from casckpt._base.clock import clock
 from casckpt._base.system import Unblocking, after_fork_in_child, block_signals, can_block_signals, unblock_signals
 
 SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
@@ -111,11 +111,11 @@ def _work(loop: Callable[..., None], phase: Any, *arguments: Any, **options: Any
 def _outlast_last_save(arrivals: int, phase: Any) -> None:
     while os.read(arrivals, 1)[0] != signal.SIGTERM:
         pass
-    parent, deadline = multiprocessing.parent_process(), time.monotonic() + _PATIENCE
+    parent, deadline = multiprocessing.parent_process(), clock.monotonic() + _PATIENCE
     while parent and parent.is_alive() and phase.value != Phase.IDLE:
-        if phase.value == Phase.WATCHING and time.monotonic() > deadline:
+        if phase.value == Phase.WATCHING and clock.monotonic() > deadline:
             break  # The signal was meant for this worker alone.
-        time.sleep(0.05)
+        clock.sleep(0.05)
     os._exit(0)
 
 

@@ -1,12 +1,12 @@
 """What follows once `save` has taken a step: it is written and offered to the uploaders, and the store is rotated."""
 
 import math
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, warn_from_thread
 from casckpt._base.interpreter import call_at_exit, cancel_at_exit
 from casckpt._base.system import after_fork_in_child
@@ -63,7 +63,7 @@ class SavePipeline:
 
     def submit(self, draft: Draft, *, sharded: bool, final: bool) -> None:
         """Writes, pushes and rotates. Only a snapshot goes to the background, as live tensors may change."""
-        write = partial(self._write, draft, sharded, time.monotonic())
+        write = partial(self._write, draft, sharded, clock.monotonic())
         if draft.is_snapshot:
             self.thread.submit_write(draft.step, write)
             self.thread.submit(partial(self._push_and_rotate, final=final))
@@ -86,7 +86,7 @@ class SavePipeline:
         finally:
             if draft.files:
                 draft.files.close()
-        self._durations.append(time.monotonic() - started)
+        self._durations.append(clock.monotonic() - started)
         if self.latest and not self.coordinator.rank:
             self.repo.announce("saved", draft.step, self.latest.added_size, started)
 
@@ -146,7 +146,7 @@ class SavePipeline:
         if is_last or self.uploads.offered is not self.latest:
             with _collecting(errors):
                 self.offer(final=is_last)
-        is_late = is_closing and self.schedule.deadline <= time.monotonic()  # Before the check uses up the time.
+        is_late = is_closing and self.schedule.deadline <= clock.monotonic()  # Before the check uses up the time.
         with _collecting(errors):
             self._mend(deadline, is_closing)
         if not is_closing:  # At the end, the other ranks hear the outcome from the first.
@@ -157,7 +157,7 @@ class SavePipeline:
         errors += self.uploads.wait(deadline, limit=limit, is_late=is_late, is_last=is_last, is_done=is_done)
         # A step that could not be offered is not owed to a remote yet, and must not be rotated away.
         if self.latest and self.rotation.is_due and self.uploads.offered is self.latest and not self.is_parked:
-            patience = min(_LAST_COLLECTION_PATIENCE, deadline - time.monotonic()) if is_closing else 0
+            patience = min(_LAST_COLLECTION_PATIENCE, deadline - clock.monotonic()) if is_closing else 0
             with _collecting(errors, f"old steps could not be rotated out of {self.repo.url}: "):
                 self.rotation.prune(self.latest, max(0, patience))
         with _collecting(errors):

@@ -1,12 +1,12 @@
 """One resume: chooses a step, and has every rank fetch it from wherever it is intact."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
 from casckpt._backends.urls import open_backend
+from casckpt._base.clock import clock
 from casckpt._base.errors import DamagedError, UsageError, warn
 from casckpt._base.progress import progress_bar
 from casckpt._distributed.coordinator import Restorer, Restorers
@@ -71,7 +71,7 @@ class Resumer:
 
     def resume(self, check_heads: Callable[[list[Record]], None]) -> tuple[Record | None, History]:
         """Returns the step that was restored, if any, and all the steps that the run has."""
-        local, started = self._finder.local, time.monotonic()
+        local, started = self._finder.local, clock.monotonic()
         local.meter.reset()
         try:
             with progress_bar("Resuming", [local.meter]):

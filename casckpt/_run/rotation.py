@@ -1,11 +1,11 @@
 """Rotates a run's local store, sparing the steps that a remote or an evaluator still needs."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, NoSpaceError
 from casckpt._distributed.coordinator import Coordinator
 from casckpt._format.record import Record
@@ -49,7 +49,7 @@ class Rotation:
         return self._history
 
     def prune(self, latest: Record, patience: float = 0) -> None:
-        policy, started = self._policy(latest), time.monotonic()
+        policy, started = self._policy(latest), clock.monotonic()
         try:
             self._history = prune(self._collector, self._history, policy, report=self._give_up, patience=patience)
             self.prune_parts()

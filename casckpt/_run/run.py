@@ -1,12 +1,12 @@
 """`Run`: what a training loop calls."""
 
 import math
-import time
 from collections.abc import Iterable, Mapping, MutableMapping
 from datetime import timedelta
 from types import TracebackType
 from typing import Any
 
+from casckpt._base.clock import clock
 from casckpt._base.events import OnEvent
 from casckpt._base.tokens import redact
 from casckpt._base.units import parse_duration
@@ -176,4 +176,4 @@ class Run:
 def _deadline(timeout: float | str | timedelta | None) -> float:
     if timeout is None:
         return math.inf
-    return time.monotonic() + (0 if timeout == 0 else parse_duration(timeout, "timeout"))
+    return clock.monotonic() + (0 if timeout == 0 else parse_duration(timeout, "timeout"))

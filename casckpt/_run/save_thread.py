@@ -1,10 +1,10 @@
 """The thread that writes a run's snapshots, one at a time."""
 
 import math
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, as_casckpt_error, warn_from_thread
 from casckpt._base.pool import Pool
 
@@ -52,7 +52,7 @@ class SaveThread:
 
     def drain(self, deadline: float = math.inf) -> None:
         """Waits for all its work. Until more is submitted, the local store is then the caller's to use."""
-        if not self.becomes_idle(None if deadline == math.inf else max(0.01, deadline - time.monotonic())):
+        if not self.becomes_idle(None if deadline == math.inf else max(0.01, deadline - clock.monotonic())):
             raise CasckptError(f"step {self._step} is still being saved to {self._url}; wait longer")
 
 

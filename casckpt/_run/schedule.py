@@ -1,10 +1,10 @@
 """When to save, and when to save one last time: by cadence, on a signal or a notice, or before a time limit."""
 
 import math
-import time
 from collections.abc import Callable
 from datetime import timedelta
 
+from casckpt._base.clock import clock
 from casckpt._base.units import parse_duration
 from casckpt._run.cadence import Cadence, Every
 from casckpt._run.launchers import ray_notice
@@ -20,7 +20,7 @@ class Schedule:
     def __init__(self, every: Every, time_limit: float | str | timedelta | None) -> None:
         self._cadence = Cadence(every)
         self._limit = None if time_limit is None else parse_duration(time_limit, "time_limit")
-        self._started = time.monotonic()
+        self._started = clock.monotonic()
         self._last_asked: tuple[int, float] | None = None
         self._longest_gap = 0.0
         self._ending = False
@@ -65,9 +65,9 @@ class Schedule:
         if self._limit is not None and not self._ending:
             measured = save_seconds()
             needed = self._share(*_UNMEASURED) if measured is None else _SAFETY * measured
-            gap = max(self._longest_gap, time.monotonic() - self._last_asked[1] if self._last_asked else 0)
+            gap = max(self._longest_gap, clock.monotonic() - self._last_asked[1] if self._last_asked else 0)
             reserve = needed + _SAFETY * gap + self._share(*_SLACK)
-            self._ending = time.monotonic() - self._started + reserve >= self._limit
+            self._ending = clock.monotonic() - self._started + reserve >= self._limit
         return self._ending or self.signal.received
 
     def _share(self, share: float, most: float) -> float:
@@ -80,7 +80,7 @@ class Schedule:
 
     def _arrive(self, step: int) -> None:
         """The gap before a save counts too: an evaluation often stands between it and `due`."""
-        now = time.monotonic()
+        now = clock.monotonic()
         if self._last_asked:
             self._longest_gap = max(self._longest_gap, now - self._last_asked[1])
         self._last_asked = (step, now)

@@ -1,12 +1,10 @@
 """Waits for a run's new steps, through outages and from before the store exists."""
 
-import math
-import time
 from collections.abc import Iterator
-from concurrent.futures import wait
 from contextlib import closing, suppress
 
 from casckpt._backends import retry
+from casckpt._base.clock import clock
 from casckpt._base.errors import AccessError, CasckptError, NotFoundError, UnreachableError, warn
 from casckpt._base.pool import Pool
 from casckpt._store.history import resolver
@@ -42,18 +40,18 @@ class Follower:
                 yield info
 
     def _wait_for_step(self) -> StepInfo | None:
-        start, has_warned = time.monotonic(), False
+        start, has_warned = clock.monotonic(), False
         while True:
             problem: CasckptError | None = None
             # What the caller has loaded through the same backend counts too.
-            if rest := min(self._repo.backend.rest_owed(), max(0, start + self._timeout - time.monotonic())):
-                time.sleep(rest)
+            if rest := min(self._repo.backend.rest_owed(), max(0, start + self._timeout - clock.monotonic())):
+                clock.sleep(rest)
             try:
                 if info := self._look_until(start + self._timeout):
                     return info
             except CasckptError as error:
                 problem = error
-            waited = time.monotonic() - start
+            waited = clock.monotonic() - start
             is_over, is_absent = waited >= self._timeout, isinstance(problem, NotFoundError)
             if is_absent and self._run and notices(self._repo, self._run, "to"):  # No step is going to come.
                 raise CasckptError(str(problem))
@@ -71,8 +69,8 @@ class Follower:
 
     def _look_until(self, deadline: float) -> StepInfo | None:
         looking = self._thread.submit(self._look)
-        patience = max(deadline - time.monotonic(), SILENCE)
-        if wait([looking], None if patience == math.inf else patience).not_done:
+        patience = max(deadline - clock.monotonic(), SILENCE)
+        if not clock.wait_for(looking, patience):
             raise UnreachableError(f"{self._repo.url} did not answer in time; check the network and the endpoint")
         return looking.result()
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError
 from casckpt._format.log import Rows, SegmentName, seal_segment
 from casckpt._format.names import new_writer_id
@@ -151,7 +152,7 @@ class Rename:
         return bool(owed or others)
 
     def _put_segment(self, rows: Rows) -> None:
-        name = SegmentName.of(self._new, rows, f"{new_writer_id(self._repo.clock())}.0")
+        name = SegmentName.of(self._new, rows, f"{new_writer_id(clock.time())}.0")
         self._repo.backend.put(name.path, [seal_segment(name, rows)])
 
     def _is_copied(self, checkpoint: Checkpoint) -> bool:

@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import time
 from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from functools import partial
@@ -14,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import DamagedError, NotFoundError, UsageError, warn
 from casckpt._base.events import OnEvent, checked_callback
 from casckpt._base.tokens import holds_token
@@ -99,7 +99,7 @@ class CasckptCallback(TrainerCallback):
             remotes=remotes,
             on_event=checked_callback(on_event),
         )
-        self._deadline = None if time_limit is None else time.monotonic() + parse_duration(time_limit, "time_limit")
+        self._deadline = None if time_limit is None else clock.monotonic() + parse_duration(time_limit, "time_limit")
         on_each_node = args.save_on_each_node and args.world_size > 1 and torch.distributed.is_initialized()
         self._is_leader = (args.local_process_index if on_each_node else args.process_index) == 0
         zero_config = args.deepspeed_plugin and args.deepspeed_plugin.deepspeed_config
@@ -243,7 +243,7 @@ class CasckptCallback(TrainerCallback):
     def _state(self) -> TrainingState:
         """Opens the run, for each `train` anew, with the time that is left."""
         if not self._open_state:
-            left = None if self._deadline is None else max(self._deadline - time.monotonic(), 0.001)
+            left = None if self._deadline is None else max(self._deadline - clock.monotonic(), 0.001)
             schedule, config = Schedule(self._every, left), plain_config(self._config)
             checkpointer = self._open(schedule=schedule, config=config, group=self._nodes.group)
             # A folder is deleted once it is stored, so its save must have landed by then.

@@ -5,7 +5,6 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 from botocore.credentials import Credentials, InstanceMetadataProvider
@@ -14,7 +13,6 @@ from botocore.exceptions import CredentialRetrievalError
 from casckpt import CasckptError, Keep, Remote, Run, Store
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import AccessError, TransientError
-from casckpt._store import following
 from tests.helpers.runs import heard, resumed, save_steps, state_at, steps_in
 from tests.servers.fixtures import drop_credentials, point_at
 from tests.servers.loopback import Proxy, Reply
@@ -147,31 +145,27 @@ def test_runs_start_together_where_a_name_takes_one_write(s3_proxy, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("remote_url", ["hub_repo", "hub_bucket"], indirect=True)
-def test_a_follower_takes_a_tenth_of_the_hubs_allowance_at_most(remote_url, hub, tmp_path, monkeypatch):
-    """Five minutes pass on a clock of its own, with a step every ten seconds."""
-    now = 0.0
+def test_a_follower_takes_a_tenth_of_the_hubs_allowance_at_most(remote_url, hub, tmp_path, clock):
+    """Five minutes pass, with a step every ten seconds."""
 
     def sleep(seconds):
-        nonlocal now
-        now += seconds
-        if int(now // 10) > steps[-1]:
-            steps.append(int(now // 10))
+        if (step := int(clock.advance(seconds) // 10)) > steps[-1] and threading.current_thread() is follower:
+            steps.append(step)
             before = len(hub.requests)
             run.save(steps[-1], state_at(steps[-1]))
             run.wait()
             del hub.requests[before:]
 
-    clock, steps, followed = SimpleNamespace(monotonic=lambda: now, sleep=sleep), [0], []
-    monkeypatch.setattr(following, "time", clock)
-    monkeypatch.setattr(following, "retry", SimpleNamespace(pause=sleep))
-    monkeypatch.setattr("casckpt._backends.hub.client.time", clock)
+    steps, followed, follower = [0], [], threading.current_thread()
+    clock.set_speed(0)
+    clock.sleep = sleep
     with Run(tmp_path, remotes=[remote_url]) as run, Store(remote_url) as store:
         run.save(0, state_at(0))
         run.wait()
         hub.reset_counts()
         for info in store.follow():
             followed.append(store.load_into(state_at(0), info.ref))
-            if now >= 300:
+            if clock.elapsed >= 300:
                 break
         assert hub.count("/api/") <= 100 and len(followed) >= 10
 

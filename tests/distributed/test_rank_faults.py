@@ -246,13 +246,11 @@ def test_a_collector_spares_all_ranks_packs_or_else_all_start_again(tmp_path, la
     assert not Store(tmp_path).verify().damaged
 
 
-def test_a_slow_ranks_heartbeats_keep_rank_0s_marker_standing(tmp_path):
+def test_a_slow_ranks_heartbeats_keep_rank_0s_marker_standing(tmp_path, clock):
     host, guest, collector = (Repository(FolderBackend(tmp_path), 0) for _ in range(3))
-    now = [time.time()]
-    guest.clock = collector.clock = lambda: now[0]
 
     def read_slowly(offset, size):
-        now[0] += EXPIRY / 2
+        clock.advance(EXPIRY / 2)
         assert live_writers(collector) == {writer.lease.writer}
         return bytes([offset // CHUNK_SIZE]) * size
 

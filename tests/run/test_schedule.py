@@ -1,30 +1,28 @@
 """`due` and `should_stop`: cadence, time limits and SIGTERM."""
 
 from datetime import timedelta
-from types import SimpleNamespace
 
 import pytest
 
 from casckpt import Run
 from casckpt._backends.folder import FolderBackend
+from tests.helpers.clock import MovableClock
 from tests.helpers.runs import run_script, state_at, steps_in
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def clock(clock):
     """Stands still until a test moves it."""
-    clock = SimpleNamespace(now=0.0)
-    for module in ("cadence", "schedule"):
-        monkeypatch.setattr(f"casckpt._run.{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
+    clock.set_speed(0)
     return clock
 
 
 def train(run, steps, clock=None, step_seconds=0, evaluation_seconds=0):
-    clock = clock or SimpleNamespace(now=0)
+    clock = clock or MovableClock()
     for step in steps:
-        clock.now += step_seconds
+        clock.advance(step_seconds)
         if run.due(step):
-            clock.now += evaluation_seconds
+            clock.advance(evaluation_seconds)
             run.save(step, state_at(step))
             run.wait()
         if run.should_stop:
@@ -67,31 +65,31 @@ def test_the_last_save_comes_shortly_before_the_limit(tmp_path, clock, every, st
         last = train(run, range(1, 10_000), clock, step_seconds, evaluation_seconds)[-1]
         assert run.should_stop
         assert not run.due(last)
-    assert 8 * 3600 < clock.now < 9 * 3600 - 60
+    assert 8 * 3600 < clock.elapsed < 9 * 3600 - 60
 
 
 def test_the_limit_holds_for_a_loop_that_saves_without_asking(tmp_path, clock):
     with Run(tmp_path, time_limit="9h") as run:
         for step in range(1, 100):
-            clock.now += 2 * 3600
+            clock.advance(2 * 3600)
             run.save(step, state_at(step))
+            run.wait()  # Or the next jump of the clock would count as part of the save.
             if run.should_stop:
                 break
-    assert 6 * 3600 <= clock.now < 9 * 3600
+    assert 6 * 3600 <= clock.elapsed < 9 * 3600
 
 
 def test_the_limit_leaves_room_for_the_slowest_push(tmp_path, clock, monkeypatch, folder_url):
     put = FolderBackend.put
 
     def slow_put(backend, name, parts):
-        clock.now += 1200 * (backend.url == folder_url and name.startswith("packs/"))
+        clock.advance(1200 * (backend.url == folder_url and name.startswith("packs/")))
         put(backend, name, parts)
 
     monkeypatch.setattr(FolderBackend, "put", slow_put)
-    monkeypatch.setattr("casckpt._run.push.uploader.time", SimpleNamespace(monotonic=lambda: clock.now))
     with Run(tmp_path / "store", every="2h", time_limit="9h", remotes=[folder_url]) as run:
         last = train(run, range(1, 10_000), clock, step_seconds=10)[-1]
-    assert 7 * 3600 < clock.now < 9 * 3600
+    assert 7 * 3600 < clock.elapsed < 9 * 3600
     assert steps_in(folder_url)[-1] == last
 
 

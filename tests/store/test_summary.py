@@ -2,9 +2,7 @@
 
 import shutil
 import threading
-import time
 from contextlib import contextmanager
-from functools import partial
 from unittest import mock
 
 import msgpack
@@ -206,11 +204,11 @@ def test_a_mark_is_not_dropped_for_one_that_only_the_summary_still_has(bucket):
     assert first != second and first.exists()
 
 
-def test_a_score_that_is_set_between_a_save_and_its_rotation_counts(tmp_path, original, monkeypatch):
+def test_a_score_that_is_set_between_a_save_and_its_rotation_counts(tmp_path, original, monkeypatch, clock):
     folder = shutil.copytree(original / "local", tmp_path / "store")
     with Run(folder, keep=Keep(last=STEPS - 1, best="loss"), background=False) as run:
         run.resume(state_at(0, 500))
-        run._checkpointer.repo.clock = partial(float, time.time())
+        clock.set_speed(0)
         monkeypatch.setattr(Mender, "mend", lambda *_, **__: Store(folder).set_metrics(2, {"loss": -1}))
         run.save(STEPS + 1, state_at(0, 500), metrics={"loss": 1})
         monkeypatch.undo()

@@ -3,7 +3,6 @@
 import math
 import os
 import re
-import time
 from collections.abc import Callable, Sequence
 from typing import Concatenate, ParamSpec, TypeVar
 from urllib.parse import quote, urljoin, urlsplit
@@ -18,6 +17,7 @@ from casckpt._backends.base import Buffer
 from casckpt._backends.hub import calls
 from casckpt._backends.hub.process import HELPER, TOKEN_VARIABLES, Failure
 from casckpt._backends.options import known_options
+from casckpt._base.clock import clock
 from casckpt._base.errors import AccessError, CasckptError, ConflictError, NoSpaceError, NotFoundError, TransientError
 
 P = ParamSpec("P")
@@ -68,10 +68,10 @@ class HubClient:
         self._rested_at = -math.inf
 
     def rest_owed(self) -> float:
-        return max(0.0, self._rested_at - time.monotonic())
+        return max(0.0, self._rested_at - clock.monotonic())
 
     def _count_calls(self, number: int) -> None:
-        now = time.monotonic()
+        now = clock.monotonic()
         start = max(self._rested_at, now - _CALLS_AT_ONCE * _SECONDS_PER_CALL)
         self._rested_at = min(start + number * _SECONDS_PER_CALL, now + _WINDOW)
 

@@ -4,10 +4,11 @@ import errno
 import itertools
 import os
 import sys
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+
+from casckpt._base.clock import clock
 
 if sys.platform == "win32":
     from casckpt._base.system import windows
@@ -139,7 +140,7 @@ def _when_not_in_use(change: Callable[[], None]) -> None:
         except PermissionError as error:
             if getattr(error, "winerror", None) not in _IN_USE:
                 raise
-        time.sleep(seconds)
+        clock.sleep(seconds)
     return change()
 
 

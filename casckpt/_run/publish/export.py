@@ -1,7 +1,6 @@
 """The destination behind a `Publish`, and the rule for whose step may replace the published one."""
 
 import math
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -9,6 +8,7 @@ from typing import Any
 
 from casckpt._backends.retry import retrying
 from casckpt._backends.urls import open_backend
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, NotFoundError, TransientError, UsageError, warn_from_thread
 from casckpt._files.export import ExportOptions
 from casckpt._files.export.jobs import Export
@@ -156,7 +156,7 @@ class PublishExport(Destination):
 
     def _publish(self, history: History, checkpoint: Checkpoint, step: OpenStep) -> bool:
         """Returns whether it changed the place."""
-        started = time.monotonic()
+        started = clock.monotonic()
         self.remote.meter.reset()
         job = plan_step(step.contents, step.reader, self._choice)
         fields = self._describe(checkpoint, job)

@@ -1,6 +1,5 @@
 """One push to one remote: the steps, then that remote's rotation, as a single commit where there are commits."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,6 +8,7 @@ from functools import partial
 from casckpt._backends.base import refuse_if_public
 from casckpt._backends.retry import retrying
 from casckpt._backends.window import at_once
+from casckpt._base.clock import clock
 from casckpt._base.cpus import ranks_on_node
 from casckpt._base.errors import AccessError, CasckptError, DamagedError, NoSpaceError, NotFoundError, warn_from_thread
 from casckpt._base.system import free_memory
@@ -140,7 +140,7 @@ class RemoteSync(Destination):
             view.refresh(packs=False)
             return copy_checkpoints([checkpoint], view, self.reduction, senders=self.coordinator)[1]
 
-        started = time.monotonic()
+        started = clock.monotonic()
         view.retrying(partial(self._require_private, view))
         try:
             size = view.transact(f"Push step {checkpoint.step}", work)
@@ -166,7 +166,7 @@ class RemoteSync(Destination):
         if removed := backlog.give_up(owed.difference(checkpoint.id for checkpoint in going)):
             steps = some([checkpoint.step for checkpoint in removed])
             warn_from_thread(f"step {steps} was removed from {self.local.url} before it reached {remote.url}")
-        catch_up_until = time.monotonic() + remote.backend.push_interval
+        catch_up_until = clock.monotonic() + remote.backend.push_interval
         has_caught_up = False
         for checkpoint in sorted(self._worth_sending(going, self._there, latest), key=lambda c: c.id in arrears):
             if checkpoint.id in arrears:
@@ -174,12 +174,12 @@ class RemoteSync(Destination):
                 if (
                     backlog.own is not latest
                     and has_caught_up
-                    and (backlog.is_final or time.monotonic() > catch_up_until)
+                    and (backlog.is_final or clock.monotonic() > catch_up_until)
                 ):
                     backlog.postpone(checkpoint.id)
                     continue
                 has_caught_up = True
-            backlog.sending, started = checkpoint, time.monotonic()
+            backlog.sending, started = checkpoint, clock.monotonic()
             remote.meter.reset()
             try:
                 copied, size = copy_checkpoints(

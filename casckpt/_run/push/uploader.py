@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -10,6 +9,7 @@ from contextlib import nullcontext
 from typing import Generic, TypeVar
 
 from casckpt._backends.retry import retrying
+from casckpt._base.clock import clock
 from casckpt._base.errors import (
     AccessError,
     CasckptError,
@@ -54,7 +54,7 @@ class Uploader(Generic[D]):
         self._unreported: CasckptError | None = None
         self._backoff, self._not_before = _FIRST_BACKOFF, 0.0
         self._pushed_at: deque[float] = deque(maxlen=100)
-        self._attempted_at = time.monotonic()
+        self._attempted_at = clock.monotonic()
 
     def start(self) -> None:
         with self._changed:
@@ -148,7 +148,7 @@ class Uploader(Generic[D]):
 
     def await_delivery(self, ticket: int, deadline: float, is_patient: bool) -> CasckptError | None:
         """Waits until nothing is owed, or returns what prevents that. Without patience, silence ends the wait."""
-        started = time.monotonic()
+        started = clock.monotonic()
         failure = self._await_delivery(ticket, deadline, is_patient)
         # An attempt that failed has told of itself. One that hangs cannot.
         if isinstance(failure, UnreachableError) and self._failed_attempt <= ticket:
@@ -162,9 +162,9 @@ class Uploader(Generic[D]):
                 self._failed_attempt <= ticket
             ):
                 until = deadline if is_patient else min(deadline, self._silent_from())
-                if until <= time.monotonic() or not self._is_running:
+                if until <= clock.monotonic() or not self._is_running:
                     break
-                self._changed.wait(min(until - time.monotonic(), 1.0))
+                clock.wait(self._changed.wait, min(until - clock.monotonic(), 1.0))
             has_failed = self._failed_attempt > ticket
             error = self._error if has_failed else None
             if not is_busy and not error:
@@ -185,7 +185,7 @@ class Uploader(Generic[D]):
         with self._changed:
             ticket = self.hurry() if step in self.backlog.owed else 0
             while step in self.backlog.owed and self._failed_attempt <= ticket:
-                if self._silent_from() <= time.monotonic() or is_ending():
+                if self._silent_from() <= clock.monotonic() or is_ending():
                     return
                 self._changed.wait(0.1)
 
@@ -213,14 +213,14 @@ class Uploader(Generic[D]):
         with self._changed:
             while not self._is_parked or self.backlog.owed:
                 is_hurried = self._is_hurried and (self._needs_recheck or bool(self.backlog.owed))
-                delay = 0.0 if is_hurried else max(self._not_before, self._rationed_until()) - time.monotonic()
+                delay = 0.0 if is_hurried else max(self._not_before, self._rationed_until()) - clock.monotonic()
                 is_wanted = is_hurried or self._is_parked or self.backlog.is_urgent
                 if is_wanted and delay <= 0 and self.backlog.own:
                     self._attempts += 1
                     self._is_pushing, self._is_hurried, self._was_hurried = True, False, is_hurried
                     self._repo.expect_answer()
                     return self.backlog.own
-                self._changed.wait(delay if is_wanted and delay > 0 else None)
+                clock.wait(self._changed.wait, delay if is_wanted and delay > 0 else math.inf)
             self._repo.close()
             self.destination.local.close()
             self._is_running = False
@@ -236,7 +236,7 @@ class Uploader(Generic[D]):
         return max(self._pushed_at[-1] + interval, hour_is_over)
 
     def _push(self, own: Record) -> None:
-        started = self._attempted_at = time.monotonic()
+        started = self._attempted_at = clock.monotonic()
         with self._changed:
             # Checking a folder takes long, so it gets a turn of its own, once the steps count as pushed.
             recheck = self._needs_recheck and not (self._repo.backend.cheap_reads and self.backlog.owed)
@@ -245,8 +245,8 @@ class Uploader(Generic[D]):
             self._repo.retrying(lambda: self.destination.create(self._repo))
             receipt = self.destination.push(own, recheck)
         if receipt.sent:
-            self.durations.append(time.monotonic() - started)
-            self._pushed_at.append(time.monotonic())
+            self.durations.append(clock.monotonic() - started)
+            self._pushed_at.append(clock.monotonic())
         # A step that was rotated out meanwhile, to keep within max_size, has been warned of.
         failures = {key: error for key, error in receipt.failures.items() if key in self.backlog.owed}
         self._conclude(failures, as_casckpt_error(next(iter(failures.values()))) if failures else None)
@@ -274,6 +274,6 @@ class Uploader(Generic[D]):
             self._is_hurried &= bool(self.backlog.owed) or self._needs_recheck
             if error:
                 asked = error.retry_after if isinstance(error, TransientError) else None
-                self._failed_attempt, self._not_before = self._attempts, time.monotonic() + (asked or self._backoff)
+                self._failed_attempt, self._not_before = self._attempts, clock.monotonic() + (asked or self._backoff)
             self._backoff = min(2 * self._backoff, _LONGEST_BACKOFF) if error else _FIRST_BACKOFF
             self._changed.notify_all()

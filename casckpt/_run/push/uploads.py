@@ -1,11 +1,10 @@
 """All the uploaders of one run: offering them each step, and waiting for them together."""
 
 import math
-import time
 from collections.abc import Sequence
-from concurrent.futures import wait as wait_for
 from typing import Any
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, TransientError, UsageError, warn_from_thread
 from casckpt._base.progress import progress_bar
 from casckpt._distributed.coordinator import PushStatus
@@ -53,7 +52,9 @@ class Uploads:
 
     def check_access(self, patience: float) -> None:
         """Waits a while for each access check, and raises what should stop the run before it trains."""
-        wait_for([uploader.probe for uploader in self.active], patience)
+        deadline = clock.monotonic() + patience
+        for uploader in self.active:
+            clock.wait_for(uploader.probe, deadline - clock.monotonic())
         for uploader in self.active:
             if objection := uploader.objection_to_start():
                 raise objection
@@ -90,7 +91,7 @@ class Uploads:
         `limit` is the end of the job, if it is closing, and `is_late` says that it began to close after that.
         `is_last` says that it has saved, and `is_done` that training has run to its end.
         """
-        now, errors = time.monotonic(), []
+        now, errors = clock.monotonic(), []
         # A job that has outlived its limit was not bound by it, so there only silence ends the wait.
         if not is_late:
             deadline = min(deadline, math.inf if limit is None else limit)
@@ -100,8 +101,8 @@ class Uploads:
                 is_patient = uploader.required and not is_late
                 retry_until = min(now + LAST_PUSH_PATIENCE, deadline) if limit is not None and is_patient else 0
                 failure = uploader.await_delivery(ticket, deadline, is_patient)
-                while isinstance(failure, TransientError) and time.monotonic() < retry_until:
-                    time.sleep(max(0, min(failure.retry_after or 1, retry_until - time.monotonic())))
+                while isinstance(failure, TransientError) and clock.monotonic() < retry_until:
+                    clock.sleep(max(0, min(failure.retry_after or 1, retry_until - clock.monotonic())))
                     failure = uploader.await_delivery(uploader.hurry(), deadline, is_patient)
                 if is_last and is_done and not failure:
                     failure = uploader.destination.objection_to_end()

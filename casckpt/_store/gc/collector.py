@@ -1,6 +1,5 @@
 """Frees the packs that no checkpoint needs, without locks, beside any number of writers and readers."""
 
-import time
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,6 +7,7 @@ from functools import partial
 from operator import attrgetter
 
 from casckpt._backends.base import TEMPORARY_SUFFIX
+from casckpt._base.clock import clock
 from casckpt._base.errors import NoSpaceError
 from casckpt._format import names
 from casckpt._format.names import ManifestName, PackName
@@ -206,16 +206,16 @@ class Collector:
 
     def _finish(self, patience: float) -> bool:
         """Carries out each tombstone, anyone's, whose writers have ended. Returns whether none is left."""
-        deadline = time.monotonic() + patience
+        deadline = clock.monotonic() + patience
         tombstones = [path for path, tombstone in self.repo.tombstones.items() if tombstone.packs is not None]
         self._awaited = {name: self._awaited[name] for name in tombstones if name in self._awaited}
         while tombstones:
             self._list_writers()
             for name in tombstones:
                 self._awaited[name] = self._awaited.get(name, self._writers) & self._writers
-            if not self.is_waiting or time.monotonic() >= deadline:
+            if not self.is_waiting or clock.monotonic() >= deadline:
                 break
-            time.sleep(self.repo.backend.retry_delays[0])
+            clock.sleep(self.repo.backend.retry_delays[0])
         ready = [name for name in tombstones if not self._awaited[name]]
         if tombstones and not ready:
             self._older_packs = ()  # The writers have been listed since the manifests were.

@@ -1,6 +1,5 @@
 """The one way that steps leave a store: `prune`."""
 
-import time
 from bisect import bisect_left
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from functools import partial
 from itertools import filterfalse, islice
 from operator import attrgetter
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import DamagedError, NoSpaceError, warn_from_thread
 from casckpt._base.units import format_size
 from casckpt._format.names import ManifestName, PackName
@@ -99,7 +99,7 @@ def prune(
     `history` is the run as last known, and the result is what is left. `report` hears of the steps before they go.
     Where the view shows nothing to do, the store is not even listed: set `collector.expects_garbage` to insist.
     """
-    repo, history, started = collector.repo, history.updated(collector.repo), time.monotonic()
+    repo, history, started = collector.repo, history.updated(collector.repo), clock.monotonic()
     if policy and is_full:  # A follower must not keep a save from landing.
         policy = policy._replace(heeds_claims=False)
     cap = size_cap(policy and policy.keep)

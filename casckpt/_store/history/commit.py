@@ -3,13 +3,13 @@
 import numbers
 import secrets
 import sys
-import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import DamagedError, NoSpaceError, NotFoundError, UsageError
 from casckpt._base.tokens import redact
 from casckpt._format.contents import Contents
@@ -216,7 +216,7 @@ class Lineage:
             self._next,
             step=draft.step,
             sequence=sequence,
-            time=time.time(),
+            time=clock.time(),
             parent=Parent(last.run, last.step, last.sequence, last.author) if last else None,
             metrics=measured | draft.metrics,
             tags={tag: next_mark(stored, tag, present=True) for tag in draft.tags},
@@ -251,7 +251,7 @@ def rewind(repo: Repository, history: History, chosen: Checkpoint, *, accept: bo
 def add_score(repo: Repository, checkpoint: Checkpoint, metrics: dict[str, float]) -> None:
     """Puts a score whose version is above each in sight. The clock orders it against those on other machines."""
     earliest = (time_of(name.version) + 0.002 for name, _ in checkpoint.scores)
-    version = new_writer_id(max([repo.clock(), *earliest]))
+    version = new_writer_id(max([clock.time(), *earliest]))
     if len(version) > WRITER_SIZE:
         raise DamagedError(f"step {checkpoint.step} has a score with an impossible version, which none can follow")
     name = ScoreName(checkpoint.run, checkpoint.sequence, checkpoint.step, checkpoint.author, version, id="")

@@ -7,6 +7,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
+from casckpt._base.clock import clock
 from casckpt._base.display import as_constructed
 from casckpt._base.errors import UsageError
 from casckpt._base.units import parse_count, parse_size
@@ -174,7 +175,7 @@ def being_evaluated(history: History) -> list[Checkpoint]:
     claims = {name.version: checkpoint for checkpoint in history.irregular for name in checkpoint.claims}
     if not claims:
         return []
-    now = history.checkpoints[-1].copies[0].repo.clock()
+    now = clock.time()
     recent = sorted(version for version in claims if abs(now - time_of(version)) < CLAIM_EXPIRY)[-_MOST_CLAIMS:]
     return sorted({claims[version] for version in recent if claims[version].lacks_best_metric}, key=attrgetter("id"))
 

@@ -1,9 +1,9 @@
 """Changing the tags of stored steps, and dropping the marks and manifests that have become needless."""
 
-import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from casckpt._base.clock import clock
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._format.tables import Root
@@ -23,7 +23,7 @@ from casckpt._store.repo.writer import WriteSession, write
 def next_mark(history: History, tag: str, *, present: bool) -> TagMark:
     """A mark above each in sight. The clock orders it against those on other machines."""
     marks = (checkpoint.tag_marks.get(tag) for checkpoint in history.marked)
-    return TagMark(max([time.time_ns() // 1000, *(mark.version + 1 for mark in marks if mark)]), present)
+    return TagMark(max([int(clock.time() * 1e6), *(mark.version + 1 for mark in marks if mark)]), present)
 
 
 def remove_tag(

@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from operator import attrgetter
@@ -10,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import DamagedError, NotFoundError, warn_from_thread
 from casckpt._format.contents import CHUNK_SIZE, Buffer
 from casckpt._format.pack import PackedChunk, check_index, checksums, index_range
@@ -170,7 +170,7 @@ def check(repo: Repository, chains: Iterable[DeltaChain], deadline: float = math
         (unsummed if None in [entry.checksum for entry in chain] else summed).append(chain)
 
     def is_decodable(chain: DeltaChain) -> bool:
-        return time.monotonic() < deadline and read_back(repo, chain, "check") is not None
+        return clock.monotonic() < deadline and read_back(repo, chain, "check") is not None
 
     # In the order of the packs, so that the links of all the chains are read together.
     entries = sorted(set().union(*summed), key=_POSITION)
@@ -184,7 +184,7 @@ def check(repo: Repository, chains: Iterable[DeltaChain], deadline: float = math
 
 
 def _failing(repo: Repository, deadline: float, entries: list[PackedChunk]) -> list[PackedChunk]:
-    if time.monotonic() >= deadline:
+    if clock.monotonic() >= deadline:
         return entries
     stored = fetch(repo, entries)
     sums = dict(zip(stored, checksums(list(stored.values())), strict=True))

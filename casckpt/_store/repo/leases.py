@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from casckpt._backends.base import TEMPORARY_SUFFIX
 from casckpt._base import system
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError
 from casckpt._format import names
 from casckpt._format.names import HeartbeatName, LeaseName
@@ -33,13 +34,13 @@ class Lease:
 
     def __init__(self, repo: Repository, shared: str | None = None) -> None:
         """Puts a new lease, or joins the one that the writer `shared` holds in another process."""
-        self._repo, self._last_beat = repo, repo.clock()
+        self._repo, self._last_beat = repo, clock.time()
         self._objects: list[str] = []
         self.writer = shared or repo.retrying(self._acquire)
 
     def _acquire(self) -> str:
         # A new id for each attempt: a lease that was revoked must never stand again.
-        name = LeaseName(names.new_writer_id(self._repo.clock()), this_host(), os.getpid())
+        name = LeaseName(names.new_writer_id(clock.time()), this_host(), os.getpid())
         _holders[name.writer] = self._repo
         try:
             self._repo.backend.put(name.path, [])
@@ -51,7 +52,7 @@ class Lease:
 
     def renew(self) -> None:
         """Puts a heartbeat if one is due. Call it often while working."""
-        now = self._repo.clock()
+        now = clock.time()
         if now - self._last_beat >= _HEARTBEAT_INTERVAL:
             self._last_beat = now
             self._objects.append(HeartbeatName(self.writer, int(now)).path)
@@ -64,7 +65,7 @@ class Lease:
         others = [path for path in listed if not names.is_sign_of(self.writer, path) and not names.is_watch(path)]
         listing, watch = self._repo.listing, self._repo.listing.watch
         if watch and watch.path in listed and not others:
-            listing = replace(listing, watch=watch._replace(seen_at=self._repo.clock()))
+            listing = replace(listing, watch=watch._replace(seen_at=clock.time()))
         self._repo.listing = replace(listing, other_leases=others, wrote_alone=not others)
         return self._objects[0] in listed
 
@@ -90,7 +91,7 @@ def live_writers(repo: Repository, revoke: Collection[str] = ()) -> set[str]:
     last_heard = {lease.writer: lease.time for lease in leases}
     for beat in beats:
         last_heard[beat.writer] = max(beat.time, last_heard.get(beat.writer, 0))
-    now = repo.clock()
+    now = clock.time()
     live = {
         lease.writer
         for lease in leases

@@ -10,6 +10,7 @@ from contextlib import suppress
 from operator import attrgetter
 from typing import NamedTuple
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, warn
 from casckpt._format.log import LOG, Rows, SegmentName, merged, rows_of, scores_in, seal_segment
 from casckpt._format.names import FORMAT_VERSION, new_writer_id
@@ -78,7 +79,7 @@ def _in_pieces(rows: Rows) -> Iterator[Rows]:
 
 
 def _new_id(repo: Repository) -> str:
-    return f"{new_writer_id(repo.clock())}.0"
+    return f"{new_writer_id(clock.time())}.0"
 
 
 def append_rows(repo: Repository, run: str, rows: Rows) -> None:

@@ -5,6 +5,7 @@ The new name has a `from` notice while its steps are arriving. The old name gets
 
 import shlex
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, NotFoundError, UsageError
 from casckpt._format.names import RenameNotice, new_writer_id
 from casckpt._store.repo.repo import Repository
@@ -20,7 +21,7 @@ def put_notice(repo: Repository, run: str, direction: str, other: str) -> None:
     """Puts one in place of the run's earlier ones."""
     earlier = notices(repo, run)
     repo.ensure_format()
-    repo.retrying(lambda: repo.backend.put(RenameNotice(run, direction, other, new_writer_id(repo.clock())).path, []))
+    repo.retrying(lambda: repo.backend.put(RenameNotice(run, direction, other, new_writer_id(clock.time())).path, []))
     repo.delete([notice.path for notice in earlier])
     tell_watchers(repo)
 

@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 from casckpt._backends import retry
 from casckpt._backends.base import Backend
 from casckpt._backends.window import at_once
+from casckpt._base.clock import clock
 from casckpt._base.errors import (
     CasckptError,
     ConflictError,
@@ -63,7 +63,6 @@ class Repository:
         self.other_view: Repository | None = None
         """Another thread's view of the same store. What it has read is shared, and not fetched again."""
         self.events = Events()
-        self.clock: Callable[[], float] = time.time
         self.findings = findings or _findings[self.url]
         self.bypasses_page_cache = False
         """Set where no push is going to read new packs back at once."""
@@ -117,7 +116,7 @@ class Repository:
         return result
 
     def expect_answer(self, extra_seconds: float = 0) -> None:
-        self.answer_due = max(self.answer_due, time.monotonic() + SILENCE + extra_seconds)
+        self.answer_due = max(self.answer_due, clock.monotonic() + SILENCE + extra_seconds)
 
     def names(self, prefix: str) -> list[str]:
         return self.retrying(lambda: self.backend.list(prefix))

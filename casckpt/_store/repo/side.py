@@ -6,6 +6,7 @@ that is named like a score.
 
 from collections.abc import Callable, Collection
 
+from casckpt._base.clock import clock
 from casckpt._format.names import new_writer_id, writer_of
 from casckpt._format.record import Record
 from casckpt._format.score import ScoreName
@@ -26,13 +27,13 @@ def put_mark(repo: Repository, record: Record, tag: str, mark: TagMark, new_id: 
 def put_score(repo: Repository, name: ScoreName, metrics: dict[str, float]) -> None:
     """Puts the score under a new id. It needs no chunks, and so no lease."""
     repo.ensure_format()
-    _put(repo, lambda: name._replace(id=new_writer_id(repo.clock())).with_path(), metrics)
+    _put(repo, lambda: name._replace(id=new_writer_id(clock.time())).with_path(), metrics)
     tell_watchers(repo)
 
 
 def put_claim(repo: Repository, run: str, sequence: int, step: int, author: str) -> str:
     """Returns its path."""
-    version = new_writer_id(repo.clock())
+    version = new_writer_id(clock.time())
     path = ScoreName(run, sequence, step, author, version, version).claim_path
     repo.put_empty(path)
     tell_watchers(repo)

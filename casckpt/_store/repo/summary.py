@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, NotFoundError, UsageError
 from casckpt._format import names
 from casckpt._format.names import ManifestName
@@ -162,7 +163,7 @@ def _packed(repo: Repository) -> dict[str, bytes]:
 
 def _put(repo: Repository, summary: Summary) -> None:
     def attempt() -> None:
-        object_id = names.new_writer_id(repo.clock())
+        object_id = names.new_writer_id(clock.time())
         repo.backend.put(names.summary_name(object_id), [seal_summary(summary, object_id)])
 
     repo.cache.summary, older = summary, repo.names("summary/")

@@ -6,6 +6,7 @@ deletes the watch. So while it stands, the owner's listing is up to date. A coll
 
 from dataclasses import replace
 
+from casckpt._base.clock import clock
 from casckpt._format import names
 from casckpt._store.repo.listing import Watch
 from casckpt._store.repo.repo import Repository
@@ -27,7 +28,7 @@ def is_up_to_date(repo: Repository, own_writer: str = "", *, after_write: bool =
     # Where something has rotted, more may be missing.
     if not watch.checks_left or repo.tombstones or repo.cache.alarm_heard != repo.findings.last_alarm:
         return False
-    has_told = after_write and not repo.backend.cheap_reads and abs(repo.clock() - watch.seen_at) < _JUST_NOW
+    has_told = after_write and not repo.backend.cheap_reads and abs(clock.time() - watch.seen_at) < _JUST_NOW
     listed = [watch.path] if has_told else repo.names("writers/")
     others = [path for path in listed if not names.is_watch(path) and not names.is_sign_of(own_writer, path)]
     if others or watch.path not in listed:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import DamagedError, NotFoundError
 from casckpt._format import names
 from casckpt._store.gc import collector, liveness, prune, safety
@@ -68,7 +69,7 @@ def _itself(one):
 
 
 def _unannounced(original, lease):
-    return names.new_writer_id(lease._repo.clock())
+    return names.new_writer_id(clock.time())
 
 
 def _lease_as_heartbeat(original, lease):
@@ -112,7 +113,7 @@ def _sweep_with_known_tombstones(original, one, tombstones):
 
 
 def _write_unannounced(original, repo, work):
-    lease = mock.Mock(writer=names.new_writer_id(repo.clock()))
+    lease = mock.Mock(writer=names.new_writer_id(clock.time()))
     repo.refresh(manifests=False)
     return WriteSession(repo, lease).run(work)
 

@@ -8,11 +8,11 @@ from unittest import mock
 
 from greenlet import getcurrent, greenlet
 
-from casckpt._backends import retry
 from casckpt._backends.base import Backend
+from casckpt._base.clock import clock
 from casckpt._base.errors import NoSpaceError, NotFoundError, TransientError
 from casckpt._format import names, tombstone
-from casckpt._store.history import commit, tags
+from casckpt._store.history import commit
 from casckpt._store.repo import chunks, leases, watch
 from casckpt._store.repo.index import Findings
 from casckpt._store.repo.repo import Repository
@@ -98,9 +98,7 @@ class World:
         self.capacity = None
 
     def repo(self):
-        repo = Repository(Memory(self), threads=0, findings=Findings())
-        repo.clock = self.clock
-        return repo
+        return Repository(Memory(self), threads=0, findings=Findings())
 
     def clock(self):
         self.now += 0.001
@@ -213,16 +211,12 @@ def simulated():
         return any(actor.pid == pid and not actor.dead for actor in World.current.actors)
 
     secrets = SimpleNamespace(randbits=bits, token_hex=lambda size: f"{bits(8 * size):0{2 * size}x}")
-    time = SimpleNamespace(
-        time=lambda: World.current.clock(), time_ns=lambda: int(World.current.clock() * 1e9), sleep=lambda seconds: None
-    )
     replacements = [
         (names, "secrets", secrets),
         (tombstone, "secrets", secrets),
         (commit, "secrets", secrets),
-        (commit, "time", time),
-        (tags, "time", time),
-        (retry, "time", time),
+        (clock, "time", lambda: World.current.clock()),
+        (clock, "sleep", lambda seconds: None),
         # Scratch belongs to a thread, and all the actors run on one.
         (chunks, "scratch", lambda purpose, size: memoryview(bytearray(size))),
         (watch, "_is_worth_watching", lambda repo, slack=1: World.current.watches),
