@@ -7,12 +7,12 @@ import unicodedata
 from typing import NamedTuple
 
 from casckpt._base.errors import UsageError
-from casckpt._format.legacy.tags import MARKS_BESIDE, without_tag_hash
 
 FORMAT_VERSION = 3
 FORMAT_NAME = f"format/casckpt-{FORMAT_VERSION}"
 MAX_RUN_NAME_BYTES = 80
 WRITER_SIZE = 20
+_NO_MARKS, _MARKS_BESIDE = "0", "00000000"
 
 _WRITER = rf"[0-9a-f]{{{WRITER_SIZE}}}"
 OBJECT_ID = rf"{_WRITER}\.[0-9]{{1,9}}"
@@ -21,7 +21,7 @@ _RUN = r"((?:[a-z0-9_-]|=[0-9a-f]{2})+)"
 _FORMAT = re.compile(rf"format/casckpt-{COUNT}")
 _PACK = re.compile(rf"packs/[0-9a-f]/({OBJECT_ID})-{COUNT}-{COUNT}\.bin")
 _STEP = re.compile(
-    rf"steps/{_RUN}/[0-9]+/{COUNT}-{COUNT}-([0-9a-f]{{12}})-(w|[rp][0-9a-f]{{8}})-0"
+    rf"steps/{_RUN}/[0-9]+/{COUNT}-{COUNT}-([0-9a-f]{{12}})-(w|[rp][0-9a-f]{{8}})-(?:0|[0-9a-f]{{8}})"
     rf"-({OBJECT_ID})-{COUNT}-{COUNT}\.bin"
 )
 _HEADER = re.compile(rf"steps/{_RUN}/header")
@@ -153,13 +153,13 @@ class ManifestName(NamedTuple):
 
     def with_path(self, *, has_marks: bool = False) -> "ManifestName":
         # Without this field, an older release that is already running would not see the manifest, and free its packs.
-        tags = MARKS_BESIDE if has_marks else 0
+        tags = _MARKS_BESIDE if has_marks else _NO_MARKS
         parts = (self.sequence, self.step, self.author, self.variant, tags, self.id, self.record_size, self.size)
         return self._replace(path=f"{step_folder(self.run, self.sequence)}{'-'.join(map(str, parts))}.bin")
 
     @classmethod
     def parse(cls, path: str) -> "ManifestName | None":
-        match = _STEP.fullmatch(without_tag_hash(path))
+        match = _STEP.fullmatch(path)
         if not match or (run := _unescaped_run(match[1])) is None:
             return None
         sequence, step, record_size, size = map(int, match.group(2, 3, 7, 8))
@@ -168,6 +168,12 @@ class ManifestName(NamedTuple):
     @property
     def partial(self) -> bool:
         return self.variant[0] == "p"
+
+    @property
+    def marks_digest(self) -> str | None:
+        """A hash of the tag marks in its record, where formats 1 and 2 kept them. None if the record has none."""
+        fields = self.path.rsplit("-", 4)
+        return fields[1] if self.path and fields[1] not in (_NO_MARKS, _MARKS_BESIDE) else None
 
     def is_twin_of(self, other: "ManifestName") -> bool:
         """Whether both are the same variant of one checkpoint, and so name the same chunks."""

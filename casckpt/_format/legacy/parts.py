@@ -3,6 +3,8 @@
 from casckpt._format.names import MAX_RUN_NAME_BYTES, ManifestName, short_hash
 from casckpt._format.record import Record
 
+COMPANION_SUFFIX = ".parts"
+
 
 def companion_run(run: str) -> str:
     name = f"{run}.parts"
