@@ -25,6 +25,8 @@ _EXIT_CODES = {
 
 
 class CommandGroup(click.Group):
+    """Runs a command, and turns its errors and warnings into single lines on stderr and an exit code."""
+
     def invoke(self, ctx: click.Context) -> Any:
         # A scheduler's SIGTERM then removes half-written files, as Ctrl-C does.
         handler = signal.signal(signal.SIGTERM, signal.default_int_handler)

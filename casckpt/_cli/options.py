@@ -35,7 +35,13 @@ best_mode = click.option(
 
 
 def together(*decorators: Decorator) -> Decorator:
+    """Returns one decorator that does what these would, written one above the other."""
     return lambda command: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), command)
+
+
+def store_command(*parameters: Decorator) -> Callable[[Callable[..., None]], click.Command]:
+    """Makes a command that takes STORE, then these arguments and options, and --json."""
+    return lambda function: click.command()(together(store, *parameters, as_json)(function))
 
 
 keep_rules = together(
@@ -55,13 +61,14 @@ keep_rules = together(
 
 
 def keep_from(rules: dict[str, Any]) -> Keep | None:
-    """`rules` has the values of `keep_rules`."""
+    """Returns the policy that the values of `keep_rules` state, or None if they have no rule."""
     if rules["best"] is None and (rules["top"], rules["best_mode"]) != (1, None):
         raise UsageError("--top and --best-mode go with --keep-best METRIC")
     return Keep(**rules) if any(rules[name] is not None for name in ("last", "best", "every", "max_size")) else None
 
 
 def metrics_from(given: Sequence[str]) -> dict[str, float]:
+    """Parses arguments of the form NAME=NUMBER."""
     metrics = {}
     for text in given:
         name, _, value = (part.strip() for part in text.rpartition("="))

@@ -3,67 +3,76 @@
 import dataclasses
 import json
 import math
+import os
 import sys
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import click
 
 from casckpt._base.progress import progress_bar
 from casckpt._base.text import escape_unprintable
 
-if TYPE_CHECKING:
-    from rich.console import Console
-
 
 class Column(NamedTuple):
+    """A table's column. A numeric one is aligned to the right."""
+
     title: str
     style: str = ""
     numeric: bool = False
 
 
 def note(text: str) -> None:
+    """Prints one line to stderr."""
     click.echo(escape_unprintable(text), err=True)
 
 
-def console() -> "Console":
-    from rich.console import Console
-
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
 def say(text: str, style: str = "") -> None:
-    console().print(escape_unprintable(text), style=style)
+    """Prints one line. `style` is a colour, "bold" or "dim"."""
+    _print(_styled(escape_unprintable(text), style))
 
 
 def table(columns: Sequence[Column], rows: Iterable[Sequence[str]]) -> None:
-    """One line for each row, however long. Columns with nothing in them are left out.
-
-    Laid out here because rich's `Table` takes over a millisecond for each row.
-    """
-    from rich.cells import cell_len
-    from rich.segment import Segment, Segments
-    from rich.style import Style
-
+    """Prints one line for each row, however long. Columns with nothing in them are left out."""
     lines = [list(map(escape_unprintable, row)) for row in ([column.title for column in columns], *rows)]
     used = [index for index in range(len(columns)) if any(line[index] for line in lines[1:])]
-    widths = {index: max(cell_len(line[index]) for line in lines) for index in used}
-    segments = []
     if not used:
         return
+    widths = {index: max(_width(line[index]) for line in lines) for index in used}
+    printed = []
     for line in lines:
-        filled = [index for index in used if any(line[later] for later in used if later >= index)]
-        for index in filled:
-            text, column = line[index], columns[index]
-            room = " " * (widths[index] - cell_len(text))
-            before, after = (room, "  ") if column.numeric else ("", room + "  ")
-            style = Style.parse("bold" if line is lines[0] else column.style)
-            segments += [Segment(before), Segment(text, style), Segment("" if index == filled[-1] else after)]
-        segments.append(Segment.line())
-    console().print(Segments(segments))
+        cells = []
+        for index in used:
+            room = " " * (widths[index] - _width(line[index]))
+            text = _styled(line[index], "bold" if line is lines[0] else columns[index].style)
+            cells.append(room + text if columns[index].numeric else text + room)
+        printed.append("  ".join(cells).rstrip())
+    _print("\n".join(printed))
+
+
+def _width(text: str) -> int:
+    """Returns how many cells of a terminal the text takes."""
+    if text.isascii():
+        return len(text)
+    visible = (char for char in text if unicodedata.category(char) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in visible)
+
+
+def _styled(text: str, style: str) -> str:
+    wants_colour = os.environ.get("FORCE_COLOR") or (sys.stdout.isatty() and os.environ.get("TERM") != "dumb")
+    if not text or not style or not wants_colour or os.environ.get("NO_COLOR"):
+        return text
+    if style == "bold":
+        return click.style(text, bold=True)
+    return click.style(text, dim=True) if style == "dim" else click.style(text, fg=style)
+
+
+def _print(text: str) -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    click.echo(text, color=True)
 
 
 def counted(count: int, noun: str) -> str:
@@ -75,7 +84,7 @@ def share(part: int, whole: int) -> str:
 
 
 def plain(value: Any) -> Any:
-    """As strict JSON can hold it: NaN and infinities become null, and other odd values text."""
+    """Returns the value as strict JSON can hold it: NaN and infinities become null, and other odd values text."""
     if dataclasses.is_dataclass(value):
         return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if isinstance(value, dict):
@@ -89,6 +98,14 @@ def plain(value: Any) -> Any:
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(plain(value), indent=2))
+
+
+def answer(as_json: bool, value: Any, text: str) -> None:
+    """Prints a command's result: the value as JSON, or else one line of text."""
+    if as_json:
+        print_json(value)
+    else:
+        say(text)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from casckpt._base.clock import clock
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.modules import by_module
+from casckpt._cli.options import store_command
 from casckpt._cli.output import Column, counted, plain, print_json, progress, say, share, table
 from casckpt._format.precision import COMPACT
 from casckpt._store.history import resolver
@@ -24,7 +25,7 @@ from casckpt._store.history.history import History
 from casckpt._store.reports.configs import as_text
 from casckpt._store.reports.info import StepInfo
 from casckpt._store.reports.runs import metric_names, rule_and_best
-from casckpt._store.reports.saves import Node, read_saves
+from casckpt._store.reports.saves import SaveNode, read_saves
 from casckpt._store.store import Store
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ _runs = click.option("--run", metavar="GLOB", help="The runs, by name or as in '
 
 
 def age(info: StepInfo) -> str:
+    """Returns how long ago the step was saved, in the largest unit of which that is two or more."""
     seconds = max(0, clock.time() - info.time)
     for unit, length in (("d", 86400), ("h", 3600), ("m", 60)):
         if seconds >= 2 * length:
@@ -63,20 +65,20 @@ def _remarks(info: StepInfo) -> str:
 
 
 def refs(steps: Sequence[StepInfo]) -> list[str]:
-    """For each step, the shortest ref that tells it from the others."""
-    several_runs = len({info.run for info in steps}) > 1
+    """Returns for each step the shortest ref that tells it from the others."""
     saves = Counter((info.run, info.step) for info in steps)
-    return [
-        f"{info.run}:" * several_runs + (info.ref if saves[info.run, info.step] > 1 else str(info.step))
-        for info in steps
-    ]
+    within = [info.ref if saves[info.run, info.step] > 1 else str(info.step) for info in steps]
+    if len({info.run for info in steps}) > 1:
+        return [f"{info.run}:{ref}" for info, ref in zip(steps, within, strict=True)]
+    return within
 
 
 def _table_of_steps(history: History, steps: Sequence[StepInfo], last: dict[Column, list[str]]) -> None:
     """Prints the columns that `ls` and `log` share, and then those in `last`."""
     rule, best = rule_and_best(history)
     metrics = metric_names(steps, [rule and rule.metric])
-    metrics, hidden = metrics[:_MOST_METRIC_COLUMNS], len(metrics[_MOST_METRIC_COLUMNS:])
+    hidden = len(metrics[_MOST_METRIC_COLUMNS:])
+    metrics = metrics[:_MOST_METRIC_COLUMNS]
     # One writer may save a step twice, under the same ref.
     best_save = (best.label, best.record.time) if best and best.record else None
     columns = [
@@ -111,10 +113,7 @@ def _forked(info: StepInfo) -> str:
     return f", forked from {info.origin}" if info.origin else ""
 
 
-@click.command()
-@options.store
-@_runs
-@options.as_json
+@store_command(_runs)
 def ls(store: str, run: str | None, as_json: bool) -> None:
     """List the steps of each run, oldest save first.
 
@@ -140,18 +139,16 @@ def ls(store: str, run: str | None, as_json: bool) -> None:
         say("No steps.")
 
 
-def _branch_points(nodes: list[Node]) -> Iterable[str]:
-    """For each save that did not follow the one above it, the one that it did."""
+def _branch_points(nodes: list[SaveNode]) -> list[str]:
+    """Returns for each save the one that it followed, or "" where that is the one above it."""
     names = dict(zip((node.id for node in nodes), refs([node.save for node in nodes]), strict=True))
-    yield ""
+    points = [""]
     for above, node in itertools.pairwise(nodes):
-        yield (names.get(node.parent) or node.save.parent or "") if node.parent and node.parent != above.id else ""
+        points.append(names.get(node.parent, node.save.parent or "") if node.parent and node.parent != above.id else "")
+    return points
 
 
-@click.command()
-@options.store
-@_runs
-@options.as_json
+@store_command(_runs)
 def log(store: str, run: str | None, as_json: bool) -> None:
     """List every save ever made, kept or not, oldest first.
 
@@ -172,7 +169,7 @@ def log(store: str, run: str | None, as_json: bool) -> None:
         say(f"Run {name}: {counted(len(saves), 'save')}, {kept:,} kept{_forked(saves[-1])}", "bold")
         last = {
             Column("kept", "green"): ["kept" if save.kept else "" for save in saves],
-            Column("after", "cyan"): list(_branch_points(nodes)),
+            Column("after", "cyan"): _branch_points(nodes),
             Column("commit"): [re.sub("(?<=^.{8})[0-9a-f]+", "", save.commit or "") for save in saves],
             Column("notes", "red"): list(map(_remarks, saves)),
         }
@@ -182,6 +179,7 @@ def log(store: str, run: str | None, as_json: bool) -> None:
 
 
 def _loss(path: str, dtype: str) -> str:
+    """Says what one rule of precision has done to the step."""
     if dtype == COMPACT:
         return "compact: the optimizer's moments that are marked below, each value by less than half of itself"
     return f"{path} rounded to {dtype}"
@@ -229,7 +227,7 @@ def _tensor_row(name: str, tensors: Sequence["TensorInfo"]) -> list[str]:
 
 
 def _every_tensor(shown: "Shown") -> Iterable[list[str]]:
-    """A row for each, below that of its file or its entry in the state."""
+    """Yields a row for each tensor, below a row for its file or its entry in the state."""
     sizes = {file.path: file.size for file in shown.files}
     for (file, top), group in itertools.groupby(
         shown.tensors, lambda tensor: (tensor.file, tensor.file or tensor.path.partition(".")[0])
@@ -242,12 +240,11 @@ def _every_tensor(shown: "Shown") -> Iterable[list[str]]:
             yield _tensor_row(f"  {tensor.path[len(top) + 1 :]}" if file or tensor.path != top else top, [tensor])
 
 
-@click.command()
-@options.store
-@click.argument("ref", default="latest")
-@click.option("--all", "everything", is_flag=True, help="List each tensor and file, and the whole config.")
-@options.run
-@options.as_json
+@store_command(
+    click.argument("ref", default="latest"),
+    click.option("--all", "everything", is_flag=True, help="List each tensor and file, and the whole config."),
+    options.run,
+)
 def show(store: str, ref: str, everything: bool, run: str | None, as_json: bool) -> None:
     """Describe a step, with its tensors and its files.
 
@@ -282,10 +279,7 @@ def show(store: str, ref: str, everything: bool, run: str | None, as_json: bool)
         say(f"--all lists each of the {len(shown.tensors):,} tensors.", "dim")
 
 
-@click.command()
-@options.store
-@options.run
-@options.as_json
+@store_command(options.run)
 def du(store: str, run: str | None, as_json: bool) -> None:
     """Tell what each step needs, and what removing it would free.
 
@@ -297,10 +291,7 @@ def du(store: str, run: str | None, as_json: bool) -> None:
     if as_json:
         return print_json(usage)
     table(
-        [
-            Column("step", "cyan", True),
-            *(Column(title, numeric=True) for title in ("plain", "needs", "frees")),
-        ],
+        [Column("step", "cyan", numeric=True), *(Column(title, numeric=True) for title in ("plain", "needs", "frees"))],
         (
             [ref, *map(format_size, (step.info.plain_size, step.needed_size, step.freed_size))]
             for ref, step in zip(refs([step.info for step in usage.steps]), usage.steps, strict=True)
@@ -311,8 +302,8 @@ def du(store: str, run: str | None, as_json: bool) -> None:
 
 
 def _value_row(change: "ValueChange", text: Callable[[Any], str]) -> list[str]:
-    a, b = ("" if change.status == "added" else text(change.a), "" if change.status == "removed" else text(change.b))
-    return [change.path, a, b]
+    before = "" if change.status == "added" else text(change.a)
+    return [change.path, before, "" if change.status == "removed" else text(change.b)]
 
 
 def _statuses(changes: Iterable["Change"]) -> str:
@@ -332,13 +323,12 @@ def _change_row(name: str, changes: Sequence["Change"]) -> list[str]:
     ]
 
 
-@click.command()
-@options.store
-@click.argument("a")
-@click.argument("b")
-@click.option("--all", "everything", is_flag=True, help="List each tensor and file, also those that are the same.")
-@options.run
-@options.as_json
+@store_command(
+    click.argument("a"),
+    click.argument("b"),
+    click.option("--all", "everything", is_flag=True, help="List each tensor and file, also those that are the same."),
+    options.run,
+)
 def diff(store: str, a: str, b: str, everything: bool, run: str | None, as_json: bool) -> None:
     """Compare two steps' configs, metrics, tensors and files.
 

@@ -7,8 +7,8 @@ from statistics import fmean
 import click
 
 from casckpt._base.units import format_size
-from casckpt._cli import options
-from casckpt._cli.output import Column, counted, print_json, say, table
+from casckpt._cli.options import store_command
+from casckpt._cli.output import Column, answer, counted, print_json, say, table
 from casckpt._cli.reports import age, number
 from casckpt._store.reports.configs import as_text
 from casckpt._store.reports.runs import RunInfo, config_keys, describe_runs
@@ -20,7 +20,7 @@ _BLOCKS, _ASCII_LEVELS = "▁▂▃▄▅▆▇█", "_.-~^"
 
 
 def sparkline(values: list[float], levels: str) -> str:
-    """Each character is the mean of a stretch of the values, or `!` where one of them is NaN or infinite."""
+    """Draws the values as text. Each character is the mean of a stretch, or `!` where that has NaN or inf."""
     width = min(len(values), _CURVE_WIDTH)
     stretches = [values[len(values) * at // width : len(values) * (at + 1) // width] for at in range(width)]
     # Scaled down first, so that neither a sum nor the range of huge values overflows.
@@ -51,9 +51,7 @@ def _row(run: RunInfo, levels: str, fields: list[str]) -> list[str]:
     ]
 
 
-@click.command()
-@options.store
-@options.as_json
+@store_command()
 def runs(store: str, as_json: bool) -> None:
     """Compare the runs of a store, one to a row, the best first.
 
@@ -69,7 +67,8 @@ def runs(store: str, as_json: bool) -> None:
     if as_json:
         return print_json({"runs": found})
     fields = config_keys(found)
-    fields, hidden = fields[:_MOST_CONFIG_COLUMNS], len(fields[_MOST_CONFIG_COLUMNS:])
+    hidden = len(fields[_MOST_CONFIG_COLUMNS:])
+    fields = fields[:_MOST_CONFIG_COLUMNS]
     columns = [
         Column("run", "cyan"),
         *(Column(title, numeric=True) for title in ("steps", "latest", "age")),
@@ -90,10 +89,7 @@ def runs(store: str, as_json: bool) -> None:
         say("No runs.")
 
 
-@click.command()
-@options.store
-@click.argument("out", metavar="OUT.html")
-@options.as_json
+@store_command(click.argument("out", metavar="OUT.html"))
 def report(store: str, out: str, as_json: bool) -> None:
     """Write one HTML page that compares the runs of a store.
 
@@ -105,9 +101,7 @@ def report(store: str, out: str, as_json: bool) -> None:
       casckpt report s3://bucket/sweep sweep.html
     """
     Store(store).report(out)
-    if as_json:
-        return print_json({"out": out})
-    say(f"Wrote {out}.")
+    answer(as_json, {"out": out}, f"Wrote {out}.")
 
 
 COMMANDS = (runs, report)

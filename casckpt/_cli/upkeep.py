@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 from typing import Any
 
 import click
@@ -10,57 +11,34 @@ from casckpt._base.errors import UsageError
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.errors import DAMAGED
-from casckpt._cli.output import counted, note, print_json, progress, say
+from casckpt._cli.options import store_command
+from casckpt._cli.output import answer, counted, note, progress, say
 from casckpt._cli.reports import refs
+from casckpt._store.editing import RunEditor
 from casckpt._store.history.health import LAST_GOOD_STEP
-from casckpt._store.history.resolver import is_glob, some
+from casckpt._store.history.resolver import histories, is_glob, some
 from casckpt._store.reports.info import StepInfo
 from casckpt._store.results import Collected, Copied
 from casckpt._store.store import Store
 
 _MOST_NAMES = 5
-_only = click.option("--only", metavar="PATH", multiple=True, help="Copy only this path, glob or file. Repeatable.")
+
+_copy_arguments = options.together(
+    click.argument("url"),
+    click.argument("refs", metavar="[REF...]", nargs=-1),
+    click.option("--only", metavar="PATH", multiple=True, help="Copy only this path, glob or file. Repeatable."),
+    options.public,
+    options.run,
+)
 
 
-def _steps(steps: Sequence[StepInfo]) -> str:
-    return f"{counted(len(steps), 'step')} ({', '.join(refs(steps))})" if steps else "no steps"
-
-
-def _report_collected(done: Collected, as_json: bool, dry_run: bool = False) -> None:
-    if as_json:
-        return print_json(done)
-    remove, free = ("Would remove", "free about") if dry_run else ("Removed", "freed")
-    say(f"{remove} {_steps(done.removed)} and {free} {format_size(done.freed_size)}.")
-    if done.waiting:
-        say("More can be freed once other writers have finished; run gc again then.")
-
-
-def _confirm_removal(steps: dict[str, list[int]]) -> None:
-    """Lists what each run or store is about to lose. On a terminal it then asks."""
-    for place, going in steps.items():
-        note(f"{place}: {counted(len(going), 'step')} to remove" + (f" ({some(going)})" if going else ""))
-    if any(steps.values()) and _is_terminal():
-        click.confirm("Remove them?", abort=True, err=True)
-
-
-def _is_terminal() -> bool:
-    return bool(sys.stdin and sys.stdin.isatty())
-
-
-def _report_copied(verb: str, done: Copied, as_json: bool) -> None:
-    if as_json:
-        return print_json(done)
-    say(f"{verb} {_steps(done.steps)}, {format_size(done.sent_size)}." if done.steps else "Already up to date.")
-
-
-@click.command()
-@options.store
-@click.argument("ref")
-@click.argument("name")
-@click.option("--delete", is_flag=True, help="Take the tag off the step.")
-@options.local
-@options.run
-@options.as_json
+@store_command(
+    click.argument("ref"),
+    click.argument("name"),
+    click.option("--delete", is_flag=True, help="Take the tag off the step."),
+    options.local,
+    options.run,
+)
 def tag(store: str, ref: str, name: str, delete: bool, local: bool, run: str | None, as_json: bool) -> None:
     """Name a step, which keeps it from rotation. A tag in use moves.
 
@@ -71,17 +49,12 @@ def tag(store: str, ref: str, name: str, delete: bool, local: bool, run: str | N
       casckpt tag ckpt 500 release
     """
     Store(store).tag(ref, name, delete=delete, local=local, run=run)
-    if as_json:
-        return print_json({"tag": name})
-    say(f"Removed the tag {name} from {ref}." if delete else f"Tagged {ref} as {name}.")
+    answer(as_json, {"tag": name}, f"Removed the tag {name} from {ref}." if delete else f"Tagged {ref} as {name}.")
 
 
-@click.command()
-@options.store
-@click.argument("ref")
-@click.argument("metrics", metavar="NAME=NUMBER...", nargs=-1, required=True)
-@options.run
-@options.as_json
+@store_command(
+    click.argument("ref"), click.argument("metrics", metavar="NAME=NUMBER...", nargs=-1, required=True), options.run
+)
 def metric(store: str, ref: str, metrics: tuple[str, ...], run: str | None, as_json: bool) -> None:
     """Add metrics to a stored step. They count for `best`, in its trainer too.
 
@@ -91,17 +64,10 @@ def metric(store: str, ref: str, metrics: tuple[str, ...], run: str | None, as_j
     """
     values = options.metrics_from(metrics)
     Store(store).set_metrics(ref, values, run=run)
-    if as_json:
-        return print_json({"metrics": values})
-    say(f"Set {', '.join(values)} on {ref}.")
+    answer(as_json, {"metrics": values}, f"Set {', '.join(values)} on {ref}.")
 
 
-@click.command()
-@options.store
-@click.argument("ref")
-@options.local
-@options.run
-@options.as_json
+@store_command(click.argument("ref"), options.local, options.run)
 def rewind(store: str, ref: str, local: bool, run: str | None, as_json: bool) -> None:
     """Make a step the latest, so that training resumes from it.
 
@@ -113,18 +79,12 @@ def rewind(store: str, ref: str, local: bool, run: str | None, as_json: bool) ->
       casckpt rewind ckpt 400
     """
     info = Store(store).rewind(ref, local=local, run=run)
-    if as_json:
-        return print_json(info)
-    say(f"Run {info.run} now goes on from step {info.step}.")
-    if info.suspect:
+    answer(as_json, info, f"Run {info.run} now goes on from step {info.step}.")
+    if info.suspect and not as_json:
         say(f"That step is suspect: {info.suspect}. {LAST_GOOD_STEP}.", "red")
 
 
-@click.command()
-@options.store
-@click.argument("old")
-@click.argument("new")
-@options.as_json
+@store_command(click.argument("old"), click.argument("new"))
 def mv(store: str, old: str, new: str, as_json: bool) -> None:
     """Rename a run, with its steps, tags and history, in its remotes too.
 
@@ -136,18 +96,15 @@ def mv(store: str, old: str, new: str, as_json: bool) -> None:
       casckpt mv ckpt lr-3e-4 baseline
     """
     Store(store).rename(old, new)
-    if as_json:
-        return print_json({"run": new})
-    say(f"Renamed {old} to {new}.")
+    answer(as_json, {"run": new}, f"Renamed {old} to {new}.")
 
 
-@click.command()
-@options.store
-@click.argument("refs", metavar="[REF...]", nargs=-1)
-@click.option("--all", "whole", is_flag=True, help="Remove the whole run that --run names.")
-@click.option("--everywhere", is_flag=True, help="With --all: from the run's remotes too, so that it starts over.")
-@options.run
-@options.as_json
+@store_command(
+    click.argument("refs", metavar="[REF...]", nargs=-1),
+    click.option("--all", "whole", is_flag=True, help="Remove the whole run that --run names."),
+    click.option("--everywhere", is_flag=True, help="With --all: from the run's remotes too, so that it starts over."),
+    options.run,
+)
 def rm(store: str, refs: tuple[str, ...], whole: bool, everywhere: bool, run: str | None, as_json: bool) -> None:
     """Remove steps, tagged or not, and free their space.
 
@@ -162,20 +119,20 @@ def rm(store: str, refs: tuple[str, ...], whole: bool, everywhere: bool, run: st
     if not refs and not whole:
         raise UsageError("name the steps to remove, or a whole run with --run NAME --all")
     if everywhere and run is not None and not refs:
-        _confirm_removal(Store(store)._holdings(run))
+        with closing(RunEditor(Store(store)._collector, "latest", run, local=False)) as editor:
+            _confirm_removal(editor.steps_to_remove())
     with progress("Removing") as report:
         done = Store(store, progress=report).rm(*refs, run=run, all=whole, everywhere=everywhere)
     _report_collected(done, as_json)
 
 
-@click.command()
-@options.store
-@options.keep_rules
-@click.option("--no-keep-best", is_flag=True, help="Let the best steps by the run's recorded rule go too.")
-@click.option("--dry-run", is_flag=True, help="Only tell what would go.")
-@click.option("--squash-history", is_flag=True, help="Also drop a Hub repo's git history, for good.")
-@options.run
-@options.as_json
+@store_command(
+    options.keep_rules,
+    click.option("--no-keep-best", is_flag=True, help="Let the best steps by the run's recorded rule go too."),
+    click.option("--dry-run", is_flag=True, help="Only tell what would go."),
+    click.option("--squash-history", is_flag=True, help="Also drop a Hub repo's git history, for good."),
+    options.run,
+)
 def gc(
     store: str, no_keep_best: bool, dry_run: bool, squash_history: bool, run: str | None, as_json: bool, **rules: Any
 ) -> None:
@@ -201,17 +158,8 @@ def gc(
     _report_collected(done, as_json, dry_run)
 
 
-@click.command()
-@options.store
-@click.argument("url")
-@click.argument("refs", metavar="[REF...]", nargs=-1)
-@_only
-@options.public
-@options.run
-@options.as_json
-def push(
-    store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], public: bool, run: str | None, as_json: bool
-) -> None:
+@store_command(_copy_arguments)
+def push(store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], as_json: bool, **choices: Any) -> None:
     """Copy steps, by default all, to another store.
 
     Only what it lacks is sent, and nothing there is removed.
@@ -221,21 +169,12 @@ def push(
       casckpt push ckpt s3://bucket/ckpt latest best
     """
     with progress("Pushing") as report:
-        done = Store(store, progress=report).push(url, *refs, only=only or None, run=run, public=public)
+        done = Store(store, progress=report).push(url, *refs, only=only or None, **choices)
     _report_copied("Pushed", done, as_json)
 
 
-@click.command()
-@options.store
-@click.argument("url")
-@click.argument("refs", metavar="[REF...]", nargs=-1)
-@_only
-@options.public
-@options.run
-@options.as_json
-def pull(
-    store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], public: bool, run: str | None, as_json: bool
-) -> None:
+@store_command(_copy_arguments)
+def pull(store: str, url: str, refs: tuple[str, ...], only: tuple[str, ...], as_json: bool, **choices: Any) -> None:
     """Copy steps, by default all, from another store.
 
     \b
@@ -243,15 +182,11 @@ def pull(
       casckpt pull ckpt s3://bucket/ckpt latest --only model
     """
     with progress("Pulling") as report:
-        done = Store(store, progress=report).pull(url, *refs, only=only or None, run=run, public=public)
+        done = Store(store, progress=report).pull(url, *refs, only=only or None, **choices)
     _report_copied("Pulled", done, as_json)
 
 
-@click.command()
-@options.store
-@click.option("--repair-from", metavar="URL", help="Fetch what is damaged from this store.")
-@options.run
-@options.as_json
+@store_command(click.option("--repair-from", metavar="URL", help="Fetch what is damaged from this store."), options.run)
 def verify(store: str, repair_from: str | None, run: str | None, as_json: bool) -> None:
     """Check every stored byte that a step needs against its hash.
 
@@ -264,21 +199,45 @@ def verify(store: str, repair_from: str | None, run: str | None, as_json: bool) 
     with progress("Verifying") as report:
         opened = Store(store, progress=report)
         done = opened.verify(repair_from=repair_from, run=run)
-    if as_json:
-        print_json(done)
-    else:
+    if not as_json:
         for state, style, found in (("Repaired", "green", done.repaired), ("Damaged", "red", done.damaged)):
             for damage in found:
                 where = f"run {damage.run}" if damage.step is None else f"run {damage.run}, step {damage.step}"
                 names = ", ".join(damage.tensors[:_MOST_NAMES]) + (", ..." if damage.tensors[_MOST_NAMES:] else "")
                 say(f"{state}: {where}: {damage.problem}" + (f" ({names})" if names else ""), style)
-        advice = "mend them with --repair-from URL, or remove them with rm"
-        verdict = f"{len(done.damaged)} damaged; {advice}" if done.damaged else "all intact"
-        if not done.damaged and opened._has_suspect_latest(run):
-            verdict = f"stored as saved, but the latest is suspect. {LAST_GOOD_STEP}"
-        say(f"Checked {counted(done.checked, 'step')}: {verdict}.")
+    if done.damaged:
+        verdict = f"{len(done.damaged)} damaged; mend them with --repair-from URL, or remove them with rm"
+    elif any(head.suspect for history in histories(opened._repo, run).values() for head in history.heads):
+        verdict = f"stored as saved, but the latest is suspect. {LAST_GOOD_STEP}"
+    else:
+        verdict = "all intact"
+    answer(as_json, done, f"Checked {counted(done.checked, 'step')}: {verdict}.")
     if done.damaged:
         raise click.exceptions.Exit(DAMAGED)
+
+
+def _confirm_removal(steps: dict[str, list[int]]) -> None:
+    """Lists what each run or store is about to lose. On a terminal it then asks."""
+    for place, going in steps.items():
+        note(f"{place}: {counted(len(going), 'step')} to remove" + (f" ({some(going)})" if going else ""))
+    if any(steps.values()) and sys.stdin and sys.stdin.isatty():
+        click.confirm("Remove them?", abort=True, err=True)
+
+
+def _steps(steps: Sequence[StepInfo]) -> str:
+    return f"{counted(len(steps), 'step')} ({', '.join(refs(steps))})" if steps else "no steps"
+
+
+def _report_collected(done: Collected, as_json: bool, dry_run: bool = False) -> None:
+    remove, free = ("Would remove", "free about") if dry_run else ("Removed", "freed")
+    answer(as_json, done, f"{remove} {_steps(done.removed)} and {free} {format_size(done.freed_size)}.")
+    if done.waiting and not as_json:
+        say("More can be freed once other writers have finished; run gc again then.")
+
+
+def _report_copied(verb: str, done: Copied, as_json: bool) -> None:
+    text = f"{verb} {_steps(done.steps)}, {format_size(done.sent_size)}." if done.steps else "Already up to date."
+    answer(as_json, done, text)
 
 
 COMMANDS = (tag, metric, rewind, mv, rm, gc, push, pull, verify)

@@ -1,7 +1,7 @@
 """Waits for a run's new steps, through outages and from before the store exists."""
 
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 
 from casckpt._backends import retry
 from casckpt._base.clock import clock
@@ -23,16 +23,18 @@ _QUIET_WAIT = 60.0
 
 
 class Follower:
-    """It has a view and threads of its own, so that a request which hangs can be left behind."""
+    """Yields a run's new steps. It has threads of its own, so that a request which hangs can be left behind."""
 
     def __init__(self, repo: Repository, run: str | None, timeout: float, claims: bool = True) -> None:
-        self._repo, self._run, self._timeout = Repository(repo.backend, repo.threads), run, timeout
+        self._repo = Repository(repo.backend, repo.threads)
+        self._run = run
+        self._timeout = timeout
+        self._may_claim = claims
         self._thread = Pool(1, "casckpt-follow")
         self._known: set[CheckpointId] = set()
         """The saves that were there with the last one yielded. None of them is news if it becomes the latest."""
-        self._claim: tuple[CheckpointId, str] | None = None
-        """The last step that it claimed, and the claim's path."""
-        self._can_write = claims
+        self._claims: dict[CheckpointId, str] = {}
+        """The path of its claim on the last step that it yielded, if it made one."""
 
     def steps(self) -> Iterator[StepInfo]:
         with closing(self._thread), closing(self._repo):
@@ -40,42 +42,42 @@ class Follower:
                 yield info
 
     def _wait_for_step(self) -> StepInfo | None:
-        start, has_warned = clock.monotonic(), False
+        """Looks again and again until there is a new step. Returns None at the timeout, unless the last look failed."""
+        start = clock.monotonic()
+        has_warned = False
         while True:
-            problem: CasckptError | None = None
-            # What the caller has loaded through the same backend counts too.
-            if rest := min(self._repo.backend.rest_owed(), max(0, start + self._timeout - clock.monotonic())):
-                clock.sleep(rest)
-            try:
-                if info := self._look_until(start + self._timeout):
-                    return info
-            except CasckptError as error:
-                problem = error
+            outcome = self._look_until(start + self._timeout)
+            if isinstance(outcome, StepInfo):
+                return outcome
             waited = clock.monotonic() - start
-            is_over, is_absent = waited >= self._timeout, isinstance(problem, NotFoundError)
-            if is_absent and self._run and notices(self._repo, self._run, "to"):  # No step is going to come.
-                raise CasckptError(str(problem))
-            if problem and is_over and not (is_absent and self._known):
-                raise problem  # To end quietly would say that the run has been followed to its end.
-            if is_over:
+            is_absent = isinstance(outcome, NotFoundError)
+            if is_absent and self._run and notices(self._repo, self._run, "to"):  # After a rename, no step will come.
+                raise CasckptError(str(outcome))
+            if waited >= self._timeout:
+                if outcome and not (is_absent and self._known):
+                    raise outcome  # To end quietly would say that the run has been followed to its end.
                 return None
-            if problem and not has_warned and (not is_absent or waited >= _QUIET_WAIT):
-                warn(f"still waiting for a step to follow: {problem}")
+            if outcome and not has_warned and (not is_absent or waited >= _QUIET_WAIT):
+                warn(f"still waiting for a step to follow: {outcome}")
                 has_warned = True
-            retry.pause(min(self._pause(waited), self._timeout - waited))
+            pause = max(_SHORTEST_PAUSE, min(waited / _LOOKS_PER_WAIT, _LONGEST_PAUSE))
+            retry.pause(min(pause, self._timeout - waited))
 
-    def _pause(self, waited: float) -> float:
-        return max(_SHORTEST_PAUSE, min(waited / _LOOKS_PER_WAIT, _LONGEST_PAUSE))
-
-    def _look_until(self, deadline: float) -> StepInfo | None:
+    def _look_until(self, deadline: float) -> StepInfo | CasckptError | None:
+        """Looks once, on its own thread, and returns the new step or the error, if there is either."""
+        # The rest that a service is owed also counts what the caller has loaded through the same backend.
+        if rest := min(self._repo.backend.rest_owed(), max(0, deadline - clock.monotonic())):
+            clock.sleep(rest)
         looking = self._thread.submit(self._look)
-        patience = max(deadline - clock.monotonic(), SILENCE)
-        if not clock.wait_for(looking, patience):
-            raise UnreachableError(f"{self._repo.url} did not answer in time; check the network and the endpoint")
-        return looking.result()
+        if not clock.wait_for(looking, max(deadline - clock.monotonic(), SILENCE)):
+            return UnreachableError(f"{self._repo.url} did not answer in time; check the network and the endpoint")
+        try:
+            return looking.result()
+        except CasckptError as error:
+            return error
 
     def _look(self) -> StepInfo | None:
-        """The newest healthy step, if it is new."""
+        """Lists the run, and returns its newest healthy step if that is news."""
         if self._known and self._run:
             # One listing is enough. If it misses the steps, as it can beside a rotation, the next one has them.
             resolver.require_folder(self._repo)
@@ -93,24 +95,24 @@ class Follower:
             return None
         info = describe_with_config(history, newest, self._repo)
         self._move_claim(history, newest)
-        self._run, self._known = history.run, {checkpoint.id for checkpoint in history.checkpoints}
+        self._run = history.run
+        self._known = {checkpoint.id for checkpoint in history.checkpoints}
         return info
 
     def _move_claim(self, history: History, checkpoint: Checkpoint) -> None:
         """Claims the step if it awaits a score. The claim before is withdrawn, unless its score has ended it."""
-        repo, before, self._claim = self._repo, self._claim, None
-        skipped = before and history.with_id(before[0])
-        stale = [before[1]] if before and skipped and skipped.lacks_best_metric else []
+        repo = self._repo
+        stale = [path for key, path in self._claims.items() if (old := history.with_id(key)) and old.lacks_best_metric]
+        self._claims = {}
 
         def work() -> None:
             if checkpoint.lacks_best_metric:
                 path = put_claim(repo, history.run, checkpoint.sequence, checkpoint.step, checkpoint.author)
-                self._claim = checkpoint.id, path
+                self._claims[checkpoint.id] = path
             repo.delete(stale)
 
-        if self._can_write and (stale or checkpoint.lacks_best_metric):
-            with suppress(CasckptError):  # A follower that cannot write has no score to send either.
-                try:
-                    repo.transact(f"Evaluate step {checkpoint.step}", work)
-                except AccessError:
-                    self._can_write = False
+        if self._may_claim and (stale or checkpoint.lacks_best_metric):
+            try:
+                repo.transact(f"Evaluate step {checkpoint.step}", work)
+            except CasckptError as error:  # A follower that cannot write has no score to send either.
+                self._may_claim = not isinstance(error, AccessError)

@@ -20,17 +20,23 @@ _RECENT_CHUNKS = 8
 
 
 class NoSuchTensorError(NotFoundError, KeyError):
+    """A path that an open step does not have."""
+
     __str__ = NotFoundError.__str__  # A KeyError would print its message in quotes.
 
 
 class _SliceReader:
+    """Reads the chunks for slices of one step's tensors, and keeps the last few."""
+
     def __init__(self, contents: Contents, reader: ChunkReader) -> None:
-        self._reader, blobs = reader, contents.blobs()
+        self._reader = reader
+        blobs = contents.blobs()
         *starts, self._size = accumulate((blob.size for blob in blobs), initial=0)
         self._starts = dict(zip(blobs, starts, strict=True))
         self._recent: OrderedDict[bytes, bytes] = OrderedDict()
 
     def fill(self, parts: Sequence[ChunkSlice]) -> None:
+        """Gives each part the plain bytes of its chunk."""
         waiting: dict[bytes, list[ChunkSlice]] = defaultdict(list)
         for part in parts:
             if not (chunk := part.chunk_id):
@@ -98,7 +104,8 @@ class LazyStep(Mapping[str, LazyTensor]):
     """A step's tensors, by the paths that `show` lists. As in `only=`, `/` and `.` may stand for each other."""
 
     def __init__(self, label: str, contents: Contents, reader: ChunkReader) -> None:
-        self._label, shared = label, _SliceReader(contents, reader)
+        self._label = label
+        shared = _SliceReader(contents, reader)
         self._tensors = {entry.path: LazyTensor(entry, shared) for entry in catalog(contents)}
         self._dotted = {path.replace("/", "."): tensor for path, tensor in self._tensors.items()}
 

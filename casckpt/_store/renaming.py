@@ -30,7 +30,7 @@ def require_renamable(stores: Sequence[Repository], old: str, new: str) -> None:
     for repo in stores:
         repo.refresh(packs=False)
         _require_no_other_rename(repo, old, new)
-        _require_movable(repo, resolver.settled_history(repo, old))
+        _require_movable(repo, _confirmed_history(repo, old))
         authors |= _authors_under_either(repo, old, new)
     if not authors or (renames.notices(stores[0], old, "to") and not _authors_under_either(stores[0], old, new)):
         resolver.history_of(stores[0], "latest", old)  # It says why the run has no steps.
@@ -49,15 +49,20 @@ def has_namesake(remote: Repository, local: Repository, old: str, new: str) -> b
     return bool(here and there) and here.isdisjoint(there)
 
 
+def _confirmed_history(repo: Repository, run: str) -> History:
+    """Lists the run, and reads its objects themselves: they are deleted for their copies, so no summary will do."""
+    return resolver.confirmed([repo], partial(resolver.settled_history, repo, run))
+
+
 def _authors_under_either(repo: Repository, old: str, new: str) -> set[str]:
-    """Those of the run under its old name, or under the new one where the rename is done."""
+    """Returns the authors of the run under its old name, or under the new one where the rename is done."""
     history = History(old).updated(repo)
     is_done = not history.checkpoints and any(each.other == new for each in renames.notices(repo, old, "to"))
     return _authors(History(new).updated(repo) if is_done else history)
 
 
 def _authors(history: History) -> set[str]:
-    """Authors are random, so two histories that share one are of the same run."""
+    """Returns all who saved steps of the run. Authors are random, so histories that share one are of the same run."""
     return {checkpoint.author for checkpoint in history.checkpoints}.union(*(head.seen for head in history.heads))
 
 
@@ -69,7 +74,7 @@ def _require_no_other_rename(repo: Repository, old: str, new: str) -> None:
 
 
 def _require_movable(repo: Repository, history: History) -> None:
-    """A mark or score that cannot be read would be left behind, and with it the knowledge that one is lost."""
+    """Raises if a record, mark or score cannot be read. It would be left behind, and its loss go unnoticed."""
     refuse_parts(history, "rename the run in its remote, and go on from there")
     metrics = {head.best.metric for head in history.heads if head.best}
     for checkpoint in history.checkpoints:
@@ -92,10 +97,11 @@ class Rename:
         self._repo, self._old, self._new = repo, old, new
         self._arrived = History(new)
         self._successors: dict[frozenset[str], list[Copy]] = {}
-        """By the paths of a checkpoint's manifests and marks."""
+        """The copies that it has put under the new name, by the paths of the original's manifests and marks."""
         self._copied: set[ScoreName | SegmentName] = set()
 
     def run(self) -> None:
+        """Copies the run to the new name, switches readers over, and deletes the old objects until none is left."""
         repo, old, new = self._repo, self._old, self._new
         history = self._listed()
         # Steps that a job has left under the old name join a run that is whole without them.
@@ -123,7 +129,7 @@ class Rename:
     def _listed(self) -> History:
         """Lists both names, and then the packs. Returns what the old name has."""
         self._repo.refresh(packs=False, run=self._new)
-        history = resolver.settled_history(self._repo, self._old)
+        history = _confirmed_history(self._repo, self._old)
         self._repo.refresh(manifests=False)
         return history
 
@@ -156,22 +162,26 @@ class Rename:
         self._repo.backend.put(name.path, [seal_segment(name, rows)])
 
     def _is_copied(self, checkpoint: Checkpoint) -> bool:
-        """A sweep's listing can miss both the manifest that comes and the one that goes, so no tombstone may stand."""
+        """Whether its copies are listed, and none of their packs has a tombstone.
+
+        A collector that put its tombstone earlier can miss both the manifest that comes and the one that goes.
+        """
         copies = self._successors.get(_paths(checkpoint), [])
         return bool(copies) and all(copy.name.path in self._repo.manifests and copy.is_held() for copy in copies)
 
     def _copy(self, checkpoint: Checkpoint, writer: WriteSession) -> None:
+        """Puts a checkpoint under the new name, unless it has just been rotated out or tagged."""
         try:
-            copies = list(map(partial(self._commit, checkpoint, writer), checkpoint.variants))
+            copies = [self._commit(checkpoint, writer, variant) for variant in checkpoint.variants]
+            self._successors[_paths(checkpoint)] = copies
         except (DamagedError, NotFoundError):
             listed = History.listed(self._repo, self._old).with_id(checkpoint.id)
             if listed and _paths(listed) == _paths(checkpoint):
                 raise
-        else:  # Otherwise it has just been rotated out, or tagged.
-            self._successors[_paths(checkpoint)] = copies
         writer.lease.renew()
 
     def _commit(self, checkpoint: Checkpoint, writer: WriteSession, variant: list[Copy]) -> Copy:
+        """Puts one variant of a checkpoint under the new name, with its tags."""
         repo, new = self._repo, self._new
         copy, body = hold(writer, Checkpoint(variant))
         record = repo.record(copy.name)

@@ -8,6 +8,8 @@ from casckpt._store.reports.info import StepInfo
 
 @dataclass(frozen=True, repr=False)
 class Collected(Result):
+    """What `rm` or `gc` removed, and the bytes that this freed."""
+
     removed: tuple[StepInfo, ...]
     freed_size: int
     waiting: bool
@@ -16,6 +18,8 @@ class Collected(Result):
 
 @dataclass(frozen=True, repr=False)
 class Copied(Result):
+    """What `push` or `pull` copied, and the bytes that crossed the wire."""
+
     steps: tuple[StepInfo, ...]
     """Those that the other side lacked."""
     sent_size: int
@@ -34,6 +38,8 @@ class Damage(Result):
 
 @dataclass(frozen=True, repr=False)
 class Verified(Result):
+    """What `verify` found, and what it repaired."""
+
     checked: int
     """How many steps."""
     damaged: tuple[Damage, ...]

@@ -1,14 +1,13 @@
-"""`Store`: what the command line does, as methods."""
+"""The class `Store`, which does what the command line does. Its methods check their arguments, and hand the work on."""
 
 import math
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import closing
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from casckpt._backends.base import refuse_if_public
 from casckpt._backends.options import Options, pickled
 from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
@@ -24,34 +23,31 @@ from casckpt._store.copy.exchange import copy_steps
 from casckpt._store.editing import RunEditor
 from casckpt._store.following import Follower
 from casckpt._store.gc.collector import Collector
-from casckpt._store.gc.requested import collect, remove, remove_run, stored_size
-from casckpt._store.gc.room import make_room, retrying_if_full
+from casckpt._store.gc.requested import collect, remove
 from casckpt._store.history import loading, resolver
-from casckpt._store.history.checkpoints import Checkpoint
-from casckpt._store.history.commit import Draft, Lineage, add_score, clean_metrics, last_contents
-from casckpt._store.history.health import suspect_heads
+from casckpt._store.history.commit import Draft, clean_metrics
 from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref, clean_tags
 from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, rules_of
-from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.cache import ChunkCache
 from casckpt._store.repo.meter import Meter, Progress
-from casckpt._store.repo.renames import require_writable_name
 from casckpt._store.repo.repo import Repository
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
 from casckpt._store.reports.saves import Save, saves_of_runs
 from casckpt._store.results import Collected, Copied, Verified
-from casckpt._store.verification import verify
+from casckpt._store.saving import save_files
+from casckpt._store.scoring import add_score
+from casckpt._store.verification import verify, verify_and_repair
 
 # These, and numpy with them, are imported by the methods that need them, so that `ls` starts quickly.
 if TYPE_CHECKING:
     from casckpt._files.export import Exported
     from casckpt._store.lazy import LazyStep
-    from casckpt._store.prefetching import Prefetched
     from casckpt._store.reports.diff import Difference
     from casckpt._store.reports.du import Shown, Usage
     from casckpt._store.reports.estimate import Estimate
     from casckpt._store.reports.page import Report
+    from casckpt._store.state_loader import StateLoader
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -78,14 +74,15 @@ class Store:
         cache: Location | None = None,
         storage_options: Options | None = None,
     ) -> None:
-        backend, self._threads = open_backend(path_or_url, storage_options), threads
-        self._repo = Repository(backend, thread_count(threads), meter=Meter(progress))
+        self._threads = threads
+        self._repo = Repository(
+            open_backend(path_or_url, storage_options), thread_count(threads), meter=Meter(progress)
+        )
         self._collector = Collector(self._repo)
         self._cache = None if cache is None else ChunkCache(cache)
-        self._prefetched: Prefetched | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A pickle opens the same place anew. It has no `progress`, and no credential but those in the options."""
+        """Pickles it as a call that opens the same place anew, with no `progress` and no ambient credential."""
         cache = self._cache and os.path.dirname(self._cache.folder)
         return pickled(type(self), self._repo.url, threads=self._threads, cache=cache)
 
@@ -142,13 +139,9 @@ class Store:
 
     def du(self, *, run: str | None = None) -> "Usage":
         """Measures the bytes that each step needs, and what removing it alone would free."""
-        from casckpt._store.reports.du import Usage, step_usages
+        from casckpt._store.reports.du import measure_usage
 
-        everything = resolver.histories(self._repo, None)
-        runs = everything if run is None else resolver.histories(self._repo, run)
-        self._collector.look()
-        steps = step_usages(self._repo, self._collector.liveness, everything.values(), runs)
-        return Usage(steps, stored_size(self._repo), sum(info.plain_size for info in self.ls()))
+        return measure_usage(self._collector, run)
 
     def diff(self, a: Ref, b: Ref, *, run: str | None = None) -> "Difference":
         """Compares the config, metrics, tensors and files of `a` and `b`. Unchanged chunks are not read."""
@@ -167,7 +160,7 @@ class Store:
         return Rows(estimate(paths, exclude, thread_count(None), progress))
 
     def load(self, ref: Ref = "latest", *, only: Patterns | None = None, run: str | None = None) -> Any:
-        """Returns what a step holds, in built-in containers."""
+        """Reads a step, or `only` some of its paths, and returns what it holds in built-in containers."""
         selection = _selection(only)
         load = partial(loading.load, only=selection, cache=self._cache)
         return loading.read_ref(self._repo, ref, run, selection, load)
@@ -180,38 +173,16 @@ class Store:
         only: Patterns | None = None,
         run: str | None = None,
     ) -> int:
-        """Restores as `Run.resume` does, and returns the step. It writes nothing, leaves the global random number
-        generators alone, and casts floats to the state's types. The state changes only once all is read and checked.
+        """Restores a step into the dict `state`, as `Run.resume` does, and returns the step.
+
+        It writes nothing, leaves the global random number generators alone, and casts floats to the state's types.
+        The state changes only once all is read and checked.
         """
-        if not isinstance(state, MutableMapping):
-            raise UsageError(
-                f"load_into restores into a dict, such as {{'model': model}}, not a {type(state).__name__}"
-            )
-        selection = _selection(only)
-        # A partial copy will do if it has all the entries of the state.
-        needed = selection or _selection([key for key in map(str, state) if key.strip()] or None)
-
-        def fetch(checkpoint: Checkpoint) -> tuple[int, Callable[[], None]]:
-            return checkpoint.step, loading.fetch_for(state, checkpoint, selection, self._cache).apply
-
-        ready, self._prefetched = self._prefetched, None
-        if ready and ready.answers(ref, run, needed):
-            loading.fetch_for(state, ready.checkpoint, selection, self._cache, ready.step).apply()
-            return ready.checkpoint.step
-        step, apply = loading.read_ref(self._repo, ref, run, needed, fetch)
-        apply()
-        return step
+        return self._loader.load_into(state, ref, run, _selection(only))
 
     def fetch(self, ref: Ref, only: Patterns | None = None, *, run: str | None = None) -> int:
         """Brings a step into the cache, and returns its number. The next `load_into` of `ref` makes no request."""
-        from casckpt._store.prefetching import prefetch
-
-        if not self._cache:
-            raise UsageError("fetch fills a cache, and this Store has none; make it with Store(url, cache=FOLDER)")
-        selection, self._prefetched = _selection(only), None
-        read = partial(prefetch, ref=ref, run=run, only=selection, cache=self._cache)
-        self._prefetched = ready = loading.read_ref(self._repo, ref, run, selection, read)
-        return ready.checkpoint.step
+        return self._loader.fetch(ref, run, _selection(only))
 
     def follow(self, *, timeout: float | str | timedelta | None = None, run: str | None = None) -> Iterator[StepInfo]:
         """Yields the latest step's `info`, and then that of each newer latest, until none has come for `timeout`.
@@ -245,38 +216,27 @@ class Store:
         precision: Literal["compact"] | None = None,
         public: bool = False,
     ) -> StepInfo:
-        """Stores a file or folder as a step above the latest, by default the one in its name.
+        """Stores a file or folder as a step above the latest. By default, the step is the number in its name.
 
-        From it on, the ref "best" goes by `best`. `precision="compact"` rounds the optimizer's moments in it.
-        A repo or bucket that anyone can read needs `public`, here and in `push` and `pull`.
+        `best` is the metric that the ref "best" goes by from now on. `precision="compact"` rounds the optimizer's
+        moments. A repo or bucket that anyone can read needs `public`, here and in `push` and `pull`.
         """
         from casckpt._files import scan
         from casckpt._files.trainers import step_of
 
-        repo, run = self._repo, resolver.run_name(run)
+        run = resolver.run_name(run)
         step = parse_count(step_of(path) if step is None else step, "the step", least=0)
         metrics, tags = clean_metrics(metrics), clean_tags(tags)
         rule = None if best is None else best_rule(Keep(best=best, best_mode=best_mode))
-        rules = parse_compact(precision)
-        scanned = scan(path, exclude=exclude, skip=[repo.backend.folder] if repo.backend.folder else [])
+        rounding = parse_compact(precision)
+        own_folder = self._repo.backend.folder
+        scanned = scan(path, exclude=exclude, skip=[own_folder] if own_folder else [])
         if not scanned.files:
             raise UsageError(f"{os.fspath(path)!r} has no files to save")
-        draft = Draft(step, Contents(files=scanned.files), metrics, tags, scanned, rules, keep=rules_of(None))
-        repo.retrying(partial(repo.backend.create, own=True))
-        if not public:
-            repo.retrying(partial(refuse_if_public, repo.backend))
-        repo.refresh(packs=False)
-        history = resolver.settled_history(repo, run)
-        require_writable_name(repo, run)
-        lineage = Lineage.without_resume(history, step, rule, "save a later step, remove that one, or use another run")
-        bases = Bases(keeps_everything=True)
-        # In the cloud a base would have to come down for a delta to go up.
-        if repo.backend.cheap_reads:
-            bases.follow(last_contents(history))
-        commit = partial(lineage.commit, repo, draft, partial(draft.store, bases))
-        retrying_if_full(commit, partial(make_room, self._collector, "main"))
+        draft = Draft(step, Contents(files=scanned.files), metrics, tags, scanned, rounding, keep=rules_of(None))
+        info = save_files(self._collector, run, draft, rule, public=public)
         scanned.require_whole(step)
-        return self._describe_last(lineage, history)
+        return info
 
     def restore(self, ref: Ref, out: Location, *, overwrite: bool = False, run: str | None = None) -> None:
         """Writes a step's files into the folder `out`, byte for byte."""
@@ -328,9 +288,7 @@ class Store:
     def rewind(self, ref: Ref, *, local: bool = False, run: str | None = None) -> StepInfo:
         """Makes a stored step the latest, which abandons those that do not lead to it. `local` is as for `tag`."""
         with closing(RunEditor(self._collector, ref, run, local=local)) as editor:
-            latest = editor.rewind()
-        history = History(latest.run).updated(self._repo)
-        return describe(history, [history.with_id(latest.id) or latest], self._repo)[0]
+            return editor.rewind()
 
     def rename(self, old: str, new: str) -> None:
         """Renames a run with its steps, tags and history, here and in its remotes. No chunk is copied.
@@ -343,15 +301,7 @@ class Store:
 
     def set_metrics(self, ref: Ref, metrics: Mapping[str, float], *, run: str | None = None) -> None:
         """Adds metrics to a stored step, or replaces their values. They count for `best`, in its trainer too."""
-        cleaned = clean_metrics(metrics)
-
-        def work() -> None:
-            # Like the read that it follows, it takes the store's only run.
-            checkpoint = resolver.find(self._repo, ref, run)[1]
-            if cleaned:
-                add_score(self._repo, checkpoint, cleaned)
-
-        self._transact("Set metrics", work)
+        self._transact("Set metrics", partial(add_score, self._repo, ref, run, clean_metrics(metrics)))
 
     def rm(self, *refs: Ref, run: str | None = None, all: bool = False, everywhere: bool = False) -> Collected:
         """Removes steps, tagged or not, and frees their space. If a ref is unknown, none is removed.
@@ -364,16 +314,15 @@ class Store:
             raise UsageError("--all removes a whole run, so name it with --run NAME; `casckpt runs` lists them")
         if everywhere and not all:
             raise UsageError("--everywhere goes with --all; remove single steps from a remote by its URL")
-        if everywhere:
-            with closing(RunEditor(self._collector, "latest", run, local=False)) as editor:
-                return editor.remove_everywhere()
+        if all:
+            with closing(RunEditor(self._collector, "latest", run, local=not everywhere)) as editor:
+                return editor.remove_run()
 
-        def work() -> Collected:
-            if all:
-                return remove_run(self._collector, resolver.run_name(run))
-            return remove(self._collector, resolver.select(self._repo, refs, run, reading=False) if refs else {})
+        def remove_steps() -> Collected:
+            select = partial(resolver.select, self._repo, refs, run, reading=False)
+            return remove(self._collector, resolver.confirmed([self._repo], select) if refs else {})
 
-        return self._transact("Remove a run" if all else "Remove steps", work)
+        return self._transact("Remove steps", remove_steps)
 
     def gc(
         self,
@@ -414,39 +363,33 @@ class Store:
         self, url: Location, *refs: Ref, only: Patterns | None = None, run: str | None = None, public: bool = False
     ) -> Copied:
         """Copies the steps named, or else all, to another store: whole, or `only` some paths. Nothing is removed."""
-        with self._other(url) as other:
-            return copy_steps(self._repo, other._collector, refs, run, _selection(only), pulling=False, public=public)
+        with closing(self._other(url)) as other:
+            return copy_steps(self._repo, Collector(other), refs, run, _selection(only), pulling=False, public=public)
 
     def pull(
         self, url: Location, *refs: Ref, only: Patterns | None = None, run: str | None = None, public: bool = False
     ) -> Copied:
         """Copies the steps named, or else all, from another store: whole, or `only` some paths."""
-        with self._other(url) as other:
-            return copy_steps(other._repo, self._collector, refs, run, _selection(only), pulling=True, public=public)
+        with closing(self._other(url)) as other:
+            return copy_steps(other, self._collector, refs, run, _selection(only), pulling=True, public=public)
 
     def verify(self, *, repair_from: Location | None = None, run: str | None = None) -> Verified:
         """Decodes everything that the steps need. With `repair_from`, fetches what is damaged from there."""
-        return verify(self._collector, run, None if repair_from is None else lambda: self._other(repair_from)._repo)
+        if repair_from is None:
+            return verify(self._repo, run)
+        with closing(self._other(repair_from)) as source:
+            return verify_and_repair(self._collector, run, source)
 
-    def _has_suspect_latest(self, run: str | None) -> bool:
-        """Whether the latest step of the run, or of any run, is suspect."""
-        return bool(suspect_heads(resolver.histories(self._repo, run).values()))
+    @cached_property
+    def _loader(self) -> "StateLoader":
+        from casckpt._store.state_loader import StateLoader
 
-    def _holdings(self, run: str) -> dict[str, list[int]]:
-        """The run's steps in this store and in each of its remotes, by URL."""
-        with closing(RunEditor(self._collector, "latest", run, local=False)) as editor:
-            return {url: [each.step for each in history.checkpoints] for url, history in editor.holdings().items()}
+        return StateLoader(self._repo, self._cache)
 
-    def _describe_last(self, lineage: Lineage, history: History) -> StepInfo:
-        history = history.updated(self._repo)
-        saved = [c for c in history.checkpoints if lineage.last and c.author == lineage.last.author]
-        return describe(history, saved, self._repo)[-1]
-
-    def _other(self, url: Location) -> "Store":
-        other = Store(url, threads=self._repo.threads)
-        other._repo.meter = self._repo.meter
-        if other._repo.url == self._repo.url:
-            raise UsageError(f"{other._repo.url} is the store itself; name another folder or URL")
+    def _other(self, url: Location) -> Repository:
+        other = Repository(open_backend(url), self._repo.threads, meter=self._repo.meter)
+        if other.url == self._repo.url:
+            raise UsageError(f"{other.url} is the store itself; name another folder or URL")
         return other
 
     def _transact(self, message: str, work: Callable[[], T]) -> T:

@@ -1,11 +1,12 @@
-"""What has to cross the wire for a chunk, given what the other store holds."""
+"""Sends chunks to another store: each as it is stored, or as a new delta on what that store already holds."""
 
 from collections.abc import Iterator, Sequence
 
 from casckpt._base.errors import DamagedError
-from casckpt._format.contents import ID_SIZE, Buffer, Contents, LiveBlob
+from casckpt._format.contents import ID_SIZE, AnyBlob, Blob, Buffer, Contents, LiveBlob
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.pack import MAX_CHAIN_DEPTH, Encoded, PackedChunk
+from casckpt._format.precision import round_blob, rounded
 from casckpt._store.repo import chunks
 from casckpt._store.repo.bases import Bases, ChunkPosition, stored_places
 from casckpt._store.repo.chunks import Chunk
@@ -24,14 +25,21 @@ def send(
     reader: ChunkReader, writer: WriteSession, wanted: dict[bytes, ChunkPosition], bases: Bases, *, pulling: bool
 ) -> list[bytes]:
     """Copies the chunks that the writer's store lacks, and returns those that could not be read."""
-    findings = writer.repo.findings
+    source, target = reader.repo, writer.repo
+    if pulling and target.backend.cheap_reads:
+        reader.prefer(target)
     for _ in range(_MOST_PASSES):
-        missing, alarm = lacking(writer, wanted), findings.last_alarm
-        if (failed := _send_missing(reader, writer, wanted, missing, bases, pulling)) or findings.last_alarm == alarm:
+        missing = lacking(writer, wanted)
+        alarm = target.findings.last_alarm
+        reader.locate_chunks({chunk: place.size for chunk, place in missing.items()})
+        if not pulling and source.backend.cheap_reads and not target.backend.cheap_reads:
+            source.read_indexes()  # Any of its packs may have a base. A folder gives its own.
+        failed = transfer(reader, writer, missing, recoder(reader, target, wanted, missing, bases, pulling=pulling))
+        if failed or target.findings.last_alarm == alarm:
             return failed
         # Damage was met in a base, so the chunks that passed on trust have to be checked too.
         writer.flush()
-    raise DamagedError(f"{writer.repo.url} keeps giving back other bytes than were written; check the disk")
+    raise DamagedError(f"{target.url} keeps giving back other bytes than were written; check the disk")
 
 
 def send_contents(
@@ -43,21 +51,27 @@ def send_contents(
     return store_blobs(writer, contents, bases, is_snapshot=True)
 
 
-def _send_missing(
+def send_rounded(
     reader: ChunkReader,
     writer: WriteSession,
-    wanted: dict[bytes, ChunkPosition],
-    missing: dict[bytes, ChunkPosition],
+    contents: Contents,
+    precision: dict[str, str],
     bases: Bases,
+    *,
     pulling: bool,
-) -> list[bytes]:
-    source, target = reader.repo, writer.repo
-    if pulling and target.backend.cheap_reads:
-        reader.prefer(target)
-    reader.locate_chunks({chunk: place.size for chunk, place in missing.items()})
-    if not pulling and source.backend.cheap_reads and not target.backend.cheap_reads:
-        source.read_indexes()  # Any of its packs may have a base. A folder gives its own.
-    return transfer(reader, writer, missing, recoder(reader, target, wanted, missing, bases, pulling=pulling))
+    is_part: bool = False,
+) -> Contents:
+    """Sends a step's contents, or with `is_part` one rank's, rounded to `precision`. Returns them as stored."""
+
+    def round_stored(blob: Blob, rounding: str) -> AnyBlob:
+        return round_blob(blob, rounding, reader.random_access(blob))
+
+    writer.repo.backend.restrict(contents.withheld)
+    if precision:
+        # With no size, as the meter counts these once they are rounded.
+        reader.locate_chunks({chunk: 0 for blob in contents.blobs() for chunk in blob.ids})
+        contents = rounded(contents, precision, round_stored, is_part=is_part)
+    return send_contents(reader, writer, contents, bases, pulling=pulling)
 
 
 def recoder(
@@ -83,7 +97,8 @@ def recoder(
     keeps_links = pulling and fetched <= sum(place.plain_size for place in missing.values())
 
     def recode(chunk: Chunk) -> list[Encoded]:
-        entry, place = chunk.chain[-1], missing[chunk.chain[-1].id]
+        entry = chunk.chain[-1]
+        place = missing[entry.id]
         held, links = _split(target, chunk.chain)
         previous = encoder.previous(place)
         if not entry.delta:
@@ -96,7 +111,7 @@ def recoder(
             and encoder.allows(place, held + links)
             and (keeps_links or (len(links) == 1 and (held == previous or len(held) == 1)))
         ):
-            parts = [as_stored(chunk, link) for link in links]
+            parts = [as_stored(chunk, link) for link in links]  # The target's chain goes on with the source's links.
         else:
             return [encoder.encode(place, entry.id, chunk.plain, held)]
         encoder.remember(place, chunk.plain, parts)
@@ -106,7 +121,7 @@ def recoder(
 
 
 def _split(target: Repository, chain: DeltaChain) -> tuple[DeltaChain, DeltaChain]:
-    """Like `Index.split`, but a base counts only if the target can rely on it."""
+    """Cuts the chain as `Index.split` does, at the last base that the target can rely on."""
     while True:
         held, _ = target.index.split(chain)
         if not held or chunks.can_rely_on(target, held[-1].id):
@@ -148,6 +163,7 @@ class LocalBaseCache:
         return out if chain and chunks.chunk_id(out) == base.id else None
 
     def remember(self, place: ChunkPosition, stored: Sequence[Encoded]) -> None:
+        """Keeps in memory what was sent of an 8- or 16-bit tensor, while there is room."""
         # Wider floats change too much for a delta to fit beside its root.
         for part in stored if ITEM_SIZES[place.blob.dtype] <= 2 else ():
             if not part.unlikely_base and self._used + len(part.data) <= self._room:
@@ -164,6 +180,7 @@ class LocalBaseCache:
         return self._local.index.delta_chain(base.id) if self._local.backend.cheap_reads else None
 
     def _chain(self, chunk: bytes) -> list[Encoded]:
+        """Returns the chunk's chain from memory, root first, or nothing if a link of it is not there."""
         chain: list[Encoded] = []
         while len(chain) <= MAX_CHAIN_DEPTH and (link := self._sent.get(chunk)):
             chain.insert(0, link)

@@ -9,7 +9,7 @@ from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, Usag
 from casckpt._format.selection import Selection
 from casckpt._store.copy.notes import note_holdings
 from casckpt._store.copy.reduction import Reduction, copies_holding
-from casckpt._store.copy.sync import copy_checkpoints, survey_target
+from casckpt._store.copy.sync import STEPS_RECHECKED, copy_checkpoints
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.room import make_room, retrying_if_full
 from casckpt._store.history import resolver
@@ -18,11 +18,18 @@ from casckpt._store.history.resolver import Ref
 from casckpt._store.repo import log
 from casckpt._store.repo.renames import require_whole_run, require_writable_name
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.summary import extend_summary
+from casckpt._store.repo.summary import extend_summary, read_records
 from casckpt._store.reports.info import StepInfo, describe
 from casckpt._store.results import Copied
 
 _MOST_NAMED = 3
+
+
+def prepare_for_writing(repo: Repository, *, own: bool, public: bool) -> None:
+    """Creates the store's place if need be, and refuses one that anyone can read, unless that is allowed."""
+    repo.retrying(partial(repo.backend.create, own=own))
+    if not public:
+        repo.retrying(partial(refuse_if_public, repo.backend))
 
 
 def copy_steps(
@@ -44,18 +51,21 @@ def copy_steps(
         raise UsageError(f"the refs name run {named}, not {run!r}; a step keeps its run's name when it is copied")
     for history in selected:
         require_whole_run(source, history.run)
-    sending = {history: copies_holding(history, steps, only) if only else steps for history, steps in selected.items()}
-    repo.retrying(partial(repo.backend.create, own=pulling))
-    if not public:
-        repo.retrying(partial(refuse_if_public, repo.backend))
-
+    sending = {
+        history: [copies_holding(step, only) if only else step for step in steps] for history, steps in selected.items()
+    }
+    prepare_for_writing(repo, own=pulling, public=public)
     unreadable: list[CasckptError] = []
 
     def work() -> Copied:
         unreadable.clear()
         steps: list[StepInfo] = []
         sent = 0
-        survey_target(repo, sending.values())
+        repo.refresh(packs=False)
+        # Read at once, and not run after run.
+        recent = {(c.run, *c.id) for checkpoints in sending.values() for c in checkpoints[-STEPS_RECHECKED:]}
+        if there := [name for name in repo.manifests.values() if (name.run, name.sequence, name.author) in recent]:
+            read_records(repo, there)
         for history in sending:
             require_writable_name(repo, history.run)
         for history, checkpoints in sending.items():
@@ -89,6 +99,7 @@ def copy_steps(
 
 
 def _left_out(errors: list[CasckptError], result: Copied) -> CasckptError:
+    """Returns one error for the steps that could not be read."""
     named = "; ".join(map(str, errors[:_MOST_NAMED]))
     if not result.steps and len(errors) == 1:
         return errors[0]

@@ -16,13 +16,14 @@ from casckpt._store.repo.writer import WriteSession, write_session
 
 
 class ChunkKeeper:
-    """A reader's `Keeper`, which stores what a pull would. It commits nothing, and its failure stops no read."""
+    """Stores the chunks that a reader reads, as a pull would. It commits nothing, and its failure stops no read."""
 
     def __init__(self, writer: WriteSession, copy: Copy) -> None:
         self._writer = writer
         self.error: CasckptError | None = None
-        """Why it has stopped."""
-        wanted, reader = stored_places(copy.repo.contents(copy.name)), ChunkReader([copy])
+        """The error that has stopped it, if any."""
+        wanted = stored_places(copy.repo.contents(copy.name))
+        reader = ChunkReader([copy])
         writer.repo.read_indexes()
         self._missing = lacking(writer, wanted)
         reader.locate_chunks(dict.fromkeys(self._missing, 0))  # With no size, as the other reader counts them.
@@ -55,7 +56,8 @@ class ChunkKeeper:
         try:
             yield
         except CasckptError as error:
-            self._missing, self.error = {}, error
+            self._missing = {}
+            self.error = error
 
 
 @contextmanager

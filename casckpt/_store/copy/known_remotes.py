@@ -15,17 +15,18 @@ from typing import Any, NamedTuple
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError
 from casckpt._base.system.files import state_folder
-from casckpt._format.frame import Frame, typed
+from casckpt._format.frame import typed
 from casckpt._format.names import short_hash
 from casckpt._format.record import parse_rules, rules_as_map
 from casckpt._format.selection import Selection
+from casckpt._store.copy.notes import NOTE
 from casckpt._store.copy.reduction import Reduction
 from casckpt._store.repo.repo import Repository
 
-_NOTE = Frame("note", b"CASCKPTn", 16 << 20)
-
 
 class KnownRemote(NamedTuple):
+    """A remote of a run, with what it takes of each step, and whether it may be public."""
+
     url: str
     reduction: Reduction
     public: bool
@@ -34,17 +35,19 @@ class KnownRemote(NamedTuple):
 
 
 def note_remotes(local: Repository, run: str, remotes: Sequence[KnownRemote]) -> None:
-    """Replaces what was noted before. Pass only those that the run writes to. Untrusted ones stay so."""
+    """Notes the remotes that the run writes to, in place of any earlier note. With an untrusted one, it is unsigned."""
+    if not local.backend.folder:
+        return
     with suppress(CasckptError, OSError):  # A full or read-only disk must not keep a run from resuming.
         if not remotes:
             return local.backend.delete([_note_name(run)])
         facts = [run, *_place(local), [_as_row(remote) for remote in remotes]]
         key = (_users_key() or _new_key()) if all(remote.is_trusted for remote in remotes) else b""
-        local.backend.put(_note_name(run), [_NOTE.seal([facts, _signature(key, facts) if key else ""])])
+        local.backend.put(_note_name(run), [NOTE.seal([facts, _signature(key, facts) if key else ""])])
 
 
 def noted_remotes(local: Repository, run: str) -> list[KnownRemote]:
-    """A copy of a store has none, and neither has a store in the cloud."""
+    """Returns the remotes in the run's note. A copy of a store has none, and neither has a store in the cloud."""
 
     def parse(value: Any) -> list[KnownRemote]:
         facts, signature = value
@@ -63,7 +66,7 @@ def noted_remotes(local: Repository, run: str) -> list[KnownRemote]:
     if not local.backend.folder:
         return []
     try:
-        return _NOTE.open(local.get(_note_name(run), 0, _NOTE.limit + 1), parse)
+        return NOTE.open(local.get(_note_name(run), 0, NOTE.limit + 1), parse)
     except NotFoundError:
         return []
     except DamagedError as error:
@@ -78,6 +81,7 @@ def _note_name(run: str) -> str:
 
 
 def _place(local: Repository) -> tuple[str, str]:
+    """Returns the folder's real path and its inode."""
     folder = str(local.backend.folder)
     return os.path.realpath(folder), str(os.stat(folder).st_ino)
 
@@ -101,7 +105,7 @@ def _key_path() -> Path:
 
 
 def _users_key() -> bytes:
-    """Empty if there is none."""
+    """Returns the key in the user's home, or no bytes if there is none."""
     try:
         return _key_path().read_bytes()
     except (OSError, RuntimeError):  # The second is for a user without a home.
@@ -109,7 +113,7 @@ def _users_key() -> bytes:
 
 
 def _new_key() -> bytes:
-    """Empty if the home cannot be written. Of two processes that make one at once, the later wins."""
+    """Makes the key, or returns no bytes if the home cannot be written. Of two made at once, the later wins."""
     with suppress(OSError, RuntimeError):
         path = _key_path()
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -104,7 +104,8 @@ class Mender:
         for checkpoint in reversed(self._listed().line):
             if not self._is_readable(checkpoint) and not self._repair(checkpoint, answering()):
                 damaged.insert(0, checkpoint)
-        self._damaged, self._alarm_heard = damaged, self._repo.findings.last_alarm
+        self._damaged = damaged
+        self._alarm_heard = self._repo.findings.last_alarm
 
     def loss(self, keep: Keep | None, *, is_final: bool) -> DamagedError | None:
         """Returns the error for the steps that are still damaged, and still kept.
@@ -148,7 +149,9 @@ class Mender:
         return True
 
     def _has_its_chunks(self, variant: Checkpoint) -> bool:
-        repo, name = ((variant.in_parts and open_root(variant)) or variant.open())[0]
+        """Whether the indexes show a sound chain for each chunk that this store should have of it."""
+        opened = open_root(variant) if variant.in_parts else None
+        repo, name = (opened or variant.open())[0]
         needed = list(filter(belongs_here(variant), repo.chunk_ids(name)))
         if (root := repo.root(name)) and pins_its_packs(repo, root):
             # A copy in a pack that the root does not name may be freed at any time.
@@ -161,6 +164,7 @@ class Mender:
         return all(map(repo.index.delta_chain, missing))
 
     def _answers(self, source: Repository) -> bool:
+        """Lists the run in the source, and returns whether that worked."""
         with suppress(UnreachableError):
             source.refresh(packs=False, run=self._run)
             return True

@@ -8,7 +8,7 @@ from casckpt._format.frame import Frame, natural, typed
 from casckpt._format.names import short_hash
 from casckpt._store.repo.repo import Repository
 
-_NOTE = Frame("note", b"CASCKPTn", 16 << 20)
+NOTE = Frame("note", b"CASCKPTn", 16 << 20)
 
 
 def note_holdings(local: Repository, remote: Repository, run: str) -> None:
@@ -17,19 +17,17 @@ def note_holdings(local: Repository, remote: Repository, run: str) -> None:
     if local.backend.folder:
         with suppress(CasckptError):  # A full or read-only disk must not fail a push.
             name = f"remotes/{short_hash((remote.url, run), 16)}.note"
-            local.backend.put(name, [_NOTE.seal([remote.url, run, rows])])
+            local.backend.put(name, [NOTE.seal([remote.url, run, rows])])
 
 
 def read_holdings(repo: Repository) -> dict[tuple[str, int, str], list[str]]:
-    """By run, sequence number and author: the remotes' URLs."""
+    """Returns the URLs of the remotes that held each save, by its run, sequence number and author."""
 
     def parse(value: Any) -> list[tuple[tuple[str, int, str], str]]:
         url, run, rows = value
+        url, run = typed(url, str), typed(run, str)
         return [
-            (
-                (typed(run, str), natural(sequence), typed(author, str)),
-                f"{typed(url, str)} (partial)" if partial else typed(url, str),
-            )
+            ((run, natural(sequence), typed(author, str)), f"{url} (partial)" if partial else url)
             for sequence, author, partial in rows
         ]
 
@@ -37,6 +35,6 @@ def read_holdings(repo: Repository) -> dict[tuple[str, int, str], list[str]]:
     notes = [name for name in repo.names("remotes/") if name.endswith(".note")] if repo.backend.folder else []
     for name in sorted(notes):
         with suppress(CasckptError):
-            for key, url in _NOTE.open(repo.get(name, 0, _NOTE.limit + 1), parse):
+            for key, url in NOTE.open(repo.get(name, 0, NOTE.limit + 1), parse):
                 holdings.setdefault(key, []).append(url)
     return holdings

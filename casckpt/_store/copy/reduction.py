@@ -8,7 +8,6 @@ from casckpt._format import names
 from casckpt._format.record import Record, Rules
 from casckpt._format.selection import Selection
 from casckpt._store.history.checkpoints import Checkpoint, Copy
-from casckpt._store.history.history import History
 
 
 @dataclass(frozen=True)
@@ -52,17 +51,12 @@ class Reduction:
 AS_SAVED = Reduction()
 
 
-def copies_holding(history: History, checkpoints: list[Checkpoint], only: Selection) -> list[Checkpoint]:
-    """Returns them with only their copies that hold all of `only`.
-
-    One made from any other would claim more than it has.
-    """
-    usable = {checkpoint.id: checkpoint for checkpoint in history.holding(only).checkpoints}
-    for checkpoint in checkpoints:
-        if checkpoint.id not in usable:
-            held = checkpoint.record.only if checkpoint.record else None
-            raise NotFoundError(
-                f"step {checkpoint.step} of run {history.run!r} is a partial copy that holds only {held!r}; "
-                "ask for no more than that"
-            )
-    return [usable[checkpoint.id] for checkpoint in checkpoints]
+def copies_holding(checkpoint: Checkpoint, only: Selection) -> Checkpoint:
+    """Returns the step with only its copies that hold all of `only`. One made from another would claim too much."""
+    if copies := [copy for copy in checkpoint.copies if copy.holds(only)]:
+        return Checkpoint(copies)
+    held = checkpoint.record.only if checkpoint.record else None
+    raise NotFoundError(
+        f"step {checkpoint.step} of run {checkpoint.run!r} is a partial copy that holds only {held!r}; "
+        "ask for no more than that"
+    )

@@ -25,12 +25,13 @@ from casckpt._store.results import Damage
 
 
 def find_damage(repo: Repository, histories: Iterable[History]) -> dict[Checkpoint, Damage]:
-    """Decodes every chunk that the checkpoints need, once."""
+    """Returns what is wrong with each checkpoint that would not load. It decodes every chunk that they need, once."""
     repo.forget()
     repo.refresh(manifests=False)
     repo.read_indexes()
     intact: dict[ChunkRequest, bool] = {}
-    reader, found = ChunkReader([repo]), {}
+    reader = ChunkReader([repo])
+    found = {}
     for history in histories:
         for checkpoint in history.checkpoints:
             problem, tensors = _inspect(reader, checkpoint, intact)
@@ -45,6 +46,7 @@ def find_damage(repo: Repository, histories: Iterable[History]) -> dict[Checkpoi
 def _inspect(
     reader: ChunkReader, checkpoint: Checkpoint, intact: dict[ChunkRequest, bool]
 ) -> tuple[str, tuple[str, ...]]:
+    """Returns its problem, or "", and the tensors that are hit. `intact` has the verdicts on chunks so far."""
     for variant in map(Checkpoint, checkpoint.variants):
         try:
             contents = _contents(variant)
@@ -105,6 +107,7 @@ def _not_pinned(repo: Repository, checkpoint: Checkpoint, needed: set[bytes]) ->
 
 
 def _owners(contents: Contents, lost: set[bytes]) -> tuple[str, ...]:
+    """Returns the names of the tensors and files that need one of the lost chunks."""
     hit = {tensor for tensor in contents.tensors() for piece in tensor.pieces if not lost.isdisjoint(piece.blob.ids)}
     owners = [path_text(path) for path, leaf in leaves(contents.tree) if type(leaf) is Tensor and leaf in hit]
     if not hit.isdisjoint(tensors_in(contents.rng)):
@@ -127,7 +130,8 @@ def repair(
     twins, outages = _twins(checkpoint, sources)
     reader = ChunkReader([repo, *twins, *(source for source in sources if source not in outages)])
     if checkpoint.damaged_marks and twins:
-        write(repo, lambda writer: writer.put_marks(_with_marks_of(twins)))
+        marked = Record(checkpoint.run, checkpoint.step, *checkpoint.id, tags=Checkpoint(twins).tag_marks)
+        write(repo, lambda writer: writer.put_marks(marked))
         drop_superseded(repo, [checkpoint])
     mended = [_repair_variant(repo, Checkpoint(copies), reader, twins, reduction) for copies in checkpoint.variants]
     if outages and not all(mended):
@@ -138,6 +142,7 @@ def repair(
 def _repair_variant(
     repo: Repository, checkpoint: Checkpoint, reader: ChunkReader, twins: list[Copy], reduction: Reduction
 ) -> bool:
+    """Fetches the chunks that one variant lacks, or else copies it afresh from a twin. Returns whether it is whole."""
     try:
         places, is_here = stored_places(_contents(checkpoint)), belongs_here(checkpoint)
         if not write(repo, partial(_fetch, reader, {chunk: places[chunk] for chunk in filter(is_here, places)})):
@@ -156,11 +161,6 @@ def _repair_variant(
             drop_superseded(repo, [checkpoint])
             return True
     return False
-
-
-def _with_marks_of(twins: list[Copy]) -> Record:
-    twin = Checkpoint(twins)
-    return Record(twin.run, twin.step, *twin.id, tags=twin.tag_marks)
 
 
 def _twins(

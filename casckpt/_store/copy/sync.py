@@ -1,19 +1,16 @@
 """Copies checkpoints from one store to another, sending only the chunks that the target lacks."""
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from heapq import nlargest
 from operator import attrgetter
 from typing import Protocol
 
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, warn_from_thread
-from casckpt._format.contents import AnyBlob, Blob, Contents
-from casckpt._format.names import ManifestName
-from casckpt._format.precision import round_blob, rounded, rules_in_effect
+from casckpt._format.contents import Contents
+from casckpt._format.precision import rules_in_effect
 from casckpt._format.tables import Root
-from casckpt._store.copy.difference import LocalBaseCache, send_contents
+from casckpt._store.copy.difference import LocalBaseCache, send_rounded
 from casckpt._store.copy.reduction import AS_SAVED, Reduction
 from casckpt._store.copy.tables import CopiedTable, copy_tables, root_of
 from casckpt._store.history.checkpoints import Checkpoint, Copy, merged_marks
@@ -22,7 +19,7 @@ from casckpt._store.history.history import History
 from casckpt._store.history.loading import open_step
 from casckpt._store.history.parts import open_root
 from casckpt._store.history.tags import add_marks, drop_superseded, spread_removals
-from casckpt._store.repo import log, summary
+from casckpt._store.repo import log
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repository
@@ -30,6 +27,7 @@ from casckpt._store.repo.side import copy_scores
 from casckpt._store.repo.writer import WriteSession, write
 
 STEPS_RECHECKED = 4
+"""How many of a run's newest steps are checked for their chunks where a store already lists them."""
 
 
 class Senders(Protocol):
@@ -47,24 +45,6 @@ class Senders(Protocol):
 
     def merge_tables(self, copy: Copy, root: Root) -> Contents:
         """Returns the contents of a step whose tables may be on other nodes."""
-
-
-def survey_target(target: Repository, copies: Iterable[Sequence[Checkpoint]]) -> None:
-    """Lists the target, and reads at once what several calls of `copy_checkpoints` would read in turn."""
-
-    def read_manifest(name: ManifestName) -> None:
-        with suppress(DamagedError, NotFoundError):
-            target.chunk_ids(name)
-
-    target.refresh(packs=False)
-    recent = {(c.run, *c.id) for checkpoints in copies for c in checkpoints[-STEPS_RECHECKED:]}
-    if there := [name for name in target.manifests.values() if (name.run, name.sequence, name.author) in recent]:
-        target.refresh(manifests=False)
-        newest = nlargest(STEPS_RECHECKED, there, key=attrgetter("id"))
-        for _ in target.workers.map(read_manifest, newest):
-            pass
-        summary.read_records(target, there)
-        target.read_indexes(pack for record in summary.read_records(target, newest) for pack in record.packs)
 
 
 def copy_checkpoints(
@@ -85,43 +65,28 @@ def copy_checkpoints(
     """
     if not checkpoints:
         return [], 0
-    there = {checkpoint.id: checkpoint for checkpoint in History(checkpoints[0].run).updated(target).checkpoints}
-    if any(checkpoint.id in there for checkpoint in checkpoints) and not target.listing.has_current_packs:
-        target.refresh(manifests=False)
-    owed: dict[Checkpoint, Checkpoint | None] = {}
-    newest = set(nlargest(STEPS_RECHECKED, (name.id for name in target.manifests.values()))) if there else set()
-
-    def is_whole(is_recent: bool, copy: Copy) -> bool:
-        """Whether the copy has its chunks. In the cloud that costs requests, so only the newest are really read."""
-        if target.backend.cheap_reads or copy.name.id in newest:
-            return copy.is_held() and not copy.in_parts
-        return not is_recent or has_its_packs(copy) or copy.is_held()
-
-    for number, checkpoint in enumerate(checkpoints):
-        check = partial(is_whole, number >= len(checkpoints) - STEPS_RECHECKED)
-        present = reduction.serving(checkpoint, there.get(checkpoint.id), check)
-        if not present or _adds_tags(checkpoint, present):
-            owed[checkpoint] = present
+    run = checkpoints[0].run
     source = checkpoints[0].copies[0].repo
+    there = History(run).updated(target)
+    owed = _owed(checkpoints, there, target, reduction)
     bases = bases or Bases(keeps_everything=True, source=LocalBaseCache(source))
 
     def work(writer: WriteSession) -> int:
-        last = None
-        writer.extend_log(checkpoints[0].run, log.rows_to_copy(source, writer.repo, checkpoints[0].run))
+        writer.extend_log(run, log.rows_to_copy(source, target, run))
         if not bases.previous and not pulling:
-            bases.follow(last_contents(History(checkpoints[0].run, there.values())))
+            bases.follow(last_contents(there))
+        last_sent = None
         for checkpoint, present in list(owed.items()):
             if present:
                 add_marks(writer, present, merged_marks([checkpoint.tag_marks, present.tag_marks]))
                 continue
             parent = checkpoint.record.parent if checkpoint.record else None
-            if (not parent or (parent.sequence, parent.author) != last) and (
-                reduction.only or not open_root(checkpoint)
-            ):
+            follows_last = parent and (parent.sequence, parent.author) == last_sent
+            if not follows_last and (reduction.only or not open_root(checkpoint)):  # Tables name their own packs.
                 writer.read_indexes_for(parent)
             try:
                 copy_one(checkpoint, writer, reduction, bases, pulling=pulling, senders=senders)
-                last = checkpoint.id
+                last_sent = checkpoint.id
             except (DamagedError, NotFoundError) as error:
                 if not on_unreadable:
                     raise
@@ -131,35 +96,54 @@ def copy_checkpoints(
         return writer.added
 
     sources = {copy.repo for checkpoint in checkpoints for copy in checkpoint.copies}
-    received = -sum(repo.received for repo in sources)
+    received_before = sum(repo.received for repo in sources)
     added = write(target, work) if owed else 0
-    drop_superseded(target, [checkpoint for checkpoint in owed if checkpoint.id in there])
-    if any(checkpoint.mentions_tags for checkpoint in owed):
-        spread_removals(target, History(checkpoints[0].run).updated(target))
+    drop_superseded(target, [checkpoint for checkpoint in owed if there.with_id(checkpoint.id)])
+    if any(checkpoint.marks for checkpoint in owed):
+        spread_removals(target, there.updated(target))
     for checkpoint in filter(attrgetter("damaged_marks"), owed):
         lack = DamagedError(
-            f"step {checkpoint.step} of run {checkpoint.run!r} is in {target.url} without one of its tags, which is "
-            f"damaged in {source.url}, so that tag may name an earlier step there; set it again with `casckpt tag`"
+            f"step {checkpoint.step} of run {run!r} is in {target.url} without one of its tags, which is damaged in "
+            f"{source.url}, so that tag may name an earlier step there; set it again with `casckpt tag`"
         )
         if on_unreadable:
             on_unreadable(lack)
         else:  # A run's pushes have to go on.
             warn_from_thread(str(lack))
-    scored = copy_scores(source, target, checkpoints[0].run, {checkpoint.step for checkpoint in checkpoints})
-    received += sum(repo.received for repo in sources)
-    return [c for c in checkpoints if c in owed or c.step in scored], received if pulling else added
+    scored = copy_scores(source, target, run, {checkpoint.step for checkpoint in checkpoints})
+    size = sum(repo.received for repo in sources) - received_before if pulling else added
+    return [checkpoint for checkpoint in checkpoints if checkpoint in owed or checkpoint.step in scored], size
+
+
+def _owed(
+    checkpoints: Sequence[Checkpoint], there: History, target: Repository, reduction: Reduction
+) -> dict[Checkpoint, Checkpoint | None]:
+    """Returns the steps that the target lacks, with None, and those that lack only tags there, with their copy."""
+    if not any(there.with_id(checkpoint.id) for checkpoint in checkpoints):
+        return dict.fromkeys(checkpoints)
+    if not target.listing.has_current_packs:
+        target.refresh(manifests=False)
+    newest = set(nlargest(STEPS_RECHECKED, (name.id for name in target.manifests.values())))
+    recent = {checkpoint.id for checkpoint in checkpoints[-STEPS_RECHECKED:]}
+
+    def is_whole(copy: Copy) -> bool:
+        """Whether the copy has its chunks. In the cloud that costs requests, so only the newest are really read."""
+        if target.backend.cheap_reads or copy.name.id in newest:
+            return copy.is_held() and not copy.in_parts
+        return (copy.name.sequence, copy.name.author) not in recent or has_its_packs(copy) or copy.is_held()
+
+    owed = {}
+    for checkpoint in checkpoints:
+        present = reduction.serving(checkpoint, there.with_id(checkpoint.id), is_whole)
+        if not present or merged_marks([checkpoint.tag_marks, present.tag_marks]) != present.tag_marks:
+            owed[checkpoint] = present
+    return owed
 
 
 def has_its_packs(copy: Copy) -> bool:
     """Whether the packs that the manifest was written with are all listed, and none is about to go."""
     index, record = copy.repo.index, copy.record
     return record is not None and all(pack in index.packs and pack not in index.tombstoned for pack in record.packs)
-
-
-def _adds_tags(source: Checkpoint, present: Checkpoint) -> bool:
-    if source.mark_digests <= present.mark_digests:
-        return False
-    return merged_marks([source.tag_marks, present.tag_marks]) != present.tag_marks
 
 
 def copy_one(
@@ -171,9 +155,10 @@ def copy_one(
     pulling: bool,
     senders: Senders | None = None,
 ) -> None:
-    """Sends one step's chunks and commits its manifest."""
+    """Sends one step's chunks and commits its manifest. A step with tables keeps them, unless only a part is taken."""
     body: Contents | Root
-    if (opened := open_root(checkpoint)) and not reduction.only:
+    opened = open_root(checkpoint)
+    if opened and not reduction.only:
         copy, root = opened
         if senders:
             copied = senders.send_tables(copy, root, reduction.precision, writer)
@@ -186,37 +171,14 @@ def copy_one(
             copy, contents, reader = opened[0], senders.merge_tables(*opened), ChunkReader([opened[0]])
         else:
             copy, contents, reader = open_step(checkpoint)
-        body = _send_reduced(copy, contents, reader, writer, reduction, bases, pulling, senders)
+        if reduction.only:
+            contents = reduction.only.subset(contents)
+        if senders and senders.is_needed(copy, contents):
+            writer.repo.backend.restrict(contents.withheld)
+            body = senders.send(copy, contents, reduction.precision, writer, bases)
+        else:
+            body = send_rounded(reader, writer, contents, reduction.precision, bases, pulling=pulling)
+        bases.follow(body)
         precision = rules_in_effect(copy.repo.record(copy.name).precision | reduction.precision, body)
     record = reduction.applied_to(copy.repo.record(copy.name))
     writer.commit(replace(record, in_parts=False, tags=checkpoint.tag_marks, precision=precision), body)
-
-
-def _send_reduced(
-    copy: Copy,
-    contents: Contents,
-    reader: ChunkReader,
-    writer: WriteSession,
-    reduction: Reduction,
-    bases: Bases,
-    pulling: bool,
-    senders: Senders | None,
-) -> Contents:
-    """Sends what the target takes of the contents, and returns that as stored."""
-
-    def round_stored(blob: Blob, rounding: str) -> AnyBlob:
-        return round_blob(blob, rounding, reader.random_access(blob))
-
-    if reduction.only:
-        contents = reduction.only.subset(contents)
-    writer.repo.backend.restrict(contents.withheld)
-    if senders and senders.is_needed(copy, contents):
-        contents = senders.send(copy, contents, reduction.precision, writer, bases)
-    else:
-        if reduction.precision:
-            # With no size, as the meter counts these once they are rounded.
-            reader.locate_chunks({chunk: 0 for blob in contents.blobs() for chunk in blob.ids})
-            contents = rounded(contents, reduction.precision, round_stored)
-        contents = send_contents(reader, writer, contents, bases, pulling=pulling)
-    bases.follow(contents)
-    return contents

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from casckpt._base.errors import DamagedError, NotFoundError
-from casckpt._format.contents import AnyBlob, Blob, Contents
+from casckpt._format.contents import Contents
 from casckpt._format.names import PackName
-from casckpt._format.precision import round_blob, rounded, rules_in_effect
+from casckpt._format.precision import rules_in_effect
 from casckpt._format.tables import Root, Table
-from casckpt._store.copy.difference import send_contents
+from casckpt._store.copy.difference import send_rounded
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.parts import LostPartError
 from casckpt._store.repo.bases import Bases
@@ -20,6 +20,8 @@ from casckpt._store.repo.writer import WriteSession
 
 
 class CopiedTable(NamedTuple):
+    """A table as the target store has it."""
+
     table: Table
     precision: dict[str, str]
     """Those of the rules that have rounded something in it."""
@@ -46,14 +48,7 @@ def copy_table(
         with suppress(DamagedError, NotFoundError):
             bases.follow(read_table(writer.repo, previous))
     source.read_indexes(pack.id for pack in table.packs)
-    reader = ChunkReader([source])
-
-    def round_stored(blob: Blob, rounding: str) -> AnyBlob:
-        return round_blob(blob, rounding, reader.random_access(blob))
-
-    writer.repo.backend.restrict(contents.withheld)
-    contents = rounded(contents, precision, round_stored, is_part=True)
-    contents = send_contents(reader, writer, contents, bases, pulling=pulling)
+    contents = send_rounded(ChunkReader([source]), writer, contents, precision, bases, pulling=pulling, is_part=True)
     bases.follow(contents)
     return CopiedTable(put_table(writer, table.rank, contents), rules_in_effect(precision, contents))
 
@@ -79,7 +74,8 @@ def copy_tables(
         )
     copy.repo.refresh(manifests=False)
     writer.repo.read_indexes()
-    previous, copied = {} if pulling else last_tables(writer.repo, copy.name.run), []
+    previous = {} if pulling else last_tables(writer.repo, copy.name.run)
+    copied = []
     for table in root.tables:
         (contents,) = read_tables(*copy, [table])
         last = previous.get(table.rank)

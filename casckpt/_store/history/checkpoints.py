@@ -3,16 +3,16 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from casckpt._base.errors import DamagedError, NotFoundError
+from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UnreachableError
 from casckpt._format.contents import Contents
-from casckpt._format.legacy.tags import digest_of_marks, digest_of_marks_in
+from casckpt._format.legacy.tags import digest_of_marks
 from casckpt._format.names import ManifestName
 from casckpt._format.record import Best, Parent, Record
 from casckpt._format.score import ScoreName
+from casckpt._format.selection import Selection
 from casckpt._format.tables import Root
 from casckpt._format.tag import MarkName, TagMark
 from casckpt._store.repo.listing import StepObject
@@ -34,6 +34,7 @@ class Copy(NamedTuple):
 
     @property
     def record(self) -> Record | None:
+        """The manifest's record, or None if it is damaged or has gone."""
         try:
             return self.repo.record(self.name)
         except (DamagedError, NotFoundError):
@@ -43,6 +44,13 @@ class Copy(NamedTuple):
     def in_parts(self) -> bool:
         """Whether other nodes have some of its chunks. Only a node's own store has such copies."""
         return bool(self.repo.backend.folder and (record := self.record) and record.in_parts)
+
+    def holds(self, only: Selection | None) -> bool:
+        """Whether it has all the paths in `only`, or with None the whole step."""
+        if not self.name.partial:
+            return True
+        record = self.record if only else None
+        return bool(only and record and record.only and Selection(record.only).holds(only))
 
     def is_intact(self) -> bool:
         """Whether the whole manifest can be read now. It says nothing of the chunks."""
@@ -75,7 +83,7 @@ class Copy(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """What one object says of a checkpoint's tags. It lies beside the manifest, or is an older format's manifest."""
+    """What one object says of a checkpoint's tags: a mark beside the manifest, or a manifest of an older format."""
 
     name: MarkName | ManifestName
     digest: str
@@ -97,20 +105,21 @@ class Checkpoint:
         self.copies = sorted(copies, key=lambda copy: "wrp".index(copy.name.variant[0])) if copies[1:] else copies
         name = self.copies[0].name
         self.run, self.sequence, self.author, self.step = name.run, name.sequence, name.author, name.step
-        self.id, self.partial = (name.sequence, name.author), name.partial
+        self.id = (name.sequence, name.author)
+        self.partial = name.partial
         records: list[Record | None] = [found[repo].get(name) for repo, name in self.copies]
         self.record = record = next(filter(None, records), None)
-        """The first that could be read."""
+        """The first of its copies' records that could be read."""
         self.is_suspect, self.is_incomplete = bool(record and record.suspect), bool(record and record.incomplete)
         self.in_parts = all(
             each and each.in_parts and repo.backend.folder for (repo, _), each in zip(self.copies, records, strict=True)
         )
         self.marks: list[Mark] = []
         self.scores: list[tuple[ScoreName, dict[str, float] | None]] = []
-        """Those of any save of its step, oldest first. A damaged one has None for its metrics."""
+        """The scores of all saves of its step, oldest first. A damaged one has None for its metrics."""
         self.claims: list[ScoreName] = []
         for repo, name in copies:
-            if digest := digest_of_marks_in(name.path):
+            if digest := name.marks_digest:
                 value = found[repo].get(name, _GONE)
                 self.marks.append(Mark(name, digest, value.tags if isinstance(value, Record) else {}, value is None))
         for repo in dict.fromkeys(copy.repo for copy in copies):
@@ -119,6 +128,7 @@ class Checkpoint:
         self.scores.sort(key=lambda score: score[0].version)
 
     def _take(self, name: MarkName | ScoreName, value: Any) -> None:
+        """Files one side object, with what was read of it, as a mark, a claim or a score."""
         if isinstance(name, MarkName):
             self.marks.append(Mark(name, name.digest, dict([value]) if isinstance(value, tuple) else {}, value is None))
         elif name.is_claim and (name.sequence, name.author) == self.id:
@@ -165,12 +175,12 @@ class Checkpoint:
 
     @property
     def tag_marks(self) -> dict[str, TagMark]:
-        """The highest of its marks for each tag."""
+        """The highest mark that it has for each tag. A mark says that the tag was set, or deleted."""
         return merged_marks(mark.tags for mark in self.marks)
 
     @property
     def mark_digests(self) -> set[str]:
-        """Stands for the marks that could be read. "0" stands for the step itself."""
+        """The digests of its marks that could be read. "0" is the digest of no marks at all."""
         return {"0", *(mark.digest for mark in self.marks if mark.tags)}
 
     def has_mark(self, mark: Mark) -> bool:
@@ -182,7 +192,7 @@ class Checkpoint:
 
     @property
     def damaged_marks(self) -> list[Mark]:
-        """Those for which nothing stands in."""
+        """Its marks that cannot be read, and for which no other mark stands in."""
         return [mark for mark in self.marks if mark.is_damaged and not self.has_mark(mark)]
 
     @property
@@ -192,14 +202,19 @@ class Checkpoint:
         return [[copy for copy in self.copies if copy.name.variant == variant] for variant in variants]
 
     def open(self) -> tuple[Copy, Contents]:
-        """Reads the first readable manifest of its best variant."""
-        *others, last = self.variants[0]
-        for copy in others:
-            with suppress(DamagedError, NotFoundError):
+        """Reads the first readable manifest of its best variant. A rounded copy never stands in for a damaged one."""
+        errors: list[CasckptError] = []
+        for copy in self.variants[0]:
+            try:
                 return copy, copy.repo.contents(copy.name)
-        return last, last.repo.contents(last.name)
+            except UnreachableError as error:
+                errors.insert(0, error)  # It comes first, as that store may have the step intact.
+            except (DamagedError, NotFoundError) as error:
+                errors.append(error)
+        raise errors[0]
 
     def seen_by(self, head: Record) -> bool:
+        """Whether the writer of `head` knew of it."""
         return self.sequence <= head.highest_seen(self.author)
 
     def leads_to(self, head: Record) -> bool:
@@ -228,6 +243,7 @@ def read_checkpoints(copies: Iterable[Copy]) -> list[Checkpoint]:
 
 
 def merged_marks(all_marks: Iterable[dict[str, TagMark]]) -> dict[str, TagMark]:
+    """Returns the highest mark for each tag."""
     merged: dict[str, TagMark] = {}
     for marks in all_marks:
         merged |= {tag: max(mark, merged.get(tag, mark)) for tag, mark in marks.items()}
@@ -235,13 +251,14 @@ def merged_marks(all_marks: Iterable[dict[str, TagMark]]) -> dict[str, TagMark]:
 
 
 def ranked(checkpoints: Sequence[Checkpoint], best: Best) -> list[Checkpoint]:
-    """Those with a value for the metric, best first; of equals, the earliest. Suspect ones too, if they are whole."""
+    """Returns the whole steps that have a value for the metric: the best first, and of equals the earliest."""
     values = {c: c.metrics.get(best.metric, math.nan) for c in checkpoints if not c.is_incomplete}
     rated = [checkpoint for checkpoint, value in values.items() if not math.isnan(value)]
     return sorted(rated, key=values.__getitem__, reverse=best.mode == "max")
 
 
 def healthy_first(ranking: list[Checkpoint]) -> list[Checkpoint]:
+    """Moves the suspect steps to the end, and otherwise keeps the order."""
     return sorted(ranking, key=attrgetter("is_suspect"))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from casckpt._base.clock import clock
@@ -14,23 +15,19 @@ from casckpt._base.errors import DamagedError, NoSpaceError, NotFoundError, Usag
 from casckpt._base.tokens import redact
 from casckpt._format.contents import Contents
 from casckpt._format.log import rows_of
-from casckpt._format.names import WRITER_SIZE, new_writer_id, time_of
 from casckpt._format.precision import rounded, rules_in_effect
 from casckpt._format.record import Best, Origin, Parent, Record, Rules
-from casckpt._format.score import ScoreName
 from casckpt._format.tables import Root
-from casckpt._store.history.checkpoints import Checkpoint, CheckpointId
+from casckpt._store.history.checkpoints import CheckpointId
 from casckpt._store.history.direction import has_doubtful_best, settled
-from casckpt._store.history.health import Diagnosis, accepted, diagnose, warn_if_suspect, with_health
+from casckpt._store.history.health import Diagnosis, diagnose, warn_if_suspect, with_health
 from casckpt._store.history.history import History
 from casckpt._store.history.parts import one_table
 from casckpt._store.history.resolver import resolve
-from casckpt._store.history.tags import hold, next_mark
+from casckpt._store.history.tags import next_mark
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
-from casckpt._store.repo.log import ensure_logged
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.side import put_score
 from casckpt._store.repo.watch import is_up_to_date
 from casckpt._store.repo.writer import WriteSession, write
 
@@ -62,11 +59,11 @@ class Draft:
     in_parts: bool = False
     """Whether each rank's chunks stay on its own node."""
     id: CheckpointId = (0, "")
-    """Set for each attempt to commit it."""
+    """Its sequence number and author, which each attempt to commit it sets."""
     suspect: str | None = None
     """What its files lack, if the caller knows of anything."""
     verdict: Diagnosis | None = None
-    """On its tensors, where they are not to be examined."""
+    """The diagnosis to record in place of examining its tensors."""
     keep: Rules | None = None
     """The policy that it is saved under."""
     trainer_best: Best | None = None
@@ -78,6 +75,7 @@ class Draft:
 
     @cached_property
     def rounded(self) -> Contents:
+        """The contents as they are to be stored, under `precision`."""
         return rounded(self.contents, self.precision, is_part=self.is_part)
 
     @property
@@ -86,6 +84,7 @@ class Draft:
         return any(getattr(blob.read, "device", None) is not None for blob in self.contents.live_blobs())
 
     def store(self, bases: Bases, writer: WriteSession) -> Contents:
+        """Puts the step's chunks, and returns its contents as stored."""
         stored = store_blobs(
             writer, self.rounded, bases, is_snapshot=self.is_snapshot, reads_devices=self.reads_devices
         )
@@ -93,12 +92,17 @@ class Draft:
         return stored
 
     def check_files(self) -> None:
+        """Raises if one of its files has changed since it was scanned."""
         if self.files:
             self.files.check_unchanged()
 
 
 class Lineage:
-    """One author's line of saves. It has seen all of `history`, and goes on from `start`."""
+    """Commits one author's saves, each after the one before. It has seen all of `history`, and goes on from `start`.
+
+    `commit` does it all in one process. Several ranks call its parts: `next_record`, `examined`, `commit_record` and
+    `advance`.
+    """
 
     def __init__(
         self, history: History, start: Record | None, best: Best | None = None, source: str | None = None
@@ -109,40 +113,18 @@ class Lineage:
             origin = Origin(start.run, start.step, source and redact(source))
             if origin.url:  # Its run may be named like this one, and must not be taken for it.
                 start = replace(start, run=f"{origin.url}:{start.run}")
-        seen: dict[str, int] = {}
-        for head in history.heads:
-            seen |= {author: max(last, seen.get(author, 0)) for author, last in head.seen.items()}
-        for checkpoint in history.checkpoints:
-            seen[checkpoint.author] = max(checkpoint.sequence, seen.get(checkpoint.author, 0))
         ancestor = start if start and start.run == history.run else None
-        abandoned = dict(ancestor.abandoned) if ancestor else {}
-        for author, last in seen.items():
-            if last > (known := ancestor.highest_seen(author) if ancestor else 0):
-                abandoned.setdefault(author, known + 1)
-        by_age = sorted(seen, key=seen.__getitem__, reverse=True)
-        floors = [
-            *(head.seen_floor for head in history.heads),
-            *map(seen.__getitem__, by_age[_MOST_AUTHORS:]),
-        ]
         inherited = ancestor.best if ancestor and not has_doubtful_best(ancestor) else None
+        rule = settled(best, [*history.heads, start] if start else history.heads) or inherited
         self.last = start
-        self._has_warned = False
+        """The step that the next save follows."""
+        self._next = replace(_first_record(history, ancestor), best=rule, origin=origin)
         self._stored = History(history.run)
-        self._next = Record(
-            run=history.run,
-            step=0,
-            sequence=max([*seen.values(), *floors], default=0) + 1,
-            author=secrets.token_hex(6),
-            seen={author: seen[author] for author in by_age[:_MOST_AUTHORS]},
-            seen_floor=max(floors, default=0),
-            abandoned=abandoned,
-            best=settled(best, [*history.heads, start] if start else history.heads) or inherited,
-            origin=origin,
-        )
+        self._has_warned = False
 
     @classmethod
     def without_resume(cls, history: History, step: int, best: Best | None, way_out: str) -> "Lineage":
-        """The lineage of a writer that did not resume. It may extend the history, but never start it over."""
+        """Returns the lineage of a writer that did not resume. It may extend the run, but never start it over."""
         if not history.checkpoints:
             return cls(history, None, best)
         latest = resolve(history, "latest")
@@ -179,7 +161,7 @@ class Lineage:
         return record
 
     def examined(self, record: Record, draft: Draft, contents: Contents) -> Record:
-        """The record with what the stored contents show: their precision and their health."""
+        """Returns the record with what the stored contents show: their precision and their health."""
         lack = draft.suspect or (draft.files.suspect_in(contents.files) if draft.files else None)
         diagnosis = draft.verdict or diagnose(contents, self.last, self._stored, draft.in_parts)
         judged = with_health(record, diagnosis, lack, self.last)
@@ -198,12 +180,13 @@ class Lineage:
             self._has_warned = warn_if_suspect(stored, url, self._has_warned)
 
     def explain_lack_of_space(self, error: NoSpaceError, draft: Draft) -> NoSpaceError:
+        """Adds to the error that steps of an earlier policy take up room, if there are any."""
         if draft.keep and any(c.record and c.record.keep != draft.keep for c in self._stored.checkpoints):
             return NoSpaceError(f"{error}. {_EARLIER_POLICY}")
         return error
 
     def _record(self, draft: Draft) -> Record:
-        """The draft's record, numbered above all that is stored."""
+        """Returns the draft's record, numbered above all that is stored."""
         stored, last = self._stored, self.last
         sequence = max([self._next.sequence, *(checkpoint.sequence + 1 for checkpoint in stored.checkpoints[-1:])])
         self._next = replace(self._next, sequence=sequence + 1)
@@ -229,38 +212,33 @@ class Lineage:
         )
 
 
-def rewind(repo: Repository, history: History, chosen: Checkpoint, *, accept: bool = False) -> Lineage:
-    """Saves a stored step again as the latest. That abandons every step that does not lead to it.
-
-    With `accept`, it is suspect no longer, and the flaws of its tensors count as usual from now on.
-    """
-    if chosen.in_parts:
-        raise UsageError(f"step {chosen.step} is spread over several nodes, and {repo.url} is one; rewind the remote")
-    copy, contents = chosen.open()
-    record = repo.record(copy.name)
-    tags = [tag for tag, tagged in history.tags.items() if tagged.id == chosen.id]
-    draft = Draft(chosen.step, contents, tags=tags, precision=record.precision, ranks=record.ranks, keep=record.keep)
-    draft.commit, draft.trainer_best = record.commit, record.trainer_best
-    draft.suspect = record.suspect if record.incomplete and not accept else None
-    draft.verdict = accepted(contents) if accept and record.suspect else Diagnosis(record.suspect, record.usual_flaws)
-    lineage = Lineage(history, record)
-    lineage.commit(repo, draft, lambda writer: hold(writer, chosen)[1])
-    return lineage
-
-
-def add_score(repo: Repository, checkpoint: Checkpoint, metrics: dict[str, float]) -> None:
-    """Puts a score whose version is above each in sight. The clock orders it against those on other machines."""
-    earliest = (time_of(name.version) + 0.002 for name, _ in checkpoint.scores)
-    version = new_writer_id(max([clock.time(), *earliest]))
-    if len(version) > WRITER_SIZE:
-        raise DamagedError(f"step {checkpoint.step} has a score with an impossible version, which none can follow")
-    name = ScoreName(checkpoint.run, checkpoint.sequence, checkpoint.step, checkpoint.author, version, id="")
-    put_score(repo, name, metrics)
-    ensure_logged(repo, checkpoint.run, filter(None, [checkpoint.record]))
+def _first_record(history: History, ancestor: Record | None) -> Record:
+    """Returns the record of a new author, which has seen all of `history` and abandons what `ancestor` had not seen."""
+    seen: dict[str, int] = {}
+    saves = [(checkpoint.author, checkpoint.sequence) for checkpoint in history.checkpoints]
+    for author, sequence in chain(*(head.seen.items() for head in history.heads), saves):
+        seen[author] = max(sequence, seen.get(author, 0))
+    abandoned = dict(ancestor.abandoned) if ancestor else {}
+    for author, last in seen.items():
+        known = ancestor.highest_seen(author) if ancestor else 0
+        if last > known:
+            abandoned.setdefault(author, known + 1)
+    # Only the latest authors are listed. One number, the floor, stands for the others.
+    newest_first = sorted(seen.items(), key=lambda pair: pair[1], reverse=True)
+    floors = [head.seen_floor for head in history.heads] + [last for _, last in newest_first[_MOST_AUTHORS:]]
+    return Record(
+        run=history.run,
+        step=0,
+        sequence=max([*seen.values(), *floors], default=0) + 1,
+        author=secrets.token_hex(6),
+        seen=dict(newest_first[:_MOST_AUTHORS]),
+        seen_floor=max(floors, default=0),
+        abandoned=abandoned,
+    )
 
 
 def last_contents(history: History, rank: int = 0) -> Contents:
-    """What the next step can build on: the newest one's contents or this rank's table, or nothing if unreadable."""
+    """Returns what the next step can build on: the newest one's contents or this rank's table, if readable."""
     with suppress(DamagedError, NotFoundError):
         if history.checkpoints:
             return one_table(history.checkpoints[-1], rank) or history.checkpoints[-1].open()[1]
@@ -268,7 +246,7 @@ def last_contents(history: History, rank: int = 0) -> Contents:
 
 
 def clean_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    """Plain numbers from any library's scalars. `None` counts as not measured."""
+    """Turns any library's scalars into plain numbers. `None` counts as not measured."""
     if metrics is not None and not isinstance(metrics, Mapping):
         raise UsageError(f"metrics maps names to numbers, as in {{'val_loss': 2.1}}, not {metrics!r:.100}")
     cleaned = {}

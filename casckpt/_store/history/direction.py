@@ -27,7 +27,7 @@ def mode_by_name(metric: str) -> str | None:
 
 
 def recorded_mode(metric: str, records: Iterable[Record]) -> str | None:
-    """The direction in the first of the records that has a rule for the metric."""
+    """Returns the direction in the first of the records that has a rule for the metric."""
     for record in records:
         if record.keep and record.keep.best == metric and record.keep.best_mode:
             return record.keep.best_mode
@@ -37,7 +37,7 @@ def recorded_mode(metric: str, records: Iterable[Record]) -> str | None:
 
 
 def possible_modes(best: Best, records: Iterable[Record]) -> list[str]:
-    """The one direction of the rule, or both if it is not stated, and its name and the records leave it open."""
+    """Returns the rule's direction, or both if it is not stated and its name and the records leave it open."""
     if best.mode:
         return [best.mode]
     found = {recorded_mode(best.metric, records), mode_by_name(best.metric)}
@@ -45,7 +45,7 @@ def possible_modes(best: Best, records: Iterable[Record]) -> list[str]:
 
 
 def settled(best: Best | None, records: Iterable[Record]) -> Best | None:
-    """The rule with its direction. Raises if that is left open."""
+    """Returns the rule with its direction filled in, and raises if that is left open."""
     if not best:
         return None
     mode, *others = possible_modes(best, records)

@@ -10,7 +10,7 @@ import math
 import re
 import shlex
 import struct
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -41,14 +41,19 @@ _MINUS_INF = {
 
 
 class Diagnosis(NamedTuple):
+    """Why a step is suspect, if it is, and the flaws that are usual in its run, by the hash of a tensor's name."""
+
     problem: str | None
     usual_flaws: dict[str, int] | None
 
 
-class _Named(NamedTuple):
+class _Examined(NamedTuple):
+    """A stored tensor with its place in the step, which tells how much a flaw in it matters."""
+
     name: str
-    """The same from step to step. A file's name is not, so it is left out."""
+    """Its path, which is the same from step to step. A file's name is not, so it is left out."""
     label: str
+    """How a message names it."""
     tensor: Tensor
     in_module: bool = False
 
@@ -74,14 +79,14 @@ def warn_if_suspect(record: Record, url: str, has_warned: bool) -> bool:
 
 
 def with_health(record: Record, diagnosis: Diagnosis, lack: str | None, parent: Record | None) -> Record:
-    """The record with the diagnosis of its tensors, or with what its files `lack`, which goes first."""
+    """Returns the record with the diagnosis of its tensors, or with what its files `lack`, which goes first."""
     if lack:  # It may lack the very tensors whose flaws are usual.
         return replace(record, suspect=lack, incomplete=True, usual_flaws=parent.usual_flaws if parent else None)
     return replace(record, suspect=diagnosis.problem, incomplete=False, usual_flaws=diagnosis.usual_flaws)
 
 
 def _hashes_of_names(parent: Record, history: History) -> Collection[str] | None:
-    """Returns those of the parent's tensors, or None if they are not known."""
+    """Returns the hashes of the names of the parent's tensors, or None if they are not known."""
     if parent.run != history.run:
         return ()  # A fork may differ in any way.
     if parent.usual_flaws and 0 in parent.usual_flaws.values():
@@ -97,7 +102,7 @@ def diagnose(contents: Contents, parent: Record | None, history: History, in_par
     usual = parent.usual_flaws if parent else None
     earlier = cache(lambda: _hashes_of_names(parent, history) if parent else None)
 
-    def is_alarming(named: _Named, flaw: int) -> bool:
+    def is_alarming(named: _Examined, flaw: int) -> bool:
         if usual is None:  # With nothing to compare to, only what no model can work with.
             return flaw == HAS_NAN and named.is_weight
         if not flaw & ~usual.get(short_hash(named.name), 0):
@@ -106,9 +111,12 @@ def diagnose(contents: Contents, parent: Record | None, history: History, in_par
         return flaw == HAS_NAN or (hashes := earlier()) is None or short_hash(named.name) in hashes
 
     harmless = [(named, 0) for named in _named_tensors(contents)] if in_parts else []
-    alarming: list[tuple[_Named, int]] = []
+    alarming: list[tuple[_Examined, int]] = []
     for named, flaw in _flawed(contents):
-        (alarming if is_alarming(named, flaw) else harmless).append((named, flaw))
+        if is_alarming(named, flaw):
+            alarming.append((named, flaw))
+        else:
+            harmless.append((named, flaw))
     if not alarming:
         return Diagnosis(None, _by_hash(harmless, {}))
     named, flaw = min(alarming, key=lambda pair: not pair[0].is_weight)
@@ -118,15 +126,12 @@ def diagnose(contents: Contents, parent: Record | None, history: History, in_par
 
 
 def accepted(contents: Contents) -> Diagnosis:
-    """Takes whatever flaws it has for usual."""
+    """Returns a healthy diagnosis, which takes whatever flaws the contents have for usual."""
     return Diagnosis(None, _by_hash(list(_flawed(contents)), {}))
 
 
-def suspect_heads(histories: Iterable[History]) -> list[Record]:
-    return [head for history in histories for head in history.heads if head.suspect]
-
-
 def ways_out(url: str, run: str) -> str:
+    """Returns the advice for a run whose latest step is suspect."""
     option = "" if run == "main" else f" --run {shlex.quote(run)}"
     rewind = f"casckpt rewind {shlex.quote(url)}"
     return (
@@ -135,7 +140,8 @@ def ways_out(url: str, run: str) -> str:
     )
 
 
-def _by_hash(flawed: list[tuple[_Named, int]], start: dict[str, int]) -> dict[str, int]:
+def _by_hash(flawed: list[tuple[_Examined, int]], start: dict[str, int]) -> dict[str, int]:
+    """Returns the flaws in `start` together with these, by the hash of each tensor's name."""
     flaws = dict(start)
     for named, flaw in flawed:
         key = short_hash(named.name)
@@ -143,7 +149,8 @@ def _by_hash(flawed: list[tuple[_Named, int]], start: dict[str, int]) -> dict[st
     return flaws
 
 
-def _flawed(contents: Contents) -> Iterator[tuple[_Named, int]]:
+def _flawed(contents: Contents) -> Iterator[tuple[_Examined, int]]:
+    """Yields each tensor whose flaw could matter, with that flaw."""
     # Names cost time, and most steps need none.
     if flaws := {tensor: flaw for tensor in contents.tensors() if (flaw := flaw_of(tensor))}:
         for named in _named_tensors(contents):
@@ -157,7 +164,7 @@ def _flawed(contents: Contents) -> Iterator[tuple[_Named, int]]:
 
 
 def flaw_of(tensor: Tensor) -> int:
-    """What may be wrong with a stored tensor, as bits; 0 if nothing is."""
+    """Returns what may be wrong with a stored tensor, as bits, or 0 if nothing is."""
     if 0 in tensor.shape:
         return IS_EMPTY if tensor.dtype in FLOATS else 0
     flaw = 0
@@ -174,7 +181,8 @@ def _is_one_number(tensor: Tensor) -> bool:
     return set(tensor.shape) <= {1}
 
 
-def _named_tensors(contents: Contents) -> Iterator[_Named]:
+def _named_tensors(contents: Contents) -> Iterator[_Examined]:
+    """Yields the tensors in the state, and those in the step's own files."""
     from casckpt._files.naming import is_image, paths_of_checkpoint  # Here, so that listing does not wait for numpy.
 
     yield from _in_tree(contents.tree, "", in_module=False)
@@ -182,12 +190,12 @@ def _named_tensors(contents: Contents) -> Iterator[_Named]:
     own = paths_of_checkpoint(contents.files) if is_image(contents.files) else None
     for file in (file for file in contents.files if own is None or file.path in own):
         for span in file.spans:
-            yield _Named(span.name, f"{file.path}:{span.name}".removesuffix(":"), span.tensor)
+            yield _Examined(span.name, f"{file.path}:{span.name}".removesuffix(":"), span.tensor)
 
 
-def _in_tree(tree: Tree, prefix: str, in_module: bool) -> Iterator[_Named]:
+def _in_tree(tree: Tree, prefix: str, in_module: bool) -> Iterator[_Examined]:
     if isinstance(tree, Tensor):
-        yield _Named(prefix[:-1], prefix[:-1] or "the state", tree, in_module)
+        yield _Examined(prefix[:-1], prefix[:-1] or "the state", tree, in_module)
     elif isinstance(tree, Typed):
         yield from _in_tree(tree.value, prefix, in_module or tree.kind in ("module", "nnx"))
     elif isinstance(tree, Ranks):

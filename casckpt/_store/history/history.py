@@ -14,12 +14,13 @@ from casckpt._store.repo.listing import Listing
 from casckpt._store.repo.repo import Repository
 
 Winners = dict[int, Checkpoint]
+"""The steps that one rule keeps, by their rank or by the multiple that they are the milestone of."""
 
 _ID, _SEQUENCE = attrgetter("id"), attrgetter("sequence")
 
 
 class Past(NamedTuple):
-    """A history as one save knew it. Each list is oldest first."""
+    """A history as one save, the head, knew it. Each list is oldest first."""
 
     head: Record
     line: list[Checkpoint]
@@ -49,16 +50,18 @@ class History:
         self._winners: dict[Hashable, tuple[set[Checkpoint], int, Winners]] = {}
         """For each rule: what was replaced then, a sequence number, and the winners among the checkpoints below it."""
         self._listing, self._cached_in = Listing(), object()
-        """What `updated` made it from."""
+        """The listing that `updated` made it from, and the repository's cache of histories at that time."""
         for checkpoint in sorted(checkpoints, key=_ID):
             self._add(checkpoint)
 
     @classmethod
     def of(cls, run: str, copies: Iterable[Copy]) -> "History":
+        """Reads a history from manifests, which may be in several stores."""
         return cls(run, read_checkpoints(copies))
 
     @classmethod
     def listed(cls, repo: Repository, run: str) -> "History":
+        """Lists the run in the store, and returns its history there."""
         repo.refresh(packs=False, run=run)
         return cls(run).updated(repo)
 
@@ -94,7 +97,7 @@ class History:
         return history
 
     def _add(self, checkpoint: Checkpoint) -> None:
-        """Only while it is being made."""
+        """Adds a checkpoint to the lists and indexes. It is called only while the history is being made."""
         insort(self.checkpoints, checkpoint, key=_ID)
         if _is_irregular(checkpoint):
             insort(self.irregular, checkpoint, key=_ID)
@@ -109,7 +112,7 @@ class History:
 
     @property
     def marked(self) -> list[Checkpoint]:
-        """Those with a tag mark."""
+        """The checkpoints that have a tag mark."""
         return [checkpoint for checkpoint in self.irregular if checkpoint.marks]
 
     def saves_of(self, step: int) -> tuple[Checkpoint, ...]:
@@ -124,20 +127,14 @@ class History:
         return self.checkpoints[start:end]
 
     def unseen_by(self, head: Record) -> list[Checkpoint]:
+        """Returns the checkpoints that the writer of `head` did not know of."""
         behind = [seen for author, last in self._highest.items() if (seen := head.highest_seen(author)) < last]
         return [c for c in self._numbered(min(behind) + 1, float("inf")) if not c.seen_by(head)] if behind else []
 
     def holding(self, only: Selection | None) -> "History":
         """Returns the history without its partial checkpoints, other than those that hold all of `only`."""
-
-        def serves(copy: Copy) -> bool:
-            if not copy.name.partial:
-                return True
-            record = only and copy.record
-            return bool(only and record and Selection(record.only or []).holds(only))
-
         if any(copy.name.partial for checkpoint in self.irregular for copy in checkpoint.copies):
-            return History.of(self.run, filter(serves, self.copies))
+            return History.of(self.run, (copy for copy in self.copies if copy.holds(only)))
         return self
 
     @cached_property
@@ -152,6 +149,7 @@ class History:
 
     @cached_property
     def tags(self) -> dict[str, Checkpoint]:
+        """The checkpoint that each tag names, which is the one with the highest mark for it."""
         winners: dict[str, tuple[TagMark, Checkpoint]] = {}
         for checkpoint in self.marked:
             for tag, mark in checkpoint.tag_marks.items():
@@ -161,7 +159,7 @@ class History:
 
     @cached_property
     def replaced(self) -> set[Checkpoint]:
-        """Those that a later save of the same step took the place of."""
+        """The checkpoints whose place a later save of the same step has taken."""
         replaced = set()
         for step in self._saved_twice:
             standing: list[Checkpoint] = []
@@ -173,6 +171,7 @@ class History:
         return replaced
 
     def _replaces(self, later: Checkpoint, earlier: Checkpoint) -> bool:
+        """Whether `later` knew of `earlier`, and is no worse: not more partial, suspect or abandoned."""
         if not later.record or not earlier.seen_by(later.record) or later.partial > earlier.partial:
             return False
         if later.is_suspect > earlier.is_suspect or later.is_incomplete > earlier.is_incomplete:
@@ -181,6 +180,7 @@ class History:
 
     @cached_property
     def standing(self) -> list[Checkpoint]:
+        """The checkpoints that were not replaced."""
         return _without(self.checkpoints, self.replaced)
 
     @cached_property
@@ -190,10 +190,12 @@ class History:
         return _without(self.standing, list(filter(self.is_abandoned, doubtful)))
 
     def is_abandoned(self, checkpoint: Checkpoint) -> bool:
+        """Whether a rewind has left it behind: some head knew of it, and it leads to none that did."""
         heads = [head for head in self.heads if checkpoint.seen_by(head)]
         return bool(heads) and not any(map(checkpoint.leads_to, heads))
 
     def past_of(self, head: Record) -> Past:
+        """Sorts the checkpoints by what they are to `head`."""
         out_of_view = self.replaced.union(self.unseen_by(head))
         abandoned = [
             checkpoint
@@ -205,9 +207,10 @@ class History:
         return Past(head, line, sorted(abandoned, key=_ID), sorted(out_of_view, key=_ID))
 
     def winners(self, rule: Hashable, past: Past, extend: Callable[[Winners, list[Checkpoint]], Winners]) -> Winners:
-        """Applies to the line a rule under which a loser can never win later.
+        """Returns the steps of the line that a rule keeps, looking only at those saved since the last call.
 
-        `extend` gets the winners so far, which it must not change, and the steps since.
+        Under the rule, a step that has lost must never win later. `extend` gets the winners so far, which it must not
+        change, and the steps since.
         """
         key, line = (rule, past.head.author), past.line
         now = line[-1].sequence + 1 if line else 0

@@ -1,11 +1,11 @@
 """Reads a checkpoint from whichever copy is intact."""
 
 import os
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UnreachableError, UsageError
+from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._format.contents import Contents, Fetcher, Tree
 from casckpt._format.rank_files import files_of_rank
 from casckpt._format.selection import Selection
@@ -14,9 +14,6 @@ from casckpt._store.history.checkpoints import Checkpoint, Copy
 from casckpt._store.repo.cache import ChunkCache
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repository
-
-if TYPE_CHECKING:
-    from casckpt._state import RestorePlan
 
 T = TypeVar("T")
 
@@ -52,22 +49,15 @@ def read_ref(
 
 
 def open_step(checkpoint: Checkpoint, cache: ChunkCache | None = None) -> OpenStep:
-    """Opens the first copy whose manifest can be read, with a reader that falls back on the others.
-
-    Only the best variant counts: a rounded copy must not pass for an exact one that is damaged.
-    """
-    copies, errors = checkpoint.variants[0], list[CasckptError]()
-    for at, copy in enumerate(copies):
-        try:
-            return OpenStep(copy, copy.repo.contents(copy.name), ChunkReader(copies[at:] + copies[:at], cache))
-        except UnreachableError as error:
-            errors.insert(0, error)  # It comes first, as that store may have the step intact.
-        except (DamagedError, NotFoundError) as error:
-            errors.append(error)
-    raise errors[0]
+    """Opens the first copy whose manifest can be read, with a reader that falls back on the others of its variant."""
+    copy, contents = checkpoint.open()
+    copies = checkpoint.variants[0]
+    at = copies.index(copy)
+    return OpenStep(copy, contents, ChunkReader(copies[at:] + copies[:at], cache))
 
 
 def load(checkpoint: Checkpoint, only: Selection | None, cache: ChunkCache | None = None) -> Any:
+    """Returns the saved tree in built-in containers, or for a step of files the state that they hold."""
     from casckpt._files.states import holds_only_files, state_in_files
     from casckpt._state import build
 
@@ -79,37 +69,6 @@ def load(checkpoint: Checkpoint, only: Selection | None, cache: ChunkCache | Non
     return build((only.subset(contents) if only else contents).tree, fetcher)
 
 
-def fetch_for(
-    state: MutableMapping[Any, Any],
-    checkpoint: Checkpoint,
-    only: Selection | None,
-    cache: ChunkCache | None,
-    opened: OpenStep | None = None,
-) -> "RestorePlan":
-    """Reads the step, and returns a plan that can be applied to `state` even if the store then goes away."""
-    from casckpt._files.states import holds_only_files, state_in_files
-    from casckpt._format.casting import OutOfRangeError
-    from casckpt._state import plan_restore
-
-    _, contents, reader = opened or open_step(checkpoint, cache)
-    fetcher: Fetcher = reader
-    if holds_only_files(contents):
-        contents, fetcher = state_in_files(contents, reader, state)
-    plan = plan_restore(state, contents, only=only.patterns if only else None, is_resume=False, casts=True)
-    try:
-        plan.fetch(fetcher, may_defer=cache is not None, reused=cache.memory if cache else None)
-    except OutOfRangeError:
-        raise
-    except UsageError as error:
-        raise UsageError(f"{error}{'' if cache else ', or stage it on a disk with Store(cache=FOLDER)'}") from None
-    if plan.reads_again and not (reader.cache and reader.cache.can_read_again()):
-        raise UsageError(
-            f"step {checkpoint.step} fits neither in the free memory nor in the cache, so nothing was restored; "
-            "give the cache more room, or load a part with only=..."
-        )
-    return plan
-
-
 def restore_files(
     checkpoint: Checkpoint,
     out: str | os.PathLike[str],
@@ -119,6 +78,7 @@ def restore_files(
     rank: int = 0,
     ranks: int = 1,
 ) -> Contents:
+    """Writes the files that this rank should get into the folder `out`, and returns the step's contents."""
     from casckpt._files import restore
 
     copy, contents, reader = open_step(checkpoint, cache)
@@ -131,6 +91,7 @@ def restore_files(
 
 
 def save_with_torch(tree: Tree, fetcher: Fetcher, path: Path) -> None:
+    """Writes the tree to a file, as `torch.save` would."""
     try:
         from casckpt._state.frameworks.torch.files import save
     except ModuleNotFoundError as error:

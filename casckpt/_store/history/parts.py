@@ -71,7 +71,7 @@ def commit_in_parts(repo: Repository, record: Record, body: Contents | Root) -> 
 
 
 def with_chunks_here(repo: Repository, record: Record, body: Contents | Root) -> Record:
-    """Counts this node's chunks of a step in parts. A merged body does not tell a lost chunk from another node's."""
+    """Returns the record with the number of its chunks that this node has, so that a lost one can be noticed."""
     blobs = body.blobs() if record.in_parts and isinstance(body, Contents) else ()
     named = {chunk for blob in blobs for chunk in blob.ids}
     return replace(record, chunks_here=sum(1 for chunk in named if repo.index.held(chunk)))
@@ -136,6 +136,7 @@ def record_row(record: Record) -> list[Any]:
 
 
 def parse_record_row(row: list[Any]) -> Record:
+    """Returns the record that `record_row` was given."""
     (run, sequence, step, author, variant), packed, marks = row
     record = unpack_record(ManifestName(run, sequence, step, author, variant, "", 0, 0), packed)
     return replace(record, tags={tag: TagMark(*mark) for tag, mark in marks.items()})

@@ -7,9 +7,10 @@ import os
 import re
 import shlex
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from casckpt._backends import retry
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, UsageError
@@ -23,7 +24,9 @@ from casckpt._store.history.health import LAST_GOOD_STEP, ways_out
 from casckpt._store.history.history import History
 from casckpt._store.repo.renames import require_whole_run
 from casckpt._store.repo.repo import Repository
+from casckpt._store.repo.summary import confirm
 
+T = TypeVar("T")
 Ref = int | str
 
 TRAINERS_BEST = "trainer-best"
@@ -41,7 +44,7 @@ def run_name(run: str | None) -> str:
 
 
 def split_ref(ref: object, run: str) -> tuple[str, str]:
-    """The run that `ref` names, or else `run`, and the ref within it in its clean form."""
+    """Returns the run that `ref` names, or else `run`, and the ref within that run in its clean form."""
     if not isinstance(ref, str):
         return run, str(parse_count(ref, "a step", least=0))
     other, colon, ref = unicodedata.normalize("NFC", ref).rpartition(":")
@@ -50,6 +53,7 @@ def split_ref(ref: object, run: str) -> tuple[str, str]:
 
 
 def tag_text(tag: object) -> str:
+    """Returns the tag as it is stored. Unlike `clean_tags`, it lets through a name that an old store may have."""
     if not isinstance(tag, str) or not 0 < len(tag.strip()) <= _MAX_TAG_LENGTH:
         raise UsageError(f"a tag must be text of 1 to {_MAX_TAG_LENGTH} characters, not {tag!r:.100}")
     return unicodedata.normalize("NFC", tag.strip())
@@ -81,7 +85,18 @@ def settled_history(repo: Repository, run: str) -> History:
     return history
 
 
+def confirmed(repos: Sequence[Repository], choose: Callable[[], T]) -> T:
+    """Returns what `choose` makes of the objects themselves, and not of a summary. Use it for whatever deletes.
+
+    If a store's summary turns out to be wrong, it is dropped, and `choose` is called again.
+    """
+    chosen = choose()
+    are_true = [confirm(repo, [*repo.manifests.values(), *repo.listing.side.values()]) for repo in repos]
+    return chosen if all(are_true) else choose()
+
+
 def require_folder(repo: Repository) -> None:
+    """Raises if the store is a folder that does not exist."""
     if repo.backend.folder and not os.path.isdir(repo.backend.folder):
         raise NotFoundError(f"there is no store at {repo.url}; check the path")
 
@@ -93,6 +108,7 @@ def require_store(repo: Repository) -> None:
 
 
 def lost_steps(repo: Repository, run: str) -> DamagedError:
+    """Returns the error for a run that has a header, but no steps."""
     return DamagedError(
         f"run {run!r} has had steps in {repo.url}, but none is there now; "
         "pull them from a copy, or start afresh under another run name"
@@ -100,7 +116,7 @@ def lost_steps(repo: Repository, run: str) -> DamagedError:
 
 
 def copies_by_run(repo: Repository) -> dict[str, list[Copy]]:
-    """Lists the store. A run that has lost its steps has no copies."""
+    """Lists the store, and returns each run's manifests. A run that has lost its steps has none."""
     require_folder(repo)
     repo.refresh(packs=False)
     if not repo.backend.folder:  # An empty folder passes for an empty store.
@@ -113,18 +129,21 @@ def copies_by_run(repo: Repository) -> dict[str, list[Copy]]:
 
 
 def histories(repo: Repository, run: str | None) -> dict[str, History]:
-    """The history of the run named, or else of each run."""
+    """Lists the store, and returns the history of the run named, or else of each run."""
     by_run = copies_by_run(repo)
-    return _read(repo, by_run, [name for name in by_run if run is None or name == clean_run_name(run)], run)
+    return _histories_of(repo, by_run, [name for name in by_run if run is None or name == clean_run_name(run)], run)
 
 
 def matching(repo: Repository, pattern: str | None) -> dict[str, History]:
-    """Like `histories`, where the name may be a glob."""
+    """Lists the store, and returns the history of each run that a name or glob matches, or else of each run."""
     by_run = copies_by_run(repo)
-    return _read(repo, by_run, list(by_run) if pattern is None else matching_names(pattern, by_run), pattern)
+    return _histories_of(repo, by_run, list(by_run) if pattern is None else matching_names(pattern, by_run), pattern)
 
 
-def _read(repo: Repository, by_run: dict[str, list[Copy]], names: list[str], asked: str | None) -> dict[str, History]:
+def _histories_of(
+    repo: Repository, by_run: dict[str, list[Copy]], names: list[str], asked: str | None
+) -> dict[str, History]:
+    """Reads the histories of these runs. It raises if the user `asked` for a name or glob, and got none."""
     if asked is not None and not names:
         others = f"; it has {', '.join(map(repr, list(by_run)[:20]))}" if by_run else ", nor any other"
         advice = ". In a ref, a glob goes only with best, as in '*:best'" if matching_names(asked, by_run) else ""
@@ -138,13 +157,13 @@ def is_glob(name: str) -> bool:
 
 
 def matching_names(pattern: str, names: Collection[str]) -> list[str]:
-    """The run of that very name, or else those that it matches as a glob."""
+    """Returns the run of that very name, or else those that it matches as a glob."""
     pattern = clean_run_name(pattern)
     return [pattern] if pattern in names else [name for name in names if fnmatchcase(name, pattern)]
 
 
 def run_and_ref(repo: Repository, ref: Ref, run: str | None) -> tuple[str, str]:
-    """Like `split_ref`, but a glob with `best` gives the run that has the best step of all that match."""
+    """Splits the ref as `split_ref` does. For a glob with `best`, it finds the run with the best step of all."""
     name, within = split_ref(ref, run_name(run))
     if within != "best" or not is_glob(name) or name in (found := matching(repo, name)):
         return name, within
@@ -153,7 +172,10 @@ def run_and_ref(repo: Repository, ref: Ref, run: str | None) -> tuple[str, str]:
 
 
 def history_of(repo: Repository, ref: Ref, run: str | None, *, reading: bool = True) -> tuple[History, str]:
-    """The history of the run that `ref` or `run` names, which has steps, and the ref within it."""
+    """Lists the run that `ref` or `run` names, and returns its history and the ref within it.
+
+    It raises if the run has no steps. For `reading`, a store's only run stands in for "main".
+    """
     require_folder(repo)
     name, within = run_and_ref(repo, ref, run)
     history = settled_history(repo, name)
@@ -167,19 +189,20 @@ def history_of(repo: Repository, ref: Ref, run: str | None, *, reading: bool = T
     return history, within
 
 
-def find(repo: Repository, ref: Ref, run: str | None, *, reading: bool = True) -> tuple[History, Checkpoint]:
-    history, ref = history_of(repo, ref, run, reading=reading)
+def find(repo: Repository, ref: Ref, run: str | None) -> tuple[History, Checkpoint]:
+    """Lists the store, and returns the step that `ref` names, with its run's history."""
+    history, ref = history_of(repo, ref, run)
     return history, resolve(history, ref)
 
 
 def find_for_loading(repo: Repository, ref: Ref, run: str | None) -> Checkpoint:
-    """Finds the step for a reader that makes do with a partial copy."""
+    """Finds a step for a reader that makes do with a partial copy, and refuses it as `require_healthy` does."""
     history, ref = history_of(repo, ref, run)
     return require_healthy(resolve(history, ref), ref)
 
 
 def select(repo: Repository, refs: Sequence[Ref], run: str | None, *, reading: bool) -> dict[History, list[Checkpoint]]:
-    """The steps named, or else all, by run and in the order of saving."""
+    """Returns the steps that the refs name, or else all steps, by run and in the order of saving."""
     if not refs:
         return {history: history.checkpoints for history in histories(repo, run).values()}
     by_run: dict[str, History] = {}
@@ -191,7 +214,7 @@ def select(repo: Repository, refs: Sequence[Ref], run: str | None, *, reading: b
 
 
 def resolve(history: History, ref: str, best: Best | None = None) -> Checkpoint:
-    """`ref` is as `split_ref` returns it. `best` overrides the run's own rule for its best step."""
+    """Returns the checkpoint that a ref names, given in its clean form. `best` overrides the run's own rule."""
     if not history.checkpoints:
         raise NotFoundError(f"run {history.run!r} has no steps")
     if ref == "latest":
@@ -217,7 +240,7 @@ def resolve(history: History, ref: str, best: Best | None = None) -> Checkpoint:
 
 
 def resolve_for_loading(history: History, ref: str, only: Selection | None, best: Best | None = None) -> Checkpoint:
-    """Like `resolve_whole`, but a suspect step is refused unless its number or a tag names it."""
+    """Resolves the ref as `resolve_whole` does, and refuses a suspect step unless its number or a tag names it."""
     return require_healthy(resolve_whole(history, ref, only, best), ref)
 
 
@@ -234,7 +257,7 @@ def require_healthy(checkpoint: Checkpoint, ref: str) -> Checkpoint:
 
 
 def resolve_whole(history: History, ref: str, only: Selection | None, best: Best | None = None) -> Checkpoint:
-    """Like `resolve`, where a partial copy counts only if it holds all of `only`."""
+    """Resolves the ref among the whole steps, and the partial copies that hold all of `only`."""
     try:
         return resolve(history.holding(only), ref, best)
     except NotFoundError:
@@ -247,7 +270,7 @@ def resolve_whole(history: History, ref: str, only: Selection | None, best: Best
 
 
 def divergence(history: History) -> str:
-    """Names the heads of a run that has several, where each is, and the way out."""
+    """Returns a message that names the heads of a run with several, where each is, and the way out."""
     heads = [checkpoint for head in history.heads if (checkpoint := history.with_id((head.sequence, head.author)))]
     places = [list(dict.fromkeys(copy.repo.url for copy in head.copies)) for head in heads]
     named = " and ".join(f"'{head.label}' (in {', '.join(urls)})" for head, urls in zip(heads, places, strict=True))
@@ -281,7 +304,7 @@ def _require_sound_marks(history: History, tag: str) -> None:
 
 
 def recorded_rule(history: History) -> Best | None:
-    """The rule that the run's best step goes by."""
+    """Returns the rule that the run's best step goes by, if it has one."""
     head = next((head for head in history.heads if head.best), None)
     if head and head.best and has_doubtful_best(head):
         raise UsageError(
@@ -292,11 +315,12 @@ def recorded_rule(history: History) -> Best | None:
 
 
 def trainers_rule(history: History) -> Best | None:
+    """Returns the rule by which another program's trainer rates its steps, if the run has recorded one."""
     return next((head.trainer_best for head in history.heads if head.trainer_best), None)
 
 
 def shared_rule(runs: Iterable[History]) -> Best:
-    """The one rule for the best step that the runs have. Those without any go by it too."""
+    """Returns the one rule for the best step that the runs have. Those without a rule go by it too."""
     rules = {rule: history.run for history in runs if (rule := recorded_rule(history) or trainers_rule(history))}
     if not rules:
         raise NotFoundError("none of these runs has a rule for its best step; save with Keep(best=METRIC)")
@@ -307,8 +331,9 @@ def shared_rule(runs: Iterable[History]) -> Best:
 
 
 def winner(runs: Collection[History]) -> Checkpoint:
-    """The best of the runs' best steps. Of equals, it is that of the first run."""
-    rule, rivals = shared_rule(runs), []
+    """Returns the best of the runs' best steps. Of equals, it is that of the first run."""
+    rule = shared_rule(runs)
+    rivals = []
     for history in runs:
         with suppress(NotFoundError):  # It has no value yet.
             rivals.append(_best(history, rule))
@@ -350,6 +375,7 @@ def _before_latest(history: History, count: int) -> Checkpoint:
 
 
 def _step(history: History, step: int, author: str | None) -> Checkpoint:
+    """Returns the save of that step which stands, or that author's. Abandoned saves count only if there is no other."""
     found = [
         c for c in history.saves_of(step) if (c.author.startswith(author) if author else c not in history.replaced)
     ]

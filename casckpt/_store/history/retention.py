@@ -84,7 +84,7 @@ class Keep:
 
 
 class Policy(NamedTuple):
-    """All that decides a rotation."""
+    """All that decides a rotation: the user's rules, and what the run's remotes and followers still need."""
 
     keep: Keep | None
     own: Record | None = None
@@ -103,6 +103,7 @@ class Policy(NamedTuple):
 
 
 def checked_keep(keep: object) -> Keep | None:
+    """Returns the user's `keep` argument, and raises if it is of the wrong type."""
     if keep is not None and not isinstance(keep, Keep):
         raise UsageError(f"keep must be a Keep, such as Keep(last=2), or None to keep everything, not {keep!r}")
     return keep
@@ -113,12 +114,12 @@ def size_cap(keep: Keep | None) -> int | None:
 
 
 def best_rule(keep: Keep | None) -> Best | None:
-    """The policy's rule for the best step. Its direction may be open; see `direction.settled`."""
+    """Returns the policy's rule for the best step. Its direction may be open; see `direction.settled`."""
     return Best(keep.best, keep.best_mode or "") if keep and keep.best else None
 
 
 def rules_of(keep: Keep | None) -> Rules:
-    """The policy as a record holds it."""
+    """Returns the policy as a record holds it."""
     if not keep:
         return Rules()
     cap = size_cap(keep)
@@ -130,7 +131,7 @@ def _keep_from(rules: Rules) -> Keep | None:
 
 
 def best_of(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list[Checkpoint]:
-    """The steps that `keep` rates best. With no policy or a cap alone, the one by the run's own rule."""
+    """Returns the steps that `keep` rates best. With no policy or a cap alone, it goes by the run's own rule."""
     best = best_rule(keep) or (head.best if not keep or (keep.last, keep.every) == (None, None) else None)
     if not best:
         return []
@@ -144,7 +145,7 @@ def best_of(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list
 
 
 def best_in(history: History, past: Past, keep: Keep | None) -> Collection[Checkpoint]:
-    """Like `best_of`, but it ranks only the last winners and the steps since."""
+    """Returns what `best_of` would, but ranks only the last winners and the steps since."""
     head = past.head
 
     def extend(winners: Winners, since: list[Checkpoint]) -> Winners:
@@ -154,7 +155,7 @@ def best_in(history: History, past: Past, keep: Keep | None) -> Collection[Check
 
 
 def recorded_best(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -> list[Checkpoint]:
-    """The best steps by the rules in the head's record. A rule of `keep` takes the place of one for the same metric."""
+    """Returns the best steps by the rules in the head's record, except for the metric that `keep` has a rule for."""
     rules = {head.best.metric: Keep(best=head.best.metric)} if head.best else {}
     if head.keep and head.keep.best:
         rules[head.keep.best] = Keep(*head.keep)
@@ -162,7 +163,7 @@ def recorded_best(line: Sequence[Checkpoint], keep: Keep | None, head: Record) -
 
 
 def require_metric(history: History, keep: Keep | None) -> None:
-    """A mistyped name would keep no best step, and so remove the very step that it was meant to save."""
+    """Raises if no step has the metric for `best`. A mistyped name would remove the step that it was to save."""
     if keep and keep.best:
         known = {metric for checkpoint in history.checkpoints for metric in checkpoint.metrics}
         if keep.best not in known:
@@ -171,7 +172,7 @@ def require_metric(history: History, keep: Keep | None) -> None:
 
 
 def being_evaluated(history: History) -> list[Checkpoint]:
-    """The steps that a follower has claimed, and that still lack its score."""
+    """Returns the steps that a follower has claimed, and that still lack its score."""
     claims = {name.version: checkpoint for checkpoint in history.irregular for name in checkpoint.claims}
     if not claims:
         return []
@@ -181,7 +182,7 @@ def being_evaluated(history: History) -> list[Checkpoint]:
 
 
 def awaiting_scores(history: History, keep: Keep | None, among: Collection[CheckpointId]) -> list[Checkpoint]:
-    """The steps that lack the metric for `best`, in a run that gets it from an evaluator and not with its saves."""
+    """Returns those `among` the steps that lack the metric for `best`, if an evaluator supplies that metric."""
     if not keep or not (metric := keep.best) or not among:
         return []
     unscored = [c for c in history.checkpoints if c.id in among and metric not in c.metrics]
@@ -191,6 +192,7 @@ def awaiting_scores(history: History, keep: Keep | None, among: Collection[Check
 
 
 def milestones(line: Sequence[Checkpoint], keep: Keep | None) -> list[Checkpoint]:
+    """Returns the first save at or past each multiple of `keep.every`."""
     return list(_with_milestones(keep.every, {}, line).values()) if keep and keep.every else []
 
 
@@ -204,46 +206,56 @@ def _with_milestones(every: int, earlier: Winners, since: Sequence[Checkpoint]) 
 
 
 def retained(history: History, policy: Policy, cost: Cost | None = None) -> set[Checkpoint]:
-    """What stays."""
+    """Returns the checkpoints that stay, which are all that `given_up` does not return."""
     return set(history.checkpoints).difference(given_up(history, policy, cost))
 
 
 def given_up(history: History, policy: Policy, cost: Cost | None = None) -> list[Checkpoint]:
-    """What may go, oldest first. Each diverged head, and the policy's own last save, keeps its view of the history."""
-    keep, own = policy.keep, policy.own
+    """Returns the checkpoints that may go, oldest first. `max_size` counts only where `cost` is given."""
     unkept: set[Checkpoint] = set()
     fixed = set(history.tags.values())  # These stay even over `max_size`.
-    # A partial copy never stands in for a whole one, so each kind rotates by itself.
-    for part in _by_kind(history):
-        # What no readable head has seen is damaged and newer, or another writer's.
-        if not (heads := part.heads):
-            fixed.update(part.checkpoints)
-            continue
-        fixed.update(c for c in part.unseen_by(heads[0]) if not any(map(c.seen_by, heads)))
-        fixed.update(part.unseen_by(own) if own else ())
-        fixed.update(c for c in part.marked if not c.record or not all(mark.tags for mark in c.marks))
-        # After a rewind, the step that training went back to lies behind its author's head, and has to stay too.
-        if own and not any(head.author == own.author and head.sequence <= own.sequence for head in heads):
-            heads = [*heads, own]
-        unkept |= set.intersection(*(_apply_rules(part, part.past_of(head), policy, fixed, cost) for head in heads))
     fixed.update(filter(None, map(history.with_id, policy.sending)))
-    awaited = awaiting_scores(history, keep, policy.awaiting_eval)
-    awaited += being_evaluated(history) if policy.heeds_claims else []
+    for kind in _by_kind(history):  # A partial copy never stands in for a whole one, so each kind rotates by itself.
+        fixed.update(_beyond_judging(kind, policy.own))
+        # A step goes only if the rules give it up in the view of each head.
+        views = [_apply_rules(kind, kind.past_of(head), policy, fixed, cost) for head in _heads(kind, policy.own)]
+        unkept |= set.intersection(*views) if views else set()
+    awaited = awaiting_scores(history, policy.keep, policy.awaiting_eval)
+    if policy.heeds_claims:
+        awaited += being_evaluated(history)
     owed = [*filter(None, map(history.with_id, sorted(policy.owed, reverse=True))), *reversed(awaited)]
-    if not cost or not (cap := size_cap(keep)):
+    if not cost or not (cap := size_cap(policy.keep)):
         return sorted(unkept.difference(fixed, owed), key=attrgetter("id"))
     # Room goes first to what the rules keep, newest first, and then to what is owed.
-    adds, kept = cost(), set(history.checkpoints) - unkept
-    size = sum(map(adds, fixed))
-    for checkpoint in [*sorted(kept, key=lambda c: (not history.is_abandoned(c), c.id), reverse=True), *owed]:
-        if checkpoint not in fixed and (size := size + adds(checkpoint)) > cap:
+    kept = sorted(set(history.checkpoints) - unkept, key=lambda c: (not history.is_abandoned(c), c.id), reverse=True)
+    added_by = cost()
+    size = sum(map(added_by, fixed))
+    for checkpoint in kept + owed:
+        if checkpoint not in fixed and (size := size + added_by(checkpoint)) > cap:
             break
         fixed.add(checkpoint)
     return [checkpoint for checkpoint in history.checkpoints if checkpoint not in fixed]
 
 
+def _beyond_judging(history: History, own: Record | None) -> list[Checkpoint]:
+    """Returns the steps that no rule may take: damaged and newer, another writer's, or with a mark that is lost."""
+    if not (heads := history.heads):
+        return history.checkpoints
+    unseen = [c for c in history.unseen_by(heads[0]) if not any(map(c.seen_by, heads))]
+    maybe_tagged = [c for c in history.marked if not c.record or not all(mark.tags for mark in c.marks)]
+    return unseen + maybe_tagged + (history.unseen_by(own) if own else [])
+
+
+def _heads(history: History, own: Record | None) -> list[Record]:
+    """Returns the history's heads, and the step that training has gone back to, if that lies behind them."""
+    heads = history.heads
+    if heads and own and not any(head.author == own.author and head.sequence <= own.sequence for head in heads):
+        return [*heads, own]
+    return heads
+
+
 def _by_kind(history: History) -> list[History]:
-    """The whole checkpoints and the partial ones, if it has both."""
+    """Returns a history of the whole checkpoints and one of the partial ones, as far as it has each kind."""
     partial = [checkpoint for checkpoint in history.irregular if checkpoint.partial]
     if len(partial) in (0, len(history.checkpoints)):
         return [history] if history.checkpoints else []
@@ -254,7 +266,8 @@ def _apply_rules(
     history: History, past: Past, policy: Policy, fixed: set[Checkpoint], cost: Cost | None
 ) -> set[Checkpoint]:
     """Returns the checkpoints that no rule keeps of one head's past, and adds to `fixed` those that no cap may take."""
-    keep, (head, line, abandoned, out_of_view) = policy.keep, past
+    keep = policy.keep
+    head, line, abandoned, out_of_view = past
     unkept = set(out_of_view)
     if not keep:
         return unkept
@@ -272,7 +285,8 @@ def _apply_rules(
     if policy.spares == "best":
         fixed.update(recorded_best(line, keep, head))
     if policy.spares == "all":
-        at_risk, rules = {*line, *abandoned} if cost else unkept.difference(out_of_view), rules_of(keep)
+        at_risk = {*line, *abandoned} if cost else unkept.difference(out_of_view)
+        rules = rules_of(keep)
         if any(c.record and c.record.keep != rules for c in at_risk - fixed):
             unkept -= _apply_earlier_rules(past, keep, fixed)
     return unkept
@@ -297,38 +311,44 @@ def _not_recent(history: History, past: Past, last: int, healthy: Checkpoint | N
 
 
 def _apply_earlier_rules(past: Past, keep: Keep, fixed: set[Checkpoint]) -> set[Checkpoint]:
-    """Returns the steps that were saved under another policy than `keep`, as far as that keeps them, or fixes them."""
-    head, line, kept = past.head, past.line, set[Checkpoint]()
-    view = sorted(line + past.abandoned, key=attrgetter("id"))
+    """Applies to the steps that were saved under another policy than `keep` that policy.
+
+    Those that it keeps are added to `fixed`, or are returned if a cap may still take them.
+    """
+    head, line = past.head, past.line
+    in_view = sorted(line + past.abandoned, key=attrgetter("id"))
     by_rules: dict[Rules | None, list[Checkpoint]] = defaultdict(list)
-    for checkpoint in view:
+    for checkpoint in in_view:
         if checkpoint.record:
             by_rules[checkpoint.record.keep].append(checkpoint)
     by_rules.pop(rules_of(keep), None)
-    for rules, members in by_rules.items():
-        newest, own = members[-1].record, set(members)
+    kept: set[Checkpoint] = set()
+    for rules, steps in by_rules.items():
+        members = set(steps)
+        newest = steps[-1].record
         assert newest
         earlier = _keep_from(rules) if rules else newest.best and Keep(best=newest.best.metric)
         if earlier:
             # A later step takes the place of a best one only if it is kept as best in turn.
-            rivals = own.union(best_of(line, keep, head)) if keep.best and keep.best == earlier.best else own
-            fixed.update(own.intersection(best_of([c for c in line if c in rivals], earlier, newest)))
-        if rules is None:
-            kept.update(_kept_on_purpose(members, view, keep))
-        elif not earlier or not (earlier.last or earlier.best or earlier.every):
-            (kept if earlier else fixed).update(members)
+            rivals = members.union(best_of(line, keep, head)) if keep.best and keep.best == earlier.best else members
+            fixed.update(members.intersection(best_of([c for c in line if c in rivals], earlier, newest)))
+        if rules is None:  # Release 0.1 recorded no policy.
+            kept.update(_kept_on_purpose(steps, in_view, keep))
+        elif not earlier:  # The policy was to keep everything.
+            fixed.update(members)
+        elif not (earlier.last or earlier.best or earlier.every):  # It was a cap alone.
+            kept.update(members)
         else:
             places = (earlier.last or 0) - (head.sequence - newest.sequence)
-            recent = [c for c in line if c in own][-places:] if places > 0 else []
+            recent = [c for c in line if c in members][-places:] if places > 0 else []
             healthy = [newest_healthy(line)] if earlier.healthy else []
-            # Only steps that were saved under a cap give way to one.
-            staying = kept if earlier.max_size else fixed
-            staying.update(own.intersection([*recent, *healthy, *milestones(line, earlier)]))
+            staying = kept if earlier.max_size else fixed  # Only steps that were saved under a cap give way to one.
+            staying.update(members.intersection([*recent, *healthy, *milestones(line, earlier)]))
     return kept
 
 
 def _kept_on_purpose(members: list[Checkpoint], view: list[Checkpoint], keep: Keep) -> list[Checkpoint]:
-    """Of the steps with no recorded policy, those that were not kept just for being recent.
+    """Returns those of the steps with no recorded policy that were not kept just for being recent.
 
     That is each one that has outlived a later save; and all, if the rest are more than `keep.last` would have left.
     """

@@ -21,7 +21,7 @@ from casckpt._store.repo.writer import WriteSession, write
 
 
 def next_mark(history: History, tag: str, *, present: bool) -> TagMark:
-    """A mark above each in sight. The clock orders it against those on other machines."""
+    """Returns a mark above each in sight. The clock orders it against those on other machines."""
     marks = (checkpoint.tag_marks.get(tag) for checkpoint in history.marked)
     return TagMark(max([int(clock.time() * 1e6), *(mark.version + 1 for mark in marks if mark)]), present)
 
@@ -37,9 +37,9 @@ def remove_tag(
 
 
 def spread_removals(repo: Repository, history: History) -> None:
-    """After a copy, takes each deleted tag from the steps that were in another store when it was deleted.
+    """Takes each deleted tag from the steps that were in another store when it was deleted. Call it after a copy.
 
-    It would otherwise return to one of them, once the step with the highest mark has gone.
+    The tag would otherwise return to one of them, once the step with the highest mark has gone.
     """
     for tag, mark in merged_marks(checkpoint.tag_marks for checkpoint in history.marked).items():
         if not mark.present:
@@ -110,14 +110,15 @@ def drop_spare_copies(repo: Repository, checkpoints: Sequence[Checkpoint]) -> No
         repo.delete_objects(_spare_marks(checkpoint))
 
 
-def latest_revision(copies: list[Copy]) -> Copy | None:
-    """The copy that stays. Every process ranks copies alike, so that no two delete each other's choice."""
+def _latest_revision(copies: list[Copy]) -> Copy | None:
+    """Returns the copy that stays. Every process ranks copies alike, so that no two delete each other's choice."""
     intact = [copy for copy in copies if copy.is_intact()]
     return max(intact, key=lambda c: (not c.in_parts, c.repo.record(c.name).revision, c.name.id), default=None)
 
 
 def _spare_copies(repo: Repository, copies: list[Copy]) -> list[Copy]:
-    if not copies[1:] or not (chosen := latest_revision(copies)):
+    """Returns those of one variant's manifests that can go, as the one that stays is held and has their marks."""
+    if not copies[1:] or not (chosen := _latest_revision(copies)):
         return []
     # A sweep's listing can miss both the copy that comes and the one that goes, and so free their chunks.
     repo.refresh(manifests=False)

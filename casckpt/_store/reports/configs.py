@@ -7,7 +7,7 @@ from casckpt._base.tokens import redact
 
 
 def fields_of(config: Any) -> dict[str, Any]:
-    """Its values by dotted path. A list is one value."""
+    """Returns a config's values by their dotted paths. A list is one value."""
     return {} if config is None or config == {} else dict(_flattened(config, ()))
 
 
@@ -20,7 +20,7 @@ def _flattened(value: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
 
 
 def differing(maps: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The keys that some lack, or have another value for."""
+    """Returns the keys that some of the maps lack, or have another value for."""
     keys = dict.fromkeys(key for each in maps for key in each)
     return [key for key in keys if not all(key in each and _is_same(each[key], maps[0][key]) for each in maps)]
 
@@ -30,6 +30,6 @@ def _is_same(one: object, other: object) -> bool:
 
 
 def as_text(value: object, longest: int) -> str:
-    """For a cell of a table. The ends of a long value stay, since paths mostly differ at theirs."""
+    """Returns a value as a table's cell. The ends of a long value stay, since paths mostly differ at theirs."""
     text = redact(value if isinstance(value, str) and value else repr(value))  # Cut short, it would not be recognised.
     return text if len(text) <= longest else f"{text[: longest // 3]}...{text[longest // 3 + 3 - longest :]}"

@@ -25,6 +25,8 @@ from casckpt._store.reports.configs import differing, fields_of
 
 @dataclass(repr=False)
 class Change(Result):
+    """How one tensor or file differs between two steps."""
+
     path: str
     status: str
     """`same`, `changed`, `added` or `removed`."""
@@ -39,6 +41,8 @@ class Change(Result):
 
 @dataclass(repr=False)
 class ValueChange(Result):
+    """A config field or a metric that differs, with its value in each step."""
+
     path: str
     status: str
     """`changed`, `added` or `removed`."""
@@ -48,6 +52,8 @@ class ValueChange(Result):
 
 @dataclass(repr=False)
 class Difference(Result):
+    """All that differs between two steps. The tensors and files that are the same are listed too."""
+
     tensors: list[Change]
     files: list[Change]
     config: list[ValueChange]
@@ -55,6 +61,7 @@ class Difference(Result):
 
 
 def _layout(entry: NamedTensor) -> object:
+    """Returns what has to be equal for two tensors' chunks to be compared one by one."""
     pieces = [(piece.start, piece.shape, piece.blob.dtype) for piece in entry.tensor.pieces]
     return entry.tensor.dtype, entry.tensor.shape, pieces, entry.view and entry.view[1:]
 
@@ -64,6 +71,7 @@ def _stored(tensor: Tensor) -> list[bytes | None]:
 
 
 def _some_chunks(blob: Blob, numbers: list[int]) -> Blob:
+    """Returns a blob of only these chunks."""
     chunks = list(blob.chunks())
     size = sum(chunks[number][2] for number in numbers)
     if size <= INLINE_SIZE:
@@ -73,7 +81,7 @@ def _some_chunks(blob: Blob, numbers: list[int]) -> Blob:
 
 
 def _differing(old: NamedTensor, new: NamedTensor) -> list[tuple[NamedTensor, NamedTensor]]:
-    """Pairs of parts, element for element, that hold all of the difference."""
+    """Returns pairs of parts that match element for element, and hold all of the difference."""
     if _layout(old) != _layout(new) or new.view:
         return [(old, new)]
 
@@ -92,6 +100,7 @@ def _differing(old: NamedTensor, new: NamedTensor) -> list[tuple[NamedTensor, Na
 
 
 def _aligned(old: Iterator[Array], new: Iterator[Array]) -> Iterator[tuple[Array, Array]]:
+    """Cuts two streams of arrays into pairs of equal length."""
     pending: Array = np.empty(0)
     for second in new:
         while second.size:
@@ -106,6 +115,8 @@ def _wide(array: Array) -> Array:
 
 
 class _Tally:
+    """Adds up, part by part, how far a tensor has moved, and its NaN and inf."""
+
     def __init__(self) -> None:
         self.nan = self.inf = 0
         self.moved = self.size = 0.0
@@ -137,11 +148,12 @@ def _kind(entry: NamedTensor) -> str:
 
 
 def _name_below_top(entry: NamedTensor) -> str:
-    """The name that a tensor of a state would have in a file of weights."""
+    """Returns the name that a tensor of a state would have in a file of weights."""
     return entry.name.removeprefix(f"{entry.top}.")
 
 
 def _only_ones(entries: Iterable[NamedTensor], key: Callable[[NamedTensor], str]) -> dict[str, NamedTensor]:
+    """Returns the entries that share their key with no other, by that key."""
     groups = defaultdict(list)
     for entry in entries:
         groups[key(entry)].append(entry)
@@ -162,7 +174,9 @@ def _earlier_versions(old: list[NamedTensor], new: list[NamedTensor]) -> dict[Na
 
 
 def _tensor_changes(old: list[NamedTensor], new: list[NamedTensor], fetchers: tuple[Fetcher, Fetcher]) -> list[Change]:
-    changes, earlier = [], _earlier_versions(old, new)
+    """Compares the tensors. It first works out all that has to be read, and then reads each step in one stream."""
+    earlier = _earlier_versions(old, new)
+    changes = []
     compared: list[tuple[Change, list[tuple[NamedTensor, NamedTensor]]]] = []
     counted: list[tuple[Change, NamedTensor]] = []
     for entry in new:
@@ -201,6 +215,7 @@ def _tensor_changes(old: list[NamedTensor], new: list[NamedTensor], fetchers: tu
 
 
 def _identity(file: File) -> object:
+    """Returns what is equal for two files exactly if their contents are."""
     rest = [(blob.size, blob.stored) for blob in file.rest]
     is_executable = bool(file.rest and file.mode & stat.S_IXUSR)
     return rest, is_executable, file.link, [(span.offset, _stored(span.tensor)) for span in file.spans]
@@ -233,7 +248,9 @@ def _value_changes(old: dict[str, Any], new: dict[str, Any]) -> list[ValueChange
 
 
 def compare_steps(a: Checkpoint, b: Checkpoint, cache: ChunkCache | None) -> Difference:
-    (_, old, old_reader), (_, new, new_reader) = open_step(a, cache), open_step(b, cache)
+    """Returns how `b` differs from `a`."""
+    _, old, old_reader = open_step(a, cache)
+    _, new, new_reader = open_step(b, cache)
     renamed = _renamed_files(old, new)
     files = [dataclasses.replace(file, path=renamed.get(file.path, file.path)) for file in old.files]
     return Difference(

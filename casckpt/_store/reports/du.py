@@ -1,21 +1,24 @@
-"""What a step holds, and what each step costs."""
+"""What `show` and `du` return: what a step holds, and what each step costs."""
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from casckpt._base.display import Result
 from casckpt._files.catalog import catalog
 from casckpt._format.contents import Contents
 from casckpt._format.pack import PackedChunk
-from casckpt._store.gc.liveness import Liveness, stored_size
-from casckpt._store.history.history import History
-from casckpt._store.repo.repo import Repository
+from casckpt._store.gc import requested
+from casckpt._store.gc.collector import Collector
+from casckpt._store.gc.liveness import stored_size
+from casckpt._store.history import resolver
+from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.reports.info import StepInfo, describe
 
 
 @dataclass(frozen=True, repr=False)
 class TensorInfo(Result):
+    """One tensor of a step, and the file that it lies in, if any."""
+
     path: str
     dtype: str
     shape: tuple[int, ...]
@@ -27,12 +30,16 @@ class TensorInfo(Result):
 
 @dataclass(frozen=True, repr=False)
 class FileInfo(Result):
+    """One file of a step."""
+
     path: str
     size: int
 
 
 @dataclass(frozen=True, repr=False)
 class Shown(Result):
+    """A step's details, tensors and files."""
+
     info: StepInfo
     tensors: tuple[TensorInfo, ...]
     files: tuple[FileInfo, ...]
@@ -40,6 +47,8 @@ class Shown(Result):
 
 @dataclass(frozen=True, repr=False)
 class StepUsage(Result):
+    """What one step takes in its store."""
+
     info: StepInfo
     needed_size: int
     """The stored bytes that it needs, shared or not."""
@@ -49,9 +58,10 @@ class StepUsage(Result):
 
 @dataclass(frozen=True, repr=False)
 class Usage(Result):
+    """What each step takes, and the size of the whole store beside that of plain files."""
+
     steps: tuple[StepUsage, ...]
     stored_size: int
-    """Of the whole store, like `plain_size`."""
     plain_size: int
 
 
@@ -63,22 +73,24 @@ def shown(info: StepInfo, contents: Contents) -> Shown:
     return Shown(info, tuple(tensors), tuple(files))
 
 
-def step_usages(
-    repo: Repository, liveness: Liveness, everything: Iterable[History], runs: Iterable[str]
-) -> tuple[StepUsage, ...]:
-    """Of the steps in `runs`. `liveness` is up to date."""
-    histories = {history.run: history for history in everything}
+def measure_usage(collector: Collector, run: str | None) -> Usage:
+    """Measures the steps of `run`, or of all runs. What they share is counted against the whole store."""
+    repo = collector.repo
+    everything = resolver.histories(repo, None)
+    asked = everything if run is None else resolver.histories(repo, run)
+    collector.look()
 
-    def needs(history: History) -> Iterable[set[PackedChunk]]:
-        for checkpoint in history.checkpoints:
-            yield liveness.entries_of(copy.name for copy in checkpoint.copies)
+    def needs(checkpoint: Checkpoint) -> set[PackedChunk]:
+        return collector.liveness.entries_of(copy.name for copy in checkpoint.copies)
 
-    users = Counter(entry for history in histories.values() for needed in needs(history) for entry in needed)
-    usages = []
-    for history in (histories[run] for run in runs if run in histories):
-        infos = describe(history, history.checkpoints, repo)
-        for checkpoint, info, needed in zip(history.checkpoints, infos, needs(history), strict=True):
+    checkpoints = [checkpoint for history in everything.values() for checkpoint in history.checkpoints]
+    users = Counter(entry for checkpoint in checkpoints for entry in needs(checkpoint))
+    steps = []
+    for history in (history for history in everything.values() if history.run in asked):
+        for checkpoint, info in zip(history.checkpoints, describe(history, history.checkpoints, repo), strict=True):
             manifests = sum(copy.name.size for copy in checkpoint.copies)
-            own = (entry for entry in needed if users[entry] == 1)
-            usages.append(StepUsage(info, manifests + stored_size(needed), manifests + stored_size(own)))
-    return tuple(usages)
+            needed = needs(checkpoint)
+            unshared = (entry for entry in needed if users[entry] == 1)
+            steps.append(StepUsage(info, manifests + stored_size(needed), manifests + stored_size(unshared)))
+    plain_size = sum(checkpoint.record.plain_size for checkpoint in checkpoints if checkpoint.record)
+    return Usage(tuple(steps), requested.stored_size(repo), plain_size)

@@ -21,14 +21,16 @@ from casckpt._store.repo.repo import Repository
 
 @dataclass(frozen=True, repr=False)
 class Estimate(Result):
+    """What one file or folder would take as a step."""
+
     path: str
     plain_size: int
     added_size: int
     """What it would add after the paths before it."""
 
 
-class _Scales(Backend):
-    """Weighs what is put, and keeps only the names."""
+class _CountingBackend(Backend):
+    """Counts the bytes that are put, and keeps only the objects' names."""
 
     url = "the estimate"
 
@@ -68,18 +70,20 @@ class _BasesInFiles:
 
 
 def estimate(
-    paths: Sequence[str | os.PathLike[str]],
-    exclude: str | Iterable[str],
-    threads: int,
-    progress: Progress | None,
+    paths: Sequence[str | os.PathLike[str]], exclude: str | Iterable[str], threads: int, progress: Progress | None
 ) -> list[Estimate]:
+    """Saves each path as the next step of a store that keeps nothing, and returns what each added."""
     exclude = exclude if isinstance(exclude, str) else tuple(exclude)
-    scales, estimates = _Scales(), []
-    repo = Repository(scales, threads, meter=Meter(progress))
-    lineage, bases = Lineage(History("main"), None), Bases(keeps_everything=True, source=_BasesInFiles())
+    backend = _CountingBackend()
+    repo = Repository(backend, threads, meter=Meter(progress))
+    lineage = Lineage(History("main"), None)
+    bases = Bases(keeps_everything=True, source=_BasesInFiles())
+    estimates = []
     for number, path in enumerate(paths):
-        scanned, before = scan(path, exclude=exclude), sum(scales.sizes)
+        backend.sizes.clear()
+        scanned = scan(path, exclude=exclude)
         draft = Draft(number, Contents(files=scanned.files), files=scanned, verdict=Diagnosis(None, None))
-        bases.follow(contents := lineage.commit(repo, draft, partial(draft.store, bases)))
-        estimates.append(Estimate(os.fspath(path), contents.plain_size, sum(scales.sizes) - before))
+        contents = lineage.commit(repo, draft, partial(draft.store, bases))
+        bases.follow(contents)
+        estimates.append(Estimate(os.fspath(path), contents.plain_size, sum(backend.sizes)))
     return estimates

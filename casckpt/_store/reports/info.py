@@ -16,6 +16,8 @@ from casckpt._store.repo.repo import Repository
 
 @dataclass(frozen=True, repr=False)
 class StepInfo(Result):
+    """The details of one save."""
+
     run: str
     step: int
     ref: str
@@ -54,7 +56,7 @@ Holdings = dict[tuple[str, int, str], list[str]]
 
 
 def details_of(record: Record, holdings: Holdings) -> dict[str, Any]:
-    """The fields of a `StepInfo`, as far as the step's record tells them."""
+    """Returns the fields of a `StepInfo`, as far as the step's record tells them."""
     return {
         "run": record.run,
         "step": record.step,
@@ -80,6 +82,7 @@ def details_of(record: Record, holdings: Holdings) -> dict[str, Any]:
 def details_of_kept(
     history: History, checkpoints: Sequence[Checkpoint], holdings: Holdings
 ) -> Iterator[dict[str, Any]]:
+    """Yields the fields of a `StepInfo` for each stored step, with its tags and scores."""
     tags: dict[Checkpoint, list[str]] = {}
     for tag, checkpoint in sorted(history.tags.items(), key=lambda pair: pair[0]):
         tags.setdefault(checkpoint, []).append(tag)
@@ -93,10 +96,12 @@ def details_of_kept(
 
 
 def describe(history: History, checkpoints: Sequence[Checkpoint], home: Repository) -> list[StepInfo]:
+    """Returns each step's details. `home` is the store whose notes say which remotes hold them."""
     return [StepInfo(**details) for details in details_of_kept(history, checkpoints, read_holdings(home))]
 
 
 def config_of(checkpoint: Checkpoint) -> Any:
+    """Reads the config that the step was saved with."""
     # Of a step with tables only the first has the config, and a node's own store may lack the others.
     return (one_table(checkpoint) or open_step(checkpoint).contents).config
 

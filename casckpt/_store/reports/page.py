@@ -25,13 +25,13 @@ from casckpt._store.history.checkpoints import CheckpointId
 from casckpt._store.repo.repo import Repository
 from casckpt._store.reports.configs import as_text
 from casckpt._store.reports.runs import RunInfo, config_keys, describe_runs, metric_names
-from casckpt._store.reports.saves import Node
+from casckpt._store.reports.saves import SaveNode
 
 _LONGEST_VALUE = 50
 
 
 class Report:
-    """A page, which a notebook shows."""
+    """The page as text, in `html`. A notebook shows it."""
 
     def __init__(self, page: str) -> None:
         self.html = page
@@ -46,6 +46,7 @@ class Report:
 
 
 def make_report(repo: Repository, out: str | os.PathLike[str] | None) -> Report:
+    """Makes the page for a store, and writes it to `out` if that is given."""
     if out is not None and (is_url(out) or Path(out).suffix.lower() not in (".html", ".htm")):
         raise UsageError(f"the report goes into a local file that ends in .html, not {redact(os.fspath(out))!r}")
     try:
@@ -90,7 +91,7 @@ def _summary(runs: Sequence[RunInfo]) -> str:
 
 
 def _table(runs: Sequence[RunInfo]) -> str:
-    """It needs no script, so that a mail program's preview shows it too."""
+    """Returns the table of runs. It needs no script, so that a mail program's preview shows it too."""
     fields = config_keys(runs)
     largest = max((max(run.stored_size, run.plain_size) for run in runs), default=0) or 1
 
@@ -128,7 +129,8 @@ def _best(run: RunInfo) -> str:
     return f'<b>{text}</b> <span class="winner">winner</span>' if run.winner else text
 
 
-def _data(url: str, runs: Sequence[RunInfo], saves: dict[str, list[Node]]) -> dict[str, Any]:
+def _data(url: str, runs: Sequence[RunInfo], saves: dict[str, list[SaveNode]]) -> dict[str, Any]:
+    """Returns what `page.js` draws."""
     everything = [node.save for run in reversed(runs) for node in saves[run.run]]
     metrics = metric_names(everything, {run.metric for run in runs})
     places = {node.id: (number, at) for number, run in enumerate(runs) for at, node in enumerate(saves[run.run])}
@@ -140,9 +142,9 @@ def _data(url: str, runs: Sequence[RunInfo], saves: dict[str, list[Node]]) -> di
 
 
 def _columns(
-    run: RunInfo, nodes: list[Node], metrics: list[str], places: dict[CheckpointId, tuple[int, int]]
+    run: RunInfo, nodes: list[SaveNode], metrics: list[str], places: dict[CheckpointId, tuple[int, int]]
 ) -> dict[str, Any]:
-    """A run's saves, as a column for each fact. `places` has each save's run and number."""
+    """Returns a run's saves, as a column for each fact. `places` has the index of each save's run, and its own."""
     saves = [node.save for node in nodes]
     measured = {name for save in saves for name in save.metrics}
     parents = [node.parent and places.get(node.parent) for node in nodes]
@@ -176,7 +178,7 @@ def _is_whole_copy(remote: str) -> bool:
 
 
 def _changes(values: Iterable[str | bool | None]) -> dict[int, object]:
-    """A column that seldom changes, as its values by the places where they begin."""
+    """Returns a column that seldom changes as its values, by the indexes at which they begin."""
     found: dict[int, object] = {}
     before: object = None
     for at, value in enumerate(values):
@@ -187,7 +189,7 @@ def _changes(values: Iterable[str | bool | None]) -> dict[int, object]:
 
 
 def _number(value: float | None) -> float | str | None:
-    """To five digits. JSON has no NaN or infinity, so those go as text."""
+    """Rounds a value to five digits. JSON has no NaN or infinity, so those go as text."""
     if value is None or isinstance(value, int):
         return value
     if not math.isfinite(value):

@@ -13,14 +13,13 @@ from casckpt._base.errors import DamagedError, NotFoundError, UsageError
 from casckpt._base.tokens import masked_by_name
 from casckpt._format.names import ManifestName
 from casckpt._format.record import Best
-from casckpt._format.tables import Root
 from casckpt._store.history import resolver
 from casckpt._store.history.checkpoints import Checkpoint
 from casckpt._store.history.history import History
 from casckpt._store.repo.repo import Repository
 from casckpt._store.reports.configs import differing, fields_of
 from casckpt._store.reports.info import StepInfo, config_of
-from casckpt._store.reports.saves import Node, read_saves
+from casckpt._store.reports.saves import SaveNode, read_saves
 
 _NOT_KNOWN = (NotFoundError, DamagedError, UsageError)
 _TIMING = re.compile(r"(?i)(?<![a-z])((run|wall)?_?time|seconds?|secs?|ms|throughput|elapsed|duration|epoch)(?![a-z])")
@@ -28,9 +27,11 @@ _TIMING = re.compile(r"(?i)(?<![a-z])((run|wall)?_?time|seconds?|secs?|ms|throug
 
 @dataclass(frozen=True)
 class RunInfo:
+    """One run's row in `casckpt runs` and in the report."""
+
     run: str
     steps: int
-    """Those that are kept, of all its `saves`."""
+    """How many of its `saves` are kept."""
     saves: int
     latest: StepInfo | None
     """None if the run has lost all its steps."""
@@ -58,15 +59,17 @@ class RunInfo:
         return [problem for problem, applies in found.items() if applies]
 
 
-def describe_runs(repo: Repository) -> tuple[list[RunInfo], dict[str, list[Node]]]:
+def describe_runs(repo: Repository) -> tuple[list[RunInfo], dict[str, list[SaveNode]]]:
     """Returns the runs, the best first, and their saves."""
     histories = resolver.histories(repo, None)
-    sizes, configs = _stored_sizes(repo), _differing_configs(repo, histories.values())
-    saves, shared, winner = read_saves(repo, histories.values()), None, None
+    sizes = _stored_sizes(repo)
+    configs = _differing_configs(repo, histories.values())
+    saves = read_saves(repo, histories.values())
+    shared = winner = None
     with suppress(*_NOT_KNOWN):
         shared = resolver.shared_rule(histories.values())
         winner = resolver.winner(histories.values())
-    places: dict[str, tuple[object, ...]] = {}
+    sort_keys: dict[str, tuple[object, ...]] = {}
     runs = []
     for run, history in histories.items():
         rule, best = rule_and_best(history, shared)
@@ -75,7 +78,7 @@ def describe_runs(repo: Repository) -> tuple[list[RunInfo], dict[str, list[Node]
         kept = {node.id: node.save for node in saves[run] if node.save.kept}
         line = [node.save for node in saves[run] if not node.save.abandoned]
         metric = rule.metric if rule else next(iter(metric_names(line)), None)
-        places[run] = _place(best, rule)
+        sort_keys[run] = _sort_key(best, rule)
         runs.append(
             RunInfo(
                 run=run,
@@ -92,11 +95,11 @@ def describe_runs(repo: Repository) -> tuple[list[RunInfo], dict[str, list[Node]
                 diverged=len(history.heads) > 1,
             )
         )
-    return sorted(runs, key=lambda info: places[info.run]), saves
+    return sorted(runs, key=lambda info: sort_keys[info.run]), saves
 
 
 def rule_and_best(history: History, fallback: Best | None = None) -> tuple[Best | None, Checkpoint | None]:
-    """The run's rule, or else `fallback`, and its best step, as far as they are known."""
+    """Returns the run's rule, or else `fallback`, and its best step, as far as they are known."""
     rule = next((head.best for head in history.heads if head.best), None) or resolver.trainers_rule(history)
     with suppress(*_NOT_KNOWN):
         return rule or fallback, resolver.resolve(history, "best", None if rule else fallback)
@@ -105,7 +108,7 @@ def rule_and_best(history: History, fallback: Best | None = None) -> tuple[Best 
     return rule, None
 
 
-def _place(best: Checkpoint | None, rule: Best | None) -> tuple[object, ...]:
+def _sort_key(best: Checkpoint | None, rule: Best | None) -> tuple[object, ...]:
     """Sorts the runs by their rule, and then by how good their best step is. Those without either come last."""
     if not best or not rule or rule.metric not in best.metrics:
         return (math.inf,)
@@ -113,25 +116,22 @@ def _place(best: Checkpoint | None, rule: Best | None) -> tuple[object, ...]:
 
 
 def metric_names(steps: Sequence[StepInfo], first: Collection[str | None] = ()) -> list[str]:
-    """All that the steps have, the newest step's first. Those that tell only the time or the speed come last."""
+    """Returns the steps' metrics: those in `first`, then the newest step's, and last those that are timings."""
     names = dict.fromkeys(name for info in reversed(steps) for name in info.metrics)
     return sorted(names, key=lambda name: (name not in first, bool(_TIMING.search(name))))
 
 
 def _differing_configs(repo: Repository, histories: Iterable[History]) -> dict[str, dict[str, Any]]:
-    """A run without a config is compared with no other."""
+    """Returns, by run, the config fields that differ between the runs which have a config."""
 
-    def read(checkpoint: Checkpoint) -> Any:
+    def read(checkpoint: Checkpoint) -> dict[str, Any]:
         with suppress(NotFoundError, DamagedError):
-            body = repo.body(checkpoint.copies[0].name)
-            return body if isinstance(body, Root) else body.config
+            return fields_of(config_of(checkpoint))
+        return {}
 
     latest = [history.checkpoints[-1] for history in histories if history.checkpoints]
-    fields = {}
-    for checkpoint, config in zip(latest, list(repo.workers.map(read, latest)), strict=True):
-        with suppress(NotFoundError, DamagedError):
-            if found := fields_of(config_of(checkpoint) if isinstance(config, Root) else config):
-                fields[checkpoint.run] = found
+    configs = zip(latest, repo.workers.map(read, latest), strict=True)
+    fields = {checkpoint.run: found for checkpoint, found in configs if found}
 
     def only_names_the_run(key: str) -> bool:
         return all(isinstance(text := each.get(key), str) and run in text for run, each in fields.items())
@@ -144,12 +144,12 @@ def _differing_configs(repo: Repository, histories: Iterable[History]) -> dict[s
 
 
 def config_keys(runs: Sequence[RunInfo]) -> list[str]:
-    """The fields that differ, those that the most runs have first."""
+    """Returns the fields that differ, those that the most runs have first."""
     return [key for key, _ in Counter(key for run in runs for key in run.config).most_common()]
 
 
 def _stored_sizes(repo: Repository) -> Counter[str]:
-    """Each pack counts once, for the run with the oldest step that uses it."""
+    """Returns each run's bytes. A pack counts once, for the run with the oldest step that uses it."""
     manifests = list(repo.manifests.values())
     repo.refresh(manifests=False)
     records = {name: record for name in manifests if (record := repo.records.get(name.path))}
@@ -164,7 +164,7 @@ def _stored_sizes(repo: Repository) -> Counter[str]:
 
 
 def _after_repacking(repo: Repository, packs: dict[ManifestName, list[str]]) -> dict[ManifestName, list[str]]:
-    """A record names the packs that its step had at first. Only where one has gone is more than the record read."""
+    """Returns the present packs of the steps whose record names a pack that has gone. Only those are read."""
 
     def chunks_of(name: ManifestName) -> Iterable[bytes]:
         with suppress(NotFoundError, DamagedError):

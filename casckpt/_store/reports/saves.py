@@ -17,11 +17,13 @@ from casckpt._store.reports.info import Holdings, StepInfo, details_of, details_
 
 @dataclass(frozen=True, repr=False)
 class Save(StepInfo):
+    """The details of a save, whose step may have been removed since."""
+
     kept: bool = False
     """Whether this store still has the step."""
 
 
-class Node(NamedTuple):
+class SaveNode(NamedTuple):
     """A save, and its place in the tree of saves."""
 
     id: CheckpointId
@@ -31,23 +33,24 @@ class Node(NamedTuple):
 
 
 def saves_of_runs(repo: Repository, pattern: str | None) -> list[Save]:
+    """Returns every save of the runs that a name or glob matches, or of all runs."""
     by_run = read_saves(repo, resolver.matching(repo, pattern).values())
     return [node.save for nodes in by_run.values() for node in nodes]
 
 
-def read_saves(repo: Repository, histories: Collection[History]) -> dict[str, list[Node]]:
-    """Every save of each run, oldest first."""
+def read_saves(repo: Repository, histories: Collection[History]) -> dict[str, list[SaveNode]]:
+    """Returns every save of each run, oldest first."""
     log.read_ahead(repo, (history.run for history in histories))
     holdings = read_holdings(repo)
     return {history.run: _nodes(history, log.logged_rows(repo, history.run), holdings) for history in histories}
 
 
-def _nodes(history: History, rows: Rows, holdings: Holdings) -> list[Node]:
-    """A kept step needs no row: its writer may have been killed, or may have been an older release."""
+def _nodes(history: History, rows: Rows, holdings: Holdings) -> list[SaveNode]:
+    """Joins the log's rows and the kept steps. A kept step may have no row, as after a kill or an older release."""
     kept = {c.id: c for c in history.checkpoints}
     kept_details = dict(zip(kept, details_of_kept(history, history.checkpoints, holdings), strict=True))
+    # The heads, and the saves that followed them elsewhere or were removed by hand.
     newest = {(head.sequence, head.author) for head in history.heads}
-    """The heads, and the saves that followed them elsewhere or were removed by hand."""
     nodes = []
     for key in sorted(rows.keys() | kept.keys()):
         record = kept[key].record if key in kept else None
@@ -62,7 +65,7 @@ def _nodes(history: History, rows: Rows, holdings: Holdings) -> list[Node]:
         parent = _parent_id(record) if record else None
         if record and record.parent and (parent in rows or parent in kept):  # The run may have been renamed since.
             details["parent"] = f"{history.run}:{record.parent.step}"
-        nodes.append(Node(key, parent, Save(**details, kept=key in kept)))
+        nodes.append(SaveNode(key, parent, Save(**details, kept=key in kept)))
     return nodes
 
 
@@ -79,7 +82,7 @@ def _is_left_behind(key: CheckpointId, heads: list[Record]) -> bool:
 
 
 def _scored_metrics(record: Record, rows: Rows) -> dict[str, float]:
-    """As `Checkpoint.metrics`, for a step whose scores are left only in the log."""
+    """Returns what `Checkpoint.metrics` would, for a step whose scores are left only in the log."""
     before = rows.get(_parent_id(record) or (0, ""))
     inherited = _scores(before) if before and before["step"] == record.step else {}
     return inherited | record.metrics | _scores(rows[record.sequence, record.author])
