@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import shlex
+import shutil
 import struct
 import subprocess
 import sys
@@ -20,8 +21,9 @@ from casckpt._cli import main
 from tests.helpers.commands import contents_of, failure, invoke, report
 from tests.helpers.runs import noise, size_of
 
+pytestmark = pytest.mark.usefixtures("without_syncing")
+
 CHUNK = 1 << 19  # In float32 elements.
-COMMANDS = "save restore export ls du show diff estimate tag rm gc push pull verify".split()  # noqa: SIM905
 
 
 def write_step(parent, step, tensors):
@@ -39,13 +41,19 @@ def steps(store, *options):
     return [row["step"] for row in report("ls", store, *options)["steps"]]
 
 
-@pytest.fixture
-def store(tmp_path):
-    """Three steps that share one tensor, and have one each of their own."""
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("original")
     for step, loss in ((1, "0.5"), (2, "nan"), (3, "0.7")):
         tensors = {"frozen": noise(0, 50_000), f"own{step}": noise(step, 20_000)}
-        save_step(tmp_path / "store", step, tensors, "--metric", f"loss={loss}", "--best", "loss")
-    return tmp_path / "store"
+        save_step(folder / "store", step, tensors, "--metric", f"loss={loss}", "--best", "loss")
+    return folder
+
+
+@pytest.fixture
+def store(original, tmp_path):
+    """Three steps that share one tensor, and have one each of their own. Their files lie beside the store."""
+    return shutil.copytree(original, tmp_path, dirs_exist_ok=True) / "store"
 
 
 def test_ls_and_show(store):
@@ -58,7 +66,7 @@ def test_ls_and_show(store):
     ]
     assert rows[0]["plain_size"] == size_of(store.parent / "step-1")
     assert rows[1]["added_size"] < 80_000 < rows[0]["added_size"]
-    assert re.search(r"1 +\d+s +0.5 +best, first try +280 kB", invoke("ls", store).stdout)
+    assert re.search(r"1 +\d+[sm] +0.5 +best, first try +280 kB", invoke("ls", store).stdout)
     assert re.search(r"\nmodel.safetensors .*\n  frozen +float32 +\[50000\]", invoke("show", store, 1).stdout)
 
 
@@ -264,7 +272,7 @@ def test_a_mistake_gets_one_line_and_its_exit_code(store, monkeypatch, line, cod
     assert contents_of(".") == before
 
 
-@pytest.mark.parametrize("name", COMMANDS)
+@pytest.mark.parametrize("name", sorted(main.commands.keys() - {"watch", "run"}))
 def test_each_help_has_an_example_that_parses(name):
     example = re.search(rf"Example:\n +casckpt {name} (.*)", invoke(name, "--help").stdout)
     main.commands[name].make_context(name, [*shlex.split(example[1]), "--json"])
@@ -293,11 +301,14 @@ def test_bars_only_on_a_terminal(store):
     assert (result.stdout, result.stderr) == ("Checked 3 steps: all intact.\n", "")
 
 
-def test_users_text_is_inert(tmp_path):
+def test_control_characters_in_users_text_are_escaped(tmp_path, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.delenv("NO_COLOR", raising=False)
     text, store = "[red]x[/b]\x1b]0;title\x07\u202e", tmp_path / "store"
     save_step(store, 1, {text: noise(0, 4)}, "--tag", text, "--metric", f"{text}=1", "--run", text)
-    for args in (("ls", store), ("show", store, 1), ("show", store, text + "!"), ("ls", store, text)):
-        output = on_a_terminal(*args)
+    outputs = [invoke("ls", store).stdout, invoke("show", store, 1).stdout]
+    assert all("\x1b[1m" in output for output in outputs)
+    for output in [*outputs, failure("show", store, text + "!", code=3), failure("ls", store, text, code=2)]:
         assert r"[red]x[/b]\x1b]0;title\x07\u202e" in output
         assert "\x1b]" not in output and "\u202e" not in output
 
@@ -308,5 +319,5 @@ def test_ls_and_files_need_no_heavy_library(store):
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         return set(re.findall(r"\| +(\w+)$", log, re.MULTILINE))
 
-    assert imported("ls", store) & {"rich", "numpy", "torch", "boto3", "huggingface_hub"} == {"rich"}
+    assert imported("ls", store) & {"click", "numpy", "torch", "boto3", "huggingface_hub"} == {"click"}
     assert imported("save", store, store.parent / "step-1", "--step", 4) & {"numpy", "torch"} == {"numpy"}

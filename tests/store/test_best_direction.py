@@ -102,7 +102,7 @@ def test_gc_holds_to_the_recorded_rule(tmp_path, flags, kept):
     assert steps_in(tmp_path) == kept
 
 
-def test_so_does_gc_in_python(tmp_path):
+def test_gc_in_python_holds_to_the_recorded_rule(tmp_path):
     train(tmp_path, "val_acc", keep=Keep(last=5, best="val_acc"))
     Store(tmp_path).gc(Keep(last=1))
     assert steps_in(tmp_path) == [2, 5]

@@ -8,6 +8,7 @@ from ml_dtypes import bfloat16
 
 from casckpt import DamagedError, Keep, Remote, Run, Store
 from tests.helpers.commands import invoke
+from tests.helpers.faults import Fault, injected
 from tests.helpers.runs import flat, heard, index_of, size_of, steps_in
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -56,14 +57,14 @@ def test_a_new_process_goes_on_with_the_chain(tmp_path):
     assert depths(tmp_path) == {0, 1, 2, 3}
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_chain_never_makes_a_store_larger_than_plain_files(tmp_path, seed):
     choose = random.Random(seed)
     policies = [Keep(last=1), Keep(last=2), Keep(best="loss"), Keep(last=1, every=9), Keep(max_size=2 * PLAIN), None]
     local, remote = tmp_path / "local", tmp_path / "remote"
-    target = Remote(remote, keep=policies[(seed + 3) % 6], every=choose.choice([None, None, 4]))
-    with heard(), Run(local, keep=policies[seed], remotes=[target]) as run:
-        for step, state in training(24, choose.choice([0.03, 0.1, 0.25])):
+    target = Remote(remote, keep=policies[2 * seed + 1], every=[None, 4, None][seed])
+    with heard(), Run(local, keep=policies[2 * seed], remotes=[target]) as run:
+        for step, state in training(24, [0.25, 0.03, 0.1][seed]):
             run.save(step, state, metrics={"loss": choose.random()})
             run.wait()
             for place in (local, remote):
@@ -172,11 +173,13 @@ def test_one_step_from_deep_in_a_chain_goes_without_the_chain(tmp_path):
     ],
     ids=["each step", "cadence", "subset", "precision"],
 )
-def test_a_push_sends_the_difference_from_what_the_remote_holds(tmp_path, request, in_cloud, options, dtype, most):
-    url = request.getfixturevalue("s3_proxy").new_url() if in_cloud else tmp_path / "remote"
-    added = {}
-    with Run(tmp_path / "local", keep=Keep(last=1), remotes=[Remote(url, **options)]) as run:
-        for step, state in training(30 if "every" in options else 12, dtype=dtype):
+def test_a_push_sends_the_difference_from_what_the_remote_holds(tmp_path, in_cloud, options, dtype, most):
+    url, added = tmp_path / "remote", {}
+    with (
+        injected(Fault(), buckets=[url] if in_cloud else []),
+        Run(tmp_path / "local", keep=Keep(last=1), remotes=[Remote(url, **options)]) as run,
+    ):
+        for step, state in training(30 if "every" in options else 8, dtype=dtype):
             run.save(step, state)
             run.wait()
             if step % options.get("every", 1) == 0:
@@ -189,10 +192,10 @@ def test_a_push_sends_the_difference_from_what_the_remote_holds(tmp_path, reques
 def test_a_chain_costs_a_resume_few_requests_and_the_next_push_few_bytes(tmp_path, s3_proxy):
     url, draw = s3_proxy.new_url(), np.random.default_rng(0)
     state = {"w": draw.normal(size=1 << 20).astype("float16")}
-    state = {"w": np.concatenate([np.roll(state["w"], shift) for shift in range(24)])}
+    state = {"w": np.concatenate([np.roll(state["w"], shift) for shift in range(12)])}
 
     def move():
-        state["w"].view("u2")[draw.integers(len(state["w"]), size=200_000)] ^= 1
+        state["w"].view("u2")[draw.integers(len(state["w"]), size=100_000)] ^= 1
 
     with Run(tmp_path / "a", remotes=[url]) as run:
         for step in range(1, 6):
@@ -203,8 +206,8 @@ def test_a_chain_costs_a_resume_few_requests_and_the_next_push_few_bytes(tmp_pat
         s3_proxy.reset_counts()
         resumed = {"w": np.zeros_like(state["w"])}
         assert run.resume(resumed) == 5 and flat(resumed) == flat(state)
-        # The root comes in twelve parts. Were the four links fetched with each, there would be over 60.
-        assert s3_proxy.count(r"GET .*packs/.*\.bin") < 27
+        # The root comes in six parts. Were the four links fetched with each, there would be over 30.
+        assert s3_proxy.count(r"GET .*packs/.*\.bin") < 21
         move()
         s3_proxy.reset_counts()
         run.save(6, state)

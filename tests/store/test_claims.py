@@ -5,7 +5,6 @@ import pytest
 from casckpt import Keep, NoSpaceError, Run, Store
 from casckpt._backends.folder import FolderBackend
 from casckpt._base.errors import AccessError
-from casckpt._store.history import retention
 from tests.helpers.runs import files_in, state_at, steps_in
 
 pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("ignore:no step so far")]
@@ -36,11 +35,11 @@ def test_an_evaluation_on_a_remote_may_take_many_saves(tmp_path, kind, request):
     evaluate_slowly(tmp_path / "ckpt", remote_url, followed=remote_url)
 
 
-def test_so_may_one_on_the_runs_own_store(tmp_path):
+def test_an_evaluation_on_the_runs_own_store_may_take_many_saves(tmp_path):
     evaluate_slowly(tmp_path / "ckpt", tmp_path / "remote", followed=tmp_path / "ckpt")
 
 
-def test_the_wait_ends_with_a_worse_score_with_the_next_step_or_in_time(tmp_path, monkeypatch):
+def test_the_wait_ends_with_a_worse_score_with_the_next_step_or_in_time(tmp_path, clock):
     with Run(tmp_path, keep=KEEP) as run, Store(tmp_path) as store:
         save(run, 1, metrics={"val_loss": 0.1})
         save(run, 2)
@@ -54,7 +53,7 @@ def test_the_wait_ends_with_a_worse_score_with_the_next_step_or_in_time(tmp_path
         assert next(steps).step == 6
         save(run, 7, 8)
         assert steps_in(tmp_path) == [1, 6, 7, 8]
-        monkeypatch.setattr(retention, "CLAIM_EXPIRY", 0)
+        clock.advance(6 * 3600)
         save(run, 9)
     assert steps_in(tmp_path) == [1, 8, 9] and not list(tmp_path.rglob("*.claim"))
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,12 +29,18 @@ def train(path, name, losses, *, start="latest", keep=BEST, **options):
             run.wait()
 
 
-@pytest.fixture
-def sweep(tmp_path):
-    train(tmp_path, "base", [5, 4], config={"optim": {"lr": 1}, "layers": 2})
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    train(folder, "base", [5, 4], config={"optim": {"lr": 1}, "layers": 2})
     for name, lr, losses in (("lr-a", 0.1, [3, 2, 6]), ("lr-b", 0.2, [3, 1, np.nan]), ("other", 0.3, [0.5, 7])):
-        train(tmp_path, name, losses, start="base:2", config={"optim": {"lr": lr}, "layers": 2})
-    return tmp_path
+        train(folder, name, losses, start="base:2", config={"optim": {"lr": lr}, "layers": 2})
+    return folder
+
+
+@pytest.fixture
+def sweep(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "sweep")
 
 
 def test_a_score_outlives_its_step_and_travels_without_any(tmp_path):
@@ -197,6 +204,12 @@ def test_show_and_diff_fit_a_screen_unless_all_is_asked_for(tmp_path):
     assert re.search(r"model.h.\*.attn.weight +40 changed +1.00e\+00", changes) and len(changes.splitlines()) == 4
     for command in (["show", tmp_path], ["diff", tmp_path, 1, 2]):
         assert invoke(*command, "--all").stdout.count(".weight") == 80
+
+
+def test_show_sums_up_the_modules_that_do_not_fit_a_screen(tmp_path):
+    with Run(tmp_path) as run:
+        run.save(1, {letter + other: np.zeros(2, "f4") for letter in "abcdef" for other in "abcde"})
+    assert re.search(r"\nec +float32.*\n\(others\) +7 +float32", invoke("show", tmp_path).stdout)
 
 
 @pytest.mark.parametrize("fixture", ["format-1", "format-2/store"])

@@ -18,8 +18,6 @@ from casckpt import (
     Store,
     UnreachableError,
 )
-from casckpt._backends.base import Backend
-from casckpt._store import following
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repository
 from tests.helpers.commands import invoke
@@ -51,12 +49,6 @@ def just_before(monkeypatch, method, act):
     monkeypatch.setattr(*method, late)
 
 
-@pytest.fixture
-def hurried(monkeypatch):
-    monkeypatch.setattr(Backend, "retry_delays", (0.001,))
-    monkeypatch.setattr(following, "_SHORTEST_PAUSE", 0.01)
-
-
 def test_load_into_leaves_no_trace(tmp_path):
     save_steps(tmp_path, [1, 2])
     random.random(), np.random.random()
@@ -86,7 +78,7 @@ def test_load_into_a_module_from_a_step_or_from_its_files(tmp_path):
     assert torch.equal(torch.get_rng_state(), generator) and live[0].weight.data_ptr() == address
 
 
-def test_a_load_into_that_fails_changes_nothing(tmp_path, s3_proxy, hurried):
+def test_a_load_into_that_fails_changes_nothing(tmp_path, s3_proxy, clock):
     url = s3_proxy.new_url()
     list(train(tmp_path / "run", [1, 2], remotes=[url]))
     store, state = Store(url, cache=tmp_path / "cache"), blank()
@@ -137,12 +129,10 @@ def test_short_of_memory_the_step_is_staged_in_the_cache(tmp_path, monkeypatch):
     assert flat(state) == flat(weights_at(1))
 
 
-def test_follow_waits_for_a_store_that_is_not_there_yet(tmp_path, hurried):
-    steps = Store(tmp_path / "run").follow(timeout=PATIENCE)
-    trainer = threading.Timer(0.1, save_steps, [tmp_path / "run", [5]], {"name": "only", "config": {"lr": 1}})
-    trainer.start()
+def test_follow_waits_for_a_store_that_is_not_there_yet(tmp_path, clock, monkeypatch):
+    steps = Store(tmp_path / "run").follow()
+    just_before(monkeypatch, (clock, "sleep"), lambda: save_steps(tmp_path / "run", [5], name="only", config={"lr": 1}))
     first = next(steps)
-    trainer.join()
     assert (first.run, first.step, first.config) == ("only", 5, {"lr": 1})
     save_steps(tmp_path / "run", [1])
     save_steps(tmp_path / "run", [6, 7], name="only")
@@ -175,9 +165,9 @@ def test_only_a_new_save_is_news(tmp_path):
     assert seen == [3, 2, 4]
 
 
-def test_follow_outlasts_an_outage_and_raises_if_its_time_ends_in_one(tmp_path, s3_proxy, hurried):
+def test_follow_outlasts_an_outage_and_raises_if_its_time_ends_in_one(tmp_path, s3_proxy, clock):
     url = s3_proxy.new_url()
-    trainer, patient, brief = train(tmp_path, [1, 2], remotes=[url]), *(Store(url).follow(timeout=t) for t in (60, 0))
+    trainer, patient, brief = train(tmp_path, [1, 2], remotes=[url]), *(Store(url).follow(timeout=t) for t in (600, 0))
     assert next(trainer) == next(patient).step == next(brief).step
     list(trainer)
     s3_proxy.fail(503, times=10)
@@ -189,13 +179,14 @@ def test_follow_outlasts_an_outage_and_raises_if_its_time_ends_in_one(tmp_path, 
 
 
 @pytest.mark.timeout(40)
-def test_a_request_that_hangs_holds_up_neither_the_timeout_nor_other_stores(tmp_path, s3_proxy, monkeypatch):
+def test_a_request_that_hangs_holds_up_neither_the_timeout_nor_other_stores(tmp_path, s3_proxy, clock):
     save_steps(tmp_path, [1], keep=Keep(last=1), remotes=[url := s3_proxy.new_url()])
-    monkeypatch.setattr(following, "SILENCE", 0.1)
     s3_proxy.hang(match="GET .*/steps/")
     s3_proxy.reset_counts()
+    clock.set_speed(100)
     with pytest.raises(UnreachableError, match="did not answer in time"):
-        next(Store(url).follow(timeout=0.1))
+        next(Store(url).follow(timeout=1))
+    clock.set_speed(1)
     eventually(lambda: s3_proxy.count("GET .*/steps/"))
     save_steps(tmp_path, [2], keep=Keep(last=1))
     assert steps_in(tmp_path) == [2]

@@ -11,7 +11,6 @@ import pytest
 
 from casckpt import Keep, Remote, Run, Store
 from casckpt._base.errors import NotFoundError, UsageError
-from casckpt._cli import upkeep
 from tests.helpers import warm
 from tests.helpers.commands import failure, invoke
 from tests.helpers.runs import files_in, flat, resumed, save_steps, size_of, state_at, steps_in
@@ -83,9 +82,12 @@ def test_a_fork_starts_from_the_best_of_a_sweep_that_only_a_remote_has(tmp_path,
 def answer(monkeypatch):
     """Puts the command on a terminal, at which the user types that."""
 
+    class Keyboard(io.BytesIO):
+        def isatty(self):
+            return True
+
     def type_in(text):
-        monkeypatch.setattr(upkeep, "_is_terminal", lambda: True)
-        monkeypatch.setattr("click.testing.make_input_stream", lambda *_: io.BytesIO(text.encode()))
+        monkeypatch.setattr("click.testing.make_input_stream", lambda *_: Keyboard(text.encode()))
 
     return type_in
 
@@ -129,7 +131,6 @@ def test_a_run_starts_over_only_once_it_is_removed_everywhere(tmp_path, answer):
     archive.rename(tmp_path / "away")
     assert "nothing is removed" in failure(*command, code=3)
     (tmp_path / "away").rename(archive)
-    assert [info.step for info in Store(ckpt).rm(run="main", all=True).removed] == [2]
     answer("n\n")
     assert f"{remote}: 1 step to remove (2)\n{archive}: 2 steps to remove (1, 2)" in failure(*command, code=1)
     assert resumed(ckpt, **options) == 2
@@ -138,6 +139,27 @@ def test_a_run_starts_over_only_once_it_is_removed_everywhere(tmp_path, answer):
     assert all(Store(url).runs() == ["other"] for url in (ckpt, remote, archive))
     assert resumed(ckpt, **options) == 0
     assert "has no run 'main'" in failure(*command, code=3)
+
+
+def test_everywhere_is_refused_by_a_store_that_knows_of_no_remote(tmp_path):
+    save_steps(tmp_path / "ckpt", [1], remotes=[tmp_path / "remote"])
+    copy = shutil.copytree(tmp_path / "ckpt", tmp_path / "copy")
+    assert "casckpt rm URL --run main --all" in failure("rm", copy, "--run", "main", "--all", "--everywhere", code=2)
+    with pytest.raises(UsageError, match="knows of no remote"):
+        Store(copy).rm(run="main", all=True, everywhere=True)
+    assert steps_in(copy) == steps_in(tmp_path / "remote") == [1]
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_removed_run_does_not_leave_its_remotes_to_the_next_of_that_name(tmp_path, everywhere):
+    store, remote = Store(tmp_path / "ckpt"), tmp_path / "remote"
+    save_steps(tmp_path / "ckpt", [1], remotes=[remote])
+    assert [info.step for info in store.rm(run="main", all=True, everywhere=everywhere).removed] == [1]
+    save_steps(tmp_path / "colleague", [7])
+    store.pull(tmp_path / "colleague")
+    before = files_in(remote)
+    store.tag(7, "theirs")
+    assert files_in(remote) == before
 
 
 def test_rewind_in_python_reaches_the_remote(tmp_path):

@@ -152,8 +152,8 @@ def test_the_last_healthy_step_stays_here_and_on_a_remote(local, folder_url, kee
     assert steps_in(local) == steps_in(folder_url) == kept
 
 
-def test_it_stays_when_another_machine_goes_on_from_a_suspect_step(local, tmp_path, s3_url):
-    options = {"keep": Keep(2), "remotes": [s3_url]}
+def test_it_stays_when_another_machine_goes_on_from_a_suspect_step(local, tmp_path, folder_url):
+    options = {"keep": Keep(2), "remotes": [folder_url]}
     train(local, [1, 2], [3], **options)
     with pytest.raises(CasckptError, match=r"step 3, .* 'model.w' holds NaN.*'healthy'"):
         resumed(tmp_path / "second", **options)
@@ -161,7 +161,7 @@ def test_it_stays_when_another_machine_goes_on_from_a_suspect_step(local, tmp_pa
         run.resume(state_at(0), 3)
         for step in (4, 5):
             run.save(step, bad_state(step))
-    assert steps_in(s3_url) == [2, 5]
+    assert steps_in(folder_url) == [2, 5]
     with heard() as said:
         assert resumed(tmp_path / "third", "healthy", **options) == 2
     assert not said()

@@ -8,6 +8,7 @@ import pytest
 from casckpt import Keep, Run, Store, _codec
 from casckpt._base import system
 from casckpt._store.repo import chunks, kept
+from tests.codec.versions import replace_sparse_encoder, use_numpy
 from tests.helpers.runs import flat, heard, index_of, size_of
 from tests.store.test_chains import PLAIN, depths, training
 
@@ -79,10 +80,8 @@ def test_a_link_that_does_not_give_its_chunk_is_not_stored(tmp_path, monkeypatch
     def miss_a_change(plain, base, dtype):
         return encode(bytes([plain[0] ^ 1]) + plain[1:], base, dtype)
 
-    monkeypatch.setattr(_codec, "_transforms", _codec.transforms)  # test_codec.py has the kernels' own check.
-    store = save_all(
-        tmp_path, 5, lambda step: step == 3 and monkeypatch.setattr(_codec, "encode_sparse", miss_a_change)
-    )
+    use_numpy(monkeypatch)  # test_codec.py has the kernels' own check.
+    store = save_all(tmp_path, 5, lambda step: step == 3 and replace_sparse_encoder(monkeypatch, miss_a_change))
     assert store.verify().damaged == ()
 
 

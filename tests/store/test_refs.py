@@ -6,13 +6,14 @@ import pytest
 from casckpt import CasckptError, Keep, NotFoundError, Remote, Run, Store
 from tests.helpers.runs import flat, resumed, save_steps, size_of, state_at, steps_in
 
-pytestmark = pytest.mark.filterwarnings("error::casckpt.CasckptWarning")
+pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("error::casckpt.CasckptWarning")]
 
 
 def tags_in(url):
     return {info.step: info.tags for info in Store(url).ls()}
 
 
+@pytest.mark.parametrize("remote_url", ["folder", "s3"], indirect=True)
 def test_a_tag_keeps_its_step_until_it_moves_even_on_another_machine(tmp_path, remote_url):
     options = {"keep": Keep(last=1), "remotes": [Remote(remote_url, every=1000)]}
     with Run(tmp_path / "a", **options) as run:

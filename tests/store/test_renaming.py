@@ -28,10 +28,15 @@ def train(ckpt, **options):
     save_steps(ckpt, [4], losses=[2], name="old", keep=KEEP, **options)
 
 
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("original"))
+    return folder
+
+
 @pytest.fixture
-def ckpt(tmp_path):
-    train(tmp_path / "ckpt")
-    return tmp_path / "ckpt"
+def ckpt(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "ckpt")
 
 
 def is_whole(url, run, latest=4):
@@ -182,7 +187,7 @@ def test_another_run_of_the_old_name_in_a_former_remote_is_left_alone(tmp_path):
     ckpt, remote = tmp_path / "ckpt", tmp_path / "remote"
     train(ckpt, remotes=[remote])
     save_steps(tmp_path / "colleague", [7], name="old")
-    Store(ckpt).rm(run="old", all=True)
+    Store(ckpt).rm(1, 3, 4, run="old")
     Store(ckpt).pull(tmp_path / "colleague")
     before = files_in(remote)
     for _ in range(2):
@@ -223,7 +228,7 @@ def copies_of(ckpt):
 
 
 @pytest.mark.parametrize("kind", ["crash", pytest.param("lost reply", marks=pytest.mark.slow)])
-def test_a_rename_that_is_cut_off_at_any_change_leaves_a_whole_run(ckpt, kind):
+def test_a_rename_that_is_cut_off_at_any_change_leaves_a_whole_run(ckpt, kind, clock):
     """A kill at a listing or a read leaves what one at the next change does."""
     outcomes = set()
     for at, copy in copies_of(ckpt):
@@ -284,8 +289,19 @@ def rename_beside(copy, at, action):
     return bool(fault.since)
 
 
-def test_a_job_that_saves_and_rotates_at_any_point_of_a_rename_is_told_or_taken_along(ckpt, monkeypatch):
-    monkeypatch.setattr("casckpt._run.pipeline._LAST_COLLECTION_PATIENCE", 0)
+def test_a_score_that_lands_after_the_rename_has_ended_follows_its_step(ckpt):
+    def rename_twice():
+        Store(ckpt).rename("old", "middle")
+        Store(ckpt).rename("middle", "new")
+
+    with injected(Meanwhile(0, is_change, rename_twice)):
+        Store(ckpt).set_metrics(4, {"accuracy": 0.5}, run="old")
+    Store(ckpt).gc()
+    assert Store(ckpt).info("new:4").metrics == {"loss": 2, "accuracy": 0.5}
+    assert not list(ckpt.glob("steps/old/**/*.*"))
+
+
+def test_a_job_that_saves_and_rotates_at_any_point_of_a_rename_is_told_or_taken_along(ckpt, clock):
     for at, copy in copies_of(ckpt):
         run, refusals = Run(copy, "old", keep=KEEP, background=False, threads=1), []
         run.resume(state_at(0))
@@ -309,8 +325,7 @@ def test_a_job_that_saves_and_rotates_at_any_point_of_a_rename_is_told_or_taken_
 
 
 @pytest.mark.slow
-def test_a_collector_that_dooms_every_pack_at_any_point_of_a_rename_takes_no_chunk(ckpt, monkeypatch):
-    monkeypatch.setattr("casckpt._store.gc.requested._PATIENCE", 0)
+def test_a_collector_that_dooms_every_pack_at_any_point_of_a_rename_takes_no_chunk(ckpt, clock):
     for at, copy in copies_of(ckpt):
 
         def collect(copy=copy):
@@ -325,7 +340,7 @@ def test_a_collector_that_dooms_every_pack_at_any_point_of_a_rename_takes_no_chu
         assert is_whole(copy, "new")
 
 
-def test_a_rename_back_at_any_point_of_a_rename_loses_no_step(ckpt):
+def test_a_rename_back_at_any_point_of_a_rename_loses_no_step(ckpt, clock):
     for at, copy in copies_of(ckpt):
 
         def rename_back(copy=copy):

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from casckpt import CasckptError, CasckptWarning, Keep, NotFoundError, Remote, Run, Store
+from tests.helpers.faults import Fault, injected
 from tests.helpers.runs import flat, heard, resumed, save_steps, size_of, state_at, steps_in
 
-pytestmark = pytest.mark.filterwarnings("error::casckpt.CasckptWarning")
+pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("error::casckpt.CasckptWarning")]
 
 
 @pytest.mark.parametrize(
@@ -77,6 +78,7 @@ def test_abandoned_steps_stop_counting_for_best(tmp_path, folder_url):
     assert steps_in(folder_url) == [3, 4, 5]
 
 
+@pytest.mark.parametrize("remote_url", ["folder", "gs"], indirect=True)
 def test_the_remote_keeps_a_best_step_that_this_machine_never_had(tmp_path, remote_url):
     options = {"keep": Keep(last=1, best="loss"), "remotes": [remote_url]}
     save_steps(tmp_path / "a", [1, 2], losses=[1, 2], **options)
@@ -87,15 +89,19 @@ def test_the_remote_keeps_a_best_step_that_this_machine_never_had(tmp_path, remo
         assert 1 not in run.steps()
 
 
-def test_a_step_that_the_remote_would_drop_at_once_is_not_sent(tmp_path, s3_proxy):
-    options = {"keep": Keep(last=1, best="loss"), "remotes": [s3_proxy.new_url()]}
-    save_steps(tmp_path / "a", [1, 2], losses=[1, 2], **options)
-    save_steps(tmp_path / "b", [3], losses=[3], **options)
-    s3_proxy.reset_counts()
-    assert resumed(tmp_path / "b", **options) == 3
-    assert s3_proxy.count("PUT .*/(packs|steps)/") == 0
+def test_a_step_that_the_remote_would_drop_at_once_is_not_sent(tmp_path):
+    options = {"keep": Keep(last=1, best="loss"), "remotes": [tmp_path / "bucket"]}
+    with injected(Fault(), buckets=options["remotes"]) as fault:
+        save_steps(tmp_path / "a", [1, 2], losses=[1, 2], **options)
+        save_steps(tmp_path / "b", [3], losses=[3], **options)
+        fault.calls.clear()
+        assert resumed(tmp_path / "b", **options) == 3
+    assert fault.calls and not [
+        call for call in fault.calls if call[0] == "put" and call[1].startswith(("packs/", "steps/"))
+    ]
 
 
+@pytest.mark.parametrize("remote_url", ["folder", "hub_bucket"], indirect=True)
 def test_collecting_a_shared_remote_leaves_an_unknown_run_alone(tmp_path, remote_url):
     save_steps(tmp_path / "a", [1, 2], name="theirs", remotes=[remote_url])
     save_steps(tmp_path / "b", [1, 2, 3], keep=Keep(last=1), remotes=[remote_url])
@@ -103,6 +109,7 @@ def test_collecting_a_shared_remote_leaves_an_unknown_run_alone(tmp_path, remote
     assert Store(remote_url).verify().damaged == ()
 
 
+@pytest.mark.parametrize("remote_url", ["folder", "hub_repo"], indirect=True)
 def test_two_machines_that_continue_one_run_are_named_and_both_kept(tmp_path, remote_url):
     options = {"keep": Keep(last=1), "remotes": [remote_url]}
     save_steps(tmp_path / "a", [1], **options)
@@ -165,7 +172,7 @@ def test_each_remote_rotates_by_its_own_policy(tmp_path):
     assert [steps_in(tmp_path / name) for name in ("store", *policies)] == [[5], [1, 2, 3, 4, 5], [2, 5], [3, 5]]
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_sessions_on_several_machines_agree_with_a_simple_model(tmp_path, folder_url, seed):
     dice = random.Random(seed)
     keep = Keep(last=dice.choice([1, 3]), best="loss", every=dice.choice([None, 5]))

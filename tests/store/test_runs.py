@@ -95,8 +95,7 @@ def test_removing_a_run_spares_its_forks_and_frees_its_name(tmp_path):
     assert steps_in(tmp_path, "base") == [1] and not Store(tmp_path).verify().damaged
 
 
-def test_a_run_that_lost_its_steps_shows_so_and_can_be_removed(tmp_path, monkeypatch):
-    monkeypatch.setattr("casckpt._backends.retry.pause", lambda seconds: None)
+def test_a_run_that_lost_its_steps_shows_so_and_can_be_removed(tmp_path, clock):
     save_steps(tmp_path, [1])
     for manifest in tmp_path.glob("steps/main/0/*"):
         manifest.unlink()

@@ -9,6 +9,7 @@ import pytest
 from casckpt import CasckptWarning, DamagedError, Keep, NotFoundError, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
 from tests.helpers.commands import failure, invoke, report
+from tests.helpers.faults import Fault, injected
 from tests.helpers.runs import flip_a_bit, heard, resumed, save_steps, state_at, steps_in
 from tests.helpers.second_reader import SecondReader
 
@@ -190,20 +191,27 @@ def test_a_step_whose_score_is_damaged_stays_until_it_is_scored_again(local):
     assert steps_in(local) == [2, 3]
 
 
-def test_a_score_costs_a_push_two_requests_for_itself_and_its_row(tmp_path, s3_proxy):
-    def requests(name, is_scored):
-        url, count = s3_proxy.new_url(), 0
-        with Run(tmp_path / name, keep=Keep(2, best="score", best_mode="min"), remotes=[url]) as run:
+def test_a_score_costs_a_push_two_requests_for_itself_and_its_row(tmp_path):
+    class BucketRequests(Fault):
+        count = 0
+
+        def call(self, backend, method, args, options):
+            self.count += not backend.url.endswith("local") and method in ("put", "get", "list", "delete")
+            return super().call(backend, method, args, options)
+
+    def requests(folder, is_scored):
+        url, counts, keep = folder / "bucket", [], Keep(2, best="score", best_mode="min")
+        with injected(BucketRequests(), [url]) as seen, Run(folder / "local", keep=keep, remotes=[url]) as run:
             for step in range(1, 7):
-                s3_proxy.reset_counts()
+                seen.count = 0
                 run.save(step, state_at(step), metrics={} if is_scored else {"score": step})
                 run.wait()
-                count += s3_proxy.count() * (step > 3)
+                counts.append(seen.count)
                 if is_scored:
                     Store(url).set_metrics(step, {"score": step})
-        return count
+        return sum(counts[3:])
 
-    assert requests("scored", True) == requests("plain", False) + 2 * 3
+    assert requests(tmp_path / "scored", True) == requests(tmp_path / "plain", False) + 2 * 3
 
 
 def test_a_metric_that_never_comes_is_warned_of_once(local):

@@ -13,6 +13,8 @@ from casckpt import Keep, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
 from tests.helpers.runs import flat, heard, noise, size_of
 
+pytestmark = pytest.mark.usefixtures("without_syncing")
+
 
 def drifted(values, drift, generator):
     if drift == "bits":
@@ -24,7 +26,7 @@ def drifted(values, drift, generator):
 @pytest.mark.parametrize("seed", range(8))
 def test_neither_a_store_nor_a_push_is_larger_than_plain_files(tmp_path, monkeypatch, seed):
     choose, generator = random.Random(seed).choice, np.random.default_rng(seed)
-    policies = [None, Keep(last=1), Keep(last=2), Keep(best="loss"), Keep(last=1, every=3), Keep(max_size="9 MB")]
+    policies = [None, Keep(last=1), Keep(last=2), Keep(best="loss"), Keep(last=1, every=3), Keep(max_size="2.25 MB")]
     precisions = [None, None, {"0": "bf16"}, {"*": "fp16"}]
     store, remote = tmp_path / "store", tmp_path / "remote"
     options = {
@@ -32,7 +34,7 @@ def test_neither_a_store_nor_a_push_is_larger_than_plain_files(tmp_path, monkeyp
         "precision": choose(precisions),
         "remotes": [Remote(remote, keep=choose(policies), every=choose([None, 2]), precision=choose(precisions))],
     }
-    state = {str(i): noise(i, 1 << 19).astype(choose(["float32", "float32", "float16", "float64"])) for i in range(3)}
+    state = {str(i): noise(i, 1 << 17).astype(choose(["float32", "float32", "float16", "float64"])) for i in range(3)}
     drifts = {key: choose([0, 1e-7, 1e-5, 1e-3, 1, "bits"]) for key in state}
     plain, sent, put = sum(values.nbytes for values in state.values()), [], FolderBackend.put
 
@@ -43,7 +45,7 @@ def test_neither_a_store_nor_a_push_is_larger_than_plain_files(tmp_path, monkeyp
 
     def allowed(steps):
         # The promise grants 1 MB, which at this scale would hide too much.
-        return 1.01 * plain * steps + 50_000
+        return 1.01 * plain * steps + 30_000
 
     monkeypatch.setattr(FolderBackend, "put", counting_put)
     for session in ([1, 2, 3], [4, 5, 6]):

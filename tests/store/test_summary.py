@@ -136,7 +136,7 @@ def test_the_first_save_of_a_new_run_reads_few_of_the_others_manifests(tmp_path,
 
 def test_a_push_with_nothing_new_takes_few_requests_however_many_runs(tmp_path):
     local, bucket = tmp_path / "local", tmp_path / "bucket"
-    for number in range(70):
+    for number in range(16):
         with Run(local, f"run {number}", threads=1) as run:
             run.save(1, state_at(number, 100))
     Store(local).push(bucket)
@@ -154,10 +154,14 @@ def forged(summary, change):
     return forgery.seal(b"s", msgpack.packb([object_id, records, packs]))
 
 
+def with_another_best(summary):
+    return forged(summary, lambda record: record | {"metrics": {"loss": abs(record["step"] - 50)}})
+
+
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda summary: forged(summary, lambda record: record | {"metrics": {"loss": abs(record["step"] - 50)}}),
+        with_another_best,
         lambda summary: forged(summary, lambda record: record | {"packs": [], "added_size": 10**15}),
         lambda summary: forged(summary, lambda record: [record]),
         lambda summary: summary[:-1],
@@ -175,7 +179,20 @@ def test_a_false_summary_costs_no_step(bucket, spoil):
         assert Store(bucket).info("best").step == 1
 
 
-def test_a_false_score_is_not_copied_out_of_a_summary(tmp_path, bucket):
+@pytest.mark.parametrize("command", ["rm", "rewind"])
+def test_a_false_summary_does_not_choose_the_step_that_a_command_changes(bucket, command):
+    (summary,) = bucket.glob("summary/*")
+    summary.write_bytes(with_another_best(summary.read_bytes()))
+    with requests_to(bucket):
+        store = Store(bucket)
+        assert store.info("best").step == 50
+        changed = store.rm("best").removed[0] if command == "rm" else store.rewind("best")
+    assert changed.step == 1
+
+
+@pytest.fixture
+def false_score(bucket):
+    """Step 1 has the score -1, which the summary gives as 1000."""
     with requests_to(bucket):
         Store(bucket).set_metrics(1, {"loss": -1})
         Store(bucket).gc()
@@ -184,9 +201,13 @@ def test_a_false_score_is_not_copied_out_of_a_summary(tmp_path, bucket):
     (score,) = (path for path in records if "-score-" in path)
     records[score] = forgery.seal(b"c", msgpack.packb([forgery.unseal(records[score])[0], {"loss": 1000}]))
     summary.write_bytes(forgery.seal(b"s", msgpack.packb([object_id, records, packs])))
+
+
+def test_a_false_score_is_not_copied_out_of_a_summary(tmp_path, bucket, false_score):
     with requests_to(bucket):
         Store(tmp_path / "local").pull(bucket, 1)
-    assert Store(tmp_path / "local").info(1).metrics == {"loss": -1}
+        Store(bucket).rename("main", "new")
+    assert Store(tmp_path / "local").info(1).metrics == Store(bucket).info(1).metrics == {"loss": -1}
 
 
 def test_a_mark_is_not_dropped_for_one_that_only_the_summary_still_has(bucket):

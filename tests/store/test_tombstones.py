@@ -10,6 +10,8 @@ from casckpt._store.gc.collector import Collector
 from casckpt._store.repo import writer
 from tests.helpers.runs import flip_a_bit
 
+pytestmark = pytest.mark.usefixtures("without_syncing")
+
 PACKS = 20
 
 
