@@ -11,7 +11,7 @@ MANY = 1024
 
 @contextmanager
 def cycle_collector_paused() -> Iterator[None]:
-    """For a short stretch of work that makes thousands of objects.
+    """Pauses the cycle collector, for a short stretch of work that makes thousands of objects.
 
     Those objects would set off full collections, each of which scans all that torch has imported, and that takes
     longer than the work. Only the main thread pauses, as another could undo the program's own `gc.disable()`.

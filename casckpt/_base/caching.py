@@ -7,8 +7,9 @@ T = TypeVar("T")
 
 
 class cached_property(Generic[T]):
-    """Before Python 3.12, that of `functools` has one lock for all instances: a remote that hangs would hold up
-    every other thread. Here two threads may both work out the value.
+    """A cached property without a lock, so that two threads may both work out the value.
+
+    Before Python 3.12, that of `functools` has one lock for all instances: a remote that hangs would hold up all.
     """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:

@@ -18,6 +18,7 @@ class Clock:
         return time.monotonic()
 
     def sleep(self, seconds: float) -> None:
+        """Returns after that many seconds."""
         time.sleep(seconds)
 
     def wait(self, block: Callable[[float | None], bool], seconds: float) -> bool:

@@ -16,12 +16,15 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_MOST_ITEMS, _MOST_ROWS, _MOST_METRICS, _LONGEST_VALUE = 8, 200, 24, 300
+_MOST_ITEMS = 8
+_MOST_ROWS = 200
+_MOST_METRICS = 24
+_LONGEST_VALUE = 300
 _RARELY_OF_INTEREST = ("ref", "parent")
 
 
 def as_constructed(settings: "DataclassInstance") -> str:
-    """The call that makes it, without the arguments that are at their defaults."""
+    """Returns the call that makes a dataclass, without the arguments that are at their defaults."""
     arguments = []
     for field in fields(settings):
         value = getattr(settings, field.name)
@@ -59,7 +62,7 @@ def _are_rows(items: Sequence[object]) -> bool:
 
 
 def _facts(result: object) -> dict[str, object]:
-    """Without what is empty or unset, and without `ranks=1`."""
+    """Returns a result's fields, without those that are empty or unset, and without `ranks=1`."""
     assert is_dataclass(result)
     values = {field.name: getattr(result, field.name) for field in fields(result)}
     facts = {
@@ -73,9 +76,12 @@ def _facts(result: object) -> dict[str, object]:
 
 
 def _brief(name: str, value: object) -> str:
+    """Returns a short form of the value of the field `name`."""
     if isinstance(value, list | tuple) and _are_rows(value):
         names = [repr(_name_of(item)) for item in value[:_MOST_ITEMS]]
-        return f"[{', '.join(names)}{f', ... {len(value):,} in all' * (len(value) > _MOST_ITEMS)}]"
+        if len(value) > _MOST_ITEMS:
+            names.append(f"... {len(value):,} in all")
+        return f"[{', '.join(names)}]"
     if isinstance(value, int) and name.endswith("size"):
         return format_size(value)
     if isinstance(value, float):
@@ -96,7 +102,7 @@ def _cut(text: str) -> str:
 
 
 def _cells(facts: dict[str, object]) -> dict[str, str]:
-    """A result inside another, and each metric, gets cells of its own."""
+    """Returns the text of each cell of a row. A result inside another, and each metric, gets cells of its own."""
     cells: dict[str, str] = {}
     for name, value in facts.items():
         if isinstance(value, Result):
@@ -111,6 +117,7 @@ def _cells(facts: dict[str, object]) -> dict[str, str]:
 
 
 def _table(items: Sequence[object], caption: str = "") -> str:
+    """Returns results as an HTML table. Of a long list it shows both ends."""
     hidden = max(0, len(items) - _MOST_ROWS)
     shown = [*items[: _MOST_ROWS // 2], *items[-_MOST_ROWS // 2 :]] if hidden else items
     rows = [_cells(_facts(item)) for item in shown]
@@ -121,8 +128,8 @@ def _table(items: Sequence[object], caption: str = "") -> str:
     lines = [_row("td", (row.get(title, "") for title in titles)) for row in rows]
     if hidden:
         lines.insert(_MOST_ROWS // 2, f'<tr><td colspan="{len(titles)}">... {hidden:,} more</td></tr>')
-    head = f"<caption>{caption}</caption>" * bool(caption) + f"<thead>{_row('th', titles)}</thead>"
-    return f"<table>{head}<tbody>{''.join(lines)}</tbody></table>"
+    heading = f"<caption>{caption}</caption>" if caption else ""
+    return f"<table>{heading}<thead>{_row('th', titles)}</thead><tbody>{''.join(lines)}</tbody></table>"
 
 
 def _row(tag: str, texts: Iterable[str]) -> str:

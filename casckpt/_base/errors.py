@@ -8,7 +8,7 @@ from casckpt._base.tokens import redact
 
 
 class CasckptError(Exception):
-    """Base of every error raised on purpose."""
+    """The base of every error that casckpt raises on purpose. Its message has no tokens or escape codes."""
 
     def __init__(self, message: str) -> None:
         super().__init__("\n".join(map(escape_unprintable, redact(message).split("\n"))))
@@ -55,7 +55,7 @@ class ConflictError(CasckptError):
 
 
 def as_casckpt_error(error: BaseException) -> CasckptError:
-    """For an error that a background thread keeps for the caller. A traceback would keep its buffers alive."""
+    """Returns an error that a thread can keep for the caller: without a traceback, which keeps buffers alive."""
     if isinstance(error, CasckptError):
         return error.with_traceback(None)
     return CasckptError(f"{type(error).__name__}: {error}")
@@ -66,11 +66,12 @@ class CasckptWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Issues a `CasckptWarning`, with tokens masked and escape codes spelled out."""
     warnings.warn(escape_unprintable(redact(message)), CasckptWarning, stacklevel=2)
 
 
 def warn_from_thread(message: str) -> None:
-    """Where warnings are errors, nobody is there to catch this one, and it must not end the thread."""
+    """Warns like `warn`, but prints where warnings are errors, since raising one would end the thread."""
     try:
         warn(message)
     except CasckptWarning as warning:

@@ -34,7 +34,7 @@ _LINES = {
 
 @dataclass(frozen=True)
 class Event(str):
-    """As text, it is the line that is logged, which for a failure gives the cause.
+    """Something that a run has done. As text, it is the line that is logged, which for a failure gives the cause.
 
     It is a `str`, so that a log formatter that writes all of a record as JSON, as Ray's does, can take it.
     """
@@ -60,17 +60,19 @@ OnEvent = Callable[[Event], object]
 
 
 def checked_callback(on_event: OnEvent | None) -> OnEvent | None:
+    """Returns `on_event`, or refuses one that is not a plain function."""
     if on_event is not None and (not callable(on_event) or inspect.iscoroutinefunction(on_event)):
         raise UsageError(f"on_event is a plain function that takes an event, such as print, not {on_event!r:.100}")
     return on_event
 
 
 class Events:
-    """`on_event` has a thread of its own, so that nothing it does can hold up or break a save."""
+    """Hands a run's events to the logger, and to `on_event` in a thread where it cannot hold up or break a save."""
 
     def __init__(self, on_event: OnEvent | None = None) -> None:
         self._on_event = checked_callback(on_event)
-        self._thread, self._lock = Pool(1, "casckpt-events"), threading.Lock()
+        self._thread = Pool(1, "casckpt-events")
+        self._lock = threading.Lock()
         self._last: Future[None] | None = None
         self._given_up_on: Future[None] | None = None
         self._listeners: set[int] = set()
@@ -79,9 +81,11 @@ class Events:
 
     @property
     def are_heard(self) -> bool:
+        """Whether anybody listens. If not, the work of making an event can be spared."""
         return self._on_event is not None or _logger.isEnabledFor(logging.INFO)
 
     def start(self) -> None:
+        """Starts the thread for `on_event`. It may be called again after `close`."""
         if self._on_event is not None:
             with self._lock:
                 self._thread.start()
@@ -91,7 +95,7 @@ class Events:
             self._thread.close()
 
     def emit(self, kind: Kind, step: int | None, url: str, size: int, started: float, cause: str = "") -> None:
-        """From any thread. `started` is by the monotonic clock."""
+        """Reports an event, from any thread. `started` is when the work began, by the monotonic clock."""
         if not self.are_heard:
             return
         event = Event(kind, step, redact(url), size, clock.monotonic() - started, redact(cause))
@@ -102,6 +106,7 @@ class Events:
         self._call(_log, event, Exception)
 
     def failed(self, step: int | None, url: str, started: float, what: str, error: BaseException) -> None:
+        """Reports a failure, whose cause is `what` followed by the error."""
         self.emit("failed", step, url, 0, started, f"{what}{as_casckpt_error(error)}")
 
     def flush(self, deadline: float = math.inf) -> None:
@@ -114,6 +119,7 @@ class Events:
                 warn_from_thread("on_event has not returned in time, and may miss the last events; keep it short")
 
     def refuse_reentry(self) -> None:
+        """Raises if it is called from inside `on_event` or a log handler."""
         if threading.get_ident() in self._listeners:
             raise UsageError(
                 "a Run cannot be used from its on_event or a log handler, which run beside the training thread; "
@@ -121,6 +127,7 @@ class Events:
             )
 
     def _call(self, listener: OnEvent, event: Event, survived: type[BaseException]) -> None:
+        """Calls the user's code. An error of the type `survived` becomes a warning, once for each type."""
         try:
             self._listeners.add(threading.get_ident())
             listener(event)

@@ -16,7 +16,7 @@ _PATIENCE = 5.0
 
 @cache
 def script_commit() -> str | None:
-    """Returns its hash, with `-dirty` if tracked files have changes, or None if git cannot tell.
+    """Returns the commit's hash, with `-dirty` if tracked files have changes, or None if git cannot tell.
 
     Git is asked once, since a later commit does not change the code that is running.
     """
@@ -32,7 +32,7 @@ def script_commit() -> str | None:
 
 
 def _project_folder() -> Path:
-    """The script's folder; or the working folder, for a notebook and for a program that pip has installed."""
+    """Returns the script's folder; or the working folder, for a notebook and for a program that pip has installed."""
     if script := getattr(sys.modules.get("__main__"), "__file__", None):
         folder = Path(script).resolve().parent
         installed = [*(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "scripts")), site.getuserbase()]

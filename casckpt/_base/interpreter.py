@@ -13,15 +13,18 @@ _at_exit: dict[Callable[[], None], int] = {}
 
 
 def call_at_exit(finish: Callable[[], None]) -> None:
+    """Has `finish` called when this process exits, but not in a fork. If it raises, the exit code tells."""
     _at_exit[finish] = os.getpid()
 
 
 def cancel_at_exit(finish: Callable[[], None]) -> None:
+    """Undoes `call_at_exit`."""
     _at_exit.pop(finish, None)
 
 
 def _finish_all() -> None:
-    has_failed, exit_code = False, 0
+    has_failed = False
+    exit_code = 0
     for finish, pid in list(_at_exit.items()):
         try:
             if pid == os.getpid():

@@ -43,7 +43,7 @@ class Pool:
         self._tasks.put(None)
 
     def wait_until_idle(self, timeout: float | None = None) -> bool:
-        """For a pool of one thread. Returns whether all that was queued has been done."""
+        """Waits until a pool of one thread has done all that was queued. Returns False if the time ran out."""
         if self._pid == os.getpid():
             return not wait([self.submit(tuple)], timeout).not_done
         for thread in self._threads:
@@ -51,7 +51,7 @@ class Pool:
         return not any(thread.is_alive() for thread in self._threads)
 
     def submit(self, function: Callable[..., R], *args: object, future: Future[R] | None = None) -> Future[R]:
-        """Pass a `future` to keep hold of the task even if Ctrl-C comes just as it is queued."""
+        """Queues a call. Pass a `future` to keep hold of it even if Ctrl-C comes just as it is queued."""
         future = future or Future()
         if self.size:
             self.start()
@@ -61,7 +61,7 @@ class Pool:
         return future
 
     def map(self, function: Callable[[T], R], items: Iterable[T], ahead: int = 0) -> Generator[R, None, None]:
-        """Results in order, at most `ahead` in flight (twice the threads by default).
+        """Yields the results in order, with at most `ahead` calls in flight (twice the threads by default).
 
         No call is still running once the generator has ended or been closed.
         """
@@ -83,13 +83,27 @@ class Pool:
             wait(list(filterfalse(Future.cancel, pending)))
 
 
+def run_in_thread(function: Callable[[], R], future: Future[R] | None = None) -> Future[R]:
+    """Calls `function` in a daemon thread of its own, which can be left behind. `future` is as for `Pool.submit`."""
+    future = future or Future()
+    try:
+        threading.Thread(target=_run, args=(future, function, ()), name="casckpt-request", daemon=True).start()
+    except RuntimeError:  # Python 3.12 starts no thread once the main script has ended.
+        _run(future, function, ())
+    return future
+
+
 def _work(tasks: _Tasks) -> None:
     while task := tasks.get():
-        future, function, args = task
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(function(*args))
-            except BaseException as error:
-                future.set_exception(error)
-        del task, future, function, args  # An idle thread must not keep its last buffers alive.
+        _run(*task)
+        del task  # An idle thread must not keep its last buffers alive.
     tasks.put(None)
+
+
+def _run(future: Future[R], function: Callable[..., R], args: tuple[object, ...]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+            del future, function, args  # The traceback has this frame, and must not keep them alive.

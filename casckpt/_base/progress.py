@@ -2,23 +2,44 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Protocol
+
+from casckpt._base.clock import clock
 
 QUIET_SECONDS = 2.0
 _REDRAW_SECONDS = 0.2
 
+Progress = Callable[[int, int], None]
+"""Is told the bytes that are done, and the bytes that are expected."""
 
-class Measured(Protocol):
-    """Work whose bytes are counted by other threads."""
 
-    done: int
-    total: int
+class Meter:
+    """Counts the plain bytes that some work has got through, for a bar or for the user's own `report`."""
+
+    def __init__(self, report: Progress | None = None) -> None:
+        self._report = report
+        self.done = self.total = 0
+
+    def reset(self) -> None:
+        """Starts the count over."""
+        self.done = self.total = 0
+
+    def expect(self, size: int) -> None:
+        """Adds to the total. If all the earlier work is done, the count starts over first."""
+        if self.done >= self.total:
+            self.reset()
+        self.total += size
+
+    def advance(self, size: int) -> None:
+        """Counts `size` more bytes as done."""
+        self.done += size
+        if self._report:
+            self._report(self.done, max(self.done, self.total))
 
 
 @contextmanager
-def progress_bar(label: str, meters: Sequence[Measured]) -> Iterator[None]:
+def progress_bar(label: str, meters: Sequence[Meter]) -> Iterator[None]:
     """Shows the meters' sum once the block has taken a while, and leaves nothing behind."""
     if not meters or not _is_watched():
         yield
@@ -43,8 +64,8 @@ def _is_watched() -> bool:
     return False
 
 
-def _draw(label: str, meters: Sequence[Measured], ended: threading.Event) -> None:
-    if ended.wait(QUIET_SECONDS):
+def _draw(label: str, meters: Sequence[Meter], ended: threading.Event) -> None:
+    if clock.wait(ended.wait, QUIET_SECONDS):
         return
     from tqdm import tqdm
 
@@ -54,4 +75,4 @@ def _draw(label: str, meters: Sequence[Measured], ended: threading.Event) -> Non
             # Before the first byte and after the last, the wait is for a listing, an upload or a commit.
             bar.n, bar.total = done, total if done < total else None
             bar.refresh()
-            ended.wait(_REDRAW_SECONDS)
+            clock.wait(ended.wait, _REDRAW_SECONDS)

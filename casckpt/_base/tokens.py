@@ -20,7 +20,8 @@ _SIGNED_QUERY = re.compile(
 MASK = "<token>"
 _SECRET_NAME = re.compile(r"(?i)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|(API|ACCESS)_?KEY)(?![A-Z])")
 # A plain KEY is as often the name of a column or of an object in a bucket, so its value has to look random too.
-_KEY_NAME, _RANDOM = re.compile(r"(?i)KEY(?![A-Z])"), re.compile(r"[A-Za-z0-9]{12}")
+_KEY_NAME = re.compile(r"(?i)KEY(?![A-Z])")
+_RANDOM = re.compile(r"[A-Za-z0-9]{12}")
 _NAMES_A_PLACE = re.compile(r"(?i)_(FILE|PATH|DIR|NAME|URL|URI|ENDPOINT)$")
 _GLOB_SIGNS = re.compile(r"[*?\[]")
 
@@ -28,7 +29,7 @@ _given_secrets: list[str] = []
 
 
 def add_secrets(values: Iterable[str]) -> None:
-    """From now on, treats these values like the secrets in the environment. The path of a key file is none."""
+    """Treats these values like the secrets in the environment from now on, unless they are paths of files."""
     _given_secrets.extend({value for value in values if not os.path.exists(value)}.difference(_given_secrets))
 
 
@@ -38,12 +39,13 @@ def _patterns() -> list[str]:
 
 
 def holds_token(data: bytes | memoryview) -> bool:
-    """Whether `data` has a Hub token, or the value of a secret in this process's environment."""
+    """Returns whether `data` has a Hub token, or the value of a secret in this process's environment."""
     # One by one: a search for alternatives is ten times slower.
     return any(re.search(os.fsencode(pattern), data) for pattern in _patterns())
 
 
 def redact(text: str) -> str:
+    """Returns the text with tokens, known secrets and the signatures of URLs masked."""
     return _SIGNED_QUERY.sub(rf"\1{MASK}", re.sub("|".join(_patterns()), MASK, text))
 
 
@@ -56,12 +58,12 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def masked_by_name(name: str, value: object) -> object:
-    """The value, or the mask if it is long text and named like a key, token, secret or password."""
+    """Returns the value, or the mask if it is long text and named like a key, token, secret or password."""
     return MASK if isinstance(value, str) and _is_secret(name, value) else value
 
 
 def likely_secrets() -> re.Pattern[str]:
-    """Matches tokens, and the long values of variables that are named like a key, token, secret or password.
+    """Returns a pattern for tokens, and for long values of variables named like a key, token, secret or password.
 
     That is a guess, so it is only for text that is recorded, and never for what has to come back as it was.
     """
@@ -71,7 +73,7 @@ def likely_secrets() -> re.Pattern[str]:
 
 
 def differ_only_in_secrets(one: object, other: object) -> bool:
-    """Whether one is the other with secrets masked. On another machine a secret may be unmasked, or missing."""
+    """Returns whether one is the other with secrets masked. Elsewhere a secret may be unmasked, or missing."""
     return _fits(one, other) or _fits(other, one)
 
 

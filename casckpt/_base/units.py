@@ -12,7 +12,7 @@ from casckpt._base.errors import UsageError
 
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SECONDS = {
-    **dict.fromkeys(("ms",), 0.001),
+    "ms": 0.001,
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
@@ -24,7 +24,7 @@ _LONGEST_TEXT = 100
 
 
 def parse_count(given: Any, what: str, least: int = 1) -> int:
-    """An integer of any library's type, or a float that is one, such as `1e4`."""
+    """Returns an `int` for any library's integer, or a whole float such as `1e4`. `what` names it in the error."""
     try:
         whole = int(given) if isinstance(given, float) and given.is_integer() else operator.index(given)
     except TypeError:
@@ -35,7 +35,7 @@ def parse_count(given: Any, what: str, least: int = 1) -> int:
 
 
 def parse_size(given: int | float | str, what: str) -> int:
-    """Bytes. `GB` and `G` are powers of 1000, `GiB` of 1024."""
+    """Returns the bytes in a number or in text such as `18 GB`. `GB` and `G` are powers of 1000, `GiB` of 1024."""
     if not isinstance(given, str):
         return parse_count(given, what)
     text = given.strip().lower().replace("_", "") if len(given) <= _LONGEST_TEXT else ""
@@ -49,7 +49,7 @@ def parse_size(given: int | float | str, what: str) -> int:
 
 
 def parse_duration(given: float | str | timedelta, what: str) -> float:
-    """Seconds, from a number of them, a `timedelta`, or text such as `10m`, `1h 30m` or `08:30:00`."""
+    """Returns the seconds in a number, a `timedelta`, or text such as `10m`, `1h 30m` or `08:30:00`."""
     seconds = math.nan
     if isinstance(given, timedelta):
         seconds = given.total_seconds()
@@ -69,6 +69,7 @@ def parse_duration(given: float | str | timedelta, what: str) -> float:
 
 
 def format_size(size: float) -> str:
+    """Returns a number of bytes with three digits and a unit, such as `1.25 GB`."""
     for unit in ("B", "kB", "MB", "GB"):
         if abs(size) < 999.5:
             return f"{size:.3g} {unit}"

@@ -3,6 +3,8 @@
 A call that only makes things faster is optional. Builds of Python lack some even on Linux, and mounts refuse others.
 """
 
+# ruff: noqa: F401
+
 from casckpt._base.system.files import (
     UNSUPPORTED,
     bypass_page_cache,
@@ -27,29 +29,3 @@ from casckpt._base.system.processes import (
     unblock_signals,
 )
 from casckpt._base.system.resources import anonymous_memory, free_disk_space, free_memory, usable_cpus
-
-__all__ = [
-    "UNSUPPORTED",
-    "Unblocking",
-    "after_fork_in_child",
-    "anonymous_memory",
-    "block_signals",
-    "bypass_page_cache",
-    "can_block_signals",
-    "free_disk_space",
-    "free_memory",
-    "host_identity",
-    "is_own_file",
-    "is_process_alive",
-    "no_forking",
-    "open_for_reading",
-    "open_for_writing",
-    "read_at",
-    "remove_file",
-    "replace_file",
-    "sync_file",
-    "sync_folder",
-    "unblock_signals",
-    "usable_cpus",
-    "write_all",
-]

@@ -29,12 +29,12 @@ AnyPath = str | os.PathLike[str]
 
 
 def state_folder() -> Path:
-    """Where casckpt notes things for this user alone. Raises `RuntimeError` if the user has no home."""
+    """Returns where casckpt notes things for this user alone. Raises `RuntimeError` if the user has no home."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "casckpt"
 
 
 def open_for_reading(path: AnyPath) -> int:
-    """Returns a descriptor. It never waits for a pipe's writer, and lets others delete the file meanwhile."""
+    """Opens a file and returns its descriptor. It waits for no pipe's writer, and lets others delete the file."""
     if sys.platform == "win32":
         return windows.open_shared(os.fspath(path))
     else:
@@ -48,7 +48,7 @@ def open_for_writing(path: AnyPath) -> int:
 
 
 def read_at(descriptor: int, offset: int, size: int) -> bytes:
-    """Returns fewer bytes only at the end of the file. Threads must not share the descriptor: it may have to seek."""
+    """Reads `size` bytes, or fewer at the end of the file. It may seek, so threads must not share the descriptor."""
     pieces = []
     while size:
         if hasattr(os, "pread"):
@@ -125,15 +125,17 @@ def sync_folder(path: AnyPath) -> None:
 
 
 def replace_file(source: AnyPath, target: AnyPath) -> None:
+    """Does an `os.replace` that waits a little for a file that is in use."""
     _when_not_in_use(lambda: os.replace(source, target))
 
 
 def remove_file(path: AnyPath) -> None:
+    """Does an `os.unlink` that waits a little for a file that is in use."""
     _when_not_in_use(lambda: os.unlink(path))
 
 
 def _when_not_in_use(change: Callable[[], None]) -> None:
-    """Windows refuses to change a file that a reader or a virus scanner has open. They soon close it."""
+    """Repeats a change that Windows refuses while a reader or a virus scanner has the file open."""
     for seconds in _WAITS_WHILE_IN_USE:
         try:
             return change()
@@ -145,5 +147,5 @@ def _when_not_in_use(change: Callable[[], None]) -> None:
 
 
 def is_own_file(status: os.stat_result) -> bool:
-    """Whether this user owns it. Windows does not tell, so there every file counts."""
+    """Returns whether this user owns a file. Windows does not tell, so there every file counts."""
     return sys.platform == "win32" or status.st_uid == os.getuid()

@@ -16,7 +16,7 @@ import psutil
 
 
 def is_process_alive(pid: int) -> bool:
-    """A process that has ended, but whose parent has not yet noticed, is dead. In doubt, it is alive."""
+    """Returns whether a process on this machine still runs. A zombie does not; in doubt, it does."""
     if not 0 < pid < 1 << 31 or not psutil.pid_exists(pid):
         return False
     try:
@@ -27,7 +27,7 @@ def is_process_alive(pid: int) -> bool:
 
 @cache
 def host_identity() -> tuple[str, ...]:
-    """Equal only for processes that share their process ids: those of one boot of one machine, in one container."""
+    """Returns a value that is equal only for processes that share ids: on one boot of a machine, in one container."""
     name = socket.gethostname()
     if sys.platform != "linux":
         # In minutes, because each process works the time out a little differently.
@@ -39,17 +39,19 @@ def host_identity() -> tuple[str, ...]:
 
 
 def can_block_signals() -> bool:
+    """Returns whether this system has signal masks."""
     return hasattr(signal, "pthread_sigmask")
 
 
 def block_signals(numbers: Iterable[int]) -> set[int]:
-    """Blocks them in this thread, and in the processes that it starts. Returns those that were not blocked before."""
+    """Blocks signals in this thread, and in the processes that it starts. Returns those that were not blocked."""
     if sys.platform == "win32":
         return set()
     return set(numbers) - signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
 
 
 def unblock_signals(numbers: Iterable[int]) -> None:
+    """Unblocks signals in this thread."""
     if sys.platform != "win32":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 
@@ -82,5 +84,5 @@ if hasattr(os, "register_at_fork"):
 
 
 def no_forking() -> AbstractContextManager[bool]:
-    """While it is entered, `os.fork` waits in other threads."""
+    """Returns a context manager during which `os.fork` waits in other threads."""
     return _fork_lock

@@ -27,12 +27,12 @@ _MADV_FOR_CHILDREN = {"absent": 10, "zeroed": 18}  # MADV_DONTFORK, MADV_WIPEONF
 
 
 def free_memory() -> int:
-    """The bytes that can still be allocated and filled, under the tightest limit: machine, container or process."""
+    """Returns the bytes that can still be allocated, under the tightest limit: machine, container or process."""
     return max(0, min([psutil.virtual_memory().available, *_room_in_cgroups(), *_room_under_rlimits()]))
 
 
 def free_disk_space(path: str) -> int | None:
-    """None if the file system does not tell. Some cloud mounts refuse, and others claim a size of 0."""
+    """Returns the free bytes, or None if the file system does not tell: cloud mounts refuse, or claim a size of 0."""
     with suppress(OSError, AttributeError):
         total, _, free = shutil.disk_usage(path)
         return free if total else None
@@ -40,12 +40,13 @@ def free_disk_space(path: str) -> int | None:
 
 
 def usable_cpus() -> int:
+    """Returns how many CPUs this process may use, under its affinity and its cgroups' quotas."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([allowed, *_cpu_quotas()])
 
 
 def anonymous_memory(size: int, in_forked_children: Literal["absent", "zeroed"]) -> mmap.mmap:
-    """Page-aligned memory. Where the system can, it uses huge pages, and a fork does not make it copy-on-write."""
+    """Returns page-aligned memory. Where the system can, it has huge pages, and no fork makes it copy-on-write."""
     if sys.platform == "win32":
         return mmap.mmap(-1, size)
     else:
@@ -89,7 +90,7 @@ def _cpu_quotas() -> Iterator[int]:
 
 
 def _cgroups(controller: str) -> Iterator[tuple[int, Path]]:
-    """The version and the folder of this process's cgroup, and of each one above it, since their limits apply too."""
+    """Yields the version and folder of this process's cgroup, and of each one above it, whose limits apply too."""
     try:
         lines = _OWN_CGROUPS.read_text().splitlines()
     except OSError:

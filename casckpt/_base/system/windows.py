@@ -42,6 +42,7 @@ def open_shared(path: str) -> int:
 
 
 def flush_folder(path: str) -> None:
+    """Makes a folder's entries outlast a power loss, if its file system can."""
     os.stat(path)  # A missing folder is an error, as on other systems.
     # NTFS can flush a folder that we may write to. FAT and network drives refuse, with various errors.
     with suppress(OSError):
