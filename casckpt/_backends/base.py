@@ -23,27 +23,24 @@ _STORES_FOLDERS = {"doomed/", "format/", "packs/", "purge/", "set-aside/", "step
 
 
 def is_valid_name(name: str) -> bool:
+    """Returns whether casckpt could have given an object this name. Other files in a store are left alone."""
     return _NAME.fullmatch(name) is not None
 
 
 def checked_name(name: str) -> str:
+    """Returns the name, or refuses one that is not valid, and so could lead out of the store."""
     if not is_valid_name(name):
         raise UsageError(f"{name!r} is not a valid object name")
     return name
 
 
-def checked_file_name(name: str) -> str:
-    if not name.isprintable() or {"", ".", ".."} & set(name.split("/")):
-        raise UsageError(f"{name!r} is not a valid file name")
-    return name
-
-
 def probe_name() -> str:
-    """A name that any collector clears away. Each is new, as some services take one write a second to a name."""
+    """Returns a name that any collector clears away. Each is new, as some services limit the writes to one name."""
     return f"writers/probe-{secrets.token_hex(6)}{TEMPORARY_SUFFIX}"
 
 
 def is_probe(name: str) -> bool:
+    """Returns whether `probe_name` made this name."""
     return name.startswith("writers/probe-")
 
 
@@ -65,12 +62,15 @@ class Backend(ABC):
     cheap_reads = False
     """Whether reading a chunk back costs far less than putting it again."""
     has_transactions = False
+    """Whether changes take effect together, as a commit at the end of `transaction`."""
     push_interval = 0.0
-    """The fewest seconds between two pushes, on average, that the service's rations allow."""
+    """The fewest seconds between two pushes, on average, that the service's rate limits allow."""
     retry_delays: Sequence[float] = (0.2, 0.6, 1.5, 4.0)
+    """The seconds to pause before each further attempt."""
     read_threads: int | None = 8
-    """None where the CPUs set the pace, and not the waiting."""
+    """The threads that read and decode. None means one for each CPU, as there is little waiting."""
     put_threads = 4
+    """The packs that are put at a time."""
     most_reads = 8
     """The batches of chunks that may be on their way at once, if the link keeps up."""
     read_batch = 8 << 20
@@ -84,16 +84,16 @@ class Backend(ABC):
         """
 
     def put_uncached(self, name: str, parts: Sequence[Buffer]) -> None:
-        """`put`, for an object that nobody is going to read soon."""
+        """Does a `put`, for an object that nobody is going to read soon."""
         self.put(name, parts)
 
     @abstractmethod
     def get(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
-        """`size` bytes from `offset`, or all the rest; fewer, or none, only where the object ends."""
+        """Returns `size` bytes from `offset`, or all the rest; fewer, or none, only where the object ends."""
 
     @abstractmethod
     def list(self, prefix: str) -> list[str]:
-        """The valid names under `prefix`, which ends in `/`, at any depth and in any order."""
+        """Returns the valid names under `prefix`, which ends in `/`, at any depth and in any order."""
 
     @abstractmethod
     def delete(self, names: Sequence[str]) -> None:
@@ -107,22 +107,22 @@ class Backend(ABC):
         raise UsageError(f"{self.url} takes no uploads; write the file there directly")
 
     def has_file(self, name: str) -> bool:
-        """Whether `upload_file` would replace something."""
+        """Returns whether `upload_file` would replace something."""
         raise UsageError(f"{self.url} takes no uploads; look for the file there directly")
 
     def read_file(self, name: str, offset: int, size: int) -> bytes:
-        """Like `get`, for a name that `upload_file` takes."""
+        """Does a `get`, for a name that `upload_file` takes."""
         raise UsageError(f"{self.url} takes no uploads; read the file there directly")
 
     def file_version(self, name: str) -> str | None:
-        """For a file that exists, the service's mark of its contents, if it has one. It changes when they do."""
+        """Returns the service's mark of an existing file's contents, if it has one. It changes when they do."""
         return None
 
     def create(self, *, own: bool = False) -> None:  # noqa: B027
         """Makes the folder, or the private repo or Hub bucket, if it is missing. `own` means that it is no remote."""
 
     def peek(self) -> Sequence[str]:
-        """Some of the paths in the top three levels, whatever their names. Those of folders end in `/`.
+        """Returns some of the paths in the top three levels, whatever their names. Those of folders end in `/`.
 
         It does not go into a store's own folders, and lists only so many others, as the place may hold anything.
         """
@@ -139,7 +139,7 @@ class Backend(ABC):
         return found
 
     def _entries(self, folder: str) -> Sequence[str]:
-        """The names of about `MOST_PEEKED` files and folders in `folder`, which is empty or ends in `/`."""
+        """Returns the names of about `MOST_PEEKED` files and folders in `folder`, which is empty or ends in `/`."""
         return []
 
     def check_writable(self) -> None:
@@ -148,21 +148,21 @@ class Backend(ABC):
         self.delete([name])
 
     def is_public(self) -> bool:
-        """Whether people without credentials could read what is put here. It may take the right to write."""
+        """Returns whether anyone could read what is put here. Finding out may take the right to write."""
         return False
 
     def restrict(self, withheld: int) -> None:  # noqa: B027
-        """Where objects have permission bits, takes those in `withheld` from all steps, stored or still to come."""
+        """Takes the permission bits in `withheld` from all steps, stored or still to come, if objects have any."""
 
     def flush(self, names: Sequence[str]) -> None:  # noqa: B027
         """Makes listed objects durable, where one can be seen before its writer has finished the put."""
 
     def rest_owed(self) -> float:
-        """Where requests are rationed, the seconds for which a follower has to rest to stay within its share."""
+        """Returns the seconds for which a follower has to pause, to stay within its share of a rate limit."""
         return 0.0
 
     def free_bytes(self) -> int | None:
-        """The room that is left, where that is known."""
+        """Returns the room that is left, where that is known."""
         return None
 
     @contextmanager
@@ -179,7 +179,7 @@ class Backend(ABC):
 
     @contextmanager
     def uploading_for_another(self) -> Iterator[Uploads]:
-        """Where the service has commits, the packs put inside wait for another process's. The list stands for them."""
+        """Uploads the packs that are put inside for another process to commit, and lists them for `adopt_uploads`."""
         yield []
 
     def adopt_uploads(self, uploads: Uploads) -> None:  # noqa: B027
@@ -189,11 +189,12 @@ class Backend(ABC):
         """Commits the packs that failed transactions uploaded, which only this object knows of until then."""
 
     def squash_history(self) -> None:
+        """Replaces all commits by one, where the service has commits."""
         raise UsageError(f"{self.url} keeps no history to squash; only Hub repos do")
 
 
 def refuse_if_public(backend: Backend) -> None:
-    """Call it after `create`, and before the first step is sent."""
+    """Refuses a place that anyone can read. Call it after `create`, and before the first step is sent."""
     if backend.is_public():
         raise UsageError(
             f"{backend.url} is public, so anyone could read the checkpoints; make it private, or allow publishing "

@@ -1,13 +1,13 @@
-"""What the backends that speak HTTP share."""
+"""What the backends that reach across a network share."""
 
 import io
 import os
-import re
 import ssl
 import threading
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
 from typing import Generic, TypeVar
@@ -17,26 +17,20 @@ from urllib.request import getproxies, proxy_bypass
 import certifi
 import urllib3
 
-from casckpt._backends.base import (
-    MOST_PEEKED,
-    Backend,
-    Buffer,
-    checked_file_name,
-    checked_name,
-    is_valid_name,
-    probe_name,
-)
-from casckpt._base.errors import AccessError, CasckptError, NoSpaceError, NotFoundError, TransientError
-from casckpt._base.tokens import redact
+from casckpt._backends import failures
+from casckpt._backends.base import MOST_PEEKED, Backend, Buffer, checked_name, is_valid_name, probe_name
+from casckpt._backends.options import hiding_options
+from casckpt._base.errors import AccessError, CasckptError, NotFoundError, UsageError
 
 T = TypeVar("T")
 
 TIMEOUT = 60.0
 """Seconds of silence after which a request is given up. A transfer that moves may take any time."""
-MOST_REQUESTS, READ_BATCH = 48, 4 << 20
-"""For a bucket, whose requests are not rationed, and whose connections each give far less than a fast link."""
-
-_FULL = re.compile(r"(?i)storage.?(limit|quota|full)|quota.?exceeded|(exceed|bucket).*quota|cap exceeded")
+SLOWEST_LINK = 20_000
+"""Bytes a second. Where a client tells nothing of a transfer's progress, its size decides how long to wait."""
+MOST_REQUESTS = 48
+"""Requests at a time to a bucket, whose connections each give far less than a fast link."""
+READ_BATCH = 4 << 20
 
 
 class CloudBackend(Backend):
@@ -46,13 +40,22 @@ class CloudBackend(Backend):
         self.url = url
         self._root = root
 
+    @abstractmethod
+    def _read(self, key: str, first: int, last: int | None) -> bytes:
+        """Returns the bytes from `first` to `last`, both included, as far as the object has them."""
+
+    @abstractmethod
+    def _keys_in(self, prefix: str) -> Sequence[str]:
+        """Returns a page of the keys right under `prefix`, folders with their `/`. Further keys do no harm."""
+
     def get(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
         # HTTP has no empty range, and a missing object must still be noticed.
-        return self._read(self._key(name), offset, None if size is None else offset + max(size, 1) - 1)[:size]
+        last = None if size is None else offset + max(size, 1) - 1
+        return self._read(self._key(name), offset, last)[:size]
 
     def has_file(self, name: str) -> bool:
         try:
-            self._read(self._file_key(name), 0, 0)
+            self.read_file(name, 0, 1)
         except NotFoundError:
             return False
         return True
@@ -66,35 +69,48 @@ class CloudBackend(Backend):
         # Web consoles make a folder as an empty object whose key is the prefix itself.
         return sorted({"".join(path.partition("/")[:2]) for path in below if path})[:MOST_PEEKED]
 
-    @abstractmethod
-    def _keys_in(self, prefix: str) -> Sequence[str]:
-        """From one page of a listing, the keys of files and folders right under `prefix`. Others do no harm."""
-
-    @abstractmethod
-    def _read(self, key: str, first: int, last: int | None) -> bytes:
-        """The bytes from `first` to `last`, both included, as far as the object has them."""
-
-    def _strangers_can(self, read: Callable[[str], object]) -> bool:
-        """Puts an empty object, and tries `read`, which has no credentials, on its key.
+    def _is_readable_by(self, read_anonymously: Callable[[str], object]) -> bool:
+        """Puts an empty object, and returns whether a request for its key succeeds without credentials.
 
         Reading a bucket's policy takes rights that a writer seldom has, and each service has its own kinds.
         """
         self.put(name := probe_name(), [])
         try:
-            read(self._key(name))
+            read_anonymously(self._key(name))
         except (AccessError, NotFoundError):
             return False
         finally:
             self.delete([name])
         return True
 
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        """Turns a client library's errors into casckpt's, and keeps `storage_options` out of them."""
+        with hiding_options(self.url):
+            try:
+                yield
+            except CasckptError:
+                raise
+            except Exception as error:
+                raise self._translate(error) from None  # The cause may quote a signed address.
+
+    def _translate(self, error: Exception) -> CasckptError:
+        """Returns casckpt's error for one of the client library's."""
+        return failures.no_answer(self.url, error)
+
+    def _no_object(self) -> NotFoundError:
+        return NotFoundError(f"{self.url} has no such object")
+
     def _key(self, name: str) -> str:
         return self._root + checked_name(name)
 
     def _file_key(self, name: str) -> str:
-        return self._root + checked_file_name(name)
+        if not name.isprintable() or {"", ".", ".."} & set(name.split("/")):
+            raise UsageError(f"{name!r} is not a valid file name")
+        return self._root + name
 
     def _names(self, keys: Iterable[str], prefix: str) -> list[str]:
+        """Returns the names of casckpt's objects under `prefix`, among these keys."""
         names = (key[len(self._root) :] for key in keys if key.startswith(self._root + prefix))
         return [name for name in names if is_valid_name(name)]
 
@@ -115,31 +131,37 @@ class PerProcess(Generic[T]):
             return self._clients[pid]
 
     def discard(self, client: T) -> None:
-        """Has the next call make a new one, unless another thread has seen to that."""
+        """Has the next `get` make a new client, unless another thread has seen to that."""
         pid = os.getpid()
         with self._locks[pid]:
             if self._clients.get(pid) is client:
                 del self._clients[pid]
 
 
-def _connect(proxy: str | None) -> urllib3.PoolManager:
+_pools_by_proxy: dict[str | None, PerProcess[urllib3.PoolManager]] = {}
+
+
+def http_get(address: str, headers: Mapping[str, str]) -> "urllib3.BaseHTTPResponse":
+    """Makes one GET request through the environment's proxy, and follows no redirect."""
+    scheme, host = urlsplit(address)[:2]
+    proxy = None if proxy_bypass(host) else getproxies().get(scheme) or getproxies().get("all")
+    pool = _pools_by_proxy.setdefault(proxy, PerProcess(partial(_new_pool, proxy))).get()
+    return pool.request("GET", address, headers=headers, timeout=TIMEOUT, retries=False, redirect=False)
+
+
+def _new_pool(proxy: str | None) -> urllib3.PoolManager:
     tls = ssl.create_default_context()
     tls.load_verify_locations(os.environ.get("REQUESTS_CA_BUNDLE") or certifi.where())
     if not proxy:
         return urllib3.PoolManager(maxsize=16, ssl_context=tls)
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
     login = urllib3.make_headers(proxy_basic_auth=unquote(urllib3.util.parse_url(proxy).auth or "") or None)
     return urllib3.ProxyManager(proxy, proxy_headers=login, maxsize=16, ssl_context=tls)
 
 
-_pools: dict[str | None, PerProcess[urllib3.PoolManager]] = {}
-
-
-def http_pool(address: str) -> urllib3.PoolManager:
-    """For the requests that no client library makes. There is one for each proxy, and one for going without."""
-    scheme, host = urlsplit(address)[:2]
-    proxy = None if proxy_bypass(host) else getproxies().get(scheme) or getproxies().get("all")
-    proxy = f"http://{proxy}" if proxy and "://" not in proxy else proxy
-    return _pools.setdefault(proxy, PerProcess(partial(_connect, proxy))).get()
+def byte_range(first: int, last: int | None) -> str:
+    """Returns the value of a `Range` header."""
+    return f"bytes={first}-{'' if last is None else last}"
 
 
 class PartsReader(io.BufferedIOBase):
@@ -159,14 +181,18 @@ class PartsReader(io.BufferedIOBase):
         return self._position
 
     def read(self, size: int | None = -1) -> bytes:
-        end = self.size if size is None or size < 0 else min(self.size, self._position + size)
-        pieces = []
+        return b"".join(self.read_views(self.size if size is None or size < 0 else size))
+
+    def read_views(self, size: int) -> list[memoryview]:
+        """Reads up to `size` bytes without copying them."""
+        end = min(self.size, self._position + size)
+        views = []
         while self._position < end:
             index = bisect_right(self._starts, self._position) - 1
             start = self._starts[index]
-            pieces.append(self._parts[index][self._position - start : end - start])
-            self._position += len(pieces[-1])
-        return b"".join(pieces)
+            views.append(self._parts[index][self._position - start : end - start])
+            self._position += len(views[-1])
+        return views
 
     def close(self) -> None:
         # A traceback can keep this object alive, and a view would stop the caller resizing its buffer.
@@ -174,47 +200,8 @@ class PartsReader(io.BufferedIOBase):
         super().close()
 
 
-def byte_range(first: int, last: int | None) -> str:
-    return f"bytes={first}-{'' if last is None else last}"
-
-
-def one_line(text: object) -> str:
-    """Text from a server or a client library, made short and safe for a terminal."""
-    printable = "".join(char if char.isprintable() else " " for char in redact(str(text))[:1000])
-    return " ".join(printable.split())[:200].rstrip(".")
-
-
-def says_full(detail: str) -> bool:
-    return _FULL.search(detail) is not None
-
-
-def full(url: str, detail: str) -> NoSpaceError:
-    return NoSpaceError(f"{url} is out of space ({detail}); keep fewer steps there, or raise its quota")
-
-
-def no_answer(url: str, error: BaseException) -> TransientError:
-    while cause := error.__cause__ or error.__context__:
-        error = cause  # The clients wrap the one telling line in several layers.
-    detail = one_line(error) or type(error).__name__
-    return TransientError(f"{url} did not answer ({detail}); check the network and the endpoint")
-
-
-def refusal(url: str, status: int, detail: str, headers: Mapping[str, str], advice: str) -> CasckptError:
-    """The error for an HTTP status. `advice` says what to do about a refusal that will not pass."""
-    detail = one_line(f"{status} {detail}")
-    if status == 507 or (status != 429 and says_full(detail)):
-        return full(url, detail)
-    if status in (408, 429) or (status >= 500 and status != 501):
-        # The Hub gives the wait in its RateLimit header.
-        wait = re.fullmatch(r"(\d{1,9})", headers.get("retry-after", "")) or (
-            re.search(r"\bt=(\d{1,9})", headers.get("ratelimit", "")) if status == 429 else None
-        )
-        return TransientError(f"{url} is busy or down ({detail}); try again later", float(wait[1]) if wait else None)
-    return AccessError(f"{url} refused the request ({detail}); {advice}")
-
-
 def file_size(path: str | os.PathLike[str]) -> int:
-    """Also tells an unreadable file from a network fault, which the clients report as an OSError too."""
+    """Returns the size of a file to upload. The clients would report an unreadable one like a network fault."""
     try:
         with open(path, "rb") as file:
             return file.seek(0, os.SEEK_END)

@@ -7,26 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import islice
 
-from casckpt._backends.base import (
-    MOST_PEEKED,
-    TEMPORARY_SUFFIX,
-    Backend,
-    Buffer,
-    checked_name,
-    is_valid_name,
-    probe_name,
-)
-from casckpt._backends.disk import write_file, write_file_uncached
+from casckpt._backends import base
+from casckpt._backends.base import TEMPORARY_SUFFIX, Backend, Buffer, checked_name, is_valid_name
 from casckpt._backends.modes import withheld_by, withhold
+from casckpt._backends.uncached import write_uncached
 from casckpt._base import system
-from casckpt._base.errors import (
-    AccessError,
-    NoSpaceError,
-    NotFoundError,
-    TransientError,
-    UnreadableError,
-    UsageError,
-)
+from casckpt._base.errors import AccessError, NoSpaceError, NotFoundError, TransientError, UnreadableError, UsageError
+
+_Write = Callable[[int, Sequence[Buffer]], None]
 
 _CANNOT_RENAME = system.UNSUPPORTED | {errno.EPERM, errno.EXDEV}
 # Collection must work on a full disk, where an empty file can still be made but a folder cannot.
@@ -43,15 +31,20 @@ class NotMountedError(UsageError, AccessError):
 
 
 class FolderBackend(Backend):
+    """Keeps each object as a file, which is written under a temporary name, synced, and then renamed."""
+
     cheap_reads = True
     retry_delays = (0.02, 0.1)
-    read_threads, put_threads = None, 2
-    most_reads, read_batch = 16, 2 << 20
+    read_threads = None
+    put_threads = 2
+    most_reads = 16
+    read_batch = 2 << 20
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.url = self.folder = os.path.abspath(os.path.expanduser(path))
         self._durable_folders: set[str] = set()
-        self._files: dict[str, dict[str, str]] = {}
+        self._listed: dict[str, dict[str, str]] = {}
+        """By folder, the entries that were files when it was last listed, each with its object's name."""
         self._is_mount_point = False
 
     def create(self, *, own: bool = False) -> None:
@@ -80,19 +73,19 @@ class FolderBackend(Backend):
 
     def _entries(self, folder: str) -> Sequence[str]:
         with suppress(OSError), os.scandir(os.path.join(self.url, folder)) as entries:
-            return [entry.name + ("/" if entry.is_dir() else "") for entry in islice(entries, MOST_PEEKED)]
+            return [entry.name + ("/" if entry.is_dir() else "") for entry in islice(entries, base.MOST_PEEKED)]
         return []
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
-        self._put(name, parts, write_file)
+        self._put(name, parts, system.write_all)
 
     def put_uncached(self, name: str, parts: Sequence[Buffer]) -> None:
         if sum(map(len, parts)) < _SMALLEST_UNCACHED:
             self.put(name, parts)
         else:
-            self._put(name, parts, write_file_uncached)
+            self._put(name, parts, write_uncached)
 
-    def _put(self, name: str, parts: Sequence[Buffer], write: Callable[[str, Sequence[Buffer]], None]) -> None:
+    def _put(self, name: str, parts: Sequence[Buffer], write: _Write) -> None:
         path = self._path(name)
         with self._explained():
             self._refuse_links(name)
@@ -104,7 +97,7 @@ class FolderBackend(Backend):
                 os.close(system.open_for_writing(path))
             else:
                 try:
-                    write(path + TEMPORARY_SUFFIX, parts)
+                    _write_file(path + TEMPORARY_SUFFIX, parts, write)
                     self._inherit_restriction(name, path + TEMPORARY_SUFFIX)
                     self._rename(path + TEMPORARY_SUFFIX, path)
                 except (OSError, AccessError):
@@ -114,7 +107,7 @@ class FolderBackend(Backend):
             system.sync_folder(os.path.dirname(path))
 
     def _inherit_restriction(self, name: str, path: str) -> None:
-        """So that the file stays private in a copy of the store that keeps only the modes of files."""
+        """Makes a file as private as its top folder, for a copy of the store that keeps only the modes of files."""
         top = name.partition("/")[0]
         if top in _FOLDERS_OF_STEPS and (withheld := withheld_by(os.stat(self._path(top)).st_mode)):
             withhold(path, withheld)
@@ -163,7 +156,7 @@ class FolderBackend(Backend):
                     self._require_root()
                     continue
                 # A long history is listed several times a save, so each file is looked at only once.
-                files = dict(self._files.get(folder, ()))
+                files = dict(self._listed.get(folder, ()))
                 for entry in files.keys() - entries:
                     del files[entry]
                 for entry in filter(is_valid_name, entries - files.keys()):
@@ -172,7 +165,7 @@ class FolderBackend(Backend):
                         folders.append(f"{folder}{entry}/")
                     else:
                         files[entry] = folder + entry
-                self._files[folder] = files
+                self._listed[folder] = files
                 names += files.values()
         return names
 
@@ -192,7 +185,7 @@ class FolderBackend(Backend):
             _sync_existing([self.url, *map(self._path, above)])
 
     def restrict(self, withheld: int) -> None:
-        """Closes the folders of steps. That covers the chunks that are there already, and whatever is repacked."""
+        # Closing the top folders covers the chunks that are there already, and whatever is repacked.
         if not withheld:
             return
         with self._explained():
@@ -204,11 +197,11 @@ class FolderBackend(Backend):
                     withhold(folder, withheld)
 
     def _refuse_if_shared(self) -> None:
-        """Closing it would stop other users' runs."""
+        """Raises if other users save to this store, since closing its folders would stop their runs."""
         folders = [self._path(name) for name in _FOLDERS_OF_STEPS]
         folders += glob.glob(os.path.join(glob.escape(self._path("steps")), "*"))
         # Some mounts give all files one owner, so only a new file tells who this user is there.
-        self.put(probe := probe_name(), [])
+        self.put(probe := base.probe_name(), [])
         owners = set()
         for path in (self._path(probe), *folders):
             with suppress(FileNotFoundError):
@@ -227,7 +220,7 @@ class FolderBackend(Backend):
         return os.path.join(self.url, checked_name(name))
 
     def _refuse_links(self, name: str) -> None:
-        """Behind a link, objects would be written outside the store, or be hidden from a collector's listing."""
+        """Raises if a folder above `name` is a link, behind which objects would be hidden from a collector."""
         path = self.url
         for folder in name.split("/")[:-1]:
             if os.path.islink(path := os.path.join(path, folder)):
@@ -240,6 +233,7 @@ class FolderBackend(Backend):
             raise AccessError(f"{self.url} is no longer mounted; mount its drive again")
 
     def _make_folder(self, folder: str) -> None:
+        """Makes a folder inside the store, and those above it, so that they outlast a power loss."""
         if folder == self.url:
             self._require_root()
         elif folder not in self._durable_folders or not os.path.isdir(folder):
@@ -251,6 +245,7 @@ class FolderBackend(Backend):
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turns the operating system's errors into casckpt's."""
         try:
             yield
         except OSError as error:
@@ -262,8 +257,21 @@ class FolderBackend(Backend):
             raise TransientError(f"{cause}; check the disk or the mount") from error
 
 
+def _write_file(path: str, parts: Sequence[Buffer], write: _Write) -> None:
+    """Makes a file, fills it with `write`, and syncs it."""
+    try:
+        with open(system.open_for_writing(path), "wb", buffering=0) as file:
+            write(file.fileno(), parts)
+            system.sync_file(file.fileno())
+    except OSError as error:
+        # Some file systems grant direct writes and then refuse them, or cannot shorten a file.
+        if write is not write_uncached or error.errno not in system.UNSUPPORTED:
+            raise
+        _write_file(path, parts, system.write_all)
+
+
 def _lacks_its_drive(path: str, mount_folders: Sequence[str]) -> bool:
-    """Whether `path` is missing or empty, and lies under one of `mount_folders` with nothing mounted on the way."""
+    """Returns whether `path` is missing or empty, and under one of `mount_folders` with no mount on the way."""
     path = os.path.realpath(path)
     mount_folder = next((folder for folder in mount_folders if f"{path}/".startswith(folder)), None)
     if not mount_folder or (os.path.isdir(path) and os.listdir(path)):
@@ -272,7 +280,7 @@ def _lacks_its_drive(path: str, mount_folders: Sequence[str]) -> bool:
 
 
 def _device(path: str) -> int:
-    """The file system that `path` is on, or would be made on."""
+    """Returns the file system that `path` is on, or would be made on."""
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return os.stat(path).st_dev

@@ -23,11 +23,14 @@ class RejectedCredentialsError(AccessError):
 
 
 class Login(Generic[T]):
-    """`connect(anonymous)` makes a client. Inside `explaining`, its library's errors turn into casckpt's."""
+    """Lends out the clients that `connect(anonymous)` makes. They are made and used inside `translating_errors`."""
 
-    def __init__(self, connect: Callable[[bool], T], explaining: Callable[[], AbstractContextManager[None]]) -> None:
-        self._signed, self._anonymous = PerProcess(lambda: connect(False)), PerProcess(lambda: connect(True))
-        self._explaining = explaining
+    def __init__(
+        self, connect: Callable[[bool], T], translating_errors: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._signed = PerProcess(lambda: connect(False))
+        self._anonymous = PerProcess(lambda: connect(True))
+        self._translating_errors = translating_errors
         self._proven: WeakSet[T] = WeakSet()
         """The clients whose credentials have worked."""
         self._found_none = False  # Remembered, because a vain search for credentials takes seconds.
@@ -35,10 +38,10 @@ class Login(Generic[T]):
 
     @contextmanager
     def signed(self) -> Iterator[T]:
-        """A client reads its credentials once. So when they are rejected, the next attempt gets a new client."""
+        """Gives a client with credentials. If they are rejected, the next client reads them anew."""
         client = self._search_patiently()
         try:
-            with self._explaining():
+            with self._translating_errors():
                 yield client
         except RejectedCredentialsError as error:
             self._signed.discard(client)
@@ -49,12 +52,13 @@ class Login(Generic[T]):
 
     @contextmanager
     def anonymous(self) -> Iterator[T]:
-        with self._explaining():
+        """Gives a client without credentials."""
+        with self._translating_errors():
             yield self._anonymous.get()
 
     @contextmanager
     def reading(self) -> Iterator[T]:
-        """Goes without credentials where there are none, which is enough for a public bucket."""
+        """Gives a client with credentials, or one without if there are none, which is enough for a public bucket."""
         try:
             if not self._found_none:
                 self._search()
@@ -72,7 +76,7 @@ class Login(Generic[T]):
             raise TransientError(f"{error}, or try again with the credentials that have turned up since") from error
 
     def _search(self) -> T:
-        with self._explaining():
+        with self._translating_errors():
             return self._signed.get()
 
     def _search_patiently(self) -> T:

@@ -8,7 +8,7 @@ from casckpt._base import system
 
 
 def withheld_by(mode: int) -> int:
-    """The permission bits of those who may not read a file of this mode: its group's, everyone else's, or both."""
+    """Returns the permission bits of those who may not read a file of this mode: its group's, others', or both."""
     group = 0 if mode & stat.S_IRGRP else stat.S_IRWXG
     others = 0 if mode & stat.S_IROTH else stat.S_IRWXO
     return group | others

@@ -24,6 +24,8 @@ _HIDDEN = "<option>"
 
 
 class UrlWithOptions(str):
+    """A URL that ends in `options=MARK`, and carries the options themselves as an attribute."""
+
     options: Options
 
     def __new__(cls, url: str, options: Options) -> "UrlWithOptions":
@@ -36,21 +38,25 @@ class UrlWithOptions(str):
         return self
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:
-        """A copy or a pickle, as of an event in a log record, is only the text."""
+        """Makes a copy or a pickle, as of an event in a log record, only the text."""
         return str, (str(self),)
 
 
 def options_of(url: object) -> Options:
+    """Returns the `storage_options` that a URL carries, if any."""
     return url.options if isinstance(url, UrlWithOptions) else {}
 
 
 def pickled(kind: Callable[..., object], url: object, **settings: object) -> tuple[Callable[[], object], tuple[()]]:
-    """What `__reduce__` returns for `kind(url, **settings)`, if it is to keep the options that its user gave."""
+    """Returns a value for `__reduce__` that calls `kind(url, **settings)` with the options that its user gave."""
     return partial(kind, url, **settings, storage_options=options_of(url)), ()
 
 
 def known_options(url: str, spellings: Mapping[str, str], takes: str) -> dict[str, Any]:
-    """The options of a native backend, from any depth. `spellings` leads from a name in plain letters to its own."""
+    """Returns a URL's options from any depth, and refuses unknown ones, saying what the backend `takes`.
+
+    `spellings` leads from each name, in lower case and without underscores, to the backend's own name for it.
+    """
     known = {}
     for name, value in _leaves(options_of(url), keeping=spellings):
         if (letters := _letters(name)) not in spellings:
@@ -80,6 +86,7 @@ def _letters(name: str) -> str:
 
 
 def _leaves(options: Options, keeping: Mapping[str, str]) -> Iterator[tuple[str, Any]]:
+    """Yields each option that is set, from nested dicts too. A dict that `keeping` names is one value."""
     for name, value in options.items():
         if isinstance(value, Mapping) and _letters(str(name)) not in keeping:
             yield from _leaves(value, keeping)
@@ -88,7 +95,7 @@ def _leaves(options: Options, keeping: Mapping[str, str]) -> Iterator[tuple[str,
 
 
 def _texts(options: Options) -> Iterator[tuple[str, str]]:
-    """The name and the text of each plain value, and of each setting in a connection string."""
+    """Yields the name and the text of each plain value, and of each setting in a connection string."""
     for name, value in _leaves(options, {}):
         if name == "connection_string":
             yield from re.findall(r"([^;=]+)=([^;]+)", str(value))

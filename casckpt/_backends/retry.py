@@ -22,6 +22,7 @@ def pause(seconds: float) -> None:
 
 
 def retrying(attempt: Callable[[], T], delays: Sequence[float]) -> T:
+    """Calls `attempt`, and after a `TransientError` again, once for each of the `delays` in seconds."""
     for delay in delays:
         try:
             return attempt()

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +15,10 @@ from botocore.loaders import create_loader
 from botocore.session import get_session
 from urllib3.exceptions import HTTPError
 
-from casckpt._backends import cloud, s3_upload
+from casckpt._backends import cloud, failures, s3_upload
 from casckpt._backends.base import MOST_PEEKED, TEMPORARY_SUFFIX, Buffer
 from casckpt._backends.login import Login, NoCredentialsError, RejectedCredentialsError
-from casckpt._backends.options import hiding_options, known_options
+from casckpt._backends.options import known_options
 from casckpt._base.clock import clock
 from casckpt._base.errors import AccessError, CasckptError, NotFoundError, TransientError, UsageError
 
@@ -38,19 +38,16 @@ _ENCRYPTION = ("ServerSideEncryption", "SSEKMSKeyId", "SSEKMSEncryptionContext",
 _OPTIONS = {name.lower().replace("_", ""): name for name in (*_SESSION, *_CLIENT, *_ENCRYPTION, "anon")}
 _OPTIONS |= dict(zip(("profile", "key", "secret", "token"), _SESSION, strict=True), region="region_name")
 _TAKES = "endpoint_url, profile, region, key, secret, token, anon, verify, ServerSideEncryption and SSEKMSKeyId"
-_NETWORK_ERRORS = (
-    exceptions.ConnectionError,
-    exceptions.HTTPClientError,
-    exceptions.IncompleteReadError,
-    HTTPError,
-    OSError,
-)
+_CONNECTION_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError)
 # Each new session would otherwise parse the description of the service again, holding the GIL.
 _loader = cache(create_loader)
 
 
 class S3Backend(cloud.CloudBackend):
-    most_reads, read_batch = cloud.MOST_REQUESTS, cloud.READ_BATCH
+    """A prefix in a bucket, through boto3."""
+
+    most_reads = cloud.MOST_REQUESTS
+    read_batch = cloud.READ_BATCH
     put_threads = 5
 
     def __init__(self, url: str, bucket: str, root: str, profile: str | None) -> None:
@@ -62,27 +59,36 @@ class S3Backend(cloud.CloudBackend):
         self._encryption = {name: self._options[name] for name in _ENCRYPTION if name in self._options}
         if "SSEKMSKeyId" in self._encryption:
             self._encryption.setdefault("ServerSideEncryption", "aws:kms")
-        self._login = Login(partial(self._connect, attempts=1, sign_payload=False), self._explaining)
+        self._login = Login(partial(self._connect, attempts=1, sign_payload=False), self._translating_errors)
         # One failed part must not restart a file of many GB, and sending a part twice does no harm.
-        self._login_for_files = Login(partial(self._connect, attempts=3, sign_payload=True), self._explaining)
+        self._login_for_files = Login(partial(self._connect, attempts=3, sign_payload=True), self._translating_errors)
         self._is_link_fast = False
         self._can_put_in_parts: bool | None = None
+        self._settings_hint = "AWS_ENDPOINT_URL and the other AWS_* settings"
+        if self._options:
+            self._settings_hint = "storage_options and the profile"
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
-        key, size, began = self._key(name), sum(map(len, parts)), clock.monotonic()
+        key = self._key(name)
+        size = sum(map(len, parts))
+        began = clock.monotonic()
         is_large_pack = name.startswith("packs/") and size >= 2 * s3_upload.PART_SIZE
-        with self._login.signed() as client:
-            if is_large_pack and self._is_link_fast and self._can_put_in_parts is None:
-                self._can_put_in_parts = s3_upload.can_abort_uploads(client, self._bucket, key)
-            if is_large_pack and self._is_link_fast and self._can_put_in_parts:
-                self._put_in_parts(key, parts)
-            else:
+        if is_large_pack and self._is_link_fast and self._may_put_in_parts(key):
+            self._put_in_parts(key, parts)
+        else:
+            with self._login.signed() as client:
                 s3_upload.put_whole(client, self._bucket, key, parts)
         if is_large_pack:
             self._is_link_fast = size > _FAST_UPLOAD * (clock.monotonic() - began)
 
+    def _may_put_in_parts(self, key: str) -> bool:
+        if self._can_put_in_parts is None:
+            with self._login.signed() as client:
+                self._can_put_in_parts = s3_upload.can_abort_uploads(client, self._bucket, key)
+        return self._can_put_in_parts
+
     def _put_in_parts(self, key: str, parts: Sequence[Buffer]) -> None:
-        """After any failure, the caller's next attempt goes in one request, which every service understands."""
+        """Puts a pack in parts. After any failure the next attempt goes whole, which every service understands."""
         try:
             with self._login.signed() as client:
                 s3_upload.put_in_parts(client, self._bucket, key, parts)
@@ -97,11 +103,10 @@ class S3Backend(cloud.CloudBackend):
         key = self._file_key(name)
         part_size = max(8 << 20, cloud.file_size(path) // 9000)  # An upload has at most 10,000 parts.
         with self._login_for_files.signed() as client, open(path, "rb") as file:
-            config = TransferConfig(multipart_chunksize=part_size)
-            client.upload_fileobj(file, self._bucket, key, Config=config)
+            client.upload_fileobj(file, self._bucket, key, Config=TransferConfig(multipart_chunksize=part_size))
 
     def is_public(self) -> bool:
-        return self._strangers_can(self._read_anonymously)
+        return self._is_readable_by(self._read_anonymously)
 
     def _read_anonymously(self, key: str) -> None:
         with self._login.anonymous() as client:
@@ -131,7 +136,7 @@ class S3Backend(cloud.CloudBackend):
             keys = []
             for page in pages:
                 if "IsTruncated" not in page:  # Any web page would otherwise pass for an empty bucket.
-                    raise AccessError(f"{self.url} did not answer as S3 does; check {self._settings}")
+                    raise AccessError(f"{self.url} did not answer as S3 does; check {self._settings_hint}")
                 keys += [item["Key"] for item in page.get("Contents", ())]
         return self._names(keys, prefix)
 
@@ -145,19 +150,19 @@ class S3Backend(cloud.CloudBackend):
         keys = [self._key(name) for name in names]
         for name in names:
             if name.startswith("packs/") and name.endswith(TEMPORARY_SUFFIX):
-                with (
-                    suppress(AccessError),
-                    self._login.signed() as client,
-                ):  # Lacking this right must not stop a collector.
+                # Lacking this right must not stop a collector.
+                with suppress(AccessError), self._login.signed() as client:
                     s3_upload.abort_uploads(client, self._bucket, self._key(name.removesuffix(TEMPORARY_SUFFIX)))
         for start in range(0, len(keys), _KEYS_PER_DELETE):
-            batch = keys[start : start + _KEYS_PER_DELETE]
-            for key in self._delete_together(batch) if len(batch) > 1 else batch:
+            batch: Sequence[str] = keys[start : start + _KEYS_PER_DELETE]
+            if len(batch) > 1:
+                batch = self._delete_together(batch)
+            for key in batch:
                 with suppress(NotFoundError), self._login.signed() as client:
                     client.delete_object(Bucket=self._bucket, Key=key)
 
     def _delete_together(self, keys: Sequence[str]) -> Sequence[str]:
-        """Returns the keys that are left: some services lack this call, and it can fail key by key."""
+        """Deletes in one request, and returns the keys that are left. Some services lack it, and any key can fail."""
         request: DeleteTypeDef = {"Objects": [{"Key": key} for key in keys], "Quiet": True}
         with self._login.signed() as client:
             try:
@@ -170,7 +175,8 @@ class S3Backend(cloud.CloudBackend):
         return [key for key in keys if key in failed]
 
     def _connect(self, anonymous: bool, *, attempts: int, sign_payload: bool) -> "S3Client":
-        options, core = self._options, get_session()
+        options = self._options
+        core = get_session()
         core.register_component("data_loader", _loader(core.get_config_variable("data_path")))
         session = boto3.Session(botocore_session=core, **{name: options[name] for name in _SESSION if name in options})
         if not anonymous and (options.get("anon") or session.get_credentials() is None):
@@ -203,48 +209,37 @@ class S3Backend(cloud.CloudBackend):
         params.update(self._encryption)
 
     def _require_encryption(self, http_response: Any, parsed: dict[str, Any], **_: object) -> None:
-        """Some services ignore what they do not know."""
+        """Refuses a reply that does not confirm the encryption. Some services ignore what they do not know."""
         if http_response.status_code == 200 and not parsed.get("ServerSideEncryption"):
             raise UsageError(f"{self.url} does not confirm the server-side encryption that was asked for; drop it")
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        with hiding_options(self.url):
-            try:
-                yield
-            except CasckptError:
-                raise
-            except exceptions.ClientError as error:
-                raise self._refusal(error) from error
-            except _NETWORK_ERRORS as error:
-                raise cloud.no_answer(self.url, error) from error
-            except Exception as error:  # A bad profile, endpoint or reply has no common type.
-                # The source of a role's credentials is a server too, and may be busy.
-                kind = TransientError if isinstance(error, exceptions.CredentialRetrievalError) else AccessError
-                raise kind(f"cannot use {self.url} ({cloud.one_line(error)}); check {self._settings}") from error
+    def _translate(self, error: Exception) -> CasckptError:
+        if isinstance(error, exceptions.ClientError):
+            return self._translate_reply(error)
+        if isinstance(error, (*_CONNECTION_ERRORS, HTTPError, OSError)):
+            return failures.no_answer(self.url, error)
+        # A bad profile, endpoint or reply has no common type. The source of a role's credentials may only be busy.
+        kind = TransientError if isinstance(error, exceptions.CredentialRetrievalError) else AccessError
+        return kind(f"cannot use {self.url} ({failures.one_line(error)}); check {self._settings_hint}")
 
-    @property
-    def _settings(self) -> str:
-        return "storage_options and the profile" if self._options else "AWS_ENDPOINT_URL and the other AWS_* settings"
-
-    def _refusal(self, error: exceptions.ClientError) -> CasckptError:
+    def _translate_reply(self, error: exceptions.ClientError) -> CasckptError:
         code = error.response.get("Error", {}).get("Code", "")
         detail = f"{code}: {error.response.get('Error', {}).get('Message', '')}"
         if code == "NoSuchKey":
-            return NotFoundError(f"{self.url} has no such object")
+            return self._no_object()
         if code == "NoSuchBucket":
-            return AccessError(f"{self.url}: the bucket does not exist; create it, or check {self._settings}")
+            return AccessError(f"{self.url}: the bucket does not exist; create it, or check {self._settings_hint}")
         if code in _CUT_SHORT or code.endswith("ChecksumMismatch"):
             return TransientError(f"{self.url} did not get the request whole ({code}); try again")
         headers = error.response["ResponseMetadata"].get("HTTPHeaders", {})
-        advice = f"check the credentials, their rights on this bucket, and {self._settings}"
-        refusal = cloud.refusal(self.url, _status(error), detail, headers, advice)
+        advice = f"check the credentials, their rights on this bucket, and {self._settings_hint}"
+        refusal = failures.for_status(self.url, _status(error), detail, headers, advice)
         is_rejection = isinstance(refusal, AccessError) and _REJECTED.search(code)
         return RejectedCredentialsError(str(refusal)) if is_rejection else refusal
 
 
 def _place_in_profile(session: Any) -> dict[str, Any]:
-    """A named profile's own endpoint and region. boto3 would prefer the environment's, which are another service's."""
+    """Returns a named profile's endpoint and region. boto3 prefers the environment's, which are another service's."""
     profile = session.get_scoped_config()
     for_s3 = session.full_config.get("services", {}).get(profile.get("services"), {}).get("s3", {})
     return {"endpoint_url": (profile | for_s3).get("endpoint_url"), "region_name": profile.get("region")}

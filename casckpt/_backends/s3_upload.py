@@ -7,7 +7,7 @@ for them meanwhile, as a temporary file does in a folder, and whoever deletes th
 import base64
 import hashlib
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -27,6 +27,7 @@ _PARTS_AT_A_TIME = 8
 
 
 def put_whole(client: "S3Client", bucket: str, key: str, buffers: Sequence[Buffer]) -> None:
+    """Puts an object in one request, with a checksum that the server tests."""
     with PartsReader(buffers) as body:
         # With a body boto3 asks for "100 Continue", which servers mishandle when it is empty.
         content = {"Body": body, **_checksum(client, buffers)} if body.size else {}
@@ -34,7 +35,7 @@ def put_whole(client: "S3Client", bucket: str, key: str, buffers: Sequence[Buffe
 
 
 def put_in_parts(client: "S3Client", bucket: str, key: str, buffers: Sequence[Buffer]) -> None:
-    """If it fails, `KEY.tmp` stays, and a collector clears up."""
+    """Puts an object as a multipart upload. If that fails, `KEY.tmp` stays, and a collector clears up."""
 
     def send(numbered: tuple[int, list[memoryview]]) -> Any:
         number, views = numbered
@@ -48,19 +49,22 @@ def put_in_parts(client: "S3Client", bucket: str, key: str, buffers: Sequence[Bu
     algorithm: dict[str, Any] = {"ChecksumAlgorithm": "CRC32"} if _takes_crc32(client) else {}
     upload_id = client.create_multipart_upload(Bucket=bucket, Key=key, **algorithm)["UploadId"]
     upload: dict[str, Any] = {"Bucket": bucket, "Key": key, "UploadId": upload_id}
-    parts = at_once(send, enumerate(_cut(buffers), 1), _PARTS_AT_A_TIME)
+    with PartsReader(buffers) as whole:
+        pieces = (whole.read_views(PART_SIZE) for _ in range(0, whole.size, PART_SIZE))
+        parts = at_once(send, enumerate(pieces, 1), _PARTS_AT_A_TIME)
     client.complete_multipart_upload(**upload, MultipartUpload={"Parts": parts})
     client.delete_object(Bucket=bucket, Key=key + TEMPORARY_SUFFIX)
 
 
 def abort_uploads(client: "S3Client", bucket: str, key: str) -> None:
+    """Frees the parts of every unfinished upload to `key`."""
     for upload in client.list_multipart_uploads(Bucket=bucket, Prefix=key).get("Uploads", ()):
         with suppress(client.exceptions.NoSuchUpload):
             client.abort_multipart_upload(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
 
 
 def can_abort_uploads(client: "S3Client", bucket: str, key: str) -> bool:
-    """Whether this user could clear up after `put_in_parts`. The right to write is not enough."""
+    """Returns whether this user could clear up after `put_in_parts`. The right to write is not enough."""
     try:
         abort_uploads(client, bucket, key)
         with suppress(client.exceptions.NoSuchUpload):
@@ -70,23 +74,8 @@ def can_abort_uploads(client: "S3Client", bucket: str, key: str) -> bool:
     return True
 
 
-def _cut(buffers: Sequence[Buffer]) -> Iterator[list[memoryview]]:
-    """Yields the views that make up each part."""
-    views, room = [], PART_SIZE
-    for buffer in buffers:
-        rest = memoryview(buffer).cast("B")
-        while rest:
-            views.append(rest[:room])
-            rest, room = rest[room:], room - len(views[-1])
-            if not room:
-                yield views
-                views, room = [], PART_SIZE
-    if views:
-        yield views
-
-
 def _takes_crc32(client: "S3Client") -> bool:
-    """CRC32 is several times faster, but only MD5 is understood by every hosted service."""
+    """Returns whether the service is known to check CRC32. It is several times faster than MD5, which all check."""
     address = urlsplit(client.meta.endpoint_url)
     return address.scheme == "http" or (address.hostname or "").endswith(".amazonaws.com")
 

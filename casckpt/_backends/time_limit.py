@@ -10,7 +10,7 @@ from casckpt._backends.base import Backend
 from casckpt._backends.retry import retrying
 from casckpt._base.clock import clock
 from casckpt._base.errors import DamagedError, TransientError, UnreachableError, UnreadableError
-from casckpt._base.pool import Pool
+from casckpt._base.pool import run_in_thread
 
 T = TypeVar("T")
 
@@ -20,13 +20,14 @@ class TimeLimit:
     """How long to wait for the backends that share it. Its owner changes it between operations."""
 
     deadline: float = math.inf
-    """By the monotonic clock."""
+    """When all requests are given up, by the monotonic clock."""
     silence: float = math.inf
     """The seconds after which a request is given up."""
     silent: set[str] = field(default_factory=set)
-    """The URLs of those for which one was. They are asked nothing more."""
+    """The URLs of the backends that stayed silent for that long. They are asked nothing more."""
 
     def wrap(self, backend: Backend) -> Backend:
+        """Returns the backend, with its reads and listings held to this limit."""
         return cast(Backend, _TimeLimited(backend, self))
 
 
@@ -51,9 +52,7 @@ class _TimeLimited:
         if seconds == math.inf:
             return request()
         if seconds > 0 and url not in limit.silent:
-            thread = Pool(1)
-            answer = thread.submit(self._with_retries, request)
-            thread.close()
+            answer = run_in_thread(partial(self._with_retries, request))
             if clock.wait_for(answer, seconds):
                 return answer.result()
             if seconds == limit.silence:
@@ -61,7 +60,7 @@ class _TimeLimited:
         raise no_answer(url)
 
     def _with_retries(self, request: Callable[[], T]) -> T:
-        """Raises no error that the caller would retry, as its pauses could outlast the limit."""
+        """Retries here, and raises no error that the caller would retry, whose pauses could outlast the limit."""
         try:
             return retrying(request, self._backend.retry_delays)
         except UnreadableError as error:
@@ -71,4 +70,5 @@ class _TimeLimited:
 
 
 def no_answer(url: str) -> UnreachableError:
+    """Returns the error for a backend that ran past its limit."""
     return UnreachableError(f"{url} gave no answer in time; check the network and the endpoint")

@@ -1,4 +1,4 @@
-"""From what the user typed to a backend."""
+"""Turns what the user typed into a backend, or refuses it and says what to write."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from urllib.parse import unquote
 
 from casckpt._backends.base import Backend
-from casckpt._backends.filesystems.drivers import open_file_system
+from casckpt._backends.filesystems.drivers import SSH_SCHEMES, open_file_system
 from casckpt._backends.folder import FolderBackend
 from casckpt._backends.options import Options, UrlWithOptions, options_of
 from casckpt._base.errors import UsageError
@@ -33,7 +33,7 @@ _HUB_KINDS = {"models": "model", "datasets": "dataset", "buckets": "bucket"}
 
 
 def is_url(location: str | os.PathLike[str]) -> bool:
-    """Whether `location` is meant as a URL, valid or not, `file://` included."""
+    """Returns whether `location` is meant as a URL, valid or not, `file://` included."""
     return _URL.fullmatch(os.fspath(location)) is not None
 
 
@@ -44,7 +44,7 @@ def split_query(url: str) -> tuple[str, str]:
 
 
 def open_backend(location: str | os.PathLike[str], options: Options | None = None) -> Backend:
-    """The backend for a folder or URL, with the `storage_options` that are given or that it carries. Does no I/O."""
+    """Returns the backend for a folder or URL, with the `storage_options` given or carried by it. Does no I/O."""
     text = os.fspath(location) if isinstance(location, os.PathLike) else location
     if not isinstance(text, str):
         raise UsageError(f"a {type(text).__name__} is not a location; {_FORMS}")
@@ -57,16 +57,16 @@ def open_backend(location: str | os.PathLike[str], options: Options | None = Non
     if match and not match[1] and not (scheme == "file" and rest.startswith("/")):
         raise UsageError(f"a URL starts with {scheme}:// (two slashes), and is a str, as a Path drops one")
     if scheme not in ("", "file"):
-        return _remote(scheme, rest, options or options_of(text))
+        return _open_remote(scheme, rest, options or options_of(text))
     if options:
         raise UsageError(
             "a folder takes no storage_options; give them with the URL that they are for, as in "
             "Remote(url, storage_options=...) or Store(url, storage_options=...).pull(folder)"
         )
-    return _folder(rest) if scheme else _plain_folder(text)
+    return _open_file_url(rest) if scheme else _open_path(text)
 
 
-def _remote(scheme: str, rest: str, options: Options) -> Backend:
+def _open_remote(scheme: str, rest: str, options: Options) -> Backend:
     # None of these messages repeats the URL, which would show the secret. A secret key may hold slashes.
     if re.match(_CREDENTIALS.get(scheme, _PASSWORD), rest[:_LONGEST_URL]):
         raise UsageError(f"the {scheme}:// URL holds credentials; move them to storage_options or the environment")
@@ -81,28 +81,29 @@ def _remote(scheme: str, rest: str, options: Options) -> Backend:
         raise UsageError(f"{address} has a '.' or '..' part; write the path out")
     if fields["options"] and not options:
         raise UsageError(
-            f"{address} was given storage_options, which are never stored; "
-            "reach it with Store(url, storage_options=...)"
+            f"{address} was given storage_options, which are never stored, so only Python can reach it: give "
+            "Remote(url, storage_options=...).url to Store(...), or to the local store's push(...)"
         )
 
-    def clean(address: str) -> str:
+    def with_query(address: str) -> str:
         url = f"{address}?profile={fields['profile']}" if fields["profile"] else address
         return UrlWithOptions(url, options) if options else url
 
     if scheme in ("s3", "gs"):
-        return _bucket(scheme, clean(address), segments, fields["profile"] and unquote(fields["profile"]))
+        return _open_bucket(scheme, with_query(address), segments, fields["profile"] and unquote(fields["profile"]))
     if scheme == "hf":
-        return _hub(address, segments, clean)
-    if scheme in ("sftp", "ssh") and len(segments) == 1 and not path.startswith("/"):
+        return _open_hub(address, segments, with_query)
+    if scheme in SSH_SCHEMES and len(segments) == 1 and not path.startswith("/"):
         address += "/~"  # As for scp, a host alone stands for the home folder.
     if scheme not in _NOT_FOR_FSSPEC:
         address = address.replace("://", ":///", 1) if path.startswith("/") else address  # It names no host.
-        if backend := open_file_system(clean(address), address, scheme):
+        if backend := open_file_system(with_query(address), address, scheme):
             return backend
     raise UsageError(f"cannot open {address}; {_advice(scheme, segments)}")
 
 
 def _advice(scheme: str, segments: list[str]) -> str:
+    """Returns what to write in place of a URL that no backend takes."""
     host = segments[0].lower().removeprefix("www.") if segments else ""
     if scheme in ("http", "https") and host in ("huggingface.co", "hf.co") and len(segments) > 2:
         return f"write it as hf://{'/'.join(segments[1 : 4 if segments[1] in _HUB_KINDS else 3])}"
@@ -111,7 +112,7 @@ def _advice(scheme: str, segments: list[str]) -> str:
     return _FORMS
 
 
-def _plain_folder(text: str) -> Backend:
+def _open_path(text: str) -> Backend:
     if re.match(r"\s*\w+::.*://", text):
         raise UsageError("a chain of URLs is not taken, as a cache in it could hide changes; give the last URL alone")
     if _ELSEWHERE.match(text) and not os.path.splitdrive(text)[0]:
@@ -124,7 +125,7 @@ def _plain_folder(text: str) -> Backend:
     return FolderBackend(text)
 
 
-def _folder(rest: str) -> Backend:
+def _open_file_url(rest: str) -> Backend:
     host, slash, path = rest.partition("/")
     if host.lower() not in ("", "localhost") or not slash:
         raise UsageError("a file:// URL takes an absolute path, as in file:///data/ckpt; or give a plain path")
@@ -132,7 +133,7 @@ def _folder(rest: str) -> Backend:
     return FolderBackend(path if os.path.splitdrive(path)[0] else slash + path)  # On Windows: file:///C:/ckpt
 
 
-def _bucket(scheme: str, url: str, segments: list[str], profile: str | None) -> Backend:
+def _open_bucket(scheme: str, url: str, segments: list[str], profile: str | None) -> Backend:
     if not segments or not _BUCKET.fullmatch(segments[0]):
         hint = ", with any other server in AWS_ENDPOINT_URL" if scheme == "s3" else ""
         raise UsageError(f"{url} names no valid bucket; write {scheme}://BUCKET/PREFIX{hint}")
@@ -148,32 +149,31 @@ def _bucket(scheme: str, url: str, segments: list[str], profile: str | None) -> 
     return GcsBackend(url, bucket, root)
 
 
-def _hub(url: str, segments: list[str], clean: Callable[[str], str]) -> Backend:
+def _open_hub(address: str, segments: list[str], with_query: Callable[[str], str]) -> Backend:
     first = segments[0].lower() if segments else ""
     kind = _HUB_KINDS.get(first, "model")
     if first in _HUB_KINDS:
         segments = segments[1:]
     elif f"{first}s" in _HUB_KINDS:
-        raise UsageError(f"{url} is ambiguous; write hf://{first}s/OWNER/NAME, or hf://models/{first}/NAME")
-    owner, name, *path = [*segments, "", ""][: max(2, len(segments))]
+        raise UsageError(f"{address} is ambiguous; write hf://{first}s/OWNER/NAME, or hf://models/{first}/NAME")
+    owner, name, *path = segments if len(segments) >= 2 else ["", ""]
     name, at, branch = name.partition("@")
     if first == "spaces" or not (_HUB_NAME.fullmatch(owner) and _HUB_NAME.fullmatch(name)):
-        raise UsageError(f"{url} names no repo; write hf://[datasets/|buckets/]OWNER/NAME[@BRANCH][/PATH]")
+        raise UsageError(f"{address} names no repo; write hf://[datasets/|buckets/]OWNER/NAME[@BRANCH][/PATH]")
     if at and (kind == "bucket" or branch in ("", "refs") or re.fullmatch("[0-9a-f]{40}", branch)):
-        raise UsageError(f"in {url}, '@' must be followed by a branch of a repo (write its slashes as %2F)")
-    repo = "/".join(
-        [*([] if kind == "model" else [f"{kind}s"]), owner, name if branch == "main" else name + at + branch]
-    )
-    if kind == "model" and owner.lower().removesuffix("s") in (*_HUB_KINDS.values(), "space"):
-        repo = f"models/{repo}"
-    url = clean("/".join([f"hf://{repo}", *path]))
+        raise UsageError(f"in {address}, '@' must be followed by a branch of a repo (write its slashes as %2F)")
+    # The clean form leaves out `@main`, and `models/` unless the owner's name could be taken for a kind.
+    clean = [owner, name if branch == "main" else name + at + branch, *path]
+    if kind != "model" or owner.lower().removesuffix("s") in (*_HUB_KINDS.values(), "space"):
+        clean.insert(0, f"{kind}s")
+    url = with_query(f"hf://{'/'.join(clean)}")
     if kind == "bucket":
         from casckpt._backends.hub.bucket import HubBucketBackend
 
         return HubBucketBackend(url, f"{owner}/{name}", _root(path))
     from casckpt._backends.hub.repo import HubRepoBackend
 
-    return HubRepoBackend(url, kind, f"{owner}/{name}", unquote(branch) or "main", _root(path))
+    return HubRepoBackend(url, _root(path), kind, f"{owner}/{name}", unquote(branch) or "main")
 
 
 def _root(segments: list[str]) -> str:

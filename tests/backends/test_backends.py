@@ -75,7 +75,7 @@ def test_parts_are_joined_and_stay_the_callers(url):
     assert backend.get(PACK) == open_backend(url).get(PACK) == b"abcdef"
 
 
-def test_ranges(url):
+def test_a_read_gives_its_range_or_what_there_is_of_it(url):
     backend, data = open_backend(url), bytes(range(100))
     backend.put(PACK, [data])
     for offset, size in [
@@ -101,7 +101,7 @@ def test_empty_objects(url):
 
 
 def test_a_pack_of_several_pieces(url):
-    parts = [random.Random(seed).randbytes(3_000_001) for seed in range(6)]
+    parts = [random.Random(seed).randbytes(3_000_001) * 2 for seed in range(3)]
     backend = open_backend(url)
     backend.put(PACK, parts)
     assert backend.get(PACK) == b"".join(parts)
@@ -142,8 +142,7 @@ def test_prefixes_with_spaces_and_accents_keep_stores_apart(url):
     assert (second.list("packs/"), second.get(PACK)) == ([PACK], b"second")
 
 
-@pytest.mark.parametrize("in_transaction", [False, True])
-def test_threads(url, in_transaction):
+def test_threads_share_a_backend_in_a_transaction_and_outside(url):
     backend, names = open_backend(url), [f"steps/a/{number}/m.bin" for number in range(8)]
 
     def write_and_read(name):
@@ -151,11 +150,9 @@ def test_threads(url, in_transaction):
         return backend.get(name).decode()
 
     with ThreadPoolExecutor(4) as pool:
-        if in_transaction:
-            with backend.transaction("Save"):
-                assert list(pool.map(write_and_read, names)) == names
-        else:
-            assert list(pool.map(write_and_read, names)) == names
+        assert list(pool.map(write_and_read, names[:4])) == names[:4]
+        with backend.transaction("Save"):
+            assert list(pool.map(write_and_read, names[4:])) == names[4:]
     assert sorted(open_backend(url).list("steps/")) == names
 
 
@@ -173,7 +170,7 @@ def test_names_cannot_leave_the_store(url):
             call("../other")
 
 
-def test_files(cloud_url, tmp_path):
+def test_files_of_any_name_are_uploaded_and_replaced(cloud_url, tmp_path):
     backend = open_backend(cloud_url)
     files = {
         "weights.safetensors": random.Random(0).randbytes(9 << 20),
@@ -196,7 +193,7 @@ def test_files(cloud_url, tmp_path):
         backend.upload_file("../file", tmp_path / "file")
 
 
-@pytest.mark.parametrize("remote_url", CLOUD_KINDS, indirect=True)
+@pytest.mark.parametrize("remote_url", ["s3", "gs", "hub_repo"], indirect=True)  # A Hub bucket has the same client.
 def test_the_first_call_may_come_while_the_interpreter_exits(remote_url):
     script = f"""
 import atexit, sys
@@ -221,7 +218,7 @@ def test_buckets_are_never_created(s3_url, s3_server):
 
 
 @pytest.mark.parametrize("faulty", CLOUD_KINDS, indirect=True)
-def test_no_credentials(faulty, monkeypatch):
+def test_missing_credentials_are_named(faulty, monkeypatch, clock):
     server, url = faulty
     drop_credentials(monkeypatch)
     if not url.startswith("hf"):  # The emulators let anyone in.
@@ -238,7 +235,7 @@ def test_wrong_s3_settings(minio_server, monkeypatch):
 
 
 @pytest.mark.parametrize("remote_url", ["hub_repo", "hub_bucket"], indirect=True)
-def test_hub_tokens(remote_url, monkeypatch):
+def test_a_hub_token_that_is_wrong_or_only_reads_is_named(remote_url, monkeypatch):
     open_backend(remote_url).put(PACK, [b"kept"])
     monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
     one_clear_line(AccessError, remote_url, "write access", ["put", "delete", "check_writable", "upload_file"])
@@ -252,7 +249,7 @@ def test_hub_tokens(remote_url, monkeypatch):
 
 
 @pytest.mark.parametrize("status", [401, 403])
-def test_refusal(faulty, status):
+def test_a_refusal_is_one_clear_line(faulty, status):
     server, url = faulty
     server.fail(status, body=b"No\n\x1b[2Jway")
     one_clear_line(AccessError, url, f"{status}|needs credentials")
@@ -276,8 +273,9 @@ def test_nothing_listens(remote_url, monkeypatch):
 
 def test_a_silent_server_times_out(faulty, monkeypatch):
     server, url = faulty
+    # Sockets keep their own time, and take no notice of the clock.
     monkeypatch.setattr(cloud, "TIMEOUT", 0.1)
-    monkeypatch.setattr("casckpt._backends.hub.client.GRACE", 0.5)
+    monkeypatch.setattr("casckpt._backends.hub.backend.GRACE", 0.5)
     server.hang()
     one_clear_line(TransientError, url, "timed out", ["put", "get", "list", "delete"])
 

@@ -136,13 +136,14 @@ def test_azure_with_storage_options(azure_server, tmp_path):
 def test_sftp_with_storage_options(sftp_server, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("SSH_AUTH_SOCK", "")
+    (tmp_path / ".ssh").mkdir()
+    shutil.copy(sftp_server.key.with_name("known_hosts"), tmp_path / ".ssh")
     folder = tmp_path / "not" / "yet" / "there"
     with pytest.raises(AccessError, match="credentials"):
         Store(sftp_server.url_of(folder), storage_options={"username": "nobody"}).ls()
-    key = "client_keys" if open_backend(sftp_server.url_of(folder))._driver.async_impl else "key_filename"
     with pytest.raises(AccessError, match="storage_options"):
-        Store(sftp_server.url_of(folder), storage_options={key: [str(tmp_path / "no key")]}).ls()
-    options = {key: [str(sftp_server.key)], "port": sftp_server._port, "username": getpass.getuser()}
+        Store(sftp_server.url_of(folder), storage_options={"client_keys": [str(tmp_path / "no key")]}).ls()
+    options = {"client_keys": [str(sftp_server.key)], "port": sftp_server._port, "username": getpass.getuser()}
     save_steps(tmp_path / "a", [1], remotes=[Remote(f"sftp://127.0.0.1{folder}", storage_options=options)])
     assert resumed(folder) == 1
 
@@ -237,6 +238,27 @@ def test_an_sftp_host_alone_is_the_home_folder(sftp_url, sftp_server):
     assert (backend.list("packs/"), "packs/" in backend.peek()) == ([PACK], True)
 
 
+@pytest.fixture
+def known_hosts(sftp_url, sftp_server, tmp_path, monkeypatch):
+    """The path of that file on a new machine, which has the user's key, and has never met the server."""
+    shutil.copytree(sftp_server.key.parent, tmp_path / ".ssh", ignore=shutil.ignore_patterns("known_hosts"))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr("casckpt._backends.filesystems.backend._pools", {})
+    return tmp_path / ".ssh/known_hosts"
+
+
+def test_an_unknown_sftp_host_is_refused_at_the_start_and_the_way_out_works(
+    known_hosts, sftp_url, sftp_server, tmp_path
+):
+    with pytest.raises(CasckptError, match="ssh-keygen -F"):
+        Run(tmp_path / "a", remotes=[sftp_url])
+    assert not os.listdir(folder_of(sftp_url)) and not known_hosts.exists()
+    on_another_machine = ["ssh-keygen", "-F", sftp_server.host, "-f", sftp_server.key.with_name("known_hosts")]
+    known_hosts.write_bytes(subprocess.check_output(on_another_machine))
+    save_steps(tmp_path / "a", [1], remotes=[sftp_url])
+    assert steps_in(folder_of(sftp_url)) == [1]
+
+
 @pytest.mark.parametrize(
     ("lines", "is_hashed", "is_trusted"),
     [
@@ -246,24 +268,19 @@ def test_an_sftp_host_alone_is_the_home_folder(sftp_url, sftp_server):
         ("{host} {wrong}", True, False),
         ("{host} {rsa}", False, True),
         ("{host} {wrong}\n{host} {right}", False, True),
-        ("torn\n|1|torn a b\n@new {host} a b\nother,[127.0.0.?]:* {wrong}", False, False),
-        ("# {host} {wrong}\nother {wrong}\n127.0.0.1 {wrong}\n*,!{host} {wrong}", False, True),
-        ("@revoked * {right}", False, False),
-        ("@revoked * {wrong}", False, True),
+        ("# {host} {right}\nother {right}\n*,!{host},!127.0.0.1 {right}", False, False),
+        ("{host} {right}\n@revoked * {right}", False, False),
+        ("{host} {right}\n@revoked * {wrong}", False, True),
         ("@cert-authority * {wrong}", False, False),
     ],
 )
-def test_sftp_holds_a_known_host_to_its_key(lines, is_hashed, is_trusted, sftp_url, sftp_server, tmp_path, monkeypatch):
-    shutil.copytree(sftp_server.key.parent, tmp_path / ".ssh")
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr("casckpt._backends.filesystems.backend._connections", {})
+def test_an_sftp_host_has_to_show_a_known_key(lines, is_hashed, is_trusted, known_hosts, sftp_url, sftp_server):
     files = {"right": "host_key.pub", "rsa": "host_rsa.pub", "wrong": ".ssh/id_ed25519.pub"}
     keys = {name: Path(sftp_server.environment["HOME"], file).read_text().strip() for name, file in files.items()}
-    known = tmp_path / ".ssh/known_hosts"
-    known.write_text(lines.format(host=f"[127.0.0.1]:{sftp_server._port}", **keys) + "\n")
+    known_hosts.write_text(lines.format(host=sftp_server.host, **keys) + "\n")
     if is_hashed:
-        subprocess.run(["ssh-keygen", "-H", "-f", known], check=True, capture_output=True)
-        assert known.read_text().startswith("|1|")
+        subprocess.run(["ssh-keygen", "-H", "-f", known_hosts], check=True, capture_output=True)
+        assert known_hosts.read_text().startswith("|1|")
     if is_trusted:
         assert open_backend(sftp_url).list("steps/") == []
     else:
@@ -271,8 +288,13 @@ def test_sftp_holds_a_known_host_to_its_key(lines, is_hashed, is_trusted, sftp_u
             open_backend(sftp_url).list("steps/")
 
 
-def test_sftp_refuses_a_host_with_another_key_if_asked_to(sftp_url, sftp_server, tmp_path):
-    pytest.importorskip("sshfs")
+def test_a_torn_line_in_known_hosts_is_named_for_an_sftp_host(known_hosts, sftp_url):
+    known_hosts.write_text("torn\n")
+    with pytest.raises(AccessError, match=r"entry: torn.*known_hosts"):
+        open_backend(sftp_url).list("steps/")
+
+
+def test_sftp_takes_a_file_of_known_hosts_as_an_option(sftp_url, sftp_server, tmp_path):
     known = tmp_path / "known_hosts"
     known.write_text(f"* {sftp_server.key.with_suffix('.pub').read_text()}")
     with pytest.raises(AccessError, match="Host key"):

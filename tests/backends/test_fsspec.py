@@ -2,12 +2,12 @@
 
 import errno
 import sys
+import threading
 import traceback
 
 import pytest
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
-from casckpt._backends.base import Backend
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import TransientError, UsageError
 from casckpt._run.fetching import StepFetcher
@@ -60,7 +60,7 @@ def test_urls_as_typed(typed, clean):
     [
         ("az://container/p", "adlfs", "adlfs"),
         ("abfss://container@account.dfs.core.windows.net/p", "adlfs", "adlfs"),
-        ("sftp://me@host/p", "paramiko", "sshfs"),
+        ("sftp://me@host/p", "sshfs", "sshfs"),
         ("oss://bucket/p", "ossfs", "ossfs"),
         ("az://container/p", "fsspec", "fsspec adlfs"),
     ],
@@ -145,7 +145,7 @@ def test_a_place_too_full_for_the_probe_can_be_emptied(url_for, tmp_path):
     assert backend.list("steps/") == []
 
 
-def test_an_outage_fails_no_resume_that_has_its_bytes(url_for, tmp_path, monkeypatch):
+def test_an_outage_fails_no_resume_that_has_its_bytes(url_for, tmp_path, monkeypatch, clock):
     class Failing(LocalFileSystem):
         def invalidate_cache(self, path=None):  # Every request begins with this.
             if is_down:
@@ -160,7 +160,6 @@ def test_an_outage_fails_no_resume_that_has_its_bytes(url_for, tmp_path, monkeyp
     with Run(tmp_path / "remote") as run:
         run.save(1, state_at(1), files={"notes.txt": tmp_path / "notes.txt"})
     monkeypatch.setattr(StepFetcher, "_pull", fetch_and_go_down)
-    monkeypatch.setattr(Backend, "retry_delays", (0.01,))
     with heard() as warnings, Run(tmp_path / "local", remotes=[url_for(Failing)]) as run:
         assert (run.resume(state), flat(state)) == (1, flat(state_at(1)))
         assert "restored straight from the remote" in warnings()
@@ -201,6 +200,24 @@ def test_a_folder_that_cannot_be_listed_is_not_an_empty_one(url_for, tmp_path):
     save_steps(tmp_path / "remote", [1])
     with heard(), pytest.raises(CasckptError, match="no entry"):
         resumed(tmp_path / "local", remotes=[url_for(Forbidden)])
+
+
+def test_a_silent_driver_is_given_up_and_the_next_request_gets_a_new_connection(url_for, clock):
+    class Hanging(MemoryFileSystem):
+        def find(self, path):
+            connections.append(self)
+            while len(connections) == 1 and not given_up.wait(0.01):
+                clock.advance(10)
+            return super().find(path)
+
+    connections, given_up = [], threading.Event()
+    backend = open_backend(url_for(Hanging))
+    with pytest.raises(TransientError, match="timed out"):
+        backend.list("steps/")
+    given_up.set()
+    assert clock.elapsed >= 60
+    assert backend.list("steps/") == backend.list("steps/") == []
+    assert connections[0] is not connections[1] is connections[2]
 
 
 def test_a_signed_address_in_a_drivers_error_reaches_no_traceback(url_for):

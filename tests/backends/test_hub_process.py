@@ -13,7 +13,6 @@ import pytest
 
 from casckpt import CasckptError
 from casckpt._backends import cloud
-from casckpt._backends.hub import client
 from casckpt._backends.hub.process import HELPER
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import TransientError
@@ -49,7 +48,7 @@ def test_a_stuck_helper_is_replaced_and_its_uploads_still_count(hub, hub_repo_ur
         stuck = helper_of(os.getpid())
         stuck.suspend()
         patch.setattr(cloud, "TIMEOUT", 0.1)
-        patch.setattr(client, "GRACE", 0.1)
+        patch.setattr("casckpt._backends.hub.backend.GRACE", 0.1)
     assert not stuck.is_running()
     hub.reset_counts()
     backend.keep_uploads()

@@ -3,7 +3,6 @@
 import threading
 from collections import Counter
 from functools import partial
-from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
@@ -37,12 +36,12 @@ def sizes_of_window(monkeypatch, seconds, *, item_size=0):
         return number
 
     def awaiting(self, pending):
-        gate, result = gates.setdefault(len(in_flight), threading.Event()), pending[0].answer.result
-        pending[0].answer.result = lambda: gate.set() or result()
+        gate, result = gates.setdefault(len(in_flight), threading.Event()), pending[0].answer_and_seconds.result
+        pending[0].answer_and_seconds.result = lambda: gate.set() or result()
         in_flight.append(len(started) - len(in_flight))
         return take_first(self, pending)
 
-    monkeypatch.setattr(window, "time", SimpleNamespace(monotonic=lambda: getattr(clock, "now", 0)))
+    monkeypatch.setattr(window, "clock", SimpleNamespace(monotonic=lambda: getattr(clock, "now", 0)))
     monkeypatch.setattr(RequestWindow, "_take_first", awaiting)
     items = (started.append(number) or number for number in range(200))
     assert [answer() for answer in RequestWindow(request, 8, 48).map(items, lambda _: item_size)] == list(range(200))
@@ -55,10 +54,13 @@ def test_the_window_grows_while_the_link_and_the_memory_allow(monkeypatch, secon
 
 
 @pytest.mark.parametrize("waits", [False, True])
-def test_a_folder_is_read_ahead_only_if_reads_wait_for_the_disk(monkeypatch, waits):
-    clock = SimpleNamespace(monotonic=count(step=0.01 if waits else 0).__next__, thread_time=lambda: 0)
-    monkeypatch.setattr(window, "time", clock)
-    threads = [answer() for answer in RequestWindow(lambda _: threading.get_ident(), 0, 16).map(range(20))]
+def test_a_folder_is_read_ahead_only_if_reads_wait_for_the_disk(clock, waits):
+    def read(_):
+        clock.advance(1 if waits else 0)
+        return threading.get_ident()
+
+    clock.set_speed(0)
+    threads = [answer() for answer in RequestWindow(read, 0, 16).map(range(20))]
     assert threads[0] == threading.get_ident() and (threads[-1] != threads[0]) == waits
 
 
@@ -70,12 +72,12 @@ def test_requests_are_made_where_no_thread_can_start(monkeypatch):
     assert window.at_once(abs, [-1, -2, -3], 2) == [1, 2, 3]
 
 
-def test_a_bucket_is_read_with_32_requests_at_once(tmp_path, s3_proxy, monkeypatch):
+def test_a_bucket_is_read_with_32_requests_at_once(tmp_path, s3_proxy, monkeypatch, clock):
     url, state = s3_proxy.new_url(), {f"t{number}": noise(number, 2000) for number in range(120)}
     with Run(tmp_path, remotes=[url]) as run:
         run.save(1, state)
     monkeypatch.setattr(S3Backend, "read_batch", 1)
-    monkeypatch.setattr(window, "_SLOWEST_WANTED", PATIENCE)
+    clock.set_speed(0)  # So that every answer counts as quick.
     waiting, most, changed = [], [0], threading.Condition()
 
     def answer_late(request):

@@ -17,7 +17,7 @@ from tests.servers.fixtures import drop_credentials
 from tests.servers.hub import READ_TOKEN, WRITE_TOKEN
 from tests.servers.loopback import Proxy, free_port
 
-pytestmark = pytest.mark.usefixtures("without_syncing")
+pytestmark = pytest.mark.usefixtures("without_syncing", "clock")
 SECRET = "hush-" + "0123456789" * 3
 
 
@@ -71,6 +71,21 @@ def test_a_tag_reaches_a_profile_but_never_a_place_whose_options_are_unknown(pro
     with pytest.raises(CasckptError, match=f"{other} was given storage_options"):
         Store(tmp_path / "a").tag(1, "paper")
     assert (Store(one).info().tags, Store(other, storage_options=options).info().tags) == (("paper",), ())
+
+
+@pytest.mark.parametrize("way_out", ["push", "start"])
+def test_a_tag_and_a_rewind_reach_such_a_place_by_the_way_that_the_refusal_names(way_out, memory_url, tmp_path):
+    remote, local = Remote(memory_url, storage_options={"global_store": True}), Store(tmp_path / "a")
+    save_steps(tmp_path / "a", [1, 2, 3], remotes=[remote])
+    with pytest.raises(CasckptError, match=r"Remote\(url, storage_options=...\).url.*push.*--local"):
+        local.rewind(2)
+    local.tag(1, "paper", local=True)
+    local.rewind(2, local=True)
+    if way_out == "push":
+        local.push(remote.url)
+    else:
+        resumed(tmp_path / "a", remotes=[remote])
+    assert (resumed(tmp_path / "b", remotes=[remote]), Store(remote.url).info("paper").step) == (2, 1)
 
 
 def test_they_reach_no_store_log_or_event(moto_server, tmp_path, caplog):

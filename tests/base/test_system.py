@@ -7,6 +7,7 @@ import ast
 import errno
 import mmap
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -17,7 +18,6 @@ import pytest
 
 import casckpt
 from casckpt import Run, Store
-from casckpt._backends.disk import write_file_uncached
 from casckpt._backends.urls import open_backend
 from casckpt._base import system
 from casckpt._base.system import files, resources
@@ -68,6 +68,18 @@ def failing(number):
     return call
 
 
+@pytest.fixture
+def put_uncached(tmp_path, monkeypatch):
+    """Puts an object past the page cache, however small it is, and returns what its file then holds."""
+
+    def put(parts):
+        open_backend(tmp_path).put_uncached("file", parts)
+        return (tmp_path / "file").read_bytes()
+
+    monkeypatch.setattr("casckpt._backends.folder._SMALLEST_UNCACHED", 0)
+    return put
+
+
 def test_a_runs_whole_life_without_any_optional_call(tmp_path):
     run_script(WHOLE_LIFE.format(missing=NOT_EVERYWHERE), tmp_path)
     assert steps_in(tmp_path / "ckpt") == [3]
@@ -87,9 +99,12 @@ def test_only_the_system_package_uses_calls_that_differ():
         "pwd",
         "termios",
     }
+    words = {name.rpartition(".")[2] for name in differing}
     package, used = Path(casckpt.__file__).parent, set()
     for path in package.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_bytes())):
+        if words.isdisjoint(re.findall(r"\w+", text := path.read_text("utf-8"))):  # Parsing all takes seconds.
+            continue
+        for node in ast.walk(ast.parse(text)):
             if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
                 used.add((path, f"{node.value.id}.{node.attr}"))
             elif isinstance(node, ast.Import):
@@ -122,18 +137,16 @@ def test_reads_and_writes_larger_than_one_call_may_be(tmp_path, monkeypatch, mis
 
 
 @pytest.mark.parametrize("size", [1, 4096, (8 << 20) + 5])
-def test_an_uncached_write_has_its_exact_size(tmp_path, size):
+def test_an_uncached_write_has_its_exact_size(put_uncached, size):
     data = os.urandom(size)
-    write_file_uncached(str(tmp_path / "file"), [data[:3], data[3:]])
-    assert (tmp_path / "file").read_bytes() == data
+    assert put_uncached([data[:3], data[3:]]) == data
 
 
 @on_linux
 @pytest.mark.parametrize("call", ["fcntl.fcntl", "os.ftruncate"])
-def test_a_mount_that_refuses_uncached_writes(tmp_path, monkeypatch, call):
+def test_a_mount_that_refuses_uncached_writes(put_uncached, monkeypatch, call):
     monkeypatch.setattr(call, failing(errno.EINVAL))
-    write_file_uncached(str(tmp_path / "file"), [b"data"])
-    assert (tmp_path / "file").read_bytes() == b"data"
+    assert put_uncached([b"data"]) == b"data"
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOTSUP, errno.EPERM])
@@ -177,7 +190,7 @@ def test_a_sync_that_fails_is_an_error_but_one_that_is_unsupported_is_not(tmp_pa
 
 @on_linux
 @pytest.mark.parametrize("is_network_mount", [False, True])
-def test_macos_syncs_through_to_the_drive(tmp_path, monkeypatch, is_network_mount):
+def test_macos_syncs_through_to_the_drive(tmp_path, put_uncached, monkeypatch, is_network_mount):
     full_sync, no_cache, commands, plain_syncs = 51, 48, [], []
 
     def macos_fcntl(descriptor, command, argument=0):
@@ -190,11 +203,11 @@ def test_macos_syncs_through_to_the_drive(tmp_path, monkeypatch, is_network_moun
     monkeypatch.setattr("fcntl.F_NOCACHE", no_cache, raising=False)
     monkeypatch.setattr("fcntl.fcntl", macos_fcntl)
     monkeypatch.setattr(os, "fsync", plain_syncs.append)
-    write_file_uncached(str(tmp_path / "file"), [b"data"])
+    assert put_uncached([b"data"]) == b"data"
     save_steps(tmp_path / "ckpt", [1])
     assert set(commands) == {full_sync, no_cache}
     assert len(plain_syncs) == (commands.count(full_sync) if is_network_mount else 0)
-    assert (tmp_path / "file").read_bytes() == b"data" and resumed(tmp_path / "ckpt") == 1
+    assert resumed(tmp_path / "ckpt") == 1
 
 
 def test_a_file_that_a_reader_has_open_can_be_deleted(tmp_path):

@@ -49,7 +49,7 @@ class Azurite(ServerProcess):
 
 
 class SshServer(ServerProcess):
-    """Lets this user in with a key of its own making, which clients find in the home folder that it gives them."""
+    """Gives clients a home folder, with a key that lets this user in, and a `known_hosts` that names the server."""
 
     def __init__(self):
         super().__init__()
@@ -73,6 +73,8 @@ class SshServer(ServerProcess):
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
         second_key = host_key.with_name("host_rsa")
         subprocess.run(["ssh-keygen", "-q", "-t", "rsa", "-b", "2048", "-N", "", "-f", second_key], check=True)
+        self.host = f"[{self._address}]:{self._port}"
+        self.key.with_name("known_hosts").write_text(f"{self.host} {host_key.with_suffix('.pub').read_text()}")
         self.environment = {"HOME": self._folder, "SSH_AUTH_SOCK": ""}
         settings = [
             f"ListenAddress={self._address}",

@@ -3,103 +3,92 @@
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import wait
-from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from casckpt._base import system
-from casckpt._base.pool import Pool
+from casckpt._base.clock import clock
+from casckpt._base.pool import run_in_thread
 
 T = TypeVar("T")
 FileSystem = Any
+"""An instance of one of fsspec's drivers."""
 
-_MOST_SHARED, _MOST_SEPARATE = 32, 4
-"""Requests at a time. An SSH server turns clients away once ten are logging in."""
-
+_MOST_SHARED = 32
+_MOST_SEPARATE = 4
 _finalizers: list[weakref.finalize] = []
 
 
-class _Connection:
-    """An instance of the driver, made by the first request."""
+class _LazyConnection:
+    """An instance of a driver, which the first request makes."""
 
-    def __init__(self, connect: Callable[[], FileSystem]) -> None:
-        self._connect, self._lock = connect, threading.Lock()
-        self.instance: FileSystem = None
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._instance: FileSystem = None
 
-    def serve(self, request: Callable[[FileSystem], T]) -> T:
+    def serve(self, connect: Callable[[], FileSystem], request: Callable[[FileSystem], T]) -> T:
         with self._lock:
-            if self.instance is None:
-                self.instance = self._connect()
-                callbacks = (reference.__callback__ for reference in weakref.getweakrefs(self.instance))
+            if self._instance is None:
+                self._instance = connect()
+                callbacks = (reference.__callback__ for reference in weakref.getweakrefs(self._instance))
                 _finalizers.extend(callback for callback in callbacks if isinstance(callback, weakref.finalize))
-        return request(self.instance)
+        self._instance.invalidate_cache()
+        return request(self._instance)
 
 
-class Connections:
+class ConnectionPool:
     """One process's connections to one server. An asynchronous driver's is shared; others serve one request each."""
 
-    def __init__(self, connect: Callable[[], FileSystem], *, is_shared: bool) -> None:
-        self._connect, self._is_shared = connect, is_shared
-        self._turns = threading.Semaphore(_MOST_SHARED if is_shared else _MOST_SEPARATE)
-        self._lock = threading.Lock()
-        self._ready: list[_Connection] = []
+    def __init__(self, *, is_shared: bool) -> None:
+        self._is_shared = is_shared
+        self._idle = self._new_connections()
+        self._turns = threading.Semaphore(len(self._idle))
 
     def call(
         self,
+        connect: Callable[[], FileSystem],
         request: Callable[[FileSystem], T],
         patience: float,
-        position: Callable[[], int],
-        is_fatal: Callable[[BaseException], bool],
+        progress: Callable[[], int],
+        breaks_connection: Callable[[BaseException], bool],
     ) -> T:
-        """Raises `TimeoutError` once `position` has stood still for `patience` seconds. The request may then go on."""
+        """Makes a request, which is left behind with `TimeoutError` once `progress` stands still for `patience` s."""
         with self._turns:
-            connection = self._take()
+            idle = self._idle
             try:
-                answer = _within(lambda: connection.serve(request), patience, position)
+                connection = idle.pop()
+                return _wait_while_moving(partial(connection.serve, connect, request), patience, progress)
             except BaseException as error:
                 # After a timeout or Ctrl-C, the request still has the connection.
                 is_busy = isinstance(error, TimeoutError) or not isinstance(error, Exception)
-                self._give_back(connection, is_usable=not is_busy and not is_fatal(error))
+                if self._idle is idle and (is_busy or breaks_connection(error)):
+                    self._idle = self._new_connections()  # What broke this one has likely broken the others too.
                 raise
-            self._give_back(connection, is_usable=True)
-            return answer
+            finally:
+                if self._idle is idle:
+                    idle.append(connection)
 
-    def _take(self) -> _Connection:
-        with self._lock:
-            if not self._ready:
-                self._ready.append(_Connection(self._connect))
-            return self._ready[-1] if self._is_shared else self._ready.pop()
-
-    def _give_back(self, connection: _Connection, *, is_usable: bool) -> None:
-        with self._lock:
-            if is_usable and not self._is_shared:
-                self._ready.append(connection)
-            elif not is_usable and (connection in self._ready or not self._is_shared):
-                # What broke this one has likely broken the idle ones too, and each would cost a retry.
-                dropped, self._ready = [connection, *self._ready], []
-                for each in [] if self._is_shared else dropped:
-                    with suppress(Exception):  # paramiko's has a thread, which would keep it alive.
-                        each.instance.client.close()
+    def _new_connections(self) -> list[_LazyConnection]:
+        """Returns one entry for each request that may be under way at a time."""
+        if self._is_shared:
+            return [_LazyConnection()] * _MOST_SHARED
+        return [_LazyConnection() for _ in range(_MOST_SEPARATE)]
 
 
-def _within(work: Callable[[], T], patience: float, position: Callable[[], int]) -> T:
-    thread, reached = Pool(1, "casckpt-request"), position()
-    try:
-        answer = thread.submit(work)
-    except RuntimeError:  # Python 3.12 starts no thread once the main script has ended.
-        return work()
-    thread.close()
-    while wait([answer], patience).not_done:
-        if reached == position():
+def _wait_while_moving(work: Callable[[], T], patience: float, progress: Callable[[], int]) -> T:
+    reached = progress()
+    answer = run_in_thread(work)
+    while not clock.wait_for(answer, patience):
+        if reached == progress():
             raise TimeoutError("timed out")
-        reached = position()
+        reached = progress()
     return answer.result()
 
 
-def _disown() -> None:
-    """At a forked child's exit, a driver's finalizer would wait forever for the parent's event loop."""
+def _detach_finalizers() -> None:
+    """Keeps a forked child from running a driver's finalizer, which would wait forever for the parent's event loop."""
     while _finalizers:
         _finalizers.pop().detach()
 
 
-system.after_fork_in_child(_disown)
+system.after_fork_in_child(_detach_finalizers)

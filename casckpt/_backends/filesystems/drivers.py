@@ -1,33 +1,42 @@
 """Finds fsspec's driver for a URL, and the way in which that can store a file whole or not at all."""
 
+from importlib import import_module
 from typing import Any
 
 from casckpt._backends.base import Backend
 from casckpt._base.errors import UsageError
 
-_PACKAGES = {"az": "adlfs", "abfs": "adlfs", "abfss": "adlfs", "sftp": "sshfs", "ssh": "sshfs"}
-_PACKAGES |= {"smb": "smbprotocol", "hdfs": "pyarrow", "arrow_hdfs": "pyarrow", "webhdfs": "requests"}
-_OBJECT_STORES = ("adlfs", "fsspec.implementations.memory", "gcsfs", "ocifs", "ossfs", "s3fs", "tosfs")
+SSH_SCHEMES = ("sftp", "ssh")
+_PACKAGES = {
+    **dict.fromkeys(SSH_SCHEMES, "sshfs"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "adlfs"),
+    **dict.fromkeys(("hdfs", "arrow_hdfs"), "pyarrow"),
+    "smb": "smbprotocol",
+    "webhdfs": "requests",
+}
+_OBJECT_STORES = ("fsspec.implementations.memory", "gcsfs", "ocifs", "ossfs", "s3fs", "tosfs")
 """The modules of drivers for services that show an object only once all of it has arrived."""
 
 
 def open_file_system(url: str, address: str, scheme: str) -> Backend | None:
-    """None if fsspec knows no such scheme. `address` is the URL without its query."""
-    if not (driver := _driver(url, scheme)):
+    """Returns the backend for a URL, or None if fsspec knows no such scheme. `address` is the URL without its query."""
+    if not (driver := _find_driver(url, scheme)):
         return None
     from casckpt._backends.filesystems.object_stores import AzureBackend, ObjectStoreBackend
     from casckpt._backends.filesystems.renaming import RenamingBackend
+    from casckpt._backends.filesystems.sftp import SftpBackend
 
-    family = {
-        name for name in _OBJECT_STORES for kind in driver.__mro__ if f"{kind.__module__}.".startswith(f"{name}.")
-    }
-    if "adlfs" in family and address.endswith("://"):
+    if _comes_from(driver, "adlfs") and address.endswith("://"):
         raise UsageError(f"{url} names no container; write {scheme}://CONTAINER/PREFIX")
     try:
-        if _renames(driver) and "adlfs" not in family:
+        if _comes_from(driver, "sshfs"):
+            return SftpBackend(url, address, driver)
+        if _comes_from(driver, "adlfs"):
+            return AzureBackend(url, address, driver)
+        if driver.mv.__module__ != "fsspec.spec" or hasattr(driver, "_mv"):  # fsspec's own `mv` copies and deletes.
             return RenamingBackend(url, address, driver)
-        if family:
-            return (AzureBackend if "adlfs" in family else ObjectStoreBackend)(url, address, driver)
+        if _comes_from(driver, *_OBJECT_STORES):
+            return ObjectStoreBackend(url, address, driver)
     except ValueError as error:
         raise UsageError(f"{url} is not a valid {scheme}:// URL ({error}); check its host and port") from None
     raise UsageError(
@@ -36,13 +45,15 @@ def open_file_system(url: str, address: str, scheme: str) -> Backend | None:
     )
 
 
-def _driver(url: str, scheme: str) -> Any:
+def _find_driver(url: str, scheme: str) -> Any:
     package = _PACKAGES.get(scheme, "")
     try:
         import fsspec
     except ImportError:
         raise UsageError(f"{url} needs fsspec and its driver; run pip install fsspec {package}".strip()) from None
     try:
+        if scheme in SSH_SCHEMES:  # fsspec's own driver takes any host's key, and cannot sync a file.
+            return import_module("sshfs").SSHFileSystem
         return fsspec.get_filesystem_class(scheme)
     except ValueError:
         if not package:
@@ -55,6 +66,6 @@ def _driver(url: str, scheme: str) -> Any:
     raise UsageError(f"{url} needs a driver; run pip install {package}")
 
 
-def _renames(driver: Any) -> bool:
-    """fsspec's own `mv` copies and deletes, so a kill can leave half a file."""
-    return driver.mv.__module__ != "fsspec.spec" or hasattr(driver, "_mv")
+def _comes_from(driver: Any, *modules: str) -> bool:
+    """Returns whether the driver, or a class that it extends, is defined in one of these modules or packages."""
+    return any(f"{kind.__module__}.".startswith(f"{module}.") for kind in driver.__mro__ for module in modules)

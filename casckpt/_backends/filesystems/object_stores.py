@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from fsspec.asyn import sync
 
-from casckpt._backends import cloud
+from casckpt._backends import cloud, failures
 from casckpt._backends.base import Buffer
 from casckpt._backends.filesystems.backend import FileSystemBackend
 from casckpt._backends.filesystems.connections import FileSystem
@@ -16,6 +16,8 @@ from casckpt._base.errors import AccessError, CasckptError
 
 
 class ObjectStoreBackend(FileSystemBackend):
+    """Puts each object straight under its name."""
+
     most_reads = 16
     _has_seen_bucket = False
 
@@ -55,7 +57,7 @@ class ObjectStoreBackend(FileSystemBackend):
             except FileNotFoundError:
                 raise self._no_bucket() from None
             except Exception as error:  # The right to its objects need not include the bucket's properties.
-                if not isinstance(self._explain(error), AccessError):
+                if not isinstance(self._translate(error), AccessError):
                     raise
             self._has_seen_bucket = True
 
@@ -73,7 +75,7 @@ class AzureBackend(ObjectStoreBackend):
         return fs
 
     def list(self, prefix: str) -> list[str]:
-        """In one request. `find` takes up to four, and takes a missing container, or a web page, for an empty one."""
+        # In one request. `find` takes up to four, and takes a missing container, or a web page, for an empty one.
         container, _, start = (self._root + prefix).partition("/")
 
         def require_azure(reply: Any) -> None:
@@ -88,23 +90,20 @@ class AzureBackend(ObjectStoreBackend):
         return self._names(self._call(lambda fs: sync(fs.loop, find, fs)), prefix)
 
     def is_public(self) -> bool:
-        return self._strangers_can(self._read_anonymously)
+        return self._is_readable_by(self._read_anonymously)
 
     def _read_anonymously(self, key: str) -> None:
         def read(fs: FileSystem) -> None:
             account = fs.service_client.url.partition("?")[0].rstrip("/")
-            reply = cloud.http_pool(account).request(
-                "GET", f"{account}/{quote(key)}", timeout=cloud.TIMEOUT, retries=False, redirect=False
-            )
+            reply = cloud.http_get(f"{account}/{quote(key)}", {})
             if reply.status != 200:
-                raise cloud.refusal(self.url, reply.status, "", reply.headers, "it is private")
+                raise failures.for_status(self.url, reply.status, "", reply.headers, "it is private")
 
         self._call(read)
 
-    def _is_fatal(self, error: BaseException) -> bool:
-        """The client makes new connections by itself."""
-        return getattr(error, "status_code", None) in (401, 403)
+    def _breaks_connection(self, error: BaseException) -> bool:
+        return getattr(error, "status_code", None) in (401, 403)  # Otherwise the client reconnects by itself.
 
-    def _explain(self, error: Exception) -> CasckptError:
+    def _translate(self, error: Exception) -> CasckptError:
         is_missing = getattr(error, "error_code", None) == "ContainerNotFound" or "No such container" in str(error)
-        return self._no_bucket() if is_missing else super()._explain(error)
+        return self._no_bucket() if is_missing else super()._translate(error)

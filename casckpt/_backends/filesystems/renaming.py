@@ -10,7 +10,7 @@ from io import BufferedIOBase
 
 from fsspec.caching import ReadAheadCache
 
-from casckpt._backends import cloud
+from casckpt._backends import cloud, failures
 from casckpt._backends.base import TEMPORARY_SUFFIX, Buffer, is_valid_name, probe_name
 from casckpt._backends.filesystems.backend import FileSystemBackend
 from casckpt._backends.filesystems.connections import FileSystem
@@ -21,15 +21,16 @@ _BLOCK = 4 << 20
 
 
 class RenamingBackend(FileSystemBackend):
+    """Makes a put whole or absent by renaming. It makes folders as they are needed."""
+
     def create(self, *, own: bool = False) -> None:
         self._call(lambda fs: _make_folder(fs, self._root))
 
     def _put(self, name: str, parts: Sequence[Buffer]) -> None:
         key = self._key(name)
-        # Those are the temporary files that a collector removes after a kill.
-        is_large = name.startswith(("packs/", "steps/"))
+        # After a kill, a collector removes the temporary files in those two folders, and the probes.
+        temporary = key + TEMPORARY_SUFFIX if name.startswith(("packs/", "steps/")) else self._key(probe_name())
         with cloud.PartsReader(parts) as body:
-            temporary = key + TEMPORARY_SUFFIX if is_large else self._key(probe_name())
             self._store(body, body.size, temporary if body.size else key, key)
 
     def upload_file(self, name: str, path: str | os.PathLike[str]) -> None:
@@ -43,17 +44,22 @@ class RenamingBackend(FileSystemBackend):
             self._store(file, size, f"{stem}{secrets.token_hex(6)}{TEMPORARY_SUFFIX}", key)
 
     def _store(self, source: BufferedIOBase, size: int, temporary: str, key: str) -> None:
+        """Writes `source` to `temporary`, checks its size there, and renames it to `key` if that differs."""
+
         def write(fs: FileSystem) -> None:
             try:
-                self._make_folder_of(fs, key)
-                if posixpath.dirname(temporary) != posixpath.dirname(key):
-                    self._make_folder_of(fs, temporary)
+                for folder in {posixpath.dirname(path) or "/" for path in (key, temporary)}:
+                    if not fs.isdir(folder):
+                        self._require_root(fs)
+                        _make_folder(fs, folder)
                 with fs.open(temporary, "wb") as file:
-                    _copy(source, size, file)
+                    _write_and_sync(source, file)
             except Exception as error:
                 if str(error) != "Failure":  # OpenSSH has no other word for a full disk or quota.
                     raise
-                raise cloud.full(self.url, "or so it seems, as the server says only that a write failed") from error
+                raise failures.out_of_space(
+                    self.url, "or so it seems, as the server says only that a write failed"
+                ) from error
             if size and (arrived := fs.size(temporary)) != size:
                 raise TransientError(f"{self.url} took {arrived:,} bytes of {size:,}; check its free space")
 
@@ -70,26 +76,21 @@ class RenamingBackend(FileSystemBackend):
         with suppress(CasckptError):
             self._call(lambda fs: fs.rm_file(key))
 
-    def _make_folder_of(self, fs: FileSystem, key: str) -> None:
-        if not fs.isdir(folder := posixpath.dirname(key) or "/"):
-            self._require_root(fs)
-            _make_folder(fs, folder)
-
     def _fetch(self, fs: FileSystem, key: str, first: int, end: int | None) -> bytes:
         # Not `cat_file`, for which sshfs ignores the range.
         with fs.open(key, "rb") as file:
             if isinstance(getattr(file, "cache", None), ReadAheadCache):
                 file.cache.blocksize = 0
             file.seek(first)
-            if hasattr(file, "prefetch"):
-                return _read_ahead(file, first, end)
             return bytes(file.read(-1 if end is None else end - first))
 
     def list(self, prefix: str) -> list[str]:
         # Not `find`, which takes a folder that it cannot list for an empty one.
-        names, folders = [], [self._root + prefix]
+        names = []
+        folders = [self._root + prefix]
         while folders:
-            listings, folders = at_once(self._kinds_in, folders, self.most_reads), []
+            listings = at_once(self._kinds_in, folders, self.most_reads)
+            folders = []
             for key, kind in (entry for listing in listings for entry in listing.items()):
                 if not is_valid_name(name := key[len(self._root) :]):
                     continue
@@ -116,7 +117,7 @@ class RenamingBackend(FileSystemBackend):
 
 
 def _make_folder(fs: FileSystem, path: str) -> None:
-    """Others may be making the same folders, which drivers take for a failure."""
+    """Makes a folder and those above it. Each may fail once, if another process is making it too."""
     path = path.rstrip("/") or "/"
     for _ in range(path.count("/") + 1):
         with suppress(Exception):
@@ -124,27 +125,13 @@ def _make_folder(fs: FileSystem, path: str) -> None:
     fs.makedirs(path, exist_ok=True)
 
 
-def _copy(source: BufferedIOBase, size: int, file: FileSystem) -> None:
+def _write_and_sync(source: BufferedIOBase, file: FileSystem) -> None:
     """Writes all of `source`, and has the server sync it where both can."""
-    if not size:
-        return
-    # Unless told so, paramiko awaits the answer to every 32 kB. It checks the answers only in a write that does wait.
-    set_pipelined = getattr(file, "set_pipelined", bool)
-    set_pipelined(True)
-    for start in range(0, size - 1, _BLOCK):
-        file.write(source.read(min(_BLOCK, size - 1 - start)))
-    set_pipelined(False)
-    file.write(source.read(1))
+    while block := source.read(_BLOCK):
+        file.write(block)
     try:
-        getattr(file, "fsync", file.flush)()
+        if source.tell():
+            getattr(file, "fsync", file.flush)()
     except Exception as error:
         if "Unsupported" not in type(error).__name__:
             raise
-
-
-def _read_ahead(file: FileSystem, first: int, end: int | None) -> bytes:
-    """For paramiko, which otherwise awaits every 32 kB, and copies all that it has for each."""
-    wanted = range(file.stat().st_size)[first:end]
-    file.prefetch(wanted.stop)
-    sizes = (min(file.MAX_REQUEST_SIZE, wanted.stop - start) for start in wanted[:: file.MAX_REQUEST_SIZE])
-    return b"".join(map(file.read, sizes))

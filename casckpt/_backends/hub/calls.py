@@ -11,7 +11,9 @@ import huggingface_hub as hf  # It loads its parts at first use, so the parent d
 import msgpack
 
 
-class Place(NamedTuple):
+class HubCall(NamedTuple):
+    """The first argument of each function here: the client, and the repo or bucket that the call is about."""
+
     api: hf.HfApi
     body: bytes
     """The content that came with the call."""
@@ -20,37 +22,41 @@ class Place(NamedTuple):
     branch: str
 
 
-def stored_token(at: Place) -> str | None:
+def stored_token(call: HubCall) -> str | None:
+    """Returns the token of `hf auth login`, renewed if need be."""
     return hf.utils.get_token_to_send(None)
 
 
-def create(at: Place) -> bool:
+def create(call: HubCall) -> bool:
     """Makes the repo or bucket, and returns whether it is private."""
-    if at.kind == "bucket":
-        at.api.create_bucket(at.name, private=True)
+    if call.kind == "bucket":
+        call.api.create_bucket(call.name, private=True)
     else:
-        at.api.create_repo(at.name, repo_type=at.kind, private=True)
-    return is_private(at)
+        call.api.create_repo(call.name, repo_type=call.kind, private=True)
+    return is_private(call)
 
 
-def is_private(at: Place) -> bool:
-    info = at.api.bucket_info(at.name) if at.kind == "bucket" else at.api.repo_info(at.name, repo_type=at.kind)
+def is_private(call: HubCall) -> bool:
+    info = (
+        call.api.bucket_info(call.name) if call.kind == "bucket" else call.api.repo_info(call.name, repo_type=call.kind)
+    )
     return bool(info.private)
 
 
-def create_branch(at: Place) -> None:
+def create_branch(call: HubCall) -> None:
     # Starting from main's head would take over its checkpoints, and keep them billed for good.
-    first = at.api.list_repo_commits(at.name, repo_type=at.kind)[-1].commit_id
-    at.api.create_branch(at.name, repo_type=at.kind, branch=at.branch, revision=first)
+    first = call.api.list_repo_commits(call.name, repo_type=call.kind)[-1].commit_id
+    call.api.create_branch(call.name, repo_type=call.kind, branch=call.branch, revision=first)
 
 
-def head(at: Place) -> str:
-    return at.api.repo_info(at.name, repo_type=at.kind, revision=at.branch, expand="sha").sha or ""
+def head(call: HubCall) -> str:
+    """Returns the branch's latest commit."""
+    return call.api.repo_info(call.name, repo_type=call.kind, revision=call.branch, expand="sha").sha or ""
 
 
-def tree(at: Place, revision: str, root: str) -> Mapping[str, tuple[int, str | None]]:
-    """The size of each file, and its oid if it is in LFS storage."""
-    items = at.api.list_repo_tree(at.name, root.rstrip("/"), repo_type=at.kind, revision=revision, recursive=True)
+def tree(call: HubCall, revision: str, root: str) -> Mapping[str, tuple[int, str | None]]:
+    """Returns the size of each file under `root`, and its oid if it is in LFS storage."""
+    items = call.api.list_repo_tree(call.name, root.rstrip("/"), repo_type=call.kind, revision=revision, recursive=True)
     files: dict[str, tuple[int, str | None]] = {}
     try:
         for item in items:
@@ -62,10 +68,10 @@ def tree(at: Place, revision: str, root: str) -> Mapping[str, tuple[int, str | N
     return files
 
 
-def upload(at: Place, key: str, path: str | None) -> tuple[str | None, bytes]:
+def upload(call: HubCall, key: str, path: str | None) -> tuple[str | None, bytes]:
     """Sends the file or the body ahead of its commit. Returns its oid if it went to LFS, and a receipt for `commit`."""
-    addition = hf.CommitOperationAdd(key, path or at.body)
-    at.api.preupload_lfs_files(at.name, [addition], repo_type=at.kind, revision=at.branch)
+    addition = hf.CommitOperationAdd(key, path or call.body)
+    call.api.preupload_lfs_files(call.name, [addition], repo_type=call.kind, revision=call.branch)
     oid = addition.upload_info.sha256.hex()
     if path and addition.path_or_fileobj:  # The client kept it, so it is small and travels in the commit itself.
         addition.path_or_fileobj = Path(path).read_bytes()
@@ -73,75 +79,76 @@ def upload(at: Place, key: str, path: str | None) -> tuple[str | None, bytes]:
 
 
 def commit(
-    at: Place, parent: str, title: str, mark: str, added: Mapping[str, tuple[bytes, bytes]], deleted: Sequence[str]
+    call: HubCall, parent: str, title: str, mark: str, added: Mapping[str, tuple[bytes, bytes]], deleted: Sequence[str]
 ) -> str:
-    """Each addition has a receipt, or else its content. Returns the new head."""
+    """Commits on top of `parent`, and returns the new head. Each addition has a receipt, or else its content."""
     additions = [hf.CommitOperationAdd(key, content) for key, (_, content) in added.items()]
     for addition, (receipt, _) in zip(additions, added.values(), strict=True):
         if receipt:  # Restores the object as `upload` left it, perhaps in an earlier helper.
             fields = msgpack.unpackb(receipt)
             vars(addition.upload_info).update(fields.pop("upload_info"))
             vars(addition).update(fields)
-    return at.api.create_commit(
-        at.name,
+    return call.api.create_commit(
+        call.name,
         [*additions, *map(hf.CommitOperationDelete, deleted)],
-        repo_type=at.kind,
-        revision=at.branch,
+        repo_type=call.kind,
+        revision=call.branch,
         parent_commit=parent,
         commit_message=title,
         commit_description=f"casckpt {mark}",
     ).oid
 
 
-def find_commit(at: Place, parent: str, mark: str) -> str | None:
-    """The commit with `mark`, or `parent` if none has followed that. None if the history no longer tells."""
-    if head(at) == parent:
+def find_commit(call: HubCall, parent: str, mark: str) -> str | None:
+    """Returns the commit with `mark`; `parent` if no such one has followed it; None if the history cannot tell."""
+    if head(call) == parent:
         return parent
-    commits = at.api.list_repo_commits(at.name, repo_type=at.kind, revision=at.branch)
+    commits = call.api.list_repo_commits(call.name, repo_type=call.kind, revision=call.branch)
     return next((item.commit_id for item in commits if mark in item.message or item.commit_id == parent), None)
 
 
-def squash(at: Place) -> None:
+def squash(call: HubCall) -> None:
     message = "Squash the history of checkpoints"
-    at.api.super_squash_history(at.name, repo_type=at.kind, branch=at.branch, commit_message=message)
+    call.api.super_squash_history(call.name, repo_type=call.kind, branch=call.branch, commit_message=message)
 
 
-def referenced_commits(at: Place) -> Sequence[str]:
-    refs = at.api.list_repo_refs(at.name, repo_type=at.kind)
+def referenced_commits(call: HubCall) -> Sequence[str]:
+    """Returns the commit of each branch and tag."""
+    refs = call.api.list_repo_refs(call.name, repo_type=call.kind)
     return [ref.target_commit for ref in (*refs.branches, *refs.tags)]
 
 
-def stored_oids(at: Place) -> Sequence[str]:
-    return [file.file_oid for file in at.api.list_lfs_files(at.name, repo_type=at.kind)]
+def stored_oids(call: HubCall) -> Sequence[str]:
+    return [file.file_oid for file in call.api.list_lfs_files(call.name, repo_type=call.kind)]
 
 
-def purge(at: Place, oids: Sequence[str]) -> None:
+def purge(call: HubCall, oids: Sequence[str]) -> None:
     dead = set(oids)
-    files = [file for file in at.api.list_lfs_files(at.name, repo_type=at.kind) if file.file_oid in dead]
-    at.api.permanently_delete_lfs_files(at.name, files, repo_type=at.kind, rewrite_history=False)
+    files = [file for file in call.api.list_lfs_files(call.name, repo_type=call.kind) if file.file_oid in dead]
+    call.api.permanently_delete_lfs_files(call.name, files, repo_type=call.kind, rewrite_history=False)
 
 
-def list_bucket(at: Place, folder: str) -> Sequence[str]:
-    return [item.path for item in at.api.list_bucket_tree(at.name, folder, recursive=True) if item.type == "file"]
+def list_bucket(call: HubCall, folder: str) -> Sequence[str]:
+    return [item.path for item in call.api.list_bucket_tree(call.name, folder, recursive=True) if item.type == "file"]
 
 
-def bucket_entries(at: Place, folder: str, most: int) -> Sequence[str]:
-    """The files and folders right under `folder`. The paths of folders end in `/`."""
-    items = islice(at.api.list_bucket_tree(at.name, folder, recursive=False), most)
+def bucket_entries(call: HubCall, folder: str, most: int) -> Sequence[str]:
+    """Returns the files and folders right under `folder`. The paths of folders end in `/`."""
+    items = islice(call.api.list_bucket_tree(call.name, folder, recursive=False), most)
     return [item.path + ("" if item.type == "file" else "/") for item in items]
 
 
-def add_to_bucket(at: Place, key: str, path: str | None) -> None:
-    at.api.batch_bucket_files(at.name, add=[(path or at.body, key)])
+def add_to_bucket(call: HubCall, key: str, path: str | None) -> None:
+    call.api.batch_bucket_files(call.name, add=[(path or call.body, key)])
 
 
-def delete_from_bucket(at: Place, keys: Sequence[str]) -> None:
-    at.api.batch_bucket_files(at.name, delete=list(keys))
+def delete_from_bucket(call: HubCall, keys: Sequence[str]) -> None:
+    call.api.batch_bucket_files(call.name, delete=list(keys))
 
 
-def hash_in_bucket(at: Place, key: str) -> str | None:
-    return next((file.xet_hash for file in at.api.get_bucket_paths_info(at.name, [key])), None)
+def hash_in_bucket(call: HubCall, key: str) -> str | None:
+    return next((file.xet_hash for file in call.api.get_bucket_paths_info(call.name, [key])), None)
 
 
-def found_in_bucket(at: Place, keys: Sequence[str]) -> Sequence[str]:
-    return [file.path for file in at.api.get_bucket_paths_info(at.name, keys)]
+def found_in_bucket(call: HubCall, keys: Sequence[str]) -> Sequence[str]:
+    return [file.path for file in call.api.get_bucket_paths_info(call.name, keys)]

@@ -10,11 +10,13 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 FILES_PER_COMMIT = 100
-"""What the Hub advises. Commits grow beyond it only where a chain would overrun the hour's ration."""
+"""What the Hub advises. Commits grow beyond it only where a chain would overrun the hourly limit on commits."""
 _LONGEST_CHAIN = 50
 
 
 class FileChange(NamedTuple):
+    """A file that a commit adds, or else deletes."""
+
     key: str
     adds: bool
 
@@ -22,7 +24,7 @@ class FileChange(NamedTuple):
 def split(
     root: str, added: Collection[str], deleted: Collection[str], leases: Iterable[str]
 ) -> tuple[list[list[FileChange]], list[list[FileChange]]]:
-    """The commits that have to land, and those after them that only delete garbage."""
+    """Returns the commits that have to land, and those after them that only delete garbage."""
     changes = [*(FileChange(key, True) for key in added), *(FileChange(key, False) for key in deleted)]
     if len(changes) <= FILES_PER_COMMIT:
         return [changes], []
@@ -34,13 +36,15 @@ def split(
     def commits(part: list[FileChange]) -> list[list[FileChange]]:
         return [part[start : start + size] for start in range(0, len(part), size)]
 
-    ahead, garbage = select(True, "format", "packs"), select(False, "packs", "doomed")
+    ahead = select(True, "format", "packs")
+    garbage = select(False, "packs", "doomed")
     elsewhere = {*ahead, *garbage}
     # The names of a lease and of a pack both start with their writer's id.
     writers = {change.key.rpartition("/")[2].partition(".")[0] for change in ahead}
     needed = [key for key in leases if key.rpartition("/")[2].partition("-")[0] in writers]
     middle = [change for change in changes if change not in elsewhere] + [FileChange(key, False) for key in needed]
-    first, rest = commits([FileChange(key, True) for key in needed] + ahead), commits(middle + garbage)
+    first = commits([FileChange(key, True) for key in needed] + ahead)
+    rest = commits(middle + garbage)
     # Once manifests have come or gone the work is done, and doing it again could only go wrong.
-    decisive = len(commits(middle)) if select(True, "steps") or select(False, "steps") else len(rest)
-    return first + rest[:decisive], rest[decisive:]
+    required = len(commits(middle)) if select(True, "steps") or select(False, "steps") else len(rest)
+    return first + rest[:required], rest[required:]

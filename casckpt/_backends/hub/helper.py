@@ -15,7 +15,7 @@ import msgpack
 from huggingface_hub import HfApi, constants
 
 from casckpt._backends.hub import calls
-from casckpt._backends.hub.process import Failure, receive, send
+from casckpt._backends.hub.process import FailedRequest, receive, send
 
 if TYPE_CHECKING:
     from httpx2 import Response  # Older clients use httpx or requests, which agree in all that is used here.
@@ -27,10 +27,11 @@ _call = threading.local()
 
 
 class _GivenUpError(Exception):
-    """The client does not know this one, so it neither retries nor sleeps."""
+    """Carries a failed request past the client, which does not know this type, and so does not retry."""
 
 
 def serve() -> None:
+    """Prints its port and key, and then answers each connection in a thread."""
     # A scheduler may signal each process of a job, and the last push comes after that.
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
@@ -61,8 +62,8 @@ def _answer(connection: socket.socket) -> None:
         constants.ENDPOINT, constants.HF_HUB_DISABLE_XET, token, _call.timeout = settings
         _call.connection, body = connection, receive(stream)
         try:
-            at = calls.Place(HfApi(settings[0], token or False, library_name="casckpt"), body, *place)
-            reply = msgpack.packb([None, getattr(calls, function)(at, *arguments)])
+            call = calls.HubCall(HfApi(settings[0], token or False, library_name="casckpt"), body, *place)
+            reply = msgpack.packb([None, getattr(calls, function)(call, *arguments)])
         except Exception as error:
             reply = msgpack.packb([_failure(error), None], unicode_errors="replace")
         send(connection, reply)
@@ -73,7 +74,7 @@ def _request(method: str, url: str, **options: object) -> object:
     try:
         response = _plain_request(method, url, **{**options, "timeout": getattr(_call, "timeout", 60)})
     except Exception as error:
-        raise _GivenUpError(Failure(0, str(error) or type(error).__name__)) from error
+        raise _GivenUpError(FailedRequest(0, str(error) or type(error).__name__)) from error
     if hasattr(_call, "connection"):
         send(_call.connection)
     status = response.status_code
@@ -85,21 +86,22 @@ def _request(method: str, url: str, **options: object) -> object:
             if file.get("shouldIgnore"):
                 raise ValueError(f"the repo's .gitignore excludes {file['path']}")
         for change in response.json().get("failed") or ():
-            raise _GivenUpError(Failure(409, str(change.get("error"))))
+            raise _GivenUpError(FailedRequest(409, str(change.get("error"))))
     return response
 
 
-def _refusal(response: "Response") -> Failure:
+def _refusal(response: "Response") -> FailedRequest:
     headers = {name.lower(): value for name, value in response.headers.items()}
-    return Failure(response.status_code, response.text[:1000], headers, str(response.url))
+    return FailedRequest(response.status_code, response.text[:1000], headers, str(response.url))
 
 
-def _failure(error: BaseException) -> Failure:
+def _failure(error: BaseException) -> FailedRequest:
     if isinstance(error, _GivenUpError):
-        return Failure(*error.args[0])
+        return FailedRequest(*error.args[0])
     if (response := getattr(error, "response", None)) is not None:
         return _refusal(response)
     if error.__cause__:
         return _failure(error.__cause__)
-    # The client's own checks raise a plain ValueError.
-    return Failure(400, str(error)) if type(error) is ValueError else Failure(0, f"{type(error).__name__}: {error}")
+    if type(error) is ValueError:  # That is what the client's own checks raise.
+        return FailedRequest(400, str(error))
+    return FailedRequest(0, f"{type(error).__name__}: {error}")

@@ -24,7 +24,7 @@ TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _MAIN = "import sys; sys.path[:] = sys.argv[1:]; from casckpt._backends.hub.helper import serve; serve()"
 
 
-class Failure(NamedTuple):
+class FailedRequest(NamedTuple):
     """A request that went wrong. The status is 0 if there was no proper answer."""
 
     status: int
@@ -34,11 +34,13 @@ class Failure(NamedTuple):
 
 
 def send(connection: socket.socket, *parts: Buffer) -> None:
+    """Sends the parts as one message, with its length in front."""
     for part in (sum(memoryview(part).nbytes for part in parts).to_bytes(8, "big"), *parts):
         connection.sendall(part)
 
 
 def receive(stream: BinaryIO) -> bytes:
+    """Returns the next message that `send` made."""
     size = int.from_bytes(prefix := stream.read(8), "big")
     if len(prefix) < 8 or len(message := stream.read(size)) < size:
         raise ConnectionError("the helper process ended")
@@ -46,15 +48,19 @@ def receive(stream: BinaryIO) -> bytes:
 
 
 class HelperProcess:
+    """The parent's handle on the helper, which is started at the first call, and again whenever it has ended."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._port, self._key = 0, b""
 
     def ask(self, request: object, body: Sequence[Buffer], patience: float) -> bytes:
-        """The packed reply. A helper that shows no progress for `patience` seconds is killed. Raises `OSError`."""
+        """Returns the packed reply, or raises `OSError`. A helper that stands still for `patience` s is killed."""
         with self._lock:
-            process = self._process if self._port and self._process and self._process.poll() is None else self._start()
+            process = self._process
+            if not self._port or not process or process.poll() is not None:
+                process = self._start()
             address, key = ("127.0.0.1", self._port), self._key
         try:
             with socket.create_connection(address, patience) as connection, connection.makefile("rb") as stream:
@@ -74,11 +80,12 @@ class HelperProcess:
             _kill(self._process)
 
     def disown(self) -> None:
-        """In a forked child, whose copy of the pipe would keep the helper alive after its parent."""
+        """Lets go of the helper in a forked child, whose copy of the pipe would keep it alive after its parent."""
         if self._process and self._process.stdin:
             self._process.stdin.close()
             self._process.poll()  # It is no child of this process, so this marks it as ended.
-        self._lock, self._process = threading.Lock(), None
+        self._lock = threading.Lock()
+        self._process = None
 
     def _start(self) -> "subprocess.Popen[bytes]":
         self._port = 0

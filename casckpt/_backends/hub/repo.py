@@ -5,7 +5,7 @@ import re
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 from urllib.parse import quote
@@ -13,9 +13,9 @@ from urllib.parse import quote
 from casckpt._backends import cloud
 from casckpt._backends.base import Buffer, Uploads
 from casckpt._backends.hub import calls, chain
-from casckpt._backends.hub.client import (
+from casckpt._backends.hub.backend import (
     BusyError,
-    HubClient,
+    HubBackend,
     LostUploadError,
     MissingBranchError,
     MissingRepoError,
@@ -30,7 +30,9 @@ _PURGED = (".bin", ".safetensors", ".pt")
 """Packs, manifests and published weights."""
 
 
-class _File(NamedTuple):
+class _RepoFile(NamedTuple):
+    """A file in a repo's tree, committed or not."""
+
     size: int
     oid: str | None = None
     """The SHA-256 of a file in LFS storage. Any other file is in git itself."""
@@ -41,76 +43,69 @@ class _File(NamedTuple):
 
 
 @dataclass
-class _Draft:
-    """A revision, and the tree that is to follow it."""
+class _Transaction:
+    """The changes that are to follow the commit `parent`: its tree `before` them, and the tree `after`."""
 
     parent: str
-    before: dict[str, _File]
-    after: dict[str, _File]
+    before: dict[str, _RepoFile]
+    after: dict[str, _RepoFile]
     writes: bool = False
     discarded: set[str] = field(default_factory=set)
     """The oids of the deleted files that are to be purged."""
 
 
-class HubRepoBackend(cloud.CloudBackend):
+class HubRepoBackend(HubBackend):
+    """Uploads large files as they are put, and commits all changes when their transaction ends."""
+
     has_transactions = True
     push_interval = _SECONDS_PER_COMMIT
 
-    def __init__(self, url: str, kind: str, repo: str, branch: str, root: str) -> None:
-        super().__init__(url, root)
-        self._client = HubClient(url, kind, repo, branch)
-        self._branch = quote(branch, safe="")
-        self._purges = PurgeList(self._client, root)
+    def __init__(self, url: str, root: str, kind: str, name: str, branch: str) -> None:
+        super().__init__(url, root, kind, name, branch)
+        self._purges = PurgeList(self, root)
         self._turn = threading.Lock()  # Held for the whole of a transaction.
-        self._lock = threading.Lock()  # Guards a draft's tree.
-        self._draft: _Draft | None = None
+        self._lock = threading.Lock()  # Guards a transaction's tree.
+        self._open: _Transaction | None = None
         self._for_another: Uploads | None = None
-        self._listed: tuple[str, dict[str, _File]] = ("", {})
-        # What failed transactions left: packs to commit, their leases, uploads to purge, and commits that may yet land.
-        self._waiting: dict[str, _File] = {}
+        self._listed: tuple[str, dict[str, _RepoFile]] = ("", {})
+        # The rest is what failed transactions have left to the next one.
+        self._uncommitted_packs: dict[str, _RepoFile] = {}
         self._leases: dict[str, str] = {}
-        self._abandoned: set[str] = set()
+        """By writer, the key of the lease that protects its packs in a chain of commits."""
+        self._abandoned_oids: set[str] = set()
         self._unanswered: list[tuple[str, str, set[str]]] = []
+        """The parent, mark and added keys of each commit that got no reply, and may yet land."""
 
     def create(self, *, own: bool = False) -> None:
         try:
             try:
-                self._client.call(calls.head)
+                self.call(calls.head)
             except MissingRepoError:
-                self._client.create()
-                self._client.call(calls.head)
+                self._create_private()
+                self.call(calls.head)
         except MissingBranchError:
             with suppress(BusyError):  # Another process was first.
-                self._client.call(calls.create_branch)
-
-    def check_writable(self) -> None:
-        self._client.check_writable()
-
-    def rest_owed(self) -> float:
-        return self._client.rest_owed()
-
-    def is_public(self) -> bool:
-        return not self._client.call(calls.is_private)
+                self.call(calls.create_branch)
 
     def keep_uploads(self) -> None:
-        if self._waiting:
-            with self._new_draft("Keep the packs of an interrupted push") as draft:
-                draft.writes = True
+        if self._uncommitted_packs:
+            with self._new_transaction("Keep the packs of an interrupted push") as pending:
+                pending.writes = True
 
     def squash_history(self) -> None:
-        self._client.call(calls.squash)
+        self.call(calls.squash)
 
     @contextmanager
     def transaction(self, message: str) -> Iterator[None]:
-        if self._draft:
+        if self._open:
             yield
             return
-        with self._new_draft(message) as draft:
+        with self._new_transaction(message) as pending:
             try:
-                self._draft = draft
+                self._open = pending
                 yield
             finally:
-                self._draft = None
+                self._open = None
 
     @contextmanager
     def uploading_for_another(self) -> Iterator[Uploads]:
@@ -121,191 +116,201 @@ class HubRepoBackend(cloud.CloudBackend):
             self._for_another = None
 
     def adopt_uploads(self, uploads: Uploads) -> None:
-        with self._writing("Add packs") as draft, self._lock:
-            draft.after |= {key: _File(size, oid, receipt) for key, size, oid, receipt in uploads}
+        with self._writing("Add packs") as pending, self._lock:
+            pending.after |= {key: _RepoFile(size, oid, receipt) for key, size, oid, receipt in uploads}
 
     def put(self, name: str, parts: Sequence[Buffer]) -> None:
         key, size = self._key(name), sum(memoryview(part).nbytes for part in parts)
         if self._for_another is not None:
             # Anything empty is a heartbeat, which means nothing outside the transaction that has the lease.
-            self._for_another += [(key, size, *self._client.upload(calls.upload, key, parts))] if size else []
+            if size:
+                self._for_another.append((key, size, *self._upload(calls.upload, key, parts)))
             return
-        with self._writing(f"Add {name}") as draft:
-            oid, receipt = self._client.upload(calls.upload, key, parts) if size else (None, b"")
-            file = _File(size, oid, receipt, b"" if self._is_in(key, "packs") else b"".join(parts))
+        with self._writing(f"Add {name}") as pending:
+            oid, receipt = self._upload(calls.upload, key, parts) if size else (None, b"")
+            file = _RepoFile(size, oid, receipt, b"" if self._is_in(key, "packs") else b"".join(parts))
             with self._lock:
-                draft.after[key] = file
+                pending.after[key] = file
 
     def upload_file(self, name: str, path: str | os.PathLike[str]) -> None:
         key, size = self._file_key(name), cloud.file_size(path)
-        with self._writing(f"Add {name}") as draft:
-            file = _File(size, *self._client.upload(calls.upload, key, path)) if size else _File(0)
+        with self._writing(f"Add {name}") as pending:
+            file = _RepoFile(size, *self._upload(calls.upload, key, path)) if size else _RepoFile(0)
             with self._lock:
-                draft.after[key] = file
+                pending.after[key] = file
 
     def delete(self, names: Sequence[str]) -> None:
         keys = [self._key(name) for name in names]
         if not keys:
             return
-        with self._writing(f"Delete {len(keys)} objects") as draft, self._lock:
+        with self._writing(f"Delete {len(keys)} objects") as pending, self._lock:
             for key in keys:
-                file = draft.after.pop(key, None)
+                file = pending.after.pop(key, None)
                 if file and file.oid and key.endswith(_PURGED):
-                    draft.discarded.add(file.oid)
-                elif file and self._is_in(key, "writers") and key not in draft.before:
+                    pending.discarded.add(file.oid)
+                elif file and self._is_in(key, "writers") and key not in pending.before:
                     # A writer's heartbeats differ only after the last dash, and the latest is enough.
                     self._leases[key.rpartition("-")[0]] = key
 
     def list(self, prefix: str) -> list[str]:
-        if draft := self._draft:
+        if pending := self._open:
             with self._lock:
-                return self._names(draft.after, prefix)
+                return self._names(pending.after, prefix)
         return self._names(self._list_head()[1], prefix)
 
     def _keys_in(self, prefix: str) -> Sequence[str]:
         return [*self._list_head()[1]]
 
     def has_file(self, name: str) -> bool:
-        if draft := self._draft:
-            return self._file_key(name) in draft.after
+        if pending := self._open:
+            return self._file_key(name) in pending.after
         return super().has_file(name)
 
     def file_version(self, name: str) -> str | None:
-        """The SHA-256 of a file in LFS storage."""
-        tree = draft.after if (draft := self._draft) else self._list_head()[1]
-        return tree.get(self._file_key(name), _File(0)).oid
+        """Returns the SHA-256 of a file in LFS storage."""
+        tree = pending.after if (pending := self._open) else self._list_head()[1]
+        return tree.get(self._file_key(name), _RepoFile(0)).oid
 
     def _read(self, key: str, first: int, last: int | None) -> bytes:
-        draft = self._draft
-        if not draft:
-            return self._client.read(f"{self._branch}/{quote(key)}", first, last)
-        file = draft.after.get(key)
+        pending = self._open
+        if not pending:
+            return self.download(f"{self._quoted_branch}/{quote(key)}", first, last)
+        file = pending.after.get(key)
         if file is None:
-            raise NotFoundError(f"{self.url} has no such object")
+            raise self._no_object()
         if file.content or not file.size:
             return file.content[first : None if last is None else last + 1]
         if file.receipt:
             raise NotFoundError(f"{self.url} cannot serve {key} before it is committed")
         try:
-            return self._client.read(f"{draft.parent}/{quote(key)}", first, last)
+            return self.download(f"{pending.parent}/{quote(key)}", first, last)
         except (NotFoundError, AccessError, RefusedLinkError) as error:
-            if self._client.call(calls.head) == draft.parent:
+            if self.call(calls.head) == pending.parent:
                 raise
             raise ConflictError(f"{self.url} was rotated by another process meanwhile; try again") from error
 
     def _is_in(self, key: str, folder: str) -> bool:
         return key.startswith(f"{self._root}{folder}/")
 
-    def _list_head(self) -> tuple[str, dict[str, _File]]:
-        head, listed = self._client.call(calls.head), self._listed
+    def _list_head(self) -> tuple[str, dict[str, _RepoFile]]:
+        """Returns the branch's latest commit, and its files under the root."""
+        head = self.call(calls.head)
+        listed = self._listed
         if listed[0] != head:
-            tree = self._client.call(calls.tree, head, self._root)
-            listed = self._listed = head, {key: _File(*facts) for key, facts in tree.items()}
+            tree = self.call(calls.tree, head, self._root)
+            listed = self._listed = head, {key: _RepoFile(*facts) for key, facts in tree.items()}
         return listed
 
     @contextmanager
-    def _writing(self, message: str) -> Iterator[_Draft]:
-        """The open transaction, or else one that no other thread can join, and so return before it ends."""
-        if draft := self._draft:
-            draft.writes = True
-            yield draft
-        else:
-            with self._new_draft(message) as draft:
-                draft.writes = True
-                yield draft
+    def _writing(self, message: str) -> Iterator[_Transaction]:
+        """Gives the open transaction, or else a new one, which no other thread joins, as it could return too early."""
+        joined = self._open
+        with nullcontext(joined) if joined else self._new_transaction(message) as pending:
+            pending.writes = True
+            yield pending
 
     @contextmanager
-    def _new_draft(self, message: str) -> Iterator[_Draft]:
+    def _new_transaction(self, message: str) -> Iterator[_Transaction]:
+        """Starts from the latest commit and the packs that failed attempts uploaded, and commits at the end."""
         with self._turn:
             head, tree = self._list_head()
             self._settle_unanswered(head)
-            draft = _Draft(head, tree, {**self._waiting, **tree})
+            pending = _Transaction(head, tree, {**self._uncommitted_packs, **tree})
             for lease in self._leases.values():
-                draft.after.pop(lease, None)
+                pending.after.pop(lease, None)
             try:
-                yield draft
-                if draft.writes:
-                    self._commit(draft, message)
+                yield pending
+                if pending.writes:
+                    self._commit(pending, message)
             except BaseException as error:
-                self._keep_uploads(draft, reusable=not isinstance(error, LostUploadError))
+                self._remember_uploads(pending, reusable=not isinstance(error, LostUploadError))
                 if isinstance(error, NoSpaceError):  # A missed purge may be the very reason.
-                    self._catch_up(draft)
+                    self._finish_purges(pending)
                 raise
 
-    def _commit(self, draft: _Draft, message: str) -> None:
-        added = {key: file for key, file in draft.after.items() if not _same(file, draft.before.get(key))}
-        deleted = [key for key in draft.before if key not in draft.after]
+    def _commit(self, pending: _Transaction, message: str) -> None:
+        """Commits the net change, with the list of what is to be purged, and then purges that."""
+        added = {key: file for key, file in pending.after.items() if not _same(file, pending.before.get(key))}
+        deleted = [key for key in pending.before if key not in pending.after]
         if not added and not deleted:
-            self._keep_uploads(draft)
-            self._catch_up(draft)
+            self._remember_uploads(pending)
+            self._finish_purges(pending)
             return
-        owed = (draft.discarded | self._abandoned) - {file.oid for file in draft.after.values()}
+        owed = (pending.discarded | self._abandoned_oids) - {file.oid for file in pending.after.values()}
         try:
-            recorded = self._purges.read(draft.parent, draft.before)
+            recorded = self._purges.read(pending.parent, pending.before)
             owed |= self._purges.still_stored(recorded)
         except NoSpaceError:  # Over its quota, the Hub may refuse reads. The list then stays as it is.
             recorded = owed
         if owed and owed != recorded:
-            added[self._purges.path] = _File(0, content="".join(f"{oid}\n" for oid in sorted(owed)).encode())
+            added[self._purges.path] = _RepoFile(0, content="".join(f"{oid}\n" for oid in sorted(owed)).encode())
         elif recorded and not owed:
             deleted.append(self._purges.path)
-        leases = [key for key in self._leases.values() if key not in draft.before]
-        decisive, tidying = chain.split(self._root, added, deleted, leases)
-        self.push_interval = _SECONDS_PER_COMMIT * (len(decisive) + len(tidying))
-        for changes in decisive:
-            self._send(draft, message, changes, added)
-        self._waiting, self._leases, self._abandoned, self._unanswered = {}, {}, set(), []
+        leases = [key for key in self._leases.values() if key not in pending.before]
+        required, tidying = chain.split(self._root, added, deleted, leases)
+        self.push_interval = _SECONDS_PER_COMMIT * (len(required) + len(tidying))
+        for changes in required:
+            self._make_commit(pending, message, changes, added)
+        for leftovers in (self._uncommitted_packs, self._leases, self._abandoned_oids, self._unanswered):
+            leftovers.clear()
         with failure_as_warning():
             for changes in tidying:
-                self._send(draft, message, changes, added)
+                self._make_commit(pending, message, changes, added)
         with failure_as_warning():
             self._purges.purge(owed)
 
-    def _send(self, draft: _Draft, message: str, changes: Sequence[chain.FileChange], added: dict[str, _File]) -> None:
-        """Makes one commit, and moves the draft's revision on to it."""
-        new = {key: added.get(key, _File(0)) for key, adds in changes if adds}  # Leases are empty.
+    def _make_commit(
+        self, pending: _Transaction, message: str, changes: Sequence[chain.FileChange], added: dict[str, _RepoFile]
+    ) -> None:
+        """Makes one commit, and moves the transaction's revision on to it."""
+        new = {key: added.get(key, _RepoFile(0)) for key, adds in changes if adds}  # Leases are empty.
         gone = {key for key, adds in changes if not adds}
         # Without these characters there are no links, mentions or markup on the repo's page.
         title = re.sub(r"[^\w .,:=()+-]", "_", redact(message))[:150].strip() or "Update checkpoints"
-        parent, mark = draft.parent, secrets.token_hex(16)
+        parent = pending.parent
+        mark = secrets.token_hex(16)  # Tells this commit from another machine's, if its reply is lost.
         self._unanswered.append((parent, mark, set(new)))
         sources = {key: (file.receipt, b"" if file.receipt else file.content) for key, file in new.items()}
         try:
-            head = self._client.call(calls.commit, parent, title, mark, sources, sorted(gone))
+            head = self.call(calls.commit, parent, title, mark, sources, sorted(gone))
         except TransientError:
             head = parent
             with suppress(CasckptError):  # Perhaps only the reply was lost.
-                head = self._client.call(calls.find_commit, parent, mark) or parent
+                head = self.call(calls.find_commit, parent, mark) or parent
             if head == parent:
                 raise
         except CasckptError:
             self._unanswered.pop()
             raise
-        draft.parent, draft.before = head, {key: file for key, file in (draft.before | new).items() if key not in gone}
+        pending.parent = head
+        pending.before = {key: file for key, file in (pending.before | new).items() if key not in gone}
         self._unanswered.pop()
 
-    def _catch_up(self, draft: _Draft) -> None:
+    def _finish_purges(self, pending: _Transaction) -> None:
+        """Purges what earlier commits have listed, and nobody has purged."""
         with failure_as_warning():
-            self._purges.purge(self._purges.still_stored(self._purges.read(draft.parent, draft.before)))
+            self._purges.purge(self._purges.still_stored(self._purges.read(pending.parent, pending.before)))
 
-    def _keep_uploads(self, draft: _Draft, reusable: bool = True) -> None:
+    def _remember_uploads(self, pending: _Transaction, reusable: bool = True) -> None:
+        """Notes what a transaction uploaded and did not commit, for the next one to use or to purge."""
         with self._lock:
-            new = {key: file for key, file in draft.after.items() if file.receipt and key not in draft.before}
-        self._waiting = {key: file for key, file in new.items() if reusable and self._is_in(key, "packs")}
+            new = {key: file for key, file in pending.after.items() if file.receipt and key not in pending.before}
+        self._uncommitted_packs = {key: file for key, file in new.items() if reusable and self._is_in(key, "packs")}
         unused = {file.oid for key, file in new.items() if file.oid and key.endswith(".bin")}
         # `_commit` spares those that it finds a use for.
-        self._abandoned |= unused | (draft.discarded - {file.oid for file in draft.before.values()})
+        self._abandoned_oids |= unused | (pending.discarded - {file.oid for file in pending.before.values()})
 
     def _settle_unanswered(self, head: str) -> None:
-        """If such a commit landed after all, its packs may since have been purged: never add them again."""
+        """Forgets the packs of unanswered commits that landed after all. They may have been purged since."""
         for parent, mark, keys in [attempt for attempt in self._unanswered if attempt[0] != head]:
-            if self._client.call(calls.find_commit, parent, mark) != parent:
-                self._waiting = {key: file for key, file in self._waiting.items() if key not in keys}
+            if self.call(calls.find_commit, parent, mark) != parent:
+                for key in keys:
+                    self._uncommitted_packs.pop(key, None)
             self._unanswered.remove((parent, mark, keys))
 
 
-def _same(file: _File, old: _File | None) -> bool:
-    """Whether writing `file` over `old` is known to change nothing."""
+def _same(file: _RepoFile, old: _RepoFile | None) -> bool:
+    """Returns whether writing `file` over `old` is known to change nothing."""
     if old is None or (file.size, file.oid) != (old.size, old.oid):
         return False
     return file is old or file.oid is not None or not file.size

@@ -1,4 +1,4 @@
-"""The way to one repo or bucket: calls to the helper process, ranged reads, and words for what goes wrong."""
+"""What repos and buckets share: calls to the helper process, ranged reads, and errors for what goes wrong."""
 
 import math
 import os
@@ -12,23 +12,24 @@ import urllib3
 from huggingface_hub import constants
 from huggingface_hub.utils import get_token_to_send, is_google_colab
 
-from casckpt._backends import cloud
+from casckpt._backends import cloud, failures
 from casckpt._backends.base import Buffer
 from casckpt._backends.hub import calls
-from casckpt._backends.hub.process import HELPER, TOKEN_VARIABLES, Failure
+from casckpt._backends.hub.process import HELPER, TOKEN_VARIABLES, FailedRequest
 from casckpt._backends.options import known_options
 from casckpt._base.clock import clock
-from casckpt._base.errors import AccessError, CasckptError, ConflictError, NoSpaceError, NotFoundError, TransientError
+from casckpt._base.errors import AccessError, CasckptError, ConflictError, NoSpaceError, TransientError
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 GRACE = 10.0
 """Seconds beyond a request's timeout after which the helper counts as stuck."""
-_SLOWEST_UPLOAD = 20_000  # Bytes a second. The client tells nothing of an upload's progress.
 _MOST_REDIRECTS = 10
 # An account has 1,000 API calls in five minutes. These keep a follower under a tenth of them.
-_SECONDS_PER_CALL, _CALLS_AT_ONCE, _WINDOW = 4.0, 10, 300.0
+_SECONDS_PER_CALL = 4.0
+_CALLS_IN_A_BURST = 10
+_LONGEST_REST = 300.0
 _ITEMS_PER_PAGE = 1000
 _SET_TOKEN = "set HF_TOKEN to a token with write access, or run hf auth login"
 _LOST_UPLOAD = re.compile(r"(?i)lfs.*(not exist|not found|missing)")
@@ -39,7 +40,7 @@ class MissingRepoError(AccessError):
 
 
 class MissingBranchError(AccessError):
-    pass
+    """The repo exists, but has no such branch."""
 
 
 class BusyError(TransientError):
@@ -54,11 +55,13 @@ class RefusedLinkError(TransientError):
     """The storage host refused a signed address: it has expired, or its file was purged."""
 
 
-class HubClient:
-    """`kind` is "model", "dataset" or "bucket"."""
+class HubBackend(cloud.CloudBackend):
+    """A folder in a repo or bucket. `kind` is "model", "dataset" or "bucket", and `name` is `OWNER/NAME`."""
 
-    def __init__(self, url: str, kind: str, name: str, branch: str = "") -> None:
-        self.url, self._place = url, (kind, name, branch)
+    def __init__(self, url: str, root: str, kind: str, name: str, branch: str = "") -> None:
+        super().__init__(url, root)
+        self._place = (kind, name, branch)
+        self._quoted_branch = quote(branch, safe="")
         self._endpoint = os.environ.get("HF_ENDPOINT", constants.ENDPOINT).rstrip("/")
         self._given_token = known_options(url, {"token": "token"}, "token").get("token")
         self._api = f"{self._endpoint}/api/{kind}s/{name}"
@@ -67,23 +70,32 @@ class HubClient:
         self._write_check = "xet-write-token" if kind == "bucket" else "auth-check/write"
         self._rested_at = -math.inf
 
+    def check_writable(self) -> None:
+        # The client has no such call for buckets, and in 0.34 none for repos.
+        self._get(f"{self._api}/{self._write_check}")
+
+    def is_public(self) -> bool:
+        return not self.call(calls.is_private)
+
     def rest_owed(self) -> float:
         return max(0.0, self._rested_at - clock.monotonic())
 
     def _count_calls(self, number: int) -> None:
+        """Adds API calls to those that a follower has to rest for."""
         now = clock.monotonic()
-        start = max(self._rested_at, now - _CALLS_AT_ONCE * _SECONDS_PER_CALL)
-        self._rested_at = min(start + number * _SECONDS_PER_CALL, now + _WINDOW)
+        start = max(self._rested_at, now - _CALLS_IN_A_BURST * _SECONDS_PER_CALL)
+        self._rested_at = min(start + number * _SECONDS_PER_CALL, now + _LONGEST_REST)
 
-    def call(self, function: Callable[Concatenate[calls.Place, P], R], *arguments: P.args, **_: P.kwargs) -> R:
+    def call(self, function: Callable[Concatenate[calls.HubCall, P], R], *arguments: P.args, **_: P.kwargs) -> R:
+        """Has the helper process run a function of `calls`, and returns its result."""
         self._count_calls(1)
         result = self._ask(function, arguments, self._token())
         self._count_calls(len(result) // _ITEMS_PER_PAGE if isinstance(result, list | dict) else 0)
         return result
 
-    def upload(
+    def _upload(
         self,
-        function: Callable[[calls.Place, str, str | None], R],
+        function: Callable[[calls.HubCall, str, str | None], R],
         key: str,
         source: Sequence[Buffer] | os.PathLike[str] | str,
     ) -> R:
@@ -93,8 +105,8 @@ class HubClient:
             return self._ask(function, (key, os.path.abspath(source)), self._token(), [], cloud.file_size(source))
         return self._ask(function, (key, None), self._token(), source, sum(map(len, source)))
 
-    def create(self) -> None:
-        """Makes the repo or bucket, private."""
+    def _create_private(self) -> None:
+        """Makes the repo or bucket, and checks that it is private."""
         try:
             is_private = self.call(calls.create)
         except BusyError:  # Another process was first.
@@ -110,12 +122,8 @@ class HubClient:
         if not is_private:
             raise AccessError(f"{self.url} was created, but not private; change that in its settings")
 
-    def check_writable(self) -> None:
-        """The client has no such call for buckets, and in 0.34 none for repos."""
-        self._get(f"{self._api}/{self._write_check}")
-
-    def read(self, path: str, first: int = 0, last: int | None = None) -> bytes:
-        """A range of a file, whose path in a repo starts with the revision. The client reads only whole files."""
+    def download(self, path: str, first: int = 0, last: int | None = None) -> bytes:
+        """Returns a range of a file, which huggingface_hub cannot. In a repo, `path` starts with the revision."""
         wanted = {} if (first, last) == (0, None) else {"Range": cloud.byte_range(first, last)}
         try:
             status, content = self._get(f"{self._site}/resolve/{path}", wanted)
@@ -136,36 +144,31 @@ class HubClient:
         body: Sequence[Buffer] = (),
         size: int = 0,
     ) -> R:
+        """Sends a call to the helper process. It gets more time if it uploads `size` bytes."""
         settings = (self._endpoint, constants.HF_HUB_DISABLE_XET, token, cloud.TIMEOUT)
-        patience = cloud.TIMEOUT + GRACE + size / _SLOWEST_UPLOAD
+        patience = cloud.TIMEOUT + GRACE + size / cloud.SLOWEST_LINK
         try:
             reply = HELPER.ask((function.__name__, arguments, self._place, settings), body, patience)
         except OSError as error:
-            raise cloud.no_answer(self.url, error) from error
+            raise failures.no_answer(self.url, error) from error
         fields, result = msgpack.unpackb(reply)
         if not fields:
             return result
-        failure = Failure(*fields)
+        failure = FailedRequest(*fields)
         if not failure.status and "xet-write-token" in failure.detail:
             # hf_xet passes on little of the Hub's answer, so ask what it asked.
-            self._get(f"{self._api}/xet-write-token/{quote(self._place[2], safe='')}".rstrip("/"))
-        raise self._error(failure, token)
+            self._get(f"{self._api}/xet-write-token/{self._quoted_branch}".rstrip("/"))
+        raise self._error_for(failure, token)
 
     def _get(self, address: str, headers: dict[str, str] | None = None) -> tuple[int, bytes]:
+        """Returns the status and body of a GET from this process. Only the Hub gets the token, not a redirect."""
         token = self._token()
         for _ in range(_MOST_REDIRECTS):
             signature = {"Authorization": f"Bearer {token}"} if token and self._is_hub(address) else {}
             try:
-                reply = cloud.http_pool(address).request(
-                    "GET",
-                    address,
-                    headers={"User-Agent": "casckpt", **signature, **(headers or {})},
-                    timeout=cloud.TIMEOUT,
-                    retries=False,
-                    redirect=False,
-                )
+                reply = cloud.http_get(address, {"User-Agent": "casckpt", **signature, **(headers or {})})
             except (urllib3.exceptions.HTTPError, OSError, ValueError) as error:
-                raise cloud.no_answer(self.url, error) from error
+                raise failures.no_answer(self.url, error) from error
             if not (location := reply.get_redirect_location()):
                 break
             address = urljoin(address, location)
@@ -175,7 +178,8 @@ class HubClient:
         if reply.status == 404 and "x-error-code" not in fields and address.startswith(f"{self._site}/resolve/"):
             self.call(calls.is_private)  # A bare 404 does not say whether the file is all that is missing.
             fields["x-error-code"] = "EntryNotFound"
-        raise self._error(Failure(reply.status, reply.data[:1000].decode(errors="replace"), fields, address), token)
+        detail = reply.data[:1000].decode(errors="replace")
+        raise self._error_for(FailedRequest(reply.status, detail, fields, address), token)
 
     def _is_hub(self, address: str) -> bool:
         return not address or urlsplit(address.lower())[:2] == urlsplit(self._endpoint.lower())[:2]
@@ -190,24 +194,25 @@ class HubClient:
         except CasckptError:
             raise
         except Exception as error:
-            raise AccessError(f"{self.url}: no token ({cloud.one_line(error)}); {_SET_TOKEN}") from error
+            raise AccessError(f"{self.url}: no token ({failures.one_line(error)}); {_SET_TOKEN}") from error
         if token and not (token.isascii() and token.isprintable()):  # The HTTP library's complaint would quote it.
             raise AccessError(f"{self.url}: the token has stray characters; {_SET_TOKEN}")
         return token
 
-    def _error(self, failure: Failure, token: str | None) -> CasckptError:
-        url, status, code = self.url, failure.status, failure.headers.get("x-error-code")
-        detail = cloud.one_line(failure.headers.get("x-error-message") or failure.detail)
+    def _error_for(self, failure: FailedRequest, token: str | None) -> CasckptError:
+        url, status = self.url, failure.status
+        code = failure.headers.get("x-error-code")
+        detail = failures.one_line(failure.headers.get("x-error-message") or failure.detail)
         if code == "EntryNotFound":
-            return NotFoundError(f"{url} has no such object")
+            return self._no_object()
         if code == "RevisionNotFound":
             return MissingBranchError(f"{url}: the branch does not exist; check its name, or push to it")
         if code == "RepoNotFound" and status != 401:
             return MissingRepoError(
                 f"{url}: the {self._noun} does not exist, or this token may not see it; check the URL and HF_TOKEN"
             )
-        if status != 429 and cloud.says_full(detail):
-            return cloud.full(url, detail)
+        if status != 429 and failures.mentions_quota(detail):
+            return failures.out_of_space(url, detail)
         if status in (400, 401, 403, 404, 410) and not self._is_hub(failure.address):
             return RefusedLinkError(f"{url}: its storage host refused a link ({status} {detail}); try again")
         if status == 401 and not token:
@@ -219,6 +224,8 @@ class HubClient:
         if status == 409:
             return BusyError(f"{url} did not take a change ({detail}); try again")
         if not status:
-            return cloud.no_answer(url, OSError(detail))
+            return failures.no_answer(url, OSError(detail))
         advice = {401: _SET_TOKEN, 402: "the account's download allowance may be spent", 403: _SET_TOKEN}
-        return cloud.refusal(url, status, detail, failure.headers, advice.get(status, "check the URL and the repo"))
+        return failures.for_status(
+            url, status, detail, failure.headers, advice.get(status, "check the URL and the repo")
+        )
