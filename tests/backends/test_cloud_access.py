@@ -8,7 +8,7 @@ from tests.helpers.runs import flat, heard, resumed, save_steps, state_at, steps
 from tests.servers.fixtures import drop_credentials, point_at, publish
 from tests.servers.hub import READ_TOKEN
 
-pytestmark = pytest.mark.usefixtures("without_syncing")
+pytestmark = pytest.mark.usefixtures("without_syncing", "clock")
 
 
 def upload(url, names):
@@ -40,26 +40,19 @@ def test_looking_into_a_crowded_place_takes_few_requests(served):
     assert server.count() <= 11
 
 
-@pytest.fixture(params=["anonymous", "read-only"])
-def forbid_writes(request, served, monkeypatch):
+@pytest.mark.parametrize("how", ["anonymous", "read-only"])
+def test_training_goes_on_from_a_remote_that_may_only_be_read(served, how, tmp_path, monkeypatch):
     url, server = served
-
-    def forbid():
-        if request.param == "anonymous":
-            publish(server, url)
-            drop_credentials(monkeypatch)
-        elif url.startswith("hf"):
-            monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
-        else:
-            server.fail(403, match="^(PUT|POST|DELETE)")
-
-    return forbid
-
-
-def test_training_goes_on_from_a_remote_that_may_only_be_read(served, forbid_writes, tmp_path):
-    url, _ = served
     save_steps(tmp_path / "first", [1], remotes=[url])
-    forbid_writes()
+    if how == "anonymous":
+        publish(server, url)
+        drop_credentials(monkeypatch)
+    elif url.startswith("hf"):
+        monkeypatch.setenv("HF_TOKEN", READ_TOKEN)
+    else:
+        server.fail(403, match="^(PUT|POST|DELETE)")
+    with heard(), pytest.raises(CasckptError, match="cannot be written, and has no steps"):
+        resumed(tmp_path / "before it trains", remotes=[f"{url}/empty"])
     refused = pytest.raises(CasckptError, match=r"step 2 is saved locally.*read_only=True")
     with heard(), refused, Run(tmp_path / "second", remotes=[url]) as run:
         assert run.resume(state_at(0)) == 1
@@ -67,13 +60,7 @@ def test_training_goes_on_from_a_remote_that_may_only_be_read(served, forbid_wri
     with heard() as warnings:
         save_steps(tmp_path / "third", [2], remotes=[Remote(url, read_only=True), tmp_path / "own"])
     assert warnings() == ""
-    assert steps_in(url) == [1] and resumed(tmp_path / "own") == 2
-
-
-def test_an_empty_remote_that_may_only_be_read_stops_the_run_before_it_trains(served, forbid_writes, tmp_path):
-    forbid_writes()
-    with heard(), pytest.raises(CasckptError, match="cannot be written, and has no steps"):
-        resumed(tmp_path, remotes=[served[0]])
+    assert steps_in(url) == [1] and steps_in(tmp_path / "own")[-1] == 2
 
 
 def test_a_public_store_loads_and_takes_no_push(served, tmp_path, monkeypatch):

@@ -3,7 +3,6 @@
 import json
 import re
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -17,7 +16,7 @@ from tests.helpers.runs import heard, resumed, save_steps, state_at, steps_in
 from tests.servers.fixtures import drop_credentials, point_at
 from tests.servers.loopback import Proxy, Reply
 
-pytestmark = pytest.mark.usefixtures("without_syncing")
+pytestmark = pytest.mark.usefixtures("without_syncing", "clock")
 EXPIRED = Reply(400, b"<Error><Code>ExpiredToken</Code><Message>The token has expired</Message></Error>")
 
 
@@ -86,8 +85,7 @@ def test_renewed_gcs_credentials_are_picked_up(gcs_proxy, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("failure", [None, CredentialRetrievalError(provider="role", error_msg="busy")])
-@pytest.mark.parametrize("read_only", [False, True])
-def test_a_failed_search_for_credentials_is_repeated(failure, read_only, minio_server, tmp_path, monkeypatch):
+def test_a_failed_search_for_credentials_is_repeated(failure, minio_server, tmp_path, monkeypatch):
     url, asked = point_at(minio_server, monkeypatch).new_url(), set()
     save_steps(tmp_path / "a", [1], remotes=[url])
 
@@ -101,16 +99,17 @@ def test_a_failed_search_for_credentials_is_repeated(failure, read_only, minio_s
 
     drop_credentials(monkeypatch)
     monkeypatch.setattr(InstanceMetadataProvider, "load", load)
-    with heard() as warnings:
-        assert resumed(tmp_path / "b", remotes=[Remote(url, read_only=read_only)]) == 1
-    assert warnings() == ""
+    for read_only in (False, True):
+        asked.clear()
+        with heard() as warnings:
+            assert resumed(tmp_path / f"{read_only=}", remotes=[Remote(url, read_only=read_only)]) == 1
+        assert warnings() == ""
 
 
 @pytest.mark.parametrize("status", [404, 410])
 def test_a_gcs_upload_that_is_dropped_starts_again(status, gcs_proxy, tmp_path):
     url = gcs_proxy.new_url()
     with heard() as warnings, Run(tmp_path, remotes=[url]) as run:
-        run.resume(state_at(0))
         run.save(1, state_at(1))
         run.wait()
         gcs_proxy.fail(status, match="^PUT .*upload_id=", times=2)
@@ -120,15 +119,17 @@ def test_a_gcs_upload_that_is_dropped_starts_again(status, gcs_proxy, tmp_path):
 
 def test_runs_start_together_where_a_name_takes_one_write(s3_proxy, tmp_path):
     url, written, lock, together = s3_proxy.new_url(), set(), threading.Lock(), threading.Barrier(4)
+    refused = threading.Event()
 
     def once(request):
         with lock:
             is_taken = request.target in written
             written.add(request.target)
+        if "/format/" in request.target and not is_taken:
+            refused.wait(0.3)  # So that the others have not seen it either.
         if is_taken:
+            refused.set()
             return Reply(429, b"<Error><Code>SlowDown</Code></Error>")
-        if "/format/" in request.target:
-            time.sleep(0.3)  # So that the others have not seen it either.
         return s3_proxy.answer(request)
 
     def train(name):

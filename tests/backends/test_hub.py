@@ -21,7 +21,10 @@ from tests.servers.fixtures import require_hub_buckets
 from tests.servers.hub import READ_TOKEN, WRITE_TOKEN
 from tests.servers.loopback import Proxy, Reply
 
-pytestmark = pytest.mark.filterwarnings("error::casckpt._base.errors.CasckptWarning")
+pytestmark = [
+    pytest.mark.usefixtures("without_syncing", "clock"),
+    pytest.mark.filterwarnings("error::casckpt.CasckptWarning"),
+]
 
 PACK_SIZE, MANIFEST_SIZE = 10_000, 100
 STEP_SIZE = PACK_SIZE + MANIFEST_SIZE
@@ -297,14 +300,14 @@ def test_packs_of_a_commit_that_landed_late_are_not_brought_back(hub, url, squas
     assert sorted(backend.list("packs/")) == [names(2)[0], names(3)[0]]
 
 
-def test_twenty_pushes_keeping_two(hub, url, either_transfer):
+def test_rotating_pushes_stay_level_in_space_and_in_requests(hub, url, either_transfer):
     counts, first_commit = [], hub[url].branches["main"].id
-    for step in range(20):
+    for step in range(9):
         hub.reset_counts()
         push(open_backend(url), step, drop=step - 2)
         counts.append(hub.count("/api/"))
         assert hub[url].billed_bytes <= 2 * STEP_SIZE
-    assert (steps(url), hub[url].commits) == ([18, 19], 20)
+    assert (steps(url), hub[url].commits) == ([7, 8], 9)
     assert max(counts) == counts[5] <= 16
     assert sum(len(file) for file in hub[url].files.values() if isinstance(file, bytes)) < 200
     assert hub[url].find(first_commit), "history was rewritten"

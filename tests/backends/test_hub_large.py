@@ -12,7 +12,7 @@ from casckpt._backends.urls import open_backend
 from tests.helpers.runs import flat, noise, steps_in
 from tests.servers.loopback import Reply
 
-pytestmark = pytest.mark.filterwarnings("error::casckpt.CasckptWarning")
+pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("error::casckpt.CasckptWarning")]
 
 COMMIT, UPLOAD = "^POST .*/commit/", "^PUT /storage/"
 PACKS = 12
@@ -30,9 +30,8 @@ def a_pack_for_each_tensor(monkeypatch):
 
 
 @pytest.fixture
-def url(hub, hub_repo_url, monkeypatch):
+def url(hub, hub_repo_url, monkeypatch, clock):
     monkeypatch.setattr(chain, "FILES_PER_COMMIT", 5)
-    monkeypatch.setattr("casckpt._backends.retry.pause", lambda seconds: None)
     hub.files_per_commit, hub.api_calls_per_window = 5, math.inf
     return hub_repo_url
 

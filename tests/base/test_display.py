@@ -1,17 +1,19 @@
 """How settings, results and long waits show at a prompt and in a notebook."""
 
+import importlib
+import io
 import json
-import os
 import pickle
-import subprocess
-from contextlib import suppress
+import re
+import time
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
 from casckpt import Keep, Publish, Remote, Run, Store
-from tests.helpers.runs import command, save_steps, state_at
+from casckpt._backends.folder import FolderBackend
+from tests.helpers.runs import eventually, save_steps, state_at
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -75,45 +77,53 @@ def test_every_result_is_brief_and_has_a_table(tmp_path):
     assert ["... 100 more"] in tables(results[1])[1]
 
 
-SLOW_JOB = """
-    import sys, time
-    from casckpt import Run
-    from casckpt._backends.folder import FolderBackend
-    from casckpt._base import progress
-    from tests.helpers.runs import state_at
+class Screen(io.StringIO):
+    def __init__(self, is_terminal):
+        super().__init__()
+        self.isatty = lambda: is_terminal
 
-    def slowly(call):
-        def slowed(backend, name, *rest):
-            time.sleep(0.3 * (backend.url == sys.argv[2] and name.startswith("packs")))
+
+def resume_and_push(folder, monkeypatch, screen, meanwhile):
+    """Runs a job on that screen. Each read or write of a pack on its remote first calls `meanwhile(label)`."""
+
+    def held_up(call, label):
+        def request(backend, name, *rest):
+            if backend.url == str(folder / "remote") and name.startswith("packs") and label in phase:
+                meanwhile(label)
             return call(backend, name, *rest)
-        return slowed
 
-    if sys.argv[3] == "slow":
-        progress.QUIET_SECONDS = 0.01
-        FolderBackend.put, FolderBackend.get = slowly(FolderBackend.put), slowly(FolderBackend.get)
-    with Run(sys.argv[1], remotes=[sys.argv[2]]) as run:
-        run.save(run.resume(state_at(0)) + 1, state_at(2))
-"""
+        return request
+
+    save_steps(folder / "remote", [1])
+    phase = ["Resuming"]
+    monkeypatch.setattr("sys.stderr", screen)
+    monkeypatch.setattr(FolderBackend, "get", held_up(FolderBackend.get, "Resuming"))
+    monkeypatch.setattr(FolderBackend, "put", held_up(FolderBackend.put, "Pushing"))
+    with Run(folder / "local", remotes=[folder / "remote"]) as run:
+        assert run.resume(state_at(0)) == 1
+        phase[:] = ["Pushing"]
+        run.save(2, state_at(2))
 
 
-@pytest.mark.skipif(os.name == "nt", reason="there is no pty")
-@pytest.mark.parametrize(("speed", "on_terminal"), [("slow", True), ("slow", False), ("quick", True)])
-def test_only_a_long_wait_on_a_terminal_draws_a_bar(tmp_path, speed, on_terminal):
-    save_steps(tmp_path / "remote", [1])
-    ours, theirs = os.openpty() if on_terminal else os.pipe()
-    if on_terminal:
-        subprocess.run(["stty", "rows", "24", "cols", "80"], stdin=theirs, check=True)
-    job = command(SLOW_JOB, tmp_path / "local", tmp_path / "remote", speed)
-    with subprocess.Popen(job, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}) as process:
-        os.close(theirs)
-        shown = b""
-        with suppress(OSError):  # That is how a pty ends.
-            while more := os.read(ours, 4096):
-                shown += more
-    os.close(ours)
-    assert process.returncode == 0
-    if speed == "slow" and on_terminal:
-        assert b"Resuming" in shown and b"/16." in shown and b"Pushing" in shown
-        assert shown.endswith(b" \r") and b"\n" not in shown
-    else:
-        assert shown == b""
+def test_a_long_wait_on_a_terminal_draws_a_bar_and_leaves_nothing(tmp_path, monkeypatch, clock):
+    def wait_for_a_redraw(label):
+        drawn = screen.getvalue().count(label)
+        eventually(lambda: clock.advance(0.25) and screen.getvalue().count(label) > drawn + 1)
+
+    importlib.import_module("tqdm")  # Or the clock would race ahead while that loads.
+    resume_and_push(tmp_path, monkeypatch, screen := Screen(is_terminal=True), wait_for_a_redraw)
+    shown = screen.getvalue()
+    assert re.search(r"Resuming[^\r]*/\d+\.\dk", shown) and "Pushing" in shown
+    assert shown.endswith(" \r") and "\n" not in shown
+
+
+@pytest.mark.parametrize(("is_terminal", "seconds"), [(False, 3), (True, 0)])
+def test_no_bar_is_drawn_in_a_log_or_for_a_short_wait(tmp_path, monkeypatch, clock, is_terminal, seconds):
+    def take_that_long(label):
+        clock.advance(seconds)
+        time.sleep(0.02)  # A bar would have time to appear.
+
+    importlib.import_module("tqdm")
+    clock.set_speed(0)
+    resume_and_push(tmp_path, monkeypatch, screen := Screen(is_terminal), take_that_long)
+    assert screen.getvalue() == ""

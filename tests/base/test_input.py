@@ -10,7 +10,7 @@ from casckpt import CasckptError, Keep, Remote, Run, Store
 from casckpt._base.units import parse_duration
 from tests.helpers.runs import files_in, resumed, save_steps, state_at, steps_in
 
-pytestmark = pytest.mark.filterwarnings("error::casckpt.CasckptWarning")
+pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("error::casckpt.CasckptWarning")]
 
 NAMES = [
     "my run",

@@ -17,7 +17,7 @@ from tests.servers.buckets import BUCKET
 from tests.servers.fixtures import drop_credentials, publish
 from tests.servers.loopback import Reply
 
-pytestmark = pytest.mark.usefixtures("without_syncing")
+pytestmark = pytest.mark.usefixtures("without_syncing", "clock")
 needs_modes = pytest.mark.skipif(os.name != "posix", reason="files have no permission bits")
 
 TOKEN = "hf_" + "aB" * 17

@@ -62,6 +62,7 @@ class S3Server(ServerProcess):
     """`kind` is "minio" or "moto". By default it is MinIO where that is installed."""
 
     scheme = "s3"
+    _client = None
 
     def __init__(self, kind=None, address="127.0.0.1"):
         super().__init__(address)
@@ -75,12 +76,14 @@ class S3Server(ServerProcess):
         }
 
     def client(self):
-        """A plain boto3 client."""
+        """A plain boto3 client. It is made once, as that takes a tenth of a second."""
         import boto3
         from botocore.config import Config
 
-        session = boto3.Session("testkey", "testsecret", region_name="us-east-1")
-        return session.client("s3", endpoint_url=self.endpoint, config=Config(retries={"max_attempts": 0}))
+        if not self._client:
+            session = boto3.Session("testkey", "testsecret", region_name="us-east-1")
+            self._client = session.client("s3", endpoint_url=self.endpoint, config=Config(retries={"max_attempts": 0}))
+        return self._client
 
     def _command(self):
         if self.kind == "moto":
