@@ -47,9 +47,10 @@ def own_state_folder(tmp_path_factory):
 @pytest.fixture(params=["numpy", "c"])
 def each_version(request, monkeypatch):
     from casckpt import _codec  # Not at the top: numpy has to load after the environment is set.
+    from tests.codec.versions import use_numpy
 
     if request.param == "numpy":
-        monkeypatch.setattr(_codec, "_transforms", _codec.transforms)
+        use_numpy(monkeypatch)
     elif not _codec.NATIVE:
         pytest.skip("the C kernels are not in use")
 
