@@ -4,24 +4,20 @@ STORAGE ?= $(CURDIR)/.venv/storage
 STORAGE_TOOLS := $(STORAGE)/drivers/done $(STORAGE)/sshfs/done $(STORAGE)/azurite/done sshd
 # Azure's clients look for outside addresses, so all runs in a network namespace that has only loopback.
 WITH_SERVERS := PATH="$(STORAGE)/azurite/node_modules/.bin:$$PATH" unshare --net sh -c 'ip link set lo up && exec "$$@"' -
-# Where sshfs is installed, it takes sftp:// over from paramiko.
-WITH_SSHFS := env PYTHONPATH=$(STORAGE)/sshfs:$(STORAGE)/drivers
-WITH_PARAMIKO := env PYTHONPATH=$(STORAGE)/drivers
+WITH_DRIVERS := env PYTHONPATH=$(STORAGE)/sshfs:$(STORAGE)/drivers
 STORAGE_TESTS := $(call test_files,backends/backends backends/file_servers remotes/remotes store/rotation store/refs \
     store/scores export/publish export/publish_safety cli/cli base/input)
 
 .PHONY: test-storage bench-storage sshd
 
 test-storage: $(STORAGE_TOOLS)
-	$(WITH_SERVERS) $(WITH_SSHFS) TEST_SERVERS="azure sftp" $(BIN)/python -m pytest -q -k "azure or sftp" $(STORAGE_TESTS)
-	$(WITH_SERVERS) $(WITH_PARAMIKO) TEST_SERVERS=sftp $(BIN)/python -m pytest -q -k sftp $(STORAGE_TESTS)
+	$(WITH_SERVERS) $(WITH_DRIVERS) TEST_SERVERS="azure sftp" $(BIN)/python -m pytest -q -k "azure or sftp" $(STORAGE_TESTS)
 
 bench-storage: $(STORAGE_TOOLS)
-	$(WITH_SERVERS) $(WITH_SSHFS) $(BIN)/python -m bench.file_servers azure sftp $(OPTIONS)
-	$(WITH_SERVERS) $(WITH_PARAMIKO) $(BIN)/python -m bench.file_servers sftp $(OPTIONS)
+	$(WITH_SERVERS) $(WITH_DRIVERS) $(BIN)/python -m bench.file_servers azure sftp $(OPTIONS)
 
 $(STORAGE)/drivers/done: | .venv/dev.done
-	$(INSTALL) --upgrade --target $(@D) adlfs paramiko
+	$(INSTALL) --upgrade --target $(@D) adlfs
 	touch $@
 
 $(STORAGE)/sshfs/done: | .venv/dev.done
