@@ -68,6 +68,7 @@ $(ENVS)/oldest/done: pyproject.toml .ci/oldest.txt .venv/dev.done | wheel
 	$(UV) --python $(@D) --resolution lowest-direct -r pyproject.toml -r .ci/oldest.txt dist/*.whl
 	$(UV) --python $(@D) $(PYTEST_PACKAGES) expecttest
 	$(@D)/bin/python -I .ci/extensions.py
+	$(@D)/bin/python -I .ci/readme_example.py
 	touch $@
 
 $(ENVS)/newest/done: pyproject.toml .venv/dev.done | wheel

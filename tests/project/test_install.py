@@ -1,6 +1,7 @@
 """casckpt as users get it: built from a clean copy, installed elsewhere, and run outside the checkout.
 
-`make environments` does the same with a compiler: it builds the wheel from the sdist, and checks its kernels.
+`make environments` does the same with a compiler: it builds the wheel from the sdist, checks its kernels, and runs the
+README's example on it.
 """
 
 import os
@@ -39,7 +40,7 @@ def source(tmp_path):
     return copy
 
 
-def test_from_a_git_url_and_without_a_compiler_numpy_does_the_work(source, tmp_path):
+def test_installed_from_a_git_url_without_a_compiler_it_runs_the_readmes_example(source, tmp_path):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Test"]):
         subprocess.run([*git, *command], check=True)
@@ -48,6 +49,7 @@ def test_from_a_git_url_and_without_a_compiler_numpy_does_the_work(source, tmp_p
     subprocess.run([*install, f"git+{source.as_uri()}"], check=True, env=os.environ | {"CC": "false"})
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}
     subprocess.run([sys.executable, "-c", SCRIPT, site], check=True, **options)
+    subprocess.run([sys.executable, ROOT / ".ci" / "readme_example.py"], check=True, **options)
     listing = subprocess.check_output([sys.executable, site / "bin" / "casckpt", "ls", "ckpt", "--json"], **options)
     assert '"main"' in listing
 

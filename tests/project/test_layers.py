@@ -1,6 +1,7 @@
 """Each layer imports only those below it, and frameworks and cloud clients stay where they belong."""
 
 import ast
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -29,15 +30,18 @@ CONFINED = {
 }
 
 
+@functools.cache
 def imports():
+    found = []
     for path in PACKAGE.glob("*/**/*.py"):
         layer = path.relative_to(PACKAGE).parts[0]
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
-                yield from ((path, layer, alias.name.split(".")) for alias in node.names)
+                found += [(path, layer, alias.name.split(".")) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 assert not node.level, f"{path} has a relative import"
-                yield from ((path, layer, [*node.module.split("."), alias.name]) for alias in node.names)
+                found += [(path, layer, [*node.module.split("."), alias.name]) for alias in node.names]
+    return found
 
 
 def test_every_package_has_a_layer():
