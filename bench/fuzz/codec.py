@@ -25,15 +25,24 @@ import zstandard
 
 from casckpt import _codec as codec
 from casckpt._base.errors import DamagedError
+from casckpt._codec import decoding, finiteness, headers, native, rounding
+from casckpt._codec.workspace import Buffer, allocate, most_coded, workspace
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype
 from tests.codec.encodings import are_alike, unframed
 
+Version = ModuleType | None
+"""A build of the kernels, or None for numpy."""
+
 BUILDS = {"best": [], "portable": ["-DPORTABLE"]}
-HEADERS = {codec._PLANES: codec._PLANES_HEADER, codec._DELTA: codec._DELTA_HEADER, codec._STEPS: codec._STEPS_HEADER}
+HEADERS = {
+    headers.PLANES: headers.PLANES_HEADER,
+    headers.DELTA: headers.DELTA_HEADER,
+    headers.STEPS: headers.STEPS_HEADER,
+}
 MUTANTS_PER_ENCODING, MUTANTS_PER_FRAME, FRAMES_WRITTEN = 8, 300, 10
 
 
-def exact(data: codec.Buffer) -> memoryview:
+def exact(data: Buffer) -> memoryview:
     """A copy in an allocation of its own size, so that one byte too far is caught."""
     return np.frombuffer(data, np.uint8).copy().data
 
@@ -63,7 +72,7 @@ def mutate_bytes(rng: random.Random, data: bytes) -> bytes:
 
 def mutate(rng: random.Random, stored: bytes) -> bytes:
     """Mostly inside the zstd frame or the header's fields, since blind changes seldom reach the kernels."""
-    if stored[0] == codec._SPARSE and rng.random() < 0.8:
+    if stored[0] == headers.SPARSE and rng.random() < 0.8:
         return mutate_sparse(rng, stored)
     header = HEADERS.get(stored[0])
     if not header or rng.random() < 0.2:
@@ -78,7 +87,7 @@ def mutate(rng: random.Random, stored: bytes) -> bytes:
         if target == "field":
             fields[rng.randrange(1, len(fields))] = rng.randrange(rng.choice([4, 256]))
         elif target == "layout":
-            fields[1:3] = rng.choice(sorted(codec._KNOWN_LAYOUTS))[: len(fields) - 1]
+            fields[1:3] = rng.choice(sorted(set(headers.FLOAT_LAYOUTS.values())))[: len(fields) - 1]
         elif target == "raw":
             raw = mutate_bytes(rng, raw)
         else:
@@ -90,14 +99,14 @@ def raw_frame(content: bytes) -> bytes:
     """A zstd frame that the kernels read themselves."""
     starts = range(0, len(content), 1 << 17)
     blocks = [content[start : start + (1 << 17)] for start in starts]
-    headers = [
+    heads = [
         (len(block) << 3 | (number == len(blocks))).to_bytes(3, "little") for number, block in enumerate(blocks, 1)
     ]
     return (
         zstandard.FRAME_HEADER
         + b"\xa0"
         + len(content).to_bytes(4, "little")
-        + b"".join(map(bytes.__add__, headers, blocks))
+        + b"".join(map(bytes.__add__, heads, blocks))
     )
 
 
@@ -111,7 +120,7 @@ def mutate_frame(rng: random.Random, frame: bytes) -> bytes:
 
 
 def mutate_sparse(rng: random.Random, stored: bytes) -> bytes:
-    header = codec._SPARSE_HEADER
+    header = headers.SPARSE_HEADER
     kind, width, frame_size = header.unpack_from(stored)
     gaps, values = zstandard.decompress(stored[header.size :][:frame_size]), stored[header.size + frame_size :]
     target = rng.choice(["width", "gaps", "gaps", "values"])
@@ -120,12 +129,12 @@ def mutate_sparse(rng: random.Random, stored: bytes) -> bytes:
     return header.pack(kind, width, len(frame)) + frame + (mutate(rng, values) if target == "values" else values)
 
 
-def use(version: ModuleType) -> None:
-    codec._transforms = version
-    codec._tools._scratch = codec._tools._picked = codec._allocate(0)  # A larger chunk's would hide an overrun.
+def use(version: Version) -> None:
+    native.kernels = version
+    workspace._scratch = workspace._picked = allocate(0)  # A larger chunk's would hide an overrun.
 
 
-def decode(version: ModuleType, stored: bytes, base: bytes, in_place: bool = True) -> bytes | None:
+def decode(version: Version, stored: bytes, base: bytes, in_place: bool = True) -> bytes | None:
     use(version)
     # A chain is decoded in place.
     out = exact(base if in_place else bytes(len(base)))
@@ -136,7 +145,7 @@ def decode(version: ModuleType, stored: bytes, base: bytes, in_place: bool = Tru
     return bytes(out)
 
 
-def decode_chain(version: ModuleType, chain: list[bytes], size: int) -> bytes | None:
+def decode_chain(version: Version, chain: list[bytes], size: int) -> bytes | None:
     use(version)
     out = exact(bytes(size))
     try:
@@ -146,12 +155,12 @@ def decode_chain(version: ModuleType, chain: list[bytes], size: int) -> bytes | 
     return bytes(out)
 
 
-def run_case(number: int, versions: list[ModuleType]) -> int:
+def run_case(number: int, versions: list[Version]) -> int:
     """Returns the number of inputs decoded."""
     rng = random.Random(number)
     dtype = rng.choice(rng.choice([FLOATS[:4], FLOATS[:4], FLOATS, tuple(ITEM_SIZES)]))
     plain, base = make_chunks(rng, dtype if dtype in FLOATS else "float32")
-    written = []
+    written, searched, rounded = [], set(), set()
     for version in versions:
         use(version)
         encoders = (codec.encode_delta, codec.encode_sparse) if dtype in FLOATS else ()
@@ -160,6 +169,10 @@ def run_case(number: int, versions: list[ModuleType]) -> int:
         assert codec.checksums([exact(plain)]) == [xxhash.xxh3_64_intdigest(plain)], "a wrong checksum"
         if dtype in FLOATS:
             check_advance(plain, base, dtype)
+            searched.add(finiteness.flaws_in(exact(plain), dtype))
+        if dtype in ("float32", "bfloat16"):
+            rounded.add(rounding.round_floats(exact(plain), ITEM_SIZES[dtype], number % 8))
+    assert len(searched) <= 1 and len(rounded) <= 1, "the versions search or round differently"
     assert len(set(written[1:])) == 1 and all(map(are_alike, *written[:2])), "the versions encode differently"
     # There and back a few times, and so to the base again.
     chain = [codec.encode(base, dtype)]
@@ -178,7 +191,7 @@ def run_case(number: int, versions: list[ModuleType]) -> int:
             assert len(results) == 1, "decoded differently"
     for _ in range(FRAMES_WRITTEN):
         fuzz_writer(rng, rng.choice(versions[1:]))
-    framed = [stored for stored in written[1] if stored[0] in (codec._PLANES, codec._STEPS)]
+    framed = [stored for stored in written[1] if stored[0] in (headers.PLANES, headers.STEPS)]
     for stored in framed:
         fuzz_frame(rng, stored, base, rng.choice(versions[1:]))
     return len(written[1]) * (1 + MUTANTS_PER_ENCODING) + len(framed) * MUTANTS_PER_FRAME + FRAMES_WRITTEN
@@ -202,33 +215,32 @@ def fuzz_writer(rng: random.Random, kernels: ModuleType) -> None:
     changes = np.concatenate(parts).astype(np.uint8)
     plain = np.column_stack([changes, np.zeros((len(changes), 2), np.uint8)]).tobytes()
     use(kernels)
-    if (stored := codec.encode_sparse(exact(plain), exact(bytes(len(plain))), "float8_e5m2")) and stored[
-        0
-    ] == codec._STEPS:
+    stored = codec.encode_sparse(exact(plain), exact(bytes(len(plain))), "float8_e5m2")
+    if stored and stored[0] == headers.STEPS:
         assert unframed(bytes(stored)).endswith(changes.tobytes()), "zstd reads the frame otherwise"
-        out, scratch = exact(bytes(len(plain))), codec._tools.links(len(plain))
+        out, scratch = exact(bytes(len(plain))), workspace.scratch(len(plain))
         assert kernels.decode_chains((((exact(stored),), out),), scratch) == [1] and out == plain, "no round trip"
 
 
 def fuzz_frame(rng: random.Random, stored: bytes, base: bytes, kernels: ModuleType) -> None:
     """Many mutants for the kernels' reader of frames. As numpy is slow, it gets only a few of those that pass."""
     header = HEADERS[stored[0]]
-    start, scratch = header.size + header.unpack_from(stored)[-1], codec._allocate(codec._most_coded(len(base)))
+    start, scratch = header.size + header.unpack_from(stored)[-1], allocate(most_coded(len(base)))
     for _ in range(MUTANTS_PER_FRAME):
         mutant, out = stored[:start] + rng.choice([mutate_frame] * 7 + [mutate_bytes])(rng, stored[start:]), exact(base)
         if kernels.decode_chains((((exact(mutant),), out),), scratch) == [0]:
             assert bytes(out) == base, "a refused entry was applied"
         elif rng.random() < 0.1:
-            assert bytes(out) == decode(codec.transforms, mutant, base), "decoded differently"
+            assert bytes(out) == decode(None, mutant, base), "decoded differently"
 
 
 def fuzz(folder: Path, first: int, seconds: float) -> None:
     specs = [importlib.util.spec_from_file_location("_kernels", folder / f"{name}.so") for name in BUILDS]
-    versions = [codec.transforms, *map(importlib.util.module_from_spec, specs)]
+    versions = [None, *map(importlib.util.module_from_spec, specs)]
     # The zstd frame's output is a bytes object, whose trailing NUL would hide a read of one byte too many.
-    decompress = codec._decompress
-    codec._decompress = lambda frame, limit: exact(decompress(frame, limit))
-    codec._tools.scratch = lambda size: tuple(codec._allocate(codec._most_coded(size)) for _ in range(2))
+    decompress = decoding._decompress
+    decoding._decompress = lambda frame, limit: exact(decompress(frame, limit))
+    workspace.scratch_halves = lambda size: (allocate(most_coded(size)), allocate(most_coded(size)))
     deadline, executions = time.monotonic() + seconds, 0
     with open(folder / "progress", "wb", buffering=0) as progress, np.errstate(all="ignore"):
         for number in itertools.count(first):

@@ -1,6 +1,6 @@
-/* What each of the C modules starts with.
+/* Python's headers, and the integer types.
  *
- * Their loops are compiled twice on x86-64, and the CPU picks. -DPORTABLE leaves out the AVX2 copy. */
+ * The hot loops are compiled twice on x86-64, and the CPU picks. -DPORTABLE leaves out the AVX2 copy. */
 
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>

@@ -10,6 +10,8 @@
 #include "_deltas.h"
 #include "_huffman.h"
 #include "_planes.h"
+#include "_rounding.h"
+#include "_search.h"
 #include "_steps.h"
 
 #include "_frames.h"
@@ -131,13 +133,16 @@ static void run(Job *job) {
     else deltas(job);
 }
 
+/* Winning the GIL back can take milliseconds, far longer than a little work does. So it is given up only for much. */
+static PyThreadState *release_gil_if(int is_much) { return is_much ? PyEval_SaveThread() : NULL; }
+static void restore_gil(PyThreadState *released) { if (released) PyEval_RestoreThread(released); }
+
 static void run_all(Job *jobs, size_t count) {
     size_t size = 0;
     for (size_t i = 0; i < count; i++) size += jobs[i].plain.size;
-    /* Winning the GIL back can take milliseconds, far longer than a small chunk does. */
-    PyThreadState *released = size >= 1 << 16 ? PyEval_SaveThread() : NULL;
+    PyThreadState *released = release_gil_if(size >= 1 << 16);
     for (size_t i = 0; i < count; i++) run(&jobs[i]);
-    if (released) PyEval_RestoreThread(released);
+    restore_gil(released);
 }
 
 /* ---- Binding ---- */
@@ -164,6 +169,10 @@ static int as_span(PyObject *view, Span *span, int writable) {
 static int input(PyObject *view, void *span) { return as_span(view, span, 0); }
 static int output(PyObject *view, void *span) { return as_span(view, span, 1); }
 
+static PyObject *refuse(void) { return PyErr_Format(PyExc_ValueError, "unknown float layout or wrong buffer size"); }
+
+INLINE int is_width(int width) { return width == 1 || width == 2 || width == 4 || width == 8; }
+
 static int is_sound(const Job *job) {
     const int is_delta = job->task == SUBTRACT || job->task == ADD;
     const int width = job->width, mantissa = job->mantissa;
@@ -175,7 +184,7 @@ static int is_sound(const Job *job) {
             && size && size % width == 0 && size <= INT32_MAX && job->coded.size >= room
             && job->stored.size >= PLANES_HEADER + size + SLACK;
     if (job->task >= FIND_CHANGES)
-        return (width == 1 || width == 2 || width == 4 || width == 8) && size % width == 0
+        return is_width(width) && size % width == 0
             && (job->task == FIND_CHANGES ? job->base.size == size : job->picked.size / width == job->gaps.size);
     if (!(width == 1 && is_delta && (unsigned)mantissa < 7) && !has_planes(width, mantissa)) return 0;
     if (size % width || size > INT32_MAX) return 0;
@@ -184,7 +193,7 @@ static int is_sound(const Job *job) {
 }
 
 static int prepare(Job *job) {
-    if (!is_sound(job)) return PyErr_SetString(PyExc_ValueError, "unknown float layout or wrong buffer size"), 0;
+    if (!is_sound(job)) return refuse(), 0;
     job->count = job->width ? job->plain.size / job->width : 0;
     return 1;
 }
@@ -212,7 +221,13 @@ static int parse_job(PyObject *item, Job *j, Span **spans) {
     return PyArg_ParseTuple(item, "iiO&O&", &j->width, &j->mantissa, input, &j->plain, output, &j->stored);
 }
 
-/* Takes a tuple of jobs and the scratch that they share, and returns a number for each job, or for ADVANCE two. */
+/* Takes a tuple of jobs and the scratch that they share, and returns a list with a result for each job.
+ *
+ *   encode_planes  (width, mantissa, plain, stored)        the size of the encoding, or 0 if it does not suit
+ *   encode_steps   (width, plain, base, stored)            the same
+ *   advance_all    (width, plain, base, checksum, stored)  that size, and the checksum of `plain`
+ *   decode_chains  (chain, out)                            how many entries of the chain it decoded
+ *   checksums      bytes                                   their checksum, or 0 if they are short */
 static PyObject *run_batch(int task, PyObject *args) {
     PyObject *items, *results = NULL;
     Span scratch = {NULL, 0};
@@ -267,10 +282,11 @@ static PyObject *subtract(PyObject *module, PyObject *args) {
 
 static PyObject *add(PyObject *module, PyObject *args) {
     Job j = {.task = ADD};
-    if (!PyArg_ParseTuple(args, "iiiO&O&O&O&O&", &j.width, &j.mantissa, &j.context, input, &j.coded,
-                          input, &j.raw, input, &j.base, output, &j.plain, output, &j.work) || !execute(&j))
+    if (!PyArg_ParseTuple(args, "iiiO&O&O&O&", &j.width, &j.mantissa, &j.context, input, &j.coded,
+                          input, &j.raw, output, &j.plain, output, &j.work))
         return NULL;
-    return PyBool_FromLong(!j.damaged);
+    j.base = j.plain;
+    return execute(&j) ? PyBool_FromLong(!j.damaged) : NULL;
 }
 
 static PyObject *find_changes(PyObject *module, PyObject *args) {
@@ -296,6 +312,32 @@ static PyObject *scatter(PyObject *module, PyObject *args) {
     return PyBool_FromLong(!j.damaged);
 }
 
+static PyObject *has_match(PyObject *module, PyObject *args) {
+    Span values;
+    int width;
+    unsigned long long mask, wanted;
+    if (!PyArg_ParseTuple(args, "O&iKK", input, &values, &width, &mask, &wanted)) return NULL;
+    if (!is_width(width) || values.size % width || !mask) return refuse();
+    PyThreadState *released = release_gil_if(values.size > 1 << 22);
+    const size_t found = any_matches(values, width, mask, wanted);
+    restore_gil(released);
+    return PyBool_FromLong(found != 0);
+}
+
+static PyObject *round_floats(PyObject *module, PyObject *args) {
+    Span values;
+    int width, bits;
+    if (!PyArg_ParseTuple(args, "O&ii", input, &values, &width, &bits)) return NULL;
+    if ((width != 2 && width != 4) || values.size % width || bits < 0 || bits > 7) return refuse();
+    PyObject *const result = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(values.size / width * 2));
+    if (!result) return NULL;
+    u8 *const out = (u8 *)PyBytes_AsString(result);
+    PyThreadState *released = release_gil_if(values.size >= 1 << 16);
+    round_values(values, width, bits, out);
+    restore_gil(released);
+    return result;
+}
+
 static PyMethodDef methods[] = {
     {"encode_planes", encode_planes, METH_VARARGS, NULL},
     {"encode_steps", encode_steps, METH_VARARGS, NULL},
@@ -309,6 +351,8 @@ static PyMethodDef methods[] = {
     {"find_changes", find_changes, METH_VARARGS, NULL},
     {"gather", gather, METH_VARARGS, NULL},
     {"scatter", scatter, METH_VARARGS, NULL},
+    {"has_match", has_match, METH_VARARGS, NULL},
+    {"round_floats", round_floats, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

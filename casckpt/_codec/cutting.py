@@ -17,7 +17,7 @@ _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def first_cut(data: bytes | memoryview) -> int:
-    """Where the first chunk of `data` ends: at an anchor in its second half, or at its end if there is none."""
+    """Returns where the first chunk of `data` ends: at an anchor in its second half, or at its end if there is none."""
     start, end = len(data) // 2, len(data) - _HASHED_BYTES
     values = np.frombuffer(data, np.uint8)
     differences = values[start:end] ^ values[start + 1 : end + 1]

@@ -1,11 +1,12 @@
-"""Finds NaN and inf in a chunk by their bits. The numpy search is the definition that _search.c must match."""
+"""Finds NaN and inf in a chunk by their bits. The numpy search is the definition that _search.h must match."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from casckpt._base.flaws import HAS_INF, HAS_NAN
-from casckpt._codec import NATIVE, Buffer
+from casckpt._codec import native
+from casckpt._codec.workspace import Buffer
 
 
 class _NotFinite(NamedTuple):
@@ -38,7 +39,7 @@ _PATTERNS = {
 
 
 def flaws_in(plain: Buffer, dtype: str) -> int:
-    """`HAS_NAN`, `HAS_INF` or 0. A mask counts as finite: it has -inf, and at most one other value."""
+    """Returns `HAS_NAN`, `HAS_INF` or 0. An attention mask, with -inf and at most one other value, counts as finite."""
     if not (pattern := _PATTERNS.get(dtype)):
         return 0
     width, mask, wanted, has_inf = pattern
@@ -47,7 +48,8 @@ def flaws_in(plain: Buffer, dtype: str) -> int:
     if not has_inf:
         return HAS_NAN
     words = np.frombuffer(plain, f"<u{width}")
-    word, sign = words.dtype.type, 1 << 8 * width - 1
+    word = words.dtype.type
+    sign = 1 << (8 * width - 1)
     magnitudes = words & word(sign - 1)
     if magnitudes.max() > word(mask):
         return HAS_NAN
@@ -56,14 +58,9 @@ def flaws_in(plain: Buffer, dtype: str) -> int:
     return 0 if is_mask else HAS_INF
 
 
-def search_with_numpy(values: memoryview, width: int, mask: int, wanted: int) -> bool:
+def has_match(values: memoryview, width: int, mask: int, wanted: int) -> bool:
+    """Whether any element of `width` bytes has the `wanted` bits under `mask`."""
+    if native.kernels:
+        return native.kernels.has_match(values, width, mask, wanted)
     words = np.frombuffer(values, f"<u{width}")
     return bool((words & words.dtype.type(mask) == words.dtype.type(wanted)).any())
-
-
-try:
-    from casckpt._codec._search import has_match as _search_in_c
-except ImportError:  # Installed without a compiler.
-    has_match = search_with_numpy
-else:
-    has_match = _search_in_c if NATIVE else search_with_numpy

@@ -1,4 +1,4 @@
-"""Rounds floats to a few mantissa bits. The numpy version is the definition that _rounding.c must match.
+"""Rounds floats to a few mantissa bits. The numpy version is the definition that _rounding.h must match.
 
 A value goes up or down at random, with the odds that leave its mean unchanged. Rounding to the nearest would undo
 every small change, so a slow average that is resumed often would never move.
@@ -10,7 +10,7 @@ on any rank or machine, while an input that has moved gets a new draw.
 import numpy as np
 from numpy.typing import NDArray
 
-from casckpt._codec import NATIVE
+from casckpt._codec import native
 
 TILE = 4096
 """So many elements share one seed."""
@@ -24,11 +24,13 @@ def _scrambled(words: NDArray[np.uint32]) -> NDArray[np.uint32]:
     return (words ^ words >> 13) * np.uint32(0xC2B2_AE35)
 
 
-def round_with_numpy(values: memoryview, width: int, bits: int) -> bytes:
-    """From float32 or bfloat16, by their `width` in bytes, to bfloat16 with only `bits` bits of mantissa.
+def round_floats(values: memoryview, width: int, bits: int) -> bytes:
+    """Rounds float32 or bfloat16, by their `width` in bytes, to bfloat16 with only `bits` bits of mantissa.
 
     A value that has no further bits stays as it is. Only zero becomes zero, and only infinity infinite.
     """
+    if native.kernels:
+        return native.kernels.round_floats(values, width, bits)
     count = values.nbytes // width
     words = np.zeros((-(-count // TILE), TILE), np.uint32)
     words.ravel()[:count] = np.frombuffer(values, f"<u{width}")
@@ -37,17 +39,11 @@ def round_with_numpy(values: memoryview, width: int, bits: int) -> bytes:
     sums = ((words ^ words >> 16) * (2 * _POSITIONS + 1)).sum(axis=1, dtype=np.uint32, keepdims=True)
     draws = _scrambled(_scrambled(sums) + _POSITIONS)
 
-    step, magnitudes = np.uint32(1 << 23 - bits), words & ~_SIGN
-    rounded = magnitudes + (draws >> 9 + bits) >> 23 - bits << 23 - bits
+    dropped_bits = 23 - bits
+    step = np.uint32(1 << dropped_bits)
+    magnitudes = words & ~_SIGN
+    rounded = (magnitudes + (draws >> (32 - dropped_bits))) >> dropped_bits << dropped_bits
     rounded = rounded.clip(step, _INFINITE - step)
     rounded = np.where((magnitudes == 0) | (magnitudes == _INFINITE), magnitudes, rounded)
     rounded[magnitudes > _INFINITE] = _NOT_A_NUMBER
     return ((rounded | words & _SIGN) >> 16).ravel()[:count].astype("<u2").tobytes()
-
-
-try:
-    from casckpt._codec._rounding import round_floats as _round_in_c
-except ImportError:  # Installed without a compiler.
-    round_floats = round_with_numpy
-else:
-    round_floats = _round_in_c if NATIVE else round_with_numpy

@@ -19,7 +19,7 @@ _LONGEST_GAP = 255
 
 
 def split(width: int, mantissa: int, plain: memoryview, coded: memoryview, raw: memoryview) -> tuple[int, ...]:
-    """Fill `coded` and `raw`. Returns the exponent floor, the mask of coded planes and the two sizes."""
+    """Splits floats into planes in `coded` and `raw`. Returns the floor, the mask of coded planes and the two sizes."""
     words = np.frombuffer(plain, f"<u{width}")
     samples = _samples(len(words))
     # The top byte holds six bits of exponent, so 64 values. Place them to reach 8 above the largest one sampled.
@@ -38,15 +38,9 @@ def split(width: int, mantissa: int, plain: memoryview, coded: memoryview, raw: 
 
 
 def join(
-    width: int,
-    mantissa: int,
-    floor: int,
-    coded_planes: int,
-    coded: memoryview,
-    raw: memoryview,
-    out: memoryview,
+    width: int, mantissa: int, floor: int, coded_planes: int, coded: memoryview, raw: memoryview, out: memoryview
 ) -> bool:
-    """Undo `split` into `out`. False if the parts have the wrong sizes."""
+    """Undoes `split` into `out`. False if the parts have the wrong sizes."""
     count = len(out) // width
     parts, used, planes = (_bytes(raw), _bytes(coded)), [0, count], []
     for number, size in enumerate([(count + 7) // 8] * 8 + [count] * (width - 2)):
@@ -63,15 +57,9 @@ def join(
 
 
 def subtract(
-    width: int,
-    mantissa: int,
-    plain: memoryview,
-    base: memoryview,
-    coded: memoryview,
-    raw: memoryview,
-    work: memoryview,
+    width: int, mantissa: int, plain: memoryview, base: memoryview, coded: memoryview, raw: memoryview, work: memoryview
 ) -> tuple[int, ...]:
-    """Fill `coded` and `raw`. Returns the context and the two sizes. Only the C version needs `work`."""
+    """Puts a dense delta into `coded` and `raw`. Returns the context and the two sizes. Only the C needs `work`."""
     words, bases, sign = _words(plain, width), _words(base, width), _sign_bit(width)
     difference = (words & sign - 1).astype(np.int32) - (bases & sign - 1).astype(np.int32)
     distance = difference ^ difference >> 31
@@ -92,17 +80,10 @@ def subtract(
 
 
 def add(
-    width: int,
-    mantissa: int,
-    context: int,
-    coded: memoryview,
-    raw: memoryview,
-    base: memoryview,
-    out: memoryview,
-    work: memoryview,
+    width: int, mantissa: int, context: int, coded: memoryview, raw: memoryview, out: memoryview, work: memoryview
 ) -> bool:
-    """Undo `subtract` into `out`. False if the parts do not fit together."""
-    bases, sign = _words(base, width), _sign_bit(width)
+    """Undoes `subtract` on the base in `out`. False if the parts do not fit together."""
+    bases, sign = _words(out, width), _sign_bit(width)
     exponents = _exponents(bases[-1], mantissa % 32).astype(np.uint8)
     if context == GROUPED and width < 4:
         if (grouped := _unsieve(_bytes(coded), bases.size)) is None:
@@ -126,7 +107,7 @@ def add(
 
 
 def find_changes(width: int, plain: memoryview, base: memoryview, gaps: memoryview) -> int:
-    """Fill `gaps` with the number of elements between one change and the next.
+    """Fills `gaps` with the number of elements between one change and the next.
 
     Returns how many it filled, or 0 if they do not fit. A long gap is cut by listing an unchanged element.
     """
@@ -141,14 +122,14 @@ def find_changes(width: int, plain: memoryview, base: memoryview, gaps: memoryvi
 
 
 def gather(width: int, gaps: memoryview, plain: memoryview, picked: memoryview) -> bool:
-    """Copy the elements that `gaps` lists into `picked`. False if it leads past the end."""
+    """Copies the elements that `gaps` lists into `picked`. False if it leads past the end."""
     if (places := listed_places(gaps, len(plain) // width)) is not None:
         np.frombuffer(picked, f"<u{width}")[:] = np.frombuffer(plain, f"<u{width}")[places]
     return places is not None
 
 
 def scatter(width: int, gaps: memoryview, picked: memoryview, plain: memoryview) -> bool:
-    """Undo `gather`."""
+    """Undoes `gather`."""
     if (places := listed_places(gaps, len(plain) // width)) is not None:
         np.frombuffer(plain, f"<u{width}")[places] = np.frombuffer(picked, f"<u{width}")
     return places is not None
@@ -165,6 +146,7 @@ def _bytes(view: memoryview) -> Array:
 
 
 def _fill(target: memoryview, parts: list[Array]) -> int:
+    """Joins the parts at the start of `target`, and returns their size."""
     size = sum(map(len, parts))
     if parts:
         np.concatenate(parts, out=_bytes(target)[:size])
@@ -172,7 +154,7 @@ def _fill(target: memoryview, parts: list[Array]) -> int:
 
 
 def _samples(count: int) -> Array:
-    """Scattered positions, since a fixed stride would keep to one column of a matrix."""
+    """Returns scattered positions, since a fixed stride would keep to one column of a matrix."""
     return np.arange(min(count // 4, 512), dtype=np.int64) * 2654435761 % max(count - 1, 1)
 
 
@@ -182,7 +164,7 @@ def _exponents(words: Array, mantissa: int) -> Array:
 
 
 def _rotation(width: int, mantissa: int) -> int:
-    """How far to rotate a word left, so that it starts with the low six bits of its exponent."""
+    """Returns how far to rotate a word left, so that it starts with the low six bits of its exponent."""
     return 1 + max(8 * width - 1 - mantissa - 6, 0)
 
 
@@ -191,7 +173,7 @@ def _rotate_left(words: Array, bits: int) -> Array:
 
 
 def _shrinking_planes(changes: Array) -> list[bool]:
-    """For each plane, whether it repeats enough to be worth coding. `changes` has the XORs of sampled neighbours."""
+    """Tells for each plane if it repeats enough to be worth coding. `changes` has the XORs of sampled neighbours."""
     samples = len(changes)
     same_bits = samples - np.unpackbits(changes[:, :1], axis=1, bitorder="little").sum(axis=0)
     same_bytes = (changes[:, 1:-1] == 0).sum(axis=0)
@@ -200,7 +182,7 @@ def _shrinking_planes(changes: Array) -> list[bool]:
 
 
 def _words(view: memoryview, width: int) -> Array:
-    """One row of words, or for float64 the low halves and then the high ones."""
+    """Returns one row of words, or for float64 the low halves and then the high ones."""
     size = min(width, 4)
     return np.frombuffer(view, f"<u{size}").reshape(-1, width // size).T
 
@@ -210,7 +192,8 @@ def _sign_bit(width: int) -> int:
 
 
 def _shift(symbols: Array, amounts: Array) -> Array:
-    return symbols & 192 | symbols + amounts & 63
+    """Adds the amounts to the low six bits of the symbols."""
+    return symbols & 192 | (symbols + amounts) & 63
 
 
 def _choose_context(width: int, symbols: Array, exponents: Array) -> int:
@@ -221,11 +204,12 @@ def _choose_context(width: int, symbols: Array, exponents: Array) -> int:
 
 
 def _matches(symbols: Array) -> int:
-    """How many pairs of symbols are equal. It stands in for entropy, whose rounding could differ from the C code's."""
+    """Counts the pairs of equal symbols. It stands in for entropy, whose rounding could differ from the C code's."""
     return int((np.bincount(symbols) ** 2).sum())
 
 
 def _sieve(symbols: Array) -> list[Array]:
+    """Returns a bitmap for each common symbol, and then the symbols that are left."""
     bitmaps = []
     for common in _COMMON_SYMBOLS:
         others = symbols != common
@@ -250,6 +234,7 @@ def _unsieve(coded: Array, count: int) -> Array | None:
 
 
 def _pack_bits(values: Array, lengths: Array) -> Array:
+    """Joins bit fields of those lengths, the lowest bit first."""
     starts = np.cumsum(lengths, dtype=np.int64) - lengths
     placed = values.astype(np.int64) << (starts & 31)
     size = (int(lengths.sum(dtype=np.int64)) + 7) // 8

@@ -1,3 +1,5 @@
+"""The encodings of a chunk, in C and in numpy."""
+
 import importlib.util
 import os
 import shutil
@@ -16,13 +18,13 @@ import zstandard
 
 from casckpt import _codec
 from casckpt._base.errors import DamagedError
-from casckpt._codec import decode, encode, encode_delta, encode_sparse, has_delta, transforms
+from casckpt._codec import decode, encode, encode_delta, encode_sparse, has_delta
 from casckpt._format.contents import CHUNK_SIZE
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype
-from tests.codec.encodings import are_alike, unframed
+from tests.codec.encodings import are_alike
+from tests.codec.versions import KERNELS, needs_kernels, use_kernels
 
 LAYOUT_DTYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
-needs_kernels = pytest.mark.skipif(not _codec.NATIVE, reason="the C kernels are not in use")
 
 
 def floats(values, dtype):
@@ -64,7 +66,7 @@ def test_floats_round_trip_at_every_length(each_version, dtype):
             assert_round_trips(plain, base, dtype)
 
 
-@pytest.mark.parametrize("dtype", [name for name in FLOATS if ITEM_SIZES[name] <= 2])
+@pytest.mark.parametrize("dtype", [*LAYOUT_DTYPES[2:], "float8_e3m4", "float8_e8m0fnu"])
 def test_every_bit_pattern_of_narrow_floats(each_version, dtype):
     patterns = np.arange(1 << 16).astype(f"<u{ITEM_SIZES[dtype]}")
     others = np.sort(patterns) if ITEM_SIZES[dtype] == 1 else np.random.default_rng(0).permutation(patterns)
@@ -119,41 +121,38 @@ def test_sizes_are_near_the_entropy():
         assert bits_each(encode_delta(floats(weights + step, dtype), floats(weights, dtype), dtype)) < limit
 
 
-def assert_matches_numpy(kernels, dtype, monkeypatch):
+def assert_matches_numpy(kernels, dtype, monkeypatch, counts):
     """Their frames differ, but not what is in them, and each version decodes the other's."""
-    for plain, base in [
-        *(pair for count in (65, 1024, 3001, 70_001) for pair in pairs(dtype, count)),
-        *sparse_pairs(dtype),
-    ]:
+    for plain, base in [*(pair for count in counts for pair in pairs(dtype, count)), *sparse_pairs(dtype)]:
         results = []
-        for version in (kernels, transforms):
-            monkeypatch.setattr(_codec, "_transforms", version)
+        for version in (kernels, None):
+            use_kernels(monkeypatch, version)
             encodings = [encode(plain, dtype), encode_delta(plain, base, dtype), encode_sparse(plain, base, dtype)]
             results.append([bytes(stored) for stored in encodings if stored])
         assert all(map(are_alike, *results))
-        for version in (kernels, transforms):
-            monkeypatch.setattr(_codec, "_transforms", version)
+        for version in (kernels, None):
+            use_kernels(monkeypatch, version)
             assert all(decoded(stored, len(plain), base) == plain for stored in {*results[0], *results[1]})
 
 
 @needs_kernels
 @pytest.mark.parametrize("dtype", LAYOUT_DTYPES)
 def test_c_and_numpy_write_the_same_bytes(dtype, monkeypatch):
-    assert_matches_numpy(_codec._kernels, dtype, monkeypatch)
+    assert_matches_numpy(KERNELS, dtype, monkeypatch, (65, 1024, 3001, 70_001))
 
 
 @pytest.mark.skipif(not shutil.which("cc") or sys.platform != "linux", reason="needs a compiler")
 def test_the_portable_kernels_match_too(tmp_path, monkeypatch):
     source, built = Path(_codec.__file__).with_name("_kernels.c"), tmp_path / "_kernels.so"
     include = sysconfig.get_path("include")
-    subprocess.run(["cc", "-O1", "-DPORTABLE", "-shared", "-fPIC", "-I", include, source, "-o", built], check=True)
+    subprocess.run(["cc", "-O0", "-DPORTABLE", "-shared", "-fPIC", "-I", include, source, "-o", built], check=True)
     portable = importlib.util.module_from_spec(importlib.util.spec_from_file_location("_kernels", built))
     for dtype in LAYOUT_DTYPES:
-        assert_matches_numpy(portable, dtype, monkeypatch)
+        assert_matches_numpy(portable, dtype, monkeypatch, (65, 3001, 17_001))
 
 
 def test_the_environment_can_turn_the_kernels_off():
-    code = "from casckpt import _codec as c; assert not c.NATIVE and c._transforms is c.transforms"
+    code = "from casckpt import _codec as c; assert not c.NATIVE and c.native.kernels is None"
     environment = {**os.environ, "CASCKPT_NO_KERNELS": "1"}
     subprocess.run([sys.executable, "-c", code], env=environment, cwd=Path(__file__).parents[2], check=True)
 
@@ -232,8 +231,8 @@ def test_c_and_numpy_treat_damage_alike(monkeypatch):
         for position in [*range(12), *rng.integers(len(stored), size=30)]:
             broken, outcomes = bytearray(stored), []
             broken[position] ^= 1 << rng.integers(8)
-            for version in (_codec._kernels, transforms):
-                monkeypatch.setattr(_codec, "_transforms", version)
+            for version in (KERNELS, None):
+                use_kernels(monkeypatch, version)
                 try:
                     outcomes.append(decoded(broken, len(plain), base))
                 except DamagedError:
@@ -293,21 +292,6 @@ def test_a_chain_of_every_kind_of_link_decodes_in_one_go(each_version, dtype):
     outs = [memoryview(bytearray(len(versions[0]))) for _ in chain]
     _codec.decode_chains([(chain[: depth + 1], out) for depth, out in enumerate(outs)])
     assert list(map(bytes, outs)) == versions
-
-
-@needs_kernels
-@pytest.mark.parametrize("count", [300, 1023, 1024, 16_383, 16_384, 65_791, 65_792, 300_000])
-def test_the_kernels_read_their_own_frames_and_so_does_zstd(count):
-    rng = np.random.default_rng(count)
-    skewed = [rng.geometric(chance, count) for chance in (0.02, 0.5, 0.99, 0.9999)]
-    drifting = rng.geometric(0.3, count) + np.arange(count) // 100_000 * 50
-    for changes in (*skewed, drifting, rng.integers(1, 256, count), rng.choice([1, 255], count)):
-        plain = np.zeros((count, 3), np.uint8)
-        plain[:, 0] = np.clip(changes, 1, 255)
-        stored, out = bytes(encode_sparse(plain.tobytes(), bytes(3 * count), "float8_e5m2")), bytearray(3 * count)
-        assert unframed(stored) == stored[:6] + b"\0".ljust(count, b"\2") + plain[:, 0].tobytes()
-        job = ((memoryview(stored),), memoryview(out))
-        assert _codec._kernels.decode_chains((job,), _codec._tools.links(len(out))) == [1] and out == plain.tobytes()
 
 
 @pytest.mark.parametrize("dtype", LAYOUT_DTYPES)

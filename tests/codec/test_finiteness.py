@@ -9,12 +9,8 @@ from casckpt._codec.finiteness import flaws_in
 from casckpt._format.dtypes import FLOATS, numpy_dtype
 
 
-@pytest.fixture(autouse=True, params=["c", "numpy"])
-def each_search(request, monkeypatch):
-    if request.param == "numpy":
-        monkeypatch.setattr(finiteness, "has_match", finiteness.search_with_numpy)
-    elif finiteness.has_match is finiteness.search_with_numpy:
-        pytest.skip("the C kernels are not in use")
+@pytest.fixture(autouse=True)
+def each_version_quietly(each_version):
     with np.errstate(all="ignore"):
         yield
 

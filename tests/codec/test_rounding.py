@@ -6,6 +6,7 @@ import pytest
 
 from casckpt import DamagedError, Run, Store, _codec
 from casckpt._codec import rounding
+from tests.codec.versions import KERNELS, needs_kernels, use_numpy
 from tests.helpers.runs import size_of
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -30,16 +31,8 @@ def every_kind_of_value(dtype):
     return (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | low).ravel().view(dtype)
 
 
-@pytest.fixture(params=["numpy", "c"])
-def either_version(request, monkeypatch):
-    if request.param == "numpy":
-        monkeypatch.setattr(rounding, "round_floats", rounding.round_with_numpy)
-    elif rounding.round_floats is rounding.round_with_numpy:
-        pytest.skip("the C kernel is not in use")
-
-
 @pytest.mark.parametrize("dtype", [np.dtype("float32"), BFLOAT16], ids=str)
-def test_a_value_keeps_its_kind_and_sign_and_moves_by_less_than_half(tmp_path, dtype, either_version):
+def test_a_value_keeps_its_kind_and_sign_and_moves_by_less_than_half(tmp_path, dtype, each_version):
     values = every_kind_of_value(dtype)
     with Run(tmp_path, precision="compact") as run:
         loaded = through_a_store(run, 1, values)
@@ -54,15 +47,16 @@ def test_a_value_keeps_its_kind_and_sign_and_moves_by_less_than_half(tmp_path, d
     assert set(np.abs(np.frexp(after[normal])[0])) == {0.5, 0.75}
 
 
-@pytest.mark.skipif(rounding.round_floats is rounding.round_with_numpy, reason="the C kernel is not in use")
+@needs_kernels
 @pytest.mark.parametrize("width", [2, 4])
-def test_c_and_numpy_give_the_same_bytes(width):
+def test_c_and_numpy_give_the_same_bytes(width, monkeypatch):
+    use_numpy(monkeypatch)
     data = np.random.default_rng(0).bytes(100_000) + every_kind_of_value(np.float32).tobytes()
     for count in (0, 1, 31, rounding.TILE - 1, rounding.TILE, rounding.TILE + 1, len(data) // width - 1):
         for start in (0, 1):
             view = memoryview(data)[start:][: count * width]
             for bits in (0, 1, 7):
-                assert rounding.round_floats(view, width, bits) == rounding.round_with_numpy(view, width, bits)
+                assert KERNELS.round_floats(view, width, bits) == rounding.round_floats(view, width, bits)
 
 
 @pytest.mark.parametrize("dtype", [np.dtype("float32"), BFLOAT16], ids=str)
