@@ -7,8 +7,7 @@ tensor, or from piece to piece, is in a column.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from casckpt._base.allocation import cycle_collector_paused
@@ -32,8 +31,8 @@ from casckpt._format.contents import (
     Typed,
 )
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES
-from casckpt._format.frame import Frame, natural, require, typed
-from casckpt._format.legacy.body import is_older_body, open_older_body
+from casckpt._format.frame import MAGIC_SIZE, Frame, list_of, natural, require, typed
+from casckpt._format.legacy import body as legacy
 
 # Each format has its own letter, since a collector frees nothing while there is a body that it cannot read.
 BODY = Frame("manifest", b"CASCKPTB", 256 << 20)
@@ -65,19 +64,13 @@ class _PieceLayout(NamedTuple):
     stored_length: int
 
 
-@dataclass(frozen=True, eq=False)
-class _TensorLayout:
+class _TensorLayout(NamedTuple):
     """A tensor without its `meta` and its blobs."""
 
     dtype: str
     shape: _Shape
     kind: str
     pieces: list[_PieceLayout]
-
-    def stand_in(self) -> Tensor:
-        """A tensor of this layout, whose blobs name no chunks."""
-        pieces = [Piece(p.start, p.shape, Blob("", p.dtype, p.size, stored=b"")) for p in self.pieces]
-        return Tensor(self.dtype, self.shape, self.kind, pieces)
 
 
 class _ParsedFrame(bytes):
@@ -110,39 +103,26 @@ def seal_body(contents: Contents) -> bytes:
 
 def parse_body(data: bytes, *, one_rank: bool = False) -> Contents:
     """Reads a body of any format. With `one_rank`, tensors may lack the pieces that other ranks hold."""
+    older = legacy.FRAMES.get(bytes(data[:MAGIC_SIZE]))
 
     def parse(value: object) -> Contents:
-        body = typed(value, dict)
-        tensors = _tensors(body, _checked_layouts(body, one_rank))
-        frame = None if one_rank or is_older_body(data) else _ParsedFrame(data)
-        return _contents(body, tensors).knowing(tensors, frame)
+        body = legacy.upgrade_body(typed(value, dict)) if older else typed(value, dict)
+        tensors = _tensors(body, one_rank)
+        files = [_file(row, tensors) for row in typed(body["files"], list)]
+        contents = Contents(_tree(body["tree"], tensors), files, _tree(body["rng"], tensors), _tree(body["config"]))
+        return contents.knowing(tensors, None if one_rank or older else _ParsedFrame(data))
 
     with cycle_collector_paused():
-        return open_older_body(data, parse) if is_older_body(data) else BODY.open(data, parse)
+        return (older or BODY).open(data, parse)
 
 
 def check_body(data: bytes, *, one_rank: bool = False) -> None:
-    """Raises where `parse_body` would, for a body that was just sealed. It makes no object for each tensor."""
-
-    def check(value: object) -> None:
-        body = typed(value, dict)
-        layouts = _checked_layouts(body, one_rank)
-        stand_ins = {layout: layout.stand_in() for layout in set(layouts)}
-        for meta in _column(body, "metas", list, type(None)):
-            _meta(meta)
-        _contents(body, [stand_ins[layout] for layout in layouts])
-
+    """Raises if a reader would refuse what `seal_body` returned."""
     if not isinstance(data, _ParsedFrame):
-        BODY.open(data, check)
+        parse_body(data, one_rank=one_rank)
 
 
-def _contents(body: dict[str, object], tensors: list[Tensor]) -> Contents:
-    files = [_file(row, tensors) for row in typed(body["files"], list)]
-    tree, rng, config = _tree(body["tree"], tensors), _tree(body["rng"], tensors), _tree(body["config"], None)
-    return Contents(tree, files, rng, config)
-
-
-def _collide(keys: Collection[Tree]) -> bool:
+def _hashes_collide(keys: Collection[Tree]) -> bool:
     return len(keys) > _MAX_EQUAL_HASHES and max(Counter(map(hash, keys)).values()) > _MAX_EQUAL_HASHES
 
 
@@ -168,7 +148,7 @@ def _flatten(tree: Tree, numbers: dict[Tensor, int] | None, depth: int = 0) -> o
         return [_RANKS, *[_flatten(child, numbers, depth) for child in tree.values]]
     if isinstance(tree, (list, tuple)):
         return [_COLLECTIONS.index(type(tree)), *[_flatten(child, numbers, depth) for child in tree]]
-    if _collide(tree):
+    if _hashes_collide(tree):
         raise UsageError(f"over {_MAX_EQUAL_HASHES} keys of a dict or set have the same hash; use text for them")
     keys = [_flatten(key, None, depth) for key in tree]
     if not isinstance(tree, dict):
@@ -177,7 +157,8 @@ def _flatten(tree: Tree, numbers: dict[Tensor, int] | None, depth: int = 0) -> o
     return [_DICT, *itertools.chain.from_iterable(zip(keys, children, strict=True))]
 
 
-def _tree(value: object, tensors: list[Tensor] | None, depth: int = 0) -> Tree:
+def _tree(value: object, tensors: list[Tensor] | None = None, depth: int = 0) -> Tree:
+    """Undoes `_flatten`. `tensors` is None where no tensor may stand."""
     if value is None or isinstance(value, (str, int, float, bytes)):
         return value
     require(depth <= _MAX_STORED_DEPTH, _TOO_DEEP)
@@ -196,7 +177,7 @@ def _tree(value: object, tensors: list[Tensor] | None, depth: int = 0) -> Tree:
     if code in (_DICT, _SET, _FROZENSET):
         stored = rest[::2] if code == _DICT else rest
         keys = [key if type(key) is str else _tree(key, None, depth + 1) for key in stored]
-        require(not _collide(keys), "too many of its keys have the same hash")
+        require(not _hashes_collide(keys), "too many of its keys have the same hash")
         if code != _DICT:
             return _COLLECTIONS[code](keys)
         return dict(zip(keys, [_tree(child, tensors, depth + 1) for child in rest[1::2]], strict=True))
@@ -215,55 +196,50 @@ def _layout_row(tensor: Tensor) -> object:
     return tensor.dtype, tensor.shape, tensor.kind, tuple(boxes)
 
 
-def _checked_layouts(body: dict[str, Any], one_rank: bool) -> list[_TensorLayout]:
-    """Checks the columns against each other, and returns each tensor's layout."""
+def _tensors(body: dict[str, Any], one_rank: bool) -> list[Tensor]:
+    """Makes the tensors from the columns, once those agree with each other."""
     numbers = _column(body, "tensors", int)
-    known = {number: _layout(row, one_rank) for number, row in enumerate(_column(body, "layouts", list))}
+    known = {number: _tensor_layout(row, one_rank) for number, row in enumerate(_column(body, "layouts", list))}
     layouts = [known[number] for number in numbers]
     names, stored = _column(body, "names", str), _column(body, "stored", bytes)
     metas, flaws = _column(body, "metas", list, type(None)), _column(body, "flaws", int, type(None))
-    pieces = sum(len(layout.pieces) for layout in layouts)
-    is_even = len(layouts) == len(metas) and pieces == len(names) == len(stored) == len(flaws)
+    piece_count = sum(len(layout.pieces) for layout in layouts)
+    is_even = len(layouts) == len(metas) and piece_count == len(names) == len(stored) == len(flaws)
     require(is_even, "its columns differ in length")
     require({None, 0, HAS_INF, HAS_NAN}.issuperset(flaws), "a piece has an unknown flaw")
     lengths = [piece.stored_length for layout in layouts for piece in layout.pieces]
     require(lengths == list(map(len, stored)), _WRONG_LENGTH)
-    return layouts
 
-
-def _tensors(body: dict[str, Any], layouts: list[_TensorLayout]) -> list[Tensor]:
-    blobs = zip(body["names"], body["stored"], body["flaws"], strict=True)
+    blobs = zip(names, stored, flaws, strict=True)
     tensors = []
-    for layout, meta in zip(layouts, body["metas"], strict=True):
+    for layout, meta in zip(layouts, metas, strict=True):
         pieces = []
         for start, shape, dtype, size, _ in layout.pieces:
-            name, stored, flaws = next(blobs)
-            pieces.append(Piece(start, shape, Blob(name, dtype, size, stored, flaws)))
-        tensors.append(Tensor(layout.dtype, layout.shape, layout.kind, tuple(pieces), _meta(meta)))
+            name, data, flaw = next(blobs)
+            pieces.append(Piece(start, shape, Blob(name, dtype, size, data, flaw)))
+        parsed_meta = NO_META if meta is None else typed(_tree(meta), dict)
+        tensors.append(Tensor(layout.dtype, layout.shape, layout.kind, tuple(pieces), parsed_meta))
     return tensors
 
 
-def _meta(value: object) -> Mapping[str, Tree]:
-    return NO_META if value is None else typed(_tree(value, None), dict)
-
-
 def _column(body: dict[str, object], key: str, *types: type) -> list[Any]:
+    """Returns a column of the body, once its items have those types."""
     column = typed(body[key], list)
     require(len(column) <= _MAX_ROWS, f"it has over {_MAX_ROWS:,} tensors or pieces")
     require(set(types).issuperset(map(type, column)), f"its column of {key} holds something else")
     return column
 
 
-def _layout(row: list[Any], one_rank: bool) -> _TensorLayout:
+def _tensor_layout(row: list[Any], one_rank: bool) -> _TensorLayout:
     dtype, sizes, kind, box_rows = row
     require(dtype in ITEM_SIZES, "a tensor has an unknown dtype")
     shape = _shape(sizes)
-    boxes = [_box(box_row, dtype, shape) for box_row in typed(box_rows, list)]
+    boxes = [_piece_layout(box_row, dtype, shape) for box_row in typed(box_rows, list)]
     require(one_rank or covers(boxes, shape), "a tensor's pieces do not cover it exactly")
     return _TensorLayout(dtype, shape, typed(kind, str), boxes)
 
 
-def _box(row: object, tensor_dtype: str, whole: _Shape) -> _PieceLayout:
+def _piece_layout(row: object, tensor_dtype: str, whole: _Shape) -> _PieceLayout:
     dtype, *corners = typed(row, list)
     start, shape = map(_shape, corners) if corners else ((0,) * len(whole), whole)
     require(len(start) == len(shape) == len(whole), "a piece has other dimensions")
@@ -277,13 +253,14 @@ def _box(row: object, tensor_dtype: str, whole: _Shape) -> _PieceLayout:
 
 
 def _shape(value: object) -> _Shape:
-    shape = tuple(map(natural, typed(value, list)))
+    shape = tuple(list_of(natural, value))
     require(len(shape) <= MAX_DIMENSIONS, "a tensor has too many dimensions")
     require(math.prod(filter(None, shape)) < 2**59, "a tensor is too large")
     return shape
 
 
 def _stored_length(size: int) -> int:
+    """Returns how long the `stored` of a blob of that size is."""
     return size if size <= INLINE_SIZE else -(-size // CHUNK_SIZE) * ID_SIZE
 
 
@@ -311,7 +288,8 @@ def covers(pieces: Sequence[Piece | _PieceLayout], shape: _Shape) -> bool:
 
 
 def _file_row(file: File, numbers: dict[Tensor, int]) -> list[object]:
-    name, rest = file.rest[0].name if file.rest else "", [[blob.size, blob.stored] for blob in file.rest]
+    name = file.rest[0].name if file.rest else ""
+    rest = [[blob.size, blob.stored] for blob in file.rest]
     spans = [[span.offset, span.name, numbers[span.tensor]] for span in file.spans]
     return [file.path, file.mode, file.mtime, file.link, name, rest, spans]
 
@@ -333,8 +311,8 @@ def _file(row: object, tensors: list[Tensor]) -> File:
     file = File(typed(path, str), rest, spans, mode, mtime, link)
     end = 0
     for span in spans:
-        whole = [piece.shape for piece in span.tensor.pieces] == [span.tensor.shape]
-        require(rest and whole and span.offset >= end, "a file's tensors overlap or are incomplete")
+        is_whole = [piece.shape for piece in span.tensor.pieces] == [span.tensor.shape]
+        require(rest and is_whole and span.offset >= end, "a file's tensors overlap or are incomplete")
         end = span.offset + span.tensor.nbytes
     require(end <= file.size, "a tensor lies outside its file")
     return file

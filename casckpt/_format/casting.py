@@ -19,6 +19,7 @@ class OutOfRangeError(UsageError):
 
 
 def cast(array: Array, dtype: str) -> Array:
+    """Converts the values to that type, without looking at their range."""
     target = numpy_dtype(dtype)
     if array.dtype == target:
         return array

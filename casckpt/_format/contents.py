@@ -20,6 +20,7 @@ from casckpt._format.dtypes import ITEM_SIZES
 
 Buffer = bytes | bytearray | memoryview
 Path = tuple[Any, ...]
+"""The keys and indexes that lead to a node of a tree."""
 Read = Callable[[int, int], Buffer]
 """Gives the flat bytes at an offset and of a size."""
 
@@ -41,7 +42,7 @@ class Blob:
     """A stored run of `size` bytes of `dtype` elements, cut into chunks of `CHUNK_SIZE`."""
 
     name: str
-    """Pairs it with its predecessor in the step before, for deltas. Need not be unique."""
+    """The name by which the next step finds a base for its deltas. It need not be unique."""
     dtype: str
     size: int
     stored: bytes
@@ -51,13 +52,14 @@ class Blob:
 
     @property
     def ids(self) -> list[bytes]:
+        """The ids of its chunks. A blob that is kept in the manifest has none."""
         stored = self.stored
         if self.size <= INLINE_SIZE:
             return []
         return [stored[start : start + ID_SIZE] for start in range(0, len(stored), ID_SIZE)]
 
     def chunks(self) -> Iterator[tuple[bytes, int, int]]:
-        """Each stored chunk's id, offset and size."""
+        """Yields each stored chunk's id, offset and size."""
         for number, chunk_id in enumerate(self.ids):
             offset = number * CHUNK_SIZE
             yield chunk_id, offset, min(CHUNK_SIZE, self.size - offset)
@@ -71,10 +73,10 @@ class LiveBlob:
     dtype: str
     size: int
     read: Read
-    """Both arguments are multiples of the item size, and the result may be a view of the owner's memory.
+    """Gives the bytes at an offset and of a size, both multiples of the item size, perhaps as a view of live memory.
 
     It may be asked for the same bytes again. Any thread may call it, unless it has a `device`.
-    Staging points it at the snapshot.
+    Taking the snapshot replaces it with one that reads the copy.
     """
 
 
@@ -96,6 +98,7 @@ class Piece(Generic[B]):
     blob: B
 
     def with_blob(self, blob: AnyBlob) -> "Piece[Any]":
+        """Returns a copy with another blob. A subclass keeps its other fields."""
         whole: Piece[Any] = self
         return Piece(self.start, self.shape, blob) if type(self) is Piece else replace(whole, blob=blob)
 
@@ -120,6 +123,7 @@ class Tensor(Generic[B]):
 
     @staticmethod
     def whole(kind: str, shape: tuple[int, ...], blob: AnyBlob, meta: Mapping[str, Any] = NO_META) -> "Tensor[Any]":
+        """Returns a tensor of one piece."""
         return Tensor(blob.dtype, shape, kind, (Piece(_origin(len(shape)), shape, blob),), meta or NO_META)
 
     def with_pieces(self, pieces: Iterable[Piece[Any]]) -> "Tensor[Any]":
@@ -188,11 +192,11 @@ class File(Generic[B]):
     """The bytes outside `spans`, joined and then cut into blobs of one name. Only a regular file has any, and it has
     at least one."""
     spans: list[Span[B]] = field(default_factory=list)
-    """In ascending order, without overlap."""
+    """The tensors in it, in ascending order and without overlap."""
     mode: int = 0o777
     """Its permission bits."""
     mtime: int | None = None
-    """In nanoseconds since 1970, if the step is an image of a folder."""
+    """Its time of modification in nanoseconds since 1970, if the step is an image of a folder."""
     link: str | None = None
     """A link's target."""
 
@@ -217,20 +221,20 @@ class Contents:
     """The body that it was parsed from, if a store may take that as it is."""
 
     def knowing(self, tensors: Iterable[Tensor[Any]], frame: bytes | None = None) -> "Contents":
-        """Returns itself, with the result of `tensors` noted, for a maker that has them at hand."""
+        """Notes the result of `tensors`, for a maker that has them at hand, and returns itself."""
         object.__setattr__(self, "_tensors", tuple(tensors))
         object.__setattr__(self, "frame", frame)
         return self
 
     def tensors(self) -> Sequence[Tensor[Any]]:
-        """Each tensor once, in a stable order. Only the first call walks the tree."""
+        """Returns each tensor once, in a stable order. Only the first call walks the tree."""
         if self._tensors is None:
             in_files = (span.tensor for file in self.files for span in file.spans)
             self.knowing(dict.fromkeys([*tensors_in([self.tree, self.rng]), *in_files]))
         return self._tensors or ()
 
     def blobs(self) -> Sequence[Any]:
-        """Each blob once, live or stored, in a stable order."""
+        """Returns each blob once, live or stored, in a stable order."""
         if self._blobs is None:
             found = [piece.blob for tensor in self.tensors() for piece in tensor.pieces]
             found += [blob for file in self.files for blob in file.rest]
@@ -241,7 +245,7 @@ class Contents:
         return [blob for blob in self.blobs() if isinstance(blob, LiveBlob)]
 
     def with_blobs(self, new: Mapping[Any, AnyBlob]) -> "Contents":
-        """A copy in which those blobs are replaced."""
+        """Returns a copy in which those blobs are replaced."""
 
         def replaced(piece: Piece[Any]) -> Piece[Any]:
             return piece.with_blob(new[piece.blob]) if piece.blob in new else piece
@@ -251,7 +255,7 @@ class Contents:
         return replace(self, files=files).with_tensors(tensors).knowing(tensors.values())
 
     def with_tensors(self, new: Mapping[Tensor[Any], Tensor[Any]]) -> "Contents":
-        """A copy in which those tensors are replaced. Ties stay."""
+        """Returns a copy in which those tensors are replaced. Ties stay."""
         if not new:
             return self
         tree, rng = (map_tensors(tree, lambda _, tensor: new.get(tensor, tensor)) for tree in (self.tree, self.rng))
@@ -283,30 +287,30 @@ class Fetcher(Protocol):
         """Decodes each blob into its writable, flat byte view of `blob.size`. Pass many at once."""
 
     def stream(self, blobs: Sequence[Blob]) -> Iterator[Buffer]:
-        """The blobs' chunks in order, in bounded memory. An empty blob yields nothing."""
+        """Yields the blobs' chunks in order, in bounded memory. An empty blob yields nothing."""
 
 
 def bare(tree: Tree) -> Tree:
-    """The value inside any `Typed` nodes. A packed container stays as it is."""
+    """Returns the value inside any `Typed` nodes. A packed container stays as it is."""
     while isinstance(tree, Typed) and tree.kind != PACKED:
         tree = tree.value
     return tree
 
 
 def entries_of(tree: Tree) -> dict[Any, Tree]:
-    """The dict inside any `Typed` nodes, or an empty one if something else is there."""
+    """Returns the dict inside any `Typed` nodes, or an empty one if something else is there."""
     tree = bare(tree)
     return tree if isinstance(tree, dict) else {}
 
 
 def items_of(tree: Tree) -> Sequence[Tree]:
-    """The list or tuple inside any `Typed` nodes, or an empty one if something else is there."""
+    """Returns the list or tuple inside any `Typed` nodes, or an empty one if something else is there."""
     tree = bare(tree)
     return tree if isinstance(tree, list | tuple) else ()
 
 
 def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
-    """Every tensor and scalar (a set counts as one) with its path. Each rank's value has the same path."""
+    """Yields every tensor and scalar (a set counts as one) with its path. Each rank's value has the same path."""
     if isinstance(tree, (dict, list, tuple)):
         for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from leaves(child, (*path, key))
@@ -320,6 +324,7 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Tree]]:
 
 
 def tensors_in(tree: Tree) -> list[Tensor[Any]]:
+    """Returns the tensors of a tree in order. A tied one is listed for each of its places."""
     found: list[Tensor[Any]] = []
     _collect_tensors([tree], found)
     return found
@@ -341,7 +346,7 @@ def _collect_tensors(trees: Iterable[Tree], found: list[Tensor[Any]]) -> None:
 
 
 def map_nodes(tree: Tree, change: Callable[[Path, Any], Tree], path: Path = ()) -> Tree:
-    """A copy of the tree with each node replaced, after those below it."""
+    """Returns a copy of the tree with each node replaced, after those below it."""
     if isinstance(tree, dict):
         tree = {key: map_nodes(child, change, (*path, key)) for key, child in tree.items()}
     elif isinstance(tree, (list, tuple)):
@@ -354,7 +359,7 @@ def map_nodes(tree: Tree, change: Callable[[Path, Any], Tree], path: Path = ()) 
 
 
 def map_tensors(tree: Tree, change: Callable[[Path, Tensor[Any]], Tree], path: Path = ()) -> Tree:
-    """A copy of the tree with each tensor replaced."""
+    """Returns a copy of the tree with each tensor replaced."""
     return map_nodes(tree, lambda at, node: change(at, node) if isinstance(node, Tensor) else node, path)
 
 

@@ -42,7 +42,7 @@ _FLOAT_ALIASES = {
 
 
 def parse_float_dtype(given: object) -> str:
-    """The name of a float type as users write it: `BF16`, `fp32`, `torch.bfloat16`, `numpy.float16`."""
+    """Returns the name of a float type that a user wrote as `BF16`, `fp32`, `torch.bfloat16` or `numpy.float16`."""
     text = str(getattr(given, "__name__", given)).strip().lower().rpartition(".")[2]
     name = _FLOAT_ALIASES.get(text, text)
     if name in FLOATS:

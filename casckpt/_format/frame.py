@@ -1,8 +1,9 @@
-"""The envelope of all metadata: a magic number, msgpack under zstd, and a hash."""
+"""The envelope of all metadata, which is a magic number, msgpack under zstd, and a hash; and checks for its values."""
 
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TypeVar
 
 import msgpack
@@ -17,18 +18,23 @@ T = TypeVar("T")
 _HASH_SIZE = 32
 MAGIC_SIZE = 8
 # Decoded bytes for each stored one, so that a small object cannot claim much memory. Ids hardly compress.
-MAX_EXPANSION = 32
+_MAX_EXPANSION = 32
 
 
+@dataclass(frozen=True)
 class Frame:
-    """One kind of frame. `limit` bounds it both as stored and as decoded."""
+    """Writes and reads one kind of frame."""
 
-    def __init__(self, what: str, magic: bytes, limit: int) -> None:
-        self.what, self.magic, self.limit = what, magic, limit
+    what: str
+    """Its name in error messages."""
+    magic: bytes
+    limit: int
+    """The most bytes that it may take, both as stored and as decoded."""
 
     def seal(self, value: object) -> bytes:
+        """Returns the frame that holds `value`."""
         packed = pack(value)
-        head = self.magic + zstandard.compress(packed, 3).ljust(len(packed) // MAX_EXPANSION, b"\0")
+        head = self.magic + zstandard.compress(packed, 3).ljust(len(packed) // _MAX_EXPANSION, b"\0")
         if max(len(packed), len(head) + _HASH_SIZE) > self.limit:
             raise UsageError(
                 f"the {self.what} would take {format_size(len(packed))}, and {format_size(self.limit)} is the "
@@ -37,6 +43,7 @@ class Frame:
         return head + blake3(head).digest()
 
     def check_size(self, size: int) -> None:
+        """Raises if no frame of this kind has that size, so that a reader need not fetch it."""
         if not MAGIC_SIZE + _HASH_SIZE < size <= self.limit:
             raise DamagedError(f"its {self.what} has {size} bytes, outside the limits of the format")
 
@@ -48,7 +55,7 @@ class Frame:
             raise DamagedError(f"its {self.what} fails its hash")
         with self._parsing():
             compressed = head[MAGIC_SIZE:]
-            limit = min(self.limit, MAX_EXPANSION * len(data))
+            limit = min(self.limit, _MAX_EXPANSION * len(data))
             require(0 < zstandard.frame_content_size(compressed) <= limit, "its decoded size is past the limit")
             return parse(unpack(zstandard.decompress(compressed)))
 
@@ -72,23 +79,41 @@ def pack(value: object) -> bytes:
 
 
 def unpack(packed: bytes) -> object:
+    """Undoes `pack`, in memory that is bounded by the input's size."""
     # A dry run first: msgpack allocates each array for the length that it claims, before it finds the items missing.
     msgpack.Unpacker(io.BytesIO(packed), max_buffer_size=len(packed)).skip()
     return msgpack.unpackb(packed, unicode_errors="surrogatepass")
 
 
 def require(condition: object, problem: str) -> None:
+    """Raises `ValueError` unless the condition holds. In a parser, `Frame.open` reports that as damage."""
     if not condition:
         raise ValueError(problem)
 
 
 def typed(value: object, kind: type[T]) -> T:
+    """Returns the value if it has exactly that type, and raises otherwise."""
     if type(value) is not kind:
         raise TypeError(f"found {type(value).__name__} where {kind.__name__} belongs")
     return value
 
 
 def natural(value: object) -> int:
+    """Returns the value if it is a count of up to 63 bits, and raises otherwise."""
     if type(value) is not int or not 0 <= value < 2**63:
         raise ValueError("found something else where a count belongs")
     return value
+
+
+def text(value: object) -> str:
+    return typed(value, str)
+
+
+def list_of(parse: Callable[[object], T], value: object) -> list[T]:
+    """Checks that the value is a list, and parses each item."""
+    return list(map(parse, typed(value, list)))
+
+
+def map_of(parse: Callable[[object], T], value: object) -> dict[str, T]:
+    """Checks that the value is a map with text for keys, and parses each of its values."""
+    return {typed(key, str): parse(item) for key, item in typed(value, dict).items()}

@@ -15,6 +15,7 @@ ON_RANK_0 = "on rank 0"
 """The kind of node that the other ranks put where rank 0 saves a replicated object. Merging removes it."""
 ABSENT = "absent"
 """The kind of a rank's value for a key that only other ranks have."""
+_ABSENT_VALUE = Typed(ABSENT, None)
 
 
 def merge_ranks(parts: list[Contents], *, are_all: bool = True) -> Contents:
@@ -30,6 +31,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def is_kind(tree: Tree, kind: str) -> bool:
+    """Whether the tree is a `Typed` node of that kind."""
     return isinstance(tree, Typed) and tree.kind == kind
 
 
@@ -67,6 +69,7 @@ def _needs_others(tree: Tree) -> bool:
 
 
 def _replicated(values: list[Tree], path: Path) -> Tree:
+    """Returns rank 0's value, which the other ranks have left to it."""
     if not all(is_kind(value, ON_RANK_0) or is_kind(value, ABSENT) for value in values[1:]):
         raise UsageError(f"only some ranks have a replica at {path_text(path)}. Wrap it in PerRank on all of them")
     return values[0]
@@ -77,37 +80,40 @@ def _of_type(values: list[Tree], kind: type[T]) -> list[T]:
 
 
 class _Merger:
+    """Merges the ranks' trees by the rules in docs/contributing/format.md#roots-and-tables. Ties stay."""
+
     def __init__(self, are_all: bool) -> None:
         self._are_all = are_all
         self._joined: dict[tuple[Tensor, ...], Tree] = {}
 
     def merge(self, values: list[Tree], path: Path) -> Tree:
+        """Returns the step's value at `path`, given each rank's."""
         present = [value for value in values if not is_kind(value, ABSENT)]
         first = present[0] if present else values[0]
-        everywhere = len(present) == len(values)
-        alike = all(type(value) is type(first) for value in present)
-        shared = any(map(_needs_others, present))
-        if not shared and _all_same(values):
-            return first
-        # Dicts are merged key by key, so that what agrees can be resumed by any number of ranks.
-        keyed = isinstance(first, dict) or (not path and isinstance(bare(first), dict))
-        if not shared and not (alike and everywhere and keyed):
-            return Ranks(values)
+        is_everywhere = len(present) == len(values)
+        has_one_type = all(type(value) is type(first) for value in present)
+        if not any(map(_needs_others, present)):
+            if _all_same(values):
+                return first
+            # Dicts are merged key by key, so that what agrees can be resumed by any number of ranks.
+            has_keys = isinstance(first, dict) or (not path and isinstance(bare(first), dict))
+            if not (has_one_type and is_everywhere and has_keys):
+                return Ranks(values)
         if any(is_kind(value, ON_RANK_0) for value in present):
             return _replicated(values, path)
-        if alike and isinstance(first, Tensor):
+        if has_one_type and isinstance(first, Tensor):
             joined = self._join(_of_type(present, Tensor), path)
-            if isinstance(joined, Ranks) and not everywhere:
+            if isinstance(joined, Ranks) and not is_everywhere:
                 own = iter(joined.values)
                 return Ranks([value if is_kind(value, ABSENT) else next(own) for value in values])
             return joined
-        if alike and isinstance(first, dict):
+        if has_one_type and isinstance(first, dict):
             dicts = [value if isinstance(value, dict) else {} for value in values]
-            keys, absent = dict.fromkeys(key for each in dicts for key in each), Typed(ABSENT, None)
-            return {key: self.merge([each.get(key, absent) for each in dicts], (*path, key)) for key in keys}
+            keys = dict.fromkeys(key for each in dicts for key in each)
+            return {key: self.merge([each.get(key, _ABSENT_VALUE) for each in dicts], (*path, key)) for key in keys}
         if isinstance(first, Typed) and all(is_kind(value, first.kind) for value in values):
             return Typed(first.kind, self.merge([value.value for value in _of_type(values, Typed)], path), first.meta)
-        if alike and everywhere and isinstance(first, (list, tuple)):
+        if has_one_type and is_everywhere and isinstance(first, (list, tuple)):
             sequences = [value for value in values if isinstance(value, (list, tuple))]
             if len(set(map(len, sequences))) == 1:
                 rows = enumerate(zip(*sequences, strict=True))
@@ -123,7 +129,7 @@ class _Merger:
 
 
 def _whole_tensors(shards: list[Tensor], path: Path, are_all: bool) -> Tree:
-    """The tensor that the ranks' shards make up.
+    """Returns the tensor that the ranks' shards make up.
 
     Under data parallelism around tensor parallelism, several groups of ranks each hold all of it. If their values
     differ, each rank gets its own group's.

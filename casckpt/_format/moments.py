@@ -23,7 +23,7 @@ _TORCH = {
 # Centered RMSprop takes the root of `square_avg - grad_avg**2`, which rounding could make negative.
 _CENTERED = "grad_avg"
 
-# Its centered RMSprop, `ScaleByRStdDevState`, is left out for the same reason.
+# The fields of each of optax's states. Its centered RMSprop, `ScaleByRStdDevState`, is left out for the same reason.
 _OPTAX = {
     **dict.fromkeys(("ScaleByAdamState", "ScaleByBeliefState", "ScaleByNovogradState"), ("mu", "nu")),
     **dict.fromkeys(("ScaleByLionState", "MuonState"), ("mu",)),
@@ -40,7 +40,7 @@ _CONTAINERS = (dict, list, tuple, Typed, Ranks)
 
 
 def torch_moments(names: Collection[str]) -> set[str]:
-    """The moments among the dotted names of all the values in and around optimizers' `state_dict()`s.
+    """Returns the moments among the dotted names of all the values in and around optimizers' `state_dict()`s.
 
     `X.state.PARAMETER.exp_avg` is one if there is also an `X.param_groups.GROUP.betas`.
     """
@@ -63,7 +63,8 @@ def torch_moments(names: Collection[str]) -> set[str]:
 def find_moments(contents: Contents) -> list[Tensor]:
     """Finds the moments in the state and in the files. One that is tied to anything else is left out."""
     named = [(path_text(path), leaf) for path, leaf in leaves(contents.tree)]
-    in_torch, in_optax = torch_moments([name for name, _ in named]), set(_optax_fields(contents.tree))
+    in_torch = torch_moments([name for name, _ in named])
+    in_optax = set(_optax_fields(contents.tree))
     verdicts: dict[Tensor, bool] = {}
     for name, leaf in named:
         if type(leaf) is Tensor:
@@ -77,13 +78,14 @@ def has_unstepped_optimizer(tree: Tree) -> bool:
 
 
 def _lies_in(name: str, fields: set[str]) -> bool:
+    """Whether the dotted name is one of `fields`, or lies below one."""
     while fields and name and name not in fields:
         name = name.rpartition(".")[0]
     return name in fields
 
 
 def _optax_fields(tree: Tree) -> Iterator[str]:
-    """The dotted names of the pytrees of moments. An nnx optimizer lists the classes that its state has lost."""
+    """Yields the dotted names of the pytrees of moments. An nnx optimizer lists the classes that its state has lost."""
     for prefix, node in _nodes(tree):
         if isinstance(node, Typed) and isinstance(node.meta, dict):
             classes = {prefix: node.meta.get("class")}
@@ -95,7 +97,7 @@ def _optax_fields(tree: Tree) -> Iterator[str]:
 
 
 def _nodes(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Tree]]:
-    """The tree and each container in it, with what the dotted names below that start with."""
+    """Yields the tree and each container in it, with what the dotted names below that start with."""
     yield prefix, tree
     if isinstance(tree, (Typed, Ranks)):
         for child in [tree.value] if isinstance(tree, Typed) else tree.values:

@@ -20,9 +20,11 @@ _TRAILER_SIZE = 8
 
 
 class Delta(NamedTuple):
+    """Names a delta's base, and tells a writer when a new standalone chunk pays off."""
+
     base: bytes
     saves: int
-    """Versions of this chunk stored since the last standalone one, both included."""
+    """How many versions of this chunk were stored since the last standalone one, both included."""
     spent: int
     """The bytes that those took."""
 
@@ -33,12 +35,14 @@ def is_link(delta: Delta | None, length: int, size: int) -> bool:
 
 
 class Encoded(NamedTuple):
+    """A chunk that is encoded, and not in a pack yet."""
+
     id: bytes
     size: int
     data: Buffer
     delta: Delta | None = None
     unlikely_base: bool = False
-    """It changes too fast for the next save to build on it."""
+    """Whether it changes too fast for the next save to build on it."""
 
 
 @dataclass(eq=False, slots=True)
@@ -47,12 +51,14 @@ class PackedChunk:
 
     id: bytes
     size: int
+    """Its plain size."""
     delta: Delta | None
     pack: PackName
     offset: int
     length: int
+    """Its size as stored."""
     checksum: int | None = None
-    """Of the stored bytes. Where the index has none, it is set once the chunk has been decoded to the right hash."""
+    """The stored bytes' checksum. Where the index has none, it is set once the chunk has decoded to the right hash."""
     verified_at: int = 0
     """When this process wrote it, or last found it intact."""
 
@@ -63,13 +69,14 @@ class PackedChunk:
 
 
 def checksums(stored: Sequence[Buffer]) -> list[int]:
-    """They find rot in chunks' stored bytes, many times faster than decoding and hashing them."""
+    """Returns a checksum of each chunk's stored bytes. It finds rot many times faster than decoding and hashing."""
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
     return codec.checksums(stored)
 
 
 def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[Buffer], list[PackedChunk]]:
+    """Returns the pack's name, its bytes in several parts, and where each chunk lies in it."""
     parts = [chunk.data for chunk in chunks]
     summed = list(zip(chunks, checksums(parts), strict=True))
     # Tuples, which the cycle collector soon stops tracking.
@@ -78,30 +85,32 @@ def build_pack(pack_id: str, chunks: Sequence[Encoded]) -> tuple[PackName, list[
     index = _INDEX.seal([pack_id, rows])
     *offsets, index_offset = accumulate(map(len, parts), initial=0)
     name = PackName.make(pack_id, index_offset, index_offset + len(index) + _TRAILER_SIZE)
-    # One chunk past a reader's limits would make all of the pack unreadable.
-    require(all(0 < c.size <= CHUNK_SIZE and 0 < len(c.data) <= _longest(c.size) for c in chunks), "a chunk's size")
-    entries = [
-        PackedChunk(chunk.id, chunk.size, chunk.delta, name, offset, len(chunk.data), checksum)
-        for (chunk, checksum), offset in zip(summed, offsets, strict=True)
-    ]
+    entries = []
+    for (chunk, checksum), offset in zip(summed, offsets, strict=True):
+        _check_sizes(chunk.size, len(chunk.data))  # One chunk past a reader's limits would spoil all of the pack.
+        entries.append(PackedChunk(chunk.id, chunk.size, chunk.delta, name, offset, len(chunk.data), checksum))
     return name, [*parts, index, index_offset.to_bytes(_TRAILER_SIZE, "little")], entries
 
 
-def _longest(size: int) -> int:
-    return 2 * size + _MAX_ENCODING_OVERHEAD
+def _check_sizes(size: int, length: int) -> None:
+    require(0 < size <= CHUNK_SIZE, "a chunk's size is past the limit")
+    require(0 < length <= 2 * size + _MAX_ENCODING_OVERHEAD, "a chunk's encoding is too long for it")
 
 
 def index_rows(entries: Sequence[PackedChunk]) -> list[list[object]]:
+    """Returns a pack's entries as the rows of its index, for a message between ranks."""
     return [[entry.id, entry.size, entry.length, entry.checksum, *(entry.delta or ())] for entry in entries]
 
 
 def index_range(name: PackName) -> tuple[int, int]:
+    """Returns the offset and the size of a pack's index."""
     size = name.size - name.index_offset - _TRAILER_SIZE
     _INDEX.check_size(size)
     return name.index_offset, size
 
 
 def parse_index(name: PackName, data: bytes) -> list[PackedChunk]:
+    """Returns the chunks that a pack's index lists, in any format."""
     if data.startswith(legacy.INDEX.magic):
         return legacy.INDEX.open(data, lambda value: _entries(name, legacy.upgrade_index(value)))
     return _INDEX.open(data, lambda value: _entries(name, value))
@@ -120,12 +129,13 @@ def _entries(name: PackName, value: Any) -> list[PackedChunk]:
 
 
 def entries_from(name: PackName, rows: Any) -> list[PackedChunk]:
+    """Checks the rows of an index, and returns the chunks that they list."""
     require(len(typed(rows, list)) <= MAX_CHUNKS_PER_PACK, "it lists too many chunks")
-    entries, offset = [], 0
+    entries = []
+    offset = 0
     for row in rows:
         chunk_id, size, length, stored_sum, *rest = typed(row, list)
-        require(0 < natural(size) <= CHUNK_SIZE, "a chunk's size is past the limit")
-        require(0 < natural(length) <= _longest(size), "a chunk's encoding is too long for it")
+        _check_sizes(natural(size), natural(length))
         require(stored_sum is None or typed(stored_sum, int) >= 0, "a chunk's checksum")
         delta = None
         if rest:

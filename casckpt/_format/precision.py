@@ -6,20 +6,8 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from casckpt._base.errors import UsageError, warn
-from casckpt._format.contents import (
-    CHUNK_SIZE,
-    AnyBlob,
-    Buffer,
-    Contents,
-    LiveBlob,
-    Piece,
-    Read,
-    Tensor,
-    Tree,
-    leaves,
-    path_text,
-)
-from casckpt._format.dtypes import FLOATS, ITEM_SIZES, numpy_dtype, parse_float_dtype
+from casckpt._format.contents import AnyBlob, Contents, LiveBlob, Piece, Read, Tensor, Tree, leaves, path_text
+from casckpt._format.dtypes import FLOATS, ITEM_SIZES, parse_float_dtype
 from casckpt._format.moments import find_moments, has_unstepped_optimizer
 from casckpt._format.selection import Selection
 
@@ -32,14 +20,12 @@ _COMPACT_RULES = {"moments": COMPACT}
 _BITS = "mantissa_bits"
 """The key in a compact moment's `meta`."""
 _KEPT_BITS = 1
-_MOST_SUBNORMAL = 0.01
-"""The share of a tensor's values that rounding may leave with fewer digits than the others."""
 # Of the others, float16 has too little range for a second moment, and float64 is chosen for its precision.
 _COMPACTED_TYPES = frozenset({"float32", "bfloat16"})
 
 
 def parse_precision(given: Precision) -> dict[str, str]:
-    """The rules, as a step's record keeps them."""
+    """Checks a user's `precision=`, and returns its rules as a step's record keeps them."""
     if isinstance(given, str) and given.strip().lower() == COMPACT:
         return dict(_COMPACT_RULES)
     if given is not None and (not isinstance(given, Mapping) or COMPACT in map(str, given.values())):
@@ -48,7 +34,7 @@ def parse_precision(given: Precision) -> dict[str, str]:
         )
     rules = {}
     for pattern, dtype in (given or {}).items():
-        Selection(pattern)
+        Selection(pattern)  # It raises for a malformed one.
         rules[pattern] = parse_float_dtype(dtype)
         if ITEM_SIZES[rules[pattern]] == 1:
             raise UsageError(f"{dtype!r} would need a scale for each tensor; round to bf16, fp16 or fp32")
@@ -56,28 +42,30 @@ def parse_precision(given: Precision) -> dict[str, str]:
 
 
 def parse_compact(given: str | None) -> dict[str, str]:
-    """Like `parse_precision`, for a writer of files, which has no state whose paths a rule could name."""
+    """Does `parse_precision` for a writer of files, which has no state whose paths a rule could name."""
     if given is not None and str(given).strip().lower() != COMPACT:
         raise UsageError(f"precision can only be 'compact' here, not {given!r}; leave it out to save exactly")
     return {} if given is None else dict(_COMPACT_RULES)
 
 
 def kept_bits(tensor: Tensor[Any]) -> int | None:
-    """How many bits of mantissa a compact moment has. None for any other tensor."""
+    """Returns how many bits of mantissa a compact moment has, or None for any other tensor."""
     bits = tensor.meta.get(_BITS)
     return bits if type(bits) is int and 0 <= bits <= 7 else None
 
 
 def compact_meta(tensor: Tensor) -> dict[str, Tree]:
+    """Returns the part of a tensor's `meta` that marks it as compact."""
     return {} if (bits := kept_bits(tensor)) is None else {_BITS: bits}
 
 
 def compact_blobs(contents: Contents) -> set[AnyBlob]:
+    """Returns the blobs of the compact moments."""
     return {piece.blob for tensor in contents.tensors() if kept_bits(tensor) is not None for piece in tensor.pieces}
 
 
 def rules_in_effect(rules: dict[str, str], contents: Contents) -> dict[str, str]:
-    """The rules to record for the stored `contents`. A step without moments is exact, though it was to be compact."""
+    """Returns the rules to record for a stored step. One without moments is exact, though it was to be compact."""
     if COMPACT not in rules.values() or compact_blobs(contents):
         return rules
     return {path: dtype for path, dtype in rules.items() if dtype != COMPACT}
@@ -88,11 +76,7 @@ def _round_if_live(blob: AnyBlob, rounding: str) -> AnyBlob:
 
 
 def rounded(
-    contents: Contents,
-    rules: dict[str, str],
-    round_one: Round = _round_if_live,
-    *,
-    is_part: bool = False,
+    contents: Contents, rules: dict[str, str], round_one: Round = _round_if_live, *, is_part: bool = False
 ) -> Contents:
     """Returns `contents` with new blobs that round as they are read. The last rule that matches a path wins.
 
@@ -121,16 +105,13 @@ def rounded(
         return piece.with_blob(round_one(piece.blob, dtype)) if is_narrower else piece
 
     result = contents.with_tensors(
-        {
-            tensor: tensor.with_pieces(narrowed(piece, dtype) for piece in tensor.pieces)
-            for tensor, dtype in targets.items()
-        }
+        {old: old.with_pieces(narrowed(piece, dtype) for piece in old.pieces) for old, dtype in targets.items()}
     )
     return with_exact(contents, result, with_exact_shards(result))
 
 
 def with_exact_shards(contents: Contents) -> list[str]:
-    """The paths of the sharded tensors that have a shard which is not rounded."""
+    """Returns the paths of the sharded tensors that have a shard which is not rounded."""
     return [
         path
         for path, tensor in _sharded(contents)
@@ -154,58 +135,27 @@ def _sharded(contents: Contents) -> Iterator[tuple[str, Tensor]]:
 
 
 def may_keep_shards_exact(rules: dict[str, str]) -> bool:
+    """Whether a shard's values can keep it from being rounded, so that the ranks have to agree on that."""
     return bool(rules) and rules != _COMPACT_RULES
 
 
 def _is_single_numbers(tensor: Tensor) -> bool:
+    """Whether the tensor is one number, or a packed list of such tensors."""
     return math.prod(tensor.shape[1:] if tensor.meta.get("stacked") else tensor.shape) <= 1
 
 
 def rounded_type(rounding: str) -> str:
+    """Returns the type of the blobs that this rounding gives."""
     return "bfloat16" if rounding == COMPACT else rounding
 
 
 def round_blob(blob: AnyBlob, rounding: str, source: Read) -> AnyBlob:
-    """A blob that rounds what `source` reads of `blob`; or `blob` itself, if its values do not fit the type."""
-    return _compact_blob(blob, source) if rounding == COMPACT else _narrowed(blob, rounding, source)
+    """Returns a blob that rounds what `source` reads of `blob`; or `blob` itself, if its values do not fit the type."""
+    from casckpt._format import rounded_blobs  # Here, so that listing a store does not wait for numpy.
 
-
-def _narrowed(blob: AnyBlob, dtype: str, source: Read) -> AnyBlob:
-    import ml_dtypes
-    import numpy as np
-
-    wide, narrow = numpy_dtype(blob.dtype), numpy_dtype(dtype)
-    ratio, largest = wide.itemsize // narrow.itemsize, float(ml_dtypes.finfo(narrow).max)
-    if not _is_in_range(blob, dtype, source):
-        return blob
-
-    def read(offset: int, size: int) -> Buffer:
-        values = np.frombuffer(source(offset * ratio, size * ratio), wide)
-        with np.errstate(all="ignore"):
-            # A mask filled with the lowest float must not round to infinity.
-            if not -largest <= values.min(initial=0) <= values.max(initial=0) <= largest:
-                values = np.where(np.isfinite(values), values.clip(-largest, largest), values)
-            return values.astype(narrow).view(np.uint8).data
-
-    return LiveBlob(blob.name, dtype, blob.size // ratio, read)
-
-
-def _is_in_range(blob: AnyBlob, dtype: str, source: Read) -> bool:
-    """Whether no value would overflow or become zero, and few would lose digits by being tiny."""
-    import ml_dtypes
-    import numpy as np
-
-    # From fp32 to bf16 the range is the same but for rounding, so the extra pass is spared.
-    if (blob.dtype, dtype) == ("float32", "bfloat16"):
-        return True
-    limits, subnormal = ml_dtypes.finfo(numpy_dtype(dtype)), 0
-    for offset in range(0, blob.size, CHUNK_SIZE):
-        sizes = np.abs(np.frombuffer(source(offset, min(CHUNK_SIZE, blob.size - offset)), numpy_dtype(blob.dtype)))
-        sizes = sizes[np.isfinite(sizes) & (sizes != 0)]
-        if sizes.size and (sizes.max() > float(limits.max) or sizes.min() <= float(limits.smallest_subnormal) / 2):
-            return False
-        subnormal += int(np.count_nonzero(sizes < float(limits.smallest_normal)))
-    return subnormal <= _MOST_SUBNORMAL * blob.size / ITEM_SIZES[blob.dtype]
+    if rounding == COMPACT:
+        return rounded_blobs.compact_blob(blob, _KEPT_BITS, source)
+    return rounded_blobs.narrowed_blob(blob, rounding, source)
 
 
 def warn_of_no_moments() -> None:
@@ -219,35 +169,16 @@ def _compacted(contents: Contents, round_one: Round, is_part: bool) -> Contents:
     moments = [tensor for tensor in find_moments(contents) if _can_compact(tensor)]
     if not moments and not is_part and not has_unstepped_optimizer(contents.tree):
         warn_of_no_moments()
-    done = {
-        tensor: replace(
-            tensor,
-            pieces=tuple(piece.with_blob(round_one(piece.blob, COMPACT)) for piece in tensor.pieces),
-            meta={**tensor.meta, _BITS: _KEPT_BITS},
-        )
-        for tensor in moments
-        if kept_bits(tensor) is None
-    }
-    # A moment that an earlier step stored exactly is not rounded now, so it must not be called compact.
-    pairs = ((old, new) for old, new in done.items() if not old.pieces or old.pieces[0].blob is not new.pieces[0].blob)
-    return contents.with_tensors(dict(pairs))
+    compacted = {}
+    for tensor in moments:
+        if kept_bits(tensor) is None:
+            pieces = tuple(piece.with_blob(round_one(piece.blob, COMPACT)) for piece in tensor.pieces)
+            # A moment that an earlier step stored exactly is not rounded now, so it must not be called compact.
+            if not pieces or pieces[0].blob is not tensor.pieces[0].blob:
+                compacted[tensor] = replace(tensor, pieces=pieces, meta={**tensor.meta, _BITS: _KEPT_BITS})
+    return contents.with_tensors(compacted)
 
 
 def _can_compact(moment: Tensor) -> bool:
     dtypes = {moment.dtype, *(piece.blob.dtype for piece in moment.pieces)}
     return dtypes <= _COMPACTED_TYPES and not _is_single_numbers(moment)
-
-
-def _compact_blob(blob: AnyBlob, source: Read) -> LiveBlob:
-    from casckpt._codec.rounding import TILE, round_floats  # Here, so that listing a store does not wait for numpy.
-
-    width = ITEM_SIZES[blob.dtype]
-    count = blob.size // width
-
-    def read(offset: int, size: int) -> Buffer:
-        # A tile is rounded as a whole. A chunk consists of whole tiles, so for one the slicing copies nothing.
-        first, end = offset // 2 // TILE * TILE, min(math.ceil((offset + size) / 2 / TILE) * TILE, count)
-        values = memoryview(source(first * width, (end - first) * width))
-        return round_floats(values, width, _KEPT_BITS)[offset - 2 * first :][:size]
-
-    return LiveBlob(blob.name, rounded_type(COMPACT), 2 * count, read)

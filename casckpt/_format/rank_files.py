@@ -12,7 +12,7 @@ _MARKED = re.compile(rf"(?s)(.+){re.escape(_MARK)}([0-9]{{1,9}})")
 
 
 def join_files(by_rank: Sequence[Sequence[File]]) -> list[File]:
-    """The stored files of all ranks, sorted by path. The lowest rank that has a name keeps it."""
+    """Returns the stored files of all ranks, sorted by path. The lowest rank that has a name keeps it."""
     joined: dict[str, File] = {}
     for rank, files in enumerate(by_rank):
         for file in files:
@@ -22,15 +22,15 @@ def join_files(by_rank: Sequence[Sequence[File]]) -> list[File]:
 
 
 def _content(file: File) -> object:
+    """Returns a value that is equal for two stored files with the same bytes or link."""
     if not file.rest:
         return file.link
-    return [blob.stored for blob in file.rest], [
-        (span.offset, span.tensor.pieces[0].blob.stored) for span in file.spans
-    ]
+    spans = [(span.offset, span.tensor.pieces[0].blob.stored) for span in file.spans]
+    return [blob.stored for blob in file.rest], spans
 
 
 def files_of_rank(files: list[File], saved_by: int, rank: int, ranks: int) -> list[File]:
-    """What one of `ranks` restores of a step: each name once, with its own contents. One process gets them all."""
+    """Returns the files that one of `ranks` restores: each name once, in its own version. One process gets all."""
     by_path = {file.path: file for file in files}
     marks = [mark for file in files if (mark := _MARKED.fullmatch(file.path)) and mark[1] in by_path]
     if not marks or saved_by == 1 or ranks == 1:

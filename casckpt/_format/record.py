@@ -1,11 +1,12 @@
 """The small first part of a manifest: what listing and rotation need to know about a step."""
 
-import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any, NamedTuple
 
 from casckpt._base.errors import DamagedError
-from casckpt._format.frame import Frame, natural, pack, require, typed
+from casckpt._format.frame import Frame, list_of, map_of, natural, pack, require, text, typed
 from casckpt._format.legacy.tags import marks_in_record
 from casckpt._format.names import ManifestName
 from casckpt._format.tag import TagMark
@@ -14,6 +15,8 @@ RECORD = Frame("record", b"CASCKPTr", 16 << 20)
 
 
 class Best(NamedTuple):
+    """The rule for a run's best step."""
+
     metric: str
     mode: str
     """Either "min" or "max". Outside a record it is empty while the direction is open."""
@@ -32,6 +35,8 @@ class Rules(NamedTuple):
 
 
 class Parent(NamedTuple):
+    """The checkpoint that a save followed from."""
+
     run: str
     step: int
     sequence: int
@@ -52,11 +57,14 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True)
 class Record:
+    """Describes one save of a step, without its contents."""
+
     run: str
     step: int
     sequence: int
+    """Above that of every save of the run that this one has seen. It orders the saves, whatever their steps."""
     author: str
-    """Random for each process that saves, and new after each resume. With `sequence`, the identity."""
+    """Random for each process that saves, and new after each resume. With `sequence`, it identifies the checkpoint."""
     time: float = 0.0
     parent: Parent | None = None
     seen: dict[str, int] = field(default_factory=dict)
@@ -67,7 +75,7 @@ class Record:
     """For each author that was rewound, the first sequence number left behind."""
     metrics: dict[str, float] = field(default_factory=dict)
     tags: dict[str, TagMark] = field(default_factory=dict)
-    """The marks that come with it. A commit puts them beside the manifest, and leaves them out of the record."""
+    """The tag marks that come with it. A commit puts them beside the manifest, and leaves them out of the record."""
     revision: int = 0
     """Of several manifests of one variant, the one with the highest stays."""
     best: Best | None = None
@@ -76,6 +84,7 @@ class Record:
     ranks: int = 1
     precision: dict[str, str] = field(default_factory=dict)
     only: list[str] | None = None
+    """The paths that a partial copy holds."""
     variant: str = "w"
     plain_size: int = 0
     added_size: int = 0
@@ -100,10 +109,12 @@ class Record:
     """Whether it is an image that was put together for a missed checkpoint, and that no folder may have held."""
 
     def highest_seen(self, author: str) -> int:
+        """Returns the highest sequence number of that author's saves which this save knew of."""
         return self.sequence if author == self.author else self.seen.get(author, self.seen_floor)
 
 
 def seal_record(record: Record, object_id: str) -> bytes:
+    """Returns the record's frame, for the manifest with that id."""
     # Each is one above the highest in the store. Past the limit, the record could not be read back.
     if max(record.sequence, record.revision) >= 2**63:
         raise DamagedError(
@@ -114,7 +125,7 @@ def seal_record(record: Record, object_id: str) -> bytes:
 
 
 def pack_record(record: Record, object_id: str) -> bytes:
-    """Without a frame, for a summary."""
+    """Encodes the record without a frame, for a summary or a message."""
     return pack(_as_map(record, object_id))
 
 
@@ -125,93 +136,59 @@ def _as_map(record: Record, object_id: str) -> dict[str, object]:
     return values | {"keep": record.keep and rules_as_map(record.keep)}
 
 
+def parse_record(name: ManifestName, data: bytes) -> Record:
+    """Undoes `seal_record`. Raises `DamagedError` unless the record is sound and belongs under that name."""
+    return RECORD.open(data, partial(_record, name))
+
+
+def unpack_record(name: ManifestName, packed: bytes) -> Record:
+    """Undoes `pack_record`, with the checks of `parse_record`."""
+    return RECORD.open_packed(packed, partial(_record, name))
+
+
+def _record(name: ManifestName, value: object) -> Record:
+    stored = typed(value, dict)
+    values = parse_fields(stored, _REQUIRED_FIELDS, _OPTIONAL_FIELDS)
+    if name.marks_digest or "tags" in stored:
+        values["tags"] = marks_in_record(name, stored)
+    record = Record(**values, origin=parse_origin(stored))
+    require(record.ranks and bool(record.only) == name.partial, "what it holds")
+    identity = (record.run, record.sequence, record.step, record.author, record.variant, stored["id"])
+    require(identity == name[:6], "it belongs under another name")
+    return record
+
+
+def parse_fields(stored: dict[str, Any], required: Iterable[str], optional: Iterable[str]) -> dict[str, Any]:
+    """Checks and returns those fields of a record or a log's row. An optional one may be missing or nil."""
+    present = [key for key in optional if stored.get(key) is not None]
+    return {key: _PARSERS[key](stored[key]) for key in (*required, *present)}
+
+
 def rules_as_map(rules: Rules) -> dict[str, object]:
+    """Returns the rules that are not at their default."""
     return {key: value for key, value in rules._asdict().items() if value != Rules._field_defaults[key]}
 
 
 def parse_rules(value: object) -> Rules:
+    """Undoes `rules_as_map`."""
     rules = Rules(**{key: item for key, item in typed(value, dict).items() if key in Rules._fields})
     counts = [rules.top, *(count for count in (rules.last, rules.every, rules.max_size) if count is not None)]
     require(all(map(natural, counts)) and type(rules.healthy) is bool, "its policy")
-    require(rules.top == 1 if rules.best is None else typed(rules.best, str), "its policy's metric")
+    require(rules.top == 1 if rules.best is None else text(rules.best), "its policy's metric")
     require(rules.best_mode in (None, "min", "max"), "its policy's direction")
     return rules
 
 
-def parse_record(name: ManifestName, data: bytes) -> Record:
-    return RECORD.open(data, lambda value: _record(name, typed(value, dict)))
-
-
-def unpack_record(name: ManifestName, packed: bytes) -> Record:
-    return RECORD.open_packed(packed, lambda value: _record(name, typed(value, dict)))
-
-
-def _record(name: ManifestName, value: dict[str, Any]) -> Record:
-    def mapping(key: str, parse: Any) -> dict[str, Any]:
-        return {typed(item, str): parse(entry) for item, entry in typed(value[key], dict).items()}
-
-    def texts(key: str) -> list[str]:
-        return [typed(text, str) for text in typed(value[key], list)]
-
-    record = Record(
-        run=typed(value["run"], str),
-        step=natural(value["step"]),
-        sequence=natural(value["sequence"]),
-        author=typed(value["author"], str),
-        time=parse_time(value["time"]),
-        parent=parse_parent(value["parent"]),
-        seen=mapping("seen", natural),
-        seen_floor=natural(value["seen_floor"]),
-        abandoned=mapping("abandoned", natural),
-        metrics=parse_metrics(value["metrics"]),
-        tags={tag: TagMark(version, present) for tag, version, present in marks_in_record(name.path, value)},
-        revision=natural(value.get("revision", 0)),
-        best=None if value["best"] is None else Best(*texts("best")),
-        trainer_best=None if value.get("trainer_best") is None else Best(*texts("trainer_best")),
-        ranks=natural(value["ranks"]),
-        precision=mapping("precision", lambda dtype: typed(dtype, str)),
-        only=None if value["only"] is None else texts("only"),
-        variant=typed(value["variant"], str),
-        plain_size=natural(value["plain_size"]),
-        added_size=natural(value["added_size"]),
-        packs=texts("packs"),
-        suspect=None if value.get("suspect") is None else typed(value["suspect"], str),
-        chunks_here=natural(value.get("chunks_here") or 0),
-        in_parts=typed(value.get("in_parts", False), bool),
-        incomplete=typed(value.get("incomplete", False), bool),
-        interim=typed(value.get("interim", False), bool),
-        usual_flaws=None if value.get("usual_flaws") is None else mapping("usual_flaws", natural),
-        keep=None if value.get("keep") is None else parse_rules(value["keep"]),
-        origin=parse_origin(value),
-        commit=None if value.get("commit") is None else typed(value["commit"], str),
-    )
-    for rule in filter(None, (record.best, record.trainer_best)):
-        require(rule.mode in ("min", "max"), "its rule for the best step")
-    require(record.ranks and bool(record.only) == name.partial, "what it holds")
-    said = (record.run, record.sequence, record.step, record.author, record.variant, value["id"])
-    require(said == name[:6], "it belongs under another name")
-    return record
-
-
 def parse_metrics(value: object) -> dict[str, float]:
-    return {
-        typed(name, str): number if type(number) is int else typed(number, float)
-        for name, number in typed(value, dict).items()
-    }
+    return map_of(lambda number: number if type(number) is int else typed(number, float), value)
 
 
-def parse_time(value: object) -> float:
-    seconds = typed(value, float)
-    require(math.isfinite(seconds) and 0 <= seconds < 2**37, "its time")
-    return seconds
-
-
-def parse_origin(record: dict[str, Any]) -> Origin | None:
-    """Of a record or a row. Where none is stated, the parent of a run's first save is one."""
-    if record.get("origin") is not None:
-        run, step, url = typed(record["origin"], list)
-        return Origin(typed(run, str), natural(step), None if url is None else typed(url, str))
-    parent = parse_parent(record["parent"]) if record["sequence"] == 1 else None
+def parse_origin(stored: dict[str, Any]) -> Origin | None:
+    """Returns the origin of a record or a log's row. Where none is stated, the parent of a run's first save is one."""
+    if stored.get("origin") is not None:
+        run, step, url = typed(stored["origin"], list)
+        return Origin(text(run), natural(step), None if url is None else text(url))
+    parent = parse_parent(stored["parent"]) if stored["sequence"] == 1 else None
     return parent and Origin(parent.run, parent.step, None)
 
 
@@ -219,4 +196,40 @@ def parse_parent(value: object) -> Parent | None:
     if value is None:
         return None
     run, step, sequence, author = typed(value, list)
-    return Parent(typed(run, str), natural(step), natural(sequence), typed(author, str))
+    return Parent(text(run), natural(step), natural(sequence), text(author))
+
+
+def _parse_best(value: object) -> Best | None:
+    best = None if value is None else Best(*list_of(text, value))
+    require(not best or best.mode in ("min", "max"), "its rule for the best step")
+    return best
+
+
+def _parse_time(value: object) -> float:
+    seconds = typed(value, float)
+    require(0 <= seconds < 2**37, "its time")
+    return seconds
+
+
+_REQUIRED_FIELDS: dict[str, Callable[[object], object]] = {
+    **dict.fromkeys(("run", "author", "variant"), text),
+    **dict.fromkeys(("step", "sequence", "seen_floor", "ranks", "plain_size", "added_size"), natural),
+    **dict.fromkeys(("seen", "abandoned"), partial(map_of, natural)),
+    "time": _parse_time,
+    "parent": parse_parent,
+    "metrics": parse_metrics,
+    "best": _parse_best,
+    "precision": partial(map_of, text),
+    "only": lambda value: None if value is None else list_of(text, value),
+    "packs": partial(list_of, text),
+}
+"""The parser of each field that every format has stored. A new field of `Record` goes among the optional ones."""
+_OPTIONAL_FIELDS: dict[str, Callable[[object], object]] = {
+    **dict.fromkeys(("suspect", "commit"), text),
+    **dict.fromkeys(("revision", "chunks_here"), natural),
+    **dict.fromkeys(("incomplete", "in_parts", "interim"), partial(typed, kind=bool)),
+    "trainer_best": _parse_best,
+    "usual_flaws": partial(map_of, natural),
+    "keep": parse_rules,
+}
+_PARSERS = _REQUIRED_FIELDS | _OPTIONAL_FIELDS

@@ -8,16 +8,17 @@ import re
 from typing import NamedTuple
 
 from casckpt._format.frame import Frame, require, typed
-from casckpt._format.names import COUNT, WRITER_SIZE, run_of_header, step_folder
+from casckpt._format.names import CHECKPOINT, WRITER, step_folder, unescaped_run
 from casckpt._format.record import parse_metrics
 
 SCORE = Frame("score", b"CASCKPTc", 16 << 20)
 
-_ID = rf"([0-9a-f]{{{WRITER_SIZE}}})"
-_NAME = re.compile(rf"(steps/[^/]+/)[0-9]+/{COUNT}-{COUNT}-([0-9a-f]{{12}})-score-{_ID}-{_ID}\.(?:bin|claim)(?:\.tmp)?")
+_NAME = re.compile(rf"{CHECKPOINT}-score-({WRITER})-({WRITER})\.(?:bin|claim)(?:\.tmp)?")
 
 
 class ScoreName(NamedTuple):
+    """The name of a score, or of a follower's claim that it is about to set one."""
+
     run: str
     sequence: int
     step: int
@@ -34,9 +35,9 @@ class ScoreName(NamedTuple):
 
     @classmethod
     def parse(cls, path: str) -> "ScoreName | None":
-        """Also of a claim, and of a put that has not finished, so that these go with their step."""
+        """Also takes a claim and a put that has not finished, so that these are deleted with their step."""
         match = _NAME.fullmatch(path)
-        if not match or (run := run_of_header(match[1] + "header")) is None:
+        if not match or (run := unescaped_run(match[1])) is None:
             return None
         return cls(run, int(match[2]), int(match[3]), match[4], match[5], match[6], path)
 

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from types import EllipsisType
+from typing import Any
 
 from casckpt._base.errors import NotFoundError, UsageError
 from casckpt._format.contents import PACKED, Contents, Path, Ranks, Tree, Typed, leaves, path_text
@@ -17,6 +18,7 @@ def _clean(text: str) -> str:
 
 
 def _matcher(patterns: list[str]) -> Callable[[Path | str], bool]:
+    """Returns a test of whether a path matches one of the patterns, or lies below a match."""
     choices = []
     for text in (_clean(pattern).strip(".") for pattern in patterns):
         choices += [fnmatch.translate(text), fnmatch.translate(text + ".*"), re.escape(text) + r"(\.|\Z)"]
@@ -25,6 +27,7 @@ def _matcher(patterns: list[str]) -> Callable[[Path | str], bool]:
 
 
 def _may_overlap(*patterns: str) -> bool:
+    """Whether some path could match both patterns, judged by their text before the first glob."""
     one, other = (re.split(r"[*?[]", _clean(pattern).strip(".") + ".")[0] for pattern in patterns)
     return one.startswith(other) or other.startswith(one)
 
@@ -36,15 +39,15 @@ class Selection:
     """
 
     def __init__(self, patterns: Patterns) -> None:
-        self.patterns = (
-            list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
-        )
+        is_many = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+        self.patterns: list[Any] = list(patterns) if is_many else [patterns]
         if not self.patterns or not all(isinstance(text, str) and text.strip().lstrip("!") for text in self.patterns):
             raise UsageError(f"expected a path such as 'model', a glob, or a list of them, not {patterns!r}")
         texts = [str(pattern).strip() for pattern in self.patterns]
         self.included = [text for text in texts if text[0] != "!"]
         self.excluded = [text[1:].strip() for text in texts if text[0] == "!"]
-        self._takes, self.leaves_out = _matcher(self.included or ["*"]), _matcher(self.excluded)
+        self._takes = _matcher(self.included or ["*"])
+        self.leaves_out = _matcher(self.excluded)
 
     def matches(self, path: Path | str) -> bool:
         return self._takes(path) and not self.leaves_out(path)
@@ -56,20 +59,23 @@ class Selection:
         return all(map(self._takes, wanted)) and all(map(other.leaves_out, missed))
 
     def split_paths(self, tree: Tree) -> set[Path]:
-        """The paths below which it leaves something out."""
-        gaps = (path for path, _ in leaves(tree) if self.leaves_out(path)) if self.excluded else ()
+        """Returns the paths below which it leaves something out."""
+        if not self.excluded:
+            return set()
+        gaps = (path for path, _ in leaves(tree) if self.leaves_out(path))
         return {path[:length] for path in gaps for length in range(len(path))}
 
     def matches_in(self, contents: Contents) -> bool:
+        """Whether it matches any entry or file."""
         return self._prune(contents.tree, ()) is not ... or any(self.matches(file.path) for file in contents.files)
 
     def prune(self, tree: Tree) -> Tree:
-        """The matching part of the tree, in its place. A list that loses items becomes a dict by index."""
+        """Returns the matching part of the tree, in its place. A list that loses items becomes a dict by index."""
         pruned = self._prune(tree, ())
         return {} if pruned is ... else pruned
 
     def _prune(self, tree: Tree, path: Path) -> Tree | EllipsisType:
-        """Gives `...` if nothing matches."""
+        """Does `prune` for the tree at `path`, but returns `...` if nothing matches."""
         if path and self.leaves_out(path):
             return ...
         is_taken = bool(path) and self._takes(path)
@@ -79,7 +85,8 @@ class Selection:
             if any(_clean(pattern).startswith(inside) for pattern in self.excluded):
                 raise UsageError(f"{path_text(path)!r} is stored as a whole, so no part of it can be left out")
             return tree if is_taken or any(_clean(pattern).startswith(inside) for pattern in self.included) else ...
-        if is_taken and not (self.excluded and tree and isinstance(tree, (dict, list, tuple, Typed, Ranks))):
+        may_lose_items = self.excluded and tree and isinstance(tree, (dict, list, tuple, Typed, Ranks))
+        if is_taken and not may_lose_items:
             return tree
         if isinstance(tree, Typed):
             value = self._prune(tree.value, path)
@@ -97,7 +104,7 @@ class Selection:
         return type(tree)(kept.values()) if not isinstance(tree, dict) and len(kept) == len(tree) else kept
 
     def subset(self, contents: Contents, *, checks_excluded: bool = True) -> Contents:
-        """The matching entries and files, without the random number generators. Each pattern must match."""
+        """Returns the matching entries and files, without the random number generators. Each pattern must match."""
         for pattern in self.included:
             if not Selection(pattern).matches_in(contents):
                 raise NotFoundError(f"{pattern!r} matches nothing; the checkpoint has {_top_names(contents)}")
@@ -118,4 +125,5 @@ class Selection:
 def _top_names(contents: Contents) -> str:
     names = [str(path[0]) for path, _ in leaves(contents.tree) if path]
     names = list(dict.fromkeys(names + [file.path.partition("/")[0] for file in contents.files]))
-    return ", ".join(map(repr, names[:12])) + (" and more" if len(names) > 12 else "") or "no entries"
+    shown = ", ".join(map(repr, names[:12])) or "no entries"
+    return f"{shown} and more" if len(names) > 12 else shown

@@ -1,4 +1,4 @@
-"""The side objects as one kind: the small frames that lie beside a run's manifests, so that one listing finds all."""
+"""Treats the side objects as one kind: the tag marks, scores and log segments that lie beside a run's manifests."""
 
 from typing import Any
 
@@ -9,20 +9,26 @@ from casckpt._format.tag import MarkName, parse_mark, seal_mark
 SideName = MarkName | ScoreName | SegmentName
 
 LARGEST = LOG.limit
+"""The most bytes that a side object may have."""
 
 
 def parse_side_name(path: str) -> SideName | None:
-    return ScoreName.parse(path) or MarkName.parse(path) or SegmentName.parse(path)
+    if path.endswith(".log"):
+        return SegmentName.parse(path)
+    if path.endswith(".tag"):
+        return MarkName.parse(path)
+    return ScoreName.parse(path) if "-score-" in path else None
 
 
 def seal_side(name: SideName, value: Any) -> bytes:
-    """The value is a tag with its mark, a score's metrics, or the rows of a segment."""
+    """Returns the object's bytes. The value is a tag with its mark, a score's metrics, or the rows of a segment."""
     if isinstance(name, MarkName):
         return seal_mark(name, *value)
     return seal_score(name, value) if isinstance(name, ScoreName) else seal_segment(name, value)
 
 
 def parse_side(name: SideName, data: bytes) -> Any:
+    """Undoes `seal_side`."""
     if isinstance(name, MarkName):
         return parse_mark(name, data)
     return parse_score(name, data) if isinstance(name, ScoreName) else parse_segment(name, data)

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from casckpt._format.frame import Frame, typed
+from casckpt._format.frame import Frame, list_of, map_of, text, typed
 
 SUMMARY = Frame("summary", b"CASCKPTs", 16 << 20)
 
 
 @dataclass
 class Summary:
+    """Tells a new process what has gone since the last collection, and spares it reading each record."""
+
     records: dict[str, bytes] = field(default_factory=dict)
     """By path, for each manifest since the last collection: its packed record, or no bytes if that is left out."""
     lone_packs: frozenset[str] = frozenset()
@@ -23,9 +25,6 @@ def seal_summary(summary: Summary, object_id: str) -> bytes:
 def parse_summary(data: bytes) -> Summary:
     def parse(value: object) -> Summary:
         _, records, packs = typed(value, list)
-        return Summary(
-            {typed(path, str): typed(record, bytes) for path, record in typed(records, dict).items()},
-            frozenset(typed(pack_id, str) for pack_id in typed(packs, list)),
-        )
+        return Summary(map_of(lambda record: typed(record, bytes), records), frozenset(list_of(text, packs)))
 
     return SUMMARY.open(data, parse)

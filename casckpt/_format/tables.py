@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from casckpt._format.contents import ID_SIZE, MAX_DIMENSIONS, Contents
 from casckpt._format.dtypes import ITEM_SIZES
-from casckpt._format.frame import Frame, natural, require, typed
+from casckpt._format.frame import Frame, list_of, natural, require, typed
 from casckpt._format.merge import is_sharded
 from casckpt._format.names import PackName
 
@@ -47,13 +47,15 @@ class Table(NamedTuple):
 
 @dataclass(frozen=True)
 class Root:
+    """The body of a step that has tables. It lists them."""
+
     ranks: int
     tables: tuple[Table, ...]
-    """In the order of the ranks. A node's own store has only those of its ranks."""
+    """The tables in the order of the ranks. A node's own store has only those of its ranks."""
     samples: tuple[int, ...]
     """Ranks whose tables, between them, show the structure of every rank's."""
     plain_size: int
-    """Of the whole step."""
+    """The size of the whole step as plain files."""
 
     @cached_property
     def pack_ids(self) -> frozenset[str]:
@@ -70,13 +72,14 @@ class Root:
 
 
 def extents_of(contents: Contents) -> tuple[Extent, ...]:
+    """Returns each distinct box among one rank's shards."""
     sharded = filter(is_sharded, contents.tensors())
     extents = (Extent(tensor.shape, piece.start, piece.shape) for tensor in sharded for piece in tensor.pieces)
     return tuple(dict.fromkeys(extents))
 
 
 def plain_size_of(contents: Contents) -> int:
-    """Like `Contents.plain_size`, but of a sharded tensor only this rank's pieces count."""
+    """Returns `contents.plain_size`, but of a sharded tensor it counts only this rank's pieces."""
     size = contents.plain_size
     for tensor in filter(is_sharded, contents.tensors()):
         size += sum(math.prod(piece.shape) for piece in tensor.pieces) * ITEM_SIZES[tensor.dtype] - tensor.nbytes
@@ -97,31 +100,28 @@ def parse_root(body: bytes) -> Root:
 
 
 def table_row(table: Table) -> list[object]:
-    """The table's entry as plain values, for a root or for a message between ranks."""
-    packs, extents = [pack.path for pack in table.packs], [list(map(list, extent)) for extent in table.extents]
+    """Returns the table's entry as plain values, for a root or for a message between ranks."""
+    packs = [pack.path for pack in table.packs]
+    extents = [list(map(list, extent)) for extent in table.extents]
     return [table.rank, table.pack.path, b"".join(table.chunks), packs, extents]
 
 
 def parse_table_row(row: object) -> Table:
+    """Undoes `table_row`."""
     rank, pack, ids, packs, extents = typed(row, list)
     require(typed(ids, bytes) and len(ids) % ID_SIZE == 0, "a table's chunks")
-    return Table(
-        natural(rank),
-        _pack(pack),
-        tuple(ids[at : at + ID_SIZE] for at in range(0, len(ids), ID_SIZE)),
-        tuple(map(_pack, typed(packs, list))),
-        tuple(map(_extent, typed(extents, list))),
-    )
+    chunks = tuple(ids[at : at + ID_SIZE] for at in range(0, len(ids), ID_SIZE))
+    return Table(natural(rank), _pack(pack), chunks, tuple(list_of(_pack, packs)), tuple(list_of(_extent, extents)))
 
 
 def _root(value: dict[str, Any]) -> Root:
-    ranks, tables = natural(value["ranks"]), tuple(map(parse_table_row, typed(value["tables"], list)))
-    samples = tuple(map(natural, typed(value["samples"], list)))
+    ranks = natural(value["ranks"])
+    tables, samples = list_of(parse_table_row, value["tables"]), list_of(natural, value["samples"])
     numbers = [table.rank for table in tables]
     require(ranks and numbers == sorted(set(numbers)) and max([0, *numbers, *samples]) < ranks, "its ranks")
     # Or a small root could have a reader parse one large table again and again.
     require(len({table.pack.id for table in tables}) == len(tables), "two tables share a pack")
-    return Root(ranks, tables, samples, natural(value["plain_size"]))
+    return Root(ranks, tuple(tables), tuple(samples), natural(value["plain_size"]))
 
 
 def _pack(path: object) -> PackName:
@@ -131,6 +131,6 @@ def _pack(path: object) -> PackName:
 
 
 def _extent(row: object) -> Extent:
-    whole, start, shape = (tuple(map(natural, typed(numbers, list))) for numbers in typed(row, list))
+    whole, start, shape = (tuple(list_of(natural, numbers)) for numbers in typed(row, list))
     require(len(whole) == len(start) == len(shape) <= MAX_DIMENSIONS, "an extent's dimensions")
     return Extent(whole, start, shape)

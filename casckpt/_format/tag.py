@@ -1,31 +1,33 @@
-"""A tag mark: the word that one checkpoint has a tag, or has it no longer. It lies beside the manifests."""
+"""A tag mark says that one checkpoint has a tag, or has it no longer. It lies beside the manifests."""
 
 import re
 from typing import NamedTuple
 
 from casckpt._base.errors import DamagedError
 from casckpt._format.frame import Frame, natural, require, typed
-from casckpt._format.names import COUNT, OBJECT_ID, run_of_header, short_hash, step_folder
+from casckpt._format.names import CHECKPOINT, OBJECT_ID, short_hash, step_folder, unescaped_run
 
 MARK = Frame("tag", b"CASCKPTg", 1 << 16)
 
-_NAME = re.compile(rf"(steps/[^/]+/)[0-9]+/{COUNT}-{COUNT}-([0-9a-f]{{12}})-([0-9a-f]{{16}})-({OBJECT_ID})\.tag")
+_NAME = re.compile(rf"{CHECKPOINT}-([0-9a-f]{{16}})-({OBJECT_ID})\.tag")
 
 
 class TagMark(NamedTuple):
-    """Of all the marks for one tag in a run, the highest decides."""
+    """Says whether a tag is present. Of all the marks for one tag in a run, the highest decides."""
 
     version: int
     present: bool
 
 
 class MarkName(NamedTuple):
+    """The name of the object that holds one tag and its mark."""
+
     run: str
     sequence: int
     step: int
     author: str
     digest: str
-    """Of the tag and the mark, so that a listing shows whether another store has the same."""
+    """A hash of the tag and the mark, so that a listing shows whether another store has the same."""
     id: str
     """New for each put."""
 
@@ -37,7 +39,7 @@ class MarkName(NamedTuple):
     @classmethod
     def parse(cls, path: str) -> "MarkName | None":
         match = _NAME.fullmatch(path)
-        if not match or (run := run_of_header(match[1] + "header")) is None:
+        if not match or (run := unescaped_run(match[1])) is None:
             return None
         name = cls(run, int(match[2]), int(match[3]), match[4], match[5], match[6])
         return name if name.path == path else None

@@ -15,7 +15,7 @@ from casckpt._format.names import OBJECT_ID
 
 PACKS_IN_A_NAME = 6
 MOST_PACKS = 250_000
-"""In one tombstone, so that it stays below the frame's limit."""
+"""The most packs in one tombstone, so that it stays below the frame's limit."""
 
 _FRAME = Frame("tombstone", b"CASCKPTd", 16 << 20)
 _EMPTY = re.compile(rf"doomed/[0-9a-f]{{12}}((?:-{OBJECT_ID})+)")
@@ -23,6 +23,8 @@ _WITH_CONTENT = re.compile(rf"doomed/[0-9a-f]{{12}}-({OBJECT_ID})-({OBJECT_ID})\
 
 
 class Tombstone(NamedTuple):
+    """The name of a tombstone, and the packs that it announces."""
+
     path: str
     packs: frozenset[str] | None
     """Their ids, or None if the content is damaged."""
@@ -37,7 +39,8 @@ class Tombstone(NamedTuple):
 
 def seal_tombstone(pack_ids: Collection[str]) -> tuple[Tombstone, list[bytes]]:
     """Returns a tombstone under a new name, and its content."""
-    ids, start = sorted(pack_ids), f"doomed/{secrets.token_hex(6)}"
+    ids = sorted(pack_ids)
+    start = f"doomed/{secrets.token_hex(6)}"
     if len(ids) <= PACKS_IN_A_NAME:
         return Tombstone("-".join([start, *ids]), frozenset(ids)), []
     path = f"{start}-{ids[0]}-{ids[-1]}.bin"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from casckpt import Remote, Run, Store
-from casckpt._format import precision
+from casckpt._format import rounded_blobs
 from tests.helpers.runs import flat, noise
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -33,8 +33,10 @@ def test_a_tensor_that_would_underflow_or_overflow_stays_exact(tmp_path, on_the_
 
 
 def test_the_training_thread_does_not_search_the_values(tmp_path, monkeypatch):
-    threads, search = [], precision._is_in_range
-    monkeypatch.setattr(precision, "_is_in_range", lambda *a: threads.append(threading.current_thread()) or search(*a))
+    threads, search = [], rounded_blobs._is_in_range
+    monkeypatch.setattr(
+        rounded_blobs, "_is_in_range", lambda *a: threads.append(threading.current_thread()) or search(*a)
+    )
     with Run(tmp_path, precision=TO_FP16) as run:
         run.save(1, {"optimizer": noise(0)})
     assert threads and threading.current_thread() not in threads

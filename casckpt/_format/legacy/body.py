@@ -1,25 +1,14 @@
 """The bodies of formats 1 and 2: a row for each tensor, one blob for a file's plain bytes, and masked strings."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
-from casckpt._format.frame import MAGIC_SIZE, Frame, natural, pack, typed
+from casckpt._format.frame import Frame, natural, pack, typed
 
-T = TypeVar("T")
-
-_FRAMES = {magic: Frame("manifest", magic, 256 << 20) for magic in (b"CASCKPTm", b"CASCKPTM")}
+FRAMES = {magic: Frame("manifest", magic, 256 << 20) for magic in (b"CASCKPTm", b"CASCKPTM")}
 
 
-def is_older_body(data: bytes) -> bool:
-    return bytes(data[:MAGIC_SIZE]) in _FRAMES
-
-
-def open_older_body(data: bytes, parse: Callable[[object], T]) -> T:
-    """Gives `parse` the body as today's format would have it. Checking the values is left to `parse`."""
-    return _FRAMES[bytes(data[:MAGIC_SIZE])].open(data, lambda body: parse(_as_columns(typed(body, dict))))
-
-
-def _as_columns(body: dict[str, Any]) -> dict[str, Any]:
+def upgrade_body(body: dict[str, Any]) -> dict[str, Any]:
+    """Returns the body as format 3 has it. Checking the values is left to that format's parser."""
     layouts: list[object] = []
     numbers: dict[bytes, int] = {}
     columns: dict[str, list[object]] = {key: [] for key in ("tensors", "metas", "names", "stored", "flaws")}

@@ -7,10 +7,12 @@ COMPANION_SUFFIX = ".parts"
 
 
 def companion_run(run: str) -> str:
-    name = f"{run}.parts"
-    return name if len(name.encode(errors="surrogatepass")) <= MAX_RUN_NAME_BYTES else f"{short_hash(run, 16)}.parts"
+    """Returns the name of that run's companion."""
+    name = run + COMPANION_SUFFIX
+    is_too_long = len(name.encode(errors="surrogatepass")) > MAX_RUN_NAME_BYTES
+    return short_hash(run, 16) + COMPANION_SUFFIX if is_too_long else name
 
 
 def is_part(name: ManifestName, record: Record | None) -> bool:
-    """Whether the step is one of those. A user's own run may have the same name as a companion."""
-    return name.run.endswith(".parts") and name.partial and (not record or record.only == ["*"])
+    """Whether the manifest is a step of a companion run. A user's own run may have the same name as one."""
+    return name.run.endswith(COMPANION_SUFFIX) and name.partial and (not record or record.only == ["*"])
