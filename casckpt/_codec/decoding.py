@@ -28,7 +28,7 @@ def decode(stored: Buffer, out: memoryview, base: Buffer | None = None) -> None:
 
 def decode_chains(chains: Sequence[tuple[Sequence[Buffer], memoryview]]) -> None:
     """Decodes each chain's entries in turn into its buffer, where a delta finds its base."""
-    jobs = [(tuple(map(memoryview, chain)), out.cast("B")) for chain, out in chains if chain]
+    jobs = [(tuple([memoryview(stored) for stored in chain]), out.cast("B")) for chain, out in chains if chain]
     while jobs:
         decoded = [0] * len(jobs)
         if native.kernels:

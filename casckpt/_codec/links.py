@@ -105,5 +105,7 @@ def _advance_one(plain: Buffer, base: memoryview, checksum: int, dtype: str) -> 
 
 def checksums(buffers: Sequence[Buffer]) -> list[int]:
     """Returns the XXH3-64 of each buffer. The kernels do all but the shortest in one call, and give 0 for those."""
-    sums = native.kernels.checksums(tuple(map(memoryview, buffers))) if native.kernels else [0] * len(buffers)
+    sums = [0] * len(buffers)
+    if native.kernels:
+        sums = native.kernels.checksums(tuple([memoryview(data) for data in buffers]))
     return [known or xxh3_64_intdigest(data) for known, data in zip(sums, buffers, strict=True)]

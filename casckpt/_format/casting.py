@@ -42,7 +42,7 @@ def narrow(name: str, array: Array, dtype: str) -> Array:
         return converted
     # A mask filled with the lowest float32 misses bfloat16's range only by rounding, and gets the nearest value.
     if dtype == "bfloat16" and np.abs(wide[lost]).max() <= _largest("float32"):
-        return cast(np.where(lost, np.sign(wide) * _largest(dtype), wide), dtype)
+        return cast(np.where(lost, np.copysign(wide.dtype.type(_largest(dtype)), wide), wide), dtype)
     raise OutOfRangeError(
         f"{name!r} holds {wide[lost][0]:.5g}, which is past the range of {dtype}, so nothing was changed; "
         "choose a wider type, or leave it out with `only`"

@@ -67,7 +67,8 @@ def _row(record: Record) -> Row:
 def record_of(run: str, row: Row) -> Record:
     """Returns as much of the step's record as its row holds."""
     held = {key: row[key] for key in (*_FIELDS, *_OPTIONAL_FIELDS) if row.get(key) is not None}
-    return Record(run, **held | {"parent": parse_parent(row["parent"]), "origin": parse_origin(row)})
+    held["parent"] = parse_parent(row["parent"])
+    return Record(run, **held, origin=parse_origin(row))
 
 
 def scores_in(row: Row) -> dict[str, dict[str, float]]:

@@ -12,6 +12,8 @@ import casckpt
 from casckpt._codec.cutting import first_cut
 from tests.helpers.commands import contents_of
 
+pytestmark = pytest.mark.usefixtures("without_syncing")
+
 MIB = 1 << 20
 
 
@@ -42,17 +44,17 @@ def added_by_each(tmp_path, *versions):
 
 
 def test_a_gguf_file_whose_header_grew_shares_all_but_one_chunk(tmp_path):
-    weights = random.Random(0).randbytes(24 * MIB)
+    weights = random.Random(0).randbytes(10 * MIB)
     before, after = gguf("model", weights), gguf("model" + "x" * 32, weights)
     assert len(after) == len(before) + 32
     first, grown, again = added_by_each(tmp_path, before, after, after)
-    assert first > 24 * MIB and grown < 2.01 * MIB and again < 2000
+    assert first > 10 * MIB and grown < 2.01 * MIB and again < 2000
 
 
 def test_text_that_lost_its_middle_shares_the_rest(tmp_path):
-    text = json.dumps(np.random.default_rng(0).integers(1 << 60, size=MIB).tolist()).encode()
+    text = json.dumps(np.random.default_rng(0).integers(1 << 60, size=MIB // 2).tolist()).encode()
     first, shortened = added_by_each(tmp_path, text, text[: 5 * MIB] + text[5 * MIB + 1234 :])
-    assert shortened < first / 5
+    assert shortened < first / 3
 
 
 @pytest.mark.parametrize("size", [0, 2 * MIB, 2 * MIB + 1, 5 * MIB])

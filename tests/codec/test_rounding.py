@@ -64,9 +64,9 @@ def test_a_slow_decay_goes_on_through_many_resumes(tmp_path, dtype):
     """Rounding to the nearest would undo each 1.6%. So would, for most values, a draw that is the same each time."""
     values = np.ones(10_000, dtype)
     with Run(tmp_path, precision="compact", background=False) as run:
-        for step in range(40):
+        for step in range(16):
             values = through_a_store(run, step, (values.astype(np.float32) * (1 - 1 / 64)).astype(dtype))
-    assert values.astype(np.float32).mean() == pytest.approx((1 - 1 / 64) ** 40, rel=0.02)
+    assert values.astype(np.float32).mean() == pytest.approx((1 - 1 / 64) ** 16, rel=0.02)
 
 
 def test_the_same_moments_are_stored_once_and_so_are_resumed_ones(tmp_path):

@@ -21,7 +21,10 @@ KINDS = """numpy numpy.scalar torch jax jax.key bytes module scheduler loader ob
     range enum path numpy.dtype torch.dtype torch.device torch.qscheme torch.Size torch.sparse torch.quantized code
     absent file"""
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(quantiz|[sS]parse).*:UserWarning")
+pytestmark = [
+    pytest.mark.usefixtures("without_syncing"),
+    pytest.mark.filterwarnings("ignore:.*(quantiz|[sS]parse).*:UserWarning"),
+]
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The code that wrote each older format, taken from the git history, beside today's."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -12,36 +13,65 @@ from tests.helpers.runs import files_in, flat
 from tests.store.test_chains import depths, training
 
 RELEASES = {"format 1": "1c96951", "format 2": "2e3026c"}
+# It imports the release once, and forks for each test. A test sends its folder, lines to run, and an empty line.
 SERVER = """
-import sys, numpy, casckpt
+import os, sys, numpy, casckpt, casckpt._codec
+casckpt.Run, casckpt.Store
+os.fsync = lambda descriptor: None
 print(casckpt.__file__, flush=True)
-for line in sys.stdin:
-    try:
-        exec(line)
-        print("done", flush=True)
-    except casckpt.CasckptError as error:
-        print(error, flush=True)
+while folder := sys.stdin.readline().strip():
+    if os.fork():
+        os.wait()
+        print("ended", flush=True)
+        continue
+    os.chdir(folder)
+    print("started", flush=True)
+    while line := sys.stdin.readline().strip():
+        try:
+            exec(line)
+            print("done", flush=True)
+        except casckpt.CasckptError as error:
+            print(error, flush=True)
+        except Exception as error:
+            print("crashed with", repr(error), flush=True)
+    os._exit(0)
 """
 
+pytestmark = [
+    pytest.mark.usefixtures("without_syncing"),
+    pytest.mark.skipif(not hasattr(os, "fork"), reason="the older release is forked"),
+]
 
-@pytest.fixture(params=RELEASES)
-def older(tmp_path, request):
-    """Runs a line in one long-lived process of the older release, and returns its error or "done"."""
+
+@pytest.fixture(scope="module", params=RELEASES)
+def server(tmp_path_factory, request):
+    """Sends a line to a process that has imported the older release, and returns its answer."""
     archive = subprocess.run(
         ["git", "archive", RELEASES[request.param], "casckpt"], cwd=Path(__file__).parents[2], capture_output=True
     )
     if archive.returncode:
         pytest.skip("this checkout has no history")
-    subprocess.run(["tar", "x"], input=archive.stdout, cwd=tmp_path, check=True)
+    folder = tmp_path_factory.mktemp("release")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", SERVER], cwd=tmp_path, text=True, **pipes) as process:
-        assert Path(process.stdout.readline().strip()).is_relative_to(tmp_path)
+    with subprocess.Popen([sys.executable, "-c", SERVER], cwd=folder, text=True, **pipes) as process:
+        assert Path(process.stdout.readline().strip()).is_relative_to(folder)
 
         def ask(line):
             print(line, file=process.stdin, flush=True)
-            return process.stdout.readline().strip()
+            answer = process.stdout.readline().strip()
+            assert not answer.startswith("crashed"), answer
+            return answer
 
         yield ask
+
+
+@pytest.fixture
+def older(server, tmp_path):
+    """Runs a line in the test's own long-lived process of the older release, and returns its error or "done"."""
+    assert server(tmp_path) == "started"
+    yield server
+    assert server("") == "ended"
 
 
 def save_old_steps(older):

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import shutil
 import sys
 import types
 
@@ -13,6 +14,8 @@ import torch
 import casckpt
 from tests.helpers import forgery
 from tests.helpers.resuming import resume, save
+
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 calls = []
 
@@ -71,12 +74,19 @@ NAMES = [
 ]
 
 
-def forge(folder, kind, name):
-    """Saves an optimizer with a helper, and then changes the helper's kind and class."""
-    owner = Owner()
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """A store with an optimizer that has a helper."""
+    owner, folder = Owner(), tmp_path_factory.mktemp("original")
     owner.moments["helper"] = Helper()
     vars(owner.moments["helper"]).update(command="text", inner=torch.ones(1))
     save(folder, {"optimizer": owner})
+    return folder
+
+
+def forge(original, folder, kind, name):
+    """Copies the store, and changes the helper's kind and class."""
+    shutil.copytree(original, folder, dirs_exist_ok=True)
     record, body = forgery.read_manifest(folder)
     meta = [4, "class", name, "shape", [1, 1], "strides", [1, 1], "dtype", "float32", "requires_grad", False]
 
@@ -92,25 +102,25 @@ def forge(folder, kind, name):
     forgery.replace_manifest(folder, forgery.seal(b"r", msgpack.packb(record)), forgery.seal(b"B", msgpack.packb(body)))
 
 
-def test_the_forgery_is_one_that_resumes_if_its_name_is_honest(tmp_path):
-    forge(tmp_path, "instance", f"{__name__}:Helper")
+def test_the_forgery_is_one_that_resumes_if_its_name_is_honest(original, tmp_path):
+    forge(original, tmp_path, "instance", f"{__name__}:Helper")
     helper = resume(tmp_path, {"optimizer": Owner()})["optimizer"].moments["helper"]
     assert (type(helper), helper.command) == (Helper, "text")
 
 
-def test_a_class_that_is_not_loaded_is_named(tmp_path):
-    forge(tmp_path, "instance", "elsewhere:Helper")
+def test_a_class_that_is_not_loaded_is_named(original, tmp_path):
+    forge(original, tmp_path, "instance", "elsewhere:Helper")
     with pytest.raises(casckpt.CasckptError, match=r"elsewhere:Helper.*imported already"):
         resume(tmp_path, {"optimizer": Owner()})
     with pytest.warns(casckpt.CasckptWarning, match=r"elsewhere:Helper.*as a dict"):
         assert casckpt.Store(tmp_path).load()["optimizer"]["state"][0]["helper"]["command"] == "text"
 
 
-@pytest.mark.usefixtures("without_syncing")
+@pytest.mark.filterwarnings("ignore:.*is loaded as a dict of its fields")
 @pytest.mark.parametrize("name", NAMES)
-def test_no_name_gets_code_run(tmp_path, name):
+def test_no_name_gets_code_run(original, tmp_path, name):
     for kind in ("instance", "fields", "enum", "torch.subclass"):
-        forge(tmp_path / kind, kind, name)
+        forge(original, tmp_path / kind, kind, name)
         owner, made = Owner(), []
         calls.clear()
         with contextlib.suppress(casckpt.CasckptError):

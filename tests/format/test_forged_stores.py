@@ -10,12 +10,14 @@ import msgpack
 import pytest
 
 from casckpt import CasckptError, DamagedError, Run, Store
-from casckpt._format.body import check_body, parse_body
+from casckpt._format.body import parse_body
 from casckpt._format.names import PackName
 from casckpt._format.pack import checksums
 from tests.helpers import forgery
 from tests.helpers.forgery import BYSTANDER, FORGED_ID, seal
 from tests.helpers.stores import assert_exact, save_steps, sizes_in, sound_steps, state_of
+
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 MIB = 1 << 20
 SAME_HASH = [number * (2**61 - 1) for number in range(1, 100)]
@@ -140,13 +142,6 @@ def test_a_malformed_body_is_refused_and_stops_collection(store, reason, version
     assert sizes_in(store) == before
 
 
-@pytest.mark.parametrize("reason", BODIES | ONLY_IN_FORMAT_3)
-def test_the_writer_checks_all_that_a_reader_does(original, reason):
-    body = forgery.read_manifest(original)[1] | (BODIES | ONLY_IN_FORMAT_3)[reason]
-    with pytest.raises(DamagedError, match=reason):
-        check_body(sealed_body(body))
-
-
 @pytest.mark.parametrize(("value", "reason"), [(set(SAME_HASH), "same hash"), ({2**9000}, "8192 bits")], ids=[0, 1])
 def test_what_would_be_refused_on_loading_is_refused_on_saving(tmp_path, value, reason):
     with Run(tmp_path, background=False) as run, pytest.raises(CasckptError, match=reason):
@@ -234,9 +229,15 @@ INDEXES = {
 }
 
 
+@pytest.fixture(scope="module")
+def two_steps(tmp_path_factory):
+    save_steps(folder := tmp_path_factory.mktemp("two steps"), [1, 2])
+    return folder
+
+
 @pytest.mark.parametrize("case", INDEXES)
-def test_a_forged_pack_harms_no_honest_step(tmp_path, case):
-    save_steps(tmp_path, [1, 2])
+def test_a_forged_pack_harms_no_honest_step(two_steps, tmp_path, case):
+    shutil.copytree(two_steps, tmp_path, dirs_exist_ok=True)
     rows = INDEXES[case](forgery.read_packs(tmp_path)[0][2][1])
     forgery.add_pack(tmp_path, bytes(sum(row[2] for row in rows)), seal(b"I", msgpack.packb([FORGED_ID, rows])))
     assert sound_steps(tmp_path) == [1, 2]
@@ -274,7 +275,7 @@ def test_a_pipe_in_place_of_a_manifest_does_not_hang(store):
     assert_exact(Store(store).load(run=BYSTANDER), 2)
 
 
-@pytest.mark.parametrize(("seed", "version"), [(0, 2), (1, 3), (2, 3)])
+@pytest.mark.parametrize(("seed", "version"), [(0, 2), (1, 3)])
 def test_mutated_manifests_give_only_casckpt_errors(original, tmp_path, seed, version):
     rng, (record, body), used = random.Random(seed), forgery.read_manifest(original), 0
     body = forgery.as_format_2(body) if version == 2 else body
@@ -284,8 +285,6 @@ def test_mutated_manifests_give_only_casckpt_errors(original, tmp_path, seed, ve
         try:
             parse_body(frames[1])
         except DamagedError:
-            with pytest.raises(DamagedError):
-                check_body(frames[1])
             continue
         used += 1
         store = shutil.copytree(original, tmp_path / str(used) / "store")

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 
-from casckpt import Remote, Run, Store
+from casckpt import CasckptWarning, Remote, Run, Store
 from casckpt._format import rounded_blobs
 from tests.helpers.runs import flat, noise
 
@@ -30,6 +30,17 @@ def test_a_tensor_that_would_underflow_or_overflow_stays_exact(tmp_path, on_the_
     assert flat(Store(tmp_path / "remote").load()["optimizer"]) == flat(
         moments | {"fits": fits.astype("f2").astype("f4")}
     )
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_the_lowest_float_stays_finite_beside_a_signalling_nan(tmp_path):
+    values = np.full(100, np.finfo("f4").min)
+    values.view("u4")[0] = 0x7F80_0001
+    with pytest.warns(CasckptWarning, match="NaN"), Run(tmp_path, precision={"mask": "bf16"}) as run:
+        run.save(1, {"mask": values})
+        run.wait()
+        loaded = run.load(1)["mask"]
+    assert np.isnan(loaded[0]) and (loaded[1:].view("u4") == 0xFF7F_0000).all()
 
 
 def test_the_training_thread_does_not_search_the_values(tmp_path, monkeypatch):
