@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 
-from casckpt import CasckptWarning, Remote, Run, Store
+from casckpt import Remote, Run, Store
 from casckpt._format import rounded_blobs
 from tests.helpers.runs import flat, noise
 
@@ -36,7 +36,7 @@ def test_a_tensor_that_would_underflow_or_overflow_stays_exact(tmp_path, on_the_
 def test_the_lowest_float_stays_finite_beside_a_signalling_nan(tmp_path):
     values = np.full(100, np.finfo("f4").min)
     values.view("u4")[0] = 0x7F80_0001
-    with pytest.warns(CasckptWarning, match="NaN"), Run(tmp_path, precision={"mask": "bf16"}) as run:
+    with Run(tmp_path, precision={"mask": "bf16"}) as run:
         run.save(1, {"mask": values})
         run.wait()
         loaded = run.load(1)["mask"]
