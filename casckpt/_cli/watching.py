@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import click
@@ -15,7 +14,7 @@ from casckpt._cli.output import note
 
 if TYPE_CHECKING:
     from casckpt._base.events import Event
-    from casckpt._watch.session import Session
+    from casckpt._watch.session import WatchSession
 
 
 def _shared(command: Callable[..., None]) -> Callable[..., None]:
@@ -34,22 +33,10 @@ def _shared(command: Callable[..., None]) -> Callable[..., None]:
     )(command)
 
 
-def _tell(saved: list[int | None], event: "Event") -> None:
-    """Prints pushes and removals. The watcher tells of saves and restores itself, and failures are warnings."""
-    if event.kind == "saved":
-        saved[:] = [event.step]
-    # The latest step goes only where an amended image has taken its place.
-    elif event.kind == "pushed" or (event.kind == "removed" and event.step not in saved):
-        line = str(event)
-        note(f"{line[0].upper()}{line[1:]}.")
-
-
 def _require_apart(folder: str, store: str, remotes: Sequence[str]) -> None:
-    """Before the run is opened, which would make a store of the trainer's folder."""
-    from casckpt._files.paths import absolute
-
+    """Refuses a folder that is one of the stores. It has to come first, as opening the run makes the store."""
     stores = [open_backend(url).folder for url in (store, *remotes)]
-    if os.path.realpath(absolute(folder)) in (os.path.realpath(path) for path in stores if path):
+    if os.path.realpath(folder) in (os.path.realpath(path) for path in stores if path):
         raise UsageError(f"{folder!r} is the store itself; keep the store in a folder of its own")
     if options.are_swapped(store, folder):
         raise UsageError(f"{folder!r} is a store; name the trainer's folder first, and the store second")
@@ -66,7 +53,7 @@ def _session(
     precision: Literal["compact"] | None,
     run: str | None,
     **rules: Any,
-) -> Iterator["Session"]:
+) -> Iterator["WatchSession"]:
     from casckpt._files.paths import absolute
     from casckpt._files.walk import Walk
     from casckpt._format.precision import parse_precision
@@ -74,16 +61,28 @@ def _session(
     from casckpt._run.push.remote import Remote
     from casckpt._watch.folder import TrainerFolder
     from casckpt._watch.folder_run import FolderRun
-    from casckpt._watch.session import Session
+    from casckpt._watch.session import WatchSession
     from casckpt._watch.watcher import Watcher
 
+    last_saved = None
+
+    def tell(event: "Event") -> None:
+        """Prints pushes and removals. The watcher tells of saves and restores itself, and failures are warnings."""
+        nonlocal last_saved
+        if event.kind == "saved":
+            last_saved = event.step
+        # The latest step goes only where it has been saved again.
+        elif event.kind == "pushed" or (event.kind == "removed" and event.step != last_saved):
+            line = str(event)
+            note(f"{line[0].upper()}{line[1:]}.")
+
+    folder = absolute(folder).removesuffix(f"{os.sep}.")
     _require_apart(folder, store, remotes)
-    keep, folder = options.keep_from(rules), absolute(folder).removesuffix(f"{os.sep}.")
+    keep, rounding = options.keep_from(rules), parse_precision(precision)
     targets = [Remote(url, public=public) for url in remotes]
-    rounding = parse_precision(precision)
-    with Checkpointer(store, run or "main", keep=keep, remotes=targets, on_event=partial(_tell, [])) as checkpointer:
+    with Checkpointer(store, run or "main", keep=keep, remotes=targets, on_event=tell) as checkpointer:
         watched = TrainerFolder(folder, Walk(exclude, checkpointer.folders))
-        yield Session(Watcher(watched, FolderRun(checkpointer, folder, rounding), note, delete_originals))
+        yield WatchSession(Watcher(watched, FolderRun(checkpointer, folder, rounding), note, delete_originals))
 
 
 @click.command()

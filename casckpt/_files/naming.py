@@ -1,10 +1,11 @@
-"""What the names of trainers' files and folders say."""
+"""Reads what the names of a trainer's files say: their numbers, their roles, and which make up a checkpoint."""
 
 import dataclasses
 import fnmatch
 import posixpath
 import re
 from functools import lru_cache
+from typing import NamedTuple
 
 from casckpt._files.paths import parents
 from casckpt._format.contents import File
@@ -19,10 +20,8 @@ _CHECKPOINT = re.compile(r"(?i)(?<![a-z])(?:checkpoint|ckpt)[-_=.]?([0-9]{1,18})
 # At the end, unless it is that of a shard, a rank, a version, or the decimals of a metric.
 _LAST_NUMBER = re.compile(r"(?:^|(?<!-of)(?<!rank)(?<!version)[-_=]|(?<![0-9])\.)([0-9]{1,18})$")
 _DIGITS = re.compile(r"[0-9]+")
+# Group 1 is a rank's or a shard's number, which is part of the name. Group 2 is any other whole number.
 _COUNTS = re.compile(r"(?i)((?:rank|shard|part|seed|fold|-of)[-_=]?[0-9]+|[0-9]+(?=-of-))|[0-9]+\.[0-9]+|([0-9]+)")
-_POINTED_NUMBER = re.compile(
-    r"(?i)(?:\A(?=[0-9]+\Z)|/(?=[0-9]+(?:[/\"'\n]|\Z))|best[^0-9\n]{0,20})([0-9]{1,18})(?![.0-9])"
-)
 _FEWEST_UNNAMED_STEPS = 100
 _FOLDER_OF_A_SAVE = re.compile(r"[0-9]+|(?!seed)[^0-9]+0*[1-9][0-9]{2,6}")
 _SHARD_SUFFIX = re.compile(r"-[0-9]+-of-[0-9]+$")
@@ -35,17 +34,25 @@ _COMPANIONS = (
 )
 
 
+class SeriesName(NamedTuple):
+    """A path, split into what it shares with the other members of its series and what tells it from them."""
+
+    pattern: str
+    numbers: tuple[int, ...]
+
+
 def may_hold_tensors(path: str) -> bool:
     return bool(_EXTENSION.search(path))
 
 
 def _number(name: str, *patterns: re.Pattern[str]) -> int | None:
+    """Returns the largest number that the first matching pattern captures."""
     match = next(filter(None, (pattern.search(name) for pattern in patterns)), None)
     return max(map(int, match.groups("0"))) if match else None
 
 
 def step_in(name: str) -> int | None:
-    """A number that the name calls a step or an iteration."""
+    """Returns the number that the name calls a step or an iteration."""
     return _number(name, *_STEPS)
 
 
@@ -54,80 +61,58 @@ def epoch_in(name: str) -> int | None:
 
 
 def count_in(name: str) -> int | None:
-    """A number that the name calls a step, a checkpoint or an epoch. Of `checkpoint_6_182000`, the larger."""
+    """Returns the number that the name calls a step, a checkpoint or an epoch: 182000 for `checkpoint_6_182000`."""
     return _number(name, *_STEPS, _CHECKPOINT, _EPOCH)
 
 
 def number_in(name: str) -> int | None:
-    """The step, or else whatever other number tells this checkpoint from the next."""
+    """Returns the step, or else whatever other number tells this checkpoint from the next."""
     return _number(_EXTENSION.sub("", name), *_STEPS, _CHECKPOINT, _EPOCH, _LAST_NUMBER)
 
 
-def states_its_step(name: str, *, may_be_a_shard: bool) -> bool:
-    """Whether its number is a step or an epoch. That of `ckpt_3.pt` could be a rank."""
-    return _number(name, *_STEPS, _EPOCH) is not None or (not may_be_a_shard and count_in(name) is not None)
-
-
 def blanked(path: str) -> str:
+    """Returns the path with `#` for each number."""
     return _DIGITS.sub("#", path)
 
 
 @lru_cache(1 << 18)
-def split(path: str) -> tuple[str, tuple[int, ...]]:
-    """A path with the numbers in its last part blanked, and those numbers. A rank's or a shard's stays, as a name."""
+def series_of(path: str) -> SeriesName:
+    """Takes the numbers out of a path's last part. That of a rank or a shard stays in the pattern."""
     name = posixpath.basename(path)
     numbers = tuple(int(match[2]) for match in _COUNTS.finditer(name) if match[2])
-    return path.removesuffix(name) + _COUNTS.sub(lambda match: match[1] or "\0", name), numbers
+    return SeriesName(path.removesuffix(name) + _COUNTS.sub(lambda match: match[1] or "\0", name), numbers)
 
 
 def numbered(path: str) -> list[str]:
-    """Those of a path's folders, and the path itself, that have such numbers."""
-    return [part for part in (*parents(path), path) if split(part)[1]]
+    """Returns those of a path's folders, and the path itself, that could be members of a series."""
+    return [part for part in (*parents(path), path) if series_of(part).numbers]
 
 
 @lru_cache(1 << 18)
-def unit_of(path: str) -> str:
-    """The numbered file or folder that a path is in, as `checkpoint-500` is for its files; or else the path."""
+def save_of(path: str) -> str:
+    """Returns the numbered file or folder that a path belongs to, such as `checkpoint-500`, or else the path."""
 
-    def rank(part: str) -> tuple[bool, int]:
+    def likelihood(part: str) -> tuple[bool, int]:
         name = posixpath.basename(part)
         is_named, number = count_in(name) is not None, number_in(name)
         # Any other folder is named for an experiment, or for the day on which it began.
-        is_a_saves = is_named or part == path or _FOLDER_OF_A_SAVE.fullmatch(name)
-        return is_named, number if number is not None and is_a_saves else -1
+        is_a_save = is_named or part == path or _FOLDER_OF_A_SAVE.fullmatch(name)
+        return is_named, number if number is not None and is_a_save else -1
 
-    unit = max([*parents(path), path], key=rank)
-    return unit if rank(unit)[1] >= 0 else path
+    likeliest = max([*parents(path), path], key=likelihood)
+    return likeliest if likelihood(likeliest)[1] >= 0 else path
 
 
 def number_of_save(path: str) -> int | None:
-    """The number of that file or folder, whatever its extension."""
-    return number_in(re.sub(r"\.[a-z]+$", "", posixpath.basename(unit_of(path))))
+    """Returns the number of `save_of(path)`, whatever its extension."""
+    return number_in(re.sub(r"\.[a-z]+$", "", posixpath.basename(save_of(path))))
 
 
 def is_in_a_checkpoint(path: str) -> bool:
-    """Whether that number is a save's. A small one that nothing calls so may be a shard's, or a whole experiment's."""
-    name = posixpath.basename(unit_of(path))
-    is_files_own = unit_of(path) == path and (number_of_save(path) or 0) >= _FEWEST_UNNAMED_STEPS
-    return name.isdigit() or count_in(name) is not None or is_files_own
-
-
-def is_one_save(path: str, inside: list[str], *, may_be_a_shard: bool) -> bool:
-    """Whether a numbered entry is named as a checkpoint is. An experiment has checkpoints `inside` it."""
-    is_named = count_in(posixpath.basename(path)) is not None or (not may_be_a_shard and is_in_a_checkpoint(path))
-    return is_named and all(unit_of(part) == path for part in inside)
-
-
-def aliases(path: str) -> list[str]:
-    """What a pointer may call a numbered entry."""
-    return [name := posixpath.basename(path), stem(name), str(split(path)[1][-1])]
-
-
-def names_in(text: str) -> set[str]:
-    """The words in a pointer that could be such an alias. A bare number counts alone, in a path, or after "best"."""
-    words = {*re.findall(r"[\w.+=@-]+", text), *map(str.strip, re.split(r"""[/\\\n"']""", text))}
-    names = {word.rstrip(".") for word in words if _DIGITS.search(word) and re.search("[A-Za-z]|[0-9][-_][0-9]", word)}
-    return names | {str(int(number)) for number in _POINTED_NUMBER.findall(text)}
+    """Returns whether that number counts saves. A small one that nothing calls so may count shards or experiments."""
+    name = posixpath.basename(save_of(path))
+    is_large = save_of(path) == path and (number_of_save(path) or 0) >= _FEWEST_UNNAMED_STEPS
+    return name.isdigit() or count_in(name) is not None or is_large
 
 
 def stem(path: str) -> str:
@@ -135,7 +120,7 @@ def stem(path: str) -> str:
 
 
 def group(path: str) -> str:
-    """A file's path without its extension and shard number."""
+    """Returns a file's path without its extension and shard number."""
     return _SHARD_SUFFIX.sub("", stem(path))
 
 
@@ -144,22 +129,22 @@ def is_shard(path: str) -> bool:
 
 
 def is_weight_file(path: str) -> bool:
-    """Whether it is called as Transformers and PEFT call their weights."""
+    """Returns whether the file is named as Transformers and PEFT name their weights."""
     return posixpath.basename(group(path)) in _WEIGHT_FILES and path.endswith((".safetensors", ".bin"))
 
 
 def is_companion(name: str) -> bool:
-    """Whether it is a config or tokenizer file, which `from_pretrained` looks for beside the weights."""
+    """Returns whether it is a config or tokenizer file, which `from_pretrained` looks for beside the weights."""
     return any(fnmatch.fnmatchcase(name, glob) for glob in _COMPANIONS)
 
 
 def is_image(files: list[File]) -> bool:
-    """Whether they are an image of a trainer's folder. Its first entry is the file or folder of its checkpoint."""
+    """Returns whether the files are an image of a trainer's folder. An image lists its own checkpoint first."""
     return bool(files) and files[0].mtime is not None
 
 
 def paths_of_checkpoint(files: list[File]) -> set[str]:
-    """Of an image: what is in its first entry, if that is a folder; or else that file, and those that go with it."""
+    """Returns the paths of an image's checkpoint: all in its folder, or its file and those that go with that."""
     first = files[0]
     if not first.rest:
         return {file.path for file in files if file.path.startswith(f"{first.path}/")}
@@ -172,19 +157,20 @@ def paths_of_checkpoint(files: list[File]) -> set[str]:
 
     siblings = (file for file in files if file.rest and posixpath.dirname(file.path) == folder)
     others = (file.path for file in siblings if file.spans or not first.spans or may_hold_tensors(file.path))
-    numbered = {path for path in others if kind(posixpath.basename(path)) == kind(name)}
+    alike = {path for path in others if kind(posixpath.basename(path)) == kind(name)}
     # Shards may be numbered too. Then it is all of them, which is never a wrong part.
-    return numbered if count_in(name) is not None else numbered | _written_together(files, first)
+    return alike if count_in(name) is not None else alike | _written_together(files, first)
 
 
 def _written_together(files: list[File], first: File) -> set[str]:
-    """The files whose names differ from that of `first` only in a number, if those count up from 0 or 1."""
+    """Returns the files whose names differ from that of `first` only in a number, if those count up from 0 or 1."""
     alike = [file.path for file in files if blanked(file.path) == blanked(first.path)]
     numbers = {number_in(posixpath.basename(path)) for path in alike}
     return set(alike) if numbers in (set(range(len(alike))), set(range(1, len(alike) + 1))) else set()
 
 
 def _checkpoint_in_image(files: list[File]) -> list[File]:
+    """Returns an image's checkpoint with its configs, by paths below the checkpoint's folder."""
     home = posixpath.dirname(files[0].path) if files[0].rest else files[0].path
     own, found = paths_of_checkpoint(files), dict[str, File]()
     # Configs, tokenizers and indexes may lie beside it or further up. The nearest counts.
@@ -200,7 +186,7 @@ def _checkpoint_in_image(files: list[File]) -> list[File]:
 
 
 def names_other_files(patterns: list[str], files: list[File]) -> bool:
-    """Whether the patterns are for a step's whole paths, and not for those within its checkpoint."""
+    """Returns whether the patterns are for a step's whole paths, and not for those within its checkpoint."""
     if not is_image(files):
         return patterns != ["model"]
     tops = [{file.path.partition("/")[0] for file in some} for some in (files, _checkpoint_in_image(files))]
@@ -209,9 +195,9 @@ def names_other_files(patterns: list[str], files: list[File]) -> bool:
 
 
 def checkpoint_among(files: list[File]) -> list[File]:
-    """The files of the checkpoint proper, relative to its folder.
+    """Returns the files of a step's checkpoint, by paths below the checkpoint's folder.
 
-    A step that `watch` made holds a checkpoint under its own name, and beside it such things as `last.ckpt`.
+    A step may hold its checkpoint under the name that the trainer gave it, beside such things as `last.ckpt`.
     """
     if is_image(files):
         return _checkpoint_in_image(files)

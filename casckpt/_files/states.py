@@ -83,12 +83,12 @@ def _trees(files: list[File], stored: StoredFiles) -> tuple[dict[str, Tree], lis
             shards[joined].update(shard)
         else:
             trees[path] = tree
-    if suspicion := stored.folder.suspicion():
+    if suspicion := stored.parser.suspicion():
         raise DamagedError(f"the step is not whole: {suspicion}")
     for path in unread:
         if naming.is_shard(path) or path.endswith(dcp.SUFFIX):
             raise UsageError(f"casckpt cannot read the tensors in {path!r}; restore the files instead")
-    for folder, metadata in stored.folder.dcp.items():
+    for folder, metadata in stored.parser.dcp.items():
         try:
             values = {file: trees.pop(posixpath.join(folder, file)) for file in metadata.items}
             trees[posixpath.join(folder, "state.distcp")] = metadata.join(values)

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from casckpt._files.formats import Folder
+from casckpt._files.formats import FolderParser
 from casckpt._files.formats.layout import StridedView, Window, joined, shifted
 from casckpt._files.values import cast, viewed
 from casckpt._format.contents import (
@@ -51,11 +51,11 @@ class StoredFiles:
         self._view = lru_cache(1)(self._lay_out)
         self.classes: set[str] = set()
         """The classes whose objects the trees have as plain values."""
-        self.folder = Folder({path: file.size for path, file in self._files.items()}, self._open)
+        self.parser = FolderParser({path: file.size for path, file in self._files.items()}, self._open)
 
     def tree(self, path: str) -> Tree:
         """What the file's own loader would give, or None if it is not understood."""
-        parsed, spans = self.folder.parse(path), {span.offset: span.tensor for span in self._files[path].spans}
+        parsed, spans = self.parser.parse(path), {span.offset: span.tensor for span in self._files[path].spans}
         made: dict[str, Tensor] = {}
         self.classes |= parsed.classes
 

@@ -4,11 +4,11 @@ import fnmatch
 import os
 import stat
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from casckpt._base.errors import NotFoundError, UsageError
-from casckpt._files.paths import PathLike, absolute, parents
+from casckpt._files.paths import PathLike, absolute, is_safe_path, parents
 from casckpt._format.contents import MAX_DEPTH
 
 MAX_FILES = 1_000_000
@@ -18,6 +18,7 @@ _UNLISTED = (FileNotFoundError, NotADirectoryError, PermissionError)
 
 @contextmanager
 def reading(path: str) -> Iterator[None]:
+    """Turns an `OSError` into an error that names the path and the cause."""
     try:
         yield
     except OSError as error:
@@ -35,14 +36,15 @@ def _composed(text: str) -> str:
 
 
 class Walk:
-    """Collects `entries`: for each name, its path and status. It follows links, and lists only the empty folders."""
+    """Lists files, less those that match the globs in `exclude` or lie in the folders in `skip`."""
 
     def __init__(self, exclude: str | Iterable[str], skip: Iterable[PathLike]) -> None:
         patterns = [exclude] if isinstance(exclude, str) else exclude
         self._patterns = [_composed(pattern).removeprefix("./").rstrip("/") for pattern in patterns]
         self._skip = {os.path.realpath(absolute(folder)) for folder in skip}
         self.entries: dict[str, tuple[str, os.stat_result]] = {}
-        self.listings: dict[tuple[str, str], list[str]] = {}
+        """What `add` has found: by name, the path and status of each file and each empty folder."""
+        self._listings: dict[tuple[str, str], list[str]] = {}
 
     def is_excluded(self, name: str) -> bool:
         texts = (_composed(name), _composed(name.rpartition("/")[2]))
@@ -51,11 +53,11 @@ class Walk:
         )
 
     def leaves_out(self, name: str) -> bool:
-        """Whether it is excluded, or a folder that it is in."""
+        """Returns whether the entry is excluded, or a folder that it is in."""
         return any(map(self.is_excluded, (*parents(name), name)))
 
     def image(self, folder: str, most: int = MAX_FILES) -> dict[str, os.stat_result]:
-        """The status of each file, folder and link below a folder that is in use, by name. No link is followed."""
+        """Returns the status of each file, folder and link in a folder that is in use. No link is followed."""
         found: dict[str, os.stat_result] = {}
         pending = [("", os.path.realpath(folder))]
         while pending:
@@ -80,7 +82,7 @@ class Walk:
                         )
         return found
 
-    def children(self, name: str, path: str) -> list[str]:
+    def _children(self, name: str, path: str) -> list[str]:
         with reading(path):
             listed = sorted(os.listdir(path))
         return [
@@ -90,17 +92,30 @@ class Walk:
         ]
 
     def changed_folder(self) -> str | None:
-        """The path of a folder whose list of files is no longer what `add` found."""
-        for (name, path), children in self.listings.items():
-            if not os.path.isdir(path) or self.children(name, path) != children:
+        """Returns the path of a folder whose list of files is no longer what `add` found."""
+        for (name, path), children in self._listings.items():
+            if not os.path.isdir(path) or self._children(name, path) != children:
                 return path
         return None
 
     def _is_skipped(self, path: str) -> bool:
         return os.path.isdir(path) and os.path.realpath(path) in self._skip
 
+    def add_named(self, sources: Mapping[str, PathLike]) -> None:
+        """Adds files and folders under the names that the user gave them."""
+        for given, source in sources.items():
+            name = given.removeprefix("./").rstrip("/") if isinstance(given, str) else ""
+            if not is_safe_path(name):
+                raise UsageError(f"{given!r} cannot name a saved file: use a relative path such as 'config.json'")
+            if not self.is_excluded(name):
+                self.add(name, absolute(source))
+        for name in self.entries:
+            for parent in parents(name):
+                if parent in self.entries and not stat.S_ISDIR(self.entries[parent][1].st_mode):
+                    raise UsageError(f"{parent!r} names a file, so {name!r} cannot lie inside it")
+
     def add(self, name: str, path: str, above: tuple[str, ...] = ()) -> None:
-        """Adds a file, or a folder's tree. `name` is empty for a folder whose children are named without it."""
+        """Adds a file, or a folder's tree, following links. With an empty `name`, the children keep theirs."""
         try:
             name.encode()
         except UnicodeEncodeError:
@@ -127,7 +142,7 @@ class Walk:
             raise UsageError(f"{path!r} is a link back to {real!r}, which makes a loop; remove or exclude it")
         if len(above) >= MAX_DEPTH:
             raise UsageError(f"{path!r} is over {MAX_DEPTH} folders deep; exclude or archive it")
-        children = self.listings[name, path] = self.children(name, path)
+        children = self._listings[name, path] = self._children(name, path)
         for child in children:
             self.add(f"{name}/{child}".lstrip("/"), os.path.join(path, child), (*above, real))
         return bool(children)

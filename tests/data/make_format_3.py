@@ -17,7 +17,7 @@ import torch
 
 from casckpt import DamagedError, Keep, Remote, Run, Store, _files
 from casckpt._distributed import save as rank_save
-from casckpt._files.scanning import scan_image
+from casckpt._files.images import ImageScan
 from casckpt._files.walk import Walk
 from casckpt._store.gc.collector import Collector
 from tests.data import format_2_values as shared
@@ -51,7 +51,7 @@ def save_files(out, scratch):
         os.utime(folder / name, ns=(values.MTIME, values.MTIME))
     Store(out).save(folder, 1, run="files")
     (folder / "link").symlink_to("run.sh")
-    with mock.patch.object(_files, "scan", lambda path, **_: scan_image(path, Walk((), ()).image(path))):
+    with mock.patch.object(_files, "scan", lambda path, **_: ImageScan(path, Walk((), ()).image(path))):
         Store(out).save(folder, 2, run="files")
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import casckpt
 from casckpt import _files
+from casckpt._files.images import ImageScan
 from casckpt._files.links import vouch_for_links
-from casckpt._files.scanning import scan_image
 from casckpt._files.walk import Walk
 from casckpt._format.contents import File
 
@@ -79,7 +79,7 @@ def save_image(store, monkeypatch, tmp_path):
 
 
 def image_scan(folder):
-    return scan_image(folder, Walk((), ()).image(str(folder)))
+    return ImageScan(folder, Walk((), ()).image(str(folder)))
 
 
 def image_of(folder):
@@ -188,7 +188,7 @@ def test_a_link_that_moves_before_it_is_read_is_noticed(folder):
     (folder / "next").symlink_to("checkpoint-1")
     (folder / "next").replace(folder / "last")
     with pytest.raises(casckpt.CasckptError, match="changed while"):
-        scan_image(folder, listed)
+        ImageScan(folder, listed)
 
 
 def test_the_files_of_a_private_folder_stay_private(folder, store, save_image, tmp_path):

@@ -16,12 +16,12 @@ import pytest
 
 from casckpt import CasckptError, Keep
 from casckpt._backends.folder import FolderBackend
-from casckpt._watch.watcher import Trainer
-from tests.watch.watching import needs_posix, quickly, settling, state_of, watching  # noqa: F401
+from casckpt._watch.watcher import TrainerStatus
+from tests.watch.watching import needs_posix, quickly, state_of, watching  # noqa: F401
 
 pytestmark = [
     needs_posix,
-    pytest.mark.usefixtures("without_syncing", "settling"),
+    pytest.mark.usefixtures("without_syncing"),
     pytest.mark.filterwarnings("ignore:.* is not stored", "ignore:.* is replaced"),
 ]
 SEEDS = range(int(os.environ.get("CASCKPT_TRAINERS", "12")))
@@ -172,14 +172,14 @@ def test_the_folder_that_comes_back_is_one_that_the_disk_held(seed):
             moments.append(trainer.moment())
             before = look.watcher.latest
             if chance.random() < lag:  # The watcher is busy, or starved.
-                look.now += seconds
+                look.clock.advance(seconds)
                 continue
             look.wait(seconds)
             if look.watcher.latest is not before and not look.watcher.failure and chance.random() < 0.5:
-                look.checkpointer.wait()
+                look.await_pushes()
                 acknowledged = len(moments) - 1
         if death == "alone":
-            look(Trainer.FAILED)
+            look(TrainerStatus.FAILED)
             if look.watcher.latest and look.watcher.latest.checkpoint in look.watcher.folder.entries:
                 acknowledged = len(moments) - 1
         else:

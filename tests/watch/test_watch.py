@@ -14,9 +14,9 @@ from safetensors.numpy import load_file, save_file
 from casckpt import Keep, Store
 from casckpt._backends.folder import FolderBackend
 from casckpt._base.errors import NoSpaceError
-from casckpt._files import scanning
+from casckpt._files import images, scanning
 from casckpt._watch import session, watcher
-from casckpt._watch.watcher import Trainer
+from casckpt._watch.watcher import TrainerStatus
 from tests.helpers.commands import failure, invoke
 from tests.helpers.runs import flip_a_bit, heard, noise, steps_in
 from tests.watch.watching import (
@@ -24,7 +24,6 @@ from tests.watch.watching import (
     needs_posix,
     once,
     quickly,  # noqa: F401  # An autouse fixture.
-    settling,  # noqa: F401
     state_of,
     tops_at,
     watching,
@@ -87,10 +86,26 @@ def test_a_metric_under_a_similar_name_is_refused_with_the_option_to_write():
     assert "write --keep-best 'eval_loss'" in once("--keep-best", "val_loss", code=2)
 
 
-def test_metrics_that_cannot_be_read_are_named_with_the_cause():
-    (write_trainer(1) / "trainer_state.json").write_text('{"global_step": 1, "log_history": [],}')
-    said = once()
-    assert "checkpoint-1/trainer_state.json" in said and "line 1 column" in said
+def spoil_state(checkpoint):
+    state = checkpoint / "trainer_state.json"
+    state.write_text(state.read_text()[:-1] + ",}")
+
+
+def test_a_step_whose_metrics_cannot_be_read_is_named_and_kept_as_it_may_be_the_best():
+    spoil_state(write_trainer(7))
+    for step in (8, 9, 10):
+        write_trainer(step)
+    said = once("--keep-last", 1, "--keep-best", "eval_loss", "--remote", "remote")
+    assert "checkpoint-7/trainer_state.json" in said and "line 1 column" in said
+    assert steps_in("ckpt") == steps_in("remote") == [7, 8, 10]
+    assert Store("remote").info("unread-metrics-7").step == 7
+
+
+def test_unread_metrics_keep_no_step_under_a_policy_without_a_best_but_the_trainers_best_stays():
+    for step in (1, 2, 3, 4):
+        spoil_state(write_trainer(step, best=1))
+    assert "line 1 column" in once("--keep-last", 1, "--delete-originals")
+    assert steps_in("ckpt") == [1, 4] and sorted(os.listdir("out")) == tops_at() == ["checkpoint-1", "checkpoint-4"]
 
 
 @pytest.mark.parametrize("until", ["model.safetensors", "training_args.bin", "optimizer.pt", "trainer_state.json"])
@@ -100,7 +115,7 @@ def test_a_folder_without_the_file_that_its_trainer_writes_last_is_torn(until):
         write_trainer(1)
         assert look() == [1]
         write_trainer(2, until=until)
-        assert look() == look(Trainer.FAILED) == [1] and tops_at() == ["checkpoint-1"]
+        assert look() == look(TrainerStatus.FAILED) == [1] and tops_at() == ["checkpoint-1"]
         write_trainer(2)
         assert look() == [2] and tops_at() == ["checkpoint-2"]
 
@@ -114,7 +129,6 @@ def test_nothing_is_torn_for_being_smaller_or_different():
     assert files_at() == [f"step_{step}.msgpack" for step in (1, 2, 4, 5)]
 
 
-@pytest.mark.usefixtures("settling")
 def test_nothing_is_stored_while_it_changes():
     with watching() as look:
         for seed in range(4):
@@ -123,7 +137,6 @@ def test_nothing_is_stored_while_it_changes():
         assert steps_in("ckpt") == [] and look() == [1]
 
 
-@pytest.mark.usefixtures("settling")
 def test_a_file_that_never_rests_is_stored_all_the_same():
     write_file("best.pt", 0)
     with watching() as look:
@@ -134,27 +147,25 @@ def test_a_file_that_never_rests_is_stored_all_the_same():
     assert any(np.array_equal(Store("ckpt").load()["w"], noise(seed)) for seed in range(16, 21))
 
 
-@pytest.mark.usefixtures("settling")
 def test_a_large_file_that_never_rests_is_named_at_once_and_then_left_behind(monkeypatch):
     monkeypatch.setattr(watcher, "IMAGE_MEMORY", 0)
-    scan = scanning.scan_image
+    scan = images.ImageScan
 
     def rewriting_first(*arguments):
         Path("out/replay").write_bytes(os.urandom(1000))
         return scan(*arguments)
 
-    monkeypatch.setattr("casckpt._watch.folder.scan_image", rewriting_first)
+    monkeypatch.setattr("casckpt._watch.folder.ImageScan", rewriting_first)
     write_last(1)
     with watching() as look, heard() as warnings:
         for turn in range(70):
             Path("out/replay").write_bytes(os.urandom(1000 + turn))
-            look.now += 0.75
+            look.clock.advance(0.75)
             look.wait(0.25)
             assert turn < 6 or "replay keeps changing" in warnings()
         assert files_at() == ["ckpt.pt"] and "--exclude" in str(look.watcher.failure)
 
 
-@pytest.mark.usefixtures("settling")
 @pytest.mark.parametrize("line", [b"loss 0.5, saved step_1.pt\n", b"\0\1\2" * 9], ids=["text", "binary"])
 def test_a_log_neither_starts_a_step_nor_holds_one_up(line):
     with watching(Keep(last=5)) as look:
@@ -205,7 +216,7 @@ def test_the_final_model_never_replaces_a_checkpoint_that_the_trainer_deleted():
         path = write_trainer(5)
         look()
         shutil.rmtree(path)
-        assert look() == look(Trainer.FAILED) == [5]
+        assert look() == look(TrainerStatus.FAILED) == [5]
         save_file({"w": noise(0)}, "out/model.safetensors")
         assert look() == [5, 6]
     assert "checkpoint-5/optimizer.pt" in files_at(5)
@@ -286,8 +297,8 @@ def test_a_new_step_reads_only_the_new_files(monkeypatch):
     write_trainer(1)
     once()
     write_trainer(2)
-    opened, opening = [], scanning._FileOnDisk.open
-    monkeypatch.setattr(scanning._FileOnDisk, "open", lambda file: (opened.append(file.path), opening(file))[1])
+    opened, opening = [], scanning.FileOnDisk.open
+    monkeypatch.setattr(scanning.FileOnDisk, "open", lambda file: (opened.append(file.path), opening(file))[1])
     once()
     assert {Path(path).parent.name for path in opened} == {"checkpoint-2"} and len(tops_at()) == 21
 
@@ -318,7 +329,7 @@ def test_a_trainer_that_gets_in_between_leaves_no_trace(monkeypatch, change):
         write_file("step_1.ckpt", 2, more=1) if change == "rewrite" else os.remove("out/step_1.ckpt")
         check(scan)
 
-    monkeypatch.setattr(scanning, "IMAGE_MEMORY", 0)
+    monkeypatch.setattr(images, "IMAGE_MEMORY", 0)
     write_file("step_1.ckpt", 1)
     with watching() as look, heard() as warnings:
         monkeypatch.setattr(scanning.Scan, "check_unchanged", interfere)

@@ -57,6 +57,49 @@ def test_watch_fails_if_a_token_keeps_a_checkpoint_out():
     assert steps_in("ckpt") == [1] and files_at() == ["step_1.pt"]
 
 
+@pytest.fixture
+def api_key(monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", key := "0123456789abcdef" * 2)
+    return key
+
+
+def test_a_checkpoint_with_a_secret_variable_is_neither_stored_nor_deleted(api_key, monkeypatch):
+    for step in (1, 2, 3, 4):
+        write_file(f"step_{step}.pt", step, key=api_key if step > 1 else "")
+    said = once("--remote", "remote", "--delete-originals", code=1)
+    assert "the value of WANDB_API_KEY" in said.splitlines()[-1] and api_key not in said
+    assert steps_in("ckpt") == steps_in("remote") == [1] and len(os.listdir("out")) == 4
+    monkeypatch.delenv("WANDB_API_KEY")
+    once()
+    assert steps_in("ckpt") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("name", "start"), [("agent.unknown", b"\0"), ("meta_300.json", b"{} ")])
+def test_a_secret_in_any_file_that_the_trainer_may_need_is_an_error(api_key, name, start):
+    write_last(1)
+    Path("out", name).write_bytes(start + api_key.encode())
+    assert name in once(code=1).splitlines()[-1] and files_at() == ["ckpt.pt"]
+
+
+@needs_posix
+def test_run_stops_a_trainer_whose_first_checkpoint_has_a_secret_and_resumes_it_once_it_is_mended(api_key):
+    write_file("../with_key", 1, iter_num=1, key=api_key)
+    write_last(2, "../without")
+    said = run("cp with_key out/ckpt.pt; exec sleep 600", code=2)
+    assert "was stopped" in said and "WANDB_API_KEY" in said and not list(Path("ckpt").glob("packs/*/*"))
+    run("sleep 0.1; cmp with_key out/ckpt.pt && cp without out/ckpt.pt")
+    assert steps_in("ckpt") == [2]
+
+
+@needs_posix
+def test_run_does_not_resume_from_a_stale_checkpoint_that_a_secret_keeps_in_place(api_key):
+    write_last(2)
+    once()
+    os.rename("out", "elsewhere")
+    write_file("ckpt.pt", 1, iter_num=1, key=api_key)
+    assert "move 'ckpt.pt' away" in run("touch started", code=2) and not os.path.exists("started")
+
+
 def test_watch_neither_stores_nor_deletes_a_file_of_secrets():
     for step in (1, 2):
         (write_trainer(step) / ".env").write_text("PASSWORD=x")

@@ -16,13 +16,13 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from casckpt import Keep, Store
-from casckpt._watch.watcher import Trainer
+from casckpt._watch.watcher import TrainerStatus
 from tests.helpers.runs import noise, steps_in
-from tests.watch.watching import needs_posix, quickly, settling, state_of, watching  # noqa: F401
+from tests.watch.watching import needs_posix, quickly, state_of, watching  # noqa: F401
 
 pytestmark = [
     needs_posix,
-    pytest.mark.usefixtures("without_syncing", "settling"),
+    pytest.mark.usefixtures("without_syncing"),
     pytest.mark.filterwarnings("ignore:.* is not stored", "ignore:.* is replaced"),
 ]
 LAYOUTS = {}
@@ -225,7 +225,7 @@ def test_it_resumes(name):
     with watching(Keep(last=2), deletes=True, remote="remote", restarts=True) as look:
         for _ in train(Path("out")):
             look.wait(2)
-        look(Trainer.FAILED)
+        look(TrainerStatus.FAILED)
     shutil.copytree("remote", "new/remote")
     before = state_of("out")
     for disk in (".", "new"):

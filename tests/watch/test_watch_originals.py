@@ -72,9 +72,9 @@ def test_an_original_stays_unless_the_store_has_just_that(mishap, request):
 
 
 def test_a_file_that_is_rewritten_after_it_was_verified_stays(monkeypatch):
-    drop = TrainerFolder.drop
+    remove = TrainerFolder.remove
     monkeypatch.setattr(
-        TrainerFolder, "drop", lambda *given: (write_file("checkpoint-1/optimizer.pt", 9), drop(*given))
+        TrainerFolder, "remove", lambda *given: (write_file("checkpoint-1/optimizer.pt", 9), remove(*given))
     )
     write_trainer(1), write_trainer(2)
     assert "changed after it was stored" in once("--delete-originals")

@@ -1,6 +1,7 @@
 """What the tests of `casckpt watch` and `run` share: trainers that the tests play, in the folder `out`."""
 
 import json
+import math
 import os
 import stat
 import time
@@ -12,33 +13,27 @@ import torch
 from safetensors.numpy import save_file
 
 from casckpt import Store
+from casckpt._base.clock import clock as system_clock
 from casckpt._files.walk import Walk
 from casckpt._run.checkpointer import Checkpointer
-from casckpt._watch import restart, session, watcher
+from casckpt._watch import restart, watcher
 from casckpt._watch.folder import TrainerFolder
 from casckpt._watch.folder_run import FolderRun
-from casckpt._watch.watcher import Trainer
+from casckpt._watch.watcher import TrainerStatus
 from tests.helpers.commands import invoke
 from tests.helpers.runs import noise, steps_in
-
-_SETTLE = watcher.SETTLE
 
 needs_posix = pytest.mark.skipif(os.name != "posix", reason="the trainer is a shell command")
 
 
 @pytest.fixture(autouse=True)
-def quickly(tmp_path, monkeypatch):
+def quickly(tmp_path, monkeypatch, clock):
+    """Starts in a folder with `out` and `remote`, on a clock whose sleeps take a fiftieth of their time."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(watcher, "SETTLE", 0)
-    monkeypatch.setattr(session, "_POLL", 0.01)
+    monkeypatch.setattr(clock, "sleep", lambda seconds: (clock.advance(seconds), time.sleep(seconds / 50)))
+    monkeypatch.setattr(Watching, "clock", clock)
     for name in ("out", "remote"):
         os.mkdir(name)
-
-
-@pytest.fixture
-def settling(quickly, monkeypatch):
-    """The real time to rest, for the tests that move the clock themselves."""
-    monkeypatch.setattr(watcher, "SETTLE", _SETTLE)
 
 
 def write_trainer(step, best=None, folder="out", until=None):
@@ -106,21 +101,33 @@ def state_of(folder):
 class Watching:
     """A watcher in this process, on a clock that moves only when it is told to."""
 
+    clock = None
+
     def __init__(self, checkpointer, folder, deletes, exclude):
-        self.now, self.checkpointer, self.said = 0.0, checkpointer, []
-        watched = TrainerFolder(folder, Walk(exclude, checkpointer.folders), lambda: self.now)
+        self.checkpointer, self.said = checkpointer, []
+        watched = TrainerFolder(folder, Walk(exclude, checkpointer.folders))
         self.watcher = watcher.Watcher(watched, FolderRun(checkpointer, folder, {}), self.said.append, deletes)
+
+    def stop_clock(self):
+        """Stops it on a whole second, so that sums of quarters are exact."""
+        self.clock.set_speed(0)
+        self.clock.advance(math.ceil(now := system_clock.monotonic()) - now)
+
+    def await_pushes(self):
+        self.clock.set_speed(1)
+        self.checkpointer.wait()
+        self.stop_clock()
 
     def wait(self, seconds):
         """Has the watcher look four times a second, or eight times in a long wait."""
         looks = min(8, round(4 * seconds))
         for _ in range(looks):
-            self.now += seconds / looks
-            self.watcher.take_in(Trainer.RUNNING)
+            self.clock.advance(seconds / looks)
+            self.watcher.take_in(TrainerStatus.RUNNING)
 
-    def __call__(self, trainer=Trainer.RUNNING):
+    def __call__(self, trainer=TrainerStatus.RUNNING):
         """Waits until the folder counts as at rest, or ends the trainer. Returns the store's steps."""
-        self.wait(1) if trainer is Trainer.RUNNING else self.watcher.take_in(trainer)
+        self.wait(1) if trainer is TrainerStatus.RUNNING else self.watcher.take_in(trainer)
         return steps_in(self.checkpointer.repo.url)
 
 
@@ -131,10 +138,14 @@ def watching(keep=None, deletes=False, *, disk=".", remote=None, exclude=(), res
         os.path.join(disk, "ckpt"), "main", keep=keep, remotes=[remote] if remote else []
     ) as checkpointer:
         look = Watching(checkpointer, os.path.abspath(os.path.join(disk, "out")), deletes, exclude)
+        look.stop_clock()
         look.watcher.folder.look()
         if restarts:
             look.watcher.run.begin(lambda stored: restart.put_back(look.watcher, stored), only_watches=False)
             restart.mend_folder(look.watcher)
         else:
             look.watcher.run.begin(look.watcher.go_on_from, only_watches=True)
-        yield look
+        try:
+            yield look
+        finally:
+            look.clock.set_speed(1)

@@ -30,13 +30,16 @@ PARSERS: dict[str, Callable[[IO[bytes], int], Parsed]] = {
 }
 """Each raises `ValueError` for a file that is not its kind, or that it does not understand wholly."""
 
+# A file with such a name is never shorter than its format's magic number.
 _NEVER_TINY = re.compile(r"(\.(pt|pth|ckpt|safetensors|npy|npz)|(model|optimizer|scheduler)[^/]*\.bin)$")
 _UNFINISHED = "checkpoint-is-incomplete.txt"
 _SHORTEST_MAGIC = 16
-_LARGEST_JSON, _LARGEST_HEADER_PICKLE = 4 << 20, 64 << 10
+_LARGEST_JSON = 4 << 20
+_LARGEST_HEADER_PICKLE = 64 << 10
 
 
 def _checked(parsed: Parsed, size: int) -> Parsed:
+    """Sorts the tensors. Raises `ValueError` if they overlap or lie outside the file."""
     parsed.spans.sort(key=lambda span: (span.offset, span.tensor.nbytes))
     gaps(extents_of(parsed.spans), size)
     for span in parsed.spans:
@@ -67,7 +70,7 @@ def parse(file: IO[bytes], size: int) -> Parsed | None:
 
 
 def _ends_early(name: str, file: IO[bytes], size: int) -> bool:
-    """Whether a file that no parser knows is cut short. One that is merely malformed does not count."""
+    """Returns whether a file that no parser knows is cut short. One that is merely malformed does not count."""
     file.seek(0)
     if name.endswith(".json"):
         return size <= _LARGEST_JSON and json.ends_early(file.read(size))
@@ -81,15 +84,15 @@ def _ends_early(name: str, file: IO[bytes], size: int) -> bool:
 
 
 def _starts_with_a_whole_pickle(file: IO[bytes]) -> bool:
-    """As a file does that has a pickle for its header, and raw bytes after that."""
+    """Returns whether the file starts with a whole pickle, which may be a header with raw bytes after it."""
     file.seek(0)
     with suppress(ValueError):
         return any(op.name == "STOP" for op, _, _ in pickletools.genops(file.read(_LARGEST_HEADER_PICKLE)))
     return False
 
 
-class Folder:
-    """The files of one checkpoint, by their relative paths. Some formats spread over several."""
+class FolderParser:
+    """Parses the files of one checkpoint, given by their relative paths. Some formats spread over several files."""
 
     def __init__(self, sizes: dict[str, int], open_file: Callable[[str], AbstractContextManager[IO[bytes]]]) -> None:
         self._sizes, self._open = sizes, open_file
@@ -107,8 +110,8 @@ class Folder:
         with self._open(name) as file:
             return file.read(self._sizes[name])
 
-    def json(self, name: str) -> dict[str, object]:
-        """The object in a JSON file. It is empty if the file is missing, or holds anything else."""
+    def _json(self, name: str) -> dict[str, object]:
+        """Returns the object in a JSON file. It is empty if the file is missing, or holds anything else."""
         try:
             return json.parse_object(self._small(name))
         except ValueError:
@@ -133,16 +136,16 @@ class Folder:
         return Parsed()
 
     def suspicion(self, elsewhere: Container[str] = ()) -> str | None:
-        """Why the checkpoint is not whole, even with the files `elsewhere`. Call it once all have been parsed."""
+        """Returns why the checkpoint is not whole, even with the files `elsewhere`. Parse all files first."""
         return next(iter(self.torn(elsewhere).values()), None)
 
     def torn(self, elsewhere: Container[str] = ()) -> dict[str, str]:
-        """The files that are cut short, or that need one which is missing, each with the reason."""
+        """Returns the files that are cut short, or that need one which is missing, each with the reason."""
         needed = {posixpath.join(folder, dcp.METADATA): list(metadata.items) for folder, metadata in self.dcp.items()}
         for name in self._sizes:
             if name.endswith(dcp.SUFFIX):
                 needed[name] = [dcp.METADATA]
-            elif name.endswith(".index.json") and isinstance(shards := self.json(name).get("weight_map"), dict):
+            elif name.endswith(".index.json") and isinstance(shards := self._json(name).get("weight_map"), dict):
                 files = sorted(set(map(str, shards.values())))
                 # An index with none of its shards is that of a format that was left out on purpose.
                 if any(posixpath.join(posixpath.dirname(name), file) in self._sizes for file in files):
