@@ -9,6 +9,7 @@ This only proposes what to free. `safety` checks each delete against the manifes
 from collections import Counter
 from collections.abc import Collection, Iterable, Set
 from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 from casckpt._base.errors import DamagedError, NotFoundError
@@ -22,13 +23,15 @@ from casckpt._store.repo.tables import pins_its_packs
 
 
 class _Counted(NamedTuple):
+    """A manifest whose chunks are counted."""
+
     chunks: tuple[bytes, ...]
     plain_size: int
     in_parts: bool
 
 
 class Liveness:
-    """At most one for each `Repository`, whose index it follows."""
+    """Counts the references to each chunk, and the live bytes in each pack. A `Repository` can have only one."""
 
     def __init__(self, repo: Repository) -> None:
         self._repo = repo
@@ -39,35 +42,35 @@ class Liveness:
         self.unreadable: dict[str, DamagedError] = {}
         """The manifests that cannot be read, by path."""
         self.reference_counts: Counter[bytes] = Counter()
+        """By chunk id, how many manifests name it."""
         self.unheld: set[bytes] = set()
+        """The chunks that are named, but have no chain outside the tombstoned packs."""
         self.live_bytes: Counter[str] = Counter()
         """By pack id."""
-        self._counted_size = 0
         self.pinned: set[str] = set()
         """The ids of the packs that have to stay as they are."""
         self._roots: dict[str, Root] = {}
         self._pinning: set[str] = set()
+        """The paths of the manifests that go by packs. All the others are in `_counted`."""
         self._counted: dict[str, _Counted] = {}
         self._chains: dict[bytes, DeltaChain] = {}
+        """For each chunk that is named, the entries that it keeps alive."""
         self._users: Counter[PackedChunk] = Counter()
         self._on_lone_bases: set[bytes] = set()
         self._damage = (0, 0)
-        self._is_whole: dict[str, bool] = {}
-        self._judged_by: set[bytes] = set()
-        """What `unheld` was when `_is_whole` was filled in. Its answers stand whenever that is the same again."""
 
     def update(self, without: Collection[str] = (), *, by_chunks: bool = False) -> None:
         """Follows the last refresh, and reads what is new. Manifests whose paths are in `without` do not count."""
         # An exception can strike anywhere below. The flag then stays up, and the next call starts from nothing.
-        was_half_updated, self._is_half_updated = self._is_half_updated, True
-        if was_half_updated:
+        if self._is_half_updated:
             self._reset()
+        self._is_half_updated = True
         repo = self._repo
-        listed = repo.manifests.keys() - without if without else repo.manifests.keys()
-        recounted: set[bytes] = set()
+        listed = repo.manifests.keys() - without
         self.unreadable = {}
         self._update_pins(listed, by_chunks)
-        listed = listed - self._pinning if self._pinning else listed
+        listed -= self._pinning
+        recounted: set[bytes] = set()
         came = sorted(repo.manifests[path] for path in listed - self._counted.keys())
         for name, counted in zip(came, repo.workers.map(self._read, came), strict=True):
             if isinstance(counted, DamagedError):
@@ -77,19 +80,21 @@ class Liveness:
                 self._count(counted, 1, recounted)
         for path in self._counted.keys() - listed:
             self._count(self._counted.pop(path), -1, recounted)
-            self._is_whole.pop(path, None)
         if self.needs_indexes:
             repo.read_indexes()
-        moved, damage = repo.index.take_changes(), (repo.findings.last_alarm, len(repo.findings.damaged))
+        moved = repo.index.take_changes()
+        damage = (repo.findings.last_alarm, len(repo.findings.damaged))
         if moved is None or damage != self._damage:
-            moved, self._damage = set(self.reference_counts), damage
+            moved = set(self.reference_counts)
+            self._damage = damage
         self._reroute(repo.index.with_dependents(moved | recounted))
         self._is_half_updated = False
 
     @property
     def plain_size(self) -> int:
         """What the checkpoints would take as plain files."""
-        return self._counted_size + sum(self._roots[path].plain_size for path in self._pinning)
+        pinning = [self._roots[path] for path in self._pinning]
+        return sum(map(attrgetter("plain_size"), [*self._counted.values(), *pinning]))
 
     @property
     def needs_indexes(self) -> bool:
@@ -97,6 +102,7 @@ class Liveness:
         return bool(self._counted or self.unreadable)
 
     def _update_pins(self, listed: Set[str], by_chunks: bool) -> None:
+        """Reads the new manifests' roots, and works out which of all the roots pin their packs."""
         repo = self._repo
 
         def read_root(name: ManifestName) -> Root | None:
@@ -123,7 +129,7 @@ class Liveness:
             return None if has_readable_twin(self._repo, name) else error
 
     def _count(self, manifest: _Counted, change: int, came_or_went: set[bytes]) -> None:
-        self._counted_size += change * manifest.plain_size
+        """Adds `change` to the count of each of the manifest's chunks, and notes those that came or went."""
         counts = self.reference_counts
         for chunk in manifest.chunks:
             count = counts[chunk] = counts.get(chunk, 0) + change
@@ -133,6 +139,7 @@ class Liveness:
                 came_or_went.add(chunk)
 
     def _reroute(self, chunks: Iterable[bytes]) -> None:
+        """Finds these chunks' chains anew."""
         index = self._repo.index
         for chunk in chunks:
             self._use(self._chains.pop(chunk, ()), -1)
@@ -151,6 +158,7 @@ class Liveness:
             self._use(self._chains[chunk], 1)
 
     def _use(self, entries: DeltaChain, change: int) -> None:
+        """Adds `change` to the number of chains through each entry. An entry is live while it has any."""
         for entry in entries:
             count = self._users[entry] = self._users.get(entry, 0) + change
             if not count:
@@ -161,29 +169,25 @@ class Liveness:
                     del self.live_bytes[entry.pack.id]
 
     def chunks_of(self, name: ManifestName) -> tuple[bytes, ...]:
+        """Returns the chunks that are counted for a manifest. One that pins its packs has none."""
         return self._counted[name.path].chunks if name.path in self._counted else ()
 
     def entries_of(self, manifests: Iterable[ManifestName]) -> set[PackedChunk]:
-        """Returns the live entries that they need, with all that those depend on."""
+        """Returns the live entries that the manifests need, with all that those depend on."""
         return {entry for name in manifests for chunk in self.chunks_of(name) for entry in self._chains.get(chunk, ())}
 
     def packs_pinned_by(self, manifests: Iterable[ManifestName]) -> set[PackName]:
         roots = (self._roots[name.path] for name in manifests if name.path in self._pinning)
         return {pack for root in roots for table in root.tables for pack in (table.pack, *table.packs)}
 
-    def whole_manifests(self) -> Collection[str]:
-        """Returns the paths of those whose chunks are all held. Of a step in parts, no store can tell."""
-        if not self.unheld:
-            return self._counted.keys() | self._pinning if self._pinning else self._counted.keys()
-        if self.unheld != self._judged_by:
-            self._is_whole, self._judged_by = {}, set(self.unheld)
-        for path in self._counted.keys() - self._is_whole.keys():
-            counted = self._counted[path]
-            self._is_whole[path] = counted.in_parts or self.unheld.isdisjoint(counted.chunks)
-        return {path for path, is_whole in self._is_whole.items() if is_whole} | self._pinning
+    def is_whole(self, name: ManifestName) -> bool:
+        """Returns whether all of a manifest's chunks are held. Of a step in parts no store can tell, so that passes."""
+        if not (counted := self._counted.get(name.path)):
+            return name.path in self._pinning
+        return counted.in_parts or not self.unheld or self.unheld.isdisjoint(counted.chunks)
 
     def chains_on_lone_bases(self) -> list[list[DeltaChain]]:
-        """The live chains that pass through a chunk which no manifest needs for itself, grouped by their root."""
+        """Returns the live chains that pass through a chunk which no manifest names, grouped by their root."""
         found: dict[PackedChunk, list[DeltaChain]] = {}
         for chain in map(self._chains.__getitem__, self._on_lone_bases):
             found.setdefault(chain[0], []).append(chain)
@@ -191,5 +195,5 @@ class Liveness:
 
 
 def stored_size(entries: Iterable[PackedChunk]) -> int:
-    """Returns their bytes, with each entry's share of its pack's index."""
+    """Returns the entries' bytes, each with its share of its pack's index."""
     return round(sum(entry.length * entry.pack.size / entry.pack.index_offset for entry in entries))

@@ -1,4 +1,4 @@
-"""A node's share of a step has no policy of its own. It stays for as long as the first rank wants the step."""
+"""Prunes a node's parts of steps. They have no policy of their own, and stay while the first rank wants the step."""
 
 from collections.abc import Collection
 
@@ -10,12 +10,13 @@ from casckpt._store.history.history import History
 
 
 def prune_parts(collector: Collector, run: str, wanted: Collection[CheckpointId]) -> None:
-    """On a node other than rank 0's: removes the steps in parts that are not wanted, and what failed saves left."""
+    """Removes the steps in parts that are not wanted, and what failed saves left. It is for nodes but the first."""
     repo = collector.repo
     repo.refresh()
     if repo.index.packs or repo.manifests:
         prune_companion_run(collector, run, wanted)
-        history, collector.expects_garbage = History(run).updated(repo), True
+        collector.expects_garbage = True
+        history = History(run).updated(repo)
         going = {checkpoint.id for checkpoint in history.checkpoints if checkpoint.in_parts}.difference(wanted)
         prune(collector, history, remove=going, quietly=True)
 

@@ -26,10 +26,11 @@ from casckpt._store.history.retention import (
     size_cap,
 )
 from casckpt._store.history.tags import drop_spare_copies, remove_tag
-from casckpt._store.repo import chunks, log, side, summary, watch
+from casckpt._store.repo import chunks, leases, log, objects, side, summary
 from casckpt._store.repo.repo import Repository
 
 Report = Callable[[History, list[Checkpoint]], object]
+"""Is told of the steps that are about to go."""
 
 _NEWEST_CHECKED = 4
 
@@ -46,7 +47,7 @@ class PrunePlan:
     """Whether the collector has just listed the store. Otherwise a watch has shown that it is unchanged."""
 
     def execute(self, waste: float, patience: float, *, may_wait: bool, started: float | None) -> None:
-        """Removes the steps, and frees their space. If it has `started`, it announces them."""
+        """Removes the steps, and frees their space. It announces them if it is given the time at which it `started`."""
         collector, repo, going = self.collector, self.collector.repo, self.going
         size = collector.size() if going and started and repo.events.are_heard else 0
         if going:
@@ -63,7 +64,8 @@ class PrunePlan:
                     repo.announce("removed", checkpoint.step, freed if checkpoint is going[-1] else 0, started)
 
     def _free_space(self, waste: float, patience: float, may_wait: bool) -> None:
-        collector, keep = self.collector, self.policy and self.policy.keep
+        collector = self.collector
+        keep = self.policy.keep if self.policy else None
         sizes = [checkpoint.record.added_size if checkpoint.record else 0 for checkpoint in self.going]
         if may_wait and collector.can_wait(sizes, size_cap(keep)):
             collector.expects_garbage = False
@@ -99,7 +101,9 @@ def prune(
     `history` is the run as last known, and the result is what is left. `report` hears of the steps before they go.
     Where the view shows nothing to do, the store is not even listed: set `collector.expects_garbage` to insist.
     """
-    repo, history, started = collector.repo, history.updated(collector.repo), clock.monotonic()
+    started = clock.monotonic()
+    repo = collector.repo
+    history = history.updated(repo)
     if policy and is_full:  # A follower must not keep a save from landing.
         policy = policy._replace(heeds_claims=False)
     cap = size_cap(policy and policy.keep)
@@ -111,9 +115,10 @@ def prune(
         may_wait = waste == ROUTINE_WASTE and not is_full
         plan.execute(waste, patience, may_wait=may_wait, started=None if quietly else started)
         history = plan.history
-    if not repo.listing.watch:
+    if repo.listing.side and not repo.watch:
         side.drop_orphans(repo)
-    summary.extend_summary(repo)
+    if repo.listing.is_long:
+        summary.extend_summary(repo)
     # Only now: a spare manifest stays while its twin's chunks are in tombstoned packs.
     history = history.updated(repo)
     drop_spare_copies(repo, history.irregular)
@@ -129,44 +134,50 @@ def _plan(
     is_full: bool,
 ) -> PrunePlan:
     """Looks at the store again, and decides what goes. `unwanted` is what the policy made of `history`."""
-    repo, known = collector.repo, collector.repo.manifests
-    if is_surveyed := is_full or not watch.is_up_to_date(repo, after_write=True):
+    repo = collector.repo
+    known = repo.manifests
+    is_surveyed = is_full or not repo.is_up_to_date(after_write=True)
+    if is_surveyed:
         collector.survey(is_full)
     listed = history.updated(repo)
     if remove:
         return PrunePlan(collector, listed, [c for c in listed.checkpoints if c.id in remove], policy, is_surveyed)
     going = surplus(collector, listed, policy, unwanted if listed is history else None)
     if _known_before(going, known) != going:
-        known, is_surveyed = repo.manifests, True
+        known = repo.manifests
+        is_surveyed = True
         collector.survey(is_full)
-        going = surplus(collector, listed := listed.updated(repo), policy)
-    grounds = going + _deciding(listed, going, policy) if policy and going and repo.cache.unconfirmed else []
-    if not summary.confirm(repo, [*_manifests(grounds), *(name for c in grounds for name, _ in c.scores)]):
-        going = surplus(collector, listed := History(history.run).updated(repo), policy)
+        listed = listed.updated(repo)
+        going = surplus(collector, listed, policy)
+    if policy and going and repo.cache.unconfirmed:
+        grounds = going + _deciding(listed, going, policy)
+        if not objects.confirm(repo, [*_manifests(grounds), *(name for c in grounds for name, _ in c.scores)]):
+            listed = History(history.run).updated(repo)
+            going = surplus(collector, listed, policy)
     return PrunePlan(collector, listed, _known_before(going, known), policy, is_surveyed)
 
 
 def _known_before(going: list[Checkpoint], known: Collection[str]) -> list[Checkpoint]:
-    """Those that an earlier listing showed too. The first to show a manifest may miss the tag that came before it."""
+    """Returns those that an earlier listing showed too. The first to show a manifest may miss its tag."""
     return [checkpoint for checkpoint in going if all(name.path in known for _, name in checkpoint.copies)]
 
 
 def surplus(
     collector: Collector, history: History, policy: Policy | None, unwanted: list[Checkpoint] | None = None
 ) -> list[Checkpoint]:
-    """The checkpoints that can go. The collector's listing has to be up to date.
+    """Returns the checkpoints that can go. The collector's listing has to be up to date.
 
     Pass `unwanted` if it is known what the policy's rules do not keep.
     """
     if not policy:
         return []
-    cap, cost = size_cap(policy.keep), None
+    cap = size_cap(policy.keep)
+    cost = None
     if cap and collector.exceeds(cap):
         collector.liveness.update()
         cost = partial(_cost, collector)
-        if (
-            size := sum(map(cost(), retained(history, Policy(policy.keep, policy.own, spares=policy.spares), cost)))
-        ) > cap:
+        size = sum(map(cost(), retained(history, Policy(policy.keep, policy.own, spares=policy.spares), cost)))
+        if size > cap:
             warn_from_thread(
                 f"the latest, best and tagged steps of run {history.run!r}, with any that an earlier policy keeps, "
                 f"take {format_size(size)} in {collector.repo.url}, more than max_size; they are kept all the same"
@@ -175,21 +186,24 @@ def surplus(
     if not going:
         return []
     # A writer whose lease was revoked may have committed a torn checkpoint, which must not push out a whole one.
-    if summary.has_long_history(collector.repo) and _are_whole(collector.repo, _deciding(history, going, policy)):
+    if collector.repo.listing.is_long and _are_whole(collector.repo, _deciding(history, going, policy)):
         return going
     collector.liveness.update()
     _verify_newest(collector, history)
-    whole = _whole(collector, history.checkpoints)
+    whole = {checkpoint for checkpoint in history.checkpoints if _is_whole(collector, checkpoint)}
     if len(whole) == len(history.checkpoints):
         return going
+    # So each step is judged as if the torn ones, other than itself, were not there.
     kept = retained(History(history.run, whole), policy, cost)
-    return [c for c in going if c not in (kept if c in whole else retained(History(history.run, [*whole, c]), policy))]
+    kept |= {c for c in going if c not in whole and c in retained(History(history.run, [*whole, c]), policy)}
+    return [checkpoint for checkpoint in going if checkpoint not in kept]
 
 
 def _deciding(history: History, going: list[Checkpoint], policy: Policy) -> list[Checkpoint]:
-    """The steps that stay, and for whose sake the others go: their neighbours, the best, and last the newest."""
+    """Returns the steps for whose sake the others go: their neighbours, the best and the newest. Oldest first."""
     leaving = set(going)
-    everyone, is_going = history.checkpoints, leaving.__contains__
+    is_going = leaving.__contains__
+    everyone = history.checkpoints
     found = set(filter(None, (history.with_id((head.sequence, head.author)) for head in history.heads)))
     found.update(islice(filterfalse(is_going, reversed(everyone)), _NEWEST_CHECKED))
     found.update(rival for checkpoint in going for rival in history.saves_of(checkpoint.step))
@@ -209,15 +223,17 @@ def _manifests(checkpoints: list[Checkpoint]) -> list[ManifestName]:
 
 
 def _are_whole(repo: Repository, checkpoints: list[Checkpoint]) -> bool:
+    """Returns whether these few steps are held, and on a disk whether the newest was found intact since any alarm."""
     if not checkpoints or not all(checkpoint.copies[0].is_held() for checkpoint in checkpoints):
         return False
-    index, alarm = repo.index, repo.findings.last_alarm
+    alarm = repo.findings.last_alarm
     name = checkpoints[-1].copies[0].name
     newest = repo.chunk_ids(name) if repo.backend.cheap_reads and not repo.root(name) else ()
-    return all((chain := index.held(chunk)) and chain[-1].verified_at > alarm for chunk in newest)
+    return all((chain := repo.index.held(chunk)) and chain[-1].verified_at > alarm for chunk in newest)
 
 
 def _remove(repo: Repository, history: History, going: list[Checkpoint]) -> None:
+    """Deletes the steps' manifests, after logging them. With the run's last step go its header and its log."""
     leaving = set(going)
     for tag, checkpoint in history.tags.items():
         if checkpoint in leaving:
@@ -226,25 +242,21 @@ def _remove(repo: Repository, history: History, going: list[Checkpoint]) -> None
         repo.ensure_header(history.run)
         log.ensure_logged(repo, history.run, filter(None, (checkpoint.record for checkpoint in going)))
     else:
-        # The header goes first: alone, it would say that the steps were lost.
         repo.delete_header(history.run)
         log.delete_log(repo, history.run)
     repo.delete_manifests(_manifests(going))
-    watch.tell_watchers(repo)
+    leases.tell_watchers(repo)
 
 
-def _whole(collector: Collector, checkpoints: list[Checkpoint]) -> set[Checkpoint]:
-    paths = collector.liveness.whole_manifests()
-    return {
-        checkpoint
-        for checkpoint in checkpoints
-        if checkpoint.copies[0].name.path in paths
-        or any(name.path in paths and name.partial == checkpoint.partial for _, name in checkpoint.copies)
-    }
+def _is_whole(collector: Collector, checkpoint: Checkpoint) -> bool:
+    """Returns whether some manifest of it has all its chunks. A partial copy cannot stand in for a whole one."""
+    return any(
+        name.partial == checkpoint.partial and collector.liveness.is_whole(name) for _, name in checkpoint.copies
+    )
 
 
 def _verify_newest(collector: Collector, history: History) -> None:
-    """Where that is cheap: older steps must not go for the sake of one that has rotted."""
+    """On a disk, checks the newest steps until one is whole. Older ones must not go for one that has rotted."""
     repo, liveness = collector.repo, collector.liveness
     if not repo.backend.cheap_reads:
         return
@@ -254,11 +266,12 @@ def _verify_newest(collector: Collector, history: History) -> None:
         unverified = [chunk for chunk, chain in chains.items() if chain and chain[-1].verified_at <= alarm]
         if not all(list(repo.workers.map(partial(chunks.is_sound, repo), unverified))):
             liveness.update()
-        if _whole(collector, [checkpoint]):
+        if _is_whole(collector, checkpoint):
             return
 
 
 def _cost(collector: Collector) -> Callable[[Checkpoint], int]:
+    """Returns a function that gives the bytes which a checkpoint adds to those that it was given before."""
     counted: set[PackedChunk | PackName] = set()
 
     def adds(checkpoint: Checkpoint) -> int:

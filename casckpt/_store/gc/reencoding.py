@@ -1,6 +1,7 @@
 """Keeps a store no larger than plain files, where a chain has outlived the steps of its bases."""
 
 from contextlib import suppress
+from itertools import accumulate
 
 from casckpt._base.errors import NoSpaceError, NotFoundError
 from casckpt._store.gc.liveness import Liveness
@@ -11,25 +12,25 @@ from casckpt._store.repo.transfer import make_standalone
 from casckpt._store.repo.writer import write
 
 SPARE_ROOM = 1 << 20
-"""Bytes that rewriting leaves free on a disk."""
+"""The bytes that rewriting leaves free on a disk."""
 
 
-def costly_deltas(repo: Repository, liveness: Liveness) -> set[bytes]:
-    """The chunks that, with the bases that nothing else needs, outweigh their plain bytes."""
+def _costly_deltas(repo: Repository, liveness: Liveness) -> set[bytes]:
+    """Returns the chunks that, with the bases that nothing else needs, outweigh their plain bytes."""
     costly = set()
     for chains in liveness.chains_on_lone_bases():
         ends = {chain[-1] for chain in chains}
         bases = {link for chain in chains for link in chain if link.id not in liveness.reference_counts}
         if sum(link.length for link in ends | bases) > sum(end.size for end in ends):
-            readable = [chain for chain in chains if not any(link.pack.id in repo.pending_packs for link in chain)]
+            readable = [chain for chain in chains if not any(link.pack.id in repo.index.pending for link in chain)]
             # The others may go through these, and cost little from then on.
             costly |= {chain[-1].id for chain in readable if ends.isdisjoint(chain[:-1])}
     return costly
 
 
-def reencode(repo: Repository, liveness: Liveness, deltas: set[bytes]) -> bool:
-    """Stores them standalone, which leaves them and their bases dead. Returns whether it stored any."""
-    if not deltas:
+def reencode_costly_deltas(repo: Repository, liveness: Liveness) -> bool:
+    """Stores such chunks standalone, which leaves their deltas and bases dead. Returns whether it stored any."""
+    if not (deltas := _costly_deltas(repo, liveness)):
         return False
     wanted: dict[bytes, ChunkPosition] = {}
     # Newest first, and only until each is found: a manifest is read just for the dtypes.
@@ -39,9 +40,14 @@ def reencode(repo: Repository, liveness: Liveness, deltas: set[bytes]) -> bool:
                 found = stored_places(repo.contents(name))
                 wanted |= {chunk: need for chunk, need in found.items() if chunk in deltas}
     if (room := repo.backend.free_bytes()) is not None:
-        room -= SPARE_ROOM
-        wanted = {chunk: need for chunk, need in wanted.items() if (room := room - need.size) > 0}
-    with suppress(NoSpaceError):  # What did fit is put to use by the next collection.
-        if wanted:
-            return len(write(repo, lambda writer: make_standalone(ChunkReader([repo]), writer, wanted))) < len(wanted)
-    return False
+        totals = accumulate(place.size for place in wanted.values())
+        wanted = {
+            chunk: wanted[chunk] for chunk, total in zip(wanted, totals, strict=True) if total < room - SPARE_ROOM
+        }
+    if not wanted:
+        return False
+    try:
+        unreadable = write(repo, lambda writer: make_standalone(ChunkReader([repo]), writer, wanted))
+    except NoSpaceError:  # What did fit is put to use by the next collection.
+        return False
+    return len(unreadable) < len(wanted)

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from casckpt._base.errors import NoSpaceError
-from casckpt._format.names import run_prefix
+from casckpt._format.names import ManifestName, run_prefix
 from casckpt._store.gc.collector import THOROUGH_WASTE, Collector
 from casckpt._store.gc.prune import prune, surplus
 from casckpt._store.gc.reencoding import SPARE_ROOM
@@ -14,25 +14,29 @@ from casckpt._store.history.history import History
 from casckpt._store.history.parts import refuse_parts
 from casckpt._store.history.retention import Policy, best_rule, require_metric
 from casckpt._store.history.tags import drop_spare_copies
+from casckpt._store.repo.leases import tell_watchers
 from casckpt._store.repo.log import delete_log
 from casckpt._store.repo.renames import delete_notices, give_up_arrival, notices, require_whole_run
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.watch import tell_watchers
-from casckpt._store.reports.info import describe
+from casckpt._store.reports.info import StepInfo, describe
 from casckpt._store.results import Collected
 
 _PATIENCE = 2.0
-"""Seconds that it waits for other writers."""
+"""The seconds that a removal waits for other writers."""
 
 
 def stored_size(repo: Repository) -> int:
+    """Returns the bytes in the listed packs and manifests."""
     return sum(pack.size for pack in repo.index.packs.values()) + sum(name.size for name in repo.manifests.values())
 
 
 def remove(collector: Collector, named: dict[History, list[Checkpoint]], policy: Policy | None = None) -> Collected:
-    repo, removed = collector.repo, []
+    """Removes from each run the steps that are named, or else those that `policy` gives up, and collects."""
+    repo = collector.repo
+    removed: list[StepInfo] = []
     repo.refresh()
-    before, room = stored_size(repo), repo.backend.free_bytes()
+    before = stored_size(repo)
+    room = repo.backend.free_bytes()
     for history, going in (named or {History("main"): []}).items():
         collector.expects_garbage = True
         prune(
@@ -98,13 +102,21 @@ def collect(
     if dry_run:
         listed = [history.updated(repo) for history in chosen]
         going = {history: surplus(collector, history, policy) for history in listed}
-        freed = collector.would_free([copy.name for each in going.values() for step in each for copy in step.copies])
+        freed = _would_free(collector, [copy.name for each in going.values() for step in each for copy in step.copies])
         steps = [info for history, each in going.items() for info in describe(history, each, repo)]
         return Collected(tuple(steps), freed, waiting=False)
     collected = remove(collector, {history: [] for history in chosen}, policy if chosen else None)
     for other in runs.keys() - {history.run for history in chosen}:
         drop_spare_copies(repo, runs[other].checkpoints)
     return collected
+
+
+def _would_free(collector: Collector, going: Collection[ManifestName]) -> int:
+    """Returns the bytes that removing these manifests would free in the first round. Re-encoding may free more."""
+    liveness, index = collector.liveness, collector.repo.index
+    liveness.update(without={name.path for name in going}, by_chunks=True)
+    picked = collector.pick((), THOROUGH_WASTE, None) + [index.packs[pack_id] for pack_id in index.tombstoned]
+    return sum(name.size for name in going) + sum(pack.size - liveness.live_bytes[pack.id] for pack in picked)
 
 
 def _chosen(repo: Repository, run: str | None) -> list[History]:

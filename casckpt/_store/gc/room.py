@@ -23,7 +23,7 @@ def make_room(collector: Collector, run: str, policy: Policy | None = None, repo
 
 
 def retrying_if_full(write: Callable[[], T], free_space: Callable[[], None]) -> T:
-    """Also after the second attempt has failed, it frees what that one put."""
+    """Calls `write`, and once more after `free_space` if the store is full. If that fails too, it frees what it put."""
     try:
         return write()
     except NoSpaceError:

@@ -36,27 +36,22 @@ def at_stake(repo: Repository, pack_ids: Collection[str]) -> list[bytes]:
 
 
 def unsound(repo: Repository, wanted: list[bytes]) -> list[bytes]:
-    """Returns those of which no copy outside the tombstoned packs really decodes."""
+    """Returns those chunks of which no copy outside the tombstoned packs really decodes."""
     sound = repo.workers.map(lambda chunk: chunks.is_sound(repo, chunk, recheck=True), wanted)
     return [chunk for chunk, is_sound in zip(wanted, sound, strict=True) if not is_sound]
 
 
 def packs_to_spare(repo: Repository, lost: Iterable[bytes]) -> set[str]:
     """Returns the packs with a table or any part of these chunks, and the unreadable ones while a chunk is missing."""
-    parts, spared = set(lost), set()
-    while holding := [(key, pack) for key, pack in repo.index.read.items() if parts and not parts.isdisjoint(pack.ids)]:
-        spared = {key for key, _ in holding}
-        more = {needed for _, pack in holding for e in pack.entries if e.id in parts for needed in e.dependencies}
-        if more <= parts:
-            break
-        parts |= more
-    needed = _chunks_of_each(repo, _going_by_chunks(repo)) if repo.cache.unreadable_packs else ()
+    spared = {entry.pack.id for chunk in lost for entry in repo.index.remains(chunk)}
+    needed = _chunks_of_each(repo, _going_by_chunks(repo)) if repo.index.unreadable else ()
     if not all(all(map(repo.index.held, named)) for named in needed):
-        spared |= repo.cache.unreadable_packs
+        spared |= repo.index.unreadable
     return spared | {table.pack.id for _, root in _roots(repo) if root for table in root.tables}
 
 
 def has_roots(repo: Repository) -> bool:
+    """Returns whether any listed step has tables."""
     return any(root for _, root in _roots(repo))
 
 
@@ -79,6 +74,7 @@ def _chunks_of_each(repo: Repository, manifests: list[ManifestName]) -> Iterator
 
 @contextmanager
 def _reading_a_manifest(repo: Repository, name: ManifestName) -> Iterator[None]:
+    """Passes over a manifest that has gone or has a readable twin. Any other that cannot be read stops the sweep."""
     try:
         with suppress(NotFoundError):  # It was removed after the listing.
             yield
@@ -88,7 +84,7 @@ def _reading_a_manifest(repo: Repository, name: ManifestName) -> Iterator[None]:
 
 
 def has_readable_twin(repo: Repository, name: ManifestName) -> bool:
-    """Whether another manifest tells which chunks this one needs."""
+    """Returns whether another manifest tells which chunks this one needs."""
     for twin in filter(name.is_twin_of, repo.manifests.values()):
         with suppress(DamagedError, NotFoundError):
             if twin != name:
@@ -98,4 +94,5 @@ def has_readable_twin(repo: Repository, name: ManifestName) -> bool:
 
 
 def nothing_freed(unreadable: DamagedError) -> DamagedError:
+    """Returns the error of a collection that an unreadable manifest has stopped."""
     return DamagedError(f"no space was freed, as any pack might be needed: {unreadable}")

@@ -11,8 +11,8 @@ from casckpt._format.pack import Encoded, PackedChunk
 from casckpt._format.precision import compact_blobs
 from casckpt._store.repo.kept import KeptChunks, Key
 
-# The same blob from one step to the next: its name, its type, and which of that name it is.
 Slot = tuple[str, str, int]
+"""What identifies a blob from one step to the next: its name, its type, and which of that name it is."""
 
 
 class ChunkPosition(NamedTuple):
@@ -23,15 +23,16 @@ class ChunkPosition(NamedTuple):
     offset: int
     size: int
     plain_size: int
-    """Before any rounding."""
+    """Its size before any rounding."""
     is_compact: bool
 
     def id_in(self, joined_ids: bytes) -> bytes:
+        """Picks this chunk's id out of a blob's ids. The result is empty if that blob is shorter."""
         return _id_at(joined_ids, self.offset)
 
     @property
     def key(self) -> Key:
-        """What stays the same from step to step."""
+        """What identifies the position from one step to the next."""
         return self.slot, self.offset
 
 
@@ -48,7 +49,7 @@ class BaseSource(Protocol):
     def read(self, base: PackedChunk) -> Buffer | None: ...
 
     def remember(self, place: ChunkPosition, stored: Sequence[Encoded]) -> None:
-        """Hears of all that is stored."""
+        """Is told of each chunk that is stored, in case it is asked for later."""
 
 
 @dataclass
@@ -56,9 +57,10 @@ class Bases:
     """What one save or push hands to the next, so that it can store differences."""
 
     keeps_everything: bool
+    """Whether no step is rotated out of the store, so that a base costs nothing to keep."""
     source: BaseSource | None = None
     kept: KeptChunks | None = None
-    """For a writer that saves step after step."""
+    """The plain bytes of likely bases, for a writer that saves step after step."""
     previous: dict[Slot, bytes] = field(default_factory=dict)
     """The chunk ids of the step before."""
     finite: dict[Slot, bytes] = field(default_factory=dict)
@@ -70,20 +72,21 @@ class Bases:
         """Takes these stored contents as the step before."""
         slotted = slots(contents)
         self.previous = {slot: blob.stored for slot, blob in slotted}
-        are_all_finite = all(blob.flaws == 0 for _, blob in slotted)
-        self.finite = self.previous if are_all_finite else {s: blob.stored for s, blob in slotted if blob.flaws == 0}
-        if self.kept:
+        self.finite = {slot: blob.stored for slot, blob in slotted if blob.flaws == 0}
+        if self.kept and self.kept.is_used:
             self.kept.keep_only(lambda key: _id_at(self.previous.get(key[0], b""), key[1]))
 
     def is_finite(self, place: ChunkPosition, chunk: bytes) -> bool:
+        """Returns whether the chunk stood here in the step before, and had no NaN or inf."""
         return place.id_in(self.finite.get(place.slot, b"")) == chunk
 
     def previous_id(self, place: ChunkPosition) -> bytes:
+        """Returns the id of the chunk that stood here in the step before, or nothing."""
         return place.id_in(self.previous.get(place.slot, b""))
 
 
 def slots(contents: Contents) -> Iterable[tuple[Slot, Any]]:
-    """Each blob that has chunks, with its slot."""
+    """Returns each blob that has chunks, with its slot."""
     found: dict[Slot, Blob] = {}
     repeats: Counter[Slot] = Counter()
     for blob in contents.blobs():
@@ -97,6 +100,7 @@ def slots(contents: Contents) -> Iterable[tuple[Slot, Any]]:
 
 
 def places(contents: Contents) -> list[ChunkPosition]:
+    """Returns the position of each chunk of the contents, in order."""
     widenings = {
         piece.blob: ITEM_SIZES[tensor.dtype] // ITEM_SIZES[piece.blob.dtype]
         for tensor in contents.tensors()
@@ -104,15 +108,14 @@ def places(contents: Contents) -> list[ChunkPosition]:
         if piece.blob.dtype != tensor.dtype
     }
     compact = compact_blobs(contents)
-    return [
-        ChunkPosition(
-            blob, slot, at, size := min(CHUNK_SIZE, blob.size - at), size * widenings.get(blob, 1), blob in compact
-        )
-        for slot, blob in slots(contents)
-        for at in range(0, blob.size, CHUNK_SIZE)
-    ]
+    found = []
+    for slot, blob in slots(contents):
+        for at in range(0, blob.size, CHUNK_SIZE):
+            size = min(CHUNK_SIZE, blob.size - at)
+            found.append(ChunkPosition(blob, slot, at, size, size * widenings.get(blob, 1), blob in compact))
+    return found
 
 
 def stored_places(contents: Contents) -> dict[bytes, ChunkPosition]:
-    """The places of the stored blobs' chunks, by chunk id."""
+    """Returns the positions of the stored blobs' chunks, by chunk id."""
     return {place.id_in(place.blob.stored): place for place in places(contents) if not isinstance(place.blob, LiveBlob)}

@@ -57,9 +57,10 @@ class ChunkCache:
         self._retired: deque[bytes] = deque()
         self.memory = ReusedMemory()
         self.left_in_memory: dict[int, _LeftInMemory] = {}
-        """By address, from the last read of a step."""
+        """The chunks that the last read of a step left in memory, by address."""
 
     def free_memory(self) -> None:
+        """Lets go of the memory that the last read left its chunks in."""
         self.memory, self.left_in_memory = type(self.memory)(), {}
 
     def prepare(self, step_size: int) -> None:
@@ -101,6 +102,7 @@ class ChunkCache:
             return False
 
     def put(self, chunk: bytes, plain: Buffer) -> bool:
+        """Writes a chunk's file, and returns whether there was room for it."""
         # Another process must not meet it half written. If this one dies, the file ages out like any other.
         unnamed = self._path(os.urandom(ID_SIZE))
         is_recycled = len(plain) == CHUNK_SIZE and self._take_retired(unnamed)
@@ -126,6 +128,7 @@ class ChunkCache:
             self.remove(chunk)
 
     def _take_retired(self, path: str) -> bool:
+        """Renames a retired file to `path`, and returns whether there was one."""
         try:
             system.replace_file(self._path(self._retired.popleft()), path)
         except (IndexError, OSError):
@@ -139,6 +142,7 @@ class ChunkCache:
         return has_room
 
     def touch(self, chunk: bytes) -> None:
+        """Counts the chunk as used just now, so that others are removed before it."""
         with suppress(OSError):
             os.utime(self._path(chunk))
 
@@ -186,7 +190,7 @@ class CacheSource:
         cache.prepare(step_size)
 
     def can_read_again(self) -> bool:
-        """Whether the cache has every chunk that was read so far."""
+        """Returns whether the cache has every chunk that was read so far."""
         return all(map(self._cache.has, self._asked))
 
     def split(self, chain: DeltaChain) -> tuple[DeltaChain, DeltaChain]:
@@ -243,6 +247,7 @@ class CacheSource:
         self._cache.left_in_memory[_address(out)] = _LeftInMemory(chunk, xxh3_128_intdigest(out))
 
     def _read_checked(self, chunk: bytes, out: memoryview) -> bool:
+        """Reads a cached chunk, and returns whether it passes its hash. If it does not, its file is removed."""
         if not self._cache.has(chunk):
             return False
         if not (is_sound := self._cache.read(chunk, out) and chunks.chunk_id(out) == chunk):

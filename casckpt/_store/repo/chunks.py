@@ -52,6 +52,7 @@ def batched(items: Iterable[T], size_of: Callable[[T], int], limit: int) -> Iter
 
 
 def chunk_id(plain: Buffer) -> bytes:
+    """Returns the hash that a chunk with these plain bytes is named by."""
     return blake3(plain).digest()
 
 
@@ -105,7 +106,7 @@ def decode(repo: Repository, chain: DeltaChain, stored: Mapping[PackedChunk, Buf
 
 
 def decodes(chain: DeltaChain, stored: Mapping[PackedChunk, Buffer], out: memoryview) -> bool:
-    """Like `decode`, but blames nothing. If the chain starts with a delta, `out` has to hold its base."""
+    """Is like `decode`, but marks no damage. If the chain starts with a delta, `out` has to hold its base."""
     from casckpt import _codec as codec  # Here, so that listing a store does not wait for numpy.
 
     if not chain[0].delta and codec.is_delta(stored[chain[0]]):
@@ -138,11 +139,11 @@ def read_back(
 
 
 def is_sound(repo: Repository, chunk: bytes, *, recheck: bool = False) -> bool:
-    """Whether the chunk is held, by a copy that this process wrote or has decoded since it last met damage."""
+    """Returns whether the chunk is held, by a copy that this process wrote or has decoded since it last met damage."""
     tried = set()
     while (chain := repo.index.held(chunk)) and chain not in tried:
         is_verified = not recheck and chain[-1].verified_at > repo.findings.last_alarm
-        is_pending = any(entry.pack.id in repo.pending_packs for entry in chain)
+        is_pending = any(entry.pack.id in repo.index.pending for entry in chain)
         if is_verified or is_pending or read_back(repo, chain, "check") is not None:
             return True
         tried.add(chain)
@@ -150,7 +151,7 @@ def is_sound(repo: Repository, chunk: bytes, *, recheck: bool = False) -> bool:
 
 
 def can_rely_on(repo: Repository, chunk: bytes) -> bool:
-    """Whether a new step may name the chunk without storing it.
+    """Returns whether a new step may name the chunk without storing it.
 
     A bucket is trusted, since a check there would cost as much as sending the chunk.
     """
@@ -165,9 +166,13 @@ def check(repo: Repository, chains: Iterable[DeltaChain], deadline: float = math
     A chain that lacks a checksum is decoded instead. What has rotted is marked as damaged. It works in parallel, and
     what it has not reached by the deadline on the monotonic clock does not pass.
     """
-    started, summed, unsummed = tick(), list[DeltaChain](), list[DeltaChain]()
+    started = tick()
+    summed, unsummed = [], []
     for chain in dict.fromkeys(chains):
-        (unsummed if None in [entry.checksum for entry in chain] else summed).append(chain)
+        if None in [entry.checksum for entry in chain]:
+            unsummed.append(chain)
+        else:
+            summed.append(chain)
 
     def is_decodable(chain: DeltaChain) -> bool:
         return clock.monotonic() < deadline and read_back(repo, chain, "check") is not None
@@ -184,6 +189,7 @@ def check(repo: Repository, chains: Iterable[DeltaChain], deadline: float = math
 
 
 def _failing(repo: Repository, deadline: float, entries: list[PackedChunk]) -> list[PackedChunk]:
+    """Returns those of the entries that do not pass their checksums, and marks the rotten ones as damaged."""
     if clock.monotonic() >= deadline:
         return entries
     stored = fetch(repo, entries)
@@ -214,10 +220,11 @@ def _stored_size(chain: DeltaChain) -> int:
 
 
 def _have_intact_indexes(repo: Repository, entries: Iterable[PackedChunk]) -> bool:
-    """Reads their packs' indexes again. If one has rotted, no other process can find any chunk of that pack."""
+    """Reads the indexes of the entries' packs again. If one has rotted, no other process can find its chunks."""
     if not repo.backend.cheap_reads:
         return True
-    index, are_intact = repo.index, True
+    index = repo.index
+    are_intact = True
     packs = {entry.pack.id: entry.pack for entry in entries}
     for pack in (packs[pack_id] for pack_id in sorted(packs.keys() - index.checked_packs)):
         try:

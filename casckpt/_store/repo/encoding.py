@@ -14,10 +14,13 @@ from casckpt._store.repo.deltas import Encoder, NewChunk
 from casckpt._store.repo.writer import WriteSession
 
 _MOST_PASSES = 8
-_LARGEST_BATCH, _ALL_BATCHES = 8 << 20, 32 << 20
-"""A worker has to win the GIL several times for each batch, which takes 5 ms each time beside a busy thread."""
+# A worker has to win the GIL several times for each batch, which takes 5 ms each time beside a busy thread.
+_LARGEST_BATCH = 8 << 20
+_ALL_BATCHES = 32 << 20
 _LEAST_COUNTED = 4 << 10
 """What a smaller chunk counts for in a batch, because of the objects around it."""
+
+_Batch = tuple[list[ChunkPosition], Iterable[Buffer]]
 
 
 def store_blobs(
@@ -50,6 +53,7 @@ def store_blobs(
 
 
 def _inlined(blob: LiveBlob) -> Blob:
+    """Returns a tiny blob with its bytes, which go into the manifest itself."""
     from casckpt._codec.finiteness import flaws_in  # Here, so that listing a store does not wait for numpy.
 
     data = bytes(blob.read(0, blob.size)) if blob.size else b""
@@ -64,32 +68,30 @@ def _store_chunks(
     is_snapshot: bool,
     reads_devices: bool,
 ) -> tuple[dict[AnyBlob, Blob], list[bytes]]:
-    """Returns each blob as stored, and the chunks that the store already had."""
+    """Adds the new chunks to the writer. Returns each blob as stored, and the chunks that the store already had."""
     from casckpt._codec.finiteness import flaws_in
 
-    repo, reused = writer.repo, []
-    total, workers = sum(place.size for place in unstored), max(repo.workers.size, 1)
+    repo = writer.repo
+    total = sum(place.size for place in unstored)
+    workers = max(repo.workers.size, 1)
     # A small step is still spread over all the workers.
     batch_size = max(CHUNK_SIZE, min(_LARGEST_BATCH, _ALL_BATCHES // workers, total // (4 * workers)))
     repo.meter.expect(total)
     ids: dict[AnyBlob, bytearray] = defaultdict(bytearray)
-    claims: dict[bytes, ChunkPosition] = {}
+    first_places: dict[bytes, ChunkPosition] = {}
     flawed: list[tuple[AnyBlob, int]] = []
+    reused: list[bytes] = []
 
-    def work(
-        batch: tuple[list[ChunkPosition], Iterable[Buffer]],
-    ) -> tuple[list[ChunkPosition], list[bytes], list[Encoded]]:
-        group, chunk_ids, new, copied = batch[0], [], [], 0
-        for place, plain in zip(*batch, strict=True):
-            if not is_snapshot and type(plain) is not bytes:
-                # Another thread may be writing to the array, and what is hashed has to be what is encoded.
-                live, plain = plain, chunks.scratch("input", batch_size + CHUNK_SIZE)[copied : copied + place.size]
-                plain[:], copied = live, copied + place.size
-            chunk_ids.append(chunk_id := chunks.chunk_id(plain))
+    def work(batch: _Batch) -> tuple[list[ChunkPosition], list[bytes], list[Encoded]]:
+        group, plains = batch
+        chunk_ids, new = [], []
+        for place, plain in zip(group, plains if is_snapshot else _copied(batch, batch_size), strict=True):
+            chunk_id = chunks.chunk_id(plain)
+            chunk_ids.append(chunk_id)
             if not bases.is_finite(place, chunk_id) and (flaws := flaws_in(plain, place.blob.dtype)):
                 flawed.append((place.blob, flaws))
-            if claims.setdefault(chunk_id, place) is not place:
-                continue
+            if first_places.setdefault(chunk_id, place) is not place:
+                continue  # It occurs twice in this step.
             if chunks.can_rely_on(repo, chunk_id):
                 reused.append(chunk_id)
             else:
@@ -113,6 +115,19 @@ def _store_chunks(
         blob: Blob(blob.name, blob.dtype, blob.size, stored=bytes(joined), flaws=flaws_of.get(blob, 0))
         for blob, joined in ids.items()
     }, reused
+
+
+def _copied(batch: _Batch, batch_size: int) -> Iterator[Buffer]:
+    """Copies a batch's chunks. Another thread may be writing to them, and what is hashed has to be what is encoded."""
+    end = 0
+    for place, plain in zip(*batch, strict=True):
+        if type(plain) is bytes:
+            yield plain
+            continue
+        copy = chunks.scratch("input", batch_size + CHUNK_SIZE)[end : end + place.size]
+        copy[:] = plain
+        end += place.size
+        yield copy
 
 
 def _read(unstored: list[ChunkPosition]) -> Iterator[Buffer]:

@@ -14,18 +14,22 @@ _SMALLEST_MAPPED = 1 << 20
 
 
 class Kept(NamedTuple):
+    """A chunk's plain bytes. Memory rots too, so they come with their checksum."""
+
     id: bytes
     buffer: memoryview
     checksum: int
 
 
 class KeptChunks:
-    """One chunk for each place in a step, within a share of the free memory. Threads may work on different places.
+    """Holds one chunk for each place in a step, within a share of the free memory.
 
-    It holds only what stored bytes have decoded to. Memory rots too, so each chunk comes with its checksum.
+    It holds only what stored bytes have decoded to. Threads may work on different places.
     """
 
     def __init__(self) -> None:
+        self.is_used = False
+        """Whether a buffer was ever asked for. Only a run with chains of 8- or 16-bit values does that."""
         self._chunks: dict[Key, Kept] = {}
         self._room: float | None = None
 
@@ -35,10 +39,12 @@ class KeptChunks:
         return kept if kept and kept.id == chunk else None
 
     def put(self, key: Key, kept: Kept) -> None:
+        """Keeps a chunk whose buffer came from `allocate` or `take`."""
         self._chunks[key] = kept
 
     def allocate(self, size: int) -> memoryview | None:
         """Returns a buffer for a chunk, if there is room for it."""
+        self.is_used = True
         if self._room is None:
             held = self._size()
             self._room = (system.free_memory() / ranks_on_node() + held) * _SHARE_OF_MEMORY - held

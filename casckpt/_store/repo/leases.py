@@ -1,4 +1,4 @@
-"""How writers show that they are at work, and how a collector tells which still are."""
+"""The objects in `writers/`: how writers show that they are at work, and how a collector tells which still are."""
 
 import os
 from collections.abc import Collection, Sequence
@@ -13,8 +13,8 @@ from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError
 from casckpt._format import names
 from casckpt._format.names import HeartbeatName, LeaseName
+from casckpt._store.repo.listing import LONG_HISTORY
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.watch import break_watches
 
 EXPIRY = 900.0
 """Seconds of silence after which a lease is revoked. A wrong verdict only makes its writer start again."""
@@ -26,15 +26,17 @@ _holders: WeakValueDictionary[str, Repository] = WeakValueDictionary()
 
 @cache
 def this_host() -> str:
+    """Returns the hash that stands for this machine, or container, in a lease's name."""
     return names.short_hash(list(system.host_identity()), 12)
 
 
 class Lease:
-    """While it stands, no collector deletes a pack that its writer has put or may be relying on."""
+    """A writer's sign that it is at work. While it stands, no collector deletes a pack that the writer may need."""
 
     def __init__(self, repo: Repository, shared: str | None = None) -> None:
         """Puts a new lease, or joins the one that the writer `shared` holds in another process."""
-        self._repo, self._last_beat = repo, clock.time()
+        self._repo = repo
+        self._last_beat = clock.time()
         self._objects: list[str] = []
         self.writer = shared or repo.retrying(self._acquire)
 
@@ -59,14 +61,14 @@ class Lease:
             self._repo.put_empty(self._objects[-1])
 
     def stands(self) -> bool:
-        """Whether no collector has revoked it. Call it after the last put, as it also tells the watchers of that."""
-        listed = self._repo.names("writers/")
-        break_watches(self._repo, listed)
+        """Returns whether no collector has revoked it. Call it after the last put, as it also tells the watchers."""
+        repo = self._repo
+        listed = repo.names("writers/")
+        break_watches(repo, listed)
         others = [path for path in listed if not names.is_sign_of(self.writer, path) and not names.is_watch(path)]
-        listing, watch = self._repo.listing, self._repo.listing.watch
-        if watch and watch.path in listed and not others:
-            listing = replace(listing, watch=watch._replace(seen_at=clock.time()))
-        self._repo.listing = replace(listing, other_leases=others, wrote_alone=not others)
+        if repo.watch and repo.watch.path in listed and not others:
+            repo.watch.seen_at = clock.time()
+        repo.listing = replace(repo.listing, other_leases=others, wrote_alone=not others)
         return self._objects[0] in listed
 
     def release(self, garbage: Sequence[str] = ()) -> None:
@@ -80,8 +82,8 @@ class Lease:
 
 
 def live_writers(repo: Repository, revoke: Collection[str] = ()) -> set[str]:
-    """The writers at work. The others' leases are deleted, which tells any that is still alive to start again."""
-    repo.drop_watch()
+    """Returns the writers at work. It deletes the others' leases, which tells any that is alive to start again."""
+    repo.watch = None
     listed = repo.names("writers/")
     if break_watches(repo, listed):
         # A writer that still found its watch has listed no tombstones. Its lease is there by now.
@@ -105,6 +107,7 @@ def live_writers(repo: Repository, revoke: Collection[str] = ()) -> set[str]:
 
 
 def _has_ended(lease: LeaseName, collecting: Repository) -> bool:
+    """Returns whether the writer is known to have ended, which only its own machine can tell."""
     if lease.host != this_host():
         return False
     if lease.pid != os.getpid():
@@ -114,7 +117,7 @@ def _has_ended(lease: LeaseName, collecting: Repository) -> bool:
 
 
 def left_behind(repo: Repository, is_full: bool) -> set[str]:
-    """The writers to give up before their leases expire. Call it after `live_writers`.
+    """Returns the writers to give up before their leases expire. Call it after `live_writers`.
 
     A job that is restarted on another machine, or in a new container, cannot ask whether its former self has died.
     So a lease from elsewhere that was there first goes once it has stood still for a whole save of ours. A live
@@ -127,6 +130,27 @@ def left_behind(repo: Repository, is_full: bool) -> set[str]:
     inherited = {}
     for writer in foreign if before is None else foreign & before.keys():
         work = frozenset(name for name in (*repo.listing.other_leases, *repo.index.packs) if writer in name)
-        inherited[writer] = before[writer] if before and before[writer][1] == work else (findings.commits, work)
+        has_stood_still = before and before[writer][1] == work
+        inherited[writer] = before[writer] if before and has_stood_still else (findings.commits, work)
     findings.inherited_leases = inherited
     return foreign if is_full else {writer for writer, (commits, _) in inherited.items() if commits < findings.commits}
+
+
+def break_watches(repo: Repository, listed: list[str]) -> bool:
+    """Deletes the other processes' watches in a listing of `writers/`, and returns whether there were any."""
+    watches = [path for path in listed if names.is_watch(path) and not (repo.watch and path == repo.watch.path)]
+    repo.delete(watches)
+    return bool(watches)
+
+
+def tell_watchers(repo: Repository) -> None:
+    """Deletes the other processes' watches. Call it after a change that was made without a lease."""
+    # With slack, as steps may have gone since another process put its watch.
+    is_too_short = repo.listing.covers_all_runs and not is_worth_watching(repo, slack=2)
+    if not repo.backend.has_transactions and not is_too_short:
+        break_watches(repo, repo.names("writers/"))
+
+
+def is_worth_watching(repo: Repository, slack: int = 1) -> bool:
+    """Returns whether the store has so many manifests that its writers put watches."""
+    return not repo.backend.has_transactions and slack * len(repo.manifests) >= LONG_HISTORY

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from casckpt._backends.base import TEMPORARY_SUFFIX
 from casckpt._format import names
@@ -18,29 +18,22 @@ StepObject = ManifestName | MarkName | ScoreName
 """An object that belongs to one checkpoint."""
 N = TypeVar("N")
 
+LONG_HISTORY = 64
+"""The number of manifests from which on a store has a summary and watches, and its collection may wait."""
 _CHANGES_REMEMBERED = 16
-
-
-class Watch(NamedTuple):
-    """An object of this process that others delete when they change the store. See `watch.py`."""
-
-    path: str
-    checks_left: int
-    seen_at: float = 0.0
-    """When a write that met nobody else last found it standing."""
 
 
 @dataclass(frozen=True, eq=False)
 class Listing:
-    """Names by path. Each `with_` method returns another listing, which shares the parts that have not changed."""
+    """The names of a store's objects, by path. Each `with_` method returns another listing, and changes nothing."""
 
     manifests: dict[str, ManifestName] = field(default_factory=dict)
     side: dict[str, MarkName | ScoreName] = field(default_factory=dict)
-    """With the claims, and the scores whose put has not finished."""
+    """The tag marks, scores and claims, and the scores whose put has not finished."""
     side_by_step: dict[tuple[str, int], frozenset[MarkName | ScoreName]] = field(default_factory=dict)
     segments: dict[str, SegmentName] = field(default_factory=dict)
     headers: frozenset[str] = frozenset()
-    """The runs that have one."""
+    """The runs that have a header."""
     renames: frozenset[RenameNotice] = frozenset()
     covers_all_runs: bool = False
     """Whether the last listing of steps was of the whole store."""
@@ -54,24 +47,28 @@ class Listing:
     """The leases and heartbeats of other writers."""
     wrote_alone: bool = False
     """Whether the last thing that happened was a write, whose listings showed no other writer."""
-    watch: Watch | None = None
-    """While it stands, the listing is up to date."""
     version: object = field(default_factory=object)
-    """Another object whenever a manifest or a side object has come or gone."""
+    """It is replaced whenever a manifest or a side object has come or gone."""
     recent_changes: tuple[tuple[object, Sequence[StepObject]], ...] = ()
     """The versions before, newest first, each with the objects that came or went just after it."""
 
+    @property
+    def is_long(self) -> bool:
+        return len(self.manifests) >= LONG_HISTORY
+
     def beside(self, manifest: ManifestName) -> list[MarkName | ScoreName]:
-        """Returns its side objects. A score serves each save of its step, and a mark only its own."""
+        """Returns the manifest's side objects. A score serves each save of its step, and a mark only its own."""
         of_step = self.side_by_step.get((manifest.run, manifest.step), ())
-        return sorted((n for n in of_step if isinstance(n, ScoreName) or n[:4] == manifest[:4]), key=attrgetter("path"))
+        serving = [name for name in of_step if isinstance(name, ScoreName) or _save(name) == _save(manifest)]
+        return sorted(serving, key=attrgetter("path"))
 
     def scores_of(self, run: str, step: int) -> list[ScoreName]:
+        """Returns the step's scores, without the claims."""
         of_step = self.side_by_step.get((run, step), ())
         return sorted(name for name in of_step if isinstance(name, ScoreName) and name.is_finished)
 
     def changes_since(self, earlier: "Listing") -> list[StepObject]:
-        """The objects that are in only one of the two, and perhaps some that came and went in between."""
+        """Returns the objects that are in only one of the two, and perhaps some that came and went in between."""
         if earlier.version is self.version:
             return []
         changed: list[StepObject] = []
@@ -88,11 +85,14 @@ class Listing:
         if not among:
             return []
         staying = [name for path, name in self.manifests.items() if path not in without]
-        steps, saves = {(name.run, name.step) for name in staying}, {name[:4] for name in staying}
-        return [n for n in among if ((n.run, n.step) not in steps if isinstance(n, ScoreName) else n[:4] not in saves)]
+        steps = {(name.run, name.step) for name in staying}
+        saves = set(map(_save, staying))
+        return [
+            n for n in among if ((n.run, n.step) not in steps if isinstance(n, ScoreName) else _save(n) not in saves)
+        ]
 
     def with_steps_listed(self, prefix: str, listed: set[str]) -> "Listing":
-        """After a listing of `steps/`, or of one run's folder."""
+        """Takes in the paths that were listed under `steps/`, or under one run's folder."""
         known = (self.manifests, self.side, self.segments)
         new = listed.difference(*known)
         went = [path for part in known for path in part.keys() - listed if path.startswith(prefix)]
@@ -110,7 +110,7 @@ class Listing:
         )
 
     def with_objects(self, came: Sequence[StepObject | SegmentName] = (), went: Collection[str] = ()) -> "Listing":
-        """After objects under `steps/` were put, or the ones at these paths deleted."""
+        """Takes in the objects that were put under `steps/`, and the paths that were deleted there."""
         listing = replace(self, segments=_changed(self.segments, SegmentName, came, went))
         changes = [name for name in came if not isinstance(name, SegmentName)]
         changes += [name for path in went if (name := self.manifests.get(path) or self.side.get(path))]
@@ -120,8 +120,10 @@ class Listing:
         by_step = self.side_by_step if side is self.side else self.side_by_step.copy()
         for name in changes:
             if not isinstance(name, ManifestName):
-                others = by_step.pop(key := (name.run, name.step), frozenset()) - {name}
-                if of_step := others | {name} if name.path in side else others:
+                key = (name.run, name.step)
+                of_step = by_step.pop(key, frozenset())
+                of_step = of_step | {name} if name.path in side else of_step - {name}
+                if of_step:
                     by_step[key] = of_step
         return replace(
             listing,
@@ -133,7 +135,7 @@ class Listing:
         )
 
     def with_packs_listed(self, listed: set[str], tombstones: dict[str, Tombstone]) -> "Listing":
-        """After a listing of the tombstones, and then one of `packs/`."""
+        """Takes in the tombstones, and the paths that were then listed under `packs/`."""
         new = sorted(listed - self.packs.keys())
         return replace(
             self,
@@ -145,12 +147,17 @@ class Listing:
         )
 
 
+def _save(name: StepObject) -> tuple[str, int, int, str]:
+    """Returns what identifies the save that an object belongs to."""
+    return name.run, name.sequence, name.step, name.author
+
+
 def _is_temporary(path: str) -> bool:
     return path.endswith(TEMPORARY_SUFFIX)
 
 
 def _changed(by_path: dict[str, N], kind: Any, came: Iterable[Any], went: Iterable[str]) -> dict[str, N]:
-    """A changed copy, or the same dict if nothing in it changes."""
+    """Returns a copy with the names of that kind that came, and without those that went, or else the same dict."""
     added = {name.path: name for name in came if isinstance(name, kind)}
     removed = [path for path in went if path in by_path]
     if not added and not removed:

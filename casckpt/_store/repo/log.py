@@ -15,13 +15,13 @@ from casckpt._base.errors import CasckptError, warn
 from casckpt._format.log import LOG, Rows, SegmentName, merged, rows_of, scores_in, seal_segment
 from casckpt._format.names import FORMAT_VERSION, new_writer_id
 from casckpt._format.record import Record
-from casckpt._store.repo import summary
+from casckpt._store.repo.objects import read_all
 from casckpt._store.repo.repo import Repository
 
 _MOST_ROWS = 4096
 _LISTINGS = 6
 _LARGEST_MERGED = LOG.limit // 4
-"""Characters in the rows' text, which is longer than their packed form."""
+"""The most characters in the text of a segment's rows, which is longer than their packed form."""
 
 
 class Append(NamedTuple):
@@ -29,9 +29,10 @@ class Append(NamedTuple):
 
     segments: dict[SegmentName, Rows]
     replaces: list[str]
+    """The paths of the segments that may be deleted once these are stored."""
 
     def put(self, repo: Repository) -> bool:
-        """Returns whether they are stored. A step must not fail for the sake of its row. Any thread may call it."""
+        """Puts the segments, on any thread, and returns whether that worked: no step may fail for its row's sake."""
         with suppress(CasckptError):
             for name, rows in self.segments.items():
                 repo.backend.put(name.path, [seal_segment(name, rows)])
@@ -39,12 +40,13 @@ class Append(NamedTuple):
         return False
 
     def note(self, repo: Repository) -> None:
+        """Takes the segments into the listing and the cache, once they are stored."""
         repo.cache.parsed.update((name.path, rows) for name, rows in self.segments.items())
         repo.note_objects(list(self.segments), self.replaces)
 
 
 def plan_append(repo: Repository, run: str, rows: Rows, object_id: str) -> Append | None:
-    """None if the log, as last listed, has all these rows."""
+    """Makes the segments that add these rows to the log. Returns None if the log, as last listed, has them all."""
     if not (new := _unlogged(repo, run, rows)):
         return None
     *full, rest = _in_pieces(new)
@@ -61,7 +63,7 @@ def plan_append(repo: Repository, run: str, rows: Rows, object_id: str) -> Appen
             break
         replaced[name.path] = earlier
     rest = merged([rest, *replaced.values()])
-    segments = {SegmentName.of(run, piece, _new_id(repo)): piece for piece in full}
+    segments = {SegmentName.of(run, piece, _new_id()): piece for piece in full}
     return Append(segments | {SegmentName.of(run, rest, object_id): rest}, list(replaced))
 
 
@@ -78,7 +80,7 @@ def _in_pieces(rows: Rows) -> Iterator[Rows]:
     yield piece
 
 
-def _new_id(repo: Repository) -> str:
+def _new_id() -> str:
     return f"{new_writer_id(clock.time())}.0"
 
 
@@ -87,7 +89,7 @@ def append_rows(repo: Repository, run: str, rows: Rows) -> None:
     if repo.format < FORMAT_VERSION:  # A removal alone leaves a store to the release that wrote it.
         return
     with suppress(CasckptError):
-        append = plan_append(repo, run, rows, _new_id(repo))
+        append = plan_append(repo, run, rows, _new_id())
         if append and append.put(repo):
             append.note(repo)
             repo.delete(append.replaces)
@@ -98,14 +100,14 @@ def ensure_logged(repo: Repository, run: str, records: Iterable[Record]) -> None
     rows = rows_of(records)
     listed = {name for row in rows.values() for name in repo.listing.scores_of(run, row["step"])}
     with suppress(CasckptError):
-        for name, metrics in summary.read_all(repo, listed).items():
+        for name, metrics in read_all(repo, listed).items():
             if metrics and (row := rows.get((name.sequence, name.author))):
                 row.setdefault("scores", {})[name.version] = metrics
         append_rows(repo, run, rows)
 
 
 def rows_to_copy(source: Repository, target: Repository, run: str) -> Rows:
-    """The rows that the source's log has and the target's lacks, as each was last listed."""
+    """Returns the rows that the source's log has and the target's lacks, as each was last listed."""
     found = []
     absorbed = target.cache.absorbed
     for name, segment in _read(source, [name for name in _segments(source, run) if name.path not in absorbed]).items():
@@ -122,11 +124,11 @@ def read_ahead(repo: Repository, runs: Iterable[str]) -> None:
 
 
 def logged_rows(repo: Repository, run: str) -> Rows:
-    """All the rows of the run's log. It lists the run again if a writer has merged a segment since the last listing."""
+    """Returns all the rows of the run's log. It lists the run again if a writer has merged a segment meanwhile."""
     found: dict[SegmentName, Rows | None] = {}
     for _ in range(_LISTINGS):
         listed = _segments(repo, run)
-        found |= summary.read_all(repo, listed)
+        found |= read_all(repo, listed)
         if all(name in found for name in listed):
             break
         repo.refresh(packs=False, run=run)
@@ -136,11 +138,13 @@ def logged_rows(repo: Repository, run: str) -> Rows:
 
 
 def delete_log(repo: Repository, run: str) -> None:
+    """Deletes every listed segment of the run's log."""
     repo.cache.absorbed.clear()
     repo.delete_objects([name.path for name in _segments(repo, run)])
 
 
 def _unlogged(repo: Repository, run: str, rows: Rows) -> Rows:
+    """Returns those of the rows that the log lacks, or has without one of their scores."""
     if not rows:
         return {}
     first, last = min(rows)[0], max(rows)[0]
@@ -158,5 +162,5 @@ def _segments(repo: Repository, run: str) -> list[SegmentName]:
 
 
 def _read(repo: Repository, wanted: list[SegmentName]) -> dict[SegmentName, Rows]:
-    """Those that can be read, fetched in parallel. A damaged one costs only its own rows."""
-    return {name: rows for name, rows in summary.read_all(repo, wanted).items() if rows}
+    """Returns the rows of each segment that can be read. A damaged one costs only its own rows."""
+    return {name: rows for name, rows in read_all(repo, wanted).items() if rows}

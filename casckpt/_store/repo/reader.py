@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 from casckpt._backends.window import RequestWindow, at_once
@@ -23,11 +24,14 @@ T = TypeVar("T")
 
 _MEMORY_OF_A_DECODER = 16 << 20
 _FIRST_REQUESTS = 8
-_LINKS_FROM_A_DISK, _LINKS_FROM_AFAR = 4 << 20, 48 << 20
-"""The bytes of links that are fetched together. No decoder can start until the first have come."""
+# The bytes of links that are fetched together. No decoder can start until the first have come.
+_LINKS_FROM_A_DISK = 4 << 20
+_LINKS_FROM_AFAR = 48 << 20
 
 
 class ChunkRequest(NamedTuple):
+    """A chunk that is to be read."""
+
     id: bytes
     size: int
     out: memoryview | None = None
@@ -48,17 +52,17 @@ class _ChunkPlan(NamedTuple):
 
 _Fetched = dict[PackedChunk, memoryview]
 _Batch = tuple[list[_ChunkPlan], _Fetched]
-"""With the stored bytes that have been fetched for it so far."""
+"""Some plans, with the stored bytes that have been fetched for them so far."""
 
 
 class Keeper(Protocol):
     """Stores the chunks that a reader has read for another purpose."""
 
     def recode(self, chunk: Chunk) -> list[Encoded]:
-        """On a worker: returns what to store of it."""
+        """Returns what to store of the chunk. It is called on a worker."""
 
     def add(self, parts: list[Encoded]) -> None:
-        """In the reading thread: stores that."""
+        """Stores what `recode` returned. It is called in the reading thread."""
 
 
 class ChunkReader:
@@ -84,7 +88,8 @@ class ChunkReader:
         if cache and self._main.name:
             self.cache = CacheSource(cache, self.repo.record(self._main.name).plain_size)
         self.keeper: Keeper | None = None
-        self._most_requests, self._decoders = max(2, self.repo.backend.most_reads), self.repo.workers
+        self._most_requests = max(2, self.repo.backend.most_reads)
+        self._decoders = self.repo.workers
         self._has_failed = False
 
     def prefer(self, disk: Repository) -> None:
@@ -98,6 +103,7 @@ class ChunkReader:
         self._decoders = Pool(min(self._decoders.size, max(1, nbytes // 2 // _MEMORY_OF_A_DECODER)))
 
     def fill(self, jobs: Sequence[tuple[Blob, memoryview]]) -> None:
+        """Reads each blob into its buffer. A chunk that occurs several times is read once."""
         requests: dict[tuple[bytes, int], ChunkRequest] = {}
         repeats: defaultdict[tuple[bytes, int], list[memoryview]] = defaultdict(list)
         for blob, out in jobs:
@@ -117,6 +123,7 @@ class ChunkReader:
                     out[:] = plain
 
     def stream(self, blobs: Sequence[Blob]) -> Iterator[Buffer]:
+        """Yields the blobs' bytes in order, a chunk at a time."""
         self.locate(blobs)
         requests = (ChunkRequest(chunk, size) for blob in blobs for chunk, _, size in blob.chunks())
         with closing(self.read(requests, lambda chunk: bytes(chunk.plain))) as results:
@@ -182,7 +189,8 @@ class ChunkReader:
             plans, stored = fetched()
             return [(plan.request, *used(self._decode(plan, stored))) for plan in plans]
 
-        most_requests, decoders = repo.threads and self._most_requests, self._decoders
+        decoders = self._decoders
+        most_requests = self._most_requests if repo.threads else 0
         window = RequestWindow(_fetch_rest, 0 if repo.backend.cheap_reads else _FIRST_REQUESTS, most_requests)
         batches = batched(map(self._plan, requests), lambda plan: plan.request.size, repo.backend.read_batch)
         try:
@@ -210,7 +218,7 @@ class ChunkReader:
         """Takes the first store that has the chunk, and the start of its chain from a nearer source if one has it."""
         nearer: list[StoreSource | CacheSource] = [self.cache] if self.cache else []
         for source in self._sources:
-            if chain := source.take_chain(request.id):
+            if chain := source.delta_chain(request.id):
                 for base_source in nearer:
                     base, links = base_source.split(chain)
                     if base:
@@ -222,22 +230,22 @@ class ChunkReader:
 
     def _with_links(self, batches: Iterable[list[_ChunkPlan]]) -> Iterator[_Batch]:
         """Fetches the small links for many batches at once. Each link of a chain lies in another pack."""
-        backend = self.repo.backend
-        most_requests = backend.most_reads if self.repo.threads and not backend.cheap_reads else 0
-        limit = _LINKS_FROM_A_DISK if backend.cheap_reads else _LINKS_FROM_AFAR
+        limit = _LINKS_FROM_A_DISK if self.repo.backend.cheap_reads else _LINKS_FROM_AFAR
         with_entries = ((batch, _links_of(batch)) for batch in batches)
         for group in batched(with_entries, lambda each: sum(link.length for _, link in each[1]), limit):
             by_pack = defaultdict(list)
             for _, links in group:
                 for source, link in links:
                     by_pack[source, link.pack.id].append(link)
+            requests = [partial(source.fetch, links) for (source, _), links in by_pack.items()]
             stored: _Fetched = {}
-            for fetched in at_once(lambda job: job[0][0].fetch(job[1]), by_pack.items(), most_requests):
+            for fetched in at_once(lambda request: request(), requests, self.repo.most_requests):
                 stored |= fetched
             for batch, links in group:
                 yield batch, {link: stored[link] for _, link in links if link in stored}
 
     def _decode(self, plan: _ChunkPlan, stored: Mapping[PackedChunk, Buffer]) -> Chunk | None:
+        """Carries out a plan with the bytes that were fetched for it. Returns None if that fails."""
         request, source, chain, base_source, base = plan
         out = _buffer_for(request)
         # Even where links were fetched for it: another process may have cached it since.
@@ -278,6 +286,7 @@ def _size_of_rest(batch: _Batch) -> int:
 
 
 def _fetch_rest(batch: _Batch) -> _Batch:
+    """Fetches what the batch's chains need besides the links that came with it."""
     plans, stored = batch
     rest: dict[StoreSource, list[PackedChunk]] = defaultdict(list)
     for plan in plans:

@@ -8,17 +8,17 @@ import shlex
 from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, NotFoundError, UsageError
 from casckpt._format.names import RenameNotice, new_writer_id
+from casckpt._store.repo.leases import tell_watchers
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.watch import tell_watchers
 
 
 def notices(repo: Repository, run: str, direction: str | None = None) -> list[RenameNotice]:
-    """The run's, as last listed."""
+    """Returns the run's notices as last listed: all, or those of one direction."""
     return sorted(each for each in repo.listing.renames if each.run == run and direction in (None, each.direction))
 
 
 def put_notice(repo: Repository, run: str, direction: str, other: str) -> None:
-    """Puts one in place of the run's earlier ones."""
+    """Puts a notice in place of the run's earlier ones."""
     earlier = notices(repo, run)
     repo.ensure_format()
     repo.retrying(lambda: repo.backend.put(RenameNotice(run, direction, other, new_writer_id(clock.time())).path, []))
@@ -27,6 +27,7 @@ def put_notice(repo: Repository, run: str, direction: str, other: str) -> None:
 
 
 def delete_notices(repo: Repository, run: str, direction: str | None = None) -> None:
+    """Deletes the run's notices: all, or those of one direction."""
     repo.delete([notice.path for notice in notices(repo, run, direction)])
 
 
@@ -60,6 +61,7 @@ def _has_steps(repo: Repository, run: str) -> bool:
 
 
 def _explain(repo: Repository, notice: RenameNotice) -> str:
+    """Returns the message that says what the notice means, and names the way out."""
     run, other = notice.run, notice.other
     remove = f"casckpt rm {shlex.quote(repo.url)} --run {shlex.quote(run)} --all"
     if notice.direction == "from":

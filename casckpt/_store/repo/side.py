@@ -12,14 +12,13 @@ from casckpt._format.record import Record
 from casckpt._format.score import ScoreName
 from casckpt._format.side import seal_side
 from casckpt._format.tag import MarkName, TagMark, mark_digest
-from casckpt._store.repo.leases import live_writers
+from casckpt._store.repo.leases import live_writers, tell_watchers
+from casckpt._store.repo.objects import confirm, read_all
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.summary import confirm, read_all
-from casckpt._store.repo.watch import tell_watchers
 
 
 def put_mark(repo: Repository, record: Record, tag: str, mark: TagMark, new_id: Callable[[], str]) -> None:
-    """Marks the checkpoint that `record` describes. The caller holds the lease that `new_id` names."""
+    """Puts a tag's mark beside the checkpoint that `record` describes. The caller holds a lease."""
     identity = (record.run, record.sequence, record.step, record.author)
     _put(repo, lambda: MarkName(*identity, mark_digest(tag, mark), new_id()), (tag, mark))
 
@@ -32,7 +31,7 @@ def put_score(repo: Repository, name: ScoreName, metrics: dict[str, float]) -> N
 
 
 def put_claim(repo: Repository, run: str, sequence: int, step: int, author: str) -> str:
-    """Returns its path."""
+    """Puts a claim on a checkpoint, and returns the claim's path."""
     version = new_writer_id(clock.time())
     path = ScoreName(run, sequence, step, author, version, version).claim_path
     repo.put_empty(path)

@@ -14,21 +14,21 @@ from casckpt._store.repo.chunks import Chunk, batched
 from casckpt._store.repo.index import DeltaChain
 from casckpt._store.repo.repo import Repository
 
-_FIRST_INDEXES, _INDEXES_AT_A_TIME = 8, 64
-_MOST_LISTINGS = 10
+_FIRST_INDEXES = 8
+_INDEXES_AT_A_TIME = 64
 
 
 class StoreSource:
-    """`name` is the manifest whose chunks are wanted. Without one, the caller has listed the store's packs."""
+    """One store that a reader takes chunks from."""
 
     def __init__(self, repo: Repository, name: ManifestName | None = None) -> None:
+        """`name` is the manifest whose chunks are wanted. Without one, the caller has listed the store's packs."""
         self.repo, self.name = repo, name
         self.outage: UnreachableError | None = None
         """Why the store failed to answer. While this is set, it is asked nothing."""
         self._lock = threading.Lock()
         self._gone: set[str] = set()
         self._looked_everywhere = False
-        self._located: dict[bytes, DeltaChain] = {}
         self._hints: list[str] | None = None if name else []
 
     def locate(self, wanted: list[bytes], position: float | None = None) -> list[bytes]:
@@ -42,14 +42,7 @@ class StoreSource:
         return self._not_found(wanted)
 
     def _not_found(self, wanted: list[bytes]) -> list[bytes]:
-        found = {chunk: chain for chunk in wanted if (chain := self.delta_chain(chunk))}
-        self._located.update(found)
-        return [chunk for chunk in wanted if chunk not in found]
-
-    def take_chain(self, chunk: bytes) -> DeltaChain:
-        """Like `delta_chain`, for a first attempt: it saves a second search by taking the one that `locate` found."""
-        chain = self._located.pop(chunk, None)
-        return chain if chain and not self.outage else self.delta_chain(chunk)
+        return [chunk for chunk in wanted if not self.delta_chain(chunk)]
 
     def delta_chain(self, chunk: bytes) -> DeltaChain:
         """Returns the best known way to decode the chunk from this store, or nothing."""
@@ -100,7 +93,8 @@ class StoreSource:
             with self._lock:
                 if self._looked_everywhere and not repo.index.delta_chain(chunk, self._gone):
                     break
-                self._look_everywhere()
+                repo.read_all_indexes_settled()
+                self._looked_everywhere = True
         # A read error may have passed, someone may have put the file back, or only its index may have rotted.
         chain = repo.index.delta_chain(chunk, self._gone, even_damaged=True) or ()
         stored = chunks.fetch(repo, chain)
@@ -132,16 +126,19 @@ class StoreSource:
 
     def _unread_packs(self, position: float | None) -> Iterator[list[str]]:
         """Yields pack ids in batches: those that the manifest hints at, and then the newest."""
-        hints, index = self._hinted_packs(), self.repo.index
+        index = self.repo.index
+        hints = self._hinted_packs()
         if position is None:
             yield hints
         else:
             hinted = _nearest_first([index.packs[pack] for pack in hints if pack in index.packs], position)
-            unread, size = [pack for pack in hinted if pack not in index.read], _FIRST_INDEXES
+            unread = [pack for pack in hinted if pack not in index.read]
+            size = _FIRST_INDEXES
             while unread:
                 yield unread[:size]
-                unread, size = unread[size:], min(2 * size, _INDEXES_AT_A_TIME)
-        yield from batched(self.repo.unread_packs, lambda pack: 1, _INDEXES_AT_A_TIME)
+                unread = unread[size:]
+                size = min(2 * size, _INDEXES_AT_A_TIME)
+        yield from batched((pack.id for pack in index.unread()), lambda pack: 1, _INDEXES_AT_A_TIME)
 
     def _hinted_packs(self) -> list[str]:
         """Returns the packs that the manifest names, after listing the store if need be."""
@@ -156,24 +153,17 @@ class StoreSource:
             self._hints = hints
         return self._hints
 
-    def _look_everywhere(self) -> None:
-        # A listing is not atomic, and can miss both a pack that goes and the one that replaces it.
-        seen = None
-        for _ in range(_MOST_LISTINGS):
-            self.repo.refresh(manifests=False)
-            self.repo.read_indexes()
-            if seen == (seen := set(self.repo.index.packs)):
-                break
-        self._looked_everywhere = True
-
 
 def _nearest_first(packs: list[PackName], position: float) -> list[str]:
     """Sorts packs by how far they lie from a position in the step, as a writer fills them in the step's order."""
-    by_writer, distances = defaultdict(list), {}
+    by_writer = defaultdict(list)
     for pack in sorted(packs, key=lambda pack: (len(pack.id), pack.id)):
         by_writer[pack.id[:WRITER_SIZE]].append(pack)
+    distances = {}
     for written in by_writer.values():
-        total, start = sum(pack.size for pack in written) or 1, 0
+        total = sum(pack.size for pack in written) or 1
+        start = 0
         for pack in written:
-            distances[pack.id] = max(start / total - position, position - (start := start + pack.size) / total)
+            distances[pack.id] = max(start / total - position, position - (start + pack.size) / total)
+            start += pack.size
     return sorted(distances, key=distances.__getitem__)

@@ -38,10 +38,12 @@ def put_table(writer: "WriteSession", rank: int, contents: Contents) -> Table:
 
 
 def read_table(repo: "Repository", table: Table) -> Contents:
+    """Reads one rank's contents."""
     return parse_body(read_table_body(repo, table), one_rank=True)
 
 
 def read_table_body(repo: "Repository", table: Table) -> bytes:
+    """Reads a table's bytes and checks their hash, but does not parse them."""
     from casckpt import _codec as codec
 
     offset, size = index_range(table.pack)
@@ -96,7 +98,7 @@ def chunks_of_tables(repo: "Repository", name: ManifestName, root: Root) -> Iter
 
 
 def pins_its_packs(repo: "Repository", root: Root) -> bool:
-    """Whether all the packs that the root names are listed and have no tombstone, so that its chunks are held."""
+    """Returns whether the packs that the root names are listed and have no tombstone, so that its chunks are held."""
     return repo.index.packs.keys() >= root.pack_ids and root.pack_ids.isdisjoint(repo.index.tombstoned)
 
 

@@ -11,10 +11,26 @@ from casckpt._store.repo.reader import ChunkReader, ChunkRequest
 from casckpt._store.repo.writer import WriteSession
 
 Recode = Callable[[Chunk], list[Encoded]]
-"""What to store of a chunk that has been read and checked."""
+"""Returns what to store of a chunk that has been read and checked."""
 
 _SMALLEST_VIEW = 4096
 _CHECKS_AT_A_TIME = 8 << 20
+
+
+class ChunkSink:
+    """Adds copied chunks to a writer. A link that several chains share is added only once."""
+
+    def __init__(self, writer: WriteSession) -> None:
+        self._writer = writer
+        self._added: set[tuple[bytes, bytes | None]] = set()
+
+    def add(self, parts: list[Encoded]) -> None:
+        for part in parts:
+            key = (part.id, part.delta.base if part.delta else None)
+            if key not in self._added:
+                self._added.add(key)
+                self._writer.add(part)
+        self._writer.lease.renew()
 
 
 def lacking(writer: WriteSession, wanted: dict[bytes, ChunkPosition]) -> dict[bytes, ChunkPosition]:
@@ -25,7 +41,8 @@ def lacking(writer: WriteSession, wanted: dict[bytes, ChunkPosition]) -> dict[by
         return [chunk for chunk in batch if not chunks.can_rely_on(repo, chunk)]
 
     while True:
-        alarm, found = repo.findings.last_alarm, {}
+        alarm = repo.findings.last_alarm
+        found = {}
         chunks.scrub(repo, [chunk for chunk in wanted if chunk in repo.index.copies])
         for batch in repo.workers.map(check, batched(wanted, lambda chunk: wanted[chunk].size, _CHECKS_AT_A_TIME)):
             found.update({chunk: wanted[chunk] for chunk in batch})
@@ -39,20 +56,18 @@ def transfer(
     reader: ChunkReader, writer: WriteSession, wanted: Mapping[bytes, ChunkPosition | PackedChunk], recode: Recode
 ) -> list[bytes]:
     """Copies the chunks, each checked against its hash, and returns those that could not be read."""
-    failed, sent = [], set()
+    failed = []
+    sink = ChunkSink(writer)
     with closing(reader.read((ChunkRequest(chunk, need.size) for chunk, need in wanted.items()), recode)) as results:
         for request, parts in results:
             if parts is None:
                 failed.append(request.id)
-            for part in parts or ():
-                if (key := (part.id, part.delta and part.delta.base)) not in sent:
-                    sent.add(key)
-                    writer.add(part)
-            writer.lease.renew()
+            sink.add(parts or [])
     return failed
 
 
 def as_stored(chunk: Chunk, entry: PackedChunk) -> Encoded:
+    """Returns one entry of the chunk's chain, to be stored again as it is."""
     data = chunk.stored[entry]
     # A view would keep its whole range read in memory, and a small one costs more than a copy.
     is_copied = len(chunk.chain) > 1 or entry.delta or entry.length < _SMALLEST_VIEW

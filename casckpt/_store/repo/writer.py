@@ -18,12 +18,13 @@ from casckpt._format.names import ManifestName, PackName
 from casckpt._format.pack import MAX_CHUNKS_PER_PACK, PACK_SIZE, Encoded, PackedChunk, build_pack, is_link
 from casckpt._format.record import Parent, Record, parse_record, seal_record
 from casckpt._format.tables import Root, parse_root, seal_root
-from casckpt._store.repo import log, summary, watch
+from casckpt._store.repo import leases, log, objects, summary
 from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.side import put_mark
 from casckpt._store.repo.tombstones import unpin_rotten_packs
+from casckpt._store.repo.watch import Watch
 
 T = TypeVar("T")
 
@@ -38,7 +39,7 @@ class LeaseRevokedError(CasckptError):
 
 
 class _Lifetime(IntEnum):
-    """Each has packs of its own, since mixing them would leave packs half dead."""
+    """How long a chunk is likely to be needed. Each kind has its own packs, so that a pack dies as a whole."""
 
     ROOT = auto()
     LINK = auto()
@@ -57,9 +58,9 @@ class WriteSession:
     def __init__(self, repo: Repository, lease: Lease, serials: Iterator[int] | None = None) -> None:
         self.repo, self.lease = repo, lease
         self.added = 0
-        """Bytes put so far."""
+        """The bytes put so far."""
         self._added_before = 0
-        """Those that belong to the steps which it has committed."""
+        """Those of them that belong to the steps which it has committed."""
         self._serials = serials or itertools.count()
         self._open: dict[_Lifetime, list[Encoded]] = {lifetime: [] for lifetime in _Lifetime}
         self._open_size = dict.fromkeys(_Lifetime, 0)
@@ -93,10 +94,12 @@ class WriteSession:
         self._unlogged[run] |= rows
 
     def put_marks(self, record: Record) -> None:
+        """Puts a mark for each of the record's tags."""
         for tag, mark in record.tags.items():
             put_mark(self.repo, record, tag, mark, self._new_id)
 
     def require_lease(self) -> None:
+        """Raises if a collector has revoked the lease."""
         if not self.lease.stands():
             raise LeaseRevokedError(
                 f"{self.repo.url}: a collector took this writer for dead; save the step again, "
@@ -106,8 +109,8 @@ class WriteSession:
     def read_indexes_for(self, parent: Parent | None) -> None:
         """Reads the indexes of the packs that may hold chunks of the step that follows `parent`.
 
-        In the cloud, a long history's are not all read. Those are that the parent and each run's newest step point
-        to, and those that no manifest came with, as an interrupted copy leaves them.
+        In a bucket with many packs, it reads only those that the parent or a run's newest step names, and those that
+        no manifest came with, as an interrupted copy leaves them.
         """
         repo = self.repo
         if repo.backend.cheap_reads or len(repo.index.packs) <= _FEW_PACKS:
@@ -117,11 +120,12 @@ class WriteSession:
         guides += [name for name in known if Parent(name.run, name.step, name.sequence, name.author) == parent]
         strays = set(summary.stray_packs(repo))
         if len(strays) > _FEW_PACKS // 2:
-            strays -= summary.summary_of(repo).lone_packs
-        hinted = (pack_id for record in summary.read_records(repo, guides) for pack_id in record.packs)
+            strays -= objects.summary_of(repo).lone_packs
+        hinted = (pack_id for record in objects.read_records(repo, guides) for pack_id in record.packs)
         repo.read_indexes([*strays, *hinted])
 
     def add(self, chunk: Encoded) -> None:
+        """Adds a chunk to an open pack, which is put in the background once it is full."""
         lifetime = _lifetime(chunk)
         self._open[lifetime].append(chunk)
         self._open_size[lifetime] += len(chunk.data)
@@ -129,7 +133,7 @@ class WriteSession:
             self._send(lifetime)
 
     def flush(self) -> None:
-        """Returns once every chunk added is durable and in the index."""
+        """Puts the open packs, and returns once every chunk added is durable and in the index."""
         for lifetime in self._open:
             if self._open[lifetime]:
                 self._send(lifetime)
@@ -142,8 +146,9 @@ class WriteSession:
         repo = self.repo
         self.flush()
         body = seal_root(contents) if isinstance(contents, Root) else seal_body(contents)
+        check = parse_root if isinstance(contents, Root) else check_body
         with _as_a_reader():
-            (parse_root if isinstance(contents, Root) else check_body)(body)
+            check(body)
         record = replace(record, packs=self.packs_holding(contents, in_parts=record.in_parts))
         repo.sync()
         if recount:
@@ -175,7 +180,11 @@ class WriteSession:
 
         name = repo.retrying(attempt)
         self._added_before = self.added = self.added + name.size
-        repo.note_manifest(name, record, contents)
+        repo.records[name.path] = record
+        repo.cache.note_body(name, contents)
+        repo.cache.largest_size += name.size
+        repo.note_objects([name])
+        repo.findings.commits += 1
         repo.ensure_header(record.run)
         self._unlogged[record.run] = rows_of([record]) | self._unlogged[record.run]
         return name
@@ -187,7 +196,8 @@ class WriteSession:
         """
         if isinstance(contents, Root):
             return self._packs_of_root(contents)
-        index, packs = self.repo.index, set[str]()
+        index = self.repo.index
+        packs: set[str] = set()
         for blob in contents.blobs():
             for chunk in blob.ids:
                 if chain := index.held(chunk) or index.delta_chain(chunk):
@@ -213,11 +223,12 @@ class WriteSession:
         return name
 
     def _new_id(self) -> str:
-        # Also for each retry: a collector's late delete of the first name must not hit the second put.
+        """Returns an id for one put. A retry takes another, so that a late delete of the first cannot hit it."""
         return f"{self.lease.writer}.{next(self._serials)}"
 
     def _send(self, lifetime: _Lifetime) -> None:
-        repo, chunks = self.repo, self._open[lifetime]
+        repo = self.repo
+        chunks = self._open[lifetime]
         self._open[lifetime], self._open_size[lifetime] = [], 0
         is_read_soon = lifetime is not _Lifetime.ONE_STEP or not repo.bypasses_page_cache
         self._upload(chunks, repo.backend.put if is_read_soon else repo.backend.put_uncached)
@@ -266,24 +277,34 @@ def _as_a_reader() -> Iterator[None]:
 
 @contextmanager
 def write_session(repo: Repository) -> Iterator[WriteSession]:
-    """A writer under a new lease. It lists the packs only then, so a collector either waits for it or is seen by it."""
+    """Puts a lease, and only then lists the packs. So a collector either waits for the writer, or is seen by it."""
     repo.check_format()
     lease = Lease(repo)
     garbage: list[str] = []
     try:
         writer = WriteSession(repo, lease)
         repo.ensure_format()
-        watch.refresh_for_writer(repo, lease.writer)
+        _list_packs(repo, lease.writer)
         try:
             yield writer
             garbage = writer.merged_segments
         finally:
             writer.abandon()
     except BaseException:
-        repo.drop_watch()  # A put that failed may have landed.
+        repo.watch = None  # A put that failed may have landed.
         raise
     finally:
         lease.release(garbage)
+
+
+def _list_packs(repo: Repository, writer: str) -> None:
+    """Brings the tombstones and packs up to date. Alone in a long history, it goes by a watch, or puts one."""
+    if repo.is_up_to_date(writer):
+        return
+    if leases.is_worth_watching(repo) and not repo.listing.other_leases and not repo.listing.tombstones:
+        repo.watch = Watch(repo, writer)
+    else:
+        repo.refresh(manifests=False)
 
 
 def write(repo: Repository, work: Callable[[WriteSession], T]) -> T:

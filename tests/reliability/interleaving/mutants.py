@@ -15,7 +15,7 @@ from casckpt._store.gc.liveness import Liveness
 from casckpt._store.history import resolver, tags
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.history import History
-from casckpt._store.repo import chunks, leases, log, side, tombstones, watch, writer
+from casckpt._store.repo import chunks, leases, log, side, tombstones, writer
 from casckpt._store.repo.index import Index
 from casckpt._store.repo.leases import Lease
 from casckpt._store.repo.repo import Repository
@@ -98,7 +98,7 @@ def _packs_before_manifests(original, repo, *, packs=True, manifests=True, run=N
 
 
 def _only_own_tombstones(original, repo):
-    return {path: tombstone for path, tombstone in original(repo).items() if path in repo.tombstones}
+    return {path: tombstone for path, tombstone in original(repo).items() if path in repo.listing.tombstones}
 
 
 def _writers_as_first_listed(original, repo, *arguments):
@@ -108,7 +108,7 @@ def _writers_as_first_listed(original, repo, *arguments):
 
 
 def _sweep_with_known_tombstones(original, one, tombstones):
-    with mock.patch.object(one.repo, "_list_tombstones", _giving(dict(one.repo.tombstones))):
+    with mock.patch.object(one.repo, "_list_tombstones", _giving(dict(one.repo.listing.tombstones))):
         return original(one, tombstones)
 
 
@@ -118,9 +118,9 @@ def _write_unannounced(original, repo, work):
     return WriteSession(repo, lease).run(work)
 
 
-def _tombstones_first(original, repo, pack_ids):
-    repo.delete(list(repo.tombstones))
-    original(repo, pack_ids)
+def _tombstones_first(original, one, pack_ids):
+    one.repo.delete(list(one.repo.listing.tombstones))
+    original(one, pack_ids)
 
 
 def _one_name_for_all_attempts(original, one, kind):
@@ -222,7 +222,7 @@ RULES = {
     "a collector waits for the writers": _rule(
         s.collection_between_finding_a_chunk_and_the_commit,
         "torn",
-        (Collector, "_finish", lambda original, one, patience: one._sweep(list(one.repo.tombstones))),
+        (Collector, "_finish", lambda original, one, patience: one._sweep(list(one.repo.listing.tombstones))),
     ),
     "the writers are listed after the tombstone": _rule(
         s.writer_starts_just_before_the_tombstone, "torn", (collector, "live_writers", _writers_as_first_listed)
@@ -249,7 +249,7 @@ RULES = {
         s.delta_moves_while_its_base_is_swept, "lost", (collector, "write", _write_unannounced)
     ),
     "packs are deleted before their tombstone": _rule(
-        s.collector_suspended_for_hours, "lost", (Repository, "delete_packs", _tombstones_first)
+        s.collector_suspended_for_hours, "lost", (Collector, "_delete_packs", _tombstones_first)
     ),
     "the tombstone is deleted": _rule(s.save_and_collect, "leak", (collector, "delete_tombstones", _NOTHING)),
     "anyone finishes a dead collector's tombstone": _rule(
@@ -262,7 +262,7 @@ RULES = {
         s.late_delete_of_a_step_that_was_pushed_again, "lost", (WriteSession, "commit", _named_by_checkpoint)
     ),
     "rotation counts only held steps": _rule(
-        s.rotation_beside_a_torn_step, "lost", (prune, "_whole", lambda original, one, all_of_them: set(all_of_them))
+        s.rotation_beside_a_torn_step, "lost", (prune, "_is_whole", _giving(True))
     ),
     "a push counts only held steps": _rule(s.push_after_a_torn_push, "lost", _ANY_MANIFEST_IS_HELD),
     "a spare manifest goes only for a held one": _rule(
@@ -293,7 +293,7 @@ RULES = {
         s.watcher_starts_just_before_its_watch_is_deleted, "torn", (leases, "break_watches", _unheeded_watches)
     ),
     "a writer deletes the watches": _rule(s.save_beside_a_watch, "misled", (leases, "break_watches", _giving(False))),
-    "a removal deletes the watches": _rule(s.removal_beside_a_watch, "misled", (watch, "tell_watchers", _NOTHING)),
+    "a removal deletes the watches": _rule(s.removal_beside_a_watch, "misled", (leases, "tell_watchers", _NOTHING)),
     "a header precedes the first rotation": _rule(
         s.rotations_within_resumes_listings, "empty", (Repository, "ensure_header", _NOTHING)
     ),

@@ -18,7 +18,7 @@ from casckpt._store.history.commit import Draft, Lineage, last_contents
 from casckpt._store.history.health import Diagnosis
 from casckpt._store.history.history import History
 from casckpt._store.history.retention import Keep, Policy
-from casckpt._store.repo import repo, side, watch
+from casckpt._store.repo import repo, side
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.tables import put_table
@@ -137,7 +137,7 @@ class Process:
         require(key_of(checkpoint) in self.oracle.logged, "lost: a step, without a row in the log")
 
     def require_current_view(self):
-        if watch.is_up_to_date(self.repo):
+        if self.repo.is_up_to_date():
             require(self.repo.manifests.keys() == self.oracle.manifests.keys(), "misled: by a watch that still stands")
 
     def collect(self):

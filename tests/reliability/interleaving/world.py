@@ -219,8 +219,8 @@ def simulated():
         (clock, "sleep", lambda seconds: None),
         # Scratch belongs to a thread, and all the actors run on one.
         (chunks, "scratch", lambda purpose, size: memoryview(bytearray(size))),
-        (watch, "_is_worth_watching", lambda repo, slack=1: World.current.watches),
-        (watch, "_checks_allowed", lambda repo: 8),
+        (leases, "is_worth_watching", lambda repo, slack=1: World.current.watches),
+        (watch, "_looks_allowed", lambda repo: 8),
         (leases, "os", SimpleNamespace(getpid=pid)),
         (leases, "system", SimpleNamespace(is_process_alive=is_alive)),
         (leases, "this_host", lambda: f"{0 if World.current.one_host else pid():012x}"),
