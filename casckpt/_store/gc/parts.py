@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from casckpt._format.legacy.parts import companion_run, is_part
+from casckpt._format.legacy.parts import COMPANION_SUFFIX, companion_run, is_part
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.prune import prune
 from casckpt._store.history.checkpoints import CheckpointId
@@ -24,7 +24,7 @@ def prune_parts(collector: Collector, run: str, wanted: Collection[CheckpointId]
 def prune_companion_run(collector: Collector, run: str, wanted: Collection[CheckpointId] | None = None) -> None:
     """Removes what an older release kept of the steps that are not wanted: by default, all but the run's own."""
     repo = collector.repo
-    if companion_run(run) in repo.headers:
+    if any(name.endswith(COMPANION_SUFFIX) for name in repo.headers) and companion_run(run) in repo.headers:
         if wanted is None:
             wanted = {checkpoint.id for checkpoint in History(run).updated(repo).checkpoints if checkpoint.in_parts}
         history = History(companion_run(run)).updated(repo)
