@@ -15,6 +15,7 @@ from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError, DamagedError, NotFoundError, TransientError, UnreadableError
 from casckpt._base.events import Events, Kind
 from casckpt._base.pool import Pool
+from casckpt._base.progress import Meter
 from casckpt._format import names
 from casckpt._format.body import BODY, parse_body
 from casckpt._format.contents import Contents
@@ -29,7 +30,6 @@ from casckpt._format.tombstone import Tombstone, read_tombstones
 from casckpt._store.repo import tables
 from casckpt._store.repo.index import Findings, Index
 from casckpt._store.repo.listing import Listing, StepObject
-from casckpt._store.repo.meter import Meter
 from casckpt._store.repo.objects import ObjectCache
 from casckpt._store.repo.transactions import transact
 from casckpt._store.repo.watch import Watch
