@@ -30,7 +30,7 @@ from casckpt._store.store import Store
 
 if TYPE_CHECKING:
     from casckpt._store.reports.diff import Change, ValueChange
-    from casckpt._store.reports.du import Shown, TensorInfo
+    from casckpt._store.reports.du import TensorInfo
 
 _MOST_METRIC_COLUMNS = 4
 _SCREENFUL = 24
@@ -226,20 +226,6 @@ def _tensor_row(name: str, tensors: Sequence["TensorInfo"]) -> list[str]:
     ]
 
 
-def _every_tensor(shown: "Shown") -> Iterable[list[str]]:
-    """Yields a row for each tensor, below a row for its file or its entry in the state."""
-    sizes = {file.path: file.size for file in shown.files}
-    for (file, top), group in itertools.groupby(
-        shown.tensors, lambda tensor: (tensor.file, tensor.file or tensor.path.partition(".")[0])
-    ):
-        tensors = list(group)
-        if file or tensors[0].path != top:
-            size = sizes.get(file, 0) if file else sum(tensor.size for tensor in tensors)
-            yield [top, "", "", "", format_size(size), ""]
-        for tensor in tensors:
-            yield _tensor_row(f"  {tensor.path[len(top) + 1 :]}" if file or tensor.path != top else top, [tensor])
-
-
 @store_command(
     click.argument("ref", default="latest"),
     click.option("--all", "everything", is_flag=True, help="List each tensor and file, and the whole config."),
@@ -264,18 +250,14 @@ def show(store: str, ref: str, everything: bool, run: str | None, as_json: bool)
         if value:
             say(f"{name:8} {value}")
     most = None if everything else _SCREENFUL
-    if is_grouped := len(shown.tensors) > _SCREENFUL and not everything:
-        rows = [_tensor_row(*group) for group in by_module(shown.tensors, most)]
-    else:
-        rows = list(_every_tensor(shown))
-    with_tensors = {tensor.file for tensor in shown.tensors}
-    for name, files in by_module([file for file in shown.files if file.path not in with_tensors], most):
+    rows = [_tensor_row(name, tensors) for name, tensors in by_module(shown.tensors, most)]
+    for name, files in by_module(shown.files, most):
         count = f"{len(files):,}" if len(files) > 1 else ""
         rows.append([name, count, "", "", format_size(sum(file.size for file in files)), ""])
     say("")
     columns = [Column("dtype"), Column("shape"), Column("size", numeric=True), Column("rounded to", "red")]
     table([Column("path", "cyan"), Column("count", numeric=True), *columns], rows)
-    if is_grouped:
+    if most and len(shown.tensors) > most:
         say(f"--all lists each of the {len(shown.tensors):,} tensors.", "dim")
 
 

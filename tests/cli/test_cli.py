@@ -67,7 +67,9 @@ def test_ls_and_show(store):
     assert rows[0]["plain_size"] == size_of(store.parent / "step-1")
     assert rows[1]["added_size"] < 80_000 < rows[0]["added_size"]
     assert re.search(r"1 +\d+[sm] +0.5 +best, first try +280 kB", invoke("ls", store).stdout)
-    assert re.search(r"\nmodel.safetensors .*\n  frozen +float32 +\[50000\]", invoke("show", store, 1).stdout)
+    assert re.search(
+        r"\nmodel.safetensors/frozen +float32 +\[50000\](.*\n)+config.json +2 B", invoke("show", store, 1).stdout
+    )
 
 
 def test_show_says_what_was_rounded_and_prints_any_config(tmp_path):
