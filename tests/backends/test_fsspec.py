@@ -4,6 +4,7 @@ import errno
 import sys
 import threading
 import traceback
+from types import SimpleNamespace
 
 import pytest
 
@@ -218,6 +219,22 @@ def test_a_silent_driver_is_given_up_and_the_next_request_gets_a_new_connection(
     assert clock.elapsed >= 60
     assert backend.list("steps/") == backend.list("steps/") == []
     assert connections[0] is not connections[1] is connections[2]
+
+
+def test_an_ssh_driver_is_told_to_check_the_hosts_key_even_where_none_is_known(tmp_path, monkeypatch):
+    class SSHFileSystem(LocalFileSystem):
+        __module__ = "sshfs.spec"
+
+        def __init__(self, known_hosts=None, **settings):
+            if known_hosts is not None:  # As in sshfs, None means that any host will do.
+                raise OSError("Host key is not trusted for host lab")
+            super().__init__()
+
+    monkeypatch.setitem(sys.modules, "sshfs", SimpleNamespace(SSHFileSystem=SSHFileSystem))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UsageError, match=r"could be any machine.*ssh-keygen -F"):
+        Run(tmp_path / "local", remotes=["sftp://me@lab/ckpt"])
 
 
 def test_a_signed_address_in_a_drivers_error_reaches_no_traceback(url_for):

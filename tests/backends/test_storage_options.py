@@ -77,9 +77,10 @@ def test_a_tag_reaches_a_profile_but_never_a_place_whose_options_are_unknown(pro
 def test_a_tag_and_a_rewind_reach_such_a_place_by_the_way_that_the_refusal_names(way_out, memory_url, tmp_path):
     remote, local = Remote(memory_url, storage_options={"global_store": True}), Store(tmp_path / "a")
     save_steps(tmp_path / "a", [1, 2, 3], remotes=[remote])
+    with pytest.raises(CasckptError, match="was given storage_options"):
+        local.tag(1, "paper")
     with pytest.raises(CasckptError, match=r"Remote\(url, storage_options=...\).url.*push.*--local"):
         local.rewind(2)
-    local.tag(1, "paper", local=True)
     local.rewind(2, local=True)
     if way_out == "push":
         local.push(remote.url)
