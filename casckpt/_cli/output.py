@@ -8,12 +8,11 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import click
 
-from casckpt._base.progress import progress_bar
+from casckpt._base.progress import Meter, progress_bar
 from casckpt._base.text import escape_unprintable
 
 
@@ -111,6 +110,6 @@ def answer(as_json: bool, value: Any, text: str) -> None:
 @contextmanager
 def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
     """Gives a callback for `Store(progress=...)`, which feeds a bar."""
-    meter = SimpleNamespace(done=0, total=0)
+    meter = Meter()
     with progress_bar(verb, [meter]):
         yield lambda done, total: vars(meter).update(done=done, total=total)

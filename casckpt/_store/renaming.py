@@ -14,9 +14,9 @@ from casckpt._store.history.checkpoints import Checkpoint, Copy
 from casckpt._store.history.history import History
 from casckpt._store.history.parts import refuse_parts
 from casckpt._store.history.tags import drop_spare_copies, hold
-from casckpt._store.repo import log, renames, side, summary
+from casckpt._store.repo import log, objects, renames, side, summary
+from casckpt._store.repo.leases import tell_watchers
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.watch import tell_watchers
 from casckpt._store.repo.writer import WriteSession, write
 
 _MOST_ROUNDS = 12
@@ -140,7 +140,7 @@ class Rename:
         scores = [name for name in repo.listing.side.values() if isinstance(name, ScoreName) and name.is_finished]
         listed: list[ScoreName | SegmentName] = [*scores, *repo.listing.segments.values()]
         others = [name for name in listed if name.run == self._old and name not in self._copied]
-        values = summary.read_all(repo, others)
+        values = objects.read_all(repo, others)
 
         def work(writer: WriteSession) -> None:
             for checkpoint in owed:

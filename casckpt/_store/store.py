@@ -13,6 +13,7 @@ from casckpt._backends.urls import open_backend
 from casckpt._base.cpus import thread_count
 from casckpt._base.display import Rows
 from casckpt._base.errors import UsageError, warn
+from casckpt._base.progress import Meter, Progress
 from casckpt._base.tokens import redact
 from casckpt._base.units import parse_count, parse_duration, parse_size
 from casckpt._format.contents import Contents, tensors_in
@@ -30,7 +31,6 @@ from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref, clean_tags
 from casckpt._store.history.retention import Keep, Policy, best_rule, checked_keep, rules_of
 from casckpt._store.repo.cache import ChunkCache
-from casckpt._store.repo.meter import Meter, Progress
 from casckpt._store.repo.repo import Repository
 from casckpt._store.reports.info import StepInfo, describe, describe_with_config
 from casckpt._store.reports.saves import Save, saves_of_runs

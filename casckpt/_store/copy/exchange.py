@@ -16,9 +16,10 @@ from casckpt._store.history import resolver
 from casckpt._store.history.history import History
 from casckpt._store.history.resolver import Ref
 from casckpt._store.repo import log
+from casckpt._store.repo.objects import read_records
 from casckpt._store.repo.renames import require_whole_run, require_writable_name
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.summary import extend_summary, read_records
+from casckpt._store.repo.summary import extend_summary
 from casckpt._store.reports.info import StepInfo, describe
 from casckpt._store.results import Copied
 

@@ -11,7 +11,7 @@ from casckpt._store.repo.bases import Bases, stored_places
 from casckpt._store.repo.chunks import Chunk
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.transfer import lacking
+from casckpt._store.repo.transfer import ChunkSink, lacking
 from casckpt._store.repo.writer import WriteSession, write_session
 
 
@@ -29,20 +29,15 @@ class ChunkKeeper:
         reader.locate_chunks(dict.fromkeys(self._missing, 0))  # With no size, as the other reader counts them.
         bases = Bases(keeps_everything=True)
         self._recode = recoder(reader, writer.repo, wanted, dict(self._missing), bases, pulling=True)
-        self._added: set[tuple[bytes, bytes | None]] = set()
+        self._sink = ChunkSink(writer)
 
     def recode(self, chunk: Chunk) -> list[Encoded]:
         return self._recode(chunk) if chunk.chain and chunk.chain[-1].id in self._missing else []
 
     def add(self, parts: list[Encoded]) -> None:
-        if not self._missing:
-            return
-        with self._stopping_at_an_error():
-            for part in parts:
-                if (key := (part.id, part.delta.base if part.delta else None)) not in self._added:
-                    self._added.add(key)
-                    self._writer.add(part)
-            self._writer.lease.renew()
+        if self._missing:
+            with self._stopping_at_an_error():
+                self._sink.add(parts)
 
     def stop(self) -> None:
         """Makes what it has kept durable. It keeps nothing more."""

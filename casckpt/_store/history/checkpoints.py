@@ -16,8 +16,8 @@ from casckpt._format.selection import Selection
 from casckpt._format.tables import Root
 from casckpt._format.tag import MarkName, TagMark
 from casckpt._store.repo.listing import StepObject
+from casckpt._store.repo.objects import read_all
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.summary import read_all
 from casckpt._store.repo.tables import pins_its_packs, read_table_body
 
 CheckpointId = tuple[int, str]

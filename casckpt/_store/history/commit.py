@@ -28,7 +28,6 @@ from casckpt._store.history.tags import next_mark
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.watch import is_up_to_date
 from casckpt._store.repo.writer import WriteSession, write
 
 if TYPE_CHECKING:
@@ -153,7 +152,7 @@ class Lineage:
 
     def next_record(self, repo: Repository, draft: Draft) -> Record:
         """Lists the run, and numbers the draft above all that is stored."""
-        if not is_up_to_date(repo):
+        if not repo.is_up_to_date():
             repo.refresh(packs=False, run=self._next.run)
         self._stored = self._stored.updated(repo)
         record = self._record(draft)

@@ -21,8 +21,6 @@ from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.tables import read_tables
 from casckpt._store.repo.writer import WriteSession, write
 
-_MOST_LISTINGS = 10
-
 
 class LostPartError(DamagedError):
     """A step has chunks that are on none of the nodes, and not on the remote."""
@@ -88,13 +86,8 @@ def is_mostly_held(repo: Repository, contents: Contents) -> bool:
 def chunks_held(repo: Repository, run: str, step: CheckpointId) -> set[bytes]:
     """Lists this node's store, and returns the chunks that it has of a step."""
     named: set[bytes] = set()
-    # Rotation may be rewriting packs, and one listing can miss both the pack that goes and the one that comes.
-    seen = None
-    for _ in range(_MOST_LISTINGS):
-        repo.refresh()
-        repo.read_indexes()
-        if seen == (seen := set(repo.index.packs)):
-            break
+    repo.refresh(packs=False)
+    repo.read_all_indexes_settled()
     for name in repo.manifests.values():
         if name.run in (run, companion_run(run)) and (name.sequence, name.author) == step:
             with suppress(NotFoundError, DamagedError):

@@ -22,9 +22,9 @@ from casckpt._store.history.checkpoints import Checkpoint, Copy, healthy_first, 
 from casckpt._store.history.direction import has_doubtful_best, settled
 from casckpt._store.history.health import LAST_GOOD_STEP, ways_out
 from casckpt._store.history.history import History
+from casckpt._store.repo.objects import confirm
 from casckpt._store.repo.renames import require_whole_run
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.summary import confirm
 
 T = TypeVar("T")
 Ref = int | str

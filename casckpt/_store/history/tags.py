@@ -12,9 +12,9 @@ from casckpt._store.history.checkpoints import Checkpoint, Copy, merged_marks
 from casckpt._store.history.history import History
 from casckpt._store.history.parts import open_root, with_present_packs
 from casckpt._store.repo.bases import stored_places
+from casckpt._store.repo.objects import confirm
 from casckpt._store.repo.reader import ChunkReader
 from casckpt._store.repo.repo import Repository
-from casckpt._store.repo.summary import confirm
 from casckpt._store.repo.tables import pins_its_packs
 from casckpt._store.repo.transfer import rescue
 from casckpt._store.repo.writer import WriteSession, write
