@@ -111,5 +111,9 @@ def answer(as_json: bool, value: Any, text: str) -> None:
 def progress(verb: str) -> Iterator[Callable[[int, int], None]]:
     """Gives a callback for `Store(progress=...)`, which feeds a bar."""
     meter = Meter()
+
+    def report(done: int, total: int) -> None:
+        meter.done, meter.total = done, total
+
     with progress_bar(verb, [meter]):
-        yield lambda done, total: vars(meter).update(done=done, total=total)
+        yield report

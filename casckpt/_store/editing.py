@@ -29,7 +29,7 @@ from casckpt._store.results import Collected
 
 T = TypeVar("T")
 
-_OR_LOCALLY = "; or change this store alone with --local, and `casckpt push` it or start the run from this disk"
+_OR_LOCALLY = "; or change this store alone with --local, and push it or start the run from this disk"
 
 
 class RunEditor:

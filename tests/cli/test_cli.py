@@ -130,6 +130,7 @@ def test_diff(tmp_path):
 
 
 @pytest.mark.parametrize(("changed", "chunks_read"), [(CHUNK + 5, 1), (3 * CHUNK, 2)])
+@pytest.mark.filterwarnings("ignore:.*is suspect")
 def test_diff_reads_only_changed_chunks_even_when_the_file_is_renamed(tmp_path, changed, chunks_read):
     weight, read = noise(0, 3 * CHUNK + 4), []
     store = casckpt.Store(tmp_path / "store", progress=lambda done, total: read.append(done))

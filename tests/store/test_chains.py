@@ -58,12 +58,13 @@ def test_a_new_process_goes_on_with_the_chain(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.filterwarnings("ignore:.*more than max_size")
 def test_a_chain_never_makes_a_store_larger_than_plain_files(tmp_path, seed):
     choose = random.Random(seed)
     policies = [Keep(last=1), Keep(last=2), Keep(best="loss"), Keep(last=1, every=9), Keep(max_size=2 * PLAIN), None]
     local, remote = tmp_path / "local", tmp_path / "remote"
     target = Remote(remote, keep=policies[2 * seed + 1], every=[None, 4, None][seed])
-    with heard(), Run(local, keep=policies[2 * seed], remotes=[target]) as run:
+    with Run(local, keep=policies[2 * seed], remotes=[target]) as run:
         for step, state in training(24, [0.25, 0.03, 0.1][seed]):
             run.save(step, state, metrics={"loss": choose.random()})
             run.wait()
@@ -108,6 +109,7 @@ def rot_link(folder, depth):
 
 
 @pytest.mark.parametrize("source_has_the_links", [True, False])
+@pytest.mark.filterwarnings("ignore:some stored bytes")
 def test_rotten_links_are_found_named_and_mended(tmp_path, source_has_the_links):
     states, store = saved(local := tmp_path / "local", 7), Store(local)
     for step in [()] if source_has_the_links else range(3, 8):

@@ -238,7 +238,7 @@ def test_latest_counts_back_along_the_line(local):
 def test_neither_ref_picks_a_side_in_a_run_that_has_diverged(local, tmp_path):
     for path in (local, tmp_path / "other"):
         save_steps(path, [1, 2])
-    with heard():
+    with pytest.warns(match="diverged"):
         Store(local).pull(tmp_path / "other")
     for ref in ("healthy", "latest~1"):
         with pytest.raises(CasckptError, match="diverged"):

@@ -9,7 +9,7 @@ from casckpt import Keep, Run, Store, _codec
 from casckpt._base import system
 from casckpt._store.repo import chunks, kept
 from tests.codec.versions import replace_sparse_encoder, use_numpy
-from tests.helpers.runs import flat, heard, index_of, size_of
+from tests.helpers.runs import flat, index_of, size_of
 from tests.store.test_chains import PLAIN, depths, training
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -94,7 +94,7 @@ def test_a_pack_that_goes_during_a_save_is_not_built_on(tmp_path, monkeypatch):
             monkeypatch.setattr(chunks, "check", check)
         return check(repo, chains, *args)
 
-    with heard(), Run(tmp_path, keep=Keep(last=1)) as run:
+    with Run(tmp_path, keep=Keep(last=1)) as run:
         for step, state in states.items():
             if step == 4:
                 monkeypatch.setattr(chunks, "check", lose_the_roots_first)

@@ -11,7 +11,7 @@ import pytest
 
 from casckpt import Keep, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
-from tests.helpers.runs import flat, heard, noise, size_of
+from tests.helpers.runs import flat, noise, size_of
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -24,6 +24,7 @@ def drifted(values, drift, generator):
 
 
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.filterwarnings("ignore:.*more than max_size", "ignore:.*is suspect")
 def test_neither_a_store_nor_a_push_is_larger_than_plain_files(tmp_path, monkeypatch, seed):
     choose, generator = random.Random(seed).choice, np.random.default_rng(seed)
     policies = [None, Keep(last=1), Keep(last=2), Keep(best="loss"), Keep(last=1, every=3), Keep(max_size="2.25 MB")]
@@ -49,7 +50,7 @@ def test_neither_a_store_nor_a_push_is_larger_than_plain_files(tmp_path, monkeyp
 
     monkeypatch.setattr(FolderBackend, "put", counting_put)
     for session in ([1, 2, 3], [4, 5, 6]):
-        with heard(), Run(store, **options) as run:
+        with Run(store, **options) as run:
             run.resume(dict(state))
             for step in session:
                 drifts[choose(list(state))] = choose([0, 1e-7, 1e-5, 1e-3, 1])

@@ -23,6 +23,7 @@ def store(tmp_path):
     return Store(tmp_path / "ckpt")
 
 
+@pytest.mark.filterwarnings("ignore:.*tensors that are in no file")
 def test_every_reader_refuses_a_suspect_latest_but_takes_its_number(store, tmp_path):
     readers = [
         store.load,
