@@ -202,7 +202,7 @@ def test_show_tells_what_was_rounded_and_by_how_much(tmp_path):
     lines = invoke("show", tmp_path).stdout.splitlines()
     assert any(line.startswith("lossy") and "less than half" in line for line in lines)
     assert [line.split()[0] for line in lines if "1-bit mantissa" in line] == [
-        f"state.{number}.{key}" for number in (0, 1) for key in ("exp_avg", "exp_avg_sq")
+        f"optimizer.state.{number}.{key}" for number in (0, 1) for key in ("exp_avg", "exp_avg_sq")
     ]
     assert "rounded" in invoke("ls", tmp_path).stdout
 
