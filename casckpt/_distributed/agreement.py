@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from casckpt._distributed.group import Group
 from casckpt._state.replicas import Replicas
@@ -18,84 +18,81 @@ from casckpt._store.history.resolver import some
 _TOLERANCE = 1e-6
 
 
-class Claim(NamedTuple):
-    """What one rank says of a step, or what all say together."""
+class Proposal(NamedTuple):
+    """The tags and metrics that one rank gives a step, or that all give it together."""
 
     step: int
     tags: list[str]
     metrics: dict[str, float]
     best: list[str]
-    """The metrics that best steps go by, here or on a remote. Rank 0's count."""
-    refusal: str
+    """The metrics that best steps go by, here or on a remote. Only rank 0's list counts."""
+    refusal: str = ""
     """Why the save is to raise, once the step is stored."""
 
 
-def joined(claims: Sequence[Claim]) -> Claim:
-    """All tags, and the lowest rank's value of each metric."""
-    step, best = claims[0].step, claims[0].best
+def join_proposals(proposals: Sequence[Proposal]) -> Proposal:
+    """Returns a proposal with all the ranks' tags, and the lowest rank's value of each metric."""
+    first = proposals[0]
     metrics: dict[str, float] = {}
-    for claim in claims:
-        for name, value in claim.metrics.items():
+    for proposal in proposals:
+        for name, value in proposal.metrics.items():
             metrics.setdefault(name, value)
-    refusal = next((claim.refusal for claim in claims if claim.refusal), "")
-    for name in best:
-        given = [(rank, claim.metrics[name]) for rank, claim in enumerate(claims) if name in claim.metrics]
-        if unlike := [(rank, value) for rank, value in given if not _is_close(value, metrics[name])]:
+    refusal = ""
+    for name in first.best:
+        given = {rank: each.metrics[name] for rank, each in enumerate(proposals) if name in each.metrics}
+        if unlike := [rank for rank, value in given.items() if not _is_close(value, metrics[name])]:
             refusal = (
-                f"step {step} is saved, but without the metric {name!r} that the best step goes by, which is "
-                f"{metrics[name]} on rank {given[0][0]} and {unlike[0][1]} on rank {unlike[0][0]}. Average it over "
+                f"step {first.step} is saved, but without the metric {name!r} that the best step goes by, which is "
+                f"{metrics[name]} on rank {min(given)} and {given[unlike[0]]} on rank {unlike[0]}. Average it over "
                 "the ranks, as with all_reduce, or pass it on one rank only"
             )
             del metrics[name]  # One rank's value could push out the step that really is the best.
-    tags = list(dict.fromkeys(tag for claim in claims for tag in claim.tags))
-    return Claim(step, tags, metrics, best, refusal)
+    tags = list(dict.fromkeys(tag for proposal in proposals for tag in proposal.tags))
+    return Proposal(first.step, tags, metrics, first.best, refusal)
 
 
 def _is_close(a: float, b: float) -> bool:
     return math.isclose(a, b, rel_tol=_TOLERANCE) or (math.isnan(a) and math.isnan(b))
 
 
-class Comparison(NamedTuple):
-    """What came of comparing a step's replicas. It is the same on all ranks."""
+def compare_replicas(group: Group, draft: Draft, replicas: Replicas | None) -> str:
+    """Collective. Finds the replicas that differ between ranks, and returns the refusal for that, if any.
 
-    unlike: list[str]
-    refusal: str
-
-
-def compare_replicas(group: Group, draft: Draft, replicas: Replicas | None) -> Comparison:
-    """Collective. Leaves in the draft the replicas that differ, and the others only on their first rank."""
+    Those that differ stay in every rank's draft, and the others only in their first rank's. Modules and optimizers
+    are compared by digests. The replicas of a DTensor's shard have balances, which add up to 0 if they are equal.
+    """
     with group.barrier():
+        # Balances travel as text, since a message holds no integer of their size.
         balances = replicas.balances() if replicas else {}
-        # Sums travel as text, since a message holds no integer of their size.
         summaries = group.gather([replicas.digests() if replicas else {}, str(sum(balances.values()))])
-        unlike, refusal = _compare_digests(draft.step, [digests for digests, _ in summaries]) if summaries else ([], "")
-        if group.broadcast(bool(sum(int(total) for _, total in summaries))):
-            unlike += _unlike_dtensors(group.gather({name: str(total) for name, total in balances.items()}))
-        comparison = Comparison(*group.broadcast([unlike, refusal]))
+        unlike, refusal = _compare_digests(draft.step, [digests for digests, _ in summaries])
+        if group.broadcast(sum(int(total) for _, total in summaries) != 0):
+            # These need no refusal: like any tensor outside a replicated module, they resume as each rank had them.
+            totals = Counter[str]()
+            for own in group.gather({name: str(balance) for name, balance in balances.items()}):
+                totals.update({name: int(balance) for name, balance in own.items()})
+            unlike += [name for name, total in totals.items() if total]
+        unlike, refusal = group.broadcast([unlike, refusal])
         if replicas:
-            draft.contents = replace(draft.contents, tree=replicas.apply(draft.contents.tree, comparison.unlike))
-    return comparison
+            draft.contents = replace(draft.contents, tree=replicas.apply(draft.contents.tree, unlike))
+    if unlike:
+        draft.is_snapshot = False  # What this rank now has to save was left out of its snapshot.
+    return refusal
 
 
-def _compare_digests(step: int, by_rank: list[dict[str, str]]) -> Comparison:
-    own, *theirs = by_rank
-    # What only rank 0 has, such as an average of the weights, is no disagreement.
-    unlike = [(name, rank) for rank, found in enumerate(theirs, 1) for name in found if found[name] != own.get(name)]
-    if not unlike:
-        return Comparison([], "")
-    names = list(dict.fromkeys(name for name, _ in unlike))
-    more = f" (and so do the {some(names[1:])})" if names[1:] else ""
-    return Comparison(
-        names,
-        f"step {step} is saved with each rank's own values, but the {names[0]} differ between ranks 0 and "
-        f"{unlike[0][1]}{more}. If they should be replicas, the ranks have drifted apart: check their seeds, and that "
-        "all make the same updates. If each rank has its own, wrap it in casckpt.PerRank",
+def _compare_digests(step: int, by_rank: list[dict[str, str]]) -> tuple[list[str], str]:
+    """Returns the names whose digest on some rank is not rank 0's, and the refusal. Rank 0 may have more names."""
+    lowest_unlike: dict[str, int] = {}
+    for rank, digests in enumerate(by_rank):
+        for name, digest in digests.items():
+            if digest != by_rank[0].get(name):
+                lowest_unlike.setdefault(name, rank)
+    if not lowest_unlike:
+        return [], ""
+    first, *others = lowest_unlike
+    more = f" (and so do the {some(others)})" if others else ""
+    return list(lowest_unlike), (
+        f"step {step} is saved with each rank's own values, but the {first} differ between ranks 0 and "
+        f"{lowest_unlike[first]}{more}. If they should be replicas, the ranks have drifted apart: check their seeds, "
+        "and that all make the same updates. If each rank has its own, wrap it in casckpt.PerRank"
     )
-
-
-def _unlike_dtensors(balances: list[Any]) -> list[str]:
-    """These need no refusal: like any tensor outside a replicated module, they resume as each rank had them."""
-    totals = Counter[str]()
-    for own in balances:
-        totals.update({name: int(balance) for name, balance in own.items()})
-    return [name for name, total in totals.items() if total]

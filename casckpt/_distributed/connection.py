@@ -32,11 +32,16 @@ JOIN_PATIENCE = 1800.0
 REMINDER = 60.0
 """Seconds after which a rank says whom it is waiting for."""
 
-_HEARTBEAT_INTERVAL, _LINGER = 1.0, 5.0
+_HEARTBEAT_INTERVAL = 1.0
+_LINGER = 5.0
+"""Seconds for which rank 0 stays, when it leaves, for the others to read its last messages."""
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0001, 0.05
 # Both stores refuse values of a few megabytes.
 _PART_SIZE = 2 << 20
-_MORE, _LAST, _ALIVE, _LEFT = b"+", b".", b"a", b"l"
+_MORE, _LAST = b"+", b"."
+"""The first byte of each part of a message."""
+_ALIVE, _LEFT = b"a", b"l"
+"""The first byte of a heartbeat. The process follows, or the reason for leaving."""
 _ALL_MUST_CALL = "every rank must call resume, due, save and close; for a Run on one rank alone, pass group=None"
 
 
@@ -53,7 +58,7 @@ def polling() -> Iterator[float]:
 
 
 def _has_gone(heartbeat: bytes) -> bool:
-    """Whether its rank has left, or was a process on this machine that has ended."""
+    """Returns whether the heartbeat's rank has left, or was a process on this machine that has ended."""
     if not heartbeat.startswith(_ALIVE):
         return heartbeat.startswith(_LEFT)
     host, pid, _ = heartbeat[1:].decode().split()
@@ -61,27 +66,30 @@ def _has_gone(heartbeat: bytes) -> bool:
 
 
 class Connection:
-    """Rank 0 talks to each other rank. Messages on one `channel` keep their order; channels are independent."""
+    """Carries messages between rank 0 and each other rank. Those on one channel keep their order."""
 
     def __init__(self, group: Rendezvous, name: str, is_terminating: Callable[[], bool]) -> None:
         self._is_terminating = is_terminating
         self.rank, self.size = group.rank, len(group.members)
         self.peers = [0] if self.rank else list(range(1, self.size))
         self.joined = False
-        self._connect, self._lobby = group.connect, f"casckpt/{short_hash((group.members, group.label, name), 16)}"
+        self._connect = group.connect
+        self._lobby = f"casckpt/{short_hash((group.members, group.label, name), 16)}"
+        """The key under which rank 0 announces the session, which is the prefix of all other keys."""
         self._store: KeyValueStore
         self._session = ""
         self._counts: Counter[tuple[str, int, int]] = Counter()
         self._lost: str | None = None
-        self._dead: int | None = None
+        """Why the ranks can no longer talk."""
+        self._dead_rank: int | None = None
         self._beats = itertools.count()
         self._leaving = threading.Event()
         self._threads: list[threading.Thread] = []
         self.before_leaving: Callable[[], None] = lambda: None
 
     def join(self) -> None:
-        """Agrees on fresh keys: the store may still hold those of an earlier run, or of a restarted job."""
-        with self._reaching():
+        """Meets the other ranks, and agrees on fresh keys, as the store may still hold those of an earlier run."""
+        with self._talking():
             if self.joined:
                 return
             self._store = self._connect()
@@ -107,11 +115,13 @@ class Connection:
         self._threads[-1].start()
 
     def _admit(self) -> None:
-        store, self._session = self._store, f"{self._lobby}-{secrets.token_hex(8)}"
+        """Announces a new session, waits for a ticket from each rank, and returns the tickets once all have come."""
+        store = self._store
+        self._session = f"{self._lobby}-{secrets.token_hex(8)}"
         store.put(self._lobby, self._session.encode())
         tickets: dict[int, bytes] = {}
         for rank in self.peers:
-            for _ in self._awaiting(rank, JOIN_PATIENCE):
+            for _ in self._polling_for(rank, JOIN_PATIENCE):
                 if ticket := store.get(f"{self._session}/knock/{rank}"):
                     tickets[rank] = ticket
                     break
@@ -119,15 +129,18 @@ class Connection:
             store.put(f"{self._session}/welcome/{rank}", ticket)
 
     def _knock(self) -> None:
-        store, ticket = self._store, secrets.token_bytes(8)
-        for _ in self._awaiting(0, JOIN_PATIENCE):
+        """Leaves a ticket in each session that is announced, until rank 0 returns it. The first may be an old one."""
+        store = self._store
+        ticket = secrets.token_bytes(8)
+        for _ in self._polling_for(0, JOIN_PATIENCE):
             if (session := store.get(self._lobby)) and session.decode() != self._session:
                 self._session = session.decode()
                 store.put(f"{self._session}/knock/{self.rank}", ticket)
             if session and store.get(f"{self._session}/welcome/{self.rank}") == ticket:
                 return
 
-    def _awaiting(self, rank: int, patience: float | None = None) -> Iterator[float]:
+    def _polling_for(self, rank: int, patience: float | None = None) -> Iterator[float]:
+        """Polls, with a warning if the rank keeps this one waiting, and an error after `patience`."""
         reminded = False
         for waited in polling():
             yield waited
@@ -138,7 +151,7 @@ class Connection:
                 warn_from_thread(f"rank {self.rank} is waiting for rank {rank}; {_ALL_MUST_CALL}")
 
     def leave(self, reason: str | None = None) -> None:
-        """Tells the others at once. Without a `reason`, this rank has simply finished."""
+        """Ends the connection, and tells the others at once. Without a `reason`, this rank has simply finished."""
         if self.joined and not reason and not self._lost:
             self.before_leaving()
         if not self.joined or self._leaving.is_set():
@@ -155,31 +168,34 @@ class Connection:
             # The store may end with rank 0's process, and the others have yet to read its last words.
             staying = [] if self.rank else self.peers
             for waited in polling():
-                staying = [rank for rank in staying if rank != self._dead and not _has_gone(self._heartbeat_of(rank))]
+                staying = [
+                    rank for rank in staying if rank != self._dead_rank and not _has_gone(self._heartbeat_of(rank))
+                ]
                 if not staying or waited > min(_LINGER, SILENCE):
                     break
 
     def send(self, channel: str, rank: int, value: Any) -> None:
         data = msgpack.packb(value, unicode_errors="surrogatepass")
-        with self._reaching():
+        with self._talking():
             for start in range(0, len(data), _PART_SIZE):
                 end = start + _PART_SIZE
-                self._store.put(
-                    self._key(channel, self.rank, rank), (_MORE if end < len(data) else _LAST) + data[start:end]
-                )
+                marker = _MORE if end < len(data) else _LAST
+                self._store.put(self._key(channel, self.rank, rank), marker + data[start:end])
                 self._counts[channel, self.rank, rank] += 1
 
     def has_mail(self, channel: str, rank: int) -> bool:
-        with self._reaching():
+        with self._talking():
             return self._store.get(self._key(channel, rank, self.rank)) is not None
 
     def receive(self, channel: str, rank: int, *, remind: bool = False) -> Any:
-        """Waits for as long as the rank shows that it is alive."""
+        """Returns the next message from that rank. It waits for as long as the rank shows that it is alive."""
         data = bytearray()
-        with self._reaching():
+        with self._talking():
             while True:
                 key = self._key(channel, rank, self.rank)
-                part = self._await(partial(self._store.get, key), rank, self._awaiting(rank) if remind else polling())
+                part = self._await(
+                    partial(self._store.get, key), rank, self._polling_for(rank) if remind else polling()
+                )
                 self._store.delete(key)
                 self._counts[channel, rank, self.rank] += 1
                 data += memoryview(part)[1:]
@@ -187,8 +203,8 @@ class Connection:
                     return msgpack.unpackb(data, unicode_errors="surrogatepass")
 
     def post(self, notice: Any) -> None:
-        """For all ranks to read. It replaces this rank's last notice."""
-        with self._reaching():
+        """Puts up a notice for all ranks to read, in place of this rank's last one."""
+        with self._talking():
             self._store.put(f"{self._session}/notice/{self.rank}", msgpack.packb(notice, unicode_errors="replace"))
 
     def await_notice(self, rank: int, is_awaited: Callable[[Any], bool]) -> None:
@@ -198,21 +214,25 @@ class Connection:
             notice = self._store.get(f"{self._session}/notice/{rank}")
             return b"" if is_awaited(notice and msgpack.unpackb(notice)) else None
 
-        with self._reaching():
+        with self._talking():
             self._await(look, rank, polling())
 
     def _await(self, look: Callable[[], bytes | None], rank: int, waits: Iterator[float]) -> bytes:
-        heartbeat, checked, silent, has_died = b"", 0.0, 0.0, False
+        """Returns the first value that `look` finds. Raises if the rank leaves, dies or falls silent before that."""
+        heartbeat = b""
+        checked = silent = 0.0
+        has_died = False
         while (value := look()) is None:
             if self._lost or heartbeat.startswith(_LEFT):
                 raise LostRankError(self._lost or heartbeat[1:].decode())
             patience = min(SILENCE, SILENCE_AFTER_SIGTERM) if self._is_terminating() else SILENCE
             if has_died or silent > patience:
-                self._dead = rank
+                self._dead_rank = rank
                 fate = "has died" if has_died else f"has shown no sign of life for {patience:.0f} s"
                 raise LostRankError(f"rank {rank} {fate}")
             if (waited := next(waits)) - checked >= _HEARTBEAT_INTERVAL / 4:
-                before, heartbeat, checked = heartbeat, self._heartbeat_of(rank), waited
+                checked = waited
+                before, heartbeat = heartbeat, self._heartbeat_of(rank)
                 # Counted in looks, not by the clock: this process may itself have been suspended.
                 silent = silent + _HEARTBEAT_INTERVAL / 4 if heartbeat == before else 0.0
                 has_died = heartbeat == before and _has_gone(heartbeat)
@@ -232,7 +252,8 @@ class Connection:
         self._store.put(self._heartbeat_key(self.rank), _ALIVE + signs.encode())
 
     @contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _talking(self) -> Iterator[None]:
+        """Surrounds a use of the store. If that or a rank has gone, this rank leaves too."""
         if self._lost:
             raise LostRankError(self._lost)
         try:

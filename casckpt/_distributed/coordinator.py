@@ -1,15 +1,12 @@
-"""What a run needs from the ranks that share it. This class serves one process, and `RankCoordinator` several."""
+"""What a run needs from the ranks that share it. `Coordinator` serves one process, and `RankCoordinator` several."""
 
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from casckpt._base.errors import UsageError
-from casckpt._distributed.agreement import Claim
-from casckpt._distributed.push import PushCoordinator
-from casckpt._distributed.rendezvous import find_rendezvous
-from casckpt._distributed.topology import RankTopology
 from casckpt._format.contents import Blob, Contents
 from casckpt._format.tables import Extent
 from casckpt._state.replicas import Replicas
@@ -20,31 +17,35 @@ from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.writer import WriteSession
 
+if TYPE_CHECKING:  # They import this module in turn.
+    from casckpt._distributed.agreement import Proposal
+    from casckpt._distributed.push import PushCoordinator
+
 Views = Callable[[str], Repository | None]
-"""This rank's view of the remote with that URL, if it has such a remote."""
+"""Returns this rank's view of the remote with that URL, if it has such a remote."""
 
 
 class Restorer(Protocol):
-    """The state that a step is fetched for."""
+    """Restores a step into one rank's state."""
 
     def plan(self, contents: Contents) -> None:
-        """Raises if they do not fit it."""
+        """Works out what to read, and raises if the contents do not fit the state."""
 
     def needed_blobs(self) -> list[Blob]:
         """Returns what the last plan is going to read."""
 
     def missing_extents(self) -> list[Extent]:
-        """Returns the boxes that the last plan needs, and for which its contents had no pieces."""
+        """Returns the slices that the last plan needs, and for which its contents had no shards."""
 
     def fetch(self, copy: Copy, disk: Repository | None = None) -> None:
-        """Reads and checks that. What the store `disk` has is taken from there."""
+        """Reads and checks what the plan needs. What the store `disk` has is taken from there."""
 
     def apply(self) -> None:
         """Changes the state."""
 
 
 class Restorers:
-    """Those of all ranks, as the first one drives them."""
+    """Drives the restorers of all ranks from the first rank. This class serves one process."""
 
     nodes = 1
 
@@ -52,27 +53,28 @@ class Restorers:
         self._own = own
 
     def fetch_newer_step(self, known: History) -> bool:
-        """The first rank may have been on another node, which then has the last manifest. Returns whether so."""
+        """Copies here the manifest of a newer step that only another node has. Returns whether there was one."""
         return False
 
     def plan(self, copy: Copy, twins: Sequence[Copy]) -> None:
-        """The `twins` hold the same chunks, for a rank that cannot read `copy`."""
+        """Has each rank plan. The `twins` hold the same chunks, for a rank that cannot read `copy`."""
         self._own.plan(copy.repo.contents(copy.name))
 
     def pull(self) -> bool:
-        """Has each rank copy its part onto its node. Returns False if that failed on any."""
+        """Has each rank copy what it needs onto its node. Returns False if that failed on any."""
         return True
 
     def fetch(self, copy: Copy) -> None:
-        """`copy` is the one that was planned for, or a new twin of it."""
+        """Has each rank read its bytes. `copy` is the one that was planned for, or a new twin of it."""
         self._own.fetch(copy)
 
     def apply(self) -> None:
+        """Has each rank change its state."""
         self._own.apply()
 
 
 class PushStatus(NamedTuple):
-    """What rank 0 tells the ranks whose parts it is waiting to push."""
+    """How far rank 0's pushes have got, for the ranks that wait until their shards are pushed."""
 
     done: int = 0
     """The sequence number of the newest step up to which nothing is owed."""
@@ -83,61 +85,69 @@ class PushStatus(NamedTuple):
 
 @dataclass
 class Barrier:
+    """What one rank brings to a barrier. Afterwards it holds what all the ranks brought."""
+
     call: str
-    """Has to be the same on every rank."""
+    """Names the call, which has to be the same on every rank."""
     flags: set[str] = field(default_factory=set)
-    """What this rank raises; after the barrier, what any rank did."""
-    claim: Claim | None = None
-    """What this rank says of the step to save; after the barrier, what all do."""
+    proposal: "Proposal | None" = None
 
     def raise_flags(self, **flags: bool) -> None:
+        """Adds the names of those that are true to `flags`."""
         self.flags |= {name for name, raised in flags.items() if raised}
 
 
 class Coordinator:
+    """Coordinates a run that has one process. Methods that are called collective have to be called on every rank."""
+
     rank, size = 0, 1
-    topology = RankTopology()
-    """Known after the first barrier."""
+    keeps_replicas = False
+    """Whether this rank stores a share of the replicated state, to help push it. Known after the first barrier."""
     closed_after_sigterm = False
     """Whether any rank had had SIGTERM by the end of a collective `closing`."""
 
-    def __init__(self, group: object) -> None:
-        self._group = group
+    def __init__(self, *, is_for_all_ranks: bool = False) -> None:
+        """If the run `is_for_all_ranks`, it is refused once this process turns out to be one of several."""
+        self._is_for_all_ranks = is_for_all_ranks
         self.merge: Callable[[list[Contents]], Contents] | None = None
         """Joins the ranks' contents, if the format's own rules do not."""
 
+    @property
+    def topology(self) -> "Coordinator":
+        return self
+
     def attach(
-        self, repo: Repository, coordinators: Mapping[str, PushCoordinator], status: Callable[[], PushStatus]
+        self, repo: Repository, coordinators: Mapping[str, "PushCoordinator"], status: Callable[[], PushStatus]
     ) -> None:
         """Gives it this rank's store and its remotes by URL, before any other call."""
 
     @contextmanager
     def barrier(self, call: str) -> Iterator[Barrier]:
-        """Ends once every rank has done the block. If it raised on any, it raises on all."""
-        if find_rendezvous(self._group):
+        """Collective. Ends once every rank has done the block. If it raised on any, it raises on all."""
+        if self._is_for_all_ranks and framework_with_ranks():
             raise UsageError(
                 "this Run was made before the ranks were initialised; make it afterwards, or pass group=None"
             )
         yield Barrier(call)
 
     def anyone(self, flag: bool) -> bool:
-        """Whether `flag` holds on some rank, the same on all. For a flag that stays up, as it may be seen late."""
+        """Collective. Returns whether `flag` holds on some rank. It may be seen some calls late, so it must stay up."""
         return flag
 
     @contextmanager
     def closing(self, collective: bool) -> Iterator[None]:
-        """For the last work, which is done whatever has become of the others. If `collective`, as in `barrier`."""
+        """Surrounds a run's last work, and then leaves the ranks. If `collective`, it ends in a barrier."""
         yield
 
     def propose(self, barrier: Barrier, draft: Draft, best: list[str], replicas: Replicas | None = None) -> None:
-        """In a save's barrier, once the last save is written. `best` names the metrics that best steps go by."""
+        """Brings this rank's tags and metrics to a save's barrier. `best` names the metrics that best steps go by."""
 
     def agree(self, barrier: Barrier, draft: Draft) -> str:
-        """Collective, after that barrier. Completes the draft, and returns what to raise once it is stored, if any."""
+        """Collective. Completes the draft after that barrier. Returns what to raise once it is stored, if anything."""
         return ""
 
     def raise_late_refusal(self) -> None:
-        """Raises, once, if the last save's replicas were found to differ after it had returned."""
+        """Does nothing, as `agree` now returns every refusal."""
 
     def arrange(self, draft: Draft, has_shards: bool, has_partitions: bool) -> bool:
         """Collective. Returns whether each rank is to write its own chunks, and marks a draft that goes in parts.
@@ -159,15 +169,26 @@ class Coordinator:
         return lineage.commit(repo, draft, fill)
 
     def decide(self, question: Callable[[], bool]) -> bool:
-        """Collective, between two attempts at a save. Returns the first rank's answer on all."""
+        """Collective. Returns the first rank's answer on all. It is for use between two attempts at a save."""
         return question()
 
     def await_pushes(self, deadline: float) -> None:
-        """On a rank other than the first: until the steps that it has a part of are pushed."""
+        """Waits, on a rank other than the first, until the steps that it has a part of are pushed."""
 
     def prune_parts(self, wanted: Callable[[], Collection[CheckpointId]]) -> None:
-        """On the first rank: has the other nodes remove the parts of all other steps."""
+        """Has the other nodes remove their parts of the steps that are not `wanted`. Only the first rank acts."""
 
     def resume(self, own: Restorer, views: Views, choose: Callable[[Restorers], int], *, is_fork: bool) -> int:
-        """Collective. The first rank calls `choose`."""
+        """Collective. The first rank calls `choose`, whose result all return, and the others do as it asks."""
         return choose(Restorers(own))
+
+
+def framework_with_ranks() -> str | None:
+    """Returns "torch" or "jax" if that has made this process one of several ranks. It imports neither."""
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        return "torch"
+    jax_state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
+    if jax_state and jax_state.client is not None and jax_state.num_processes > 1:
+        return "jax"
+    return None

@@ -17,7 +17,7 @@ Arguments = Mapping[int, Sequence[Any]]
 """The ranks that get a question, and what each is given with it."""
 
 _VALUE, _ABORT, _END = range(3)
-_KINDS = {
+_ERRORS = {
     kind.__name__: kind for kind in vars(errors).values() if type(kind) is type and issubclass(kind, CasckptError)
 } | {kind.__name__: kind for kind in (LeaseRevokedError, LostPartError)}
 
@@ -35,17 +35,19 @@ class Outcome(NamedTuple):
         return cls(str(error) if isinstance(error, CasckptError) else f"{kind}: {error}", kind, rank)
 
     def result(self) -> Any:
+        """Returns the value, or raises the error."""
         if self.kind:
             # An error that rank 0 passes on already says where it arose.
             where = "" if "on rank " in self.value else f"on rank {self.rank}: "
-            raise _KINDS.get(self.kind, CasckptError)(where + self.value)
+            raise _ERRORS.get(self.kind, CasckptError)(where + self.value)
         return self.value
 
 
 @dataclass
 class Vote:
+    """Holds the value that a rank brings to a barrier, and afterwards what rank 0 has made of all the ranks' values."""
+
     value: Any = None
-    """What this rank brings to a barrier. Afterwards, what rank 0 has made of all the ranks' values."""
 
 
 class _AbortedError(Exception):
@@ -55,17 +57,19 @@ class _AbortedError(Exception):
 class Group:
     """One conversation, for one thread at a time on each rank. All values pass through rank 0, as msgpack."""
 
-    def __init__(self, connection: Connection, name: str, *, in_background: bool = False) -> None:
+    def __init__(self, connection: Connection, channel: str, *, in_background: bool = False) -> None:
         """In the background, long waits are usual, and an error says on which rank it arose even on that rank."""
-        self.connection, self.name, self._in_background = connection, name, in_background
+        self.connection = connection
+        self._channel = channel
+        self._in_background = in_background
         self.rank, self.size = connection.rank, connection.size
         self._is_interrupted = False
         self._ended: dict[int, Outcome] = {}
         """On rank 0: how each rank that has left the current block left it."""
 
     @contextmanager
-    def in_step(self) -> Iterator[None]:
-        """After Ctrl-C in the middle of a conversation, its leftovers must not pass for the next one's messages."""
+    def interruptible(self) -> Iterator[None]:
+        """Refuses to talk after Ctrl-C in an earlier block, whose leftovers would pass for this one's messages."""
         if self._is_interrupted:
             reason = f"rank {self.rank} was interrupted in a collective call; make a new Run on every rank"
             self.connection.leave(reason)
@@ -82,8 +86,9 @@ class Group:
 
         The other collective calls belong inside such a block, so that a rank which fails leaves nobody waiting.
         """
-        vote, self._ended = Vote(), {}
-        with self.in_step():
+        vote = Vote()
+        self._ended = {}
+        with self.interruptible():
             try:
                 yield vote
             except LostRankError:
@@ -128,10 +133,12 @@ class Group:
         return result
 
     def ask(self, question: str, arguments: Arguments, meanwhile: Callable[[], object] = tuple) -> dict[int, Any]:
-        """Returns each of those ranks' answers. Once all have answered, it raises if any has failed."""
+        """Asks those ranks, and returns their answers. Once all have answered, it raises if any has failed."""
         return {rank: outcome.result() for rank, outcome in self.outcomes(question, arguments, meanwhile).items()}
 
     def outcomes(self, question: str, arguments: Arguments, meanwhile: Callable[[], object]) -> dict[int, Outcome]:
+        """Asks those ranks, calls `meanwhile`, and returns the outcome on each."""
+
         def answers() -> dict[int, Outcome]:
             return {rank: Outcome(*self._value_from(rank)) for rank in arguments}
 
@@ -147,7 +154,7 @@ class Group:
     def answer(self, rank: int, answerer: object) -> bool:
         """Answers the questions that have come from `rank`, each by the method of that name. False if none had."""
         had_mail = False
-        while self.connection.has_mail(self.name, rank):
+        while self.connection.has_mail(self._channel, rank):
             self._reply(rank, answerer, *self._value_from(rank))
             had_mail = True
         return had_mail
@@ -160,6 +167,7 @@ class Group:
         self._send(rank, _VALUE, outcome)
 
     def _value_from(self, rank: int, *, remind: bool = False) -> Any:
+        """Returns the next value from that rank, or raises if it has left the block."""
         kind, value = self._receive(rank, remind)
         if kind == _VALUE:
             return value
@@ -177,15 +185,16 @@ class Group:
         if own.kind:
             self._send_to_all(_ABORT, None)
         outcomes = [own, *(self._ended.get(rank) or self._await_end(rank) for rank in self.connection.peers)]
+        failures = [outcome for outcome in outcomes if outcome.kind]
         try:
-            verdict = next((each for each in outcomes if each.kind), None) or Outcome(join([o.value for o in outcomes]))
+            verdict = failures[0] if failures else Outcome(join([outcome.value for outcome in outcomes]))
         except CasckptError as error:
             verdict = Outcome.of_error(error, 0)
         self._send_to_all(_END, verdict)
         return verdict
 
     def _await_end(self, rank: int) -> Outcome:
-        """Skips what that rank sent for the rest of a block that has failed."""
+        """Returns how that rank left the block. It skips what the rank sent for the rest of one that has failed."""
         while (message := self._receive(rank, remind=True))[0] != _END:
             pass
         return Outcome(*message[1])
@@ -195,7 +204,7 @@ class Group:
             self._send(rank, kind, value)
 
     def _send(self, rank: int, kind: int, value: Any) -> None:
-        self.connection.send(self.name, rank, [kind, value])
+        self.connection.send(self._channel, rank, [kind, value])
 
     def _receive(self, rank: int, remind: bool) -> Any:
-        return self.connection.receive(self.name, rank, remind=remind and not self._in_background and not self.rank)
+        return self.connection.receive(self._channel, rank, remind=remind and not self._in_background and not self.rank)

@@ -20,6 +20,8 @@ MODULUS = 2**61 - 1
 
 
 class Outline(NamedTuple):
+    """Two hashes that stand for one rank's table."""
+
     structure: bytes
     """A hash of the tree's keys and types, and of its tensors' flaws."""
     coverage: int
@@ -45,13 +47,14 @@ def samples_among(outlines: list[Outline]) -> list[int]:
 
 
 def is_tiled(outlines: list[Outline], samples: Contents) -> bool:
-    """Whether the ranks' shards cover each sharded tensor exactly once. `samples` is the merge of the samples."""
+    """Returns whether the ranks' shards cover each tensor exactly once. `samples` is the merge of the samples."""
     shapes = {path: tensor.shape for path, tensor in _sharded(samples)}  # Once, even if the samples differ there.
     wholes = sum(path_hash(path) * box_hash((0,) * len(shape), shape) for path, shape in shapes.items())
     return (sum(outline.coverage for outline in outlines) - wholes) % MODULUS == 0
 
 
 def _structure(tree: Tree) -> Iterator[object]:
+    """Yields all of a tree that decides whether it can be merged with another, and whether it is healthy."""
     if isinstance(tree, Tensor):
         yield (tree.dtype, tree.shape if is_sharded(tree) else None, flaw_of(tree))
     elif isinstance(tree, Typed):

@@ -15,16 +15,19 @@ _GRACE = 3.0
 
 
 class PushProgress:
-    """Rank 0 posts its `status`, and the others read it."""
+    """Has rank 0 post the status of its pushes, and lets the other ranks wait on that."""
 
     def __init__(self, connection: Connection, status: Callable[[], PushStatus]) -> None:
-        self._connection, self._status, self._posted = connection, status, PushStatus()
+        self._connection = connection
+        self._status, self._posted = status, PushStatus()
         self.last_part = 0
         """The sequence number of the newest step that cannot be pushed without this rank."""
 
     def start(self, interval: float) -> None:
-        self._connection.before_leaving = self._stay_for_pushes if self._connection.rank else self._post
-        if not self._connection.rank:
+        if self._connection.rank:
+            self._connection.before_leaving = self._stay_for_pushes
+        else:
+            self._connection.before_leaving = self._post
             self._connection.repeat(self._post, interval)
 
     def _post(self) -> None:
@@ -35,27 +38,32 @@ class PushProgress:
 
     def await_pushes(self, deadline: float) -> None:
         """Waits until this rank's parts are pushed. An earlier failure does not count, as rank 0 tries again."""
-        seen: list[PushStatus] = []
+        if not self.last_part:
+            return
+        first: PushStatus | None = None
+        status = PushStatus()
 
         def is_over(notice: Any) -> bool:
+            nonlocal first, status
             status = PushStatus(*notice or ())
-            seen[1:] = [status]
-            has_failed = status.is_final or (status.failure and status.attempt != seen[0].attempt)
+            first = first or status
+            has_failed = status.is_final or (status.failure and status.attempt != first.attempt)
             return bool(status.done >= self.last_part or has_failed or clock.monotonic() >= deadline)
 
-        if self.last_part:
-            self._connection.await_notice(0, is_over)
-            if seen[-1].done < self.last_part:
-                cause = seen[-1].failure or "no answer in time"
-                raise UnreachableError(f"the last step is on the nodes' disks, but has not been pushed: {cause}")
+        self._connection.await_notice(0, is_over)
+        if status.done < self.last_part:
+            cause = status.failure or "no answer in time"
+            raise UnreachableError(f"the last step is on the nodes' disks, but has not been pushed: {cause}")
 
     def _stay_for_pushes(self) -> None:
         """Keeps a rank that ends by an exception or at exit until its part is pushed, as that is nowhere else."""
+        if not self.last_part:
+            return
         with suppress(CasckptError):
-            if self.last_part:
-                self.await_pushes(math.inf)
-                until = clock.monotonic() + _GRACE
-                self._connection.await_notice(
-                    0, lambda notice: PushStatus(*notice or ()).done < self.last_part or clock.monotonic() >= until
-                )
-                self.await_pushes(math.inf)
+            self.await_pushes(math.inf)
+            # A step that a remote's cadence has skipped is owed again once rank 0 ends too.
+            until = clock.monotonic() + _GRACE
+            self._connection.await_notice(
+                0, lambda notice: PushStatus(*notice or ()).done < self.last_part or clock.monotonic() >= until
+            )
+            self.await_pushes(math.inf)

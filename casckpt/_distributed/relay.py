@@ -14,8 +14,12 @@ _CHANNEL = "relay"
 
 
 class RelayedBackend(Backend):
+    """Reads a store by asking rank 0 to."""
+
     def __init__(self, connection: Connection, url: str) -> None:
-        self.url, self._group, self._lock = url, Group(connection, _CHANNEL), threading.Lock()
+        self.url = url
+        self._group = Group(connection, _CHANNEL)
+        self._lock = threading.Lock()
 
     def get(self, name: str, offset: int = 0, size: int | None = None) -> bytes:
         return bytes(self._ask("get", name, offset, size))
@@ -36,8 +40,9 @@ class RelayedBackend(Backend):
 
 @contextmanager
 def relaying(connection: Connection, backend: Backend, ranks: list[int]) -> Iterator[None]:
-    """On rank 0: a thread answers those ranks' reads meanwhile."""
-    group, done = Group(connection, _CHANNEL), threading.Event()
+    """Has a thread on rank 0 answer those ranks' reads until the block ends."""
+    group = Group(connection, _CHANNEL)
+    done = threading.Event()
 
     def serve() -> None:
         with suppress(LostRankError):  # The training thread finds out for itself.

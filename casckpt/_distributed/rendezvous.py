@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from casckpt._base.errors import UsageError
+from casckpt._distributed.coordinator import framework_with_ranks
 
 WORLD = "world"
 
 
 class KeyValueStore(Protocol):
-    """For any thread. No call waits for another rank, and each raises RuntimeError once the store has gone."""
+    """A store that any thread may use. No call waits for another rank. Each raises RuntimeError once it has gone."""
 
     def put(self, key: str, value: bytes) -> None: ...
 
@@ -33,6 +34,8 @@ class Rendezvous:
 
 
 class _TorchStore:
+    """The `KeyValueStore` of torch.distributed."""
+
     def __init__(self, store: Any) -> None:
         # On rank 0 this may be the server, which then outlives `destroy_process_group`.
         self._original = store
@@ -50,6 +53,8 @@ class _TorchStore:
 
 
 class _JaxStore:
+    """The `KeyValueStore` of jax.distributed."""
+
     def __init__(self, client: Any) -> None:
         self._client = client
 
@@ -68,39 +73,29 @@ class _JaxStore:
         self._client.key_value_delete(key)
 
 
-def find_rendezvous(given: Any) -> Rendezvous | None:
-    """None for a process that works alone. Neither framework is imported here: one in use already is."""
-    if given is None or isinstance(given, Rendezvous):
-        return given
-    if isinstance(given, str) and given.strip().lower() == WORLD:
-        return _torch_group(None) or _jax_group()
-    if not isinstance(given, getattr(sys.modules.get("torch.distributed"), "ProcessGroup", ())):
+def find_rendezvous(group: Any) -> Rendezvous | None:
+    """Returns the ranks that `Run`'s argument `group` names, or None for a process that works alone."""
+    if group is None or isinstance(group, Rendezvous):
+        return group
+    dist: Any = sys.modules.get("torch.distributed")
+    is_world = isinstance(group, str) and group.strip().lower() == WORLD
+    if not is_world and not isinstance(group, getattr(dist, "ProcessGroup", ())):
         raise UsageError(
-            f"group must be 'world', None or a torch process group that this rank belongs to, not {given!r:.100}"
+            f"group must be 'world', None or a torch process group that this rank belongs to, not {group!r:.100}"
         )
-    return _torch_group(given)
-
-
-def _torch_group(group: Any) -> Rendezvous | None:
-    dist = sys.modules.get("torch.distributed")
-    if not dist or not dist.is_available() or not dist.is_initialized() or dist.get_world_size(group) < 2:
+    if not (framework := framework_with_ranks()):
         return None
-    store = dist.distributed_c10d._get_default_store()
-    members = dist.get_process_group_ranks(dist.group.WORLD if group is None else group)
-    return Rendezvous(dist.get_rank(group), members, lambda: _TorchStore(store))
+    if framework == "jax":
+        state = sys.modules["jax._src.distributed"].global_state
+        rank, client = sys.modules["jax"].process_index(), state.client
+        return Rendezvous(rank, list(range(state.num_processes)), lambda: _JaxStore(client)) if is_world else None
+    group = dist.group.WORLD if is_world else group
+    return torch_rendezvous(dist.get_rank(group), dist.get_process_group_ranks(group))
 
 
-def some_torch_ranks(rank: int, ranks: int, label: str) -> Rendezvous | None:
-    """For ranks that another party has numbered and given a common `label`."""
-    if ranks < 2:
+def torch_rendezvous(rank: int, members: list[int], label: str = "") -> Rendezvous | None:
+    """Returns the way to some ranks of torch.distributed, or None if there is only one."""
+    if len(members) < 2:
         return None
     store = sys.modules["torch.distributed"].distributed_c10d._get_default_store()
-    return Rendezvous(rank, list(range(ranks)), lambda: _TorchStore(store), label)
-
-
-def _jax_group() -> Rendezvous | None:
-    state = getattr(sys.modules.get("jax._src.distributed"), "global_state", None)
-    if not state or state.client is None or state.num_processes < 2:
-        return None
-    client = state.client
-    return Rendezvous(sys.modules["jax"].process_index(), list(range(state.num_processes)), lambda: _JaxStore(client))
+    return Rendezvous(rank, members, lambda: _TorchStore(store), label)

@@ -1,4 +1,4 @@
-"""Lets other processes put packs under one writer's lease, for a manifest that this writer commits.
+"""Lets guests, which are other ranks, put packs under the lease of a leader, which commits the manifest.
 
 To a collector they are all one writer, so the leader's check of its lease after the commit covers their packs too.
 """
@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from casckpt._base.errors import UsageError
 from casckpt._format.names import LeaseName, writer_of
 from casckpt._store.repo.index import tick
 from casckpt._store.repo.leases import Lease
@@ -17,26 +16,19 @@ from casckpt._store.repo.writer import WriteSession
 _LEADERS_SERIALS = 1_000_000
 
 
-def sees_lease(repo: Repository, leader: str) -> bool:
-    return any((lease := LeaseName.parse(path)) and lease.writer == leader for path in repo.names("writers/"))
-
-
-def require_shared(repo: Repository, leader: str) -> None:
-    """Raises unless this process sees the lease that the writer `leader` has just put."""
-    if not sees_lease(repo, leader):
-        raise UsageError(
-            f"sharded state needs a store that all ranks see, or else a remote that all ranks have, and {repo.url} "
-            "here is not the folder that the first rank writes to; use a shared disk, or pass remotes=[URL]"
-        )
+def sees_lease(repo: Repository, writer: str) -> bool:
+    """Returns whether the store, as this process lists it, has a lease of that writer."""
+    return any((lease := LeaseName.parse(path)) and lease.writer == writer for path in repo.names("writers/"))
 
 
 def serials_of(rank: int, ranks: int) -> Iterator[int]:
+    """Returns numbers for a guest's packs, which neither the leader nor another guest uses."""
     return itertools.count(_LEADERS_SERIALS + rank, ranks)
 
 
 @contextmanager
 def guest_writer(repo: Repository, leader: str, serials: Iterator[int]) -> Iterator[WriteSession]:
-    """A writer under the lease of the writer `leader`. The packs have to be listed after that lease was put."""
+    """Yields a writer under the lease of `leader`. The caller has listed the packs since that lease was put."""
     writer = WriteSession(repo, Lease(repo, leader), serials)
     try:
         yield writer

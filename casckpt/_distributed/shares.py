@@ -10,11 +10,11 @@ from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.precision import compact_meta
 
 
-class Task(NamedTuple):
-    """One blob of the remote's copy."""
+class BlobTask(NamedTuple):
+    """One blob that a rank is to send to a remote."""
 
     blob: Blob
-    """If it is yet to be rounded, its `stored` is empty."""
+    """The blob as the remote is to have it. If it is yet to be rounded, its `stored` is empty."""
     previous: bytes
     """The chunks that stood in its place in the last push."""
     position: float | None
@@ -25,6 +25,7 @@ class Task(NamedTuple):
 
 
 def owners_in(contents: Contents) -> dict[Blob, Tensor]:
+    """Returns the tensor that each blob belongs to."""
     return {piece.blob: tensor for tensor in contents.tensors() for piece in tensor.pieces}
 
 
@@ -40,15 +41,17 @@ def as_flat_arrays(blobs: Iterable[Blob], owners: Mapping[Blob, Tensor]) -> Cont
 
 
 def shard_positions(contents: Contents) -> dict[Blob, float]:
+    """Returns how far along its tensor each shard lies, from 0 to 1."""
     sharded = (tensor.pieces for tensor in contents.tensors() if len(tensor.pieces) > 1)
     return {piece.blob: at / len(pieces) for pieces in sharded for at, piece in enumerate(pieces)}
 
 
 def share_out(
-    holders: Mapping[Task, Sequence[int]], ranks_on: Mapping[int, Sequence[int]], avoided: Collection[int]
-) -> dict[int, list[Task]]:
+    holders: Mapping[BlobTask, Sequence[int]], ranks_on: Mapping[int, Sequence[int]], avoided: Collection[int]
+) -> dict[int, list[BlobTask]]:
     """Returns each rank's tasks. `holders` gives each task's nodes; those `avoided` get only what no other has."""
-    loads, node_of = dict.fromkeys(ranks_on, 0.0), {}
+    loads = dict.fromkeys(ranks_on, 0.0)
+    node_of = {}
     # Those that few nodes have go first, and then the largest.
     for task in sorted(holders, key=lambda task: (len(holders[task]), -task.blob.size)):
         node = node_of[task.blob] = min(holders[task], key=lambda node: (node in avoided, loads[node]))
@@ -56,23 +59,31 @@ def share_out(
     by_node = defaultdict(list)
     for task in holders:
         by_node[node_of[task.blob]].append(task)
-    rank_of = {blob: rank for node, tasks in by_node.items() for blob, rank in _within(tasks, ranks_on[node]).items()}
+    rank_of: dict[Blob, int] = {}
+    for node, tasks in by_node.items():
+        rank_of |= _share_within_node(tasks, ranks_on[node])
     shares = defaultdict(list)
     for task in holders:  # In the order in which they are stored, so that reads merge here and on the remote.
         shares[rank_of[task.blob]].append(task)
     return shares
 
 
-def _within(tasks: list[Task], ranks: Sequence[int]) -> dict[Blob, int]:
-    """Shards are cut into equal runs by position, which gives each rank its own. The rest evens out the loads."""
+def _share_within_node(tasks: list[BlobTask], ranks: Sequence[int]) -> dict[Blob, int]:
+    """Returns the rank that sends each blob.
+
+    The shards are cut into equal runs by position, which gives each rank its own. The rest evens out the loads.
+    """
     shards = sorted((task for task in tasks if task.position is not None), key=lambda task: task.position or 0)
     total, done = sum(task.blob.size for task in shards), 0
-    rank_of, loads = {}, dict.fromkeys(ranks, 0)
+    loads = dict.fromkeys(ranks, 0)
+    rank_of = {}
     for blob in (task.blob for task in shards):
-        rank = rank_of[blob] = ranks[(2 * done + blob.size) * len(ranks) // (2 * total)]
-        loads[rank], done = loads[rank] + blob.size, done + blob.size
-    queue = sorted((load, rank) for rank, load in loads.items())
+        middle = (done + blob.size / 2) / total
+        rank = rank_of[blob] = ranks[int(middle * len(ranks))]
+        loads[rank] += blob.size
+        done += blob.size
+    least_loaded = sorted((load, rank) for rank, load in loads.items())
     for blob in sorted((task.blob for task in tasks if task.position is None), key=lambda blob: -blob.size):
-        load, rank_of[blob] = queue[0]
-        heapq.heapreplace(queue, (load + blob.size, rank_of[blob]))
+        load, rank_of[blob] = least_loaded[0]
+        heapq.heapreplace(least_loaded, (load + blob.size, rank_of[blob]))
     return rank_of

@@ -16,11 +16,13 @@ from casckpt._store.repo.tables import read_tables
 
 
 class TableView:
-    """It starts with the rank's own table and the samples, which include rank 0's with all that is replicated."""
+    """Reads a step's tables as they are needed, starting with the rank's own and the samples, such as rank 0's."""
 
     def __init__(self, copy: Copy, root: Root, local: Repository, rank: int) -> None:
-        self._copy, self._root, self._local, self._rank = copy, root, local, rank
+        self._copy, self._root = copy, root
+        self._local, self._rank = local, rank
         self._tables = {table.rank: (copy, table) for table in root.tables}
+        """Those that this rank can read, by rank, each with the copy of the step that has it."""
         name = copy.name
         here = History.listed(local, name.run).with_id((name.sequence, name.author)) if copy.repo is not local else None
         if len(root.tables) < root.ranks and here and (opened := open_root(here)):  # Those of this rank's own node.
@@ -51,7 +53,8 @@ class TableView:
 
     def read_indexes(self, needed: list[Blob]) -> None:
         """Reads the indexes of the packs that these blobs were in, which spares reading all of the step's."""
-        source, chunks = self._copy.repo, {chunk for blob in needed for chunk in blob.ids}
+        source = self._copy.repo
+        chunks = {chunk for blob in needed for chunk in blob.ids}
         packs = [
             pack
             for rank, contents in self._read.items()
@@ -65,6 +68,7 @@ class TableView:
         source.read_indexes(pack.id for pack in packs)
 
     def _add(self, ranks: Iterable[int]) -> bool:
+        """Reads those ranks' tables. Returns whether any had not been read."""
         new = (self._tables.keys() & ranks) - self._read.keys()
         for rank in new:
             copy, table = self._tables[rank]

@@ -4,7 +4,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from casckpt._base.clock import clock
 from casckpt._base.errors import CasckptError
@@ -14,28 +14,28 @@ from casckpt._store.repo.repo import Repository
 
 
 class RankTopology(NamedTuple):
-    """Where one rank stands. The default is that of a run without remotes, which has no need to know."""
+    """Where one rank stands among the nodes. The default is that of a run without remotes, which need not know."""
 
     node: int = 0
-    """Rank 0's is the first."""
+    """The number of its node. Rank 0 is on node 0."""
     nodes: int = 1
     local_rank: int = 0
-    """Its number among the ranks of its node."""
+    """Its number among the ranks of its node. The first is the node's leader, which commits and rotates there."""
     ranks_on_node: int = 1
     remotes: Sequence[str] = ()
     """The URLs of rank 0's remotes that this rank has too."""
-    can_spread: bool = False
+    can_save_in_parts: bool = False
     """Whether there are several nodes, and a remote that all ranks have and that takes whole steps."""
 
     @property
-    def keeps_replicas(self) -> bool:
-        """Whether it needs a share of the replicated state on its own disk, in order to help with the pushes."""
-        return bool(self.node and self.remotes)
-
-    @property
     def leads_another_node(self) -> bool:
-        """Whether it is the first rank of a node other than rank 0's, and so commits and rotates there."""
-        return bool(self.node) and not self.local_rank
+        """Whether it is the leader of a node other than rank 0's."""
+        return self.node > 0 and self.local_rank == 0
+
+
+def other_node_leaders(topologies: Sequence[RankTopology]) -> list[int]:
+    """Returns the leader of each node other than rank 0's."""
+    return [rank for rank, topology in enumerate(topologies) if topology.leads_another_node]
 
 
 def survey(group: Group, repo: Repository, remotes: dict[str, bool]) -> list[RankTopology]:
@@ -54,7 +54,7 @@ def survey(group: Group, repo: Repository, remotes: dict[str, bool]) -> list[Ran
                 repo.put_empty(markers[0])
             urls = group.gather(list(remotes))
             group.broadcast(None)  # All markers are there.
-            found = _topologies(group.gather(_lowest_rank(repo, survey_id, group.rank)), urls, remotes)
+            found = _topologies(group.gather(_lowest_rank_seen(repo, survey_id, group.rank)), urls, remotes)
             own = RankTopology(*group.scatter(found))
         return found or [own]
     finally:
@@ -62,26 +62,23 @@ def survey(group: Group, repo: Repository, remotes: dict[str, bool]) -> list[Ran
             repo.delete(markers)
 
 
-def _lowest_rank(repo: Repository, survey_id: str, rank: int) -> int:
+def _lowest_rank_seen(repo: Repository, survey_id: str, rank: int) -> int:
     with suppress(CasckptError):
         leases = filter(None, map(LeaseName.parse, repo.names("writers/")))
         return min([rank, *(lease.pid - 1 for lease in leases if lease.host == survey_id)])
     return rank
 
 
-def _topologies(lowest_seen: list[int], urls: list[Any], remotes: dict[str, bool]) -> list[RankTopology]:
-    by_lowest = defaultdict(list)
+def _topologies(lowest_seen: list[int], urls: list[list[str]], remotes: dict[str, bool]) -> list[RankTopology]:
+    """Puts the ranks that saw the same lowest rank on one node. `urls` has the remotes of each rank."""
+    nodes = defaultdict(list)
     for rank, lowest in enumerate(lowest_seen):
-        by_lowest[lowest].append(rank)
+        nodes[lowest].append(rank)
     has_common_remote = any(is_whole and all(url in own for own in urls) for url, is_whole in remotes.items())
-    nodes, found = len(by_lowest), {}
-    for node, ranks in enumerate(by_lowest.values()):
+    in_parts = has_common_remote and len(nodes) > 1
+    found = {}
+    for node, ranks in enumerate(nodes.values()):
         for local_rank, rank in enumerate(ranks):
             shared = [url for url in remotes if url in urls[rank]]
-            found[rank] = RankTopology(node, nodes, local_rank, len(ranks), shared, has_common_remote and nodes > 1)
+            found[rank] = RankTopology(node, len(nodes), local_rank, len(ranks), shared, in_parts)
     return [found[rank] for rank in sorted(found)]
-
-
-def first_ranks(topologies: Sequence[RankTopology]) -> list[int]:
-    """Returns the first rank of each node other than rank 0's."""
-    return [rank for rank, topology in enumerate(topologies) if topology.leads_another_node]

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -44,34 +43,22 @@ def assert_resumes(store, state, step):
     assert_same(fresh["optimizer"].state_dict(), state["optimizer"].state_dict())
 
 
-def drift_in_the_background(rank, store):
+def drift(rank, store):
     state = replicas()
     state["model"][1].running_mean += rank
     with Run(store) as run:
         run.save(1, state)
         run.save(2, state)
         nudge(state["model"][0].weight, rank)
-        run.save(3, state)
-        nudge(state["model"][0].weight, rank)
         with pytest.raises(CasckptError, match=r"step 3 is saved.*modules at state\['model'\] differ.*PerRank"):
-            run.save(4, state)
+            run.save(3, state)
+        nudge(state["model"][0].weight, rank)
+        run.save(4, state)
         run.save(5, state | {"model": PerRank(state["model"])})
         nudge(state["optimizer"].state[state["model"][0].weight]["exp_avg"], rank)
-        run.save(6, state)
         with pytest.raises(CasckptError, match=r"step 6 is saved.*optimizers at state\['optimizer'\] differ"):
-            run.close()
+            run.save(6, state)
     assert_resumes(store, state, 6)
-
-
-def drift_without_a_snapshot(rank, store):
-    """As on GPUs, the other ranks take no snapshot of what is replicated."""
-    state = replicas()
-    with mock.patch("casckpt._state.replicas._has_room_for", return_value=False), Run(store) as run:
-        run.save(1, state)
-        nudge(state["model"][0].weight, rank)
-        with pytest.raises(CasckptError, match=r"step 2 is saved.*PerRank"):
-            run.save(2, state)
-    assert_resumes(store, state, 2)
 
 
 def differ_from_the_start(rank, store):
@@ -124,7 +111,7 @@ def get_sigterm(rank, store, before_the_save):
 
 
 def disagree(rank, folder):
-    for case in drift_in_the_background, drift_without_a_snapshot, differ_from_the_start, give_tags_and_metrics:
+    for case in drift, differ_from_the_start, give_tags_and_metrics:
         case(rank, folder / case.__name__)
     give_files(rank, folder / "files")
     for before_the_save in True, False:
@@ -143,7 +130,7 @@ def folder(tmp_path_factory):
 
 
 def test_replicas_that_differ_are_refused_once_each_ranks_values_are_stored(folder):
-    store = Store(folder / "drift_in_the_background")
+    store = Store(folder / "drift")
     saved = {info.step: store.load(info.step) for info in store.ls()}
     assert list(saved) == [1, 2, 3, 4, 5, 6]
     assert [step for step in saved if type(saved[step]["model"]) is list] == [3, 5]

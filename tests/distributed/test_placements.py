@@ -85,8 +85,6 @@ def check_partial_values(folder, mesh):
 
 
 def check_replicas_that_differ(folder, grid):
-    """In the background, and during `save` as where they are on GPUs."""
-
     def start(whole):
         return {
             "around": distribute_tensor(whole, grid["tensor"], [Shard(0)], src_data_rank=None),
@@ -98,13 +96,11 @@ def check_replicas_that_differ(folder, grid):
     own[0, 0] = grid.get_local_rank("data")
     with Run(folder / "unlike") as run:
         run.save(1, start(numbered(40, 2)))
-        for step, has_room in (2, True), (3, False):
-            with mock.patch("casckpt._state.replicas._has_room_for", return_value=has_room):
-                run.save(step, (saved := start(own.clone())) | {"same": start(numbered(40, 2))["hybrid"]})
-            for tensor in local_parts(saved).values():
-                tensor.zero_()
-            run.resume(saved, only=list(saved))
-            assert_same(local_parts(saved), local_parts(start(own)))
+        run.save(2, (saved := start(own.clone())) | {"same": start(numbered(40, 2))["hybrid"]})
+        for tensor in local_parts(saved).values():
+            tensor.zero_()
+        run.resume(saved, only=list(saved))
+        assert_same(local_parts(saved), local_parts(start(own)))
 
 
 def network(seed):

@@ -1,9 +1,6 @@
 """`Run` on several gloo ranks: the DDP and FSDP2 examples, and what a save and a resume hold."""
 
-import os
 import shutil
-import subprocess
-import sys
 import warnings
 from functools import partial
 
@@ -14,12 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed import run as torchrun
 
 from casckpt import CasckptError, CasckptWarning, Keep, PerRank, Run, Store
 from casckpt._base.pool import Pool
 from casckpt._state import Stager, capture
 from tests.helpers.dtensors import Replicate, Shard, distribute_tensor, require_fsdp2
-from tests.helpers.launching import EXAMPLES, KILLED, LOOPBACK, assert_same, example, free_port, has_step, launch
+from tests.helpers.launching import EXAMPLES, KILLED, assert_same, example, free_port, has_step, launch
 from tests.helpers.runs import size_of
 
 
@@ -32,13 +30,17 @@ def kill_example(name, store, remote):
     assert Store(remote).info().step == 10
 
 
+def run_under_torchrun(rank, *arguments):
+    # Forked workers need not import torch again.
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--start-method=fork"]
+    torchrun.main([*options, "--run-path", *map(str, arguments)])
+
+
 @pytest.fixture(scope="module")
 def unbroken_ddp(tmp_path_factory):
-    """Started as the example says, so that torchrun's own store is tried too."""
+    """Started by torchrun, so that its own store is tried too."""
     folder = tmp_path_factory.mktemp("ddp")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [*torchrun, f"--master-port={free_port()}", EXAMPLES / "ddp.py", folder / "store", folder / "remote"]
-    subprocess.run(command, check=True, env=os.environ | LOOPBACK)
+    launch(1, run_under_torchrun, EXAMPLES / "ddp.py", folder / "store", folder / "remote", init=False)
     return folder / "store"
 
 
@@ -156,7 +158,8 @@ def test_entries_that_differ_travel_to_rank_0_and_back(tmp_path):
             torch.manual_seed(10 + rank)
             assert_same(dict(saved["own model"][rank]), dict(nn.Linear(1200, 1000).state_dict()))
     assert store.info(2).added_size < 50_000
-    store.restore(1, tmp_path / "out")
+    with pytest.warns(CasckptWarning, match="tensors that are in no file"):
+        store.restore(1, tmp_path / "out")
     texts = {path.name: path.read_text() for path in (tmp_path / "out").iterdir()}
     assert texts == {"both": "from 0", "both.casckpt-rank-1": "from 1", "only0": "from 0", "only1": "from 1"}
     launch(3, resume_entries_on_three, tmp_path)
@@ -183,8 +186,8 @@ def test_modules_that_are_no_replicas_have_to_be_marked(tmp_path):
 def test_rank_0_counts_replicated_state_once_against_the_memory_of_its_node(monkeypatch):
     model = nn.Linear(1000, 1000)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    for check in "save.stage.fits", "replicas._has_room_for":
-        monkeypatch.setattr(f"casckpt._state.{check}", lambda size: size < 6_000_000)
+    monkeypatch.setattr("casckpt._state.save.stage.fits", lambda size: size < 6_000_000)
+    monkeypatch.setattr("casckpt._state.replicas._has_room_for", lambda size: False, raising=False)
     assert Stager(Pool(0)).stage(capture({"model": model}, ranks=8))
     assert not Stager(Pool(0)).stage(capture({"model": PerRank(model)}, ranks=8))
 

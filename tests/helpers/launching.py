@@ -21,13 +21,7 @@ KILLED = -signal.SIGKILL
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        *("pytest", "ml_dtypes", "safetensors.torch", "torchdata.stateful_dataloader"),
-        *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp"),
-        *("casckpt._codec", "casckpt._run.run", "casckpt._state.frameworks.torch"),
-    ]
-)
+_context.set_forkserver_preload(["tests.helpers.rank_server"])
 
 
 def free_port():
