@@ -1,4 +1,4 @@
-"""Between torch.distributed.checkpoint's flat items and a checkpoint's tree."""
+"""Converts between torch.distributed.checkpoint's flat items and a checkpoint's tree."""
 
 import io
 from collections import Counter, OrderedDict, defaultdict
@@ -25,7 +25,7 @@ _EXACT_VALUES = (torch.Tensor, torch.Size, torch.dtype, torch.device, np.ndarray
 
 
 def describe(item: WriteItem, planner: SavePlanner) -> Tree:
-    """The item's value, or for a tensor this rank's pieces, with blobs that read from the planner's memory."""
+    """Returns the item's value, or for a tensor this rank's pieces, with blobs that read from the planner's memory."""
     name, data = item.index.fqn, planner.resolve_data(item)
     if item.tensor_data is None:
         value = planner.lookup_object(item.index) if hasattr(planner, "lookup_object") else data
@@ -53,7 +53,7 @@ def describe(item: WriteItem, planner: SavePlanner) -> Tree:
 
 
 def shard_of(planner: object, name: str) -> tuple[torch.Tensor, tuple[Tile, ...]] | None:
-    """If the item is a DTensor: its local tensor, and what that holds. DCP takes a strided shard for a single box."""
+    """Returns a DTensor's local tensor, and the boxes that it holds. DCP takes a strided shard for a single box."""
     tensor = getattr(planner, "state_dict", {}).get(name)
     if not is_distributed(tensor) or type(local_part(tensor)) not in ORDINARY:
         return None
@@ -68,7 +68,7 @@ def _captured(name: str, value: object) -> Tree:
 
 
 def _loads_exactly(value: Any, depth: int) -> bool:
-    """Whether `load` would give the same types back. Other values are left as DCP pickled them."""
+    """Returns whether `load` would give the same types back. Other values are left as DCP pickled them."""
     kind = type(value)
     if kind in _MAPPINGS or kind in _SEQUENCES:
         children = [*value, *value.values()] if kind in _MAPPINGS else value
@@ -83,7 +83,7 @@ def is_pickle(tree: Tree) -> bool:
 
 
 def as_dcp_bytes(value: Any) -> io.BytesIO:
-    """A planner takes values only in this form."""
+    """Pickles a value, as a planner takes values only in that form."""
     stream = io.BytesIO()
     torch.save(value, stream)
     stream.seek(0)
@@ -91,7 +91,7 @@ def as_dcp_bytes(value: Any) -> io.BytesIO:
 
 
 def joined(parts: Iterable[Tree], order: Mapping[str, Any], paths: Any) -> Tree:
-    """Each rank's list of names and values as one tree, nested as the planner's `paths` say if it has them."""
+    """Joins each rank's list of names and values into one tree, nested as the planner's `paths` say if it has them."""
     flat: dict[str, Tree] = {}
     further: defaultdict[str, list[Piece]] = defaultdict(list)
     for given, value in (items_of(item) for part in parts for item in items_of(part)):
@@ -119,6 +119,7 @@ class _Branch(dict[Any, Any]):
 
 
 def _plain(node: Any) -> Tree:
+    """Turns the branches back into dicts and lists."""
     if type(node) is not _Branch:
         return node
     if node and all(type(key) is int for key in node):
@@ -127,12 +128,12 @@ def _plain(node: Any) -> Tree:
 
 
 def flattened(tree: Tree, path: Path = ()) -> Iterator[tuple[str, Path, Tree]]:
-    """Name, path and value of each item, cut as DCP's default planner cuts a state dict."""
+    """Yields the name, path and value of each item, cut as DCP's default planner cuts a state dict."""
     inner = bare(tree)
     if type(inner) is dict:
         for key, child in inner.items():
             yield from flattened(child, (*path, str(key)))
-    elif type(inner) is list and _has_parts(inner):
+    elif type(inner) is list and _is_flattened(inner):
         for index, child in enumerate(inner):
             yield from flattened(child, (*path, index))
     # DCP has no values for each rank, so it will call this one missing.
@@ -140,9 +141,11 @@ def flattened(tree: Tree, path: Path = ()) -> Iterator[tuple[str, Path, Tree]]:
         yield path_text(path), path, tree
 
 
-def _has_parts(items: list[Tree]) -> bool:
+def _is_flattened(items: list[Tree]) -> bool:
+    """Returns whether DCP's planner makes an item of each element of the list."""
     return any(
-        is_torch_tensor(item) or type(bare(item)) is dict or (type(item) is list and _has_parts(item)) for item in items
+        is_torch_tensor(item) or type(bare(item)) is dict or (type(item) is list and _is_flattened(item))
+        for item in items
     )
 
 

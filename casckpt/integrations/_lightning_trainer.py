@@ -7,14 +7,15 @@ import types
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from casckpt._format.record import Best
 from casckpt._state.hyperparameters import Intent
-from casckpt.integrations._retuning import Record, Retuning, Tuned
+from casckpt.integrations._retuning import BuiltWith, Optimizers, Retuning
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 def in_both_packages(module: str, name: str) -> type:
-    """Lightning comes under two package names, and each one's Trainer takes only subclasses of its own classes."""
+    """Returns a subclass of that class in both of Lightning's packages, as each one's Trainer takes only its own."""
     classes = []
     for package in _PACKAGES:
         with suppress(ImportError):
@@ -31,7 +32,7 @@ else:
 
 
 def calling_trainer() -> Any:
-    """The Trainer whose method this thread is in, or None."""
+    """Returns the Trainer whose method this thread is in, or None."""
     modules = [f"{package}.trainer.trainer" for package in _PACKAGES]
     frame: types.FrameType | None = sys._getframe()
     while frame and not (frame.f_globals.get("__name__") in modules and "self" in frame.f_code.co_varnames):
@@ -43,51 +44,64 @@ def is_fitting(trainer: Any) -> bool:
     return trainer is not None and trainer.state.fn == "fit"
 
 
-def _tuned(trainer: Any) -> Tuned:
-    return Tuned(trainer.optimizers, trainer.lr_scheduler_configs)
+def logged_metrics(trainer: Any) -> dict[str, Any]:
+    """Returns the last value of each logged metric, as `ModelCheckpoint` has just seen them."""
+    # `trainer.callback_metrics` may reduce over the ranks, and only one of them is here.
+    return dict(trainer._logger_connector._callback_metrics) if trainer else {}
 
 
-def record_of(trainer: Any) -> Record:
-    """What the Trainer's optimizers were built with."""
+def best_rule(trainer: Any) -> tuple[Best | None, str]:
+    """Returns the rule of the first `ModelCheckpoint` that monitors a metric, and the path of its best checkpoint."""
+    for callback in trainer.checkpoint_callbacks if trainer else ():
+        if getattr(callback, "monitor", None):
+            return Best(callback.monitor, callback.mode), callback.best_model_path
+    return None, ""
+
+
+def built_with(trainer: Any) -> BuiltWith:
+    """Returns what the Trainer's optimizers were built with."""
     if trainer is None:
         return {}
     # A save for an exception, such as the refusal of an edit, holds the checkpoint's values still.
-    waiting = next((each for each in trainer.callbacks if isinstance(each, Retuner)), None)
-    return waiting.saved if waiting else _tuned(trainer).record()
+    waiting = next((each for each in trainer.callbacks if isinstance(each, _Retuner)), None)
+    return waiting.saved if waiting else Optimizers(trainer.optimizers, trainer.lr_scheduler_configs).built_with()
 
 
-class Retuner(Callback):
-    """Joins a Trainer that is about to load a checkpoint, and leaves once the script's edits have been seen to."""
-
-    def __init__(self, intent: Intent, saved: Record) -> None:
-        self._intent, self.saved = intent, saved
-
-    def join(self, trainer: Any) -> None:
-        trainer.callbacks = [*(each for each in trainer.callbacks if not isinstance(each, Retuner)), self]
+def retune_after_loading(intent: Intent, saved: BuiltWith) -> None:
+    """Has the script's edits to its hyperparameters applied or refused, once `fit` has loaded this checkpoint."""
+    if is_fitting(trainer := calling_trainer()):
+        retuner = _Retuner(intent, saved)
+        trainer.callbacks = [*(each for each in trainer.callbacks if not isinstance(each, _Retuner)), retuner]
         if trainer.strategy.restore_checkpoint_after_setup:
-            self.on_fit_start(trainer, None)
+            retuner.on_fit_start(trainer, None)
+
+
+class _Retuner(Callback):
+    """Looks at the optimizers before and after a checkpoint is loaded into them, and then leaves the Trainer."""
+
+    def __init__(self, intent: Intent, saved: BuiltWith) -> None:
+        self._intent = intent
+        self.saved = saved
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        tuned = _tuned(trainer)
-        tuned.note()
-        self._retuning = Retuning(tuned)
+        optimizers = Optimizers(trainer.optimizers, trainer.lr_scheduler_configs)
+        optimizers.note()
+        self._retuning = Retuning(optimizers)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._retuning.finish(self._intent, self.saved)
-        self._leave(trainer)
-
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        self._leave(trainer)
+        self.on_fit_end(trainer, pl_module)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._leave(trainer)
+        self.on_fit_end(trainer, pl_module)
 
-    def _leave(self, trainer: Any) -> None:
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         trainer.callbacks = [each for each in trainer.callbacks if each is not self]
 
 
-def exit_as_terminated(trainer: Any, error: BaseException | None) -> None:
-    """Lightning answers SIGTERM with exit code 0, as if training had finished. This makes it the signal's own."""
+def exit_as_terminated() -> None:
+    """Gives the exit that is under way after SIGTERM the signal's code. Lightning's is 0, as if training had ended."""
+    trainer, error = calling_trainer(), sys.exc_info()[1]
     if trainer is not None and trainer.received_sigterm and isinstance(error, SystemExit) and error.code is None:
         has_own_handler = callable(trainer._signal_connector._original_handlers.get(signal.SIGTERM))
         if not has_own_handler:

@@ -35,9 +35,10 @@ def waiting_for_all(group: object = WORLD, name: str = "ranks") -> Iterator[None
         yield
         if connection.rank:
             connection.send("done", 0, None)
-        for rank in connection.peers:
-            connection.receive("done", rank)
-        if not connection.rank:
+            connection.receive("done", 0)
+        else:
+            for rank in connection.peers:
+                connection.receive("done", rank)
             for rank in connection.peers:
                 connection.send("done", rank, None)
     except Exception as error:
@@ -54,11 +55,12 @@ class Nodes:
     """
 
     def __init__(self, group: "dist.ProcessGroup | None" = None, files: NodeFiles | None = None) -> None:
-        self.group, self.files = group, files or NodeFiles()
+        self.group = group
+        self.files = files or NodeFiles()
 
     @classmethod
     def find(cls, is_leader: bool, zero_config: Any) -> "Nodes":
-        """Every rank calls this."""
+        """Finds the leaders, and the ranks that other nodes restore for. Every rank calls this."""
         here = socket.gethostname()
         ranks = cls(dist.group.WORLD).gather((is_leader, here))
         leaders = {rank: host for rank, (leads, host) in enumerate(ranks) if leads}
@@ -72,6 +74,7 @@ class Nodes:
         return not self.group or dist.get_rank(self.group) == 0
 
     def gather(self, value: T) -> list[T]:
+        """Returns every node's value."""
         if not self.group:
             return [value]
         values = [value] * dist.get_world_size(self.group)
@@ -79,7 +82,7 @@ class Nodes:
         return values
 
     def first(self, value: T) -> T:
-        """The first node's value, where all have to act on the same."""
+        """Returns the first node's value, for when all have to act on the same."""
         return self.gather(value if self.is_first else None)[0]  # type: ignore[return-value]
 
     @contextmanager
@@ -95,7 +98,7 @@ class Nodes:
             raise failure
 
     def own_files(self, folder: Path) -> Files:
-        """For `files=`: what this node has in the folder, and no earlier node has."""
+        """Returns, for `files=`, what this node has in the folder and no earlier node has."""
         if not self.group:
             return {path.name: path for path in folder.iterdir()} if folder.exists() else {}
         paths = (path for path in folder.rglob("*") if path.is_file() and not is_placeholder(path))

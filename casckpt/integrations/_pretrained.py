@@ -74,9 +74,9 @@ def _build(step: Checkpoint, found: Model, reader: ChunkReader, options: dict[st
     if generation := found.read_json("generation_config.json"):
         given["generation_config"] = transformers.GenerationConfig.from_dict(generation)
     reader.limit_memory(sum(entry.nbytes for entry in found.tensors.values()) // _SHARE_IN_FLIGHT)
-    stream = _Stream(found.tensors, found.fetcher)
+    stream = _TensorStream(found.tensors, found.fetcher)
     try:
-        lazy = {name: _LazyTensor(name, entry, stream) for name, entry in found.tensors.items()}
+        lazy = {name: _PendingTensor(name, entry, stream) for name, entry in found.tensors.items()}
         model, problems = kind.from_pretrained(
             None, state_dict=lazy, **(given | own | others | {"output_loading_info": True})
         )
@@ -92,13 +92,14 @@ def _build(step: Checkpoint, found: Model, reader: ChunkReader, options: dict[st
 
 
 def _without_code(fields: dict[str, Any]) -> Any:
+    """Returns an object of a config's JSON without the fields that could name code."""
     if fields.keys() == {"__float__"}:  # As Transformers writes inf and NaN.
         return float(fields["__float__"])
     return {key: value for key, value in fields.items() if not _NAMES_CODE.fullmatch(key)}
 
 
 def _model_class(config: dict[str, Any]) -> Any:
-    """The class among Transformers' own that the config names."""
+    """Returns the class among Transformers' own that the config names."""
     match config:
         case {"architectures": [str(name), *_], "model_type": str(family)} if family in CONFIG_MAPPING:
             kind = getattr(transformers, name, None) if name[:1].isupper() else None
@@ -112,6 +113,7 @@ def _model_class(config: dict[str, Any]) -> Any:
 
 
 def _with_adapter(base: Any, found: Model) -> Any:
+    """Wraps the model in the step's PEFT adapter."""
     import peft
 
     fields, entries = found.read_json(adapters.CONFIG) or {}, found.further[adapters.WEIGHTS]
@@ -127,14 +129,15 @@ def _with_adapter(base: Any, found: Model) -> Any:
     return model.eval()
 
 
-class _Stream:
+class _TensorStream:
     """Reads the tensors in one pass, in about the order in which Transformers' threads ask for them."""
 
     def __init__(self, entries: dict[str, NamedTensor], fetcher: Fetcher) -> None:
         def by_numbers(name: str) -> list[str]:
             return [part.zfill(20) if part.isdigit() else part for part in name.split(".")]
 
-        self._entries, self._lock = entries, threading.Lock()
+        self._entries = entries
+        self._lock = threading.Lock()
         names = sorted(entries, key=by_numbers)
         self._coming: Iterator[tuple[str, Iterator[Array]]] = zip(
             names, values([entries[name] for name in names], fetcher), strict=True
@@ -144,6 +147,7 @@ class _Stream:
         self._failure: BaseException | None = None
 
     def take(self, name: str, dtype: torch.dtype | None) -> torch.Tensor:
+        """Returns a tensor in that type. The ones before it in the stream are kept until they are taken."""
         self._dtypes[name] = dtype  # Before the lock: another thread may come to it first.
         with self._lock:
             try:
@@ -170,10 +174,10 @@ class _Stream:
             raise failure
 
 
-class _LazyTensor:
+class _PendingTensor:
     """Stands for a tensor as a safetensors slice does, and is read straight into the type that is asked for."""
 
-    def __init__(self, name: str, entry: NamedTensor, stream: _Stream) -> None:
+    def __init__(self, name: str, entry: NamedTensor, stream: _TensorStream) -> None:
         self._name, self._stream = name, stream
         self.shape, self.dtype = torch.Size(entry.shape), DTYPES[entry.tensor.dtype]
 

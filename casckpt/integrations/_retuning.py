@@ -9,11 +9,11 @@ from casckpt._base.errors import UsageError
 from casckpt._state.frameworks.torch import options, schedulers
 from casckpt._state.hyperparameters import Intent, Settings
 
-Record = dict[str, Any]
+BuiltWith = dict[str, Any]
 """What a trainer's optimizers and schedulers were built with, as plain data."""
 
 
-class Tuned:
+class Optimizers:
     """A trainer's optimizers and schedulers, without the wrappers of Accelerate, Lightning and DeepSpeed."""
 
     def __init__(self, optimizers: Iterable[object], lr_schedulers: Iterable[object]) -> None:
@@ -23,13 +23,13 @@ class Tuned:
         self.schedulers = [each for each in inner if isinstance(each, LRScheduler)]
 
     def note(self) -> None:
-        """Remembers their settings as the script's. They have been neither loaded nor trained."""
+        """Remembers their settings as the script's. Call it before they are loaded or trained."""
         for optimizer in self.optimizers:
             options.note(optimizer)
         for scheduler in self.schedulers:
             schedulers.note(scheduler)
 
-    def record(self) -> Record:
+    def built_with(self) -> BuiltWith:
         return {
             "optimizers": list(map(options.record, self.optimizers)),
             "schedulers": list(map(schedulers.record, self.schedulers)),
@@ -43,30 +43,28 @@ def _innermost(value: Any, attribute: str) -> object:
 
 
 class Retuning:
-    """Made before a trainer loads its checkpoint, and finished afterwards."""
+    """Applies or refuses a script's edits. Make it before a trainer loads its checkpoint, and finish it afterwards."""
 
-    def __init__(self, tuned: Tuned, built: list[Settings] | None = None) -> None:
+    def __init__(self, live: Optimizers, built: list[Settings] | None = None) -> None:
         """If it is too late for that, `built` says what the one optimizer's groups held, and schedulers follow it."""
-        self._tuned = tuned
-        self._optimizers = [options.OptimizerEdits(optimizer, built) for optimizer in tuned.optimizers]
-        self._schedulers = list(map(schedulers.SchedulerEdits, tuned.schedulers)) if built is None else []
+        self._live = live
+        self._optimizer_edits = [options.OptimizerEdits(optimizer, built) for optimizer in live.optimizers]
+        self._scheduler_edits = list(map(schedulers.SchedulerEdits, live.schedulers)) if built is None else []
 
-    def finish(self, intent: Intent, saved: Record) -> None:
-        problems = []
+    def finish(self, intent: Intent, saved: BuiltWith) -> None:
+        """Changes the loaded optimizers and schedulers as `intent` says, or raises before it has changed any."""
         records = dict(enumerate(saved.get("optimizers", ())))
-        for number, (optimizer, edits) in enumerate(zip(self._tuned.optimizers, self._optimizers, strict=True)):
-            if problem := edits.choose(intent, optimizer.param_groups, records.get(number)):
-                problems.append(f"the optimizer {problem}")
+        for number, edits in enumerate(self._optimizer_edits):
+            if problem := edits.choose(intent, self._live.optimizers[number].param_groups, records.get(number)):
+                raise UsageError(f"training is not resumed, as the optimizer {problem}")
         records = dict(enumerate(saved.get("schedulers", ())))
-        for number, (scheduler, shape) in enumerate(zip(self._tuned.schedulers, self._schedulers, strict=False)):
-            if problem := shape.choose(intent, scheduler.state_dict(), records.get(number)):
-                problems.append(f"the scheduler {problem}")
-        if problems:
-            raise UsageError(f"training is not resumed, as {problems[0]}")
-        for edits in self._optimizers:
+        for number, curve in enumerate(self._scheduler_edits):
+            if problem := curve.choose(intent, self._live.schedulers[number].state_dict(), records.get(number)):
+                raise UsageError(f"training is not resumed, as the scheduler {problem}")
+        for edits in self._optimizer_edits:
             edits.apply()
-        for shape in self._schedulers:
-            shape.apply()
-        if not self._schedulers and any(edits.changes_a_rate for edits in self._optimizers):
-            for scheduler in self._tuned.schedulers:
+        for curve in self._scheduler_edits:
+            curve.apply()
+        if not self._scheduler_edits and any(edits.changes_a_rate for edits in self._optimizer_edits):
+            for scheduler in self._live.schedulers:
                 schedulers.follow_optimizer(scheduler)

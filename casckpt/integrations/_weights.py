@@ -21,6 +21,7 @@ def empty_like(entry: NamedTensor, dtype: torch.dtype | None = None) -> torch.Te
 
 
 def bytes_of(tensor: torch.Tensor) -> Array:
+    """Returns a view of a contiguous tensor's bytes."""
     return tensor.view(-1).view(torch.uint8).numpy()
 
 
@@ -34,5 +35,6 @@ def filled(tensor: torch.Tensor, name: str, arrays: Iterable[Array]) -> torch.Te
 
 
 def chunks_of(tensor: torch.Tensor) -> Iterator[Array]:
+    """Returns views of the tensor's elements, a chunk at a time."""
     data, dtype = bytes_of(tensor), numpy_dtype(dtype_name(tensor.dtype))
     return (data[start : start + CHUNK_SIZE].view(dtype) for start in range(0, data.size, CHUNK_SIZE))

@@ -29,7 +29,7 @@ from casckpt._base.cpus import thread_count
 from casckpt._base.errors import CasckptError, UsageError, warn_from_thread
 from casckpt._base.units import parse_count
 from casckpt._distributed.connection import Connection
-from casckpt._distributed.rendezvous import Rendezvous, some_torch_ranks
+from casckpt._distributed.rendezvous import Rendezvous, torch_rendezvous
 from casckpt._format.contents import Contents, Tensor, Tree
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.frame import typed
@@ -63,13 +63,18 @@ _READ_AT_A_TIME = 256 << 20
 
 
 class _Layout(NamedTuple):
-    """What the coordinator knows and the first rank needs, which is usually the same one."""
+    """The order of the state's items, and how they nest. DCP's coordinator knows it, and the first rank needs it."""
 
     order: dict[str, None]
     paths: dict[str, Any]
 
+    def join(self, parts: list[Contents]) -> Contents:
+        return Contents(_dcp_tree.joined((part.tree for part in parts), self.order, self.paths))
 
-class _Invitation(NamedTuple):
+
+class _Assignment(NamedTuple):
+    """What DCP's coordinator tells a rank, so that it can save together with the others."""
+
     label: str
     rank: int
     ranks: int
@@ -79,6 +84,8 @@ class _Invitation(NamedTuple):
 
 
 class _Storage:
+    """What the writer and the reader do alike: they take no `checkpoint_id`."""
+
     def reset(self, checkpoint_id: Location | None = None) -> None:
         if checkpoint_id is not None:
             raise UsageError(f"leave out checkpoint_id: {type(self).__name__}(path, step) already names the checkpoint")
@@ -115,14 +122,18 @@ class StoreWriter(_Storage, StorageWriter):
         if not backend.folder:
             raise UsageError(f"StoreWriter needs a folder; pass {backend.url!r} in remotes=[...]")
         # Only plain values until the save starts, as `async_save` may send the writer to another process.
-        self._path, self._threads, self._keep = backend.url, thread_count(threads), checked_keep(keep)
+        self._path = backend.url
+        self._threads = thread_count(threads)
+        self._keep = checked_keep(keep)
         self._run, self._step = clean_run_name(run), parse_count(step, "the step", least=0)
         self._metrics, self._tags = clean_metrics(metrics), clean_tags(tags)
         self._parent = None if parent is None else split_ref(parent, self._run)
-        self._precision, self._remotes = parse_compact(precision), as_remotes(remotes)
+        self._precision = parse_compact(precision)
+        self._remotes = as_remotes(remotes)
         self._shapes: dict[str, torch.Size] = {}
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        """Refuses a save without collectives."""
         if not kwargs.get("use_collectives", True):
             raise UsageError("StoreWriter commits all ranks' shards at once, so it needs use_collectives=True")
 
@@ -136,6 +147,7 @@ class StoreWriter(_Storage, StorageWriter):
         return replace(_with_shapes(plan, dict.fromkeys(shapes, torch.Size())), storage_data=shapes)
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        """Gives the tensors their shapes back, and each rank its assignment."""
         if not all(getattr(plan, "usable", True) for plan in plans):
             raise UsageError("StoreWriter needs a fresh plan for each save; leave enable_plan_caching off")
         self._shapes = dict(ChainMap(*(plan.storage_data for plan in plans)))
@@ -145,11 +157,12 @@ class StoreWriter(_Storage, StorageWriter):
         layouts = [_Layout(order, paths), *[_Layout({}, {})] * (len(plans) - 1)]
         label = secrets.token_hex(8)
         return [
-            replace(plan, storage_data=_Invitation(label, rank, len(plans), moments, layout))
+            replace(plan, storage_data=_Assignment(label, rank, len(plans), moments, layout))
             for rank, (plan, moments, layout) in enumerate(zip(plans, self._moments(plans), layouts, strict=True))
         ]
 
     def _moments(self, plans: list[SavePlan]) -> list[set[str]]:
+        """Returns for each rank the names of its items that are an optimizer's moments, if those are rounded."""
         names = [{item.index.fqn for item in plan.items} for plan in plans]
         found = torch_moments(set().union(*names)) if self._precision else set()
         if self._precision and not found:
@@ -157,6 +170,7 @@ class StoreWriter(_Storage, StorageWriter):
         return [own & found for own in names]
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        """Saves, commits and pushes the step, together with the other ranks."""
         label, rank, ranks, moments, layout = plan.storage_data
 
         def take() -> Snapshot:
@@ -170,8 +184,8 @@ class StoreWriter(_Storage, StorageWriter):
             draft = Draft(self._step, contents, self._metrics, self._tags, None, self._precision, ranks, is_part=True)
             return Snapshot(draft, has_shards=ranks > 1, is_last=True)
 
-        with self._checkpointer(some_torch_ranks(rank, ranks, label)) as checkpointer:
-            checkpointer.coordinator.merge = partial(self._joined, layout)
+        with self._checkpointer(torch_rendezvous(rank, list(range(ranks)), label)) as checkpointer:
+            checkpointer.coordinator.merge = layout.join
             refusal = checkpointer.save(take, partial(self._lineage, checkpointer))
             try:
                 checkpointer.close()
@@ -205,12 +219,9 @@ class StoreWriter(_Storage, StorageWriter):
         return Lineage(history, start.record, best_rule(self._keep))
 
     def finish(self, metadata: meta.Metadata, results: list[list[WriteResult]]) -> None:
-        """The ranks have committed the step among themselves, since DCP could not have them write again."""
-        for name, shape in self._shapes.items():  # `dcp.save` returns the metadata.
+        """Corrects the shapes in the metadata, which `dcp.save` returns. The step is committed already."""
+        for name, shape in self._shapes.items():
             typed(metadata.state_dict_metadata[name], meta.TensorStorageMetadata).size = shape
-
-    def _joined(self, layout: _Layout, parts: list[Contents]) -> Contents:
-        return Contents(_dcp_tree.joined((part.tree for part in parts), layout.order, layout.paths))
 
 
 class StoreReader(_Storage, StorageReader):
@@ -239,18 +250,21 @@ class StoreReader(_Storage, StorageReader):
             refuse_earlier_work(repo, [])
         checkpoint = resolver.resolve_for_loading(history, within, None)
         self._copy, contents = checkpoint.open()
-        self._label, self._allow_pickle = checkpoint.label, allow_pickle
+        self._label = checkpoint.label
+        self._allow_pickle = allow_pickle
         self._items = {name: (path, value) for name, path, value in _dcp_tree.flattened(contents.tree)}
         self.step = checkpoint.step
 
     def read_metadata(self) -> meta.Metadata:
-        entries = {name: _entry(value) for name, (_, value) in self._items.items()}
+        """Describes the step's items as DCP's planner would name them."""
+        entries = {name: _metadata_of(value) for name, (_, value) in self._items.items()}
         return meta.Metadata(entries, planner_data={name: path for name, (path, _) in self._items.items()})
 
     def set_up_storage_reader(self, metadata: meta.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        pass
+        """Does nothing, as the step was opened when the reader was made."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        """Refuses pickled values unless they are allowed, and notes which step this rank has found."""
         names = [item.storage_index.fqn for item in plan.items]
         if not self._allow_pickle and (pickled := [n for n in names if _dcp_tree.is_pickle(self._items[n][1])]):
             raise UsageError(
@@ -260,11 +274,13 @@ class StoreReader(_Storage, StorageReader):
         return replace(plan, storage_data=self._label)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        """Raises unless all ranks have found the same step."""
         if len(labels := {plan.storage_data for plan in plans}) > 1:
             raise UsageError(f"the ranks found different steps, {' and '.join(sorted(labels))}; name one")
         return plans
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        """Reads and checks this rank's items, and hands them to the planner."""
         source = ChunkReader([self._copy])
         with closing(self._repo):
             tensors = (item for item in plan.items if item.type != LoadItemType.BYTE_IO)
@@ -319,7 +335,7 @@ def _with_shapes(plan: SavePlan, shapes: Mapping[str, torch.Size]) -> SavePlan:
     return replace(plan, items=items)
 
 
-def _entry(value: Any) -> Any:
+def _metadata_of(value: Any) -> Any:
     if not _dcp_tree.is_torch_tensor(value):
         return meta.BytesStorageMetadata()
     # One chunk, however it was sharded: any box of it can be read.

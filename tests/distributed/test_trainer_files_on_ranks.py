@@ -8,9 +8,10 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from casckpt import Run, Store
+from casckpt import Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
-from casckpt.integrations._node_files import MissingItems, NodeFiles
+from casckpt.integrations._missing_items import serve_missing_items
+from casckpt.integrations._node_files import NodeFiles
 from casckpt.integrations._nodes import Nodes
 from tests.helpers.dtensors import Shard, distribute_tensor
 from tests.helpers.launching import assert_same, launch
@@ -72,7 +73,7 @@ def load_own_share(rank, folder, precision):
     store, out = folder / f"store-{rank}", folder / f"out-{rank}"
     with Run(store, remotes=[folder / "remote"], group=None) as run:
         NodeFiles(2, frozenset({1 - rank})).restore(run._checkpointer.reader, "7", out)
-    MissingItems(store, [folder / "remote"]).serve({out: ["gone:7", "main:7"]})
+    serve_missing_items({out: ["gone:7", "main:7"]}, store, [Remote(folder / "remote")])
     for dimension in (0, 1):  # The second is not how it was saved.
         dcp.load(loaded := sharded(1, dimension), checkpoint_id=out / "shards")
         assert dimension or 0.4 < sum(received) / size_of(folder / "remote") < 0.6

@@ -2,11 +2,13 @@
 
 import enum
 import hashlib
+import importlib
 import math
 import os
 import resource
 import signal
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import lightning.pytorch
@@ -116,6 +118,8 @@ def fit(
         devices=ranks,
         strategy="ddp_fork" if ranks > 1 else "auto",
         max_epochs=epochs,
+        limit_val_batches=1,
+        num_sanity_val_steps=0,
         plugins=[io] if stored else None,
         callbacks=[checkpoints, stopping, pl.callbacks.Timer()],
         logger=False,
@@ -167,19 +171,23 @@ class ModelWithHelpers(lightning.pytorch.LightningModule):
         return [optimizer], [{"scheduler": Squashed(optimizer), "interval": "step"}]
 
 
-def fit_with_helpers(epochs):
-    """With a projector in the optimizer's state, and a function in the scheduler's."""
+def fit_with_helpers():
+    """With a projector in the optimizer's state, and a function in the scheduler's. Trains in two goes, and in one."""
     from galore_torch import GaLoreAdamW
 
-    pl, io = lightning.pytorch, CasckptIO("ckpt")
-    pl.seed_everything(0)
-    model, data = ModelWithHelpers(GaLoreAdamW), DataLoader(torch.randn(16, 64), batch_size=4)
-    quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
-    callbacks = [pl.callbacks.ModelCheckpoint("pointers")]
-    trainer = pl.Trainer(accelerator="cpu", max_epochs=epochs, plugins=[io], callbacks=callbacks, **quiet)
-    start = io.resume("pointers")
-    trainer.fit(model, data, ckpt_path=start)
-    return bool(start), digest(model.state_dict())
+    def train(name, epochs):
+        pl, io = lightning.pytorch, CasckptIO("ckpt", name)
+        pl.seed_everything(0)
+        model, data = ModelWithHelpers(GaLoreAdamW), DataLoader(torch.randn(16, 64), batch_size=4)
+        quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
+        callbacks = [pl.callbacks.ModelCheckpoint(name)]
+        trainer = pl.Trainer(accelerator="cpu", max_epochs=epochs, plugins=[io], callbacks=callbacks, **quiet)
+        start = io.resume(name)
+        trainer.fit(model, data, ckpt_path=start)
+        return bool(start), digest(model.state_dict())
+
+    train("broken", 1)
+    return train("broken", 3), train("unbroken", 3)
 
 
 def load(path, remote=None):
@@ -191,3 +199,34 @@ def save_before_requeue(remote):
     """Saves under the name that Lightning's handler of Slurm's warning uses. Returns the remote's steps right then."""
     CasckptIO("ckpt", remotes=[remote]).save_checkpoint({"global_step": 3}, "hpc_ckpt_1.ckpt")
     return [info.step for info in casckpt.Store(remote).ls()]
+
+
+def gain_an_object_as_hyper_parameter():
+    io = CasckptIO("ckpt")
+    try:
+        io.save_checkpoint({"global_step": 1, "hyper_parameters": {}}, "last.ckpt")
+        io.save_checkpoint({"global_step": 2, "hyper_parameters": {"act": torch.nn.Tanh()}}, "last.ckpt")
+    finally:
+        io.teardown()
+
+
+def remove_and_fork():
+    """Removes the first of three checkpoints, and then loads one in a worker, as each rank under ddp_fork does."""
+    io = CasckptIO("ckpt")
+    for step in 1, 2, 3:
+        io.save_checkpoint({"global_step": step, "optimizer_states": []}, f"{step}.ckpt")
+    io.teardown()
+    newest = io.resume(".")
+    io.remove_checkpoint("1.ckpt")
+    if not (worker := os.fork()):
+        io.load_checkpoint(newest)
+        io.teardown()
+        os._exit(0)
+    assert os.waitpid(worker, 0)[1] == 0
+    io.teardown()
+
+
+# Each job would otherwise import these again. Lightning does so only to ask whether a folder is in the cloud.
+for _module in ("gcsfs", "s3fs", "adlfs", "omegaconf", "casckpt._state.frameworks.torch"):
+    with suppress(ImportError):
+        importlib.import_module(_module)

@@ -52,6 +52,15 @@ def test_killed_and_resumed_on_an_empty_disk(disk, remote, plain, package):
     assert not resumed["warnings"]
 
 
+def test_the_logged_metrics_give_a_curve_and_a_best_step(disk, remote):
+    fit(disk, remote=remote, epochs=5, save_top_k=3, save_last=False)
+    store = casckpt.Store(remote)
+    assert [(save.step, save.metrics) for save in store.history()] == [
+        (4 * epoch, {"score": score}) for epoch, score in enumerate([5, 2, 4, 1], 1)
+    ]
+    assert store.info("best").step == store.info("*:best").step == 16
+
+
 def test_events_account_for_every_step_in_the_store(disk, remote):
     events = fit(disk, remote=remote, epochs=4, save_top_k=1, save_last=False)["events"]
     local = sorted((kind, step) for kind, step, store in events if store == "ckpt")
@@ -115,17 +124,30 @@ def test_hyper_parameters_are_data(disk):
     assert load(disk, path="pointers/last.ckpt")["hyper_parameters"] == expected
 
 
+def test_a_hyper_parameter_that_is_no_data_does_not_cost_a_later_step(disk):
+    with pytest.raises(casckpt.CasckptError, match=r"step 2 is saved, but.*ignore=\['act'\]"):
+        warm.call("tests.integrations.lightning_jobs.gain_an_object_as_hyper_parameter", disk)
+    assert steps(disk / "ckpt") == [2]
+
+
+def test_a_removal_before_the_workers_start_costs_no_other_checkpoint(disk):
+    warm.call("tests.integrations.lightning_jobs.remove_and_fork", disk)
+    assert steps(disk / "ckpt") == [2, 3]
+
+
 def test_a_copy_of_a_removed_pointer_never_loads_another_checkpoint(disk):
     fit(disk, epochs=1)
     shutil.copy(disk / "pointers/epoch=0.ckpt", disk / "copy.ckpt")
     assert load(disk, path="copy.ckpt")["epoch"] == 0
-    fit(disk)
+    fit(disk, epochs=4)
     with pytest.raises(casckpt.NotFoundError, match="was removed"):
         load(disk, path="copy.ckpt")
 
 
-def test_an_ordinary_checkpoint_is_not_unpickled(disk):
+def test_an_ordinary_checkpoint_is_neither_written_over_nor_unpickled(disk):
     fit(disk, stored=False, epochs=1)
+    with pytest.raises(casckpt.CasckptError, match=r"ordinary checkpoint .*another dirpath"):
+        fit(disk)
     with pytest.raises(casckpt.CasckptError, match="not a casckpt pointer"):
         load(disk, path="pointers/last.ckpt")
 
@@ -170,9 +192,8 @@ def test_two_ranks_resume_on_an_empty_disk(tmp_path, disk, remote):
 
 @pytest.mark.skipif(not importlib.util.find_spec("galore_torch"), reason="needs galore-torch")
 def test_a_projector_in_the_optimizer_and_a_function_in_the_scheduler(tmp_path):
-    train = functools.partial(warm.call, "tests.integrations.lightning_jobs.fit_with_helpers")
-    train(tmp_path / "broken", epochs=1)
-    assert train(tmp_path / "broken", epochs=3) == (True, train(tmp_path / "unbroken", epochs=3)[1])
+    resumed, (_, weights) = warm.call("tests.integrations.lightning_jobs.fit_with_helpers", tmp_path)
+    assert resumed == (True, weights)
 
 
 def test_compact_rounds_the_moments_and_resumes(disk):
@@ -214,12 +235,6 @@ def test_a_latest_step_with_nan_is_refused_and_an_earlier_pointer_goes_on(disk, 
         with pytest.raises(casckpt.CasckptError, match=r"step 12.*suspect.*casckpt rewind"):
             fit(disk, resume=resume)
     assert fit(disk, resume="pointers/epoch=1.ckpt")["weights"] == plain["weights"]
-
-
-def test_a_start_from_nothing_beside_ordinary_checkpoints_is_refused(disk):
-    fit(disk, stored=False, epochs=1)
-    with pytest.raises(casckpt.CasckptError, match=r"ordinary checkpoint .*another dirpath"):
-        fit(disk)
 
 
 def test_the_save_before_a_requeue_returns_once_it_is_pushed(tmp_path, remote):

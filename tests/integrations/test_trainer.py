@@ -24,7 +24,21 @@ def remote(tmp_path):
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
     """An unbroken run without casckpt."""
-    return functools.cache(lambda **how: train(tmp_path_factory.mktemp("plain"), stored=False, **how))
+    cached = functools.cache(lambda **how: train(tmp_path_factory.mktemp("plain"), stored=False, **how))
+    return lambda peft=False, **how: cached(peft=peft, **how)
+
+
+@pytest.fixture(scope="module")
+def stopped_at_6(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("halfway")
+    train(folder, term_at=6, save_total_limit=None)
+    return folder
+
+
+@pytest.fixture
+def halfway(stopped_at_6, tmp_path):
+    """A disk on which training has saved steps 2, 4 and 6."""
+    return shutil.copytree(stopped_at_6, tmp_path / "disk")
 
 
 @pytest.mark.parametrize("peft", [False, True])
@@ -74,8 +88,8 @@ def test_sigterm_saves_the_step_and_stops(tmp_path, remote, plain, jit):
     assert (stopped["steps"][-1], stopped["exit_code"]) == (7, 143)
     resumed = train(tmp_path / "second", remote=remote)
     assert resumed["steps"][0] == 8
-    assert resumed["digests"][12] == plain(peft=False)["digests"][12]
-    assert resumed["weights"] == plain(peft=False)["weights"]
+    assert resumed["digests"][12] == plain()["digests"][12]
+    assert resumed["weights"] == plain()["weights"]
 
 
 @needs_jit
@@ -83,7 +97,7 @@ def test_trainers_own_sigterm_checkpoint_is_stored(tmp_path, remote):
     rarely = dict(remote=remote, save_steps=6, eval_steps=6)
     train(tmp_path / "first", term_at=8, enable_jit_checkpoint=True, only_trainers_handler=True, **rarely)
     assert steps_in(remote) == [6, 7]
-    assert train(tmp_path / "second", **rarely)["steps"][0] == 8
+    assert train(tmp_path / "second", term_at=8, **rarely)["steps"] == [8]
 
 
 def test_a_stop_within_an_epoch_is_not_evaluated_as_its_end(tmp_path, remote, plain):
@@ -96,9 +110,9 @@ def test_a_stop_within_an_epoch_is_not_evaluated_as_its_end(tmp_path, remote, pl
 
 def test_the_time_limit_ends_training_with_a_pushed_step(tmp_path, remote):
     timed = dict(save_strategy="no", eval_strategy="no", load_best_model_at_end=False, max_steps=10_000)
-    result = train(tmp_path, remote=remote, options={"time_limit": "2s"}, step_seconds=0.05, **timed)
+    result = train(tmp_path, remote=remote, options={"time_limit": "1h"}, step_seconds=300, **timed)
     last = result["steps"][-1]
-    assert last < 41 and result["exit_code"] == 0
+    assert 1 < last < 12 and result["exit_code"] == 0
     assert steps_in(remote) == [last]
 
 
@@ -119,24 +133,30 @@ def test_the_hub_token_is_left_out_with_one_warning(tmp_path, remote):
     assert train(tmp_path / "second", remote=remote, max_steps=6)["steps"] == [5, 6]
 
 
-def test_an_earlier_step_and_another_runs_step_can_be_resumed(tmp_path, plain):
-    train(tmp_path, save_total_limit=None)
-    for how in (dict(resume="main:6", options={"name": "fork"}), dict(resume=6)):
-        shutil.rmtree(tmp_path / "out")
-        result = train(tmp_path, **how)
-        assert result["steps"][0] == 7
-        assert result["weights"] == plain(peft=False)["weights"]
+@pytest.mark.parametrize("how", [dict(resume="main:4", options={"name": "fork"}), dict(resume=4)])
+def test_an_earlier_step_and_another_runs_step_can_be_resumed(halfway, plain, how):
+    shutil.rmtree(halfway / "out")
+    result = train(halfway, term_at=5, **how)
+    assert result["digests"] == {5: plain()["digests"][5]}
 
 
-def test_a_damaged_latest_step_gives_way_to_an_older_one(tmp_path):
-    train(tmp_path, save_total_limit=None, max_steps=6)
-    before = set((tmp_path / "ckpt/packs").rglob("*.bin"))
-    train(tmp_path, save_total_limit=None, max_steps=8)
-    for pack in set((tmp_path / "ckpt/packs").rglob("*.bin")) - before:
+def test_a_damaged_latest_step_gives_way_to_an_older_one(halfway):
+    before = set((halfway / "ckpt/packs").rglob("*.bin"))
+    train(halfway, save_total_limit=None, term_at=8)
+    for pack in set((halfway / "ckpt/packs").rglob("*.bin")) - before:
         pack.unlink()
-    result = train(tmp_path, save_total_limit=None, max_steps=8)
+    result = train(halfway, save_total_limit=None, term_at=8)
     assert result["steps"] == [7, 8]
     assert any("OLDER STEP 6" in warning for warning in result["warnings"])
+
+
+def test_the_best_folder_keeps_no_empty_file_in_place_of_another_nodes_zero_partition(halfway):
+    (folder := halfway / "out/checkpoint-4/global_step4").mkdir()
+    own, other = (folder / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt" for rank in (0, 1))
+    own.write_bytes(b"a partition")
+    other.touch()
+    train(halfway, term_at=7)
+    assert list(folder.iterdir()) == [own]
 
 
 def test_sigterm_at_one_of_two_ranks(tmp_path, remote):
@@ -198,12 +218,11 @@ def test_a_fork_at_a_new_rate_is_terminated_and_resumes_on_an_empty_disk(tmp_pat
     assert casckpt.Store(remote).info("fork:best").metrics["eval_distance"] == 0
 
 
-def test_a_fork_whose_first_save_was_cut_off_starts_from_its_parent_again(tmp_path):
-    train(tmp_path, term_at=6)
+def test_a_fork_whose_first_save_was_cut_off_starts_from_its_parent_again(halfway, plain):
     forking = dict(options={"name": "fork"}, fork="main:6", learning_rate=3e-2)
-    train(tmp_path, term_at=7, **forking)
-    casckpt.Store(tmp_path / "ckpt").rm("fork:7")
-    again = train(tmp_path, term_at=7, **forking)
+    assert train(halfway, term_at=7, **forking)["weights"] == plain()["weights"]
+    casckpt.Store(halfway / "ckpt").rm("fork:7")
+    again = train(halfway, term_at=7, **forking)
     assert again["options"] == {7: [(pytest.approx(1.5e-2), 0.0)] * 2}
 
 
@@ -212,23 +231,22 @@ def test_a_fork_whose_first_save_was_cut_off_starts_from_its_parent_again(tmp_pa
 )
 def test_an_edited_rate_is_refused_until_the_script_says_whose_counts(tmp_path, edit, rates):
     before = {"bias_rate": 0.1} if "bias_rate" in edit else {}
-    train(tmp_path, term_at=6, **before)
+    train(tmp_path, term_at=1, **before)
     with pytest.raises(casckpt.CasckptError, match=r"built with lr=.*keep_hyperparameters=True.*=False"):
         train(tmp_path, **edit)
-    saved = train(tmp_path, term_at=7, keep_hyperparameters=False, **edit)["options"][7]
-    assert [rate for rate, _ in saved] == pytest.approx([1e-2 * 6 / 12, before.get("bias_rate", 1e-2) * 6 / 12])
-    own = train(tmp_path, term_at=9, keep_hyperparameters=True, **edit)["options"][9]
-    assert [rate for rate, _ in own] == pytest.approx([rate * 4 / 12 for rate in rates])
+    saved = train(tmp_path, term_at=2, keep_hyperparameters=False, **edit)["options"][2]
+    assert [rate for rate, _ in saved] == pytest.approx([1e-2 * 11 / 12, before.get("bias_rate", 1e-2) * 11 / 12])
+    own = train(tmp_path, term_at=4, keep_hyperparameters=True, **edit)["options"][4]
+    assert [rate for rate, _ in own] == pytest.approx([rate * 9 / 12 for rate in rates])
 
 
-def test_a_best_step_that_is_gone_is_refused(tmp_path):
-    train(tmp_path, term_at=6)
-    shutil.rmtree(tmp_path / "out")
-    casckpt.Store(tmp_path / "ckpt").rm(4)
+def test_a_best_step_that_is_gone_is_refused(halfway):
+    shutil.rmtree(halfway / "out")
+    casckpt.Store(halfway / "ckpt").rm(4)
     with pytest.raises(casckpt.NotFoundError, match=r"best step so far, 4.*load_best_model_at_end=False"):
-        train(tmp_path)
-    assert train(tmp_path, term_at=8, load_best_model_at_end=False)["steps"] == [7, 8]
-    assert casckpt.Store(tmp_path / "ckpt").info("trainer-best").step == 8
+        train(halfway)
+    assert train(halfway, term_at=8, load_best_model_at_end=False)["steps"] == [7, 8]
+    assert casckpt.Store(halfway / "ckpt").info("trainer-best").step == 8
 
 
 def test_a_latest_step_with_nan_is_refused(tmp_path):
@@ -239,15 +257,12 @@ def test_a_latest_step_with_nan_is_refused(tmp_path):
     assert train(tmp_path, resume="healthy", **unranked)["steps"] == [3, 4]
 
 
-def test_a_kill_before_the_first_folder_was_stored_starts_from_nothing(tmp_path):
-    train(tmp_path / "plain", stored=False, max_steps=2)
-    assert train(tmp_path, kill_at=1) == warm.KILLED
-    shutil.copytree(tmp_path / "plain/out/checkpoint-2", tmp_path / "out/checkpoint-2")
-    assert train(tmp_path, max_steps=2)["steps"] == [1, 2]
-
-
-def test_a_start_from_nothing_beside_trainers_own_checkpoints_is_refused(tmp_path):
-    train(tmp_path, stored=False, max_steps=2)
+def test_trainers_own_checkpoints_refuse_a_start_from_nothing_but_those_of_a_killed_first_save_do_not(tmp_path):
+    own, killed = tmp_path / "own", tmp_path / "killed"
+    train(own, stored=False, max_steps=2)
+    assert train(killed, kill_at=1) == warm.KILLED
+    shutil.copytree(own / "out/checkpoint-2", killed / "out/checkpoint-2")
+    assert train(killed, max_steps=2)["steps"] == [1, 2]
     with pytest.raises(casckpt.CasckptError, match=r"holds .?checkpoint-2.*another output_dir"):
-        train(tmp_path)
-    assert train(tmp_path, resume=None, start=True, max_steps=4)["steps"] == [3, 4]
+        train(own)
+    assert train(own, resume=None, start=True, max_steps=4)["steps"] == [3, 4]

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import tempfile
 import time
 import warnings
 from datetime import timedelta
@@ -28,6 +29,7 @@ from transformers import (
 
 import casckpt
 from casckpt.integrations.transformers import CasckptCallback
+from tests.helpers.clock import MovableClock
 from tests.helpers.mishaps import around
 from tests.helpers.runs import die
 from tests.helpers.warm import die_once_pushed
@@ -39,18 +41,24 @@ def digest(model):
     return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())).hexdigest()
 
 
+def gpt():
+    return GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0))
+
+
 class Watcher(TrainerCallback):
     """Notes what is on the disk, and interrupts."""
 
     def __init__(self, remote, kill_at, term_at, step_seconds):
         self.remote, self.kill_at, self.term_at, self.step_seconds = remote, kill_at, term_at, step_seconds
+        self.clock = MovableClock().install(pytest.MonkeyPatch()) if step_seconds else None
         self.steps, self.folders, self.digests, self.options = [], {}, {}, {}
 
     def on_step_begin(self, args, state, control, optimizer, **_):
         self.options[state.global_step + 1] = [(each["lr"], each["weight_decay"]) for each in optimizer.param_groups]
         if state.global_step + 1 == self.term_at:
             os.kill(os.getpid(), signal.SIGTERM)
-        time.sleep(self.step_seconds)
+        if self.step_seconds:
+            self.clock.advance(self.step_seconds)
 
     def on_step_end(self, args, state, control, model, **_):
         self.steps.append(state.global_step)
@@ -91,7 +99,7 @@ def train(
     set_seed(0)
     if own_handler:
         signal.signal(signal.SIGTERM, lambda *_: None)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0))
+    model = gpt()
     if peft:
         model = get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM", fan_in_fan_out=True))
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (24, 8))]
@@ -299,3 +307,8 @@ def imitate_two_tpu_ranks(term_at):
         return dict(resumed=resumed, stopped_at=state.global_step)
 
     return _on_two_ranks(as_rank)
+
+
+# The first `save_pretrained` of a process compiles a thousand patterns, which each job would otherwise do again.
+with tempfile.TemporaryDirectory() as _folder:
+    gpt().save_pretrained(_folder)

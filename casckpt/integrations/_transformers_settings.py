@@ -8,7 +8,7 @@ from transformers import TrainingArguments
 from casckpt._base.errors import UsageError
 from casckpt._state.frameworks.torch import options
 from casckpt._state.hyperparameters import Intent, Settings, built_with, differs, edits_apply, plain_settings
-from casckpt.integrations._retuning import Record, Retuning, Tuned
+from casckpt.integrations._retuning import BuiltWith, Optimizers, Retuning
 
 
 class TrainerSettings:
@@ -16,33 +16,36 @@ class TrainerSettings:
 
     def __init__(self, args: TrainingArguments) -> None:
         self._args = args
-        self._tuned = Tuned([], [])
+        self._live = Optimizers([], [])
         self._given: Retuning | None = None
 
     def note_given(self, optimizer: object, scheduler: object) -> None:
-        """For those of `Trainer(optimizers=...)`, which can be seen before they are loaded."""
-        tuned = Tuned([optimizer], [scheduler])
-        tuned.note()
-        self._given = Retuning(tuned) if tuned.schedulers else None
+        """Notes those of `Trainer(optimizers=...)`, which can be seen before they are loaded."""
+        live = Optimizers([optimizer], [scheduler])
+        live.note()
+        self._given = Retuning(live) if live.schedulers else None
 
-    def begin(self, optimizer: object, scheduler: object, resumed: tuple[Intent, Record] | None) -> None:
-        """`resumed` has what the user asked for and the checkpoint's record, unless training starts from nothing."""
-        self._tuned = tuned = Tuned([optimizer], [scheduler])
+    def begin(self, optimizer: object, scheduler: object, resumed: tuple[Intent, BuiltWith] | None) -> None:
+        """Applies or refuses the script's edits, if training has `resumed` from a checkpoint."""
+        self._live = live = Optimizers([optimizer], [scheduler])
         given, self._given = self._given, None
         if not resumed:
-            tuned.note()
+            live.note()
         elif given:
             given.finish(*resumed)
-        elif tuned.optimizers:
-            (inner,) = tuned.optimizers
+        elif live.optimizers:
+            (inner,) = live.optimizers
             built = built_with.get(inner) or self._from_arguments(inner, *resumed)
-            Retuning(tuned, built).finish(*resumed)
+            Retuning(live, built).finish(*resumed)
 
-    def record(self) -> Record:
-        return self._tuned.record() | {"weight_decay": self._args.weight_decay}
+    def built_with(self) -> BuiltWith:
+        return self._live.built_with() | {"weight_decay": self._args.weight_decay}
 
-    def _from_arguments(self, optimizer: Optimizer, intent: Intent, saved: Record) -> list[Settings]:
-        """A group that had the old value of an argument has its new one. The constructor's outlive the loading."""
+    def _from_arguments(self, optimizer: Optimizer, intent: Intent, saved: BuiltWith) -> list[Settings]:
+        """Works out what the groups of a loaded optimizer were built with, from its defaults, which outlive loading.
+
+        A group that had the old value of an argument is taken to have been given the new one.
+        """
         groups = [options.settings(optimizer, group) for group in optimizer.param_groups]
         before: dict[str, Any] = groups[0]
         if saved.get("optimizers"):
@@ -69,7 +72,7 @@ class TrainerSettings:
 
 
 def _followers(groups: list[Settings], name: str, old: object) -> list[int] | None:
-    """The groups that take an option from Trainer's arguments, if that can be told."""
+    """Returns the groups that take an option from Trainer's arguments, if that can be told."""
     same = [index for index, group in enumerate(groups) if name in group and not differs(group[name], old)]
     if name != "weight_decay":
         return same if len(same) == len(groups) else None
