@@ -40,8 +40,12 @@ def test_looking_into_a_crowded_place_takes_few_requests(served):
     assert server.count() <= 11
 
 
-@pytest.mark.parametrize("how", ["anonymous", "read-only"])
-def test_training_goes_on_from_a_remote_that_may_only_be_read(served, how, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("served", "how"),
+    [("s3", "read-only"), ("gs", "anonymous"), ("hub_repo", "read-only"), ("hub_bucket", "anonymous")],
+    indirect=["served"],
+)
+def test_a_remote_that_may_only_be_read_is_resumed_from_and_refused_if_empty(served, how, tmp_path, monkeypatch):
     url, server = served
     save_steps(tmp_path / "first", [1], remotes=[url])
     if how == "anonymous":
