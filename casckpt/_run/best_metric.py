@@ -10,7 +10,7 @@ from casckpt._store.history.commit import Draft
 from casckpt._store.history.retention import Keep
 from casckpt._store.repo.repo import Repository
 
-_SAVES_TO_SPARE, _MOST_NAMED = 2, 20
+_MOST_NAMED = 20
 _SYNONYMS = {
     **dict.fromkeys(["valid", "validation", "eval", "evaluation", "dev"], "val"),
     **{"accuracy": "acc", "perplexity": "ppl", "training": "train"},
@@ -19,55 +19,59 @@ _LIKENESS_OF_A_TYPO = 0.9
 
 
 class MisnamedMetricError(UsageError):
-    """Going on would rotate the best step out."""
+    """A save gives the metric under another name, so going on would rotate the best step out."""
 
 
-class BestMetricWatch:
-    """Watches the saves for the metric of one `Keep(best=...)`."""
+class BestMetricCheck:
+    """Looks in the saves for the metric of one `Keep(best=...)`."""
 
     def __init__(self, keep: Keep, run: str, views: Sequence[Repository]) -> None:
         """The `views` belong to other threads. Only what those have read already is looked at."""
         self.metric, self._run, self._views = str(keep.best), run, views
-        self._saves, self._has_come, self._has_warned = 0, False, False
-        self._others, self._is_watched = set[str](), False
+        self._has_come = self._has_told = self._is_command_line = False
+        self._other_metrics = set[str]()
+        self._saves = 0
         # An evaluator has until rotation takes the first step, and its score comes with the push after that.
-        self._patience = (keep.last or 1) + _SAVES_TO_SPARE
+        self._patience = (keep.last or 1) + 2
 
     def look_alike(self, metrics: dict[str, float]) -> str | None:
-        """The other name under which a save gives the metric, unless that has come under its own."""
+        """Returns the other name under which a save gives the metric, unless that has come under its own."""
         return None if self._has_come or self.metric in metrics else _look_alike(self.metric, metrics)
 
-    def refuse_look_alike(self, draft: Draft) -> None:
+    def refusal(self, draft: Draft) -> MisnamedMetricError | None:
+        """Returns the error for a save that gives a look-alike, unless an evaluator sends the metric itself."""
         if not (given := self.look_alike(draft.metrics)) or self._is_scored():
-            return
-        self._has_warned = True
-        rule = "--keep-best {!r}" if _is_watched(draft) else "Keep(best={!r})"
-        raise MisnamedMetricError(
+            return None
+        self._has_told = True
+        rule = "--keep-best {!r}" if _is_image(draft) else "Keep(best={!r})"
+        return MisnamedMetricError(
             f"step {draft.step} is saved, but with the metric {given!r}, while {rule.format(self.metric)} waits for "
             f"another and would rotate the best step out; write {rule.format(given)}, or rename the metric"
         )
 
-    def saved(self, draft: Draft) -> None:
+    def note_save(self, draft: Draft) -> None:
+        """Notes a save's metrics, and warns if the one that decides is overdue."""
         self._saves += 1
         self._has_come |= self.metric in draft.metrics
-        if not self._has_come and not self._has_warned:
-            self._others.update(draft.metrics)
-            self._is_watched = _is_watched(draft)
+        if not self._has_come and not self._has_told:
+            self._other_metrics.update(draft.metrics)
+            self._is_command_line = _is_image(draft)
         if self._saves >= self._patience:
-            self.conclude()
+            self.warn_if_absent()
 
-    def conclude(self) -> None:
-        """Says once that the rule has had nothing to choose from."""
-        if self._saves and not self._has_come and not self._has_warned and not self._is_scored():
-            self._has_warned = True
-            others = ", ".join(map(repr, sorted(self._others)[:_MOST_NAMED])) or "none"
-            way_out = f"Pass metrics={{{self.metric!r}: ...}}, or have an evaluator call set_metrics"
-            if self._is_watched:
-                way_out = "Give --keep-best one that the trainer logs, or writes as NAME=0.25 in a checkpoint's name"
-            warn(f"no step so far has the metric {self.metric!r}, so none is best yet; they have {others}. {way_out}")
+    def warn_if_absent(self) -> None:
+        """Warns, once, if the rule has had nothing to choose from."""
+        if self._has_come or self._has_told or not self._saves or self._is_scored():
+            return
+        self._has_told = True
+        others = ", ".join(map(repr, sorted(self._other_metrics)[:_MOST_NAMED])) or "none"
+        way_out = f"Pass metrics={{{self.metric!r}: ...}}, or have an evaluator call set_metrics"
+        if self._is_command_line:
+            way_out = "Give --keep-best one that the trainer logs, or writes as NAME=0.25 in a checkpoint's name"
+        warn(f"no step so far has the metric {self.metric!r}, so none is best yet; they have {others}. {way_out}")
 
     def _is_scored(self) -> bool:
-        """Whether an evaluator may have sent the metric. A score that has not been read yet may hold it."""
+        """Tells whether an evaluator may have sent the metric. A score that has not been read yet may hold it."""
         for view in self._views:
             scores = (name for name in view.listing.side.values() if isinstance(name, ScoreName))
             read = (view.cache.parsed.get(name.path) for name in scores if name.run == self._run)
@@ -76,13 +80,13 @@ class BestMetricWatch:
         return False
 
 
-def _is_watched(draft: Draft) -> bool:
-    """Whether it is an image of a folder. Only the command line takes those."""
+def _is_image(draft: Draft) -> bool:
+    """Tells whether it is an image of a folder. Only the command line takes those."""
     return any(file.mtime is not None for file in draft.contents.files[:1])
 
 
 def _look_alike(wanted: str, given: Iterable[str]) -> str | None:
-    """The name that means the same as `wanted`. A training loss is no look-alike of a validation loss."""
+    """Returns the name that means the same as `wanted`. A training loss is no look-alike of a validation loss."""
     words = _words(wanted)
     for name in given:
         other = _words(name)
@@ -95,5 +99,6 @@ def _look_alike(wanted: str, given: Iterable[str]) -> str | None:
 
 
 def _words(name: str) -> list[str]:
+    """Splits a name in any style, such as `valLoss` or `eval/loss`, into words with one spelling each."""
     words = re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name[:200]).lower())
     return [_SYNONYMS.get(word, word) for word in words if word != "epoch"]

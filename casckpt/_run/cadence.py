@@ -11,6 +11,8 @@ Every = int | str | timedelta | None
 
 
 class Cadence:
+    """Tells when something is due again. `every` is a number of steps or a duration; with None it never is."""
+
     def __init__(self, every: Every) -> None:
         self.steps: int | None = None
         self.seconds: float | None = None
@@ -29,11 +31,13 @@ class Cadence:
         return bool(self.steps or self.seconds)
 
     def is_due(self, step: int) -> bool:
-        """Whether the time has passed, or `step` is the first at or past a multiple since `last_step`."""
+        """Tells whether the time has passed, or `step` is the first at or past a multiple since `last_step`."""
         if self.steps:
             before = step - 1 if self.last_step is None or self.last_step > step else self.last_step
             return step // self.steps > before // self.steps
         return self.seconds is not None and clock.monotonic() - self.since >= self.seconds
 
     def restart(self, step: int) -> None:
-        self.since, self.last_step = clock.monotonic(), step
+        """Counts anew from now, and from this step."""
+        self.since = clock.monotonic()
+        self.last_step = step

@@ -16,7 +16,7 @@ class _Absent:
 
 
 def _fields(config: Tree, other: Tree) -> dict[Path, object]:
-    """Its values by path. An empty list or dict counts as one, unless the other config has put something in it."""
+    """Returns its values by path. An empty list or dict counts as one, unless the other config has filled it."""
     filled = {path[:length] for path, _ in leaves(other) for length in range(len(path))}
     filled |= {path[:length] for path, _ in _empty_containers(other) for length in range(len(path))}
     return dict(leaves(config)) | {path: empty for path, empty in _empty_containers(config) if path not in filled}
@@ -56,7 +56,7 @@ def require_same_run(run: str, saved: Tree, current: Tree) -> None:
 
 
 def _changes(saved: Tree, current: Tree, allowed: Selection | None) -> dict[str, str]:
-    """By field. Where either side has no config, there is nothing to compare."""
+    """Describes each field that differs. Where either side has no config, there is nothing to compare."""
     if saved is None or current is None:
         return {}
     before, after, absent = _fields(saved, current), _fields(current, saved), _Absent()

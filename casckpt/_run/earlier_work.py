@@ -43,7 +43,7 @@ def refuse_earlier_work(repo: Repository, known_urls: Collection[str]) -> None:
 
 
 def _refuse_packs_without_steps(repo: Repository) -> None:
-    """A first save or push that was cut off leaves its lease or a heartbeat beside its packs. A copy does not."""
+    """Refuses a half-copied store. A first save that was cut off differs by the lease or heartbeat that it left."""
     repo.refresh(manifests=False)
     if not (packs := repo.index.packs.keys() - repo.index.tombstoned):
         return

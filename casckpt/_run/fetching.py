@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from operator import itemgetter
 
 from casckpt._base.errors import CasckptError, DamagedError, NoSpaceError, UnreachableError, warn
 from casckpt._distributed.coordinator import Restorers
@@ -28,8 +27,10 @@ class StepFetcher:
     def __init__(self, finder: Finder, rotation: Rotation, restorers: Restorers, *, pulls: bool) -> None:
         """With `pulls`, a remote's step is also copied into the local store."""
         self._finder, self._rotation, self._restorers, self._pulls = finder, rotation, restorers, pulls
-        self.source, self.received = finder.local, 0
-        """The store that most of the step came from, and the bytes that it gave."""
+        self.source = finder.local
+        """The store that most of the step came from."""
+        self.received = 0
+        """The bytes that it gave."""
 
     def fetch(self, checkpoint: Checkpoint) -> Record:
         """Reads and checks all that the state needs. If the exact step is lost, a rounded copy does, with a warning."""
@@ -81,12 +82,14 @@ class StepFetcher:
             self._fetch_and_pull(copy, others)
         else:
             self._restorers.fetch(copy)
-        self.received, self.source = max(((r.received - size, r) for r, size in before.items()), key=itemgetter(0))
+        self.source = max(before, key=lambda repo: repo.received - before[repo])
+        self.received = self.source.received - before[self.source]
         return record
 
     def _fetch_and_pull(self, copy: Copy, others: list[Copy]) -> None:
         """Keeps each chunk on the disk as it is read for the state, and then pulls whatever the state did not need."""
-        finder, is_whole_here = self._finder, self._restorers.nodes == 1 and not copy.repo.root(copy.name)
+        finder = self._finder
+        is_whole_here = self._restorers.nodes == 1 and not copy.repo.root(copy.name)
         try:
             with keeping(finder.local, copy) if is_whole_here else nullcontext() as keeper:
                 finder.keeper = keeper
@@ -119,10 +122,9 @@ class StepFetcher:
 
         Returns it with its new copy. If that fails, the parts serve as far as the ranks are where they were.
         """
-        views = {source.uploader.destination: view for source, view in self._finder.views.items() if source.uploader}
-        for sync in sorted(
-            (sync for sync in views if sync.coordinator.takes_whole_steps), key=lambda sync: sync.rounds
-        ):
+        views = {source.sync: view for source, view in self._finder.views.items() if source.sync}
+        takers = [sync for sync in views if not sync.reduction.only]
+        for sync in sorted(takers, key=lambda sync: bool(sync.reduction.precision)):
             try:
                 sync.push_through(views[sync], Checkpoint(checkpoint.variants[0]))
                 there = History.listed(views[sync], checkpoint.run).with_id(checkpoint.id)

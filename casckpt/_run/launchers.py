@@ -17,16 +17,37 @@ _TORCHRUN_GRACE = 30
 _SHARE_OF_GRACE = 0.8
 
 
-def ray_notice() -> object:
-    """Returns Ray Train's latest notice that a node of this job is to be pre-empted, or None.
+class RayNotices:
+    """Ray Train's notices that a node of this job is to be pre-empted.
 
     Its public `get_preemption_info` is a barrier of all its workers, and they need not all have this run.
     """
-    context = getattr(sys.modules.get("ray.train.v2._internal.execution.context"), "_train_context", None)
-    return getattr(getattr(context, "preemption_context", None), "preemption_info", None)
+
+    def __init__(self, context_module: object) -> None:
+        self._module = context_module
+        self._taken: object = None
+
+    def has_new(self) -> bool:
+        """Tells whether there is a notice that no save has answered yet."""
+        return self._latest() not in (None, self._taken)
+
+    def take_new(self) -> bool:
+        """Does the same, for the save that answers it."""
+        earlier, self._taken = self._taken, self._latest()
+        return self._taken not in (None, earlier)
+
+    def _latest(self) -> object:
+        context = getattr(self._module, "_train_context", None)
+        return getattr(getattr(context, "preemption_context", None), "preemption_info", None)
 
 
-def _torchrun_grace() -> int | None:
+def ray_notices() -> RayNotices | None:
+    """Returns the notices for this process, or None if it does not use Ray Train."""
+    module = sys.modules.get("ray.train.v2._internal.execution.context")
+    return RayNotices(module) if module else None
+
+
+def torchrun_grace() -> int | None:
     """Returns the seconds between torchrun's SIGTERM and its SIGKILL, or None under another launcher."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
@@ -39,11 +60,8 @@ def _torchrun_grace() -> int | None:
 
 
 @contextmanager
-def timed_against_grace(url: str) -> Iterator[None]:
+def timed_against_grace(url: str, grace: int) -> Iterator[None]:
     """Warns if writing a step to that store takes so long that torchrun would kill a last one before its end."""
-    if (grace := _torchrun_grace()) is None:
-        yield
-        return
     timer = threading.Timer(_SHARE_OF_GRACE * grace, _warn_once, (url, grace))
     timer.daemon = True
     with suppress(RuntimeError):  # An interpreter that is exiting starts no thread.

@@ -57,7 +57,7 @@ def enter(phase: Phase) -> None:
 
 
 def _overlook_dead_workers() -> None:
-    """Workers from before the first run have died of the same signal, and torch would raise wherever training is."""
+    """Keeps torch from raising, wherever training is, for older workers that have died of the same signal."""
     number = getattr(signal, "SIGCHLD", None)
     if number and getattr(signal.getsignal(number), "__module__", None) == _TORCH_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
@@ -92,7 +92,7 @@ def _is_loader_loop(target: object) -> bool:
 
 
 def _work(loop: Callable[..., None], phase: Any, *arguments: Any, **options: Any) -> None:
-    """Runs in the worker, in place of its `loop`."""
+    """Runs a worker's `loop`, with handlers that let it outlive the signals."""
     # The loop begins by setting torch's handlers, which would replace these.
     torch_signals = importlib.import_module(_TORCH_SIGNALS)
     torch_signals._set_worker_signal_handlers()
@@ -109,6 +109,7 @@ def _work(loop: Callable[..., None], phase: Any, *arguments: Any, **options: Any
 
 
 def _outlast_last_save(arrivals: int, phase: Any) -> None:
+    """Ends the worker after SIGTERM, once its parent has no more use for it."""
     while os.read(arrivals, 1)[0] != signal.SIGTERM:
         pass
     parent, deadline = multiprocessing.parent_process(), clock.monotonic() + _PATIENCE

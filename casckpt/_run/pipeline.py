@@ -1,97 +1,118 @@
 """What follows once `save` has taken a step: it is written and offered to the uploaders, and the store is rotated."""
 
 import math
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
 
 from casckpt._base.clock import clock
-from casckpt._base.errors import CasckptError, warn_from_thread
+from casckpt._base.errors import CasckptError, as_casckpt_error, warn_from_thread
 from casckpt._base.interpreter import call_at_exit, cancel_at_exit
+from casckpt._base.pool import Pool
 from casckpt._base.system import after_fork_in_child
 from casckpt._distributed.connection import LostRankError
 from casckpt._distributed.coordinator import Coordinator, PushStatus
 from casckpt._format.contents import Contents
 from casckpt._format.record import Record
 from casckpt._run.finder import Finder
-from casckpt._run.launchers import timed_against_grace
-from casckpt._run.push.uploads import Uploads
+from casckpt._run.push.uploader import Uploader
+from casckpt._run.push.uploads import await_deliveries, objections_to_end
 from casckpt._run.rotation import Rotation
-from casckpt._run.save_thread import SaveThread
 from casckpt._run.schedule import Schedule
-from casckpt._state import Stager
+from casckpt._state import Capture, Stager
 from casckpt._store.copy.mending import Mender, StepInMemory
 from casckpt._store.history.commit import Draft, Lineage
 from casckpt._store.history.retention import Keep
 from casckpt._store.repo.bases import Bases
 from casckpt._store.repo.kept import KeptChunks
-from casckpt._store.repo.repo import Repository
 
 _LAST_COLLECTION_PATIENCE = 2.0
 
 _unclosed: set["SavePipeline"] = set()
-"""Of this process, whether or not the program still refers to them."""
+"""The pipelines of this process that may still write, whether or not the program refers to them."""
 after_fork_in_child(_unclosed.clear)
 
 
 class SavePipeline:
-    """The background work of one run, and the life of its threads. It outlives a run that is dropped unclosed."""
+    """Does the background work of one run in one thread, in order. It outlives a run that is dropped unclosed.
+
+    The local store belongs to that thread, other than between a `drain` and the next `submit`.
+    """
 
     def __init__(
         self,
-        repo: Repository,
+        finder: Finder,
         run: str,
         keep: Keep | None,
-        uploads: Uploads,
+        uploaders: Sequence[Uploader],
         coordinator: Coordinator,
         schedule: Schedule,
-        finder: Finder,
     ) -> None:
-        self.repo, self.run, self.uploads, self.coordinator, self.schedule = repo, run, uploads, coordinator, schedule
-        self.rotation = Rotation(repo, run, keep, uploads, coordinator, self.is_ending)
-        self.thread, self.stager = SaveThread(repo.url), Stager(repo.workers)
+        self.repo, self.run, self.uploaders = finder.local, run, uploaders
+        self._finder, self.coordinator, self._schedule = finder, coordinator, schedule
+        self.rotation = Rotation(self.repo, run, keep, uploaders, coordinator)
         self.lineage: Lineage | None = None
+        """On the first rank, what the next step follows from."""
         self.bases = Bases(keeps_everything=keep is None, kept=KeptChunks())
         self.latest: Record | None = None
         """The newest step that this process answers for."""
-        self.last_step: StepInMemory | None = None
-        self._mender, self._finder = Mender(repo, run), finder
         self.has_saved = self.is_parked = False
-        self._durations: deque[float] = deque(maxlen=5)
-        self._last_status: PushStatus | None = None
+        self._offered: Record | None = None
+        """The latest step, once every uploader has heard of it."""
+        self._thread, self._stager, self._mender = Pool(1), Stager(self.repo.workers), Mender(self.repo, run)
+        self._last_step: StepInMemory | None = None
+        self._step: int | None = None
+        self._writing: Future[None] | None = None
+        """The background write of that step, until its outcome has been taken."""
+        self._is_queued = False
+        self._final_status: PushStatus | None = None
+
+    # A save.
+
+    def prepare(self, nbytes: int, pinned: bool, replicated: int) -> None:
+        """Has the memory for the first snapshot made ready in the background."""
+        self._thread.submit(self._stager.prepare, nbytes, pinned, replicated)
+
+    def copy_tensors(self, live: Capture | None) -> bool:
+        """Copies live tensors over the last snapshot, which has to be written by now. Returns whether they fit."""
+        self._last_step = None
+        return bool(live and self._stager.stage(live))
 
     def submit(self, draft: Draft, *, sharded: bool, final: bool) -> None:
         """Writes, pushes and rotates. Only a snapshot goes to the background, as live tensors may change."""
         write = partial(self._write, draft, sharded, clock.monotonic())
         if draft.is_snapshot:
-            self.thread.submit_write(draft.step, write)
-            self.thread.submit(partial(self._push_and_rotate, final=final))
+            # Recorded before it is queued, so that even after Ctrl-C the next save leaves its memory alone.
+            self._step, self._is_queued, self._writing = draft.step, False, Future()
+            self._thread.submit(_warning_of_failure, write, future=self._writing)
+            self._is_queued = True
+            self._thread.submit(self._push_and_rotate, final)
         else:
-            self.thread.drain()
+            self.drain()
             write()
-            self._push_and_rotate(final=final)
+            self._push_and_rotate(final)
 
     def _write(self, draft: Draft, sharded: bool, started: float) -> None:
+        is_leader = not self.coordinator.rank
         try:
-            with timed_against_grace(self.repo.url):
-                stored = self._save(draft, sharded)
+            with self._schedule.checking_grace(self.repo.url):
+                stored = self._commit(draft, sharded)
             self.bases.follow(stored)
-            if sharded or not self.coordinator.rank:
-                self.last_step = StepInMemory.of(draft, None if sharded else stored, self.latest)
+            if sharded or is_leader:
+                self._last_step = StepInMemory.of(draft, None if sharded else stored, self.latest)
         except Exception as error:
-            if not self.coordinator.rank:
+            if is_leader:
                 self.repo.events.failed(draft.step, self.repo.url, started, "", error)
             raise
         finally:
             if draft.files:
                 draft.files.close()
-        self._durations.append(clock.monotonic() - started)
-        if self.latest and not self.coordinator.rank:
+        self._schedule.save_seconds.append(clock.monotonic() - started)
+        if self.latest and is_leader:
             self.repo.announce("saved", draft.step, self.latest.added_size, started)
 
-    def _save(self, draft: Draft, sharded: bool) -> Contents:
-        """Collective. Returns what this rank's next save can build on."""
+    def _commit(self, draft: Draft, sharded: bool) -> Contents:
+        """Stores the step, on all ranks together. Returns what this rank's next save can build on."""
         lineage = self.lineage
         previous = lineage.last if lineage and lineage.last and lineage.last.run == self.run else None
         try:
@@ -104,9 +125,9 @@ class SavePipeline:
             self.latest, self.has_saved = lineage.last, True
         return stored
 
-    def _push_and_rotate(self, *, final: bool) -> None:
+    def _push_and_rotate(self, final: bool) -> None:
         try:
-            if self.uploads.offered is not self.latest:
+            if self._offered is not self.latest:
                 self.offer(final=final)
             if self.latest and self.rotation.is_due:
                 self._mender.mend()
@@ -115,165 +136,218 @@ class SavePipeline:
             warn_from_thread(f"steps in {self.repo.url} could not be queued for pushing or rotated: {error}")
 
     def offer(self, *, final: bool) -> None:
-        """Tells the uploaders of the latest step. If that fails, the next wait tries again."""
-        if not self.latest or self.latest.interim or not self.uploads.active:
-            self.uploads.offered = self.latest
-            return
-        self.uploads.offered = None
-        if final:  # Another process may have tagged a step since the last save.
-            self.repo.refresh(packs=False, run=self.run)
-        self.uploads.offer(self.rotation.history(), self.latest, final=final)
-
-    def is_ending(self) -> bool:
-        """Whether the next save is the last, after SIGTERM or before the time limit."""
-        return self.schedule.is_ending(self._seconds_per_save)
-
-    def _seconds_per_save(self) -> float | None:
-        own, push = list(self._durations), self.uploads.longest_push()
-        return max(own) + push if own and push is not None else None
+        """Tells the uploaders of the latest step. A `final` one goes at once. If this fails, a wait tries again."""
+        if self.latest and not self.latest.interim and self.uploaders:
+            self._offered = None
+            if final:  # Another process may have tagged a step since the last save.
+                self.repo.refresh(packs=False, run=self.run)
+            for uploader in self.uploaders:
+                uploader.backlog.offer(self.rotation.history(), self.latest, final=final)
+                if final:
+                    uploader.hurry()
+        self._offered = self.latest
 
     def push_status(self) -> PushStatus:
-        return self._last_status or self.uploads.status(self.latest)
+        """Returns how far the required remotes have got, for the other ranks. Any thread may ask."""
+        latest = self.latest
+        is_offered = self._offered is latest
+        unfinished = [state for uploader in self.uploaders if uploader.required and (state := uploader.unfinished())]
+        done = latest.sequence if latest and is_offered and not unfinished else 0
+        return self._final_status or PushStatus(done, *max(unfinished, default=("", 0)))
 
-    def finish(self, deadline: float, *, is_closing: bool) -> None:
-        """Awaits the write, the pushes and the rotation. Each is tried even if one before failed; all are named."""
-        self.thread.drain(deadline)
-        errors: list[CasckptError] = []
-        is_withheld = bool(self.latest and self.latest.interim)  # Then a remote may have nothing yet to check.
-        is_last = is_closing and self.has_saved and not self.is_parked and not is_withheld
-        with _collecting(errors):
-            self.thread.await_write()
-        if is_last or self.uploads.offered is not self.latest:
-            with _collecting(errors):
-                self.offer(final=is_last)
-        is_late = is_closing and self.schedule.deadline <= clock.monotonic()  # Before the check uses up the time.
-        with _collecting(errors):
-            self._mend(deadline, is_closing)
-        if not is_closing:  # At the end, the other ranks hear the outcome from the first.
-            with _collecting(errors):
-                self.coordinator.await_pushes(deadline)
-        limit = self.schedule.deadline if is_closing else None
-        is_done = is_last and not self.is_ending()
-        errors += self.uploads.wait(deadline, limit=limit, is_late=is_late, is_last=is_last, is_done=is_done)
-        # A step that could not be offered is not owed to a remote yet, and must not be rotated away.
-        if self.latest and self.rotation.is_due and self.uploads.offered is self.latest and not self.is_parked:
-            patience = min(_LAST_COLLECTION_PATIENCE, deadline - clock.monotonic()) if is_closing else 0
-            with _collecting(errors, f"old steps could not be rotated out of {self.repo.url}: "):
-                self.rotation.prune(self.latest, max(0, patience))
-        with _collecting(errors):
-            if loss := self._mender.loss(self.rotation.keep, is_final=is_closing):
-                raise loss
-        self.repo.events.flush(min(deadline, self.schedule.deadline))
-        if errors:
-            raise errors[0] if len(errors) == 1 else type(errors[0])("; ".join(map(str, errors)))
+    # Waiting.
 
-    def _mend(self, deadline: float, is_closing: bool) -> None:
-        """Repairs the local steps from the remotes. At the end, it first checks all of the last step."""
-        if is_closing and self.last_step:
-            in_time = min(deadline, self.schedule.deadline)
-            if not self._mender.check(self.bases, in_time, is_leader=not self.coordinator.rank):
-                self.last_step.store_again(self.repo, self.run)
-        if self.has_saved or self.last_step:  # Only the rank that saved a shard finds rot in it.
-            self._mender.mend(self._finder.views_until(deadline), again=True)
+    def await_write(self) -> None:
+        """Waits until the snapshot's memory is free, and raises if its step was not stored."""
+        if not (writing := self._writing):
+            return
+        was_never_queued = not self._is_queued and writing.cancel()
+        error = None if was_never_queued else writing.exception()
+        self._writing = None
+        if isinstance(error, CasckptError):
+            raise error
+        if error:
+            raise CasckptError(f"step {self._step} was not saved: {as_casckpt_error(error)}") from error
 
-    def finish_and_stop(self, deadline: float) -> None:
+    def drain(self, deadline: float = math.inf) -> None:
+        """Waits until the thread has done all its work. A failed write is left for `await_write` to raise."""
+        if not self._thread.wait_until_idle(None if deadline == math.inf else max(0.01, deadline - clock.monotonic())):
+            raise CasckptError(f"step {self._step} is still being saved to {self.repo.url}; wait longer")
+
+    def wait(self, deadline: float) -> None:
+        """Waits until the saves are written, pushed and rotated, and raises for all that is not."""
+        self.drain(deadline)
+        _attempt_each(
+            self.await_write,
+            self._offer_if_missed,
+            lambda: self._mend(deadline),
+            lambda: self.coordinator.await_pushes(deadline),
+            lambda: _raise_together(await_deliveries(self.uploaders, deadline) if self.uploaders else []),
+            lambda: self._rotate(patience=0),
+            lambda: self._require_mended(is_final=False),
+            lambda: self.repo.events.flush(min(deadline, self._schedule.deadline)),
+        )
+
+    def close(self, deadline: float) -> None:
+        """Does the same as `wait`, and then stops. It also checks the last step, and pushes it whatever the cadence."""
+        schedule = self._schedule
         try:
-            self.finish(deadline, is_closing=True)
+            self.drain(deadline)
+            # If the latest step is withheld from the remotes, they may have nothing yet to check.
+            is_last = self.has_saved and not self.is_parked and not (self.latest and self.latest.interim)
+            # A job that has outlived its limit was not bound by it. This is asked before the check uses up the time.
+            is_late = schedule.deadline <= clock.monotonic()
+
+            def await_last_pushes() -> None:
+                until = deadline if is_late else min(deadline, schedule.deadline)
+                failures = await_deliveries(self.uploaders, until, recheck=is_last, retry=True, is_late=is_late)
+                if is_last and not schedule.is_ending():
+                    failures += objections_to_end(self.uploaders)
+                _raise_together(failures)
+
+            _attempt_each(
+                self.await_write,
+                partial(self.offer, final=True) if is_last else self._offer_if_missed,
+                lambda: self._check_last_step(min(deadline, schedule.deadline)),
+                lambda: self._mend(deadline),
+                await_last_pushes,
+                lambda: self._rotate(patience=min(_LAST_COLLECTION_PATIENCE, max(0, deadline - clock.monotonic()))),
+                lambda: self._require_mended(is_final=True),
+                lambda: self.repo.events.flush(min(deadline, schedule.deadline)),
+            )
         finally:
             self.stop()
 
-    def _close_at_exit(self) -> None:
-        self.finish_and_stop(math.inf)
-        self.schedule.signal.finish()
+    def _offer_if_missed(self) -> None:
+        if self._offered is not self.latest:
+            self.offer(final=False)
+
+    def _check_last_step(self, deadline: float) -> None:
+        """Checks every stored byte of the last step, and stores from memory again what has rotted."""
+        if self._last_step and not self._mender.check(self.bases, deadline, is_leader=not self.coordinator.rank):
+            self._last_step.store_again(self.repo, self.run)
+
+    def _mend(self, deadline: float) -> None:
+        """Repairs the local steps in which damage has been found, also from the remotes."""
+        if self.has_saved or self._last_step:  # Only the rank that saved a shard finds rot in it.
+            self._mender.mend(self._finder.views_until(deadline) if self._finder.sources else [], again=True)
+
+    def _require_mended(self, *, is_final: bool) -> None:
+        if loss := self._mender.loss(self.rotation.keep, is_final=is_final):
+            raise loss
+
+    def _rotate(self, patience: float) -> None:
+        # A step that could not be offered is not owed to a remote yet, and must not be rotated away.
+        if self.latest and self.rotation.is_due and self._offered is self.latest and not self.is_parked:
+            try:
+                self.rotation.prune(self.latest, patience)
+            except CasckptError as error:
+                raise type(error)(f"old steps could not be rotated out of {self.repo.url}: {error}") from error
+
+    # The life of its threads.
 
     def start(self) -> None:
         """Starts the threads. It may be called again, also after another run has taken over."""
         _unclosed.add(self)
         if self.is_parked:
-            self.thread.drain()
-            self.uploads.offered = None if self.has_saved else self.latest
-        self._last_status = None
+            self.drain()
+            self._offered = None if self.has_saved else self.latest
+        self._final_status = None
         self.repo.start()
         self.repo.events.start()
-        self.thread.start()
-        self.uploads.start()
+        self._thread.start()
+        for uploader in self.uploaders:
+            uploader.start()
         call_at_exit(self._close_at_exit)
         self.is_parked = False
-
-    def park(self) -> None:
-        """Lets the saves and pushes end by themselves, and then the threads."""
-
-        def wind_down() -> None:
-            try:
-                if self.has_saved:
-                    self.offer(final=True)
-            finally:
-                self._release()
-
-        self.schedule.signal.stop_watching()
-        if not self.is_parked:
-            self.is_parked = True
-            self.thread.submit(wind_down)
-            self.thread.close()
 
     def stop(self) -> None:
         """Ends the threads without waiting. A write that is under way keeps its memory and threads until it ends."""
         cancel_at_exit(self._close_at_exit)
-        self._last_status = self.push_status()._replace(is_final=True)
+        self._final_status = self.push_status()._replace(is_final=True)
         self.has_saved = False
         if not self.is_parked:
             self.is_parked = True
-            if self.thread.becomes_idle(0.1):
+            if self._thread.wait_until_idle(0.1):
                 self._release()
             else:
-                self.thread.submit(self._release)
-            self.thread.close()
-        for uploader in self.uploads.active:
+                self._thread.submit(self._release)
+            self._thread.close()
+        for uploader in self.uploaders:
             uploader.backlog.give_up()
         self.repo.events.close()
-
-    def _release(self) -> None:
-        self.uploads.park()
-        self.last_step, self.bases.kept = None, KeptChunks()
-        self.stager.release()
-        self.repo.close()
-
-    def take_over(self) -> None:
-        """Waits for the saves of an earlier pipeline of this run, and pushes what it still owed.
-
-        A notebook cell that is run again leaves one behind, which may be alive in a traceback and may be used again.
-        """
-        own_urls = {uploader.url for uploader in self.uploads.active}
-        for other in list(_unclosed):
-            if other is self or (other.repo.url, other.run) != (self.repo.url, self.run):
-                continue
-            other.park()
-            other.thread.drain()
-            shared = [uploader for uploader in other.uploads.active if uploader.url in own_urls]
-            if any(uploader.backlog.owed for uploader in shared):
-                self.thread.drain()
-                self.latest = other.latest
-                self.offer(final=True)
-            for uploader in shared:
-                uploader.backlog.give_up()
-            if shared == other.uploads.active:
-                cancel_at_exit(other._close_at_exit)
-            _unclosed.discard(other)
 
     def forget(self) -> None:
         """Notes that its work is done, so that a later run need not take over from it."""
         _unclosed.discard(self)
 
-    def let_go(self) -> None:
-        """For a run that the program has dropped without closing it. Its saves still land, at the latest on exit."""
-        if self in _unclosed:  # Not in a forked child.
-            self.park()
-            self._finder.close()
+    def park(self) -> None:
+        """Lets the saves and pushes end by themselves, at the latest when the program exits, and then the threads."""
+        if self not in _unclosed:  # Then this is a forked child.
+            return
+        self._schedule.signal.stop_watching()
+        if not self.is_parked:
+            self.is_parked = True
+            self._thread.submit(lambda: self.offer(final=True) if self.has_saved else None)
+            self._thread.submit(self._release)
+            self._thread.close()
+        self._finder.close()
+
+    def take_over(self) -> None:
+        """Waits for the saves of this run's earlier pipelines, and for its own. It pushes what those still owed.
+
+        A notebook cell that is run again leaves one behind, which may be alive in a traceback and may be used again.
+        """
+        own_urls = {uploader.url for uploader in self.uploaders}
+        self.drain()
+        for other in list(_unclosed):
+            if other is self or (other.repo.url, other.run) != (self.repo.url, self.run):
+                continue
+            other.park()
+            other.drain()
+            shared = [uploader for uploader in other.uploaders if uploader.url in own_urls]
+            if any(uploader.backlog.owed for uploader in shared):
+                self.latest = other.latest
+                self.offer(final=True)
+            for uploader in shared:
+                uploader.backlog.give_up()
+            if len(shared) == len(other.uploaders):
+                cancel_at_exit(other._close_at_exit)
+            other.forget()
+
+    def _release(self) -> None:
+        for uploader in self.uploaders:
+            uploader.park()
+        self._last_step = None
+        self.bases.kept = KeptChunks()
+        self._stager.release()
+        self.repo.close()
+
+    def _close_at_exit(self) -> None:
+        self.close(math.inf)
+        self._schedule.signal.finish()
 
 
-@contextmanager
-def _collecting(errors: list[CasckptError], prefix: str = "") -> Iterator[None]:
+def _warning_of_failure(write: Callable[[], None]) -> None:
+    """Warns at once if the write fails, since the next call, which raises the error, may be many minutes away."""
     try:
-        yield
+        write()
     except CasckptError as error:
-        errors.append(type(error)(f"{prefix}{error}") if prefix else error)
+        warn_from_thread(str(error))
+        raise
+
+
+def _attempt_each(*steps: Callable[[], None]) -> None:
+    """Calls each step even if one before it has failed, and then raises for all that did."""
+    errors = []
+    for step in steps:
+        try:
+            step()
+        except CasckptError as error:
+            errors.append(error)
+    _raise_together(errors)
+
+
+def _raise_together(errors: list[CasckptError]) -> None:
+    if errors:
+        raise errors[0] if len(errors) == 1 else type(errors[0])("; ".join(map(str, errors)))

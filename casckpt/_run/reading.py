@@ -40,18 +40,22 @@ class RunReader:
         self._pipeline, self._finder, self._pid = pipeline, finder, os.getpid()
 
     def load(self, ref: Ref, only: Patterns | None = None) -> Any:
+        """Returns a step's tree, or those paths of it."""
         selection = None if only is None else Selection(only)
         choose = partial(resolve_for_loading, only=selection)
         return self.read(ref, lambda _, found: loading.load(found, selection), choose)
 
     def info(self, ref: Ref = "latest") -> StepInfo:
+        """Returns a step's details."""
         return self.read(ref, lambda history, found: describe_with_config(history, found, self._pipeline.repo))
 
     def restore_files(self, out: Location, ref: Ref, *, overwrite: bool = False) -> None:
+        """Writes this rank's files of a step into a folder."""
         rank, ranks = self._pipeline.coordinator.rank, self._pipeline.coordinator.size
         self.read(ref, lambda _, found: loading.restore_files(found, out, overwrite, rank=rank, ranks=ranks), _loadable)
 
     def steps(self) -> list[int]:
+        """Returns the steps in the local store, oldest save first."""
         with self._stores() as finder:
             return [checkpoint.step for checkpoint in settled_history(finder.local, self._pipeline.run).standing]
 
@@ -71,10 +75,11 @@ class RunReader:
 
     @contextmanager
     def _stores(self) -> Iterator[Finder]:
+        """Gives a finder whose local store no other thread is using."""
         pipeline, finder, repo = self._pipeline, self._finder, self._pipeline.repo
         repo.events.refuse_reentry()
         if self._pid == os.getpid():
-            pipeline.thread.drain()
+            pipeline.drain()
         else:
             # The fork may have come in the middle of a save, whose threads and half-made changes stayed behind.
             finder = Finder(Repository(open_backend(repo.url), repo.threads), finder.sources, math.inf)

@@ -1,16 +1,14 @@
 """Rotates a run's local store, sparing the steps that a remote or an evaluator still needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar
 
 from casckpt._base.clock import clock
-from casckpt._base.errors import CasckptError, NoSpaceError
+from casckpt._base.errors import CasckptError, NoSpaceError, warn_from_thread
 from casckpt._distributed.coordinator import Coordinator
 from casckpt._format.record import Record
-from casckpt._run.push.sync import warn_if_diverged
-from casckpt._run.push.uploads import Uploads
+from casckpt._run.push.uploader import Uploader
 from casckpt._store.gc.collector import Collector
 from casckpt._store.gc.parts import prune_companion_run
 from casckpt._store.gc.prune import prune
@@ -27,32 +25,28 @@ class Rotation:
     """Applies a run's policy after each save, and makes room when the disk is full."""
 
     def __init__(
-        self,
-        repo: Repository,
-        run: str,
-        keep: Keep | None,
-        uploads: Uploads,
-        coordinator: Coordinator,
-        is_ending: Callable[[], bool],
+        self, repo: Repository, run: str, keep: Keep | None, uploaders: Sequence[Uploader], coordinator: Coordinator
     ) -> None:
-        """Once the job `is_ending`, no step waits for a slow remote."""
         self.keep = keep
         self.is_due = False
         """Whether a step was saved since the last prune, or one was spared for now."""
-        self._repo, self._uploads, self._coordinator, self._is_ending = repo, uploads, coordinator, is_ending
-        self._collector, self._history = Collector(repo), History(run)
+        self._repo, self._uploaders, self._coordinator = repo, uploaders, coordinator
+        self._history = History(run)
+        self._collector = Collector(repo)
         self._collector.expects_garbage = True  # A killed process may have left some.
 
     def history(self) -> History:
-        """The run's local steps, as of the last listing."""
+        """Returns the run's local steps, as of the last listing."""
         self._history = self._history.updated(self._repo)
         return self._history
 
     def prune(self, latest: Record, patience: float = 0) -> None:
-        policy, started = self._policy(latest), clock.monotonic()
+        """Removes the steps that the policy gives up. Their space waits for other writers, `patience` seconds here."""
+        started = clock.monotonic()
+        policy = self._policy(latest)
         try:
-            self._history = prune(self._collector, self._history, policy, report=self._give_up, patience=patience)
-            self.prune_parts()
+            self._history = prune(self._collector, self._history, policy, report=self._release, patience=patience)
+            self._prune_parts()
         except Exception as error:
             self._repo.events.failed(None, self._repo.url, started, "old steps were not rotated out: ", error)
             raise
@@ -61,86 +55,86 @@ class Rotation:
         warn_if_diverged(self._history, latest, self._repo.url)
 
     def with_room(self, write: Callable[[], T], latest: Record | None) -> T:
-        """Collective. Does `write`, while rank 0 makes room as needed. If it fails, what it has put is freed."""
+        """Calls `write` on all ranks until it fits on the disk. If it fails, what it has put is freed.
+
+        `latest` is the step that training goes on from, if that is this run's.
+        """
         if self._coordinator.rank:
             return self._write_until_it_fits(write, latest)
-        collector = self._collector
-        had_garbage, collector.expects_garbage = collector.expects_garbage, True
+        had_garbage = self._collector.expects_garbage
+        self._collector.expects_garbage = True
         try:
             result = self._write_until_it_fits(write, latest)
         except CasckptError:
             with suppress(CasckptError):  # The write's own error is the one to report.
-                prune(collector, self._history)
-                self.prune_parts()
+                prune(self._collector, self._history)
+                self._prune_parts()
             raise
-        collector.expects_garbage, self.is_due = had_garbage, True
+        self._collector.expects_garbage = had_garbage
+        self.is_due = True
         return result
 
+    def make_room(self, latest: Record | None = None) -> None:
+        """Frees what it can. Without `latest`, the step that training goes on from, no step is removed."""
+        make_room(self._collector, self._history.run, self._policy(latest) if latest else None, self._release)
+        with suppress(CasckptError):  # The write's own error is the one to report.
+            self._prune_parts()
+
     def _write_until_it_fits(self, write: Callable[[], T], latest: Record | None) -> T:
-        """On a full disk, what the policy has given up goes first, and then, one by one, what only a remote wants."""
-        released: set[CheckpointId] = set()
-
-        def free_more(is_first: bool) -> bool:
-            if is_worth_trying := is_first or bool(latest and self._release_oldest(latest, released)):
-                self.make_room(latest)
-            return is_worth_trying
-
-        is_first = True
+        rounds = self._free_in_rounds(latest)
         while True:
             try:
                 return write()
             except NoSpaceError:
-                if not self._coordinator.decide(partial(free_more, is_first)):
+                if not self._coordinator.decide(lambda: next(rounds, False)):
                     raise
-            is_first = False
 
-    def make_room(self, latest: Record | None = None) -> None:
-        """Frees what it can. Without `latest`, the step that training goes on from, no step is removed."""
-        make_room(self._collector, self._history.run, self._policy(latest) if latest else None, self._give_up)
-        with suppress(CasckptError):  # The write's own error is the one to report.
-            self.prune_parts()
+    def _free_in_rounds(self, latest: Record | None) -> Iterator[bool]:
+        """Frees more space each time: first what the policy has given up, then a step that only a remote wants."""
+        self.make_room(latest)
+        yield True
+        released = set[CheckpointId]()
+        while latest:
+            history = self.history()
+            kept = retained(history, Policy(self.keep, latest, spares="all", heeds_claims=False))
+            if not (oldest := next((c for c in history.checkpoints if c not in kept and c.id not in released), None)):
+                return
+            released.add(oldest.id)
+            for uploader in self._uploaders:  # With a disk that is always full, a slow remote might never get a step.
+                uploader.let_catch_up([oldest])
+            self._release(history, [oldest])
+            self.make_room(latest)
+            yield True
 
-    def prune_parts(self) -> None:
-        """Has the other nodes remove their parts of the steps that have gone. Of a whole step, they help to push it."""
+    def _policy(self, latest: Record) -> Policy:
+        policy = Policy(self.keep, latest, spares="all")
+        for uploader in self._uploaders:
+            policy = uploader.backlog.sparing(policy)
+        return policy
+
+    def _release(self, history: History, going: list[Checkpoint]) -> None:
+        """Tells the uploaders of steps that are about to be removed."""
+        for uploader in self._uploaders:
+            uploader.release(going)
+
+    def _prune_parts(self) -> None:
+        """Has the other nodes remove their parts of the steps that have gone."""
 
         def wanted() -> set[CheckpointId]:
             checkpoints = self.history().checkpoints
+            # Of a whole step, the nodes keep their parts as long as they may help to push it.
             kept = {c.id for c in checkpoints if c.in_parts or c is checkpoints[-1]}
-            return kept.union(*(uploader.backlog.owed for uploader in self._uploads.active))
+            return kept.union(*(uploader.backlog.owed for uploader in self._uploaders))
 
-        prune_companion_run(self._collector, self._history.run)
+        if len(self._repo.headers) > 1:  # Format 2 kept a node's parts in a second run.
+            prune_companion_run(self._collector, self._history.run)
         self._coordinator.prune_parts(wanted)
 
-    def _release_oldest(self, latest: Record, released: set[CheckpointId]) -> bool:
-        """Lets go of the oldest step that only a remote wants. Returns whether there was one.
 
-        A slow remote gets it first. Otherwise, with a disk that is always full, it might never get a step.
-        """
-        history = self.history()
-        kept = retained(history, Policy(self.keep, latest, spares="all", heeds_claims=False))
-        oldest = next((c for c in history.checkpoints if c not in kept and c.id not in released), None)
-        if oldest:
-            released.add(oldest.id)
-            for uploader in self._uploads.active:
-                if uploader.required:
-                    uploader.await_step(oldest.id, self._is_ending)
-            self._give_up(history, [oldest])
-        return bool(oldest)
-
-    def _policy(self, latest: Record) -> Policy:
-        backlogs = [uploader.backlog for uploader in self._uploads.active]
-        sending = {checkpoint.id for backlog in backlogs if (checkpoint := backlog.sending)}
-        owed = {key for backlog in backlogs for key in backlog.owed}
-        # After `owed`: a push notes what the remote holds before it strikes off what it sent.
-        places = (self.keep and self.keep.last) or 1
-        awaiting_eval = {key for backlog in backlogs for key in backlog.held[-places:]}
-        claimed = {key for backlog in backlogs for key in backlog.claimed}
-        return Policy(self.keep, latest, owed | claimed, sending & owed, awaiting_eval, spares="all")
-
-    def _give_up(self, history: History, going: list[Checkpoint]) -> None:
-        """Tells the uploaders of steps that are about to go. A slow remote first gets those that it is to keep."""
-        for uploader in self._uploads.active:
-            for checkpoint in going:
-                if uploader.required and uploader.backlog.is_lasting(checkpoint):
-                    uploader.await_step(checkpoint.id, self._is_ending)
-            uploader.give_up(going)
+def warn_if_diverged(history: History, latest: Record, url: str) -> None:
+    """Warns of a second line of steps. Steps that only follow ours, as after a notebook cell ran again, are none."""
+    if len(history.heads) > 1 and (foreign := history.unseen_by(latest)):
+        warn_from_thread(
+            f"another writer ({foreign[-1].author[:6]}) is also continuing run {history.run!r} in {url}; both "
+            "histories are kept, and `resume` will ask which to take. Give each its own run name"
+        )

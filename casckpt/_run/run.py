@@ -78,11 +78,11 @@ class Run:
     def __repr__(self) -> str:
         checkpointer, coordinator = self._checkpointer, self._checkpointer.coordinator
         facts = [f"{checkpointer.run!r} in {checkpointer.repo.url!r}"]
-        if checkpointer.latest:
-            facts.append(f"at step {checkpointer.latest.step}")
+        if latest := checkpointer.pipeline.latest:
+            facts.append(f"at step {latest.step}")
         if checkpointer.keep:
             facts.append(f"keep={checkpointer.keep!r}")
-        if remotes := [uploader.url for uploader in checkpointer.uploads.active]:
+        if remotes := [uploader.url for uploader in checkpointer.uploaders]:
             facts.append(f"remotes={remotes!r}")
         if coordinator.size > 1:
             facts.append(f"rank {coordinator.rank} of {coordinator.size}")

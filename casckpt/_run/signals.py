@@ -33,6 +33,7 @@ class Termination:
 
     @property
     def received(self) -> bool:
+        """Whether this run has had a signal."""
         return bool(self.numbers)
 
     @property
@@ -55,7 +56,7 @@ class Termination:
                 signal.signal(number, _Flagger(earlier or signal.SIG_DFL))
 
     def stop_watching(self) -> None:
-        """The last run to stop gives the program its handlers back, and runs those that were held."""
+        """Stops watching. The last run to do so gives the program its handlers back, and runs those that were held."""
         if self not in _process.watching:
             return
         _process.watching.remove(self)
@@ -70,6 +71,7 @@ class Termination:
         _deferring_errors(self.run_held_handlers)
 
     def run_held_handlers(self) -> None:
+        """Runs the program's handlers that have waited for the last push."""
         while _process.held:
             _process.held.popitem()[1]()
 
@@ -191,7 +193,7 @@ def _programs_handler(number: int) -> Handler:
 
 
 def _has_own_handler(number: int) -> bool:
-    """Whether the program decides for itself how it ends. submitit would report a function that returns as done."""
+    """Tells whether the program decides how it ends. submitit does not count: it would report the job as done."""
     handler = _programs_handler(number)
     return handler != signal.SIG_DFL and not str(getattr(handler, "__module__", "")).startswith("submitit.")
 

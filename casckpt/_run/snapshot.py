@@ -9,6 +9,8 @@ from casckpt._store.history.commit import Draft
 
 @dataclass
 class Snapshot:
+    """A step to save, with what the checkpointer has to know of how it was taken."""
+
     draft: Draft
     live: Capture | None = None
     """The state's tensors, if they may change once `save` has returned."""

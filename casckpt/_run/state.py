@@ -47,6 +47,7 @@ class TrainingState:
         tags: str | Iterable[str] = (),
         files: Files | None = None,
     ) -> None:
+        """Saves the state, as `Run.save` does."""
         refusal = self.checkpointer.save(partial(self._snapshot, step, state, metrics, tags, files))
         self._has_saved = True
         if refusal:
@@ -55,7 +56,7 @@ class TrainingState:
     def _snapshot(
         self, step: int, state: Any, metrics: Mapping[str, Any] | None, tags: str | Iterable[str], files: Files | None
     ) -> Snapshot:
-        """A first save refuses what would not come back. A later one stores the rest, and refuses then."""
+        """Walks the state. A first save refuses what would not come back; a later one stores the rest first."""
         coordinator, guard = self.checkpointer.coordinator, self.guard
         step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
         if not isinstance(files, Mapping | None):
@@ -95,6 +96,7 @@ class TrainingState:
         keep_hyperparameters: bool | None = None,
         source: Source = None,
     ) -> int:
+        """Restores a step into the state, as `Run.resume` does."""
         checkpointer, coordinator = self.checkpointer, self.checkpointer.coordinator
 
         def make_target() -> StateTarget:
@@ -111,7 +113,7 @@ class TrainingState:
         step = checkpointer.resume(make_target)
         if self._background:
             keeps_replicas = coordinator.topology.keeps_replicas
-            checkpointer.prepare(*measure(state, coordinator.rank, coordinator.size, keeps_replicas))
+            checkpointer.pipeline.prepare(*measure(state, coordinator.rank, coordinator.size, keeps_replicas))
         return step
 
 

@@ -40,7 +40,7 @@ def test_a_start_on_an_empty_disk_replaces_nothing_unasked(hub):
     train([10_000], Publish(url))
     lose_the_disk()
     with Run("ckpt", remotes=Publish(url)) as run:
-        run._checkpointer.uploads.active[0].probe.result()  # However slowly the Hub answers.
+        run._checkpointer.uploaders[0].probe.result()  # However slowly the Hub answers.
         with pytest.raises(ValueError, match=f"step 10000 of run 'main', which this run {NOT_OURS}"):
             run.resume(state_at(0))
     assert published(url) == 10_000 and len(hub[url].lfs) == 1
@@ -160,9 +160,12 @@ def test_its_own_weights_are_known_without_downloading_them(remote_url, monkeypa
     if remote_url.startswith("sftp:"):
         pytest.skip("SFTP has no mark of a file's contents")
     train([1], Publish(remote_url))
-    monkeypatch.setattr(type(open_backend(remote_url)), "read_file", lambda *_: pytest.fail("it was downloaded"))
+    kind, sizes = type(open_backend(remote_url)), []
+    read_file = kind.read_file
+    monkeypatch.setattr(kind, "read_file", lambda *arguments: sizes.append(arguments[-1]) or read_file(*arguments))
     train([2], Publish(remote_url))
     assert published(remote_url) == 2
+    assert set(sizes) <= {1}  # One byte shows that a file is there.
 
 
 def test_a_note_of_the_first_release_is_taken_over_and_nothing_is_purged_on_its_word(hub):

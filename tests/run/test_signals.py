@@ -161,7 +161,7 @@ def test_a_push_that_would_outlast_torchruns_grace_is_warned_of(tmp_path, monkey
 @pytest.mark.parametrize(("options", "grace"), [([], 30), (["--shutdown-timeout=300"], 300)])
 def test_the_grace_is_that_of_torchruns_command_line(monkeypatch, options, grace):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    worker = "from casckpt._run.launchers import _torchrun_grace; print(_torchrun_grace())"
+    worker = "from casckpt._run.launchers import torchrun_grace; print(torchrun_grace())"
     agent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}])"
     assert run_script(agent, *options) == f"{grace}\n"
 

@@ -1,7 +1,7 @@
 """The destination behind a `Publish`, and the rule for whose step may replace the published one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
@@ -33,15 +33,19 @@ _USUAL_WEIGHTS = {"safetensors": "model.safetensors", "peft": "adapter_model.saf
 class PublishExport(Destination):
     """A place for plain files, which is no store and which nothing resumes from. A push is an export."""
 
-    def __init__(self, publish: Publish, run: str, local: Repository, stores: Sequence[Uploader[RemoteSync]]) -> None:
-        self._due = PublishBacklog(publish)
-        super().__init__(publish.url_or_folder, run, local, self._due)
+    backlog: PublishBacklog
+
+    def __init__(self, publish: Publish, run: str, local: Repository, stores: Mapping[RemoteSync, Uploader]) -> None:
+        super().__init__(publish.url_or_folder, run, local)
+        self.backlog = PublishBacklog(publish)
         # One file, however large, is replaced at once. Of several shards, a reader could get old and new ones.
         self._choice = ExportOptions(publish.only, publish.dtype, publish.format, shard_size=math.inf)
-        self._overwrite, self._place = publish.overwrite, PublishPlace(self.remote)
-        self._stores = [store for store in stores if store.destination.coordinator.takes_whole_steps]
+        self._overwrite = publish.overwrite
+        self._place = PublishPlace(self.remote)
+        self._stores = {sync: uploader for sync, uploader in stores.items() if not sync.reduction.only}
+        """The run's remotes that take whole steps."""
         self._note = Note()
-        """As it was last read."""
+        """The place's note, as it was last read."""
         self._start: Record | None = None
         """The step that this process went on from. In a fork, it is another run's."""
         self.may_stop_training = publish.required  # Until it has published or objected.
@@ -50,21 +54,21 @@ class PublishExport(Destination):
     def go_on_from(self, start: Record | None, known: History, *, is_resume: bool) -> None:
         self._start, published = start, self._note.published
         # A fork takes its parent's place at once, as its later starts no longer know where it came from.
-        self._due.is_due_at_once = start is not None and start.run != self.run and published is not None
+        self.backlog.is_due_at_once = start is not None and start.run != self.run and published is not None
         # After a resume that found no step, the script may yet fork from the published one.
         may_fork = not start and published is not None and published.run != self.run
         if is_resume and not may_fork and (error := self.objection()):
             self._foreign_weights = None
             raise error
 
-    def has_objected(self) -> None:
+    def note_objection_raised(self) -> None:
         self.may_stop_training = False
 
     def objection(self) -> OccupiedError | None:
-        """Why this run may not publish there. A place that is slow to answer has its say at a later save."""
+        """Returns why this run may not publish there. A place that is slow to answer has its say at a later save."""
         if not self.may_stop_training:
             return None
-        return self._refusal(self._note.published, self.backlog.own or self._start) or self._foreign_weights
+        return self._refusal(self._note.published, self.backlog.latest or self._start) or self._foreign_weights
 
     def _refusal(self, published: PublishedStep | None, own: Record | None) -> OccupiedError | None:
         if not published or self._may_replace(published, own) or self._is_own_line(published, own):
@@ -76,6 +80,7 @@ class PublishExport(Destination):
         )
 
     def _may_replace(self, published: PublishedStep, own: Record | None) -> bool:
+        """Tells whether `own`, this run's latest step, descends from the published one or has leave to replace it."""
         if self._overwrite:
             return True
         if published.run == self.run or (own and own.run == self.run and published.is_of(own)):
@@ -85,27 +90,27 @@ class PublishExport(Destination):
         return published.leads_to(start) or (start.parent is not None and published.leads_to_parent(start.parent))
 
     def _is_own_line(self, published: PublishedStep, own: Record | None) -> bool:
-        """Whether this run published it, and then went back: by a rewind, or as a kill took its unpushed steps."""
+        """Tells whether this run published it and then went back: by a rewind, or as a kill took unpushed steps."""
         is_unpushed = any(short_hash(store.url) in published.unpushed_to for store in self._stores)
         is_lost_start = published.run == self.run and is_unpushed
         return is_lost_start or (own is not None and own.run == self.run and published.shares_start_with(own))
 
     def objection_to_end(self) -> CasckptError | None:
-        own = self.backlog.own
-        if self._due.lacks_best and self._due.follows_tags_alone and not self._due.wanted:
+        own = self.backlog.latest
+        if self.backlog.lacks_best and not self.backlog.takes_last_save and not self.backlog.wanted:
             return UsageError(
                 f"nothing was published to {self.url}, as run {self.run!r} has no best step; "
                 "name a metric with Keep(best=METRIC), and give it to `save`"
             )
         published = self._note.published
-        if self._due.postponed_until is not None and own and published and published.is_abandoned_by(own):
+        if self.backlog.postponed_until is not None and own and published and published.is_abandoned_by(own):
             return UsageError(
                 f"run {self.run!r} went back and has ended at step {own.step}, so {self.url} still has the abandoned "
                 f"step {published.step}; to replace it for good, start again with Publish(..., overwrite=True)"
             )
         return None
 
-    def check_access(self, retry_delays: Sequence[float]) -> History:
+    def check_access(self, retry_delays: Sequence[float]) -> None:
         if not self.remote.backend.folder:
             retrying(self.remote.backend.check_writable, retry_delays)
         self._note = note = retrying(self._place.read_note, retry_delays)
@@ -114,33 +119,34 @@ class PublishExport(Destination):
                 self._place.require_own(_USUAL_WEIGHTS[self._choice.format], note)
         except OccupiedError as error:
             self._foreign_weights = error
-        return History(self.run)
 
     def push(self, latest: Record, recheck: bool) -> Receipt:
-        receipt, owed = Receipt(), self.backlog.begin()
+        receipt = Receipt()
+        owed = self.backlog.begin()
         history = History.listed(self.local, latest.run)
         for checkpoint in map(history.with_id, owed):
             if not checkpoint:
                 raise NotFoundError(f"a step was removed from {self.local.url} before it was published")
-            self.backlog.sending = checkpoint
+            self.backlog.sending = checkpoint.id
             with ExitStack() as views:
-                if whole := self._on_a_remote(checkpoint, views) if checkpoint.in_parts else checkpoint:
+                whole = self._on_a_remote(checkpoint, views) if checkpoint.in_parts else checkpoint
+                if whole:
                     receipt.sent |= self._publish(history, checkpoint, open_step(whole))
             self.may_stop_training = False
         return receipt
 
     def _on_a_remote(self, checkpoint: Checkpoint, views: ExitStack) -> Checkpoint | None:
-        """A step in parts is whole only there, once it has been pushed."""
+        """Returns the remotes' copies of a step in parts, which is whole only there, once it has been pushed."""
         if not self._stores:
             raise UsageError(
                 f"step {checkpoint.step} is spread over the nodes, so it can be published only from a remote that "
                 "takes whole steps; add one"
             )
         copies = []
-        for store in self._stores:
-            store.await_step(checkpoint.id, lambda: False)
+        for store, uploader in self._stores.items():
+            uploader.await_step(checkpoint.id, lambda: False)
             view = views.enter_context(closing(Repository(open_backend(store.url), self.remote.threads)))
-            view.other_view = store.destination.remote
+            view.other_view = store.remote
             there = History.listed(view, checkpoint.run).holding(None).with_id(checkpoint.id)
             copies += there.copies if there else []
         if copies:
@@ -155,7 +161,7 @@ class PublishExport(Destination):
         return None
 
     def _publish(self, history: History, checkpoint: Checkpoint, step: OpenStep) -> bool:
-        """Returns whether it changed the place."""
+        """Exports a step to the place, unless it is there or may not go there yet. Returns whether it did."""
         started = clock.monotonic()
         self.remote.meter.reset()
         job = plan_step(step.contents, step.reader, self._choice)
@@ -178,26 +184,27 @@ class PublishExport(Destination):
         return self.remote.transact(", ".join([f"Publish step {checkpoint.step}", *metrics]), work)
 
     def _stays(self, published: PublishedStep, checkpoint: Checkpoint, history: History) -> bool:
-        """Whether the published step stays for now, in place of `checkpoint`. Raises if it does so for good."""
-        own, was_waiting = self.backlog.own, self._due.postponed_until is not None
+        """Tells whether the published step stays for now, in place of `checkpoint`. Raises if it does so for good."""
+        own = self.backlog.latest
         assert own
+        was_waiting = self.backlog.postponed_until is not None
         if refusal := self._refusal(published, own):
             raise refusal
-        if not self._may_replace(published, own) and self._due.postpone_until(published.step):
+        if not self._may_replace(published, own) and self.backlog.postpone_until(published.step):
             if not was_waiting:
                 warn_from_thread(
                     f"{self.url} has step {published.step}, which is ahead of this run; nothing is published until "
                     "training is there again, unless with Publish(..., overwrite=True)"
                 )
             return True
-        if self._due.due_as_best != checkpoint.id or not own.best or published.is_abandoned_by(own):
+        if self.backlog.due_as_best != checkpoint.id or not own.best or published.is_abandoned_by(own):
             return False
         # After a start on an empty disk, the best step here need not be the run's.
         is_here = history.with_id((published.sequence or 0, published.author))
         return not is_here and self._is_own_line(published, own) and published.beats(checkpoint.metrics, own.best)
 
     def _describe(self, checkpoint: Checkpoint, job: Export) -> dict[str, Any]:
-        """The fields of its note."""
+        """Returns the fields of its note."""
         return {
             "run": checkpoint.run,
             "step": checkpoint.step,
@@ -212,7 +219,7 @@ class PublishExport(Destination):
         }
 
     def _remotes_without_steps(self) -> dict[str, list[str]]:
-        """For the note. Until a remote has a step, the start after a kill is a fresh one, and yet the same run's."""
+        """Returns the note's field for a run that no remote has yet. After a kill it starts afresh, and may publish."""
         if not self._stores or any(store.backlog.held for store in self._stores):
             return {}
         return {"unpushed_to": [short_hash(store.url) for store in self._stores]}

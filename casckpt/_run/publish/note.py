@@ -17,6 +17,8 @@ Hashes = dict[str, dict[str, str | None]]
 
 @dataclass
 class PublishedStep:
+    """The step that a note describes."""
+
     run: str
     step: int
     author: str
@@ -29,17 +31,17 @@ class PublishedStep:
     """The hashes of the URLs of the run's remotes, if none of them had a step yet."""
 
     def is_of(self, record: Record) -> bool:
-        """Whether it is a step of that save's run, which may have been renamed since."""
+        """Tells whether it is a step of that save's run, which may have been renamed since."""
         return self.run == record.run or self.shares_start_with(record)
 
     def leads_to(self, record: Record) -> bool:
-        """Whether it is that save, or one of its ancestors."""
+        """Tells whether it is that save, or one of its ancestors."""
         if self.sequence is None:
             return self.shares_start_with(record) and self.step <= record.step
         return self.is_seen_by(record) and self.sequence < record.abandoned.get(self.author, math.inf)
 
     def leads_to_parent(self, parent: Parent) -> bool:
-        """The same, as far as the mention of a save shows."""
+        """Tells the same of a save that is known only as another's parent."""
         is_no_later = self.step <= parent.step if self.sequence is None else self.sequence <= parent.sequence
         return self.run == parent.run and parent.author.startswith(self.author) and is_no_later
 
@@ -52,11 +54,12 @@ class PublishedStep:
         return self.is_seen_by(record) and not self.leads_to(record)
 
     def shares_start_with(self, record: Record) -> bool:
-        """Whether both come from one start of a run, and do not merely have its name in common."""
+        """Tells whether both come from one start of a run, and do not merely have its name in common."""
         ours = (self.author, *self.earlier_authors)
         return any(author.startswith(ours) for author in (record.author, *record.seen))
 
     def beats(self, metrics: dict[str, float], best: Best) -> bool:
+        """Tells whether it is at least as good as a step with those metrics."""
         ours, theirs = self.metrics.get(best.metric), metrics.get(best.metric)
         if not isinstance(ours, int | float) or theirs is None:
             return False
@@ -65,6 +68,8 @@ class PublishedStep:
 
 @dataclass
 class Note:
+    """The contents of `casckpt.json`. The default stands for a place without one."""
+
     fields: dict[str, Any] = field(default_factory=lambda: {"step": None})
     published: PublishedStep | None = None
     hashes: Hashes = field(default_factory=dict)
@@ -74,6 +79,7 @@ class Note:
 
 
 def parse_note(data: bytes) -> Note:
+    """Reads a note. One that makes no sense counts as torn."""
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         fields = typed(json.loads(data), dict)
         hashes = {name: typed(known, dict) for name, known in typed(fields.get("sha256", {}), dict).items()}

@@ -26,6 +26,8 @@ class OccupiedError(UsageError):
 
 
 class PublishPlace:
+    """Reads and replaces the published files and their note."""
+
     def __init__(self, repo: Repository) -> None:
         self._repo, self._backend, self._folder = repo, repo.backend, repo.backend.folder
         self._last_note: Note | None = None
@@ -33,7 +35,7 @@ class PublishPlace:
         """The hashes of files that had to be read, by their names and versions."""
 
     def read_note(self) -> Note:
-        """Makes one attempt."""
+        """Reads the note, without retries. If it is torn, the one that this process wrote last stands in."""
         try:
             note = parse_note(self._backend.get(NOTE))
         except NotFoundError:
@@ -78,7 +80,7 @@ class PublishPlace:
         self._write_note(fields | {"sha256": hashes})
 
     def _own_among(self, written: dict[str, str], found: dict[str, str | None], note: Note) -> list[str]:
-        """The names that are free, or hold casckpt's files. Another's file has to be just what would be written."""
+        """Returns the names that are free, or hold casckpt's files. Another's file must equal the new one."""
         own = []
         for name, there in found.items():
             if there is None or name in note.unhashed or there in note.hashes.get(name, {}):
@@ -102,7 +104,7 @@ class PublishPlace:
         return self._repo.retrying(partial(self._backend.file_version, name))
 
     def _hash_of(self, name: str, note: Note) -> str | None:
-        """None if there is no such file. A service's own mark spares downloading it."""
+        """Returns a file's SHA-256, or None if it is missing. A service's own mark spares downloading it."""
         if not self._has(name):
             return None
         if self._folder:
@@ -127,7 +129,7 @@ class PublishPlace:
 
     @contextmanager
     def _staging(self, files: list[str]) -> Iterator[Path]:
-        """A folder to write `files` in. If the place is a folder too, they then move there, durably."""
+        """Gives a folder to write `files` in. If the place is a folder too, they then move there, durably."""
         if not self._folder:
             check_names(files)
             with TemporaryDirectory(prefix="casckpt-") as scratch, writing(scratch):
@@ -140,6 +142,7 @@ class PublishPlace:
                 system.sync_folder(os.path.join(self._folder, folder))
 
     def remove_leftovers(self) -> None:
+        """Removes the temporary files of an export that was cut off."""
         if self._folder:
             remove_leftovers(self._folder)
 

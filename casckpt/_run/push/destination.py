@@ -27,8 +27,10 @@ class Receipt:
 class Destination(ABC):
     """One place, and how a step gets there. Its two repositories belong to the uploader's thread."""
 
-    def __init__(self, url: str | os.PathLike[str], run: str, local: Repository, backlog: Backlog) -> None:
-        self.run, self.backlog = run, backlog
+    backlog: Backlog
+
+    def __init__(self, url: str | os.PathLike[str], run: str, local: Repository) -> None:
+        self.run = run
         self.remote = Repository(open_backend(url), local.threads)
         self.remote.events = local.events
         self.url = self.remote.url
@@ -36,10 +38,8 @@ class Destination(ABC):
         self.local.other_view = local
         self.loss: CasckptError | None = None
         """Why it lacks steps that it should keep, and that cannot be sent any more."""
-        self.damage: CasckptError | None = None
-        """Which of the steps that it keeps have rotted there, and could not be mended."""
-        self.rotation_error: CasckptError | None = None
-        """Why its last rotation freed nothing."""
+        self.trouble: CasckptError | None = None
+        """What the last push found wrong there, such as rot. The user may mend it, so each wait looks again."""
         self.may_stop_training = True
         """Whether a save may raise for it. If not, what goes wrong waits for `wait` or `close`."""
         self._exists = False
@@ -51,24 +51,24 @@ class Destination(ABC):
             self._exists = True
 
     @abstractmethod
-    def check_access(self, retry_delays: Sequence[float]) -> History:
-        """Raises unless steps may be sent there. Returns those of the run that it holds."""
+    def check_access(self, retry_delays: Sequence[float]) -> None:
+        """Raises unless steps may be sent there."""
 
     @abstractmethod
     def go_on_from(self, start: Record | None, known: History, *, is_resume: bool) -> None:
-        """Hears which step the run goes on from, and of all that earlier jobs saved. At a resume it may refuse."""
+        """Notes which step the run goes on from, and all that earlier jobs saved. It may refuse a resume."""
 
     @abstractmethod
     def push(self, latest: Record, recheck: bool) -> Receipt:
         """Delivers what the backlog owes. With `recheck`, it makes sure that the newest steps there are whole."""
 
     def objection(self) -> CasckptError | None:
-        """Why it will take no step of this run, as far as is known without waiting."""
+        """Returns why it will take no step of this run, as far as that is known without waiting."""
         return None
 
-    def has_objected(self) -> None:  # noqa: B027
-        """Hears that a save has raised for it."""
+    def note_objection_raised(self) -> None:  # noqa: B027
+        """Notes that a save has raised for this destination."""
 
     def objection_to_end(self) -> CasckptError | None:
-        """Once training is over and all is delivered: what will now never reach it."""
+        """Returns what will now never reach it, once training has run to its end."""
         return None

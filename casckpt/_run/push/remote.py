@@ -79,10 +79,12 @@ class Remote:
 
 
 def reduction_of(remote: Remote) -> Reduction:
+    """Returns what the remote takes of each step."""
     return Reduction(None if remote.only is None else Selection(remote.only), parse_precision(remote.precision))
 
 
 def keep_of(remote: Remote, inherited: Keep | None) -> Keep | None:
+    """Returns the remote's own policy, or else the `inherited` one."""
     return inherited if isinstance(remote.keep, _Inherit) else remote.keep
 
 
@@ -90,7 +92,19 @@ Remotes = Location | Remote | Publish | Iterable[Location | Remote | Publish]
 
 
 def as_remotes(given: Remotes | None) -> list[Remote | Publish]:
+    """Turns any form of the argument `remotes` into a list."""
     if given is None:
         return []
     several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     return [remote if isinstance(remote, Remote | Publish) else Remote(remote) for remote in several]
+
+
+def distinct_urls(own: str, remotes: list[Remote | Publish]) -> list[str]:
+    """Returns the URLs of the remotes, and refuses a place that is given twice or is the run's `own` store."""
+    urls = [open_backend(each.url if isinstance(each, Remote) else each.url_or_folder).url for each in remotes]
+    if own in urls:
+        raise UsageError(f"{own} is the run's own store, so it cannot be a remote too")
+    for url in urls:
+        if urls.count(url) > 1:
+            raise UsageError(f"{url} is given twice as a remote; give each remote its own folder or prefix")
+    return urls
