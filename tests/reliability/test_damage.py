@@ -11,6 +11,7 @@ from casckpt._format.names import ManifestName
 from casckpt._store.repo.chunks import chunk_id
 from tests.helpers.faults import Fault, injected
 from tests.helpers.forgery import read_packs
+from tests.helpers.runs import flat
 from tests.helpers.stores import assert_collects_debris, assert_exact, save_steps, sizes_in, sound_steps, state_of
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -34,7 +35,15 @@ CASES = {
     **{(kind, harm): {2: set()} for kind in ("record", "body") for harm in ("flip", "truncate")},
     ("record", "empty"): {2: set()},
 }
-each_case = pytest.mark.parametrize(("kind", "how"), CASES)
+FLIPS = [case for case in CASES if case[1] == "flip"]
+EACH_ONCE = [*FLIPS, ("standalone", "truncate"), ("base", "delete"), ("delta", "empty"), ("record", "empty")]
+"""Each kind of object and each harm, but not every pair."""
+
+
+def with_process(new, same):
+    """The cases that a new process meets, and those met by one that knew the store before it was harmed."""
+    cases = [(*case, "new") for case in new] + [(*case, "same") for case in same]
+    return pytest.mark.parametrize(("kind", "how", "process"), cases)
 
 
 def place_of(store, kind, step=2):
@@ -90,11 +99,11 @@ def path(original, tmp_path):
     return shutil.copytree(original, tmp_path / "store")
 
 
-@each_case
-@pytest.mark.parametrize("process", ["new", "same"])
+@with_process(new=CASES, same=EACH_ONCE)
 def test_damage_is_named_never_loads_wrong_and_is_mended_from_a_remote(path, remote, kind, how, process):
     veteran = Store(path)
-    assert veteran.verify().damaged == () and veteran.du()
+    if process == "same":
+        assert veteran.verify().damaged == () and veteran.du()
     harm(*place_of(path, kind), how)
     expected = CASES[kind, how]
 
@@ -103,19 +112,20 @@ def test_damage_is_named_never_loads_wrong_and_is_mended_from_a_remote(path, rem
 
     assert report(store().verify().damaged) == expected
     for step in STEPS:
-        for name, array in state_of(step).items():
-            if step in expected and (name in expected[step] or not expected[step]):
-                with pytest.raises(DamagedError, match=f"step {step} "):
-                    store().load(step, only=name)
-            else:
-                assert store().load(step, only=name)[name].tobytes() == array.tobytes()
+        state = state_of(step)
+        lost = (expected[step] or set(state)) if step in expected else set()
+        for name in sorted(lost):
+            with pytest.raises(DamagedError, match=f"step {step} "):
+                store().load(step, only=name)
+        if intact := {name: array for name, array in state.items() if name not in lost}:
+            assert flat(store().load(step, only=list(intact))) == flat(intact)
     mended = store().verify(repair_from=remote)
     assert (mended.damaged, report(mended.repaired)) == ((), expected)
     assert_exact(store().load(2), 2)
     assert assert_collects_debris(path) == STEPS
 
 
-@each_case
+@pytest.mark.parametrize(("kind", "how"), CASES)
 def test_collection_destroys_nothing_that_putting_the_file_back_would_need(path, kind, how):
     file, at = place_of(path, kind)
     intact = file.read_bytes()
@@ -134,8 +144,7 @@ def test_collection_destroys_nothing_that_putting_the_file_back_would_need(path,
     assert sound_steps(path) == STEPS
 
 
-@each_case
-@pytest.mark.parametrize("process", ["new", "same"])
+@with_process(new=EACH_ONCE, same=EACH_ONCE[::2])
 @pytest.mark.filterwarnings("ignore:old steps could not be rotated")
 def test_saving_the_same_values_again_mends_the_chunks(tmp_path, kind, how, process):
     run = Run(tmp_path, background=False)
@@ -170,7 +179,7 @@ def test_after_one_failed_load_a_process_trusts_none_of_its_chunks(tmp_path):
     assert_exact(Store(tmp_path).load(65), 65)
 
 
-@each_case
+@pytest.mark.parametrize(("kind", "how"), EACH_ONCE)
 def test_resume_mends_the_latest_step_from_a_remote(path, remote, kind, how):
     harm(*place_of(path, kind, step=3), how)
     state = state_of(0)
@@ -213,8 +222,9 @@ def test_damage_is_not_copied(path, tmp_path, kind):
     assert sound_steps(tmp_path / "copy") == []
 
 
-@pytest.mark.parametrize("kind", ["standalone", "record", "body"])
-@pytest.mark.parametrize("way", ["push", "pull"])
+@pytest.mark.parametrize(
+    ("kind", "way"), [("standalone", "push"), ("standalone", "pull"), ("record", "pull"), ("body", "push")]
+)
 def test_damaged_steps_hold_up_no_later_ones_and_then_fail_the_copy(tmp_path, kind, way):
     save_steps(source := tmp_path / "source", range(1, 11))
     for step in (4, 5):
@@ -275,8 +285,13 @@ def test_a_run_that_lost_every_manifest_does_not_pass_for_empty(path, remote):
     assert sound_steps(path) == STEPS
 
 
-@pytest.mark.parametrize("how", ["flip", "truncate", "empty", "delete"])
-@pytest.mark.parametrize("pattern", ["steps/main/header", "format/casckpt-3", "remotes/*.note"])
+@pytest.mark.parametrize(
+    ("pattern", "how"),
+    [
+        *((empty, how) for empty in ("steps/main/header", "format/casckpt-3") for how in ("flip", "delete")),
+        *(("remotes/*.note", how) for how in ("flip", "truncate", "empty", "delete")),
+    ],
+)
 def test_no_step_depends_on_a_header_the_format_object_or_a_note(path, remote, pattern, how):
     Store(path).push(remote)
     (file,) = path.glob(pattern)

@@ -1,6 +1,7 @@
 """Each operation, with a fault at each of its calls to a backend.
 
-By default a crash strikes every put and delete, and the other faults a sample. CASCKPT_FULL_SWEEP=1 takes them all.
+By default a crash strikes every put and delete, and the other faults a sample. Calls that two operations share are
+swept in only one of them. CASCKPT_FULL_SWEEP=1 takes every fault at every call of every operation.
 """
 
 import itertools
@@ -11,7 +12,7 @@ import pytest
 
 from casckpt import CasckptError, Keep, Run, Store
 from tests.helpers.faults import Fault, injected, is_call, is_change, takes_space
-from tests.helpers.stores import assert_collects_debris, assert_exact, save_steps, sound_steps, state_of
+from tests.helpers.stores import assert_collects_debris, assert_exact, save_steps, state_of
 from tests.reliability.unrotated import unrotated
 
 pytestmark = [
@@ -33,9 +34,33 @@ KINDS = {
     "full": (takes_space, 0, 1),
     "lost reply": (is_change, 0, 2),
     "hang": (is_change, 1, 2),
-    "blip": (is_call, 3, 23),
-    "outage": (is_call, 5, 13),
+    "blip": (is_call, 3, 37),
+    "outage": (is_call, 5, 19),
 }
+
+
+class RemoteFault(Fault):
+    """Starts only at a call to the remote. From then on, the local store's calls go wrong too."""
+
+    def call(self, backend, method, args, options):
+        if backend.url.endswith("local") and not self.since:
+            return getattr(backend, method)(*args, **options)
+        return super().call(backend, method, args, options)
+
+
+def faults(operation, kind):
+    """Yields a fault for each call that is to be struck, without end."""
+    counts, first, stride = KINDS[kind]
+    fault_type = Fault
+    if FULL_SWEEP:
+        first, stride = 0, 1
+    elif operation == "save":  # "rotation" starts with the same calls.
+        stride *= 4
+    elif operation == "background push":  # Its local calls are those of "rotation".
+        fault_type = RemoteFault
+        stride += kind in ("lost reply", "hang")
+    for at in itertools.count(first, stride):
+        yield fault_type(kind, at, counts)
 
 
 def train(local, **options):
@@ -84,12 +109,19 @@ def attempt(operation, folder, fault):
     return True
 
 
+def verified_steps(path):
+    """The steps listed, once all their chunks have passed their hashes."""
+    store = Store(path, threads=1)
+    assert store.verify().damaged == ()
+    return {info.step for info in store.ls()}
+
+
 def check(operation, folder, before, fault, acknowledged):
     _, changed, after = OPERATIONS[operation]
     store = folder / changed
-    steps = set(sound_steps(store))
+    steps = verified_steps(store)
     # Old steps go only once the new ones are there. A run pushes the step that it resumed before it saves.
-    halfway = [before, *[{2, 3}] * (operation == "background push")]
+    halfway = [before, {2, 3}] if operation == "background push" else [before]
     if fault.kind == "full":  # What the policy had given up before goes to make room.
         halfway += {"rotation": [{2, 3}], "background push": [{2}]}.get(operation, [])
     assert steps >= set(after) or (not acknowledged and any(steps >= least for least in halfway))
@@ -104,7 +136,7 @@ def check(operation, folder, before, fault, acknowledged):
             # A manifest landed after its step had been rotated out. It lacks its chunks, and rotates out again.
             assert operation == "background push" and revenants == {3}
             Store(store).gc(Keep(last=1))
-            assert set(sound_steps(store)) == steps
+            assert verified_steps(store) == steps
     assert_collects_debris(store)
     if operation == "background push":
         assert_collects_debris(folder / "local")
@@ -117,12 +149,11 @@ def check(operation, folder, before, fault, acknowledged):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_fault_at_any_call_loses_nothing(original, tmp_path, operation, kind):
-    before = set(sound_steps(original / OPERATIONS[operation][1]))
-    counts, first, stride = KINDS[kind]
-    for struck, at in enumerate(itertools.count() if FULL_SWEEP else itertools.count(first, stride)):
-        folder, fault = shutil.copytree(original, tmp_path / "copy"), Fault(kind, at, counts)
+    before = {info.step for info in Store(original / OPERATIONS[operation][1]).ls()}
+    for struck, fault in enumerate(faults(operation, kind)):
+        folder = shutil.copytree(original, tmp_path / "copy")
         acknowledged = attempt(operation, folder, fault)
-        print("call", at, fault.calls[-fault.since], "acknowledged" if acknowledged else "failed")
+        print("call", fault.at, fault.calls[-fault.since], "acknowledged" if acknowledged else "failed")
         if kind in ("blip", "lost reply", "hang"):
             assert acknowledged, "one retry should have been enough"
         if not fault.since:

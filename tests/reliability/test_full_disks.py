@@ -1,6 +1,7 @@
 """No disk stays full: what the policy has given up, and what dead writers left, makes room."""
 
 import shutil
+import threading
 import time
 from contextlib import suppress
 
@@ -230,21 +231,36 @@ def test_a_pull_that_cannot_fit_leaves_none_of_its_packs(tmp_path, small_disk, c
 def test_on_a_full_disk_a_save_waits_for_the_step_that_a_slow_remote_is_getting(tmp_path, small_disk):
     remote = tmp_path / "remote"
 
+    was_full = threading.Event()
+
     def slow_put(folder, name, perform):
-        time.sleep(0.5 * (folder == remote and name.startswith("packs/")))
-        perform()
+        if folder == remote and name.startswith("packs/"):
+            was_full.wait(5)
+            time.sleep(0.05)
+        try:
+            perform()
+        except casckpt.NoSpaceError:
+            was_full.set()
+            raise
 
     options = {"keep": Keep(last=2), "remotes": [Remote(remote, keep=Keep(every=1))], "background": False}
     with heard() as warnings, around("put", slow_put), Run(small_disk, **options) as run:
         for step in range(1, 6):
             run.save(step, state_at(step, SIZE))
+    assert was_full.is_set()
     assert (exact_steps(remote, SIZE), warnings()) == ([1, 2, 3, 4, 5], "")
 
 
-def test_on_a_full_disk_the_step_that_a_silent_remote_is_getting_gives_way(tmp_path, small_disk, monkeypatch):
-    monkeypatch.setattr(repo, "SILENCE", 0)
+def test_on_a_full_disk_the_step_that_a_silent_remote_is_getting_gives_way(tmp_path, small_disk, clock):
     remote = tmp_path / "remote"
-    with Run(small_disk, keep=Keep(last=2), remotes=[remote], background=False) as run, stalled_packs(remote):
+
+    def put_after_a_minute(folder, name, perform):
+        if folder == remote and name.startswith("packs/"):
+            clock.advance(60)
+        perform()
+
+    run = Run(small_disk, keep=Keep(last=2), remotes=[remote], background=False)
+    with run, stalled_packs(remote), around("put", put_after_a_minute):
         for step in range(7001, 7007):
             run.save(step, state_at(step, SIZE))
     assert exact_steps(remote, SIZE) == [7005, 7006]

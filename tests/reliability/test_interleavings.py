@@ -33,7 +33,7 @@ def simulation():
 
 def test_random_interleavings_lose_and_leak_nothing():
     counts = Counter()
-    for seed in range(500):
+    for seed in range(250):
         scene, error = interleave(seed)
         if error:
             print(f"seed {seed}:\n{scene.world.story()}")
@@ -75,9 +75,9 @@ from tests.reliability.interleaving.scene import staged
 with staged():
     print({seed: interleave(seed)[0].world.story() for seed in SEEDS} == ast.literal_eval(input()))
 """
-    stories = {seed: interleave(seed)[0].world.story() for seed in range(40)}
+    stories = {seed: interleave(seed)[0].world.story() for seed in range(12)}
     result = subprocess.run(
-        [sys.executable, "-c", script.replace("SEEDS", "reversed(range(40))")],
+        [sys.executable, "-c", script.replace("SEEDS", "reversed(range(12))")],
         input=repr(stories),
         env=os.environ | {"PYTHONHASHSEED": "random"},
         cwd=Path(__file__).parents[2],

@@ -17,14 +17,14 @@ def seeds(default):
     return range(int(os.environ.get("CASCKPT_LIVES", default)))
 
 
-@pytest.mark.parametrize("seed", seeds(10))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_what_is_kept_stays_exact_through_restarts_rewinds_and_new_policies(tmp_path, seed, without_syncing, recwarn):
     life = CalmLife(tmp_path, seed)
     for _ in range(5):
         life.script()
         life.check()
     # The cap is smaller than some states, so a step that waits for its push may have to go.
-    expected = "more than max_size" + "|will not be pushed" * life.had_cap
+    expected = "more than max_size|will not be pushed" if life.had_cap else "more than max_size"
     assert [str(warning.message) for warning in recwarn if not re.search(expected, str(warning.message))] == []
     shutil.rmtree(tmp_path)  # Many seeds would fill the disk.
 

@@ -21,6 +21,9 @@ pytestmark = pytest.mark.usefixtures("without_syncing")
 SUBSETS = 20 if os.environ.get("CASCKPT_FULL_SWEEP") == "1" else 1
 LOCAL, REMOTE = "runs/first/store", "remote"
 
+_REBOOTED = {}
+"""The steps of each store that has passed its checks, by its files. The tests meet the same stores again and again."""
+
 
 class Recorder:
     """Events are `(kind, subject, ...)`, where the subject is the folder or file whose sync makes them last."""
@@ -102,17 +105,19 @@ def surviving(root, events, keeps):
 
 def check_every_point(root, events, scratch, subsets=SUBSETS):
     """Returns how many different stores were checked."""
-    rng, found, promises = random.Random(0), {}, {}
+    rng = random.Random(0)
+    promises, checked = {}, set()
     for end, (kind, subject, change) in enumerate(events, 1):
         promises |= {subject: change} if kind == "promise" else {}
         for keeps in [lambda: False, *[lambda: rng.random() < 0.5] * subsets]:
             image = surviving(root, events[:end], keeps)
             for store in (LOCAL, REMOTE):
                 part = frozenset((path, data) for path, data in image.items() if path.startswith(store))
-                if part not in found:
-                    found[part] = steps_after_reboot(part, store, scratch)
-                assert store not in promises or promises[store](found[part]), f"{store} after event {end}"
-    return len(found)
+                if part not in _REBOOTED:
+                    _REBOOTED[part] = steps_after_reboot(part, store, scratch)
+                checked.add(part)
+                assert store not in promises or promises[store](_REBOOTED[part]), f"{store} after event {end}"
+    return len(checked)
 
 
 def steps_after_reboot(image, store, scratch):

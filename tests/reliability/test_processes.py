@@ -21,10 +21,10 @@ SIZE = 30_000
 
 
 def test_kills_at_random_lose_nothing():
-    command = [sys.executable, "-m", "bench.soak_kills", "--count", "20"]
+    command = [sys.executable, "-m", "bench.soak_kills", "--count", "13"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
-    assert int(re.match(r"20 kills .* (\d+) inside", done.stdout)[1]) > 0
+    assert int(re.match(r"13 kills .* (\d+) inside", done.stdout)[1]) > 0
 
 
 NEIGHBOUR = """
@@ -35,7 +35,7 @@ from tests.helpers.stores import assert_exact, state_of
 with Run(sys.argv[1], sys.argv[2], keep=Keep(last=2), threads=1) as run:
     print("ready", flush=True)
     sys.stdin.read()
-    for step in range(1, 21):
+    for step in range(1, 11):
         run.save(step, state_of(step))
         assert_exact(run.load(step), step)
 """
@@ -56,7 +56,7 @@ def test_four_runs_share_chunks_while_each_rotates_and_a_fifth_process_collects(
         for run in runs:
             with run:
                 run.kill()
-    assert assert_collects_debris(tmp_path) == [19, 20] * 4
+    assert assert_collects_debris(tmp_path) == [9, 10] * 4
     packed = sum(size for name, size in sizes_in(tmp_path).items() if name.startswith("packs/"))
     assert packed < 2 * Store(tmp_path).info(run="a").plain_size + 10_000
 

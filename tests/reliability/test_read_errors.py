@@ -18,7 +18,7 @@ from tests.helpers.mishaps import (
 )
 from tests.helpers.runs import flat, noise, resumed, save_steps, state_at
 
-pytestmark = pytest.mark.usefixtures("without_syncing")
+pytestmark = pytest.mark.usefixtures("without_syncing", "clock")
 
 
 def test_a_read_error_in_one_gc_does_not_make_the_next_delete_live_data(tmp_path):

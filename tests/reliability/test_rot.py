@@ -176,7 +176,7 @@ def test_a_pack_of_format_2_is_checked_without_being_rewritten(tmp_path, harm):
         assert chunks.check(repo, [repo.index.delta_chain(root.id, even_damaged=True)]) != harm
 
 
-def test_a_check_that_outlasts_the_timeout_does_not_make_a_pushed_step_an_error(tmp_path, monkeypatch):
+def test_a_check_that_outlasts_the_timeout_does_not_make_a_pushed_step_an_error(tmp_path, monkeypatch, clock):
     remote, closing, closed = tmp_path / "remote", threading.Event(), threading.Event()
     push, hurry, check = Uploader._push, Uploader.hurry, Mender.check
 
@@ -192,6 +192,7 @@ def test_a_check_that_outlasts_the_timeout_does_not_make_a_pushed_step_an_error(
 
     def check_slowly(self, *args, **options):
         if threading.current_thread().name == "casckpt-push":
+            clock.advance(100)
             closed.wait(60)
         return check(self, *args, **options)
 
@@ -202,7 +203,7 @@ def test_a_check_that_outlasts_the_timeout_does_not_make_a_pushed_step_an_error(
     run.save(1, {"w": noise(0)})
     try:
         with pytest.warns(UserWarning, match="all was pushed"):
-            run.close(timeout=3)
+            run.close(timeout=100)
     finally:
         closed.set()
     assert steps_in(remote) == [1]

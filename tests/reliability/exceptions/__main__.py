@@ -14,7 +14,7 @@ import warnings
 from pathlib import Path
 
 from casckpt import CasckptWarning
-from tests.reliability.exceptions.injection import Injector, Point
+from tests.reliability.exceptions.injection import Injector, Point, Site
 from tests.reliability.exceptions.scenarios import NEW_BYTES, SCENARIOS, prepare
 
 ERRORS = (KeyboardInterrupt, MemoryError, OSError)
@@ -82,10 +82,11 @@ class Sweep:
 
     def undisturbed(self, scenario):
         if scenario not in self._undisturbed:
-            # The first pass imports modules and fills caches, which no later one does again.
-            for _ in range(2):
-                trial = self._undisturbed[scenario] = Trial(scenario, self.prepared, None, self.options.patience)
+            # The first pass imports modules and fills caches, which no later one does again. Its point is never met.
+            for point in (Point(Site("", "no function", ""), 1, OSError), None):
+                trial = self._undisturbed[scenario] = Trial(scenario, self.prepared, point, self.options.patience)
                 assert not trial.problem, f"{scenario} fails with no injection: {trial.problem}"
+            gc.freeze()  # Or each trial's collection would go through the new modules.
         return self._undisturbed[scenario]
 
     def entries(self, scenario):

@@ -64,6 +64,7 @@ class Injector:
         self.raised = None
         """What reached the caller."""
         self._caller, self._is_over = None, False
+        self._wanted_name = point and point.site.function.rpartition(":")[2]
         self._lock = threading.Lock()
         self._caller_went_on = threading.Event()
         threading.settrace(self._on_call)
@@ -99,6 +100,8 @@ class Injector:
             # Work that was queued before the exception is held back, so that it meets the changed state.
             if self._struck_caller:
                 self._caller_went_on.wait(_WORKERS_DELAY)
+        elif self._wanted_name and frame.f_code.co_name != self._wanted_name:
+            return  # Nearly every call ends here, so this comes before anything that costs more.
         elif self._caller and (site := self._site(frame)):
             with self._lock:
                 self.entries[site] += 1
