@@ -145,7 +145,7 @@ def test_collection_destroys_nothing_that_putting_the_file_back_would_need(path,
 
 
 @with_process(new=EACH_ONCE, same=EACH_ONCE[::2])
-@pytest.mark.filterwarnings("ignore:old steps could not be rotated")
+@pytest.mark.filterwarnings("ignore:old steps could not be rotated", "ignore:some stored bytes", "ignore:no space was")
 def test_saving_the_same_values_again_mends_the_chunks(tmp_path, kind, how, process):
     run = Run(tmp_path, background=False)
     for step in STEPS:
@@ -168,6 +168,7 @@ def test_saving_the_same_values_again_mends_the_chunks(tmp_path, kind, how, proc
     assert report(store.verify().damaged) == ({2: set()} if kind in ("record", "body") else {})
 
 
+@pytest.mark.filterwarnings("ignore:some stored bytes")
 def test_after_one_failed_load_a_process_trusts_none_of_its_chunks(tmp_path):
     with Run(tmp_path, background=False) as run:
         run.save(1, state_of(1))
@@ -207,6 +208,7 @@ def test_with_no_step_intact_resume_raises_and_changes_nothing(path):
 
 
 @pytest.mark.parametrize("kind", ["standalone", "delta", "record", "body"])
+@pytest.mark.filterwarnings("ignore:some stored bytes")
 def test_a_damaged_step_does_not_push_the_last_intact_one_out(path, kind):
     harm(*place_of(path, kind, step=3), "flip")
     with suppress(DamagedError):

@@ -111,6 +111,8 @@ def attempt(operation, folder, fault):
 
 def verified_steps(path):
     """The steps listed, once all their chunks have passed their hashes."""
+    if not (path / "steps").exists():
+        return set()
     store = Store(path, threads=1)
     assert store.verify().damaged == ()
     return {info.step for info in store.ls()}

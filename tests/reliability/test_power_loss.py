@@ -187,7 +187,7 @@ def test_a_power_loss_at_any_point_loses_nothing_that_was_acknowledged(recording
 @pytest.mark.parametrize(
     ("story", "callers"),
     [
-        (ordinary_life, {"_synced_file"}),
+        (ordinary_life, {"_write_file"}),
         (ordinary_life, {"_put"}),
         (ordinary_life, {"_make_folder"}),
         (ordinary_life, {"create"}),
