@@ -11,7 +11,8 @@ _THEIR_CLASSES = ("hparams_type", "datamodule_hparams_type")
 
 def as_data(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """Returns the checkpoint as data, and the names of the hyper-parameters that had to be left out of it."""
-    data = checkpoint | {key: plain_config(checkpoint[key]) for key in _THEIR_CLASSES if key in checkpoint}
+    data = dict(checkpoint)
+    data.update({key: plain_config(checkpoint[key]) for key in _THEIR_CLASSES if key in checkpoint})
     if "lr_schedulers" in checkpoint:
         data["lr_schedulers"] = _without_functions(checkpoint["lr_schedulers"])
     left_out = []

@@ -183,7 +183,7 @@ class CasckptCallback(TrainerCallback):
             control.should_evaluate = control.should_save = False
 
     def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """Stores Trainer's own SIGTERM checkpoint. That has no event, but a log entry comes before it may be deleted."""
+        """Stores Trainer's own SIGTERM checkpoint. It has no event, but a log entry comes before it may be deleted."""
         # Transformers 4 has no such checkpoint. Nodes cannot store one together, as only some may have written it.
         is_alone = self._is_leader and not self._run.nodes.group
         if getattr(args, "enable_jit_checkpoint", False) and control.should_training_stop and is_alone:
