@@ -1,19 +1,28 @@
-"""What a framework's adapter provides."""
+"""The terms in which an adapter describes a library's values.
+
+Apart from Python's scalars and built-in containers, a value is one of three things:
+
+- an array, which its library's `Arrays` reads and makes;
+- a `Stateful` object, such as a module, which gives its state and loads it again;
+- an `Opened` value, such as a dataclass, which is taken apart into plain containers and put together again.
+"""
 
 import enum
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from casckpt._format.contents import Buffer, LiveTensor, Path, Tensor, Tree
 from casckpt._state.boxes import Shape
-from casckpt._state.hyperparameters import Intent
 from casckpt._state.tensor_reader import TensorReader
 
+if TYPE_CHECKING:
+    from casckpt._state.restore.planner import Planner
+
 Later = Callable[[], Any]
-"""Makes a value, once the tensors that it needs have been fetched."""
+"""Makes or restores a value, once the tensors that it needs have been fetched."""
 
 STRIDES = "strides"
 """In a tensor's `meta`: its strides in elements, if it was not in C order."""
@@ -23,14 +32,22 @@ SUBCLASS = "torch.subclass"
 """The kind of node for a tensor that keeps its values in other tensors."""
 SHARD = "torch.shard"
 """The kind of node for one rank's part of a DTensor over a subclass, which cannot be cut in another way."""
+GENERATORS = frozenset({"random.Random", "numpy.Generator", "numpy.RandomState", "torch.Generator"})
+"""The kinds of node for random number generators."""
+OPTIMIZER_KEYS = frozenset({"param_groups", "state"})
+"""A dict with these keys is an optimizer's `state_dict()`. Its "state" is empty until the optimizer has stepped."""
 
 
 class Unsupported(Exception):
-    """Why a value cannot be used, and what to do. Whoever knows its path reports it."""
+    """Says why a value cannot be saved or restored, and what to do. The caller adds the value's path."""
+
+
+class RolledBack(Exception):
+    """An object's loader failed, and the object has its earlier values again. The failure is the cause."""
 
 
 def saved_strides(saved: Tensor) -> Shape | None:
-    """The tensor's strides, or None for C order. They are only a hint, so any that do not fit it are ignored."""
+    """Returns the tensor's strides, or None for C order. They are only a hint, so any that do not fit are ignored."""
     strides = saved.meta.get(STRIDES)
     if not isinstance(strides, tuple):
         return None
@@ -39,7 +56,7 @@ def saved_strides(saved: Tensor) -> Shape | None:
 
 
 class LiveSource:
-    """A live array as a `LiveBlob.read`: its bytes in C order, whatever its layout and device."""
+    """Reads a live array's bytes in C order, whatever its layout and device. It serves as a `LiveBlob.read`."""
 
     __slots__ = ()
     device: Any = None
@@ -53,7 +70,7 @@ class LiveSource:
         return out.data
 
     def copy(self, offset: int, out: np.ndarray) -> None:
-        """Fills the bytes `out` from `offset` on."""
+        """Fills `out` with the bytes from `offset` on."""
         raise NotImplementedError
 
     def finish(self) -> None:
@@ -64,168 +81,132 @@ class LiveSource:
         return None
 
 
+class FetchedSource(LiveSource):
+    """Reads an array that has to leave its device whole. The host's copy is kept until its last byte has been read."""
+
+    __slots__ = ("_fetch", "_fetched", "_size", "device")
+
+    def __init__(self, device: object, size: int, fetch: Callable[[], LiveSource]) -> None:
+        self.device, self._size, self._fetch = device, size, fetch
+        self._fetched: LiveSource | None = None
+
+    def copy(self, offset: int, out: np.ndarray) -> None:
+        fetched = self._fetched or self._fetch()
+        self._fetched = fetched if offset + len(out) < self._size else None
+        fetched.copy(offset, out)
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """The functions that handle one library's arrays."""
+
+    types: tuple[type, ...]
+    describe: Callable[[Any, str, bool], LiveTensor]
+    """Returns the pieces that this process writes. It takes the array, its name, and whether no other rank writes."""
+    signature: Callable[[Any], tuple[str, Shape] | None]
+    """Returns the dtype and shape that a saved tensor has to have, or None if any will do."""
+    revive: Callable[[Tensor, np.ndarray], object]
+    """Makes an array on the CPU, in C order. It takes over the memory of the values."""
+    like: Callable[[Any, Tensor, TensorReader], Later]
+    """Plans a new array with a template's device and sharding."""
+    overwrite: Callable[[Any, Tensor, TensorReader], Later] | None = None
+    """If set, it plans writing into a template, which is how all arrays among the user's own entries are restored."""
+    arrange: Callable[[Any, Tensor, bool, object], object] | None = None
+    """Gives a revived array its saved layout. With the flag it also goes to a device: that of the last argument."""
+    is_dense: Callable[[Any], bool] = lambda array: True
+    """Whether it is one grid of numbers. Any other array goes to `Adapter.open`."""
+    identity: Callable[[Any], Hashable] = id
+    """Returns a key that is equal for tied arrays, as long as both exist."""
+    placement: Callable[[Any], Hashable] = id
+    """Returns a key that is equal for templates that one restored array can stand in for."""
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How to make an instance of a stored class when the template has none. It calls no method of the class."""
 
     accepts: Callable[[type], bool]
     make: Callable[[Any, Any, Mapping[str, Any]], object]
-    """From the class, the restored value and the node's `meta`."""
+    """Takes the class, the restored value and the node's `meta`."""
     needs_class: bool = False
-    """Whether the bare value is no substitute."""
+    """Whether the plain value is no substitute. That is so for a helper object, but not for a record or an enum."""
 
 
 @dataclass(slots=True)
 class Opened:
-    """A container seen as its plain `inner` value. `close` makes one like it around another such value."""
+    """A value seen as the plain `inner` value that is stored for it. `close` makes one like it around another."""
 
     kind: str | None
-    """Of the `Typed` node to store; None stores `inner` alone."""
+    """The kind of `Typed` node to store. With None, `inner` is stored alone."""
     inner: Any
     close: Callable[[Any], object]
     meta: Tree = None
-    fixed: bool = False
+    has_fixed_keys: bool = False
     """Whether `close` needs exactly the keys of `inner`."""
-    is_box: bool = False
+    is_wrapper: bool = False
     """Whether `close` takes a value of any type."""
     has_static_leaves: bool = False
-    """Whether whatever is not data in it stays the template's."""
+    """Whether anything in it that is not data stays the template's."""
     recipe: Recipe | None = None
     """If set, the name of the class is stored too."""
-    update: Callable[[Any], object] | None = None
-    """Like `close`, but changes the container itself, for one that others refer to."""
     refill: Callable[[Any], object] | None = None
-    """The same for a mutable container among the user's own entries. One inside an object's state gets `close`."""
+    """Like `close`, but changes the value itself. It is used among the user's own entries, not in an object's state."""
+    update: Callable[[Any], object] | None = None
+    """The same for a tensor subclass. It is used wherever a plain tensor would be overwritten."""
 
 
 class Mode(enum.Enum):
     """How closely a template has to match what was saved."""
 
     IN_PLACE = enum.auto()
-    """The user's own entries: keys must match, and torch tensors are overwritten."""
+    """For the user's own entries: keys must match, and torch tensors are overwritten."""
     STRICT = enum.auto()
-    """An object's state: its keys must be there. It gets new tensors, to load as it sees fit."""
+    """For an object's state: its keys must be there. It gets new tensors, to load as it sees fit."""
     LOOSE = enum.auto()
-    """Deeper in such state: keys may come and go."""
-
-
-class Planning(Protocol):
-    """What an adapter may ask of the planner. Differences are noted, not raised, so that one error lists them all."""
-
-    reader: TensorReader
-    last: list[Later]
-    """Runs after all entries are restored."""
-    checks: list[Later]
-    """Runs once the tensors are fetched, before anything changes. Each may call `differ`."""
-    intent: Intent
-
-    def plan(self, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
-        """Makes a value like `template` from `saved`."""
-
-    def plan_for_loader(self, template: object, saved: Tree, path: Path) -> Later:
-        """Like `plan`, but shapes may differ, since the value goes to code that has the last word on them."""
-
-    def build(self, saved: Tree, near: object = None) -> Later:
-        """Makes a value without a template. What was saved from a device goes to that of the array `near`."""
-
-    def is_array(self, value: object) -> bool: ...
-
-    def check_array(self, template: object, saved: Tree, path: Path, *, written: bool) -> bool:
-        """Whether `saved` fits `template`, which is `written` in place or else replaced."""
-
-    def name_of(self, parameter: object) -> str | None:
-        """The parameter's path, if it belongs to a module in the state."""
-
-    def wants_all(self, path: Path) -> bool:
-        """Whether `only=` takes in everything below `path`."""
-
-    def differ(self, path: Path, problem: str, *, unless_doubted: str | None = None) -> Later:
-        """Notes a difference, which stops the restore before it changes anything."""
-
-    def doubt(self, path: Path, problem: str) -> None:
-        """Notes a difference that the object's own loader may cope with. It is reported if the loader fails."""
-
-    def lacks(self, path: Path) -> None:
-        """Notes that the checkpoint has nothing for `path`."""
-
-
-class RolledBack(Exception):
-    """An object's loader failed, and the object has its earlier values again. The failure is the cause."""
+    """For what lies deeper in such state: keys may come and go."""
 
 
 @dataclass(slots=True)
-class Live:
-    """An object that is restored in place, through its own state."""
+class Stateful:
+    """An object that is saved and restored through its own state."""
 
     kind: str
     get: Callable[[], Any]
-    set: Callable[[Any], object]
+    set: Callable[[Any], object] | None
+    """Loads a state. It may be None if `plan` always does the work."""
     meta: Tree = None
-    plan: Callable[[Planning, Tree, Path], Later | None] | None = None
-    """Plans the restore from a saved dict. If it gives None, `set` gets a state modelled on what `get` gives."""
-    parameters: Sequence[object] = ()
-    """The arrays that an optimizer trains. It is a replica only if replicated modules hold them all."""
-    unsynchronized: Callable[[], Collection[str]] | None = None
-    """The keys of its state in which replicas may differ. If set, the first save compares samples of the rest."""
+    plan: Callable[["Planner", Tree, Path], Later | None] | None = None
+    """Plans the restore from a saved dict. If it returns None, `set` gets a state modelled on what `get` gives."""
     owner: object = None
-    """The object that it stands for, if that is not the value in the state, which may be a wrapper."""
+    """The object whose package may supply helper classes, if the value in the state is only a wrapper around it."""
+    parameters: Sequence[object] = ()
+    """The arrays that an optimizer trains."""
     packs: bool = True
     """Whether large containers in its state may be packed, which hides their items from `plan`."""
+    unsaved: Callable[[], str | None] = lambda: None
+    """Says what the object holds just now that `get` cannot give, and what to do about it."""
+    unsynchronized: Callable[[], Collection[str]] | None = None
+    """Returns the keys of its state in which ranks may differ. Only if it is set are the other values compared."""
     is_partitioned: bool = False
     """Whether each rank holds another slice of its state."""
 
 
-class Arrays(Protocol):
-    """A module that handles one framework's arrays."""
-
-    TYPES: tuple[type, ...]
-    OVERWRITES: bool
-    """Whether every array among the user's own entries is given to `overwrite`."""
-
-    def is_dense(self, array: Any, /) -> bool:
-        """Whether it is one grid of numbers. If not, it is for `open`."""
-
-    def identity(self, array: Any, /) -> Hashable:
-        """A key that is equal for tied arrays, as long as both exist."""
-
-    def describe(self, array: Any, name: str, alone: bool, /) -> LiveTensor:
-        """The pieces that this process writes, with `LiveSource`s. It is `alone` if no other rank writes."""
-
-    def signature(self, array: Any, /) -> tuple[str, Shape] | None:
-        """The dtype and shape that `describe` would give; None if they are not known yet."""
-
-    def revive(self, saved: Tensor, values: np.ndarray) -> object:
-        """An array on the CPU, of the kind saved, in C order. It takes over `values`."""
-
-    def arrange(self, array: Any, saved: Tensor, to_device: bool, near: object) -> object:
-        """Gives a revived array its saved layout and, with `to_device`, the kind of device it was saved from."""
-
-    def placement(self, template: Any) -> Hashable:
-        """A key that is equal for templates that one restored array can stand in for."""
-
-    def like(self, template: Any, saved: Tensor, reader: TensorReader) -> Later:
-        """A new array with the template's placement."""
-
-    def overwrite(self, template: Any, saved: Tensor, reader: TensorReader) -> Later:
-        """Makes an array as `like` does, but is free to use the template's memory."""
-
-
 @dataclass(frozen=True)
 class Adapter:
-    """A framework gives the parts that it has."""
+    """All that casckpt knows of one library. An adapter gives only the parts that its library has."""
 
     arrays: Arrays | None = None
-    open: Callable[[object], Opened | None] | None = None
-    """Recognises its containers and small values."""
-    live: Callable[[object], Live | None] | None = None
+    open: Callable[[object], Opened | None] = lambda value: None
+    """Recognises the library's containers and small values."""
+    stateful: Callable[[object], Stateful | None] = lambda value: None
     """Recognises its stateful objects."""
     rebuild: Mapping[str, Callable[[Any, Tree], object]] = field(default_factory=dict)
-    """For each kind of `Typed` node that it can make with no template: from the value and the `meta`."""
+    """For each kind of `Typed` node that it can make with no template, a function of the value and the `meta`."""
     recipes: Mapping[str, Recipe] = field(default_factory=dict)
-    """For each kind of `Typed` node that names a class."""
-    named_parameters: Callable[[object], Iterable[tuple[str, object]]] | None = None
-    """Those of a module, by their keys in its state; none for any other value."""
-    extensions: Callable[[], Iterable[type]] | None = None
-    """The optimizer and tensor classes that are loaded. Their packages supply classes where no live object does."""
-    note_built: Callable[[object, bool], None] | None = None
+    """For each of its kinds of `Typed` node that name a class, how to make an instance."""
+    named_parameters: Callable[[object], Iterable[tuple[str, object]]] = lambda value: ()
+    """Returns a module's parameters, by their keys in its state."""
+    extensions: Callable[[], Iterable[type]] = tuple
+    """Returns the optimizer and tensor classes that are imported. Their packages may supply helper classes."""
+    note_built: Callable[[object, bool], None] = lambda value, is_rollback: None
     """Notes the settings of the optimizers and schedulers in a value. See `hyperparameters.note` for the flag."""

@@ -9,16 +9,19 @@ Shape = tuple[int, ...]
 
 
 def outermost_first(strides: Sequence[int]) -> list[int]:
-    """An array's dimensions in the order that they have in memory."""
+    """Returns an array's dimensions in the order that they have in memory."""
     return sorted(range(len(strides)), key=lambda dimension: -strides[dimension])
 
 
 class Box(NamedTuple):
+    """A rectangular part of a tensor: the index of its first element, and its size in each dimension."""
+
     start: Shape
     shape: Shape
 
     @classmethod
     def whole(cls, shape: Shape) -> "Box":
+        """Returns the box that covers a tensor of that shape."""
         return cls((0,) * len(shape), shape)
 
     @property
@@ -31,20 +34,21 @@ class Box(NamedTuple):
         return (*(slice(start, start + size) for start, size in zip(starts, self.shape, strict=True)), ...)
 
     def overlap(self, other: "Box") -> "Box | None":
+        """Returns the part that lies in both boxes, if there is one."""
         start = tuple(map(max, self.start, other.start))
         ends = (min(a + n, b + m) for a, n, b, m in zip(*self, *other, strict=True))
         shape = tuple(end - first for first, end in zip(start, ends, strict=True))
         return Box(start, shape) if all(size > 0 for size in shape) else None
 
     def position(self, point: Shape) -> int:
-        """How many of the box's elements precede `point` in C order."""
+        """Returns how many of the box's elements precede `point` in C order."""
         position = 0
         for coordinate, start, size in zip(point, *self, strict=True):
             position = position * size + coordinate - start
         return position
 
     def run(self, first: int, end: int) -> Iterator["Box"]:
-        """The few boxes that hold, in order, this one's elements from `first` up to `end` in C order."""
+        """Yields the few boxes that hold, in order, this one's elements from `first` up to `end` in C order."""
         if not self.shape:
             yield self
             return

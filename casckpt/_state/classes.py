@@ -1,4 +1,4 @@
-"""Instances as their fields, and the few classes that may be filled from a checkpoint without a template.
+"""Reads instances as their fields, and decides which classes a checkpoint may have made without a template.
 
 A checkpoint names a class but never gets it imported or called. The name is looked up among classes that are
 loaded already, an empty instance is allocated, and the fields are put straight into it.
@@ -18,8 +18,9 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from casckpt._format.contents import Tree
-from casckpt._state.adapter import Opened, Recipe
+from casckpt._format.contents import Tree, Typed
+from casckpt._state.adapter import Opened, Recipe, Stateful
+from casckpt._state.frameworks.registry import adapters
 
 # Python, `copy` or an optimizer's loader would run these on an instance, without the program asking for it.
 _HOOKS = frozenset(
@@ -35,14 +36,17 @@ _MOST_SURVEYED, _MOST_ITEMS_SURVEYED = 50_000, 200
 
 
 def class_name(kind: type) -> str:
+    """Returns the name under which a class is stored."""
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
 def is_namedtuple(kind: type) -> bool:
+    """Whether the class is a named tuple."""
     return issubclass(kind, tuple) and hasattr(kind, "_fields")
 
 
 def is_mutable_record(value: Any) -> bool:
+    """Whether the value is a dataclass instance that is not frozen."""
     return dataclasses.is_dataclass(type(value)) and not value.__dataclass_params__.frozen
 
 
@@ -55,6 +59,7 @@ _slots: Callable[[type], dict[str, types.MemberDescriptorType]] = functools.lru_
 
 
 def fields_of(value: object) -> dict[str, object]:
+    """Returns an instance's attributes, from its `__dict__` and its slots."""
     fields = dict(getattr(value, "__dict__", ()))
     for name, slot in _slots(type(value)).items():
         with contextlib.suppress(AttributeError):
@@ -74,7 +79,7 @@ def with_fields(made: object, fields: Mapping[str, object]) -> object:
 
 
 def classes_within(root: object) -> set[type]:
-    """The classes of what `root` refers to, nearest first and within a limit. It runs none of the objects' code."""
+    """Returns the classes of what `root` refers to, within a limit. It runs none of the objects' code."""
     found: set[type] = set()
     seen: set[int] = set()
     waiting = deque([root])
@@ -129,30 +134,26 @@ RECIPES = {
     "fields": Recipe(_is_record, _make_instance),
     "instance": Recipe(is_plain, _make_instance, needs_class=True),
 }
+"""How to make an instance for each kind of node that names a Python class."""
 
-
-STANDARD: dict[tuple[str, Tree], Callable[[Any], object]] = {
+STANDARD_MAKERS: dict[tuple[str, Tree], Callable[[Any], object]] = {
     ("path", "Path"): pathlib.Path,
     ("path", "PurePath"): pathlib.PurePath,
     ("fields", "Namespace"): lambda fields: with_fields(argparse.Namespace(), fields),
     ("fields", "SimpleNamespace"): lambda fields: with_fields(types.SimpleNamespace(), fields),
 }
 """How to make the standard library's values without a template, by a node's kind and `meta`."""
-_STANDARD_NAMES: dict[type, str] = {
+STANDARD_NAMES: dict[type, str] = {
     type(pathlib.Path()): "Path",
     type(pathlib.PurePath()): "PurePath",
     argparse.Namespace: "Namespace",
     types.SimpleNamespace: "SimpleNamespace",
 }
-
-
-def standard_name(value: object) -> str | None:
-    """The value's `meta` for `STANDARD`. A subclass has none."""
-    return _STANDARD_NAMES.get(type(value))
+"""The `meta` that is stored for each of those classes. A subclass has none."""
 
 
 def open_instance(value: object) -> Opened | None:
-    """Opens an instance of an ordinary Python class. None if it has state that is not in its fields."""
+    """Opens an instance of an ordinary Python class. Returns None if it has state outside its fields."""
     kind: Any = type(value)
     if kind is object or (kind.__reduce_ex__, kind.__reduce__) != (object.__reduce_ex__, object.__reduce__):
         return None
@@ -175,6 +176,14 @@ def open_instance(value: object) -> Opened | None:
     return Opened("instance", dict(fields), close, recipe=RECIPES["instance"])
 
 
+def is_saved_class(opened: Opened, template: object, saved: Tree) -> bool:
+    """Whether the template's class will do for a saved value. A helper's has to be the one saved, in any module."""
+    if not opened.recipe or not opened.recipe.needs_class:
+        return True
+    name = saved.meta.get("class") if isinstance(saved, Typed) and isinstance(saved.meta, dict) else None
+    return isinstance(name, str) and name.endswith(f":{type(template).__qualname__}")
+
+
 def _with_state(kind: Any, state: object) -> object:
     made = object.__new__(kind)
     made.__setstate__(state)
@@ -182,7 +191,7 @@ def _with_state(kind: Any, state: object) -> object:
 
 
 def subclasses_of(kind: type) -> Iterator[type]:
-    """The subclasses that are loaded, at any depth."""
+    """Yields the subclasses that are defined by now, at any depth."""
     subclasses: list[type] = type.__subclasses__(kind)
     for subclass in subclasses:
         yield subclass
@@ -190,7 +199,7 @@ def subclasses_of(kind: type) -> Iterator[type]:
 
 
 def _defined_in_function(name: str) -> type | None:
-    """The class of that name that was defined last. A namedtuple's or an enum's name need not say where."""
+    """Finds the latest class of that name. A namedtuple's or an enum's does not show that it is local."""
     classes: list[type] = [object] if "<locals>" in name else [tuple, enum.Enum]
     seen: set[int] = set()
     for base in classes:
@@ -216,17 +225,31 @@ class KnownClasses:
         self._local = functools.cache(_defined_in_function)
         self._packages = {_package(base.__module__) for base in bases} - _NOT_OWN_PACKAGES
 
+    @classmethod
+    def of_object(cls, value: object, stateful: Stateful) -> "KnownClasses":
+        """Admits the packages of a stateful object, of the stateful objects that it wraps, and of its parameters."""
+        owner = value if stateful.owner is None else stateful.owner
+        wrapped = (field for field in fields_of(owner).values() if hasattr(type(field), "load_state_dict"))
+        return cls(map(type, [owner, *wrapped, *stateful.parameters]))
+
+    @classmethod
+    def of_libraries(cls) -> "KnownClasses":
+        """Admits the packages of all imported optimizers and tensor subclasses, for a state with no object at hand."""
+        return cls(kind for adapter in adapters() for kind in adapter.extensions())
+
     def add(self, kind: type) -> None:
         """Admits a class that the template has an instance of."""
         self._seen[class_name(kind)] = kind
 
     def find(self, name: str, recipe: Recipe) -> type | None:
+        """Returns the class of that name, if it is admitted here and the recipe accepts it."""
         kind = self._seen.get(name) or self._loaded(name, recipe)
         if not kind and not recipe.needs_class:
             kind = self._local(name)
         return kind if kind and recipe.accepts(kind) else None
 
     def _loaded(self, name: str, recipe: Recipe) -> type | None:
+        """Looks the class up in the modules that are imported, without running any of their code."""
         module, _, qualified = name.partition(":")
         found: object = sys.modules.get(module)
         for part in qualified.split("."):

@@ -1,4 +1,4 @@
-"""Mappings and sequences of any class: their items, and how to make another like them."""
+"""Reads the items of mappings and sequences of any class, and makes another like them."""
 
 import contextlib
 import copy
@@ -7,11 +7,13 @@ from collections.abc import Iterable, Mapping, MutableMapping, MutableSequence, 
 from dataclasses import dataclass
 from typing import Any
 
-from casckpt._format.contents import Tree
+from casckpt._format.contents import Tree, Typed
+from casckpt._format.frame import typed
 from casckpt._state.adapter import Opened, Unsupported
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 FACTORIES = {factory.__name__: factory for factory in (int, float, str, list, dict, set)}
+"""The factories with which a `defaultdict` comes back without a template."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,12 @@ def _read(container: Any, key: object) -> object:
 
 
 def open_mapping(mapping: Mapping[Any, Any]) -> Opened:
+    """Opens any mapping as a dict."""
     kind: str | None = None
     meta: Tree = None
     if isinstance(mapping, OrderedDict):
-        kind, versions = "OrderedDict", vars(mapping).get("_metadata")
+        kind = "OrderedDict"
+        versions = vars(mapping).get("_metadata")
         meta = versions and dict(versions)
     elif isinstance(mapping, Counter):
         kind = "Counter"
@@ -48,13 +52,31 @@ def open_mapping(mapping: Mapping[Any, Any]) -> Opened:
     return _opened(kind, mapping, items, meta)
 
 
+def saved_metadata(tree: Tree) -> dict[str, Any] | None:
+    """Returns the `_metadata` of a stored state dict: the versions of the modules that it was taken from."""
+    while isinstance(tree, Typed):
+        if tree.kind == "OrderedDict":
+            return None if tree.meta is None else typed(tree.meta, dict)
+        tree = tree.value
+    return None
+
+
+def with_metadata(made: Any, metadata: Mapping[str, Any] | None) -> object:
+    """Gives a state dict its `_metadata`, and returns it."""
+    if metadata is not None:
+        made._metadata = OrderedDict((name, dict(entry)) for name, entry in metadata.items())
+    return made
+
+
 def open_sequence(sequence: Sequence[Any]) -> Opened:
+    """Opens any sequence as a list, or a tuple's subclass as a tuple."""
     if isinstance(sequence, list | tuple | deque):
         items = tuple(sequence) if isinstance(sequence, tuple) else list(sequence)
     else:
         items = [_read(sequence, index) for index in range(len(sequence))]
-    kind, meta = ("deque", sequence.maxlen) if isinstance(sequence, deque) else (None, None)
-    return _opened(kind, sequence, items, meta)
+    if isinstance(sequence, deque):
+        return _opened("deque", sequence, items, sequence.maxlen)
+    return _opened(None, sequence, items, None)
 
 
 def _opened(kind: str | None, container: Any, items: Any, meta: Tree) -> Opened:
@@ -79,6 +101,7 @@ def refill(container: Any, items: Any) -> object:
 
 
 def _refilled(container: Any, before: Any, after: Any) -> object:
+    """Gives the container the items `after`, or returns a new one if it cannot be changed."""
     if type(container) in (deque, OrderedDict, Counter, defaultdict):
         return refill(container, after)
     # A copy is tried first, so that one that is read-only after all, such as a frozen config, is left whole.
@@ -90,7 +113,7 @@ def _refilled(container: Any, before: Any, after: Any) -> object:
 
 
 def _remade(template: Any, before: Any, after: Any) -> object:
-    """A container like `template`, whose items are `before`, with the items `after`."""
+    """Returns a container like `template`, whose items are `before`, with the items `after`."""
     if type(template) is deque:
         return deque(after, template.maxlen)
     # Editing a copy keeps what the container has beside its items. One that refuses is constructed instead.

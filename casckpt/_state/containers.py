@@ -1,45 +1,28 @@
-"""How values other than arrays are taken apart, and put together again from a template."""
+"""Takes apart the values that are neither arrays nor stateful objects, and searches a state for what is in it."""
 
 import argparse
 import copy
 import dataclasses
 import enum
-import functools
-import random
 import types
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import PurePath
 from typing import Any, Generic, TypeVar
 
-import numpy as np
-
-from casckpt._format.contents import Path, Tree, Typed, path_text
-from casckpt._format.frame import typed
-from casckpt._state.adapter import Live, Opened, Unsupported
-from casckpt._state.classes import (
-    RECIPES,
-    KnownClasses,
-    fields_of,
-    is_mutable_record,
-    is_namedtuple,
-    standard_name,
-    with_fields,
-)
+from casckpt._format.contents import Path, path_text
+from casckpt._state.adapter import Opened
+from casckpt._state.classes import RECIPES, STANDARD_NAMES, fields_of, is_mutable_record, is_namedtuple, with_fields
 from casckpt._state.collections import SCALARS, open_mapping, open_sequence, refill
-from casckpt._state.frameworks.registry import Frameworks
+from casckpt._state.frameworks.registry import adapters, arrays_of, as_stateful, open_by_adapter
+from casckpt._state.keys import BASE_VALUES
 
 T = TypeVar("T", covariant=True)
 
-GENERATORS = frozenset({"random.Random", "numpy.Generator", "numpy.RandomState", "torch.Generator"})
-_MOST_SEARCHED, _DEEPEST_SEARCHED = 1000, 4
-
-_EXACT: dict[type, Callable[[Any], Any]] = {
-    int: int.__int__,
-    float: float.__float__,
-    str: str.__str__,
-    **{kind: kind for kind in (complex, bytes, set, frozenset)},
-}
+_PLAIN = (dict, list, tuple)
+_MOST_SEARCHED = 1000
+_DEEPEST_MODULE, _DEEPEST_OPTIMIZER = 4, 16
 
 
 class PerRank(Generic[T]):
@@ -52,85 +35,84 @@ class PerRank(Generic[T]):
         return f"PerRank({self.value!r})"
 
 
-def saved_metadata(tree: Tree) -> dict[str, Any] | None:
-    """The `_metadata` of a stored state dict."""
-    while isinstance(tree, Typed):
-        if tree.kind == "OrderedDict":
-            return None if tree.meta is None else typed(tree.meta, dict)
-        tree = tree.value
-    return None
-
-
-def is_optimizer_state(entries: Mapping[Any, object]) -> bool:
-    """Whether it is laid out as an optimizer's `state_dict()`, whose "state" is empty until it has stepped."""
-    return "param_groups" in entries and "state" in entries
-
-
-def parameter_names(value: object, frameworks: Frameworks, path: Path = ()) -> dict[int, str]:
-    """The paths of the parameters of the modules in a state, by their `id`."""
-    while isinstance(value, PerRank):
-        value = value.value
-    names: dict[int, str] = {}
-    if isinstance(value, dict | list | tuple):
-        if len(value) <= _MOST_SEARCHED and len(path) < _DEEPEST_SEARCHED:
-            for key, child in value.items() if isinstance(value, dict) else enumerate(value):
-                for parameter, name in parameter_names(child, frameworks, (*path, key)).items():
-                    names.setdefault(parameter, name)
-    elif type(value) not in SCALARS:
-        for search in filter(None, (adapter.named_parameters for adapter in frameworks.adapters)):
-            names.update((id(parameter), path_text((*path, name))) for name, parameter in search(value))
-    return names
-
-
-def known_classes(value: object, live: Live) -> KnownClasses:
-    """The classes of a live object's own package, of the stateful objects that it wraps, and of its parameters."""
-    owner = value if live.owner is None else live.owner
-    wrapped = (field for field in fields_of(owner).values() if hasattr(type(field), "load_state_dict"))
-    return KnownClasses(map(type, [owner, *wrapped, *live.parameters]))
-
-
-def library_classes(frameworks: Frameworks) -> KnownClasses:
-    """The classes allowed in an optimizer's state or a tensor subclass outside any live object, as in Lightning."""
-    return KnownClasses(kind for adapter in frameworks.adapters if adapter.extensions for kind in adapter.extensions())
-
-
-def as_live(value: Any, frameworks: Frameworks) -> Live | None:
-    for adapter in frameworks.adapters:
-        if adapter.live and (live := adapter.live(value)):
-            return live
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return Live("random.Random", value.getstate, value.setstate)
-    # Intent of the class first: attribute dictionaries answer to any name, or raise KeyError.
-    owner = type(value) if isinstance(value, Mapping | type) else value
-    if callable(getattr(owner, "state_dict", None)) and callable(getattr(owner, "load_state_dict", None)):
-        return Live("object", value.state_dict, value.load_state_dict)
-    return None
-
-
-def open_value(value: Any, frameworks: Frameworks) -> Opened | None:
+def open_value(value: Any) -> Opened | None:
+    """Opens a container, a record or a small value. Returns None for anything else."""
     if isinstance(value, PerRank):
-        return Opened(None, value.value, functools.partial(_set_value, value), is_box=True)
+        return Opened(None, value.value, lambda inner: with_fields(value, {"value": inner}), is_wrapper=True)
     if isinstance(value, enum.Enum):
         return Opened("enum", value.value, type(value), recipe=RECIPES["enum"])
     if type(value) in (OrderedDict, Counter, defaultdict):
         return open_mapping(value)
+    opened = open_by_adapter(value)
     if is_namedtuple(type(value)):
-        return _open_namedtuple(value, frameworks)
-    opened = _open_by_adapter(value, frameworks)
+        return _open_namedtuple(value, opened)
+    if not opened:
+        return _open_standard(value)
+    # A dict that is a registered pytree too keeps its own keys, unless the registration holds more than its items.
+    if isinstance(value, dict) and set(map(id, opened.inner.values())) <= set(map(id, value.values())):
+        return dataclasses.replace(open_mapping(value), has_static_leaves=True)
     # Equinox's modules are not frozen as dataclasses, but by a `__setattr__` of their own.
-    if opened and is_mutable_record(value) and type(value).__setattr__ is object.__setattr__:
+    if is_mutable_record(value) and type(value).__setattr__ is object.__setattr__:
         close = opened.close
         opened.refill = lambda inner: with_fields(value, fields_of(close(inner)))
-    if not isinstance(value, dict):
-        return opened or _open_standard(value)
-    # A dict that is a registered pytree too keeps its own keys, unless the registration holds more than its items.
-    if opened and not set(map(id, opened.inner.values())) <= set(map(id, value.values())):
+    return opened
+
+
+def _open_namedtuple(value: Any, as_pytree: Opened | None) -> Opened:
+    fields = dict(zip(value._fields, value, strict=True))
+    opened = _open_record(fields, lambda inner: tuple.__new__(type(value), map(inner.get, fields)))
+    # To JAX every namedtuple is a pytree, but one that is registered may keep some fields out of its children.
+    opened.has_static_leaves = as_pytree is not None and len(as_pytree.inner) != len(fields)
+    return opened
+
+
+def _open_record(fields: dict[str, object], close: Callable[[Any], object]) -> Opened:
+    return Opened("fields", fields, close, has_fixed_keys=True, recipe=RECIPES["fields"])
+
+
+def _open_standard(value: Any) -> Opened | None:
+    """Opens a value of the standard library, or of a subclass of one of its types."""
+    kind = type(value)
+    if isinstance(value, Mapping):
+        return open_mapping(value)
+    if dataclasses.is_dataclass(kind):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        opened = _open_record({name: getattr(value, name) for name in names}, partial(_copy_with, value))
+        if is_mutable_record(value):
+            opened.refill = partial(_set_attributes, value)
         return opened
-    return dataclasses.replace(open_mapping(value), has_static_leaves=opened is not None)
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        close, in_place = partial(_copy_with, value), partial(_set_attributes, value)
+        return Opened("fields", dict(vars(value)), close, STANDARD_NAMES.get(kind), refill=in_place)
+    if isinstance(value, PurePath):
+        return Opened("path", str(value), kind, STANDARD_NAMES.get(kind))
+    if isinstance(value, bytearray):
+        return Opened("bytearray", bytes(value), kind, refill=partial(refill, value))
+    if isinstance(value, range):
+        return Opened("range", (value.start, value.stop, value.step), lambda inner: range(*inner))
+    for base in (int, float, str, complex, bytes, set, frozenset):
+        if isinstance(value, base):
+            plain = BASE_VALUES.get(base, base)(value)
+            return Opened(None, plain, kind, refill=partial(refill, value) if base is set else None)
+    return open_sequence(value) if isinstance(value, Sequence) else None
 
 
-def parts_of(root: object, frameworks: Frameworks) -> Iterator[Any]:
-    """All that is in a value, down to arrays and live objects, but for scalars."""
+def _copy_with(template: Any, attributes: dict[str, Any]) -> Any:
+    return _set_attributes(copy.copy(template), attributes)
+
+
+def _set_attributes(made: Any, attributes: dict[str, Any]) -> Any:
+    """Sets attributes, also of a frozen dataclass. A stored name cannot reach the likes of `__class__`."""
+    for name, value in attributes.items():
+        if hasattr(made, "__dict__") and not hasattr(type(made), name):
+            vars(made)[name] = value
+        elif not name.startswith("__"):
+            object.__setattr__(made, name, value)
+    return made
+
+
+def parts_of(root: object) -> Iterator[Any]:
+    """Yields a value and all that is in it, apart from scalars. It does not enter arrays or stateful objects."""
     waiting: list[Any] = [root]
     seen = {}
     while waiting:
@@ -139,94 +121,59 @@ def parts_of(root: object, frameworks: Frameworks) -> Iterator[Any]:
             continue
         seen[id(value)] = value
         yield value
-        if type(value) in (dict, list, tuple):
+        if type(value) in _PLAIN:
             waiting.extend(value.values() if type(value) is dict else value)
-        elif type(value) in (set, frozenset) or frameworks.of_array(value) or as_live(value, frameworks):
+        elif type(value) in (set, frozenset) or arrays_of(value) or as_stateful(value):
             continue
-        elif opened := open_value(value, frameworks):
+        elif opened := open_value(value):
             waiting.append(opened.inner)
 
 
-def _open_by_adapter(value: object, frameworks: Frameworks) -> Opened | None:
-    return next(filter(None, (adapter.open(value) for adapter in frameworks.adapters if adapter.open)), None)
+def inner_of(value: Any) -> Any:
+    """Returns the plain value that is stored for a container or a wrapper, and any other value as it is."""
+    if type(value) in _PLAIN or type(value) in SCALARS or arrays_of(value):
+        return value
+    try:
+        opened = open_value(value)
+    except Exception:
+        return value  # The template's own code has failed, which the planner reports with its path.
+    return opened.inner if opened else value
 
 
-def _open_namedtuple(value: Any, frameworks: Frameworks) -> Opened:
-    kind, fields = type(value), dict(zip(value._fields, value, strict=True))
-    opened = _open_fields(fields, lambda inner: tuple.__new__(kind, map(inner.get, fields)))
-    if kind not in frameworks.has_static_fields:
-        # To JAX every namedtuple is a pytree, but one that is registered may keep some fields out of its children.
-        pytree = _open_by_adapter(value, frameworks)
-        frameworks.has_static_fields[kind] = pytree is not None and len(pytree.inner) != len(fields)
-    opened.has_static_leaves = frameworks.has_static_fields[kind]
-    return opened
+def search_for_optimizers(value: Any, path: Path = (), above: tuple[int, ...] = ()) -> Iterator[tuple[Path, object]]:
+    """Yields, with its path, each object in a state, and each small container as the dict or list stored for it."""
+    if type(value) in SCALARS or id(value) in above or len(above) > _DEEPEST_OPTIMIZER or arrays_of(value):
+        return
+    above = (*above, id(value))
+    if type(value) not in _PLAIN:
+        # Before `as_stateful`, which takes an optimizer that has not been noted for one that may have trained.
+        yield path, value
+        if stateful := as_stateful(value):
+            if stateful.kind != "nnx" or not hasattr(value, "opt_state"):
+                return
+            value = stateful.get()
+    inner = inner_of(value)
+    if type(inner) not in _PLAIN:
+        if inner is not value:
+            yield from search_for_optimizers(inner, path, above)
+    elif len(inner) <= _MOST_SEARCHED:
+        yield path, inner
+        for key, child in inner.items() if type(inner) is dict else enumerate(inner):
+            yield from search_for_optimizers(child, (*path, key), above)
 
 
-def _open_fields(fields: dict[str, object], close: Callable[[Any], object]) -> Opened:
-    return Opened("fields", fields, close, fixed=True, recipe=RECIPES["fields"])
-
-
-def _set_value(wrapper: PerRank[Any], value: Any) -> PerRank[Any]:
-    wrapper.value = value
-    return wrapper
-
-
-def _open_standard(value: Any) -> Opened | None:
-    kind = type(value)
-    if isinstance(value, Mapping):
-        return open_mapping(value)
-    if dataclasses.is_dataclass(kind):
-        fields = {
-            each.name: getattr(value, each.name) for each in dataclasses.fields(value) if hasattr(value, each.name)
-        }
-        opened = _open_fields(fields, functools.partial(_copy_with, value))
-        if is_mutable_record(value):
-            opened.refill = functools.partial(_with_attributes, value)
-        return opened
-    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-        close, in_place = functools.partial(_copy_with, value), functools.partial(_with_attributes, value)
-        return Opened("fields", dict(vars(value)), close, standard_name(value), refill=in_place)
-    if isinstance(value, PurePath):
-        return Opened("path", str(value), kind, standard_name(value))
-    if isinstance(value, bytearray):
-        return Opened("bytearray", bytes(value), kind, refill=functools.partial(refill, value))
-    if isinstance(value, range):
-        return Opened("range", (value.start, value.stop, value.step), lambda inner: range(*inner))
-    for base, exact in _EXACT.items():
-        if isinstance(value, base):
-            return Opened(None, exact(value), kind, refill=functools.partial(refill, value) if base is set else None)
-    return open_sequence(value) if isinstance(value, Sequence) else None
-
-
-def _copy_with(template: Any, attributes: dict[str, Any]) -> Any:
-    return _with_attributes(copy.copy(template), attributes)
-
-
-def _with_attributes(made: Any, attributes: dict[str, Any]) -> Any:
-    for name, value in attributes.items():
-        # Frozen dataclasses too; and a stored name must not reach the likes of `__class__`.
-        if hasattr(made, "__dict__") and not hasattr(type(made), name):
-            vars(made)[name] = value
-        elif not name.startswith("__"):
-            object.__setattr__(made, name, value)
-    return made
-
-
-def plain_key(key: Any, room: int) -> Tree:
-    """A dict key or set member as it is stored, if it is nested at most `room` deep."""
-    if room < 0:
-        raise Unsupported("a key is nested too deeply. Use a flatter one")
-    if type(key) in SCALARS:
-        return key
-    if isinstance(key, enum.Enum):
-        return plain_key(key.value, room)
-    if isinstance(key, np.number | np.bool_) and type(key.item()) in SCALARS:
-        return key.item()
-    if isinstance(key, tuple | frozenset):
-        return (tuple if isinstance(key, tuple) else frozenset)(plain_key(part, room - 1) for part in key)
-    if isinstance(key, PurePath):
-        return str(key)
-    for base in (int, float, str):
-        if isinstance(key, base):
-            return _EXACT[base](key)
-    raise Unsupported(f"a {type(key).__name__} cannot be a key or a set member. Use strings, numbers or tuples")
+def parameter_names(value: object, path: Path = ()) -> dict[int, str]:
+    """Returns the paths of the parameters of the modules in a state, by the parameters' `id`."""
+    while isinstance(value, PerRank):
+        value = value.value
+    names: dict[int, str] = {}
+    if isinstance(value, dict | list | tuple):
+        if len(value) <= _MOST_SEARCHED and len(path) < _DEEPEST_MODULE:
+            for key, child in value.items() if isinstance(value, dict) else enumerate(value):
+                for parameter, name in parameter_names(child, (*path, key)).items():
+                    names.setdefault(parameter, name)
+    elif type(value) not in SCALARS:
+        for adapter in adapters():
+            for name, found in adapter.named_parameters(value):
+                names[id(found)] = path_text((*path, name))
+    return names

@@ -1,4 +1,4 @@
-"""The global random number generators, as arrays: a state that did not move is then stored once."""
+"""Saves and restores the global random number generators. Their states are arrays, so an idle one is stored once."""
 
 import contextlib
 import random
@@ -13,6 +13,7 @@ _STRAY_SHARE = 0.1
 
 
 def global_states() -> dict[str, Any]:
+    """Returns the state of each global generator that is in use."""
     version, words, gauss = random.getstate()
     states: dict[str, Any] = {
         "python": (version, np.array(words, np.uint32), gauss),
@@ -45,7 +46,7 @@ def set_global_states(states: dict[str, Any]) -> None:
 
 
 def _device_states(torch: Any) -> dict[str, Any]:
-    """The states of the backends that are running. Starting one takes seconds, and forbids it to forked children."""
+    """Returns the states of the running backends. Starting one takes seconds, and forbids it to forks."""
     states: dict[str, Any] = {}
     for name in _LAZY_BACKENDS:
         if (backend := getattr(torch, name, None)) and backend.is_initialized():
@@ -64,7 +65,7 @@ def _device_states(torch: Any) -> dict[str, Any]:
 
 
 def _in_use(backend: Any) -> list[int]:
-    """The devices that this process trains on. Their memory tells, as a script need not call `set_device`."""
+    """Returns the devices that this process trains on. Memory tells, as a script need not call `set_device`."""
     devices = range(backend.device_count()) if hasattr(backend, "memory_allocated") else ()  # Not an older torch's XPU.
     held = [backend.memory_allocated(device) for device in devices]
     if not any(held):

@@ -40,6 +40,8 @@ class Intent:
 
 @dataclass
 class SettingsChoice:
+    """What was decided for one parameter group or one scheduler."""
+
     applied: Settings = field(default_factory=dict)
     """The script's values that replace the checkpoint's."""
     built: Settings = field(default_factory=dict)
@@ -49,12 +51,14 @@ class SettingsChoice:
 
 
 def edits_apply(intent: Intent) -> bool:
+    """Whether the settings that the script changed replace the checkpoint's."""
     return intent.may_differ if intent.keep_hyperparameters is None else intent.keep_hyperparameters
 
 
 def choose(intent: Intent, *, now: Settings, built: Settings, saved: Settings, saved_built: Settings) -> SettingsChoice:
     """Compares the script's settings, as they are `now` and as it `built` them, with the same two of a checkpoint."""
-    choice, overruled = SettingsChoice(), set(saved_built.get(_OVERRULED, ()))
+    choice = SettingsChoice()
+    overruled = set(saved_built.get(_OVERRULED, ()))
     for name in now:
         own = built.get(name, now[name])
         is_known = name in built and name in saved_built
@@ -79,7 +83,7 @@ def choose(intent: Intent, *, now: Settings, built: Settings, saved: Settings, s
 
 
 def refusal(choices: list[SettingsChoice]) -> str | None:
-    """What to say of an object whose groups these are, if it cannot be resumed without a word from the user."""
+    """Says why an object with these groups cannot be resumed without a word from the user, if that is so."""
     edits = list(dict.fromkeys(edit for choice in choices for edit in choice.edits))
     if not edits:
         return None
@@ -102,11 +106,12 @@ def note(owner: object, now: list[Settings], certain: list[Settings], is_rollbac
 
 
 def unmoved(built: Settings, now: Settings) -> Settings:
+    """Returns those of the `built` settings that still have their values."""
     return {name: value for name, value in built.items() if not differs(value, now.get(name, value))}
 
 
 def differs(one: object, other: object) -> bool:
-    """Floats need to agree only as float32, in which some frameworks keep them."""
+    """Whether two settings differ. Floats need to agree only as float32, in which some frameworks keep them."""
     if isinstance(one, tuple) and isinstance(other, tuple):
         return len(one) != len(other) or any(map(differs, one, other))
     if isinstance(one, float) and isinstance(other, float):
@@ -115,13 +120,13 @@ def differs(one: object, other: object) -> bool:
 
 
 def plain_settings(values: Mapping[Any, object]) -> Settings:
-    """Those of the live or stored `values` that can be compared, with arrays as numbers and sequences as tuples."""
+    """Returns the live or stored values that can be compared, with arrays as numbers and lists as tuples."""
     plain = {name: _plain(value) for name, value in values.items() if isinstance(name, str)}
     return {name: value for name, value in plain.items() if _is_comparable(value)}
 
 
 def record_in(saved: Tree) -> Tree:
-    """What a stored node was built with. None if it does not say."""
+    """Returns what a stored node was built with, or None if it does not say."""
     return entries_of(saved.meta).get(RECORD) if isinstance(saved, Typed) else None
 
 

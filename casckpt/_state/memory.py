@@ -15,12 +15,12 @@ def fits(nbytes: int) -> bool:
 
 
 def flat_bytes(array: np.ndarray) -> np.ndarray:
-    """A view of a C-contiguous array's memory."""
+    """Returns a view of a C-contiguous array's memory."""
     return array.reshape(-1).view(np.uint8)
 
 
 def aligned_bytes(size: int) -> np.ndarray:
-    """Memory for a loaded tensor. numpy asks for huge pages, so it faults in far sooner than torch's."""
+    """Allocates memory for a loaded tensor. numpy asks for huge pages, so it faults in sooner than torch's."""
     if size < _SMALL:
         return np.empty(size, np.uint8)
     # Only whole, aligned huge pages count. The padding is never touched, and so takes no memory.
@@ -31,5 +31,5 @@ def aligned_bytes(size: int) -> np.ndarray:
 
 
 def snapshot_bytes(size: int) -> np.ndarray:
-    """Memory that forked children do not share: after each DataLoader fork it would all fault in again."""
+    """Allocates memory that forks do not share, or it would all fault in again after each DataLoader fork."""
     return np.frombuffer(anonymous_memory(size, in_forked_children="zeroed"), np.uint8)

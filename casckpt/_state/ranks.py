@@ -8,24 +8,24 @@ from casckpt._format.merge import ABSENT, is_kind, same
 from casckpt._state.adapter import SHARD
 
 
-def choose(tree: Tree, pick: Callable[[Path, list[Tree]], Tree], path: Path = ()) -> Tree:
-    """A copy of the tree with each `Ranks` node replaced by what `pick` takes from its values."""
+def pick_ranks(tree: Tree, pick: Callable[[Path, list[Tree]], Tree], path: Path = ()) -> Tree:
+    """Returns a copy of the tree with each `Ranks` node replaced by what `pick` takes from its values."""
     if isinstance(tree, Tensor):
         return tree
     if isinstance(tree, Ranks):
-        return choose(pick(path, tree.values), pick, path)
+        return pick_ranks(pick(path, tree.values), pick, path)
     if isinstance(tree, Typed):
-        return Typed(tree.kind, choose(tree.value, pick, path), tree.meta)
+        return Typed(tree.kind, pick_ranks(tree.value, pick, path), tree.meta)
     if isinstance(tree, dict):
-        chosen = ((key, choose(child, pick, (*path, key))) for key, child in tree.items())
+        chosen = ((key, pick_ranks(child, pick, (*path, key))) for key, child in tree.items())
         return {key: child for key, child in chosen if not is_kind(child, ABSENT)}
     if isinstance(tree, (list, tuple)):
-        return type(tree)(choose(child, pick, (*path, index)) for index, child in enumerate(tree))
+        return type(tree)(pick_ranks(child, pick, (*path, index)) for index, child in enumerate(tree))
     return tree
 
 
-def misplaced(saved: Tree, place: Tree) -> str | None:
-    """What is wrong, if `saved` is a shard that cannot be cut again, from another `place` in its tensor."""
+def shard_problem(saved: Tree, place: Tree) -> str | None:
+    """Says what is wrong if `saved` is a shard that cannot be cut again, from another `place` in its tensor."""
     if not isinstance(saved, Typed) or saved.kind != SHARD or saved.meta in (None, place):
         return None
     return (
@@ -35,7 +35,7 @@ def misplaced(saved: Tree, place: Tree) -> str | None:
 
 
 def generators_for(rank: int, saved: list[Tree]) -> Tree:
-    """The global generators' states, on another number of ranks than `saved` them.
+    """Returns one rank's states of the global generators, given those of each rank that saved.
 
     A rank that is new gets those on which all agreed. Its others go on from its own seeds, which no rank has used.
     """
@@ -46,9 +46,11 @@ def generators_for(rank: int, saved: list[Tree]) -> Tree:
 
 
 def for_rank(tree: Tree, rank: int) -> Tree:
+    """Returns the tree as one of the ranks saved it."""
+
     def pick(path: Path, values: list[Tree]) -> Tree:
         if not 0 <= rank < len(values):
             raise NotFoundError(f"{path_text(path)} was saved by {len(values)} ranks, so not by rank {rank}")
         return values[rank]
 
-    return choose(tree, pick)
+    return pick_ranks(tree, pick)

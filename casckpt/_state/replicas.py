@@ -1,4 +1,4 @@
-"""What several ranks hold. The first replica is the one that is saved, once the others have been compared with it.
+"""Finds what several ranks hold. The first replica is saved, once the others have been compared with it.
 
 All can help to push it, so each of the others keeps a share, which it stores on its own node. A push goes by hashes,
 so a share that differs from the first replica is simply not used.
@@ -29,7 +29,7 @@ from casckpt._format.contents import (
     tensors_in,
 )
 from casckpt._format.merge import ON_RANK_0, SHARDED
-from casckpt._state.adapter import Live
+from casckpt._state.adapter import SHARD, Stateful
 from casckpt._state.checksums import checksum
 from casckpt._state.memory import fits
 
@@ -55,7 +55,7 @@ class Original(Piece[LiveBlob]):
     count: int
 
 
-class _Copy(NamedTuple):
+class _ObjectCopy(NamedTuple):
     """This rank's copy of one module or optimizer."""
 
     node: Typed
@@ -76,20 +76,21 @@ class Replicas:
     """
 
     def __init__(self, rank: int, ranks: int, keeps_share: bool) -> None:
-        self._rank, self._ranks, self._keeps_share = rank, ranks, keeps_share
+        self._rank, self._ranks = rank, ranks
+        self._keeps_share = keeps_share
         self.has_partitions = False
         """Whether some optimizer holds this rank's slice of a state that no rank has whole."""
         self.are_live = False
         """Whether only the first rank takes a snapshot of them, so they must be compared before training goes on."""
         self.unshared_bytes = 0
         """What this rank's snapshot holds, and those of the other ranks do not."""
-        self._copies: dict[Path, _Copy] = {}
-        self._mirrors: list[LiveTensor] = []
+        self._copies: dict[Path, _ObjectCopy] = {}
+        self._replicated_dtensors: list[LiveTensor] = []
         """The DTensors whose placements say that other ranks hold this rank's pieces too."""
         self._shares: dict[LiveTensor, LiveTensor] = {}
         """What this rank stores of each tensor whose replicas agree."""
         self._per_rank: set[LiveTensor] = set()
-        self._loads: dict[int, list[int]] = {}
+        self._bytes_dealt: dict[int, list[int]] = {}
         self._on_devices: dict[LiveBlob, object] = {}
 
     def note_tensor(self, tensor: LiveTensor) -> LiveTensor:
@@ -101,15 +102,18 @@ class Replicas:
         share = tensor.with_pieces(p for p in tensor.pieces if not isinstance(p, Replica) or turn in p.numbers)
         if tensor.kind != "torch":  # JAX keeps its own replicas equal.
             return share
-        self._mirrors.append(tensor)
+        self._replicated_dtensors.append(tensor)
         self._shares[tensor] = share
         return tensor
 
-    def note_object(self, path: Path, node: Typed, live: Live, *, is_per_rank: bool, has_shards: bool) -> None:
+    def note_object(self, path: Path, node: Typed, stateful: Stateful, is_per_rank: bool) -> None:
+        """Hears of each stateful object, once its tree is made."""
+        self.has_partitions |= stateful.is_partitioned
         if is_per_rank:
             self._per_rank.update(tensors_in(node))
-        elif live.kind in REPLICATED and not has_shards:
-            self._copies[path] = _Copy(node, live.parameters, live.unsynchronized() if live.unsynchronized else None)
+        elif stateful.kind in REPLICATED and not _has_shards(node):
+            buffers = stateful.unsynchronized() if stateful.unsynchronized else None
+            self._copies[path] = _ObjectCopy(node, stateful.parameters, buffers)
 
     def finish(self, tensor_of: Callable[[object], LiveTensor | None]) -> bool:
         """Ends the search, and returns whether there is anything to compare. `tensor_of` looks up a parameter."""
@@ -118,19 +122,21 @@ class Replicas:
         self._copies = {path: found[path] for path in found if not any(path[:n] in found for n in range(len(path)))}
         tensors = dict.fromkeys(tensors_in([copy.node for copy in self._copies.values()]))
         whole = [piece.blob for tensor in tensors for piece in tensor.pieces]
-        whole += [tensor.pieces[0].blob for tensor in self._mirrors if tensor.pieces[0].shape == tensor.shape]
+        whole += [
+            tensor.pieces[0].blob for tensor in self._replicated_dtensors if tensor.pieces[0].shape == tensor.shape
+        ]
         nbytes = sum(blob.size for blob in whole)
         # All the ranks may be on this machine, and not every launcher says how many are. The replicas of a shard cost
         # their node no more than the original costs its own.
         self.are_live = any(map(_is_on_a_device, whole)) or (nbytes > 0 and not _has_room_for(nbytes * self._ranks))
         if self.are_live:
             self.unshared_bytes = 0 if self._rank else nbytes
-            blobs = whole + [piece.blob for tensor in self._mirrors for piece in tensor.pieces]
+            blobs = whole + [piece.blob for tensor in self._replicated_dtensors for piece in tensor.pieces]
             self._on_devices = {blob: blob.read for blob in blobs if _is_on_a_device(blob)}
-        return bool(self._copies or self._mirrors)
+        return bool(self._copies or self._replicated_dtensors)
 
     def _drop_other_optimizers(self, tensor_of: Callable[[object], LiveTensor | None]) -> None:
-        """An optimizer is a replica if all its parameters are. It may come before its module in the state."""
+        """Forgets each optimizer whose parameters are not all in replicated modules."""
         in_modules = set(tensors_in([copy.node for copy in self._copies.values() if not copy.parameters]))
         for path, copy in list(self._copies.items()):
             if not in_modules.issuperset(tensors := list(map(tensor_of, copy.parameters))):
@@ -139,10 +145,10 @@ class Replicas:
                 self.has_partitions |= bool(in_modules) and self._per_rank.isdisjoint(tensors)
 
     def digests(self) -> dict[str, str]:
-        """For each copy, by a name for messages: a hash of its tensors' names, types, shapes and values."""
+        """Returns a hash of each copy's tensor names, types, shapes and values, by a name for messages."""
         return {_name(path, copy.node): self._digest(copy) for path, copy in self._copies.items()}
 
-    def _digest(self, copy: _Copy) -> str:
+    def _digest(self, copy: _ObjectCopy) -> str:
         buffers = {_WRAPPER_NAME.sub("", key) for key in copy.buffers or ()}
         # An optimizer has no tensors before its first step, but knows the shapes of its parameters.
         rows = [repr(entries_of(copy.node.meta).get("shapes"))]
@@ -154,12 +160,12 @@ class Replicas:
         return blake3("\n".join(sorted(rows)).encode()).hexdigest(16)
 
     def balances(self) -> dict[str, int]:
-        """For each DTensor, a number. Those of all ranks add up to 0 if every piece is the same as its replicas.
+        """Returns a number for each DTensor. Those of all ranks add up to 0 if all its replicas agree.
 
         A replica adds its hash, and the original takes its own away once for each, so no rank need know the others.
         """
         balances: defaultdict[str, int] = defaultdict(int)
-        for tensor in self._mirrors:
+        for tensor in self._replicated_dtensors:
             for piece in tensor.pieces:
                 text = repr((piece.blob.name, self._checksum(piece.blob)))
                 weight = 1 - piece.count if isinstance(piece, Original) else 1
@@ -175,7 +181,7 @@ class Replicas:
             tensor: tensor.with_pieces(Piece(piece.start, piece.shape, piece.blob) for piece in tensor.pieces)
             if _shard_name(tensor) in unlike
             else self._shares[tensor]
-            for tensor in self._mirrors
+            for tensor in self._replicated_dtensors
         }
 
         def change(path: Path, node: Tree) -> Tree:
@@ -189,7 +195,7 @@ class Replicas:
         return map_nodes(tree, change) if saved or self._rank else tree
 
     def _share_of(self, replica: Tree) -> Tree:
-        """The same tree, so that it is rounded as rank 0's is, with pieces only where it is this rank's turn."""
+        """Returns this rank's share: the same tree, to be rounded as rank 0's is, with only some pieces."""
         if not self._keeps_share:
             return None
         rank, ranks = self._rank, self._ranks
@@ -203,9 +209,9 @@ class Replicas:
 
     def _take_turn(self, tensor: LiveTensor, count: int) -> int:
         """Deals tensors out among `count` replicas, evenly by size. All ranks meet the same ones in the same order."""
-        loads = self._loads[count] = self._loads.get(count) or [0] * count
-        number = loads.index(min(loads))
-        loads[number] += tensor.nbytes
+        dealt = self._bytes_dealt[count] = self._bytes_dealt.get(count) or [0] * count
+        number = dealt.index(min(dealt))
+        dealt[number] += tensor.nbytes
         return number
 
 
@@ -220,6 +226,14 @@ def without_replicas(contents: Contents) -> Contents:
     )
 
 
+def _has_shards(tree: Tree) -> bool:
+    if isinstance(tree, Typed):
+        return tree.kind == SHARD or _has_shards(tree.value)
+    if isinstance(tree, dict | list | tuple):
+        return any(map(_has_shards, tree.values() if isinstance(tree, dict) else tree))
+    return isinstance(tree, Tensor) and SHARDED in tree.meta
+
+
 def _name(path: Path, node: Typed) -> str:
     return f"{node.kind}s at state" + "".join(f"[{key!r}]" for key in path)
 
@@ -230,7 +244,7 @@ def _shard_name(tensor: LiveTensor) -> str:
 
 @functools.lru_cache(8)
 def _has_room_for(nbytes: int) -> bool:
-    """Asked once for each size: it takes time, and the snapshots themselves would change the answer."""
+    """Asks `fits` once for each size: it takes time, and the snapshots themselves would change the answer."""
     return fits(nbytes)
 
 

@@ -24,6 +24,7 @@ class ReusedMemory:
         return sum(block.nbytes for block in self._spare.values())
 
     def lend(self, name: Hashable, size: int) -> np.ndarray:
+        """Returns memory for the tensor of that name."""
         if size < _SMALLEST:
             return aligned_bytes(size)
         block = self._spare.pop((name, size), None)
@@ -35,4 +36,5 @@ class ReusedMemory:
         return borrowed
 
     def free_spare(self) -> None:
+        """Frees the blocks that were taken back and not lent again."""
         self._spare = {}

@@ -25,11 +25,14 @@ _whole = functools.lru_cache(256)(Box.whole)
 
 
 @dataclass(eq=False, slots=True)
-class _Request:
+class _WantedPart:
+    """One box of a tensor that some plan has asked for, with its values once they are read."""
+
     tensor: Tensor
     box: Box
     values: np.ndarray | None = None
     takers: int = 0
+    """How many plans have yet to take the values."""
     needed_whole: bool = False
 
     @property
@@ -46,10 +49,10 @@ class _Request:
 
 
 class TensorReader:
-    """First `want` each part, then `fetch`, then call what `want` returned."""
+    """Reads parts of tensors. First `want` each part, then `fetch`, then call what `want` returned."""
 
     def __init__(self) -> None:
-        self._requests: dict[tuple[Tensor, Box], _Request] = {}
+        self._requests: dict[tuple[Tensor, Box], _WantedPart] = {}
         self._fetcher: Fetcher | None = None
         self.is_tight = False
         """Whether `fetch` only checked the parts, and each is read again when it is taken."""
@@ -67,20 +70,22 @@ class TensorReader:
         """
         return functools.partial(self._take_slabs, self._request(tensor, box))
 
-    def _request(self, tensor: Tensor, box: Box | None) -> _Request:
+    def _request(self, tensor: Tensor, box: Box | None) -> _WantedPart:
         box = box or _whole(tensor.shape)
-        request = self._requests.setdefault((tensor, box), _Request(tensor, box))
+        request = self._requests.setdefault((tensor, box), _WantedPart(tensor, box))
         request.takers += 1
         return request
 
     def missing_boxes(self) -> list[tuple[Shape, Box]]:
-        """The parts wanted that the pieces at hand do not cover, each with the shape of its tensor."""
+        """Returns the wanted parts that the pieces do not cover, each with its tensor's shape."""
         return [(request.tensor.shape, request.box) for request in self._requests.values() if not request.is_covered]
 
     def needed_blobs(self) -> list[Blob]:
+        """Returns the stored blobs, or the runs of their chunks, that `fetch` will read."""
         return [blob for blob, _ in map(_needed_run, *_overlaps(self._requests.values()))]
 
     def fetch(self, fetcher: Fetcher, *, may_defer: bool = False, reused: ReusedMemory | None = None) -> None:
+        """Reads all parts, into `reused` memory if given. If they do not fit and it `may_defer`, see `is_tight`."""
         if missing := self.missing_boxes():
             raise DamagedError(f"the stored pieces of a tensor of shape {missing[0][0]} do not cover it")
         requests = self._requests.values()
@@ -99,7 +104,7 @@ class TensorReader:
         else:
             raise UsageError(f"loading needs {total:,} bytes, more than the free memory. Load a part with only=...")
 
-    def _take_slabs(self, request: _Request) -> Iterator[tuple[Box, np.ndarray]]:
+    def _take_slabs(self, request: _WantedPart) -> Iterator[tuple[Box, np.ndarray]]:
         part = _whole(request.box.shape)
         if not self.is_tight:
             yield part, self._take(request)
@@ -108,9 +113,9 @@ class TensorReader:
         for first in range(0, part.size, step):
             for slab in part.run(first, min(first + step, part.size)):
                 start = tuple(map(operator.add, request.box.start, slab.start))
-                yield slab, self._take(_Request(request.tensor, Box(start, slab.shape)))
+                yield slab, self._take(_WantedPart(request.tensor, Box(start, slab.shape)))
 
-    def _take(self, request: _Request) -> np.ndarray:
+    def _take(self, request: _WantedPart) -> np.ndarray:
         if request.values is None:
             assert self._fetcher
             _read(self._fetcher, [request])
@@ -123,9 +128,9 @@ class TensorReader:
         return values
 
 
-def _overlaps(requests: Iterable[_Request]) -> tuple[list[Piece], list[list[_Request]]]:
-    """The pieces needed, and who needs each."""
-    found: dict[Piece, list[_Request]] = {}
+def _overlaps(requests: Iterable[_WantedPart]) -> tuple[list[Piece], list[list[_WantedPart]]]:
+    """Returns the pieces that are needed, and for each the requests that need it."""
+    found: dict[Piece, list[_WantedPart]] = {}
     for request in requests:
         whole = request.box.shape == request.tensor.shape
         for piece in request.tensor.pieces:
@@ -134,7 +139,7 @@ def _overlaps(requests: Iterable[_Request]) -> tuple[list[Piece], list[list[_Req
     return list(found), list(found.values())
 
 
-def _allocate(request: _Request, reused: ReusedMemory | None) -> np.ndarray:
+def _allocate(request: _WantedPart, reused: ReusedMemory | None) -> np.ndarray:
     """Gives the request its memory, and returns that as bytes."""
     pieces, size = request.tensor.pieces, request.nbytes
     try:
@@ -145,7 +150,8 @@ def _allocate(request: _Request, reused: ReusedMemory | None) -> np.ndarray:
     return memory
 
 
-def _read(fetcher: Fetcher, requests: Iterable[_Request], reused: ReusedMemory | None = None) -> None:
+def _read(fetcher: Fetcher, requests: Iterable[_WantedPart], reused: ReusedMemory | None = None) -> None:
+    """Reads each request's values. A piece is decoded straight into place where it can be, and else copied there."""
     direct, scattered, in_parts = [], [], []
     for request in requests:
         memory, pieces = _allocate(request, reused), request.tensor.pieces
@@ -174,7 +180,7 @@ def _read(fetcher: Fetcher, requests: Iterable[_Request], reused: ReusedMemory |
             first += len(values)
 
 
-def _check(fetcher: Fetcher, requests: Iterable[_Request]) -> None:
+def _check(fetcher: Fetcher, requests: Iterable[_WantedPart]) -> None:
     """Reads what the requests need and keeps none of it, to meet any damage or overflow now."""
     pieces, wanting = _overlaps(requests)
     blobs = [blob for blob, _ in map(_needed_run, pieces, wanting)]
@@ -185,8 +191,8 @@ def _check(fetcher: Fetcher, requests: Iterable[_Request]) -> None:
                 narrow(blob.name, np.frombuffer(chunk, _dtype(blob.dtype)), request.tensor.dtype)
 
 
-def _place(piece: Piece, request: _Request) -> np.ndarray | None:
-    """The memory that the piece can be decoded straight into, if there is such."""
+def _place(piece: Piece, request: _WantedPart) -> np.ndarray | None:
+    """Returns the memory that the piece can be decoded straight into, if there is such."""
     values, box = request.values, Box(piece.start, piece.shape)
     if values is None or piece.blob.dtype != request.tensor.dtype:
         return None
@@ -198,8 +204,8 @@ def _place(piece: Piece, request: _Request) -> np.ndarray | None:
     return place if place.flags.c_contiguous else None
 
 
-def _needed_run(piece: Piece, wanting: list[_Request]) -> tuple[Blob, int]:
-    """The piece's chunks from the first needed to the last, as a blob, and the element that it starts at."""
+def _needed_run(piece: Piece, wanting: list[_WantedPart]) -> tuple[Blob, int]:
+    """Returns the piece's chunks from the first needed to the last as a blob, and the element that it starts at."""
     blob, box = piece.blob, Box(piece.start, piece.shape)
     if blob.size <= CHUNK_SIZE or isinstance(blob, LiveBlob):
         return blob, 0
@@ -214,8 +220,8 @@ def _needed_run(piece: Piece, wanting: list[_Request]) -> tuple[Blob, int]:
     return Blob(blob.name, blob.dtype, size, stored=ids), first * per_chunk
 
 
-def _scatter(values: np.ndarray, first: int, piece: Piece, wanting: list[_Request]) -> None:
-    """Copies the piece's elements from `first` on."""
+def _scatter(values: np.ndarray, first: int, piece: Piece, wanting: list[_WantedPart]) -> None:
+    """Copies the piece's elements from `first` on into each request that covers them."""
     for box in Box(piece.start, piece.shape).run(first, first + len(values)):
         block, values = values[: box.size].reshape(box.shape), values[box.size :]
         for request in wanting:

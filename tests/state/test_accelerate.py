@@ -10,7 +10,7 @@ from accelerate.data_loader import DataLoaderShard
 from accelerate.state import AcceleratorState, GradientState
 from torch import nn
 
-from casckpt import CasckptError, CasckptWarning, Run
+from casckpt import CasckptError, Run
 from tests.helpers.launching import assert_same, launch
 
 EXACT = {"use_stateful_dataloader": True, "use_seedable_sampler": True}
@@ -160,7 +160,9 @@ def test_gradients_without_their_accelerator_are_refused_at_first_and_never_cost
         with pytest.raises(CasckptError, match=r"being accumulated.*sync_gradients"):
             run.save(1, job.train(1).state(whole=False))
         run.save(2, job.train(1).state(whole=False))
-        with pytest.warns(CasckptWarning, match="will not resume exactly"):
+        with pytest.raises(
+            CasckptError, match=r"step 3 is saved, but without a part of state\['optimizer'\].*gradients"
+        ):
             run.save(3, job.train(1).state(whole=False))
         assert run.steps() == [2, 3]
 

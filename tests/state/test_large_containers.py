@@ -1,5 +1,6 @@
 """Containers of over a thousand items, which are stored column by column."""
 
+import argparse
 import collections
 import random
 
@@ -84,6 +85,12 @@ def test_a_replay_buffer_resumes_into_an_empty_deque_with_its_class_and_ties(tmp
     reader = SecondReader(tmp_path)
     for state in (casckpt.Store(tmp_path).load(), reader.tree(reader.manifests("main")[0].body)):
         assert repr(state["buffer"][5]) == repr(saved[5]._asdict())
+
+
+def test_many_namespaces_are_stored_item_by_item(tmp_path):
+    saved = {"trials": [argparse.Namespace(rate=n) for n in range(COUNT)]}
+    save(tmp_path, saved)
+    assert resume(tmp_path, {"trials": []}) == saved
 
 
 def test_an_unchanged_container_is_stored_once(tmp_path):

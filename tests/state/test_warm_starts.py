@@ -40,6 +40,18 @@ def test_load_into_casts_as_torch_does_and_resume_does_not(tmp_path, source, tar
     assert state["mean"].dtype == "f4" and state["mean"][0] == np.float32(0.1) and state["count"] == 5
 
 
+@pytest.mark.parametrize("is_short_of_memory", [False, True])
+def test_a_tied_tensor_loads_into_several_dtypes(tmp_path, monkeypatch, is_short_of_memory):
+    weight = torch.randn(100, 30)
+    dtypes = {"same": torch.float32, "narrow": torch.bfloat16, "half": torch.float16, "wide": torch.float64}
+    saved(tmp_path / "s", dict.fromkeys(dtypes, weight))
+    if is_short_of_memory:
+        monkeypatch.setattr("casckpt._state.tensor_reader.fits", lambda size: size < 1000)
+    state = {name: torch.zeros(100, 30, dtype=dtype) for name, dtype in dtypes.items()}
+    Store(tmp_path / "s", cache=tmp_path / "cache").load_into(state)
+    assert_same(state, {name: weight.to(dtype) for name, dtype in dtypes.items()})
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.float8_e4m3fn])
 def test_integers_and_8_bit_floats_are_not_cast(tmp_path, dtype):
     with pytest.raises(ValueError, match="has dtype"):

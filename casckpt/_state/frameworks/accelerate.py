@@ -1,8 +1,8 @@
-"""Accelerate: the accelerator, and the wrappers that its `prepare` returns."""
+"""The adapter for Accelerate: the accelerator, and the wrappers that its `prepare` returns."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -13,34 +13,34 @@ from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 
 from casckpt._base.errors import UsageError
 from casckpt._format.contents import Path, Tree, bare, entries_of
-from casckpt._state.adapter import Adapter, Later, Live, Mode, Planning, Unsupported
-from casckpt._state.containers import as_live
+from casckpt._state.adapter import Adapter, Later, Mode, Stateful, Unsupported
 from casckpt._state.frameworks import accelerate_loaders
-from casckpt._state.frameworks.registry import Frameworks
-from casckpt._state.frameworks.torch.modules import named_parameters
-from casckpt._state.frameworks.unsaved import require_whole
+from casckpt._state.frameworks.registry import as_stateful, note_built
+from casckpt._state.frameworks.torch.wrappers import named_parameters
+from casckpt._state.restore.planner import Planner
 
 _HOOKS = (
     "the hooks of its save_state would not be run. Remove them, and give what they save to "
     "accelerator.register_for_checkpointing; or put what `prepare` returned into the state in its place"
 )
 _BETWEEN_UPDATES = "Save only when accelerator.sync_gradients is true"
+_HIDING_GRADIENTS = (DistributedType.FSDP, DistributedType.DEEPSPEED)
 
 _with_accelerator: "WeakSet[object]" = WeakSet()
 """The optimizers whose accelerator is in a state too, and saves their gradients."""
 
 
-def _live(value: Any) -> Live | None:
+def _stateful(value: Any) -> Stateful | None:
     if isinstance(value, Accelerator):
-        get, put = functools.partial(_accelerator_state, value), functools.partial(_set_accumulation, value)
-        return Live("object", get, put, plan=functools.partial(_plan_accelerator, value))
+        get, plan = partial(_accelerator_state, value), partial(_plan_accelerator, value)
+        return Stateful("object", get, None, plan=plan, unsaved=partial(_unsaved_in_accelerator, value))
     if isinstance(value, AcceleratedOptimizer):
-        live = _unwrapped(value, value.optimizer)
-        return live and dataclasses.replace(live, get=functools.partial(_optimizer_state, value, live.get))
+        inner = _unwrapped(value.optimizer)
+        return inner and dataclasses.replace(inner, unsaved=partial(_unsaved_in_optimizer, value))
     if isinstance(value, AcceleratedScheduler):
-        return _unwrapped(value, value.scheduler)
+        return _unwrapped(value.scheduler)
     loader = _prepared_loader(value)
-    return None if loader is None else accelerate_loaders.live(loader)
+    return None if loader is None else accelerate_loaders.stateful(loader)
 
 
 def _prepared_loader(value: Any) -> Any:
@@ -49,31 +49,32 @@ def _prepared_loader(value: Any) -> Any:
     return value if isinstance(value, (data_loader.DataLoaderShard, data_loader.DataLoaderDispatcher)) else None
 
 
-def _optimizer_state(optimizer: Any, get: Callable[[], object]) -> object:
-    loses_gradients = not optimizer.gradient_state.sync_gradients and optimizer not in _with_accelerator
-    problem = f"gradients are being accumulated. {_BETWEEN_UPDATES}, or put the accelerator first in the state"
-    require_whole(optimizer, problem if loses_gradients else None)
-    return get()
+def _unsaved_in_optimizer(optimizer: Any) -> str | None:
+    if optimizer.gradient_state.sync_gradients or optimizer in _with_accelerator:
+        return None
+    return f"gradients are being accumulated. {_BETWEEN_UPDATES}, or put the accelerator first in the state"
 
 
-def _unwrapped(wrapper: Any, inner: Any) -> Live | None:
-    """Stored as the object inside, so that a checkpoint resumes with or without Accelerate."""
+def _unsaved_in_accelerator(accelerator: Any) -> str | None:
+    if accelerator._save_model_state_pre_hook:
+        return _HOOKS
+    if not accelerator.sync_gradients and accelerator.distributed_type in _HIDING_GRADIENTS:
+        return f"FSDP and DeepSpeed do not give out the gradients that they accumulate. {_BETWEEN_UPDATES}"
+    return None
 
-    def plan(planner: Planning, saved: Tree, path: Path) -> Later:
-        restore_inner = planner.plan(inner, saved, path, Mode.IN_PLACE)
 
-        def restore() -> Any:
-            restore_inner()
-            return wrapper
+def _unwrapped(inner: Any) -> Stateful | None:
+    """Describes a wrapper as the object inside it, so that a checkpoint resumes with or without Accelerate."""
 
-        return restore
+    def plan(planner: Planner, saved: Tree, path: Path) -> Later:
+        return planner.plan(inner, saved, path, Mode.IN_PLACE)
 
-    live = as_live(inner, Frameworks())
-    return live and dataclasses.replace(live, plan=plan)
+    stateful = as_stateful(inner)
+    return stateful and dataclasses.replace(stateful, plan=plan)
 
 
 def _parts(accelerator: Any) -> dict[str, Any]:
-    """What `save_state` writes, but for the global generators."""
+    """Returns what `save_state` writes, apart from the global generators."""
     if accelerator.distributed_type == DistributedType.MEGATRON_LM:
         raise Unsupported(
             "Megatron writes its own checkpoints. Call accelerator.save_state(folder), and pass that folder in files="
@@ -92,39 +93,22 @@ def _parts(accelerator: Any) -> dict[str, Any]:
 
 
 def _accelerator_state(accelerator: Any) -> dict[str, Any]:
-    state, problem = _parts(accelerator), None
+    state = _parts(accelerator)
     _with_accelerator.update(accelerator._optimizers)
-    if accelerator._save_model_state_pre_hook:
-        problem = _HOOKS
-    elif not accelerator.sync_gradients:
-        if accelerator.distributed_type in (DistributedType.FSDP, DistributedType.DEEPSPEED):
-            problem = f"FSDP and DeepSpeed do not give out the gradients that they accumulate. {_BETWEEN_UPDATES}"
-        else:
-            state["gradients"] = {
-                name: each.grad for name, each in _trained(accelerator).items() if each.grad is not None
-            }
-    require_whole(accelerator, problem)
+    if not accelerator.sync_gradients and accelerator.distributed_type not in _HIDING_GRADIENTS:
+        state["gradients"] = {name: each.grad for name, each in _trained(accelerator).items() if each.grad is not None}
     return state
 
 
 def _trained(accelerator: Any) -> dict[str, Any]:
-    """The parameters by their names in the models, or else by their positions in the optimizers."""
+    """Returns the parameters by their names in the models, or else by their positions in the optimizers."""
     names = {id(parameter): name for name, parameter in _named_parameters(accelerator)}
     groups = (group for optimizer in accelerator._optimizers for group in optimizer.param_groups)
     parameters = (parameter for group in groups for parameter in group["params"])
     return {names.get(id(parameter), str(number)): parameter for number, parameter in enumerate(parameters)}
 
 
-def _set_accumulation(accelerator: Any, state: dict[str, Any]) -> None:
-    """The other parts are objects, which have been restored in place."""
-    accelerator.step, gradients = state["step"], state.get("gradients")
-    if gradients is not None or not accelerator.sync_gradients:
-        for name, parameter in _trained(accelerator).items():
-            parameter.grad = (gradients or {}).get(name)
-        accelerator.sync_gradients = gradients is None
-
-
-def _plan_accelerator(accelerator: Any, planner: Planning, saved: Tree, path: Path) -> Later:
+def _plan_accelerator(accelerator: Any, planner: Planner, saved: Tree, path: Path) -> Later:
     parts, entries = _parts(accelerator), entries_of(saved)
     for name, own in parts.items():
         items = bare(entries.get(name))
@@ -132,16 +116,19 @@ def _plan_accelerator(accelerator: Any, planner: Planning, saved: Tree, path: Pa
             problem = f"is empty, but has {len(items)} in the checkpoint. Prepare or register them before resume"
             planner.differ((*path, name), problem)
     make = planner.plan(parts, {name: entries[name] for name in entries if name != "gradients"}, path, Mode.IN_PLACE)
-    stored, trained = entries_of(entries.get("gradients")), _trained(accelerator) if "gradients" in entries else {}
+    was_accumulating = "gradients" in entries
+    stored = entries_of(entries.get("gradients"))
+    trained = _trained(accelerator) if was_accumulating else {}
     for name in stored.keys() - trained.keys():
         planner.differ((*path, "gradients", name), "is in the checkpoint, but no optimizer trains that parameter")
     gradients = {name: planner.build(stored[name], trained[name]) for name in stored.keys() & trained.keys()}
 
     def restore() -> None:
-        state = make()
-        if "gradients" in entries:
-            state["gradients"] = {name: gradient() for name, gradient in gradients.items()}
-        _set_accumulation(accelerator, state)
+        accelerator.step = make()["step"]  # The other parts are objects, which that restores in place.
+        if was_accumulating or not accelerator.sync_gradients:
+            for name, parameter in _trained(accelerator).items():
+                parameter.grad = gradients[name]() if name in gradients else None
+            accelerator.sync_gradients = not was_accumulating
 
     return restore
 
@@ -161,14 +148,14 @@ def _note_built(value: Any, is_rollback: bool) -> None:
         if (loader := _prepared_loader(value)) is not None:
             accelerate_loaders.count_batches(loader)
         return
-    for note_built in filter(None, (adapter.note_built for adapter in Frameworks().adapters)):
-        for part in parts:
-            note_built(part, is_rollback)
+    for part in parts:
+        note_built(part, is_rollback)
 
 
 def _named_parameters(value: object) -> Iterator[tuple[str, object]]:
-    for number, model in enumerate(value._models if isinstance(value, Accelerator) else ()):
-        yield from ((f"models.{number}.{name}", parameter) for name, parameter in named_parameters(model))
+    if isinstance(value, Accelerator):
+        for number, model in enumerate(value._models):
+            yield from ((f"models.{number}.{name}", parameter) for name, parameter in named_parameters(model))
 
 
-ADAPTER = Adapter(live=_live, named_parameters=_named_parameters, note_built=_note_built)
+ADAPTER = Adapter(stateful=_stateful, named_parameters=_named_parameters, note_built=_note_built)

@@ -1,4 +1,4 @@
-"""The position of a loader that Accelerate has prepared.
+"""Saves and restores the position of a loader that Accelerate has prepared.
 
 With `use_stateful_dataloader` it knows its own. Any other is made to count its batches, and finds its place again by
 drawing the same order and reading up to there.
@@ -12,20 +12,20 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from casckpt._state.adapter import Live, Unsupported
+from casckpt._state.adapter import Stateful, Unsupported
 
 _EPOCH = "_accelerate"
 """The key under which a loader's state holds what Accelerate keeps beside torchdata's."""
 
 
 @dataclass
-class _Pass:
+class _LoaderPass:
     """One pass of a loader over its data."""
 
     start: list[torch.Tensor | None]
     """The states of its `_generators` before it drew its order."""
     count: int = 0
-    """Of the batches that it has given."""
+    """How many batches it has given."""
     last_read: torch.Tensor | None = None
     """The state of torch's generator before the last of them, with which a dataset read one batch ahead."""
     is_open: bool = True
@@ -34,12 +34,13 @@ class _Pass:
     """The rest of a resumed pass, until the script asks for it."""
 
 
-_passes: "WeakKeyDictionary[object, _Pass]" = WeakKeyDictionary()
-"""Each loader's latest, unless that has reached its end."""
+_passes: "WeakKeyDictionary[object, _LoaderPass]" = WeakKeyDictionary()
+"""Each loader's latest pass, unless that has reached its end."""
 
 
-def live(loader: Any) -> Live:
-    return Live("loader", functools.partial(_state, loader), functools.partial(_restore, loader))
+def stateful(loader: Any) -> Stateful:
+    """Describes a prepared loader."""
+    return Stateful("loader", functools.partial(_state, loader), functools.partial(_restore, loader))
 
 
 def count_batches(loader: Any) -> None:
@@ -60,6 +61,8 @@ def _is_counting(loader: Any) -> bool:
 
 @functools.cache
 def _counting(kind: Any) -> type:
+    """Returns a subclass of the loader's class that counts its batches, and goes on with a resumed pass."""
+
     class Counting(kind):
         def __iter__(self) -> Iterator[Any]:
             current = _passes.get(self)
@@ -68,7 +71,7 @@ def _counting(kind: Any) -> type:
                 self.begin()
             else:
                 start = [each.get_state() if each else None for each in _generators(self)]
-                current = _passes[self] = _Pass(start, follows_a_break=current is not None)
+                current = _passes[self] = _LoaderPass(start, follows_a_break=current is not None)
                 batches = super().__iter__()
             try:
                 while True:
@@ -77,7 +80,8 @@ def _counting(kind: Any) -> type:
                         batch = next(batches)
                     except StopIteration:
                         break
-                    current.count, current.last_read = current.count + 1, before
+                    current.count += 1
+                    current.last_read = before
                     yield batch
             finally:
                 current.is_open = False
@@ -104,7 +108,7 @@ def _shuffling_generator(loader: Any) -> torch.Generator | None:
 
 
 def _generators(loader: Any) -> list[torch.Generator | None]:
-    """The generators that the loader's order and its workers' seeds may come from."""
+    """Returns the generators that the loader's order and its workers' seeds may come from."""
     return [torch.default_generator, _shuffling_generator(loader), loader.generator]
 
 
@@ -145,12 +149,13 @@ def _restore(loader: Any, state: dict[str, Any]) -> None:
         # Or a save before its next batch would record the position that it had when it was made.
         loader.dl_state_dict = position
     elif "pass" in epoch and not _knows_position(loader):
-        _passes[loader] = _replayed(loader, _Pass(**epoch["pass"]))
+        _passes[loader] = _replayed(loader, _LoaderPass(**epoch["pass"]))
     if epoch.get("generator") is not None and (generator := _shuffling_generator(loader)):
         generator.set_state(epoch["generator"])
 
 
-def _replayed(loader: Any, saved: _Pass) -> _Pass:
+def _replayed(loader: Any, saved: _LoaderPass) -> _LoaderPass:
+    """Starts the saved pass again, and reads it up to where it was."""
     with torch.random.fork_rng(devices=[]):
         for generator, state in zip(_generators(loader), saved.start, strict=True):
             if generator and state is not None:

@@ -1,27 +1,28 @@
-"""DeepSpeed's engine, and ZeRO's optimizers. Each rank saves and resumes its own partition."""
+"""The adapter for DeepSpeed's engine and ZeRO's optimizers. Each rank saves and resumes its own partition."""
 
-import functools
 import inspect
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from deepspeed import DeepSpeedEngine
 
 from casckpt._format.contents import Path, Tree, Typed, entries_of
-from casckpt._state.adapter import Adapter, Later, Live, Mode, Planning, Unsupported
-from casckpt._state.frameworks.torch import holders, modules, note_built
-from casckpt._state.frameworks.unsaved import require_whole
+from casckpt._state.adapter import Adapter, Later, Mode, Stateful, Unsupported
+from casckpt._state.frameworks.registry import note_built
+from casckpt._state.frameworks.torch import holders, modules
+from casckpt._state.restore.planner import Planner
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 
 
-def _live(value: object) -> Live | None:
+def _stateful(value: object) -> Stateful | None:
     if isinstance(value, DeepSpeedEngine):
-        get, put = functools.partial(_engine_state, value), functools.partial(_set_counters, value)
         meta = holders.meta([inner]) if (inner := _wrapped_optimizer(value)) else None
-        return Live("object", get, put, meta, functools.partial(_plan_engine, value))
+        get, plan = partial(_parts, value), partial(_plan_engine, value)
+        return Stateful("object", get, None, meta, plan, unsaved=partial(_unsaved_gradients, value))
     if isinstance(value, torch.nn.Module) and _is_partitioned(value):
-        return Live("module", _refuse_bare_module, _refuse_bare_module, plan=_refuse_bare_module)
+        return Stateful("module", _refuse_bare_module, None, plan=_refuse_bare_module)
     loader = getattr(type(value), "load_state_dict", None)
     is_own = inspect.isfunction(loader) and loader.__module__.startswith("deepspeed.")
     return _zero_optimizer(value) if loader and is_own and "state_dict_list" in loader.__code__.co_varnames else None
@@ -32,7 +33,7 @@ def _refuse_bare_module(*_: object) -> NoReturn:
 
 
 def _wrapped_optimizer(engine: Any) -> torch.optim.Optimizer | None:
-    """The optimizer that does the updates, if the engine has it inside one of DeepSpeed's."""
+    """Returns the optimizer that does the updates, if the engine has it inside one of DeepSpeed's."""
     inner = getattr(engine, "basic_optimizer", None)
     return inner if isinstance(inner, torch.optim.Optimizer) and inner is not engine.optimizer else None
 
@@ -47,7 +48,7 @@ def _is_partitioned(module: torch.nn.Module) -> bool:
     return any(hasattr(parameter, "ds_id") for parameter in module.parameters())
 
 
-def _zero_optimizer(optimizer: Any) -> Live:
+def _zero_optimizer(optimizer: Any) -> Stateful:
     ranks = torch.distributed.get_world_size(optimizer.dp_process_group)
 
     def get() -> object:
@@ -62,16 +63,16 @@ def _zero_optimizer(optimizer: Any) -> Live:
         optimizer.load_state_dict([state] * ranks, load_from_fp32_weights=True)
         getattr(optimizer, "checkpoint_event_epilogue", tuple)()
 
-    def plan(planner: Planning, saved: Tree, path: Path) -> Later | None:
+    def plan(planner: Planner, saved: Tree, path: Path) -> Later | None:
         if isinstance(saved, Typed) and saved.meta not in (None, ranks):
             return planner.differ(path, f"has {ranks} partitions, but {saved.meta!r} in the checkpoint")
         return None
 
-    return Live("object", get, put, ranks, plan, is_partitioned=ranks > 1)
+    return Stateful("object", get, put, ranks, plan, is_partitioned=ranks > 1)
 
 
 def _parts(engine: Any) -> dict[str, object]:
-    """What `save_checkpoint` writes. Under ZeRO-3, the optimizer has the weights that it trains."""
+    """Returns what `save_checkpoint` writes. Under ZeRO-3, the optimizer has the weights that it trains."""
     module = engine.module
     model = {"buffers": dict(module.named_buffers())} if _is_partitioned(module) else {"model": module}
     if frozen := _frozen_partitions(engine):
@@ -82,38 +83,36 @@ def _parts(engine: Any) -> dict[str, object]:
 
 
 def _frozen_partitions(engine: Any) -> dict[str, torch.Tensor]:
+    """Returns this rank's partitions of the ZeRO-3 weights that no optimizer holds."""
     trained = {id(parameter) for group in getattr(engine.optimizer, "fp16_groups", ()) for parameter in group}
     parameters = engine.module.named_parameters()
     return {name: each.ds_tensor for name, each in parameters if hasattr(each, "ds_id") and id(each) not in trained}
 
 
-def _engine_state(engine: Any) -> dict[str, object]:
+def _unsaved_gradients(engine: Any) -> str | None:
     # Accelerate tells the engine where the boundaries are, and has its own check.
     counts_itself = engine._is_gradient_accumulation_boundary is None
-    is_accumulating = counts_itself and engine.micro_steps % engine.gradient_accumulation_steps()
-    problem = "the engine does not give out the gradients that it is accumulating. Save only after an update"
-    require_whole(engine, problem if is_accumulating else None)
-    return _parts(engine)
+    if counts_itself and engine.micro_steps % engine.gradient_accumulation_steps():
+        return "the engine does not give out the gradients that it is accumulating. Save only after an update"
+    return None
 
 
-def _set_counters(engine: object, state: dict[str, object]) -> None:
-    """The other parts are restored in place."""
-    for name in _COUNTERS:
-        setattr(engine, name, state[name])
-
-
-def _plan_engine(engine: Any, planner: Planning, saved: Tree, path: Path) -> Later | None:
+def _plan_engine(engine: Any, planner: Planner, saved: Tree, path: Path) -> Later:
     if "global_steps" not in entries_of(saved) and planner.wants_all(path):
-        # The checkpoint has only a module's state.
-        plan = modules.live(engine).plan
-        return plan and plan(planner, saved, path)
+        return modules.plan_module(engine, planner, saved, path)  # The checkpoint has only a module's state.
     parts, entries = _parts(engine), entries_of(saved)
     if "frozen" not in entries:  # They are then left to the script.
         parts.pop("frozen", None)
     make = planner.plan(parts, entries, path, Mode.IN_PLACE)
     if inner := _wrapped_optimizer(engine):
         holders.plan_edits([inner], planner, saved, path)
-    return lambda: _set_counters(engine, make())
+
+    def restore() -> None:
+        state = make()  # This restores the other parts in place.
+        for name in _COUNTERS:
+            setattr(engine, name, state[name])
+
+    return restore
 
 
-ADAPTER = Adapter(live=_live, note_built=_note_built)
+ADAPTER = Adapter(stateful=_stateful, note_built=_note_built)

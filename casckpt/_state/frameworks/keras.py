@@ -1,4 +1,4 @@
-"""Keras 3: layers and models with their optimizers, and optimizers, metrics and variables on their own."""
+"""The adapter for Keras 3: layers and models with their optimizers, and optimizers, metrics and variables alone."""
 
 import functools
 import pathlib
@@ -13,9 +13,9 @@ import keras
 
 from casckpt._format.contents import Path, Tree, entries_of, items_of
 from casckpt._state import hyperparameters
-from casckpt._state.adapter import Adapter, Later, Live, Mode, Planning, Unsupported
-from casckpt._state.frameworks.registry import adapter
+from casckpt._state.adapter import Adapter, Later, Mode, Stateful, Unsupported
 from casckpt._state.hyperparameters import RECORD, Settings, plain_settings
+from casckpt._state.restore.planner import Planner
 
 Variables = dict[str, Any]
 
@@ -111,7 +111,7 @@ def _numbered(owner: Any) -> Variables:
 
 
 def _rate_variable(optimizer: Any) -> Any:
-    """The learning rate, or None under a schedule. Other options are not in the state, so they stay the script's."""
+    """Returns the learning rate, or None under a schedule. Other options are not in the state."""
     rate = getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
     return rate if isinstance(rate, keras.Variable) else None
 
@@ -137,8 +137,9 @@ def _note_built(value: object, is_rollback: bool) -> None:
 
 
 def _plan_optimizer_variables(
-    optimizer: Any, planner: Planning, saved: Tree, saved_built: Tree, path: Path, advice: str
+    optimizer: Any, planner: Planner, saved: Tree, saved_built: Tree, path: Path, advice: str
 ) -> Later:
+    """Plans an optimizer's variables, and then the learning rate if the script changed it."""
     variables, entries = _numbered(optimizer), dict(entries_of(saved))
     number = next((name for name, each in variables.items() if each is _rate_variable(optimizer)), None)
     choice = hyperparameters.choose(
@@ -161,7 +162,8 @@ def _plan_optimizer_variables(
     return restore
 
 
-def _plan_variables(variables: Variables, planner: Planning, saved: Tree, path: Path, advice: str = "") -> Later:
+def _plan_variables(variables: Variables, planner: Planner, saved: Tree, path: Path, advice: str = "") -> Later:
+    """Plans assigning the saved values to variables. `advice` is for when some of those are missing."""
     entries = entries_of(saved)
     if extra := [name for name in entries if name not in variables]:
         return planner.differ(
@@ -189,6 +191,7 @@ def _class_names(optimizer: Any) -> str:
 
 
 def _saved_assets(layer: Any) -> dict[str, bytes]:
+    """Returns the files that a layer writes, such as its vocabulary, by their names."""
     with tempfile.TemporaryDirectory() as folder:
         layer.save_assets(folder)
         files = sorted(file for file in pathlib.Path(folder).rglob("*") if file.is_file())
@@ -227,11 +230,14 @@ def _layer_state(layer: Any) -> dict[str, Any]:
     return state
 
 
-def _plan_layer(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later:
+def _plan_layer(layer: Any, planner: Planner, saved: Tree, path: Path) -> Later:
     contents, entries = _LayerParts(layer), entries_of(saved)
     if "weights" not in entries and planner.wants_all(path) and keras.backend.backend() == "torch":
-        return _plan_as_torch_module(layer, planner, saved, path)
-    place, weights = (*path, "weights"), dict(entries_of(entries.get("weights")))
+        from casckpt._state.frameworks.torch.modules import plan_module
+
+        return plan_module(layer, planner, saved, path)  # The checkpoint has a torch `state_dict()`.
+    place = (*path, "weights")
+    weights = dict(entries_of(entries.get("weights")))
     stores = {name: planner.build(weights.pop(name)) for name in contents.with_own_loader if name in weights}
     steps = [_plan_variables(contents.variables, planner, weights, place, "Build the model before resume")]
     assets = {name: planner.build(files) for name, files in entries_of(entries.get("assets")).items()}
@@ -247,29 +253,21 @@ def _plan_layer(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later
         else:
             steps.append(_plan_optimizer(optimizer, layer, contents, planner, entries_of(entries[name]), (*path, name)))
 
-    def restore() -> Any:
+    def restore() -> None:
         for name, make in stores.items():
             contents.with_own_loader[name].load_own_variables(make())
         for name, make in assets.items():
             _load_assets(contents.with_assets[name], make())
         for step in steps:
             step()
-        return layer
 
     return restore
 
 
-def _plan_as_torch_module(layer: Any, planner: Planning, saved: Tree, path: Path) -> Later:
-    """Plans the restore of a model from a torch `state_dict()`."""
-    recognise = adapter("torch").live
-    live = recognise and recognise(layer)
-    make = live.plan(planner, saved, path) if live and live.plan else None
-    return make or planner.differ(path, "is a Keras model, but the checkpoint has something else")
-
-
 def _plan_optimizer(
-    optimizer: Any, model: Any, contents: _LayerParts, planner: Planning, saved: dict[str, Tree], path: Path
+    optimizer: Any, model: Any, contents: _LayerParts, planner: Planner, saved: dict[str, Tree], path: Path
 ) -> Later:
+    """Plans one of a model's optimizers, which has to train the same variables in the same order."""
     if saved["class"] != _class_names(optimizer):
         return planner.differ(path, f"is {_class_names(optimizer)}, but another kind was saved ({saved['class']!s})")
     names = list(items_of(saved["trains"]))
@@ -286,39 +284,33 @@ def _plan_optimizer(
     return _plan_optimizer_variables(optimizer, planner, saved["variables"], saved.get(RECORD), place, advice)
 
 
-def _live_variables(variables: Variables, advice: str) -> Live:
-    def plan(planner: Planning, saved: Tree, path: Path) -> Later:
-        return _plan_variables(variables, planner, saved, path, advice)
-
-    return Live("object", functools.partial(_values, variables), _through_plan_only, plan=plan)
+def _stateful_variables(variables: Variables, advice: str) -> Stateful:
+    plan = functools.partial(_plan_variables, variables, advice=advice)
+    return Stateful("object", functools.partial(_values, variables), None, plan=plan)
 
 
-def _live_optimizer(optimizer: Any) -> Live:
-    def plan(planner: Planning, saved: Tree, path: Path) -> Later:
+def _stateful_optimizer(optimizer: Any) -> Stateful:
+    def plan(planner: Planner, saved: Tree, path: Path) -> Later:
         advice = "Call optimizer.build(model.trainable_variables) before resume, or compile the model with it"
         return _plan_optimizer_variables(optimizer, planner, saved, hyperparameters.record_in(saved), path, advice)
 
     get = functools.partial(_values, _numbered(optimizer))
-    return Live("module", get, _through_plan_only, {RECORD: _built(optimizer)}, plan)
+    return Stateful("module", get, None, {RECORD: _built(optimizer)}, plan)
 
 
-def _through_plan_only(state: Any) -> None:
-    raise AssertionError("a Keras object is restored by its plan")
-
-
-def _live(value: Any) -> Live | None:
+def _stateful(value: Any) -> Stateful | None:
     if isinstance(value, keras.Layer):
         get, plan = functools.partial(_layer_state, value), functools.partial(_plan_layer, value)
-        return Live("module", get, _through_plan_only, plan=plan, packs=False)
+        return Stateful("module", get, None, plan=plan, packs=False)
     if isinstance(value, keras.Optimizer):
-        return _live_optimizer(value)
+        return _stateful_optimizer(value)
     if isinstance(value, keras.Metric):
-        return _live_variables(_numbered(value), "Update the metric once before resume")
+        return _stateful_variables(_numbered(value), "Update the metric once before resume")
     if isinstance(value, keras.random.SeedGenerator):
-        return _live_variables({"state": value.state}, "")
+        return _stateful_variables({"state": value.state}, "")
     if isinstance(value, keras.Variable):
-        return _live_variables({"value": value}, "")
+        return _stateful_variables({"value": value}, "")
     return None
 
 
-ADAPTER = Adapter(live=_live, note_built=_note_built) if _IS_KERAS_3 else Adapter()
+ADAPTER = Adapter(stateful=_stateful, note_built=_note_built) if _IS_KERAS_3 else Adapter()

@@ -1,4 +1,4 @@
-"""What a model of Transformers, diffusers or PEFT needs besides its tensors, and Transformers' tokenizers.
+"""Records what a model of Transformers, diffusers or PEFT needs besides its tensors, and saves tokenizers.
 
 An export reads all this back (`_files/export/carried.py`), and a resume none of it. No library is imported here.
 """
@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from casckpt._base.tokens import redact
 from casckpt._format.contents import Tree
-from casckpt._state.adapter import Adapter, Live
+from casckpt._state.adapter import Adapter, Stateful
 
 _MODELS = {"transformers.PreTrainedModel", "diffusers.ModelMixin"}
 _PREPROCESSORS = {
@@ -36,12 +36,13 @@ def _bases(kind: type) -> frozenset[str]:
 
 
 def _is_a(value: object, names: set[str]) -> bool:
+    """Whether the value's class or a base has one of these names, each given as `package.Class`."""
     kind: type = type(value)
     return not names.isdisjoint(_bases(kind))
 
 
 def records(module: Any, unwrap: Callable[[str], str]) -> Tree:
-    """The `meta` of a torch module: its own record, or under "inner" those of the models inside it, by their keys."""
+    """Returns a torch module's `meta`: its own record, or under "inner" those of the models inside it."""
 
     def key(*names: str) -> str:
         return ".".join(part for part in unwrap(".".join(filter(None, names))).split(".") if part not in _NOT_IN_KEYS)
@@ -71,7 +72,7 @@ def _models_in(module: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _configs(model: Any) -> dict[str, Any]:
-    """The files that `save_pretrained` would write beside the weights, and the names that it would leave out."""
+    """Returns the files that `save_pretrained` would write beside the weights, and the names that it leaves out."""
     if not _is_a(model, _MODELS):
         return {}
     name = type(model).__name__.removeprefix("FSDP")
@@ -99,7 +100,7 @@ def _json(fields: dict[str, Any]) -> str:
 
 
 def _adapters(model: Any, base: Any, relative: Callable[[str], str]) -> dict[str, Any]:
-    """The adapters' configs, where the base model lies, which adapters are in use, and how their layers merge."""
+    """Returns the adapters' configs, where the base model lies, which adapter is in use, and how it merges."""
     if not isinstance(configs := getattr(model, "peft_config", None), dict) or not configs:
         return {}
     modules = dict(model.named_modules())
@@ -132,7 +133,7 @@ def _is_plain_lora(layer: Any, adapter: str | None) -> bool:
 
 
 def _settings(value: Any) -> object:
-    """What changes whenever a tokenizer's or processor's files would. A vocabulary counts by identity and size."""
+    """Returns what changes whenever a tokenizer's files would. A vocabulary counts by identity and size."""
     if _is_a(value, _PREPROCESSORS):
         return repr([_settings(vars(value)), getattr(value, "added_tokens_decoder", None)])
     if _is_a(value, {"tokenizers.Tokenizer"}):
@@ -143,6 +144,7 @@ def _settings(value: Any) -> object:
 
 
 def _files(value: Any) -> dict[str, bytes]:
+    """Returns the files that `save_pretrained` writes for a tokenizer or processor, by their names."""
     if _last_files.get(value, [None])[0] != _settings(value):
         with tempfile.TemporaryDirectory(prefix="casckpt-") as folder:
             value.save_pretrained(folder)
@@ -153,14 +155,14 @@ def _files(value: Any) -> dict[str, bytes]:
 
 
 def _keep(*_: object) -> None:
-    """The script's own tokenizer stays as it is."""
+    """Restores nothing, so that the script's own tokenizer stays as it is."""
 
 
-def _live(value: object) -> Live | None:
+def _stateful(value: object) -> Stateful | None:
     if not _is_a(value, _PREPROCESSORS):
         return None
     get = functools.partial(_files, value)
-    return Live("object", get, _keep, {"preprocessor": True}, plan=lambda *_: _keep, packs=False)
+    return Stateful("object", get, _keep, {"preprocessor": True}, plan=lambda *_: _keep, packs=False)
 
 
-ADAPTER = Adapter(live=_live)
+ADAPTER = Adapter(stateful=_stateful)

@@ -1,4 +1,4 @@
-"""Turns a stored tree into objects, with no template. It makes only the types listed here, and `KnownClasses`."""
+"""Makes the objects of a stored tree, with no template. It makes only the types listed here, and `KnownClasses`."""
 
 import contextlib
 import functools
@@ -10,33 +10,24 @@ from typing import Any
 
 from casckpt._base.errors import CasckptError, DamagedError, warn
 from casckpt._format.contents import CODE, PACKED, Fetcher, Ranks, Tensor, Tree, Typed
-from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 from casckpt._format.frame import typed
 from casckpt._format.merge import ABSENT
-from casckpt._state.adapter import DEVICE, STRIDES, SUBCLASS, Adapter, Later, Unsupported
-from casckpt._state.classes import RECIPES, STANDARD, KnownClasses
-from casckpt._state.collections import FACTORIES
-from casckpt._state.containers import GENERATORS, is_optimizer_state, library_classes
-from casckpt._state.frameworks.registry import Frameworks, adapter
-from casckpt._state.keys import key_nodes
+from casckpt._state.adapter import DEVICE, GENERATORS, OPTIMIZER_KEYS, SHARD, STRIDES, SUBCLASS, Later, Unsupported
+from casckpt._state.classes import RECIPES, STANDARD_MAKERS, KnownClasses
+from casckpt._state.collections import FACTORIES, with_metadata
+from casckpt._state.frameworks.registry import installed_adapter
+from casckpt._state.keys import saved_key_note
 from casckpt._state.ranks import for_rank
 from casckpt._state.restore.unpacking import Unpacker
 from casckpt._state.tensor_reader import TensorReader
 
 _FRAMEWORKS = {"numpy": "numpy", "numpy.scalar": "numpy", "torch": "torch", "jax": "jax", "jax.key": "jax"}
-_TORCH_KINDS = {f"torch.{name}" for name in ("Size", "dtype", "device", "qscheme", "quantized", "sparse")}
+"""The library that makes each kind of tensor."""
 _AS_STORED = {
     *("module", "optimizer", "scheduler", "loader", "object", "nnx"),
-    *("fields", "instance", SUBCLASS, "torch.shard", "pytree", "enum", "path", CODE, ABSENT),
-    *GENERATORS,
+    *("fields", "instance", SUBCLASS, SHARD, "pytree", "enum", "path", CODE, ABSENT),
 }
-
-
-def with_metadata(made: Any, metadata: Mapping[str, Any] | None) -> object:
-    """Gives a state dict the versions of the modules that it was taken from."""
-    if metadata is not None:
-        made._metadata = OrderedDict((name, dict(entry)) for name, entry in metadata.items())
-    return made
+"""The kinds of node that give their plain value, unless their class is known."""
 
 
 def _python_generator(state: Any, meta: Tree) -> random.Random:
@@ -53,7 +44,6 @@ _REBUILD: dict[str, Callable[[Any, Any], object]] = {
     "random.Random": _python_generator,
     "bytearray": lambda value, meta: bytearray(memoryview(value)),
     "range": lambda value, meta: range(*value),
-    "numpy.dtype": lambda value, meta: numpy_dtype(value if value in ITEM_SIZES else ""),
 }
 
 
@@ -62,21 +52,24 @@ class Fidelity:
     """How far beyond plain values a tree is rebuilt. The defaults are what `load` gives."""
 
     layout: bool = False
+    """Whether arrays get their saved strides."""
     classes: KnownClasses | None = None
+    """The classes of which instances may be made."""
     in_object: bool = False
-    """Whether it is for a live object's loader, which expects its tensors on their devices."""
+    """Whether the value is for a stateful object's loader, which expects its tensors on their devices."""
     near: object = None
-    """An array on the device to use."""
+    """An array on the device to use for those."""
     helpers: dict[int, Later] | None = None
     """Set where helper objects may be. It has them by their numbers, so that one that was shared stays so."""
     insists: bool = False
-    """Whether a helper of an unknown class is an error. If not, it comes as its fields."""
+    """Whether a helper of an unknown class is an error. If not, it comes as a dict of its fields."""
 
     def with_helpers(self) -> "Fidelity":
-        """Allows helpers in an optimizer's state or a tensor subclass, which may lie outside any live object."""
-        return self if self.helpers is not None else replace(self, classes=library_classes(Frameworks()), helpers={})
+        """Allows helpers in an optimizer's state or a tensor subclass, which may lie outside any stateful object."""
+        return self if self.helpers is not None else replace(self, classes=KnownClasses.of_libraries(), helpers={})
 
     def shared(self, saved: Tree, plan: Callable[[], Later]) -> Later:
+        """Returns the result of `plan`, or the earlier plan if `saved` is a helper that has been met before."""
         number = saved.meta.get("number") if isinstance(saved, Typed) and isinstance(saved.meta, dict) else None
         if self.helpers is None or not isinstance(number, int):
             return plan()
@@ -97,7 +90,7 @@ def build(tree: Tree, fetcher: Fetcher, *, rank: int | None = None) -> Any:
 
 @contextlib.contextmanager
 def malformed_is_damage() -> Iterator[None]:
-    """Reports errors as damage. Only for code that reads a stored tree and calls nothing of the user's."""
+    """Reports errors as damage. It is only for code that reads a stored tree and calls nothing of the user's."""
     try:
         yield
     except CasckptError:
@@ -109,20 +102,8 @@ def malformed_is_damage() -> Iterator[None]:
         raise CasckptError(f"a value of the checkpoint could not be made in this process: {error}") from error
 
 
-@functools.cache
-def _installed(framework: str) -> Adapter | None:
-    try:
-        return adapter(framework)
-    except ModuleNotFoundError:
-        return None
-
-
-def _unknown(kind: str) -> CasckptError:
-    return CasckptError(f"the checkpoint holds a value of unknown kind {kind!r}. A newer casckpt may read it")
-
-
 def once(make: Later) -> Later:
-    """Gives the same object each time, which keeps a tie."""
+    """Returns a function that gives the same object each time, which keeps a tie."""
     made: list[object] = []
 
     def get() -> object:
@@ -134,19 +115,23 @@ def once(make: Later) -> Later:
 
 
 class Builder:
+    """Plans new objects. It asks `reader` for the tensors, and each plan can be run once those are fetched."""
+
     def __init__(self, reader: TensorReader) -> None:
         self._reader = reader
         self._tensors: dict[Tensor, Later] = {}
 
     def plan(self, tree: Tree, fidelity: Fidelity) -> Later:
+        """Plans the value of any tree."""
         if isinstance(tree, Tensor):
             if tree not in self._tensors:
                 self._tensors[tree] = once(self._tensor(tree, fidelity))
             return self._tensors[tree]
         if isinstance(tree, dict):
-            # This is bound for `load_state_dict`, and the layout decides the last bits of later steps.
-            below = replace(fidelity.with_helpers(), layout=True) if is_optimizer_state(tree) else fidelity
-            entries = {key: self.plan(child, below) for key, child in tree.items()}
+            if tree.keys() >= OPTIMIZER_KEYS:
+                # This is bound for `load_state_dict`, and the layout decides the last bits of later steps.
+                fidelity = replace(fidelity.with_helpers(), layout=True)
+            entries = {key: self.plan(child, fidelity) for key, child in tree.items()}
             return lambda: {key: make() for key, make in entries.items()}
         if isinstance(tree, (list, tuple)):
             kind, items = type(tree), [self.plan(child, fidelity) for child in tree]
@@ -163,59 +148,64 @@ class Builder:
             return lambda: take().tobytes()
         if tensor.kind not in _FRAMEWORKS:
             raise _unknown(tensor.kind)
-        framework = _installed(_FRAMEWORKS[tensor.kind])
-        if not framework or not (arrays := framework.arrays):
+        adapter = installed_adapter(_FRAMEWORKS[tensor.kind])
+        if not adapter or not adapter.arrays:
             return take
-        if fidelity.layout and (STRIDES in tensor.meta or DEVICE in tensor.meta):
-            return lambda: arrays.arrange(arrays.revive(tensor, take()), tensor, fidelity.in_object, fidelity.near)
-        return lambda: arrays.revive(tensor, take())
+        revive, arrange = adapter.arrays.revive, adapter.arrays.arrange
+        if arrange and fidelity.layout and (STRIDES in tensor.meta or DEVICE in tensor.meta):
+            return lambda: arrange(revive(tensor, take()), tensor, fidelity.in_object, fidelity.near)
+        return lambda: revive(tensor, take())
 
     def _typed(self, node: Typed, fidelity: Fidelity) -> Later:
         if node.kind == PACKED:
-            return Unpacker(self._reader, functools.partial(_maker, fidelity)).plan(node)
+            return Unpacker(self._reader, functools.partial(_instance_maker, fidelity)).plan(node)
         if node.kind == SUBCLASS:
             fidelity = fidelity.with_helpers()
         make = self.plan(node.value, fidelity)
-        if fidelity.classes and node.kind == "fields" and (nodes := key_nodes(node)):
-            keys = {name: self.plan(each, fidelity) for name, each in nodes.items()}
+        if fidelity.classes and node.kind == "fields" and (note := saved_key_note(node)):
+            keys = {name: self.plan(key, fidelity) for name, key in note.items()}
             return lambda: _with_keys(make(), keys)
-        if make_instance := _maker(fidelity, node.kind, node.meta):
+        if make_instance := _instance_maker(fidelity, node.kind, node.meta):
             return lambda: make_instance(make())
-        if node.kind in GENERATORS and fidelity.helpers is not None and (revive := _generator_maker(node.kind)):
-            return lambda: revive(make(), node.meta)
-        if node.kind in _AS_STORED or (node.kind in _TORCH_KINDS and not _installed("torch")):
+        # A generator is made only where a helper would be. Elsewhere its state is what the user can apply.
+        is_plain = node.kind in _AS_STORED or (node.kind in GENERATORS and fidelity.helpers is None)
+        if is_plain or not (rebuild := _rebuilder(node.kind)):
             return make
-        if node.kind in _TORCH_KINDS:
-            rebuild = adapter("torch").rebuild[node.kind]
-        elif node.kind in _REBUILD:
-            rebuild = _REBUILD[node.kind]
-        else:
-            raise _unknown(node.kind)
         return lambda: rebuild(make(), node.meta)
 
 
 def _with_keys(made: Any, keys: Mapping[object, Later]) -> object:
-    """The dict or set with these keys in place of their plain values."""
+    """Returns the dict or set with these keys in place of their plain values."""
     renamed = [keys[name]() if name in keys else name for name in made]
     return dict(zip(renamed, made.values(), strict=True)) if isinstance(made, dict) else type(made)(renamed)
 
 
-def _generator_maker(kind: str) -> Callable[[Any, Tree], object] | None:
+def _rebuilder(kind: str) -> Callable[[Any, Tree], object] | None:
+    """Returns the function that makes a value of this kind, or None if its library is not installed."""
     if kind in _REBUILD:
         return _REBUILD[kind]
-    framework = _installed(kind.partition(".")[0])
-    return framework.rebuild[kind] if framework else None
+    framework = kind.partition(".")[0]
+    if framework in ("numpy", "torch"):
+        adapter = installed_adapter(framework)
+        if not adapter:
+            return None
+        if kind in adapter.rebuild:
+            return adapter.rebuild[kind]
+    raise _unknown(kind)
 
 
-def _maker(fidelity: Fidelity, kind: str, meta: Tree) -> Callable[[Any], object] | None:
-    """What makes an instance of the class that `meta` names; None to leave the value plain."""
+def _instance_maker(fidelity: Fidelity, kind: str, meta: Tree) -> Callable[[Any], object] | None:
+    """Returns the function that makes an instance of the class that `meta` names, or None to leave the value plain."""
     if fidelity.classes and isinstance(meta, str):
-        return STANDARD.get((kind, meta))
+        return STANDARD_MAKERS.get((kind, meta))
     if not fidelity.classes or not isinstance(meta, dict) or "class" not in meta:
         return None
-    if kind == SUBCLASS and not _installed("torch"):
+    if kind != SUBCLASS:
+        recipe = RECIPES[kind]
+    elif torch := installed_adapter("torch"):
+        recipe = torch.recipes[kind]
+    else:
         return None
-    recipe = adapter("torch").recipes[kind] if kind == SUBCLASS else RECIPES[kind]
     name = typed(meta["class"], str)
     if found := fidelity.classes.find(name, recipe):
         return lambda value: recipe.make(found, value, meta)
@@ -227,3 +217,7 @@ def _maker(fidelity: Fidelity, kind: str, meta: Tree) -> Callable[[Any], object]
     if recipe.needs_class:
         warn(f"a {name!r:.200} is loaded as a dict of its fields; for the object itself, import its package first")
     return None
+
+
+def _unknown(kind: str) -> CasckptError:
+    return CasckptError(f"the checkpoint holds a value of unknown kind {kind!r}. A newer casckpt may read it")

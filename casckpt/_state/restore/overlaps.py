@@ -1,14 +1,17 @@
-"""numpy arrays that share memory, of which the one restored last would overwrite the others."""
+"""Checks numpy arrays that share memory, of which the one restored last would overwrite the others."""
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from casckpt._format.contents import Path, Tensor, path_text
-from casckpt._state.adapter import Planning
-from casckpt._state.frameworks.numpy.arrays import repeats_elements
+
+if TYPE_CHECKING:
+    from casckpt._state.restore.planner import Planner
+
+_READ_ONLY = "is a read-only view, so it cannot be restored. Put the array that it views in the state, or a copy"
 
 
 class KeptArray(NamedTuple):
@@ -20,29 +23,11 @@ class KeptArray(NamedTuple):
     is_written: bool
 
 
-def is_view_of_writable(array: np.ndarray) -> bool:
-    """Whether its values may change through another array, although it is read-only itself."""
-    if repeats_elements(array):
-        return False
-    try:
-        array.view().flags.writeable = True
-    except ValueError:
-        return False
-    return True
-
-
-def _bounds(array: np.ndarray) -> tuple[int, int]:
-    """The address of its first byte in memory, and the one after its last."""
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
-    start = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
-    return start, start + sum(map(abs, reaches)) + array.itemsize
-
-
-def check_overlaps(views: list[KeptArray], planner: Planning) -> None:
+def check_overlaps(kept: list[KeptArray], planner: "Planner") -> None:
     """Has the planner check, once the tensors are fetched, that each array would end up with its saved values."""
     groups: list[list[KeptArray]] = []
     end = 0
-    for view in sorted((view for view in views if view.array.size), key=lambda view: _bounds(view.array)):
+    for view in sorted((view for view in kept if view.array.size), key=lambda view: _bounds(view.array)):
         start, stop = _bounds(view.array)
         if start >= end:
             groups.append([])
@@ -54,27 +39,31 @@ def check_overlaps(views: list[KeptArray], planner: Planning) -> None:
             planner.checks.append(functools.partial(_rehearse, group, takes, planner))
 
 
-def _rehearse(group: list[KeptArray], takes: list[Callable[[], np.ndarray]], planner: Planning) -> None:
-    """Restores the group into spare memory that is laid out like its own."""
+def _bounds(array: np.ndarray) -> tuple[int, int]:
+    """Returns the address of the array's first byte in memory, and the one after its last."""
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data + sum(reach for reach in reaches if reach < 0)
+    return start, start + sum(map(abs, reaches)) + array.itemsize
+
+
+def _rehearse(group: list[KeptArray], takes: list[Callable[[], np.ndarray]], planner: "Planner") -> None:
+    """Restores the group into spare memory that is laid out like its own, and notes each array that ends up wrong."""
     start, end = _bounds(group[0].array)[0], max(_bounds(view.array)[1] for view in group)
     memory = np.empty(end - start, np.uint8)
-    doubles = [
-        np.ndarray(array.shape, array.dtype, memory, array.ctypes.data - start, array.strides) for array, *_ in group
-    ]
-    for view, double in zip(group, doubles, strict=True):
-        double[...] = view.array
-    saved = [take() for take in takes]
-    for view, double, values in zip(group, doubles, saved, strict=True):
+    trials = []
+    for view, take in zip(group, takes, strict=True):
+        array = view.array
+        double = np.ndarray(array.shape, array.dtype, memory, array.ctypes.data - start, array.strides)
+        double[...] = array
+        trials.append((view, double, take()))
+    for view, double, values in trials:
         if view.is_written:
             double[...] = values
-    for view, double, values in zip(group, doubles, saved, strict=True):
+    for view, double, values in trials:
         if double.astype(values.dtype, copy=False).tobytes() == values.tobytes():
             continue
+        problem = _READ_ONLY
         if view.is_written:
             other = next(each for each in group if each is not view and np.may_share_memory(each.array, view.array))
             problem = f"shares memory with {path_text(other.path)}, but they differ in the checkpoint. Use a copy"
-        else:
-            problem = (
-                "is a read-only view, so it cannot be restored. Put the array that it views in the state, or a copy"
-            )
         planner.differ(view.path, problem)

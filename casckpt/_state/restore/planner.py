@@ -1,47 +1,52 @@
-"""Compares a live template with a stored tree, and works out how to restore it. Changes nothing."""
+"""Compares a live template with a stored tree, and works out how to restore it. It changes nothing."""
 
+import contextlib
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
-from dataclasses import replace
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from casckpt._base.errors import CasckptError
 from casckpt._format.casting import PLAIN_FLOATS
-from casckpt._format.contents import CODE, MAX_DEPTH, PACKED, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
+from casckpt._format.contents import CODE, PACKED, Path, Tensor, Tree, Typed, bare, path_text, tensors_in
 from casckpt._format.legacy.body import is_masked
-from casckpt._format.merge import same
+from casckpt._format.merge import is_kind, same
 from casckpt._format.selection import Selection
 from casckpt._state import hyperparameters
-from casckpt._state.adapter import Arrays, Later, Live, Mode, Opened, Unsupported
-from casckpt._state.classes import KnownClasses, open_instance
-from casckpt._state.collections import SCALARS
-from casckpt._state.containers import (
-    GENERATORS,
-    as_live,
-    is_optimizer_state,
-    known_classes,
-    library_classes,
-    open_value,
-    parameter_names,
-    parts_of,
-    plain_key,
-    saved_metadata,
+from casckpt._state.adapter import GENERATORS, OPTIMIZER_KEYS, Arrays, Later, Mode, Opened, Stateful, Unsupported
+from casckpt._state.classes import KnownClasses, is_saved_class, open_instance
+from casckpt._state.collections import SCALARS, saved_metadata, with_metadata
+from casckpt._state.containers import open_value, parameter_names, parts_of
+from casckpt._state.frameworks.registry import arrays_of, as_stateful
+from casckpt._state.keys import plain_key, saved_key_note
+from casckpt._state.ranks import shard_problem
+from casckpt._state.restore.build import Builder, Fidelity, malformed_is_damage, once
+from casckpt._state.restore.differences import (
+    Mismatch,
+    Mismatches,
+    array_problems,
+    is_same_type,
+    naming_failure,
+    type_problem,
 )
-from casckpt._state.frameworks.registry import Frameworks
-from casckpt._state.keys import key_nodes
-from casckpt._state.ranks import misplaced
-from casckpt._state.restore.build import Builder, Fidelity, malformed_is_damage, once, with_metadata
-from casckpt._state.restore.differences import Mismatch, alike, described, is_same_class, naming, unlike
 from casckpt._state.restore.refilling import Refiller, holds_jax
 from casckpt._state.tensor_reader import TensorReader
 
 
-def _nothing() -> None:
-    """Stands for the plan of something that cannot be restored."""
+@dataclass(frozen=True)
+class _Scope(Fidelity):
+    """The rules that hold at one place in the template. They change on the way into an object's state."""
+
+    refills: bool = True
+    """Whether containers and numpy arrays here are the script's own, and so are restored in place."""
+    loader_decides: bool = False
+    """Whether an array may differ from its template, since the owner's loader has the last word on it."""
+    keeps_base_rates: bool = False
+    """Whether a scheduler that has no adapter keeps the base rates that the script gave it."""
 
 
 def _constant(value: object) -> Later:
@@ -49,80 +54,34 @@ def _constant(value: object) -> Later:
 
 
 class Planner:
-    """Walks a template and a stored tree side by side. `adapter.Planning` describes what adapters may ask of it."""
+    """Walks a template and a stored tree side by side. Adapters use its public members to plan their own objects."""
 
-    def __init__(self, state: object, selection: Selection | None, intent: hyperparameters.Intent) -> None:
-        self.frameworks = Frameworks()
+    def __init__(
+        self, state: object, whole: Tree, selection: Selection | None, intent: hyperparameters.Intent, *, casts: bool
+    ) -> None:
+        """`whole` is the step's tree before `selection` was applied to it."""
         self.reader = TensorReader()
         self.intent = intent
-        self.last: list[Later] = []
-        self.checks: list[Later] = []
+        self.mismatches = Mismatches()
         self.refiller = Refiller(self)
-        self.doubts: list[Mismatch] = []
+        self.checks: list[Later] = []
+        """Functions that run once the tensors are fetched, before anything changes. Each may call `differ`."""
+        self.last: list[Later] = []
+        """Functions that run after all entries are restored."""
         self.doubtful_modules: set[Path] = set()
-        self.split_paths: set[Path] = set()
-        """Below which `only` leaves something out."""
         self.skipped: list[Path] = []
         """The template's paths that `only` does not take."""
-        self.casts: dict[Tensor, Tensor] = {}
-        """For each float tensor that is unlike its template in type, one that is read in that type."""
-        self._differences: list[Mismatch] = []
-        self._state, self._selection = state, selection
+        self._state, self._selection, self._casts = state, selection, casts
+        self._split_paths = selection.split_paths(whole) if selection else set()
+        self._scope = _Scope(layout=True, classes=KnownClasses(), insists=True)
         self._builder = Builder(self.reader)
         self._written: dict[Hashable, tuple[object, Tensor, Path]] = {}
-        self._made: dict[Hashable, Later] = {}
-        self._in_immutable = False
-        # These change on the way into a live object.
-        self._classes = KnownClasses()
-        self._fidelity = Fidelity(layout=True, classes=self._classes, insists=True)
-        self._loader_decides = self._keeps_base_rates = False
-
-    @property
-    def _refills(self) -> bool:
-        """Whether containers and numpy arrays here are the script's own, and not part of some object's state."""
-        return not self._fidelity.in_object and not self._in_immutable
-
-    def differences(self) -> list[Mismatch]:
-        doubted = {path_text(doubt.path) for doubt in self.doubts}
-        return [each for each in self._differences if each.unless_doubted not in doubted]
-
-    def differ(self, path: Path, problem: str, *, unless_doubted: str | None = None) -> Later:
-        self._differences.append(Mismatch(path, problem, unless_doubted))
-        return _nothing
-
-    def doubt(self, path: Path, problem: str) -> None:
-        self.doubts.append(Mismatch(path, problem))
-
-    def build(self, saved: Tree, near: object = None) -> Later:
-        return self._build(saved, self._fidelity if near is None else replace(self._fidelity, near=near))
-
-    def _build(self, saved: Tree, fidelity: Fidelity) -> Later:
-        if type(saved) in SCALARS:
-            return _constant(saved)
-        with malformed_is_damage():
-            return self._builder.plan(saved, fidelity)
-
-    def is_array(self, value: object) -> bool:
-        return self.frameworks.of_array(value) is not None
-
-    @functools.cached_property
-    def _names(self) -> dict[int, str]:
-        return parameter_names(self._state, self.frameworks)
-
-    def name_of(self, parameter: object) -> str | None:
-        return self._names.get(id(parameter))
-
-    def wants_all(self, path: Path) -> bool:
-        if self._selection is None or (self._selection.matches(path) and path not in self.split_paths):
-            return True
-        self.skipped.append(path)
-        return False
-
-    def lacks(self, path: Path) -> None:
-        if self.wants_all(path):
-            self.differ(path, "is not in the checkpoint")
+        """For each array that will be written into, by its identity: itself, and its first saved tensor and path."""
+        self._new_arrays: dict[Hashable, Later] = {}
+        self._cast_tensors: dict[tuple[Tensor, str], Tensor] = {}
 
     def plan(self, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
+        """Plans a value like `template` from `saved`."""
         try:
             return self._plan(template, saved, path, mode)
         except Unsupported as reason:
@@ -135,174 +94,192 @@ class Planner:
             return self.differ(path, f"cannot be restored: {raised}")
 
     def plan_for_loader(self, template: object, saved: Tree, path: Path) -> Later:
-        outer, self._loader_decides = self._loader_decides, True
-        make = self.plan(template, saved, path, Mode.LOOSE)
-        self._loader_decides = outer
-        return make
+        """Plans a value whose shapes may differ from the template's, as it goes to code that has the last word."""
+        with self._within(replace(self._scope, loader_decides=True)):
+            return self.plan(template, saved, path, Mode.LOOSE)
+
+    def build(self, saved: Tree, near: object = None) -> Later:
+        """Plans a value without a template. What was saved from a device goes to that of the array `near`."""
+        if type(saved) in SCALARS:
+            return _constant(saved)
+        with malformed_is_damage():
+            return self._builder.plan(saved, self._scope if near is None else replace(self._scope, near=near))
+
+    def differ(self, path: Path, problem: str, *, unless_doubted: str | None = None) -> Later:
+        """Notes a difference that stops the restore, and returns a plan that is never run."""
+        self.mismatches.certain.append(Mismatch(path, problem, unless_doubted))
+        return _constant(None)
+
+    def doubt(self, path: Path, problem: str) -> None:
+        """Notes a difference that the object's own loader may cope with."""
+        self.mismatches.doubts.append(Mismatch(path, problem))
+
+    def lacks(self, path: Path) -> None:
+        """Notes that the checkpoint has nothing for `path`, unless `only` leaves that out."""
+        if self.wants_all(path):
+            self.differ(path, "is not in the checkpoint")
+
+    def wants_all(self, path: Path) -> bool:
+        """Whether `only` takes in everything below `path`."""
+        if self._selection is None or (self._selection.matches(path) and path not in self._split_paths):
+            return True
+        self.skipped.append(path)
+        return False
+
+    @functools.cached_property
+    def parameter_names(self) -> dict[int, str]:
+        """The paths of the parameters of the state's modules, by the parameters' `id`."""
+        return parameter_names(self._state)
+
+    @contextlib.contextmanager
+    def _within(self, scope: _Scope) -> Iterator[None]:
+        outer, self._scope = self._scope, scope
+        try:
+            yield
+        finally:
+            self._scope = outer
 
     def _plan(self, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
-        kind, saved_kind = type(template), saved.kind if isinstance(saved, Typed) else None
-        if saved_kind == CODE:
+        kind = type(template)
+        if is_kind(saved, CODE) or (kind is str and isinstance(saved, str) and is_masked(saved, template)):
             return _constant(template)
-        if kind is str and isinstance(saved, str) and is_masked(saved, template):
-            return _constant(template)
-        if kind in SCALARS:
+        if kind in SCALARS or kind is frozenset:
             return self.build(saved)
-        if adapter := self.frameworks.of_array(template):
-            return self._array(adapter, template, saved, path, mode)
-        if kind in (dict, list, tuple, set, frozenset):
-            make = self._builtin(template, saved, path, mode)
-            is_refilled = self._refills and kind in (dict, list, set)
-            return self.refiller.container(template, make, saved, path) if is_refilled else make
-        if live := as_live(template, self.frameworks):
-            return self._live(live, template, saved, path)
-        opened = open_value(template, self.frameworks) or (
-            open_instance(template) if saved_kind == "instance" else None
-        )
-        if opened and opened.is_box:
-            return self._closing(opened.close, self.plan(opened.inner, saved, path, mode), path)
-        if opened:
-            return self._fidelity.shared(saved, lambda: self._opened(opened, template, saved, path, mode))
-        return self.build(saved)
-
-    def _builtin(self, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
-        """Makes a new container, and leaves the template itself alone."""
-        if type(template) is dict:
-            return self._dict(template, saved, path, mode)
-        if type(template) in (list, tuple):
+        if kind is tuple:
             return self._sequence(template, saved, path, mode)
+        if kind in (dict, list, set):
+            plan = self._dict if kind is dict else self._sequence
+            make = self.build(saved) if kind is set else plan(template, saved, path, mode)
+            return self.refiller.builtin(template, make, saved, path) if self._scope.refills else make
+        if arrays := arrays_of(template):
+            return self._array(arrays, template, saved, path, mode)
+        if stateful := as_stateful(template):
+            return self._stateful(stateful, template, saved, path)
+        opened = open_value(template) or (open_instance(template) if is_kind(saved, "instance") else None)
+        if not opened:
+            return self.build(saved)
+        if opened.is_wrapper:
+            inner = self.plan(opened.inner, saved, path, mode)
+            return naming_failure(path, lambda: opened.close(inner()))
+        return self._scope.shared(saved, lambda: self._opened(opened, template, saved, path, mode))
+
+    def _replace(self, template: object, saved: Tree, path: Path) -> Later:
+        """Plans a saved value in place of a template of another type, unless that would drop some of the state."""
+        if self._holds_state(template) or not self.wants_all(path):
+            return self.differ(path, type_problem(template, saved))
         return self.build(saved)
 
     def _holds_state(self, template: object, *, arrays: bool = True) -> bool:
-        """Whether there is an array or a live object in it, which replacing it outright would drop."""
-        for value in parts_of(template, self.frameworks):
-            if self.is_array(value):
-                if arrays and not self._loader_decides and (value.shape or getattr(value, "requires_grad", False)):
+        """Whether there is a stateful object in the template or, with `arrays`, an array that is no placeholder."""
+        for value in parts_of(template):
+            if arrays_of(value):
+                is_state = value.shape or getattr(value, "requires_grad", False)
+                if is_state and arrays and not self._scope.loader_decides:
                     return True
-            elif type(value) not in (dict, list, tuple) and as_live(value, self.frameworks):
+            elif type(value) not in (dict, list, tuple) and as_stateful(value):
                 return True
         return False
 
-    def _replace(self, template: object, saved: Tree, path: Path) -> Later:
-        if self._holds_state(template) or not self.wants_all(path):
-            return self._mismatch(template, saved, path)
-        return self.build(saved)
-
-    def _mismatch(self, template: object, saved: Tree, path: Path) -> Later:
-        return self.differ(path, f"is of type {type(template).__name__}, but the checkpoint has {described(saved)}")
-
-    def check_array(self, template: object, saved: Tree, path: Path, *, written: bool) -> bool:
-        adapter = self.frameworks.of_array(template)
-        assert adapter
+    def fit(self, template: object, saved: Tree, path: Path, *, is_written: bool) -> Tensor | None:
+        """Returns the tensor to read for an array, cast if need be. If it does not fit, notes why and returns None."""
+        arrays = arrays_of(template)
+        assert arrays
         try:
-            signature = adapter.signature(template)
+            signature = arrays.signature(template)
         except Unsupported as reason:
             self.differ(path, f"cannot be restored: {reason}")
-            return False
+            return None
         if not isinstance(saved, Tensor):
-            self._mismatch(template, saved, path)
-            return False
-        return not signature or self._fits(adapter, template, signature, saved, path, written)
-
-    def _fits(
-        self, adapter: Arrays, template: object, signature: tuple[object, ...], saved: Tensor, path: Path, written: bool
-    ) -> bool:
-        before = len(self._differences)
-        if signature[0] != saved.dtype and {signature[0], saved.dtype} <= PLAIN_FLOATS:
-            self.casts[saved] = replace(saved, dtype=str(signature[0]))
-        for problem in unlike(signature, saved):
-            self.differ(path, problem)
-        if written:
-            _, other, place = self._written.setdefault(adapter.identity(template), (template, saved, path))
+            self.differ(path, type_problem(template, saved))
+            return None
+        if signature is None:
+            return saved
+        tensor = self._cast(saved, signature[0]) if signature[0] != saved.dtype else saved
+        problems = array_problems(signature, tensor)
+        if is_written:
+            _, other, place = self._written.setdefault(arrays.identity(template), (template, saved, path))
             if other is not saved and not same(other, saved):
-                self.differ(path, f"is tied to {path_text(place)}, but they differ in the checkpoint")
-        return len(self._differences) == before
+                problems.append(f"is tied to {path_text(place)}, but they differ in the checkpoint")
+        for problem in problems:
+            self.differ(path, problem)
+        return None if problems else tensor
 
-    def _array(self, adapter: Arrays, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
-        signature = adapter.signature(template)
-        written = mode is Mode.IN_PLACE and adapter.OVERWRITES
+    def _cast(self, saved: Tensor, dtype: str) -> Tensor:
+        """Returns a tensor that reads the saved values as `dtype`, if that is allowed. A tie may be read as several."""
+        if not self._casts or not {dtype, saved.dtype} <= PLAIN_FLOATS:
+            return saved
+        # The reader converts each piece to one dtype, so this tensor gets pieces of its own.
+        cast = replace(saved, dtype=dtype, pieces=tuple(replace(piece) for piece in saved.pieces))
+        return self._cast_tensors.setdefault((saved, dtype), cast)
+
+    def _array(self, arrays: Arrays, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
+        signature = arrays.signature(template)
         if signature is None:
             return self.build(saved)
+        overwrite = arrays.overwrite if mode is Mode.IN_PLACE else None
+        shape = signature[1]
+        may_change = 0 in shape or self._scope.loader_decides  # An empty array stands for one that grows.
         if not isinstance(saved, Tensor):
-            # A counter may be an array or a number.
-            is_counter = not signature[1] and not written and type(saved) in SCALARS
-            may_change = is_counter or 0 in signature[1] or self._loader_decides
-            return self.build(saved, template) if may_change else self._mismatch(template, saved, path)
-        # An empty array stands for one that grows.
-        if signature != (saved.dtype, saved.shape) and (0 in signature[1] or self._loader_decides):
-            for problem in unlike(signature, saved):
+            is_counter = not shape and not overwrite and type(saved) in SCALARS  # It may be an array or a number.
+            if may_change or is_counter:
+                return self.build(saved, template)
+        elif may_change and (problems := array_problems(signature, saved)):
+            for problem in problems:
                 self.doubt(path, problem)
             return self.build(saved, template)
-        if not self._fits(adapter, template, signature, saved, path, written):
-            return _nothing
-        if written:
-            return adapter.overwrite(template, saved, self.reader)
-        if self._refills and isinstance(template, np.ndarray):
-            return self.refiller.array(template, saved, path)
-        key = (saved, adapter.placement(template))
-        if key not in self._made:
-            self._made[key] = once(adapter.like(template, saved, self.reader))
-        return self._made[key]
+        tensor = self.fit(template, saved, path, is_written=bool(overwrite))
+        if not tensor:
+            return _constant(None)
+        if overwrite:
+            return overwrite(template, tensor, self.reader)
+        if self._scope.refills and isinstance(template, np.ndarray):
+            return self.refiller.array(template, tensor, path)
+        key = (tensor, arrays.placement(template))
+        if key not in self._new_arrays:
+            self._new_arrays[key] = once(arrays.like(template, tensor, self.reader))
+        return self._new_arrays[key]
 
-    def _packed(self, template: Any, saved: Typed, path: Path) -> Later:
-        """Plans a packed container. Its items are not compared with the template's, whose first may supply classes."""
-        first = list(itertools.islice(template.values() if isinstance(template, dict) else template, 1))
-        if not alike(template, saved) or self._holds_state(first, arrays=False):
-            return self._replace(template, saved, path)
-        for part in parts_of(first, self.frameworks):
-            self._classes.add(type(part))
-        make = self.refiller.packed(template, self.build(saved)) if self._refills and first else self.build(saved)
-        return (lambda: type(template)(make())) if type(template).__name__ != saved.meta else make
-
-    def _dict(self, template: dict[Any, Any], saved: Tree, path: Path, mode: Mode, open_ended: bool = False) -> Later:
-        entries = bare(saved)
+    def _dict(self, template: dict[Any, Any], saved: Tree, path: Path, mode: Mode, grows: bool = False) -> Later:
+        """Plans a new dict. One that `grows` may have other keys than the saved one, even among the user's entries."""
+        entries, scope = bare(saved), self._scope
         if isinstance(entries, Typed) and entries.kind == PACKED:
             return self._packed(template, entries, path)
         if not isinstance(entries, dict):
             return self._replace(template, saved, path)
-        if is_optimizer_state(entries) and self._fidelity.helpers is None:
-            return self._optimizer_state(template, saved, path, mode)
+        if entries.keys() >= OPTIMIZER_KEYS and scope.helpers is None:
+            # The user took it with `state_dict()`, so no optimizer is there to supply classes.
+            with self._within(replace(scope, classes=KnownClasses.of_libraries(), helpers={})):
+                return self._dict(template, saved, path, mode)
         below = Mode.LOOSE if mode is Mode.STRICT else mode
+        own = {plain_key(key): key for key in template}
         parts: dict[object, Later] = {}
-        own = {key if type(key) is str else plain_key(key, MAX_DEPTH): key for key in template}
         for name, key in own.items():
             place = (*path, name)
-            if name in entries:
-                is_kept = self._keeps_base_rates and name in hyperparameters.BASE_RATES
-                parts[key] = (
-                    _constant(template[key]) if is_kept else self.plan(template[key], entries[name], place, below)
-                )
+            if name in entries and scope.keeps_base_rates and name in hyperparameters.BASE_RATES:
+                parts[key] = _constant(template[key])
+            elif name in entries:
+                parts[key] = self.plan(template[key], entries[name], place, below)
             elif not self.wants_all(place):
                 parts[key] = _constant(template[key])
-            elif (mode is not Mode.LOOSE and not open_ended) or self._holds_state(template[key]):
+            elif (mode is not Mode.LOOSE and not grows) or self._holds_state(template[key]):
                 self.lacks(place)
         extra = [name for name in entries if name not in own]
-        fixed = bool(extra) and mode is Mode.IN_PLACE and not open_ended and self._holds_state(template)
+        takes_no_arrays = bool(extra) and mode is Mode.IN_PLACE and not grows and self._holds_state(template)
         for name in extra:
-            if fixed and any(tensor.shape for tensor in tensors_in(entries[name])):
+            if takes_no_arrays and any(tensor.shape for tensor in tensors_in(entries[name])):
                 self.differ((*path, name), "is in the checkpoint, but not in the state")
             parts[name] = self.build(entries[name])
-        # The saved order, which loops over the dict depend on.
-        order = [own.get(name, name) for name in entries] if self.wants_all(path) else list(parts)
-        order += [key for name, key in own.items() if name not in entries and key in parts and self.wants_all(path)]
-        new_keys = {name: self.build(node) for name, node in key_nodes(saved).items() if name not in own}
-        return lambda: {new_keys[key]() if key in new_keys else key: parts[key]() for key in order}
-
-    def _optimizer_state(self, template: dict[Any, Any], saved: Tree, path: Path, mode: Mode) -> Later:
-        """Plans a state that the user took with `state_dict()`, so that no optimizer is there to supply classes."""
-        outer = self._classes, self._fidelity
-        self._classes = library_classes(self.frameworks)
-        self._fidelity = replace(self._fidelity, classes=self._classes, helpers={})
-        try:
-            return self._dict(template, saved, path, mode)
-        finally:
-            self._classes, self._fidelity = outer
+        if self.wants_all(path):  # The saved order, which loops over the dict depend on.
+            parts = {own.get(name, name): parts[own.get(name, name)] for name in entries} | parts
+        new_keys = {name: self.build(node) for name, node in saved_key_note(saved).items() if name not in own}
+        return lambda: {new_keys[key]() if key in new_keys else key: make() for key, make in parts.items()}
 
     def _sequence(self, template: Any, saved: Tree, path: Path, mode: Mode, grows: bool = False) -> Later:
+        """Plans a new list or tuple. One that `grows` may have another number of arrays than the saved one."""
         items, kind = bare(saved), type(template)
         if isinstance(items, Typed) and items.kind == PACKED:
             return self._packed(template, items, path)
-        if isinstance(items, dict) and not self.wants_all(path):
+        if isinstance(items, dict) and not self.wants_all(path):  # `only` has picked some items by their numbers.
             make = self._dict(dict(enumerate(template)), items, path, mode)
             return lambda: kind(make().values())
         if not isinstance(items, (list, tuple)):
@@ -315,62 +292,63 @@ class Planner:
         parts += map(self.build, items[len(parts) :])
         return lambda: kind([make() for make in parts])
 
-    def _opened(self, opened: Opened, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
-        inner, close, value = opened.inner, opened.close, bare(saved)
-        if opened.recipe:
-            self._classes.add(type(template))
-        if opened.kind in ("torch.sparse", "torch.quantized"):
-            if not (self._refills and opened.refill):
-                return self.build(saved)
-            # Its parts have other shapes each time, so it is made whole first.
-            put = self.refiller.closer(template, opened.refill, lambda made: made, saved, path)
-            return self._closing(put, self.build(saved), path)
-        if problem := misplaced(saved, opened.meta):
-            return self.differ(path, problem)
-        if opened.kind == "enum":
-            return self._member(type(template), value, path)
-        if not is_same_class(opened, template, saved) or (not alike(inner, value) and self.wants_all(path)):
+    def _packed(self, template: Any, saved: Typed, path: Path) -> Later:
+        """Plans a packed container. Its items are not compared with the template's, whose first may supply classes."""
+        first = list(itertools.islice(template.values() if isinstance(template, dict) else template, 1))
+        if not is_same_type(template, saved) or self._holds_state(first, arrays=False):
             return self._replace(template, saved, path)
-        if opened.update and mode is Mode.IN_PLACE:
-            close = opened.update
-        elif opened.kind == "instance":
-            mode = Mode.LOOSE
-        outer = self._in_immutable
-        # A script may keep an earlier pytree, such as a reference model, and counts on all of it being immutable.
-        if opened.update or (opened.fixed and not opened.refill and holds_jax(saved)):
-            self._in_immutable = True
-        try:
-            make = self._inside(opened, template, saved, path, mode)
-        finally:
-            self._in_immutable = outer
-        if self._refills and opened.refill:
-            close = self.refiller.closer(template, opened.refill, close, saved, path)
-        if opened.kind == "OrderedDict":
-            return self._closing(lambda items: with_metadata(close(items), saved_metadata(saved)), make, path)
-        return self._closing(close, make, path)
+        for part in parts_of(first):
+            self._admit_class(part)
+        make = self.refiller.packed(template, self.build(saved)) if self._scope.refills and first else self.build(saved)
+        return make if type(template).__name__ == saved.meta else lambda: type(template)(make())
 
-    def _inside(self, opened: Opened, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
+    def _admit_class(self, instance: object) -> None:
+        if self._scope.classes:
+            self._scope.classes.add(type(instance))
+
+    def _opened(self, opened: Opened, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
+        value, close = bare(saved), opened.close
+        if opened.recipe:
+            self._admit_class(template)
+        if opened.kind == "enum":
+            return self._enum_member(type(template), value, path)
+        if problem := shard_problem(saved, opened.meta):
+            return self.differ(path, problem)
+        if opened.kind in ("torch.sparse", "torch.quantized"):
+            # Its parts have other shapes each time, so it is made whole first.
+            make, close = self.build(saved), lambda made: made
+        elif not is_saved_class(opened, template, saved) or (
+            not is_same_type(opened.inner, value) and self.wants_all(path)
+        ):
+            return self._replace(template, saved, path)
+        else:
+            if opened.update and mode is Mode.IN_PLACE:
+                close = opened.update
+            # A script may keep an earlier pytree, such as a reference model, and counts on all of it being immutable.
+            is_immutable = opened.update or (opened.has_fixed_keys and not opened.refill and holds_jax(saved))
+            with self._within(replace(self._scope, refills=False) if is_immutable else self._scope):
+                make = self._inner(opened, template, saved, path, Mode.LOOSE if opened.kind == "instance" else mode)
+        if self._scope.refills and opened.refill:
+            close = self.refiller.container(template, opened.refill, close, saved, path)
+        if opened.kind == "OrderedDict":
+            return naming_failure(path, lambda: with_metadata(close(make()), saved_metadata(saved)))
+        return naming_failure(path, lambda: close(make()))
+
+    def _inner(self, opened: Opened, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
+        """Plans the plain value inside an opened one."""
         inner, value = opened.inner, bare(saved)
-        if opened.kind == "deque":
-            return self._sequence(inner, value, path, mode, grows=True)
         if type(inner) is list:
-            return self._sequence(inner, value, path, mode)
+            return self._sequence(inner, value, path, mode, grows=opened.kind == "deque")
         if type(inner) is not dict:
             return self.plan(inner, value, path, mode)
-        if opened.fixed and isinstance(value, dict):
-            return self._fields(inner, value, type(template).__name__, path, mode)
-        open_ended = isinstance(template, Counter | defaultdict) or bool(opened.update)
-        return self._dict(inner, saved, path, mode, open_ended)
+        if opened.has_fixed_keys and isinstance(value, dict):
+            for name in value.keys() - inner.keys():
+                self.differ((*path, name), f"is in the checkpoint, but not in {type(template).__name__}")
+            return self._dict(inner, value, path, Mode.STRICT if mode is Mode.LOOSE else mode)
+        grows = isinstance(template, Counter | defaultdict) or bool(opened.update)
+        return self._dict(inner, saved, path, mode, grows)
 
-    def _closing(self, close: Callable[[Any], object], make: Later, path: Path) -> Later:
-        return naming(path, lambda: close(make()))
-
-    def _fields(self, own: dict[Any, Any], saved: dict[Any, Tree], owner: str, path: Path, mode: Mode) -> Later:
-        for name in saved.keys() - own.keys():
-            self.differ((*path, name), f"is in the checkpoint, but not in {owner}")
-        return self._dict(own, saved, path, Mode.STRICT if mode is Mode.LOOSE else mode)
-
-    def _member(self, kind: type, value: Tree, path: Path) -> Later:
+    def _enum_member(self, kind: type, value: Tree, path: Path) -> Later:
         try:
             return _constant(kind(value))
         except ValueError:
@@ -378,60 +356,63 @@ class Planner:
                 return _constant(None)
             return self.differ(path, f"is a {kind.__name__}, which has no value {value!r}")
 
-    def _live(self, live: Live, template: object, saved: Tree, path: Path) -> Later:
-        outer, doubts = (self._classes, self._fidelity, self._loader_decides, self._keeps_base_rates), len(self.doubts)
-        self._classes = known_classes(template, live)
-        self._fidelity = Fidelity(layout=True, classes=self._classes, in_object=True, helpers={}, insists=True)
-        # A module says for each entry whether its loader can adapt, and nnx has no loader of its own.
-        self._loader_decides = live.kind not in ("module", "nnx")
-        # For the schedulers of other libraries. torch's own have an adapter, which sees to their rates.
-        self._keeps_base_rates = live.kind == "object" and hyperparameters.edits_apply(self.intent)
-        try:
-            make = self._live_state(live, template, saved, path)
-        finally:
-            self._classes, self._fidelity, self._loader_decides, self._keeps_base_rates = outer
-        if live.kind == "module" and len(self.doubts) > doubts:
+    def _stateful(self, stateful: Stateful, template: object, saved: Tree, path: Path) -> Later:
+        scope = _Scope(
+            layout=True,
+            classes=KnownClasses.of_object(template, stateful),
+            in_object=True,
+            helpers={},
+            insists=True,
+            refills=False,
+            # A module says for each entry whether its loader can adapt, and nnx has no loader of its own.
+            loader_decides=stateful.kind not in ("module", "nnx"),
+            keeps_base_rates=stateful.kind == "object" and hyperparameters.edits_apply(self.intent),
+        )
+        doubts_before = len(self.mismatches.doubts)
+        with self._within(scope):
+            restore = self._object_state(stateful, template, saved, path)
+        if stateful.kind == "module" and len(self.mismatches.doubts) > doubts_before:
             self.doubtful_modules.add(path)
 
         def load() -> object:
-            make()
+            restore()
             return template
 
-        return naming(path, load)
+        return naming_failure(path, load)
 
-    def _live_state(self, live: Live, template: object, saved: Tree, path: Path) -> Later:
-        is_dict = isinstance(bare(saved), dict)
-        if live.plan:
+    def _object_state(self, stateful: Stateful, template: object, saved: Tree, path: Path) -> Later:
+        """Plans loading a saved state into its object: by the adapter's own plan, or else through `set`."""
+        kind, load, is_dict = stateful.kind, stateful.set, isinstance(bare(saved), dict)
+        if stateful.plan:
             if not is_dict:
-                return self._mismatch(template, saved, path)
-            if make := live.plan(self, saved, path):
-                return make
-        if not self.wants_all(path) and live.kind != "nnx":
+                return self.differ(path, type_problem(template, saved))
+            if restore := stateful.plan(self, saved, path):
+                return restore
+        assert load
+        if not self.wants_all(path) and kind != "nnx":
             return self.differ(path, "can only be restored whole. Name all of it in only=...")
-        if live.kind in GENERATORS:
-            if not isinstance(saved, Typed) or (saved.kind, saved.meta) != (live.kind, live.meta):
+        if kind in GENERATORS:
+            if not isinstance(saved, Typed) or (saved.kind, saved.meta) != (kind, stateful.meta):
                 return self.differ(path, "is not the kind of generator that was saved")
-            drawn = self._build(saved, Fidelity())
-            # After whatever might draw from it.
-            self.last.append(naming(path, lambda: live.set(drawn())))
-            return _nothing
-        own = _own_state(live)
+            with self._within(_Scope()):
+                position = self.build(saved)
+            self.last.append(naming_failure(path, lambda: load(position())))  # After whatever might draw from it.
+            return _constant(None)
+        own = _current_state(stateful)
         if isinstance(own, dict) and not is_dict:
-            return self._mismatch(template, saved, path)
-        mode = {"object": Mode.STRICT, "nnx": Mode.IN_PLACE}.get(live.kind, Mode.LOOSE)
-        state = self.plan(
-            own, saved.value if isinstance(saved, Typed) and saved.kind == live.kind else saved, path, mode
-        )
-        return lambda: live.set(state())
+            return self.differ(path, type_problem(template, saved))
+        mode = {"object": Mode.STRICT, "nnx": Mode.IN_PLACE}.get(kind, Mode.LOOSE)
+        state = self.plan(own, saved.value if isinstance(saved, Typed) and saved.kind == kind else saved, path, mode)
+        return lambda: load(state())
 
 
-def _own_state(live: Live) -> object:
-    # Asking a loader for its state would start its workers and draw a seed.
-    if live.kind == "loader":
-        return None
+def _current_state(stateful: Stateful) -> object:
+    """Returns an object's state, to serve as a template, or None if it has none to give."""
+    if stateful.kind == "loader":
+        return None  # Asking would start its workers and draw a seed.
     try:
-        return live.get()
+        return stateful.get()
     except MemoryError:
         raise
     except Exception:
-        return None  # An object may have none to give before it has run, which leaves nothing to check.
+        return None  # An object may have no state before it has run, which leaves nothing to check.

@@ -10,6 +10,7 @@ from casckpt._format.frame import require, typed, unpack
 from casckpt._state.tensor_reader import TensorReader
 
 Column = Callable[[], list[Any]]
+"""Gives the values of one column, once its tensors are fetched."""
 Maker = Callable[[dict[str, object]], object]
 
 _CONTAINERS: dict[Tree, Callable[[Any], object]] = {kind.__name__: kind for kind in (list, tuple, dict, set, frozenset)}
@@ -23,6 +24,7 @@ class Unpacker:
         self._stacks: dict[Tensor, Column] = {}
 
     def plan(self, packed: Typed) -> Callable[[], object]:
+        """Plans one packed container."""
         kind, nodes = _CONTAINERS[packed.meta], typed(packed.value, list)
         first, *rest = map(self._column, nodes)
         if kind is list:
@@ -77,6 +79,7 @@ class Unpacker:
 
 
 def _mixed(choices: list[int], parts: list[Column]) -> list[Any]:
+    """Returns, for each choice, the next value of the column with that number."""
     remaining = [iter(part()) for part in parts]
     items = list(map(next, map(remaining.__getitem__, choices)))
     require(len(items) == len(choices), "a column is too short")
@@ -84,6 +87,7 @@ def _mixed(choices: list[int], parts: list[Column]) -> list[Any]:
 
 
 def _runs(kind: Callable[[Any], object], read_lengths: Column, read_items: Column) -> list[Any]:
+    """Cuts a column of items into containers of the given lengths."""
     lengths, items = read_lengths(), read_items()
     require(sum(lengths) == len(items) and not (items and kind is dict), "runs do not add up to their column")
     return list(map(kind, map(itertools.islice, itertools.repeat(iter(items)), lengths)))

@@ -1,4 +1,4 @@
-"""A run's configuration as plain data."""
+"""Turns a run's configuration into plain data."""
 
 import datetime
 import decimal
@@ -6,7 +6,7 @@ import fractions
 import math
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -24,13 +24,14 @@ _AS_TEXT = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, f
 
 
 def plain_config(config: Any) -> Tree:
-    """A tree without `Tensor` or `Typed` nodes, and with secrets masked."""
+    """Returns the config as a tree without `Tensor` or `Typed` nodes, with any secrets masked."""
     return _ConfigWalker().root(config)
 
 
 class _ConfigWalker(Walker):
+    """Stores each value as its nearest plain one, since a config is only compared and shown."""
+
     subject = "config"
-    packs = False
 
     @cached_property
     def _secrets(self) -> re.Pattern[str]:
@@ -43,10 +44,16 @@ class _ConfigWalker(Walker):
         super().bytes(data, path)
         return data
 
-    def array(self, adapter: Arrays, array: Any, path: Path, depth: int) -> Tree:
+    def array(self, arrays: Arrays, array: Any, path: Path, depth: int) -> Tree:
         if math.prod(array.shape) > _LARGEST_ARRAY:
             raise Unsupported(f"an array of over {_LARGEST_ARRAY:,} numbers belongs in the state")
         return self.walk(array.tolist(), path, depth)
+
+    def keyed(self, value: Any, path: Path, below: int) -> Tree:
+        return self.with_keys(value, self.plain_keys(value, path, below), path, below)
+
+    def pack(self, container: Collection[object], path: Path) -> Tree:
+        return None
 
     def other(self, value: Any, path: Path, depth: int) -> Tree:
         return None if isinstance(value, Unreadable) else self.walk(self._plain(value), path, depth)
@@ -57,7 +64,7 @@ class _ConfigWalker(Walker):
                 return getattr(value, method)()
         if hasattr(type(value), "keys") and hasattr(type(value), "__getitem__") and not isinstance(value, Mapping):
             return dict(value)  # As wandb.config is.
-        if opened := open_value(value, self.frameworks):
+        if opened := open_value(value):
             return opened.inner
         if isinstance(value, _AS_TEXT):
             return str(value)

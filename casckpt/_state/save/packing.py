@@ -16,7 +16,7 @@ from casckpt._base.tokens import holds_token
 from casckpt._format.contents import PACKED, LiveBlob, Tensor, Tree, Typed
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._state.classes import is_namedtuple
-from casckpt._state.frameworks.numpy.arrays import ArraySource
+from casckpt._state.frameworks.numpy import ArraySource
 
 CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 FEWEST_ITEMS = 1024
@@ -29,6 +29,7 @@ _LARGEST_STACKED = 4096
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
 
 AsRecord = Callable[[object], dict[str, Tree] | None]
+"""Returns the `meta` for a column of such items, or None if an item is more than its fields."""
 
 
 class _Irregular(Exception):
@@ -36,6 +37,7 @@ class _Irregular(Exception):
 
 
 def pack(container: Collection[object], name: str, as_record: AsRecord) -> Typed | None:
+    """Returns the container as columns, or None if its items are too irregular for that."""
     # Arrays under keys have names that people select and export them by.
     packer = _Packer(name, as_record, stacks_arrays=not isinstance(container, dict))
     try:
@@ -62,6 +64,8 @@ class _Stack:
 
 
 class _Packer:
+    """Makes the columns of one container. Each method raises `_Irregular` for what no column can hold."""
+
     def __init__(self, name: str, as_record: AsRecord, stacks_arrays: bool) -> None:
         self._name, self._as_record, self._stacks_arrays = name, as_record, stacks_arrays
         self._stacks: dict[tuple[np.dtype[Any], tuple[int, ...]], _Stack] = {}
@@ -107,6 +111,7 @@ class _Packer:
         return self._tensor("numpy", array, stacked=True)
 
     def _mixed(self, items: Sequence[object], labels: Sequence[Hashable], depth: int) -> Tree:
+        """Makes one column for the items of each label, and one that says where each item went."""
         groups = {label: number for number, label in enumerate(dict.fromkeys(labels))}
         if len(groups) > _MOST_GROUPS:
             raise _Irregular
@@ -116,6 +121,7 @@ class _Packer:
         return Typed("mixed", [self._numbers(choices), *(self.column(part, depth + 1) for part in parts)])
 
     def _places(self, rows: Sequence[Any], keys: Collection[object], depth: int) -> list[Tree]:
+        """Makes a column for each key or position in the rows."""
         return [self.column(list(map(operator.itemgetter(key), rows)), depth + 1) for key in keys]
 
     def _sequences(self, rows: Sequence[Any], depth: int) -> Tree:
@@ -154,7 +160,8 @@ class _Packer:
         return Typed("records", self._dicts(list(map(vars, items)), depth + 1), meta)
 
     def _arrays(self, arrays: Sequence[np.ndarray], depth: int) -> Tree:
-        first, forms = arrays[0], list(map(operator.attrgetter("dtype", "shape"), arrays))
+        first = arrays[0]
+        forms = list(map(operator.attrgetter("dtype", "shape"), arrays))
         if forms.count(forms[0]) < len(forms):
             return self._mixed(arrays, forms, depth)
         is_small = first.ndim and 0 < first.nbytes <= _LARGEST_STACKED
@@ -163,12 +170,15 @@ class _Packer:
         # Stacking would lose any other order of dimensions.
         if first.ndim > 1 and not all(map(operator.attrgetter("flags.c_contiguous"), arrays)):
             raise _Irregular
-        stack, ids, value = self._stacks.setdefault(forms[0], _Stack()), list(map(id, arrays)), list[Tree]()
+        stack = self._stacks.setdefault(forms[0], _Stack())
+        ids = list(map(id, arrays))
+        value: list[Tree] = []
         stack.arrays.update(zip(ids, arrays, strict=True))
         stack.waiting.append((value, ids))
         return Typed("picked", value)
 
     def finish(self) -> None:
+        """Joins each stack's arrays into one tensor, and completes the columns that pick from it."""
         for (dtype, shape), stack in self._stacks.items():
             tensor = self._stacked(np.concatenate(list(stack.arrays.values()), dtype=dtype).reshape(-1, *shape))
             rows = dict(zip(stack.arrays, itertools.count()))

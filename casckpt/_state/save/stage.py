@@ -1,5 +1,6 @@
 """Takes a snapshot of captured tensors, so that training can go on while they are stored."""
 
+import functools
 import mmap
 import os
 import threading
@@ -22,7 +23,7 @@ _WORTH_A_THREAD = 256 << 10
 _MOST_SPARE = 64 << 20
 _ITEM_ALIGNMENT = 16
 
-_Task = tuple[LiveSource, int, np.ndarray]
+_CopyTask = tuple[LiveSource, int, np.ndarray]
 """Fills the array from the source's bytes at that offset."""
 
 # Pinning and unpinning wait for the whole GPU, and break a CUDA graph that another thread is capturing. Memory that
@@ -30,14 +31,8 @@ _Task = tuple[LiveSource, int, np.ndarray]
 _to_unpin: deque[tuple[int, Callable[[], None]]] = deque()
 
 
-class _Staged:
-    __slots__ = ("_memory", "_start")
-
-    def __init__(self, memory: memoryview, start: int) -> None:
-        self._memory, self._start = memory, start
-
-    def __call__(self, offset: int, size: int) -> Buffer:
-        return self._memory[self._start + offset : self._start + offset + size]
+def _read_staged(memory: memoryview, start: int, offset: int, size: int) -> Buffer:
+    return memory[start + offset : start + offset + size]
 
 
 class Stager:
@@ -74,21 +69,25 @@ class Stager:
             self._copy(sources, starts, [blob.size for blob in capture.blobs])
             view = self._memory.data.toreadonly()
         for blob, start in zip(capture.blobs, starts, strict=True):
-            blob.read = _Staged(view, start)
+            blob.read = functools.partial(_read_staged, view, start)
         return True
 
     def release(self) -> None:
+        """Frees the snapshot's memory."""
         with self._lock:
             self._free()
 
     def _free(self) -> None:
         if self._queue_unpinning:
             self._queue_unpinning()
-        self._memory, self._queue_unpinning, self._tried_pinning = np.empty(0, np.uint8), None, False
+        self._memory = np.empty(0, np.uint8)
+        self._queue_unpinning = None
+        self._tried_pinning = False
         if threading.current_thread() is self._training_thread:
             _unpin_queued()
 
     def _reserve(self, size: int, replicated: int) -> bool:
+        """Makes room for `size` bytes if they fit. `replicated` of them are in this rank's snapshot alone."""
         if size > len(self._memory):
             self._free()
             # The other ranks on this machine are counting on the same free memory, for all but what is replicated.
@@ -110,7 +109,9 @@ class Stager:
             self._queue_unpinning = weakref.finalize(self, _to_unpin.append, (os.getpid(), unpin))
 
     def _copy(self, sources: list[LiveSource], starts: list[int], sizes: list[int]) -> None:
-        def tasks(for_any_thread: bool) -> Iterator[_Task]:
+        """Copies the sources into the snapshot. The pool helps with large host arrays, and with nothing else."""
+
+        def tasks(for_any_thread: bool) -> Iterator[_CopyTask]:
             for source, start, size in zip(sources, starts, sizes, strict=True):
                 if (source.device is None and size >= _WORTH_A_THREAD) == for_any_thread:
                     for offset in range(0, size, _LARGEST_TASK):
@@ -142,7 +143,7 @@ def _unpin_queued() -> None:
             unpin()
 
 
-def _drain(tasks: deque[_Task]) -> None:
+def _drain(tasks: deque[_CopyTask]) -> None:
     while True:
         try:
             source, offset, out = tasks.popleft()

@@ -1,6 +1,6 @@
-"""JAX's arrays and pytrees."""
+"""The adapter for JAX's arrays and pytrees."""
 
 from casckpt._state.adapter import Adapter
 from casckpt._state.frameworks.jax import arrays, pytrees
 
-ADAPTER = Adapter(arrays, pytrees.open, pytrees.live)
+ADAPTER = Adapter(arrays.ARRAYS, pytrees.open, pytrees.stateful)

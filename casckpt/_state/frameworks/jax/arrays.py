@@ -1,39 +1,26 @@
-"""JAX's arrays. See `adapter.Arrays`."""
+"""Describes and restores JAX's arrays. `adapter.Arrays` says what each function is for."""
 
 from collections import defaultdict
-from collections.abc import Hashable
 
 import jax
-import numpy as np
 
 from casckpt._format.contents import LiveBlob, LiveTensor, Piece, Tensor, Tree
 from casckpt._format.merge import SHARDED
-from casckpt._state.adapter import Later, Unsupported
+from casckpt._state.adapter import Arrays, Later, Unsupported
 from casckpt._state.boxes import Box, Shape
 from casckpt._state.frameworks.jax import devices
-from casckpt._state.frameworks.numpy.arrays import dtype_name
+from casckpt._state.frameworks.numpy import dtype_name
 from casckpt._state.replicas import Replica
 from casckpt._state.tensor_reader import TensorReader
 
 Array = jax.Array | jax.ShapeDtypeStruct
-
-TYPES: tuple[type, ...] = (jax.Array, jax.ShapeDtypeStruct)
-OVERWRITES = False
 
 
 def _is_key(array: Array) -> bool:
     return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
 
 
-def is_dense(array: Array) -> bool:
-    return True
-
-
-def identity(array: Array) -> Hashable:
-    return id(array)
-
-
-def describe(array: Array, name: str, alone: bool) -> LiveTensor:
+def _describe(array: Array, name: str, alone: bool) -> LiveTensor:
     if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer):
         raise Unsupported("an abstract array has no values. Save real arrays, outside jit")
     if array.is_deleted():
@@ -41,7 +28,8 @@ def describe(array: Array, name: str, alone: bool) -> LiveTensor:
     kind = "jax"
     meta: dict[str, Tree] = {}
     if _is_key(array):
-        kind, meta["impl"] = "jax.key", str(jax.random.key_impl(array))
+        kind = "jax.key"
+        meta["impl"] = str(jax.random.key_impl(array))
         array = jax.random.key_data(array)
     elif array.weak_type:
         meta["weak"] = True
@@ -70,29 +58,17 @@ def describe(array: Array, name: str, alone: bool) -> LiveTensor:
     return Tensor(dtype, shape, kind, tuple(pieces), meta)
 
 
-def signature(array: Array) -> tuple[str, Shape] | None:
+def _signature(array: Array) -> tuple[str, Shape] | None:
     if _is_key(array):
         array = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(array.shape, array.dtype))
     return dtype_name(array.dtype), tuple(array.shape)
 
 
-def placement(template: Array) -> Hashable:
-    # Two arrays stay two, or donating both to one call would fail.
-    return id(template)
-
-
-def like(template: Array, saved: Tensor, reader: TensorReader) -> Later:
+def _like(template: Array, saved: Tensor, reader: TensorReader) -> Later:
     if _is_key(template) != (saved.kind == "jax.key"):
         raise Unsupported("only one of it and the saved array is a typed key. Make both with jax.random.key")
     return devices.place(template, saved, reader)
 
 
-def revive(saved: Tensor, values: np.ndarray) -> object:
-    return devices.on_cpu(saved, values)
-
-
-overwrite = like
-
-
-def arrange(array: Array, saved: Tensor, to_device: bool, near: object) -> object:
-    return array
+# The default `placement` keeps two templates two arrays. Donating one array twice to a call would fail.
+ARRAYS = Arrays((jax.Array, jax.ShapeDtypeStruct), _describe, _signature, devices.on_cpu, _like)

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from casckpt._format.contents import CHUNK_SIZE, Buffer, Tensor
-from casckpt._state.adapter import Later, LiveSource
+from casckpt._state.adapter import FetchedSource, Later, LiveSource
 from casckpt._state.boxes import Box, Shape
-from casckpt._state.frameworks.numpy.arrays import ArraySource
+from casckpt._state.frameworks.numpy import ArraySource
 from casckpt._state.tensor_reader import TensorReader
 
 _HOST_PLATFORMS = ("cpu",)
@@ -74,25 +74,8 @@ class _DeviceSource(LiveSource):
                 offset, out = offset + count, out[count:]
 
 
-class _OffloadedSource(LiveSource):
-    """A shard that an accelerator keeps in host memory. Slicing would move it to the device, so it is read whole."""
-
-    __slots__ = ("_fetched", "_shard", "device")
-
-    def __init__(self, shard: Any) -> None:
-        # With a device, one thread reads it from start to end.
-        self._shard, self.device = shard, shard.sharding
-        self._fetched: np.ndarray | None = None
-
-    def copy(self, offset: int, out: np.ndarray) -> None:
-        with _outside_training():
-            fetched = np.asarray(_alias(self._shard)) if self._fetched is None else self._fetched
-        self._fetched = fetched if offset + len(out) < fetched.nbytes else None
-        ArraySource(fetched).copy(offset, out)
-
-
 def _window(shape: Shape, count: int) -> Shape:
-    """A shape whose elements are adjacent in C order, and which can hold `count` of them from anywhere in a row."""
+    """Returns a shape whose elements are adjacent in C order, and that holds `count` of them from anywhere in a row."""
     for axis, size in enumerate(shape):
         row = math.prod(shape[axis + 1 :])
         if row <= count:
@@ -106,18 +89,24 @@ def _slice(shard: Any, start: Shape, window: Shape) -> Any:
 
 
 def _alias(shard: Any) -> Any:
-    """Another array on the same memory. JAX keeps the host copy of an array for as long as that array lives."""
+    """Returns another array on the same memory. JAX keeps an array's host copy for as long as that array lives."""
     return jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
 
 
 def source(shard: Any) -> LiveSource:
+    """Returns the reader for an array that lies on one device."""
     (device,) = shard.devices()
     if device.platform in _HOST_PLATFORMS:
         return _HostSource(shard)
-    return _DeviceSource(shard) if shard.sharding.memory_kind in (None, "device") else _OffloadedSource(shard)
+    if shard.sharding.memory_kind in (None, "device"):
+        return _DeviceSource(shard)
+    # An accelerator keeps this one in host memory. Slicing would move it to the device, so it is read whole.
+    fetch = _outside_training()(lambda: ArraySource(np.asarray(_alias(shard))))
+    return FetchedSource(shard.sharding, shard.nbytes, fetch)
 
 
 def box_of(index: tuple[slice, ...], shape: Shape) -> Box:
+    """Returns the box that a shard's index selects."""
     spans = [range(*part.indices(size)) for part, size in zip(index, shape, strict=True)]
     return Box(tuple(span.start for span in spans), tuple(map(len, spans)))
 
@@ -127,6 +116,7 @@ def _keyed(array: Any, saved: Tensor) -> Any:
 
 
 def _from_whole(saved: Tensor, values: np.ndarray, sharding: Any = None) -> Any:
+    """Makes an array from all its values, as a typed key or with a weak type if it was saved so."""
     if jax.dtypes.canonicalize_dtype(values.dtype) != values.dtype:
         return values  # With 64-bit types switched off, JAX would narrow it.
     if saved.meta.get("weak") and jax.numpy.result_type(zero := values.dtype.type(0).item()) == values.dtype:
@@ -136,6 +126,7 @@ def _from_whole(saved: Tensor, values: np.ndarray, sharding: Any = None) -> Any:
 
 
 def on_cpu(saved: Tensor, values: np.ndarray) -> Any:
+    """Makes an array on the CPU, as `load` gives it."""
     try:
         cpu = jax.local_devices(backend="cpu")[0]
     except RuntimeError:
@@ -149,7 +140,7 @@ def on_cpu(saved: Tensor, values: np.ndarray) -> Any:
 
 
 def _sharding_of(template: Any) -> Any:
-    """The template's sharding, or None if it is not bound to any devices."""
+    """Returns the template's sharding, or None if it is not bound to any devices."""
     sharding = template.sharding
     mesh = getattr(sharding, "mesh", None)
     if isinstance(mesh, jax.sharding.AbstractMesh):
@@ -162,7 +153,7 @@ def _sharding_of(template: Any) -> Any:
 
 
 def place(template: Any, saved: Tensor, reader: TensorReader) -> Later:
-    """A new array with the template's sharding."""
+    """Plans a new array with the template's sharding."""
     sharding, shape = _sharding_of(template), tuple(template.shape)
     if sharding is None or saved.meta.get("weak"):
         whole = reader.want(saved)

@@ -1,11 +1,11 @@
-"""torch's tensors, values and stateful objects."""
+"""The adapter for torch's tensors, values and stateful objects."""
 
 import functools
 from typing import Any
 
 import torch
 
-from casckpt._state.adapter import SUBCLASS, Adapter, Live
+from casckpt._state.adapter import SUBCLASS, Adapter, Stateful
 from casckpt._state.classes import subclasses_of
 from casckpt._state.frameworks.torch import (
     holders,
@@ -16,25 +16,23 @@ from casckpt._state.frameworks.torch import (
     subclasses,
     tensors,
     values,
+    wrappers,
 )
 
 
-def _live(value: object) -> Live | None:
+def _stateful(value: object) -> Stateful | None:
     if isinstance(value, torch.nn.Module):
-        return modules.live(value)
+        return modules.stateful(value)
     if isinstance(value, torch.optim.Optimizer):
-        return optimizers.live(value)
+        return optimizers.stateful(value)
     if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
-        return schedulers.live(value)
+        return schedulers.stateful(value)
     if isinstance(value, torch.Generator):
-        return Live("torch.Generator", value.get_state, value.set_state, value.device.type)
-    if (
-        isinstance(value, torch.utils.data.DataLoader)
-        and hasattr(value, "state_dict")
-        and hasattr(value, "load_state_dict")
-    ):
-        return Live("loader", value.state_dict, functools.partial(_restore_loader, value))
-    return holders.live(value)
+        return Stateful("torch.Generator", value.get_state, value.set_state, value.device.type)
+    is_loader = isinstance(value, torch.utils.data.DataLoader)
+    if is_loader and hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
+        return Stateful("loader", value.state_dict, functools.partial(_restore_loader, value))
+    return holders.stateful(value)
 
 
 def _restore_loader(loader: Any, state: Any) -> None:
@@ -44,7 +42,7 @@ def _restore_loader(loader: Any, state: Any) -> None:
     loader.state_dict()
 
 
-def note_built(value: object, is_rollback: bool) -> None:
+def _note_built(value: object, is_rollback: bool) -> None:
     if isinstance(value, torch.optim.Optimizer):
         options.note(value, is_rollback)
     elif isinstance(value, torch.optim.lr_scheduler.LRScheduler):
@@ -59,12 +57,12 @@ def _extensions() -> list[type]:
 
 
 ADAPTER = Adapter(
-    tensors,
+    tensors.ARRAYS,
     values.open,
-    _live,
+    _stateful,
     values.REBUILD,
     {SUBCLASS: subclasses.RECIPE},
-    modules.named_parameters,
+    wrappers.named_parameters,
     _extensions,
-    note_built,
+    _note_built,
 )

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from casckpt._format.contents import Buffer
-from casckpt._state.adapter import LiveSource
+from casckpt._state.adapter import FetchedSource, LiveSource
 from casckpt._state.boxes import Box
 from casckpt._state.checksums import COLUMNS, ROW_SIZE
 from casckpt._state.frameworks.torch.dtensors import is_distributed, local_part
@@ -102,22 +102,8 @@ class _CudaSource(_CopiedSource):
         return None
 
 
-class _CompiledSource(_CopiedSource):
-    """An XLA tensor. It is fetched whole and kept until it has been read, as each slice would compile a program."""
-
-    __slots__ = ("_fetched",)
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        super().__init__(tensor)
-        self._fetched: torch.Tensor | None = None
-
-    def copy(self, offset: int, out: np.ndarray) -> None:
-        fetched = self._tensor.cpu() if self._fetched is None else self._fetched
-        self._fetched = fetched if offset + len(out) < fetched.nbytes else None
-        _gather(fetched, offset, out)
-
-
 def _gather(tensor: torch.Tensor, offset: int, out: np.ndarray, non_blocking: bool = False) -> None:
+    """Fills `out` with the tensor's bytes in C order, from `offset` on."""
     if not len(out):
         return
     rest = torch.from_numpy(out).view(tensor.dtype)
@@ -128,17 +114,18 @@ def _gather(tensor: torch.Tensor, offset: int, out: np.ndarray, non_blocking: bo
         rest = rest[box.size :]
 
 
-_SOURCES = {"cuda": _CudaSource, "xla": _CompiledSource, "lazy": _CompiledSource}
-
-
 def source(tensor: torch.Tensor) -> LiveSource:
+    """Returns the reader for a tensor's bytes."""
     if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg():
         return _FlatSource(tensor)
-    return _SOURCES.get(tensor.device.type, _CopiedSource)(tensor)
+    if tensor.device.type in ("xla", "lazy"):  # Each slice would compile a program.
+        detached = tensor.detach()
+        return FetchedSource(tensor.device, tensor.nbytes, lambda: _CopiedSource(detached.cpu()))
+    return _CudaSource(tensor) if tensor.device.type == "cuda" else _CopiedSource(tensor)
 
 
 def placed_like(template: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a tensor, moved to the device of `template` and sharded like it."""
+    """Returns this rank's part of a tensor, moved to the device of `template` and sharded like it."""
     model = local_part(template)
     if not values.numel() and model is not template:
         values = model.new_empty(model.shape, dtype=values.dtype)
@@ -149,17 +136,17 @@ def placed_like(template: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
 
 
 def sharded_like(template: "DTensor", local: torch.Tensor) -> torch.Tensor:
-    """A DTensor around this rank's `local`."""
+    """Returns a DTensor that is placed like `template`, around this rank's `local`."""
     return _on_mesh(template, local, placements=template.placements, shape=template.shape, stride=template.stride())
 
 
 def replicated_like(template: "DTensor", values: torch.Tensor) -> torch.Tensor:
-    """A whole tensor, on every rank of the mesh of the DTensor `template`."""
+    """Returns a whole tensor as a DTensor that every rank of the template's mesh has."""
     return _on_mesh(template, values.to(local_part(template).device))
 
 
 def _on_mesh(template: "DTensor", local: torch.Tensor, **layout: Any) -> torch.Tensor:
-    """A DTensor around `local`, which stays where it is.
+    """Returns a DTensor around `local`, which stays where it is.
 
     `from_local` moves all but meta tensors to the mesh's device, which would undo FSDP's CPU offload.
     """

@@ -1,4 +1,4 @@
-"""The parts of a DTensor that this rank holds."""
+"""Works out which parts of a DTensor this rank holds."""
 
 import functools
 import itertools
@@ -19,6 +19,7 @@ _PACKAGE = "torch.distributed.tensor" if torch.__version__ >= "2.5" else "torch.
 
 
 def is_distributed(tensor: object) -> TypeGuard["DTensor"]:
+    """Whether the value is a DTensor. It does not import torch's package for those."""
     if type(tensor) in ORDINARY:
         return False
     module = sys.modules.get(_PACKAGE)
@@ -43,7 +44,7 @@ class _Cut(NamedTuple):
 
 
 def tiles(tensor: "DTensor") -> tuple[Tile, ...]:
-    """What this rank holds: one box, none, or several if the placement is strided.
+    """Returns what this rank holds: one box, none, or several if the placement is strided.
 
     torch's own helper gives one box in any case, so for a strided placement it names values that lie elsewhere.
     """
@@ -70,7 +71,7 @@ def tiles(tensor: "DTensor") -> tuple[Tile, ...]:
 
 
 def _sharding_order(tensor: "DTensor") -> list[int]:
-    """The dimensions of the mesh. They apply from left to right, unless the tensor states another order."""
+    """Returns the mesh's dimensions in the order that they apply: left to right, unless it is stated."""
     axes = list(range(len(tensor.placements)))
     if any(hasattr(each, "split_factor") for each in tensor.placements):
         return axes
@@ -80,7 +81,7 @@ def _sharding_order(tensor: "DTensor") -> list[int]:
 
 @functools.lru_cache(1024)
 def _tiles(shape: Shape, cuts: tuple[_Cut, ...]) -> tuple[Shape, tuple[Tile, ...]]:
-    """The local shape, and its tiles."""
+    """Returns the local shape and its tiles."""
     held = [[range(size)] if size else [] for size in shape]
     for cut in _as_made(cuts):
         runs = held[cut.dimension]
@@ -96,7 +97,7 @@ def _tiles(shape: Shape, cuts: tuple[_Cut, ...]) -> tuple[Shape, tuple[Tile, ...
 
 
 def _as_made(cuts: tuple[_Cut, ...]) -> list[_Cut]:
-    """The cuts in the order in which they were made.
+    """Returns the cuts in the order in which they were made.
 
     FSDP cuts last, but comes first in the mesh. It says so with one group for each shard that the later cuts make.
     """
@@ -109,7 +110,7 @@ def _as_made(cuts: tuple[_Cut, ...]) -> list[_Cut]:
 
 
 def _chunk(runs: list[range], count: int, number: int) -> list[range]:
-    """One of the `count` parts that `torch.chunk` makes of these indices, taken as one sequence."""
+    """Returns one of the `count` parts that `torch.chunk` makes of these indices, taken as one sequence."""
     size = -(-sum(map(len, runs)) // count)
     first, end, taken = number * size, (number + 1) * size, []
     for run in runs:
@@ -120,6 +121,7 @@ def _chunk(runs: list[range], count: int, number: int) -> list[range]:
 
 
 def _joined(runs: list[range]) -> list[range]:
+    """Joins the ranges that follow each other without a gap."""
     joined: list[range] = []
     for run in runs:
         if joined and joined[-1].stop == run.start:
@@ -130,11 +132,12 @@ def _joined(runs: list[range]) -> list[range]:
 
 
 def place_of(tensor: "DTensor") -> tuple[tuple[Shape, Shape], ...]:
-    """The start and shape of each tile, as plain values."""
+    """Returns the start and shape of each tile, as plain values."""
     return tuple((tile.box.start, tile.box.shape) for tile in tiles(tensor))
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's local tensor of a DTensor, and any other tensor as it is."""
     if not is_distributed(tensor):
         return tensor
     with torch.no_grad():

@@ -8,6 +8,7 @@ from casckpt._base import system
 
 
 def save(value: object, path: Path) -> None:
+    """Writes the value to a new file with `torch.save`, and syncs it."""
     # Given a file and not a path, torch lets an `OSError` through, so that a full disk is recognised.
     with open(path, "xb") as file:
         try:

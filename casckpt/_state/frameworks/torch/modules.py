@@ -1,120 +1,70 @@
-"""torch's modules."""
+"""Saves torch's modules, and restores them through their own loaders."""
 
 import functools
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeGuard
 
 import torch
 
 from casckpt._format.contents import CODE, Path, Tensor, Tree, Typed, bare, tensors_in
 from casckpt._format.frame import typed
-from casckpt._state.adapter import Later, Live, Mode, Planning, RolledBack, Unsupported
+from casckpt._state.adapter import Later, Mode, RolledBack, Stateful, Unsupported
 from casckpt._state.collections import SCALARS
-from casckpt._state.containers import saved_metadata
 from casckpt._state.frameworks import transformers
-from casckpt._state.frameworks.torch import devices, tensors
+from casckpt._state.frameworks.registry import arrays_of
+from casckpt._state.frameworks.torch import devices, tensors, wrappers
 from casckpt._state.frameworks.torch.dtensors import is_distributed
 from casckpt._state.memory import fits
+from casckpt._state.restore.planner import Planner
 
-Rename = Callable[[str], str]
-
-_WRAPPER_NAMES = ("module", "_orig_mod")
 # In the key under which bitsandbytes saves how a 4-bit weight was quantized. No loader reads it back.
 _QUANT_STATE = ".quant_state.bitsandbytes__"
 _SAME_BASE = "Build the module from the same pretrained weights as before"
 
 
-def live(module: torch.nn.Module) -> Live:
-    def plan(planner: Planning, saved: Tree, path: Path) -> Later:
-        return _ModulePlan(planner, module, saved, path).load
+def stateful(module: torch.nn.Module) -> Stateful:
+    """Describes a module. Its state is stored without the names that DDP and `torch.compile` add."""
 
     def buffers() -> set[str]:
         # DDP lets these differ between ranks, as batch statistics do.
-        unwrap = _unwrapper(module)
+        unwrap = wrappers.unwrapper(module)
         return {unwrap(name) for name, _ in module.named_buffers(remove_duplicate=False)}
 
-    get, put = functools.partial(_unwrapped_state, module), module.load_state_dict
     has_models = not sys.modules.keys().isdisjoint(("transformers", "diffusers"))
-    meta = transformers.records(module, _unwrapper(module)) if has_models else None
-    return Live("module", get, put, meta, plan=plan, unsynchronized=buffers, owner=module)
+    meta = transformers.records(module, wrappers.unwrapper(module)) if has_models else None
+    get = functools.partial(wrappers.unwrapped_state, module)
+    return Stateful("module", get, None, meta, functools.partial(plan_module, module), module, unsynchronized=buffers)
 
 
-def named_parameters(value: object) -> list[tuple[str, object]]:
-    if not isinstance(value, torch.nn.Module):
-        return []
-    unwrap = _unwrapper(value)
-    # A tied parameter gets the same one of its names, in whatever order they were declared.
-    named = ((unwrap(name), parameter) for name, parameter in value.named_parameters(remove_duplicate=False))
-    return sorted(named, key=lambda pair: pair[0])
-
-
-def _unwrapper(root: torch.nn.Module) -> Rename:
-    """What drops from a key the names that DDP and torch.compile add."""
-    compiled = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", ())
-    wrappers = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel, compiled)
-    paths = {
-        tuple(name.split(".")) if name else ()
-        for name, module in root.named_modules(remove_duplicate=False)
-        if isinstance(module, wrappers)
-    }
-
-    def unwrap(key: str) -> str:
-        names = tuple(key.split("."))
-        return ".".join(n for at, n in enumerate(names) if n not in _WRAPPER_NAMES or names[:at] not in paths)
-
-    return unwrap if paths else _as_it_is
-
-
-def _as_it_is(key: str) -> str:
-    return key
-
-
-def without_wrapper_names(key: object) -> str:
-    return ".".join(name for name in str(key).split(".") if name not in _WRAPPER_NAMES)
-
-
-def _unwrapped_state(module: torch.nn.Module) -> Any:
-    state, unwrap = module.state_dict(), _unwrapper(module)
-    if unwrap is _as_it_is:
-        return state
-    renamed: Any = OrderedDict((unwrap(key), value) for key, value in state.items())
-    renamed._metadata = {unwrap(key): value for key, value in getattr(state, "_metadata", {}).items()}
-    return renamed
-
-
-def _saved_names(own: Iterable[str], saved: Iterable[Any], unwrap: Rename) -> dict[str, Any]:
-    """For each of a module's keys, the key to look for among the saved ones."""
-    names = {key: unwrap(key) for key in own}
-    present = set(saved)
-    # A `state_dict()` that the user took keeps its wrappers, and only the names can tell which they are.
-    spare = {without_wrapper_names(key): key for key in present.difference(names.values())}
-    for key, name in names.items():
-        if name not in present:
-            names[key] = spare.pop(without_wrapper_names(key), name)
-    return names
+def plan_module(module: torch.nn.Module, planner: Planner, saved: Tree, path: Path) -> Later:
+    """Plans loading a saved state dict into the module."""
+    return _ModulePlan(planner, module, saved, path).load
 
 
 class _ModulePlan:
-    def __init__(self, planner: Planning, module: torch.nn.Module, saved: Tree, path: Path) -> None:
+    """Plans the state dict that one module will load. A "key" is the module's, and a "name" the checkpoint's."""
+
+    def __init__(self, planner: Planner, module: torch.nn.Module, saved: Tree, path: Path) -> None:
         self._planner, self._module, self._path = planner, module, path
         self._submodules = dict(module.named_modules(remove_duplicate=False))
         self._parts: dict[str, Later] = {}
         self._doubted: list[str] = []
         """The keys that only the module's own loader can judge."""
-        own, entries, unwrap = module.state_dict(), typed(bare(saved), dict), _unwrapper(module)
+        own = module.state_dict()
         self._own_keys = set(own)
         self._computed = self._computed_keys(own)
         self._nbytes = sum(tensor.nbytes for tensor in tensors_in(saved))
-        names = _saved_names(own, entries, unwrap)
+        entries = typed(bare(saved), dict)
+        names, self._metadata = wrappers.match(module, own, saved)
         known = set(names.values())
         for name in entries:
-            if name not in known and self._misfit(
-                self._key_for(name), name, "is in the checkpoint, but not in the module"
-            ):
-                self._parts[self._key_for(name)] = planner.build(entries[name])
+            if name not in known:
+                key = self._key_for(name)
+                if self._misfit(key, name, "is in the checkpoint, but not in the module"):
+                    self._parts[key] = planner.build(entries[name])
         for key, name in names.items():
             if entries.get(name) == Typed(CODE, None):  # An adapter's file leaves the base model as it is.
                 continue
@@ -122,18 +72,14 @@ class _ModulePlan:
                 self._parts[key] = self._entry(key, name, own[key], entries[name])
             elif planner.wants_all((*path, name)):
                 self._misfit(key, name, "is not in the checkpoint")
-        if all(name == unwrap(key) for key, name in names.items()):
-            self._metadata = _metadata(module, saved, unwrap, _as_it_is)
-        else:
-            self._metadata = _metadata(module, saved, without_wrapper_names, without_wrapper_names)
 
     @functools.cached_property
     def _prefixes(self) -> dict[str, str]:
-        unwrap = _unwrapper(self._module)
+        unwrap = wrappers.unwrapper(self._module)
         return {unwrap(name): name for name in self._submodules}
 
     def _computed_keys(self, own: Mapping[str, object]) -> set[str]:
-        """The keys of tensors that the module makes anew for each `state_dict`, and cannot load."""
+        """Returns the keys of tensors that the module makes for each `state_dict`, and cannot load."""
         registered = _registered(self._module)
         unloaded = {
             key: value
@@ -150,6 +96,7 @@ class _ModulePlan:
         return _QUANT_STATE in key or all(origin.startswith("torch.nn.modules.") for origin in self._loaders(key))
 
     def _may_adapt(self, key: str) -> bool:
+        """Whether the module's loader may cope with an entry that does not fit."""
         return _QUANT_STATE not in key and (key.endswith("_extra_state") or self._has_own_loader(key))
 
     def _computed_entry(self, key: str, place: Path, target: object, saved: Tree) -> Later:
@@ -157,14 +104,14 @@ class _ModulePlan:
         make = self._planner.build(saved)
 
         def check() -> None:
-            if _unlike({key: target}, {key: make()}):
+            if _differing({key: target}, {key: make()}):
                 self._planner.differ(place, f"differs from the checkpoint's, and cannot be loaded. {_SAME_BASE}")
 
         self._planner.checks.append(check)
         return make
 
     def _key_for(self, name: object) -> str:
-        """A saved name that the module lacks, with the wrappers that it would have in this module."""
+        """Returns a saved name that the module lacks, with the wrappers that it would have here."""
         owner, _, last = str(name).rpartition(".")
         return ".".join(filter(None, (self._prefixes.get(owner, owner), last)))
 
@@ -173,7 +120,7 @@ class _ModulePlan:
         return any(not origin.startswith("torch.") or origin.startswith("torch.ao.") for origin in self._loaders(key))
 
     def _loaders(self, key: str) -> list[str]:
-        """The Python modules of all the code that gets to see this entry as it is loaded."""
+        """Returns the Python modules of all the code that gets to see this entry as it is loaded."""
         names = key.split(".")
         prefixes = (".".join(names[:depth]) for depth in range(len(names)))
         loaders: list[object] = [self._module.load_state_dict]
@@ -183,7 +130,7 @@ class _ModulePlan:
         return [str(getattr(loader, "__module__", "")) for loader in loaders]
 
     def _misfit(self, key: str, name: object, problem: str) -> bool:
-        """Notes it, and says whether the loader is to be tried all the same."""
+        """Notes an entry that does not fit, and returns whether the loader is to be tried all the same."""
         if not self._may_adapt(key):
             self._planner.differ((*self._path, name), problem)
             return False
@@ -197,21 +144,22 @@ class _ModulePlan:
             return self._computed_entry(key, place, target, saved)
         if key.endswith("_extra_state"):
             return planner.plan_for_loader(target, saved, place)
-        if not isinstance(target, torch.Tensor) or not planner.is_array(target):
+        if not isinstance(target, torch.Tensor) or not arrays_of(target):
             # The tensors inside a subclass are written in place, like any other weight.
             return planner.plan(target, saved, place, Mode.IN_PLACE if torch.is_tensor(target) else Mode.LOOSE)
         if torch.nn.parameter.is_lazy(target):
-            planner.check_array(target, saved, place, written=False)
+            planner.fit(target, saved, place, is_written=False)
             return planner.build(saved)
         if isinstance(saved, Tensor) and (problem := _needs_remaking(target, saved)) and self._has_own_loader(key):
             self._misfit(key, name, problem)
             return planner.build(saved, target)
-        if not planner.check_array(target, saved, place, written=True):
+        if not (tensor := planner.fit(target, saved, place, is_written=True)):
             return planner.build(None)
         # Short of memory, each tensor goes straight to its place, and the module then loads its own values.
-        return tensors.want_into(target, typed(saved, Tensor), planner.reader, must_write=is_distributed(target))
+        return tensors.want_into(target, tensor, planner.reader, must_write=is_distributed(target))
 
     def load(self) -> None:
+        """Loads the state. If a loader that was in doubt fails, the earlier values go back where they can."""
         may_roll_back = self._doubted and not self._planner.reader.is_tight and fits(self._nbytes)
         own = self._module.state_dict() if may_roll_back else {}
         before = {key: value.to("cpu", copy=True) for key, value in own.items() if _has_values(value)}
@@ -230,7 +178,8 @@ class _ModulePlan:
     def _load(self) -> None:
         module = self._module
         state: Any = OrderedDict((key, make()) for key, make in self._parts.items())
-        state._metadata, given = self._metadata, dict(state)
+        state._metadata = self._metadata
+        given = dict(state)  # A loader may change the dict that it gets.
         # Some modules cannot load their own state dict strictly, so the keys that are reported are judged here.
         changes_keys = any(key not in self._own_keys or key not in given for key in self._doubted)
         if _takes_strict(module.load_state_dict) and not (changes_keys and self._planner.wants_all(self._path)):
@@ -245,12 +194,10 @@ class _ModulePlan:
             ]
         if ignored:
             _write_ignored(module, {key: given[key] for key in ignored if key in given})
-        if self._doubted and (
-            empty := [
-                key for key, value in module.state_dict().items() if key in given and getattr(value, "is_meta", False)
-            ]
-        ):
-            raise Unsupported(f"{empty[0]} is still on the meta device. Give it memory first, as with to_empty()")
+        if self._doubted:
+            for key, value in module.state_dict().items():
+                if key in given and getattr(value, "is_meta", False):
+                    raise Unsupported(f"{key} is still on the meta device. Give it memory first, as with to_empty()")
 
 
 def _registered(module: torch.nn.Module) -> set[str]:
@@ -259,6 +206,7 @@ def _registered(module: torch.nn.Module) -> set[str]:
 
 
 def _needs_remaking(target: torch.Tensor, saved: Tensor) -> str | None:
+    """Says why a loader would have to replace the tensor, as opposed to writing into it."""
     if target.is_meta:
         return "is on the meta device"
     shape = tuple(target.shape)
@@ -283,23 +231,25 @@ def _takes_strict(loader: Callable[..., object]) -> bool:
 
 
 def _write_ignored(module: torch.nn.Module, ignored: Mapping[str, object]) -> None:
-    """Entries that a module saves but does not load, such as the scales of quantized weights.
+    """Restores the entries that a module saves but does not load, such as the scales of quantized weights.
 
     Most are views of its memory, and can be written. One that it computes has to come out as it was saved.
     """
-    if not (unlike := _unlike(module.state_dict(), ignored)):
+    if not (unlike := _differing(module.state_dict(), ignored)):
         return
     for key, target in unlike.items():
         if _has_values(target) and _has_values(saved := ignored[key]) and target.shape == saved.shape:
             devices.write(target, saved)
-    if unlike := _unlike(module.state_dict(), ignored):
+    if unlike := _differing(module.state_dict(), ignored):
         raise Unsupported(
             f"the module saves {next(iter(unlike))} but cannot load it, and its own differs from the checkpoint's. "
             f"{_SAME_BASE}"
         )
 
 
-def _unlike(own: Mapping[str, object], saved: Mapping[str, object]) -> dict[str, object]:
+def _differing(own: Mapping[str, object], saved: Mapping[str, object]) -> dict[str, object]:
+    """Returns the module's own entries that are not bit for bit the saved ones."""
+
     def is_same(a: object, b: object) -> bool:
         if not (_has_values(a) and _has_values(b)):
             return type(a) not in SCALARS or bool(a == b)
@@ -308,11 +258,3 @@ def _unlike(own: Mapping[str, object], saved: Mapping[str, object]) -> dict[str,
         )
 
     return {key: own.get(key) for key, value in saved.items() if not is_same(own.get(key), value)}
-
-
-def _metadata(module: torch.nn.Module, saved: Tree, ours: Rename, theirs: Rename) -> dict[str, Any]:
-    """The saved versions of the submodules, under this module's names for them."""
-    # A wrapper and the module in it get the same name. The module comes later, and wins.
-    versions = {theirs(name): version for name, version in (saved_metadata(saved) or {}).items()}
-    names = (name for name, _ in module.named_modules(remove_duplicate=False))
-    return {name: dict(versions[ours(name)]) for name in names if ours(name) in versions}

@@ -1,6 +1,6 @@
-"""torch's optimizers."""
+"""Saves torch's optimizers, and restores each moment to its own parameter, with its dtype and layout."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,15 @@ from torch.optim import Optimizer
 from casckpt._format.contents import Path, Tensor, Tree, Typed, bare, entries_of, items_of
 from casckpt._format.merge import SHARDED
 from casckpt._state import hyperparameters
-from casckpt._state.adapter import SHARD, STRIDES, Later, Live, Mode, Planning
+from casckpt._state.adapter import SHARD, STRIDES, Later, Mode, Stateful
+from casckpt._state.frameworks.registry import arrays_of
 from casckpt._state.frameworks.torch import devices, options, tensors
 from casckpt._state.frameworks.torch.dtensors import is_distributed, place_of
-from casckpt._state.frameworks.torch.modules import without_wrapper_names
-from casckpt._state.ranks import misplaced
+from casckpt._state.frameworks.torch.wrappers import without_wrapper_names
+from casckpt._state.ranks import shard_problem
+from casckpt._state.restore.planner import Planner
 
-Group = dict[str, Tree]
+StoredGroup = dict[str, Tree]
 
 # torch's own optimizers shape these like their parameters, and its fused kernels need the same strides too.
 _ELEMENTWISE = {
@@ -25,8 +27,10 @@ _ELEMENTWISE = {
 }
 
 
-def live(optimizer: Optimizer) -> Live:
-    def plan(planner: Planning, saved: Tree, path: Path) -> Later | None:
+def stateful(optimizer: Optimizer) -> Stateful:
+    """Describes an optimizer. Its `meta` has what a resume needs to tell that it gets the same one."""
+
+    def plan(planner: Planner, saved: Tree, path: Path) -> Later | None:
         return _plan_optimizer(planner, optimizer, saved, path) if planner.wants_all(path) else None
 
     parameters = _parameters(optimizer)
@@ -38,7 +42,7 @@ def live(optimizer: Optimizer) -> Live:
     if strides := {index: each.stride() for index, each in enumerate(parameters) if _is_strided(each)}:
         meta["strides"] = dict(strides)
     get, put = optimizer.state_dict, optimizer.load_state_dict
-    return Live("optimizer", get, put, meta, plan, parameters, unsynchronized=tuple, owner=optimizer)
+    return Stateful("optimizer", get, put, meta, plan, optimizer, parameters, unsynchronized=tuple)
 
 
 def _is_strided(parameter: torch.Tensor) -> bool:
@@ -49,8 +53,8 @@ def _parameters(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: Path) -> Later | None:
-    """Plans an optimizer's restore. None if the saved state is not laid out as torch's own optimizers do it."""
+def _plan_optimizer(planner: Planner, optimizer: Optimizer, saved: Tree, path: Path) -> Later | None:
+    """Plans an optimizer's restore. Returns None if the saved state is not laid out as torch's own are."""
     entries = entries_of(saved)
     listed, states = bare(entries.get("param_groups")), bare(entries.get("state"))
     if not isinstance(listed, list) or not isinstance(states, dict):
@@ -60,7 +64,8 @@ def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: 
     if len(numbered) != len(listed):
         return None
     meta = entries_of(saved.meta) if isinstance(saved, Typed) and saved.kind == "optimizer" else {}
-    parameters, numbers = _parameters(optimizer), [number for group in numbered for number in group]
+    parameters = _parameters(optimizer)
+    numbers = [number for group in numbered for number in group]
     sizes, own_sizes = list(map(len, numbered)), [len(group["params"]) for group in optimizer.param_groups]
     if sorted(sizes) != sorted(own_sizes):
         return planner.differ(path, f"has groups of {own_sizes} parameters, but {sizes} in the checkpoint")
@@ -85,7 +90,7 @@ def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: 
             moments[number] = planner.build(state)
         else:
             strides = entries_of(meta.get("strides")).get(positions[index])
-            planning = _Moments(planner, optimizer, parameters[index], strides, shapes_checked=bool(meta))
+            planning = _MomentsPlanner(planner, optimizer, parameters[index], strides, shapes_checked=bool(meta))
             moments[numbers[index]] = planning.plan(state, (*path, "state", number))
     make_groups = _plan_groups(planner, optimizer, [groups[at] for at in sources], numbers, path)
     edits = options.OptimizerEdits(optimizer)
@@ -106,12 +111,12 @@ def _plan_optimizer(planner: Planning, optimizer: Optimizer, saved: Tree, path: 
     return load
 
 
-def _positions(planner: Planning, optimizer: Optimizer, groups: list[Group], paths: Tree, path: Path) -> list[int]:
+def _positions(planner: Planner, optimizer: Optimizer, groups: list[StoredGroup], paths: Tree, path: Path) -> list[int]:
     """Finds each parameter among the saved: by its name in the optimizer, else its path in the state, else in order."""
     parameters = _parameters(optimizer)
     candidates: list[tuple[Sequence[Tree], Sequence[Tree]]] = [
         (_given_names(optimizer.param_groups), _given_names(groups)),
-        (list(map(planner.name_of, parameters)), items_of(paths)),
+        ([planner.parameter_names.get(id(each)) for each in parameters], items_of(paths)),
     ]
     for own, saved in candidates:
         named = [name for name in saved if name is not None]
@@ -131,7 +136,7 @@ def _given_names(groups: Sequence[dict[str, Any]]) -> list[str | None]:
 
 
 def _group_positions(positions: list[int], own_sizes: list[int], sizes: list[int]) -> list[int] | None:
-    """Finds each group among the saved ones. None unless each has the parameters of one saved group."""
+    """Finds each group among the saved ones. Returns None unless each has the parameters of one of them."""
 
     def cut(items: Sequence[int], lengths: list[int]) -> list[frozenset[int]]:
         remaining = iter(items)
@@ -149,8 +154,9 @@ def _group_positions(positions: list[int], own_sizes: list[int], sizes: list[int
 
 
 def _check_same_optimizer(
-    planner: Planning, optimizer: Optimizer, shapes: list[Tree], names: Sequence[Tree], path: Path
+    planner: Planner, optimizer: Optimizer, shapes: list[Tree], names: Sequence[Tree], path: Path
 ) -> None:
+    """Notes it if the saved optimizer was of another kind, or for parameters of other shapes."""
     own, saved = set(map(str, optimizer.defaults)), set(map(str, names))
     # Options come with new versions of torch, but two kinds of optimizer each have some of their own.
     if own - saved and saved - own:
@@ -160,16 +166,17 @@ def _check_same_optimizer(
         if shape is not None and not is_lazy(parameter) and tuple(parameter.shape) != shape:
             problem = f"is for a parameter of shape {tuple(parameter.shape)}, but {shape!r} in the checkpoint"
             # Its module's loader may be about to resize it.
-            planner.differ((*path, "state", index), problem, unless_doubted=planner.name_of(parameter))
+            planner.differ((*path, "state", index), problem, unless_doubted=planner.parameter_names.get(id(parameter)))
 
 
 def _plan_groups(
-    planner: Planning, optimizer: Optimizer, groups: list[Group], numbers: list[Tree], path: Path
+    planner: Planner, optimizer: Optimizer, groups: list[StoredGroup], numbers: list[Tree], path: Path
 ) -> Later:
+    """Plans the saved groups, with their parameters numbered in the template's order."""
     remaining = iter(numbers)
-    makers: list[Callable[[], dict[str, Any]]] = []
+    makers = []
     for index, (own, saved) in enumerate(zip(optimizer.param_groups, groups, strict=True)):
-        members: Group = {"params": [next(remaining) for _ in own["params"]]}
+        members: StoredGroup = {"params": [next(remaining) for _ in own["params"]]}
         if "param_names" in saved and "param_names" in own:
             members["param_names"] = list(own["param_names"])
         template = {key: value for key, value in own.items() if key not in members}
@@ -177,11 +184,11 @@ def _plan_groups(
     return lambda: [make() for make in makers]
 
 
-class _Moments:
+class _MomentsPlanner:
     """Plans the state of one parameter, which had `strides` when it was saved unless it was contiguous."""
 
     def __init__(
-        self, planner: Planning, optimizer: Optimizer, parameter: torch.Tensor, strides: Tree, shapes_checked: bool
+        self, planner: Planner, optimizer: Optimizer, parameter: torch.Tensor, strides: Tree, shapes_checked: bool
     ) -> None:
         self._planner, self._parameter, self._strides = planner, parameter, strides
         own = optimizer.state.get(parameter)
@@ -199,7 +206,7 @@ class _Moments:
         if isinstance(saved, Tensor) and saved.kind == "torch":
             return planner.build(saved) if key == "step" else self._tensor(key, saved, path)
         if isinstance(saved, Typed) and saved.kind == SHARD and is_distributed(parameter):
-            if problem := misplaced(saved, place_of(parameter)):
+            if problem := shard_problem(saved, place_of(parameter)):
                 return planner.differ(path, problem)
             make = planner.build(saved, parameter)
             return lambda: devices.sharded_like(parameter, make()["local"])
@@ -208,6 +215,7 @@ class _Moments:
         return planner.plan(self._own[key], saved, path, Mode.LOOSE)
 
     def _tensor(self, key: object, saved: Tensor, path: Path) -> Later:
+        """Plans a moment. One that has its parameter's shape is placed and sharded like that."""
         planner, parameter, shape = self._planner, self._parameter, tuple(self._parameter.shape)
         if saved.shape != shape:
             if self._checks_shapes and key in _ELEMENTWISE and saved.nbytes and len(saved.shape) >= max(len(shape), 1):
@@ -216,7 +224,7 @@ class _Moments:
                 make = planner.build(saved)
                 return lambda: devices.replicated_like(parameter, make())
             return planner.build(saved, parameter)
-        if parameter.is_meta or not planner.is_array(parameter):
+        if parameter.is_meta or not arrays_of(parameter):
             return planner.build(saved, parameter)
         strides = saved.meta.get(STRIDES)
         follows_parameter = strides == self._strides or (strides is None and key in _ELEMENTWISE)

@@ -21,7 +21,7 @@ _KERNELS = frozenset({"foreach", "fused", "capturable"})
 
 
 def arguments_of(value: object) -> frozenset[str]:
-    """The names that the constructor of its class takes, and those of the bases."""
+    """Returns the names that the constructors of the value's class and its bases take."""
     kind: type = type(value)
     return _arguments(kind)
 
@@ -39,7 +39,7 @@ def has_options(value: object) -> TypeGuard[Optimizer]:
 
 
 def settings(optimizer: Optimizer, group: Mapping[str, Any]) -> Settings:
-    """The options of a live or stored group. Where a scheduler moves one, its starting point counts."""
+    """Returns the options of a live or stored group. Where a scheduler moves one, its starting point counts."""
     # Some optimizers also keep counters and estimates in their defaults. Those are no arguments of the constructor.
     names = _ALWAYS_CHOSEN | arguments_of(optimizer)
     added = {name for name, value in group.items() if name not in optimizer.defaults and type(value) in (int, float)}
@@ -55,7 +55,7 @@ def settings(optimizer: Optimizer, group: Mapping[str, Any]) -> Settings:
 
 
 def defaults(optimizer: Optimizer) -> Settings:
-    """What the constructor was given. A tensor is shared with the groups, and so has moved with them."""
+    """Returns what the constructor was given. A tensor is left out, as it is shared with the groups and moves."""
     given = {name: value for name, value in optimizer.defaults.items() if not torch.is_tensor(value)}
     return _recorded(settings(optimizer, given))
 
@@ -65,8 +65,9 @@ def _recorded(values: Settings) -> Settings:
 
 
 def _still_as_built(optimizer: Optimizer) -> list[Settings]:
-    """The options that training cannot have moved, for an optimizer that may have trained."""
-    given, known = defaults(optimizer), []
+    """Returns the options that training cannot have moved, for an optimizer that may have trained."""
+    given = defaults(optimizer)
+    known = []
     for group in optimizer.param_groups:
         now = settings(optimizer, group)
         certain = {name: value for name, value in given.items() if name in now and not differs(value, now[name])}
@@ -77,6 +78,7 @@ def _still_as_built(optimizer: Optimizer) -> list[Settings]:
 
 
 def note(optimizer: Optimizer, is_rollback: bool = False) -> None:
+    """Remembers what the optimizer was built with. See `hyperparameters.note`."""
     if not has_options(optimizer):
         return
     now = [settings(optimizer, group) for group in optimizer.param_groups]
@@ -85,7 +87,7 @@ def note(optimizer: Optimizer, is_rollback: bool = False) -> None:
 
 
 def record(optimizer: Optimizer) -> dict[str, Any]:
-    """What a step says the optimizer was built with."""
+    """Returns what a step says the optimizer was built with."""
     if optimizer not in built_with:
         built_with[optimizer] = _still_as_built(optimizer)
     return {"groups": built_with[optimizer], "defaults": defaults(optimizer)}
@@ -107,8 +109,10 @@ class OptimizerEdits:
         self, intent: Intent, groups: Sequence[Mapping[str, Any]], saved_record: Tree, sources: Sequence[int] = ()
     ) -> str | None:
         """Decides which options hold, or returns why it cannot. `sources` has each group's position among `groups`."""
-        optimizer, saved = self._optimizer, entries_of(saved_record)
-        self._choices, records = [], dict(enumerate(items_of(saved.get("groups"))))
+        optimizer = self._optimizer
+        saved = entries_of(saved_record)
+        records = dict(enumerate(items_of(saved.get("groups"))))
+        self._choices = []
         own_defaults, saved_defaults = defaults(optimizer), plain_settings(entries_of(saved.get("defaults")))
         for index, at in enumerate(sources or range(len(self._now))):
             built = self._built[index] if index < len(self._built) else {}
@@ -124,6 +128,7 @@ class OptimizerEdits:
 
     @property
     def changes_a_rate(self) -> bool:
+        """Whether `apply` sets a learning rate."""
         return any("lr" in choice.applied for choice in self._choices)
 
     def apply(self) -> None:
@@ -142,6 +147,7 @@ class OptimizerEdits:
 
 
 def _set_base_rate(group: dict[str, Any], base: float, first_rate: float | None) -> None:
+    """Gives a group a new base rate, and scales the rate that its scheduler has reached to match."""
     if first_rate is None:
         set_option(group, "lr", base)
     elif group.get("initial_lr"):
@@ -153,5 +159,6 @@ def _set_base_rate(group: dict[str, Any], base: float, first_rate: float | None)
 
 
 def set_option(group: dict[str, Any], name: str, value: Any) -> None:
+    """Sets an option of a group. One that is a tensor stays a tensor, on its device."""
     old = group.get(name)
     group[name] = torch.full_like(old, value) if isinstance(old, torch.Tensor) and not old.ndim else value

@@ -1,4 +1,4 @@
-"""torch's learning-rate schedulers."""
+"""Saves torch's learning-rate schedulers, and puts a script's edits to them into effect."""
 
 import copy
 import warnings
@@ -10,28 +10,31 @@ from torch.optim.lr_scheduler import CosineAnnealingWarmRestarts, LRScheduler
 
 from casckpt._format.contents import Path, Tree, entries_of, items_of
 from casckpt._state import hyperparameters
-from casckpt._state.adapter import Live, Planning
+from casckpt._state.adapter import Stateful
 from casckpt._state.frameworks.torch import options
 from casckpt._state.hyperparameters import BASE_RATES, RECORD, Intent, Settings, built_with, differs, plain_settings
+from casckpt._state.restore.planner import Planner
 
 _DERIVED = frozenset({"_milestones", "_schedule_phases", "_anneal_func_type", "total_size", "step_ratio", "min_lrs"})
 """Where torch's schedulers keep arguments under other names."""
 _NO_SETTINGS = frozenset({"optimizer", "last_epoch", "verbose"})
 
 
-def live(scheduler: LRScheduler) -> Live:
-    def plan(planner: Planning, saved: Tree, path: Path) -> None:
+def stateful(scheduler: LRScheduler) -> Stateful:
+    """Describes a scheduler. Its own loader restores it, and then the script's edits apply."""
+
+    def plan(planner: Planner, saved: Tree, path: Path) -> None:
         edits = SchedulerEdits(scheduler)
         if problem := edits.choose(planner.intent, entries_of(saved), hyperparameters.record_in(saved)):
             planner.differ(path, problem)
         planner.last.append(edits.apply)
 
     meta: Tree = {RECORD: record(scheduler)}
-    return Live("scheduler", scheduler.state_dict, scheduler.load_state_dict, meta, plan, packs=False)
+    return Stateful("scheduler", scheduler.state_dict, scheduler.load_state_dict, meta, plan, packs=False)
 
 
 def parts(scheduler: Any) -> Iterator[Any]:
-    """A scheduler, and those that it chains or runs in turn."""
+    """Yields a scheduler, and those that it chains or runs in turn."""
     yield scheduler
     for part in getattr(scheduler, "_schedulers", ()):
         yield from parts(part)
@@ -44,7 +47,7 @@ def _saved_parts(state: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
 
 
 def _settings(part: Any, state: Mapping[str, Any]) -> Settings:
-    """A scheduler's rates and its shape, as opposed to its position."""
+    """Returns a scheduler's rates and its shape, as opposed to its position."""
     names = (BASE_RATES | _DERIVED | options.arguments_of(part)) - _NO_SETTINGS
     return plain_settings({name: value for name, value in state.items() if name in names})
 
@@ -55,13 +58,14 @@ def _is_torchs(part: object) -> bool:
 
 
 def note(scheduler: LRScheduler, is_rollback: bool = False) -> None:
+    """Remembers what the scheduler was built with. See `hyperparameters.note`."""
     now = [_settings(part, vars(part)) for part in parts(scheduler)]
     is_fresh = getattr(scheduler, "last_epoch", 0) <= 0
     hyperparameters.note(scheduler, now, now if is_fresh else record(scheduler), is_rollback)
 
 
 def record(scheduler: LRScheduler) -> list[Any]:
-    """What a step says each of its parts was built with."""
+    """Returns what a step says each of the scheduler's parts was built with."""
     if scheduler not in built_with:
         built_with[scheduler] = [_settings(part, vars(part)) if _is_torchs(part) else {} for part in parts(scheduler)]
     return built_with[scheduler]
@@ -126,7 +130,7 @@ def _retune(scheduler: Any, changes: list[dict[str, Any]]) -> None:
 
 
 def _rates_on_curve(part: Any) -> tuple[float, ...]:
-    """What its position and its arguments alone give. Empty if it has no such formula."""
+    """Returns the rates that follow from its position and arguments alone, if it has such a formula."""
     if isinstance(part, CosineAnnealingWarmRestarts):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # That `get_last_lr` is the method to call.

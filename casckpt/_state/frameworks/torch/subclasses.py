@@ -14,6 +14,7 @@ from casckpt._state.frameworks.torch.tensors import DTYPES, is_wrapper_class, sh
 
 
 def _make(kind: type[torch.Tensor], fields: Mapping[str, object], meta: Mapping[str, Any]) -> torch.Tensor:
+    """Makes a tensor of the subclass from its fields, without running any of its code."""
     # `__tensor_unflatten__` would run the constructor of a class that the checkpoint chose, on its arguments.
     inner = next(field for field in fields.values() if isinstance(field, torch.Tensor))
     made = torch.Tensor._make_wrapper_subclass(
@@ -32,13 +33,14 @@ RECIPE = Recipe(lambda kind: is_wrapper_class(kind) and not hasattr(kind, "__del
 
 
 def open(tensor: torch.Tensor) -> Opened:
+    """Opens a tensor subclass as its fields, or a DTensor over one as this rank's local tensor."""
     if is_distributed(tensor):
         return Opened(
             SHARD,
             {"local": local_part(tensor)},
             lambda inner: devices.sharded_like(tensor, inner["local"]),
             place_of(tensor),
-            fixed=True,
+            has_fixed_keys=True,
             update=lambda inner: tensor,
         )
     flatten = getattr(tensor, "__tensor_flatten__")  # noqa: B009

@@ -1,4 +1,4 @@
-"""torch's dense tensors. See `adapter.Arrays`."""
+"""Describes and restores torch's dense tensors. `adapter.Arrays` says what its functions are for."""
 
 import ctypes
 from collections.abc import Callable, Hashable
@@ -10,7 +10,7 @@ import torch
 from casckpt._format.contents import LiveBlob, LiveTensor, Piece, Tensor, Tree
 from casckpt._format.dtypes import ITEM_SIZES
 from casckpt._format.merge import SHARDED
-from casckpt._state.adapter import DEVICE, STRIDES, Later, Unsupported, saved_strides
+from casckpt._state.adapter import DEVICE, STRIDES, Arrays, Later, Unsupported, saved_strides
 from casckpt._state.boxes import Box, Shape, outermost_first
 from casckpt._state.frameworks.torch import devices
 from casckpt._state.frameworks.torch.dtensors import ORDINARY, Tile, is_distributed, local_part, tiles
@@ -20,9 +20,6 @@ from casckpt._state.tensor_reader import TensorReader
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
-
-TYPES: tuple[type, ...] = (torch.Tensor,)
-OVERWRITES = True
 
 DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if type(each) is torch.dtype}
 _STORABLE = {dtype: name for name, dtype in DTYPES.items() if name in ITEM_SIZES}
@@ -65,16 +62,16 @@ def _blob(tensor: torch.Tensor, name: str) -> LiveBlob:
     return LiveBlob(name, _dtype_name(tensor), size, devices.source(tensor))
 
 
-def identity(tensor: torch.Tensor) -> Hashable:
+def _identity(tensor: torch.Tensor) -> Hashable:
     # By memory, since `state_dict` gives tied weights as separate objects.
     local = tensor if type(tensor) in ORDINARY else local_part(tensor)
     if type(local) not in ORDINARY or local.is_nested or local.is_mkldnn or not (address := local.data_ptr()):
         return id(tensor)
-    flags = (local.is_conj(), local.is_neg(), tensor.requires_grad, None if local is tensor else placement(tensor))
+    flags = (local.is_conj(), local.is_neg(), tensor.requires_grad, None if local is tensor else _placement(tensor))
     return (address, local.device, local.dtype, local.shape, local.stride(), *flags)
 
 
-def describe(tensor: torch.Tensor, name: str, alone: bool) -> LiveTensor:
+def _describe(tensor: torch.Tensor, name: str, alone: bool) -> LiveTensor:
     meta: dict[str, Tree] = {}
     if tensor.requires_grad:
         meta["requires_grad"] = True
@@ -92,10 +89,11 @@ def describe(tensor: torch.Tensor, name: str, alone: bool) -> LiveTensor:
 
 
 def _shard_pieces(tensor: "DTensor", name: str, alone: bool) -> tuple[Piece[LiveBlob], ...]:
+    """Returns this rank's pieces of a DTensor, marked as replicas or originals if other ranks have them too."""
     held, local = tiles(tensor), local_part(tensor)
     if alone and sum(tile.box.size for tile in held) != tensor.numel():
         raise Unsupported("other ranks hold parts of this DTensor. Save it on all, without group=None")
-    number, count = 0, 1
+    number, count = 0, 1  # This rank is replica `number` of `count`.
     place = tensor.device_mesh.get_coordinate() or ()
     for index, size, placement in zip(place, tensor.device_mesh.shape, tensor.placements, strict=False):
         if placement.is_replicate():
@@ -110,7 +108,7 @@ def _shard_pieces(tensor: "DTensor", name: str, alone: bool) -> tuple[Piece[Live
     return tuple(pieces)
 
 
-def signature(tensor: torch.Tensor) -> tuple[str, Shape] | None:
+def _signature(tensor: torch.Tensor) -> tuple[str, Shape] | None:
     if type(tensor) not in ORDINARY and torch.nn.parameter.is_lazy(tensor):
         return None
     _check_has_values(tensor if type(tensor) in ORDINARY else local_part(tensor))
@@ -124,6 +122,7 @@ def _viewing(values: np.ndarray, dtype: str) -> torch.Tensor:
 
 
 def from_numpy(values: np.ndarray, dtype: str) -> torch.Tensor:
+    """Returns a tensor with these values. A large one takes over their memory."""
     if values.nbytes >= _WORTH_ADOPTING:
         return _viewing(values, dtype)
     # A small one moves to torch's own memory, which is aligned and can be resized.
@@ -133,6 +132,7 @@ def from_numpy(values: np.ndarray, dtype: str) -> torch.Tensor:
 
 
 def _with_flags(tensor: torch.Tensor, saved: Tensor) -> torch.Tensor:
+    """Makes the tensor a `Parameter`, or has it require a gradient, if the saved one did."""
     requires_grad = bool(saved.meta.get("requires_grad"))
     if requires_grad and not (tensor.is_floating_point() or tensor.is_complex()):
         raise ValueError("a tensor of integers cannot require a gradient")
@@ -141,11 +141,11 @@ def _with_flags(tensor: torch.Tensor, saved: Tensor) -> torch.Tensor:
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def revive(saved: Tensor, values: np.ndarray) -> object:
+def _revive(saved: Tensor, values: np.ndarray) -> object:
     return _with_flags(from_numpy(values, saved.dtype), saved) if saved.dtype in DTYPES else values
 
 
-def arrange(array: object, saved: Tensor, to_device: bool, near: object) -> object:
+def _arrange(array: object, saved: Tensor, to_device: bool, near: object) -> object:
     if not isinstance(array, torch.Tensor):
         return array
     tensor, kind = array.detach(), saved.meta.get(DEVICE)
@@ -162,7 +162,9 @@ def _laid_out(tensor: torch.Tensor, saved: Tensor) -> torch.Tensor:
     strides = saved_strides(saved)
     if not strides or not tensor.numel():
         return tensor
-    order, span, is_disjoint = outermost_first(strides), 1, True
+    order = outermost_first(strides)
+    span = 1
+    is_disjoint = True
     for dimension in reversed(order):
         is_disjoint &= tensor.shape[dimension] == 1 or strides[dimension] >= span
         span += (tensor.shape[dimension] - 1) * strides[dimension]
@@ -171,8 +173,8 @@ def _laid_out(tensor: torch.Tensor, saved: Tensor) -> torch.Tensor:
     return tensor.permute(order).contiguous().permute(np.argsort(order).tolist())
 
 
-def want_local(template: torch.Tensor, saved: Tensor, reader: TensorReader) -> Callable[[], torch.Tensor]:
-    """This rank's part of the values, on the host."""
+def _want_local(template: torch.Tensor, saved: Tensor, reader: TensorReader) -> Callable[[], torch.Tensor]:
+    """Plans a host tensor with this rank's part of the values."""
     takes = [(tile, reader.want(saved, tile.box)) for tile in _tiles_of(template, saved)]
     if len(takes) == 1:
         return lambda: from_numpy(takes[0][1](), saved.dtype)
@@ -193,50 +195,46 @@ def _tiles_of(template: torch.Tensor, saved: Tensor) -> tuple[Tile, ...]:
     return (Tile(whole, whole),)
 
 
-def placement(template: torch.Tensor) -> Hashable:
+def _placement(template: torch.Tensor) -> Hashable:
     return (template.device_mesh, template.placements) if is_distributed(template) else template.device
 
 
-def like(template: torch.Tensor, saved: Tensor, reader: TensorReader) -> Later:
+def _like(template: torch.Tensor, saved: Tensor, reader: TensorReader) -> Later:
     if is_distributed(template):
         return laid_out_like(template, saved, reader)
-    take = want_local(template, saved, reader)
+    take = _want_local(template, saved, reader)
     return lambda: _with_flags(_laid_out(take().to(template.device), saved), saved)
 
 
 def laid_out_like(template: torch.Tensor, saved: Tensor, reader: TensorReader, outgoing: object = None) -> Later:
     """Plans a tensor with the template's placement and strides. Short of memory, it reuses the tensor `outgoing`."""
     if type(outgoing) is torch.Tensor and type(template) in ORDINARY and not outgoing.is_meta:
-        is_alike = signature(outgoing) == (saved.dtype, saved.shape) and outgoing.stride() == template.stride()
+        is_alike = _signature(outgoing) == (saved.dtype, saved.shape) and outgoing.stride() == template.stride()
         if is_alike and not outgoing.is_set_to(template):
             reuse = want_into(outgoing, saved, reader, must_write=False)
             return lambda: _with_flags(reuse() if reader.is_tight else devices.placed_like(template, reuse()), saved)
-    take = want_local(template, saved, reader)
+    take = _want_local(template, saved, reader)
     return lambda: _with_flags(devices.placed_like(template, take()), saved)
 
 
 def want_into(
-    target: torch.Tensor, saved: Tensor, reader: TensorReader, *, must_write: bool
+    target: torch.Tensor, saved: Tensor, reader: TensorReader, *, must_write: bool = True
 ) -> Callable[[], torch.Tensor]:
-    """Writes into `target` and gives that. Unless it must, or memory is tight, it gives the values instead."""
+    """Plans writing the values into `target`. Unless it must, or memory is tight, the plan gives the values instead."""
     takes = [(tile, reader.want_slabs(saved, tile.box)) for tile in _tiles_of(target, saved)]
 
     def make() -> torch.Tensor:
+        is_one_slab = len(takes) == 1 and not reader.is_tight
         for tile, take in takes:
             for slab, values in take():
-                if len(takes) == 1 and not must_write and not reader.is_tight:
+                if is_one_slab and not must_write:
                     return from_numpy(values, saved.dtype)
                 if values.size:
-                    is_all = len(takes) == 1 and not reader.is_tight
-                    place = target if is_all else local_part(target).detach()[tile.local.slices()][slab.slices()]
+                    place = target if is_one_slab else local_part(target).detach()[tile.local.slices()][slab.slices()]
                     devices.write(place, _viewing(values, saved.dtype))
         return target
 
     return make
-
-
-def overwrite(template: torch.Tensor, saved: Tensor, reader: TensorReader) -> Later:
-    return want_into(template, saved, reader, must_write=True)
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -245,16 +243,24 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def is_wrapper_class(kind: type) -> bool:
+    """Whether tensors of this class keep their values in other tensors."""
     if not issubclass(kind, torch.Tensor) or not hasattr(kind, "__tensor_flatten__"):
         return False
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is one grid of numbers, and not sparse, quantized or a wrapper around other tensors."""
     if tensor.layout is torch.strided:
         return not tensor.is_quantized and (type(tensor) in ORDINARY or not is_wrapper(local_part(tensor)))
     return short_name(tensor.layout) not in SPARSE_PARTS
 
 
 def short_name(constant: object) -> str:
+    """Returns the name of a dtype, layout or the like, without "torch."."""
     return str(constant).removeprefix("torch.")
+
+
+ARRAYS = Arrays(
+    (torch.Tensor,), _describe, _signature, _revive, _like, want_into, _arrange, is_dense, _identity, _placement
+)

@@ -14,30 +14,25 @@ from casckpt._state.frameworks.torch.tensors import DTYPES, SPARSE_PARTS, is_wra
 
 
 def open(value: object) -> Opened | None:
-    kind: str
-    inner: object
+    """Opens a size, dtype, device or quantization scheme, or a tensor that is not dense."""
     if isinstance(value, torch.Size):
-        kind, inner = "torch.Size", tuple(value)
-    elif isinstance(value, torch.dtype | torch.device | torch.qscheme):
-        kind, inner = f"torch.{type(value).__name__}", short_name(value)
-    elif not isinstance(value, torch.Tensor):
+        return _opened("torch.Size", tuple(value))
+    if isinstance(value, torch.dtype | torch.device | torch.qscheme):
+        return _opened(f"torch.{type(value).__name__}", short_name(value))
+    if not isinstance(value, torch.Tensor):
         return None
-    elif is_wrapper(local_part(value)):
+    if is_wrapper(local_part(value)):
         return subclasses.open(value)
-    elif value.is_quantized:
-        kind, inner = "torch.quantized", _quantized_parts(value)
-    else:
-        layout = short_name(value.layout)
-        parts = {name.lstrip("_"): getattr(value.detach(), name)() for name in SPARSE_PARTS[layout]}
-        coalesced = value.is_sparse and value.is_coalesced()
-        kind, inner = (
-            "torch.sparse",
-            parts | {"layout": layout, "shape": tuple(value.shape), "coalesced": coalesced},
-        )
-    opened = Opened(kind, inner, lambda restored: REBUILD[kind](restored, None))
-    if isinstance(value, torch.Tensor):
-        opened.refill = functools.partial(_refill, value)
-    return opened
+    if value.is_quantized:
+        return _opened("torch.quantized", _quantized_parts(value), functools.partial(_refill, value))
+    layout = short_name(value.layout)
+    parts = {name.lstrip("_"): getattr(value.detach(), name)() for name in SPARSE_PARTS[layout]}
+    parts |= {"layout": layout, "shape": tuple(value.shape), "coalesced": value.is_sparse and value.is_coalesced()}
+    return _opened("torch.sparse", parts, functools.partial(_refill, value))
+
+
+def _opened(kind: str, inner: object, refill: Callable[[Any], object] | None = None) -> Opened:
+    return Opened(kind, inner, lambda restored: REBUILD[kind](restored, None), refill=refill)
 
 
 def _refill(template: torch.Tensor, made: object) -> object:
