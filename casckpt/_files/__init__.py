@@ -1,4 +1,4 @@
-"""Files on disk to and from the `File`s of a checkpoint."""
+"""Turns files on disk into the `File`s of a step, and back."""
 
 from casckpt._files.restoring import restore
 from casckpt._files.scanning import Scan, scan

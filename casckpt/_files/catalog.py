@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name, whether they were saved from a live state or found in files."""
+"""Lists a step's tensors by name, whether they were saved from a live state or found in files."""
 
 import math
 from collections import Counter
@@ -14,6 +14,8 @@ from casckpt._format.precision import kept_bits
 
 @dataclass(eq=False, slots=True)
 class NamedTensor:
+    """A tensor as the user knows it: at a path in the state, or under a name in a file."""
+
     name: str
     """Its path in the tree, or its name in its file."""
     tensor: Tensor
@@ -36,12 +38,18 @@ class NamedTensor:
         return math.prod(self.shape) * ITEM_SIZES[self.tensor.dtype]
 
     @property
+    def is_in_order(self) -> bool:
+        """Whether its pieces follow each other in C order, as shards do that were cut along the first dimension."""
+        return self.view is None and all(piece.shape[1:] == self.tensor.shape[1:] for piece in self.tensor.pieces)
+
+    @property
     def is_attribute(self) -> bool:
         """Whether it is a plain attribute of a pickled module, and so in no state dict."""
         return type(names := self.tensor.meta.get("attributes")) is list and self.name in names
 
     @property
     def rounded_to(self) -> str | None:
+        """The precision that it was stored with, if that is less than its own."""
         if (bits := kept_bits(self.tensor)) is not None:
             return f"{bits}-bit mantissa"
         dtypes = (piece.blob.dtype for piece in self.tensor.pieces)
@@ -49,6 +57,7 @@ class NamedTensor:
 
 
 def _in_span(file: File, span: Span) -> Iterator[NamedTensor]:
+    """Yields each tensor that a span stands for: its views, or itself under each of its names."""
     tensor = span.tensor
     views, tied = tensor.meta.get("views", []), tensor.meta.get("tied", [])
     if type(views) is not list or type(tied) is not list or any(type(name) is not str for name in tied):

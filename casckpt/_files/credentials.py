@@ -19,7 +19,7 @@ _LARGEST_KEY_FILE = 64 << 10
 
 
 def holds_credentials(path: str, file: IO[bytes], size: int) -> bool:
-    """Whether a file or its link's target is named like one with secrets, or has a private key."""
+    """Returns whether a file or its link's target is named like one with secrets, or has a private key."""
     if any(_NAMES.search(name.replace(os.sep, "/")) for name in (os.path.abspath(path), os.path.realpath(path))):
         return True
     return size <= _LARGEST_KEY_FILE and _PRIVATE_KEY.search(file.read(size)) is not None

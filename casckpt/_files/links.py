@@ -23,9 +23,10 @@ _MOST_HOPS = 64
 
 def vouch_for_links(files: Iterable[File[Any]], folder: PathLike, store: PathLike | None) -> list[str]:
     """Marks as this user's the links that lead out of `folder`, or would from another place. Returns those that do."""
-    outward = _leading_out(links := _links_among(files), folder)
+    links = _links_among(files)
+    outward = _leading_out(links, folder)
     marked = (link for link in links.items() if link[0] in outward or os.path.isabs(link[1]))
-    for mark in (mark for link in marked for mark in _marks(*link, store) if not _counts(mark)):
+    for mark in (mark for link in marked for mark in _marks(*link, store) if not _is_genuine(mark)):
         with suppress(OSError):  # Either place will do, and a full disk must not cost the step.
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.unlink(missing_ok=True)
@@ -35,14 +36,15 @@ def vouch_for_links(files: Iterable[File[Any]], folder: PathLike, store: PathLik
 
 
 def foreign_links(files: Iterable[File[Any]], folder: PathLike, store: PathLike | None) -> dict[str, str]:
-    """The targets, by path, of the links that would lead out of `folder` and are not known as this user's."""
+    """Returns the targets, by path, of the links that would lead out of `folder` and are not known as this user's."""
     outward = _leading_out(_links_among(files), folder)
-    return {path: target for path, target in outward.items() if not any(map(_counts, _marks(path, target, store)))}
+    return {path: target for path, target in outward.items() if not any(map(_is_genuine, _marks(path, target, store)))}
 
 
 def refuse_foreign_links(files: Iterable[File[Any]], folder: PathLike, store: PathLike | None) -> None:
-    """For a folder that a trainer is about to start in. Without such a link it might start from scratch."""
-    for path, target in foreign_links(files, folder, store).items():
+    """Raises if there is such a link. Leaving it out would not do, as the trainer might then start from scratch."""
+    if foreign := foreign_links(files, folder, store):
+        path, target = next(iter(foreign.items()))
         raise UsageError(
             f"the step has a link that is not known as yours, and that would lead the trainer out of its folder: "
             f"{path!r} to {target!r}. If you trust it, make it with ln -s; or else --exclude it"
@@ -60,7 +62,7 @@ def _leading_out(links: Mapping[str, str], folder: PathLike) -> dict[str, str]:
 
 
 def _leads_out(link: Path, root: Path, planned: Mapping[Path, str]) -> bool:
-    """Follows it as the system will, through the links that are there and those that are `planned`."""
+    """Follows a link as the system will, through the links that are there and those that are `planned`."""
     here, ahead, hops = link.parent, [link.name], 0
     while ahead and hops < _MOST_HOPS:
         here = Path(os.path.normpath(here / ahead.pop(0)))
@@ -73,7 +75,7 @@ def _leads_out(link: Path, root: Path, planned: Mapping[Path, str]) -> bool:
 
 
 def _marks(path: str, target: str, store: PathLike | None) -> list[Path]:
-    # Without numbers, or a link that moves with each save would leave a mark each time.
+    """Returns where a link's marks lie. Numbers do not count, or a link that moves would leave one for each save."""
     name = f"{short_hash(ascii([blanked(path), blanked(target)]), 32)}.link"
     places = [Path(store)] if store else []
     with suppress(RuntimeError):  # A user without a home.
@@ -81,7 +83,7 @@ def _marks(path: str, target: str, store: PathLike | None) -> list[Path]:
     return [place / "folders" / name for place in places]
 
 
-def _counts(mark: Path) -> bool:
+def _is_genuine(mark: Path) -> bool:
     with suppress(OSError):
         status = mark.lstat()
         number = str(status.st_ino).encode()

@@ -20,6 +20,7 @@ _LONGEST_PATH = 4096
 
 
 def check_names(files: Sequence[str], folders: Sequence[str] = ()) -> None:
+    """Raises unless each of a step's paths stays inside its folder, and none clashes with another."""
     seen: set[str] = set()
     plain = set(files)
     for name in (*files, *folders):
@@ -35,6 +36,7 @@ def already_there(target: object) -> UsageError:
 
 
 def _check_targets(out: Path, files: Sequence[str], links: Set[str], folders: Set[str], overwrite: bool) -> None:
+    """Raises if what is in `out` stands in the way, or would lead a write out of it."""
     for name in (*sorted(folders), *files):
         if name not in links and not Path(os.path.realpath(out / name)).is_relative_to(out):
             raise UsageError(f"{str(out / name)!r} is a link that leads out of {str(out)!r}; remove it")
@@ -73,6 +75,7 @@ def _make_link(root: Path, link: File) -> None:
 
 @contextmanager
 def writing(place: object) -> Iterator[None]:
+    """Turns an `OSError` into an error that names the place and the cause."""
     try:
         yield
     except OSError as error:

@@ -14,6 +14,7 @@ _SPECIAL_ON_WINDOWS = re.compile(r"[\\:]|[. ]$|^(CON|CONIN\$|CONOUT\$|PRN|AUX|NU
 
 
 def absolute(path: PathLike) -> str:
+    """Makes a user's path absolute, with `~` expanded. Raises for a URL, or for what is no path."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
         raise UsageError(f"expected the path of a file or folder, not {path!r}")
     if is_url(path):
@@ -23,7 +24,7 @@ def absolute(path: PathLike) -> str:
 
 
 def is_safe_path(path: str) -> bool:
-    """Whether it is relative and can only name something below its folder, on this operating system."""
+    """Returns whether the path is relative and can only name something below its folder on this system."""
     parts = path.split("/")
     if sys.platform == "win32" and any(map(_SPECIAL_ON_WINDOWS.search, parts)):
         return False
@@ -31,4 +32,5 @@ def is_safe_path(path: str) -> bool:
 
 
 def parents(path: str) -> list[str]:
+    """Returns the folders that a relative path lies in, outermost first."""
     return [path[:end] for end, character in enumerate(path) if character == "/"]

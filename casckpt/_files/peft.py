@@ -1,4 +1,4 @@
-"""How PEFT names an adapter's tensors in a file, which differs from their names in the model."""
+"""Translates the names of a PEFT adapter's tensors in a model into those that they have in a file."""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ _WRAPPERS = re.compile(r"^module\.|(?<![^.])_orig_mod\.")
 
 
 def adapters(keys: Iterable[str]) -> dict[str, dict[str, str]]:
-    """For each adapter in a model's state dict, a map from its names in the model to those in a file."""
+    """Returns, for each adapter in a model's state dict, a map from its names in the model to those in a file."""
     found: dict[str, dict[str, str]] = {}
     for key in keys:
         plain = _WRAPPERS.sub("", key)

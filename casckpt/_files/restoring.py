@@ -1,4 +1,4 @@
-"""Stored `File`s back onto a disk: byte for byte, unless their moments were rounded."""
+"""Writes stored `File`s back onto a disk: byte for byte, unless their moments were rounded."""
 
 import os
 import time
@@ -21,7 +21,7 @@ from casckpt._format.precision import kept_bits
 
 
 def _blobs(file: File) -> list[tuple[Blob, str]]:
-    """The file's blobs, each with the type that it had in the file: the plain bytes, and then the tensors."""
+    """Returns the file's blobs, plain bytes first, each with the type that it had in the file."""
     tensors = [(piece.blob, span.tensor.dtype) for span in file.spans for piece in span.tensor.pieces]
     return [(blob, blob.dtype) for blob in file.rest] + tensors
 

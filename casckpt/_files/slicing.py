@@ -1,4 +1,4 @@
-"""From a numpy-style index to the chunks that it touches, and to what each of them supplies."""
+"""Works out which chunks a numpy-style index touches, and which of its elements each of them holds."""
 
 import operator
 from bisect import bisect_left
@@ -17,8 +17,8 @@ from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, INLINE_SIZE, Blob, Buf
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
 
 
-class OutOfRangeError(UsageError, IndexError):
-    pass
+class BadIndexError(UsageError, IndexError):
+    """An index lies outside a lazy tensor."""
 
 
 class ChunkSlice(NamedTuple):
@@ -34,14 +34,15 @@ class ChunkSlice(NamedTuple):
     @property
     def chunk_id(self) -> bytes:
         """The id of its chunk. It is empty for a blob that is in the manifest."""
-        stored = self.blob.stored if self.blob.size > INLINE_SIZE else None
-        return (stored or b"")[self.number * ID_SIZE : (self.number + 1) * ID_SIZE]
+        start = self.number * ID_SIZE
+        return self.blob.stored[start : start + ID_SIZE] if self.blob.size > INLINE_SIZE else b""
 
     @property
     def chunk_size(self) -> int:
         return min(CHUNK_SIZE, self.blob.size - self.number * CHUNK_SIZE)
 
     def fill(self, plain: Buffer) -> None:
+        """Copies its elements from the chunk's bytes into `out`."""
         width = ITEM_SIZES[self.blob.dtype]
         # `as_strided` knows only numpy's own dtypes, and checks no bounds.
         elements = np.frombuffer(plain, f"V{width}", self.chunk_size // width)[self.start :]
@@ -50,7 +51,7 @@ class ChunkSlice(NamedTuple):
 
 
 def select(entry: NamedTensor, index: object) -> tuple[Array, list[ChunkSlice]]:
-    """An unfilled array for `entry[index]`, and the parts that fill it."""
+    """Returns an unfilled array for `entry[index]`, and the parts that fill it."""
     items: Sequence[object] = index if isinstance(index, tuple) else (index,)
     dtype = numpy_dtype(entry.tensor.dtype)
     if not items or not _is_several(items[0]):
@@ -72,7 +73,7 @@ def _is_several(item: object) -> bool:
 
 
 def _view(array: Array, slices: Sequence[slice]) -> Array:
-    """A view of those slices. The dots make it one even of an array without axes."""
+    """Returns a view of those slices. The dots make it one even of an array without axes."""
     index: tuple[slice | EllipsisType, ...] = (*slices, ...)
     return array[index]
 
@@ -85,11 +86,11 @@ def _unsupported(item: object) -> UsageError:
 
 
 def _ranges(items: Sequence[object], entry: NamedTensor) -> tuple[list[range], list[int]]:
-    """The positions taken along each axis, and the shape of the result."""
+    """Returns the positions taken along each axis, and the shape of the result."""
     spare = len(entry.shape) - sum(item is not None and item is not ... for item in items)
     dots = [at for at, item in enumerate(items) if item is ...] or [len(items)]
     if spare < 0 or dots[1:]:
-        raise OutOfRangeError(f"too many indices for {entry.path!r}, which has shape {entry.shape}")
+        raise BadIndexError(f"too many indices for {entry.path!r}, which has shape {entry.shape}")
     ranges: list[range] = []
     shape = []
     for item in (*items[: dots[0]], *[slice(None)] * spare, *items[dots[0] + 1 :]):
@@ -105,11 +106,12 @@ def _ranges(items: Sequence[object], entry: NamedTensor) -> tuple[list[range], l
         elif -size <= (at := operator.index(item)) < size:
             ranges.append(range(at % size, at % size + 1))
         else:
-            raise OutOfRangeError(f"index {at} is outside axis {len(ranges)} of {entry.path!r}, of shape {entry.shape}")
+            raise BadIndexError(f"index {at} is outside axis {len(ranges)} of {entry.path!r}, of shape {entry.shape}")
     return ranges, shape
 
 
 def _parts(entry: NamedTensor, ranges: list[range], values: Array) -> Iterator[ChunkSlice]:
+    """Yields the parts that fill `values` with the box that the ranges take from the tensor."""
     # A backward slice is read forward, into a mirrored view.
     mirror = [slice(None, None, -1 if taken.step < 0 else 1) for taken in ranges]
     out = _view(values.reshape([len(taken) for taken in ranges]), mirror)

@@ -1,4 +1,4 @@
-"""The training state that a step's files hold, for `load` and `resume`."""
+"""Reads the training state that a step's files hold, for `load` and `resume`."""
 
 import posixpath
 import re
@@ -29,7 +29,9 @@ _WRAPPERS = re.compile(r"\.(module|_orig_mod)(?=\.)")
 
 
 @runtime_checkable
-class _Module(Protocol):
+class _TorchModule(Protocol):
+    """Matches a `torch.nn.Module`, without importing torch."""
+
     def state_dict(self) -> Mapping[str, object]: ...
 
     def named_parameters(self, *, remove_duplicate: bool) -> Iterable[tuple[str, object]]: ...
@@ -42,7 +44,7 @@ def holds_only_files(contents: Contents) -> bool:
 def state_in_files(
     contents: Contents, fetcher: RandomFetcher, template: Mapping[Any, object] | None = None
 ) -> tuple[Contents, StoredFiles]:
-    """The step with its files read as a tree, and the fetcher for that.
+    """Returns the step with its files read as a tree, and the fetcher for that.
 
     A lone file gives what its own loader would. Several are entries under their names, with the weights of
     Transformers and PEFT as "model". Given the `template` of a resume, weights are named as its model names them.
@@ -65,7 +67,7 @@ def state_in_files(
 
 
 def _trees(files: list[File], stored: StoredFiles) -> tuple[dict[str, Tree], list[str]]:
-    """Each file's tree by its path, with the shards of one state joined; and the files that cannot be read."""
+    """Returns each file's tree by its path, with shards joined, and the files that cannot be read."""
     trees: dict[str, Tree] = {}
     shards: dict[str, dict[Any, Tree]] = {}
     unread: list[str] = []
@@ -116,6 +118,7 @@ def _by_name(trees: dict[str, Tree]) -> dict[str, Tree]:
 
 
 def _fitted(tree: Tree, template: Mapping[Any, object]) -> Tree:
+    """Gives a lone file of weights the name of the template's model, and fits each model's weights to it."""
     entries = bare(tree)
     if not isinstance(entries, dict):
         return tree
@@ -123,14 +126,14 @@ def _fitted(tree: Tree, template: Mapping[Any, object]) -> Tree:
         entries = {"model" if "model" in template else next(iter(template)): tree}
     fitted = dict(entries)
     for key, module in template.items():
-        if isinstance(module, _Module) and key in fitted:
+        if isinstance(module, _TorchModule) and key in fitted:
             # PEFT puts each adapter but the default one in a folder of that adapter's name.
             beside = [name for name in peft.adapters(module.state_dict()) if name in fitted and name not in template]
             fitted[key] = _weights_for(module, fitted[key], {name: entries_of(fitted.pop(name)) for name in beside})
     return fitted
 
 
-def _weights_for(module: _Module, tree: Tree, adapter_files: dict[str, dict[str, Tree]]) -> Tree:
+def _weights_for(module: _TorchModule, tree: Tree, adapter_files: dict[str, dict[str, Tree]]) -> Tree:
     """Fits a weights file to a module: adds the other names of tied tensors, or its adapters' frozen model."""
     saved, own = bare(tree), list(module.state_dict())
     if not isinstance(saved, dict) or saved.keys() >= set(own):

@@ -1,4 +1,4 @@
-"""Reads the files of a stored step in address, as the trees that their own loaders would give."""
+"""Reads the files of a stored step where they are, as the trees that their own loaders would give."""
 
 import bisect
 import io
@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from operator import attrgetter
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from casckpt._files.formats import FolderParser
-from casckpt._files.formats.layout import StridedView, Window, joined, shifted
+from casckpt._files.formats.layout import RangeFile, StridedView, joined, shifted
 from casckpt._files.values import cast, viewed
 from casckpt._format.contents import (
     CHUNK_SIZE,
@@ -23,16 +23,18 @@ from casckpt._format.contents import (
     File,
     LiveBlob,
     Path,
+    Read,
     Span,
     Tensor,
     Tree,
     map_tensors,
 )
 from casckpt._format.dtypes import ITEM_SIZES, numpy_dtype
-from casckpt._format.precision import Read
 
 
 class RandomFetcher(Fetcher, Protocol):
+    """A `Fetcher` that can also read any range of a blob, once it has located it."""
+
     def locate(self, blobs: Sequence[Blob]) -> None: ...
 
     def random_access(self, blob: Blob) -> Read: ...
@@ -54,27 +56,30 @@ class StoredFiles:
         self.parser = FolderParser({path: file.size for path, file in self._files.items()}, self._open)
 
     def tree(self, path: str) -> Tree:
-        """What the file's own loader would give, or None if it is not understood."""
-        parsed, spans = self.parser.parse(path), {span.offset: span.tensor for span in self._files[path].spans}
+        """Returns what the file's own loader would give, or None if it is not understood."""
+        parsed = self.parser.parse(path)
+        spans = {span.offset: span.tensor for span in self._files[path].spans}
         made: dict[str, Tensor] = {}
         self.classes |= parsed.classes
 
         def attach(_: Path, tensor: Tensor) -> Tensor:
-            if (address := parsed.addresses.get(tensor)) is None:
+            """Gives a tensor its bytes: a stored blob if that is just the tensor, or else one that reads the file."""
+            if tensor.pieces:  # An array that was pickled in place.
                 return tensor
-            span, is_packed = spans.get(address.offset), StridedView("", 0, tensor.shape, address.strides).is_contiguous
-            if span and is_packed and (span.dtype, span.nbytes) == (tensor.dtype, tensor.nbytes):
+            meta: Any = tensor.meta
+            offset, strides = meta["offset"], meta["strides"]
+            view, span = StridedView("", 0, tensor.shape, strides), spans.get(offset)
+            if span and view.is_contiguous and (span.dtype, span.nbytes) == (tensor.dtype, tensor.nbytes):
                 blob: AnyBlob = span.pieces[0].blob
-            elif is_packed:
-                blob = LiveBlob("", tensor.dtype, tensor.nbytes, shifted(self._reader(path), address.offset))
+            elif view.is_contiguous:
+                blob = LiveBlob("", tensor.dtype, tensor.nbytes, shifted(self._reader(path), offset))
             else:
-                buffer = parsed.spans[bisect.bisect_right(parsed.spans, address.offset, key=attrgetter("offset")) - 1]
-                start = (address.offset - buffer.offset) // ITEM_SIZES[tensor.dtype]
-                view = StridedView("", start, tensor.shape, address.strides)
+                buffer = parsed.spans[bisect.bisect_right(parsed.spans, offset, key=attrgetter("offset")) - 1]
+                view = view._replace(start=(offset - buffer.offset) // ITEM_SIZES[tensor.dtype])
                 blob = LiveBlob("", tensor.dtype, tensor.nbytes, partial(self._read_view, path, buffer, view))
             whole = replace(Tensor.whole(tensor.kind, tensor.shape, blob), dtype=tensor.dtype)
-            # By text, since a file can choose numbers that hash alike.
-            return made.setdefault(f"{address} {tensor.dtype} {tensor.shape}", whole)
+            # Equal tensors are a tie. They are looked up by text, since a file can choose numbers that hash alike.
+            return made.setdefault(f"{offset} {strides} {tensor.dtype} {tensor.shape}", whole)
 
         return map_tensors(parsed.tree, attach)
 
@@ -95,14 +100,15 @@ class StoredFiles:
         return self._view(path, buffer.offset, buffer.tensor, view)[offset : offset + size]
 
     def _lay_out(self, path: str, offset: int, buffer: Tensor, view: StridedView) -> memoryview:
-        """The elements of a view with gaps or in another order. Those of one buffer, such as columns, share a read."""
+        """Returns the elements of a view with gaps or in another order. Views of one buffer share a read of it."""
         elements = np.frombuffer(self._buffer(path, offset, buffer.nbytes), numpy_dtype(buffer.dtype))
         return np.ascontiguousarray(viewed(elements, view)[: math.prod(view.shape)]).view(np.uint8).data
 
     def _open(self, path: str) -> io.BytesIO:
-        return Window(self._reader(path), self._files[path].size)
+        return RangeFile(self._reader(path), self._files[path].size)
 
     def _new_reader(self, path: str) -> Read:
+        """Returns a function that reads any range of the file, from its tensors and its plain bytes."""
         file = self._files[path]
         rest = joined([(blob.size, partial(self._read_blob, blob, blob.dtype)) for blob in file.rest])
         segments: list[tuple[int, Read]] = []

@@ -1,7 +1,7 @@
-"""The elements of stored tensors, streamed as flat numpy arrays."""
+"""Streams the elements of stored tensors as flat numpy arrays."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ def arrays_of(blob: Blob, dtype: str, chunks: Iterator[Buffer]) -> Iterator[Arra
 
 
 def _assembled(tensor: Tensor, chunks: Iterator[Buffer]) -> Array:
+    """Puts a tensor's pieces together in memory, and returns it flat."""
     whole: Any = np.empty(tensor.shape, numpy_dtype(tensor.dtype))
     for piece in _in_order(tensor):
         edges = zip(piece.start, piece.shape, strict=True)
@@ -33,7 +34,7 @@ def _assembled(tensor: Tensor, chunks: Iterator[Buffer]) -> Array:
 
 
 def viewed(buffer: Array, view: StridedView) -> Any:
-    """The view's elements in C order, as opaque bytes, for slicing."""
+    """Returns the view's elements in C order, as opaque bytes that can be sliced."""
     strides = [
         stride * buffer.itemsize if size > 1 else 0 for size, stride in zip(view.shape, view.strides, strict=True)
     ]
@@ -49,35 +50,22 @@ def _slices(entry: NamedTensor, buffer: Array) -> Iterator[Array]:
         yield flat[start : start + step].view(buffer.dtype)
 
 
-def _is_streamed(entry: NamedTensor) -> bool:
-    """Whether its pieces follow each other in C order, as shards do that were cut along the first dimension alone."""
-    tensor = entry.tensor
-    return entry.view is None and all(piece.shape[1:] == tensor.shape[1:] for piece in tensor.pieces)
-
-
-def _blobs(entry: NamedTensor) -> list[Blob]:
-    return [piece.blob for piece in _in_order(entry.tensor)]
-
-
 def _in_order(tensor: Tensor) -> list[Piece]:
     return sorted(tensor.pieces, key=lambda piece: piece.start)
 
 
 def values(entries: Sequence[NamedTensor], fetcher: Fetcher) -> Iterator[Iterator[Array]]:
-    """For each entry, its elements in C order. Finish one entry's arrays before taking the next.
+    """Yields, for each entry, its elements in C order. Finish one entry's arrays before taking the next.
 
     Memory is bounded, except that a tensor sharded by columns, or the buffer under a view, is held whole.
     """
-    shares_buffer = [
-        index > 0 and not _is_streamed(entry) and entry.tensor is entries[index - 1].tensor
-        for index, entry in enumerate(entries)
-    ]
-    fetched = [entry for entry, shares in zip(entries, shares_buffer, strict=True) if not shares]
-    chunks = fetcher.stream([blob for entry in fetched for blob in _blobs(entry)])
-    for entry, shares in zip(entries, shares_buffer, strict=True):
-        if _is_streamed(entry):
-            yield chain.from_iterable([arrays_of(blob, entry.tensor.dtype, chunks) for blob in _blobs(entry)])
-            continue
-        if not shares:
-            buffer = _assembled(entry.tensor, chunks)
-        yield _slices(entry, buffer)
+    # Neighbouring views of one buffer share a read of it.
+    groups = [list(same) for _, same in groupby(entries, lambda entry: object() if entry.is_in_order else entry.tensor)]
+    chunks = fetcher.stream([piece.blob for group in groups for piece in _in_order(group[0].tensor)])
+    for group in groups:
+        tensor = group[0].tensor
+        if group[0].is_in_order:
+            yield chain.from_iterable([arrays_of(piece.blob, tensor.dtype, chunks) for piece in _in_order(tensor)])
+        else:
+            buffer = _assembled(tensor, chunks)
+            yield from (_slices(entry, buffer) for entry in group)

@@ -134,8 +134,8 @@ def test_rounded_tensors_export_in_their_own_dtype(store, out):
 
 
 def test_sharded_tensors_are_joined(out):
-    from casckpt._backends.urls import open_backend
-    from casckpt._files.export import ExportOptions, ExportSource, export
+    from casckpt._files.export import ExportOptions, ExportSource
+    from casckpt._files.export.jobs import plan_export
     from casckpt._format.contents import Blob, Contents, Piece, Tensor
 
     whole = torch.randn(6, 4)
@@ -151,7 +151,7 @@ def test_sharded_tensors_are_joined(out):
 
     contents = Contents({"w": Tensor("float32", (6, 4), "torch", pieces)})
     sources = [ExportSource("a step", contents, Inline())]
-    export(sources, out=open_backend(out), choice=ExportOptions(None, None, "safetensors"), save=None, overwrite=False)
+    plan_export(sources, ExportOptions(None, None, "safetensors"), save=None).write_to_folder(out, overwrite=False)
     assert_same(load_file(out / "model.safetensors"), {"w": whole})
 
 

@@ -1,7 +1,6 @@
-"""A checkpoint's tensors as plain files, which load without casckpt."""
+"""Writes a step's tensors as plain files, which load without casckpt."""
 
-from casckpt._files.export.exporter import export
 from casckpt._files.export.jobs import Exported
 from casckpt._files.export.model import ExportOptions, ExportSource
 
-__all__ = ["ExportOptions", "ExportSource", "Exported", "export"]
+__all__ = ["ExportOptions", "ExportSource", "Exported"]

@@ -1,4 +1,4 @@
-"""An adapter's tensors and config, as `PeftModel.from_pretrained` wants them, and the model under it."""
+"""Separates a PEFT adapter from the model under it, and names its tensors as `PeftModel.from_pretrained` wants."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 
 
 def the_adapter(names: Collection[str]) -> str | None:
-    """The name of the one adapter that these tensors have, or None if PEFT has named them for a file already."""
+    """Returns the name of the one adapter in these tensors, or None if they are named for a file already."""
     found = list(peft.adapters(names))
     if len(found) > 1:
         raise UsageError(f"the model has the adapters {', '.join(map(repr, found))}; pick one: --only '*.{found[0]}'")
@@ -30,7 +30,7 @@ def the_adapter(names: Collection[str]) -> str | None:
 def adapter_entries(
     entries: Mapping[str, NamedTensor], adapter: str | None, config: dict[str, Any]
 ) -> dict[str, NamedTensor]:
-    """Of a whole state's tensors, the adapter's, under their names in a file."""
+    """Returns the adapter's tensors among those of a whole state, under their names in a file."""
     if adapter is None:
         return {_from_prefix(key): entry for key, entry in entries.items() if _PREFIX in key or "." not in key}
     names = peft.adapters(entries)[adapter]
@@ -50,7 +50,7 @@ def _from_prefix(name: str) -> str:
 
 
 def require_known(keys: Collection[str], adapter: str) -> None:
-    """Raises if the adapter has tensors of which it is not known what a file calls them, or that it would compute."""
+    """Raises if the adapter has a tensor whose name in a file is not known."""
     known = peft.adapters(keys).get(adapter, {})
     if unknown := next((key for key in keys if adapter in key.split(".")[1:] and key not in known), None):
         raise UsageError(
@@ -61,6 +61,7 @@ def require_known(keys: Collection[str], adapter: str) -> None:
 
 
 def active_adapter(record: ModelRecord) -> str:
+    """Returns the name of the adapter that was in use. Raises unless there was just one."""
     if record.active not in record.adapters:
         raise UsageError(
             f"{record.path or 'the model'!r} was not saved with one adapter active and unmerged; pick one, with "
@@ -70,12 +71,12 @@ def active_adapter(record: ModelRecord) -> str:
 
 
 def base_name(key: str, record: ModelRecord) -> str:
-    """What the model without adapters calls a tensor that the adapted one has at `key`."""
+    """Returns what the model without adapters calls a tensor that the adapted one has at `key`."""
     return _WRAPPED.sub("", key.removeprefix(f"{record.base}.") if record.base else key)
 
 
 def base_entries(entries: Mapping[str, NamedTensor], record: ModelRecord) -> dict[str, NamedTensor]:
-    """Of an adapted model's tensors, those of the model under its adapters, by that one's names."""
+    """Returns the tensors of the model under the adapters, by the names that it has without them."""
     # An adapter's tensors are told by its name, which a layer of the model may have too.
     for adapter in record.adapters.keys() - {record.active}:
         require_known(entries, adapter)
@@ -94,7 +95,7 @@ def parse_config(data: bytes | str) -> dict[str, Any]:
 
 
 def saved_config(record: ModelRecord | None, adapter: str | None, run_config: Tree) -> dict[str, Any]:
-    """The adapter's config: the one that was saved with the model, or else one in the run's config."""
+    """Returns the adapter's config: the one that was saved with the model, or else one in the run's config."""
     if record and adapter in record.adapters:
         config = parse_config(record.adapters[adapter])
     elif found := _configs_in(run_config):
@@ -108,7 +109,7 @@ def saved_config(record: ModelRecord | None, adapter: str | None, run_config: Tr
 
 
 def config_beside_base(record: ModelRecord, adapter: str) -> dict[str, Any]:
-    """The config for an adapter whose base model is the saved one, which PEFT must not change a second time."""
+    """Returns the config for loading the adapter onto the saved base model, which PEFT must not change again."""
     config = saved_config(record, adapter, None)
     if config.get("layer_replication"):
         raise UsageError("the adapter has replicated the base model's layers; export it alone, with --format peft")

@@ -1,20 +1,23 @@
-"""The weighted mean of several steps' tensors, computed a window at a time as an export reads it."""
+"""Averages several steps' tensors. Each mean is computed a window at a time, as the export reads it."""
 
 import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from casckpt._base.errors import UsageError
 from casckpt._files.catalog import NamedTensor
+from casckpt._files.export import adapters, torch_file
 from casckpt._files.export.low_rank import require_one_start
+from casckpt._files.export.model import ExportOptions, ExportSource, Model
+from casckpt._files.formats.layout import joined
 from casckpt._files.values import values
 from casckpt._format.casting import PLAIN_FLOATS, Array, cast, narrow
-from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, AnyBlob, Blob, Buffer, Fetcher, LiveBlob, Piece, Tensor
+from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, Blob, Buffer, Fetcher, LiveBlob, Piece, Tensor, map_tensors
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES
 
 _COMPLEX = ("complex64", "complex128")
@@ -23,7 +26,7 @@ _WINDOW = 1 << 22
 
 
 class Term(NamedTuple):
-    """What an export would take from one of the steps."""
+    """One step of an average: the tensors that an export would take from it, by name."""
 
     label: str
     entries: Mapping[str, NamedTensor]
@@ -31,16 +34,31 @@ class Term(NamedTuple):
     weight: float
 
 
-class _Span(NamedTuple):
-    """Some elements of a tensor, in C order."""
-
-    name: str
-    start: int
-    stop: int
+def average_into_first(models: list[Model], sources: Sequence[ExportSource], options: ExportOptions) -> None:
+    """Replaces the first model's floats by the means over all."""
+    model = models[0]
+    if copied := next((file.path for file in model.files.values() if file.spans), None):
+        raise UsageError(f"cannot average {copied!r}, which is copied as it is; save and export as safetensors")
+    configs = [each.read_json(adapters.CONFIG) or {} for each in models]
+    for key in ("lora_alpha", "alpha_pattern", "use_rslora"):
+        if any((config.get(key) or None) != (configs[0].get(key) or None) for config in configs):
+            raise UsageError(f"cannot average adapters that differ in {key}; merge each into its model (--merge-lora)")
+    terms = [
+        Term(source.label, {name: held[key] for held, key, name in each.every_tensor()}, each.fetcher, source.weight)
+        for source, each in zip(sources, models, strict=True)
+    ]
+    is_torch = options.format == "torch"
+    found = means(terms, lambda e: torch_file.dtype_of(e.tensor, options.dtype) if is_torch else options.dtype_of(e))
+    in_tree: dict[Tensor, Tensor[Any]] = {}
+    for tensors, key, name in model.every_tensor():
+        if name in found:
+            in_tree.setdefault(tensors[key].tensor, found[name])
+            tensors[key] = replace(tensors[key], tensor=found[name], view=None)
+    model.tree = map_tensors(model.tree, lambda _, tensor: in_tree.get(tensor, tensor))
 
 
 def means(terms: Sequence[Term], dtype_of: Callable[[NamedTensor], str]) -> dict[str, Tensor[Any]]:
-    """The mean of each float tensor that differs between the steps, in the type that `dtype_of` gives the first's."""
+    """Returns the mean of each float tensor that differs between the steps, in the type that `dtype_of` gives it."""
     first = terms[0]
     for other in terms[1:]:
         _require_same_tensors(first, other)
@@ -50,85 +68,60 @@ def means(terms: Sequence[Term], dtype_of: Callable[[NamedTensor], str]) -> dict
     codes = [n for n in differing if not _can_be_averaged(n, terms) and math.prod(first.entries[n].shape) > 1]
     _require_same_values(codes, terms)
     require_one_start([(term.entries, term.fetcher) for term in terms], [term.weight for term in terms], names)
-    windows = _Windows(terms, {name: dtype_of(first.entries[name]) for name in names})
-    return {name: windows.tensor(name) for name in names}
+    mean_of_window = lru_cache(1)(partial(_mean_of_window, terms))
+
+    def read(name: str, window: range, dtype: str, offset: int, size: int) -> Buffer:
+        return mean_of_window(name, window, dtype)[offset : offset + size]
+
+    def mean(name: str) -> Tensor[Any]:
+        entry, dtype = first.entries[name], dtype_of(first.entries[name])
+        elements, width = range(math.prod(entry.shape)), ITEM_SIZES[dtype]
+        step = _WINDOW if all(_can_be_cut(term.entries[name]) for term in terms) else max(len(elements), 1)
+        windows = [elements[start : start + step] for start in elements[::step]]
+        whole = joined([(len(window) * width, partial(read, name, window, dtype)) for window in windows])
+        blob = LiveBlob(name, dtype, len(elements) * width, whole)
+        return Tensor.whole(entry.tensor.kind, entry.shape, blob, entry.tensor.meta)
+
+    return {name: mean(name) for name in names}
 
 
-class _Windows:
-    """Cuts the tensors into windows, and keeps the means of the one that was last read."""
-
-    def __init__(self, terms: Sequence[Term], dtypes: dict[str, str]) -> None:
-        self._terms, self._dtypes = terms, dtypes
-        self._spans: dict[str, list[tuple[_Span, list[_Span]]]] = {name: [] for name in dtypes}
-        """For each tensor, its spans, each with all those of its window."""
-        self._means: dict[_Span, memoryview] = {}
-        window, filled = list[_Span](), 0
-        for name in dtypes:
-            count = math.prod(terms[0].entries[name].shape)
-            step = _WINDOW if all(_can_be_cut(term.entries[name]) for term in terms) else max(count, 1)
-            for span in (_Span(name, start, min(start + step, count)) for start in range(0, count, step)):
-                if filled + span.stop - span.start > _WINDOW:
-                    window, filled = [], 0
-                window.append(span)
-                filled += span.stop - span.start
-                self._spans[name].append((span, window))
-
-    def tensor(self, name: str) -> Tensor[LiveBlob]:
-        entry, dtype = self._terms[0].entries[name], self._dtypes[name]
-        blob = LiveBlob(name, dtype, math.prod(entry.shape) * ITEM_SIZES[dtype], partial(self._read, name))
-        return replace(Tensor.whole(entry.tensor.kind, entry.shape, blob), meta=entry.tensor.meta)
-
-    def _read(self, name: str, offset: int, size: int) -> Buffer:
-        width, out = ITEM_SIZES[self._dtypes[name]], bytearray()
-        for span, window in self._spans[name]:
-            start, stop = span.start * width, span.stop * width
-            if start < offset + size and offset < stop:
-                if span not in self._means:
-                    self._compute(window)
-                out += self._means[span][max(offset - start, 0) : offset + size - start]
-        return out
-
-    def _compute(self, window: list[_Span]) -> None:
-        self._means = {}
-        totals = [np.zeros(s.stop - s.start, "c16" if self._dtypes[s.name] in _COMPLEX else "f8") for s in window]
-        with np.errstate(all="ignore"):
-            for term in self._terms:
-                entries, starts = zip(*(_around(term.entries[span.name], span) for span in window), strict=True)
-                for total, at, arrays in zip(totals, starts, values(entries, term.fetcher), strict=True):
-                    for array in arrays:
-                        part = cast(array[max(-at, 0) : max(total.size - at, 0)], total.dtype.name)
-                        total[max(at, 0) :][: part.size] += part if term.weight == 1 else part * term.weight
-                        at += array.size
-            for span, total in zip(window, totals, strict=True):
-                total /= sum(term.weight for term in self._terms)
-                self._means[span] = narrow(span.name, total, self._dtypes[span.name]).view(np.uint8).data
+def _mean_of_window(terms: Sequence[Term], name: str, window: range, dtype: str) -> memoryview:
+    """Returns the bytes of the mean of some of a tensor's elements, which are counted in C order."""
+    total = np.zeros(len(window), "complex128" if dtype in _COMPLEX else "float64")
+    with np.errstate(all="ignore"):
+        for term in terms:
+            entry, at = _chunks_around(term.entries[name], window)
+            for array in next(values([entry], term.fetcher)):
+                part = cast(array[max(-at, 0) : max(total.size - at, 0)], total.dtype.name)
+                total[max(at, 0) :][: part.size] += part if term.weight == 1 else part * term.weight
+                at += array.size
+        total /= sum(term.weight for term in terms)
+    return narrow(name, total, dtype).view(np.uint8).data
 
 
 def _can_be_cut(entry: NamedTensor) -> bool:
-    """Whether it is stored, in pieces that follow each other in C order."""
-    tensor = entry.tensor
-    return not entry.view and all(isinstance(p.blob, Blob) and p.shape[1:] == tensor.shape[1:] for p in tensor.pieces)
+    return entry.is_in_order and all(isinstance(piece.blob, Blob) for piece in entry.tensor.pieces)
 
 
-def _around(entry: NamedTensor, span: _Span) -> tuple[NamedTensor, int]:
-    """A flat tensor of the chunks that hold the span, and where it starts, counted from the span's start."""
-    if span.stop - span.start == math.prod(entry.shape):
+def _chunks_around(entry: NamedTensor, window: range) -> tuple[NamedTensor, int]:
+    """Returns the chunks that hold the window as a flat tensor, and where that starts, counted from the window."""
+    if len(window) == math.prod(entry.shape):
         return entry, 0
     pieces, at = [], 0
     for piece in sorted(entry.tensor.pieces, key=lambda piece: piece.start):
         blob, count = piece.blob, math.prod(piece.shape)
-        if span.start < at + count and at < span.stop:
+        if window.start < at + count and at < window.stop:
             per_chunk = CHUNK_SIZE // ITEM_SIZES[blob.dtype]
             # The last chunk never goes alone, as a short one would be taken for an inline blob.
-            first = max(min((span.start - at) // per_chunk, count // per_chunk - 1), 0)
-            end = math.ceil((span.stop - at) / per_chunk)
+            first = max(min((window.start - at) // per_chunk, count // per_chunk - 1), 0)
+            end = math.ceil((window.stop - at) / per_chunk)
             length = min(end * per_chunk, count) - first * per_chunk
             stored = blob.stored[first * ID_SIZE : end * ID_SIZE] if blob.ids else blob.stored
             part = Blob(blob.name, blob.dtype, length * ITEM_SIZES[blob.dtype], stored)
             pieces.append(Piece((at + first * per_chunk,), (length,), part))
         at += count
     flat = Tensor(entry.tensor.dtype, (sum(piece.shape[0] for piece in pieces),), entry.tensor.kind, pieces)
-    return NamedTensor(entry.name, flat), pieces[0].start[0] - span.start
+    return NamedTensor(entry.name, flat), pieces[0].start[0] - window.start
 
 
 def _can_be_averaged(name: str, terms: Sequence[Term]) -> bool:
@@ -157,8 +150,10 @@ def _digest(arrays: Iterator[Array]) -> bytes:
 
 
 def _are_identical(entries: list[NamedTensor]) -> bool:
+    """Returns whether they are stored as the same chunks, without reading them."""
+
     def identity(entry: NamedTensor) -> object:
-        pieces: list[Piece[AnyBlob]] = [piece for piece in entry.tensor.pieces if piece.blob.size]
+        pieces: list[Piece[Any]] = [piece for piece in entry.tensor.pieces if piece.blob.size]
         # A blob that is computed from a file has no ids, and so equals only itself.
         values = [p.blob if isinstance(p.blob, LiveBlob) else p.blob.stored for p in pieces]
         return entry.view, [(p.start, p.shape, p.blob.dtype, value) for p, value in zip(pieces, values, strict=True)]

@@ -1,36 +1,43 @@
-"""Writes the files of an export, in each format."""
+"""Plans an export in one of the formats, and writes its files to a folder or a URL."""
 
 import math
+import os
+import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from casckpt._backends import retry
+from casckpt._backends.base import Backend
 from casckpt._base import system
 from casckpt._base.display import Result
 from casckpt._base.errors import UsageError
 from casckpt._files.catalog import NamedTensor, catalog
 from casckpt._files.export import adapters, torch_file
-from casckpt._files.export.average import Term, means
+from casckpt._files.export.average import average_into_first
 from casckpt._files.export.model import ExportOptions, ExportSource, Model, choose_model
 from casckpt._files.formats import safetensors
+from casckpt._files.output import already_there, check_names, staged, writing
+from casckpt._files.paths import PathLike
 from casckpt._files.restoring import write_files
 from casckpt._files.values import values
 from casckpt._format.casting import may_overflow, narrow
-from casckpt._format.contents import Contents, Fetcher, LiveBlob, Tensor, Tree, map_tensors
+from casckpt._format.contents import Contents, Fetcher, LiveBlob, Tree
 from casckpt._format.dtypes import ITEM_SIZES
 
-_LARGEST_HEADER = 100_000_000
-"""That the safetensors library reads."""
+_LARGEST_HEADER = 100_000_000  # That the safetensors library reads.
 
 SaveWithTorch = Callable[[Tree, Fetcher, Path], None]
 
 
 @dataclass(repr=False)
 class Exported(Result):
+    """What an export wrote: the names of its files, and the number and the bytes of its tensors."""
+
     files: list[str]
     tensors: int
     tensor_size: int
@@ -40,7 +47,7 @@ class Export(ABC):
     """The plan of an export in one format, which can then write its files."""
 
     def __init__(self, model: Model, weights: list[str], sizes: list[int], rivals: list[str]) -> None:
-        """An earlier export of another form may have left one of the files `rivals`, which a loader would read."""
+        """`rivals` are the files that an export of another form may have left, and that a loader would prefer."""
         self._model, self._rivals = model, rivals
         self.result = Exported([*weights, *model.files], len(sizes), sum(sizes))
         if "config.json" in model.files and adapters.CONFIG not in model.files:
@@ -48,6 +55,17 @@ class Export(ABC):
 
     @abstractmethod
     def _write_weights(self, folder: Path) -> Iterator[str]: ...
+
+    def _check_range(self) -> None:  # noqa: B027
+        """Raises now if `write` would find a value past its new type's range after yielding a file."""
+
+    def refuse_rival(self, exists: Callable[[str], bool], place: object) -> None:
+        """Raises if the place has a file that a loader would take in place of the new weights."""
+        if rival := next(filter(exists, self._rivals), None):
+            raise UsageError(
+                f"{str(place)!r} has {rival}, which a loader could take in place of the new weights; "
+                "remove it, or choose another place"
+            )
 
     def write(self, folder: Path) -> Iterator[str]:
         """Writes the files, and yields each one's name once it is whole."""
@@ -57,15 +75,40 @@ class Export(ABC):
         write_files(list(self._model.files.values()), self._model.fetcher, folder)
         yield from self._model.files
 
-    def check_range(self) -> None:  # noqa: B027
-        """Raises now if `write` would find a value past its new type's range after yielding a file."""
+    def write_to_folder(self, folder: PathLike, overwrite: bool) -> None:
+        """Writes the files, none of which appears before all are whole."""
+        self.refuse_rival(lambda name: os.path.lexists(os.path.join(folder, name)), folder)
+        with staged(folder, self.result.files, overwrite=overwrite) as staging:
+            for _ in self.write(staging):
+                pass
 
-    def refuse_rival(self, exists: Callable[[str], bool], place: object) -> None:
-        if rival := next(filter(exists, self._rivals), None):
-            raise UsageError(
-                f"{str(place)!r} has {rival}, which a loader could take in place of the new weights; "
-                "remove it, or choose another place"
-            )
+    def upload(self, backend: Backend, overwrite: bool) -> None:
+        """Uploads the files. They pass through the temporary folder, one at a time."""
+        retrying = partial(retry.retrying, delays=backend.retry_delays)
+
+        def exists(name: str) -> bool:
+            return bool(retrying(partial(backend.has_file, name)))
+
+        def send() -> None:
+            with (
+                backend.transaction("Export weights with casckpt"),
+                tempfile.TemporaryDirectory(prefix="casckpt-") as scratch,
+                writing(scratch),
+            ):
+                for name in self.write(Path(scratch)):
+                    retrying(partial(backend.upload_file, name, Path(scratch, name)))
+                    Path(scratch, name).unlink()
+
+        check_names(self.result.files)
+        retrying(backend.create)
+        self.refuse_rival(exists, backend.url)
+        if not overwrite and (name := next(filter(exists, self.result.files), None)):
+            raise already_there(f"{backend.url}/{name}")
+        if backend.has_transactions:  # The commit can still fail at the end, and then all is repeated.
+            retrying(send)
+        else:  # Each file takes effect at once.
+            self._check_range()
+            send()
 
 
 class _TorchExport(Export):
@@ -78,25 +121,26 @@ class _TorchExport(Export):
         super().__init__(model, [name or usual], sizes, [f"{model.stem}.safetensors"] if model.stem else [])
 
     def _write_weights(self, folder: Path) -> Iterator[str]:
-        self._save(self._tree, self._model.fetcher, path := folder / self.result.files[0])
+        path = folder / self.result.files[0]
+        self._save(self._tree, self._model.fetcher, path)
         with open(path, "r+b") as file:
             system.sync_file(file.fileno())
         yield self.result.files[0]
 
 
 class _SafetensorsExport(Export):
-    """Writes safetensors files."""
+    """Writes safetensors files: the weights, in shards if they are large, and those of adapters and modules."""
 
-    def __init__(self, model: Model, choice: ExportOptions) -> None:
-        self._dtype_of = choice.dtype_of
+    def __init__(self, model: Model, options: ExportOptions) -> None:
+        self._dtype_of = options.dtype_of
         for tensors, name, _ in model.every_tensor():
-            if (dtype := choice.dtype_of(tensors[name])) not in safetensors.CODES:
+            if (dtype := options.dtype_of(tensors[name])) not in safetensors.CODES:
                 raise UsageError(
                     f"safetensors cannot hold {name!r} as {dtype}; "
                     "leave it out (--only), or choose another type (--dtype)"
                 )
         single, index = f"{model.stem}.safetensors", f"{model.stem}.safetensors.index.json"
-        shards = self._cut(model.tensors, math.inf if choice.format == "peft" else choice.shard_size)
+        shards = self._cut(model.tensors, math.inf if options.format == "peft" else options.shard_size)
         self._files = {single: shards[0]} if shards else {}
         if len(shards) > 1:
             self._files = {f"{model.stem}-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
@@ -121,7 +165,7 @@ class _SafetensorsExport(Export):
             filled += self._size(entry)
         return shards
 
-    def check_range(self) -> None:
+    def _check_range(self) -> None:
         for tensors in list(self._files.values())[1:]:
             for _ in self._bytes({name: entry for name, entry in tensors.items() if self._may_overflow(entry)}):
                 pass
@@ -131,9 +175,8 @@ class _SafetensorsExport(Export):
         return is_computed or may_overflow(entry.tensor.dtype, self._dtype_of(entry))
 
     def _bytes(self, tensors: dict[str, NamedTensor]) -> Iterator[memoryview]:
-        for (name, entry), arrays in zip(
-            tensors.items(), values([*tensors.values()], self._model.fetcher), strict=True
-        ):
+        stored = values(list(tensors.values()), self._model.fetcher)
+        for (name, entry), arrays in zip(tensors.items(), stored, strict=True):
             for array in arrays:
                 yield narrow(name, array, self._dtype_of(entry)).view(np.uint8).data
 
@@ -153,37 +196,12 @@ class _SafetensorsExport(Export):
 
 
 def plan_export(
-    sources: Sequence[ExportSource], choice: ExportOptions, save: SaveWithTorch, file_name: str = ""
+    sources: Sequence[ExportSource], options: ExportOptions, save: SaveWithTorch, file_name: str = ""
 ) -> Export:
-    """With several sources, the floats are their means. `file_name` is for the torch format, if the user gave one."""
-    if choice.format == "torch" and len(sources) == 1:  # A torch file takes containers as they are.
-        sources = [sources[0]._replace(unpacked=None)]
-    models = [choose_model(source, choice, is_one_file=bool(file_name)) for source in sources]
+    """Plans the export of one step, or of the mean of several. `file_name` names a torch file, if the user did."""
+    models = [choose_model(source, options, is_one_file=bool(file_name)) for source in sources]
     if len(models) > 1:
-        _average(models, sources, choice)
-    if choice.format == "torch":
-        return _TorchExport(models[0], choice.dtype, file_name, save)
-    return _SafetensorsExport(models[0], choice)
-
-
-def _average(models: list[Model], sources: Sequence[ExportSource], choice: ExportOptions) -> None:
-    """Replaces the first model's floats by the means over all."""
-    model = models[0]
-    if copied := next((file.path for file in model.files.values() if file.spans), None):
-        raise UsageError(f"cannot average {copied!r}, which is copied as it is; save and export as safetensors")
-    configs = [each.read_json(adapters.CONFIG) or {} for each in models]
-    for key in ("lora_alpha", "alpha_pattern", "use_rslora"):
-        if any((config.get(key) or None) != (configs[0].get(key) or None) for config in configs):
-            raise UsageError(f"cannot average adapters that differ in {key}; merge each into its model (--merge-lora)")
-    terms = [
-        Term(source.label, {name: held[key] for held, key, name in each.every_tensor()}, each.fetcher, source.weight)
-        for source, each in zip(sources, models, strict=True)
-    ]
-    is_torch = choice.format == "torch"
-    found = means(terms, lambda e: torch_file.dtype_of(e.tensor, choice.dtype) if is_torch else choice.dtype_of(e))
-    in_tree: dict[Tensor, Tensor[Any]] = {}
-    for tensors, key, name in model.every_tensor():
-        if name in found:
-            in_tree.setdefault(tensors[key].tensor, found[name])
-            tensors[key] = replace(tensors[key], tensor=found[name], view=None)
-    model.tree = map_tensors(model.tree, lambda _, tensor: in_tree.get(tensor, tensor))
+        average_into_first(models, sources, options)
+    if options.format == "torch":
+        return _TorchExport(models[0], options.dtype, file_name, save)
+    return _SafetensorsExport(models[0], options)

@@ -1,4 +1,4 @@
-"""Whether adapters that are products of two factors, as LoRA's are, can be averaged factor by factor."""
+"""Checks that adapters that are products of two factors, as LoRA's are, can be averaged factor by factor."""
 
 import math
 import re
@@ -22,24 +22,26 @@ def require_one_start(
     steps: Sequence[tuple[Mapping[str, NamedTensor], Fetcher]], weights: Sequence[float], differing: Sequence[str]
 ) -> None:
     """Raises if the products of the mean factors are far from the means of the products."""
-    names = [name for pair in _pairs(steps[0][0], differing) for name in pair]
-    shares, error, size = np.reshape(weights, (-1, 1, 1)) / sum(weights), 0.0, 0.0
-    for pair in zip(names[::2], names[1::2], strict=True):
+    pairs = list(_pairs(steps[0][0], differing))
+    shares = np.reshape(weights, (-1, 1, 1)) / sum(weights)
+    error = size = 0.0
+    for pair in pairs:
         factors = [_oriented(*_matrices([entries[name] for name in pair], fetcher)) for entries, fetcher in steps]
         left, right = (np.stack(side) for side in zip(*factors, strict=True))
+        # The two differ by the covariance of the factors over the steps.
         size += _squared_norm(shares * left, right)
         error += _squared_norm(shares * (left - (shares * left).sum(axis=0)), right - (shares * right).sum(axis=0))
     if error > _LARGEST_ERROR**2 * size:
         share = min(math.sqrt(error / size), 9.99) if size > 0 else 1.0
         raise UsageError(
-            f"cannot average: the low-rank factors, such as {names[0]!r}, come from different starts or have moved "
+            f"cannot average: the low-rank factors, such as {pairs[0][0]!r}, come from different starts or have moved "
             f"far apart, so the product of their means is {share:.0%} off the mean update; average nearer steps "
             "of one run, or merge each adapter into its model first (--merge-lora)"
         )
 
 
 def _pairs(entries: Mapping[str, NamedTensor], differing: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """The pairs of factors that both differ. If one is the same in all steps, the mean is exact."""
+    """Yields the pairs of factors that both differ. If one is the same in all steps, the mean is exact."""
     known = set(differing)
     for name in differing:
         other = _FIRST_FACTOR.sub(lambda match: match[1] + _SECOND_FACTORS[match[2]], name)
@@ -65,7 +67,7 @@ def _oriented(first: Array, second: Array) -> tuple[Array, Array]:
 
 
 def _squared_norm(lefts: Array, rights: Array) -> float:
-    """The squared norm of the sum of the steps' products, without making a matrix of that size."""
+    """Returns the squared norm of the sum of the steps' products, without making a matrix of that size."""
     left, right = np.concatenate(lefts, axis=1), np.concatenate(rights, axis=0)
     with np.errstate(all="ignore"):
         return float(np.sum((left.T @ left) * (right @ right.T)))

@@ -19,7 +19,7 @@ _USE_PEFT = "load the step into the PEFT model with load_into, and call its merg
 
 
 def merged(entries: Mapping[str, NamedTensor], record: ModelRecord, fetcher: Fetcher) -> dict[str, NamedTensor]:
-    """The tensors of the model that PEFT's `merge_and_unload` would give, by its names."""
+    """Returns the tensors of the model that PEFT's `merge_and_unload` would give, by its names."""
     adapter, weights = adapters.active_adapter(record), adapters.base_entries(entries, record)
     unused = {key: entry for key, entry in entries.items() if adapter in key.split(".")[1:]}
     uses = Counter(entry.tensor for entry in weights.values())
@@ -54,7 +54,7 @@ def merged(entries: Mapping[str, NamedTensor], record: ModelRecord, fetcher: Fet
 def _merged_weight(
     scale: float, is_transposed: bool, is_embedding: bool, base: Array, down: Array, up: Array, *magnitude: Array
 ) -> Array:
-    """Rounds where PEFT does: the update to the factors' type, and an embedding's to the weight's too."""
+    """Adds the update to a weight. It rounds as PEFT does: to the factors' type, and an embedding to its own too."""
     update = _wide(up).reshape(len(up), -1) @ _wide(down).reshape(len(down), -1)
     update *= scale
     update = cast(cast(update, down.dtype.name), base.dtype.name if is_embedding else down.dtype.name)
@@ -74,8 +74,9 @@ def _wide(array: Array) -> Array:
 
 
 def _computed(name: str, compute: Callable[..., Array], inputs: list[NamedTensor], fetcher: Fetcher) -> NamedTensor:
-    """A tensor like the first of `inputs`. It is in memory from the first read of it until that of its last byte."""
-    base, held = inputs[0], list[memoryview]()
+    """Returns a tensor like the first of `inputs`, which is computed at its first read and freed at its last."""
+    base = inputs[0]
+    held: list[memoryview] = []
     if any(entry.tensor.dtype not in PLAIN_FLOATS for entry in inputs) or not math.prod(base.shape):
         raise UsageError(f"cannot merge into {name!r}, which is quantized or empty; {_USE_PEFT}")
 

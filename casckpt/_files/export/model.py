@@ -1,4 +1,4 @@
-"""What an export takes from a step: its tensors by file and name, and the files that go beside them."""
+"""Chooses what an export takes from a step: its tensors by file and name, and the files that go beside them."""
 
 import json
 import math
@@ -12,11 +12,12 @@ from casckpt._files import naming, peft
 from casckpt._files.catalog import NamedTensor, catalog
 from casckpt._files.export import adapters, merging, modules, torch_file
 from casckpt._files.export.carried import Carried, ModelRecord, file_of
-from casckpt._files.export.names import choose, companions, is_mixed, path_parts, unread_files, weights_name
+from casckpt._files.export.names import choose, companions, is_mixed, path_parts, refuse_unread_files, weights_name
 from casckpt._files.formats import dcp
 from casckpt._files.formats.json import Fields, parse_object
 from casckpt._files.states import holds_only_files, state_in_files
 from casckpt._files.stored import RandomFetcher, StoredFiles
+from casckpt._files.trainers import TRAINER_STATE
 from casckpt._format.contents import Contents, File, Tree
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES, parse_float_dtype
 from casckpt._format.selection import Patterns, Selection
@@ -26,38 +27,41 @@ _LARGEST_CONFIG = 16 << 20
 
 
 class ExportSource(NamedTuple):
-    """A step to export, and what messages call it."""
+    """A step to export, with what messages call it and its weight in an average."""
 
     label: str
     contents: Contents
     reader: RandomFetcher
-    unpacked: Callable[[list[str] | None], Contents] | None = None
-    """Given `only`, the contents with a tensor for each array in a packed container."""
     weight: float = 1.0
-    """In an average."""
 
 
 class ExportOptions:
-    """What to export, checked before any store is asked."""
+    """Holds what the user asked an export for, and checks it before any store is read."""
 
     def __init__(
         self, only: Patterns | None, dtype: object, format: str, shard_size: float = math.inf, merge_lora: bool = False
     ) -> None:
         self.selection = None if only is None else Selection(only)
         self.only = list(map(str, self.selection.patterns)) if self.selection else None
+        self.included = self.selection.included if self.selection else []
+        """The patterns that do not start with `!`."""
         self.dtype = None if dtype is None else parse_float_dtype(dtype)
-        self.format, self.shard_size, self.merge_lora = str(format).strip().lower(), shard_size, merge_lora
+        self.format = str(format).strip().lower()
+        self.shard_size, self.merge_lora = shard_size, merge_lora
         if self.format not in FORMATS:
             raise UsageError(f"the format must be one of {', '.join(FORMATS)}, not {format!r}")
         if merge_lora and self.format != "safetensors":
             raise UsageError(f"a merged model is written as safetensors; drop --format {self.format}, or --merge-lora")
 
     def dtype_of(self, entry: NamedTensor) -> str:
+        """Returns the type in which a tensor is written to a safetensors file."""
         return self.dtype if self.dtype and entry.tensor.dtype in FLOATS else entry.tensor.dtype
 
 
 @dataclass
 class Model:
+    """What an export writes, whatever its format."""
+
     fetcher: StoredFiles
     stem: str = "model"
     """Of the file for `tensors`. Empty for a torch file that holds more than a model's weights."""
@@ -77,7 +81,7 @@ class Model:
         yield from ((tensors, name, f"{file}/{name}") for file, tensors in self.further.items() for name in tensors)
 
     def read_json(self, path: str, hook: Callable[[Fields], Fields] | None = None) -> Fields | None:
-        """One of its files, if that is a JSON object. `hook` may replace each object in it."""
+        """Returns one of its files, if that is a JSON object. `hook` may replace each object in it."""
         if path not in self.files or self.files[path].size > _LARGEST_CONFIG:
             return None
         try:
@@ -89,41 +93,41 @@ class Model:
         self.add([file_of(path, (json.dumps(value, indent=2) + "\n").encode())])
 
 
-def choose_model(source: ExportSource, choice: ExportOptions, *, is_one_file: bool = False) -> Model:
+def choose_model(source: ExportSource, options: ExportOptions, *, is_one_file: bool = False) -> Model:
     """Chooses the tensors and files of an export. `is_one_file` says that the user named a torch file."""
-    selection, is_torch = choice.selection or Selection("*"), choice.format == "torch"
-    only = choice.selection.included or None if choice.selection else None
-    contents = source.unpacked(only) if source.unpacked else source.contents
-    is_files, in_modules, fetcher = holds_only_files(contents), list[File](), StoredFiles([], source.reader)
+    contents, only, selection = source.contents, options.included, options.selection or Selection("*")
+    is_files, is_torch = holds_only_files(contents), options.format == "torch"
+    # A step may hold a whole folder. The export is of its checkpoint, unless the user names another part.
     if is_files and not (only and naming.names_other_files(only, contents.files)):
         contents = replace(contents, files=modules.model_among(contents.files))
     paths = {file.path for file in contents.files}
-    is_trainers = is_files and "trainer_state.json" in paths and any(map(naming.is_weight_file, paths))
-    if only is None and is_trainers and not is_torch:
+    if is_files and not only and not is_torch and TRAINER_STATE in paths and any(map(naming.is_weight_file, paths)):
         only = ["model"]
-    whole, contents = contents, replace(contents, files=[f for f in contents.files if not selection.leaves_out(f.path)])
+    whole = contents
+    files = [file for file in whole.files if not selection.leaves_out(file.path)]
+    in_modules: list[File] = []
     if not is_torch or (only and not is_one_file):
-        files, in_modules = modules.split_off_modules(contents.files, only)
-        contents = replace(contents, files=files)
-    if only is None and (unread := unread_files(contents)) and catalog(contents) and (is_files or not is_torch):
-        raise UsageError(
-            f"casckpt cannot read {', '.join(map(repr, unread[:12]))}, which may hold tensors; `restore` gives the "
-            "files. To export the rest, name it, as in --only model, or pass --only '*'"
-        )
-    if is_files and (is_torch or any(file.path.endswith(dcp.SUFFIX) for file in contents.files)):
+        files, in_modules = modules.split_off_modules(files, only)
+    contents = replace(whole, files=files)
+    if not only and (is_files or not is_torch):
+        refuse_unread_files(contents)
+    fetcher = StoredFiles([], source.reader)
+    if is_files and (is_torch or any(file.path.endswith(dcp.SUFFIX) for file in files)):
         state, fetcher = state_in_files(contents, source.reader)
-        contents = replace(state, files=[file for file in contents.files if naming.is_companion(file.path)])
+        contents = replace(state, files=[file for file in files if naming.is_companion(file.path)])
     if selection.excluded:
         selection.check_excluded(whole, [name for entry in catalog(whole) for name in (entry.name, entry.path)])
-    chooser = _Chooser(Model(fetcher), contents, only, selection)
+
+    model = Model(fetcher)
+    builder = _ModelBuilder(model, contents, only, selection)
     if is_torch:
-        chooser.take_tree(in_modules, is_one_file)
+        builder.take_tree(in_modules, is_one_file)
     else:
-        chooser.take_tensors(in_modules, choice)
+        builder.take_tensors(in_modules, options)
     # Transformers cannot build a model in an 8-bit type, so there the config stays.
-    if choice.dtype and ITEM_SIZES[choice.dtype] > 1:
-        _set_dtype(chooser.model, choice.dtype)
-    return chooser.model
+    if options.dtype and ITEM_SIZES[options.dtype] > 1:
+        _set_dtype(model, options.dtype)
+    return model
 
 
 def _set_dtype(model: Model, dtype: str) -> None:
@@ -137,15 +141,16 @@ def _set_dtype(model: Model, dtype: str) -> None:
             model.put_json(path, config)
 
 
-class _Chooser:
+class _ModelBuilder:
     """Fills a `Model`. `only` has the patterns that take tensors, and `selection` those that leave some out too."""
 
-    def __init__(self, model: Model, contents: Contents, only: list[str] | None, selection: Selection) -> None:
+    def __init__(self, model: Model, contents: Contents, only: list[str], selection: Selection) -> None:
         self.model, self._contents, self._selection = model, contents, selection
         self._carried = Carried(contents)
-        self._only = only and ([path for path in only if not self._carried.is_preprocessor(path)] or only)
+        self._only = [path for path in only if not self._carried.is_preprocessor(path)] or only
 
     def take_tree(self, in_modules: list[File], is_one_file: bool) -> None:
+        """Takes the value for a torch file. One that is a state dict gets its config and tokenizer beside it."""
         model = self.model
         model.tree = torch_file.chosen(self._contents, self._only, self._selection.excluded)
         model.tensors = {entry.name: entry for entry in catalog(Contents(model.tree)) if not entry.tensor.is_column}
@@ -156,7 +161,8 @@ class _Chooser:
         self._take_companions([], record if record and not record.adapters else None)
         model.add(in_modules)
 
-    def take_tensors(self, in_modules: list[File], choice: ExportOptions) -> None:
+    def take_tensors(self, in_modules: list[File], options: ExportOptions) -> None:
+        """Takes the tensors for safetensors files, and the files that a loader wants beside them."""
         model, contents = self.model, self._carried.contents
         if catalog(contents) or not any(file.spans for file in in_modules):
             model.tensors = choose(contents, self._only, self._selection)
@@ -164,18 +170,18 @@ class _Chooser:
         holder = next((record for record in self._carried.models if all(map(record.holds, entries))), None)
         record = self._record_named() if self._only else holder
         model.stem = weights_name(entries)
-        self._take_companions(entries, None if choice.format == "peft" else record)
-        if choice.format == "peft":
+        self._take_companions(entries, None if options.format == "peft" else record)
+        if options.format == "peft":
             self._take_adapter(next((each for each in self._carried.models if any(map(each.holds, entries))), None))
         elif record:
-            self._take_model(record, choice.merge_lora)
-        elif choice.merge_lora:
+            self._take_model(record, options.merge_lora)
+        elif options.merge_lora:
             raise UsageError(
                 "there is no PEFT model here to merge. Name one that was saved whole through Run, as in --only model; "
                 "a trainer's files hold only the adapter, which PeftModel.from_pretrained loads onto its base model"
             )
         has_config = "config.json" in model.files or any(record.files for record in self._carried.models)
-        if not self._only and not record and choice.format != "peft" and has_config and is_mixed(entries):
+        if not self._only and not record and options.format != "peft" and has_config and is_mixed(entries):
             raise UsageError(
                 "the step has a config.json, and tensors besides the model's; for a folder that from_pretrained "
                 "loads, name the model, as in --only model. For every tensor, pass --only '*'"
@@ -187,11 +193,12 @@ class _Chooser:
                 model.add([file])
 
     def _record_named(self) -> ModelRecord | None:
+        """Returns the record of the model at the one path in `only`, or without `only` at the top."""
         paths = [path_parts(path.strip("./")) for path in self._only or [""]]
         return next((record for record in self._carried.models if paths == [path_parts(record.path)]), None)
 
     def _take_companions(self, entries: list[NamedTensor], record: ModelRecord | None) -> None:
-        """An attached file replaces a carried one, unless it could be the config of another of the step's models."""
+        """Takes the config and tokenizer files. An attached one wins, unless it could be another model's."""
         model, attached = self.model, companions(self._contents, entries)
         if record and record.problem and not any(file.path == "config.json" for file in attached):
             raise UsageError(
@@ -206,6 +213,7 @@ class _Chooser:
         model.stem = record.stem if record else model.stem
 
     def _take_adapter(self, record: ModelRecord | None) -> None:
+        """Keeps only the adapter's tensors, under PEFT's names, and adds its config."""
         model = self.model
         adapter = adapters.the_adapter(model.tensors)
         for name in [adapter] if adapter else record.adapters if record else ():
@@ -247,6 +255,6 @@ class _Chooser:
 
 
 def _repeats(tensors: dict[str, NamedTensor], record: ModelRecord) -> set[str]:
-    """The names that the loader ties to another, and which were that same tensor when they were saved."""
+    """Returns the names that the loader ties to another, and that were the same tensor when they were saved."""
     sources = {entry.tensor for name, entry in tensors.items() if name not in record.tied}
     return {name for name, entry in tensors.items() if name in record.tied and entry.tensor in sources}

@@ -1,4 +1,4 @@
-"""Models whose parts lie in folders of their own, as those of sentence-transformers and diffusers do."""
+"""Handles models whose parts lie in folders of their own, as those of sentence-transformers and diffusers do."""
 
 import posixpath
 from dataclasses import replace
@@ -12,13 +12,13 @@ _LISTS_OF_MODULES = ("modules.json", "model_index.json")
 
 
 def model_among(files: list[File]) -> list[File]:
-    """Like `naming.checkpoint_among`, but a model whose only weights are in one module's folder stays whole."""
+    """Returns the files of the step's checkpoint. A model whose only weights are in one module stays whole."""
     inner = naming.checkpoint_among(files)
     return files if _root_of(files) == "" and _root_of(inner) is None else inner
 
 
-def split_off_modules(files: list[File], only: list[str] | None) -> tuple[list[File], list[File]]:
-    """The other files; and the list of modules with the modules' files, by their paths below the model's folder.
+def split_off_modules(files: list[File], only: list[str]) -> tuple[list[File], list[File]]:
+    """Returns the other files, and those of the modules by their paths below the model's folder.
 
     Where `only` picks from the modules' folders, it is for their tensors, and nothing is split off.
     """
@@ -34,7 +34,7 @@ def split_off_modules(files: list[File], only: list[str] | None) -> tuple[list[F
         for path, file in below.items()
         if not folders.isdisjoint(parents(path)) and checkpoints.isdisjoint(parents(path))
     }
-    if only is not None:
+    if only:
         picks = Selection(only).matches
         if any(picks(file.path) for file in modules.values()) and not any(picks(file.path) for file in lists.values()):
             return files, []
@@ -44,7 +44,7 @@ def split_off_modules(files: list[File], only: list[str] | None) -> tuple[list[F
 
 
 def _root_of(files: list[File]) -> str | None:
-    """The topmost folder that has a list of modules. Its path is empty, or ends in a slash."""
+    """Returns the topmost folder that has a list of modules. Its path is empty, or ends in a slash."""
     lists = [file.path for file in files if posixpath.basename(file.path) in _LISTS_OF_MODULES]
     if not lists:
         return None

@@ -1,4 +1,4 @@
-"""Which tensors an export takes, what it calls them, and which files go beside them."""
+"""Decides which tensors an export takes, what it calls them, and which files go beside them."""
 
 import dataclasses
 import posixpath
@@ -24,7 +24,7 @@ def _names_file(selection: Selection, file: str) -> bool:
 
 
 def _matching(entries: list[NamedTensor], pattern: str) -> tuple[list[NamedTensor], bool]:
-    """The entries that a pattern picks, and whether it picked whole files by their names."""
+    """Returns the entries that a pattern picks, and whether it picked whole files by their names."""
     selection = Selection(pattern)
     files = {file for file in {entry.file for entry in entries} if _names_file(selection, file)}
     inside = [entry for entry in entries if selection.matches(entry.name)]
@@ -46,7 +46,7 @@ def path_parts(text: str) -> list[str]:
 
 
 def _below(entry: NamedTensor, pattern: str) -> str | None:
-    """The entry's name relative to a plain path above it."""
+    """Returns the entry's name relative to a plain path above it."""
     wanted = path_parts(pattern.strip().strip("./"))
     for text in (entry.name, entry.path):
         if path_parts(text)[: len(wanted)] == wanted and len(path_parts(text)) > len(wanted):
@@ -59,8 +59,8 @@ def _is_left_out(entry: NamedTensor, selection: Selection) -> bool:
     return bool(selection.excluded) and any(map(selection.leaves_out, paths))
 
 
-def choose(contents: Contents, only: list[str] | None, selection: Selection) -> dict[str, NamedTensor]:
-    """The tensors that `only` takes and `selection` does not leave out, under the names that they get.
+def choose(contents: Contents, patterns: list[str], selection: Selection) -> dict[str, NamedTensor]:
+    """Returns the tensors that the patterns take and `selection` does not leave out, by their new names.
 
     With one plain path, such as `model`, names are relative to it, as in that object's state dict. Otherwise they
     are whole paths, less a top-level key that all of them share.
@@ -68,16 +68,13 @@ def choose(contents: Contents, only: list[str] | None, selection: Selection) -> 
     entries = [entry for entry in catalog(contents) if not entry.tensor.is_column and not entry.is_attribute]
     if not entries:
         raise NotFoundError("the checkpoint has no tensors that casckpt can read; restore its files instead")
-    patterns = only or []
     matches = [_matching(entries, pattern) for pattern in patterns]
     if matches:
         picked = {entry for found, _ in matches for entry in found}
         entries = [entry for entry in entries if entry in picked]
     if not (entries := [entry for entry in entries if not _is_left_out(entry, selection)]):
         raise NotFoundError("the patterns that start with ! leave out every tensor")
-    _refuse_unread_shards(contents, entries)
-    if not matches or any(are_files for _, are_files in matches):
-        _refuse_unread_tensors(entries)
+    _refuse_unread_parts(contents, entries, takes_whole_files=not matches or any(whole for _, whole in matches))
 
     names = [entry.name or stem(entry.file) for entry in entries]
     below = [_below(entry, patterns[0]) for entry in entries] if len(matches) == 1 else [None]
@@ -93,49 +90,53 @@ def choose(contents: Contents, only: list[str] | None, selection: Selection) -> 
     return dict(zip(names, entries, strict=True))
 
 
-def _refuse_unread_shards(contents: Contents, entries: list[NamedTensor]) -> None:
+def _refuse_unread_parts(contents: Contents, entries: list[NamedTensor], takes_whole_files: bool) -> None:
+    """Raises if a shard of the chosen weights cannot be read, or a tensor in a file that is taken whole."""
     groups = {group(file) for file in {entry.file for entry in entries}}
     for file in contents.files:
         if not file.spans and is_shard(file.path) and group(file.path) in groups:
             raise UsageError(f"casckpt cannot read the tensors in {file.path!r}; restore the files instead")
-
-
-def _refuse_unread_tensors(entries: list[NamedTensor]) -> None:
     for entry in entries:
-        if unread := entry.tensor.meta.get("unread"):
+        if takes_whole_files and (unread := entry.tensor.meta.get("unread")):
             raise UsageError(
                 f"casckpt does not know the type of {unread!r:.200} in {entry.file!r}; restore the files instead, or "
                 "name the tensors that you want with --only"
             )
 
 
-def unread_files(contents: Contents) -> list[str]:
-    """The files that may hold weights in a format that casckpt does not read."""
+def refuse_unread_files(contents: Contents) -> None:
+    """Raises if an export of all tensors would miss some, as they may lie in a format that casckpt does not read."""
     folders = {posixpath.dirname(file.path) for file in contents.files if file.path.endswith((".ocdbt", ".zarray"))}
-    unread = (file for file in contents.files if file.rest and not file.spans and may_hold_tensors(file.path))
-    # A small pickle with no tensors, such as a scheduler's state, is no loss.
-    small = (".pt", ".pth", ".bin", ".pkl")
-    paths = [file.path for file in unread if file.size > _LARGEST_SETTINGS or not file.path.endswith(small)]
-    return [*(f"{folder}/" for folder in sorted(folders) if folder), *paths]
+    unread = [f"{folder}/" for folder in sorted(folders) if folder]
+    for file in contents.files:
+        # A small pickle with no tensors, such as a scheduler's state, is no loss.
+        is_settings = file.size <= _LARGEST_SETTINGS and file.path.endswith((".pt", ".pth", ".bin", ".pkl"))
+        if file.rest and not file.spans and may_hold_tensors(file.path) and not is_settings:
+            unread.append(file.path)
+    if unread and catalog(contents):
+        raise UsageError(
+            f"casckpt cannot read {', '.join(map(repr, unread[:12]))}, which may hold tensors; `restore` gives the "
+            "files. To export the rest, name it, as in --only model, or pass --only '*'"
+        )
 
 
 def is_mixed(entries: list[NamedTensor]) -> bool:
-    """Whether the tensors come from several files or top-level keys, as a model and its optimizer would."""
+    """Returns whether the tensors come from several files or top-level keys, as a model and its optimizer would."""
     return len({group(entry.file) or entry.top for entry in entries}) > 1
 
 
 def weights_name(entries: list[NamedTensor]) -> str:
+    """Returns the name of the weights' file, without its extension."""
     is_adapter = any(posixpath.basename(group(entry.file)) == "adapter_model" for entry in entries)
     return "adapter_model" if is_adapter else "model"
 
 
 def companions(contents: Contents, entries: list[NamedTensor]) -> list[File]:
-    """Config and tokenizer files under their base names. Of two with one name, the nearer to the weights."""
+    """Returns the config and tokenizer files under their base names. Of two alike, the nearer to the weights."""
     homes = {posixpath.dirname(entry.file) for entry in entries}
     found: dict[str, File] = {}
-    for file in sorted(
-        contents.files, key=lambda file: (posixpath.dirname(file.path) not in homes, file.path.count("/"))
-    ):
+    by_distance = sorted(contents.files, key=lambda f: (posixpath.dirname(f.path) not in homes, f.path.count("/")))
+    for file in by_distance:
         name = posixpath.basename(file.path)
         if posixpath.basename(posixpath.dirname(file.path)) == _CHAT_TEMPLATES:
             name = f"{_CHAT_TEMPLATES}/{name}"

@@ -1,4 +1,4 @@
-"""A folder that is kept at the newest export, and changes from one to the next in a single rename.
+"""Keeps a folder at the newest export, and changes it from one to the next in a single rename.
 
 Each export lies in a folder of its own below `.casckpt`, where the link `current` points at one of them. The served
 folder's own entries are links through `current`.
@@ -16,12 +16,14 @@ import filelock
 from casckpt._base import system
 from casckpt._base.errors import UsageError
 from casckpt._files.export.jobs import Export
-from casckpt._files.output import already_there, remove_leftovers, staged, writing
+from casckpt._files.output import already_there, remove_leftovers, writing
 
 _HIDDEN, _CURRENT = ".casckpt", "current"
 
 
 class ServedFolder:
+    """The folder that `export --follow` writes, and that a server reads."""
+
     def __init__(self, folder: str, overwrite: bool) -> None:
         self.path, self._overwrite = Path(folder), overwrite
         self.hidden = self.path / _HIDDEN
@@ -42,6 +44,7 @@ class ServedFolder:
             lock.release()
 
     def update(self, job: Export, step: int) -> None:
+        """Writes the export beside the current one, and then switches over to it."""
         names = {name.partition("/")[0] for name in job.result.files}
         version = self.hidden / f"step-{step}-{secrets.token_hex(4)}"
         job.refuse_rival(self._is_foreign, self.path)
@@ -50,9 +53,7 @@ class ServedFolder:
                 raise already_there(self.path / name)
         with writing(self.path):
             self._remove_old_versions()
-            with staged(version, job.result.files, overwrite=False) as staging:
-                for _ in job.write(staging):
-                    pass
+            job.write_to_folder(version, overwrite=False)
             for folder in {(version / name).parent for name in job.result.files}:
                 system.sync_folder(folder)
             # A new name leads nowhere until `current` moves, and one that is no longer used leads nowhere after.
@@ -78,7 +79,7 @@ class ServedFolder:
         system.sync_folder(path.parent)
 
     def _remove_old_versions(self) -> None:
-        """Only as the next update begins, so that a reader of the last but one has time to finish."""
+        """Removes all but the current export. That waits for the next update, so that a reader can finish."""
         remove_leftovers(str(self.hidden))
         current = (self.hidden / _CURRENT).resolve().name
         for version in self.hidden.glob("step-*"):

@@ -1,4 +1,4 @@
-"""Which part of a checkpoint goes into a `torch.save` file."""
+"""Chooses which part of a checkpoint goes into a `torch.save` file."""
 
 from dataclasses import replace
 
@@ -10,12 +10,12 @@ from casckpt._format.selection import Selection
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
 
-def chosen(contents: Contents, only: list[str] | None, excluded: list[str]) -> Tree:
-    """The tree to export: for one plain path the value there, and otherwise all that matches, in its place."""
+def chosen(contents: Contents, only: list[str], excluded: list[str]) -> Tree:
+    """Returns the tree to export: for one plain path the value there, and otherwise all that matches, in its place."""
     if excluded:
         contents = replace(contents, tree=Selection([f"!{pattern}" for pattern in excluded]).prune(contents.tree))
     top = bare(contents.tree)
-    if only is None:
+    if not only:
         # This is how `CasckptIO` wraps Lightning's checkpoint.
         return top["checkpoint"] if isinstance(top, dict) and top.keys() == {"checkpoint", "index"} else contents.tree
     tree = inner = Selection(only).subset(replace(contents, files=[])).tree
@@ -32,7 +32,7 @@ def is_state_dict(tree: Tree) -> bool:
 
 
 def dtype_of(tensor: Tensor, dtype: str | None) -> str:
-    """The type that a tensor is written in. Single numbers stay exact."""
+    """Returns the type that a tensor is written in. Single numbers stay exact."""
     is_cast = tensor.dtype in FLOATS and tensor.kind in ("torch", "jax") and tensor.shape
     return dtype if dtype and is_cast else tensor.dtype
 

@@ -1,4 +1,4 @@
-"""Where the uncompressed members of a zip archive lie, and their checksums."""
+"""Finds the uncompressed members of a zip archive, and corrects their checksums after rounding."""
 
 import struct
 import zipfile
@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from casckpt._files.formats.layout import ByteRange, CutShortError, Window, reader
+from casckpt._files.formats.layout import ByteRange, CutShortError, RangeFile, reader
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"
@@ -18,7 +18,7 @@ _READ_AT_A_TIME = 1 << 20
 
 
 def _local_header(file: IO[bytes], offset: int) -> tuple[bytes, int]:
-    """A member's name, and the offset of its data."""
+    """Returns a member's name, and the offset of its data."""
     file.seek(offset)
     header = file.read(_LOCAL_HEADER.size)
     if len(header) < _LOCAL_HEADER.size or not header.startswith(_SIGNATURE):
@@ -36,13 +36,13 @@ def _malformed_as_value_error() -> Iterator[None]:
 
 
 def _directory(file: IO[bytes]) -> tuple[list[zipfile.ZipInfo], int]:
-    """The members in the order of the central directory, and its offset."""
+    """Returns the members in the order of the central directory, and its offset."""
     with _malformed_as_value_error(), zipfile.ZipFile(file) as archive:
         return archive.infolist(), archive.start_dir
 
 
 def stored_members(file: IO[bytes], size: int, first_ends: bytes) -> dict[str, ByteRange]:
-    """The uncompressed members by name. Raises `ValueError` unless the first member's name ends with `first_ends`."""
+    """Returns the uncompressed members by name. Raises `ValueError` unless the first's ends with `first_ends`."""
     with _malformed_as_value_error():
         if file.read(len(_SIGNATURE)) == _SIGNATURE and not zipfile.is_zipfile(file):
             raise CutShortError
@@ -71,7 +71,7 @@ def mend_checksums(file: IO[bytes], size: int, changed: Collection[int]) -> None
     read_at = reader(file)
     _local_header(file, 0)
     while size:
-        members, entry = _directory(Window(read_at, size))
+        members, entry = _directory(RangeFile(read_at, size))
         start_of_archive, end_of_data = min((member.header_offset for member in members), default=0), 0
         for member in members:
             if not end_of_data <= member.header_offset < entry <= size - _DIRECTORY_ENTRY.size:
@@ -97,7 +97,7 @@ def _crc(file: IO[bytes], data: ByteRange) -> int:
 
 
 def _own_crc_offset(file: IO[bytes], member: zipfile.ZipInfo, end: int) -> int:
-    """Where a member's own checksum lies: in its header, or in a descriptor at its data's `end`."""
+    """Returns where a member's own checksum lies: in its header, or in a descriptor at its data's `end`."""
     if not member.flag_bits & _HAS_DESCRIPTOR:
         return member.header_offset + _CRC_IN_HEADER
     file.seek(end)

@@ -16,14 +16,14 @@ from casckpt._files.formats.layout import (
     ByteRange,
     CutShortError,
     Parsed,
-    Window,
+    RangeFile,
     as_moment,
     gaps,
     is_shape,
     reader,
     shifted,
 )
-from casckpt._files.formats.pickles import Node, outline
+from casckpt._files.formats.pickles import Call, outline
 from casckpt._format.contents import MAX_DEPTH, Path, Piece, Tensor, Tree
 from casckpt._format.moments import torch_moments
 
@@ -34,6 +34,8 @@ _LARGEST_INDEX = 10**18
 
 
 class _Item(NamedTuple):
+    """Where one archive lies in its file, which value it holds, and for a shard its corner in the tensor."""
+
     offset: int
     size: int
     name: str
@@ -41,8 +43,9 @@ class _Item(NamedTuple):
 
 
 class Metadata:
+    """Reads a `.metadata` file, and with it the files that it describes. Raises `ValueError` unless it is DCP's."""
+
     def __init__(self, data: bytes) -> None:
-        """Reads a `.metadata` file. Raises `ValueError` unless it is DCP's."""
         self.items: dict[str, list[_Item]] = defaultdict(list)
         """The values in each `.distcp` file."""
         self._shapes: dict[str, tuple[int, ...]] = {}
@@ -82,17 +85,18 @@ class Metadata:
         gaps(sorted(ByteRange(item.offset, item.size) for item in self.items[name]), size)  # So each byte is read once.
         for item in self.items[name]:
             label = f"{item.name}{list(item.start)}" if any(item.start) else item.name
-            part = torch.parse_zip(Window(shifted(reader(file), item.offset), item.size), item.size, label, item.offset)
+            part = torch.parse_zip(
+                RangeFile(shifted(reader(file), item.offset), item.size), item.size, label, item.offset
+            )
             values.append(part.tree)
             if item.name in self._moments and type(part.tree) is Tensor and len(part.spans) == 1:
                 part.spans = [as_moment(part.spans[0])]
             parsed.spans += part.spans
-            parsed.addresses |= part.addresses
             parsed.classes |= part.classes
         return parsed
 
     def join(self, values: dict[str, Any]) -> Tree:
-        """The state dict, from each file's values. Raises `ValueError` if they do not make it up."""
+        """Returns the state dict, from each file's values. Raises `ValueError` if they do not make it up."""
         flat: dict[str, Tree] = {}
         pieces: defaultdict[str, list[Piece]] = defaultdict(list)
         for file, items in self.items.items():
@@ -117,7 +121,7 @@ class Metadata:
 
 
 def _attributes(node: object) -> dict[str, Any]:
-    if type(node) is not Node:
+    if type(node) is not Call:
         return {}
     _require(node.attribute_count <= _MOST_ATTRIBUTES)
     return node.attributes()
@@ -141,6 +145,7 @@ def _require(condition: bool) -> None:
 
 
 def _nested(entries: list[tuple[Path, Tree]]) -> Tree:
+    """Builds the dicts and lists that hold the values at their paths."""
     if not entries or not entries[0][0]:
         return entries[0][1] if entries else {}
     below = defaultdict(list)

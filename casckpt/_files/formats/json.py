@@ -9,7 +9,7 @@ Fields = dict[str, Any]
 
 
 def parse_object(data: bytes | str, change: Callable[[Fields], Fields] | None = None) -> Fields:
-    """The object in `data`, with `change` applied to each object in it. Raises `ValueError` for anything else."""
+    """Returns the object in `data`, with `change` applied to each object in it. Raises `ValueError` otherwise."""
     try:
         value = json.loads(data, object_hook=change)
     except RecursionError as error:
@@ -20,7 +20,7 @@ def parse_object(data: bytes | str, change: Callable[[Fields], Fields] | None = 
 
 
 def ends_early(data: bytes) -> bool:
-    """Whether it is JSON as far as it goes, and ends too soon."""
+    """Returns whether the data is JSON as far as it goes, and ends too soon."""
     try:
         parse_object(data.decode(errors="replace"))
     except json.JSONDecodeError as error:

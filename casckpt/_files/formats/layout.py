@@ -1,4 +1,4 @@
-"""Where a file's tensors and its other bytes lie."""
+"""Describes where a file's tensors and its other bytes lie, and reads ranges of them."""
 
 import bisect
 import io
@@ -40,6 +40,7 @@ class StridedView(NamedTuple):
         return 0 in self.shape or all(size == 1 or stride == packed for size, stride, packed in steps)
 
     def fits(self, elements: int) -> bool:
+        """Returns whether the view is well formed, and lies within a buffer of so many elements."""
         if not (is_shape(self.shape) and _are_counts(self.strides) and _are_counts((self.start,))):
             return False
         if len(self.shape) != len(self.strides):
@@ -49,7 +50,7 @@ class StridedView(NamedTuple):
 
 
 def span_at(offset: int, name: str, dtype: str, shape: tuple[int, ...], **meta: Any) -> Span:
-    """A tensor that was found in C order at a byte offset. It has no pieces yet.
+    """Describes a tensor that was found in C order at a byte offset. It has no pieces yet.
 
     In its `meta`, `tied` lists further names for the same tensor. `views` says that it is only a buffer, and lists
     the tensors laid over it, each as the fields of a `StridedView`. `attributes` has those of its names that are
@@ -76,11 +77,9 @@ def extents_of(spans: Iterable[Span[Any]]) -> list[ByteRange]:
     return [ByteRange(span.offset, span.tensor.nbytes) for span in spans]
 
 
-class Address(NamedTuple):
-    """Where a tensor's first element lies, in bytes, and its strides, in elements."""
-
-    offset: int
-    strides: tuple[int, ...]
+def tensor_at(offset: int, dtype: str, view: StridedView, kind: str) -> Tensor:
+    """Returns a tensor for a file's tree. In place of pieces it has its first element's offset, and its strides."""
+    return Tensor(dtype, view.shape, kind, [], {"offset": offset, "strides": view.strides})
 
 
 @dataclass
@@ -89,21 +88,16 @@ class Parsed:
 
     spans: list[Span] = field(default_factory=list)
     tree: Tree = None
-    """What the file's own loader would give. The tensors in `addresses` have no pieces."""
-    addresses: dict[Tensor, Address] = field(default_factory=dict)
+    """What the file's own loader would give, with tensors from `tensor_at`."""
     classes: set[str] = field(default_factory=set)
     """The classes whose objects the tree has as plain values."""
 
     def add(self, span: Span, kind: str) -> Tensor:
-        """Notes a tensor, and gives its node for the tree. For a format where no two tensors share their bytes."""
-        stored = span.tensor
-        packed = (span.name, 0, stored.shape, contiguous_strides(stored.shape))
-        views: Any = stored.meta.get("views", [packed])
-        view = StridedView(*views[0])
-        tensor = Tensor(stored.dtype, view.shape, kind, [])
+        """Notes a tensor, and returns its node for the tree. For a format where no two tensors share their bytes."""
         self.spans.append(span)
-        self.addresses[tensor] = Address(span.offset, view.strides)
-        return tensor
+        shape = span.tensor.shape
+        views: Any = span.tensor.meta.get("views", [(span.name, 0, shape, contiguous_strides(shape))])
+        return tensor_at(span.offset, span.tensor.dtype, StridedView(*views[0]), kind)
 
 
 class Segments:
@@ -114,7 +108,7 @@ class Segments:
         self.size = self._starts[-1]
 
     def covering(self, offset: int, size: int) -> Iterator[tuple[int, int, int]]:
-        """For each segment that the range touches: its number, and the offset and size of the range within it."""
+        """Yields each segment that the range touches: its number, and the offset and size of the range within it."""
         end = min(offset + size, self.size)
         while offset < end:
             number = bisect.bisect_right(self._starts, offset) - 1
@@ -142,7 +136,7 @@ def shifted(read: Read, start: int) -> Read:
     return lambda offset, size: read(start + offset, size)
 
 
-class Window(io.BytesIO):
+class RangeFile(io.BytesIO):
     """A read-only file of `size` bytes, which `read_at(offset, size)` supplies."""
 
     def __init__(self, read_at: Read, size: int) -> None:
@@ -163,7 +157,7 @@ class Window(io.BytesIO):
 
 
 def is_shape(value: Any) -> bool:
-    """Whether a manifest can hold this shape. Even an empty tensor's other sizes must not be huge."""
+    """Returns whether a manifest can hold this shape. Even an empty tensor's other sizes must not be huge."""
     return _are_counts(value) and math.prod(filter(None, value)) < 1 << 59
 
 
@@ -180,7 +174,7 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def gaps(extents: Iterable[ByteRange], size: int) -> list[ByteRange]:
-    """The parts of `size` bytes that no extent covers. Raises `ValueError` if extents overlap, or are out of order."""
+    """Returns the parts of `size` bytes that no extent covers. Raises `ValueError` if extents are out of order."""
     found, position = [], 0
     for offset, length in (*extents, ByteRange(size, 0)):
         if offset < position:

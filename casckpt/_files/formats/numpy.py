@@ -18,7 +18,7 @@ _KINDS = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
 
 
 def dtype_name(kind: str, item_size: str) -> str:
-    """The type's name for one of numpy's codes, such as `f` and `4`. No such type need exist."""
+    """Returns the type's name for one of numpy's codes, such as `f` and `4`. No such type need exist."""
     return "bool" if kind == "b" else f"{_KINDS[kind]}{int(item_size) * 8}"
 
 

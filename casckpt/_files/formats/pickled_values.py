@@ -1,4 +1,4 @@
-"""The outline of a pickle as a tree of plain values. An object of any other class becomes its attributes."""
+"""Turns the outline of a pickle into a tree of plain values. An unknown object becomes its attributes."""
 
 import math
 import posixpath
@@ -10,7 +10,7 @@ from typing import Any
 
 from casckpt._files.formats.layout import LONGEST_NAME, is_shape
 from casckpt._files.formats.numpy import dtype_name
-from casckpt._files.formats.pickles import MAX_STEPS, Global, Node, Persistent
+from casckpt._files.formats.pickles import MAX_STEPS, Call, Global, Persistent
 from casckpt._format.contents import CODE, MAX_DEPTH, LiveBlob, Tensor, Tree, Typed, bare
 from casckpt._format.dtypes import ITEM_SIZES
 
@@ -24,19 +24,19 @@ _NUMPY_CODE = re.compile(r"([biufc])([0-9]{1,2})")
 _Pairs = Iterable[tuple[Any, Any]]
 
 
-def _pairs(node: Node) -> _Pairs:
+def _pairs(node: Call) -> _Pairs:
     match node.args:
-        case (Node(pairs=[_, *_] as given),):
+        case (Call(pairs=[_, *_] as given),):
             return [*given, *node.pairs]
-        case (Node(values=items),):  # Python 2 passes an OrderedDict its items as a list of lists.
-            rows = [item.values if type(item) is Node else item for item in items]
+        case (Call(values=items),):  # Python 2 passes an OrderedDict its items as a list of lists.
+            rows = [item.values if type(item) is Call else item for item in items]
             return [*((key, value) for key, value in rows), *node.pairs]
     return node.pairs
 
 
 def _is_tensor(value: object) -> bool:
     match value:
-        case Node(Global(name, module)):
+        case Call(Global(name, module)):
             return name.startswith("_rebuild_") and module.startswith("torch")
     return False
 
@@ -48,7 +48,7 @@ def _joined(name: str, key: object) -> str:
 
 
 def _length(key: object) -> int:
-    """Roughly how long a key is as text. Raises `ValueError` unless it is made of plain values."""
+    """Returns roughly how long a key is as text. Raises `ValueError` unless it is made of plain values."""
     if isinstance(key, str | bytes):
         return 1 + len(key)
     if isinstance(key, int):
@@ -66,17 +66,17 @@ class Interpreter:
     `tensor(name, call)` makes what a call to one of torch's `_rebuild_` functions stands for.
     """
 
-    def __init__(self, tensor: Callable[[str, Node], Tensor], file_size: int) -> None:
+    def __init__(self, tensor: Callable[[str, Call], Tensor], file_size: int) -> None:
         self.classes: set[str] = set()
         self._tensor = tensor
         self._steps_left = min(MAX_STEPS, file_size * _STEPS_PER_BYTE)
         self._above: set[int] = set()
         self._modules_above = 0
-        self._arrays: dict[Node, Tensor | None] = {}
+        self._arrays: dict[Call, Tensor | None] = {}
         self._encode = cache(str.encode)  # Up to protocol 2, bytes are pickled as text.
 
     def tree(self, root: object, name: str = "") -> Tree:
-        """The tree for an outline. Raises `ValueError` for a pickle that no library would write."""
+        """Returns the tree for an outline. Raises `ValueError` for a pickle that no library would write."""
         try:
             return self._value(root, name)
         except (TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -94,7 +94,7 @@ class Interpreter:
         if type(value) is Global:
             is_dtype = value.module == "torch" and value.name in ITEM_SIZES
             return Typed("torch.dtype", value.name) if is_dtype else Typed(CODE, None)
-        if type(value) not in (tuple, Node):
+        if type(value) not in (tuple, Call):
             return value
         if _is_tensor(value):
             self._spend(_STEPS_PER_TENSOR)
@@ -133,12 +133,12 @@ class Interpreter:
                 if counts[hash(key)] > _MAX_EQUAL_HASHES:
                     raise ValueError("too many keys have the same hash")
 
-    def _attributes(self, node: Node) -> dict[str, Any]:
+    def _attributes(self, node: Call) -> dict[str, Any]:
         self._spend(node.attribute_count)
         return node.attributes()
 
     def _texts(self, arguments: Iterable[object]) -> list[str]:
-        """The arguments of a path or a device, as text."""
+        """Returns the arguments of a path or a device, as text."""
         texts, length = [], 0
         for argument in arguments:
             if not isinstance(argument, str | bytes | int) or (length := length + _length(argument)) > _LONGEST_PATH:
@@ -147,68 +147,69 @@ class Interpreter:
         self._spend(len(texts) + length // _CHARACTERS_PER_STEP)
         return texts
 
-    def _call(self, node: Node, name: str) -> Tree:
+    def _call(self, node: Call, name: str) -> Tree:
         match node:
-            case Node(Global("list", "builtins"), ()):
+            case Call(Global("list", "builtins"), ()):
                 return self._items(node.values, name)
-            case Node(Global("dict", "builtins"), ()):
+            case Call(Global("dict", "builtins"), ()):
                 return self._dict(node.pairs, name)
-            case Node(Global("set" | "frozenset" as kind, "builtins"), args):
+            case Call(Global("set" | "frozenset" as kind, "builtins"), args):
                 members = self._items(args[0].values if args else node.values, name)
                 if not all(isinstance(member, str | int | float | bytes | None) for member in members):
                     return members
                 self._check_keys(members)
                 return set(members) if kind == "set" else frozenset(members)
-            case Node(Global("OrderedDict", "collections")):
+            case Call(Global("OrderedDict", "collections")):
                 versions = bare(self._value(self._attributes(node).get("_metadata"), name))
                 if isinstance(versions, dict):
                     versions = {module: bare(version) for module, version in versions.items()}
                 return Typed("OrderedDict", self._dict(_pairs(node), name), versions)
-            case Node(Global("Counter", "collections")):
+            case Call(Global("Counter", "collections")):
                 return Typed("Counter", self._dict(_pairs(node), name))
-            case Node(Global("defaultdict", "collections"), args):
+            case Call(Global("defaultdict", "collections"), args):
                 factory = args[0].name if args and type(args[0]) is Global else None
                 return Typed("defaultdict", self._dict(node.pairs, name), factory)
-            case Node(Global("deque", "collections"), args):
+            case Call(Global("deque", "collections"), args):
                 longest = args[1] if len(args) > 1 and type(args[1]) is int else None
                 return Typed("deque", self._items(node.values, name), longest)
-            case Node(Global("encode", "_codecs"), (str(text), "latin1")):
+            case Call(Global("encode", "_codecs"), (str(text), "latin1")):
                 return self._encode(text, "latin-1")
-            case Node(Global("bytes", "builtins"), ()):
+            case Call(Global("bytes", "builtins"), ()):
                 return b""
-            case Node(Global("complex", "builtins"), (float(real), float(imaginary))):
+            case Call(Global("complex", "builtins"), (float(real), float(imaginary))):
                 return complex(real, imaginary)
-            case Node(Global("Size", "torch"), (tuple(sizes),)):
+            case Call(Global("Size", "torch"), (tuple(sizes),)):
                 return Typed("torch.Size", tuple(self._items(sizes, name)))
-            case Node(Global("device", "torch"), (str(), *_) as parts):
+            case Call(Global("device", "torch"), (str(), *_) as parts):
                 return Typed("torch.device", ":".join(self._texts(parts)))
         if node not in self._arrays:  # An array under several names is a tie.
             self._arrays[node] = self._numpy(node, name)
         return self._arrays[node] or self._object(node, name)
 
-    def _numpy(self, node: Node, name: str) -> Tensor | None:
+    def _numpy(self, node: Call, name: str) -> Tensor | None:
+        """Returns the array or scalar that the call would make, if it is one of plain numbers."""
         kind, shape = "numpy", ()
         match node:
-            case Node(Global("scalar"), (dtype, data)):
+            case Call(Global("scalar"), (dtype, data)):
                 kind = "numpy.scalar"
-            case Node(Global("_reconstruct"), state=(_, shape, dtype, False, data)):
+            case Call(Global("_reconstruct"), state=(_, shape, dtype, False, data)):
                 pass
-            case Node(Global("_frombuffer"), (data, dtype, shape, "C")):
+            case Call(Global("_frombuffer"), (data, dtype, shape, "C")):
                 pass
             case _:
                 return None
         match dtype, self._value(data, name):
-            case Node(Global("dtype"), (str(code), *_), state=(_, "<" | "|", *_)), bytes() | str() as given:
+            case Call(Global("dtype"), (str(code), *_), state=(_, "<" | "|", *_)), bytes() | str() as given:
                 raw = self._encode(given) if isinstance(given, str) else given
                 known = _NUMPY_CODE.fullmatch(code)
                 dtype = dtype_name(known[1], known[2]) if known else None
                 if dtype in ITEM_SIZES and is_shape(shape) and len(raw) == math.prod(shape) * ITEM_SIZES[dtype]:
-                    return Tensor.whole(
-                        kind, shape, LiveBlob(name, dtype, len(raw), lambda at, size: raw[at : at + size])
-                    )
+                    blob = LiveBlob(name, dtype, len(raw), lambda at, size: raw[at : at + size])
+                    return Tensor.whole(kind, shape, blob)
         return None
 
-    def _object(self, node: Node, name: str) -> Tree:
+    def _object(self, node: Call, name: str) -> Tree:
+        """Returns the plain values in an object of an unknown class."""
         function = node.function
         if type(function) is Persistent:  # The legacy format keeps a module's source beside its class.
             function = function.id[1]
@@ -218,7 +219,7 @@ class Interpreter:
             return self._value(fields[held.pop()], name)  # The rest is the library's own bookkeeping.
         if not self._modules_above:
             self.classes.add(called)
-        if all(type(fields.get(field)) is Node for field in _MODULE_FIELDS):
+        if all(type(fields.get(field)) is Call for field in _MODULE_FIELDS):
             return self._module(fields, name)
         if node.pairs or fields:
             return self._dict(node.pairs or fields.items(), name)
@@ -231,7 +232,7 @@ class Interpreter:
         return self._value(node.args[0] if len(node.args) == 1 else node.args, name)
 
     def _module(self, fields: dict[str, Any], name: str) -> Tree:
-        """A pickled module's state dict. Its other attributes are walked too, since each tensor needs a name."""
+        """Returns a pickled module's state dict. Its other attributes are walked too, as each tensor needs a name."""
         self._modules_above += 1
         parameters, buffers, children = (self._dict(_pairs(fields.pop(field)), name) for field in _MODULE_FIELDS)
         transient = self._dict(fields.items(), name).get("_non_persistent_buffers_set")

@@ -20,18 +20,22 @@ _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
 @dataclass(frozen=True, slots=True)
 class Global:
+    """A function or class that the pickle names."""
+
     name: str
     module: str
 
 
 @dataclass(eq=False, slots=True)
 class Persistent:
+    """A value that lies outside the pickle, such as one of torch's storages."""
+
     id: Any
 
 
 @dataclass(eq=False, slots=True)
-class Node:
-    """The result of a call. A list, dict or set counts as a call of its type."""
+class Call:
+    """An object that the pickle would make, with the items and the state that it would get. So is a list or dict."""
 
     function: Any = None
     args: Any = ()
@@ -41,20 +45,22 @@ class Node:
 
     @property
     def attribute_count(self) -> int:
-        """What `attributes` would cost."""
+        """The number of entries that `attributes` would walk."""
         return sum(len(part.pairs) for part in self._dicts())
 
     def attributes(self) -> dict[str, Any]:
-        """The pickled object's attributes, as far as they are named by text."""
+        """Returns the pickled object's attributes, as far as they are named by text."""
         return {key: value for part in self._dicts() for key, value in part.pairs if type(key) is str}
 
-    def _dicts(self) -> list["Node"]:
+    def _dicts(self) -> list["Call"]:
         # An object with slots has two.
         parts = self.state if type(self.state) is tuple and len(self.state) <= 2 else (self.state,)
-        return [part for part in parts if type(part) is Node]
+        return [part for part in parts if type(part) is Call]
 
 
 class _Machine:
+    """Follows the opcodes on a stack, as `pickle` would."""
+
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self.outer: list[list[Any]] = []
@@ -63,14 +69,14 @@ class _Machine:
         self.texts: dict[str, str] = {}
 
     def take(self, count: int | None = None) -> list[Any]:
-        """The top `count` values, or all since the last mark."""
+        """Pops the top `count` values, or all since the last mark."""
         if count is None:
             taken, self.stack = self.stack, self.outer.pop()
             return taken
         return [self.stack.pop() for _ in range(count)][::-1]
 
-    def top(self) -> Node:
-        if type(self.stack[-1]) is not Node:
+    def top(self) -> Call:
+        if type(self.stack[-1]) is not Call:
             raise ValueError("not a container")
         return self.stack[-1]
 
@@ -100,6 +106,7 @@ class _Machine:
             self.stack.append(value)
 
     def make(self, op: str, arg: Any) -> Any:
+        """Returns the value that an opcode pushes."""
         if op in ("GET", "BINGET", "LONG_BINGET"):
             return self.memo[arg]
         if op in _CONSTANTS:
@@ -107,16 +114,16 @@ class _Machine:
         if op == "TUPLE" or op in _TUPLES:
             return tuple(self.take(_TUPLES.get(op)))
         if op in ("EMPTY_LIST", "EMPTY_DICT", "EMPTY_SET"):
-            return Node(Global(op.removeprefix("EMPTY_").lower(), "builtins"))
+            return Call(Global(op.removeprefix("EMPTY_").lower(), "builtins"))
         if op == "FROZENSET":
-            return Node(Global("frozenset", "builtins"), values=self.take())
+            return Call(Global("frozenset", "builtins"), values=self.take())
         if op in ("GLOBAL", "STACK_GLOBAL"):
             module, name = arg.rpartition(" ")[::2] if op == "GLOBAL" else self.take(2)
             if type(module) is not str or type(name) is not str or len(module) + len(name) > LONGEST_NAME:
                 raise ValueError("not a name")
             return Global(name, "builtins" if module == "__builtin__" else module)
         if op in ("REDUCE", "NEWOBJ", "NEWOBJ_EX"):
-            return Node(*self.take(3 if op == "NEWOBJ_EX" else 2)[:2])
+            return Call(*self.take(3 if op == "NEWOBJ_EX" else 2)[:2])
         if op == "BINPERSID":
             self.persistent.append(Persistent(self.stack.pop()))
             return self.persistent[-1]
@@ -137,7 +144,7 @@ def _python2_string(data: bytes) -> str | bytes:
 
 
 def outline(stream: IO[bytes]) -> tuple[Any, list[Persistent]]:
-    """The next pickle's value, and the persistent ids in it. Raises `ValueError` if it is malformed."""
+    """Returns the next pickle's value, and the persistent ids in it. Raises `ValueError` if it is malformed."""
     machine = _Machine()
     try:
         for count, (op, arg, _) in enumerate(pickletools.genops(stream)):

@@ -1,4 +1,4 @@
-"""The safetensors header, read and written.
+"""Reads and writes the header of a safetensors file.
 
 The safetensors library would not serve: it does not tell where a tensor lies, and writes only from tensors that are
 all in memory. The tests check both directions against it.
@@ -67,7 +67,7 @@ def parse(file: IO[bytes], size: int) -> Parsed:
 
 
 def header(tensors: Iterable[tuple[str, str, tuple[int, ...]]]) -> bytes:
-    """The start of a file whose tensors follow in this order. Each is given as its name, dtype and shape."""
+    """Returns the start of a file whose tensors follow in this order. Each is given as its name, dtype and shape."""
     # Transformers refuses a file without this format, whichever framework made the values.
     entries: dict[str, object] = {METADATA: {"format": "pt"}}
     position = 0

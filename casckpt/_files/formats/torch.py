@@ -10,16 +10,16 @@ from typing import IO, Any
 from casckpt._files.formats.archives import stored_members
 from casckpt._files.formats.layout import (
     MAX_HEADER,
-    Address,
     CutShortError,
     Parsed,
     StridedView,
     names_of,
     span_at,
+    tensor_at,
     with_meta,
 )
 from casckpt._files.formats.pickled_values import Interpreter
-from casckpt._files.formats.pickles import Global, Node, Persistent, outline
+from casckpt._files.formats.pickles import Call, Global, Persistent, outline
 from casckpt._format.contents import Span, Tensor, tensors_in
 from casckpt._format.dtypes import ITEM_SIZES
 
@@ -48,35 +48,27 @@ def _box(view: StridedView) -> tuple[int, int, tuple[int, ...]]:
 
 @dataclass(slots=True)
 class _SavedStorage:
+    """One of the file's flat buffers, with the tensors that are laid over it."""
+
     key: str
     dtype: str
     size: int
+    offset: int = 0
     views: dict[Tensor, StridedView] = field(default_factory=dict)
 
-    def spans(self, offset: int) -> list[Span]:
-        """One span per tensor if the tensors cover the storage exactly. Otherwise one buffer, with views over it."""
-        item_size = ITEM_SIZES[self.dtype]
-        ordered = []
-        for (start, _, shape), same in itertools.groupby(sorted(self.views.values(), key=_box), _box):
-            name, *tied = (view.name for view in same)
-            ordered.append(span_at(offset + start * item_size, name, self.dtype, shape, tied=tied))
-        starts = [*(tile.offset for tile in ordered), offset + self.size]
-        ends = [offset, *(tile.offset + tile.tensor.nbytes for tile in ordered)]
-        if starts == ends and all(view.is_contiguous for view in self.views.values()):
-            return ordered
-        views = list(self.views.values())
-        return [span_at(offset, views[0].name, self.dtype, (self.size // item_size,), views=[*map(tuple, views)])]
-
-    def place(self, offset: int, parsed: Parsed, in_tree: set[Tensor]) -> None:
-        if not self.views:
+    def spans(self) -> list[Span]:
+        """Returns one span for each tensor if they cover the storage exactly, and otherwise one with views over it."""
+        if not (views := list(self.views.values())):
             raise ValueError("a storage belongs to nothing that is understood")
-        # A pickled module's plain attributes are no part of its state dict.
-        attributes = {view.name for tensor, view in self.views.items() if tensor not in in_tree}
-        for span in self.spans(offset):
-            hidden = [name for name in names_of(span) if name in attributes]
-            parsed.spans.append(with_meta(span, attributes=hidden) if hidden else span)
-        for tensor, view in self.views.items():
-            parsed.addresses[tensor] = Address(offset + view.start * ITEM_SIZES[self.dtype], view.strides)
+        item_size, tiles = ITEM_SIZES[self.dtype], []
+        for (start, _, shape), same in itertools.groupby(sorted(views, key=_box), _box):
+            name, *tied = (view.name for view in same)
+            tiles.append(span_at(self.offset + start * item_size, name, self.dtype, shape, tied=tied))
+        starts = [*(tile.offset for tile in tiles), self.offset + self.size]
+        ends = [self.offset, *(tile.offset + tile.tensor.nbytes for tile in tiles)]
+        if starts == ends and all(view.is_contiguous for view in views):
+            return tiles
+        return [span_at(self.offset, views[0].name, self.dtype, (self.size // item_size,), views=[*map(tuple, views)])]
 
 
 def _storage(saved: Any) -> _SavedStorage:
@@ -88,19 +80,20 @@ def _storage(saved: Any) -> _SavedStorage:
     raise ValueError("not a storage of a known type")
 
 
-def _tensor(storages: dict[str, _SavedStorage], name: str, call: Node) -> Tensor:
+def _tensor(storages: dict[str, _SavedStorage], name: str, call: Call) -> Tensor:
+    """Returns the tensor that one of torch's `_rebuild_` functions would make, and notes it in its storage."""
     match call:
-        case Node(Global("_rebuild_parameter" | "_rebuild_parameter_with_state"), (Node() as inner, *_)):
+        case Call(Global("_rebuild_parameter" | "_rebuild_parameter_with_state"), (Call() as inner, *_)):
             call = inner
-        case Node(Global("_rebuild_from_type_v2"), (function, _, args, _)):
-            call = Node(function, args)
+        case Call(Global("_rebuild_from_type_v2"), (function, _, args, _)):
+            call = Call(function, args)
     # A further argument would mark the tensor as conjugated or negated: its bytes are then not its values.
     match call:
-        case Node(Global("_rebuild_tensor"), (saved, start, shape, strides)) | Node(
+        case Call(Global("_rebuild_tensor"), (saved, start, shape, strides)) | Call(
             Global("_rebuild_tensor_v2"), (saved, start, shape, strides, _, _)
         ):
             dtype = _storage(saved).dtype
-        case Node(Global("_rebuild_tensor_v3"), (saved, start, shape, strides, _, _, Global(dtype))):
+        case Call(Global("_rebuild_tensor_v3"), (saved, start, shape, strides, _, _, Global(dtype))):
             pass
         case _:
             raise ValueError("a tensor of another kind, such as a sparse or quantized one")
@@ -114,8 +107,10 @@ def _tensor(storages: dict[str, _SavedStorage], name: str, call: Node) -> Tensor
     elements, left_over = divmod(storage.size, ITEM_SIZES[dtype])
     if left_over or not view.fits(elements):
         raise ValueError("a tensor does not fit its storage")
-    tensor, storage.dtype = Tensor(dtype, shape, "torch", []), dtype
-    storage.views[tensor] = view if math.prod(shape) else view._replace(start=0)
+    view = view if math.prod(shape) else view._replace(start=0)
+    tensor = tensor_at(storage.offset + view.start * ITEM_SIZES[dtype], dtype, view, "torch")
+    storage.dtype = dtype
+    storage.views[tensor] = view
     return tensor
 
 
@@ -125,14 +120,16 @@ def _storages(saved: list[Persistent]) -> dict[str, _SavedStorage]:
     return {storage.key: storage for storage in map(_storage, saved)}
 
 
-def _interpret(
-    root: object, storages: dict[str, _SavedStorage], offsets: dict[str, int], size: int, name: str
-) -> Parsed:
+def _interpret(root: object, storages: dict[str, _SavedStorage], size: int, name: str) -> Parsed:
     interpreter = Interpreter(partial(_tensor, storages), size)
     parsed = Parsed(tree=interpreter.tree(root, name), classes=interpreter.classes)
     in_tree = set(tensors_in(parsed.tree))
-    for key, storage in storages.items():
-        storage.place(offsets[key], parsed, in_tree)
+    for storage in storages.values():
+        # A pickled module's plain attributes are no part of its state dict.
+        attributes = {view.name for tensor, view in storage.views.items() if tensor not in in_tree}
+        for span in storage.spans():
+            hidden = [name for name in names_of(span) if name in attributes]
+            parsed.spans.append(with_meta(span, attributes=hidden) if hidden else span)
     return parsed
 
 
@@ -150,15 +147,15 @@ def parse_zip(file: IO[bytes], size: int, name: str = "", start: int = 0) -> Par
     if "byteorder" in members and read("byteorder") != b"little":
         raise ValueError("big-endian")
     root, saved = outline(io.BytesIO(read("data.pkl")))
-    storages, offsets = _storages(saved), {}
+    storages = _storages(saved)
     for key, storage in storages.items():
         # When an exception interrupts `torch.save`, it closes the archive with what it has written so far.
         if not (member := members.get(f"data/{key}")):
             raise CutShortError
         if member.size != storage.size:
             raise ValueError("a storage has another size")
-        offsets[key] = start + member.offset
-    return _interpret(root, storages, offsets, size, name)
+        storage.offset = start + member.offset
+    return _interpret(root, storages, size, name)
 
 
 def parse_legacy(file: IO[bytes], size: int) -> Parsed:
@@ -171,13 +168,14 @@ def parse_legacy(file: IO[bytes], size: int) -> Parsed:
         *_, (root, saved), (keys, _) = (outline(head) for _ in range(5))
     except ValueError as error:
         raise CutShortError if head.tell() == size else error from None
-    storages, offsets, offset = _storages(saved), {}, head.tell()
-    listed = keys.values if type(keys) is Node else []
+    storages = _storages(saved)
+    listed = keys.values if type(keys) is Call else []
     if not all(type(key) is str for key in listed) or len(listed) != len(storages) or set(listed) != set(storages):
         raise ValueError("other storages are listed than are used")
-    for key in listed:
-        offsets[key] = offset + _LEGACY_COUNT_SIZE
-        offset = offsets[key] + storages[key].size
+    offset = head.tell()
+    for storage in (storages[key] for key in listed):
+        storage.offset = offset + _LEGACY_COUNT_SIZE
+        offset = storage.offset + storage.size
     if offset != size:
         raise CutShortError if offset > size else ValueError("the storages do not fill the file")
-    return _interpret(root, storages, offsets, size, "")
+    return _interpret(root, storages, size, "")

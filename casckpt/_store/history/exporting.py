@@ -1,4 +1,4 @@
-"""Chooses the steps of an export, and reads them: once, or as they come."""
+"""Resolves the steps that an export names, and exports them: once, or as each new one comes."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 from casckpt._backends import retry
 from casckpt._backends.urls import open_backend
 from casckpt._base.errors import AccessError, CasckptError, UnreachableError, UsageError, warn
-from casckpt._files.export import Exported, ExportOptions, ExportSource, adapters, export
+from casckpt._files.export import Exported, ExportOptions, ExportSource, adapters, torch_file
 from casckpt._files.export.carried import Carried
 from casckpt._files.export.jobs import Export, plan_export
 from casckpt._files.export.model import Model, choose_model
@@ -42,14 +42,16 @@ class Exporter:
     """Exports from one store. The arguments are those of `Store.export`."""
 
     def __init__(
-        self, repo: Repository, cache: ChunkCache | None, run: str | None, choice: ExportOptions, overwrite: bool
+        self, repo: Repository, cache: ChunkCache | None, run: str | None, options: ExportOptions, overwrite: bool
     ) -> None:
-        self._repo, self._cache, self._run, self._choice, self._overwrite = repo, cache, run, choice, overwrite
+        self._repo, self._cache, self._run, self._options, self._overwrite = repo, cache, run, options, overwrite
         self._listed: dict[str, History] = {}
         """Each run is listed once, so that `latest` and `latest~1` agree while training goes on."""
 
     def export(self, ref: Ref, out: Location, average: Ref | Iterable[Ref] | None, weights: object) -> Exported:
-        target, others = open_backend(out), () if average is None else average
+        """Exports a step, or its mean with the steps in `average`."""
+        target = open_backend(out)
+        others = () if average is None else average
         steps = [self._resolve(ref)]
         for given in others if isinstance(others, Iterable) and not isinstance(others, str) else [others]:
             steps += self._range(given) or [self._resolve(given)]
@@ -61,8 +63,18 @@ class Exporter:
                     f"cannot average: {_label(step)} is suspect: {problem}; leave it out. {LAST_GOOD_STEP}"
                 )
             # Only the first goes through the cache, in which they would displace each other.
-            sources.append(_opened(step, None if sources else self._cache)._replace(weight=weight))
-        return export(sources, out=target, choice=self._choice, save=save_with_torch, overwrite=self._overwrite)
+            _, contents, reader = open_step(step, None if sources else self._cache)
+            contents = _for_export(contents, reader, self._options, is_averaged=len(steps) > 1)
+            sources.append(ExportSource(_label(step), contents, reader, weight))
+        folder, file_name = target.folder or "", ""
+        if self._options.format == "torch" and folder.endswith(torch_file.SUFFIXES) and not os.path.isdir(folder):
+            folder, file_name = os.path.split(folder)
+        job = plan_export(sources, self._options, save_with_torch, file_name)
+        if folder:
+            job.write_to_folder(folder, self._overwrite)
+        else:
+            job.upload(target, self._overwrite)
+        return job.result
 
     def _history(self, ref: Ref) -> tuple[History, str]:
         name, within = resolver.split_ref(ref, resolver.run_name(self._run))
@@ -71,17 +83,17 @@ class Exporter:
         return self._listed[name], within
 
     def _resolve(self, ref: Ref) -> Checkpoint:
-        return resolver.resolve_for_loading(*self._history(ref), self._choice.selection)
+        return resolver.resolve_for_loading(*self._history(ref), self._options.selection)
 
     def _range(self, ref: Ref) -> list[Checkpoint]:
-        """The stored steps from A to B, in that order, if `ref` is `A..B` and no tag. Otherwise nothing."""
+        """Returns the stored steps from A to B, in that order, if `ref` is `A..B` and no tag. Otherwise nothing."""
         if not (match := _RANGE.fullmatch(str(ref))):
             return []
         ends = [f"{match[1] or ''}{end}" for end in (match[2], match[3])]
         history, _ = self._history(ends[0])
         if str(ref).rpartition(":")[2].strip() in history.tags:
             return []
-        line = history.holding(self._choice.selection).line
+        line = history.holding(self._options.selection).line
         places = {step.id: place for place, step in enumerate(line)}
         first, last = (places.get(self._resolve(end).id) for end in ends)
         if first is None or last is None:
@@ -96,21 +108,23 @@ class Exporter:
             raise UsageError(f"an export follows the newest healthy step; write latest in place of {within!r}")
         if not (path := open_backend(out).folder):
             raise UsageError("an export follows into a folder on this machine; for a URL, give the trainer a Publish")
-        folder, served = ServedFolder(path, self._overwrite), None
+        folder = ServedFolder(path, self._overwrite)
+        served = None
         cache = self._cache or ChunkCache(folder.hidden / "cache")
         # One file, however large: of several shards, a reader could open old and new ones.
-        self._choice.shard_size = math.inf
+        self._options.shard_size = math.inf
 
         def update(step: Checkpoint) -> Checkpoint:
             if step.id != served:
-                folder.update(plan_export([_opened(step, cache)], self._choice, save_with_torch), step.step)
+                _, contents, reader = open_step(step, cache)
+                folder.update(plan_step(contents, reader, self._options), step.step)
             return step
 
         run = name if self._run or ":" in str(ref) else None
         with folder.locked():
             for info in Follower(self._repo, run, math.inf, claims=False).steps():
                 step = _through_outages(
-                    partial(read_ref, self._repo, "healthy", info.run, self._choice.selection, update)
+                    partial(read_ref, self._repo, "healthy", info.run, self._options.selection, update)
                 )
                 if step.id != served:
                     served = step.id
@@ -147,6 +161,7 @@ def _parse_command(follow: object) -> list[str]:
 
 
 def _through_outages(attempt: Callable[[], T]) -> T:
+    """Repeats the attempt for as long as the store cannot be reached."""
     has_warned = False
     while True:
         try:
@@ -189,12 +204,13 @@ def read_model(
 
     def read(step: Checkpoint) -> T:
         _, contents, reader = open_step(step, cache)
-        source = _source(_label(step), contents, reader)
-        carried = Carried(source.contents)
+        carried = Carried(contents)
         usual = [record.path for record in carried.models] if len(carried.models) == 1 else ["model"]
         wanted = only.patterns if only else filter(None, usual)
         paths = [*wanted, *(f"!{path}" for path in carried.preprocessors)] or None
-        model = choose_model(source, ExportOptions(paths, None, "safetensors"))
+        options = ExportOptions(paths, None, "safetensors")
+        source = ExportSource(_label(step), _for_export(contents, reader, options), reader)
+        model = choose_model(source, options)
         if merges and adapters.WEIGHTS in model.further:
             model = choose_model(source, ExportOptions(paths, None, "safetensors", merge_lora=True))
         if model.stem == "adapter_model":
@@ -207,18 +223,16 @@ def read_model(
     return read_ref(repo, ref, run, only or Selection("model"), read)
 
 
-def plan_step(contents: Contents, reader: ChunkReader, choice: ExportOptions) -> Export:
+def plan_step(contents: Contents, reader: ChunkReader, options: ExportOptions) -> Export:
     """Plans the export of one step, for a caller that writes the files itself."""
-    return plan_export([_source("the step", contents, reader)], choice, save_with_torch)
+    source = ExportSource("the step", _for_export(contents, reader, options), reader)
+    return plan_export([source], options, save_with_torch)
 
 
-def _opened(step: Checkpoint, cache: ChunkCache | None) -> ExportSource:
-    _, contents, reader = open_step(step, cache)
-    return _source(_label(step), contents, reader)
-
-
-def _source(label: str, contents: Contents, reader: ChunkReader) -> ExportSource:
-    return ExportSource(label, contents, reader, partial(with_arrays_unpacked, contents, reader))
+def _for_export(contents: Contents, reader: ChunkReader, options: ExportOptions, is_averaged: bool = False) -> Contents:
+    """Unpacks the step's large containers, unless they go into a torch file as they are."""
+    is_copied = options.format == "torch" and not is_averaged
+    return contents if is_copied else with_arrays_unpacked(contents, reader, options.included)
 
 
 def _label(checkpoint: Checkpoint) -> str:

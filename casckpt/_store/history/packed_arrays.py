@@ -11,18 +11,19 @@ import numpy as np
 from casckpt._base.errors import DamagedError
 from casckpt._files.catalog import NamedTensor
 from casckpt._files.export.names import path_parts
+from casckpt._files.formats.layout import shifted
 from casckpt._files.values import Array, values
 from casckpt._format.contents import (
     PACKED,
-    Buffer,
     Contents,
     Fetcher,
     LiveBlob,
     Path,
-    Ranks,
+    Read,
     Tensor,
     Tree,
     Typed,
+    map_nodes,
     path_text,
     tensors_in,
 )
@@ -30,68 +31,51 @@ from casckpt._state.restore.unpacking import Unpacker
 from casckpt._state.tensor_reader import TensorReader
 
 
-def with_arrays_unpacked(contents: Contents, fetcher: Fetcher, only: list[str] | None) -> Contents:
-    """The new tensors' blobs have a `read`. A container that `only` cannot reach into stays as it is."""
-    unpacker = Unpacker(cast(TensorReader, _Rows(fetcher)), lambda kind, meta: partial(_record, kind, meta))
+def with_arrays_unpacked(contents: Contents, fetcher: Fetcher, only: list[str]) -> Contents:
+    """Unpacks each container of arrays that the patterns, if any, may reach into. The arrays are read on demand."""
+    unpacker = Unpacker(cast(TensorReader, _RowReader(fetcher)), lambda kind, meta: partial(_record, kind, meta))
 
-    def visit(tree: Tree, path: Path) -> Tree:
-        if isinstance(tree, Typed) and tree.kind == PACKED:
-            if not _may_reach(only, path) or all(column.kind == "scalars" for column in tensors_in(tree)):
-                return tree
-            try:
-                return cast(Tree, unpacker.plan(tree)())
-            except (ValueError, TypeError, LookupError) as error:
-                raise DamagedError(f"the container at {path_text(path)!r} is malformed: {error}") from error
-        if isinstance(tree, dict):
-            return {key: visit(child, (*path, key)) for key, child in tree.items()}
-        if isinstance(tree, list | tuple):
-            return type(tree)(visit(child, (*path, key)) for key, child in enumerate(tree))
-        if isinstance(tree, Typed):
-            return Typed(tree.kind, visit(tree.value, path), tree.meta)
-        if isinstance(tree, Ranks):
-            return Ranks([visit(value, path) for value in tree.values])
-        return tree
+    def unpack(path: Path, node: Tree) -> Tree:
+        is_wanted = isinstance(node, Typed) and node.kind == PACKED and _may_reach(only, path)
+        if not is_wanted or all(column.kind == "scalars" for column in tensors_in(node)):
+            return node
+        try:
+            return cast(Tree, unpacker.plan(cast(Typed, node))())
+        except (ValueError, TypeError, LookupError) as error:
+            raise DamagedError(f"the container at {path_text(path)!r} is malformed: {error}") from error
 
-    return replace(contents, tree=visit(contents.tree, ()))
+    return replace(contents, tree=map_nodes(contents.tree, unpack))
 
 
-def _may_reach(only: list[str] | None, path: Path) -> bool:
-    if only is None or not path:
-        return True
-    for pattern in only:
-        plain_start = re.split(r"[*?[]", pattern.strip().strip("./"))[0]
-        wanted, here = (".".join(path_parts(text)) for text in (plain_start, path_text(path)))
-        if here.startswith(wanted) or wanted.startswith(f"{here}."):
-            return True
-    return False
+def _may_reach(only: list[str], path: Path) -> bool:
+    """Compares the path with each pattern up to its first wildcard."""
+    here = ".".join(path_parts(path_text(path)))
+    starts = (".".join(path_parts(re.split(r"[*?[]", pattern.strip("./"))[0])) for pattern in only)
+    return not only or not path or any(here.startswith(start) or start.startswith(f"{here}.") for start in starts)
 
 
 def _record(kind: str, meta: Tree, fields: dict[str, Any]) -> Typed:
     return Typed(kind, fields, {"class": meta.get("class")} if isinstance(meta, dict) else None)
 
 
-class _Rows:
+class _RowReader:
     """Stands in for a `TensorReader`, and gives a stack of arrays as one tensor for each."""
 
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
 
     def want(self, column: Tensor) -> Callable[[], Array | list[Tensor]]:
-        whole = cache(partial(self._read, column))
-        return whole if column.kind == "scalars" else partial(_rows, column, whole)
+        @cache
+        def whole() -> Array:
+            arrays = next(values([NamedTensor("", column)], self._fetcher))
+            return np.frombuffer(b"".join(array.view(np.uint8).data for array in arrays), np.uint8)
 
-    def _read(self, column: Tensor) -> Array:
-        arrays = next(values([NamedTensor("", column)], self._fetcher))
-        return np.frombuffer(b"".join(array.view(np.uint8).data for array in arrays), np.uint8)
+        return whole if column.kind == "scalars" else partial(_rows, column, lambda at, size: whole()[at:][:size].data)
 
 
-def _rows(stack: Tensor, whole: Callable[[], Array]) -> list[Tensor]:
-    count, shape = stack.shape[0], stack.shape[1:]
+def _rows(stack: Tensor, read: Read) -> list[Tensor]:
     if not stack.nbytes:
         raise ValueError("a stack of arrays is empty")
-    row_size, kind = stack.nbytes // count, "numpy" if shape else "numpy.scalar"
-
-    def read(row: int, offset: int, size: int) -> Buffer:
-        return whole()[row * row_size + offset :][:size].data
-
-    return [Tensor.whole(kind, shape, LiveBlob("", stack.dtype, row_size, partial(read, row))) for row in range(count)]
+    size, shape = stack.nbytes // stack.shape[0], stack.shape[1:]
+    blobs = (LiveBlob("", stack.dtype, size, shifted(read, start)) for start in range(0, stack.nbytes, size))
+    return [Tensor.whole("numpy" if shape else "numpy.scalar", shape, blob) for blob in blobs]
