@@ -4,7 +4,6 @@ All can help to push it, so each of the others keeps a share, which it stores on
 so a share that differs from the first replica is simply not used.
 """
 
-import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
@@ -31,7 +30,6 @@ from casckpt._format.contents import (
 from casckpt._format.merge import ON_RANK_0, SHARDED
 from casckpt._state.adapter import SHARD, Stateful
 from casckpt._state.checksums import checksum
-from casckpt._state.memory import fits
 
 REPLICATED = ("module", "optimizer")
 """The kinds of object that rank 0 may save for all."""
@@ -70,9 +68,7 @@ class Replicas:
     The walker notes what it meets, and then calls `finish`. The ranks compare `digests` and `balances`, and each
     calls `apply` with the result.
 
-    A copy that turns out to differ has to be saved, so its values must last until it has been compared. Those in host
-    memory go into the rank's snapshot, which is taken while rank 0 takes its own, and are compared in the background.
-    Copying from every GPU would slow rank 0's copy and take the host's memory, so those are compared where they are.
+    Copies are compared where they are, before `save` returns, so only their first rank takes them into its snapshot.
     """
 
     def __init__(self, rank: int, ranks: int, keeps_share: bool) -> None:
@@ -80,8 +76,6 @@ class Replicas:
         self._keeps_share = keeps_share
         self.has_partitions = False
         """Whether some optimizer holds this rank's slice of a state that no rank has whole."""
-        self.are_live = False
-        """Whether only the first rank takes a snapshot of them, so they must be compared before training goes on."""
         self.unshared_bytes = 0
         """What this rank's snapshot holds, and those of the other ranks do not."""
         self._copies: dict[Path, _ObjectCopy] = {}
@@ -92,6 +86,7 @@ class Replicas:
         self._per_rank: set[LiveTensor] = set()
         self._bytes_dealt: dict[int, list[int]] = {}
         self._on_devices: dict[LiveBlob, object] = {}
+        """The sources of the blobs that lie on a device. Staging replaces a blob's own."""
 
     def note_tensor(self, tensor: LiveTensor) -> LiveTensor:
         """Hears of each tensor once, and returns what is to stand for it in the tree."""
@@ -120,19 +115,12 @@ class Replicas:
         self._drop_other_optimizers(tensor_of)
         found = self._copies
         self._copies = {path: found[path] for path in found if not any(path[:n] in found for n in range(len(path)))}
-        tensors = dict.fromkeys(tensors_in([copy.node for copy in self._copies.values()]))
-        whole = [piece.blob for tensor in tensors for piece in tensor.pieces]
-        whole += [
-            tensor.pieces[0].blob for tensor in self._replicated_dtensors if tensor.pieces[0].shape == tensor.shape
-        ]
-        nbytes = sum(blob.size for blob in whole)
-        # All the ranks may be on this machine, and not every launcher says how many are. The replicas of a shard cost
-        # their node no more than the original costs its own.
-        self.are_live = any(map(_is_on_a_device, whole)) or (nbytes > 0 and not _has_room_for(nbytes * self._ranks))
-        if self.are_live:
-            self.unshared_bytes = 0 if self._rank else nbytes
-            blobs = whole + [piece.blob for tensor in self._replicated_dtensors for piece in tensor.pieces]
-            self._on_devices = {blob: blob.read for blob in blobs if _is_on_a_device(blob)}
+        in_copies = dict.fromkeys(tensors_in([copy.node for copy in self._copies.values()]))
+        blobs = [piece.blob for tensor in (*in_copies, *self._replicated_dtensors) for piece in tensor.pieces]
+        self._on_devices = {blob: blob.read for blob in blobs if getattr(blob.read, "device", None) is not None}
+        if self._rank == 0:
+            whole = [tensor for tensor in self._replicated_dtensors if tensor.pieces[0].shape == tensor.shape]
+            self.unshared_bytes = sum(tensor.nbytes for tensor in (*in_copies, *whole))
         return bool(self._copies or self._replicated_dtensors)
 
     def _drop_other_optimizers(self, tensor_of: Callable[[object], LiveTensor | None]) -> None:
@@ -240,13 +228,3 @@ def _name(path: Path, node: Typed) -> str:
 
 def _shard_name(tensor: LiveTensor) -> str:
     return tensor.pieces[0].blob.name.rpartition("@")[0]
-
-
-@functools.lru_cache(8)
-def _has_room_for(nbytes: int) -> bool:
-    """Asks `fits` once for each size: it takes time, and the snapshots themselves would change the answer."""
-    return fits(nbytes)
-
-
-def _is_on_a_device(blob: LiveBlob) -> bool:
-    return getattr(blob.read, "device", None) is not None

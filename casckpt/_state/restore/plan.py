@@ -95,8 +95,8 @@ def plan_restore(
 ) -> RestorePlan:
     """Plans a restore, or raises one `UsageError` with every difference. It reads no tensor and changes nothing.
 
-    Only if it `is_resume` are the global random number generators restored. With `casts`, floats are read in the
-    dtypes that the state has.
+    A resume also restores the global random number generators. Any other restore, as by `load_into`, reads floats in
+    the dtypes that the state has.
     """
     if intent is _TAKE_SAVED_SETTINGS:
         intent = Intent(keep_hyperparameters, may_differ)
@@ -116,7 +116,7 @@ def plan_restore(
     if not keys and saved and not is_resume:
         raise UsageError("the state is empty, so there is nothing to load into. Fill it first, or use load()")
 
-    planner = Planner(state, contents.tree, selection, intent, casts=casts)
+    planner = Planner(state, contents.tree, selection, intent, casts=not is_resume)
     if selection and ranks == 1:  # Among ranks, another may have the entry.
         for name in saved:
             if name not in keys and _is_spelt_out(name, selection):

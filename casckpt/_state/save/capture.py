@@ -75,7 +75,7 @@ def measure(state: object, rank: int = 0, ranks: int = 1, keeps_replicas: bool =
 
 def _summarise(tree: Tree, rng: Tree, walker: Walker) -> Capture:
     replicas = walker.replicas if walker.replicas and walker.replicas.finish(walker.tensor_of) else None
-    in_snapshot = replicas.apply(tree, ()) if replicas and replicas.are_live else tree
+    in_snapshot = replicas.apply(tree, ()) if replicas else tree
     tensors = dict.fromkeys(tensors_in([in_snapshot, rng]))
     shards = (piece for tensor in tensors if SHARDED in tensor.meta for piece in tensor.pieces)
     return Capture(
