@@ -67,7 +67,7 @@ class StateLoader:
         fetcher: Fetcher = reader
         if holds_only_files(contents):
             contents, fetcher = state_in_files(contents, reader, state)
-        plan = plan_restore(state, contents, only=only.patterns if only else None, is_resume=False, casts=True)
+        plan = plan_restore(state, contents, only=only.patterns if only else None, is_resume=False)
         try:
             plan.fetch(fetcher, may_defer=cache is not None, reused=cache.memory if cache else None)
         except OutOfRangeError:
