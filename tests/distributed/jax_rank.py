@@ -1,7 +1,9 @@
-"""One process of a jax.distributed job, without torch: jax_rank.py SCENARIO FOLDER PORT RANK RANKS"""
+"""Jobs of jax.distributed, without torch. `launch` is for `tests.helpers.warm`, whose process has imported JAX."""
 
+import multiprocessing
 import os
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -98,12 +100,27 @@ def reshard(folder, rank):
         run.save(TOTAL, state)
 
 
-if __name__ == "__main__":
+def _as_rank(scenario, address, rank, ranks):
     sys.modules["torch"] = None
-    scenario, folder, port, rank, ranks = sys.argv[1:]
     jax.config.update("jax_num_cpu_devices", 2)
-    address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
-        address, int(ranks), int(rank), coordinator_bind_address=address, cluster_detection_method="deactivate"
+        address, ranks, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
-    globals()[scenario](Path(folder), int(rank))
+    globals()[scenario](Path.cwd(), rank)
+    jax.distributed.shutdown()
+
+
+def launch(scenario, ranks):
+    """Runs one of the functions above on that many processes, and returns their exit codes."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    context = multiprocessing.get_context("fork")
+    processes = [context.Process(target=_as_rank, args=(scenario, address, rank, ranks)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(90)
+    exit_codes = [process.exitcode for process in processes]
+    for process in processes:
+        process.kill()
+    return exit_codes

@@ -88,8 +88,8 @@ def _train(hosts, script, remote, stop, how):
 def _as_rank(rank, script, remote, stop, nodes, how):
     restored, restore = [], _node_files.restore
 
-    def restore_and_note(files, fetcher, folder, overwrite=False):
-        restored.extend(file.path for file in files if overwrite)  # Otherwise they are excerpts for DCP.
+    def restore_and_note(files, fetcher, folder, overwrite):
+        restored.extend(file.path for file in files)
         restore(files, fetcher, folder, overwrite=overwrite)
 
     _node_files.restore = restore_and_note

@@ -1,16 +1,14 @@
 """Llama 4 under transformers' tensor parallelism. For `tests.helpers.warm`, whose process has imported transformers."""
 
-import multiprocessing
 import os
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 
 from casckpt import Run, Store
 from casckpt.integrations.dcp import StoreReader, StoreWriter
-from tests.helpers.launching import LOOPBACK, assert_same, free_port
+from tests.helpers.launching import assert_same, launch
 
 
 def llama4(seed):
@@ -20,9 +18,8 @@ def llama4(seed):
     return transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**sizes, **counts))
 
 
-def _on_rank(rank, environment):
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
-    dist.init_process_group("gloo")
+def _on_rank(rank):
+    os.environ["LOCAL_RANK"] = str(rank)
     saved, resumed, loaded = (
         transformers.Llama4ForCausalLM.from_pretrained(name, tp_size=2) for name in ("saved", "other", "other")
     )
@@ -41,13 +38,6 @@ def save_and_resume():
     whole = llama4(0)
     whole.save_pretrained("saved")
     llama4(1).save_pretrained("other")
-    environment = LOOPBACK | {"MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    ranks = [multiprocessing.get_context("fork").Process(target=_on_rank, args=(rank, environment)) for rank in (0, 1)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join(150)
-        rank.kill()
-    assert [rank.exitcode for rank in ranks] == [0, 0]
+    launch(2, _on_rank, forks=True)
     for store in "run", "dcp":
         assert_same(dict(Store(store).load()["model"]), dict(whole.state_dict()))

@@ -16,7 +16,7 @@ from casckpt._format.contents import Blob, Contents, Piece, Tensor
 from casckpt._format.record import Best, Record
 from casckpt._state import capture
 from casckpt._store.repo.writer import write
-from casckpt.integrations.dcp import StoreReader, StoreWriter
+from casckpt.integrations.dcp import StoreWriter
 from tests.helpers.launching import assert_same, launch
 from tests.helpers.recording_gpus import Gpus, lazy_cuda
 
@@ -199,26 +199,6 @@ def test_a_rank_that_has_another_gpu_gets_its_own_generator(tmp_path, monkeypatc
         now = start(0)
         run.resume({})
     assert torch.equal(torch.rand(3, generator=now), torch.rand(3, generator=before))
-
-
-def test_dcp_does_not_serve_a_latest_step_with_nan(tmp_path):
-    with Run(tmp_path) as run, pytest.warns(match="suspect"):
-        run.save(1, {"weight": torch.ones(3)})
-        run.save(2, {"weight": torch.full((3,), torch.nan)})
-        run.wait()
-    with pytest.raises(CasckptError, match="healthy"):
-        StoreReader(tmp_path)
-    assert [StoreReader(tmp_path, ref).step for ref in ("healthy", 2)] == [1, 2]
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_dcp_refuses_a_misnamed_best_metric_and_a_fresh_start_beside_a_store(tmp_path):
-    writer = StoreWriter(tmp_path / "inner", 1, keep=Keep(best="val_loss"), metrics={"val/loss": 1.0})
-    with pytest.raises(dcp.CheckpointException, match="step 1 is saved, but with the metric 'val/loss'"):
-        dcp.save({"x": 1}, storage_writer=writer)
-    assert StoreReader(tmp_path / "inner").step == 1
-    with pytest.raises(CasckptError, match="a store further down"):
-        StoreReader(tmp_path)
 
 
 def test_no_manifest_is_committed_that_a_reader_would_refuse(tmp_path):

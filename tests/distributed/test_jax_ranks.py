@@ -1,29 +1,18 @@
 """`Run` on jax.distributed processes, each with two CPU devices. What they do is in jax_rank.py."""
 
 import signal
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 from casckpt import Store
+from tests.helpers import warm
 
 
 def launch(scenario, folder, ranks=2, exit_code=0):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, Path(__file__).with_name("jax_rank.py"), scenario, folder, str(port)]
-    processes = [subprocess.Popen([*command, str(rank), str(ranks)]) for rank in range(ranks)]
-    try:
-        assert [process.wait(140) for process in processes] == [exit_code] * ranks
-    finally:
-        for process in processes:
-            process.kill()
+    job = "tests.distributed.jax_rank.launch"
+    assert warm.call(job, folder, modules=warm.JAX, scenario=scenario, ranks=ranks) == [exit_code] * ranks
 
 
 def bits(tree):

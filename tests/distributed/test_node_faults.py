@@ -81,7 +81,7 @@ def test_a_step_that_is_only_on_the_disks_resumes_wherever_the_ranks_now_are(tmp
 
 
 def resume_offline(rank, folder):
-    with heard(), Run(folder / f"node{rank}", remotes=[Remote(folder / "gone" / "remote", required=False)]) as run:
+    with Run(folder / f"node{rank}", remotes=[Remote(folder / "gone" / "remote", required=False)]) as run:
         state = sharded(noisy(0))
         assert run.resume(state) == 1
     assert_same(gathered(state), noisy(1))
@@ -117,11 +117,10 @@ def lose_the_link(rank, folder):
     assert rank or "in place of rank 1" in warned()
     run = Run(folder / f"node{rank}", remotes=[folder / "remote"])
     run.save(1, sharded(noisy(1)))
-    with heard():
-        for finish in run.wait, run.close:
-            with pytest.raises(CasckptError, match=r"not (been )?pushed.*Permission denied"):
-                finish()
-            dist.barrier()
+    for finish in run.wait, run.close:
+        with pytest.raises(CasckptError, match=r"not (been )?pushed.*Permission denied"):
+            finish()
+        dist.barrier()
 
 
 def test_a_rank_that_cannot_push_is_replaced_if_it_can_be_and_else_all_hear_of_it(tmp_path):
@@ -136,11 +135,10 @@ def push_to_folders_of_the_same_name(rank, folder):
     if rank:  # As if that path were on this node's own disk.
         FolderBackend.list = lambda self, prefix: [] if self.url.endswith("remote") else listing(self, prefix)
         FolderBackend.put = lambda self, *given: die() if self.url.endswith("remote") else put(self, *given)
-    with heard():
-        run = Run(folder / f"node{rank}", remotes=[folder / "remote"])
-        run.save(1, sharded(noisy(1)))
-        with pytest.raises(CasckptError, match="not the place that the first rank pushes to"):
-            run.close()
+    run = Run(folder / f"node{rank}", remotes=[folder / "remote"])
+    run.save(1, sharded(noisy(1)))
+    with pytest.raises(CasckptError, match="not the place that the first rank pushes to"):
+        run.close()
 
 
 def test_a_remote_that_is_another_folder_on_each_node_is_an_error(tmp_path):
@@ -202,7 +200,7 @@ def test_ranks_that_end_without_closing_stay_for_the_last_push(tmp_path):
 
 def fill_a_disk(rank, folder, keep):
     before_each_put(folder / "remote", lambda: time.sleep(0.1))
-    with heard(), Run(folder / f"node{rank}" / "store", remotes=[folder / "remote"], keep=keep) as run:
+    with Run(folder / f"node{rank}" / "store", remotes=[folder / "remote"], keep=keep) as run:
         for step in range(1, 7):
             run.save(step, sharded(noisy(step)), tags=[f"at-{step}"] * (step == 1))
 
@@ -235,7 +233,7 @@ def be_refused(rank, folder):
 
 
 def choose(rank, folder, ref):
-    with heard(), Run(folder / f"node{rank}", remotes=[folder / "remote"]) as run:
+    with Run(folder / f"node{rank}", remotes=[folder / "remote"]) as run:
         state = sharded(noisy(0))
         assert run.resume(state, ref) == 3
         assert_same(gathered(state), noisy(3))
@@ -253,8 +251,7 @@ def test_the_advice_works_for_ranks_that_went_on_elsewhere_and_then_return_to_th
     shutil.copytree(folder, tmp_path / "before")
 
     for command in re.findall(r"`casckpt (.*?)`", advice):
-        with heard():
-            invoke(*shlex.split(command.replace("REF", "10")))
+        invoke(*shlex.split(command.replace("REF", "10")))
     launch(2, go_on, folder, ["node0", "node1"], 10)
     assert steps_in(folder / "remote")[-1] == 10
 

@@ -1,13 +1,13 @@
 """DTensors of each placement that torch and transformers make, through `Run` and through DCP."""
 
 import itertools
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import torchao.optim
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -134,6 +134,8 @@ def check_fsdp_over_tensor_parallelism(folder, grid):
 
 
 def check_quantized_moments(folder):
+    import torchao.optim
+
     def start(order):
         torch.manual_seed(0)
         model = fully_shard(nn.Linear(128, 128), mesh=dist.DeviceMesh("cpu", order))
@@ -171,8 +173,15 @@ def on_four_ranks(rank, folder):
     check_quantized_moments(folder)
 
 
+def launch_four_ranks():
+    """The warm process has imported torchao, which would take each rank seconds."""
+    import torchao.optim  # noqa: F401
+
+    launch(4, on_four_ranks, Path.cwd(), forks=True)
+
+
 def test_every_placement_loads_whole_and_reshards_or_is_refused(tmp_path):
-    launch(4, on_four_ranks, tmp_path)
+    assert call("tests.distributed.test_placements.launch_four_ranks", tmp_path) is None
     for store in "run", "dcp":
         assert_same(Store(tmp_path / store).load(), WHOLE)
     assert_same(Store(tmp_path / "unlike").load()["same"], numbered(40, 2))

@@ -15,7 +15,6 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from casckpt import CasckptError, CasckptWarning, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
-from casckpt._distributed import connection
 from casckpt._distributed.shared_lease import guest_writer, serials_of
 from casckpt._format.contents import CHUNK_SIZE, Contents, LiveBlob, Tensor
 from casckpt._run.pipeline import SavePipeline
@@ -25,6 +24,7 @@ from casckpt._store.repo.encoding import store_blobs
 from casckpt._store.repo.leases import EXPIRY, live_writers
 from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.writer import write_session
+from tests.helpers.clock import MovableClock
 from tests.helpers.launching import KILLED, assert_same, launch
 from tests.helpers.runs import before_put, die, flip_a_bit, steps_in
 
@@ -71,11 +71,10 @@ def test_sigterm_on_one_rank_makes_all_save_one_step_and_stop(tmp_path, signalle
 
 
 def test_ranks_whose_clocks_disagree_save_the_same_steps(tmp_path):
-    launch(2, loop, tmp_path, None, [{"every": "0.1s"}, {"every": "1h", "time_limit": "2s"}])
+    launch(2, loop, tmp_path, None, [{"every": "0.1s"}, {"every": "1h", "time_limit": "1s"}])
 
 
 def die_in_a_save(rank, store, victim, is_sharded):
-    connection.SILENCE = 3
     states = [sharded(step) if is_sharded else {"own": whole(step + 10 * rank)} for step in (1, 2)]
     run = Run(store)
     run.save(1, states[0])
@@ -116,10 +115,12 @@ def test_a_rank_that_raises_finishes_the_save_under_way_and_tells_the_others(tmp
 
 
 def save_alone(rank, store):
-    connection.REMINDER, connection.JOIN_PATIENCE = 0.1, 0.5
     if rank == 0:
-        with pytest.warns(CasckptWarning, match="waiting for rank 1"), pytest.raises(CasckptError, match="group=None"):
-            Run(store).save(1, {})
+        with pytest.MonkeyPatch.context() as patch, pytest.warns(CasckptWarning, match="waiting for rank 1"):
+            clock = MovableClock().install(patch)
+            clock.sleep = lambda seconds: clock.advance(100)
+            with pytest.raises(CasckptError, match="group=None"):
+                Run(store).save(1, {})
     dist.barrier()
     with Run(store) as run:
         run.save(1, {"rank": rank})

@@ -133,7 +133,7 @@ def test_damage_is_found_and_the_repair_outlasts_a_rotation(folder, size):
 
 def save_unequal_and_flawed(rank, folder):
     mesh = dist.init_device_mesh("cpu", (2, 2))
-    with heard(), Run(folder / "store") as run:
+    with Run(folder / "store") as run:
         state = sharded(whole(1), mesh, [Replicate(), Shard(0)])
         state["w0"].to_local().add_(rank // 2)
         run.save(1, state)
@@ -167,7 +167,7 @@ def test_tables_that_are_only_on_the_disks_resume_in_place_or_elsewhere(tmp_path
 
 def save_replicas_that_differ_between_the_samples(rank, folder):
     mesh = dist.init_device_mesh("cpu", (2, 2))
-    with heard(), Run(folder / "store") as run:
+    with Run(folder / "store") as run:
         state = sharded({"w0": whole(1)["w0"]}, mesh, [Shard(0), Replicate()])
         state["w0"].to_local().add_(rank % 2)
         run.save(1, state)
@@ -181,7 +181,7 @@ def test_a_rank_gets_no_shards_of_a_replica_that_differed_from_its_own(tmp_path)
 
 def resume_offline_on_the_other_node(rank, folder):
     remote = Remote(folder / "gone" / "remote", required=False)
-    with heard(), Run(folder / f"node{1 - rank}", remotes=[remote]) as run, pytest.raises(DamagedError):
+    with Run(folder / f"node{1 - rank}", remotes=[remote]) as run, pytest.raises(DamagedError):
         run.resume(sharded(noisy(0)))
 
 

@@ -11,7 +11,7 @@ from tests.distributed import test_node_faults as faults
 from tests.distributed.test_tables import has_roots, with_tables
 from tests.helpers.launching import KILLED, launch
 from tests.helpers.nodes import before_each_put, noisy, sharded
-from tests.helpers.runs import die, heard, steps_in
+from tests.helpers.runs import die, steps_in
 from tests.reliability.test_rot import rot
 
 
@@ -35,14 +35,13 @@ def test_a_part_whose_packs_were_rewritten_can_be_tagged(tmp_path):
 def rot_before_a_push_that_fails(rank, folder):
     uploads.LAST_PUSH_PATIENCE = 0
     before_each_put(folder / "remote", faults.refuse)
-    with heard():
-        run = Run(folder / f"node{rank}", remotes=[Remote(folder / "remote", every=100)], keep=Keep(last=1))
-        run.save(1, sharded(noisy(1)), tags="first")
-        with suppress(CasckptError):
-            run.wait()
-        rot(folder / f"node{rank}", noisy(1)["w0"].chunk(2)[rank].numpy())
-        with suppress(CasckptError):
-            run.close()
+    run = Run(folder / f"node{rank}", remotes=[Remote(folder / "remote", every=100)], keep=Keep(last=1))
+    run.save(1, sharded(noisy(1)), tags="first")
+    with suppress(CasckptError):
+        run.wait()
+    rot(folder / f"node{rank}", noisy(1)["w0"].chunk(2)[rank].numpy())
+    with suppress(CasckptError):
+        run.close()
 
 
 def test_a_shard_that_is_stored_again_stays_on_its_node(tmp_path):
@@ -77,7 +76,7 @@ def test_a_failed_save_on_one_node_does_not_hide_the_step_before_from_a_new_rank
 def gain_a_tensor_with_inf(rank, folder):
     first = sharded(noisy(1))
     bias = sharded({"bias": torch.full((12, 1000), float("inf"))})
-    with heard(), Run(folder / f"node{rank // 2}", remotes=[folder / "remote"]) as run:
+    with Run(folder / f"node{rank // 2}", remotes=[folder / "remote"]) as run:
         for step, state in enumerate([first, first | bias, first | bias | {"w0": bias["bias"]}], 1):
             run.save(step, state)
             run.wait()

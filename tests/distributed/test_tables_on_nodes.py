@@ -7,7 +7,6 @@ from casckpt import Keep, PerRank, Run, Store
 from tests.distributed.test_tables import has_roots, with_tables
 from tests.helpers.launching import assert_same, launch
 from tests.helpers.nodes import noisy, sharded
-from tests.helpers.runs import heard
 from tests.reliability.test_rot import rot
 
 
@@ -16,7 +15,7 @@ def gain_tensors_with_inf(rank, folder):
     first = sharded(noisy(1)) | {"own": PerRank({f"of {rank}": torch.ones(9)})}
     bias = sharded({"bias": torch.full((12, 1000), float("inf"))})
     gone_bad = {"own": PerRank({f"of {rank}": torch.full((9,), float("inf") if rank else 1.0)})}
-    with heard(), Run(folder / f"node{rank}", remotes=[folder / "remote"], config={"rate": 3}) as run:
+    with Run(folder / f"node{rank}", remotes=[folder / "remote"], config={"rate": 3}) as run:
         for step, state in enumerate([first, first | bias, first | bias | gone_bad], 1):
             run.save(step, state)
             run.wait()

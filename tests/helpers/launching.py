@@ -30,11 +30,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(ranks, function, *args, init=True, exits=None):
-    """Calls `function(rank, *args)` on each rank, and checks the exit codes: 0, unless `exits` gives them."""
+def launch(ranks, function, *args, init=True, exits=None, forks=False):
+    """Calls `function(rank, *args)` on each rank, and checks the exit codes: 0, unless `exits` gives them.
+
+    With `forks`, the ranks are forks of this process, which then has to be a job of `tests.helpers.warm`.
+    """
+    context = multiprocessing.get_context("fork") if forks else _context
     environment = LOOPBACK | {"MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
     processes = [
-        _context.Process(target=_as_rank, args=(rank, environment, init, function, args)) for rank in range(ranks)
+        context.Process(target=_as_rank, args=(rank, environment, init, function, args)) for rank in range(ranks)
     ]
     deadline = time.monotonic() + 150
     try:

@@ -9,7 +9,6 @@ MODULES = (
     *("torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "torch.distributed.run"),
     *("casckpt._codec", "casckpt._run.run", "casckpt._state.frameworks.torch", "casckpt.integrations.dcp"),
     *("tests.helpers.commands", "tests.helpers.launching", "tests.helpers.mishaps", "tests.helpers.nodes"),
-    "boto3",
 )
 
 for module in MODULES:

@@ -1,7 +1,6 @@
 """torch.distributed.checkpoint's save, async_save and load on a store."""
 
 import fractions
-import gc
 import inspect
 import random
 from collections import Counter
@@ -140,7 +139,6 @@ def test_deltas_rotation_refs_and_going_back(tmp_path):
 def test_a_failed_save_commits_nothing_and_holds_up_no_collection(tmp_path):
     with pytest.raises(dcp.CheckpointException, match="cannot save"):
         save(tmp_path, 1, {"w": torch.ones(4, dtype=torch.complex32)})
-    gc.collect()
     assert not list(tmp_path.glob("writers/*")) + list(tmp_path.glob("steps/*"))
 
 
@@ -166,3 +164,22 @@ def test_what_cannot_work_is_refused(tmp_path):
     if "use_collectives" in inspect.signature(dcp.save).parameters:  # Older versions of torch lack it.
         with pytest.raises(CasckptError, match="use_collectives=True"):
             dcp.save({}, storage_writer=StoreWriter(tmp_path, 1), use_collectives=False)
+
+
+def test_a_latest_step_with_nan_is_not_served(tmp_path):
+    with Run(tmp_path) as run, pytest.warns(match="suspect"):
+        run.save(1, {"weight": torch.ones(3)})
+        run.save(2, {"weight": torch.full((3,), torch.nan)})
+        run.wait()
+    with pytest.raises(CasckptError, match="healthy"):
+        StoreReader(tmp_path)
+    assert [StoreReader(tmp_path, ref).step for ref in ("healthy", 2)] == [1, 2]
+
+
+def test_a_misnamed_best_metric_and_a_fresh_start_beside_a_store_are_refused(tmp_path):
+    writer = StoreWriter(tmp_path / "inner", 1, keep=Keep(best="val_loss"), metrics={"val/loss": 1.0})
+    with pytest.raises(dcp.CheckpointException, match="step 1 is saved, but with the metric 'val/loss'"):
+        dcp.save({"x": 1}, storage_writer=writer)
+    assert StoreReader(tmp_path / "inner").step == 1
+    with pytest.raises(CasckptError, match="a store further down"):
+        StoreReader(tmp_path)

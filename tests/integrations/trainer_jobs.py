@@ -16,6 +16,7 @@ import torch
 from accelerate import DistributedType
 from accelerate.utils import operations
 from peft import LoraConfig, get_peft_model
+from peft.tuners.lora import model as lora
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -101,6 +102,7 @@ def train(
         signal.signal(signal.SIGTERM, lambda *_: None)
     model = gpt()
     if peft:
+        lora.is_bnb_available = lora.is_bnb_4bit_available = lambda: False  # Importing bitsandbytes takes seconds.
         model = get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM", fan_in_fan_out=True))
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (24, 8))]
     defaults = dict(
