@@ -69,9 +69,9 @@ class SavePipeline:
 
     # A save.
 
-    def prepare(self, nbytes: int, pinned: bool, replicated: int) -> None:
+    def prepare(self, nbytes: int, replicated: int) -> None:
         """Has the memory for the first snapshot made ready in the background."""
-        self._thread.submit(self._stager.prepare, nbytes, pinned, replicated)
+        self._thread.submit(partial(self._stager.prepare, nbytes, replicated=replicated))
 
     def copy_tensors(self, live: Capture | None) -> bool:
         """Copies live tensors over the last snapshot, which has to be written by now. Returns whether they fit."""

@@ -17,8 +17,7 @@ from casckpt._run.config import allowed_changes, require_same_config
 from casckpt._run.push.remote import Location
 from casckpt._run.resume import ResumeRequest, Source
 from casckpt._run.snapshot import Snapshot
-from casckpt._state import PerRank, RestorePlan, StateGuard, capture, measure, plan_restore
-from casckpt._state.built import Built
+from casckpt._state import PerRank, RestorePlan, StateTracker
 from casckpt._state.hyperparameters import Intent
 from casckpt._store.history.checkpoints import Copy
 from casckpt._store.history.commit import Draft, clean_metrics
@@ -36,7 +35,7 @@ class TrainingState:
 
     def __init__(self, checkpointer: Checkpointer, precision: dict[str, str], *, background: bool) -> None:
         self.checkpointer, self._precision, self._background = checkpointer, precision, background
-        self.guard, self.built = StateGuard(), Built()
+        self.tracker = StateTracker()
         self._has_saved = False
 
     def save(
@@ -57,17 +56,14 @@ class TrainingState:
         self, step: int, state: Any, metrics: Mapping[str, Any] | None, tags: str | Iterable[str], files: Files | None
     ) -> Snapshot:
         """Walks the state. A first save refuses what would not come back; a later one stores the rest first."""
-        coordinator, guard = self.checkpointer.coordinator, self.guard
+        coordinator = self.checkpointer.coordinator
         step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
         if not isinstance(files, Mapping | None):
             raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
-        is_first, replicas = not self._has_saved, coordinator.topology.keeps_replicas
-        live = capture(
-            state, coordinator.rank, coordinator.size, replicas, check=is_first, fresh_classes=guard.fresh_classes
-        )
-        tree = self.built.record(live.tree)
+        replicas = coordinator.topology.keeps_replicas
+        live = self.tracker.capture(state, coordinator.rank, coordinator.size, replicas, is_first=not self._has_saved)
         scanned = self._scan(files) if files else None
-        contents = Contents(tree, scanned.files if scanned else [], live.rng)
+        contents = Contents(live.tree, scanned.files if scanned else [], live.rng)
         is_lacking = live.withheld or (scanned and (scanned.suspect or scanned.secret))
         return Snapshot(
             Draft(step, contents, metrics, tags, scanned, self._precision, coordinator.size),
@@ -75,8 +71,8 @@ class TrainingState:
             may_detach=self._background and (not scanned or scanned.detach(_FILES_IN_MEMORY)),
             has_shards=live.sharded and coordinator.rank > 0,
             has_partitions=live.partitioned or any(isinstance(path, PerRank) for path in (files or {}).values()),
-            flags=guard.flags(live),
-            check_flags=guard.before_storing,
+            flags=self.tracker.flags(live),
+            check_flags=self.tracker.before_storing,
             refuse_once_stored=partial(_refuse_lack, step, live.withheld, scanned) if is_lacking else None,
         )
 
@@ -106,14 +102,14 @@ class TrainingState:
                 kind = type(state).__name__
                 raise UsageError(f"resume restores into a dict, such as {{'model': model}}, not a {kind}")
             allowed = allowed_changes(allow_changes)
-            self.built.note(state, keep_hyperparameters)
-            self.guard.before_resume(state)
+            self.tracker.before_resume(state, keep_hyperparameters)
             return StateTarget(self, state, request, allowed, keep_hyperparameters)
 
         step = checkpointer.resume(make_target)
         if self._background:
             keeps_replicas = coordinator.topology.keeps_replicas
-            checkpointer.pipeline.prepare(*measure(state, coordinator.rank, coordinator.size, keeps_replicas))
+            size = self.tracker.measure(state, coordinator.rank, coordinator.size, keeps_replicas)
+            checkpointer.pipeline.prepare(*size)
         return step
 
 
@@ -154,16 +150,9 @@ class StateTarget:
     def _make_plan(self) -> None:
         only, coordinator = self.request.only, self._owner.checkpointer.coordinator
         may_differ = self._is_fork or bool(self._allowed)
-        tree = self._owner.built.settle(self._contents.tree, only, Intent(self._keep_hyperparameters, may_differ))
-        self._plan = plan_restore(
-            self._state,
-            replace(self._contents, tree=tree),
-            only=only.patterns if only else None,
-            rank=coordinator.rank,
-            ranks=coordinator.size,
-            keep_hyperparameters=self._keep_hyperparameters,
-            may_differ=may_differ,
-        )
+        intent = Intent(self._keep_hyperparameters, may_differ)
+        tracker = self._owner.tracker
+        self._plan = tracker.plan_restore(self._state, self._contents, only, intent, coordinator.rank, coordinator.size)
 
     def needed_blobs(self) -> list[Blob]:
         return [] if self._is_in_files else self._plan.needed_blobs()
@@ -182,6 +171,5 @@ class StateTarget:
     def apply(self) -> None:
         self._plan.apply()
         is_whole = not self._is_fork and not self.request.only
-        self._owner.guard.after_resume(self._state, self._plan.saved_names if is_whole else [])
-        self._owner.built.restored()
+        self._owner.tracker.after_resume(self._state, self._plan.saved_names if is_whole else [])
         self.restored = self._contents
