@@ -318,7 +318,6 @@ class Checkpointer:
             self._require_open()
             self.pipeline.start()
             self.pipeline.wait(deadline)
-            self.coordinator.raise_late_refusal()
 
     def close(self, deadline: float = math.inf) -> None:
         """Waits as `wait` does, and pushes the latest step whatever the cadence. After SIGTERM it ends the program."""
@@ -344,7 +343,6 @@ class Checkpointer:
         finally:
             self.finder.close()
             self.schedule.signal.stop_watching()
-        self.coordinator.raise_late_refusal()
         if self._has_passed_checks:
             self._checks.conclude()
         self.schedule.signal.reached_a_rank |= self.coordinator.closed_after_sigterm

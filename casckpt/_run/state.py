@@ -60,7 +60,7 @@ class TrainingState:
         step, metrics, tags = parse_count(step, "the step", least=0), clean_metrics(metrics), clean_tags(tags)
         if not isinstance(files, Mapping | None):
             raise UsageError(f"files maps names to paths, as in {{'tokenizer': 'out/tok'}}, not {files!r:.100}")
-        replicas = coordinator.topology.keeps_replicas
+        replicas = coordinator.keeps_replicas
         live = self.tracker.capture(state, coordinator.rank, coordinator.size, replicas, is_first=not self._has_saved)
         scanned = self._scan(files) if files else None
         contents = Contents(live.tree, scanned.files if scanned else [], live.rng)
@@ -107,7 +107,7 @@ class TrainingState:
 
         step = checkpointer.resume(make_target)
         if self._background:
-            keeps_replicas = coordinator.topology.keeps_replicas
+            keeps_replicas = coordinator.keeps_replicas
             size = self.tracker.measure(state, coordinator.rank, coordinator.size, keeps_replicas)
             checkpointer.pipeline.prepare(*size)
         return step
