@@ -211,7 +211,7 @@ class Cluster:
 
 def _start_minio(address):
     server = S3Server("minio", address).__enter__()
-    del server._process  # It ends with its host.
+    del server._process, server._client  # Neither can be pickled, and the process ends with its host.
     return server
 
 
