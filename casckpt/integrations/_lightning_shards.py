@@ -40,9 +40,7 @@ class ShardedCheckpoints:
         self._has_found_nodes = False
         self._provisional: str | None = None
         """The pointer that `write_pointers` chose before the nodes had met."""
-        self._write_files = strategy.save_checkpoint
-        self._read_files = strategy.load_checkpoint
-        self._tear_down_strategy = strategy.teardown
+        # The strategy's own methods stay within reach on its class.
         vars(strategy).update(
             save_checkpoint=self.save, load_checkpoint=self.load, remove_checkpoint=self.remove, teardown=self.teardown
         )
@@ -84,7 +82,7 @@ class ShardedCheckpoints:
                 shutil.rmtree(leftover, ignore_errors=True)
         with self._scratch_folder(path.parent) as folder:
             folder.mkdir(parents=True, exist_ok=True)
-            self._write_files(dict(checkpoint), folder / _CHECKPOINT)
+            type(self._strategy).save_checkpoint(self._strategy, dict(checkpoint), folder / _CHECKPOINT)
             self._strategy.barrier()
             with waiting_for_all():
                 if self._is_leader:
@@ -105,7 +103,7 @@ class ShardedCheckpoints:
                     self._restore_files(ref, source, folder)
             self._run.serve_missing_items({folder: [ref]}, source)
             try:
-                return self._read_files(folder / _CHECKPOINT, **options)
+                return type(self._strategy).load_checkpoint(self._strategy, folder / _CHECKPOINT, **options)
             finally:
                 self._run.serve_missing_items({}, None)
 
@@ -140,7 +138,7 @@ class ShardedCheckpoints:
 
     def teardown(self) -> None:
         try:
-            self._tear_down_strategy()
+            type(self._strategy).teardown(self._strategy)
         finally:
             exit_as_terminated()
             self._index.close()
