@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from casckpt._backends.base import TEMPORARY_SUFFIX
 from casckpt._format import names
 from casckpt._format.log import SegmentName
-from casckpt._format.names import ManifestName, PackName, RenameNotice
+from casckpt._format.names import ManifestName, RenameNotice
 from casckpt._format.score import ScoreName
 from casckpt._format.side import parse_side_name
 from casckpt._format.tag import MarkName
@@ -25,7 +25,7 @@ _CHANGES_REMEMBERED = 16
 
 @dataclass(frozen=True, eq=False)
 class Listing:
-    """The names of a store's objects, by path. Each `with_` method returns another listing, and changes nothing."""
+    """The names of a store's objects, by path, but for the packs, which are in the `Index`. It is never changed."""
 
     manifests: dict[str, ManifestName] = field(default_factory=dict)
     side: dict[str, MarkName | ScoreName] = field(default_factory=dict)
@@ -37,7 +37,6 @@ class Listing:
     renames: frozenset[RenameNotice] = frozenset()
     covers_all_runs: bool = False
     """Whether the last listing of steps was of the whole store."""
-    packs: dict[str, PackName] = field(default_factory=dict)
     has_current_packs: bool = False
     """Whether the packs have been listed since the manifests were."""
     tombstones: dict[str, Tombstone] = field(default_factory=dict)
@@ -134,12 +133,10 @@ class Listing:
             recent_changes=((self.version, changes), *self.recent_changes[: _CHANGES_REMEMBERED - 1]),
         )
 
-    def with_packs_listed(self, listed: set[str], tombstones: dict[str, Tombstone]) -> "Listing":
-        """Takes in the tombstones, and the paths that were then listed under `packs/`."""
-        new = sorted(listed - self.packs.keys())
+    def with_packs_listed(self, new: Iterable[str], tombstones: dict[str, Tombstone]) -> "Listing":
+        """Takes in the tombstones, and the new paths that were then listed under `packs/`."""
         return replace(
             self,
-            packs=_changed(self.packs, PackName, map(PackName.parse, new), self.packs.keys() - listed),
             tombstones=tombstones,
             temporary_files=self.temporary_files.union(filter(_is_temporary, new)),
             has_current_packs=True,

@@ -235,9 +235,10 @@ class Repository:
         return True
 
     def _list_manifests(self, run: str | None) -> None:
-        self.listing = before = replace(self.listing, has_current_packs=False, wrote_alone=False)
+        self.listing = replace(self.listing, has_current_packs=False, wrote_alone=False)
         prefix = "steps/" if run is None else names.run_prefix(run)
         listed = set(self.names(prefix))
+        before = self.listing
         after = before.with_steps_listed(prefix, listed)
         changed = {name.path for name in after.changes_since(before)}
         # Removals count too: a manifest that came back after a power loss would lack its packs.
@@ -256,13 +257,15 @@ class Repository:
         return read_tombstones(self.names("doomed/"), self.listing.tombstones, self.get)
 
     def _take_packs(self, listed: set[str], tombstones: dict[str, Tombstone]) -> None:
-        listing = self.listing.with_packs_listed(listed, tombstones)
-        self._unsynced.update(listing.packs.keys() - self.listing.packs.keys())
-        packs = {pack.id: pack for pack in listing.packs.values()}
+        known = {pack.path: pack for pack in self.index.packs.values()}
+        new = sorted(listed - known.keys())
+        came = list(filter(None, map(PackName.parse, new)))
+        self._unsynced.update(pack.path for pack in came)
+        packs = {pack.id: pack for pack in known.values() if pack.path in listed} | {pack.id: pack for pack in came}
         self.index.update(packs, (pack_id for tombstone in tombstones.values() for pack_id in tombstone.among(packs)))
         self.index.unreadable = set()
         self.cache.largest_size = math.inf
-        self.listing = listing
+        self.listing = self.listing.with_packs_listed(new, tombstones)
         if self.cache.alarm_heard != (alarm := self.findings.last_alarm):
             self._recheck_indexes()
             self.cache.alarm_heard = alarm

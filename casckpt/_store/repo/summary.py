@@ -15,9 +15,6 @@ from casckpt._format.side import seal_side
 from casckpt._format.summary import SUMMARY, Summary, seal_summary
 from casckpt._store.repo.listing import StepObject
 from casckpt._store.repo.objects import WORTH_A_SUMMARY, summarized, summary_of
-from casckpt._store.repo.objects import confirm as confirm
-from casckpt._store.repo.objects import read_all as read_all
-from casckpt._store.repo.objects import read_records as read_records
 from casckpt._store.repo.repo import Repository
 
 

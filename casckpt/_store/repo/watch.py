@@ -51,13 +51,3 @@ class Watch:
 def _looks_allowed(repo: "Repository") -> int:
     """Returns how often a watch may stand in for a listing. Only a listing finds a file that was lost from outside."""
     return len(repo.manifests) // 4
-
-
-def is_up_to_date(repo: "Repository") -> bool:
-    return repo.is_up_to_date()
-
-
-def tell_watchers(repo: "Repository") -> None:
-    from casckpt._store.repo import leases
-
-    leases.tell_watchers(repo)

@@ -1,2 +1,0 @@
-from casckpt._base.progress import Meter as Meter
-from casckpt._base.progress import Progress as Progress
