@@ -8,6 +8,7 @@ from functools import partial
 from casckpt._backends.base import Backend, Buffer
 from casckpt._base.display import Result
 from casckpt._base.errors import NotFoundError
+from casckpt._base.progress import Meter, Progress
 from casckpt._files import scan
 from casckpt._format.contents import Contents, LiveBlob
 from casckpt._format.pack import Encoded, PackedChunk
@@ -15,7 +16,6 @@ from casckpt._store.history.commit import Draft, Lineage
 from casckpt._store.history.health import Diagnosis
 from casckpt._store.history.history import History
 from casckpt._store.repo.bases import Bases, ChunkPosition
-from casckpt._store.repo.meter import Meter, Progress
 from casckpt._store.repo.repo import Repository
 
 
