@@ -112,10 +112,6 @@ class Coordinator:
         self.merge: Callable[[list[Contents]], Contents] | None = None
         """Joins the ranks' contents, if the format's own rules do not."""
 
-    @property
-    def topology(self) -> "Coordinator":
-        return self
-
     def attach(
         self, repo: Repository, coordinators: Mapping[str, "PushCoordinator"], status: Callable[[], PushStatus]
     ) -> None:
@@ -145,9 +141,6 @@ class Coordinator:
     def agree(self, barrier: Barrier, draft: Draft) -> str:
         """Collective. Completes the draft after that barrier. Returns what to raise once it is stored, if anything."""
         return ""
-
-    def raise_late_refusal(self) -> None:
-        """Does nothing, as `agree` now returns every refusal."""
 
     def arrange(self, draft: Draft, has_shards: bool, has_partitions: bool) -> bool:
         """Collective. Returns whether each rank is to write its own chunks, and marks a draft that goes in parts.

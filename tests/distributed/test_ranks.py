@@ -187,7 +187,6 @@ def test_rank_0_counts_replicated_state_once_against_the_memory_of_its_node(monk
     model = nn.Linear(1000, 1000)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     monkeypatch.setattr("casckpt._state.save.stage.fits", lambda size: size < 6_000_000)
-    monkeypatch.setattr("casckpt._state.replicas._has_room_for", lambda size: False, raising=False)
     assert Stager(Pool(0)).stage(capture({"model": model}, ranks=8))
     assert not Stager(Pool(0)).stage(capture({"model": PerRank(model)}, ranks=8))
 
