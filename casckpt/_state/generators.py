@@ -74,6 +74,7 @@ def _in_use(backend: Any) -> list[int]:
 
 
 def _set_device_states(torch: Any, states: dict[str, Any]) -> None:
+    """Restores the generators of the accelerators that this process has."""
     for name in _LAZY_BACKENDS:
         if name in states and (backend := getattr(torch, name, None)) and backend.is_available():
             # Until a backend starts, torch queues its calls, and replays an earlier `manual_seed` after all others.

@@ -131,6 +131,7 @@ def record_in(saved: Tree) -> Tree:
 
 
 def _plain(value: Any) -> object:
+    """Returns a setting as numbers and tuples, as far as it can be turned into those."""
     if isinstance(value, Typed) and isinstance(bare(value), Tensor | dict | list | tuple):
         value = bare(value)
     if isinstance(value, Tensor):

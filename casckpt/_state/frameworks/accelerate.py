@@ -109,6 +109,7 @@ def _trained(accelerator: Any) -> dict[str, Any]:
 
 
 def _plan_accelerator(accelerator: Any, planner: Planner, saved: Tree, path: Path) -> Later:
+    """Plans the parts in place, and then the gradients if the step was saved between two updates."""
     parts, entries = _parts(accelerator), entries_of(saved)
     for name, own in parts.items():
         items = bare(entries.get(name))

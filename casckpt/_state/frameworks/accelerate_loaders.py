@@ -113,6 +113,7 @@ def _generators(loader: Any) -> list[torch.Generator | None]:
 
 
 def _state(loader: Any) -> dict[str, Any]:
+    """Returns the loader's epoch and its place in that, with torchdata's state if it has one."""
     # The loader of `skip_first_batches` runs in place of the prepared one.
     running = [each for each in loader.gradient_state.dataloader_references if each is not None]
     is_mid_epoch = any(each.dataset is loader.dataset and not each.end_of_dataloader for each in running)
@@ -136,6 +137,7 @@ def _state(loader: Any) -> dict[str, Any]:
 
 
 def _restore(loader: Any, state: dict[str, Any]) -> None:
+    """Puts the loader at its saved place, so that its next pass goes on from there."""
     position = dict(state)
     epoch = position.pop(_EPOCH, None) or {}
     count_batches(loader)

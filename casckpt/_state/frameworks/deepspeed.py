@@ -49,6 +49,7 @@ def _is_partitioned(module: torch.nn.Module) -> bool:
 
 
 def _zero_optimizer(optimizer: Any) -> Stateful:
+    """Describes one of ZeRO's optimizers, whose state is this rank's partition."""
     ranks = torch.distributed.get_world_size(optimizer.dp_process_group)
 
     def get() -> object:
@@ -98,6 +99,7 @@ def _unsaved_gradients(engine: Any) -> str | None:
 
 
 def _plan_engine(engine: Any, planner: Planner, saved: Tree, path: Path) -> Later:
+    """Plans the engine's parts in place, and then its counters."""
     if "global_steps" not in entries_of(saved) and planner.wants_all(path):
         return modules.plan_module(engine, planner, saved, path)  # The checkpoint has only a module's state.
     parts, entries = _parts(engine), entries_of(saved)

@@ -47,6 +47,7 @@ class _LayerParts:
         self._visit(root, "")
 
     def _visit(self, value: Any, name: str) -> None:
+        """Notes a value under `name`, with a number added if that is taken, and searches what it holds."""
         kinds = (keras.Variable, keras.Layer, keras.Optimizer, keras.random.SeedGenerator, list, tuple, dict)
         if not isinstance(value, kinds) or id(value) in self._seen:
             return
@@ -211,6 +212,7 @@ def _load_assets(layer: Any, files: dict[str, bytes]) -> None:
 
 
 def _layer_state(layer: Any) -> dict[str, Any]:
+    """Returns a layer's weights, its assets, and the state of each optimizer in it."""
     # During fit, the JAX backend keeps the values outside the model.
     if sync := getattr(layer, "state_sync", None) or getattr(layer, "jax_state_sync", None):
         sync()
@@ -231,6 +233,7 @@ def _layer_state(layer: Any) -> dict[str, Any]:
 
 
 def _plan_layer(layer: Any, planner: Planner, saved: Tree, path: Path) -> Later:
+    """Plans the restore of all that `_layer_state` saved."""
     contents, entries = _LayerParts(layer), entries_of(saved)
     if "weights" not in entries and planner.wants_all(path) and keras.backend.backend() == "torch":
         from casckpt._state.frameworks.torch.modules import plan_module

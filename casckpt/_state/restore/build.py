@@ -17,7 +17,6 @@ from casckpt._state.classes import RECIPES, STANDARD_MAKERS, KnownClasses
 from casckpt._state.collections import FACTORIES, with_metadata
 from casckpt._state.frameworks.registry import installed_adapter
 from casckpt._state.keys import saved_key_note
-from casckpt._state.ranks import for_rank
 from casckpt._state.restore.unpacking import Unpacker
 from casckpt._state.tensor_reader import TensorReader
 
@@ -78,11 +77,11 @@ class Fidelity:
         return self.helpers[number]
 
 
-def build(tree: Tree, fetcher: Fetcher, *, rank: int | None = None) -> Any:
-    """Makes the objects of a stored tree. Where the ranks differ, it gives the value of `rank`, or a list of all."""
+def build(tree: Tree, fetcher: Fetcher) -> Any:
+    """Makes the objects of a stored tree. Where the ranks differ, it gives a list of their values."""
     reader = TensorReader()
     with malformed_is_damage():
-        make = Builder(reader).plan(tree if rank is None else for_rank(tree, rank), Fidelity())
+        make = Builder(reader).plan(tree, Fidelity())
     reader.fetch(fetcher)
     with malformed_is_damage():
         return make()
@@ -157,6 +156,7 @@ class Builder:
         return lambda: revive(tensor, take())
 
     def _typed(self, node: Typed, fidelity: Fidelity) -> Later:
+        """Plans a typed node: as an instance of its class, as a known kind of value, or as its plain value."""
         if node.kind == PACKED:
             return Unpacker(self._reader, functools.partial(_instance_maker, fidelity)).plan(node)
         if node.kind == SUBCLASS:

@@ -213,6 +213,7 @@ class Planner:
         return self._cast_tensors.setdefault((saved, dtype), cast)
 
     def _array(self, arrays: Arrays, template: Any, saved: Tree, path: Path, mode: Mode) -> Later:
+        """Plans an array: written in place where it can be, and else made anew with the template's placement."""
         signature = arrays.signature(template)
         if signature is None:
             return self.build(saved)
@@ -307,6 +308,7 @@ class Planner:
             self._scope.classes.add(type(instance))
 
     def _opened(self, opened: Opened, template: object, saved: Tree, path: Path, mode: Mode) -> Later:
+        """Plans a container, record or small value: first its plain value, and then the value around that."""
         value, close = bare(saved), opened.close
         if opened.recipe:
             self._admit_class(template)
@@ -357,6 +359,7 @@ class Planner:
             return self.differ(path, f"is a {kind.__name__}, which has no value {value!r}")
 
     def _stateful(self, stateful: Stateful, template: object, saved: Tree, path: Path) -> Later:
+        """Plans an object's restore. The plan gives the object itself, which stays in the state."""
         scope = _Scope(
             layout=True,
             classes=KnownClasses.of_object(template, stateful),

@@ -103,6 +103,7 @@ class Refiller:
         check_overlaps(list(kept.values()), self._planner)
 
     def _choose(self, places: list[_Occurrence]) -> None:
+        """Decides which of one object's places keep it. A place under a key goes before those in sequences."""
         template = places[0].template
         is_array = isinstance(template, np.ndarray)
         # Two arrays with equal values were still two, and must not become one.
@@ -131,6 +132,7 @@ class Refiller:
         def overwrite() -> object:
             for slab, values in take():
                 np.asarray(template)[slab.slices()] = values
+                del values  # Or it would still take memory while the next slab is read.
             return template
 
         return overwrite

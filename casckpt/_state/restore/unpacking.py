@@ -37,6 +37,7 @@ class Unpacker:
         return lambda: kind(first())
 
     def _column(self, node: Tree) -> Column:
+        """Plans a column of any kind."""
         if isinstance(node, Tensor):
             take = self._reader.want(node)
             if node.kind == "scalars":

@@ -71,6 +71,7 @@ class _Packer:
         self._stacks: dict[tuple[np.dtype[Any], tuple[int, ...]], _Stack] = {}
 
     def column(self, items: Sequence[Any], depth: int) -> Tree:
+        """Returns the column for any items."""
         kinds = set(map(type, items))
         if kinds <= _SCALARS:
             return self.scalars(items, kinds)
@@ -90,6 +91,7 @@ class _Packer:
         return self._records(items, depth)
 
     def scalars(self, items: Sequence[object], kinds: set[type]) -> Tensor:
+        """Returns a column of scalars, whose types are `kinds`, as one msgpack array."""
         if not kinds <= _SCALARS:
             raise _Irregular
         try:
@@ -160,6 +162,7 @@ class _Packer:
         return Typed("records", self._dicts(list(map(vars, items)), depth + 1), meta)
 
     def _arrays(self, arrays: Sequence[np.ndarray], depth: int) -> Tree:
+        """Returns a column that picks from a stack of arrays. It is empty until `finish`."""
         first = arrays[0]
         forms = list(map(operator.attrgetter("dtype", "shape"), arrays))
         if forms.count(forms[0]) < len(forms):

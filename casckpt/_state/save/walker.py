@@ -278,6 +278,7 @@ class Walker:
             self._check.check_opened(value, opened, around)
 
     def _opened(self, value: object, opened: Opened, path: Path, depth: int) -> Tree:
+        """Returns the tree of a container, a record or a helper object."""
         around = self._owned_by(SUBCLASS) if opened.kind == SUBCLASS else self._around
         self._check_opened(value, opened, around)
         meta = opened.meta

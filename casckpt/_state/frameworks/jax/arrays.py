@@ -21,6 +21,7 @@ def _is_key(array: Array) -> bool:
 
 
 def _describe(array: Array, name: str, alone: bool) -> LiveTensor:
+    """Returns one piece for each distinct shard here. One that another process saves is marked as a replica."""
     if isinstance(array, jax.ShapeDtypeStruct | jax.core.Tracer):
         raise Unsupported("an abstract array has no values. Save real arrays, outside jit")
     if array.is_deleted():

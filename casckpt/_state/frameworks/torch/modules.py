@@ -139,6 +139,7 @@ class _ModulePlan:
         return True
 
     def _entry(self, key: str, name: object, target: object, saved: Tree) -> Later:
+        """Plans one value of the state dict. `target` is the module's own."""
         planner, place = self._planner, (*self._path, name)
         if key in self._computed:
             return self._computed_entry(key, place, target, saved)
@@ -176,6 +177,7 @@ class _ModulePlan:
             raise RolledBack from error
 
     def _load(self) -> None:
+        """Calls the module's loader, and then restores whatever that has ignored."""
         module = self._module
         state: Any = OrderedDict((key, make()) for key, make in self._parts.items())
         state._metadata = self._metadata

@@ -196,6 +196,7 @@ class _MomentsPlanner:
         self._checks_shapes = not shapes_checked and type(optimizer).__module__.startswith("torch.")
 
     def plan(self, state: Tree, path: Path) -> Later:
+        """Plans the saved state, which is usually a dict of moments."""
         if not isinstance(state, dict) or is_lazy(self._parameter):
             return self._planner.build(state, self._parameter)
         parts = {key: self._value(key, value, (*path, key)) for key, value in state.items()}

@@ -232,6 +232,7 @@ def want_into(
                 if values.size:
                     place = target if is_one_slab else local_part(target).detach()[tile.local.slices()][slab.slices()]
                     devices.write(place, _viewing(values, saved.dtype))
+                del values  # Or it would still take memory while the next slab is read.
         return target
 
     return make
