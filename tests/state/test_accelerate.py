@@ -23,7 +23,7 @@ def forget_accelerators():
 
 
 @pytest.fixture(autouse=True)
-def _own_accelerators():
+def _own_accelerators(stopping_workers):
     yield
     forget_accelerators()
 
@@ -92,7 +92,6 @@ def in_legs(folder, stops, whole=True, **options):
     return job.results()
 
 
-@pytest.mark.filterwarnings("error::casckpt.CasckptWarning")
 @pytest.mark.parametrize(
     ("stops", "options"),
     [

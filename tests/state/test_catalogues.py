@@ -7,7 +7,7 @@ import pytest
 import casckpt
 from bench.catalogues import outcomes
 
-pytestmark = pytest.mark.usefixtures("without_syncing")
+pytestmark = pytest.mark.usefixtures("quick_compiling")
 
 
 def assert_no_failures(found):

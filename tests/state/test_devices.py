@@ -101,7 +101,9 @@ def test_memory_is_pinned_by_save_and_by_nothing_before_it(tmp_path, gpus):
 
 
 @pytest.mark.parametrize("end", ["dropped", "closed by another thread"])
-def test_memory_that_is_given_up_elsewhere_is_unpinned_by_the_next_save(tmp_path, gpus, end):
+def test_memory_that_is_given_up_elsewhere_is_unpinned_by_the_next_save(tmp_path, gpus, end, request):
+    gc.freeze()  # So that the collection below need not scan all that is imported.
+    request.addfinalizer(gc.unfreeze)
     run = Run(tmp_path / "first")
     run.save(1, on(gpus, 1, values(1)))
     run.wait()

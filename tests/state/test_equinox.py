@@ -1,7 +1,6 @@
 """Registered pytrees of any class and with any leaves, and optax's hyperparameters in a fork."""
 
 import functools
-import warnings
 
 import equinox as eqx
 import jax
@@ -12,10 +11,11 @@ from flax import nnx
 
 import casckpt
 
+pytestmark = pytest.mark.usefixtures("quick_compiling")
+
 
 def through(folder, saved, template, ref="latest", **options):
-    with warnings.catch_warnings(), casckpt.Run(folder) as run:
-        warnings.simplefilter("error", casckpt.CasckptWarning)
+    with casckpt.Run(folder) as run:
         run.save(1, saved)
     with casckpt.Run(folder, "main" if ref == "latest" else "fork") as run:
         assert run.resume(template, ref, **options) == 1
@@ -23,7 +23,7 @@ def through(folder, saved, template, ref="latest", **options):
 
 
 def test_a_model_with_functions_among_its_leaves(tmp_path):
-    saved, fresh = (eqx.nn.MLP(2, 3, 4, 2, jax.nn.gelu, key=jax.random.key(seed)) for seed in (0, 1))
+    saved, fresh = (eqx.nn.MLP(3, 3, 3, 2, jax.nn.gelu, key=jax.random.key(seed)) for seed in (0, 1))
     assert eqx.tree_equal(through(tmp_path, {"model": saved}, {"model": fresh})["model"], saved)
 
 

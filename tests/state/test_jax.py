@@ -16,6 +16,8 @@ from flax.training.train_state import TrainState
 import casckpt
 from tests.helpers.versions import version_of
 
+pytestmark = pytest.mark.usefixtures("quick_compiling")
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -110,7 +112,7 @@ def test_a_shared_template_is_not_changed_and_its_uses_part(run):
 
 def nnx_training(seed):
     rngs = nnx.Rngs(seed)
-    model = nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.Linear(4, 1, rngs=rngs))
+    model = nnx.Sequential(nnx.Linear(3, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.Linear(3, 3, rngs=rngs))
     return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
 
 
@@ -166,33 +168,32 @@ sys.modules["torch"] = None  # Importing it now fails, as if it were not install
 import casckpt, jax, numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
 
-folder, action = sys.argv[1:]
-mesh = Mesh(np.array(jax.devices()).reshape(2, -1), ("x", "y"))
-values = np.arange(2048 * 1200, dtype=np.float32).reshape(2048, 1200)
+values = np.arange(1024 * 1100, dtype=np.float32).reshape(1024, 1100)  # Half of it is over a chunk.
 specs = [P("x", "y"), P("x"), P(None, "x"), P()]
-keys = jax.random.split(jax.random.key(action == "save" and 7 or 0), 4)
-state = {"keys": jax.device_put(keys, NamedSharding(mesh, P("x")))}
-state["weak"] = jax.device_put(jax.numpy.full(4, len(action) / 2), NamedSharding(mesh, P("x")))
-with casckpt.Run(folder) as run:
-    if action == "save":
-        state["all"] = [jax.device_put(values, NamedSharding(mesh, spec)) for spec in specs for _ in specs]
-        run.save(1, state)
-    else:
-        shardings = [NamedSharding(mesh, spec) for _ in specs for spec in specs]
-        state["all"] = [jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=each) for each in shardings]
-        run.resume(state)
-        assert [array.sharding for array in state["all"]] == shardings
-        assert all(np.array_equal(array, values) for array in state["all"])
-        assert state["keys"].sharding.spec == state["weak"].sharding.spec == P("x")
-        assert state["weak"].weak_type and state["weak"].tolist() == [2.0] * 4
-        assert (state["keys"] == jax.random.split(jax.random.key(7), 4)).all()
+
+def start(devices, seed):
+    mesh = Mesh(np.array(jax.devices()[:devices]).reshape(2, -1), ("x", "y"))
+    state = {"keys": jax.random.split(jax.random.key(seed), 4), "weak": jax.numpy.full(4, seed / 2)}
+    return jax.device_put(state, NamedSharding(mesh, P("x"))), [NamedSharding(mesh, spec) for spec in specs]
+
+with casckpt.Run(sys.argv[1]) as run:
+    saved, shardings = start(4, 7)
+    run.save(1, saved | {"all": [jax.device_put(values, each) for each in shardings for _ in specs]})
+with casckpt.Run(sys.argv[1]) as run:
+    state, shardings = start(2, 0)
+    state["all"] = [jax.ShapeDtypeStruct(values.shape, values.dtype, sharding=each) for each in shardings * 4]
+    run.resume(state)
+assert [array.sharding for array in state["all"]] == shardings * 4
+assert all(np.array_equal(array, values) for array in state["all"])
+assert state["keys"].sharding == state["weak"].sharding == shardings[1]
+assert state["weak"].weak_type and state["weak"].tolist() == [3.5] * 4
+assert np.array_equal(jax.random.key_data(state["keys"]), jax.random.key_data(saved["keys"]))
 """
 
 
 def test_arrays_saved_on_four_devices_resume_on_two_without_torch(tmp_path):
-    for action, devices in (("save", 4), ("resume", 2)):
-        environment = os.environ | {"XLA_FLAGS": f"--xla_force_host_platform_device_count={devices}"}
-        subprocess.run([sys.executable, "-c", SHARDED, tmp_path, action], env=environment, check=True)
+    flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    subprocess.run([sys.executable, "-c", SHARDED, tmp_path], env=os.environ | flags, check=True)
     with casckpt.Run(tmp_path) as run:
         whole = run.load(only="all.0")["all"][0]
     assert np.array_equal(whole.ravel(), np.arange(whole.size))

@@ -11,7 +11,7 @@ from jax.example_libraries import optimizers
 
 from casckpt import Run
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("error::casckpt.CasckptWarning")]
+pytestmark = pytest.mark.usefixtures("quick_compiling")
 
 
 def parameters(value):

@@ -54,6 +54,17 @@ IRREGULAR = {
 }
 
 
+def described(value):
+    """Plain data that differs wherever a type, a value or an order does. `repr` takes too long for many arrays."""
+    if isinstance(value, np.ndarray | np.generic):
+        return type(value), value.dtype, value.shape, value.tobytes()
+    if isinstance(value, dict):
+        return type(value), list(map(described, value.items()))
+    if isinstance(value, list | tuple | collections.deque):
+        return type(value), list(map(described, value))
+    return repr(value)
+
+
 def save(folder, state):
     with casckpt.Run(folder) as run:
         run.save(1, state)
@@ -73,14 +84,14 @@ def test_every_value_and_type_comes_back(tmp_path, name):
     by_the_manual = reader.tree(reader.manifests("main")[0].body)
     assert ("packed" in reader.kinds) == (name in PACKED)
     for state in (casckpt.Store(tmp_path).load(), resume(tmp_path, {"items": type(saved)()}), by_the_manual):
-        assert repr(state["items"]) == repr(saved)
+        assert described(state["items"]) == described(saved)
 
 
 def test_a_replay_buffer_resumes_into_an_empty_deque_with_its_class_and_ties(tmp_path):
     saved = collections.deque(transitions(), maxlen=COUNT)
     save(tmp_path, {"buffer": saved})
     buffer = resume(tmp_path, {"buffer": collections.deque(maxlen=COUNT)})["buffer"]
-    assert repr(buffer) == repr(saved) and type(buffer[0]) is Transition
+    assert described(buffer) == described(saved) and buffer.maxlen == COUNT
     assert buffer[0].following is buffer[1].state
     reader = SecondReader(tmp_path)
     for state in (casckpt.Store(tmp_path).load(), reader.tree(reader.manifests("main")[0].body)):

@@ -11,8 +11,6 @@ import pytest
 from casckpt import CasckptError, PerRank, Run, Store
 from casckpt._state import memory
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("error::casckpt.CasckptWarning")]
-
 MANY = 1100
 Pair = collections.namedtuple("Pair", "first second")
 

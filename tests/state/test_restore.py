@@ -373,6 +373,7 @@ def test_generators_are_restored_in_place(run):
     assert draws(state) == expected
 
 
+@pytest.mark.usefixtures("stopping_workers")
 @pytest.mark.parametrize(("batches", "workers"), [(0, 0), (3, 0), (5, 0), (3, 1)])
 def test_a_stateful_loader_continues_with_the_same_batches_and_draws(run, batches, workers):
     def endless(loader):

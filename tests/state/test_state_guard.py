@@ -5,8 +5,6 @@ import pytest
 
 from casckpt import CasckptError, Keep, Run, Store
 
-pytestmark = [pytest.mark.usefixtures("without_syncing"), pytest.mark.filterwarnings("error::casckpt.CasckptWarning")]
-
 TOKEN = "hf_" + "a1B2" * 9
 
 

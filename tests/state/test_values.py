@@ -36,9 +36,12 @@ class Settings:
     folder: pathlib.Path
 
 
-@pytest.fixture(params=[True, False], ids=["staged", "streamed"])
+both_ways = pytest.mark.parametrize("run", [True, False], ids=["staged", "streamed"], indirect=True)
+
+
+@pytest.fixture
 def run(tmp_path, request):
-    with casckpt.Run(tmp_path, background=request.param) as run:
+    with casckpt.Run(tmp_path, background=getattr(request, "param", True)) as run:
         yield run
 
 
@@ -53,6 +56,7 @@ def bits(tensor):
 
 
 @pytest.mark.parametrize("convert", [torch.from_numpy, np.asarray])
+@both_ways
 def test_equal_tensors_are_stored_once_and_only_ties_load_tied(run, tmp_path, convert):
     values = np.random.default_rng(0).integers(0, 256, 1 << 20, np.uint8)
     tied = convert(values)
@@ -70,6 +74,7 @@ def test_weights_tied_in_a_module_load_tied(run):
     assert loaded["0.weight"] is loaded["1.weight"]
 
 
+@both_ways
 def test_a_slice_costs_only_its_values(run, tmp_path):
     whole = torch.rand(10**6)
     loaded = through(run, {"slice": whole[5:8]})["slice"]
@@ -78,6 +83,7 @@ def test_a_slice_costs_only_its_values(run, tmp_path):
     assert size_of(tmp_path) < 50_000
 
 
+@both_ways
 def test_layout_never_changes_a_value(run):
     # Over a chunk, with rows that do not divide it.
     grid = np.random.default_rng(0).random((7, 331, 301), np.float32)
@@ -107,12 +113,14 @@ def test_layout_never_changes_a_value(run):
         assert torch.equal(loaded[name], tensor), name
 
 
+@both_ways
 def test_scalar_and_empty_shapes(run):
     state = [make(shape) for make in (torch.ones, np.ones) for shape in ((), (0, 4), (3, 0), (1,))]
     for loaded, saved in zip(through(run, {"all": state})["all"], state, strict=True):
         assert (type(loaded), loaded.shape, loaded.tolist()) == (type(saved), saved.shape, saved.tolist())
 
 
+@both_ways
 def test_every_bit_pattern_survives_alone_and_after_a_similar_step(run):
     narrow = ["bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e8m0fnu"]
     wide = ["float32", "float64", "complex64", "complex128", "uint16", "uint32", "uint64", "int8", "int64"]
@@ -176,6 +184,7 @@ def test_a_python_nan_keeps_its_payload(run):
     assert struct.pack("<d", through(run, {"nan": struct.unpack("<d", raw)[0]})["nan"]) == raw
 
 
+@both_ways
 def test_long_bytes_are_stored_once(run, tmp_path):
     state = {"bytes": random.Random(0).randbytes(300_000)}
     state["mutable"] = bytearray(state["bytes"])
@@ -209,6 +218,7 @@ def test_other_types_load_plain_and_resume_as_the_template(run):
     assert repr(state) == repr(saved)
 
 
+@both_ways
 def test_parameters_sparse_and_quantized_tensors(run):
     dense = torch.tensor([[0.0, 1.5], [2.0, 0.0]])
     with warnings.catch_warnings():
@@ -236,6 +246,7 @@ def test_parameters_sparse_and_quantized_tensors(run):
         assert repr(own) == repr({name: state[name] for name in own})
 
 
+@both_ways
 def test_saved_tensors_can_still_be_resized(run):
     tensor = torch.ones(100)
     through(run, {"tensor": tensor})

@@ -7,8 +7,6 @@ import torch
 from casckpt import NotFoundError, Remote, Run, Store
 from tests.helpers.models import advance, assert_same, training
 
-pytestmark = pytest.mark.usefixtures("without_syncing")
-
 
 def saved(folder, state, **options):
     with Run(folder, **options) as run:
