@@ -5,7 +5,6 @@
 - `frameworks/` has one adapter for each library, in the terms of `adapter.py`.
 """
 
-from casckpt._state.built import StateGuard, measure
 from casckpt._state.containers import PerRank
 from casckpt._state.restore.build import build
 from casckpt._state.restore.plan import RestorePlan, plan_restore
@@ -19,11 +18,9 @@ __all__ = [
     "PerRank",
     "RestorePlan",
     "Stager",
-    "StateGuard",
     "StateTracker",
     "build",
     "capture",
-    "measure",
     "plain_config",
     "plan_restore",
 ]

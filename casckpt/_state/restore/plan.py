@@ -88,18 +88,13 @@ def plan_restore(
     rank: int = 0,
     ranks: int = 1,
     intent: Intent = _TAKE_SAVED_SETTINGS,
-    keep_hyperparameters: bool | None = False,
-    may_differ: bool = False,
     is_resume: bool = True,
-    casts: bool = False,
 ) -> RestorePlan:
     """Plans a restore, or raises one `UsageError` with every difference. It reads no tensor and changes nothing.
 
     A resume also restores the global random number generators. Any other restore, as by `load_into`, reads floats in
     the dtypes that the state has.
     """
-    if intent is _TAKE_SAVED_SETTINGS:
-        intent = Intent(keep_hyperparameters, may_differ)
     if not isinstance(state, MutableMapping):
         raise UsageError(
             f"resume needs a dict to restore into, such as {{'model': model}}, not a {type(state).__name__}"

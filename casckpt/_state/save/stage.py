@@ -46,7 +46,7 @@ class Stager:
         self._queue_unpinning: Callable[[], object] | None = None
         self._training_thread: threading.Thread | None = None
 
-    def prepare(self, nbytes: int, pinned: bool = False, replicated: int = 0) -> None:
+    def prepare(self, nbytes: int, replicated: int) -> None:
         """Allocates and touches memory ahead of the first `stage`, if it fits. For any thread: it pins nothing."""
         with self._lock:
             if nbytes > len(self._memory) and not self._tried_pinning and self._reserve(nbytes, replicated):
