@@ -20,8 +20,8 @@ IMAGE_MEMORY = 64 << 20
 """So many bytes of an image are read into memory first, after which their files may change."""
 _SAMPLE = 1024
 _BINARY = re.compile(rb"[\x00-\x06\x0e-\x1a]")
-# Binary files that no trainer resumes from: logs, key files, and Trainer's record of its arguments.
-_NEVER_NEEDED = re.compile(r"tfevents[^/]*$|\.(wandb|log|p12|pfx)$|training_args\.bin$")
+# Binary files that no trainer resumes from: logs, key files, bytecode, and Trainer's record of its arguments.
+_NEVER_NEEDED = re.compile(r"tfevents[^/]*$|\.(wandb|log|p12|pfx|pyc)$|training_args\.bin$")
 
 
 def is_text(start: bytes) -> bool:

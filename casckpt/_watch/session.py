@@ -113,8 +113,8 @@ class WatchSession:
             if watcher.latest:
                 steps.add(watcher.latest.record.step)
             # Beside the step that it began with, a part of the first checkpoint may have been stored.
-            if child.poll() is None and len(steps) <= 2 and (refused := watcher.refused.keys() - earlier):
-                reason = watcher.refused[refused.pop()]
+            reason = next((reason for entry, reason in watcher.refused.items() if entry not in earlier), None)
+            if reason and len(steps) <= 2 and child.poll() is None:
                 raise UsageError(f"the command was stopped, as its checkpoint is not stored: {reason}")
             return child.poll() is not None
 

@@ -11,6 +11,8 @@ import casckpt
 from tests.helpers.commands import contents_of, failure, invoke, report
 from tests.helpers.models import adapted, advance, gpt2, llama, logits, training
 
+pytestmark = pytest.mark.usefixtures("without_syncing")
+
 
 @pytest.fixture
 def store(tmp_path):

@@ -10,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 from casckpt import DamagedError, Publish, Remote, Run, Store
+from casckpt._files.export.carried import Carried
 from casckpt._format.contents import Contents, Ranks, Typed
 from casckpt._state import plan_restore
 from casckpt.integrations.transformers import from_pretrained
@@ -95,6 +96,14 @@ def test_a_processor_is_saved_with_its_parts_as_they_change(tmp_path, out):
 def test_tokenizers_that_differ_between_ranks_do_not_bind_their_number():
     files = [Typed("object", {"tokenizer.json": bytes([rank])}, {"preprocessor": True}) for rank in range(2)]
     assert plan_restore({"tokenizer": tokenizer()}, Contents({"tokenizer": Ranks(files)})).saved_names == ["tokenizer"]
+
+
+def test_a_model_that_differs_between_ranks_has_no_config_to_export():
+    def module(buffer=None):
+        return Typed("module", {"buffer": buffer}, {"files": {"config.json": "{}"}})
+
+    tree = {"own": Ranks([{"net": module()}, {"net": module()}]), "owner": module(Ranks([1, 2]))}
+    assert [record.path for record in Carried(Contents(tree)).models] == ["owner"]
 
 
 def test_of_several_models_and_tokenizers_each_gets_its_own(saved, out, tmp_path):
@@ -245,12 +254,20 @@ LORAS = {
 
 
 @pytest.mark.parametrize("make", [*LORAS.values(), in_place], ids=[*LORAS, "in place"])
-def test_an_adapter_goes_beside_its_base_model(saved, out, make):
+def test_an_adapter_goes_beside_its_base_model_or_is_merged_as_peft_merges_it(saved, out, tmp_path, make):
     store = saved({"model": (model := make())})
     store.export(1, out, only="model")
     assert_same(logits(from_pretrained(store)), logits(model))
     # Transformers holds an adapter in the type of the model, and PEFT in float32.
     torch.testing.assert_close(logits(auto(out)), logits(model), rtol=0, atol=0.02 if model.dtype.itemsize < 4 else 0)
+    if make is in_place:  # Transformers cannot merge.
+        return
+    merged, own, expected = tmp_path / "merged", tmp_path / "own", model.merge_and_unload()
+    invoke("export", tmp_path / "store", 1, merged, "--only", "model", "--merge-lora")
+    expected.save_pretrained(own)
+    assert sorted(os.listdir(merged)) == sorted(os.listdir(own))
+    torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (merged, own)))
+    assert transformers.AutoConfig.from_pretrained(merged).tie_word_embeddings == expected.config.tie_word_embeddings
 
 
 @pytest.mark.parametrize("kind", ["ia3", "prompt"])
@@ -258,17 +275,6 @@ def test_other_adapters_load_but_are_not_merged(saved, out, tmp_path, kind):
     store = saved({"model": (model := adapted(kind))})
     assert_same(logits(from_pretrained(store)), logits(model))
     assert "merges only LoRA" in failure("export", tmp_path / "store", 1, out, "--merge-lora", code=2)
-
-
-@pytest.mark.parametrize("make", LORAS.values(), ids=LORAS)
-def test_merging_gives_what_peft_gives(saved, out, tmp_path, make):
-    saved({"model": (model := make())})
-    invoke("export", tmp_path / "store", 1, out, "--only", "model", "--merge-lora")
-    expected = model.merge_and_unload()
-    expected.save_pretrained(tmp_path / "own")
-    assert sorted(os.listdir(out)) == sorted(os.listdir(tmp_path / "own"))
-    torch.testing.assert_close(*(load_file(folder / "model.safetensors") for folder in (out, tmp_path / "own")))
-    assert auto(out).config.tie_word_embeddings == expected.config.tie_word_embeddings
 
 
 def test_merged_steps_are_averaged_however_far_apart_their_factors_are(saved, out):

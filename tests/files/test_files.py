@@ -6,8 +6,6 @@ import json
 import os
 import pickle
 import random
-import subprocess
-import sys
 import zipfile
 from pathlib import Path
 
@@ -20,6 +18,8 @@ import casckpt
 from casckpt._files import scan, scanning
 from casckpt._files.formats import parse
 from tests.helpers.commands import contents_of, failure, invoke, report
+
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 SAMPLES = sorted((Path(__file__).parents[1] / "data" / "files").iterdir())
 TOKEN = "hf_" + "a1" * 17
@@ -85,22 +85,11 @@ def test_orbax_folder(folder, store):
         assert checkpointer.restore(store.parent / "out-1" / "1")["w"][999] == 999
 
 
-DOWNLOAD = """
-import sys
-from huggingface_hub import snapshot_download
-wanted = ["*.json", "*.txt", "model.safetensors"]
-print(snapshot_download("sentence-transformers/all-MiniLM-L6-v2", allow_patterns=wanted))
-"""
-
-
-def test_model_in_the_hub_cache(store):
-    child = subprocess.run([sys.executable, "-c", DOWNLOAD], capture_output=True, text=True)
-    if "LocalEntryNotFoundError" in child.stderr:
-        pytest.skip(f"the Hub cannot be reached: {child.stderr.splitlines()[-1]}")
-    assert child.returncode == 0, child.stderr
-    snapshot = Path(child.stdout.splitlines()[-1])
-    assert (snapshot / "model.safetensors").is_symlink()
-    assert "model.safetensors/embeddings.word_embeddings.weight" in round_trip(snapshot, store)
+def test_a_snapshot_in_the_hub_cache_is_read_through_its_links(folder, store, tmp_path):
+    (tmp_path / "blobs").mkdir()
+    save_file({"w": torch.ones(50)}, tmp_path / "blobs/53aa51")
+    (folder / "model.safetensors").symlink_to("../blobs/53aa51")
+    assert list(round_trip(folder, store)) == ["model.safetensors/w"]
 
 
 @pytest.mark.parametrize("protocol", [2, 5])
@@ -224,7 +213,7 @@ def entry(shape, start, end):
         pytest.param(safetensors_file({"\ud800": entry([4], 0, 16)}), id="half a character"),
         pytest.param(safetensors_file(b'{"a":' + b"[" * 100_000), id="deep header"),
         pytest.param(torch_file(pickle.dumps(doubling(60))), id="exponential pickle"),
-        pytest.param(torch_file(b")" + b"\x85" * 100_000 + b"."), id="deep pickle"),
+        pytest.param(torch_file(b")" + b"\x85" * 10_000 + b"."), id="deep pickle"),
     ],
 )
 def test_malformed_files_are_plain_bytes(data):

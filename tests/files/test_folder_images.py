@@ -13,6 +13,8 @@ from casckpt._files.links import vouch_for_links
 from casckpt._files.walk import Walk
 from casckpt._format.contents import File
 
+pytestmark = pytest.mark.usefixtures("without_syncing")
+
 LONG_AGO = 1_000_000_000_123_456_789
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import io
 import os
 import pickle
 import struct
@@ -14,6 +15,7 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 from casckpt import CasckptWarning, Keep, Run, Store
+from casckpt._files.formats import FolderParser
 from tests.helpers.commands import contents_of, failure, invoke, report
 from tests.helpers.models import adapted, advance, assert_same, gpt2, logits, training
 from tests.helpers.runs import steps_in
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore::Us
 
 
 @pytest.fixture(autouse=True)
-def in_a_folder_of_its_own(tmp_path, monkeypatch):
+def in_a_folder_of_its_own(tmp_path, monkeypatch, without_syncing):
     monkeypatch.chdir(tmp_path)
 
 
@@ -254,14 +256,16 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_file_that_is_cut_short_anywhere_is_noticed(name):
-    from casckpt._files import scan
+    def suspicion(data):
+        parser = FolderParser({name: len(data)}, lambda _: io.BytesIO(data))
+        parser.parse(name)
+        return parser.suspicion()
 
     WRITERS[name]({"w": torch.arange(40.0)}, name)
     whole = Path(name).read_bytes()
-    assert not scan(name).suspect
+    assert not suspicion(whole)
     for size in range(len(whole)):
-        Path(name).write_bytes(whole[:size])
-        assert "cut short" in scan(name).suspect
+        assert "cut short" in suspicion(whole[:size])
 
 
 @pytest.mark.parametrize("name", ["ckpt.pt", "model.safetensors"])
@@ -323,7 +327,7 @@ def test_no_rule_counts_a_step_that_is_cut_short(keep, kept):
 )
 def test_the_step_is_taken_from_the_name(name, step):
     Path(name if name.endswith("/") else ".").mkdir(exist_ok=True)
-    torch.save({"w": torch.ones(1)}, name + "state.pt" * name.endswith("/"))
+    torch.save({"w": torch.ones(1)}, f"{name}state.pt" if name.endswith("/") else name)
     if step is None:
         assert "--step" in failure("save", "ckpt", name, code=2)
     else:

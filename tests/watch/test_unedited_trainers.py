@@ -1,25 +1,26 @@
 """Scripts that know nothing of casckpt, under `casckpt run` with a bucket, killed and moved to empty disks.
 
-Each script trains for 32 steps, and saves every 4. Set CASCKPT_KILL_ROUNDS for more rounds than one.
+Each script trains for 32 steps, and saves every 4. Set CASCKPT_KILL_ROUNDS for more rounds than one. To spare the
+imports, a script runs in a fork of a warm process, for as long as a shell stands in for it as the command.
 """
 
 import contextlib
-import functools
-import json
 import os
 import random
 import shutil
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
+from concurrent import futures
 
 import pytest
 
 import casckpt
+from tests.helpers import warm
+from tests.helpers.runs import eventually
 
-SCRIPTS = Path(__file__).parent / "unedited"
+TRAIN = "tests.watch.unedited.launch.train"
+STAND_IN = "touch started; until test -e killed -o -e finished; do sleep 0.05; done; test -e finished || kill -9 $$"
 ROUNDS = int(os.environ.get("CASCKPT_KILL_ROUNDS", "1"))
 
 pytestmark = [
@@ -29,56 +30,42 @@ pytestmark = [
 ]
 
 
-def training(script, *plan):
-    return [sys.executable, SCRIPTS / "launch.py", SCRIPTS / f"with_{script}.py", *map(json.dumps, plan)]
-
-
-def outcome(output):
-    return [line for line in output.splitlines() if line.startswith(("result ", "steps "))]
-
-
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    def train(script):
-        return outcome(subprocess.check_output(training(script), cwd=tmp_path_factory.mktemp(script), text=True))
-
-    return functools.cache(train)
-
-
 def latest_in(url):
     with contextlib.suppress(casckpt.NotFoundError):
         return casckpt.Store(url).info().step
     return 0
 
 
-def live(disk, url, options, command):
-    """Returns the exit code and the output."""
+def live(disk, url, options, script, plan=None):
+    """Returns the exit code of `casckpt run`, and what the script's launcher returned."""
     disk.mkdir(exist_ok=True)
-    (disk / "pushed").unlink(missing_ok=True)
-    before, deadline = latest_in(url), time.monotonic() + 300
-    arguments = [sys.executable, "-m", "casckpt", "run", "out", "ckpt", "--remote", url, *options, "--", *command]
+    for name in ("started", "pushed", "killed", "finished"):
+        (disk / name).unlink(missing_ok=True)
+    before = latest_in(url)
+    command = [sys.executable, "-m", "casckpt", "run", "out", "ckpt", "--remote", url, *options, "--"]
     with (
-        open(disk / "output", "w") as output,
-        subprocess.Popen(arguments, cwd=disk, stdout=output, start_new_session=True) as process,
+        futures.ThreadPoolExecutor(1) as pool,
+        subprocess.Popen([*command, "sh", "-c", STAND_IN], cwd=disk, start_new_session=True) as process,
     ):
         try:
-            while process.poll() is None:
-                assert time.monotonic() < deadline
+            eventually((disk / "started").exists)
+            training = pool.submit(warm.call, TRAIN, disk, script=script, plan=plan, group=process.pid)
+            while not futures.wait([training], 0.2).done:
                 if not (disk / "pushed").exists() and latest_in(url) > before:
                     (disk / "pushed").touch()
-                time.sleep(0.5)
+            (disk / ("killed" if training.result() == warm.KILLED else "finished")).touch()
+            return process.wait(300), training.result()
         finally:
             if process.returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)
-    return process.returncode, (disk / "output").read_text()
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
 @pytest.mark.parametrize("script", ["trainer", "lightning", "accelerate", "one_file"])
-def test_it_ends_as_an_unbroken_run_does(tmp_path, s3_url, unbroken, script, seed):
+def test_it_ends_as_an_unbroken_run_does(tmp_path, s3_url, script, seed):
     # Lightning trusts its best checkpoint only under the same path, so every disk is mounted in the same place.
     chance, disk = random.Random(f"{script} {seed}"), tmp_path / "disk"
-    options = ["--keep-last", "1", *["--delete-originals"] * (script == "accelerate")]
+    options = ["--keep-last", "1", "--delete-originals"] if script == "accelerate" else ["--keep-last", "1"]
     for while_writing in (False, True):
         plan = {
             "seed": chance.random(),
@@ -86,15 +73,14 @@ def test_it_ends_as_an_unbroken_run_does(tmp_path, s3_url, unbroken, script, see
             "while_writing": while_writing,
             "whole_machine": chance.random() < 0.5,
         }
-        code, _ = live(disk, s3_url, options, training(script, plan))
+        code, _ = live(disk, s3_url, options, script, plan)
         assert code == (-signal.SIGKILL if plan["whole_machine"] else 128 + signal.SIGKILL)
         # Every other round keeps the disk with the half-written checkpoint on it.
         if is_moved := not while_writing or seed % 2 == 0:
             shutil.rmtree(disk)
     pushed = latest_in(s3_url)
-    code, output = live(disk, s3_url, options, training(script))
-    result, steps = outcome(output)
-    assert (code, result) == (0, unbroken(script)[0])
-    resumed_from = 32 - int(steps.split()[1])
+    code, (result, steps) = live(disk, s3_url, options, script)
+    assert code == 0 and (result, 32) == warm.call(TRAIN, tmp_path / "unbroken", script=script)
+    resumed_from = 32 - steps
     assert pushed >= 8 and (resumed_from == pushed if is_moved else resumed_from >= pushed)
     assert latest_in(s3_url) == 32 and not casckpt.Store(s3_url).verify().damaged

@@ -110,8 +110,10 @@ def test_run_puts_back_the_checkpoint_that_the_trainer_deleted_before_it_tore_th
 
 
 @needs_posix
-@pytest.mark.parametrize("counted", [False, True])
-@pytest.mark.parametrize(("on_disk", "seen"), [("torn", 200), ("older", 100), ("newer", 300), ("the same", 200)])
+@pytest.mark.parametrize(
+    ("on_disk", "seen", "counted"),
+    [("torn", 200, True), ("older", 100, False), ("older", 100, True), ("newer", 300, False), ("the same", 200, True)],
+)
 def test_run_changes_nothing_on_its_own_disk_but_what_is_torn(on_disk, seen, counted):
     def write(step):
         return write_file("ckpt.pt", step) if counted else write_last(step)
@@ -240,7 +242,9 @@ def test_the_exit_code_of_run():
 def test_after_a_signal_the_last_checkpoint_is_pushed(command, name):
     write_trainer(1), write_trainer(2, folder="source")
     script = "trap 'cp -r source/* out; exit 5' TERM; touch started; while :; do sleep 0.05; done"
-    arguments = [command, "out", "ckpt", "--remote", "remote", *["--", "sh", "-c", script] * (command == "run")]
+    arguments = [command, "out", "ckpt", "--remote", "remote"]
+    if command == "run":
+        arguments += ["--", "sh", "-c", script]
     with subprocess.Popen([sys.executable, "-m", "casckpt", *arguments], start_new_session=True) as process:
         try:
             eventually(lambda: list(Path("remote").glob("steps/*/*")) and steps_in("ckpt"))
