@@ -25,7 +25,6 @@ CONFINED = {
     **dict.fromkeys(["transformers", "lightning", "peft", "vllm"], frozenset({"integrations"})),
     **dict.fromkeys(["boto3", "botocore", "google", "huggingface_hub", "hf_xet", "fsspec"], frozenset({"_backends"})),
     "click": frozenset({"_cli"}),
-    "rich": frozenset({"_cli"}),
     **dict.fromkeys(["pickle", "dill", "cloudpickle", "marshal"], frozenset()),
 }
 
