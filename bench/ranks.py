@@ -115,7 +115,7 @@ def _measure_rank_0(folder: Path, layers: int, ranks: int) -> Results:
         link = _Link(others, ranks)
         run = start("disk")
         run.resume({})
-        pipeline = run._checkpointer._pipeline
+        pipeline = run._checkpointer.pipeline
         for step in 1, 2:
             draft = Draft(step, shard(layers, 0, ranks, step), ranks=ranks, in_parts=True)
             timed("save", lambda: pipeline._write(draft, True, 0))  # noqa: B023
@@ -124,13 +124,13 @@ def _measure_rank_0(folder: Path, layers: int, ranks: int) -> Results:
         size = pipeline.latest.plain_size
         pipeline.stop()
         run = start("empty disk")
-        run._checkpointer._pipeline.offer = lambda final: (
+        run._checkpointer.pipeline.offer = lambda final: (
             None
         )  # What follows a resume is a push, and that has been measured.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "not restored")  # It has no shards to restore.
             timed("resume", lambda: run.resume({}))
-        run._checkpointer._pipeline.stop()
+        run._checkpointer.pipeline.stop()
     return {"costs": costs, "manifest": manifest.stat().st_size, "plain": size}
 
 
