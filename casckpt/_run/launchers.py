@@ -10,6 +10,7 @@ from functools import cache
 
 import psutil
 
+from casckpt._base.clock import clock
 from casckpt._base.errors import warn_from_thread
 
 _TORCHRUN_GRACE = 30
@@ -62,14 +63,18 @@ def torchrun_grace() -> int | None:
 @contextmanager
 def timed_against_grace(url: str, grace: int) -> Iterator[None]:
     """Warns if writing a step to that store takes so long that torchrun would kill a last one before its end."""
-    timer = threading.Timer(_SHARE_OF_GRACE * grace, _warn_once, (url, grace))
-    timer.daemon = True
+    has_ended = threading.Event()
+
+    def warn_if_overdue() -> None:
+        if not clock.wait(has_ended.wait, _SHARE_OF_GRACE * grace):
+            _warn_once(url, grace)
+
     with suppress(RuntimeError):  # An interpreter that is exiting starts no thread.
-        timer.start()
+        threading.Thread(target=warn_if_overdue, daemon=True).start()
     try:
         yield
     finally:
-        timer.cancel()
+        has_ended.set()
 
 
 @cache

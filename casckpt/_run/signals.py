@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
 
+from casckpt._base.clock import clock
 from casckpt._base.system import after_fork_in_child
 from casckpt._run import loader_workers
 from casckpt._run.loader_workers import SIGNALS, Phase
@@ -103,17 +104,16 @@ class _Echoes:
         self._wakeup.setblocking(False)
         self._earlier_wakeup = signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
         self._are_over = False
-        timer = threading.Timer(_ECHO_SECONDS, self._discard)
-        timer.daemon = True
         with suppress(RuntimeError):  # An interpreter that is exiting starts no thread.
-            timer.start()
+            threading.Thread(target=self._discard_echoes, daemon=True).start()
 
     def _arrived(self) -> bytes:
         with suppress(OSError):
             return self._arrivals.recv(1 << 16)
         return b""
 
-    def _discard(self) -> None:
+    def _discard_echoes(self) -> None:
+        clock.wait(threading.Event().wait, _ECHO_SECONDS)
         self._arrived()
         self._are_over = True
 
