@@ -10,7 +10,6 @@ from safetensors.numpy import load
 
 from casckpt import CasckptError, Keep, Publish, Run, Store, UnreachableError
 from casckpt._backends.urls import open_backend
-from casckpt._run.push import uploads
 from tests.helpers.runs import flat, heard, state_at, steps_in
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -106,8 +105,7 @@ def test_weights_that_are_not_its_own_stay_and_the_run_hears_of_it():
     assert os.listdir("model") == ["model.safetensors"] and steps_in("ckpt") == [1]
 
 
-def test_a_place_that_is_down_holds_up_no_resume_and_gets_its_step_later(monkeypatch):
-    monkeypatch.setattr(uploads, "LAST_PUSH_PATIENCE", 0)
+def test_a_place_that_is_down_holds_up_no_resume_and_gets_its_step_later():
     os.mkdir("drive")
     with heard(), Run("ckpt", keep=Keep(last=1), remotes=Publish("drive/model", every=2)) as run:
         os.rename("drive", "unmounted")

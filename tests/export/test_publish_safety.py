@@ -14,6 +14,7 @@ from casckpt._backends.urls import open_backend
 from casckpt._base import system
 from tests.export.test_publish import in_a_folder_of_its_own, note, published, train  # noqa: F401
 from tests.helpers.runs import heard, save_steps, state_at, steps_in
+from tests.remotes.places import on
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -143,6 +144,7 @@ def test_weights_that_the_user_put_in_its_place_stay(remote_url):
     assert open_backend(remote_url).get("model.safetensors") == mine and steps_in("ckpt") == [1, 2, 3]
 
 
+@on("folder", "s3", "hub_repo")
 def test_a_config_of_the_users_is_not_overwritten(remote_url):
     def publish(step, config):
         Path("config.json").write_bytes(config)
@@ -215,6 +217,7 @@ def test_each_file_is_durable_before_it_has_its_name_and_a_cut_anywhere_is_mende
         assert published() == step + 1
 
 
+@on("folder", "s3", "hub_repo")
 def test_values_past_the_range_replace_nothing(remote_url):
     with heard(), Run("ckpt", remotes=Publish(remote_url, dtype="fp16")) as run:
         run.save(1, {"model": {"a": np.ones(99, "f4"), "z": np.ones(99, "f4")}})

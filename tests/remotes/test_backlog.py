@@ -59,7 +59,8 @@ def test_a_step_that_the_user_removes_from_the_remote_is_not_sent_again(tmp_path
 
 def test_over_max_size_a_step_waits_for_a_slow_remote_that_is_to_keep_it(tmp_path):
     def slow_put(folder, name, perform):
-        time.sleep(0.05 * (str(folder) == str(remote) and name.startswith("packs/")))
+        if folder == remote and name.startswith("packs/"):
+            time.sleep(0.03)
         perform()
 
     remote = tmp_path / "remote"
@@ -70,13 +71,13 @@ def test_over_max_size_a_step_waits_for_a_slow_remote_that_is_to_keep_it(tmp_pat
 
 
 @pytest.mark.filterwarnings("ignore:step .* will not be pushed")
-def test_close_fails_if_there_was_no_room_to_hold_a_step_for_a_silent_remote(tmp_path, monkeypatch):
-    monkeypatch.setattr("casckpt._store.repo.repo.SILENCE", 0)
+def test_close_fails_if_there_was_no_room_to_hold_a_step_for_a_silent_remote(tmp_path, monkeypatch, clock):
     remote = tmp_path / "remote"
     run = Run(tmp_path / "local", keep=Keep(max_size="45 kB"), remotes=[Remote(remote, keep=None)])
     with stalled(monkeypatch, remote) as waiting:
         run.save(1, state_at(1))
         assert waiting.wait(PATIENCE)
+        clock.advance(600)
         save_quickly(run, range(2, 7))
         run.steps()
     with pytest.raises(CasckptError, match=r"step 2, .* will not be pushed"):

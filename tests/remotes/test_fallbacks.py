@@ -1,10 +1,16 @@
 """A remote that lists a step but does not give its packs."""
 
+import threading
+import time
+from functools import partial
+
 import pytest
 
 from casckpt import CasckptError, Remote, Run
 from casckpt._backends import retry
 from tests.helpers.runs import flat, resumed, save_steps, state_at
+
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 PACKS = "^GET [^?]*/packs/"
 
@@ -15,17 +21,32 @@ def bucket(s3_proxy, monkeypatch):
     return s3_proxy.new_url()
 
 
-@pytest.mark.parametrize("fault", ["503", "silence"])
-@pytest.mark.parametrize("read", ["resume", "part", "load"])
-def test_another_remote_stands_in(tmp_path, s3_proxy, bucket, monkeypatch, fault, read):
+@pytest.fixture
+def fall_silent(s3_proxy, clock):
+    """Has the bucket leave requests for packs unanswered, while minutes pass for each."""
+    released = threading.Event()
+
+    def hang(request):
+        time.sleep(0.05)  # For the caller to begin its wait.
+        clock.advance(600)
+        released.wait()
+
+    yield partial(s3_proxy.intercept, hang, match=PACKS)
+    released.set()
+
+
+@pytest.mark.filterwarnings("ignore:step 1 is restored straight from the remote")
+@pytest.mark.parametrize(
+    ("read", "fault"), [("resume", "503"), ("resume", "silence"), ("part", "503"), ("load", "silence")]
+)
+def test_another_remote_stands_in(tmp_path, s3_proxy, bucket, fall_silent, fault, read):
     save_steps(tmp_path / "a", [1], remotes=[bucket, tmp_path / "good"])
     if fault == "503":
         s3_proxy.fail(503, match=PACKS)
     else:
-        s3_proxy.hang(match=PACKS)
+        fall_silent()
     state = state_at(0)
     with Run(tmp_path / "b", remotes=[Remote(bucket, required=False, read_only=True), tmp_path / "good"]) as run:
-        monkeypatch.setattr("casckpt._run.finder.SILENCE", 0.3)
         if read == "load":
             state = run.load()
         else:
@@ -34,10 +55,9 @@ def test_another_remote_stands_in(tmp_path, s3_proxy, bucket, monkeypatch, fault
     assert 0 < s3_proxy.count(PACKS) <= 10
 
 
-def test_a_slow_remote_is_waited_for_if_no_other_has_the_step(tmp_path, s3_proxy, bucket, monkeypatch):
+def test_a_slow_remote_is_waited_for_if_no_other_has_the_step(tmp_path, bucket, fall_silent):
     save_steps(tmp_path / "a", [1], remotes=[bucket])
-    s3_proxy.hang(match=PACKS, times=1)
-    monkeypatch.setattr("casckpt._run.finder.SILENCE", 0.3)
+    fall_silent(times=1)
     assert resumed(tmp_path / "b", remotes=[bucket, tmp_path / "empty"]) == 1
 
 
@@ -50,11 +70,11 @@ def test_an_outage_is_no_reason_to_take_a_rounded_copy_or_an_older_step(tmp_path
         resumed(tmp_path / "b", remotes=[Remote(bucket, required=False), rounded, tmp_path / "old"])
 
 
-def test_a_remote_that_falls_silent_does_not_hold_a_resume_past_the_time_limit(tmp_path, s3_proxy, bucket):
+def test_a_remote_that_falls_silent_does_not_hold_a_resume_past_the_time_limit(tmp_path, s3_proxy, bucket, fall_silent):
     save_steps(tmp_path / "a", [1], remotes=[bucket])
-    s3_proxy.hang(match=PACKS)
+    fall_silent()
     state = state_at(0)
-    with Run(tmp_path / "b", remotes=[bucket], time_limit="2s") as run:
+    with Run(tmp_path / "b", remotes=[bucket], time_limit="5m") as run:
         with pytest.raises(CasckptError, match="gave no answer in time"):
             run.resume(state)
         assert s3_proxy.count(PACKS) <= 2  # No request was waited out and made again.

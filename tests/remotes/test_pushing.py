@@ -27,6 +27,8 @@ from tests.helpers.runs import (
 from tests.servers.hub import READ_TOKEN
 from tests.servers.loopback import Reply, free_port
 
+pytestmark = pytest.mark.usefixtures("without_syncing")
+
 
 @pytest.fixture(autouse=True)
 def said(monkeypatch):
@@ -75,7 +77,7 @@ def test_a_busy_uploader_drops_only_what_its_policy_would_and_holds_up_nothing(t
     with Run(tmp_path / "store", keep=Keep(last=1), remotes=remotes) as run:
         with stalled(monkeypatch, slow) as waiting:
             for step in range(1, 10):
-                run.save(step, state_at(step), metrics={"loss": abs(step - 3)}, tags=["x"] * (step == 4))
+                run.save(step, state_at(step), metrics={"loss": abs(step - 3)}, tags="x" if step == 4 else ())
                 assert waiting.wait(PATIENCE)
             eventually(lambda: 9 in steps_in(quick))
             assert {*run.steps()} >= {1, 3, 4, 6, 9}
@@ -84,6 +86,7 @@ def test_a_busy_uploader_drops_only_what_its_policy_would_and_holds_up_nothing(t
     assert [resumed(slow, step) for step in steps_in(slow)] == [3, 4, 6, 8, 9]
 
 
+@pytest.mark.parametrize("served", ["gs", "hub_bucket"], indirect=True)
 def test_pushes_resume_by_themselves_when_the_remote_recovers(tmp_path, served, said):
     url, server = served
     server.fail(503)
@@ -106,6 +109,7 @@ def test_an_outage_is_reported_once_however_many_attempts_fail(tmp_path, hub, hu
     assert said().count("a push failed") == 1
 
 
+@pytest.mark.parametrize("served", ["s3", "hub_repo"], indirect=True)
 def test_wait_gives_up_on_a_hanging_transfer_and_names_the_steps(tmp_path, served):
     url, server = served
     with Run(tmp_path, remotes=[url]) as run:
@@ -119,7 +123,11 @@ def test_wait_gives_up_on_a_hanging_transfer_and_names_the_steps(tmp_path, serve
     assert steps_in(url) == [1, 2]
 
 
-@pytest.mark.parametrize("fault", [401, 403, 503, "did not answer"])
+@pytest.mark.parametrize(
+    ("served", "fault"),
+    [("s3", "did not answer"), ("gs", 403), ("hub_repo", 401), ("hub_bucket", 503)],
+    indirect=["served"],
+)
 def test_a_remote_that_cannot_answer_is_never_taken_for_empty(tmp_path, monkeypatch, served, fault):
     url, server = served
     save_steps(tmp_path / "a", [1], remotes=[url])

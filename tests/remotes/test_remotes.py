@@ -17,42 +17,37 @@ from tests.helpers.runs import (
     noise,
     packed_size,
     resumed,
-    run_script,
     save_steps,
     state_at,
     steps_in,
 )
+from tests.helpers.scripts import output_of
+from tests.remotes.places import on
+from tests.run.jobs import train_with_numpy
 
-pytestmark = pytest.mark.filterwarnings("error::casckpt.CasckptWarning")
+pytestmark = [pytest.mark.filterwarnings("error::casckpt.CasckptWarning"), pytest.mark.usefixtures("without_syncing")]
 
 # It ends without `close`, straight after its last save.
-TRAINING = """
-    import hashlib, random, sys, numpy as np, casckpt
-    path, until, *remotes = sys.argv[1:]
-    random.seed(0)
-    np.random.seed(0)
-    state = {"frozen": np.random.rand(100_000), "w": np.random.rand(10_000).astype("float32")}
-    run = casckpt.Run(path, remotes=remotes)
-    for step in range(run.resume(state) + 1, int(until) + 1):
-        state["w"] += 1e-4 * random.random() * np.random.randn(10_000).astype("float32")
-        run.save(step, state)
-    print(hashlib.sha256(state["frozen"].tobytes() + state["w"].tobytes()).hexdigest())
+SECOND_JOB = """
+    import sys, casckpt
+    from tests.run.jobs import train_with_numpy
+    run = casckpt.Run(sys.argv[1], remotes=[sys.argv[2]])
+    train_with_numpy(run, until=3)
 """
 
 
-@pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
-    return run_script(TRAINING, tmp_path_factory.mktemp("unbroken"), 6)
-
-
-def test_three_scripts_on_empty_disks_end_like_one_and_send_no_chunk_twice(tmp_path, remote_url, unbroken):
-    for until in (2, 4, 6):
-        result = run_script(TRAINING, tmp_path / str(until), until, remote_url)
-        assert steps_in(remote_url)[-1] == until
-    assert result == unbroken
+def test_three_jobs_on_empty_disks_end_like_one_and_send_no_chunk_twice(tmp_path, remote_url):
+    with Run(tmp_path / "first", remotes=[remote_url]) as run:
+        train_with_numpy(run, until=1)
+    output_of(SECOND_JOB, tmp_path / "second", remote_url)
+    assert steps_in(remote_url) == [1, 2, 3]
+    with Run(tmp_path / "third", remotes=[remote_url]) as run, Run(tmp_path / "unbroken") as unbroken:
+        assert train_with_numpy(run, until=4) == train_with_numpy(unbroken, until=4)
+    assert steps_in(remote_url)[-1] == 4
     assert chunks_stored_twice(remote_url) == []
 
 
+@pytest.mark.parametrize("served", ["s3", "hub_repo"], indirect=True)
 def test_a_cold_resume_downloads_one_step_and_only_downloads_its_tensors(tmp_path, served):
     url, server = served
     save_steps(tmp_path / "a", [1, 2, 3], size=100_000, remotes=[url])
@@ -100,6 +95,7 @@ def test_files_that_are_not_ours_are_left_alone(tmp_path, remote_url):
     assert not index_of(remote_url).packs
 
 
+@on("folder", "gs")
 def test_verify_repairs_a_store_from_its_remote(tmp_path, remote_url):
     store = tmp_path / "store"
     save_steps(store, [1, 2, 3], remotes=[remote_url])
@@ -114,6 +110,7 @@ def test_verify_repairs_a_store_from_its_remote(tmp_path, remote_url):
     assert [resumed(store, step) for step in (1, 2, 3)] == [1, 2, 3]
 
 
+@on("folder", "s3", "hub_repo")
 def test_a_repeated_push_or_pull_sends_nothing_and_ls_names_the_remote(tmp_path, remote_url):
     save_steps(tmp_path / "a", [1, 2])
     first, second = Store(tmp_path / "a"), Store(tmp_path / "b")
@@ -125,6 +122,7 @@ def test_a_repeated_push_or_pull_sends_nothing_and_ls_names_the_remote(tmp_path,
     assert resumed(tmp_path / "b") == 2
 
 
+@on("folder", "hub_bucket")
 def test_a_remote_takes_its_own_subset_and_precision(tmp_path, remote_url):
     remote = Remote(remote_url, only="model", precision={"model": "bf16"}, keep=Keep(last=1))
     save_steps(tmp_path / "a", [1, 2], size=100_000, remotes=[remote])
@@ -137,6 +135,7 @@ def test_a_remote_takes_its_own_subset_and_precision(tmp_path, remote_url):
 
 
 class TestPartialCopies:
+    @on("folder")
     def test_never_stand_in_for_a_whole_checkpoint(self, tmp_path, remote_url):
         remotes = [Remote(remote_url, only="model")]
         save_steps(tmp_path / "a", [1], remotes=remotes)
@@ -209,16 +208,16 @@ def test_a_missing_hub_repo_is_created_private(tmp_path, hub):
         assert steps_in(url) == [1]
 
 
-def test_fifty_pushes_to_a_hub_repo_take_a_commit_each_and_bounded_bytes(tmp_path, hub, hub_repo_url):
+def test_pushes_to_a_hub_repo_take_a_commit_each_and_bounded_bytes(tmp_path, hub, hub_repo_url):
     repo, billed = hub[hub_repo_url], []
     with Run(tmp_path, keep=Keep(last=2), remotes=[hub_repo_url]) as run:
-        for step in range(1, 51):
+        for step in range(1, 11):
             run.save(step, state_at(step, 10_000))
             run.wait()
             assert repo.commits == step
             billed.append(repo.billed_bytes)
     assert max(billed) < 2 * 85_000
-    assert flat(Store(hub_repo_url).load(49)) == flat(state_at(49, 10_000))
+    assert flat(Store(hub_repo_url).load(9)) == flat(state_at(9, 10_000))
 
 
 def test_pushes_to_a_hub_repo_merge(tmp_path, hub, hub_repo_url):

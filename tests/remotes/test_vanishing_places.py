@@ -6,8 +6,9 @@ from contextlib import suppress
 import pytest
 
 from casckpt import CasckptError, Keep, Run, Store
-from tests.helpers.mishaps import around, drive, exact_steps, run_child
+from tests.helpers.mishaps import around, drive, exact_steps
 from tests.helpers.runs import flat, state_at
+from tests.helpers.scripts import run_forked
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -115,7 +116,7 @@ def test_a_new_remote_where_a_drive_should_be_mounted_is_refused(tmp_path):
     unmounted = ["/mnt/disk/ckpt", "/media/me/usb/ckpt", "/Volumes/ssd/ckpt", "/content/drive/MyDrive/ckpt"]
     usable = ["/mnt/mounted/ckpt", "/mnt/meant", "/home/me/ckpt", "/mnt2/ckpt"]
     with drive(tmp_path / "mnt/mounted"):
-        done = run_child(IN_ANOTHER_ROOT, tmp_path, *unmounted, *usable)
+        done = run_forked(IN_ANOTHER_ROOT, tmp_path, *unmounted, *usable)
     assert (done.stdout.split(), done.stderr) == (unmounted, "")
 
 

@@ -10,6 +10,7 @@ import pytest
 from casckpt import CasckptError, Remote, Run
 from tests.helpers.mishaps import DEADLINE, child, ending_of, exact_steps, packs_in, run_child, stalled_packs
 from tests.helpers.runs import heard, resumed, save_steps, state_at, steps_in
+from tests.helpers.scripts import run_forked
 from tests.servers.hub import READ_TOKEN
 from tests.servers.loopback import free_port
 
@@ -22,7 +23,7 @@ def test_close_gives_up_at_its_timeout_and_names_what_is_not_pushed(tmp_path):
         run.save(7120, state_at(7120))
         started = time.monotonic()
         with pytest.raises(CasckptError, match="7120") as caught:
-            run.close(timeout=0.2)
+            run.close(timeout=0.05)
         assert time.monotonic() - started < DEADLINE / 3
     assert str(tmp_path / "remote") in str(caught.value)
     assert exact_steps(tmp_path / "local") == [7120]
@@ -123,34 +124,29 @@ def test_a_silent_remote_that_is_not_required_blocks_neither_resume_nor_close(tm
 
 
 CLOSING_BESIDE_A_HUNG_MOUNT = """
-import signal, sys, threading
+import sys, threading
 from casckpt import Run
 from tests.helpers.mishaps import around
 from tests.helpers.runs import state_at
+from tests.run.jobs import press_ctrl_c_at_the_next_wait
 
 def put(folder, name, perform):
     if str(folder) == sys.argv[2] and name.startswith("packs/"):
-        print("pushing", flush=True)
         threading.Event().wait()
     perform()
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
 with around("put", put):
     run = Run(sys.argv[1], remotes=[sys.argv[2]], background=False)
     run.save(7120, state_at(7120))
-    print("closing", flush=True)
-    run.close(**{"timeout": 0.2} if sys.argv[3] == "timeout" else {})
+    if sys.argv[3] == "Ctrl-C":
+        press_ctrl_c_at_the_next_wait()
+    run.close(timeout=0.05 if sys.argv[3] == "timeout" else None)
 """
 
 
 @pytest.mark.parametrize("ending", ["timeout", "Ctrl-C"])
 def test_a_script_ends_once_close_has_given_up_on_a_hung_mount(tmp_path, ending):
-    with child(CLOSING_BESIDE_A_HUNG_MOUNT, tmp_path / "local", tmp_path / "remote", ending) as process:
-        if ending == "Ctrl-C":
-            assert all(process.stdout.readline() for _ in range(2))
-            time.sleep(0.3)
-            process.send_signal(signal.SIGINT)
-        done = ending_of(process)
+    done = run_forked(CLOSING_BESIDE_A_HUNG_MOUNT, tmp_path / "local", tmp_path / "remote", ending)
     assert done.returncode != 0
     assert ("7120" if ending == "timeout" else "KeyboardInterrupt") in done.stderr
     assert exact_steps(tmp_path / "local") == [7120]
@@ -220,7 +216,7 @@ with Run(sys.argv[1], every=1):
 
 
 def test_a_program_can_still_terminate_its_own_workers(tmp_path):
-    done = run_child(TERMINATING_ITS_WORKERS, tmp_path)
+    done = run_forked(TERMINATING_ITS_WORKERS, tmp_path)
     assert (done.returncode, done.stdout, done.stderr) == (0, f"{-signal.SIGTERM}\n", "")
 
 
@@ -299,6 +295,6 @@ with Run(sys.argv[1], remotes=[sys.argv[2]]) as run:
 
 
 def test_a_child_forked_during_a_save_can_load(tmp_path):
-    done = run_child(FORKED_DURING_A_SAVE, tmp_path / "local", tmp_path / "remote")
+    done = run_forked(FORKED_DURING_A_SAVE, tmp_path / "local", tmp_path / "remote")
     assert (done.returncode, done.stdout) == (0, "True 1 [1]\n"), done.stderr
     assert exact_steps(tmp_path / "remote") == [1, 2]

@@ -9,8 +9,8 @@ import pytest
 
 from casckpt import CasckptError, Keep, NoSpaceError, NotFoundError, Publish, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
-from casckpt._base import events
-from tests.helpers.runs import PATIENCE, heard, resumed, run_script, save_steps, size_of, stalled, state_at, steps_in
+from tests.helpers.runs import PATIENCE, heard, resumed, save_steps, size_of, stalled, state_at, steps_in
+from tests.helpers.scripts import output_of
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -101,7 +101,7 @@ def test_a_remote_that_hangs_is_a_failure_too(tmp_path, monkeypatch):
             run.save(1, state_at(1))
             assert waiting.wait(PATIENCE)
             with pytest.raises(CasckptError):
-                run.wait(0.2)
+                run.wait(0.05)
         run.wait()
     assert [(event.kind, event.step) for event in seen] == [("saved", 1), ("failed", 1), ("pushed", 1)]
 
@@ -120,11 +120,15 @@ def test_a_callback_that_raises_is_warned_of_once_and_called_again(tmp_path, err
     assert warnings().count("oops") == 1
 
 
-def test_a_callback_that_never_returns_holds_up_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(events, "CALLBACK_PATIENCE", 0.1)
+def test_a_callback_that_never_returns_holds_up_nothing(tmp_path, clock):
     released = threading.Event()
+
+    def never_return(event):
+        while not released.wait(0.01):
+            clock.advance(1)
+
     with heard() as warnings:
-        save_steps(tmp_path / "a", [1, 2, 3], remotes=[tmp_path / "b"], on_event=lambda event: released.wait())
+        save_steps(tmp_path / "a", [1, 2, 3], remotes=[tmp_path / "b"], on_event=never_return)
     released.set()
     assert resumed(tmp_path / "b") == 3 and warnings().count("on_event has not returned") == 1
 
@@ -166,7 +170,7 @@ def test_a_run_that_is_never_closed_still_tells_of_its_last_push(tmp_path):
         run = casckpt.Run(sys.argv[1], remotes=[casckpt.Remote(sys.argv[2], every=9)], on_event=lambda e: print(e.kind))
         run.save(1, {"a": 1})
     """
-    assert run_script(script, tmp_path / "a", tmp_path / "b").split() == ["saved", "pushed"]
+    assert output_of(script, tmp_path / "a", tmp_path / "b").split() == ["saved", "pushed"]
 
 
 def test_a_commit_that_does_not_land_tells_of_no_push_or_removal(tmp_path, hub, hub_repo_url):

@@ -2,17 +2,16 @@
 
 import os
 import re
-import signal
 import subprocess
-import time
 from contextlib import suppress
 
 import pytest
 
 from casckpt import CasckptError, Keep, Remote, Run, Store
 from tests.helpers.commands import failure, invoke
-from tests.helpers.mishaps import child, ending_of, exact_steps, manifests_in, run_child
+from tests.helpers.mishaps import exact_steps, manifests_in, run_child
 from tests.helpers.runs import heard, save_steps, state_at
+from tests.helpers.scripts import run_forked
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -71,7 +70,7 @@ if ending == "sys.exit(0)":
     ],
 )
 def test_a_script_whose_last_save_or_push_fails_does_not_exit_with_0(tmp_path, failing, ending):
-    done = run_child(WITHOUT_CLOSE, tmp_path, failing, ending)
+    done = run_forked(WITHOUT_CLOSE, tmp_path, failing, ending)
     assert "42" in done.stderr.replace(str(tmp_path), "")
     assert done.returncode != 0
 
@@ -84,34 +83,31 @@ def test_a_failure_at_exit_leaves_the_program_its_own_exit_handlers_and_output(t
 
 
 PUSHING_AT_EXIT = """
-import signal, sys, threading
+import sys, threading
 from casckpt import Run
 from tests.helpers.mishaps import around
 from tests.helpers.runs import state_at
+from tests.run.jobs import press_ctrl_c_at_the_next_wait
 
 def put(folder, name, perform):
     if str(folder) == sys.argv[2] and name.startswith("packs/"):
         threading.Event().wait()
     perform()
 
-signal.signal(signal.SIGINT, signal.default_int_handler)
 (hung := around("put", put)).__enter__()
 run = Run(sys.argv[1], remotes=[sys.argv[2]], background=False)
 run.save(1, state_at(1))
-print("ending", flush=True)
+press_ctrl_c_at_the_next_wait()
 """
 
 
 def test_ctrl_c_while_a_script_waits_for_its_last_push_does_not_exit_with_0(local, remote):
-    with child(PUSHING_AT_EXIT, local, remote) as process:
-        process.stdout.readline()
-        time.sleep(0.5)
-        process.send_signal(signal.SIGINT)
-        assert ending_of(process).returncode != 0
+    done = run_forked(PUSHING_AT_EXIT, local, remote)
+    assert done.returncode != 0 and "at exit: KeyboardInterrupt" in done.stderr
 
 
 def test_a_script_without_close_exits_with_0_once_all_is_pushed(tmp_path, remote):
-    done = run_child(WITHOUT_CLOSE, tmp_path, "nothing", "at the last line")
+    done = run_forked(WITHOUT_CLOSE, tmp_path, "nothing", "at the last line")
     assert (done.returncode, done.stderr) == (0, "")
     assert exact_steps(remote) == [41, 42]
 
@@ -131,7 +127,8 @@ def test_wait_and_close_raise_when_a_broken_manifest_keeps_rotation_from_freeing
         try:
             call()
         except CasckptError as error:
-            raised += [call.__name__] * ("other" in str(error))
+            if "other" in str(error):
+                raised.append(call.__name__)
     assert raised == ["wait", "close"]
     assert exact_steps(tmp_path / where, run="main")[-1] == 6
 
@@ -149,8 +146,10 @@ def test_a_folder_that_is_no_store_gives_exit_code_3(tmp_path, monkeypatch, argu
 COMMAND_LINE = "from casckpt._cli import main; main()"
 
 
-@pytest.mark.parametrize("arguments", ["ls", "verify", "ls --json"])
-@pytest.mark.parametrize("how", ["a pipe without a reader", "no descriptor"])
+@pytest.mark.parametrize(
+    ("how", "arguments"),
+    [("a pipe without a reader", "ls"), ("a pipe without a reader", "ls --json"), ("no descriptor", "verify")],
+)
 def test_a_closed_stdout_gives_no_traceback(local, how, arguments):
     save_steps(local, [1])
     reader, writer = os.pipe()

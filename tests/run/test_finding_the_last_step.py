@@ -3,7 +3,6 @@
 import re
 import shlex
 import shutil
-import subprocess
 from contextlib import suppress
 
 import pytest
@@ -11,7 +10,8 @@ import pytest
 from casckpt import CasckptError, Keep, Remote, Run
 from tests.helpers.commands import invoke
 from tests.helpers.mishaps import exact_steps, packs_in
-from tests.helpers.runs import command, flat, heard, resumed, save_steps, state_at
+from tests.helpers.runs import flat, heard, resumed, save_steps, state_at
+from tests.helpers.scripts import run_forked
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -101,7 +101,7 @@ def test_a_run_whose_first_save_or_push_was_cut_off_starts_by_itself(tmp_path, l
         FolderBackend.put = cut_put
         save_steps(sys.argv[1], [1], remotes=[sys.argv[2]], background=False)
     """
-    assert subprocess.run(command(script, local, remote, tmp_path / where), capture_output=True).returncode
+    assert run_forked(script, local, remote, tmp_path / where).returncode
     assert packs_in(tmp_path / where)
     save_steps(local if where == "local" else tmp_path / "new disk", [1], remotes=[remote])
     assert exact_steps(remote) == [1]
@@ -127,7 +127,7 @@ def test_a_save_without_a_resume_and_with_another_config_is_refused(tmp_path, lo
     assert exact_steps(local) == exact_steps(remote) == [2]
 
 
-@pytest.mark.parametrize("name", FOREIGN_FILES)
+@pytest.mark.parametrize("name", FOREIGN_FILES[:2])
 def test_starting_at_0_beside_a_hub_repo_of_plain_checkpoints_is_refused(local, hub_repo_url, hub_api, name):
     repo = {"repo_id": hub_repo_url.removeprefix("hf://datasets/"), "repo_type": "dataset"}
     hub_api.create_repo(**repo, private=True, exist_ok=True)

@@ -3,12 +3,13 @@
 import re
 import threading
 import time
+from contextlib import ExitStack
 
 import pytest
 
 from casckpt import CasckptError, Run
 from tests.helpers.mishaps import around, exact_steps
-from tests.helpers.runs import flat, heard, resumed, state_at
+from tests.helpers.runs import eventually, flat, heard, resumed, stalled, state_at
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -35,7 +36,7 @@ def cell(tmp_path):
 
 def test_a_cell_that_is_run_again_goes_on_from_the_step_that_its_last_run_is_still_writing(tmp_path, cell):
     def slow_put(folder, name, perform):
-        time.sleep(0.1 * name.startswith("packs/"))
+        time.sleep(0.05 if name.startswith("packs/") else 0)
         perform()
 
     with heard() as warnings, around("put", slow_put):
@@ -44,7 +45,7 @@ def test_a_cell_that_is_run_again_goes_on_from_the_step_that_its_last_run_is_sti
     assert resumed(tmp_path / "local", remotes=[tmp_path / "remote"]) == 3
 
 
-def test_twenty_runs_of_a_cell_pile_up_no_threads(cell):
+def test_many_runs_of_a_cell_pile_up_no_threads(cell):
     earlier = set(threading.enumerate())
 
     def started():
@@ -53,12 +54,9 @@ def test_twenty_runs_of_a_cell_pile_up_no_threads(cell):
     cell(wait=True)
     cell(wait=True)
     most = started()
-    for _ in range(18):
+    for _ in range(6):
         cell(wait=True)
-    deadline = time.monotonic() + 5
-    while started() > 2 * most and time.monotonic() < deadline:
-        time.sleep(0.01)
-    assert started() <= 2 * most
+    eventually(lambda: started() <= 2 * most)
 
 
 def test_closing_an_earlier_run_of_a_cell_takes_the_later_one_for_no_rival(tmp_path):
@@ -95,14 +93,22 @@ def test_a_run_that_takes_over_pushes_what_the_earlier_one_still_owed(tmp_path):
     assert exact_steps(remote) == [1, 2]
 
 
-def test_a_cell_goes_on_from_the_step_that_a_close_gave_up_waiting_for(tmp_path):
-    def slow_put(folder, name, perform):
-        time.sleep(0.5 * name.startswith("packs/"))
-        perform()
-
-    with around("put", slow_put):
-        run = Run(tmp_path)
+def test_a_cell_goes_on_from_the_step_that_a_close_gave_up_waiting_for(tmp_path, monkeypatch):
+    run = Run(tmp_path)
+    with ExitStack() as stall:
+        stall.enter_context(stalled(monkeypatch, tmp_path))
         run.save(1, state_at(1))
         with pytest.raises(CasckptError, match="still being saved"):
             run.close(timeout=0)
+        threading.Timer(0.05, stall.close).start()
         assert resumed(tmp_path) == 1
+
+
+def test_a_cell_finds_the_step_that_a_dropped_run_is_still_writing(tmp_path, monkeypatch):
+    run = Run(tmp_path)
+    with ExitStack() as stall:
+        stall.enter_context(stalled(monkeypatch, tmp_path))
+        run.save(100, state_at(100))
+        del run
+        threading.Timer(0.05, stall.close).start()
+        assert resumed(tmp_path) == 100

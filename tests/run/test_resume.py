@@ -7,20 +7,21 @@ import numpy as np
 import pytest
 
 from casckpt import CasckptError, CasckptWarning, DamagedError, Keep, NotFoundError, Run, Store
+from tests.helpers import warm
 from tests.helpers.runs import (
     PATIENCE,
     files_in,
     flat,
     flip_a_bit,
     resumed,
-    run_script,
     save_steps,
     stalled,
     state_at,
     steps_in,
 )
+from tests.helpers.scripts import output_of
 
-pytestmark = pytest.mark.filterwarnings("error::casckpt.CasckptWarning")
+pytestmark = [pytest.mark.filterwarnings("error::casckpt.CasckptWarning"), pytest.mark.usefixtures("without_syncing")]
 
 
 def test_an_empty_run_resumes_at_zero_and_changes_nothing(tmp_path, folder_url):
@@ -184,35 +185,10 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path, folder_url):
 
 
 def test_three_torch_processes_end_like_one_and_workers_may_fork_during_a_save(tmp_path):
-    script = """
-        import hashlib, os, sys, warnings, torch, casckpt
-        warnings.filterwarnings("ignore", "This DataLoader|This process")
-
-        def train(path, until):
-            torch.manual_seed(0)
-            data = torch.randn(16, 300)
-            model = torch.nn.Sequential(torch.nn.Linear(300, 300), torch.nn.Dropout(0.5))
-            optimizer = torch.optim.AdamW(model.parameters())
-            scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
-            state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
-            with casckpt.Run(path, keep=casckpt.Keep(last=1), remotes=[path + "-remote"], every=1) as run:
-                for step in range(run.resume(state) + 1, until + 1):
-                    for batch in torch.utils.data.DataLoader(data, batch_size=8, shuffle=True, num_workers=1):
-                        optimizer.zero_grad()
-                        model(batch).square().mean().backward()
-                        optimizer.step()
-                    scheduler.step()
-                    run.save(step, state)
-            print(hashlib.sha256(model[0].weight.detach().numpy()).hexdigest(), flush=True)
-
-        torch.optim.AdamW([torch.zeros(1)])  # Its lazy imports take seconds, which the children then share.
-        for name, until in [("unbroken", 6), ("chain", 2), ("chain", 4), ("chain", 6)]:
-            if not os.fork():
-                train(os.path.join(sys.argv[1], name), until)
-                os._exit(0)
-            assert os.wait()[1] == 0
-    """
-    unbroken, first, _, last = run_script(script, tmp_path).split()
+    unbroken, first, _, last = (
+        warm.call("tests.run.jobs.train_with_torch", tmp_path / disk, until=until)
+        for disk, until in [("unbroken", 5), ("chain", 2), ("chain", 3), ("chain", 5)]
+    )
     assert first != last == unbroken
     assert not [path for path in files_in(tmp_path) if path.parent.name == "writers"]
 
@@ -232,5 +208,5 @@ def test_a_forked_child_neither_finishes_nor_holds_up_its_parents_save(tmp_path)
                     sys.exit(0)
                 assert os.wait()[1] == 0
     """
-    run_script(script, tmp_path)
+    output_of(script, tmp_path)
     assert steps_in(tmp_path) == [1]

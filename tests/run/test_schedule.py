@@ -4,10 +4,13 @@ from datetime import timedelta
 
 import pytest
 
-from casckpt import Run
+from casckpt import Remote, Run
 from casckpt._backends.folder import FolderBackend
 from tests.helpers.clock import MovableClock
-from tests.helpers.runs import run_script, state_at, steps_in
+from tests.helpers.runs import state_at, steps_in
+from tests.helpers.scripts import output_of
+
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
 @pytest.fixture
@@ -93,21 +96,12 @@ def test_the_limit_leaves_room_for_the_slowest_push(tmp_path, clock, monkeypatch
     assert steps_in(folder_url)[-1] == last
 
 
-def test_a_process_with_a_time_limit_saves_pushes_and_ends(tmp_path):
-    script = """
-        import itertools, sys, time, casckpt
-        with casckpt.Run(sys.argv[1], time_limit="1s", remotes=[casckpt.Remote(sys.argv[2], every=10**6)]) as run:
-            for step in itertools.count(1):
-                time.sleep(0.01)
-                if run.due(step):
-                    run.save(step, {"step": step})
-                if run.should_stop:
-                    break
-            time.sleep(1)  # Before the limit, `close` would give the push only what is left of that second.
-        print(step)
-    """
-    last = int(run_script(script, tmp_path / "store", tmp_path / "remote"))
-    assert steps_in(tmp_path / "remote") == [last]
+@pytest.mark.parametrize("seconds_until_close", [0, 3600], ids=["in time", "past the limit"])
+def test_the_last_save_is_pushed_whatever_the_remotes_cadence(tmp_path, clock, folder_url, seconds_until_close):
+    with Run(tmp_path / "store", time_limit="1h", remotes=[Remote(folder_url, every=10**6)]) as run:
+        (last,) = train(run, range(1, 100), clock, step_seconds=60)
+        clock.advance(seconds_until_close)
+    assert steps_in(folder_url) == [last]
 
 
 @pytest.mark.parametrize(
@@ -138,7 +132,7 @@ def test_sigterm_leads_to_one_last_save_and_an_earlier_handler_still_runs(tmp_pa
         print("after")
         os.kill(os.getpid(), signal.SIGTERM)
     """
-    assert run_script(script, tmp_path / "store", tmp_path / "remote", code=code) == output
+    assert output_of(script, tmp_path / "store", tmp_path / "remote", code=code) == output
     assert (steps_in(tmp_path / "store"), steps_in(tmp_path / "remote")) == ([2, 3], [3])
 
 
@@ -155,7 +149,7 @@ def test_sigterm_reaches_every_open_run_and_still_ends_a_forked_worker(tmp_path)
         os.kill(os.getpid(), signal.SIGTERM)
         print(first.due(2), second.due(2))
     """
-    assert run_script(script, tmp_path, code=143) == "-15 False False\nTrue True\n"
+    assert output_of(script, tmp_path, code=143) == "-15 False False\nTrue True\n"
 
 
 @pytest.mark.parametrize(("leave", "code"), [("break", 143), ("sys.exit()", 143), ("sys.exit(7)", 7)])
@@ -172,5 +166,5 @@ def test_after_sigterm_the_last_run_to_close_ends_the_program(tmp_path, leave, c
                     {leave}
         print("the final model")
     """
-    assert run_script(script, tmp_path, code=code) == ""
+    assert output_of(script, tmp_path, code=code) == ""
     assert steps_in(tmp_path, "outer") == [1]

@@ -8,12 +8,17 @@ from types import SimpleNamespace
 import pytest
 
 from casckpt import Remote, Run
-from tests.helpers.mishaps import DEADLINE, child, ending_of, run_child, stalled_packs
+from tests.helpers.mishaps import DEADLINE, child, ending_of, stalled_packs
 from tests.helpers.runs import eventually, heard, run_script, state_at, steps_in
+from tests.helpers.scripts import output_of, run_forked
+
+pytestmark = pytest.mark.usefixtures("without_syncing")
 
 LOOP = """
     import os, signal, sys, time, casckpt
+    from tests.run.jobs import stopped_clock
     sys.stdout.reconfigure(line_buffering=True)
+    clock = stopped_clock()
 
     def report(*_):
         print("pushed", [info.step for info in casckpt.Store(sys.argv[2]).ls()])
@@ -38,7 +43,7 @@ LOOP = """
 
 def loop(tmp_path, at_step_3, before="", stop="run.should_stop", last="", code=0):
     script = LOOP.format(before=before, at_step_3=at_step_3, stop=stop, last=last)
-    return run_script(script, tmp_path / "store", tmp_path / "remote", code=code)
+    return output_of(script, tmp_path / "store", tmp_path / "remote", code=code)
 
 
 @pytest.mark.parametrize(
@@ -63,20 +68,26 @@ def test_a_warnings_handler_also_runs_if_the_loop_never_stops_or_fails(tmp_path,
 
 
 def test_sigterm_long_after_a_warning_is_no_second_request(tmp_path):
-    loop(tmp_path, "signal.raise_signal(signal.SIGUSR1); time.sleep(1.2); signal.raise_signal(15)", code=143)
+    pause = "[(clock.advance(1), time.sleep(0.01)) for _ in range(5)]"
+    loop(tmp_path, f"signal.raise_signal(signal.SIGUSR1); {pause}; signal.raise_signal(15)", code=143)
     assert steps_in(tmp_path / "remote") == [3]
 
 
 # Neither call returns for a signal. The second also keeps other threads from running.
 @pytest.mark.parametrize("library", ["CDLL", "PyDLL"])
 def test_an_echo_during_a_long_c_call_is_no_second_request(tmp_path, library):
-    call = f"ctypes.{library}(None).system(b'sleep 0.05; kill %d; sleep 1.3' % os.getpid())"
-    loop(tmp_path, f"signal.raise_signal(15); {call}", "import ctypes", code=143)
+    # The call itself sends the echo, and then has a thread move the clock on.
+    before = (
+        "import ctypes, threading; echoed, writer = os.pipe(); os.dup2(writer, 9); "
+        "threading.Thread(target=lambda: os.read(echoed, 1) and clock.advance(5)).start()"
+    )
+    call = f"ctypes.{library}(None).system(b'sleep 0.05; kill %d; sleep 0.05; echo >&9; sleep 0.05' % os.getpid())"
+    loop(tmp_path, f"signal.raise_signal(15); {call}", before, code=143)
     assert steps_in(tmp_path / "remote") == [3]
 
 
 def test_a_second_sigterm_ends_the_process(tmp_path):
-    again = "[(signal.raise_signal(15), time.sleep(0.2)) for _ in range(100)]"
+    again = "run.wait(); [(signal.raise_signal(15), clock.advance(1), time.sleep(0.01)) for _ in range(2000)]"
     loop(tmp_path, again, code=-signal.SIGTERM)
     assert steps_in(tmp_path / "store") == [2]
 
@@ -144,25 +155,31 @@ def test_a_forked_child_is_not_left_with_its_parents_signals(tmp_path):
                 os._exit(0)
             print(os.waitstatus_to_exitcode(os.wait()[1]))
     """
-    done = run_child(script, tmp_path)
+    done = run_forked(script, tmp_path)
     assert (done.returncode, done.stdout.split()) == (143, ["-1", str(-signal.SIGUSR1)])
 
 
-def test_a_push_that_would_outlast_torchruns_grace_is_warned_of(tmp_path, monkeypatch):
+def test_a_push_that_would_outlast_torchruns_grace_is_warned_of(tmp_path, monkeypatch, clock):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "1")
+    monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "10")
     remote = tmp_path / "remote"
     with heard() as warnings, Run(tmp_path / "store", remotes=[remote]) as run, stalled_packs(remote):
         run.save(1, state_at(1))
-        eventually(lambda: f"writing a step to {remote} takes over 0.8 s" in warnings())
+        eventually(lambda: clock.advance(1) and f"writing a step to {remote} takes over 8 s" in warnings())
     assert "--shutdown-timeout" in warnings()
 
 
 @pytest.mark.parametrize(("options", "grace"), [([], 30), (["--shutdown-timeout=300"], 300)])
 def test_the_grace_is_that_of_torchruns_command_line(monkeypatch, options, grace):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
-    worker = "from casckpt._run.launchers import torchrun_grace; print(torchrun_grace())"
-    agent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {worker!r}])"
+    agent = """
+        import os
+        if not os.fork():
+            from casckpt._run.launchers import torchrun_grace
+            print(torchrun_grace())
+        else:
+            os.wait()
+    """
     assert run_script(agent, *options) == f"{grace}\n"
 
 
