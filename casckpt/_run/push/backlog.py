@@ -133,9 +133,9 @@ class RemoteBacklog(Backlog):
             return checkpoint.seen_by(latest) and checkpoint.copies[0].name.variant == "w"
 
         rules = self._keep or self._run_keep
-        line = [c for c in history.standing if c.leads_to(latest)] if self._needs_line(latest, rules) else []
-        kept = [] if self.cadence.is_set else list(filter(is_ours, self._kept_of(line, history, latest)))
-        line = list(filter(is_ours, line))
+        candidates = history.standing if self._needs_line(latest, rules) else []
+        line = [checkpoint for checkpoint in candidates if checkpoint.leads_to(latest) and is_ours(checkpoint)]
+        kept = [] if self.cadence.is_set else self._kept_of(line, history, latest)
         best, pressing = best_of(line, rules, latest), milestones(line, rules)
         special = {checkpoint.id for checkpoint in best + pressing}
         if latest.suspect and (not rules or rules.healthy) and (healthy := newest_healthy(line)):
