@@ -193,3 +193,20 @@ def test_jax_under_a_mesh_and_without_a_cpu_backend(tmp_path):
     environment = os.environ | {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
     command = [sys.executable, "-m", "tests.state.jax_devices", tmp_path]
     subprocess.run(command, check=True, env=environment, cwd=Path(__file__).parents[2])
+
+
+def save_compiled_tensors(rank, folder):
+    """torch's lazy backend stands in for XLA. Once started it stays, so this needs a process of its own."""
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()
+    for background in (True, False):
+        saved, fresh = ({key: tensor.to("lazy") for key, tensor in values(seed).items()} for seed in (1, 0))
+        with Run(folder / str(background), background=background, threads=3) as run:
+            run.save(1, saved)
+            run.resume(fresh)
+        assert_same({key: tensor.cpu() for key, tensor in fresh.items()}, values(1))
+
+
+def test_tensors_that_leave_their_device_whole(tmp_path):
+    launch(1, save_compiled_tensors, tmp_path, init=False)
