@@ -83,3 +83,14 @@ def test_close_fails_if_there_was_no_room_to_hold_a_step_for_a_silent_remote(tmp
     with pytest.raises(CasckptError, match=r"step 2, .* will not be pushed"):
         run.close()
     assert exact_steps(remote)[-1] == 6
+
+
+def test_a_step_that_a_new_score_has_made_the_best_is_sent(tmp_path):
+    local, remote = tmp_path / "local", tmp_path / "remote"
+    with Run(local, remotes=[Remote(remote, every=10, keep=Keep(last=1, best="loss"))]) as run:
+        run.save(10, state_at(10), metrics={"loss": 1.0})
+        run.wait()
+        Store(local).set_metrics(10, {"loss": 9.0})
+        run.save(11, state_at(11), metrics={"loss": 2.0})
+        run.save(12, state_at(12), metrics={"loss": 3.0})
+    assert exact_steps(remote) == [11, 12]

@@ -132,7 +132,6 @@ class RemoteSync(Destination):
             remote.refresh(packs=False)
         self._reconcile(latest, self._there.updated(remote))
         latest, steps, arrears = self._begin(latest, recheck)
-        copy_scores(self.local, remote, self.run)
         receipt = self._send_all(steps, arrears, latest)
         if recheck:
             self._mender.check(self._bases)
@@ -162,6 +161,7 @@ class RemoteSync(Destination):
         if removed := backlog.give_up(owed.difference(checkpoint.id for checkpoint in steps)):
             numbers = some([checkpoint.step for checkpoint in removed])
             warn_from_thread(f"step {numbers} was removed from {self.local.url} before it reached {self.url}")
+        copy_scores(self.local, self.remote, self.run)  # First, as a new score may change which step is best there.
         steps = self._worth_sending(steps, latest)
         return latest, [c for c in steps if c.id not in arrears], [c for c in steps if c.id in arrears]
 
