@@ -195,13 +195,14 @@ class SavePipeline:
             self.drain(deadline)
             # If the latest step is withheld from the remotes, they may have nothing yet to check.
             is_last = self.has_saved and not self.is_parked and not (self.latest and self.latest.interim)
-            # A job that has outlived its limit was not bound by it. This is asked before the check uses up the time.
-            is_late = schedule.deadline <= clock.monotonic()
+            # Both are asked before the check and the pushes use up the time.
+            is_late = schedule.deadline <= clock.monotonic()  # A job that has outlived its limit was not bound by it.
+            has_run_to_its_end = is_last and not schedule.is_ending()
 
             def await_last_pushes() -> None:
                 until = deadline if is_late else min(deadline, schedule.deadline)
                 failures = await_deliveries(self.uploaders, until, recheck=is_last, retry=True, is_late=is_late)
-                if is_last and not schedule.is_ending():
+                if has_run_to_its_end:
                     failures += objections_to_end(self.uploaders)
                 _raise_together(failures)
 

@@ -13,6 +13,7 @@ from casckpt import CasckptError, Keep, Publish, Remote, Run, Store
 from casckpt._backends.urls import open_backend
 from casckpt._base import system
 from tests.export.test_publish import in_a_folder_of_its_own, note, published, train  # noqa: F401
+from tests.helpers.mishaps import around
 from tests.helpers.runs import heard, save_steps, state_at, steps_in
 from tests.remotes.places import on
 
@@ -129,6 +130,17 @@ def test_the_best_step_stays_published_also_after_a_start_on_an_empty_disk():
         lose_the_disk()
     with pytest.raises(ValueError, match="has no best step"):
         train([1], Publish("other", tags="best"))
+
+
+def test_a_last_push_that_nears_the_time_limit_does_not_hide_that_nothing_was_published(clock):
+    def slow_put(folder, name, perform):
+        if folder.name == "remote" and name.startswith("packs/"):
+            clock.advance(240)
+        perform()
+
+    run = Run("ckpt", time_limit="10m", remotes=[Remote("remote", every=9), Publish("model", tags="best")])
+    with around("put", slow_put), pytest.raises(ValueError, match="has no best step"), run:
+        run.save(1, state_at(1))
 
 
 def test_weights_that_the_user_put_in_its_place_stay(remote_url):
