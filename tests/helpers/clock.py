@@ -16,6 +16,7 @@ class MovableClock:
         self._lock = threading.Lock()
         self._speed, self._elapsed, self._read_at = 1.0, 0.0, time.monotonic()
         self._first_monotonic, self._first_time = self._read_at, time.time()
+        self._waits = {}
 
     def install(self, monkeypatch):
         for name in ("time", "monotonic", "wait"):
@@ -27,6 +28,11 @@ class MovableClock:
     def elapsed(self):
         """The seconds since it was made."""
         return self.advance(0)
+
+    @property
+    def longest_wait(self):
+        """The limit of the longest wait under way. Look before a jump, since a wait that begins later misses that."""
+        return max(self._waits.copy().values(), default=0)
 
     def advance(self, seconds):
         with self._lock:
@@ -53,8 +59,16 @@ class MovableClock:
     def wait(self, block, seconds):
         if seconds == math.inf:
             return block(None)
+        if isinstance(getattr(block, "__self__", None), threading.Condition):
+            # A notify that comes with a glance's timeout is lost. So this wakes early, and its caller looks again.
+            block(_GLANCE)
+            return True
         end = self.elapsed + seconds
-        while not block(_GLANCE):
-            if self.elapsed >= end:
-                return False
-        return True
+        self._waits[threading.get_ident()] = seconds
+        try:
+            while not block(_GLANCE):
+                if self.elapsed >= end:
+                    return False
+            return True
+        finally:
+            del self._waits[threading.get_ident()]

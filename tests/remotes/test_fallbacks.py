@@ -1,14 +1,14 @@
 """A remote that lists a step but does not give its packs."""
 
 import threading
-import time
 from functools import partial
 
 import pytest
 
 from casckpt import CasckptError, Remote, Run
 from casckpt._backends import retry
-from tests.helpers.runs import flat, resumed, save_steps, state_at
+from casckpt._store.repo.repo import SILENCE
+from tests.helpers.runs import eventually, flat, resumed, save_steps, state_at
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -23,12 +23,13 @@ def bucket(s3_proxy, monkeypatch):
 
 @pytest.fixture
 def fall_silent(s3_proxy, clock):
-    """Has the bucket leave requests for packs unanswered, while minutes pass for each."""
-    released = threading.Event()
+    """Has the bucket leave requests for packs unanswered, and minutes pass while the first is waited for."""
+    released, first = threading.Event(), threading.Lock()
 
     def hang(request):
-        time.sleep(0.05)  # For the caller to begin its wait.
-        clock.advance(600)
+        if first.acquire(blocking=False):  # A later jump might make another remote look silent.
+            eventually(lambda: clock.longest_wait >= SILENCE)
+            clock.advance(600)
         released.wait()
 
     yield partial(s3_proxy.intercept, hang, match=PACKS)

@@ -24,6 +24,7 @@ from tests.helpers.runs import (
     state_at,
     steps_in,
 )
+from tests.run.jobs import timeout_of_the_push
 from tests.servers.hub import READ_TOKEN
 from tests.servers.loopback import Reply, free_port
 
@@ -110,7 +111,7 @@ def test_an_outage_is_reported_once_however_many_attempts_fail(tmp_path, hub, hu
 
 
 @pytest.mark.parametrize("served", ["s3", "hub_repo"], indirect=True)
-def test_wait_gives_up_on_a_hanging_transfer_and_names_the_steps(tmp_path, served):
+def test_wait_gives_up_on_a_hanging_transfer_and_names_the_steps(tmp_path, served, clock):
     url, server = served
     with Run(tmp_path, remotes=[url]) as run:
         server.hang()
@@ -118,7 +119,7 @@ def test_wait_gives_up_on_a_hanging_transfer_and_names_the_steps(tmp_path, serve
         run.save(2, state_at(2))
         assert run.steps() == [1, 2]
         with pytest.raises(UnreachableError, match="step 1, 2: no answer in time"):
-            run.wait(timeout=0.1)
+            run.wait(timeout=timeout_of_the_push(clock))
         server.recover()
     assert steps_in(url) == [1, 2]
 

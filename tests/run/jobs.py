@@ -1,4 +1,4 @@
-"""Training jobs that the tests run in processes of their own."""
+"""Training jobs that the tests run in processes of their own, and what befalls them as they wait."""
 
 import hashlib
 import os
@@ -21,18 +21,28 @@ def stopped_clock():
     return clock
 
 
-def press_ctrl_c_at_the_next_wait():
-    """Sends SIGINT as soon as the main thread waits for something with a time limit."""
+def _at_the_next_wait(act):
+    """Calls `act` as soon as the main thread waits for something with a time limit."""
     wait = system_clock.wait
 
     def interrupted(block, seconds):
         if threading.current_thread() is threading.main_thread():
             system_clock.wait = wait
-            os.kill(os.getpid(), signal.SIGINT)
+            act()
         return wait(block, seconds)
 
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     system_clock.wait = interrupted
+
+
+def press_ctrl_c_at_the_next_wait():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    _at_the_next_wait(lambda: os.kill(os.getpid(), signal.SIGINT))
+
+
+def timeout_of_the_push(clock):
+    """Returns a timeout for `wait` or `close` that runs out as they wait for a push, however slow the machine is."""
+    _at_the_next_wait(lambda: clock.advance(60))
+    return 60
 
 
 def train_with_numpy(run, until):

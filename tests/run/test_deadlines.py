@@ -11,19 +11,20 @@ from casckpt import CasckptError, Remote, Run
 from tests.helpers.mishaps import DEADLINE, child, ending_of, exact_steps, packs_in, run_child, stalled_packs
 from tests.helpers.runs import heard, resumed, save_steps, state_at, steps_in
 from tests.helpers.scripts import run_forked
+from tests.run.jobs import timeout_of_the_push
 from tests.servers.hub import READ_TOKEN
 from tests.servers.loopback import free_port
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
 
-def test_close_gives_up_at_its_timeout_and_names_what_is_not_pushed(tmp_path):
+def test_close_gives_up_at_its_timeout_and_names_what_is_not_pushed(tmp_path, clock):
     with stalled_packs(tmp_path / "remote"):
         run = Run(tmp_path / "local", remotes=[tmp_path / "remote"], background=False)
         run.save(7120, state_at(7120))
         started = time.monotonic()
         with pytest.raises(CasckptError, match="7120") as caught:
-            run.close(timeout=0.05)
+            run.close(timeout=timeout_of_the_push(clock))
         assert time.monotonic() - started < DEADLINE / 3
     assert str(tmp_path / "remote") in str(caught.value)
     assert exact_steps(tmp_path / "local") == [7120]
@@ -128,7 +129,7 @@ import sys, threading
 from casckpt import Run
 from tests.helpers.mishaps import around
 from tests.helpers.runs import state_at
-from tests.run.jobs import press_ctrl_c_at_the_next_wait
+from tests.run.jobs import press_ctrl_c_at_the_next_wait, stopped_clock, timeout_of_the_push
 
 def put(folder, name, perform):
     if str(folder) == sys.argv[2] and name.startswith("packs/"):
@@ -140,7 +141,7 @@ with around("put", put):
     run.save(7120, state_at(7120))
     if sys.argv[3] == "Ctrl-C":
         press_ctrl_c_at_the_next_wait()
-    run.close(timeout=0.05 if sys.argv[3] == "timeout" else None)
+    run.close(timeout=timeout_of_the_push(stopped_clock()) if sys.argv[3] == "timeout" else None)
 """
 
 

@@ -9,8 +9,10 @@ import pytest
 
 from casckpt import CasckptError, Keep, NoSpaceError, NotFoundError, Publish, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
+from casckpt._base.events import CALLBACK_PATIENCE
 from tests.helpers.runs import PATIENCE, heard, resumed, save_steps, size_of, stalled, state_at, steps_in
 from tests.helpers.scripts import output_of
+from tests.run.jobs import timeout_of_the_push
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
 
@@ -94,14 +96,14 @@ def test_failures_are_told_with_their_cause_and_no_token(tmp_path, monkeypatch, 
     assert token not in caplog.text + repr(seen) and not any("\n" in line for line in caplog.messages)
 
 
-def test_a_remote_that_hangs_is_a_failure_too(tmp_path, monkeypatch):
+def test_a_remote_that_hangs_is_a_failure_too(tmp_path, monkeypatch, clock):
     seen = []
     with Run(tmp_path / "a", remotes=[tmp_path / "b"], on_event=seen.append) as run:
         with stalled(monkeypatch, tmp_path / "b") as waiting:
             run.save(1, state_at(1))
             assert waiting.wait(PATIENCE)
             with pytest.raises(CasckptError):
-                run.wait(0.05)
+                run.wait(timeout_of_the_push(clock))
         run.wait()
     assert [(event.kind, event.step) for event in seen] == [("saved", 1), ("failed", 1), ("pushed", 1)]
 
@@ -125,7 +127,8 @@ def test_a_callback_that_never_returns_holds_up_nothing(tmp_path, clock):
 
     def never_return(event):
         while not released.wait(0.01):
-            clock.advance(1)
+            if clock.longest_wait == CALLBACK_PATIENCE:
+                clock.advance(CALLBACK_PATIENCE)
 
     with heard() as warnings:
         save_steps(tmp_path / "a", [1, 2, 3], remotes=[tmp_path / "b"], on_event=never_return)

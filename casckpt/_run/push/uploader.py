@@ -96,7 +96,7 @@ class Uploader:
                 left = min(deadline, math.inf if is_patient else self._silent_from()) - clock.monotonic()
                 if left <= 0 or not self._is_running:
                     break
-                self._await_change(min(left, 1.0))
+                clock.wait(self._changed.wait, min(left, 1.0))
             error = self._error if self._failed_attempt > ticket else None
             if not is_busy and not error:
                 return self.destination.loss or self.destination.trouble
@@ -121,7 +121,7 @@ class Uploader:
             while key in self.backlog.owed and self._failed_attempt <= ticket:
                 if self._silent_from() <= clock.monotonic() or is_out_of_time():
                     return
-                self._await_change(0.1)
+                clock.wait(self._changed.wait, 0.1)
 
     def let_catch_up(self, going: Sequence[Checkpoint]) -> None:
         """Waits until a required destination has these steps, unless it stops answering or the job is ending."""
@@ -147,10 +147,6 @@ class Uploader:
         with self._changed:
             is_busy = self._is_pushing or self.backlog.is_urgent
             return (str(self._error or ""), self._failed_attempt) if is_busy else None
-
-    def _await_change(self, seconds: float) -> None:
-        """Waits once, so that the caller looks again: a change that comes with the timeout is not reported."""
-        clock.wait(lambda timeout: self._changed.wait(timeout) or True, seconds)
 
     def _has_work(self) -> bool:
         return self._needs_recheck or bool(self.backlog.owed)
@@ -239,7 +235,7 @@ class Uploader:
                     self._is_pushing = True
                     self._repo.expect_answer()
                     return self.backlog.latest
-                self._await_change(delay)
+                clock.wait(self._changed.wait, delay)
             self._repo.close()
             self.destination.local.close()
             self._is_running = False
