@@ -4,6 +4,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from types import TracebackType
@@ -177,6 +178,10 @@ class Checkpointer:
         try:
             self._check(snapshot, flags, disagreement)
         except CasckptError as refusal:
+            if PUSH_AT_ONCE in flags and coordinator.size > 1:
+                # Once a rank fails, its launcher kills the one that pushes. `close` reports a push that has failed.
+                with suppress(CasckptError), coordinator.barrier("the last push"):
+                    self.pipeline.wait(self.schedule.deadline)
             return refusal
         return None
 

@@ -1,6 +1,6 @@
 """A training loop's state, going out as a snapshot and coming in as the target of a resume."""
 
-from collections.abc import Iterable, Mapping, MutableMapping
+from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from casckpt._run.checkpointer import Checkpointer
 from casckpt._run.config import allowed_changes, require_same_config
 from casckpt._run.push.remote import Location
 from casckpt._run.resume import ResumeRequest, Source
+from casckpt._run.schedule import PUSH_AT_ONCE
 from casckpt._run.snapshot import Snapshot
 from casckpt._state import PerRank, RestorePlan, StateTracker
 from casckpt._state.hyperparameters import Intent
@@ -26,6 +27,7 @@ from casckpt._store.repo.repo import Repository
 
 # Files beyond this are not copied into memory; the save then streams, and returns when it is done.
 _FILES_IN_MEMORY = 64 << 20
+_WITHHELD = "left out a value"
 
 Files = Mapping[str, Location | PerRank[Location]]
 
@@ -71,10 +73,18 @@ class TrainingState:
             may_detach=self._background and (not scanned or scanned.detach(_FILES_IN_MEMORY)),
             has_shards=live.sharded and coordinator.rank > 0,
             has_partitions=live.partitioned or any(isinstance(path, PerRank) for path in (files or {}).values()),
-            flags=self.tracker.flags(live),
-            check_flags=self.tracker.before_storing,
+            flags=self.tracker.flags(live) | {_WITHHELD: bool(live.withheld)},
+            check_flags=partial(self._before_storing, live.withheld),
             refuse_once_stored=partial(_refuse_lack, step, live.withheld, scanned) if is_lacking else None,
         )
+
+    def _before_storing(self, withheld: str, flags: Collection[str]) -> None:
+        """Refuses a first save that lacks a value, unless the job is about to end and so can make no other."""
+        self.tracker.before_storing(flags)
+        if _WITHHELD in flags and not self._has_saved and PUSH_AT_ONCE not in flags:
+            with self.checkpointer.coordinator.barrier("the refusal of save"):
+                if withheld:
+                    raise UsageError(f"cannot save {withheld}")
 
     def _scan(self, files: Files) -> Scan:
         paths = {name: path.value if isinstance(path, PerRank) else path for name, path in files.items()}
