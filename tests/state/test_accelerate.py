@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from accelerate.data_loader import DataLoaderShard
 from accelerate.state import AcceleratorState, GradientState
 from torch import nn
 
-from casckpt import CasckptError, Run
+from casckpt import CasckptError, Run, Store
 from tests.helpers.launching import assert_same, launch
 
 EXACT = {"use_stateful_dataloader": True, "use_seedable_sampler": True}
@@ -164,6 +165,23 @@ def test_gradients_without_their_accelerator_are_refused_at_first_and_never_cost
         ):
             run.save(3, job.train(1).state(whole=False))
         assert run.steps() == [2, 3]
+
+
+@pytest.mark.parametrize("earlier", [[], [2]])
+def test_the_last_save_after_a_signal_is_pushed_although_gradients_are_missing(tmp_path, earlier):
+    job = Job(**EXACT)
+    state = job.state(whole=False)
+    with pytest.raises(CasckptError, match=r"step 3 is saved, but without.*gradients"):  # noqa: SIM117
+        with Run(tmp_path / "ckpt", remotes=[tmp_path / "remote"], every=2 if earlier else 100) as run:
+            for step in range(run.resume(state) + 1, 5):
+                job.train(1)
+                if step == 3:
+                    signal.raise_signal(signal.SIGTERM)
+                if run.due(step):
+                    run.save(step, state)
+    remote = Store(tmp_path / "remote")
+    assert [info.step for info in remote.ls()] == [*earlier, 3]
+    assert_same(remote.load(3)["model"], job.results()[0])
 
 
 def test_a_fork_has_its_own_rate(tmp_path):

@@ -52,11 +52,10 @@ def capture(
     """Returns what this rank has to write of `state`. Until that is staged, the tensors must not change.
 
     With `check`, for a first save, it refuses whatever `resume` could not bring back into a state that starts with
-    `fresh_classes`. Without, it leaves out a single value that cannot be stored, so that the step is not lost.
-    With `keeps_replicas`, it includes this rank's share of what another rank saves.
+    `fresh_classes`. With `keeps_replicas`, it includes this rank's share of what another rank saves.
     """
     replicas = Replicas(rank, ranks, keeps_replicas) if ranks > 1 else None
-    walker = Walker(replicas, FirstSaveCheck(fresh_classes) if check else None, may_withhold=not check)
+    walker = Walker(replicas, FirstSaveCheck(fresh_classes) if check else None)
     tree = walker.root(state)
     # After the tree: taking a loader's state may draw a seed.
     rng = Walker().walk(global_states(), ("<rng>",), 1)
@@ -65,7 +64,7 @@ def capture(
 
 def measure(state: object, rank: int = 0, ranks: int = 1, keeps_replicas: bool = False) -> tuple[int, int]:
     """Estimates a snapshot's size, as the arguments for `Stager.prepare`. It has no side effects and never refuses."""
-    measurer = _Measurer(Replicas(rank, ranks, keeps_replicas) if ranks > 1 else None, may_withhold=True)
+    measurer = _Measurer(Replicas(rank, ranks, keeps_replicas) if ranks > 1 else None)
     try:
         found = _summarise(measurer.root(state), None, measurer)
     except UsageError:

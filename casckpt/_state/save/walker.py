@@ -43,20 +43,18 @@ _PLAIN_KEYS = frozenset({str, int})
 class Walker:
     """Turns a live value into a tree whose blobs read from it. `depth` counts the tree's nodes from 1 at its root.
 
-    `replicas` hears of what other ranks may hold too, and `check` refuses what would not come back. With
-    `may_withhold`, a single value that cannot be stored is left out, so that it does not cost the step.
+    `replicas` hears of what other ranks may hold too, and `check` refuses what would not come back. A single
+    value that cannot be stored is left out and noted in `withheld`, so that it need not cost the step.
     """
 
     subject = "state"
     """What error messages call the root."""
 
-    def __init__(
-        self, replicas: Replicas | None = None, check: FirstSaveCheck | None = None, *, may_withhold: bool = False
-    ) -> None:
+    def __init__(self, replicas: Replicas | None = None, check: FirstSaveCheck | None = None) -> None:
         self.replicas = replicas
         self.withheld = ""
         """The first value that was left out, and why."""
-        self._check, self._may_withhold = check, may_withhold
+        self._check = check
         self._deepest = MAX_DEPTH - 1 if replicas else MAX_DEPTH  # Merging the ranks may add a level.
         self._root: object = None
         self._around = Surroundings()
@@ -136,9 +134,6 @@ class Walker:
         return f"{place}..." if len(path) > _MOST_KEYS_SHOWN else place
 
     def _withhold(self, path: Path, reason: str, amount: str = "") -> None:
-        """Notes that the step will lack the value at `path`, or refuses the step if nothing may be withheld."""
-        if not self._may_withhold:
-            raise UsageError(f"cannot save {self._place(path)}: {reason}")
         self.withheld = self.withheld or f"{amount}{self._place(path)}: {reason}"
 
     def text(self, text: str, path: Path, among: dict[str, Path]) -> str:
