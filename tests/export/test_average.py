@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 from casckpt import CasckptError, NotFoundError, Run, Store
 from tests.helpers.commands import failure, invoke
+from tests.helpers.faults import Fault, injected
 from tests.helpers.runs import heard, noise
 
 pytestmark = pytest.mark.usefixtures("without_syncing")
@@ -127,6 +128,19 @@ def test_lora_factors_are_averaged_only_if_they_are_near_each_other(tmp_path, fi
         store.export(1, tmp_path / "out", only="model", average="other:1")
     store.export(1, tmp_path / "out", only="model", average=2)
     assert_same(load_file(tmp_path / "out/model.safetensors"), mean(models))
+
+
+def test_small_tensors_in_a_bucket_share_their_requests(tmp_path):
+    def adapter(step):
+        factors = [(noise(seed, 1024) + 0.1 * noise([seed, step], 1024)).reshape(32, 32) for seed in range(100)]
+        return {f"q{number // 2}.lora_{'AB'[number % 2]}": factor for number, factor in enumerate(factors)}
+
+    models = [adapter(1), adapter(2)]
+    saved(tmp_path / "s", models)
+    with injected(fault := Fault(), buckets=[tmp_path / "s"]):
+        Store(tmp_path / "s").export(1, tmp_path / "out", only="model", average=2)
+    assert_same(load_file(tmp_path / "out/model.safetensors"), mean(models))
+    assert 0 < sum(call[0] == "get" and call[1].startswith("packs/") for call in fault.calls) <= 20
 
 
 @pytest.mark.parametrize(

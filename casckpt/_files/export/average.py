@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,18 @@ from casckpt._files.export.model import ExportOptions, ExportSource, Model
 from casckpt._files.formats.layout import joined
 from casckpt._files.values import values
 from casckpt._format.casting import PLAIN_FLOATS, Array, cast, narrow
-from casckpt._format.contents import CHUNK_SIZE, ID_SIZE, Blob, Buffer, Fetcher, LiveBlob, Piece, Tensor, map_tensors
+from casckpt._format.contents import (
+    CHUNK_SIZE,
+    ID_SIZE,
+    Blob,
+    Buffer,
+    Fetcher,
+    LiveBlob,
+    Piece,
+    Read,
+    Tensor,
+    map_tensors,
+)
 from casckpt._format.dtypes import FLOATS, ITEM_SIZES
 
 _COMPLEX = ("complex64", "complex128")
@@ -68,35 +79,57 @@ def means(terms: Sequence[Term], dtype_of: Callable[[NamedTensor], str]) -> dict
     codes = [n for n in differing if not _can_be_averaged(n, terms) and math.prod(first.entries[n].shape) > 1]
     _require_same_values(codes, terms)
     require_one_start([(term.entries, term.fetcher) for term in terms], [term.weight for term in terms], names)
-    mean_of_window = lru_cache(1)(partial(_mean_of_window, terms))
+    averager = _Averager(terms, {name: dtype_of(first.entries[name]) for name in names})
+    return {name: averager.tensor(name) for name in names}
 
-    def read(name: str, window: range, dtype: str, offset: int, size: int) -> Buffer:
-        return mean_of_window(name, window, dtype)[offset : offset + size]
 
-    def mean(name: str) -> Tensor[Any]:
-        entry, dtype = first.entries[name], dtype_of(first.entries[name])
+class _Averager:
+    """Computes means a batch of windows at a time, and keeps the last. So small tensors share their requests."""
+
+    def __init__(self, terms: Sequence[Term], dtypes: dict[str, str]) -> None:
+        self._terms, self._dtypes = terms, dtypes
+        self._batch: list[tuple[str, range]] = []  # The one that is being filled. Each window has its tensor's name.
+        self._room = _WINDOW
+        self._means: dict[tuple[str, range], memoryview] = {}
+
+    def tensor(self, name: str) -> Tensor[Any]:
+        """Adds a tensor's windows to the batches, and returns its mean, which is computed as it is read."""
+        entry, dtype = self._terms[0].entries[name], self._dtypes[name]
         elements, width = range(math.prod(entry.shape)), ITEM_SIZES[dtype]
-        step = _WINDOW if all(_can_be_cut(term.entries[name]) for term in terms) else max(len(elements), 1)
-        windows = [elements[start : start + step] for start in elements[::step]]
-        whole = joined([(len(window) * width, partial(read, name, window, dtype)) for window in windows])
-        blob = LiveBlob(name, dtype, len(elements) * width, whole)
+        step = _WINDOW if all(_can_be_cut(term.entries[name]) for term in self._terms) else max(len(elements), 1)
+        segments: list[tuple[int, Read]] = []
+        for window in (elements[start : start + step] for start in elements[::step]):
+            if len(window) > self._room:
+                self._batch, self._room = [], _WINDOW
+            self._batch.append((name, window))
+            self._room -= len(window)
+            segments.append((len(window) * width, partial(self._read, self._batch, name, window)))
+        blob = LiveBlob(name, dtype, len(elements) * width, joined(segments))
         return Tensor.whole(entry.tensor.kind, entry.shape, blob, entry.tensor.meta)
 
-    return {name: mean(name) for name in names}
+    def _read(self, batch: list[tuple[str, range]], name: str, window: range, offset: int, size: int) -> Buffer:
+        if (mean := self._means.get((name, window))) is None:
+            self._means = {}  # Frees the last batch first.
+            self._means = computed = self._compute(batch)
+            mean = computed[name, window]
+        return mean[offset : offset + size]
 
-
-def _mean_of_window(terms: Sequence[Term], name: str, window: range, dtype: str) -> memoryview:
-    """Returns the bytes of the mean of some of a tensor's elements, which are counted in C order."""
-    total = np.zeros(len(window), "complex128" if dtype in _COMPLEX else "float64")
-    with np.errstate(all="ignore"):
-        for term in terms:
-            entry, at = _chunks_around(term.entries[name], window)
-            for array in next(values([entry], term.fetcher)):
-                part = cast(array[max(-at, 0) : max(total.size - at, 0)], total.dtype.name)
-                total[max(at, 0) :][: part.size] += part if term.weight == 1 else part * term.weight
-                at += array.size
-        total /= sum(term.weight for term in terms)
-    return narrow(name, total, dtype).view(np.uint8).data
+    def _compute(self, batch: list[tuple[str, range]]) -> dict[tuple[str, range], memoryview]:
+        totals = [np.zeros(len(window), "c16" if self._dtypes[name] in _COMPLEX else "f8") for name, window in batch]
+        with np.errstate(all="ignore"):
+            for term in self._terms:
+                entries, starts = zip(*(_chunks_around(term.entries[n], window) for n, window in batch), strict=True)
+                for total, at, arrays in zip(totals, starts, values(entries, term.fetcher), strict=True):
+                    for array in arrays:
+                        part = cast(array[max(-at, 0) : max(total.size - at, 0)], total.dtype.name)
+                        total[max(at, 0) :][: part.size] += part if term.weight == 1 else part * term.weight
+                        at += array.size
+            for total in totals:
+                total /= sum(term.weight for term in self._terms)
+        return {
+            (name, window): narrow(name, total, self._dtypes[name]).view(np.uint8).data
+            for (name, window), total in zip(batch, totals, strict=True)
+        }
 
 
 def _can_be_cut(entry: NamedTensor) -> bool:

@@ -14,6 +14,7 @@ from casckpt._format.contents import Fetcher
 
 _FIRST_FACTOR = re.compile(r"((?:lora|lora_embedding|hada_w[12]|lokr_w[12])[._])(A|a|down)(?![A-Za-z])")
 _SECOND_FACTORS = {"A": "B", "a": "b", "down": "up"}
+_BATCH_BYTES = 2 << 20  # Of each step, and all steps' are held at once.
 _LARGEST_ERROR = 0.2
 """Two adapters with unrelated factors are off by about 0.7."""
 
@@ -25,8 +26,10 @@ def require_one_start(
     pairs = list(_pairs(steps[0][0], differing))
     shares = np.reshape(weights, (-1, 1, 1)) / sum(weights)
     error = size = 0.0
-    for pair in pairs:
-        factors = [_oriented(*_matrices([entries[name] for name in pair], fetcher)) for entries, fetcher in steps]
+    names = [name for pair in pairs for name in pair]
+    matrices = [_matrices([entries[name] for name in names], fetcher) for entries, fetcher in steps]
+    for _ in pairs:
+        factors = [_oriented(next(of_step), next(of_step)) for of_step in matrices]
         left, right = (np.stack(side) for side in zip(*factors, strict=True))
         # The two differ by the covariance of the factors over the steps.
         size += _squared_norm(shares * left, right)
@@ -56,8 +59,11 @@ def _flat_shape(entry: NamedTensor) -> tuple[int, int]:
 
 
 def _matrices(entries: list[NamedTensor], fetcher: Fetcher) -> Iterator[Array]:
-    for entry, arrays in zip(entries, values(entries, fetcher), strict=True):
-        yield np.concatenate([cast(array, "float64") for array in arrays]).reshape(_flat_shape(entry))
+    """Yields the entries as matrices. They are fetched in batches, so that small ones share their requests."""
+    count = max(1, _BATCH_BYTES // max(1, *(entry.nbytes for entry in entries)))
+    for batch in (entries[start : start + count] for start in range(0, len(entries), count)):
+        flat = [np.concatenate([cast(array, "float64") for array in arrays]) for arrays in values(batch, fetcher)]
+        yield from (array.reshape(_flat_shape(entry)) for entry, array in zip(batch, flat, strict=True))
 
 
 def _oriented(first: Array, second: Array) -> tuple[Array, Array]:
