@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 
 # Not the end of a word, as in "rlhf_", and not before a git hash. One letter in front is no word: it may be a length
-# byte in a pickle, or the n of an escaped newline.
-_HUB_TOKEN = r"hf_(?<![a-z]{2}hf_)(?![0-9a-f]{40})[A-Za-z0-9]{34,}"
+# byte in a pickle, or the n of an escaped newline. The symbols of the library hf_xet are no tokens either.
+_HUB_TOKEN = r"hf_(?<![a-z]{2}hf_)(?![0-9a-f]{40}|xet[0-9])[A-Za-z0-9]{34,}"
 _SECRET_VARIABLES = (
     *("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
     *(f"AZURE_STORAGE_{name}" for name in ("CONNECTION_STRING", "ACCOUNT_KEY", "SAS_TOKEN", "CLIENT_SECRET")),
@@ -21,8 +21,14 @@ MASK = "<token>"
 _SECRET_NAME = re.compile(r"(?i)(TOKEN|SECRET|PASSWORD|PASSWD|PASSPHRASE|(API|ACCESS)_?KEY)(?![A-Z])")
 # A plain KEY is as often the name of a column or of an object in a bucket, so its value has to look random too.
 _KEY_NAME = re.compile(r"(?i)KEY(?![A-Z])")
-_RANDOM = re.compile(r"[A-Za-z0-9]{12}")
+_RANDOM = re.compile(r"[A-Za-z0-9]{12,}")
 _NAMES_A_PLACE = re.compile(r"(?i)_(FILE|PATH|DIR|NAME|URL|URI|ENDPOINT)$")
+# A wrong guess about a file costs that file, so these rule out more.
+_NAMES_AN_ID = re.compile(r"(?i)(GPG|PGP|PUB|PUBLIC|CACHE|RUN|JOB|STEP|EXPERIMENT|DATASET)_?KEY(S|_ID)?$")
+_NAMES_A_PASSWORD = re.compile(r"(?i)(SECRET|PASSWORD|PASSWD|PASSPHRASE|(API|ACCESS)_?KEY)$")
+_PATH = re.compile(r"^(~|\.\.?|(s3|gs|hf):/|/[a-z0-9_.-]+)/|/[\w-]+\.[a-z]+$")
+_HASH_OR_UUID = re.compile(r"[A-Za-z0-9]{32}|[0-9a-f]{16}|[0-9a-f-]{36}")
+_WORD_OR_NUMBER = re.compile(r"[A-Z]?[a-z]{3,}|[0-9]+")
 _GLOB_SIGNS = re.compile(r"[*?\[]")
 
 _given_secrets: list[str] = []
@@ -70,6 +76,29 @@ def likely_secrets() -> re.Pattern[str]:
     values = [value.strip() for name, value in os.environ.items() if _is_secret(name, value.strip())]
     longest_first = sorted(values, key=len, reverse=True)
     return re.compile("|".join([*map(re.escape, longest_first), *_patterns()]))
+
+
+def secret_variables() -> dict[str, str]:
+    """Returns the variables that no stored file may repeat. Paths, names, ids and public keys are not among them."""
+    variables = ((name, value.strip()) for name, value in os.environ.items())
+    return {
+        name: value
+        for name, value in variables
+        if _is_secret(name, value) and not _NAMES_AN_ID.search(name) and not _PATH.search(value)
+        if _NAMES_A_PASSWORD.search(name) or _looks_generated(value)
+    }
+
+
+def _looks_generated(value: str) -> bool:
+    """Returns whether it is made of more than words and numbers, unlike `shakespeare20250131` and `llama-8B-sft`."""
+    if _HASH_OR_UUID.search(value) or any(len(_stray_letters(part)) >= 4 for part in _RANDOM.findall(value)):
+        return True
+    strays = _stray_letters(value)  # Dashes may cut a short token into harmless parts.
+    return 3 * len(strays) >= len(value) and not strays.islower() and not strays.isupper()
+
+
+def _stray_letters(text: str) -> str:
+    return "".join(filter(str.isalpha, _WORD_OR_NUMBER.sub("", text)))
 
 
 def differ_only_in_secrets(one: object, other: object) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 
 from casckpt._base.errors import NotFoundError
-from casckpt._base.tokens import MASK, masked_by_name
+from casckpt._base.tokens import secret_variables
 from casckpt._files.formats.layout import extents_of, joined, shifted
 from casckpt._files.naming import is_in_a_checkpoint, may_hold_tensors
 from casckpt._files.paths import PathLike
@@ -44,11 +44,11 @@ class _FileInImage(FileOnDisk):
     def check_size(self) -> None:
         pass
 
-    def refuse_secrets_in(self, data: memoryview) -> None:
+    def refuse_secrets_in(self, data: bytes) -> None:
         """Also looks for variables that are only named like a secret, since nobody chose these files."""
         super().refuse_secrets_in(data)
         for name, value in self._secrets.items():
-            if re.search(re.escape(value), data):
+            if value in data:
                 raise SecretError(
                     f"{self.path!r} holds the value of {name}, which anyone who reads the store would get; have the "
                     f"trainer write it without that, or --exclude it. If {name} is no secret, set it for the trainer "
@@ -68,8 +68,7 @@ class ImageScan(Scan):
     """Describes entries of `Walk.image` as they were listed, or raises `ChangedError`. The `logs` may have grown."""
 
     def __init__(self, folder: PathLike, statuses: Mapping[str, os.stat_result], logs: Container[str] = ()) -> None:
-        variables = ((name, value.strip()) for name, value in os.environ.items())
-        secrets = {name: os.fsencode(value) for name, value in variables if masked_by_name(name, value) == MASK}
+        secrets = {name: os.fsencode(value) for name, value in secret_variables().items()}
         self.unreadable: dict[str, str] = {}
         """The entries that this user may not read, each with the reason."""
         self._entries: dict[str, _FileInImage] = {}

@@ -96,7 +96,7 @@ class FileOnDisk:
 
         return read
 
-    def refuse_secrets_in(self, data: memoryview) -> None:
+    def refuse_secrets_in(self, data: bytes) -> None:
         """Raises `SecretError` if this part of the file has a token."""
         if holds_token(data):
             raise SecretError(
@@ -132,8 +132,8 @@ def _plain_blobs(label: str, source: FileOnDisk, extents: list[ByteRange]) -> tu
     blobs: list[LiveBlob] = []
     start = 0
     while start < total or not blobs:
-        data = memoryview(read(start, CHUNK_SIZE + _LONGEST_TOKEN))
-        size = first_cut(data[:CHUNK_SIZE]) if len(data) > CHUNK_SIZE else len(data)
+        data = bytes(read(start, CHUNK_SIZE + _LONGEST_TOKEN))
+        size = first_cut(memoryview(data)[:CHUNK_SIZE]) if len(data) > CHUNK_SIZE else len(data)
         source.refuse_secrets_in(data[: size + _LONGEST_TOKEN])
         blobs.append(LiveBlob(label, "uint8", size, shifted(read, start)))
         start += size

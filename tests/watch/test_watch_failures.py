@@ -74,6 +74,63 @@ def test_a_checkpoint_with_a_secret_variable_is_neither_stored_nor_deleted(api_k
     assert steps_in("ckpt") == [1, 2, 3, 4]
 
 
+HASH = "9f86d081884c7d659a2feaa0c55ad015"
+HARMLESS = {
+    "GPG_KEY": "A035C8C19219BA821ECEA86B64E628F8D684696D",
+    "PUBLIC_KEY": "ssh-ed25519 AAAAC3NzaC1lZDI1NTE5AAAAIOMqqnkVzrm0SdG6UOoqKLsabgH5C9okWi0dh2l9GKJl me@laptop",
+    "TOKENIZERS_PARALLELISM": "false",
+    "TOKENIZER_PATH": f"/models/{HASH}",
+    "SSH_KEY_PATH": f"/home/me/.ssh/{HASH}",
+    "CACHE_KEY": f"linux-pip-{HASH}",
+    "COMET_EXPERIMENT_KEY": HASH,
+    "SWEEP_KEY": "shakespeare20250131-Qwen25Coder7B",
+    "METRIC_KEY": "eval_MeanAveragePrecision",
+    "S3_KEY": f"datasets/{HASH}/train.bin",
+    "RESUME_TOKEN": "llama3-8b-sft-lr3e-4-seed42",
+    "PAD_TOKEN": "[unused_pad_token_0]",
+    "TOKEN_CACHE": f"/scratch/not-on-this-node/{HASH}",
+    "TOKEN_SHARDS": f"s3://bucket/{HASH}",
+    "SECRET_PROJECT": "the-next-model-2025",
+    "WANDB_SECRET": "/run/secrets/not-on-this-node",
+    "AZUREML_RUN_TOKEN_EXPIRY": "2025-01-31T12:30:00.0000000",
+}
+
+
+@needs_posix
+def test_variables_that_only_sound_secret_stop_no_trainer_and_cost_no_file(monkeypatch):
+    for name, value in HARMLESS.items():
+        monkeypatch.setenv(name, value)
+    write_file("../first", 1, iter_num=1, arguments=HARMLESS)
+    assert "secret" not in run("cp first out/ckpt.pt; printenv GPG_KEY CACHE_KEY TOKEN_CACHE > out/config.yaml")
+    assert steps_in("ckpt") == [1] and files_at() == ["ckpt.pt", "config.yaml"]
+
+
+def test_a_library_whose_symbols_look_like_a_token_is_stored():
+    write_last(1)
+    Path("out/hf_xet.abi3.so").write_bytes(b"\x7fELF\0_ZN6hf_xet15PyXetUploadInfo17h0123456789abcdefE\0")
+    once()
+    assert files_at() == ["ckpt.pt", "hf_xet.abi3.so"]
+
+
+def test_a_secret_of_any_usual_form_is_found(monkeypatch):
+    secrets = {
+        "KAGGLE_KEY": HASH,
+        "GITHUB_TOKEN": "ghp_" + "aB3x" * 9,
+        "CI_JOB_TOKEN": "glcbt-64_xK9pQ2mZ7vLw3-Rt8yN",
+        "SERVICE_TOKEN_2": "123e4567-e89b-12d3-a456-426614174000",
+        "CLIENT_SECRET": "/Qx8Zr+dW4/kP0aa=",
+        "OPENAI_API_KEY": "sk-local-development",
+        "GPG_KEY_PASSPHRASE": "open sesame, please",
+        "PGPASSWORD": "correct horse battery",
+    }
+    write_last(1)
+    for name, value in secrets.items():
+        monkeypatch.setenv(name, value)
+        Path("out", f"{name}.txt").write_text(value)
+    once()
+    assert files_at() == ["ckpt.pt"]
+
+
 @pytest.mark.parametrize(("name", "start"), [("agent.unknown", b"\0"), ("meta_300.json", b"{} ")])
 def test_a_secret_in_any_file_that_the_trainer_may_need_is_an_error(api_key, name, start):
     write_last(1)
