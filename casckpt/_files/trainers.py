@@ -90,7 +90,8 @@ def _read_trainer_state(path: str) -> CheckpointFacts:
         # The best checkpoint has to stay in the folder for when the file has been mended.
         best = _BEST_IN_STATE.search(data)
         name = _base_name(best[1].decode(errors="replace")) if best else None
-        return CheckpointFacts(best=name, problem=f"{path!r} cannot be read: {error}")
+        is_being_written = json.ends_early(data)
+        return CheckpointFacts(best=name, problem="" if is_being_written else f"{path!r} cannot be read: {error}")
     facts = CheckpointFacts(_first(state.get("global_step")), best=_base_name(state.get("best_model_checkpoint")))
     log = state.get("log_history")
     for entry in map(_numbers, log if isinstance(log, list) else ()):

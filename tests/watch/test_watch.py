@@ -395,3 +395,13 @@ def test_wrong_folders():
         invoke("watch", "out", "out/step_store_1", "--once")
     assert steps_in("out/step_store_1") == [1]
     assert not any("step_store_1" in file.path for file in Store("out/step_store_1").show().files)
+
+
+def test_a_first_state_that_is_still_being_written_pins_no_step():
+    with watching(Keep(last=1, best="eval_loss")) as look:
+        (write_trainer(6) / "trainer_state.json").write_text('{"global_step": 6, "log_hi')
+        look()
+        for step in (6, 7):
+            write_trainer(step)
+            look()
+    assert steps_in("ckpt") == [7]
