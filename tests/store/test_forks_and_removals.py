@@ -167,6 +167,12 @@ def test_rewind_in_python_reaches_the_remote(tmp_path):
     assert Store(tmp_path / "ckpt").rewind(1).step == resumed(tmp_path / "empty", remotes=[tmp_path / "remote"]) == 1
 
 
+def test_the_details_that_rewind_returns_have_the_steps_tags(tmp_path):
+    save_steps(tmp_path, [1, 2])
+    Store(tmp_path).tag(1, "good")
+    assert Store(tmp_path).rewind(1).tags == ("good",)
+
+
 def test_a_public_bucket_is_forked_without_credentials(tmp_path, s3_proxy, s3_url, monkeypatch):
     save_steps(tmp_path / "theirs", [1, 2], remotes=[s3_url])
     publish(s3_proxy, s3_url)

@@ -170,10 +170,6 @@ class Checkpoint:
         return any(metric not in self.metrics for metric in wanted if metric)
 
     @property
-    def mentions_tags(self) -> bool:
-        return bool(self.marks)
-
-    @property
     def tag_marks(self) -> dict[str, TagMark]:
         """The highest mark that it has for each tag. A mark says that the tag was set, or deleted."""
         return merged_marks(mark.tags for mark in self.marks)

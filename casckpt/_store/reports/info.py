@@ -7,7 +7,7 @@ from typing import Any
 from casckpt._base.display import Result
 from casckpt._format.record import Record
 from casckpt._store.copy.notes import read_holdings
-from casckpt._store.history.checkpoints import Checkpoint
+from casckpt._store.history.checkpoints import Checkpoint, CheckpointId
 from casckpt._store.history.history import History
 from casckpt._store.history.loading import open_step
 from casckpt._store.history.parts import one_table
@@ -83,13 +83,13 @@ def details_of_kept(
     history: History, checkpoints: Sequence[Checkpoint], holdings: Holdings
 ) -> Iterator[dict[str, Any]]:
     """Yields the fields of a `StepInfo` for each stored step, with its tags and scores."""
-    tags: dict[Checkpoint, list[str]] = {}
+    tags: dict[CheckpointId, list[str]] = {}
     for tag, checkpoint in sorted(history.tags.items(), key=lambda pair: pair[0]):
-        tags.setdefault(checkpoint, []).append(tag)
+        tags.setdefault(checkpoint.id, []).append(tag)
     for checkpoint in checkpoints:
         yield details_of(checkpoint.record or Record(history.run, checkpoint.step, *checkpoint.id), holdings) | {
             "metrics": dict(checkpoint.metrics),
-            "tags": tuple(tags.get(checkpoint, ())),
+            "tags": tuple(tags.get(checkpoint.id, ())),
             "abandoned": history.is_abandoned(checkpoint),
             "damaged": checkpoint.record is None,
         }
