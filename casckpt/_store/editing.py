@@ -44,7 +44,9 @@ class RunEditor:
         self._as_given = (ref, run)
         self._is_local = local
         resolver.require_folder(repo)
-        self._run, self._ref = resolver.confirmed([repo], partial(resolver.run_and_ref, repo, ref, run))
+        self._run, self._ref = resolver.split_ref(ref, resolver.run_name(run))
+        if resolver.is_glob(self._run):
+            self._run, self._ref = resolver.confirmed([repo], partial(resolver.run_and_ref, repo, ref, run))
         self._noted = [] if local else noted_remotes(repo, self._run)
         self._remotes: dict[Repository, KnownRemote] = {}
         """Those of the noted remotes that answered."""

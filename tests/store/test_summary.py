@@ -190,6 +190,15 @@ def test_a_false_summary_does_not_choose_the_step_that_a_command_changes(bucket,
     assert changed.step == 1
 
 
+def test_a_tag_does_not_read_again_what_the_summary_has_supplied(bucket):
+    with requests_to(bucket) as calls:
+        store = Store(bucket)
+        assert len(store.ls()) == STEPS
+        calls.clear()
+        store.tag(5, "good")
+    assert 0 < sum(call[0] == "get" for call in calls) < 10
+
+
 @pytest.fixture
 def false_score(bucket):
     """Step 1 has the score -1, which the summary gives as 1000."""
