@@ -35,4 +35,5 @@ def test_after_an_exception_anywhere_the_same_run_or_store_goes_on():
     assert done.returncode == 0, done.stdout + done.stderr
     counts = [(int(points), int(struck)) for points, struck in re.findall(r"(\d+) points, (\d+) struck", done.stdout)]
     assert len(counts) == len(SCENARIOS)
+    assert all(struck for _, struck in counts)
     assert sum(struck for _, struck in counts) > sum(points for points, _ in counts) / 2
