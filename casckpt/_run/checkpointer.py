@@ -178,6 +178,7 @@ class Checkpointer:
         try:
             self._check(snapshot, flags, disagreement)
         except CasckptError as refusal:
+            self.pipeline.await_write()  # On every rank, or one would raise a failed write again at the next save.
             if PUSH_AT_ONCE in flags and coordinator.size > 1:
                 # Once a rank fails, its launcher kills the one that pushes. `close` reports a push that has failed.
                 with suppress(CasckptError), coordinator.barrier("the last push"):
@@ -213,21 +214,19 @@ class Checkpointer:
         }
 
     def _check(self, snapshot: Snapshot, flags: set[str], disagreement: str) -> None:
-        """Raises on all ranks if there is a reason not to train on, but only once the step is on disk."""
+        """Raises on all ranks if there is a reason not to train on. The step may still be being written."""
         draft, pipeline = snapshot.draft, self.pipeline
         if disagreement:
-            pipeline.await_write()
             raise UsageError(disagreement)
         if "may refuse" in flags:
             with self.coordinator.barrier("the end of save"):
                 if snapshot.refuse_once_stored:
-                    pipeline.await_write()
+                    pipeline.drain()  # Only the write shows whether a file is whole.
                     snapshot.refuse_once_stored()
                 refusal: CasckptError | None = self._checks.unmatched_path(draft.step, flags)
                 if self._is_leader and not refusal:
                     refusal = self._checks.refusal(draft, None if self.finder.is_offline else pipeline.drain)
                 if refusal:
-                    pipeline.await_write()
                     raise refusal
         if self._is_leader:
             self._has_passed_checks = True

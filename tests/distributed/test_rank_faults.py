@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from casckpt import CasckptError, CasckptWarning, Remote, Run, Store
+from casckpt import CasckptError, CasckptWarning, Keep, Remote, Run, Store
 from casckpt._backends.folder import FolderBackend
 from casckpt._distributed.shared_lease import guest_writer, serials_of
 from casckpt._format.contents import CHUNK_SIZE, Contents, LiveBlob, Tensor
@@ -26,7 +26,8 @@ from casckpt._store.repo.repo import Repository
 from casckpt._store.repo.writer import write_session
 from tests.helpers.clock import MovableClock
 from tests.helpers.launching import KILLED, assert_same, launch
-from tests.helpers.runs import before_put, die, flip_a_bit, steps_in
+from tests.helpers.mishaps import around, is_manifest
+from tests.helpers.runs import before_put, die, flip_a_bit, heard, steps_in
 
 
 def whole(step):
@@ -100,6 +101,23 @@ def test_when_a_rank_dies_in_a_save_the_others_raise_and_nothing_is_committed(tm
     store.gc()
     assert steps_in(tmp_path) == [1] and not store.verify().damaged
     assert not list(tmp_path.glob("writers/*"))
+
+
+def fail_to_write_a_refused_step(rank, store):
+    def put(folder, name, perform):
+        if is_manifest(name):
+            raise PermissionError(errno.EACCES, "Permission denied")
+        perform()
+
+    with heard(), Run(store, keep=Keep(best="val_loss")) as run:
+        with around("put", put), pytest.raises(CasckptError, match="step 1 was not saved"):
+            run.save(1, {"w": whole(1)}, metrics={"val/loss": 1.0})
+        run.save(2, {"w": whole(2)}, metrics={"val_loss": 1.0})
+
+
+def test_a_failed_write_of_a_refused_step_does_not_cost_the_next_save(tmp_path):
+    launch(2, fail_to_write_a_refused_step, tmp_path)
+    assert steps_in(tmp_path) == [2]
 
 
 def fail_in_training(rank, store):
