@@ -56,6 +56,8 @@ def test_four_runs_share_chunks_while_each_rotates_and_a_fifth_process_collects(
         for run in runs:
             with run:
                 run.kill()
+    for name in "abcd":  # A last rotation spares old steps while the collector has a tombstone on the new ones' packs.
+        Store(tmp_path, threads=1).gc(Keep(last=2), run=name)
     assert assert_collects_debris(tmp_path) == [9, 10] * 4
     packed = sum(size for name, size in sizes_in(tmp_path).items() if name.startswith("packs/"))
     assert packed < 2 * Store(tmp_path).info(run="a").plain_size + 10_000

@@ -146,6 +146,17 @@ def test_an_earlier_local_step_is_mended_from_the_remote(tmp_path):
     assert all(loads(local, step, state) for step, state in states.items())
 
 
+@pytest.mark.parametrize("kind", ["chunk", "pack"])
+def test_close_stores_again_what_a_reader_has_found_rotten_before_it(tmp_path, kind):
+    state = {"w": noise(1)}
+    with Run(tmp_path / "local") as run:
+        run.save(1, state)
+        run.wait()
+        rot(tmp_path / "local", state["w"], kind)
+        assert Store(tmp_path / "local").verify().damaged
+    assert loads(tmp_path / "local", 1, state)
+
+
 def test_a_step_that_only_a_folder_remote_had_is_raised_when_it_rots(tmp_path):
     remote, frozen = tmp_path / "remote", noise(0)
     run = Run(tmp_path / "local", keep=Keep(last=1), remotes=[Remote(remote, keep=Keep(last=3))])

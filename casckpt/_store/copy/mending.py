@@ -77,18 +77,20 @@ class Mender:
     def check(self, bases: Bases, deadline: float = math.inf, *, is_leader: bool = True) -> bool:
         """Checks every stored byte of the chunks that this process wrote or reused last, which `bases` follows.
 
-        The leader also checks that the newest steps have their manifests and packs. It returns whether no damage was
-        met. A bucket is not checked.
+        The leader also checks that the newest steps have their manifests and packs. It returns whether all is
+        intact. A bucket is not checked.
         """
         repo, alarm = self._repo, self._repo.findings.last_alarm
         if not repo.backend.cheap_reads:
             return True
         newest = self._listed().line[-STEPS_RECHECKED:] if is_leader else []
         repo.index.checked_packs.clear()
-        chunks.check(repo, filter(None, map(repo.index.delta_chain, dict.fromkeys(chunk_ids_of(bases)))), deadline)
+        chains = [repo.index.delta_chain(chunk) for chunk in dict.fromkeys(chunk_ids_of(bases))]
+        chunks.check(repo, filter(None, chains), deadline)
         if not all(_has_its_objects(checkpoint) or self._is_readable(checkpoint) for checkpoint in newest):
             repo.findings.raise_alarm()
-        return repo.findings.last_alarm == alarm
+        # A chunk has no chain if a push or a load has found it rotten already. That raises no new alarm.
+        return all(chains) and repo.findings.last_alarm == alarm
 
     def mend(self, sources: Sequence[Repository] = (), *, again: bool = False) -> None:
         """Repairs the steps that newly found damage has hit, from the store itself or from `sources`.
