@@ -6,6 +6,7 @@ a remote has. Every save holds an index, which records what path owns which tag.
 """
 
 import json
+import math
 import os
 import secrets
 import sys
@@ -18,10 +19,11 @@ from casckpt._base.events import Events
 from casckpt._files.output import staged
 from casckpt._files.paths import absolute
 from casckpt._files.walk import reading
+from casckpt._format.record import Best
 from casckpt._run.push.remote import Location, Remote, keep_of
 from casckpt._store.history.retention import Keep
 from casckpt._store.store import Store
-from casckpt.integrations._lightning_trainer import best_rule, built_with, calling_trainer, logged_metrics
+from casckpt.integrations._lightning_trainer import built_with, calling_trainer, logged_metrics, rating_callback
 from casckpt.integrations._nodes import Files
 from casckpt.integrations._trainer_run import TrainerRun
 
@@ -68,6 +70,8 @@ class PointerIndex:
         self._tags: list[str] = []
         self._freed_tags: list[str] = []
         """Those of the paths that were removed since the last save."""
+        self._best: dict[str, Any] | None = None
+        """The rule and the score of the step that is tagged as the best."""
         self._read_in: int | None = None
         """The opening of the run in which the index was read. Any other has to read it again."""
         self._steps_when_read: list[int] | None = None
@@ -115,6 +119,7 @@ class PointerIndex:
         }
         self._pointers = _moved_into(self.dirpath, pointers) if self.dirpath else pointers
         self._tags, self._freed_tags = index["tags"], []
+        self._best = index.get("best")
         self._steps_when_read = None if run.nodes.group else run.reader.steps()
         self._read_in = run.times_opened
 
@@ -137,20 +142,38 @@ class PointerIndex:
             )
         pointer, pointers, tags, step_tags = run.nodes.first(self._assign_tag(path, "optimizer_states" in checkpoint))
         trainer = calling_trainer()
-        index = {"owner": pointer["owner"], "step": step, "pointers": pointers, "tags": tags}
+        callback = rating_callback(trainer)
+        best = run.nodes.first(self._best_after_saving(path, callback))
+        index = {"owner": pointer["owner"], "step": step, "pointers": pointers, "tags": tags, "best": best}
         index["built"] = built_with(trainer)
         metrics = logged_metrics(trainer) if run.nodes.is_first else {}
-        rule, best_path = best_rule(trainer)
-        is_best = bool(best_path) and real_path(best_path) == path
+        rule = callback and Best(callback.monitor, callback.mode)
+        if is_best := best != self._best:
+            metrics[best["metric"]] = best["score"]
         # If this raises for an earlier save, what was removed in that save's favour has to stay.
         self.forget()
         run.save(step, state | {"index": index}, files, metrics, rule, is_best=is_best, tags=step_tags)
         self._pointers, self._tags, self._freed_tags = pointers, tags, []
+        self._best = best
         self._read_in, self._steps_when_read = run.times_opened, None
         self.step = step
         write_pointer(Path(path), pointer)
         if Path(path).name.startswith(_BEFORE_REQUEUE):
             run.checkpointer.wait()
+
+    def _best_after_saving(self, path: str, callback: Any) -> Any:
+        """Returns what `_best` is to be. It changes only if the callback rates this save best, and rightly so.
+
+        `ModelCheckpoint` forgets its best in another `dirpath`, takes a first NaN for the best, and may write an
+        unrated checkpoint to its best path.
+        """
+        if not callback or callback.best_model_score is None or real_path(callback.best_model_path) != path:
+            return self._best
+        rule = {"metric": callback.monitor, "mode": callback.mode}
+        sign = 1 if callback.mode == "min" else -1
+        to_beat = sign * self._best["score"] if self._best and rule.items() <= self._best.items() else math.inf
+        score = float(callback.best_model_score)
+        return rule | {"score": score} if sign * score < to_beat else self._best
 
     def _assign_tag(self, path: str, resumable: bool) -> tuple[Pointer, dict[str, Pointer], list[str], list[str]]:
         """Returns a pointer for a save to `path`, all pointers and tags after that save, and the tags that it gets."""

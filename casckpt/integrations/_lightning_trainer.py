@@ -7,11 +7,12 @@ import types
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from casckpt._format.record import Best
 from casckpt._state.hyperparameters import Intent
 from casckpt.integrations._retuning import BuiltWith, Optimizers, Retuning
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_KEEPS_THE_NEWEST = (None, "step", "global_step", "epoch")
+"""The values of a `ModelCheckpoint`'s `monitor` that rate nothing."""
 
 
 def in_both_packages(module: str, name: str) -> type:
@@ -45,17 +46,29 @@ def is_fitting(trainer: Any) -> bool:
 
 
 def logged_metrics(trainer: Any) -> dict[str, Any]:
-    """Returns the last value of each logged metric, as `ModelCheckpoint` has just seen them."""
+    """Returns the last value of each logged metric, without those of a validation of earlier weights."""
+    if trainer is None:
+        return {}
     # `trainer.callback_metrics` may reduce over the ranks, and only one of them is here.
-    return dict(trainer._logger_connector._callback_metrics) if trainer else {}
+    metrics = trainer._logger_connector._callback_metrics
+    results = () if _has_just_validated(trainer) else trainer.fit_loop.epoch_loop.val_loop._results.values()
+    stale = {result.meta.name + suffix for result in results for suffix in ("", "_epoch")}
+    return {name: value for name, value in metrics.items() if str(name).partition("/dataloader_idx_")[0] not in stale}
 
 
-def best_rule(trainer: Any) -> tuple[Best | None, str]:
-    """Returns the rule of the first `ModelCheckpoint` that monitors a metric, and the path of its best checkpoint."""
+def _has_just_validated(trainer: Any) -> bool:
+    is_end_of_epoch = trainer.lightning_module._current_fx_name == "on_train_epoch_end" and trainer.is_last_batch
+    # It has no `val_check_interval` if that was given as a duration.
+    validates_then = getattr(trainer, "val_check_interval", None) == 1 and trainer.check_val_every_n_epoch == 1
+    return bool(trainer.validating or (is_end_of_epoch and validates_then))
+
+
+def rating_callback(trainer: Any) -> Any:
+    """Returns the first `ModelCheckpoint` that keeps the best checkpoints by a metric, or None."""
     for callback in trainer.checkpoint_callbacks if trainer else ():
-        if getattr(callback, "monitor", None):
-            return Best(callback.monitor, callback.mode), callback.best_model_path
-    return None, ""
+        if hasattr(callback, "best_model_score") and callback.save_top_k and callback.monitor not in _KEEPS_THE_NEWEST:
+            return callback
+    return None
 
 
 def built_with(trainer: Any) -> BuiltWith:

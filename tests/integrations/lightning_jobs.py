@@ -53,7 +53,7 @@ class Hooks:
         return (self.net(batch) - batch).square().mean()
 
     def validation_step(self, batch):
-        self.log("score", float(SCORES[min(self.current_epoch, 5)]))
+        self.log("score", float(self.scores[min(self.current_epoch, 5)]))
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters())
@@ -95,6 +95,8 @@ def fit(
     ranks=1,
     package="lightning",
     precision=None,
+    scores=SCORES,
+    first_checkpointing=None,
     **checkpointing,
 ):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -106,12 +108,13 @@ def fit(
     if own_handler:
         signal.signal(signal.SIGTERM, lambda *_: None)
     model = model_class(remote, kill_at, term_at, full_at, shape=(64, 256), **extras)
-    model.rate, model.nan_at, model.rates = rate, nan_at, {}
+    model.rate, model.nan_at, model.rates, model.scores = rate, nan_at, {}, scores
     data = DataLoader(torch.randn(16 * ranks, 64), batch_size=4)
     events = []
     io = CasckptIO("ckpt", name, remotes=remote or (), precision=precision, on_event=events.append)
     defaults = dict(dirpath="pointers", filename="{epoch}", monitor="score", save_top_k=2, save_last=True)
     checkpoints = pl.callbacks.ModelCheckpoint(**defaults | checkpointing)
+    first = [pl.callbacks.ModelCheckpoint("pointers", **first_checkpointing)] if first_checkpointing else []
     stopping = pl.callbacks.EarlyStopping("score", patience=9)
     trainer = pl.Trainer(
         accelerator="cpu",
@@ -121,7 +124,7 @@ def fit(
         limit_val_batches=1,
         num_sanity_val_steps=0,
         plugins=[io] if stored else None,
-        callbacks=[checkpoints, stopping, pl.callbacks.Timer()],
+        callbacks=[*first, checkpoints, stopping, pl.callbacks.Timer()],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import shutil
 import subprocess
 
@@ -59,6 +60,40 @@ def test_the_logged_metrics_give_a_curve_and_a_best_step(disk, remote):
         (4 * epoch, {"score": score}) for epoch, score in enumerate([5, 2, 4, 1], 1)
     ]
     assert store.info("best").step == store.info("*:best").step == 16
+
+
+@pytest.mark.parametrize(
+    ("recent", "scores"),
+    [
+        (dict(every_n_train_steps=2, monitor="step", mode="max"), {4: 5, 8: 2}),
+        (dict(), {4: 5, 8: 2, 12: 4}),
+    ],
+)
+def test_a_callback_for_recent_steps_gets_no_stale_score_and_does_not_name_the_best(disk, recent, scores):
+    fit(disk, epochs=3, save_top_k=1, save_last=False, first_checkpointing=dict(filename="{step}", **recent))
+    store = casckpt.Store(disk / "ckpt")
+    assert {save.step: save.metrics["score"] for save in store.history() if save.metrics} == scores
+    assert store.info("best").step == store.info("*:best").step == 8
+
+
+def test_the_best_stays_when_lightning_forgets_it_in_another_dirpath(disk):
+    fit(disk, epochs=2)
+    fit(disk, epochs=3, dirpath="moved")
+    assert casckpt.Store(disk / "ckpt").info("best").step == 8
+    fit(disk, epochs=4, dirpath="moved")
+    assert casckpt.Store(disk / "ckpt").info("best").step == 16
+
+
+@pytest.mark.skipif(version_of("lightning") < (2, 6), reason="save_on_exception is newer")
+def test_the_best_stays_when_a_save_for_an_exception_takes_its_path(disk):
+    fit(disk, term_at=9, save_on_exception=True, filename="best", save_top_k=1)
+    assert casckpt.Store(disk / "ckpt").info("best").step == 8
+
+
+def test_a_score_of_nan_is_not_the_best(disk):
+    fit(disk, epochs=1, scores=[math.nan] * 6)
+    with pytest.raises(casckpt.NotFoundError):
+        casckpt.Store(disk / "ckpt").info("best")
 
 
 def test_events_account_for_every_step_in_the_store(disk, remote):
