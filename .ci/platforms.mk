@@ -25,11 +25,11 @@ FRAMEWORK_TESTS := $(call test_files,state/values state/restore state/jax state/
     tests/integrations/test_lightning.py::test_killed_and_resumed_on_an_empty_disk
 NO_CLOUD := not s3 and not [gs and not hub_
 NO_CLOUD_OR_TORCH := $(NO_CLOUD) and not torch_processes
-KERNEL_TESTS := $(call test_files,codec/codec codec/rounding codec/finiteness) \
-    -k 'same_bytes or own_frames or advancing \
+KERNEL_TESTS := $(call test_files,codec/codec codec/frames codec/rounding codec/finiteness) \
+    -k 'same_bytes or test_frames or advancing \
     or ((bit_pattern or extreme or unaligned or every_kind or checksums) and not numpy)'
-WINE_TESTS := $(call test_files,base/system codec/codec codec/rounding store/refs run/resume store/rotation) \
-    tests/backends/test_hub.py::test_the_format_object_is_there_when_another_commit_beats_the_first
+WINE_TESTS := $(call test_files,base/system codec/codec codec/frames codec/rounding store/refs run/resume \
+    store/rotation) tests/backends/test_hub.py::test_the_format_object_is_there_when_another_commit_beats_the_first
 
 .PHONY: wheel environments test-oldest test-newest test-hub-clients test-wine test-aarch64
 
