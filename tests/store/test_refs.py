@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from casckpt import CasckptError, Keep, NotFoundError, Remote, Run, Store
 from tests.helpers.runs import flat, resumed, save_steps, size_of, state_at, steps_in
@@ -125,3 +126,42 @@ def test_a_deleted_tag_does_not_return_to_a_step_that_was_in_another_store(tmp_p
     merged = here if pulling else there
     merged.rm(2)
     assert {info.step: info.tags for info in merged.ls()} == {1: (), 3: ()}
+
+
+@pytest.fixture
+def with_a_fork(tmp_path):
+    """A store with the runs main and fork, whose steps 1 to 3 hold their numbers, plus 100 in the fork."""
+    for name, offset in (("main", 0), ("fork", 100)):
+        with Run(tmp_path / "store", name) as run:
+            for step in (1, 2, 3):
+                run.save(step, {"weight": np.full(1, offset + step, "float32")})
+    return Store(tmp_path / "store")
+
+
+def test_rm_refuses_a_ref_without_a_run_after_one_of_another_run(with_a_fork):
+    with pytest.raises(CasckptError, match="write 'fork:2' or 'main:2'"):
+        with_a_fork.rm("fork:1", 2)
+    assert len(with_a_fork.ls()) == 6
+    removed = with_a_fork.rm("fork:1", 2, run="main").removed
+    assert {(info.run, info.step) for info in removed} == {("fork", 1), ("main", 2)}
+
+
+@pytest.mark.parametrize("others", ["latest~1", "latest~1..latest~2"])
+def test_a_forks_step_is_not_averaged_with_those_of_main_by_mistake(with_a_fork, tmp_path, others):
+    with pytest.raises(CasckptError, match=f"write 'fork:{others}' or 'main:{others}'"):
+        with_a_fork.export("fork:latest", tmp_path / "out", average=others)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_only_run_of_a_store_needs_naming_just_once_in_an_average(with_a_fork, tmp_path):
+    with_a_fork.rm(run="main", all=True)
+    with_a_fork.export("fork:latest", tmp_path / "out", average="latest~1..latest~2")
+    assert load_file(tmp_path / "out" / "model.safetensors")["weight"] == 102
+
+
+def test_a_run_that_is_not_found_comes_with_the_way_to_name_one(with_a_fork):
+    with_a_fork.rm(run="main", all=True)
+    with pytest.raises(NotFoundError, match=r"it has 'fork'\. Name the run, as in the ref 'fork:latest'"):
+        with_a_fork.tag("latest", "release")
+    with pytest.raises(NotFoundError, match="A glob goes with ls, log and gc"):
+        with_a_fork.rm(run="f*", all=True)

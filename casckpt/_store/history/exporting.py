@@ -54,7 +54,9 @@ class Exporter:
         others = () if average is None else average
         steps = [self._resolve(ref)]
         for given in others if isinstance(others, Iterable) and not isinstance(others, str) else [others]:
-            steps += self._range(given) or [self._resolve(given)]
+            named = self._range(given) or [self._resolve(given)]
+            resolver.require_clear_run(given, self._run, named[0].run, steps[-1].run)
+            steps += named
         steps = list({(step.run, step.id): step for step in steps}.values())
         sources: list[ExportSource] = []
         for step, weight in zip(steps, _parse_weights(weights, steps), strict=True):

@@ -146,8 +146,11 @@ def _histories_of(
     """Reads the histories of these runs. It raises if the user `asked` for a name or glob, and got none."""
     if asked is not None and not names:
         others = f"; it has {', '.join(map(repr, list(by_run)[:20]))}" if by_run else ", nor any other"
-        advice = ". In a ref, a glob goes only with best, as in '*:best'" if matching_names(asked, by_run) else ""
-        raise NotFoundError(f"{repo.url} has no run {clean_run_name(asked)!r}{others}{advice}")
+        if matching_names(asked, by_run):
+            others += ". A glob goes with ls, log and gc, and in a ref only with best, as in '*:best'"
+        elif by_run and asked == "main":
+            others += f". Name the run, as in the ref {min(by_run) + ':latest'!r}"
+        raise NotFoundError(f"{repo.url} has no run {clean_run_name(asked)!r}{others}")
     read_objects(copy for name in names for copy in by_run[name])  # At once, and not run after run.
     return {name: History.of(name, by_run[name]) for name in names}
 
@@ -207,10 +210,21 @@ def select(repo: Repository, refs: Sequence[Ref], run: str | None, *, reading: b
         return {history: history.checkpoints for history in histories(repo, run).values()}
     by_run: dict[str, History] = {}
     chosen = set()
+    previous = None
     for given in refs:
         history, ref = history_of(repo, given, run, reading=reading)
+        if previous and not reading:
+            require_clear_run(given, run, history.run, previous)
+        previous = history.run
         chosen.add(resolve(by_run.setdefault(history.run, history), ref))
     return {history: [c for c in history.checkpoints if c in chosen] for history in by_run.values()}
+
+
+def require_clear_run(ref: Ref, run: str | None, found: str, previous: str) -> None:
+    """Raises if a ref without a run was `found` in another run than the ref before it, as the 2 of `fork:1 2` is."""
+    if run is None and ":" not in str(ref) and found != previous:
+        meanings = " or ".join(repr(f"{name}:{ref}") for name in (previous, found))
+        raise UsageError(f"{ref!r} names no run, and follows a step of run {previous!r}; write {meanings}")
 
 
 def resolve(history: History, ref: str, best: Best | None = None) -> Checkpoint:
