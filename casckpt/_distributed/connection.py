@@ -42,7 +42,10 @@ _MORE, _LAST = b"+", b"."
 """The first byte of each part of a message."""
 _ALIVE, _LEFT = b"a", b"l"
 """The first byte of a heartbeat. The process follows, or the reason for leaving."""
-_ALL_MUST_CALL = "every rank must call resume, due, save and close; for a Run on one rank alone, pass group=None"
+_ALL_MUST_CALL = (
+    "every rank must call resume, due, save and close, on a Run of the same name; for a Run on one rank alone, "
+    "pass group=None"
+)
 
 
 class LostRankError(CasckptError):

@@ -171,7 +171,7 @@ class RankCoordinator(Coordinator):
                 raise UsageError(
                     "sharded state needs a store that all ranks see, or else a remote that all ranks have, and "
                     f"{self._repo.url} here is not the folder that the first rank writes to; use a shared disk, or "
-                    "pass remotes=[URL]"
+                    "pass remotes=[URL] with the same URL on every rank"
                 )
         self._has_shared_store = True
 
