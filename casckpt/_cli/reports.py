@@ -7,12 +7,14 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from casckpt._base.clock import clock
+from casckpt._base.errors import UsageError
 from casckpt._base.units import format_size
 from casckpt._cli import options
 from casckpt._cli.modules import by_module
@@ -25,7 +27,7 @@ from casckpt._store.history.history import History
 from casckpt._store.reports.configs import as_text
 from casckpt._store.reports.info import StepInfo
 from casckpt._store.reports.runs import metric_names, rule_and_best
-from casckpt._store.reports.saves import SaveNode, read_saves
+from casckpt._store.reports.saves import SaveNode, best_step_elsewhere, read_saves
 from casckpt._store.store import Store
 
 if TYPE_CHECKING:
@@ -117,7 +119,8 @@ def _forked(info: StepInfo) -> str:
 def ls(store: str, run: str | None, as_json: bool) -> None:
     """List the steps of each run, oldest save first.
 
-    `remotes` are those that held a step at the last push or pull.
+    `plain` is a step's size as ordinary files, and `added` is what it added to this store when it arrived.
+    `remotes` are those that held it at the last push or pull.
 
     \b
     Example:
@@ -134,7 +137,11 @@ def ls(store: str, run: str | None, as_json: bool) -> None:
             Column("remotes", "blue"): [", ".join(info.remotes) for info in steps],
             Column("notes", "red"): list(map(_remarks, steps)),
         }
-        _table_of_steps(History(name).updated(opened._repo), steps, last)
+        history = History(name).updated(opened._repo)
+        _table_of_steps(history, steps, last)
+        with suppress(UsageError):  # The run's rule for its best step is in doubt.
+            if message := best_step_elsewhere(opened._repo, history):
+                say(f"Note: {message}.", "yellow")
     if not found:
         say("No steps.")
 
@@ -264,6 +271,9 @@ def show(store: str, ref: str, everything: bool, run: str | None, as_json: bool)
 @store_command(options.run)
 def du(store: str, run: str | None, as_json: bool) -> None:
     """Tell what each step needs, and what removing it would free.
+
+    `plain` is a step's size as ordinary files. `needs` is the stored data that it uses, some of which other steps
+    may share. `frees` is what removing that step alone would give back.
 
     \b
     Example:

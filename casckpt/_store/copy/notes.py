@@ -1,4 +1,7 @@
-"""Notes, kept in a folder store, of which steps each remote held at the last contact. Only for display."""
+"""Notes, kept in a folder store, of which steps each remote held at the last contact.
+
+They may be out of date, so they serve only reports and refusals, and never a removal.
+"""
 
 from contextlib import suppress
 from typing import Any

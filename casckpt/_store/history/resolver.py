@@ -189,6 +189,11 @@ def history_of(repo: Repository, ref: Ref, run: str | None, *, reading: bool = T
         history = histories(repo, name)[name]
     if not history.checkpoints:
         raise lost_steps(repo, name)
+    if reading and within == "best":
+        from casckpt._store.reports.saves import best_step_elsewhere  # That module imports this one.
+
+        if message := best_step_elsewhere(repo, history):
+            raise NotFoundError(message)
     return history, within
 
 

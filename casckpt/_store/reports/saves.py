@@ -1,5 +1,6 @@
 """A run's history as users see it: the rows of its log, and the steps that are still kept."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,6 +44,37 @@ def read_saves(repo: Repository, histories: Collection[History]) -> dict[str, li
     log.read_ahead(repo, (history.run for history in histories))
     holdings = read_holdings(repo)
     return {history.run: _nodes(history, log.logged_rows(repo, history.run), holdings) for history in histories}
+
+
+def best_step_elsewhere(repo: Repository, history: History) -> str | None:
+    """Returns a message if the run's best step is on a remote and not here, as after a resume on an empty disk.
+
+    It goes by this store's log and its notes of the remotes, and contacts none of them.
+    """
+    holdings, here = read_holdings(repo), {(history.run, *checkpoint.id) for checkpoint in history.checkpoints}
+    away = [urls[0] for key, urls in holdings.items() if key[0] == history.run and key not in here]
+    if not away:
+        return None
+    if not (rule := resolver.recorded_rule(history)):
+        if resolver.TRAINERS_BEST in history.tags or not resolver.trainers_rule(history):
+            return None
+        return f"the best step of run {history.run!r} is not in {repo.url}; name the store {away[0]} instead"
+    saves = [node.save for node in _nodes(history, log.logged_rows(repo, history.run), holdings)]
+    steps_here = {save.step for save in saves if save.kept}
+    rivals = [
+        save
+        for save in saves
+        if (save.kept or (save.remotes and save.step not in steps_here))
+        and not (save.abandoned or save.suspect or math.isnan(save.metrics.get(rule.metric, math.nan)))
+    ]
+    sign = 1 if rule.mode == "min" else -1
+    best = min(rivals, key=lambda save: (sign * save.metrics[rule.metric], not save.kept), default=None)
+    if not best or best.kept:
+        return None
+    return (
+        f"the best of run {history.run!r} is step {best.step}, which is only in {best.remotes[0]}; name that store "
+        "instead, or `casckpt pull` the step from it, or name another step by its number"
+    )
 
 
 def _nodes(history: History, rows: Rows, holdings: Holdings) -> list[SaveNode]:
