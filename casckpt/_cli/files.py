@@ -57,7 +57,9 @@ def save(store: str, path: str, metrics: Sequence[str], as_json: bool, **choices
 @options.run
 @options.as_json
 def restore(store: str, ref: str, out: str, overwrite: bool, run: str | None, as_json: bool) -> None:
-    """Write a step's files into the folder OUT, byte for byte unless they were saved compact.
+    """Write a step's files into the folder OUT.
+
+    They come back byte for byte, unless they were saved compact.
 
     \b
     Example:
@@ -116,6 +118,8 @@ def export(store: str, ref: str, out: str, command: tuple[str, ...], as_json: bo
     say(f"Exported {counted(done.tensors, 'tensor')} ({format_size(done.tensor_size)}) to {out}:")
     for name in done.files:
         say(f"  {name}")
+    if out.endswith((".pt", ".pth", ".ckpt")) and "model.safetensors" in done.files:
+        say(f"{out} is a folder. For one file that torch.load reads, give --format torch.")
 
 
 @click.command()

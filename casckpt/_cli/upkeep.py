@@ -86,10 +86,10 @@ def rewind(store: str, ref: str, local: bool, run: str | None, as_json: bool) ->
 
 @store_command(click.argument("old"), click.argument("new"))
 def mv(store: str, old: str, new: str, as_json: bool) -> None:
-    """Rename a run, with its steps, tags and history, in its remotes too.
+    """Rename a run, in its remotes too.
 
-    No chunk is copied. The old name is refused from then on, until `rm --all` frees it. If a rename was cut off,
-    or a job was still saving, run it again.
+    It keeps its steps, tags and history, and no chunk is copied. The old name is refused from then on, until
+    `rm --all` frees it. If a rename was cut off, or a job was still saving, run it again.
 
     \b
     Example:
@@ -156,6 +156,11 @@ def gc(
     with progress("Collecting") as report:
         done = Store(store, progress=report)._gc(keep, dry_run, squash_history, run, keep_best, among=listed)
     _report_collected(done, as_json, dry_run)
+    if not done.removed and not as_json:
+        if keep:
+            say("Whatever the rules, the latest, the best and the tagged steps stay; `casckpt rm` removes any step.")
+        else:
+            say("To remove steps, give a rule such as --keep-last 2.")
 
 
 @store_command(_copy_arguments)

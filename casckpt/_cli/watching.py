@@ -89,9 +89,10 @@ def _session(
 @_shared
 @click.option("--once", is_flag=True, help="Store what is there, push it, and exit.")
 def watch(once: bool, **choices: Any) -> None:
-    """Store an image of FOLDER each time that another program has written a checkpoint into it.
+    """Store and push the folder of a trainer that runs by itself.
 
-    It can be stopped and started at any time. With no rule, every step is kept.
+    Each time that the trainer has written a checkpoint into FOLDER, the folder becomes a step. This can be
+    stopped and started at any time. With no rule, every step is kept.
 
     \b
     Example:
@@ -117,10 +118,10 @@ class _AroundACommand(click.Command):
 @_shared
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 def run(command: Sequence[str], **choices: Any) -> None:
-    """Put the latest image back into FOLDER, run a trainer, and watch it.
+    """Restore a trainer's folder, run it, and store its checkpoints.
 
-    The trainer has to resume by itself from what it finds in FOLDER. Signals are passed on to it, the
-    folder's last state is pushed, and its exit code is returned.
+    FOLDER is where the trainer writes, and it has to resume by itself from what it finds there. Signals are
+    passed on to it, the folder's last state is pushed, and its exit code is returned.
 
     \b
     Example:

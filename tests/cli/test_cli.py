@@ -324,3 +324,14 @@ def test_ls_and_files_need_no_heavy_library(store):
 
     assert imported("ls", store) & {"click", "numpy", "torch", "boto3", "huggingface_hub"} == {"click"}
     assert imported("save", store, store.parent / "step-1", "--step", 4) & {"numpy", "torch"} == {"numpy"}
+
+
+def test_gc_says_why_it_removed_no_step(store):
+    assert "such as --keep-last 2" in invoke("gc", store).stdout
+    invoke("tag", store, 2, "wanted")
+    assert "the tagged" in invoke("gc", store, "--keep-last", 1).stdout
+
+
+def test_an_export_says_that_what_is_named_like_a_file_is_a_folder(store):
+    assert "--format torch" in invoke("export", store, 1, store.parent / "folder.pt").stdout
+    assert "--format torch" not in invoke("export", store, 1, store.parent / "file.pt", "--format", "torch").stdout

@@ -52,7 +52,7 @@ def make_report(repo: Repository, out: str | os.PathLike[str] | None) -> Report:
     try:
         from plotly.offline import get_plotlyjs
     except ImportError:
-        raise UsageError("the report needs the report extra; run pip install plotly") from None
+        raise UsageError("the report needs plotly; run `pip install plotly`") from None
     with cycle_collector_paused():
         runs, saves = describe_runs(repo)
         data = json.dumps(_data(repo.url, runs, saves), separators=(",", ":"), allow_nan=False)
