@@ -29,5 +29,5 @@ callback = CasckptCallback(args, "ckpt", remotes=[sys.argv[1]], time_limit="9h")
 trainer = Trainer(model, args, train_dataset=rows[:128], eval_dataset=rows[128:], callbacks=[callback])
 trainer.train(resume_from_checkpoint=callback.resume())
 
-if trainer.state.global_step == trainer.state.max_steps:  # Otherwise the time limit stopped it.
+if trainer.state.global_step >= trainer.state.max_steps:  # Otherwise the time limit stopped it.
     trainer.save_model("final")
