@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import re
 
@@ -36,6 +37,10 @@ def pytest_sessionstart(session):
         compileall.compile_dir(
             session.config.rootpath / folder, quiet=2, rx=re.compile(r"\btests.data\b|\btest_\w+\.py$")
         )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would scan all that the frameworks have imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

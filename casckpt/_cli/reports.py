@@ -24,10 +24,11 @@ from casckpt._format.precision import COMPACT
 from casckpt._store.history import resolver
 from casckpt._store.history.health import LAST_GOOD_STEP
 from casckpt._store.history.history import History
+from casckpt._store.history.resolver import best_step_elsewhere
 from casckpt._store.reports.configs import as_text
 from casckpt._store.reports.info import StepInfo
 from casckpt._store.reports.runs import metric_names, rule_and_best
-from casckpt._store.reports.saves import SaveNode, best_step_elsewhere, read_saves
+from casckpt._store.reports.saves import SaveNode, read_saves
 from casckpt._store.store import Store
 
 if TYPE_CHECKING:

@@ -35,6 +35,9 @@ def run_script(script, argv, interrupt_at=None, pushed=None):
                 os.kill(os.getpid(), signal.SIGTERM)
             return super().write(text)
 
+    if jax := sys.modules.get("jax"):  # A test's three starts compile the same functions.
+        jax.config.update("jax_compilation_cache_dir", os.path.abspath("../compiled"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     sys.argv = [script, *argv]
     with contextlib.redirect_stdout(Output()) as output:
         try:

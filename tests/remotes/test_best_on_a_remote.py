@@ -43,3 +43,18 @@ def test_only_a_better_step_of_the_same_line_counts(tmp_path, losses, ref, best)
             run.wait()
     train_on_an_empty_disk(local, remote, losses, ref)
     assert Store(local).info("best").step == best
+
+
+@pytest.mark.parametrize(("rivals_loss", "is_refused"), [(0.2, True), (0.05, False)])
+def test_another_run_does_not_win_because_the_best_step_is_on_a_remote(tmp_path, rivals_loss, is_refused):
+    local, remote = tmp_path / "local", tmp_path / "remote"
+    train_on_an_empty_disk(local, remote, [0.1, 0.2, 0.3])
+    train_on_an_empty_disk(local, remote, [0.4])
+    with Run(local, "rival", keep=Keep(best="loss")) as run:
+        run.save(1, state_at(1), metrics={"loss": rivals_loss})
+    assert ("winner" in invoke("runs", local).stdout) != is_refused
+    if is_refused:
+        with pytest.raises(NotFoundError, match="the best of run 'main' is step 1, which is only in"):
+            Store(local).info("*:best")
+    else:
+        assert Store(local).info("*:best").run == "rival"

@@ -22,6 +22,7 @@ from casckpt._store.history.checkpoints import Checkpoint, Copy, healthy_first, 
 from casckpt._store.history.direction import has_doubtful_best, settled
 from casckpt._store.history.health import LAST_GOOD_STEP, ways_out
 from casckpt._store.history.history import History
+from casckpt._store.history.logged import better_step_elsewhere
 from casckpt._store.repo.objects import confirm
 from casckpt._store.repo.renames import require_whole_run
 from casckpt._store.repo.repo import Repository
@@ -170,7 +171,7 @@ def run_and_ref(repo: Repository, ref: Ref, run: str | None) -> tuple[str, str]:
     name, within = split_ref(ref, run_name(run))
     if within != "best" or not is_glob(name) or name in (found := matching(repo, name)):
         return name, within
-    chosen = winner(found.values())
+    chosen = winner_in(repo, found.values())
     return chosen.run, "best" if recorded_rule(found[chosen.run]) else chosen.label
 
 
@@ -189,12 +190,17 @@ def history_of(repo: Repository, ref: Ref, run: str | None, *, reading: bool = T
         history = histories(repo, name)[name]
     if not history.checkpoints:
         raise lost_steps(repo, name)
-    if reading and within == "best":
-        from casckpt._store.reports.saves import best_step_elsewhere  # That module imports this one.
-
-        if message := best_step_elsewhere(repo, history):
-            raise NotFoundError(message)
+    if reading and within == "best" and (message := best_step_elsewhere(repo, history)):
+        raise NotFoundError(message)
     return history, within
+
+
+def best_step_elsewhere(repo: Repository, history: History) -> str | None:
+    """Returns a message if the run's best step is on a remote, and not in this store."""
+    rule = recorded_rule(history) or (None if TRAINERS_BEST in history.tags else trainers_rule(history))
+    if not rule:
+        return None
+    return better_step_elsewhere(repo, [history], rule, next(iter(healthy_first(ranked(history.line, rule))), None))
 
 
 def find(repo: Repository, ref: Ref, run: str | None) -> tuple[History, Checkpoint]:
@@ -359,6 +365,14 @@ def winner(runs: Collection[History]) -> Checkpoint:
     if not rivals:
         raise NotFoundError(f"no step of these runs has a value for {rule.metric!r}, so none is best")
     return healthy_first(ranked(rivals, rule))[0]
+
+
+def winner_in(repo: Repository, runs: Collection[History]) -> Checkpoint:
+    """Returns the `winner` among one store's runs, and raises if a remote of theirs has a better step."""
+    chosen = winner(runs)
+    if message := better_step_elsewhere(repo, runs, shared_rule(runs), chosen):
+        raise NotFoundError(message)
+    return chosen
 
 
 def _best(history: History, best: Best | None) -> Checkpoint:

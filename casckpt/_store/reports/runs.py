@@ -68,7 +68,7 @@ def describe_runs(repo: Repository) -> tuple[list[RunInfo], dict[str, list[SaveN
     shared = winner = None
     with suppress(*_NOT_KNOWN):
         shared = resolver.shared_rule(histories.values())
-        winner = resolver.winner(histories.values())
+        winner = resolver.winner_in(repo, histories.values())
     sort_keys: dict[str, tuple[object, ...]] = {}
     runs = []
     for run, history in histories.items():
