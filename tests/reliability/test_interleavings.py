@@ -33,7 +33,7 @@ def simulation():
 
 def test_random_interleavings_lose_and_leak_nothing():
     counts = Counter()
-    for seed in range(250):
+    for seed in range(500):
         scene, error = interleave(seed)
         if error:
             print(f"seed {seed}:\n{scene.world.story()}")

@@ -18,10 +18,10 @@ def fork_with_lightning(name, ref, source, epochs):
     from lightning import pytorch as pl
 
     from casckpt.integrations.lightning import CasckptIO
-    from tests.integrations.lightning_jobs import Model
+    from tests.integrations.lightning_jobs import SCORES, Model
 
     model = Model(None, None, None, None, shape=(64, 256))
-    model.rate, model.nan_at, model.rates = 3e-2, None, {}
+    model.rate, model.nan_at, model.rates, model.scores = 3e-2, None, {}, SCORES
     io, data = CasckptIO("ckpt", name), torch.utils.data.DataLoader(torch.randn(16, 64), batch_size=4)
     quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
     last = pl.callbacks.ModelCheckpoint("forked", filename="last", enable_version_counter=False)
