@@ -86,24 +86,24 @@ class Pool:
 def run_in_thread(function: Callable[[], R], future: Future[R] | None = None) -> Future[R]:
     """Calls `function` in a daemon thread of its own, which can be left behind. `future` is as for `Pool.submit`."""
     future = future or Future()
+    tasks: _Tasks = SimpleQueue()
+    tasks.put((future, function, ()))
+    tasks.put(None)
     try:
-        threading.Thread(target=_run, args=(future, function, ()), name="casckpt-request", daemon=True).start()
+        threading.Thread(target=_work, args=(tasks,), name="casckpt-request", daemon=True).start()
     except RuntimeError:  # Python 3.12 starts no thread once the main script has ended.
-        _run(future, function, ())
+        _work(tasks)
     return future
 
 
 def _work(tasks: _Tasks) -> None:
+    # This calls no helper outside the `try`: a MemoryError there would end the thread, and leave its futures waiting.
     while task := tasks.get():
-        _run(*task)
-        del task  # An idle thread must not keep its last buffers alive.
+        future, function, args = task
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*args))
+            except BaseException as error:
+                future.set_exception(error)
+        del task, future, function, args  # An idle thread must not keep its last buffers alive.
     tasks.put(None)
-
-
-def _run(future: Future[R], function: Callable[..., R], args: tuple[object, ...]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(function(*args))
-        except BaseException as error:
-            future.set_exception(error)
-            del future, function, args  # The traceback has this frame, and must not keep them alive.
