@@ -62,7 +62,8 @@ def outcomes(catalogue: str, stride: int = 1, containing: str = "") -> Iterator[
     """Of every `stride`-th case whose name has `containing` in it."""
     module, function = CATALOGUES[catalogue]
     with warnings.catch_warnings(), tempfile.TemporaryDirectory() as scratch:
-        warnings.simplefilter("ignore")
+        warnings.simplefilter("ignore")  # The catalogues' own are many.
+        warnings.simplefilter("default", casckpt.CasckptWarning)
         cases = getattr(importlib.import_module(f"{__name__}.{module}"), function)()
         for number, case in enumerate([case for case in cases if containing in case.name][::stride]):
             yield _try(case, f"{scratch}/{number}")
