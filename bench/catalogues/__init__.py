@@ -104,7 +104,9 @@ def _through_casckpt(case: Case, folder: str) -> Iterator[bytes]:
     for restarts, leg in enumerate(LEGS):
         job = _start(case, restarts)
         with casckpt.Run(folder, threads=1) as run:
-            yield from map(job.step, range(run.resume(job.state) + 1, leg.stop))
+            # By its number, since `latest` is refused if the state has NaN.
+            start = run.resume(job.state, LEGS[restarts - 1][-1] if restarts else "latest")
+            yield from map(job.step, range(start + 1, leg.stop))
             if leg is not LEGS[-1]:
                 run.save(leg[-1], job.state)
 

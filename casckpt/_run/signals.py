@@ -66,9 +66,7 @@ class Termination:
         loader_workers.enter(Phase.IDLE)
         if _in_main_thread():
             _stop_listening_for_echoes()
-            for number in SIGNALS:
-                if isinstance(handler := signal.getsignal(number), _Flagger):
-                    signal.signal(number, handler.earlier)
+            _give_handlers_back()
         _deferring_errors(self.run_held_handlers)
 
     def run_held_handlers(self) -> None:
@@ -151,7 +149,7 @@ class _Flagger:
     earlier: Handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        # A forked child inherits it, and a later handler may keep calling it.
+        # A later handler may keep calling it, also in a forked child.
         if not _process.watching:
             if callable(self.earlier):
                 self.earlier(number, frame)
@@ -210,6 +208,12 @@ def _stop_listening_for_echoes() -> None:
         echoes.close()
 
 
+def _give_handlers_back() -> None:
+    for number in SIGNALS:
+        if isinstance(handler := signal.getsignal(number), _Flagger):
+            signal.signal(number, handler.earlier)
+
+
 def _start_afresh() -> None:
     global _process
     _stop_listening_for_echoes()
@@ -217,3 +221,5 @@ def _start_afresh() -> None:
 
 
 after_fork_in_child(_start_afresh)
+# A handler in Python waits for the C call under way, so with one a blocked child would outlive `terminate`.
+after_fork_in_child(_give_handlers_back)

@@ -207,9 +207,10 @@ with Run(sys.argv[1], every=1):
         pool.apply_async(time.sleep, [3600])
         time.sleep(0.1)
     started = context.Event()
-    worker = context.Process(target=lambda: started.set() or time.sleep(3600))
+    worker = context.Process(target=lambda: started.set() or sum(range(10**10)))  # One long C call.
     worker.start()
     started.wait()
+    time.sleep(0.1)
     worker.terminate()
     worker.join()
     print(worker.exitcode)
