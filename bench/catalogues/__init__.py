@@ -104,7 +104,7 @@ def _through_casckpt(case: Case, folder: str) -> Iterator[bytes]:
     for restarts, leg in enumerate(LEGS):
         job = _start(case, restarts)
         with casckpt.Run(folder, threads=1) as run:
-            # By its number, since `latest` is refused if the state has NaN.
+            # By number, as `latest` is refused with NaN, which torch's fused bf16 SGD may read from beyond a buffer.
             start = run.resume(job.state, LEGS[restarts - 1][-1] if restarts else "latest")
             yield from map(job.step, range(start + 1, leg.stop))
             if leg is not LEGS[-1]:
